@@ -1,0 +1,3 @@
+"""Trace, verify and optimise FX graphs that hold tensorlike's guards."""
+
+__all__: list[str] = []

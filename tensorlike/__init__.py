@@ -1,0 +1,8 @@
+"""Tensor guards that accept FX Proxies, narrow types and stay in the traced graph."""
+
+from tensorlike._errors import GuardError, SpecError
+
+__all__ = [
+    "GuardError",
+    "SpecError",
+]
