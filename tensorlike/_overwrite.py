@@ -1,0 +1,72 @@
+"""Copying results into a tree's tensors: all of them, exactly once each, or none."""
+
+import sys
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from tensorlike._errors import GuardError, SpecError
+from tensorlike._tree import Path, dotted, is_leaf
+
+
+def require_writable(targets: Sequence[Any], read_again: Sequence[Any], paths: Sequence[Path]) -> None:
+    """Refuses a tree in which an update would be applied twice, or be lost."""
+    first: dict[Hashable, Path] = {}
+    for target, again, path in zip(targets, read_again, paths, strict=True):
+        address = _address(target)
+        if again is not target and address != _address(again):
+            raise SpecError(
+                f"{dotted(path, 'a')}: its container hands out copies, so an update would be lost"
+            )
+        if first.setdefault(address, path) is not path and 0 not in target.shape:
+            raise SpecError(
+                f"{dotted(path, 'a')} is the same memory as {dotted(first[address], 'a')} and would be updated "
+                "twice; clone one of them, or plan over the module itself if they are tied weights"
+            )
+
+
+def overwrite(targets: Sequence[Any], results: Sequence[Any], paths: Sequence[Path]) -> None:
+    writes = [
+        (target, result, path)
+        for target, result, path in zip(targets, results, paths, strict=True)
+        if result is not None and result is not target
+    ]
+    for target, result, path in writes:
+        _require_fit(target, result, path)
+    for target, result, _ in writes:
+        if isinstance(target, fx.Proxy) or isinstance(result, fx.Proxy):
+            # A graph does not remember no_grad, and dead-code elimination keeps only the operator's spelling.
+            torch.ops.aten.copy_.default(target.detach(), result.detach())
+        elif isinstance(target, torch.Tensor):
+            target.copy_(result)
+        else:
+            target[...] = result
+
+
+def _require_fit(target: Any, result: Any, path: Path) -> None:
+    if isinstance(target, fx.Proxy) or isinstance(result, fx.Proxy):
+        return
+    if not is_leaf(result):
+        raise SpecError(f"{dotted(path, 'a')}: fn must return a tensor or None, got {type(result).__name__}")
+    if result.shape != target.shape:
+        raise GuardError(f"{dotted(path, 'a')}: fn returned {list(result.shape)} for {list(target.shape)}")
+    if result.dtype != target.dtype and _generality(result.dtype) > _generality(target.dtype):
+        raise GuardError(f"{dotted(path, 'a')}: fn returned {result.dtype}, which {target.dtype} cannot hold")
+
+
+def _generality(dtype: object) -> int:
+    """0 for bool, then integer, floating and complex; every array library's names contain these words."""
+    return max([rank for rank, word in enumerate(("", "int", "float", "complex")) if word in str(dtype)])
+
+
+def _address(value: Any) -> Hashable:
+    if type(value) in (torch.Tensor, torch.nn.Parameter):
+        try:
+            return (value.device, value.data_ptr() or id(value))
+        except RuntimeError:  # sparse tensors and those of torch.func have no storage
+            return id(value)
+    if "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray):
+        return (torch.device("cpu"), value.ctypes.data)
+    return id(value)
