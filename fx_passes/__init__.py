@@ -1,3 +1,10 @@
 """Trace, verify and optimise FX graphs that hold tensorlike's guards."""
 
-__all__: list[str] = []
+from fx_passes._guards import Guard, list_guards
+from fx_passes._strip import strip_guards
+
+__all__ = [
+    "Guard",
+    "list_guards",
+    "strip_guards",
+]

@@ -1,0 +1,165 @@
+"""Takes guard nodes out of a graph, with what only they needed, and keeps their names flowing."""
+
+import operator
+import re
+from collections.abc import Collection
+from typing import Any
+
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from fx_passes._guards import arguments_of, is_guard, metadata_nodes
+from tensorlike import _nodes
+from tensorlike._patterns import OWN_NAMES, Pattern, subpatterns
+from tensorlike._shapes import NAME, names_in
+from tensorlike._spec import statement
+
+
+def remove_guards(graph: Graph, guards: Collection[Node]) -> list[Node]:
+    """Erases the guards, but for those that it returns: other nodes need a name that only they can bind."""
+    doomed = set(guards)
+    chain = _Chain(graph, doomed)
+    chain.rewire()
+    unused = {*doomed, *chain.replaced}
+    metadata = metadata_nodes(graph)
+    relieved: set[Node] = set()
+    for node in reversed(list(graph.nodes)):
+        if not node.users and (node in unused or (node in relieved and (node in metadata or _is_pure(node)))):
+            for source in node.all_input_nodes:
+                relieved.add(source)
+            graph.erase_node(node)
+    return [node for node in guards if node not in doomed]
+
+
+def _is_pure(node: Node) -> bool:
+    """torch's `is_impure` misses in-place methods, and a module may update its own state."""
+    name = str(getattr(node.target, "__name__", node.target))
+    module = str(getattr(node.target, "__module__", None))
+    known = (
+        node.op != "call_function" or node.target is getattr or re.match(r"(torch|_operator|math)\b", module)
+    )
+    changes = (
+        (name.endswith("_") and module != "_operator")
+        or (module == "_operator" and (f"__{name}__" in _IN_PLACE or name in ("setitem", "delitem")))
+        or "out" in node.kwargs
+        or node.kwargs.get("inplace")
+        or re.search(
+            "rand|dropout|bernoulli|multinomial|normal$|poisson|sample|batch_norm|instance_norm", name
+        )
+    )
+    return (
+        node.op in ("call_function", "call_method", "get_attr")
+        and bool(known)
+        and not changes
+        and not node.is_impure()
+    )
+
+
+_IN_PLACE = frozenset(
+    name for name in vars(operator) if name.startswith("__i") and f"__{name[3:]}" in vars(operator)
+)
+
+
+def _mentioned(pattern: Pattern) -> set[str]:
+    if not isinstance(pattern, str):
+        return set() if pattern[0] == OWN_NAMES else set().union(*map(_mentioned, subpatterns(pattern)))
+    axes = (axis for shape in statement(pattern).shapes for axis in shape.axes())
+    return {name for axis in axes for name in names_in(axis.value)}
+
+
+def _positions(values: tuple[Any, ...], patterns: list[Pattern]) -> dict[str, tuple[Any, int | slice]]:
+    """The names that a `match` always binds, each with a tensor and the index into its shape."""
+    found: dict[str, tuple[Any, int | slice]] = {}
+    for value, pattern in zip(values, patterns, strict=True):
+        spec = statement(pattern) if isinstance(pattern, str) else None
+        if spec is None or spec.optional or len(spec.shapes) > 1:
+            continue
+        (shape,) = spec.shapes
+        for index, axis in shape.positions():
+            if axis.kind == NAME and not axis.broadcasts:
+                found.setdefault(axis.text, (value, index))
+        if shape.variadic is not None and shape.variadic.value and not shape.variadic.broadcasts:
+            found.setdefault(
+                str(shape.variadic.value), (value, slice(len(shape.head), -len(shape.tail) or None))
+            )
+    return found
+
+
+class _Link:
+    """One `match` node in a chain of shared names."""
+
+    def __init__(self, node: Node, links: dict[Node, "_Link"]) -> None:
+        arguments = arguments_of(node)
+        patterns = [clause[0] for clause in arguments["clauses"]]
+        self.parent = links.get(arguments["scope"]) if isinstance(arguments["scope"], Node) else None
+        self.given: dict[str, Any] = {
+            name.lstrip("*#"): size for name, size in (arguments["sizes"] or {}).items()
+        }
+        self.mentioned: set[str] = set().union(*map(_mentioned, patterns))
+        self.positions = _positions(arguments["values"], patterns)
+        self.inherited: set[str] = self.parent.surely_bound if self.parent else set()
+        self.surely_bound = self.inherited | self.given.keys() | self.positions.keys()
+        self.needed: set[str] = set()
+        # Once the node is gone: the scope to use in its place, and the sizes which that scope lacks.
+        self.scope: Node | None = node
+        self.sizes: dict[str, Any] = {}
+
+
+class _Chain:
+    """Works out which names outlive the doomed nodes, and reads them off the tensors instead."""
+
+    def __init__(self, graph: Graph, doomed: set[Node]) -> None:
+        self._graph, self._doomed = graph, doomed
+        self.replaced: list[Node] = []
+        self._links: dict[Node, _Link] = {}
+        for node in graph.nodes:
+            if node.target is _nodes.match:
+                self._links[node] = _Link(node, self._links)
+        for node, link in reversed(self._links.items()):
+            link.needed |= {str(user.args[1]) for user in node.users if user.target is _nodes.bound}
+            sometimes_bound = link.mentioned - link.surely_bound
+            leaves_graph = any(user.target is not _nodes.bound and not is_guard(user) for user in node.users)
+            if link.needed & sometimes_bound or leaves_graph:
+                doomed.discard(node)
+            if link.parent is not None:
+                link.parent.needed |= (
+                    link.needed | (set() if node in doomed else link.mentioned)
+                ) - link.given.keys()
+
+    def rewire(self) -> None:
+        for node, link in self._links.items():
+            parent = link.parent
+            if node in self._doomed:
+                self._bypass(node, link)
+            elif parent is not None and parent.scope is not arguments_of(node)["scope"]:
+                arguments = arguments_of(node)
+                keywords = {
+                    "scope": parent.scope,
+                    "sizes": {**parent.sizes, **(arguments["sizes"] or {})},
+                    "assumed": arguments["assumed"],
+                }
+                node.args, node.kwargs = (
+                    node.args[:2],
+                    {name: value for name, value in keywords.items() if value},
+                )
+
+    def _bypass(self, node: Node, link: _Link) -> None:
+        link.scope = link.parent.scope if link.parent else None
+        sizes = {**(link.parent.sizes if link.parent else {}), **link.given}
+        with self._graph.inserting_before(node):
+            for name in sorted((link.needed & link.positions.keys()) - link.inherited - link.given.keys()):
+                value, index = link.positions[name]
+                shape = self._graph.call_function(getattr, (value, "shape"))
+                sizes[name] = self._graph.call_function(operator.getitem, (shape, index))
+        link.sizes = {name: size for name, size in sizes.items() if name in link.needed}
+        for user in [user for user in node.users if user.target is _nodes.bound]:
+            name = str(user.args[1])
+            if name not in link.sizes:
+                user.args = (link.scope, name)
+                continue
+            for reader in list(user.users):
+                swap = {user: link.sizes[name]}
+                reader.args, reader.kwargs = map_arg(
+                    (reader.args, reader.kwargs), lambda n, swap=swap: swap.get(n, n)
+                )
+            self.replaced.append(user)

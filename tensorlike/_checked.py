@@ -1,0 +1,290 @@
+"""`@checked`: enforces the annotations of a function, or of a dataclass's fields."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import linecache
+import re
+import sys
+from collections.abc import Callable
+from inspect import Parameter
+from types import CodeType, FunctionType
+from typing import Annotated, Any, TypeVar, cast, get_args, get_origin
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
+
+from tensorlike._annotations import Reader, braced_names, optional, sharing_a_lone_record
+from tensorlike._bindings import Bindings
+from tensorlike._dims import Dims, bindings_of, dims_with, thread
+from tensorlike._errors import SpecError
+from tensorlike._fast import Entry, generate, never
+from tensorlike._guards import unscriptable
+from tensorlike._level import detours
+from tensorlike._match import Scope
+from tensorlike._origin import Origin
+from tensorlike._patterns import EACH, VALUES, Pattern, braced_value
+from tensorlike._spec import statement
+from tensorlike._torch_private import compile_time, inline_only, with_all_arguments_positional
+
+_Checked = TypeVar("_Checked", bound=Callable[..., Any])
+
+RESULT = "return"
+# The stock tracer reads a root's code object and annotations, and fails on `*args` wrappers with
+# keyword-only arguments. So the wrapper is generated with the very signature of the function.
+_WRAPPER = """\
+def make(_tl_contract, _tl_function, _tl_compiling, _tl_detours, _tl_thread):
+    def wrapper{signature}:
+        _tl_scope = None if _tl_compiling() or _tl_detours else _tl_contract.bind({names})
+        if _tl_scope is None:
+            return _tl_contract.call(({names}))
+        _tl_calls = _tl_thread.calls
+        _tl_calls.append(_tl_scope)
+        try:
+            _tl_result = _tl_function({call})
+        finally:
+            _tl_scope = _tl_calls.pop()
+        {finish}
+        return _tl_result
+    return wrapper
+"""
+_FINISH = "_tl_contract.accepts(_tl_scope, _tl_result) or _tl_contract.finish(_tl_scope, _tl_result)"
+
+
+class Contract:
+    """What the annotations of one function demand. Names that do not exist yet are read at the first call."""
+
+    def __init__(self, function: FunctionType, namespace: dict[str, Any]) -> None:
+        self.function = function
+        self.signature = inspect.signature(function)
+        self._inner = inspect.unwrap(function)
+        code = self._inner.__code__
+        self._site = (code.co_filename, code.co_firstlineno, function.__qualname__.rpartition("<locals>.")[2])
+        self._parameters = tuple(
+            (name, int(parameter.kind)) for name, parameter in self.signature.parameters.items()
+        )
+        self._namespace = namespace
+        self._asks_for_dims = "current" in _names_in(code)
+        self._read: tuple[dict[str, Pattern], tuple[str, ...]] | None = None
+        self.bind: Callable[..., Scope | None] = never
+        self.accepts: Callable[..., Any] = never
+        with contextlib.suppress(NameError):
+            self._resolve(final=False)
+
+    def patterns(self) -> dict[str, Pattern]:
+        """The pattern of each checked argument, and of the result under RESULT."""
+        return _resolved(self)[0]
+
+    def _resolve(self, final: bool) -> tuple[dict[str, Pattern], tuple[str, ...]]:
+        reader = Reader(self._inner.__globals__, self._namespace, final)
+        patterns: dict[str, Pattern] = {}
+        for name, parameter in self.signature.parameters.items():
+            pattern = reader.pattern(parameter.annotation)
+            if pattern is not None:
+                container = {Parameter.VAR_POSITIONAL: EACH, Parameter.VAR_KEYWORD: VALUES}.get(
+                    parameter.kind
+                )
+                pattern = optional(pattern) if parameter.default is None else pattern
+                patterns[name] = pattern if container is None else (container, pattern)
+        if (result := reader.pattern(self.signature.return_annotation)) is not None:
+            if inspect.iscoroutinefunction(self._inner):
+                raise SpecError(f"@checked cannot check the result of the coroutine {self._site[2]}")
+            patterns[RESULT] = result
+        patterns = sharing_a_lone_record(patterns)
+        braced = tuple(dict.fromkeys(name for pattern in patterns.values() for name in braced_names(pattern)))
+        for name in braced:
+            if re.split(r"[{.}]", name)[1] not in self.signature.parameters:
+                raise SpecError(f"{name} does not start with an argument of {self._site[2]}")
+        self._generate(patterns, braced)
+        self._read = patterns, braced
+        return self._read
+
+    def _generate(self, patterns: dict[str, Pattern], braced: tuple[str, ...]) -> None:
+        variables = {name: f"a{index}" for index, name in enumerate(self.signature.parameters)}
+        specs = {name: statement(pattern) for name, pattern in patterns.items() if isinstance(pattern, str)}
+        if specs.keys() - {RESULT} == patterns.keys() - {RESULT}:
+            entries = [Entry(variables[name], spec, name) for name, spec in specs.items() if name != RESULT]
+            paths = {name: name.strip("{}").partition(".") for name in braced}
+            givens = {name: variables[first] + dot + rest for name, (first, dot, rest) in paths.items()}
+            self.bind = generate(list(variables.values()), entries, binds=True, givens=givens)
+        if RESULT in specs:
+            self.accepts = generate(("scope", "result"), [Entry("result", specs[RESULT])], scoped=True)
+
+    def call(self, values: tuple[Any, ...]) -> Any:
+        """The general path, for when the generated one is not sure."""
+        patterns, braced = _resolved(self)
+        arguments = {name: value for (name, _), value in zip(self._parameters, values, strict=True)}
+        bindings = Bindings({})
+        bindings.give({name: braced_value(name, None, arguments) for name in braced})
+        for name, pattern in patterns.items():
+            if name != RESULT:
+                bindings.enforce(arguments[name], pattern, Origin(name, *self._site))
+        # Compiled code may not change outside state inside a checkpoint, so it does so only if it must.
+        if is_dynamo_compiling() and not self._asks_for_dims and not thread.calls:
+            result = self._run(values)
+        else:
+            thread.calls.append(dims_with(bindings))
+            try:
+                result = self._run(values)
+            finally:
+                thread.calls.pop()
+        if RESULT in patterns:
+            bindings.enforce(result, patterns[RESULT], Origin("result", *self._site))
+        return result
+
+    def _run(self, values: tuple[Any, ...]) -> Any:
+        args: list[Any] = []
+        kwargs: dict[str, Any] = {}
+        for (name, kind), value in zip(self._parameters, values, strict=True):
+            if kind in (_VAR_POSITIONAL, _VAR_KEYWORD) and isinstance(value, Proxy):
+                in_code_order = sorted(zip(self._parameters, values, strict=True), key=_code_order)
+                return with_all_arguments_positional(self.function, len(values))(
+                    *(v for _, v in in_code_order)
+                )
+            if kind == _VAR_POSITIONAL:
+                args.extend(value)
+            elif kind == _VAR_KEYWORD:
+                kwargs.update(value)
+            elif kind == _KEYWORD_ONLY:
+                kwargs[name] = value
+            else:
+                args.append(value)
+        return self.function(*args, **kwargs)
+
+    @inline_only
+    def finish(self, call: "Scope | Dims", result: object) -> None:
+        pattern = self.patterns().get(RESULT)
+        if pattern is not None:
+            bindings_of(call).enforce(result, pattern, Origin("result", *self._site))
+
+
+inline_only(Contract.call, callees_too=False)
+inline_only(Contract._run, callees_too=False)
+inline_only(Bindings.enforce)
+inline_only(Bindings.give)
+_VAR_POSITIONAL, _KEYWORD_ONLY = int(Parameter.VAR_POSITIONAL), int(Parameter.KEYWORD_ONLY)
+_VAR_KEYWORD = int(Parameter.VAR_KEYWORD)
+
+
+def _code_order(argument: tuple[tuple[str, int], object]) -> bool:
+    """A code object lists `*args` and `**kwargs` last."""
+    return argument[0][1] in (_VAR_POSITIONAL, _VAR_KEYWORD)
+
+
+@compile_time()
+def _resolved(contract: Contract) -> tuple[dict[str, Pattern], tuple[str, ...]]:
+    return contract._read or contract._resolve(final=True)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    nested = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*nested)
+
+
+def contract_of(function: object) -> Contract | None:
+    """The contract behind a `@checked` function or method."""
+    contract: Contract | None = getattr(function, "_tensorlike_contract", None)
+    return contract
+
+
+def checked(target: _Checked) -> _Checked:
+    """Enforces `Annotated[Tensor, Spec(...)]` and jaxtyping annotations on every call.
+
+    Arguments and the result share their names. On a dataclass, it checks the fields of each new instance.
+    """
+    # Quoted annotations may name the locals of whatever function or class body is running.
+    frames, namespace = [sys._getframe(1)], {}
+    while (
+        not frames[-1].f_code.co_flags & inspect.CO_OPTIMIZED
+        and frames[-1].f_locals is not frames[-1].f_globals
+    ):
+        if frames[-1].f_back is None:
+            break
+        frames.append(frames[-1].f_back)
+    for frame in reversed(frames):
+        if frame.f_locals is not frame.f_globals:
+            namespace.update(frame.f_locals)
+    if isinstance(target, (staticmethod, classmethod)):
+        return cast(_Checked, type(target)(_checked_function(target.__func__, namespace)))
+    check = _checked_dataclass if isinstance(target, type) else _checked_function
+    return cast(_Checked, check(target, namespace))
+
+
+def _checked_function(function: Any, namespace: dict[str, Any]) -> Callable[..., Any]:
+    if not isinstance(function, FunctionType):
+        raise SpecError(f"@checked takes a function, a method or a dataclass, got {type(function).__name__}")
+    mentioned = set(re.findall(r"\w+", str(inspect.unwrap(function).__annotations__)))
+    contract = Contract(function, {name: value for name, value in namespace.items() if name in mentioned})
+    parameters = list(contract.signature.parameters.values())
+    stars = {
+        Parameter.VAR_POSITIONAL: "*{0}",
+        Parameter.KEYWORD_ONLY: "{0}={0}",
+        Parameter.VAR_KEYWORD: "**{0}",
+    }
+    source = _WRAPPER.format(
+        signature=inspect.Signature([Parameter(parameter.name, parameter.kind) for parameter in parameters]),
+        names="".join(f"{parameter.name}, " for parameter in parameters),
+        call=", ".join(stars.get(parameter.kind, "{0}").format(parameter.name) for parameter in parameters),
+        finish="" if contract.signature.return_annotation in (None, "None", Parameter.empty) else _FINISH,
+    )
+    file = f"<checked {function.__module__}.{function.__qualname__}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    made: dict[str, Any] = {}
+    # With the function's globals, the stock tracer finds the same `math` functions to wrap.
+    exec(compile(source, file, "exec"), inspect.unwrap(function).__globals__, made)
+    wrapper: FunctionType = made["make"](contract, function, is_dynamo_compiling, detours, thread)
+    functools.update_wrapper(wrapper, function)
+    del vars(wrapper)["__wrapped__"]  # or TorchScript would compile the function without its checks
+    defaults = [parameter for parameter in parameters if parameter.default is not Parameter.empty]
+    wrapper.__defaults__ = tuple(p.default for p in defaults if p.kind != Parameter.KEYWORD_ONLY) or None
+    wrapper.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind == Parameter.KEYWORD_ONLY} or None
+    wrapper.__annotations__ = _plain_annotations(function)
+    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
+    vars(wrapper).update(__signature__=contract.signature, _tensorlike_contract=contract)
+    return unscriptable(wrapper)
+
+
+def _plain_annotations(function: FunctionType) -> dict[str, Any]:
+    """Those that the stock tracer can put into generated code, and unpickle again."""
+    bases = {
+        name: get_args(a)[0] if get_origin(a) is Annotated else a
+        for name, a in function.__annotations__.items()
+    }
+    return {
+        name: base
+        for name, base in bases.items()
+        if any(base is plain for plain in (torch.Tensor, int, float, bool))
+    }
+
+
+def _checked_dataclass(cls: Any, namespace: dict[str, Any]) -> type:
+    if not dataclasses.is_dataclass(cls) or "__init__" not in vars(cls):
+        raise SpecError(
+            f"{cls.__name__} is not a dataclass: put @checked above @dataclass, or on a method such as forward"
+        )
+    mentioned = set(re.findall(r"\w+", str([field.type for field in dataclasses.fields(cls)])))
+    namespace = {cls.__name__: cls, **{name: value for name, value in namespace.items() if name in mentioned}}
+    frame = sys._getframe(2)
+    origin = Origin(
+        cls.__name__, frame.f_code.co_filename, frame.f_lineno, cls.__qualname__.rpartition("<locals>.")[2]
+    )
+    initialise = cls.__init__
+
+    @compile_time(cache=2)
+    def pattern(final: bool) -> "Pattern | None":
+        return Reader({}, namespace, final).pattern(cls)
+
+    with contextlib.suppress(NameError):
+        pattern(False)  # so that a malformed Spec is reported where it is written
+
+    @functools.wraps(initialise)
+    def __init__(self: object, *args: Any, **kwargs: Any) -> None:
+        initialise(self, *args, **kwargs)
+        fields = pattern(True)
+        if fields is not None:
+            Bindings({}).enforce(self, fields, origin)
+
+    cls.__init__ = inline_only(__init__, callees_too=False)
+    return cast(type, cls)

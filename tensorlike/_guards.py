@@ -1,0 +1,337 @@
+"""The guards that model code calls. Each tries a fast path, then hands over to the nodes' functions."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, overload
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
+from typing_extensions import TypeIs
+
+from tensorlike import _nodes
+from tensorlike._bindings import Bindings
+from tensorlike._errors import SpecError
+from tensorlike._fast import Entry, generate
+from tensorlike._level import OFF, current_level, detours
+from tensorlike._origin import caller
+from tensorlike._patterns import Leaf
+from tensorlike._predictions import is_known_not_to_be_a_tensor
+from tensorlike._recording import recorder_for
+from tensorlike._spec import BoundLike, ShapeLike, Spec, ranks_shape, spec_parts, statement
+from tensorlike._symbolic import is_dynamic
+from tensorlike._torch_private import inline_only
+
+_T = TypeVar("_T")
+_Guard = TypeVar("_Guard", bound=Callable[..., Any])
+Error: TypeAlias = "type[BaseException] | None"
+
+
+def guard(function: _Guard) -> _Guard:
+    """Prepares a public guard for dynamo and TorchScript."""
+    return inline_only(unscriptable(function))
+
+
+def unscriptable(function: _Guard) -> _Guard:
+    """Makes `torch.jit.script` stop at `function` and say what to do instead."""
+
+    def refuse_to_script() -> NoReturn:
+        raise SpecError(
+            f"TorchScript cannot compile {function.__name__}. Trace the model, then script "
+            "fx_passes.lower_guards(traced, target='script')"
+        )
+
+    vars(function)["__prepare_scriptable__"] = refuse_to_script
+    return function
+
+
+def _spec_from(options: dict[str, Any]) -> Spec:
+    if "rank" in options:
+        return Spec(ranks_shape(options["rank"]), optional=options.get("optional", False))
+    return Spec(**options)
+
+
+def _acceptor(spec: Spec, count: int = 1) -> Callable[..., Any]:
+    text, sizes = spec_parts(spec)
+    if sizes:
+        raise TypeError("traced sizes must stay out of the cache")
+    entries = [Entry(f"v{index}", statement(text)) for index in range(count)]
+    return generate([entry.value for entry in entries], entries)
+
+
+def _is_traced(option: object) -> bool:
+    """Whether an option's value is known only at run time, so that a Spec's text cannot hold it."""
+    parts = option if isinstance(option, (tuple, list)) else (option,)
+    return any([isinstance(part, (Proxy, Tensor, torch.SymInt)) or is_dynamic(part) for part in parts])
+
+
+@functools.lru_cache(maxsize=1024)
+def _fast_shape(shape: ShapeLike) -> Callable[..., Any]:
+    return _acceptor(Spec(shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _fast_spec(spec: Spec, count: int = 1) -> Callable[..., Any]:
+    return _acceptor(spec, count)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _fast_options(**options: Any) -> Callable[..., Any]:
+    if any(_is_traced(option) for option in options.values()):
+        raise TypeError("traced values must stay out of the cache")
+    return _acceptor(_spec_from(options))
+
+
+def _enforce(name: str, values: tuple[Any, ...], spec: Spec, message: str | None, error: Error) -> None:
+    text, sizes = spec_parts(spec)
+    if current_level() != OFF or recorder_for(values, sizes) is not None:
+        leaves = [
+            Leaf(value, text, caller(name, index, message, error)) for index, value in enumerate(values)
+        ]
+        Bindings({}).match(leaves, sizes)
+
+
+def _guard_options(
+    name: str, x: object, optional: bool, message: str | None, error: Error, **options: Any
+) -> None:
+    if not is_dynamo_compiling():
+        if detours:
+            if current_level() == OFF and recorder_for(x, options) is None:
+                return
+        elif type(x) is Tensor or type(x) is torch.nn.Parameter:
+            try:
+                if _fast_options(**options)(x):
+                    return
+            except TypeError:
+                pass
+    options = {**{key: value for key, value in options.items() if value is not None}, "optional": optional}
+    if any([_is_traced(option) for option in options.values()]):
+        _nodes.match_options(x, options, caller(name, 0, message, error))
+    else:
+        _enforce(name, (x,), _spec_from(options), message, error)
+
+
+@overload
+def assert_is_tensor_like(
+    something: object, *, optional: Literal[False] = False, message: str | None = None, error: Error = None
+) -> Tensor: ...
+@overload
+def assert_is_tensor_like(
+    something: object, *, optional: bool, message: str | None = None, error: Error = None
+) -> Tensor | None: ...
+@guard
+def assert_is_tensor_like(  # Keyword-only defaults would make each call a third slower.
+    something: object, optional: bool = False, message: str | None = None, error: Error = None
+) -> Any:
+    """Returns `something` typed as a `Tensor`, if it is one or a Proxy. This holds at every level."""
+    if isinstance(something, Tensor) and not detours:
+        return something
+    kind = _nodes.TENSOR + "?" if optional else _nodes.TENSOR
+    _nodes.has_type(something, kind, caller("assert_is_tensor_like", 0, message, error))
+    return something
+
+
+@guard
+def is_tensor_like(something: object) -> TypeIs[Tensor]:
+    """Whether `something` is a tensor or a Proxy. The graph then assumes that the Proxy is a tensor."""
+    if isinstance(something, Tensor):
+        return True
+    if not isinstance(something, Proxy) or is_known_not_to_be_a_tensor(something):
+        return False
+    _nodes.has_type(something, _nodes.TENSOR, caller("is_tensor_like", 0), assumed=True)
+    return True
+
+
+@guard
+def assert_not_none(x: _T | None, *, message: str | None = None, error: Error = None) -> _T:
+    """Returns `x` without None in its type. This holds at every level."""
+    if x is None or isinstance(x, Proxy) or (isinstance(x, Tensor) and detours):
+        _nodes.has_type(x, _nodes.NOT_NONE, caller("assert_not_none", 0, message, error))
+    checked: Any = x
+    return checked
+
+
+@guard
+def assert_shape(
+    x: _T, shape: ShapeLike, *, optional: bool = False, message: str | None = None, error: Error = None
+) -> _T:
+    """Checks `x` against shape text such as `"batch 4"`, or a tuple such as `("batch", n, None)`.
+
+    Names bind within this one call; use `Dims` to share them.
+    """
+    if not is_dynamo_compiling():
+        if not detours:
+            try:
+                if _fast_shape(shape)(x):
+                    return x
+            except TypeError:  # a list, or traced sizes
+                pass
+        elif current_level() == OFF and recorder_for(x, shape) is None:
+            return x
+    _enforce("assert_shape", (x,), Spec(shape, optional=optional), message, error)
+    return x
+
+
+@guard
+def assert_matches(
+    x: _T, spec: Spec, *, optional: bool = False, message: str | None = None, error: Error = None
+) -> _T:
+    """Checks everything that `spec` says."""
+    if not isinstance(spec, Spec):
+        raise SpecError(f"assert_matches takes a Spec, got {spec!r}; assert_shape takes a bare shape")
+    if is_dynamo_compiling() or detours or spec_parts(spec)[1] or not _fast_spec(spec)(x):
+        _enforce("assert_matches", (x,), spec.replace(optional=True) if optional else spec, message, error)
+    return x
+
+
+@guard
+def assert_rank(
+    x: _T,
+    rank: int | Collection[int],
+    *,
+    optional: bool = False,
+    message: str | None = None,
+    error: Error = None,
+) -> _T:
+    """Checks that `x` has this many axes, or one of these numbers."""
+    _guard_options("assert_rank", x, optional, message, error, rank=_stated(rank, "a rank"))
+    return x
+
+
+@guard
+def assert_dtype(
+    x: _T, dtype: object, *, optional: bool = False, message: str | None = None, error: Error = None
+) -> _T:
+    """Checks `x` against a dtype, a family such as `"floating"`, or a collection of these."""
+    _guard_options("assert_dtype", x, optional, message, error, dtype=_stated(dtype, "a dtype"))
+    return x
+
+
+@guard
+def assert_device(
+    x: _T,
+    device: str | torch.device,
+    *,
+    optional: bool = False,
+    message: str | None = None,
+    error: Error = None,
+) -> _T:
+    """Checks that `x` is on `device`. A type without an index, such as `"cuda"`, admits every index."""
+    _guard_options("assert_device", x, optional, message, error, device=_stated(device, "a device"))
+    return x
+
+
+def _stated(option: _T, what: str) -> _T:
+    if option is None:
+        raise SpecError(f"expected {what}, got None, which would check nothing")
+    return option
+
+
+_SAME = Spec("*shape")
+
+
+@guard
+def assert_same_shape(
+    first: object,
+    second: object,
+    /,
+    *more: object,
+    optional: bool = False,
+    message: str | None = None,
+    error: Error = None,
+) -> None:
+    """Checks that all the tensors have one shape. With `optional`, those that are None are left out."""
+    values = (first, second, *more)
+    if is_dynamo_compiling() or detours or not _fast_spec(_SAME, len(values))(*values):
+        _enforce("assert_same_shape", values, Spec("*shape", optional=optional), message, error)
+
+
+@guard
+def assert_broadcastable(
+    first: object,
+    second: object,
+    /,
+    *more: object,
+    optional: bool = False,
+    message: str | None = None,
+    error: Error = None,
+) -> None:
+    """Checks that all the tensors broadcast together. With `optional`, those that are None are left out."""
+    _enforce(
+        "assert_broadcastable", (first, second, *more), Spec("*#shape", optional=optional), message, error
+    )
+
+
+@guard
+def assert_finite(x: _T, *, optional: bool = False, message: str | None = None, error: Error = None) -> _T:
+    """Checks that `x` holds no NaN and no infinity."""
+    _guard_options("assert_finite", x, optional, message, error, finite=True)
+    return x
+
+
+@guard
+def assert_in_range(
+    x: _T,
+    low: "BoundLike | Tensor | None" = None,
+    high: "BoundLike | Tensor | None" = None,
+    *,
+    atol: float | None = None,
+    optional: bool = False,
+    message: str | None = None,
+    error: Error = None,
+) -> _T:
+    """Checks `low <= x <= high` everywhere; NaN is in no range. A bound may be None, or a tensor."""
+    _stated(high if low is None else low, "a low or a high bound")
+    _guard_options("assert_in_range", x, optional, message, error, low=low, high=high, atol=atol)
+    return x
+
+
+@guard
+def assert_one_hot(
+    x: _T,
+    *,
+    dim: int = -1,
+    atol: float | None = None,
+    optional: bool = False,
+    message: str | None = None,
+    error: Error = None,
+) -> _T:
+    """Checks that along `dim` there is a single 1 and otherwise 0."""
+    _guard_options("assert_one_hot", x, optional, message, error, one_hot=True, dim=dim, atol=atol)
+    return x
+
+
+@guard
+def assert_probabilities(
+    x: _T,
+    *,
+    dim: int = -1,
+    atol: float | None = None,
+    optional: bool = False,
+    message: str | None = None,
+    error: Error = None,
+) -> _T:
+    """Checks that no value is negative and that they sum to 1 along `dim`."""
+    _guard_options(
+        "assert_probabilities", x, optional, message, error, probabilities=True, dim=dim, atol=atol
+    )
+    return x
+
+
+@guard
+def check(
+    condition: object,
+    template: str = "check failed",
+    *values: object,
+    message: str | None = None,
+    error: Error = None,
+) -> None:
+    """`assert`, for conditions that may be traced. A tensor must be true everywhere.
+
+    On failure the message is `template.format(*values)`; an f-string would be filled in while tracing.
+    """
+    if is_dynamo_compiling() or condition is not True or detours:
+        if not isinstance(template, str):
+            raise SpecError(f"the template of check must be text, got {type(template).__name__}")
+        _nodes.require(condition, template, values, caller("check", None, message, error))

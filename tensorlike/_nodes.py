@@ -1,0 +1,190 @@
+"""The functions that guard nodes call. Given a traced value, each records itself instead.
+
+Saved modules name these functions and hold their arguments, so both are a stored format: only add to them.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
+from torch.fx.node import has_side_effect
+
+from tensorlike._arrays import as_tensor, describe
+from tensorlike._errors import SpecError
+from tensorlike._fast import Entry, generate, never
+from tensorlike._level import METADATA, VALUES, current_level, detours
+from tensorlike._match import Scope, match_value, size_in, static_message, value_text, with_sizes
+from tensorlike._origin import Origin, failure
+from tensorlike._patterns import match_pattern
+from tensorlike._recording import recorder_for, stored_origin, warn_if_frozen
+from tensorlike._rules import outside
+from tensorlike._spec import Spec, ranks_shape, statement
+from tensorlike._symbolic import is_dynamic, may_be_symbolic, refuted
+from tensorlike._torch_private import assert_symbolic, inline_only
+from tensorlike._values import check_all, filled
+
+Clause: TypeAlias = tuple[Any, ...]  # (pattern, *origin)
+_Target = TypeVar("_Target", bound=Callable[..., Any])
+
+TENSOR, NOT_NONE = "tensor", "not None"
+
+# What `list_guards` looks for, with the kind of guard that each is; None where that depends on the arguments.
+GUARD_TARGETS: dict[Callable[..., Any], str | None] = {}
+
+
+def guard_target(kind: str | None) -> Callable[[_Target], _Target]:
+    """Registers a node target. It must take `assumed`, and either `origin` or `clauses`."""
+
+    def register(target: _Target) -> _Target:
+        GUARD_TARGETS[target] = kind
+        has_side_effect(target)
+        return inline_only(target)
+
+    return register
+
+
+def _keywords(**keywords: Any) -> dict[str, Any]:
+    """Leaves defaults out, to keep the generated code readable."""
+    return {name: value for name, value in keywords.items() if value is not None and value is not False}
+
+
+def recorded(
+    target: Callable[..., Any], args: tuple[Any, ...], origin: tuple[Any, ...], assumed: bool
+) -> bool:
+    """Records `target(*args, origin)` and says so, if a tracer is at work on `args`."""
+    recorder = recorder_for(args)
+    if recorder is not None:
+        recorder.record(target, (*args, stored_origin(recorder, origin)), _keywords(assumed=assumed))
+    return recorder is not None
+
+
+@functools.lru_cache(maxsize=4096)
+def _fast_match(
+    clauses: tuple[Clause, ...], scoped: bool, given: tuple[str, ...], assumed: bool
+) -> Callable[..., Any]:
+    if not all(isinstance(clause[0], str) for clause in clauses):
+        return never
+    entries = [Entry(f"v{index}", statement(clause[0]), clause[1]) for index, clause in enumerate(clauses)]
+    givens = {name: f"g{index}" for index, name in enumerate(given)}
+    parameters = ["scope", *(entry.value for entry in entries), *givens.values()]
+    return generate(parameters, entries, scoped=scoped, binds=True, givens=givens, assumed=assumed)
+
+
+@guard_target(None)
+def match(
+    values: tuple[Any, ...],
+    clauses: tuple[Clause, ...],
+    scope: Any = None,
+    sizes: dict[str, Any] | None = None,
+    assumed: bool = False,
+) -> Any:
+    """Holds each value against its clause. Names start from `scope` and `sizes`; the result is a scope."""
+    if not is_dynamo_compiling() and not detours and (scope is None or type(scope) is dict):
+        if sizes:
+            result = _fast_match(clauses, scope is not None, tuple(sizes), assumed)(
+                scope, *values, *sizes.values()
+            )
+        else:
+            result = _fast_match(clauses, scope is not None, (), assumed)(scope, *values)
+        if result is not None:
+            return result
+    recorder = recorder_for(values, sizes, scope if isinstance(scope, Proxy) else None)
+    if recorder is not None:
+        stored = tuple((clause[0], *stored_origin(recorder, clause[1:])) for clause in clauses)
+        return recorder.record(
+            match, (values, stored), _keywords(scope=scope, sizes=sizes or None, assumed=assumed)
+        )
+    names = with_sizes(scope, sizes)
+    for value, clause in zip(values, clauses, strict=True):
+        names = match_pattern(value, clause[0], names, Origin(*clause[1:]), assumed)
+    return names
+
+
+@guard_target(None)
+def match_options(
+    value: Any, options: dict[str, Any], origin: tuple[Any, ...], assumed: bool = False
+) -> None:
+    """Like `match`, for `Spec(**options)` where an option is known only at run time. `rank` is one too."""
+    if recorded(match_options, (value, options), origin, assumed):
+        return
+    options = dict(options)
+    if "rank" in options:
+        options["shape"] = ranks_shape(options.pop("rank"))
+    low, high = options.get("low"), options.get("high")
+    if not any([isinstance(bound, torch.Tensor) or is_dynamic(bound) for bound in (low, high)]):
+        match_value(value, statement(str(Spec(**options))), {}, Origin(*origin), assumed)
+        return
+    match_value(
+        value, statement(str(Spec(optional=options.get("optional", False)))), {}, Origin(*origin), assumed
+    )
+    if value is not None and (assumed or current_level() >= VALUES):
+        inside = ~outside(as_tensor(value), low, high, options.get("atol"))
+        check_all(inside, "expected values between {} and {}", (low, high), Origin(*origin), assumed)
+
+
+@guard_target(None)
+def require(
+    condition: Any, template: str, values: tuple[Any, ...], origin: tuple[Any, ...], assumed: bool = False
+) -> None:
+    """Raises `template.format(*values)` unless `condition` is true; for a tensor, true everywhere."""
+    if not is_dynamo_compiling() and condition is True and not detours:
+        return
+    if recorded(require, (condition, template, values), origin, assumed):
+        warn_if_frozen(template, Origin(*origin))
+        return
+    level = VALUES if assumed else current_level()
+    if describe(condition) is not None:
+        if level >= VALUES:
+            check_all(as_tensor(condition), template, values, Origin(*origin), assumed)
+    elif level >= METADATA:
+        if isinstance(condition, (int, torch.SymInt)) and not isinstance(condition, bool):
+            condition = condition != 0
+        elif not isinstance(condition, (bool, torch.SymBool)):
+            condition = bool(condition)
+        if refuted(condition):
+            raise failure(Origin(*origin), filled(template, values), assumed)
+        if may_be_symbolic(condition):
+            assert_symbolic(condition, static_message(Origin(*origin), template))
+
+
+@guard_target("type")
+def has_type(value: Any, kind: str, origin: tuple[Any, ...], assumed: bool = False) -> None:
+    """Raises, at every level, unless `value` is a torch tensor or is not None. `"tensor?"` admits None."""
+    if isinstance(value, torch.Tensor) and not detours:
+        return
+    # A container of Proxies is a real value: no tensor, and not None.
+    if (isinstance(value, Proxy) or recorder_for() is not None) and recorded(
+        has_type, (value, kind), origin, assumed
+    ):
+        return
+    if value is None:
+        fits = kind == TENSOR + "?"
+    else:
+        fits = kind == NOT_NONE or isinstance(value, torch.Tensor)
+    if not fits:
+        expected = "a value" if kind == NOT_NONE else "a tensor"
+        raise failure(Origin(*origin), f"expected {expected}, got {value_text(value)}", assumed)
+
+
+@inline_only
+def bound(scope: Any, name: str) -> Any:
+    """The size that `name` has in the result of a `match`. This is no guard."""
+    recorder = recorder_for(scope if isinstance(scope, Proxy) else None)
+    return bound_size(scope, name) if recorder is None else recorder.record(bound, (scope, name), {})
+
+
+def bound_size(scope: Scope, name: str) -> Any:
+    size = size_in(scope, name)
+    if size is None:
+        names = ", ".join([key.lstrip("*#") for key in scope]) or "none"
+        raise UnboundNameError(f"no check has bound {name!r}; the bound names are: {names}")
+    return size
+
+
+class UnboundNameError(SpecError, KeyError):
+    """Misuse, and also what Python expects of a failed lookup."""
+
+    __str__ = SpecError.__str__
