@@ -6,7 +6,7 @@ import sys
 import types
 import typing
 import warnings
-from collections import abc, defaultdict
+from collections import OrderedDict, abc, defaultdict
 from typing import Annotated, Any, Union, get_args, get_origin
 
 import typing_extensions
@@ -31,13 +31,7 @@ from tensorlike._patterns import (
 from tensorlike._spec import Spec, spec_parts, statement
 
 _SEQUENCES = (list, abc.Sequence, abc.MutableSequence)
-_MAPPINGS = (
-    dict,
-    abc.Mapping,
-    abc.MutableMapping,
-    typing.get_origin(typing.OrderedDict),
-    typing.get_origin(defaultdict),
-)
+_MAPPINGS = (dict, abc.Mapping, abc.MutableMapping, OrderedDict, defaultdict)
 _TRANSPARENT = (
     typing.Final,
     typing_extensions.Required,
