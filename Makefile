@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint types bench test-versions
+
+demo: .venv/.ready
+	$(BIN)/python examples/dqn.py
+
+test: lint types
+	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+lint: .venv/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+types: .venv/.ready
+	PATH="$(CURDIR)/$(BIN):$$PATH" pyre --noninteractive check
+	$(BIN)/mypy
+
+bench: .venv/.ready
+	for benchmark in tools/bench_*.py; do echo "$$benchmark"; $(BIN)/python "$$benchmark" || exit; done
+
+# The suite on the oldest Python with the oldest torch, and on the newest torch with torchvision.
+test-versions: .venv-oldest/.ready .venv-zoo/.ready
+	.venv-oldest/bin/python -m pytest -n 2 --dist worksteal --ignore tests/typing
+	.venv-zoo/bin/python -m pytest -n 2 --dist worksteal --ignore tests/typing
+
+.venv/.ready: setup.cfg constraints.txt
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[test]'
+	touch $@
+
+.venv-zoo/.ready: setup.cfg
+	test -d .venv-zoo || $(PYTHON) -m venv .venv-zoo
+	.venv-zoo/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 \
+		stable-baselines3 timm torchrl transformers --editable '.[test]'
+	touch $@
+
+# conda-forge supplies both the interpreter and a CPU build of torch.
+.venv-oldest/.ready: setup.cfg
+	test -d .venv-oldest || micromamba create --yes --quiet --prefix "$(CURDIR)/.venv-oldest" \
+		--channel conda-forge python=3.10 pytorch-cpu=2.9.1 pip
+	.venv-oldest/bin/python -m pip install --quiet --editable '.[test]'
+	touch $@
