@@ -1,11 +1,16 @@
 """What the matcher needs to know of a value, whichever array library it comes from."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from tensorlike._dtypes import TORCH_NAMES
+from tensorlike._dtypes import TORCH_DTYPES, TORCH_NAMES, short_name
+from tensorlike._torch_private import compile_time
+from tensorlike.adapters._base import TensorAdapter
+from tensorlike.adapters._registry import adapter_for, adapter_for_type
 
 
 class Description(NamedTuple):
@@ -15,25 +20,69 @@ class Description(NamedTuple):
     device: str
 
 
+_short_name: Callable[[str], str] = functools.lru_cache(maxsize=128)(short_name)
+
+
 def describe(value: object) -> Description | None:
     """The metadata of a tensor or array, without reading its data; None for anything else."""
     if isinstance(value, torch.Tensor):
         ragged = value.is_nested and value.layout == torch.strided
-        return Description(
-            "torch", None if ragged else value.shape, TORCH_NAMES[value.dtype], str(value.device)
-        )
-    return None
+        shape = None if ragged else value.shape
+        return Description("torch", shape, TORCH_NAMES[value.dtype], str(value.device))
+    if is_dynamo_compiling():  # which turns NumPy's arrays into tensors, and knows no others
+        found = describe(as_tensor(value)) if library_of(type(value)) == "numpy" else None
+        return None if found is None else Description("numpy", *found[1:])
+    adapter = adapter_for_type(type(value))
+    if adapter is None:
+        return None
+    dtype, device = _short_name(adapter.dtype_name(value)), adapter.get_device(value) or "cpu"
+    return Description(adapter.library_name, tuple(adapter.shape(value)), dtype, str(device))
 
 
-def library_of(array_type: type) -> str | None:
+@compile_time()
+def library_of(array_type: type[Any]) -> str | None:
     """The library whose arrays an annotation names; None if it names no array type."""
-    return "torch" if issubclass(array_type, torch.Tensor) else None
+    if issubclass(array_type, torch.Tensor):
+        return "torch"
+    adapter = adapter_for_type(array_type)
+    return None if adapter is None else adapter.library_name
 
 
 def as_tensor(value: Any) -> torch.Tensor:
     """A torch tensor with the values of something that `describe` knows, for the value rules to read."""
-    tensor: torch.Tensor = value
-    return tensor
+    if isinstance(value, torch.Tensor):
+        return value
+    return torch.as_tensor(value) if is_dynamo_compiling() else adapter_for(value).to_torch(value)
+
+
+class LookAlike:
+    """Another library's array under a tensor's attributes, so that the generated fast paths serve it too.
+
+    Raises `TypeError` for anything else, or if the array is not from `library`.
+    """
+
+    __slots__ = ("_adapter", "array", "shape")
+
+    def __init__(self, array: Any, library: str | None) -> None:
+        adapter = adapter_for_type(type(array))
+        if adapter is None or library not in (None, adapter.library_name):
+            raise TypeError
+        self._adapter: TensorAdapter[Any] = adapter
+        self.array: Any = array
+        self.shape: tuple[int, ...] = tuple(adapter.shape(array))
+
+    @property
+    def dtype(self) -> torch.dtype | str:
+        name = _short_name(self._adapter.dtype_name(self.array))
+        return TORCH_DTYPES.get(name, name)
+
+    @property
+    def device(self) -> str:
+        return self._adapter.get_device(self.array) or "cpu"
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device == "cpu"
 
 
 def device_fits(device: str, wanted: str) -> bool:

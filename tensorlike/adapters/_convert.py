@@ -1,0 +1,69 @@
+"""What the adapters share: dtypes, fill values and data on their way from or to torch."""
+
+import functools
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from tensorlike._errors import SpecError
+
+if TYPE_CHECKING:
+    from numpy import ndarray
+
+
+def require_installed(package: str) -> None:
+    """Fails as importing `package` would if it is missing, without importing it."""
+    if importlib.util.find_spec(package) is None:
+        raise ModuleNotFoundError(f"this adapter needs {package}, which is not installed", name=package)
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    """The dtype that torch calls `name`."""
+    dtype = getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise SpecError(f"cannot read the values of an array of dtype {name}: torch has no such dtype")
+    return dtype
+
+
+@functools.lru_cache(maxsize=128)
+def name_of(dtype: Any) -> str:
+    """The name of a NumPy, JAX or MLX dtype, whatever its byte order. NumPy takes microseconds to make it."""
+    return str(getattr(dtype, "name", dtype)).removeprefix("mlx.core.")
+
+
+def to_numpy(tensor: Tensor) -> "ndarray":
+    """The values of any dense tensor. The small floats that NumPy lacks become float32, which is exact."""
+    if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64):
+        tensor = tensor.detach().float()
+    return tensor.numpy(force=True)
+
+
+def fill_value_for(value: Any, dtype: Any) -> Any:
+    """A Python number as torch would store it in `dtype`; anything else unchanged.
+
+    Left alone, each library has its own answer to 300 in uint8 or -inf in int32, mostly a silent one.
+    """
+    # Zero fits everywhere, and a cache would confuse its two signs.
+    return _stored(value, dtype) if isinstance(value, (int, float, complex)) and value else value
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _stored(value: complex, dtype: Any) -> complex:
+    name = name_of(dtype)
+    twin = getattr(torch, name, None)
+    if not isinstance(twin, torch.dtype):
+        return value
+    try:
+        return torch.full((2,), value, dtype=twin, device="cpu")[
+            0
+        ].item()  # one element skips the range check
+    except (RuntimeError, OverflowError) as error:
+        raise ValueError(f"{value!r} does not fit in {name}") from error
+
+
+def require_cpu(library: str, device: object) -> None:
+    """For libraries whose arrays cannot move. None is what outlines' own adapters call their device."""
+    if device is not None and str(device) not in ("cpu", "cpu:0"):
+        raise ValueError(f"{library} arrays cannot move to {device}: their device is always cpu")
