@@ -17,13 +17,14 @@ from tensorlike._errors import SpecError
 from tensorlike._fast import Entry, generate, never
 from tensorlike._level import METADATA, VALUES, current_level, detours
 from tensorlike._match import Scope, match_value, size_in, static_message, value_text, with_sizes
+from tensorlike._memory import Labelled, alias_problem, outside_compilers, why_not_mutable
 from tensorlike._origin import Origin, failure
 from tensorlike._patterns import match_pattern
 from tensorlike._recording import recorder_for, stored_origin, warn_if_frozen
 from tensorlike._rules import outside
 from tensorlike._spec import Spec, ranks_shape, statement
 from tensorlike._symbolic import is_dynamic, may_be_symbolic, refuted
-from tensorlike._torch_private import assert_symbolic, inline_only
+from tensorlike._torch_private import assert_symbolic, inline_only, is_fake
 from tensorlike._values import check_all, filled
 
 Clause: TypeAlias = tuple[Any, ...]  # (pattern, *origin)
@@ -115,7 +116,7 @@ def match_options(
         options["shape"] = ranks_shape(options.pop("rank"))
     low, high = options.get("low"), options.get("high")
     if not any([isinstance(bound, torch.Tensor) or is_dynamic(bound) for bound in (low, high)]):
-        match_value(value, statement(str(Spec(**options))), {}, Origin(*origin), assumed)
+        match_pattern(value, str(Spec(**options)), {}, Origin(*origin), assumed)
         return
     match_value(
         value, statement(str(Spec(optional=options.get("optional", False)))), {}, Origin(*origin), assumed
@@ -167,6 +168,30 @@ def has_type(value: Any, kind: str, origin: tuple[Any, ...], assumed: bool = Fal
     if not fits:
         expected = "a value" if kind == NOT_NONE else "a tensor"
         raise failure(Origin(*origin), f"expected {expected}, got {value_text(value)}", assumed)
+
+
+@guard_target("storage")
+def mutable(value: Any, optional: bool, origin: tuple[Any, ...], assumed: bool = False) -> None:
+    """Raises if a write to `value` might be seen through anything else."""
+    if recorded(mutable, (value, optional), origin, assumed) or (value is None and optional):
+        return
+    if assumed or current_level() >= METADATA:
+        if not isinstance(value, torch.Tensor):
+            raise failure(Origin(*origin), f"expected a tensor, got {value_text(value)}", assumed)
+        reason = outside_compilers(why_not_mutable, "assert_can_mut")(value)
+        if reason is not None and not is_fake(value):
+            raise failure(Origin(*origin), f"{value_text(value)} cannot be overwritten: {reason}", assumed)
+
+
+@guard_target("storage")
+def no_alias(left: Labelled, right: Labelled, optional: bool, origin: tuple[Any, ...], assumed: bool = False) -> None:
+    """Raises if the two sides share storage. Each is a tuple of (label, tensor or tree)."""
+    if recorded(no_alias, (left, right, optional), origin, assumed):
+        return
+    if assumed or current_level() >= METADATA:
+        problem = outside_compilers(alias_problem, "assert_no_alias")(left, right, optional)
+        if problem is not None:
+            raise failure(Origin(*origin), problem, assumed)
 
 
 @inline_only

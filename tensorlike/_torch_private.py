@@ -33,9 +33,9 @@ def other_storage_users(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 2  # `tensor` and `storage` hold one each
 
 
-def is_held_by_torch(tensor: torch.Tensor) -> bool:
+def is_held_by_torch(tensor: Any) -> bool:
     """Whether torch's C++ side refers to this very tensor: as a `.grad`, or saved for backward."""
-    return tensor._use_count() > 1
+    return bool(tensor._use_count() > 1)
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -45,7 +45,7 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 def storage_identity(tensor: torch.Tensor) -> int:
     """Tells storages apart where they have no address, as for meta and fake tensors."""
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def inner_tensors(tensor: Any) -> list[torch.Tensor] | None:
@@ -127,8 +127,7 @@ def assert_symbolic(condition: Any, message: str) -> None:
 def assert_metadata(tensor: torch.Tensor, rank: bool, dtype: bool, device: bool) -> None:
     """Makes a graph of ATen operators reject what differs from `tensor`, which it otherwise would not."""
     torch.ops.aten._assert_tensor_metadata.default(
-        tensor,
-        size=tensor.shape if rank else None,
+        tensor.permute(list(range(tensor.ndim))) if rank else tensor,  # its `size=` cannot take symbolic sizes
         dtype=tensor.dtype if dtype else None,
         device=tensor.device if device else None,
     )
