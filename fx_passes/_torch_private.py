@@ -1,6 +1,12 @@
 """Every use of a private torch API in this package, so that a new torch release changes one file."""
 
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
@@ -8,3 +14,132 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     shared = torch.nn.modules.module
     tables = (shared._global_forward_hooks, shared._global_forward_pre_hooks)
     return any((module._forward_hooks, module._forward_pre_hooks, *tables))
+
+
+# The assertions that survive saving. TorchScript drops `_assert_async`, and export cannot read a tensor
+# for `_assert` or keep a condition on sizes without `_assert_scalar`. None has a public name.
+ASSERT = torch._assert
+ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
+ASSERT_TENSOR = torch.ops.aten._assert_async.msg
+ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
+
+
+def spare_from_elimination(module: torch.nn.Module) -> None:
+    """Makes dead-code elimination keep the calls of `module`. `has_side_effect` takes only functions."""
+    vars(module)["_is_impure"] = True
+
+
+def forget_tracer(module: torch.fx.GraphModule) -> None:
+    """A saved module names the class that traced it, and loading imports that class."""
+    module.graph._tracer_cls = module._tracer_cls = None
+
+
+# The tables in which a module keeps what it holds. Reading `__dict__` is the only way to see, copy and put
+# back their exact contents without running a subclass's code.
+BUFFERS = "_buffers"
+MEMBER_TABLES: tuple[str, str, str] = ("_parameters", BUFFERS, "_modules")
+UNSAVED_BUFFERS = "_non_persistent_buffers_set"
+HOOK_TABLES: frozenset[str] = frozenset(
+    name for name in vars(torch.nn.Module()) if "_hooks" in name or name == UNSAVED_BUFFERS
+)
+# What `Module.__call__` ends in, hooks included. The stock tracer patches `__call__` itself.
+MODULE_CALL = "_call_impl"
+# Where a GraphModule keeps its graph. The public setter generates the code again.
+GRAPH = "_graph"
+# The generator through which `checkpoint(use_reentrant=False)` sets up recomputation; users import `checkpoint`.
+CHECKPOINT_STEPS = "_checkpoint_without_reentrant_generator"
+# What model libraries assert with.
+ASSERT: Callable[..., None] = torch._assert
+# `torch.from_numpy` and the legacy constructors show only as these operators.
+LIFT_FRESH: object = torch.ops.aten.lift_fresh.default
+UNSEEN_CONSTRUCTORS: tuple[object, ...] = (torch.ops.aten.empty.memory_format, torch.ops.aten.detach.default)
+# The context managers that change what operations do, and the arguments that make one again.
+REGIONS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
+    torch.no_grad: lambda manager: (),
+    torch.enable_grad: lambda manager: (),
+    torch.set_grad_enabled: lambda manager: (manager.mode,),
+    torch.inference_mode: lambda manager: (manager.mode,),
+    torch.autocast: lambda m: (m.device, m.fast_dtype, m._enabled, m._cache_enabled),
+    torch.autograd.graph.saved_tensors_hooks: lambda manager: (manager.pack_hook, manager.unpack_hook),
+}
+
+
+def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """A module's own hooks, before and after `forward`."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """The only way to see which operators write or draw. By default it imports dynamo, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def operator_arguments(operator: Any) -> list[tuple[str, bool]]:
+    """The name of each argument of an ATen operator, and whether the operator writes to it."""
+    return [(argument.name, argument.is_write) for argument in operator._schema.arguments]
+
+
+def unobserved() -> AbstractContextManager[object]:
+    """Hides the tracer's own use of tensors from every torch function mode."""
+    return torch._C.DisableTorchFunction()
+
+
+def version_restorer(tensor: torch.Tensor) -> Callable[[], object]:
+    """Undoing an in-place change must undo its count too, or a pending `backward` would fail."""
+    if tensor.is_inference():
+        return lambda: None
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor).__exit__
+
+
+_in_inference_mode: Callable[[], bool] = torch.is_inference_mode_enabled  # the tracer patches that name
+
+
+def inside_autograd_function() -> bool:
+    """Its `forward` is the one place where torch turns forward-mode gradients off."""
+    return not torch._C._is_fwd_grad_enabled() and not _in_inference_mode()
+
+
+def qualified_name(target: Callable[..., Any]) -> str:
+    """The name under which generated code calls a node's target."""
+    return torch.fx.node._get_qualified_name(target)
+
+
+def _bindings(names: tuple[str, ...]) -> list[tuple[object, str]]:
+    users = ("torch._functorch.vmap", "torch._functorch.eager_transforms", "tensordict")
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(users)]
+    return [(module, name) for module in modules for name in names if name in vars(module)]
+
+
+def transform_levels() -> list[tuple[object, str]]:
+    """Where `vmap` finds the context manager of a new level. No mode sees a transform as one call."""
+    return _bindings(("vmap_increment_nesting",))
+
+
+def transform_wrappers() -> list[tuple[object, str]]:
+    """Where `vmap` finds the functions that move a tensor into a level and out of it."""
+    return _bindings(("_add_batch_dim", "_remove_batch_dim"))
+
+
+class SymNodeOf:
+    """The `node` that torch expects on a symbolic number. Asking it for the value calls `pin`."""
+
+    shape_env = None
+
+    def __init__(self, example: object, pin: Callable[[], object]) -> None:
+        self._kind, self._pin = f"is_{type(example).__name__}", pin
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("expr", "hint"):
+            return self._pin()
+        if name.startswith("is_"):
+            return lambda: name in (self._kind, "is_constant")
+        if name.startswith(("guard_", "expect_", "statically_", "constant_", "maybe_as_", "int_", "bool_")):
+            return lambda *place: self._pin()
+        raise AttributeError(f"torch asked a traced number for {name}")

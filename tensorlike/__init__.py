@@ -23,14 +23,20 @@ from tensorlike._guards import (
 from tensorlike._level import set_level
 from tensorlike._plan import TensorVisitorPlan
 from tensorlike._recording import is_tracing
+from tensorlike._schemas.model import SchemaModel
+from tensorlike._schemas.schema import Schema
 from tensorlike._spec import Spec
+from tensorlike._tree_guards import assert_all_finite, assert_same_structure
 
 __all__ = [
     "Dims",
     "GuardError",
+    "Schema",
+    "SchemaModel",
     "Spec",
     "SpecError",
     "TensorVisitorPlan",
+    "assert_all_finite",
     "assert_broadcastable",
     "assert_device",
     "assert_dtype",
@@ -43,6 +49,7 @@ __all__ = [
     "assert_probabilities",
     "assert_rank",
     "assert_same_shape",
+    "assert_same_structure",
     "assert_shape",
     "check",
     "checked",

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from inspect import Parameter
 from types import CodeType, FunctionType
-from typing import Annotated, Any, TypeVar, cast, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_args, get_origin
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -18,7 +18,7 @@ from torch.fx import Proxy
 
 from tensorlike._annotations import Reader, braced_names, optional, sharing_a_lone_record
 from tensorlike._bindings import Bindings
-from tensorlike._dims import Dims, bindings_of, dims_with, thread
+from tensorlike._dims import Dims, bindings_of, thread
 from tensorlike._errors import SpecError
 from tensorlike._fast import Entry, generate, never
 from tensorlike._guards import unscriptable
@@ -53,6 +53,13 @@ def make(_tl_contract, _tl_function, _tl_compiling, _tl_detours, _tl_thread):
 _FINISH = "_tl_contract.accepts(_tl_scope, _tl_result) or _tl_contract.finish(_tl_scope, _tl_result)"
 
 
+class _Demands(NamedTuple):
+    """Dynamo takes this as a constant: so it holds no dict, and its line numbers do not turn symbolic."""
+
+    patterns: tuple[tuple[str, Pattern, Origin], ...]
+    braced: tuple[str, ...]
+
+
 class Contract:
     """What the annotations of one function demand. Names that do not exist yet are read at the first call."""
 
@@ -67,7 +74,7 @@ class Contract:
         )
         self._namespace = namespace
         self._asks_for_dims = "current" in _names_in(code)
-        self._read: tuple[dict[str, Pattern], tuple[str, ...]] | None = None
+        self._read: _Demands | None = None
         self.bind: Callable[..., Scope | None] = never
         self.accepts: Callable[..., Any] = never
         with contextlib.suppress(NameError):
@@ -75,9 +82,9 @@ class Contract:
 
     def patterns(self) -> dict[str, Pattern]:
         """The pattern of each checked argument, and of the result under RESULT."""
-        return _resolved(self)[0]
+        return {name: pattern for name, pattern, _ in _resolved(self).patterns}
 
-    def _resolve(self, final: bool) -> tuple[dict[str, Pattern], tuple[str, ...]]:
+    def _resolve(self, final: bool) -> _Demands:
         reader = Reader(self._inner.__globals__, self._namespace, final)
         patterns: dict[str, Pattern] = {}
         for name, parameter in self.signature.parameters.items():
@@ -98,7 +105,8 @@ class Contract:
             if re.split(r"[{.}]", name)[1] not in self.signature.parameters:
                 raise SpecError(f"{name} does not start with an argument of {self._site[2]}")
         self._generate(patterns, braced)
-        self._read = patterns, braced
+        origins = {name: Origin("result" if name == RESULT else name, *self._site) for name in patterns}
+        self._read = _Demands(tuple((name, patterns[name], origins[name]) for name in patterns), braced)
         return self._read
 
     def _generate(self, patterns: dict[str, Pattern], braced: tuple[str, ...]) -> None:
@@ -116,22 +124,22 @@ class Contract:
         """The general path, for when the generated one is not sure."""
         patterns, braced = _resolved(self)
         arguments = {name: value for (name, _), value in zip(self._parameters, values, strict=True)}
-        bindings = Bindings({})
+        dims = Dims()
+        bindings = bindings_of(dims)
         bindings.give({name: braced_value(name, None, arguments) for name in braced})
-        for name, pattern in patterns.items():
+        for name, pattern, origin in patterns:
             if name != RESULT:
-                bindings.enforce(arguments[name], pattern, Origin(name, *self._site))
+                bindings.enforce(arguments[name], pattern, origin)
         # Compiled code may not change outside state inside a checkpoint, so it does so only if it must.
         if is_dynamo_compiling() and not self._asks_for_dims and not thread.calls:
             result = self._run(values)
         else:
-            thread.calls.append(dims_with(bindings))
+            thread.calls.append(dims)
             try:
                 result = self._run(values)
             finally:
                 thread.calls.pop()
-        if RESULT in patterns:
-            bindings.enforce(result, patterns[RESULT], Origin("result", *self._site))
+        self.finish(dims, result)
         return result
 
     def _run(self, values: tuple[Any, ...]) -> Any:
@@ -155,9 +163,9 @@ class Contract:
 
     @inline_only
     def finish(self, call: "Scope | Dims", result: object) -> None:
-        pattern = self.patterns().get(RESULT)
-        if pattern is not None:
-            bindings_of(call).enforce(result, pattern, Origin("result", *self._site))
+        for name, pattern, origin in _resolved(self).patterns:
+            if name == RESULT:
+                bindings_of(call).enforce(result, pattern, origin)
 
 
 inline_only(Contract.call, callees_too=False)
@@ -174,7 +182,7 @@ def _code_order(argument: tuple[tuple[str, int], object]) -> bool:
 
 
 @compile_time()
-def _resolved(contract: Contract) -> tuple[dict[str, Pattern], tuple[str, ...]]:
+def _resolved(contract: Contract) -> _Demands:
     return contract._read or contract._resolve(final=True)
 
 
@@ -267,22 +275,22 @@ def _checked_dataclass(cls: Any, namespace: dict[str, Any]) -> type:
     mentioned = set(re.findall(r"\w+", str([field.type for field in dataclasses.fields(cls)])))
     namespace = {cls.__name__: cls, **{name: value for name, value in namespace.items() if name in mentioned}}
     frame = sys._getframe(2)
-    origin = Origin(
+    site = Origin(
         cls.__name__, frame.f_code.co_filename, frame.f_lineno, cls.__qualname__.rpartition("<locals>.")[2]
     )
     initialise = cls.__init__
 
     @compile_time(cache=2)
-    def pattern(final: bool) -> "Pattern | None":
-        return Reader({}, namespace, final).pattern(cls)
+    def demands(final: bool) -> "tuple[Pattern | None, Origin]":
+        return Reader({}, namespace, final).pattern(cls), site
 
     with contextlib.suppress(NameError):
-        pattern(False)  # so that a malformed Spec is reported where it is written
+        demands(False)  # so that a malformed Spec is reported where it is written
 
     @functools.wraps(initialise)
     def __init__(self: object, *args: Any, **kwargs: Any) -> None:
         initialise(self, *args, **kwargs)
-        fields = pattern(True)
+        fields, origin = demands(True)
         if fields is not None:
             Bindings({}).enforce(self, fields, origin)
 

@@ -96,9 +96,11 @@ class Dims:
                 "under torch.compile, that function must call it in its own body"
             )
         innermost = thread.calls[-1]
-        if not isinstance(innermost, Dims):
-            thread.calls[-1] = innermost = dims_with(Bindings(innermost))
-        return innermost
+        if isinstance(innermost, Dims):
+            return innermost
+        dims = thread.calls[-1] = Dims()
+        dims._bindings.scope = innermost
+        return dims
 
     def __repr__(self) -> str:
         sizes = (f"{name.lstrip('*#')}={binding[0]}" for name, binding in self._bindings.scope.items())
@@ -111,12 +113,6 @@ class Dims:
 
 
 Dims.__module__ = "tensorlike"
-
-
-def dims_with(bindings: Bindings) -> Dims:
-    dims = Dims()
-    dims._bindings = bindings
-    return dims
 
 
 def bindings_of(call: "Scope | Dims") -> Bindings:

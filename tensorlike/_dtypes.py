@@ -69,7 +69,7 @@ def _parse_one(entry: object) -> str:
         return name
     if isinstance(entry, str) and isinstance(alias := vars(torch).get(name), torch.dtype):
         return TORCH_NAMES[alias]
-    if re.fullmatch(r"f128|c256|float[468]_e\dm\d\w*", name):  # NumPy's and JAX's, which torch lacks
+    if re.fullmatch(r"f128|c256|float[468]_e\dm\d\w*|prng_key", name):  # NumPy's and JAX's, which torch lacks
         return name
     raise SpecError(
         f"unknown dtype {entry!r}; give a dtype, a name such as 'float32' or 'f32', "

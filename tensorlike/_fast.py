@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorlike._arrays import device_fits
+from tensorlike._arrays import LookAlike, as_tensor, device_fits
 from tensorlike._dtypes import torch_dtypes
 from tensorlike._level import VALUES, current_level
 from tensorlike._rules import Rules, rules_hold
@@ -78,9 +78,10 @@ def _compiled(source: str) -> CodeType:
     return compile(source, "<tensorlike fast path>", "exec")
 
 
-def _values_fit(tensor: torch.Tensor, rules: Rules, assumed: bool) -> bool:
+def _values_fit(value: torch.Tensor | LookAlike, rules: Rules, assumed: bool) -> bool:
     if not assumed and current_level() < VALUES:
         return True
+    tensor = as_tensor(value.array) if isinstance(value, LookAlike) else value
     special = (
         tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or is_intercepted()
     )
@@ -135,9 +136,12 @@ class _Writer:
 
     def _check_tensor(self, value: str, entry: Entry) -> None:
         spec = entry.spec
-        if spec.library not in (None, "torch"):
-            raise _NoFastPathError
-        self._reject(f"type({value}) is not Tensor and type({value}) is not Parameter")
+        foreign = f"type({value}) is not Tensor and type({value}) is not Parameter"
+        if spec.library == "torch":
+            self._reject(foreign)
+        else:
+            disguise = f"{value} = {self._constant(LookAlike)}({value}, {self._constant(spec.library)})"
+            self._emit(f"if {foreign}: {disguise}" if spec.library is None else disguise)
         dtype = f"{value}.dtype"
         if spec.dtypes:
             self._emit(f"t = {dtype}")

@@ -99,7 +99,7 @@ def _guard_options(
         if detours:
             if current_level() == OFF and recorder_for(x, options) is None:
                 return
-        elif type(x) is Tensor or type(x) is torch.nn.Parameter:
+        elif not isinstance(x, Proxy):
             try:
                 if _fast_options(**options)(x):
                     return

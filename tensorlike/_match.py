@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch.compiler import is_dynamo_compiling, is_exporting
 
 from tensorlike._arrays import Description, as_tensor, describe, device_fits, sizes_text, summary
 from tensorlike._dtypes import TORCH_NAMES, admits
@@ -13,8 +12,8 @@ from tensorlike._level import OFF, VALUES, current_level
 from tensorlike._origin import CallSite, Origin, failure, label_of
 from tensorlike._shapes import ANY, NAME, VARIADIC, Axis, Shape, evaluate, names_in
 from tensorlike._spec import ANY_SHAPE, Statement
-from tensorlike._symbolic import confirmed, is_dynamic, may_be_symbolic, refuted
-from tensorlike._torch_private import assert_metadata, assert_symbolic, compile_time, is_recording_operators
+from tensorlike._symbolic import confirmed, may_be_symbolic, refuted
+from tensorlike._torch_private import assert_symbolic, compile_time
 from tensorlike._values import check_values
 
 # (size, who, dtype, shape): a size or sizes, and the tensor that they came from; `who` is None for a given
@@ -22,6 +21,7 @@ from tensorlike._values import check_values
 Binding: TypeAlias = tuple[Any, "str | CallSite | None", Any, Any]
 # Keys are `n`, `{self.n}`, `*batch`, and `*#batch` while that has only been broadcast. Never changed in place.
 Scope: TypeAlias = dict[str, Binding]
+HISTORY = ""  # the key of the earlier checks, which a scope holds only while make_fx is recording
 
 _admits = compile_time(cache=1024)(lambda allowed, name: admits(allowed, name))
 
@@ -85,8 +85,6 @@ def match_value(value: Any, spec: Statement, scope: Scope, origin: Origin, assum
         )
     for condition in attempt.undecided:
         assert_symbolic(condition, static_message(origin, "expected " + _shapes_text(spec.shapes, None)))
-    if isinstance(value, torch.Tensor):
-        _keep_metadata(value, spec)
     if spec.rules is not None and level >= VALUES:
         check_values(as_tensor(value), spec, origin, assumed)
     return attempt.scope
@@ -94,19 +92,8 @@ def match_value(value: Any, spec: Statement, scope: Scope, origin: Origin, assum
 
 def static_message(origin: Origin, problem: str) -> str:
     """A message for torch's own assertions, which cannot hold sizes."""
-    return f"tensorlike: {origin.label}{': ' if origin.label else ''}{problem} (line {origin.line} in {origin.function})"
-
-
-def _keep_metadata(tensor: torch.Tensor, spec: Statement) -> None:
-    """Compiled code is guarded on rank, dtype and device, but a graph of ATen operators needs to be told."""
-    if not (is_exporting() if is_dynamo_compiling() else is_recording_operators()) or tensor.is_nested:
-        return
-    # With fixed sizes, this would also pin the sizes that the Spec leaves open.
-    rank = (
-        spec.shapes != ANY_SHAPE and not is_exporting() and any([is_dynamic(size) for size in tensor.shape])
-    )
-    if rank or spec.dtypes or spec.device is not None:
-        assert_metadata(tensor, rank, len(spec.dtypes) > 0, spec.device is not None)
+    subject = origin.label + ": " if origin.label else ""
+    return f"{subject}{problem} (guard at line {origin.line} in {origin.function})"
 
 
 def _best_attempt(spec: Statement, found: Description, scope: Scope, label: str) -> _Attempt:

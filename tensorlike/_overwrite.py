@@ -7,8 +7,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from tensorlike._arrays import library_of
 from tensorlike._errors import GuardError, SpecError
+from tensorlike._nodes import require
+from tensorlike._origin import caller
 from tensorlike._tree import Path, dotted, is_leaf
+
+_MISFIT = "fn returned {} for {}"
 
 
 def require_writable(targets: Sequence[Any], read_again: Sequence[Any], paths: Sequence[Path]) -> None:
@@ -47,9 +52,18 @@ def overwrite(targets: Sequence[Any], results: Sequence[Any], paths: Sequence[Pa
 
 def _require_fit(target: Any, result: Any, path: Path) -> None:
     if isinstance(target, fx.Proxy) or isinstance(result, fx.Proxy):
+        # copy_ would broadcast and truncate, so the graph relies on these.
+        origin = caller("map_tensors", None).named(dotted(path, "a"))
+        require(result.shape == target.shape, _MISFIT, (result.shape, target.shape), origin, assumed=True)
+        fits = result.is_floating_point() <= target.is_floating_point()
+        require(fits, _MISFIT, (result.dtype, target.dtype), origin, assumed=True)
         return
     if not is_leaf(result):
         raise SpecError(f"{dotted(path, 'a')}: fn must return a tensor or None, got {type(result).__name__}")
+    library = library_of(type(target))
+    if library == "jax" or library != library_of(type(result)):
+        problem = "JAX arrays cannot be changed; use map" if library == "jax" else f"fn must return a {library} array"
+        raise SpecError(f"{dotted(path, 'a')}: {problem}")
     if result.shape != target.shape:
         raise GuardError(f"{dotted(path, 'a')}: fn returned {list(result.shape)} for {list(target.shape)}")
     if result.dtype != target.dtype and _generality(result.dtype) > _generality(target.dtype):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch.fx import Proxy
 
 from tensorlike._arrays import describe
+from tensorlike._aten import keep_in_graph
 from tensorlike._errors import GuardError, SpecError
 from tensorlike._level import OFF, current_level
 from tensorlike._match import Scope, match_value, value_text, with_sizes
@@ -120,7 +121,8 @@ def braced_value(name: str, owner: object, variables: Mapping[str, Any]) -> Any:
 def match_pattern(value: Any, pattern: Pattern, scope: Scope, origin: Origin, assumed: bool = False) -> Scope:
     """`match_value` for any pattern."""
     if isinstance(pattern, str):
-        return match_value(value, statement(pattern), scope, origin, assumed)
+        spec = statement(pattern)
+        return keep_in_graph(value, spec, match_value(value, spec, scope, origin, assumed), origin, assumed)
     if pattern[0] == EITHER:
         return _match_either(value, pattern[1:], scope, origin)
     if pattern[0] == NO_ARRAY:

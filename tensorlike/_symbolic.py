@@ -17,9 +17,9 @@ def refuted(condition: Any) -> bool:
     """Whether the condition is false for the sizes at hand. One that depends on data is not."""
     if not may_be_symbolic(condition):
         return not condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_false
+    from torch.fx.experimental.symbolic_shapes import guard_or_true
 
-    return guard_or_false(torch.sym_not(condition))
+    return not guard_or_true(condition)
 
 
 def confirmed(condition: Any) -> bool:

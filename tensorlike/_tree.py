@@ -1,11 +1,11 @@
 """Walking a tree of containers to its tensors."""
 
-import sys
 from typing import Any
 
 import torch
 from torch import fx
 
+from tensorlike._arrays import library_of
 from tensorlike._containers import kind_of
 from tensorlike._errors import SpecError
 
@@ -16,12 +16,7 @@ MAX_DEPTH = 100
 
 def is_leaf(value: object) -> bool:
     """Whether `value` is a tensor, a Proxy or another library's array."""
-    if isinstance(value, (torch.Tensor, fx.Proxy)):
-        return True
-    for module, name in (("numpy", "ndarray"), ("jax", "Array"), ("mlx.core", "array")):
-        if module in sys.modules and isinstance(value, getattr(sys.modules[module], name)):
-            return True
-    return False
+    return isinstance(value, (torch.Tensor, fx.Proxy)) or library_of(type(value)) is not None
 
 
 def dotted(path: Path, root: str = "") -> str:

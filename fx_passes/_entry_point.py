@@ -1,0 +1,93 @@
+"""The `forward` of a traced module: it has the model's own signature, and calls the code that FX generated."""
+
+import inspect
+from collections.abc import Callable
+from inspect import Parameter
+from types import TracebackType
+from typing import Any
+
+from torch import nn
+from torch.fx import Graph, Node, Proxy
+from torch.fx.node import map_arg
+
+from tensorlike import GuardError
+
+_STARS = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
+_FORWARD = """\
+def forward{signature}:
+    if {is_traced}:
+        return _tl_replay(self, ({names}))
+    try:
+        return _tl_run(self, {call})
+    except BaseException as _tl_error:
+        _tl_leave_regions(_tl_error.__traceback__)
+        raise
+"""
+
+
+def entry_point(run: Callable[..., Any] | str, graph: Graph, signature: inspect.Signature | None) -> Any:
+    """Wraps the generated `run`. Given text in its place, the result raises that."""
+    targets = [str(node.target) for node in graph.find_nodes(op="placeholder")]
+    parameters = [] if signature is None else list(signature.parameters.values())
+    if sorted(targets) != sorted(_STARS.get(parameter.kind, "") + parameter.name for parameter in parameters):
+        # An edit has changed the inputs.
+        generated = run if callable(run) else lambda self, *args, **kwargs: None
+        parameters = list(inspect.signature(generated).parameters.values())[1:]
+        targets = [_STARS.get(parameter.kind, "") + parameter.name for parameter in parameters]
+    bare = [parameter.replace(default=Parameter.empty, annotation=Parameter.empty) for parameter in parameters]
+    is_positional_only = bool(bare) and bare[0].kind is Parameter.POSITIONAL_ONLY
+    this = Parameter("self", bare[0].kind if is_positional_only else Parameter.POSITIONAL_OR_KEYWORD)
+    names = [target.lstrip("*") for target in targets]
+    source = _FORWARD.format(
+        signature=inspect.Signature([this, *bare]),
+        is_traced=" or ".join(f"_tl_isinstance({name}, _tl_Proxy)" for name in names) or "False",
+        names="".join(f"{name}, " for name in names),
+        call=", ".join(targets),
+    )
+    managers = [node.args[0].name for node in graph.nodes if node.op == "call_method" and node.target == "__enter__"]
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise GuardError(run)
+
+    namespace: dict[str, Any] = {
+        "__name__": __name__,
+        "_tl_isinstance": isinstance,
+        "_tl_Proxy": Proxy,
+        "_tl_run": run if callable(run) else refuse,
+        "_tl_replay": (lambda module, values: _replay(module, graph, values)) if callable(run) else refuse,
+        "_tl_leave_regions": lambda trail: _leave_regions(managers, trail),
+    }
+    exec(compile(source, "<tensorlike traced module>", "exec"), namespace)  # only parameter names go into it
+    forward = namespace["forward"]
+    defaults = [parameter for parameter in parameters if parameter.default is not Parameter.empty]
+    forward.__defaults__ = tuple(p.default for p in defaults if p.kind is not Parameter.KEYWORD_ONLY) or None
+    forward.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind is Parameter.KEYWORD_ONLY} or None
+    return forward
+
+
+def _leave_regions(managers: list[str], trail: TracebackType) -> None:
+    """A graph has no `with`. The generated code drops each context manager once it has left it."""
+    variables = trail.tb_next.tb_frame.f_locals if managers and trail.tb_next else {}
+    for name in reversed(managers):
+        if variables.get(name) is not None:
+            variables[name].__exit__(None, None, None)
+
+
+def _replay(module: nn.Module, graph: Graph, values: tuple[Any, ...]) -> Any:
+    """Hands the stock tracer the nodes. From the code, it would freeze whatever depends on no input."""
+    tracer: Any = next(value for value in values if isinstance(value, Proxy)).tracer
+    path = "" if module is getattr(tracer, "root", module) else tracer.path_of_module(module) + "."
+    inputs = iter(values)
+    results: dict[Node, Any] = {}
+    for node in graph.nodes:
+        args, kwargs = map_arg((node.args, node.kwargs), results.__getitem__)
+        if node.op == "output":
+            return args[0]
+        if node.op == "placeholder":
+            results[node] = next(inputs)
+            continue
+        target = path + node.target if node.op in ("get_attr", "call_module") else node.target
+        results[node] = tracer.create_proxy(node.op, target, args, kwargs)
+        if "stack_trace" in node.meta:
+            results[node].node.meta["stack_trace"] = node.meta["stack_trace"]
+    return None

@@ -1,0 +1,85 @@
+"""`lower_guards`: rewrites guards into plain torch operations, for a machine that lacks this library."""
+
+import copy
+import warnings
+from typing import Literal
+
+from torch.fx import GraphModule, Node
+
+from fx_passes._guards import Guard, guards_in, require_graph_module
+from fx_passes._lowering.emitter import TARGETS, Emitter, NotLowerableError
+from fx_passes._lowering.guards import Lowering
+from fx_passes._lowering.standalone import make_reloadable, plain_copy, require_no_library_call
+from tensorlike import SpecError, _nodes
+
+
+def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] = "fx") -> GraphModule:
+    """A module that rejects the same inputs with torch's own assertions, so that it is saved without us.
+
+    `target` says how it will be saved: "fx" for `torch.save` and `to_folder`, "script" for
+    `torch.jit.script`, "export" for `torch.export.export`. A guard that plain operations cannot express
+    raises `SpecError` with its line. `meta["lower_guards"]` lists what was lowered.
+    """
+    if target not in TARGETS:
+        raise SpecError(f"target must be 'fx', 'script' or 'export', got {target!r}")
+    module = plain_copy(require_graph_module(traced))
+    guards = guards_in(module.graph)
+    report = [str(guard) for guard in guards]
+    lowering = Lowering(Emitter(module.graph, target))
+    _replace(guards, lowering)
+    require_no_library_call(module, target, lowering.emit.helpers)
+    for name in dict.fromkeys(str(node.target) for node in module.graph.find_nodes(op="call_module")):
+        child = module.get_submodule(name)
+        if isinstance(child, GraphModule):
+            report += _swap_in(module, name, lower_guards(child, target)).meta["lower_guards"]
+    if target == "fx":
+        make_reloadable(module)
+    if lowering.emit.lost_errors:
+        warnings.warn(
+            "torch's assertions cannot raise another class, so error= only shows in the message of: "
+            + ", ".join(lowering.emit.lost_errors),
+            stacklevel=2,
+        )
+    module.meta["lower_guards"] = report
+    module.graph.lint()
+    module.recompile()
+    return module
+
+
+def _replace(guards: list[Guard], lowering: Lowering) -> None:
+    graph = lowering.emit.graph
+    by_node = {guard.node: guard for guard in guards}
+    replaced: list[Node] = [node for node in graph.nodes if node in by_node or node.target is _nodes.bound]
+    for node in replaced:
+        with graph.inserting_before(node):
+            try:
+                lowering.lower(node)
+            except NotLowerableError as cause:
+                raise SpecError(_refusal(by_node.get(node), cause)) from None
+    for node in reversed(replaced):
+        if node.users:
+            raise SpecError(_refusal(by_node[node], "its names are passed out of the graph"))
+        graph.erase_node(node)
+    lowering.emit.erase_unused()
+
+
+def _refusal(guard: Guard | None, cause: object) -> str:
+    if guard is None:
+        return f"cannot lower a size that Dims has bound: {cause}"
+    assumptions = ", assumptions=True" if guard.assumed else ""
+    return (
+        f"cannot lower the {guard}\n  {cause}\n"
+        f"  To deploy without it, call strip_guards(traced, kind={guard.kind!r}{assumptions}) first."
+    )
+
+
+def _swap_in(root: GraphModule, name: str, child: GraphModule) -> GraphModule:
+    """Replaces a submodule without touching its parents, which the input of the pass shares."""
+    parts = name.split(".")
+    for depth in range(1, len(parts)):
+        path = ".".join(parts[:depth])
+        parent = copy.copy(root.get_submodule(path))
+        vars(parent).update({key: dict(value) for key, value in vars(parent).items() if type(value) is dict})
+        root.add_submodule(path, parent)
+    root.add_submodule(name, child)
+    return child

@@ -1,0 +1,2 @@
+def example_from_annotations(subject):
+    return {}

@@ -1,0 +1,68 @@
+"""`trace`, and the survey that `tensorlike doctor` prints."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import nn
+from torch.fx import GraphModule
+
+from fx_passes._tracer import patches
+from fx_passes._tracer.annotations import example_from_annotations
+from fx_passes._tracer.arguments import Example
+from fx_passes._tracer.capture import Capture
+from fx_passes._tracer.modes import Tracing
+from fx_passes._tracer.rewriting import Rewriter
+from fx_passes._tracer.runs import thread
+from fx_passes._tracer.subject import Subject
+
+Leaves = Iterable[type[nn.Module] | nn.Module | str]
+
+# Traces share the patches and the random generators.
+_one_at_a_time = threading.RLock()
+
+
+@contextlib.contextmanager
+def capturing(
+    model: Callable[..., Any], args: Sequence[Any] | None, kwargs: dict[str, Any] | None, leaves: Leaves
+) -> Iterator[Capture]:
+    subject = Subject(model, leaves)
+    if args is None and kwargs is None:
+        kwargs = example_from_annotations(subject)
+    example = Example(subject, () if args is None else args, {} if kwargs is None else kwargs)
+    rewriter, was_tracing = Rewriter(), thread.is_tracing
+    with _one_at_a_time, patches.applied(patches.for_every_run()):
+        thread.is_tracing = True
+        try:
+            yield Capture(subject, example, rewriter)
+        finally:
+            thread.is_tracing = was_tracing
+            rewriter.restore()
+
+
+def trace(
+    model: Callable[..., Any],
+    args: Sequence[Any] | None = None,
+    kwargs: dict[str, Any] | None = None,
+    *,
+    leaves: Leaves = (),
+) -> GraphModule:
+    """Traces a module, a bound method or a function by running it on an example, and leaves no mark on it.
+
+    The result gives what the model would, or raises: each decision that Python took from the example
+    is an assumption in the graph, which `list_guards` shows. Sizes stay dynamic wherever Python allows.
+    Without `args` and `kwargs`, the example is made from the annotations of a `@checked` model.
+
+    `leaves` names the submodules, by class, instance or qualified name, that run as written, as those
+    of `torch.nn` do. What a graph cannot express raises `torch.fx.proxy.TraceError`, with the line.
+    """
+    with capturing(model, args, kwargs, leaves) as capture:
+        tracing = Tracing(capture)
+        traced = tracing.run()
+    pins = {site: pin for record in tracing.records.values() for site, pin in record.recorder.assumptions.pins.items()}
+    for site, pin in pins.items():
+        message = f"tracing pins {pin}, because Python needs a plain number at {site}"
+        warnings.warn_explicit(message, UserWarning, site.file, site.line)
+    return traced

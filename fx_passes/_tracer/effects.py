@@ -1,0 +1,120 @@
+"""Watches ATen operators for what they do besides returning a result, and can undo it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fx_passes._torch_private import EagerDispatchMode, operator_arguments, unobserved, version_restorer
+
+_UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+
+
+class _Traits(NamedTuple):
+    writes: tuple[tuple[int, str], ...]  # the position and name of each argument that it changes
+    only_if: int | None  # the position of batch norm's `training`
+    reshapes: bool
+    draws: bool
+    uninitialised: bool
+
+
+@functools.cache
+def _traits(operator: Any) -> _Traits:
+    arguments = operator_arguments(operator)
+    names = [name for name, _ in arguments]
+    # Batch norm's schema does not admit that it updates its statistics.
+    is_norm = "running_mean" in names and "training" in names
+    return _Traits(
+        writes=tuple(
+            (position, name)
+            for position, (name, written) in enumerate(arguments)
+            if written or (is_norm and name.startswith("running_"))
+        ),
+        only_if=names.index("training") if is_norm else None,
+        reshapes=torch.Tag.inplace_view in operator.tags or ("out", True) in arguments,
+        draws=torch.Tag.nondeterministic_seeded in operator.tags,
+        uninitialised=operator.overloadpacket.__name__ in _UNINITIALISED,
+    )
+
+
+@dataclasses.dataclass
+class Conduct:
+    """What the operators of one recorded call did."""
+
+    written: set[int] = dataclasses.field(default_factory=set)  # ids of tensors
+    reshaped: bool = False
+    drew: bool = False
+    on_read: Callable[[Tensor], None] | None = None
+
+
+def _address(tensor: Tensor) -> int:
+    """Where its memory is; 0 if it has none that we can reach."""
+    try:
+        return tensor.untyped_storage().data_ptr() if type(tensor) in (Tensor, torch.nn.Parameter) else 0
+    except (RuntimeError, NotImplementedError):  # sparse, or wrapped by torch.func
+        return 0
+
+
+class Effects(EagerDispatchMode):
+    """Copies memory just before its first change, so a model's size does not add to the cost of a trace."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.conduct = Conduct()
+        self.drew = False
+        self.wrote = False  # to memory that was there before
+        self._expendable: set[int] = set()  # memory that was allocated since we began, or has been copied
+        self._undo: list[Callable[[], object]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        traits, conduct = _traits(func), self.conduct
+        if conduct.on_read is not None:
+            torch.fx.node.map_aggregate(args, lambda x: isinstance(x, Tensor) and conduct.on_read(x))
+        if traits.writes and (traits.only_if is None or args[traits.only_if]):
+            conduct.reshaped |= traits.reshapes
+            for position, name in traits.writes:
+                target = args[position] if position < len(args) else kwargs.get(name)
+                for tensor in target if isinstance(target, (list, tuple)) else (target,):
+                    if isinstance(tensor, Tensor):
+                        conduct.written.add(id(tensor))
+                        self._preserve(tensor)
+        if traits.draws:
+            conduct.drew = self.drew = True
+            for generator in (*args, *kwargs.values()):
+                if isinstance(generator, torch.Generator):
+                    self._undo.append(functools.partial(generator.set_state, generator.get_state()))
+        result = func(*args, **kwargs)
+        if type(result) is Tensor and not traits.writes and not func.is_view:
+            with unobserved():
+                address = _address(result)
+                if traits.uninitialised and address and not result.is_quantized:
+                    result.untyped_storage().fill_(0)  # so that two runs can be compared
+                if not (args and isinstance(args[0], Tensor) and _address(args[0]) == address):
+                    self._expendable.add(address or -1)
+        return result
+
+    def _preserve(self, tensor: Tensor) -> None:
+        with unobserved():
+            address = _address(tensor)
+            if address in self._expendable or tensor.is_meta:
+                return
+            self.wrote = True
+            self._undo.append(version_restorer(tensor))
+            if address:
+                self._expendable.add(address)
+                storage = tensor.untyped_storage()
+                self._undo.append(functools.partial(_refill, storage, storage.clone()))
+            elif tensor.numel():
+                self._undo.append(functools.partial(tensor.detach().copy_, tensor.detach().clone()))
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+
+def _refill(storage: torch.UntypedStorage, saved: torch.UntypedStorage) -> None:
+    storage[: saved.nbytes()].copy_(saved)  # a resize may have made it longer

@@ -1,0 +1,139 @@
+"""Traces a model for `train()` and for `eval()`, with one graph where one will do."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.fx.proxy import TraceError
+
+from fx_passes._differences import first_difference
+from fx_passes._traced_module import Modes, TracedModule, Variant
+from fx_passes._tracer import tape
+from fx_passes._tracer.building import graph_of, module_for
+from fx_passes._tracer.capture import Capture, Record
+from fx_passes._tracer.comparison import outcome
+from fx_passes._tracer.findings import refusal
+from fx_passes._tracer.runs import Flags, Run, sandbox
+from fx_passes._tracer.state import Snapshot
+
+
+class Tracing:
+    """A mode is True for `train()`, False for `eval()`, and None for the flags that the model came with."""
+
+    def __init__(self, capture: Capture) -> None:
+        self.capture = capture
+        self.subject = capture.subject
+        self.state = self.subject.snapshot()
+        self.records: dict[bool | None, Record] = {}
+        self._variants: dict[bool | None, Variant] = {}
+        self._refusals: dict[bool, str] = {}
+        modules = self.subject.modules.values()
+        self._flags: dict[bool | None, Flags] = {mode: dict.fromkeys(map(id, modules), mode) for mode in (True, False)}
+        self._flags[None] = {id(module): module.training for module in modules}
+        self._overrides_train = any(
+            inspect.getattr_static(module, "train") is not vars(nn.Module)["train"] and not self.subject.is_leaf(module)
+            for module in modules
+        )
+
+    def run(self) -> TracedModule:
+        if self._overrides_train:
+            for mode in (True, False):
+                with self._attempt(mode), self._in_mode(mode):
+                    pass
+        traced = self._trace(None)
+        for mode in (True, False):
+            if mode not in self._refusals and not any(self._serves(variant, mode) for variant in self._variants.values()):
+                with self._attempt(mode):
+                    self._trace(mode)
+                    for other in self.records.keys() - {mode}:
+                        self._check_independent(mode, other)
+                        self._check_independent(other, mode)
+        exceptions = {
+            mode: {self.subject.paths[key]: flag for key, flag in self._flags[mode].items() if flag != mode}
+            for mode in (True, False)
+        }
+        if len(self._variants) > 1:
+            traced = self._module(list(self.records.values()))
+        traced.install(Modes(list(self._variants.values()), exceptions, self._refusals))
+        return traced
+
+    @contextlib.contextmanager
+    def _attempt(self, mode: bool) -> Iterator[None]:
+        """A mode that the example was not made for may fail. The module then raises when it is called in it."""
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001  # whatever the model raises
+            self.records.pop(mode, None)
+            self._variants.pop(mode, None)
+            reason = error if isinstance(error, TraceError) else f"the example raises {error!r}"
+            self._refusals[mode] = f"{self.subject.name} has no graph for {'train' if mode else 'eval'}(): {reason}"
+
+    def _serves(self, variant: Variant, mode: bool) -> bool:
+        flags, modules = self._flags[mode], self.subject.modules
+        return all(flags[id(modules[path])] == flag for path, flag in variant.flags.items())
+
+    @contextlib.contextmanager
+    def _in_mode(self, mode: bool | None, state: Snapshot | None = None) -> Iterator[Snapshot]:
+        """Runs the model's own `train`, if it has one, and gives the state that follows."""
+        state = state or self.state
+        if mode is None or not self._overrides_train:
+            yield state
+            return
+        with sandbox(self.subject, state) as effects:
+            run = Run(self.subject, effects, self._flags[None])
+            run.execute(self.subject.root.train, (mode,), {})
+            self._flags[mode] = run.flags
+            if effects.wrote or state.changed_tensors():
+                raise TraceError("the model's own train() changes tensors. Trace it again in that mode.")
+            changed = bool(state.changes())
+            self.capture.mode_changes_state |= changed
+            yield self.subject.snapshot() if changed else state
+
+    def _trace(self, mode: bool | None) -> TracedModule:
+        capture = self.capture
+        with self._in_mode(mode) as state:
+            flags = self._flags[mode]
+            expected = capture.eagerly(flags, state)
+            while True:
+                record = capture.record(flags, state)
+                variant = Variant(record.recorder.flags_read, graph_of(record.steps))
+                traced = self._module([record], flags)
+                traced.install(Modes([variant], {}, {}))
+                problem = self._difference(traced, expected, flags, state)
+                if problem is None:
+                    break
+                if not capture.rewrite_type_calls():
+                    raise refusal(
+                        self.subject.site,
+                        f"on the example, the graph does not do what the model does: {problem}. The model may read "
+                        "a clock or a generator of its own, change a global, or behave differently when traced",
+                    )
+        self.records[mode], self._variants[mode] = record, variant
+        return traced
+
+    def _module(self, records: list[Record], flags: Flags | None = None) -> TracedModule:
+        return module_for(self.subject, self.capture.example.signature, records, flags or self._flags[None])
+
+    def _difference(self, traced: TracedModule, expected: Any, flags: Flags, state: Snapshot) -> str | None:
+        with traced.buffers_restored(), sandbox(self.subject, state) as effects:
+            try:
+                inputs, result = self.capture.call(traced.forward, Run(self.subject, effects, flags))
+            except Exception as error:  # noqa: BLE001  # reported by the caller
+                return f"it raises {error!r}"
+            return first_difference(expected, outcome(result, inputs, effects))
+
+    def _check_independent(self, first: bool | None, then: bool | None) -> None:
+        """What a call in one mode leaves in the model must not change what the other mode does."""
+        changes = [change for change in self.records[first].changes if change.keeper is None]
+        if not changes:
+            return
+        capture = self.capture
+        with self._in_mode(first) as state, sandbox(self.subject, state) as effects:
+            capture.call(self.subject.call, Run(self.subject, effects, self._flags[first]))
+            with self._in_mode(then, self.subject.snapshot()) as later:
+                record = capture.record_once(self._flags[then], later, effects, rewrite=False)
+        assert record is not None
+        if step := tape.first_difference(self.records[then].steps, record.steps):
+            raise refusal(step.site, f"this depends on {changes[0].label}, which the other mode changes")

@@ -1,0 +1,252 @@
+"""Sees every torch function and tensor method that the model calls, and records it."""
+
+import dis
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fx_passes._torch_private import (
+    ASSERT,
+    LIFT_FRESH,
+    UNSEEN_CONSTRUCTORS,
+    inside_autograd_function,
+    unobserved,
+)
+from fx_passes._tracer.assumptions import describe
+from fx_passes._tracer.recorder import Recorder
+from fx_passes._tracer.scalars import compute, is_traced, stand_in
+from fx_passes._tracer.shapes import shape_of
+from fx_passes._tracer.sites import calling_frame, is_report
+from fx_passes._tracer.tape import Role, Step
+
+# The stock tracer spells these as operators, and so do the patterns that people search graphs for.
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "matmul", "lt", "le", "gt", "ge", "pow")},
+    **{f"__{name}__": getattr(operator, f"__{name}__") for name in ("eq", "floordiv", "and", "or", "xor", "getitem")},
+    "div": operator.truediv,
+}
+_FACTORIES = frozenset({torch.zeros, torch.ones, torch.empty, torch.rand, torch.randn})
+_LEAVE_TORCH = frozenset(
+    "numpy __array__ __dlpack__ __cuda_array_interface__ data_ptr storage untyped_storage __reduce_ex__".split()
+)
+# How many results these have depends on the input.
+_SPLITTERS = ("split", "chunk", "unbind", "where", "nonzero", "gradient", "unravel", "histogramdd", "stride", "dim_order")
+_SETTINGS = frozenset({"backward", "register_hook", "retain_grad", "requires_grad_", "detach_", "share_memory_"})
+_LARGEST_LIST = 4096
+
+
+class Operations(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+        self._special: dict[str, Callable[..., Any]] = {
+            **dict.fromkeys(("size", "shape"), self._size),
+            **dict.fromkeys(("dim", "ndim", "ndimension"), self._rank),
+            **dict.fromkeys(("numel", "nelement"), self._numel),
+            **dict.fromkeys(("__repr__", "__format__"), self._text),
+            "dtype": lambda x: self._metadata(x, dtype=x.dtype),
+            "device": lambda x: self._metadata(x, device=x.device),
+            "__len__": self._length,
+            "__bool__": self._truth,
+            "__contains__": lambda x, item: self._truth(self._method("any", self._method("eq", x, item))),
+            "__int__": lambda x: int(self.converted(int, x)),
+            "__index__": lambda x: int(self.converted(operator.index, x)),
+            "__float__": lambda x: float(self.converted(float, x)),
+            "__deepcopy__": self._deep_copy,
+            "tolist": self._list,
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.recorder.paused:
+            return func(*args, **kwargs)
+        if inside_autograd_function():
+            self.recorder.refuse(
+                "this autograd.Function is defined while the model runs", "Define it once, outside forward."
+            )
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__", "__delete__"):
+            return self._attribute(func, args)
+        is_method = bool(args) and isinstance(args[0], Tensor) and _is_method(func, name)
+        if name in self._special and (is_method or func is torch.numel):
+            return self._special[name](*args, **kwargs)
+        if is_method:
+            return self._call_method(func, name, args, kwargs)
+        return self._call_function(func, name, args, kwargs)
+
+    def _call_function(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder = self.recorder
+        if func is ASSERT:
+            return self._assert(*args, **kwargs)
+        if func in (torch.sym_max, torch.sym_min, torch.sym_float, torch.sym_int, torch.sym_not):
+            return compute(func, *args)
+        if func is LIFT_FRESH:
+            return self._fresh_constant(args[0])
+        if _comes_from_compiled_code(func):
+            recorder.refuse(f"{func} runs inside TorchScript or an extension, whose decisions no tracer can see")
+        if func in _FACTORIES and args and isinstance(args[0], int):
+            if len(args) > 1 and is_traced(args[0]):
+                recorder.assumptions.note("factory")
+            args = (tuple(args),)  # the form that the stock tracer accepts
+        return self._record("call_function", func, func, name, args, kwargs)
+
+    def _call_method(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder = self.recorder
+        if name in _LEAVE_TORCH:
+            recorder.refuse(f"{name.strip('_')}() takes a value out of torch, where no graph can follow it")
+            with recorder.pause():
+                return func(*args, **kwargs)
+        if name == "__setitem__":
+            recorder.assumptions.note("setitem")
+            return self._record("call_function", operator.setitem, func, name, args, kwargs)
+        if name in _OPERATORS and len(args) == 2 and not kwargs:
+            return self._record("call_function", _OPERATORS[name], func, name, args, kwargs)
+        if name == "new" and len(args) == 2 and type(args[1]) is torch.Size:
+            return self._method("new_empty", *args, **kwargs)  # as a plain tuple, the size would be the data
+        return self._record("call_method", name, func, name, args, kwargs)
+
+    def _method(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        return self._record("call_method", name, getattr(Tensor, name), name, args, kwargs)
+
+    def _record(self, op: str, target: Any, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder = self.recorder
+        result, step, conduct = recorder.call(op, target, func, args, kwargs)
+        if name in _SETTINGS or result is None or (name.endswith("_") and not name.endswith("__")):
+            step.role = Role.EFFECT
+            conduct.written.update(id(arg) for arg in args[:1])
+            recorder.tape.epoch += name in _SETTINGS
+        if step.role is Role.EFFECT:
+            self._note_effect(step, conduct.drew, conduct.written)
+        is_fixed = not isinstance(result, (tuple, list)) or not any(word in name for word in _SPLITTERS)
+        if not is_fixed and name == "unbind":
+            axis = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+            if _is_iterating():
+                recorder.note_iteration()
+            int(self._size(args[0], axis))
+            is_fixed = True
+        return recorder.adopt(result, step, conduct, is_fixed)
+
+    def _note_effect(self, step: Step, drew: bool, written: set[int]) -> None:
+        note = self.recorder.assumptions.note
+        if drew and not step.varies:
+            note("random draw")
+        elif any(map(self.recorder.is_state, written)):
+            note("state update")
+        elif written and step.target is not operator.setitem:
+            frame = calling_frame()
+            code = frame.f_code.co_code
+            if dis.opname[code[frame.f_lasti]].startswith(("BINARY_OP", "INPLACE_")):
+                note("in-place operator")
+
+    def _attribute(self, func: Any, args: Any) -> Any:
+        recorder, descriptor = self.recorder, func.__self__
+        name = descriptor.fget.__name__ if isinstance(descriptor, property) else descriptor.__name__
+        if func.__name__ != "__get__":
+            value = args[1] if len(args) > 1 else None
+            step = recorder.call("call_function", setattr, setattr, (args[0], name, value), {})[1]
+            step.role = Role.EFFECT
+            recorder.tape.epoch += 1
+            return None
+        if name in self._special:
+            return self._special[name](args[0])
+        result, step, conduct = recorder.call("call_function", getattr, getattr, (args[0], name), {})
+        if result is None:
+            recorder.assumptions.equal(step, None)
+        elif not isinstance(result, Tensor):
+            step.role = Role.LOOKUP
+        return recorder.adopt(result, step, conduct)
+
+    def _size(self, tensor: Tensor, dim: Any = None) -> Any:
+        recorder = self.recorder
+        if recorder.is_fixed_parameter(tensor):
+            return tensor.shape if dim is None else tensor.shape[dim]
+        shape = shape_of(recorder, tensor.shape, recorder.step_of(tensor))
+        return shape if dim is None else shape[dim]
+
+    def _rank(self, tensor: Tensor) -> Any:
+        recorder = self.recorder
+        if recorder.is_fixed_parameter(tensor):
+            return tensor.dim()
+        return stand_in(recorder, tensor.dim(), recorder.assumptions.rank_step(recorder.step_of(tensor)))
+
+    def _numel(self, input: Tensor) -> Any:  # noqa: A002  # torch.numel's name for it
+        recorder = self.recorder
+        if recorder.is_fixed_parameter(input):
+            return input.numel()
+        return stand_in(recorder, input.numel(), recorder.tape.lookup("numel", recorder.step_of(input)))
+
+    def _length(self, tensor: Tensor) -> Any:
+        if not tensor.dim():
+            int(self._rank(tensor))
+            raise TypeError("len() of a 0-d tensor")
+        if not self.recorder.is_fixed_parameter(tensor):
+            self.recorder.assumptions.note("len")
+        return self._size(tensor, 0)
+
+    def _metadata(self, tensor: Tensor, **option: Any) -> Any:
+        self.recorder.assumptions.metadata(self.recorder.step_of(tensor), **option)
+        return next(iter(option.values()))
+
+    def _truth(self, tensor: Tensor) -> bool:
+        return bool(self.converted(bool, tensor))
+
+    def converted(self, kind: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+        """The stand-in for `int(tensor)` and the like."""
+        if self.recorder.paused:
+            return kind(tensor)
+        result, step, conduct = self.recorder.call("call_function", kind, kind, (tensor,), {})
+        return self.recorder.adopt(result, step, conduct)
+
+    def _list(self, tensor: Tensor) -> Any:
+        if tensor.numel() > _LARGEST_LIST:
+            self.recorder.refuse(f"tolist() takes {tensor.numel()} values out of torch")
+            return tensor.tolist()
+        self._size(tensor).pinned() if not self.recorder.is_fixed_parameter(tensor) else None
+        return self._method("tolist", tensor)
+
+    def _text(self, tensor: Tensor, *args: Any, **kwargs: Any) -> str:
+        if not is_report(self.recorder.tape.site()):
+            self.recorder.refuse(f"the text of {describe(self.recorder.step_of(tensor))} takes values out of torch")
+        with self.recorder.pause():
+            return format(tensor, *args) if args else repr(tensor)
+
+    def _deep_copy(self, tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+        copy = self._method("clone", self._method("detach", tensor))
+        return self._method("requires_grad_", copy, self._attribute(Tensor.requires_grad.__get__, (tensor,)))
+
+    def _assert(self, condition: Any, message: str) -> None:
+        if not (self._truth(condition) if isinstance(condition, Tensor) else condition):
+            raise AssertionError(message)
+
+    def _fresh_constant(self, tensor: Tensor) -> Tensor:
+        """Such as `torch.from_numpy(table)` and `torch.Tensor([1, 2])`, which are not seen as calls."""
+        recorder = self.recorder
+        with recorder.pause(), unobserved():
+            data = tensor.clone(memory_format=torch.contiguous_format)
+            key = (data.dtype, data.shape, repr(data.flatten().tolist()))
+        recorder.bind(tensor, recorder.tape.call("clone", recorder.constant(data, key)))
+        return tensor
+
+
+def _is_method(func: Any, name: str) -> bool:
+    return getattr(func, "__qualname__", "").startswith(("Tensor.", "TensorBase.")) and hasattr(Tensor, name)
+
+
+def _is_iterating() -> bool:
+    frame = sys._getframe(1)
+    while frame is not None and frame is not calling_frame():
+        if frame.f_code is Tensor.__iter__.__code__:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _comes_from_compiled_code(func: Any) -> bool:
+    """An operator that reaches us from our own dispatch mode was not called by Python."""
+    frame = sys._getframe(3)
+    return frame.f_code.co_name == "__torch_dispatch__" and func not in UNSEEN_CONSTRUCTORS

@@ -1,0 +1,227 @@
+"""What a torch function mode cannot see. Every patch passes straight through on any thread but the tracer's."""
+
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fx_passes import _torch_private
+from fx_passes._tracer import randomness
+from fx_passes._tracer.recorder import Recorder
+from fx_passes._tracer.runs import thread
+from fx_passes._tracer.scalars import stand_in
+from fx_passes._tracer.state import MISSING
+from fx_passes._tracer.structures import Intake
+from fx_passes._tracer.tape import Role, Step
+
+Patch = tuple[Any, str, Any]  # the owner of an attribute, its name, and its replacement
+
+
+@contextlib.contextmanager
+def applied(patches: list[Patch]) -> Iterator[None]:
+    originals = [vars(owner).get(name, MISSING) for owner, name, _ in patches]
+    try:
+        for owner, name, replacement in patches:
+            setattr(owner, name, replacement)
+        yield
+    finally:
+        for (owner, name, replacement), original in zip(patches, originals, strict=True):
+            if vars(owner).get(name) is replacement:
+                delattr(owner, name) if original is MISSING else setattr(owner, name, original)
+
+
+def recorder() -> Recorder | None:
+    """Who is recording this thread's operations just now."""
+    run = thread.run
+    return run if isinstance(run, Recorder) and not run.paused else None
+
+
+def _while_recording(owner: Any, name: str, handler: Callable[..., Any]) -> Patch:
+    """Sends calls to `handler(recorder, original, *args, **kwargs)`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        active = recorder()
+        return original(*args, **kwargs) if active is None else handler(active, original, *args, **kwargs)
+
+    return owner, name, patched
+
+
+def _static(patch: Patch) -> Patch:
+    return patch[0], patch[1], staticmethod(patch[2])
+
+
+# For every run
+
+
+class _TrainingFlag:
+    def __get__(self, module: nn.Module | None, owner: type | None = None) -> bool:
+        if module is None or "training" not in vars(module):
+            raise AttributeError("training")
+        actual: bool = vars(module)["training"]
+        return actual if thread.run is None else thread.run.read_flag(module, actual)
+
+    def __set__(self, module: nn.Module, value: bool) -> None:
+        if thread.run is not None and id(module) in thread.run.subject.paths:
+            thread.run.write_flag(module, value)
+        else:
+            vars(module)["training"] = value
+
+
+def _refusing_draws(library: types.ModuleType, name: str) -> Patch:
+    original = getattr(library, name)
+
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        if not thread.is_tracing:
+            randomness.Generators.draws_elsewhere += 1
+        elif (active := recorder()) is not None:
+            active.refuse(
+                f"{library.__name__}.{name}() would be drawn once and for all",
+                "Draw with torch, or move it into a submodule and name that in leaves=.",
+            )
+        return original(*args, **kwargs)
+
+    draw.__self__ = original.__self__  # type: ignore[attr-defined]  # so that a nested trace finds it too
+    return library, name, draw
+
+
+def for_every_run() -> list[Patch]:
+    call = getattr(nn.Module, _torch_private.MODULE_CALL)
+
+    def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if thread.run is None:
+            return call(module, *args, **kwargs)
+        return thread.run.call_module(module, functools.partial(call, module), args, kwargs)
+
+    return [
+        (nn.Module, _torch_private.MODULE_CALL, call_module),
+        (nn.Module, "training", _TrainingFlag()),
+        *(_refusing_draws(library, name) for library in randomness.libraries() for name in randomness.drawing_functions(library)),
+    ]
+
+
+# For the recorded run
+
+
+def _open_region(active: Recorder, manager: object, kind: Any, arguments: tuple[Any, ...]) -> Step:
+    if id(manager) not in active.regions:
+        step = active.tape.call(kind, *active.split(arguments)[1], role=Role.EFFECT)
+        active.regions[id(manager)] = (manager, step)
+    return active.regions[id(manager)][1]
+
+
+def _region(kind: type, arguments_of: Callable[[Any], tuple[Any, ...]]) -> list[Patch]:
+    """Makes the graph enter and leave a context manager where the model does."""
+
+    def enter(active: Recorder, original: Callable[..., Any], manager: object) -> Any:
+        active.assumptions.note("grad or autocast region")
+        active.tape.call("__enter__", _open_region(active, manager, kind, arguments_of(manager)), role=Role.EFFECT)
+        with active.pause():
+            return original(manager)
+
+    def leave(active: Recorder, original: Callable[..., Any], manager: object, *error: Any) -> Any:
+        if id(manager) in active.regions:
+            active.tape.call("__exit__", active.regions.pop(id(manager))[1], None, None, None, role=Role.EFFECT)
+        with active.pause():
+            return original(manager, *error)
+
+    return [_while_recording(kind, "__enter__", enter), _while_recording(kind, "__exit__", leave)]
+
+
+def _set_grad_enabled(active: Recorder, original: Callable[..., Any], manager: Any, mode: Any) -> None:
+    """This one acts when it is made, and need never be entered."""
+    active.assumptions.note("grad or autocast region")
+    _open_region(active, manager, torch.set_grad_enabled, (mode,))
+    mode = active.split(mode)[0]
+    with active.pause():
+        original(manager, mode)
+
+
+@contextlib.contextmanager
+def _transform_level(active: Recorder, original: Callable[..., Any], *args: Any) -> Iterator[Any]:
+    active.assumptions.note("vmap")
+    manager, step, _ = active.call("call_function", original, original, args, {})
+    with manager as level:
+        yield stand_in(active, level, active.tape.call("__enter__", step, role=Role.EFFECT))
+    active.tape.call("__exit__", step, None, None, None, role=Role.EFFECT)
+
+
+def _recorded(role: Role) -> Callable[..., Any]:
+    def handler(active: Recorder, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result, step, conduct = active.call("call_function", original, original, args, kwargs)
+        step.role = role
+        return result if isinstance(result, torch.Generator) else active.adopt(result, step, conduct)
+
+    return handler
+
+
+def _new_parameter(active: Recorder, original: Callable[..., Any], kind: type, *args: Any, **kwargs: Any) -> Any:
+    result, step, conduct = active.call("call_function", kind, functools.partial(original, kind), args, kwargs)
+    return active.adopt(result, step, conduct)
+
+
+def _autograd_function(kind: Any) -> list[Patch]:
+    """Users bind `apply` at import, but torch looks `forward` up at each call."""
+    takes_context = kind.setup_context is torch.autograd.Function.setup_context
+
+    def forward(active: Recorder, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        active.assumptions.note("autograd.Function")
+        context, given = args[:takes_context], args[takes_context:]
+        result, step, conduct = active.call(
+            "call_method", "apply", lambda _, *a, **k: original(*context, *a, **k), (kind, *given), kwargs, foreign=True
+        )
+        if isinstance(result, torch.Tensor):
+            return active.adopt(result, step, conduct)
+        return Intake(active, conduct).adopt(result, step)
+
+    def setup_context(active: Recorder, original: Callable[..., Any], context: Any, *args: Any) -> Any:
+        args = active.split(args)[0]
+        with active.pause():
+            return original(context, *args)
+
+    patches = [_static(_while_recording(kind, "forward", forward))]
+    return patches if takes_context else [*patches, _static(_while_recording(kind, "setup_context", setup_context))]
+
+
+def _subclasses(kind: type) -> Iterator[Any]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def _without_checkpoint(active: Recorder, original: Any, function: Callable[..., Any], _: bool, *args: Any) -> Any:
+    return function(*args)
+
+
+def _nothing_to_recompute(active: Recorder, original: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+    yield
+
+
+def for_recording(executed: Container[types.CodeType]) -> list[Patch]:
+    """`executed` is the code that the plain run went through."""
+    patches = [
+        _while_recording(torch.set_grad_enabled, "__init__", _set_grad_enabled),
+        _static(_while_recording(nn.Parameter, "__new__", _new_parameter)),
+    ]
+    for kind, arguments_of in _torch_private.REGIONS.items():
+        patches += _region(kind, arguments_of)
+    for name in ("is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled", "get_rng_state"):
+        patches.append(_while_recording(torch, name, _recorded(Role.LOOKUP)))
+    for owner in (torch, torch.random):
+        patches += [_while_recording(owner, name, _recorded(Role.EFFECT)) for name in ("manual_seed", "set_rng_state")]
+    patches += [_while_recording(*place, _transform_level) for place in _torch_private.transform_levels()]
+    patches += [_while_recording(*place, _recorded(Role.OPERATION)) for place in _torch_private.transform_wrappers()]
+    checkpoint = sys.modules.get("torch.utils.checkpoint")
+    if checkpoint is not None:  # a graph keeps its activations, and its gradients are the same
+        patches.append(_static(_while_recording(checkpoint.CheckpointFunction, "apply", _without_checkpoint)))
+        patches.append(_while_recording(checkpoint, _torch_private.CHECKPOINT_STEPS, _nothing_to_recompute))
+    for kind in set(_subclasses(torch.autograd.Function)):
+        if getattr(kind.forward, "__code__", None) in executed:
+            patches += _autograd_function(kind)
+    return patches

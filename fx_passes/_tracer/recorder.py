@@ -1,0 +1,315 @@
+"""A run that writes down what the model does. Tensors stay real, and are matched to steps by identity."""
+
+import contextlib
+import dataclasses
+import operator
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fx_passes._torch_private import has_backward_hooks, unobserved
+from fx_passes._tracer import structures
+from fx_passes._tracer.assumptions import Assumptions, Comparison, describe
+from fx_passes._tracer.effects import Conduct, Effects
+from fx_passes._tracer.rewriting import Rewriter
+from fx_passes._tracer.runs import Flags, Run
+from fx_passes._tracer.scalars import Traced, is_traced, stand_in
+from fx_passes._tracer.shapes import TracedShape
+from fx_passes._tracer.sites import Site, calling_frame
+from fx_passes._tracer.state import Snapshot
+from fx_passes._tracer.subject import Subject, joined
+from fx_passes._tracer.tape import Role, Step, Tape
+from tensorlike import _nodes
+from tensorlike._recording import recording
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Handle(Traced):
+    """A result that only guards use: the names that a `match` has bound."""
+
+    value: Any
+    step: Step
+
+    def argument(self) -> Step:
+        return self.step
+
+    __hash__ = object.__hash__
+    __repr__ = object.__repr__
+
+
+class Recorder(Run):
+    def __init__(self, subject: Subject, effects: Effects, flags: Flags, state: Snapshot, rewriter: Rewriter) -> None:
+        super().__init__(subject, effects, flags)
+        self.state = state
+        self.tape = Tape()
+        self.assumptions = Assumptions(self.tape)
+        self.paused = False  # inside a call that is recorded as a whole
+        self.closed = False
+        self.used_after_closing = False  # a later run came upon a stand-in that this one left in the model
+        self.uses_constants = False
+        self.unused: dict[int, tuple[Callable[[], object], Site]] = {}  # how to pin stand-ins with no use that we saw
+        self.operations: Any = None
+        self.ranks: dict[Step, Step] = {}  # for the step of a shape, that of its length
+        self.regions: dict[int, tuple[object, Step]] = {}  # context managers, by id
+        self.flags_read: dict[str, bool] = {}
+        self._rewriter = rewriter
+        self._tensors: dict[int, tuple[weakref.ref[Tensor], Step]] = {}
+        self._slots: dict[int, tuple[str, Tensor]] = {}
+        for path, tensor in subject.slots():
+            self._slots.setdefault(id(tensor), (path, tensor))
+
+    def is_open(self) -> bool:
+        self.used_after_closing |= self.closed
+        return not self.closed
+
+    # Decisions
+
+    def pin(self, step: Step, value: Any) -> None:
+        """Python needs this number as a plain one."""
+        assumptions = self.assumptions
+        assumptions.note("size as int" if assumptions.is_size(step) else "value decision")
+        if self._rewriter.wants(calling_frame(), converting=True):
+            return  # this run will be repeated
+        if step.varies and not assumptions.is_rank(step):
+            assumptions.pins.setdefault(self.tape.site(), f"{describe(step)} to {value!r}")
+        assumptions.equal(step, value)
+
+    def decide(self, step: Step, outcome: bool, integers: tuple[Comparison, Step, Any] | None) -> None:
+        self.assumptions.note("size decision" if self.assumptions.is_size(step) else "value decision")
+        self._rewriter.wants(calling_frame(), converting=False)
+        if integers is None:
+            self.assumptions.decided(step, outcome)
+        else:
+            self.assumptions.compared(*integers, outcome)
+        self.assumptions.known[step] = outcome
+
+    def note_iteration(self) -> None:
+        frame = calling_frame()
+        if structures.unpacks_a_fixed_number(frame):  # the stock tracer can do `rows, columns = x.shape`
+            return
+        self.assumptions.note("iteration")
+
+    def has_known_rank(self, shape: Step) -> bool:
+        return self.ranks.get(shape) in self.assumptions.known
+
+    def read_flag(self, module: nn.Module, actual: bool) -> bool:
+        value = super().read_flag(module, actual)
+        if self.inside_leaf is None and id(module) not in self.flags_written:
+            self.assume_flag(module, value)
+        return value
+
+    def write_flag(self, module: nn.Module, value: bool) -> None:
+        self.read_flag(module, vars(module)["training"])  # what follows may depend on whether this changes it
+        super().write_flag(module, value)
+
+    def assume_flag(self, module: nn.Module, value: bool) -> None:
+        path = self.subject.paths.get(id(module))
+        if path is None or (path in self.flags_read and not self.paused):
+            return
+        self.assumptions.note("training flag")
+        self.flags_read[path] = value
+        if self.paused and not self.subject.is_leaf(module):  # this code will run on the original module
+            flag = self.tape.lookup(getattr, self.constant(module), "training")
+            flag.name = f"the original {path or 'model'}, which this call uses, has training"
+            self.assumptions.equal(flag, value)
+        else:
+            flag = self.tape.add("get_attr", joined(path, "training"))
+            self.assumptions.require(flag if value else self.tape.lookup(operator.not_, flag))
+
+    # Tensors and their steps
+
+    def bind(self, tensor: Tensor, step: Step) -> None:
+        self._tensors[id(tensor)] = (weakref.ref(tensor), step)
+
+    def bound_step(self, tensor: Tensor) -> Step | None:
+        reference, step = self._tensors.get(id(tensor), (None, None))
+        return step if reference is not None and reference() is tensor else None
+
+    def step_of(self, tensor: Tensor) -> Step:
+        step = self.bound_step(tensor)
+        if step is None:
+            slot = self._slots.get(id(tensor))
+            step = self.constant(tensor) if slot is None else self.tape.add("get_attr", slot[0], role=Role.LOOKUP)
+            self.bind(tensor, step)
+        return step
+
+    def is_fixed_parameter(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, nn.Parameter) and id(tensor) in self._slots
+
+    def is_state(self, tensor_id: int) -> bool:
+        return tensor_id in self._slots
+
+    def constant(self, value: Any, key: Any = None) -> Step:
+        self.uses_constants |= not isinstance(value, type) and key is None
+        return self.tape.add("get_attr", self.subject.constants.name_of(value, key), role=Role.LOOKUP)
+
+    def split(self, value: Any) -> tuple[Any, Any]:
+        """A value as real code needs it, and as the argument of a step."""
+        kind = type(value)
+        if kind in structures.LITERALS:
+            return value, value
+        if isinstance(value, Tensor):
+            return value, self.step_of(value)
+        if is_traced(value):
+            return value.value, value.argument()
+        if kind is tuple or kind is list or kind is torch.Size:
+            pairs = [self.split(part) for part in value]
+            plain = [real for real, _ in pairs]
+            unchanged = all(map(operator.is_, plain, value))
+            return value if unchanged else kind(plain), (list if kind is list else tuple)(arg for _, arg in pairs)
+        if kind is slice:
+            real, argument = self.split((value.start, value.stop, value.step))
+            return slice(*real), slice(*argument)
+        if kind is dict and all(type(key) in (str, int) for key in value):
+            real, argument = self.split(list(value.values()))
+            unchanged = all(map(operator.is_, real, value.values()))
+            return value if unchanged else dict(zip(value, real, strict=True)), dict(zip(value, argument, strict=True))
+        if kind.__module__ == "numpy" and value.ndim == 0 and kind.__name__ != "ndarray":
+            return value, value.item()
+        return value, structures.Builder(self).build(value)
+
+    # Calls
+
+    @contextlib.contextmanager
+    def pause(self, on_read: Callable[[Tensor], None] | None = None) -> Iterator[Conduct]:
+        """Runs code for its result, without recording its insides."""
+        was_paused, self.paused = self.paused, True
+        self.effects.conduct = conduct = Conduct(on_read=on_read)
+        try:
+            with recording(None):
+                yield conduct
+        finally:
+            self.paused, self.effects.conduct = was_paused, Conduct()
+
+    def call(
+        self,
+        op: str,
+        target: Any,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
+        foreign: bool = False,
+    ) -> tuple[Any, Step, Conduct]:
+        """Runs and records one call. `foreign` code is the user's, and may do anything."""
+        first_new = len(self.tape.steps)
+        (args, arguments), (kwargs, keywords) = self.split(tuple(args)), self.split(kwargs)
+        watch = self._watch_for_side_doors((arguments, keywords), first_new) if foreign else None
+        try:
+            with self.pause(watch) as conduct:
+                result = function(*args, **kwargs)
+        except Exception as error:
+            self.refuse(
+                f"the model catches {type(error).__name__} ({str(error).partition(chr(10))[0]}), "
+                "and a graph cannot choose its path by an exception"
+            )
+            raise
+        has_effect = foreign or op == "call_module" or conduct.written or conduct.drew
+        step = self.tape.add(op, target, arguments, keywords, Role.EFFECT if has_effect else Role.OPERATION)
+        self.tape.epoch += conduct.reshaped
+        return result, step, conduct
+
+    def _watch_for_side_doors(self, arguments: Any, first_new: int) -> Callable[[Tensor], None]:
+        holder = Step("", None, arguments, {}, Role.LOOKUP, self.tape.site())
+        given = {step for user in (holder, *self.tape.steps[first_new:]) for step in user.inputs()}
+
+        def on_read(tensor: Tensor) -> None:
+            step = self.bound_step(tensor)
+            if step is not None and step not in given and id(tensor) not in self.state.seen:
+                self.refuse(
+                    f"this call uses {describe(step)}, which reaches it through an attribute or a closure",
+                    "Pass the tensor as an argument.",
+                )
+
+        return on_read
+
+    def adopt(self, value: Any, step: Step, conduct: Conduct, fixed_length: bool = True) -> Any:
+        """What the model gets as the result of a torch operation."""
+        if isinstance(value, Tensor):
+            return self.adopt_tensor(value, step, conduct)
+        if type(value) is torch.Size:
+            return TracedShape(self, value, step)
+        if isinstance(value, (tuple, list)):
+            if not fixed_length:
+                self.assumptions.equal(self.tape.lookup(len, step), len(value))
+            parts = [
+                part if part is None else self.adopt(part, self.item(step, index), conduct, fixed_length)
+                for index, part in enumerate(value)
+            ]
+            return value if all(map(operator.is_, parts, value)) else structures.tuple_like(value, parts)
+        if value is None or value is NotImplemented:
+            return value
+        if type(value) in structures.LITERALS:
+            return stand_in(self, value, step)
+        self.refuse(f"{describe(step)} gives a {type(value).__name__}, and so a value leaves torch")
+        return value
+
+    def item(self, container: Step, key: Any) -> Step:
+        return self.tape.call(operator.getitem, container, key, role=Role.LOOKUP)
+
+    def adopt_tensor(self, tensor: Tensor, step: Step, conduct: Conduct) -> Tensor:
+        is_old = self.bound_step(tensor) is not None or id(tensor) in self.state.seen
+        if is_old and id(tensor) not in conduct.written:
+            # Such as `x.float()`: the same object for this example, but for other inputs another.
+            with unobserved(), torch.enable_grad():
+                is_viewable = tensor.layout is torch.strided and not tensor.is_nested
+                tensor = tensor.view_as(tensor) if is_viewable else tensor.clone()
+        self.bind(tensor, step)
+        return tensor
+
+    def call_module(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.paused:
+            return super().call_module(module, call, args, kwargs)
+        path, outer = self.subject.paths.get(id(module)), self.tape.modules
+        if path is None:
+            self.assumptions.note("module built in forward")
+        elif path:
+            self.tape.modules = (*outer, (path, type(module)))
+        try:
+            if path and self.is_intact_leaf(module):
+                return self._record_leaf(path, module, call, args, kwargs)
+            if id(module) in self.subject.chosen:
+                self.refuse(
+                    f"the model changes the leaf {path} before it calls it, and a graph calls a leaf as it is",
+                    "Pass what changes as an argument, or leave it out of leaves=.",
+                )
+            elif has_backward_hooks(module):
+                self.refuse(f"{path or 'the model'} has a backward hook", "Register the hook on the traced module.")
+            return call(*args, **kwargs)
+        finally:
+            self.tape.modules = outer
+
+    def _record_leaf(self, path: str, leaf: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        is_foreign = id(leaf) in self.subject.chosen
+        may_rebind = is_foreign or any(map(structures.has_hooks, leaf.modules()))
+        if may_rebind:  # read them now, since afterwards their names may mean other tensors
+            for _, tensor in self.subject.slots(leaf.modules()):
+                self.step_of(tensor)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            return self.call_leaf(leaf, call, args, kwargs)
+
+        result, step, conduct = self.call("call_module", path, run, args, kwargs, foreign=is_foreign)
+        if may_rebind:
+            for name, tensor in self.subject.slots(leaf.modules()):
+                self._slots.setdefault(id(tensor), (name, tensor))
+        if may_rebind and not isinstance(result, Tensor):
+            return structures.Intake(self, conduct).adopt(result, step)
+        return self.adopt(result, step, conduct)
+
+    # What `tensorlike` asks of a tracer
+
+    @property
+    def module_path(self) -> str:
+        return self.tape.modules[-1][0] if self.tape.modules else ""
+
+    def record(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Who else holds a tensor's memory is a question for the graph: a run keeps other references.
+        function = (lambda *args, **kwargs: None) if target is _nodes.mutable else target
+        result, step, conduct = self.call("call_function", target, function, args, kwargs)
+        if target not in _nodes.GUARD_TARGETS:
+            return self.adopt(result, step, conduct)
+        step.role = Role.GUARD
+        return None if result is None else Handle(result, step)

@@ -1,0 +1,100 @@
+"""One call of a model that leaves no mark, and that other threads do not notice."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fx_passes._tracer.effects import Effects
+from fx_passes._tracer.findings import AS_LEAF, Finding
+from fx_passes._tracer.randomness import Generators
+from fx_passes._tracer.sites import current_site, enter_model
+from fx_passes._tracer.state import Snapshot
+from fx_passes._tracer.subject import Subject, same_settings, settings_of
+
+Flags = dict[int, bool]  # `training`, by the id of a module
+
+
+class _Thread(threading.local):
+    run: "Run | None" = None
+    is_tracing: bool = False
+
+
+thread = _Thread()
+
+
+@contextlib.contextmanager
+def sandbox(subject: Subject, state: Snapshot) -> Iterator[Effects]:
+    """Undoes whatever the runs inside it do to the model, its inputs and the random generators."""
+    effects, generators = Effects(), Generators()
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield effects
+    finally:
+        effects.undo()
+        state.restore()
+        generators.restore(of_torch=effects.drew or subject.seeds)
+
+
+class Run:
+    """A plain call. The model's `training` flags are this run's own, so that trying a mode changes nothing."""
+
+    def __init__(self, subject: Subject, effects: Effects, flags: Flags) -> None:
+        self.subject = subject
+        self.effects = effects
+        self.flags: Flags = dict(flags)
+        self.flags_written: set[int] = set()
+        self.refusals: list[Finding] = []
+        self.inside_leaf: nn.Module | None = None
+        self._settings: dict[int, list[Any]] = dict(subject.settings)
+
+    def execute(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer, thread.run = thread.run, self
+        try:
+            with self.effects:
+                return enter_model(function, args, kwargs)
+        finally:
+            thread.run = outer
+
+    def refuse(self, detail: str, remedy: str = AS_LEAF) -> None:
+        """The run goes on, since the model might catch an exception."""
+        self.refusals.append(Finding("refused", current_site(), detail, remedy))
+
+    def read_flag(self, module: nn.Module, actual: bool) -> bool:
+        leaf = self.inside_leaf
+        # torch's own layers fit the same graph in either mode, and in their own they accept the example.
+        if leaf is not None and id(leaf) not in self.subject.chosen:
+            return actual
+        return self.flags.get(id(module), actual)
+
+    def write_flag(self, module: nn.Module, value: bool) -> None:
+        self.flags[id(module)] = value
+        if self.inside_leaf is None:
+            self.flags_written.add(id(module))
+
+    def is_intact_leaf(self, module: nn.Module) -> bool:
+        return (
+            id(module) in self._settings
+            and same_settings(self._settings[id(module)], settings_of(module))
+            and not (self.flags_written and self.flags_written.intersection(map(id, module.modules())))
+        )
+
+    def changed_from_outside(self, keeper: object) -> bool:
+        """Whether the model, and not the leaf itself, has changed what a leaf holds."""
+        return isinstance(keeper, nn.Module) and id(keeper) in self._settings and not self.is_intact_leaf(keeper)
+
+    def call_module(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.inside_leaf is None and self.is_intact_leaf(module):
+            return self.call_leaf(module, call, args, kwargs)
+        return call(*args, **kwargs)
+
+    def call_leaf(self, leaf: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        self.inside_leaf = leaf
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self.inside_leaf = None
+            self._settings[id(leaf)] = settings_of(leaf)  # what it does to itself, it will do in the graph too

@@ -1,0 +1,268 @@
+"""Stand-ins for sizes and other Python numbers: they record arithmetic, and turn decisions into guards.
+
+They derive from torch's symbolic numbers, which every torch function accepts, and not from `int`,
+whose value `range` and the like would read without telling us.
+"""
+
+import math
+import operator
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fx_passes._torch_private import SymNodeOf
+from fx_passes._tracer.assumptions import Comparison
+from fx_passes._tracer.sites import calling_frame, is_report
+from fx_passes._tracer.tape import Step
+
+if TYPE_CHECKING:
+    from fx_passes._tracer.recorder import Recorder
+
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "lshift", "rshift", "and", "or", "xor")
+_NUMPY_OPERATORS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv", "power": "pow"}
+_NUMPY_MATH = ("sqrt", "log", "log2", "log10", "exp", "sin", "cos", "tanh", "ceil", "floor")
+
+
+class Traced:
+    """A Python value that the graph computes. `value` is what it is for the example."""
+
+    recorder: "Recorder"
+    value: Any
+
+    def argument(self) -> Any:
+        """What a step that uses this value takes as its argument."""
+        raise NotImplementedError
+
+    def pinned(self) -> Any:
+        """The plain value, which from now on is assumed."""
+        raise NotImplementedError
+
+    def _shown(self) -> Any:
+        return self.value if not self.recorder.is_open() or is_report(self.recorder.tape.site()) else self.pinned()
+
+    def __repr__(self) -> str:
+        return repr(self._shown())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._shown(), spec)
+
+    def __hash__(self) -> int:
+        # einops works around its cache for sizes that cannot be hashed, and so keeps them dynamic.
+        if calling_frame().f_globals.get("__name__", "").startswith("einops."):
+            raise TypeError("unhashable type: traced size")
+        return hash(self.pinned())
+
+    def __copy__(self) -> "Traced":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Traced":
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return type(self.value), (self.pinned(),)
+
+    def __array__(self, dtype: Any = None, copy: object = None) -> Any:
+        return sys.modules["numpy"].array(self.pinned(), dtype)
+
+
+def is_traced(value: object) -> bool:
+    return issubclass(type(value), Traced)  # unlike isinstance, this never asks a foreign object for its class
+
+
+class Scalar(Traced):
+    def __init__(self, recorder: "Recorder", value: Any, step: Step | Callable[[], Step]) -> None:
+        self.recorder = recorder
+        self.value = value
+        self._step = step  # a function, if using the value needs an assumption first
+
+    @property
+    def step(self) -> Step:
+        if not isinstance(self._step, Step):
+            self._step = self._step()
+        return self._step
+
+    @property  # type: ignore[misc]  # read-only on purpose
+    def __class__(self) -> type:
+        return type(self.value)  # so that `isinstance(size, int)` holds, as it does eagerly
+
+    @property
+    def node(self) -> SymNodeOf:
+        return SymNodeOf(self.value, self.pinned)
+
+    def argument(self) -> Any:
+        if not self.recorder.is_open():
+            return self.value
+        return self.recorder.assumptions.known.get(self.step, self.step)
+
+    def pinned(self) -> Any:
+        step = self.argument()
+        if isinstance(step, Step):
+            self.recorder.pin(step, self.value)
+        return self.value
+
+    def __bool__(self) -> bool:
+        return bool(compute(operator.ne, self, 0))
+
+    def __int__(self) -> int:
+        return int(compute(math.trunc, self).__index__()) if type(self.value) is float else int(self.pinned())
+
+    def __float__(self) -> float:
+        return float(self.pinned())
+
+    def __complex__(self) -> complex:
+        return complex(self.pinned())
+
+    def __round__(self, digits: Any = None) -> Any:
+        return compute(round, self) if digits is None else compute(round, self, digits)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.value, name):
+            raise AttributeError(f"{type(self.value).__name__!r} object has no attribute {name!r}")
+        return getattr(self.pinned(), name)
+
+    def is_integer(self) -> Any:
+        return compute(operator.eq, compute(operator.mod, self, 1), 0)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        name = ufunc.__name__
+        if method == "__call__" and not options and all(map(is_number, inputs)):
+            if name in _NUMPY_MATH and self.value > 0:  # elsewhere NumPy answers and math raises
+                return compute(float, compute(getattr(math, name), self))
+            if name in _NUMPY_OPERATORS:
+                return getattr(operator, _NUMPY_OPERATORS[name])(*map(_python_number, inputs))
+        return getattr(ufunc, method)(*[x.pinned() if is_traced(x) else x for x in inputs], **options)
+
+
+class TracedInt(Scalar, torch.SymInt):  # type: ignore[misc]  # replaces every method of SymInt
+    def __index__(self) -> int:
+        return int(self.pinned())
+
+
+class TracedFloat(Scalar, torch.SymFloat):  # type: ignore[misc]  # replaces every method of SymFloat
+    pass
+
+
+class TracedBool(Scalar, torch.SymBool):  # type: ignore[misc]  # replaces every method of SymBool
+    """A condition. It becomes an assumption only when Python asks for its truth."""
+
+    integers: tuple[Comparison, Step, Any] | None = None  # if it compares integers: how, and which
+
+    def argument(self) -> Any:
+        self.recorder.unused.pop(id(self), None)
+        return super().argument()
+
+    def pinned(self) -> bool:
+        step = self.argument()
+        if isinstance(step, Step):
+            self.recorder.decide(step, self.value, self.integers)
+        return bool(self.value)
+
+    __bool__ = pinned
+
+    def __index__(self) -> int:
+        return int(self.pinned())
+
+    def __sym_not__(self) -> Any:
+        return compute(operator.not_, self)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Having this lets a condition through torch's argument parser where only `bool` would pass."""
+        args, kwargs = torch.fx.node.map_aggregate((args, kwargs or {}), lambda x: x.pinned() if is_traced(x) else x)
+        return func(*args, **kwargs)
+
+
+_STAND_INS: dict[type, type[Scalar]] = {int: TracedInt, float: TracedFloat, bool: TracedBool}
+
+
+def stand_in(recorder: "Recorder", value: Any, step: Step) -> Any:
+    """What the model gets in place of a number that `step` computes."""
+    if step in recorder.assumptions.known:
+        return value
+    if type(value) not in _STAND_INS:
+        recorder.assumptions.equal(step, value)
+        return value
+    number = _STAND_INS[type(value)](recorder, value, step)
+    if type(value) is bool:
+        recorder.unused[id(number)] = (number.pinned, step.site)  # `flag is True` uses it where we cannot see
+    return number
+
+
+def _python_number(value: Any) -> Any:
+    return value.item() if type(value).__module__ == "numpy" and getattr(value, "ndim", 1) == 0 else value
+
+
+def is_number(value: object) -> bool:
+    return isinstance(_python_number(value), (int, float, complex))
+
+
+def compute(function: Callable[..., Any], *operands: Any) -> Any:
+    """Applies a function of numbers, and records it if it depends on a traced one."""
+    operands = tuple(map(_python_number, operands))
+    values = [x.value if is_traced(x) else x for x in operands]
+    try:
+        result = function(*values)
+    except Exception:  # whether it raises depends on the values, and the model may catch it
+        for operand in filter(is_traced, operands):
+            operand.pinned()
+        raise
+    arguments = [x.argument() if is_traced(x) else _literal(x) for x in operands]
+    steps = [(x, argument) for x, argument in zip(operands, arguments, strict=True) if isinstance(argument, Step)]
+    if not steps:
+        return result
+    recorder = steps[0][0].recorder
+    if function in (int, float, math.trunc, math.floor, math.ceil) and type(result) is type(values[0]):
+        if function is float or type(result) is int:
+            return operands[0]
+    integers = None
+    if function.__name__ in _COMPARISONS and all(type(value) is int for value in values):
+        if not isinstance(arguments[0], Step):
+            return compute(_reflected(function), *operands[::-1])
+        if recorder.assumptions.implied(function, *arguments) is not None:
+            return result
+        integers = (function, arguments[0], arguments[1])
+    number = stand_in(recorder, result, recorder.tape.lookup(function, *arguments))
+    if type(number) is TracedBool:
+        number.integers = integers
+    return number
+
+
+def _literal(number: Any) -> Any:
+    """An IntEnum or another subclass of a number, as the number."""
+    return next((kind(number) for kind in (bool, int, float) if isinstance(number, kind)), number)
+
+
+def _reflected(compare: Comparison) -> Comparison:
+    name = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}.get(compare.__name__, compare.__name__)
+    return getattr(operator, name)  # type: ignore[no-any-return]
+
+
+def _binary(function: Callable[..., Any], reflected: bool = False) -> Callable[[Scalar, Any], Any]:
+    def method(self: Scalar, other: Any) -> Any:
+        if is_number(other):
+            return compute(function, *((other, self) if reflected else (self, other)))
+        if isinstance(other, torch.Tensor) or other is None or isinstance(other, (str, tuple, list)):
+            return NotImplemented  # a tensor records the operation, and a sequence asks for the index
+        return function(*((other, self.pinned()) if reflected else (self.pinned(), other)))
+
+    return method
+
+
+def _unary(function: Callable[..., Any]) -> Callable[[Scalar], Any]:
+    return lambda self: compute(function, self)
+
+
+# The builtin `pow`, because FX prints `operator.pow(-1, n)` as `-1 ** n`.
+for _name, _function in {"pow": pow, **{name: getattr(operator, f"__{name}__") for name in _ARITHMETIC}}.items():
+    setattr(Scalar, f"__{_name}__", _binary(_function))
+    setattr(Scalar, f"__r{_name}__", _binary(_function, reflected=True))
+for _name in _COMPARISONS:
+    setattr(Scalar, f"__{_name}__", _binary(getattr(operator, _name)))
+for _function in (operator.neg, operator.pos, abs, operator.invert, math.floor, math.ceil, math.trunc):
+    setattr(Scalar, f"__{_function.__name__}__", _unary(_function))
+setattr(Scalar, "__divmod__", lambda self, other: (self // other, self % other))  # noqa: B010
+setattr(Scalar, "__rdivmod__", lambda self, other: (other // self, other % self))  # noqa: B010
+setattr(Scalar, "__sym_float__", _unary(float))  # noqa: B010

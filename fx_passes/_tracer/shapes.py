@@ -1,0 +1,203 @@
+"""The stand-in for `x.shape`. It assumes the rank only when Python comes to depend on it."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fx_passes._tracer.scalars import Traced, TracedInt, is_traced, stand_in
+from fx_passes._tracer.tape import Step
+
+if TYPE_CHECKING:
+    from fx_passes._tracer.recorder import Recorder
+
+
+class TracedShape(Traced, tuple[Any, ...]):
+    """`fix` assumes the length. `entry(i)` is the step of one size, and needs no assumption."""
+
+    step: Step
+    fix: Callable[[], None]
+    entry: Callable[[int], Step]
+
+    def __new__(
+        cls,
+        recorder: "Recorder",
+        value: torch.Size,
+        step: Step,
+        fix: Callable[[], None] | None = None,
+        entry: Callable[[int], Step] | None = None,
+    ) -> "TracedShape":
+        tape, assumptions = recorder.tape, recorder.assumptions
+        fix_length = fix or (lambda: assumptions.equal(tape.lookup(len, step), len(value)))
+        entry_step = entry or (lambda index: tape.lookup(operator.getitem, step, index))
+
+        def fixed_entry(index: int) -> Step:
+            fix_length()
+            return entry_step(index)
+
+        # C code reads these without calling our methods, so using one assumes the length too.
+        entries = (TracedInt(recorder, size, functools.partial(fixed_entry, i)) for i, size in enumerate(value))
+        self = super().__new__(cls, entries)
+        self.recorder, self.value, self.step, self.fix, self.entry = recorder, value, step, fix_length, entry_step
+        # If we see no use of it, C code may have read its length.
+        recorder.unused[id(self)] = (self._fix_length, recorder.tape.site())
+        return self
+
+    @property  # type: ignore[misc]  # read-only on purpose
+    def __class__(self) -> type:
+        return torch.Size
+
+    def _is_live(self) -> bool:
+        self.recorder.unused.pop(id(self), None)
+        return self.recorder.is_open()
+
+    def _fix_length(self) -> None:
+        self.fix()
+
+    def argument(self) -> Any:
+        return self.step if self._is_live() else tuple(self.value)
+
+    def pinned(self) -> torch.Size:
+        return torch.Size([int(size) for size in self])
+
+    def __len__(self) -> int:
+        if self._is_live():
+            self.fix()
+        return len(self.value)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._is_live():
+            self.recorder.note_iteration()
+        return iter([self[index] for index in range(len(self))])
+
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(list(self))
+
+    def __getitem__(self, index: Any) -> Any:
+        if not self._is_live():
+            return self.value[index]
+        if type(index) is slice:
+            return self._slice(*[None if end is None else operator.index(end) for end in _ends(index)])
+        index = operator.index(index)
+        if not -len(self.value) <= index < len(self.value):
+            self.fix()  # the model may catch the IndexError
+        return stand_in(self.recorder, self.value[index], self.entry(index))
+
+    def _slice(self, start: int | None, stop: int | None, stride: int | None) -> Any:
+        part = slice(start, stop, stride)
+        step = self.recorder.tape.lookup(operator.getitem, self.step, part)
+        positions = range(len(self.value))[part]
+        from_back = start is not None and start < 0 and (stop is None or stop < 0)
+        from_front = (start or 0) >= 0 and stop is not None and stop >= 0
+        if stride is None and (from_back or from_front):  # such as [-2:], as long at any higher rank
+            needed = -start if start is not None and from_back else stop
+            if needed is not None and needed <= len(self.value):
+                at = [position - len(self.value) * from_back for position in positions]
+                return TracedShape(self.recorder, self.value[part], step, None, lambda i: self.entry(at[i]))._whole()
+        return TracedShape(self.recorder, self.value[part], step, self.fix, self._entries_of(step, positions))
+
+    def _whole(self) -> "TracedShape":
+        """Its entries are read straight from the tensor, so they are right only at this length."""
+        entry, fix = self.entry, self.fix
+
+        def fixed_entry(index: int) -> Step:
+            fix()
+            return entry(index)
+
+        self.entry = fixed_entry
+        return self
+
+    def _entries_of(self, step: Step, positions: range) -> Callable[[int], Step]:
+        def entry(index: int) -> Step:
+            if self.recorder.has_known_rank(self.step):
+                return self.entry(positions[index])
+            return self.recorder.tape.lookup(operator.getitem, step, index)
+
+        return entry
+
+    def _joined(self, left: Any, right: Any) -> Any:
+        if not (isinstance(left, tuple) and isinstance(right, tuple)):
+            return NotImplemented
+        if not self._is_live() or not all(is_traced(side) or all(isinstance(x, int) for x in side) for side in (left, right)):
+            return tuple(left) + tuple(right)
+        (first, first_step), (second, second_step) = self.recorder.split(left), self.recorder.split(right)
+        step = self.recorder.tape.lookup(operator.add, first_step, second_step)
+        return TracedShape(self.recorder, torch.Size((*first, *second)), step)
+
+    def __add__(self, other: Any) -> Any:
+        return self._joined(self, other)
+
+    def __radd__(self, other: Any) -> Any:
+        return self._joined(other, self)
+
+    def __mul__(self, count: Any) -> Any:
+        return torch.Size(tuple(self) * count)
+
+    __rmul__ = __mul__
+
+    def _compared(self, compare: Callable[[Any, Any], bool], other: Any) -> Any:
+        if not isinstance(other, tuple):
+            return NotImplemented
+        value, argument = self.recorder.split(other) if self._is_live() else (other, None)
+        if argument is None or argument is self.step:
+            return compare(self.value, value)
+        step = self.recorder.tape.lookup(compare, self.step, argument)
+        return stand_in(self.recorder, compare(self.value, value), step)
+
+    def __eq__(self, other: object) -> Any:
+        return self._compared(operator.eq, other)
+
+    def __ne__(self, other: object) -> Any:
+        equal = self._compared(operator.eq, other)
+        return equal if equal is NotImplemented else equal.__sym_not__() if is_traced(equal) else not equal
+
+    def __lt__(self, other: Any) -> Any:
+        return self._compared(operator.lt, other)
+
+    def __le__(self, other: Any) -> Any:
+        return self._compared(operator.le, other)
+
+    def __gt__(self, other: Any) -> Any:
+        return self._compared(operator.gt, other)
+
+    def __ge__(self, other: Any) -> Any:
+        return self._compared(operator.ge, other)
+
+    __hash__ = Traced.__hash__
+
+    def __contains__(self, size: object) -> bool:
+        return size in tuple(self)
+
+    def count(self, size: Any) -> int:
+        return tuple(self).count(size)
+
+    def index(self, *args: Any) -> int:
+        return tuple(self).index(*args)
+
+    def numel(self) -> Any:
+        if not self._is_live():
+            return self.value.numel()
+        return stand_in(self.recorder, self.value.numel(), self.recorder.tape.lookup(math.prod, self.step))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function.__name__ == "prod" and len(args) == 1 and not kwargs and self.value:
+            return self.numel()
+        return function(*[x.pinned() if is_traced(x) else x for x in args], **kwargs)
+
+
+def _ends(part: slice) -> tuple[Any, Any, Any]:
+    return part.start, part.stop, part.step
+
+
+def shape_of(recorder: "Recorder", value: torch.Size, tensor: Step) -> TracedShape:
+    assumptions, epoch = recorder.assumptions, recorder.tape.epoch
+    step, rank = recorder.tape.lookup(getattr, tensor, "shape"), assumptions.rank_step(tensor)
+
+    def entry(axis: int) -> Step:
+        return assumptions.size_step(step, axis % len(value) if rank in assumptions.known else axis, epoch)
+
+    recorder.ranks[step] = rank
+    return TracedShape(recorder, value, step, lambda: assumptions.equal(rank, len(value)), entry)

@@ -1,0 +1,117 @@
+"""Finds the line of the user's code that is responsible for what the tracer sees."""
+
+import ast
+import functools
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import Any, NamedTuple
+
+import torch
+
+import tensorlike
+from tensorlike._origin import location
+
+_TORCH: str = os.path.dirname(torch.__file__) + os.sep
+_OURS: tuple[str, ...] = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(tensorlike.__file__) + os.sep,
+)
+# Frames that only pass a call on to the tracer.
+_RELAYS: tuple[str, ...] = (*_OURS, _TORCH + "_tensor.py", _TORCH + "overrides.py")
+# People want to hear which of their lines called these, not what happened inside.
+_TOOLKITS = frozenset({"torch", "numpy", "einops", "jaxtyping", "beartype", "typeguard", "tensordict"})
+_STANDARD_LIBRARY: str = sysconfig.get_path("stdlib")
+_REPORTERS = frozenset(
+    "print warn warn_once warning warning_once debug info error critical exception _assert _check".split()
+)
+
+
+class Site(NamedTuple):
+    file: str = ""
+    line: int = 0
+    function: str = ""
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def __str__(self) -> str:
+        return location(*self) + (f"\n    {self.source}" if self.source else "")
+
+
+def site_of(frame: FrameType, line: int | None = None) -> Site:
+    code = frame.f_code
+    return Site(code.co_filename, line or frame.f_lineno or 0, getattr(code, "co_qualname", code.co_name))
+
+
+def definition_of(function: Callable[..., Any]) -> Site:
+    code = getattr(function, "__code__", None)
+    return Site() if code is None else Site(code.co_filename, code.co_firstlineno, function.__qualname__)
+
+
+def enter_model(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls the model. The search for a site ends at this frame."""
+    return function(*args, **kwargs)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(file: str) -> bool:
+    if file.startswith((*_OURS, _TORCH, "<frozen", "<@beartype", "<tensorlike")):
+        return False
+    _, installed, path = file.rpartition("-packages" + os.sep)
+    return path.partition(os.sep)[0] not in _TOOLKITS if installed else not file.startswith(_STANDARD_LIBRARY)
+
+
+def current_site(frame: FrameType | None = None) -> Site:
+    """The innermost line of the user's; if the model is all torch's own, the innermost line of that."""
+    frame = frame or sys._getframe(1)
+    fallback = None
+    while frame is not None and frame.f_code is not enter_model.__code__:
+        file = frame.f_code.co_filename
+        if is_users(file):
+            return site_of(frame)
+        if fallback is None and not file.startswith(_RELAYS):
+            fallback = frame
+        frame = frame.f_back
+    return Site() if fallback is None else site_of(fallback)
+
+
+def site_of_error(trail: TracebackType | None) -> Site | None:
+    frames = []
+    while trail is not None:
+        frames.append(site_of(trail.tb_frame, trail.tb_lineno))
+        trail = trail.tb_next
+    outside = [site for site in frames if not site.file.startswith(_RELAYS)]
+    return next(reversed([site for site in outside if is_users(site.file)] or outside), None)
+
+
+def calling_frame() -> FrameType:
+    """The frame whose instruction reached the tracer, whoever wrote it."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_RELAYS):
+        frame = frame.f_back
+    return frame
+
+
+def is_report(site: Site) -> bool:
+    """Whether the text that this line formats is only shown to a person, and so decides nothing."""
+    return site.line in _report_lines("".join(linecache.getlines(site.file)))
+
+
+@functools.lru_cache(maxsize=8)
+def _report_lines(source: str) -> frozenset[int]:
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:  # the file was edited after it was imported
+        return frozenset()
+    lines: set[int] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            called = node.value.func
+            if getattr(called, "attr", getattr(called, "id", "")) in _REPORTERS:
+                lines.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))
+    return frozenset(lines)

@@ -1,0 +1,253 @@
+"""Containers and objects that hold tensors: copied for a run, taken apart by the graph, and built by it."""
+
+import collections
+import dis
+import enum
+import operator
+import sys
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from fx_passes._torch_private import forward_hook_tables
+from fx_passes._tracer.assumptions import describe
+from fx_passes._tracer.effects import Conduct
+from fx_passes._tracer.scalars import is_traced, stand_in
+from fx_passes._tracer.shapes import TracedShape
+from fx_passes._tracer.state import MISSING, attributes_of, is_record, items_of, same_items, set_attribute
+from fx_passes._tracer.tape import Role, Step
+
+if TYPE_CHECKING:
+    from fx_passes._tracer.recorder import Recorder
+
+# What FX can write into code as it is.
+LITERALS: frozenset[type] = frozenset(
+    {type(None), types.EllipsisType, bool, int, float, complex, str, bytes}
+    | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme}
+)
+_BASES: tuple[type, ...] = (collections.OrderedDict, dict, list, tuple)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(forward_hook_tables(module))
+
+
+def unpacks_a_fixed_number(frame: types.FrameType) -> bool:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "UNPACK_SEQUENCE"
+
+
+def base_of(value: object) -> Any:
+    """The built-in type that stores this structure; None if it is no structure."""
+    if isinstance(value, (Tensor, nn.Module, enum.Enum, torch.Size, types.FunctionType, types.MethodType)):
+        return None
+    base = next((base for base in _BASES if isinstance(value, base)), None)
+    if base is None and is_record(value):
+        native = next(kind for kind in type(value).__mro__ if "__new__" in vars(kind) and not _is_python(kind))
+        return native if native in (object, types.SimpleNamespace) else None
+    return base
+
+
+def _is_python(kind: type) -> bool:
+    return isinstance(vars(kind)["__new__"], staticmethod)
+
+
+def tuple_like(original: Any, parts: list[Any]) -> Any:
+    kind = type(original)
+    return tuple.__new__(kind, parts) if hasattr(kind, "_fields") and hasattr(kind, "_make") else kind(parts)
+
+
+def contents(value: Any, base: type) -> tuple[dict[Any, Any], dict[str, Any]]:
+    """A structure's items and its attributes."""
+    attributes = attributes_of(value)
+    if isinstance(value, collections.defaultdict):
+        attributes["default_factory"] = value.default_factory
+    return items_of(value) if base in _BASES else {}, attributes
+
+
+def mapped(value: Any, convert: Callable[[Any], Any], memo: dict[int, Any]) -> Any:
+    """A copy of a structure, with `convert` applied to what is not structure."""
+    base = base_of(value)
+    if base is None:
+        return convert(value)
+    if id(value) in memo:
+        return memo[id(value)]
+    items, attributes = contents(value, base)
+    if base is tuple:
+        return tuple_like(value, [mapped(part, convert, memo) for part in value])
+    copy = memo[id(value)] = base.__new__(type(value))
+    for key, part in items.items():
+        part = mapped(part, convert, memo)
+        list.append(copy, part) if base is list else base.__setitem__(copy, key, part)
+    for name, part in attributes.items():
+        set_attribute(copy, name, mapped(part, convert, memo))
+    return copy
+
+
+class Intake:
+    """Makes the graph take a structure apart, assuming the layout that it has in the example."""
+
+    def __init__(self, recorder: "Recorder", conduct: Conduct | None = None) -> None:
+        self.recorder = recorder
+        self.steps: dict[int, Step] = {}
+        self.tensors: list[tuple[Tensor, Step]] = []
+        self._conduct = conduct  # of the call that returned the structure; None for the model's inputs
+        self._mutable: list[tuple[Any, Step, dict[Any, Any], dict[str, Any]]] = []
+
+    def adopt(self, value: Any, step: Step, checks_type: bool = True) -> Any:
+        """What the model gets in place of `value`. Mutable structures are changed in place."""
+        recorder, tape, assumptions = self.recorder, self.recorder.tape, self.recorder.assumptions
+        kind = type(value)
+        if isinstance(value, Tensor):
+            assumptions.has_type(step, "tensor")
+            self.tensors.append((value, step))
+            if self._conduct is not None:
+                return recorder.adopt_tensor(value, step, self._conduct)
+            if recorder.bound_step(value) is None:
+                recorder.bind(value, step)
+            return value
+        if value is None or kind is bool:
+            assumptions.equal(step, value)
+            return value
+        if id(value) in self.steps:
+            assumptions.require(tape.lookup(operator.is_, step, self.steps[id(value)]))
+            return value
+        base = base_of(value)
+        if base is None and kind not in LITERALS and kind is not torch.Size and not _is_numpy(value):
+            assumptions.require(tape.lookup(operator.eq, step, recorder.constant(value)), f"{describe(step)} is {value!r}")
+            return value
+        if checks_type:
+            self._assume_type(step, kind)
+        if kind is torch.Size:
+            return TracedShape(recorder, value, step)
+        if _is_numpy(value) and value.ndim == 0:
+            assumptions.equal(step, value.item())
+            return value
+        if _is_numpy(value):
+            recorder.refuse(f"{describe(step)} is a NumPy array, which no tracer can follow", "Pass a tensor.")
+            return value
+        return stand_in(recorder, value, step) if base is None else self._take_apart(value, base, step)
+
+    def _assume_type(self, step: Step, kind: type) -> None:
+        """By name, so that a saved module loads without the class."""
+        tape = self.recorder.tape
+        name = tape.lookup(getattr, tape.lookup(type, step), "__qualname__")
+        name.name = f"the type of {describe(step)}"
+        self.recorder.assumptions.equal(name, kind.__qualname__)
+
+    def _take_apart(self, value: Any, base: type, step: Step) -> Any:
+        recorder, tape, assumptions = self.recorder, self.recorder.tape, self.recorder.assumptions
+        items, attributes = contents(value, base)
+        if base is not tuple:
+            self.steps[id(value)] = step
+        if issubclass(base, dict):
+            assumptions.equal(tape.lookup(list, step), recorder.split(list(items))[1])
+        elif base in _BASES:
+            assumptions.equal(tape.lookup(len, step), len(items))
+        if hasattr(value, "__dict__") and not hasattr(value, "__dataclass_fields__"):
+            assumptions.equal(tape.lookup(sorted, tape.lookup(vars, step)), sorted(vars(value)))
+        for key, part in items.items():
+            items[key] = self.adopt(part, recorder.item(step, recorder.split(key)[1]))
+            if base is not tuple and items[key] is not part:
+                base.__setitem__(value, key, items[key])  # type: ignore[attr-defined]  # a list or a dict
+        for name, part in attributes.items():
+            attributes[name] = self.adopt(part, tape.call(getattr, step, name, role=Role.LOOKUP))
+            if attributes[name] is not part:
+                set_attribute(value, name, attributes[name])
+        if base is tuple:
+            return tuple_like(value, list(items.values()))
+        self._mutable.append((value, step, items, attributes))
+        return value
+
+    def write_back(self, builder: "Builder") -> None:
+        """Repeats on the caller's structures what the model did to those of the example."""
+        for value, step, old_items, old_attributes in self._mutable:
+            base = base_of(value)
+            items, attributes = contents(value, base)
+            if not same_items(items, old_items):
+                builder.set_items(step, type(value), base, items, old_items)
+            builder.set_attributes(step, type(value), attributes, old_attributes)
+
+
+def _is_numpy(value: object) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, (numpy.ndarray, numpy.generic))
+
+
+class Builder:
+    """Makes the graph build a value, with plain Python operations and without running any constructor."""
+
+    def __init__(self, recorder: "Recorder", steps: dict[int, Step] | None = None) -> None:
+        self.recorder = recorder
+        self._steps: dict[int, Any] = dict(steps or {})
+
+    def _call(self, target: Any, *args: Any, role: Role = Role.OPERATION) -> Step:
+        return self.recorder.tape.call(target, *args, role=role)
+
+    def build(self, value: Any) -> Any:
+        recorder, kind = self.recorder, type(value)
+        if kind in LITERALS or kind is slice or isinstance(value, Tensor) or is_traced(value):
+            return recorder.split(value)[1]
+        if id(value) in self._steps:
+            return self._steps[id(value)]
+        if kind is torch.Size:
+            return self._call(torch.Size, recorder.split(value)[1])
+        if _is_numpy(value):
+            key = (kind, value.dtype.str, value.shape, value.tobytes())
+            return self._call("copy", recorder.constant(value.copy(), key))
+        if kind in (set, frozenset):
+            return self._call(kind, [self.build(member) for member in value])
+        if kind is range:
+            return self._call(range, value.start, value.stop, value.step)
+        base = base_of(value)
+        if base is None or id(value) in recorder.state.seen and not _holds_tensors(value, base):
+            return recorder.constant(value)
+        items, attributes = contents(value, base)
+        if kind in (tuple, list):
+            return kind(map(self.build, value))
+        if kind is dict and all(type(key) in (str, int) for key in items):
+            return {key: self.build(part) for key, part in items.items()}
+        if base is tuple:
+            method = "_make" if hasattr(kind, "_make") else "__call__"
+            return self._call(method, recorder.constant(kind), tuple(map(self.build, value)))
+        step = self._steps[id(value)] = self._call("__new__", recorder.constant(base), recorder.constant(kind))
+        self.set_items(step, kind, base, items, {})
+        self.set_attributes(step, kind, attributes, {})
+        return step
+
+    def set_items(self, step: Step, kind: type, base: type, items: dict[Any, Any], old: dict[Any, Any]) -> None:
+        def run(method: str, *args: Any) -> None:
+            if getattr(kind, method) is getattr(base, method):
+                self._call(getattr(operator, method), step, *args, role=Role.EFFECT)
+            else:  # the class's own method has already run, on the example
+                self._call(method, self.recorder.constant(base), step, *args, role=Role.EFFECT)
+
+        if base is list:
+            run("__setitem__", slice(None), [self.build(part) for part in items.values()])
+            return
+        kept = [key for key in old if key in items]
+        kept = kept if kept == list(items)[: len(kept)] else []
+        for key in old:
+            if key not in kept:
+                run("__delitem__", self.build(key))
+        for key, part in items.items():
+            if key not in kept or part is not old[key]:
+                run("__setitem__", self.build(key), self.build(part))
+
+    def set_attributes(self, step: Step, kind: type, attributes: dict[str, Any], old: dict[str, Any]) -> None:
+        changed = {name: self.build(part) for name, part in attributes.items() if part is not old.get(name, MISSING)}
+        for name in [name for name in changed if isinstance(getattr(kind, name, None), types.MemberDescriptorType)]:
+            self._call("__setattr__", self.recorder.constant(object), step, name, changed.pop(name), role=Role.EFFECT)
+        if changed:
+            self._call("update", self._call(vars, step), changed, role=Role.EFFECT)
+        for name in old:
+            if name not in attributes:
+                self._call("__delattr__", self.recorder.constant(object), step, name, role=Role.EFFECT)
+
+
+def _holds_tensors(value: Any, base: type) -> bool:
+    found: list[Any] = []
+    mapped(value, found.append, {})
+    return any(isinstance(part, Tensor) or is_traced(part) for part in found)

@@ -1,0 +1,136 @@
+"""The record of one run: steps that become FX nodes once the run has proved faithful."""
+
+import enum
+from collections.abc import Iterator
+from typing import Any
+
+from fx_passes._runtime import keep
+from fx_passes._tracer.sites import Site, current_site
+
+
+class Role(enum.Enum):
+    LOOKUP = enum.auto()  # reads a size or computes with one; left out unless something uses it
+    OPERATION = enum.auto()
+    EFFECT = enum.auto()  # must run even if nothing uses its result
+    GUARD = enum.auto()
+
+
+class Step:
+    """A future node. Its arguments are nests of literals and other steps."""
+
+    __slots__ = ("args", "kwargs", "modules", "name", "op", "role", "site", "target", "varies")
+
+    def __init__(
+        self, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], role: Role, site: Site
+    ) -> None:
+        self.op = op
+        self.target: Any = target
+        self.args = args
+        self.kwargs = kwargs
+        self.role = role
+        self.site = site
+        self.name: str | None = None  # how messages refer to it
+        self.modules: tuple[tuple[str, type], ...] = ()
+        self.varies: bool = op == "placeholder" or any(step.varies for step in self.inputs())
+
+    def inputs(self) -> Iterator["Step"]:
+        pending = [*self.args, *self.kwargs.values()]
+        while pending:
+            value = pending.pop()
+            kind = type(value)
+            if kind is Step:
+                yield value
+            elif kind is tuple or kind is list:
+                pending += value
+            elif kind is dict:
+                pending += value.values()
+            elif kind is slice:
+                pending += (value.start, value.stop, value.step)
+
+
+def substituted(value: Any, table: dict[Step, Any]) -> Any:
+    kind = type(value)
+    if kind is Step:
+        return table[value]
+    if kind is tuple or kind is list:
+        return kind([substituted(part, table) for part in value])
+    if kind is dict:
+        return {key: substituted(part, table) for key, part in value.items()}
+    if kind is slice:
+        return slice(*substituted((value.start, value.stop, value.step), table))
+    return value
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.modules: tuple[tuple[str, type], ...] = ()  # the submodules now running, outermost first
+        self.fixed_site: Site | None = None  # stands in for the current line before and after the model runs
+        self.epoch = 0  # how often a tensor's shape or type has been changed in place
+        self._lookups: dict[tuple[Any, ...], Step] = {}
+
+    def site(self) -> Site:
+        return self.fixed_site or current_site()
+
+    def add(
+        self,
+        op: str,
+        target: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+        role: Role = Role.OPERATION,
+    ) -> Step:
+        step = Step(op, target, args, kwargs or {}, role, self.site())
+        step.modules = self.modules
+        self.steps.append(step)
+        return step
+
+    def call(self, target: Any, *args: Any, role: Role = Role.OPERATION) -> Step:
+        """Adds a call of a function, or of the method that `target` names."""
+        return self.add("call_method" if isinstance(target, str) else "call_function", target, args, None, role)
+
+    def lookup(self, target: Any, *args: Any) -> Step:
+        """Like `call`, for a result that is the same whenever it is asked for."""
+        key = (self.epoch, target, *[arg if type(arg) is Step else _identity(arg) for arg in args])
+        if key not in self._lookups:
+            self._lookups[key] = self.call(target, *args, role=Role.LOOKUP)
+        return self._lookups[key]
+
+    def finish(self, result: Any) -> list[Step]:
+        """The steps of the graph: unused lookups are gone, and effects are safe from dead-code elimination."""
+        output = self.add("output", "output", (result,))
+        used: set[Step] = set()
+        feeds_output = {output}  # not through guards, which a pass may remove
+        backwards = []
+        for step in reversed(self.steps):
+            if step.role is Role.LOOKUP and step not in used:
+                continue
+            if step.role is Role.EFFECT and step not in feeds_output:
+                backwards.append(Step("call_function", keep, (step,), {}, Role.GUARD, step.site))
+                backwards[-1].modules = step.modules
+                feeds_output.add(step)
+            backwards.append(step)
+            inputs = list(step.inputs())
+            used.update(inputs)
+            if step in feeds_output:
+                feeds_output.update(inputs)
+        return backwards[::-1]
+
+
+def _identity(value: Any) -> Any:
+    """A key that tells 1 from 1.0 and True."""
+    if type(value) in (tuple, list):
+        return (type(value), *map(_identity, value))
+    return value if type(value) is Step else repr(value)
+
+
+def first_difference(ours: list[Step], theirs: list[Step]) -> Step | None:
+    """The first step at which two runs did something else."""
+    positions = {step: index for steps in (ours, theirs) for index, step in enumerate(steps)}
+    marks = {step: (Ellipsis, index) for step, index in positions.items()}
+
+    def content(step: Step) -> tuple[Any, ...]:
+        return step.op, step.target, repr(substituted((step.args, step.kwargs), marks))
+
+    # Both end with the output, so lists of different lengths differ before the shorter one ends.
+    return next((other for one, other in zip(ours, theirs, strict=False) if content(one) != content(other)), None)

@@ -1,0 +1,77 @@
+"""Defines the torch operators through which guards run inside captured graphs.
+
+Exported programs store the operators' names and arguments, so both are a stored format.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import has_side_effect
+
+from tensorlike._symbolic import specialized
+from tensorlike._torch_private import compile_time
+
+_library = torch.library.Library("tensorlike", "DEF")
+
+
+def define(name: str, kernel: Callable[..., None], batched_in_front: bool) -> None:
+    """Makes `call(name, values, constants)` run `kernel(values, *constants)` when the graph runs.
+
+    Under vmap the kernel sees each tensor with its batch axis in front, or else a single sample of it.
+    """
+
+    def run(tensors: list[Tensor], sizes: list[int], text: str) -> None:
+        layout, constants = json.loads(text)
+        kernel(_unpacked(tensors, sizes, layout), *constants)
+
+    def batched(_: object, axes: tuple[Any, ...], tensors: list[Tensor], *rest: Any) -> tuple[None, None]:
+        unbatched = (lambda t, axis: t.movedim(axis, 0)) if batched_in_front else (lambda t, axis: t.select(axis, 0))
+        pairs = zip(tensors, axes[0], strict=True)
+        packet([tensor if axis is None else unbatched(tensor, axis) for tensor, axis in pairs], *rest)
+        return None, None
+
+    _library.define(f"{name}(Tensor[] tensors, SymInt[] sizes, str text) -> ()", tags=(torch.Tag.cudagraph_unsafe,))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    _library.impl(name, lambda *_: None, "Meta")
+    torch.library.register_vmap(f"tensorlike::{name}", batched, lib=_library)
+    packet = getattr(torch.ops.tensorlike, name)
+    has_side_effect(packet)
+    has_side_effect(packet.default)
+
+
+def call(name: str, values: Sequence[Any], constants: tuple[Any, ...]) -> None:
+    """Tensors and sizes among the `values` become operands; the rest travels as text."""
+    tensors, sizes = [], []
+    layout: list[tuple[str, Any]] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value.detach())
+            layout.append(("tensor", None))
+        elif isinstance(value, torch.Size):
+            sizes.extend(value)
+            layout.append(("shape", len(value)))
+        elif isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
+            sizes.append(value)
+            layout.append(("size", None))
+        else:
+            layout.append(("constant", specialized(value) if isinstance(value, float) else f"{value}"))
+    getattr(torch.ops.tensorlike, name)(tensors, sizes, _encoded(tuple(layout), constants))
+
+
+@compile_time()
+def _encoded(*parts: object) -> str:
+    return json.dumps(parts)
+
+
+def _unpacked(tensors: list[Tensor], sizes: list[int], layout: list[tuple[str, Any]]) -> list[Any]:
+    next_tensor, next_size = iter(tensors).__next__, iter(sizes).__next__
+    readers: dict[str, Callable[[Any], object]] = {
+        "tensor": lambda _: next_tensor(),
+        "size": lambda _: next_size(),
+        "shape": lambda rank: torch.Size(next_size() for _ in range(rank)),
+        "constant": lambda constant: constant,
+    }
+    return [readers[kind](detail) for kind, detail in layout]

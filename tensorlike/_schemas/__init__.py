@@ -1,0 +1,1 @@
+"""What is behind `Schema`: its contents, validation, coercion, examples, inference and files."""

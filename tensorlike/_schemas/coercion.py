@@ -1,0 +1,134 @@
+"""Opt-in casts to a Spec's dtype, device and library, which never change what a value means.
+
+Traced graphs call `coerce`, so its name and arguments are a stored format.
+"""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+
+from tensorlike._arrays import as_tensor, describe, device_fits
+from tensorlike._containers import LAZY_STACK, kind_of
+from tensorlike._dtypes import TORCH_DTYPES, TORCH_NAMES, admits
+from tensorlike._errors import GuardError, SpecError
+from tensorlike._nodes import require
+from tensorlike._origin import Origin
+from tensorlike._recording import ProxyRecorder, recorder_for
+from tensorlike._schemas.entries import text_key
+from tensorlike._schemas.failures import Failure, origin_of
+from tensorlike._schemas.outline import Keys, Slot
+from tensorlike._spec import Spec, Statement, statement
+from tensorlike._torch_private import compile_time
+
+# The text of a Spec for a tensor, or ((key, casts), ...) for a container.
+Casts = str | tuple[tuple[str, Any], ...]
+
+_PREFERRED = ("f32", "i64", "u8", "c64")
+_admits = compile_time(cache=256)(lambda allowed, name: admits(allowed, name))
+
+
+def casts_of(slots: list[Slot], depth: int = 0) -> Casts:
+    if slots and len(slots[0].path) == depth:
+        stated = statement(slots[0].spec)
+        return str(Spec(dtype=stated.dtypes or None, device=stated.device, library=stated.library))
+    groups: dict[str, list[Slot]] = {}
+    for slot in slots:
+        groups.setdefault(slot.path[depth], []).append(slot)
+    return tuple((key, casts_of(group, depth + 1)) for key, group in groups.items())
+
+
+@compile_time(cache=256)
+def preferred_dtype(allowed: tuple[str, ...]) -> torch.dtype:
+    """The usual one among the `allowed` dtypes and families."""
+    for name in (*_PREFERRED, *TORCH_DTYPES):
+        if not allowed or admits(allowed, name):
+            return TORCH_DTYPES[name]
+    raise SpecError(f"torch has no dtype {' or '.join(allowed)}")
+
+
+def coerce(node: Any, casts: Casts, path: Keys, origin: tuple[Any, ...], failures: list[Failure] | None = None) -> Any:
+    """`node` itself if nothing needs a cast, else a new tree. A refusal raises, or goes to `failures`."""
+    if isinstance(node, Proxy):
+        return ProxyRecorder(node.tracer).record(coerce, (node, casts, path, tuple(origin)), {})
+    if isinstance(casts, str):
+        if failures is None:
+            return _cast(node, statement(casts), origin_of(path, Origin(*origin)))
+        try:
+            return _cast(node, statement(casts), origin_of(path, Origin()))
+        except GuardError as error:
+            failures.append(Failure(path, "coercion", str(error)))
+            return node
+    kind = kind_of(node)
+    if kind is None:
+        return node
+    wanted, changed = dict(casts), {}
+    for key, child in kind.children(node).items():
+        if kind is LAZY_STACK:
+            new = coerce(child, casts, path, origin, failures)
+        elif text_key(key) in wanted:
+            new = coerce(child, wanted[text_key(key)], (*path, text_key(key)), origin, failures)
+        else:
+            continue
+        if new is not child:
+            changed[key] = new
+    return kind.rebuild(node, changed) if changed else node
+
+
+def _cast(value: Any, spec: Statement, origin: Origin) -> Any:
+    found = describe(value)
+    if found is None:
+        return value
+    if spec.library == "torch" and found.library != "torch":
+        value = as_tensor(value).clone()
+    if spec.dtypes and not _admits(spec.dtypes, found.dtype):
+        source, dtype = as_tensor(value), preferred_dtype(spec.dtypes)
+        result = (source.real if source.is_complex() and not dtype.is_complex else source).to(dtype)
+        # An assumption, like the cast itself, holds at every level and is not stripped.
+        problem = "casting " + found.dtype + " to " + TORCH_NAMES[dtype] + " would change a value"
+        require(_survives(source.detach(), result.detach()), problem, (), origin, assumed=True)
+        value = result if isinstance(value, Tensor) else _cast_natively(value, found.library, dtype)
+    elif spec.dtypes and isinstance(value, Tensor) and recorder_for() is not None:
+        require(value.dtype == TORCH_DTYPES[found.dtype], "traced without a cast from {}", (value.dtype,), origin, True)
+    if spec.device is not None and isinstance(value, Tensor) and not device_fits(str(value.device), spec.device):
+        value = value.to(spec.device)
+    return value
+
+
+def _cast_natively(array: Any, library: str, dtype: torch.dtype) -> Any:
+    name = str(dtype).removeprefix("torch.")
+    return array.astype(getattr(sys.modules["mlx.core"], name.replace("bool", "bool_")) if library == "mlx" else name)
+
+
+def _survives(source: Tensor, result: Tensor) -> Tensor:
+    """Where the cast keeps the value. Only from one floating dtype to another may it round."""
+    if source.is_complex() and result.is_complex():
+        return _survives(source.real, result.real) & _survives(source.imag, result.imag)
+    if source.is_complex():
+        return (source.imag == 0) & _survives(source.real, result)
+    result = result.real if result.is_complex() else result
+    if source.is_floating_point() and result.is_floating_point():
+        before, after, limits = _wide(source), _wide(result), torch.finfo(result.dtype)
+        # Some 8-bit dtypes stop at their largest number instead of overflowing.
+        in_range = after.isfinite() & (before.abs() <= min(limits.max * (1 + limits.eps), sys.float_info.max))
+        return torch.where(before.isfinite(), in_range, (before == after) | (before.isnan() & after.isnan()))
+    if source.is_floating_point():
+        return _is_whole_in(_wide(source), result.dtype)
+    returns = result.to(source.dtype) == source
+    if result.is_floating_point():
+        return returns & _is_whole_in(_wide(result), source.dtype)
+    if source.dtype.is_signed != result.dtype.is_signed:  # -1 comes back from 255
+        return returns & ((source if source.dtype.is_signed else result) >= 0)
+    return returns
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def _is_whole_in(values: Tensor, dtype: torch.dtype) -> Tensor:
+    least, most = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    # Both ends are zero or powers of two, so they are exact as floats.
+    return (values == values.trunc()) & (values >= float(least)) & (values < float(most + 1))

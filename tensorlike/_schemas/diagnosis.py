@@ -1,0 +1,135 @@
+"""Asks the matcher about each part of a Spec in turn, so that one fault does not hide another."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorlike._arrays import as_tensor, describe
+from tensorlike._errors import GuardError, SpecError
+from tensorlike._level import VALUES, current_level
+from tensorlike._match import Scope, match_value, value_text
+from tensorlike._nodes import require
+from tensorlike._origin import Origin
+from tensorlike._rules import Rules, _limit_findings, _mask_findings, first_places
+from tensorlike._schemas.entries import Piece, Stack, are_alike, joined, pieces
+from tensorlike._schemas.failures import Failure, label_of
+from tensorlike._schemas.outline import CustomCheck, Keys, Slot
+from tensorlike._spec import Spec, Statement, statement
+
+_RULE_GROUPS = (("finite",), ("low", "high"), ("above",), ("below",), ("one_of",), ("none_of",))
+_ROW_RULES = ("one_hot", "probabilities")
+
+
+@functools.lru_cache(maxsize=1024)
+def _parts(text: str) -> list[tuple[str, Statement]]:
+    """The kind of failure and the statement for each part of a Spec."""
+    options = statement(text).options()
+    parts = [("type", Spec(library=options.get("library")))]
+    parts += [(name, Spec(**{name: options[name]})) for name in ("shape", "dtype", "device") if name in options]
+    shared = {("low", "high"): ("atol",), **{(rule,): ("dim", "atol") for rule in _ROW_RULES}}
+    for group in (*_RULE_GROUPS, *((rule,) for rule in _ROW_RULES)):
+        if any(rule in options for rule in group):
+            names = (*group, *shared.get(group, ()))
+            parts.append(("values", Spec(**{name: options[name] for name in names if name in options})))
+    return [(kind, statement(str(spec))) for kind, spec in parts]
+
+
+class Diagnosis:
+    """Collects the failures of real values, binding names as it goes."""
+
+    def __init__(self, scope: Scope, failures: list[Failure]) -> None:
+        self.scope, self.failures = scope, failures
+        self._reported = {failure.path: failure.kind for failure in failures}
+        self._unsound = {failure.path[:n] for failure in failures for n in range(len(failure.path) + 1)}
+
+    def tensor(self, slot: Slot, node: Any) -> None:
+        if self._reported.get(slot.path) == "coercion":
+            return
+        parts = pieces(node)
+        if type(node) is Stack and are_alike(parts):
+            # The members are copied into one tensor only if its values are to be read.
+            reads = statement(slot.spec).rules is not None and current_level() >= VALUES
+            whole = joined(node)[0] if reads else parts[0].stacked
+            parts = [Piece((), whole, whole)]
+        for piece in parts:
+            if piece.value is not None or not slot.optional:
+                self._piece(slot, piece)
+
+    def _piece(self, slot: Slot, piece: Piece) -> None:
+        leading = [shape for owner, shape in slot.leading if self._reported.get(owner) != "batch_size"]
+        is_tensor, *rest = _parts(slot.spec)
+        broken: list[str] = []
+        for kind, stated in (is_tensor, *(("batch_size", statement(shape)) for shape in leading), *rest):
+            value = piece.value if kind == "values" else piece.stacked
+            try:
+                self.scope = match_value(value, stated, self.scope, Origin(label_of(slot.path, piece.member)))
+            except GuardError as error:
+                details = _bad_elements(value, stated.rules) if stated.rules else ()
+                self.failures.append(Failure(slot.path, kind, str(error), *details))
+                broken.append(kind)
+                if kind == "type":
+                    break
+            except SpecError:
+                # It may follow from an earlier failure: a name left unbound, bounds for another shape.
+                if not self.failures:
+                    raise
+        if set(broken) - {"values"}:
+            self._unsound.update(slot.path[:n] for n in range(len(slot.path) + 1))
+
+    def custom(self, path: Keys, check: CustomCheck, node: Any) -> None:
+        """A check runs only on what has the keys, shapes and dtypes that it was written for."""
+        for value in [] if path in self._unsound else joined(node):
+            condition = None
+            try:
+                condition = verdict(check, value, path)
+                require(condition, failed_text(check), (), Origin(label_of(path)))
+            except GuardError as error:
+                if condition is None:
+                    self.failures.append(Failure(path, "check", f"{label_of(path)}: {error}"))
+                else:
+                    self.failures.append(Failure(path, "check", str(error), *_false_places(condition, value)))
+
+
+def verdict(check: CustomCheck, value: Any, path: Keys) -> Any:
+    condition = check(value)
+    found = describe(condition)
+    if not (isinstance(condition, (bool, torch.SymBool, torch.fx.Proxy)) or (found and found.dtype == "bool")):
+        problem = f"the check {check_name(check)} must return a bool or a bool tensor, got {value_text(condition)}"
+        raise SpecError(f"{label_of(path)}: {problem}")
+    return condition
+
+
+def check_name(check: CustomCheck) -> str:
+    return getattr(check, "__name__", type(check).__name__)
+
+
+def failed_text(check: CustomCheck) -> str:
+    return "failed the check " + check_name(check)
+
+
+def _bad_elements(value: Any, rules: Rules) -> tuple[Any, ...]:
+    tensor = as_tensor(value).detach()
+    if type(tensor) is not Tensor or tensor.is_quantized or not -tensor.ndim <= rules.dim < max(tensor.ndim, 1):
+        return ()
+    finding = next(_findings(tensor, rules))
+    return _places(finding.broken, finding.shown)
+
+
+def _findings(tensor: Tensor, rules: Rules) -> Iterator[Any]:
+    for source in (_limit_findings, _mask_findings):
+        yield from (finding for finding in source(tensor, rules) if finding.broken.any())
+
+
+def _false_places(condition: Any, value: Any) -> tuple[Any, ...]:
+    if not isinstance(condition, Tensor) or condition.ndim == 0:
+        return ()
+    aligned = isinstance(value, Tensor) and value.shape[: condition.ndim] == condition.shape
+    return _places(~condition, value if aligned else None)
+
+
+def _places(broken: Tensor, shown: Tensor | None) -> tuple[Any, ...]:
+    count, places = first_places(broken)
+    return count, tuple(places), () if shown is None else tuple(shown[place].tolist() for place in places)

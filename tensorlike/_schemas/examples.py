@@ -1,0 +1,158 @@
+"""Random batches that meet an outline."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorlike._schemas.coercion import preferred_dtype
+from tensorlike._errors import SpecError
+from tensorlike._rules import Rules, rules_hold
+from tensorlike._schemas.outline import Keys, Outline, Slot, slots
+from tensorlike._shapes import ANY, NAME, Axis, evaluate, names_in
+from tensorlike._spec import Statement, statement, whole_number
+from tensorlike.adapters import adapter_for
+
+Sizes = dict[str, Any]
+
+_UNNAMED_SIZE = 2
+_REDRAWS = 200
+
+
+def example(outline: Outline, given: Mapping[str, int | Sequence[int]], seed: int) -> Any:
+    """Nested dicts of tensors. A generator of its own leaves the global random state alone."""
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {}
+    for slot, shape in _shapes(list(slots(outline)), given):
+        tensors[slot.path] = _tensor(statement(slot.spec), shape, generator)
+    return _assemble(outline, (), tensors)
+
+
+def _assemble(outline: Outline, at: Keys, tensors: dict[Keys, Any]) -> Any:
+    if outline.spec is not None:
+        return tensors[at]
+    return {key: _assemble(child, (*at, key), tensors) for key, child in outline.keys.items()}
+
+
+def _shapes(wanted: list[Slot], given: Mapping[str, int | Sequence[int]]) -> list[tuple[Slot, list[int]]]:
+    variadic = {shape.variadic.value for slot in wanted if (shape := statement(slot.spec).shapes[0]).variadic}
+    ranks = {str(name): 1 for name in variadic}
+    leading = {slot.path: [statement(text).shapes[0].head for _, text in slot.leading] for slot in wanted}
+    for slot in wanted:
+        shape = statement(slot.spec).shapes[0]
+        if shape.variadic and slot.leading:
+            ranks[str(shape.variadic.value)] = max(len(head) - len(shape.head) for head in leading[slot.path])
+    sizes: Sizes = {}
+    for name, size in given.items():
+        if name in variadic:
+            run = size if isinstance(size, Sequence) else [size]
+            ranks[name] = len(run)
+            sizes.update({f"{name}.{n}": _size(part, name) for n, part in enumerate(run)})
+        else:
+            sizes[name] = _size(size, name)
+    axes = {slot.path: _single_axes(slot, ranks, leading[slot.path]) for slot in wanted}
+    pairs = [pair for path in axes for head in leading[path] for pair in zip(head, axes[path], strict=False)]
+    every = [axis for pair in pairs for axis in pair] + [axis for run in axes.values() for axis in run]
+    names = dict.fromkeys(name for axis in every for name in names_in(axis.value))
+    unknown = [name for name in given if name not in names and name not in variadic]
+    if unknown:
+        raise SpecError(f"the schema has no size called {unknown[0]!r}")
+    # Different names get different sizes, so that code which mixes them up fails on the example.
+    fresh = itertools.count(_UNNAMED_SIZE)
+    _propagate(pairs, sizes)
+    for name in names:
+        if name not in sizes:
+            sizes[name] = _UNNAMED_SIZE if name.startswith("_") else next(fresh)
+            _propagate(pairs, sizes)
+    return [(slot, [max(0, int(evaluate(axis.value, sizes))) for axis in axes[slot.path]]) for slot in wanted]
+
+
+def _size(size: object, name: str) -> int:
+    number = whole_number(size, name)
+    if number < 0:
+        raise SpecError(f"{name} cannot be negative, got {number}")
+    return number
+
+
+def _single_axes(slot: Slot, ranks: dict[str, int], leading: list[tuple[Axis, ...]]) -> list[Axis]:
+    """The first shape that the slot allows, spelt out as one named or computed size per axis."""
+    shape = statement(slot.spec).shapes[0]
+    middle: list[Axis] = []
+    if shape.variadic and shape.variadic.value:
+        name = str(shape.variadic.value)
+        middle = [Axis("", NAME, f"{name}.{n}") for n in range(ranks[name])]
+    elif shape.variadic:
+        middle = [Axis("", ANY)] * (max(map(len, leading), default=1) - len(shape.head))
+    axes = enumerate([*shape.head, *middle, *shape.tail])
+    return [Axis("", NAME, f"_{n}{slot.path}") if axis.kind == ANY else axis for n, axis in axes]
+
+
+def _propagate(pairs: list[tuple[Axis, Axis]], sizes: Sizes) -> None:
+    """Gives each name that stands opposite a known size that size."""
+    known = -1
+    while known != len(sizes):
+        known = len(sizes)
+        for pair in pairs:
+            for axis, other in (pair, pair[::-1]):
+                if axis.kind == NAME and all(name in sizes for name in names_in(other.value)):
+                    sizes.setdefault(str(axis.value), evaluate(other.value, sizes))
+
+
+def _tensor(stated: Statement, shape: list[int], generator: torch.Generator) -> Any:
+    dtype, rules = preferred_dtype(stated.dtypes), stated.rules or Rules()
+    if rules.one_hot or rules.probabilities:
+        scores = torch.rand(shape, dtype=torch.float64, generator=generator, device="cpu")
+        hard = rules.one_hot or not dtype.is_floating_point
+        values = scores == scores.amax(rules.dim, keepdim=True) if hard else scores.softmax(rules.dim)
+    elif rules.one_of is not None:
+        members = [torch.tensor(member, dtype=torch.float64, device="cpu").to(dtype) for member in rules.one_of]
+        allowed = [member for member in members if rules_hold(member.expand(shape), rules)] or members
+        choices = torch.stack(allowed) if allowed else torch.zeros(1, device="cpu")
+        values = choices[torch.randint(len(choices), shape, generator=generator, device="cpu")]
+    else:
+        values = _in_range(rules, shape, dtype, generator)
+    tensor = values.to(stated.device, dtype)
+    if stated.library in (None, "torch"):
+        return tensor
+    adapter: Any = adapter_for(stated.library)
+    return adapter.squeeze(adapter.concatenate([tensor[None]]))
+
+
+def _in_range(rules: Rules, shape: list[int], dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    whole = not (dtype.is_floating_point or dtype.is_complex)
+    least, most = (0, 1) if dtype == torch.bool else _whole_limits(dtype) if whole else (-math.inf, math.inf)
+    low = _numbers(rules.low, -math.inf).maximum(_numbers(rules.above, -math.inf)).clamp(min=least)
+    high = _numbers(rules.high, math.inf).minimum(_numbers(rules.below, math.inf)).clamp(max=most)
+    if whole:
+        low, high = low.ceil(), high.floor()
+    # Wide ranges are narrowed to their part nearest zero, where a model's arithmetic stays finite.
+    nearest = torch.zeros_like(low + high).clamp(low, high)
+    reach = nearest.abs() + (255 if whole else 3)
+    low, high = low.maximum(nearest - reach), high.minimum(nearest + reach)
+    values = torch.zeros(shape, dtype=torch.float64, device="cpu")
+    redraw = torch.ones_like(values, dtype=torch.bool)
+    for _ in range(_REDRAWS):
+        unit = torch.rand(shape, dtype=torch.float64, generator=generator, device="cpu")
+        drawn = (low + unit * (high - low + 1)).floor() if whole else low + unit * (high - low)
+        values = torch.where(redraw, _rounded(drawn.minimum(high), dtype), values)
+        redraw = torch.isin(values, _rounded(_numbers(rules.none_of, math.nan), dtype))
+        redraw |= values <= _rounded(_numbers(rules.above, math.nan), dtype)
+        redraw |= values >= _rounded(_numbers(rules.below, math.nan), dtype)
+        if not redraw.any():
+            break
+    return values
+
+
+def _whole_limits(dtype: torch.dtype) -> tuple[float, float]:
+    return float(torch.iinfo(dtype).min), float(torch.iinfo(dtype).max)
+
+
+def _numbers(stated: Any, default: float) -> Tensor:
+    return torch.tensor(default if stated is None else stated, dtype=torch.float64, device="cpu")
+
+
+def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values.to(dtype).double() if dtype.is_floating_point else values

@@ -1,0 +1,120 @@
+"""Outlines drawn from data and from Gymnasium spaces."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorlike._arrays import as_tensor, describe
+from tensorlike._errors import SpecError
+from tensorlike._schemas.entries import batch_size_of, entries, pieces
+from tensorlike._schemas.outline import Keys, Outline, make_outline, parse_path, path_text
+from tensorlike._spec import Spec
+from tensorlike._tree import require_tree, walk
+
+
+def infer(batches: Sequence[object], ranges: bool, free_batch: bool = True) -> Outline:
+    """The outline that all of `batches` meet, by default at any batch size."""
+    for batch in batches:
+        require_tree(batch, "batch")
+        walk(batch)  # refuses cycles
+    ranks = {_batch_rank(batch) if free_batch else 0 for batch in batches}
+    rank = min(ranks)
+    names = ["batch"] if rank == 1 else [f"batch{axis}" for axis in range(rank)]
+    outline = _infer(batches, (), names, ranges) or Outline()
+    return outline._replace(batch_size=" ".join(names)) if rank and len(ranks) == 1 else outline
+
+
+def _batch_rank(batch: object) -> int:
+    """A TensorDict says what it is. Other containers have one batch axis if all their tensors share it."""
+    batch_size = batch_size_of(batch)
+    if batch_size is not None:
+        return len(batch_size)
+    firsts = {tuple(shape[:1]) for shape in _shapes(batch)}
+    return len(firsts.pop()) if len(firsts) == 1 else 0
+
+
+def _shapes(node: object) -> list[Sequence[int]]:
+    children = entries(node)
+    if children is not None:
+        return [shape for child in children.values() for shape in _shapes(child)]
+    found = [describe(piece.stacked) for piece in pieces(node)]
+    return [description.shape or () for description in found if description is not None]
+
+
+def _infer(nodes: Sequence[Any], at: Keys, batch: list[str], ranges: bool) -> Outline | None:
+    groups = [children for node in nodes if (children := entries(node)) is not None]
+    parts = [piece for node in nodes if entries(node) is None for piece in pieces(node)]
+    tensors = [piece for piece in parts if describe(piece.value) is not None]
+    optional = any(piece.value is None for piece in parts)
+    if not groups and not tensors:
+        return None
+    if len(tensors) < sum(piece.value is not None for piece in parts) or (groups and tensors):
+        raise SpecError(f"{path_text(at) or 'batch'} is not the same kind of thing in every batch")
+    if tensors:
+        spec = _spec([piece.stacked for piece in tensors], batch).replace(optional=optional)
+        return make_outline(spec.replace(**value_range([piece.value for piece in tensors])) if ranges else spec)
+    keys = {key: None for children in groups for key in children}
+    inferred = [((key,), _infer([group.get(key) for group in groups], (*at, str(key)), batch, ranges)) for key in keys]
+    placed = [(parse_path(path), outline) for path, outline in inferred if outline is not None]
+    return make_outline(placed, optional=optional) if placed else None
+
+
+def _spec(values: list[Any], batch: list[str]) -> Spec:
+    descriptions = [description for value in values if (description := describe(value)) is not None]
+    by_rank: dict[int, list[Sequence[int]]] = {}
+    for description in descriptions:
+        if description.shape is None:
+            return Spec(dtype={description.dtype for description in descriptions})
+        by_rank.setdefault(len(description.shape), []).append(description.shape[len(batch) :])
+    alternatives = [
+        " ".join(batch + [str(sizes[0]) if _agree(sizes) else "_" for sizes in zip(*shapes, strict=True)])
+        for shapes in by_rank.values()
+    ]
+    return Spec(" | ".join(alternatives), dtype={description.dtype for description in descriptions})
+
+
+def _agree(sizes: Sequence[object]) -> bool:
+    return all(isinstance(size, int) and size == sizes[0] for size in sizes)
+
+
+def value_range(values: list[Any]) -> dict[str, Any]:
+    """The `low` and `high` that were seen; nothing where they would say nothing or there is NaN."""
+    tensors = [tensor.detach() for value in values if (tensor := as_tensor(value)).numel()]
+    if not tensors or any(tensor.is_complex() or tensor.is_meta for tensor in tensors):
+        return {}
+    wide = [tensor.double() if tensor.is_floating_point() else tensor.long() for tensor in tensors]
+    if any(tensor.isnan().any() for tensor in wide):
+        return {}
+    return {"low": min(t.min().item() for t in wide), "high": max(t.max().item() for t in wide)}
+
+
+def from_space(space: Any, batch: str, at: Keys = ()) -> Outline:
+    """The outline of samples of a space, or of a dict of spaces, with the axes `batch` in front."""
+    try:
+        from gymnasium import spaces
+    except ImportError as error:
+        raise ImportError("from_gymnasium needs Gymnasium: pip install 'tensorlike[gymnasium]'") from error
+    if isinstance(space, (Mapping, spaces.Tuple)):
+        parts = space.items() if isinstance(space, Mapping) else enumerate(space.spaces)
+        return make_outline([((str(key),), from_space(part, batch, (*at, str(key)))) for key, part in parts])
+    if isinstance(space, spaces.Box):
+        low, high = space.low, space.high
+    elif isinstance(space, spaces.Discrete):
+        low, high = space.start, space.start + (space.n - 1)
+    elif isinstance(space, spaces.MultiDiscrete):
+        low, high = space.start, space.start + (space.nvec - 1)
+    elif isinstance(space, spaces.MultiBinary):
+        low, high = 0, 1
+    else:
+        raise SpecError(
+            f"{path_text(at) or 'space'}: {type(space).__name__} has no fixed arrays to describe; "
+            "Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple have"
+        )
+    shape = " ".join([batch, *map(str, space.shape or ())])
+    return make_outline(Spec(shape, dtype=space.dtype, low=_compact(low), high=_compact(high)))
+
+
+def _compact(bound: Any) -> Any:
+    """One number if every element has the same bound, which is far quicker to check."""
+    if getattr(bound, "ndim", 0) == 0:
+        return bound
+    return None if bound.size == 0 else bound.flat[0] if (bound == bound.flat[0]).all() else bound

@@ -1,0 +1,173 @@
+"""What a schema says, as a tree of immutable records, and the paths by which users name its parts."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from tensorlike._errors import SpecError
+from tensorlike._shapes import parse_shape, shape_text
+from tensorlike._spec import Spec, split_shape, statement
+
+Keys = tuple[str, ...]
+CustomCheck = Callable[[Any], Any]
+
+MAX_NESTING = 32
+
+
+class Outline(NamedTuple):
+    """One tensor if it has a `spec`, else a container. `device`, `strict` and `coerce` reach all below."""
+
+    spec: Spec | None = None
+    keys: Mapping[str, "Outline"] = {}
+    batch_size: str | None = None
+    device: str | None = None
+    strict: bool = False
+    coerce: bool = False
+    optional: bool = False
+    checks: tuple[CustomCheck, ...] = ()
+    name: str | None = None
+    title: str | None = None
+    description: str | None = None
+    metadata: Mapping[str, Any] | None = None
+
+    def options(self) -> dict[str, Any]:
+        """The options that are not at their default."""
+        pairs = list(zip(self._fields, self, Outline(), strict=True))[2:]
+        return {name: value for name, value, default in pairs if value != default}
+
+    def may_be_absent(self) -> bool:
+        if self.spec is not None:
+            return statement(str(self.spec)).optional
+        return self.optional or (bool(self.keys) and all(key.may_be_absent() for key in self.keys.values()))
+
+
+class Slot(NamedTuple):
+    """A tensor of an outline, with what the containers above it add."""
+
+    path: Keys = ()
+    spec: str = ""
+    leading: tuple[tuple[Keys, str], ...] = ()  # each container with a batch size, and that as "[batch ...]"
+    coerce: bool = False
+    optional: bool = False
+
+
+def slots(outline: Outline, above: Slot | None = None, device: str | None = None) -> Iterator[Slot]:
+    path, _, leading, coerce, optional = above or Slot()
+    device, coerce = outline.device or device, outline.coerce or coerce
+    optional = optional or outline.may_be_absent()
+    if outline.batch_size:
+        leading = (*leading, (path, f"[{_named_batch_axes(outline.batch_size, path)} ...]"))
+    if outline.spec is not None:
+        spec = outline.spec.replace(optional=True) if optional else outline.spec
+        spec = spec.replace(device=spec.options.get("device", device)) if device else spec
+        clauses = tuple((owner, shape + " optional" * optional) for owner, shape in leading)
+        yield Slot(path, str(spec), clauses, coerce, optional)
+    for key, child in outline.keys.items():
+        yield from slots(child, Slot((*path, key), "", leading, coerce, optional), device)
+
+
+def _named_batch_axes(batch_size: str, at: Keys) -> str:
+    """Gives each free axis a name of its own: whatever its size, the entries must agree on it."""
+    suffix = "_" + hashlib.sha256(repr(at).encode()).hexdigest()[:12] if at else ""
+    return " ".join(f"batch_size{n}{suffix}" if axis == "_" else axis for n, axis in enumerate(batch_size.split()))
+
+
+def make_outline(contents: Spec | Iterable[tuple[Keys, Outline]], **options: Any) -> Outline:
+    """The checked, canonical outline of one tensor, or of a container with outlines at some paths."""
+    for option, value in options.items():
+        wanted = _OPTION_TYPES.get(option)
+        if wanted is not None and not isinstance(value, wanted[0]):
+            raise SpecError(f"{option} must be {wanted[1]}, got {value!r:.80}")
+    draft = Outline(**options)
+    checks = (draft.checks,) if callable(draft.checks) else draft.checks
+    if not isinstance(checks, (list, tuple)) or not all(callable(check) for check in checks):
+        raise SpecError(f"checks must be a function or a list of functions, got {checks!r:.80}")
+    draft = draft._replace(
+        batch_size=None if draft.batch_size is None else _batch_text(draft.batch_size),
+        device=None if draft.device is None else Spec(device=draft.device).options["device"],
+        checks=tuple(checks),
+    )
+    if isinstance(contents, Spec):
+        return _tensor_outline(draft, contents)
+    outline = draft._replace(keys=_nested(list(contents), ()))
+    if _depth(outline) > MAX_NESTING:
+        raise SpecError(_TOO_DEEP)
+    return outline
+
+
+_TOO_DEEP = f"a schema can nest at most {MAX_NESTING} keys deep"
+_OPTION_TYPES: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("strict", "coerce", "optional"), (bool, "true or false")),
+    **dict.fromkeys(("name", "title", "description"), ((str, type(None)), "text")),
+    "metadata": ((Mapping, type(None)), "a mapping"),
+}
+
+
+def _tensor_outline(draft: Outline, spec: Spec) -> Outline:
+    if draft.batch_size == "" or draft.strict:
+        raise SpecError("strict and an empty batch_size apply to containers, and this schema is of one tensor")
+    braced = statement(str(spec)).braced_names()
+    if braced:
+        raise SpecError(f"a schema has no arguments to read {braced[0]} from; use a plain name or a number")
+    return draft._replace(spec=spec.replace(optional=True) if draft.optional else spec, optional=False)
+
+
+def _batch_text(batch_size: object) -> str:
+    text = split_shape([batch_size] if isinstance(batch_size, int) else batch_size)[0]
+    shapes = parse_shape(text)
+    if not all(axis.isidentifier() or axis.isdecimal() for axis in shape_text(shapes).split()):
+        raise SpecError(
+            f"batch_size must be a fixed number of sizes or names, got {batch_size!r}; "
+            "for any number of axes, start each shape with '*batch'"
+        )
+    return shape_text(shapes)
+
+
+def _nested(placed: list[tuple[Keys, Outline]], at: Keys) -> dict[str, Outline]:
+    groups: dict[str, list[tuple[Keys, Outline]]] = {}
+    for path, outline in placed:
+        if not path:
+            raise SpecError("a path needs at least one key")
+        if len(path) > MAX_NESTING:
+            raise SpecError(_TOO_DEEP)
+        groups.setdefault(path[0], []).append((path[1:], outline))
+    keys = {}
+    for key, group in groups.items():
+        whole = [outline for path, outline in group if not path]
+        inner = [(path, outline) for path, outline in group if path]
+        if len(whole) > 1 or (inner and whole and whole[0].spec is not None):
+            raise SpecError(f"{path_text((*at, key))} is described twice")
+        base = whole[0] if whole else Outline()
+        stated = [((name,), child) for name, child in base.keys.items()]
+        keys[key] = base._replace(keys=_nested(stated + inner, (*at, key))) if inner else base
+    return keys
+
+
+def _depth(outline: Outline) -> int:
+    return max((1 + _depth(child) for child in outline.keys.values()), default=0)
+
+
+def parse_path(path: object) -> Keys:
+    """Text is split at its dots, but for those after a backslash; a tuple lists the keys as they are."""
+    if isinstance(path, str):
+        keys = [""]
+        for token in re.findall(r"\\[\\.]|\.|[^\\.]+|\\", path):
+            if token == ".":
+                keys.append("")
+            else:
+                keys[-1] += token[1] if token in ("\\.", "\\\\") else token
+        return tuple(keys)
+    parts = path if isinstance(path, tuple) else (path,)
+    if not all(isinstance(part, (str, int)) for part in parts):
+        raise SpecError(f"a path is text such as 'next.obs' or a tuple of keys, got {path!r}")
+    return tuple(str(part) for part in parts)
+
+
+def path_text(path: Keys) -> str:
+    return ".".join([key.replace("\\", "\\\\").replace(".", "\\.") for key in path])
+
+
+def parse_spec(text: str) -> Spec:
+    """A Spec from its full text, or from a shape alone."""
+    return Spec.parse(text) if "[" in text else Spec(text)

@@ -1,0 +1,199 @@
+"""`Schema`: what each tensor in a batch must be."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from tensorlike._bindings import Bindings
+from tensorlike._dims import Dims, bindings_of
+from tensorlike._errors import SpecError
+from tensorlike._origin import caller, failure
+from tensorlike._schemas import examples, files, inference
+from tensorlike._schemas.documents import require_known
+from tensorlike._schemas.failures import Failure
+from tensorlike._schemas.outline import MAX_NESTING, Outline, make_outline, parse_path, parse_spec, path_text, slots
+from tensorlike._schemas.validation import Validator
+from tensorlike._spec import Spec
+from tensorlike._torch_private import inline_only
+
+Batch = TypeVar("Batch")
+Check = Callable[[Any], object]
+
+
+class Schema:
+    """Maps paths to Specs, for dicts, lists, tuples, dataclasses, Modules, TensorDicts and pytree nodes.
+
+    A path is text such as `"next.obs"` or a tuple of keys. Under it stands a Spec or its text, a dict of
+    further paths, or another Schema. `Schema(spec, ...)` describes one tensor, to give it options of its own.
+
+    `batch_size` is a TensorDict's batch size, and the leading sizes of every tensor. `device` applies to the
+    tensors whose Spec names none. `strict` refuses other keys. `coerce` casts instead of refusing, where no
+    value changes. `optional` lets the whole be absent. Each of `checks` takes the whole and returns a bool or
+    a bool tensor. The other arguments are notes, which files keep.
+    """
+
+    __slots__ = ("_outline", "_validator")
+    _outline: Outline
+    _validator: Validator
+
+    def __init__(
+        self,
+        keys: "Mapping[Any, Any] | Spec | str",
+        *,
+        batch_size: int | str | Sequence[int | str | None] | None = None,
+        device: str | torch.device | None = None,
+        strict: bool = False,
+        coerce: bool = False,
+        optional: bool = False,
+        checks: Check | Sequence[Check] = (),
+        name: str | None = None,
+        title: str | None = None,
+        description: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        options = {"batch_size": batch_size, "device": device, "strict": strict, "coerce": coerce}
+        notes = {"name": name, "title": title, "description": description, "metadata": metadata}
+        _adopt(self, make_outline(_contents(keys, ()), optional=optional, checks=checks, **options, **notes))
+
+    @inline_only
+    def validate(self, batch: Batch, *, lazy: bool = False, dims: Dims | None = None) -> Batch:
+        """Returns `batch`, or a new one if coercion cast something. Raises `GuardError` if it does not fit.
+
+        With `lazy` the error lists every failure. With `dims` the names bind there instead of afresh.
+        """
+        result, failures = self._validator.run(batch, lazy, None if dims is None else _bindings(dims))
+        if failures:
+            raise rejection(failures)
+        checked: Batch = result
+        return checked
+
+    def failures(self, batch: object) -> list[Failure]:
+        """Everything that is wrong with `batch`, each with its `path`, `kind` and `message`."""
+        return list(self._validator.run(batch, True, None)[1])
+
+    @property
+    def specs(self) -> dict[str, Spec]:
+        """The Spec of each tensor by path, with the device and optionality that it inherits."""
+        return {path_text(slot.path): Spec.parse(slot.spec) for slot in slots(self._outline)}
+
+    def replace(self, **changes: Any) -> "Schema":
+        """A copy with some of the constructor's options changed."""
+        outline = self._outline
+        require_known(changes, Outline._fields[2:])
+        contents = outline.spec or [((key,), child) for key, child in outline.keys.items()]
+        return schema_of(make_outline(contents, **{**outline.options(), **changes}))
+
+    def example(self, seed: int = 0, /, **sizes: int | Sequence[int]) -> Any:
+        """A random batch that fits, as nested dicts. Keywords give named sizes, such as `batch=32`."""
+        batch = examples.example(self._outline, sizes, seed)
+        failures = self.failures(batch)
+        if failures:
+            raise SpecError("found no example that fits the schema: " + failures[0].message)
+        return batch
+
+    @staticmethod
+    def infer(batch: object, /, *more: object, ranges: bool = False) -> "Schema":
+        """The keys, dtypes and shapes of these batches, at any batch size; with `ranges`, their extremes too."""
+        return schema_of(inference.infer((batch, *more), ranges))
+
+    @staticmethod
+    def from_class(cls: type) -> "Schema":
+        """From the annotations of a dataclass, NamedTuple, TypedDict or tensorclass."""
+        from tensorlike._schemas.model import outline_of_class
+
+        return schema_of(outline_of_class(cls))
+
+    @staticmethod
+    def from_gymnasium(space: object, batch: str = "*batch") -> "Schema":
+        """From a Gymnasium space, or a dict of spaces. Each shape starts with the axes in `batch`."""
+        return schema_of(inference.from_space(space, batch))
+
+    def to_json(self) -> str:
+        """The text that `from_json` reads back. A custom check cannot be written, and is an error."""
+        return files.to_text(self._outline, "json")
+
+    def to_yaml(self) -> str:
+        """The text that `from_yaml` reads back."""
+        return files.to_text(self._outline, "yaml")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a `.json`, `.yaml` or `.yml` file, completely or not at all."""
+        files.save(self._outline, path)
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Schema":
+        """From JSON text in our format or pandera's."""
+        return schema_of(files.from_text(text, "json"))
+
+    @staticmethod
+    def from_yaml(text: str | bytes) -> "Schema":
+        """From YAML text in our format or pandera's. No code is ever run."""
+        return schema_of(files.from_text(text, "yaml"))
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Schema":
+        """Reads a `.json`, `.yaml` or `.yml` file in our format or pandera's."""
+        return schema_of(files.load(path))
+
+    def __eq__(self, other: object) -> bool:
+        return self._outline == other._outline if isinstance(other, Schema) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash((self._outline.spec, frozenset(self._outline.keys)))
+
+    def __repr__(self) -> str:
+        return _source(self._outline, whole=True)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError("a Schema is immutable; use replace()")
+
+    def __reduce__(self) -> tuple[Callable[[Outline], "Schema"], tuple[Outline]]:
+        return schema_of, (self._outline,)
+
+
+Schema.__module__ = "tensorlike"
+
+
+def schema_of(outline: Outline) -> Schema:
+    return _adopt(object.__new__(Schema), outline)
+
+
+def _adopt(schema: Schema, outline: Outline) -> Schema:
+    object.__setattr__(schema, "_outline", outline)
+    object.__setattr__(schema, "_validator", Validator(outline))
+    return schema
+
+
+def _contents(keys: object, at: tuple[str, ...]) -> Any:
+    if isinstance(keys, (Spec, str)):
+        return parse_spec(keys) if isinstance(keys, str) else keys
+    if len(at) > MAX_NESTING:
+        raise SpecError(f"a schema can nest at most {MAX_NESTING} keys deep")
+    if not isinstance(keys, Mapping):
+        raise SpecError(f"{path_text(at) or 'keys'}: expected a Spec, a shape, a dict or a Schema, got {keys!r:.80}")
+    placed = [(parse_path(path), value) for path, value in keys.items()]
+    return [
+        (path, value._outline if isinstance(value, Schema) else make_outline(_contents(value, (*at, *path))))
+        for path, value in placed
+    ]
+
+
+def _bindings(dims: object) -> Bindings:
+    if not isinstance(dims, Dims):
+        raise SpecError(f"dims must be a Dims, got {type(dims).__name__}")
+    return bindings_of(dims)
+
+
+def rejection(failures: Sequence[Failure]) -> BaseException:
+    lines = [entry.message for entry in failures]
+    heading = [f"{len(lines)} failures"] if len(lines) > 1 else []
+    return failure(caller("validate", None), "\n".join(heading + lines))
+
+
+def _source(outline: Outline, whole: bool = False) -> str:
+    keys = ", ".join(f"{path_text((key,))!r}: {_source(child)}" for key, child in outline.keys.items())
+    contents = "{" + keys + "}" if outline.spec is None else repr(str(outline.spec))
+    options = [f"{name}={value!r}" for name, value in outline.options().items()]
+    return f"Schema({', '.join([contents, *options])})" if whole or options else contents

@@ -1,0 +1,134 @@
+"""The containers of a batch: which keys they must have, and finding the values under them.
+
+Traced graphs call `has_entries` and `values_at`, so their names and arguments are a stored format.
+"""
+
+from typing import Any
+
+from torch.fx import Proxy
+
+from tensorlike._arrays import sizes_text
+from tensorlike._layout import key_list
+from tensorlike._level import OFF, current_level
+from tensorlike._match import value_text
+from tensorlike._nodes import guard_target, recorded
+from tensorlike._origin import Origin, failure
+from tensorlike._recording import ProxyRecorder
+from tensorlike._schemas.entries import Stack, are_alike, batch_size_of, entries, joined, pieces
+from tensorlike._schemas.failures import Failure, label_of, origin_of
+from tensorlike._schemas.outline import Keys, Outline
+
+# (optional, keys, strict, batch_size), as plain data for a node to hold. `keys` is ((key, frame), ...), or
+# None for a tensor; `batch_size` has None for a size that is free or named.
+Frame = tuple[bool, Any, bool, Any]
+Found = dict[Keys, Any]
+
+
+def frame_of(outline: Outline, strict: bool = False) -> Frame:
+    if outline.spec is not None:
+        return outline.may_be_absent(), None, False, None
+    strict, axes = strict or outline.strict, outline.batch_size
+    keys = tuple((key, frame_of(child, strict)) for key, child in outline.keys.items())
+    batch_size = None if axes is None else tuple(int(axis) if axis.isdecimal() else None for axis in axes.split())
+    return outline.may_be_absent(), keys, strict, batch_size
+
+
+def batch_size_fits(sizes: Any, wanted: tuple[int | None, ...]) -> bool:
+    if len(sizes) != len(wanted):
+        return False
+    for size, fixed in zip(sizes, wanted, strict=True):  # noqa: SIM110 (a generator takes twice as long)
+        if fixed is not None and size != fixed:
+            return False
+    return True
+
+
+def find(node: Any, frame: Frame, path: Keys, found: Found, failures: list[Failure]) -> None:
+    """Notes the value at each path of `frame`, as far as containers are real, and where they fall short."""
+    optional, keys, strict, batch_size = frame
+    absent = [] if optional or not path else [piece.member for piece in pieces(node) if piece.value is None]
+    if absent:
+        failures.append(Failure(path, "missing", label_of(path, absent[0]) + ": missing"))
+        return
+    if node is None and optional and (path or keys is None):
+        return
+    children = None if keys is None or isinstance(node, Proxy) else entries(node)
+    if children is None and keys is not None and not isinstance(node, Proxy):
+        if not (node is None and optional):
+            got = value_text(joined(node)[0] if type(node) is Stack else node)
+            failures.append(Failure(path, "type", f"{label_of(path)}: expected a container, got {got}"))
+        return
+    found[path] = node
+    if children is None:
+        return
+    sizes = None if batch_size is None else batch_size_of(node)
+    if sizes is not None and not batch_size_fits(sizes, batch_size):
+        wanted = sizes_text(["_" if size is None else size for size in batch_size])
+        problem = f"{label_of(path)}: expected batch_size {wanted}, got {sizes_text(sizes)}"
+        failures.append(Failure(path, "batch_size", problem))
+    for key, child in keys:
+        if key in children or child[0]:
+            find(children.get(key), child, (*path, key), found, failures)
+        else:
+            problem = f"{label_of((*path, key))}: missing; {label_of(path)} has {key_list(children)}"
+            failures.append(Failure((*path, key), "missing", problem))
+    if strict:
+        known = dict(keys)
+        for extra in [(*path, str(key)) for key in children if key not in known]:
+            failures.append(Failure(extra, "unexpected", f"{label_of(extra)}: not in the schema, which is strict"))
+
+
+def raise_first(failures: list[Failure], origin: Origin, assumed: bool = False) -> None:
+    if failures and (assumed or current_level() != OFF):
+        raise failure(origin.named(""), failures[0].message, assumed)
+
+
+def open_proxies(frame: Frame, path: Keys, found: Found, origin: Origin) -> list[Keys]:
+    """Adds the values inside each Proxy that stands for a container, and returns those Proxies' paths."""
+    node = found.get(path)
+    if frame[1] is None:
+        return []
+    if not isinstance(node, Proxy):
+        return [at for key, child in frame[1] for at in open_proxies(child, (*path, key), found, origin)]
+    has_entries(node, frame, path, origin_of(path, origin))
+    inner = _paths(frame, ())[1:]
+    values = values_at(node, tuple(inner))
+    found.update({(*path, *keys): values[index] for index, keys in enumerate(inner)})
+    return [path]
+
+
+def _paths(frame: Frame, at: Keys) -> list[Keys]:
+    return [at, *(path for key, child in frame[1] or () for path in _paths(child, (*at, key)))]
+
+
+@guard_target("type")
+def has_entries(tree: Any, frame: Frame, path: Keys, origin: tuple[Any, ...], assumed: bool = False) -> None:
+    """Raises unless the containers in `tree` fit `frame`."""
+    if isinstance(tree, Proxy) and recorded(has_entries, (tree, frame, path), origin, assumed):
+        return
+    found: Found = {}
+    failures: list[Failure] = []
+    find(tree, frame, path, found, failures)
+    raise_first(failures + uneven_stacks(found), Origin(*origin), assumed)
+
+
+def uneven_stacks(found: Found) -> list[Failure]:
+    problem = ": a graph needs one tensor here, but the members of the lazy stack differ in shape, dtype or keys"
+    return [
+        Failure(path, "type", label_of(path) + problem)
+        for path, node in found.items()
+        if type(node) is Stack and entries(node) is None and not are_alike(pieces(node))
+    ]
+
+
+def values_at(tree: Any, paths: tuple[Keys, ...]) -> Any:
+    """The value at each path, or None. A path's parent comes before it."""
+    if isinstance(tree, Proxy):
+        return ProxyRecorder(tree.tracer).record(values_at, (tree, paths), {})
+    tables = {(): entries(tree)}
+    values = []
+    for path in paths:
+        node = (tables[path[:-1]] or {}).get(path[-1])
+        tables[path] = entries(node)
+        whole = joined(node)
+        values.append(whole[0] if len(whole) == 1 else None)
+    return values

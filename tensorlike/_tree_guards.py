@@ -1,0 +1,88 @@
+"""Guards on whole trees.
+
+Where a Proxy stands for a whole tree, the graph calls `same_structure` or `all_finite` on what it is given,
+so their names and arguments are a stored format. Otherwise each tensor gets an ordinary guard.
+"""
+
+from typing import Any, TypeVar
+
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
+
+from tensorlike._errors import GuardError
+from tensorlike._fast import Entry, generate
+from tensorlike._guards import Error, guard
+from tensorlike._layout import layout_of, tensors_of
+from tensorlike._level import METADATA, VALUES, current_level, detours
+from tensorlike._nodes import guard_target, match, recorded
+from tensorlike._origin import Origin, caller, failure
+from tensorlike._recording import is_tracing, recorder_for
+from tensorlike._spec import statement
+from tensorlike._tree import dotted, leaves, require_tree
+
+Tree = TypeVar("Tree")
+
+
+@guard
+def assert_same_structure(
+    first: object, second: object, /, *, message: str | None = None, error: Error = None
+) -> None:
+    """Checks that two trees hold tensors of the same shapes at the same paths, in the same containers."""
+    other = caller("assert_same_structure", 1).label
+    same_structure(first, second, other, caller("assert_same_structure", 0, message, error))
+
+
+@guard
+def assert_all_finite(x: Tree, *, optional: bool = False, message: str | None = None, error: Error = None) -> Tree:
+    """Checks that no tensor in the tree `x` holds a NaN or an infinity, and returns `x`."""
+    all_finite(x, optional, caller("assert_all_finite", 0, message, error))
+    return x
+
+
+def _is_switched_off(level: int, assumed: bool) -> bool:
+    return not assumed and current_level() < level and not is_tracing()
+
+
+@guard_target("metadata")
+def same_structure(first: Any, second: Any, other: str, origin: tuple[Any, ...], assumed: bool = False) -> None:
+    if isinstance(first, Proxy) and isinstance(second, Proxy):
+        recorded(same_structure, (first, second, other), origin, assumed)
+        return
+    if _is_switched_off(METADATA, assumed):
+        return
+    where = Origin(*origin)
+    known, name = (second, other) if isinstance(first, Proxy) else (first, where.label)
+    require_tree(known, name)
+    layout, paths = layout_of(known, ties=False)
+    try:
+        left, right = (tensors_of(tree, layout, len(paths), label) for tree, label in ((first, where.label), (second, other)))
+    except GuardError as difference:
+        raise failure(where.named(""), difference.args[0], assumed) from None
+    for a, b, path in zip(left, right, paths, strict=True):
+        if is_dynamo_compiling() or recorder_for(a, b) is not None or _may_differ(a.shape, b.shape):
+            labels = (dotted(path, where.label), dotted(path, other))
+            match((a, b), tuple([("[*shape]", label, *where[1:]) for label in labels]), assumed=assumed)
+
+
+def _may_differ(a: Any, b: Any) -> bool:
+    """Symbolic sizes are left to the matcher, which keeps the comparison in a captured graph."""
+    return not all([type(size) is int for size in (*a, *b)]) or tuple(a) != tuple(b)
+
+
+@guard_target("value")
+def all_finite(tree: Any, optional: bool, origin: tuple[Any, ...], assumed: bool = False) -> None:
+    if isinstance(tree, Proxy):
+        recorded(all_finite, (tree, optional), origin, assumed)
+        return
+    if _is_switched_off(VALUES, assumed) or (tree is None and optional):
+        return
+    where = Origin(*origin)
+    if tree is None:
+        raise failure(where, "expected a tree of tensors, got None", assumed)
+    require_tree(tree, where.label)
+    for path, tensor in leaves(tree):
+        if is_dynamo_compiling() or detours or not _is_finite(tensor):
+            match((tensor,), (("[...] finite", dotted(path, where.label), *where[1:]),), assumed=assumed)
+
+
+_is_finite = generate(("x",), [Entry("x", statement("[...] finite"))], assumed=True)

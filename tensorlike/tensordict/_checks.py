@@ -1,0 +1,168 @@
+"""`Check`: pandera's built-in checks become a Spec's rules, and anything else a custom check."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from tensorlike._errors import GuardError, SpecError
+from tensorlike._recording import is_tracing
+from tensorlike._rules import rules_hold
+from tensorlike._schemas.pandera_terms import BUILT_IN, Options, rules_of
+from tensorlike._spec import Spec, statement
+from tensorlike.tensordict.errors import SchemaWarning
+
+# Options of pandera's that mean nothing here, with the one value that asks for nothing.
+_UNSUPPORTED: dict[str, object] = {
+    **dict.fromkeys(("groups", "groupby", "n_failure_cases", "strategy", "constraint", "statistics")),
+    **dict.fromkeys(("ignore_na", "determined_by_unique"), False),
+    "native": True,
+}
+
+
+def refuse_options(owner: str, given: Mapping[str, object], inert: Mapping[str, object]) -> None:
+    """Raises for each option in `given` unless it has its `inert` value."""
+    for option, value in given.items():
+        if option not in inert:
+            raise SpecError(f"{owner} has no option {option!r}")
+        if value is not inert[option]:
+            raise SpecError(f"{owner} does not support {option}={value!r}")
+
+
+class Check:
+    """A function of a tensor, or of the whole batch, that returns a bool or a bool tensor."""
+
+    def __init__(
+        self,
+        check_fn: Callable[..., Any],
+        *,
+        element_wise: bool = False,
+        name: str | None = None,
+        error: str | None = None,
+        raise_warning: bool = False,
+        title: str | None = None,
+        description: str | None = None,
+        **check_kwargs: Any,
+    ) -> None:
+        if not callable(check_fn):
+            raise SpecError(f"a Check needs a function, got {check_fn!r}")
+        refuse_options("Check", {k: v for k, v in check_kwargs.items() if k in _UNSUPPORTED}, _UNSUPPORTED)
+        self._function = check_fn
+        self._rules: Options | None = None
+        self.statistics: dict[str, Any] = {k: v for k, v in check_kwargs.items() if k not in _UNSUPPORTED}
+        self.name: str = name or getattr(check_fn, "__name__", type(check_fn).__name__)
+        self.__name__: str = self.name if error is None else f"{self.name} ({error})"
+        self.element_wise, self.error, self.raise_warning = element_wise, error, raise_warning
+        self.title, self.description = title, description
+
+    def __call__(self, value: Any) -> Any:
+        try:
+            result = self._each(value) if self.element_wise else self._function(value, **self.statistics)
+        except Exception as error:
+            if is_tracing():
+                raise
+            # To pandera, a check that raises is a check that failed.
+            raise GuardError(f"the check {self.__name__} raised {error!r}") from error
+        if not self.raise_warning:
+            return result
+        if not torch.as_tensor(result).all():
+            warnings.warn(f"the check {self.__name__} failed", SchemaWarning, stacklevel=2)
+        return True
+
+    def __repr__(self) -> str:
+        return f"<Check {self.name}({', '.join(map(repr, self.statistics.values()))})>"
+
+    def _each(self, tensor: torch.Tensor) -> Any:
+        try:
+            return self._function(tensor, **self.statistics)
+        except (RuntimeError, ValueError):  # written for one number, like `0 < x < 1`
+            verdicts = [bool(self._function(element, **self.statistics)) for element in tensor.flatten()]
+            return torch.tensor(verdicts, dtype=torch.bool).view(tensor.shape)
+
+    @classmethod
+    def equal_to(cls, value: Any, **options: Any) -> "Check":
+        return built_in("equal_to", {"value": value}, options)
+
+    @classmethod
+    def not_equal_to(cls, value: Any, **options: Any) -> "Check":
+        return built_in("not_equal_to", {"value": value}, options)
+
+    @classmethod
+    def greater_than(cls, min_value: Any, **options: Any) -> "Check":
+        return built_in("greater_than", {"min_value": min_value}, options)
+
+    @classmethod
+    def greater_than_or_equal_to(cls, min_value: Any, **options: Any) -> "Check":
+        return built_in("greater_than_or_equal_to", {"min_value": min_value}, options)
+
+    @classmethod
+    def less_than(cls, max_value: Any, **options: Any) -> "Check":
+        return built_in("less_than", {"max_value": max_value}, options)
+
+    @classmethod
+    def less_than_or_equal_to(cls, max_value: Any, **options: Any) -> "Check":
+        return built_in("less_than_or_equal_to", {"max_value": max_value}, options)
+
+    @classmethod
+    def in_range(
+        cls, min_value: Any, max_value: Any, include_min: bool = True, include_max: bool = True, **options: Any
+    ) -> "Check":
+        ends = {"min_value": min_value, "max_value": max_value}
+        return built_in("in_range", {**ends, "include_min": include_min, "include_max": include_max}, options)
+
+    @classmethod
+    def isin(cls, *values: Any, allowed_values: Iterable[Any] | None = None, **options: Any) -> "Check":
+        return built_in("isin", {"allowed_values": _members(values, allowed_values)}, options)
+
+    @classmethod
+    def notin(cls, *values: Any, forbidden_values: Iterable[Any] | None = None, **options: Any) -> "Check":
+        return built_in("notin", {"forbidden_values": _members(values, forbidden_values)}, options)
+
+    eq = equal_to
+    ne = not_equal_to
+    gt = greater_than
+    ge = greater_than_or_equal_to
+    lt = less_than
+    le = less_than_or_equal_to
+    between = in_range
+
+
+def _members(values: tuple[Any, ...], named: Iterable[Any] | None) -> list[Any]:
+    if bool(values) == (named is not None):
+        raise SpecError("give the values once: as one collection, or as separate arguments")
+    if named is not None:
+        return list(named)
+    return list(values[0] if len(values) == 1 and isinstance(values[0], Iterable) else values)
+
+
+def built_in(name: str, statistics: Mapping[str, Any], options: Mapping[str, Any]) -> Check:
+    rules = rules_of(name, statistics)
+    parsed: Any = statement(str(Spec(**rules))).rules
+    check = Check(lambda tensor, **_: rules_hold(tensor, parsed), **{"name": name, **options})
+    refuse_options(f"Check.{name}", check.statistics, {})
+    check.statistics = dict(statistics)
+    # A rule has no room for the user's own words and cannot merely warn, so such a check stays a function.
+    if check.name == name and check.error is None and not check.raise_warning:
+        check._rules = rules
+    return check
+
+
+def as_checks(checks: Any) -> list[Check]:
+    given = [] if checks is None else checks if isinstance(checks, (list, tuple)) else [checks]
+    return [_as_check(check) for check in given]
+
+
+def _as_check(check: Any) -> Check:
+    if isinstance(check, Check):
+        return check
+    if not hasattr(check, "_check_fn"):
+        return Check(check)
+    # pandera.tensordict has no Check, so migrated code may still import pandera's own.
+    refuse_options("Check", {name: getattr(check, name) for name in ("groupby", "n_failure_cases")}, _UNSUPPORTED)
+    options = {name: getattr(check, name) for name in ("name", "raise_warning", "title", "description")}
+    original = getattr(check._check_fn, "__name__", None)
+    if original in BUILT_IN and type(check._check_fn).__module__.startswith("pandera."):
+        own_words = not str(check.error).startswith(original + "(")
+        return built_in(original, check.statistics, {**options, "error": check.error if own_words else None})
+    return Check(check._check_fn, element_wise=check.element_wise, error=check.error, **options, **check._check_kwargs)

@@ -1,0 +1,186 @@
+"""`TensorDictModel`: pandera's class form."""
+
+import dataclasses
+import inspect
+import re
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeVar
+
+import torch
+
+from tensorlike._errors import SpecError
+from tensorlike._schemas.documents import require_known
+from tensorlike.tensordict._checks import Check, as_checks, built_in, refuse_options
+from tensorlike.tensordict._schema import DataType, Key, Tensor, TensorDictSchema
+
+Batch = TypeVar("Batch")
+
+# Where pandera's own decorators leave their marks too, so methods that still use those are honoured.
+_FIELD_MARK, _BATCH_MARK = "__check_config__", "__dataframe_check_config__"
+_PARSER_MARKS = ("__parser_config__", "__dataframe_parser_config__")
+_CONFIG = ("batch_size", "dtype", "coerce", "strict", "name", "title", "description", "metadata")
+_COMPARISONS = ("eq", "ne", "gt", "ge", "lt", "le", "in_range", "between", "isin", "notin")
+_INERT: dict[str, object] = {
+    **dict.fromkeys(("unique", "regex", "ignore_na"), False),
+    **dict.fromkeys(("n_failure_cases", "check_name", "dtype_kwargs", "default")),
+}
+
+
+@dataclasses.dataclass
+class _Field:
+    tensor: Tensor
+    key: Key | None = None
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.key = self.key or name
+
+    def __get__(self, instance: object, owner: type) -> Key | None:
+        return self.key
+
+
+def Field(
+    *,
+    dtype: Any = None,
+    shape: Any = None,
+    checks: Any = None,
+    no_nan: bool = False,
+    no_inf: bool = False,
+    nullable: bool = False,
+    required: bool = True,
+    coerce: bool = False,
+    raise_warning: bool = False,
+    alias: Key | None = None,
+    title: str | None = None,
+    description: str | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    **comparisons: Any,
+) -> Any:
+    """One entry of a model. The comparisons are `eq`, `ne`, `gt`, `ge`, `lt`, `le`, `in_range`, `isin`, `notin`."""
+    refuse_options("Field", {k: v for k, v in comparisons.items() if k not in _COMPARISONS}, _INERT)
+    options = {"raise_warning": raise_warning}
+    stated = [built_in(name, {}, options) for name, on in (("no_nan", no_nan), ("no_inf", no_inf)) if on]
+    for name, value in comparisons.items():
+        if name in _COMPARISONS and value is not None:
+            arguments = () if isinstance(value, dict) else value if isinstance(value, tuple) else (value,)
+            stated.append(getattr(Check, name)(*arguments, **(value if isinstance(value, dict) else {}), **options))
+    every = stated + as_checks(checks)
+    return _Field(Tensor(dtype, shape, every, nullable, coerce, None, required, title, description, metadata), alias)
+
+
+@dataclasses.dataclass
+class _Method:
+    check_fn: Callable[..., Any]
+    check_kwargs: dict[str, Any]
+    fields: tuple[Any, ...] = ()
+    regex: bool = False
+
+
+def check(*fields: Any, regex: bool = False, **check_kwargs: Any) -> Callable[[Any], Any]:
+    """Makes a method `(cls, tensor)` a check of the named fields."""
+    return lambda method: _marked(method, _FIELD_MARK, check_kwargs, fields, regex)
+
+
+def dataframe_check(method: Any = None, **check_kwargs: Any) -> Any:
+    """Makes a method `(cls, batch)` a check of the whole batch."""
+    if method is None:
+        return lambda later: dataframe_check(later, **check_kwargs)
+    return _marked(method, _BATCH_MARK, check_kwargs, (), False)
+
+
+def _marked(method: Any, mark: str, options: dict[str, Any], fields: tuple[Any, ...], regex: bool) -> Any:
+    function = getattr(method, "__func__", method)
+    marked: Any = classmethod(function)
+    setattr(marked, mark, _Method(function, options, fields, regex))
+    return marked
+
+
+class TensorDictModel:
+    """A schema written as a class: `observation: torch.float32 = Field(shape=(None, 10))`."""
+
+    _schema: ClassVar[TensorDictSchema] = TensorDictSchema()
+
+    class Config:
+        """Options of the whole schema; a subclass inherits those that it does not set."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for name in inspect.get_annotations(cls):
+            if not name.startswith("_") and name not in vars(cls):
+                setattr(cls, name, _Field(Tensor(), name))
+        cls._schema = _build(cls)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.validate(*args, **kwargs)
+
+    @classmethod
+    def to_schema(cls) -> TensorDictSchema:
+        return cls._schema
+
+    @classmethod
+    def validate(cls, check_obj: Batch, *args: Any, **kwargs: Any) -> Batch:
+        """As `TensorDictSchema.validate`."""
+        return cls._schema.validate(check_obj, *args, **kwargs)
+
+    @classmethod
+    def to_yaml(cls, stream: Any = None) -> str | None:
+        return cls._schema.to_yaml(stream)
+
+
+def _build(model: type) -> TensorDictSchema:
+    attributes: dict[str, Any] = {}
+    annotations: dict[str, Any] = {}
+    config: dict[str, Any] = {}
+    for base in reversed(model.__mro__[:-1]):
+        attributes.update(vars(base))
+        annotations.update(inspect.get_annotations(base, eval_str=True))
+        for layer in reversed(vars(base).get("Config", object).__mro__[:-1]):
+            config.update({name: value for name, value in vars(layer).items() if not name.startswith("_")})
+    require_known(config, _CONFIG)
+    keys: dict[Any, Tensor] = {}
+    for name, value in attributes.items():
+        if isinstance(value, _Field):
+            keys[value.key] = _annotated(value.tensor, annotations.get(name, Any), name)
+        elif any(hasattr(value, mark) for mark in _PARSER_MARKS):
+            raise SpecError(f"{name}: parsers are not supported")
+        elif not (name.startswith("_") or name == "Config" or inspect.isroutine(value)):
+            raise SpecError(f"{name}: expected a tensorlike.tensordict.Field, got {value!r}")
+    whole = []
+    for value in attributes.values():
+        if hasattr(value, _BATCH_MARK):
+            whole.append(_check(model, getattr(value, _BATCH_MARK)))
+        if hasattr(value, _FIELD_MARK):
+            method = getattr(value, _FIELD_MARK)
+            for key in _checked_keys(method, list(keys)):
+                keys[key] = dataclasses.replace(keys[key], checks=(*keys[key].checks, _check(model, method)))
+    return TensorDictSchema(keys, checks=whole, **config)
+
+
+def _annotated(tensor: Tensor, annotation: Any, name: str) -> Tensor:
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        others = [option for option in typing.get_args(annotation) if option is not type(None)]
+        if len(others) == 1:
+            return _annotated(dataclasses.replace(tensor, required=False), others[0], name)
+    if annotation in (Any, torch.Tensor, DataType):
+        return tensor
+    if tensor.dtype not in (None, DataType(annotation)):
+        raise SpecError(f"{name}: annotated as {annotation}, but its Field says {tensor.dtype}")
+    return dataclasses.replace(tensor, dtype=annotation)
+
+
+def _check(model: type, method: _Method) -> Check:
+    return Check(types.MethodType(method.check_fn, model), **method.check_kwargs)
+
+
+def _checked_keys(method: _Method, keys: list[Key]) -> list[Key]:
+    found: list[Key] = []
+    for field in method.fields:
+        wanted = field.key if isinstance(field, _Field) else field
+        matches = [key for key in keys if (re.match(str(wanted), str(key)) if method.regex else key == wanted)]
+        if not matches:
+            raise SpecError(f"{method.check_fn.__name__} checks {wanted!r}, which is not a field")
+        found += matches
+    if not found:
+        raise SpecError(f"{method.check_fn.__name__} names no field to check")
+    return list(dict.fromkeys(found))
