@@ -62,7 +62,11 @@ def _require_fit(target: Any, result: Any, path: Path) -> None:
         raise SpecError(f"{dotted(path, 'a')}: fn must return a tensor or None, got {type(result).__name__}")
     library = library_of(type(target))
     if library == "jax" or library != library_of(type(result)):
-        problem = "JAX arrays cannot be changed; use map" if library == "jax" else f"fn must return a {library} array"
+        problem = (
+            "JAX arrays cannot be changed; use map"
+            if library == "jax"
+            else f"fn must return a {library} array"
+        )
         raise SpecError(f"{dotted(path, 'a')}: {problem}")
     if result.shape != target.shape:
         raise GuardError(f"{dotted(path, 'a')}: fn returned {list(result.shape)} for {list(target.shape)}")

@@ -33,7 +33,9 @@ def assert_same_structure(
 
 
 @guard
-def assert_all_finite(x: Tree, *, optional: bool = False, message: str | None = None, error: Error = None) -> Tree:
+def assert_all_finite(
+    x: Tree, *, optional: bool = False, message: str | None = None, error: Error = None
+) -> Tree:
     """Checks that no tensor in the tree `x` holds a NaN or an infinity, and returns `x`."""
     all_finite(x, optional, caller("assert_all_finite", 0, message, error))
     return x
@@ -44,7 +46,9 @@ def _is_switched_off(level: int, assumed: bool) -> bool:
 
 
 @guard_target("metadata")
-def same_structure(first: Any, second: Any, other: str, origin: tuple[Any, ...], assumed: bool = False) -> None:
+def same_structure(
+    first: Any, second: Any, other: str, origin: tuple[Any, ...], assumed: bool = False
+) -> None:
     if isinstance(first, Proxy) and isinstance(second, Proxy):
         recorded(same_structure, (first, second, other), origin, assumed)
         return
@@ -55,7 +59,10 @@ def same_structure(first: Any, second: Any, other: str, origin: tuple[Any, ...],
     require_tree(known, name)
     layout, paths = layout_of(known, ties=False)
     try:
-        left, right = (tensors_of(tree, layout, len(paths), label) for tree, label in ((first, where.label), (second, other)))
+        left, right = (
+            tensors_of(tree, layout, len(paths), label)
+            for tree, label in ((first, where.label), (second, other))
+        )
     except GuardError as difference:
         raise failure(where.named(""), difference.args[0], assumed) from None
     for a, b, path in zip(left, right, paths, strict=True):

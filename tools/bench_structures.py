@@ -23,12 +23,16 @@ RANGES = {"obs": (-1, 1), "action": (0, 3), "reward": (-1, 1), "next_obs": (-1, 
 
 
 def batch(rows: int) -> TensorDict:
-    entries = {key: torch.rand(rows, *shape).to(DTYPES.get(key, torch.float32)) for key, shape in SHAPES.items()}
+    entries = {
+        key: torch.rand(rows, *shape).to(DTYPES.get(key, torch.float32)) for key, shape in SHAPES.items()
+    }
     return TensorDict(entries, batch_size=[rows])
 
 
 def our_schema(ranges: dict[str, tuple[int, int]]) -> Schema:
-    specs = {key: Spec(("batch", *shape), dtype=DTYPES.get(key, torch.float32)) for key, shape in SHAPES.items()}
+    specs = {
+        key: Spec(("batch", *shape), dtype=DTYPES.get(key, torch.float32)) for key, shape in SHAPES.items()
+    }
     specs |= {key: specs[key].replace(low=low, high=high) for key, (low, high) in ranges.items()}
     return Schema(specs, batch_size="batch")
 
@@ -92,7 +96,9 @@ def follow(tree: Any, paths: list[tuple[Any, ...]]) -> list[Any]:
 
 def visiting() -> None:
     tree, model = weights(200), nn.Sequential(*(nn.Linear(1, 1) for _ in range(100)))
-    paths = [tuple(getattr(k, "key", getattr(k, "idx", None)) for k in p) for p, _ in tree_leaves_with_path(tree)]
+    paths = [
+        tuple(getattr(k, "key", getattr(k, "idx", None)) for k in p) for p, _ in tree_leaves_with_path(tree)
+    ]
     times = race(
         {
             "ours": functools.partial(TensorVisitorPlan(weights(200)).all_tensors, tree),

@@ -49,7 +49,9 @@ def preferred_dtype(allowed: tuple[str, ...]) -> torch.dtype:
     raise SpecError(f"torch has no dtype {' or '.join(allowed)}")
 
 
-def coerce(node: Any, casts: Casts, path: Keys, origin: tuple[Any, ...], failures: list[Failure] | None = None) -> Any:
+def coerce(
+    node: Any, casts: Casts, path: Keys, origin: tuple[Any, ...], failures: list[Failure] | None = None
+) -> Any:
     """`node` itself if nothing needs a cast, else a new tree. A refusal raises, or goes to `failures`."""
     if isinstance(node, Proxy):
         return ProxyRecorder(node.tracer).record(coerce, (node, casts, path, tuple(origin)), {})
@@ -91,15 +93,27 @@ def _cast(value: Any, spec: Statement, origin: Origin) -> Any:
         require(_survives(source.detach(), result.detach()), problem, (), origin, assumed=True)
         value = result if isinstance(value, Tensor) else _cast_natively(value, found.library, dtype)
     elif spec.dtypes and isinstance(value, Tensor) and recorder_for() is not None:
-        require(value.dtype == TORCH_DTYPES[found.dtype], "traced without a cast from {}", (value.dtype,), origin, True)
-    if spec.device is not None and isinstance(value, Tensor) and not device_fits(str(value.device), spec.device):
+        require(
+            value.dtype == TORCH_DTYPES[found.dtype],
+            "traced without a cast from {}",
+            (value.dtype,),
+            origin,
+            True,
+        )
+    if (
+        spec.device is not None
+        and isinstance(value, Tensor)
+        and not device_fits(str(value.device), spec.device)
+    ):
         value = value.to(spec.device)
     return value
 
 
 def _cast_natively(array: Any, library: str, dtype: torch.dtype) -> Any:
     name = str(dtype).removeprefix("torch.")
-    return array.astype(getattr(sys.modules["mlx.core"], name.replace("bool", "bool_")) if library == "mlx" else name)
+    return array.astype(
+        getattr(sys.modules["mlx.core"], name.replace("bool", "bool_")) if library == "mlx" else name
+    )
 
 
 def _survives(source: Tensor, result: Tensor) -> Tensor:

@@ -28,7 +28,9 @@ def _parts(text: str) -> list[tuple[str, Statement]]:
     """The kind of failure and the statement for each part of a Spec."""
     options = statement(text).options()
     parts = [("type", Spec(library=options.get("library")))]
-    parts += [(name, Spec(**{name: options[name]})) for name in ("shape", "dtype", "device") if name in options]
+    parts += [
+        (name, Spec(**{name: options[name]})) for name in ("shape", "dtype", "device") if name in options
+    ]
     shared = {("low", "high"): ("atol",), **{(rule,): ("dim", "atol") for rule in _ROW_RULES}}
     for group in (*_RULE_GROUPS, *((rule,) for rule in _ROW_RULES)):
         if any(rule in options for rule in group):
@@ -96,8 +98,12 @@ class Diagnosis:
 def verdict(check: CustomCheck, value: Any, path: Keys) -> Any:
     condition = check(value)
     found = describe(condition)
-    if not (isinstance(condition, (bool, torch.SymBool, torch.fx.Proxy)) or (found and found.dtype == "bool")):
-        problem = f"the check {check_name(check)} must return a bool or a bool tensor, got {value_text(condition)}"
+    if not (
+        isinstance(condition, (bool, torch.SymBool, torch.fx.Proxy)) or (found and found.dtype == "bool")
+    ):
+        problem = (
+            f"the check {check_name(check)} must return a bool or a bool tensor, got {value_text(condition)}"
+        )
         raise SpecError(f"{label_of(path)}: {problem}")
     return condition
 
@@ -112,7 +118,11 @@ def failed_text(check: CustomCheck) -> str:
 
 def _bad_elements(value: Any, rules: Rules) -> tuple[Any, ...]:
     tensor = as_tensor(value).detach()
-    if type(tensor) is not Tensor or tensor.is_quantized or not -tensor.ndim <= rules.dim < max(tensor.ndim, 1):
+    if (
+        type(tensor) is not Tensor
+        or tensor.is_quantized
+        or not -tensor.ndim <= rules.dim < max(tensor.ndim, 1)
+    ):
         return ()
     finding = next(_findings(tensor, rules))
     return _places(finding.broken, finding.shown)

@@ -96,7 +96,9 @@ def _require_limits(document: object) -> None:
         total += sum(map(len, containers))
         if total > MAX_VALUES:
             raise SpecError(f"the text holds more than {MAX_VALUES:,} values")
-        level = [child for value in containers for child in (value.values() if isinstance(value, dict) else value)]
+        level = [
+            child for value in containers for child in (value.values() if isinstance(value, dict) else value)
+        ]
     raise SpecError(_TOO_DEEP)
 
 

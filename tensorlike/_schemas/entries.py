@@ -69,7 +69,8 @@ def are_alike(parts: list[Piece]) -> bool:
     first = parts[0].stacked
     return all(
         isinstance(part.stacked, Tensor)
-        and (part.stacked.shape, part.stacked.dtype, part.stacked.device) == (first.shape, first.dtype, first.device)
+        and (part.stacked.shape, part.stacked.dtype, part.stacked.device)
+        == (first.shape, first.dtype, first.device)
         for part in parts
     )
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorlike._schemas.coercion import preferred_dtype
 from tensorlike._errors import SpecError
 from tensorlike._rules import Rules, rules_hold
+from tensorlike._schemas.coercion import preferred_dtype
 from tensorlike._schemas.outline import Keys, Outline, Slot, slots
 from tensorlike._shapes import ANY, NAME, Axis, evaluate, names_in
 from tensorlike._spec import Statement, statement, whole_number
@@ -108,7 +108,9 @@ def _tensor(stated: Statement, shape: list[int], generator: torch.Generator) -> 
         hard = rules.one_hot or not dtype.is_floating_point
         values = scores == scores.amax(rules.dim, keepdim=True) if hard else scores.softmax(rules.dim)
     elif rules.one_of is not None:
-        members = [torch.tensor(member, dtype=torch.float64, device="cpu").to(dtype) for member in rules.one_of]
+        members = [
+            torch.tensor(member, dtype=torch.float64, device="cpu").to(dtype) for member in rules.one_of
+        ]
         allowed = [member for member in members if rules_hold(member.expand(shape), rules)] or members
         choices = torch.stack(allowed) if allowed else torch.zeros(1, device="cpu")
         values = choices[torch.randint(len(choices), shape, generator=generator, device="cpu")]

@@ -23,7 +23,9 @@ def to_text(outline: Outline, syntax: str, **json_options: Any) -> str:
     return text
 
 
-def save(outline: Outline, path: str | os.PathLike[str], syntax: str | None = None, **json_options: Any) -> None:
+def save(
+    outline: Outline, path: str | os.PathLike[str], syntax: str | None = None, **json_options: Any
+) -> None:
     data = to_text(outline, syntax or documents.syntax_of(path), **json_options).encode()
     documents.write_atomically(path, lambda file: file.write(data))
 
@@ -49,8 +51,12 @@ def from_document(document: object) -> Outline:
         raise SpecError(f"format must be {FORMAT!r}, got {brief(document.get('format'))}")
     version = document.get("version")
     if version not in (VERSION, str(VERSION)) or version is True:
-        raise SpecError(f"version must be {VERSION}, the only one that this release reads; got {brief(version)}")
-    return _outline({name: value for name, value in document.items() if name not in ("format", "version")}, ())
+        raise SpecError(
+            f"version must be {VERSION}, the only one that this release reads; got {brief(version)}"
+        )
+    return _outline(
+        {name: value for name, value in document.items() if name not in ("format", "version")}, ()
+    )
 
 
 def _fields(outline: Outline, at: Keys) -> dict[str, Any]:
@@ -64,7 +70,10 @@ def _fields(outline: Outline, at: Keys) -> dict[str, Any]:
     if outline.spec is not None:
         return {"spec": str(outline.spec), **fields}
     keys = {path_text((key,)): _fields(child, (*at, key)) for key, child in outline.keys.items()}
-    return {**fields, "keys": {key: entry["spec"] if set(entry) == {"spec"} else entry for key, entry in keys.items()}}
+    return {
+        **fields,
+        "keys": {key: entry["spec"] if set(entry) == {"spec"} else entry for key, entry in keys.items()},
+    }
 
 
 def _plain(metadata: dict[str, Any], where: str) -> Any:
@@ -72,7 +81,9 @@ def _plain(metadata: dict[str, Any], where: str) -> Any:
         reread = json.loads(json.dumps(metadata, allow_nan=False))
         if reread == metadata:
             return reread
-    raise SpecError(f"{where}: metadata can be saved only if it is made of dicts, lists, text and finite numbers")
+    raise SpecError(
+        f"{where}: metadata can be saved only if it is made of dicts, lists, text and finite numbers"
+    )
 
 
 def _outline(entry: object, at: Keys) -> Outline:

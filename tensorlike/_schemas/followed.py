@@ -78,4 +78,8 @@ def _following(base: Any) -> type:
             follower.read((*path, name), value)
         return value
 
-    return type(base.__name__, (base,), {"__getitem__": getitem, "__getattr__": attribute, "__module__": base.__module__})
+    return type(
+        base.__name__,
+        (base,),
+        {"__getitem__": getitem, "__getattr__": attribute, "__module__": base.__module__},
+    )

@@ -51,9 +51,13 @@ def _infer(nodes: Sequence[Any], at: Keys, batch: list[str], ranges: bool) -> Ou
         raise SpecError(f"{path_text(at) or 'batch'} is not the same kind of thing in every batch")
     if tensors:
         spec = _spec([piece.stacked for piece in tensors], batch).replace(optional=optional)
-        return make_outline(spec.replace(**value_range([piece.value for piece in tensors])) if ranges else spec)
+        return make_outline(
+            spec.replace(**value_range([piece.value for piece in tensors])) if ranges else spec
+        )
     keys = {key: None for children in groups for key in children}
-    inferred = [((key,), _infer([group.get(key) for group in groups], (*at, str(key)), batch, ranges)) for key in keys]
+    inferred = [
+        ((key,), _infer([group.get(key) for group in groups], (*at, str(key)), batch, ranges)) for key in keys
+    ]
     placed = [(parse_path(path), outline) for path, outline in inferred if outline is not None]
     return make_outline(placed, optional=optional) if placed else None
 

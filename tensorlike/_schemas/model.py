@@ -94,7 +94,9 @@ def outline_of_class(cls: type) -> Outline:
 
 def _is_record(cls: Any) -> bool:
     named_tuple = isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")
-    return isinstance(cls, type) and (named_tuple or dataclasses.is_dataclass(cls) or typing_extensions.is_typeddict(cls))
+    return isinstance(cls, type) and (
+        named_tuple or dataclasses.is_dataclass(cls) or typing_extensions.is_typeddict(cls)
+    )
 
 
 def _hints(cls: Any, namespace: dict[str, Any]) -> dict[str, Any]:
@@ -104,10 +106,16 @@ def _hints(cls: Any, namespace: dict[str, Any]) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else None
     hints: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
-        own = {name: hint for name, hint in typing_extensions.get_annotations(base).items() if not names or name in names}
+        own = {
+            name: hint
+            for name, hint in typing_extensions.get_annotations(base).items()
+            if not names or name in names
+        }
         holder = type(base.__name__, (), {"__annotations__": own, "__module__": base.__module__})
         try:
-            hints |= vars(base).get("_hints") or typing_extensions.get_type_hints(holder, None, namespace, True)
+            hints |= vars(base).get("_hints") or typing_extensions.get_type_hints(
+                holder, None, namespace, True
+            )
         except NameError as error:
             raise SpecError(f"cannot resolve the annotations of {base.__name__}: {error}") from None
     hints = {name: hint for name, hint in hints.items() if names is None or name in names}
@@ -116,10 +124,16 @@ def _hints(cls: Any, namespace: dict[str, Any]) -> dict[str, Any]:
     return hints
 
 
-def _fields_outline(cls: Any, namespace: dict[str, Any], outer: tuple[type, ...], options: dict[str, Any]) -> Outline:
+def _fields_outline(
+    cls: Any, namespace: dict[str, Any], outer: tuple[type, ...], options: dict[str, Any]
+) -> Outline:
     if cls in outer:
         raise SpecError(f"{cls.__name__} contains itself, which a schema cannot")
-    defaults = {field.name: field.default for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else {}
+    defaults = (
+        {field.name: field.default for field in dataclasses.fields(cls)}
+        if dataclasses.is_dataclass(cls)
+        else {}
+    )
     placed = []
     for name, hint in _hints(cls, namespace).items():
         optional = name in getattr(cls, "__optional_keys__", ()) or defaults.get(name, ...) is None
@@ -140,19 +154,31 @@ def _members(hint: Any) -> list[Any]:
     return [hint]
 
 
-def _field_outline(hint: Any, optional: bool, namespace: dict[str, Any], outer: tuple[type, ...]) -> Outline | None:
+def _field_outline(
+    hint: Any, optional: bool, namespace: dict[str, Any], outer: tuple[type, ...]
+) -> Outline | None:
     """None for a field that holds no tensor."""
     members = [member for member in _members(hint) if member is not types.NoneType]
-    optional = optional or types.NoneType in _members(hint) or typing.get_origin(hint) is typing_extensions.NotRequired
+    optional = (
+        optional
+        or types.NoneType in _members(hint)
+        or typing.get_origin(hint) is typing_extensions.NotRequired
+    )
     if len(members) == 1 and _is_record(members[0]):
         nested = members[0]
-        outline = nested._schema._outline if issubclass(nested, SchemaModel) else _fields_outline(nested, namespace, outer, {})
+        outline = (
+            nested._schema._outline
+            if issubclass(nested, SchemaModel)
+            else _fields_outline(nested, namespace, outer, {})
+        )
         return outline._replace(optional=optional) if outline.keys else None
     pattern = Reader({}, namespace, True).pattern(members[0] if len(members) == 1 else hint)
     if isinstance(pattern, str):
         return make_outline(Spec.parse(pattern), optional=optional)
     if pattern is not None:
-        raise SpecError("a field is one tensor with one Spec, or a nested class; @checked handles lists and unions")
+        raise SpecError(
+            "a field is one tensor with one Spec, or a nested class; @checked handles lists and unions"
+        )
     plain = typing.get_args(members[0])[0] if typing.get_origin(members[0]) is Annotated else members[0]
     plain = typing.get_origin(plain) or plain
     library = library_of(plain) if len(members) == 1 and isinstance(plain, type) else None

@@ -70,7 +70,9 @@ def slots(outline: Outline, above: Slot | None = None, device: str | None = None
 def _named_batch_axes(batch_size: str, at: Keys) -> str:
     """Gives each free axis a name of its own: whatever its size, the entries must agree on it."""
     suffix = "_" + hashlib.sha256(repr(at).encode()).hexdigest()[:12] if at else ""
-    return " ".join(f"batch_size{n}{suffix}" if axis == "_" else axis for n, axis in enumerate(batch_size.split()))
+    return " ".join(
+        f"batch_size{n}{suffix}" if axis == "_" else axis for n, axis in enumerate(batch_size.split())
+    )
 
 
 def make_outline(contents: Spec | Iterable[tuple[Keys, Outline]], **options: Any) -> Outline:
@@ -106,7 +108,9 @@ _OPTION_TYPES: dict[str, tuple[Any, str]] = {
 
 def _tensor_outline(draft: Outline, spec: Spec) -> Outline:
     if draft.batch_size == "" or draft.strict:
-        raise SpecError("strict and an empty batch_size apply to containers, and this schema is of one tensor")
+        raise SpecError(
+            "strict and an empty batch_size apply to containers, and this schema is of one tensor"
+        )
     braced = statement(str(spec)).braced_names()
     if braced:
         raise SpecError(f"a schema has no arguments to read {braced[0]} from; use a plain name or a number")

@@ -70,7 +70,11 @@ def spec_of(dtype: object, shape: Any, optional: bool, rules: Iterable[Options])
 
 def torch_dtype(dtype: object) -> Any:
     """pandera reads a name as torch does, so its "float" is float32; its DataType boxes a dtype."""
-    named = vars(torch).get(dtype.removeprefix("torch.")) if isinstance(dtype, str) else getattr(dtype, "type", None)
+    named = (
+        vars(torch).get(dtype.removeprefix("torch."))
+        if isinstance(dtype, str)
+        else getattr(dtype, "type", None)
+    )
     return named if isinstance(named, torch.dtype) else dtype
 
 
@@ -90,7 +94,9 @@ def from_pandera_document(document: dict[str, Any]) -> Outline:
     for key, entry in document["keys"].items():
         with located(keys_of(key)):
             placed.append((keys_of(key), _tensor(entry, document.get("dtype"))))
-    return make_outline(placed, **{name: document[name] for name in options if document.get(name) is not None})
+    return make_outline(
+        placed, **{name: document[name] for name in options if document.get(name) is not None}
+    )
 
 
 def _tensor(entry: object, shared_dtype: object) -> Outline:

@@ -13,7 +13,15 @@ from tensorlike._origin import caller, failure
 from tensorlike._schemas import examples, files, inference
 from tensorlike._schemas.documents import require_known
 from tensorlike._schemas.failures import Failure
-from tensorlike._schemas.outline import MAX_NESTING, Outline, make_outline, parse_path, parse_spec, path_text, slots
+from tensorlike._schemas.outline import (
+    MAX_NESTING,
+    Outline,
+    make_outline,
+    parse_path,
+    parse_spec,
+    path_text,
+    slots,
+)
 from tensorlike._schemas.validation import Validator
 from tensorlike._spec import Spec
 from tensorlike._torch_private import inline_only
@@ -172,7 +180,9 @@ def _contents(keys: object, at: tuple[str, ...]) -> Any:
     if len(at) > MAX_NESTING:
         raise SpecError(f"a schema can nest at most {MAX_NESTING} keys deep")
     if not isinstance(keys, Mapping):
-        raise SpecError(f"{path_text(at) or 'keys'}: expected a Spec, a shape, a dict or a Schema, got {keys!r:.80}")
+        raise SpecError(
+            f"{path_text(at) or 'keys'}: expected a Spec, a shape, a dict or a Schema, got {keys!r:.80}"
+        )
     placed = [(parse_path(path), value) for path, value in keys.items()]
     return [
         (path, value._outline if isinstance(value, Schema) else make_outline(_contents(value, (*at, *path))))

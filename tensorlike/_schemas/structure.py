@@ -29,7 +29,9 @@ def frame_of(outline: Outline, strict: bool = False) -> Frame:
         return outline.may_be_absent(), None, False, None
     strict, axes = strict or outline.strict, outline.batch_size
     keys = tuple((key, frame_of(child, strict)) for key, child in outline.keys.items())
-    batch_size = None if axes is None else tuple(int(axis) if axis.isdecimal() else None for axis in axes.split())
+    batch_size = (
+        None if axes is None else tuple(int(axis) if axis.isdecimal() else None for axis in axes.split())
+    )
     return outline.may_be_absent(), keys, strict, batch_size
 
 
@@ -74,7 +76,9 @@ def find(node: Any, frame: Frame, path: Keys, found: Found, failures: list[Failu
     if strict:
         known = dict(keys)
         for extra in [(*path, str(key)) for key in children if key not in known]:
-            failures.append(Failure(extra, "unexpected", f"{label_of(extra)}: not in the schema, which is strict"))
+            failures.append(
+                Failure(extra, "unexpected", f"{label_of(extra)}: not in the schema, which is strict")
+            )
 
 
 def raise_first(failures: list[Failure], origin: Origin, assumed: bool = False) -> None:
@@ -112,7 +116,9 @@ def has_entries(tree: Any, frame: Frame, path: Keys, origin: tuple[Any, ...], as
 
 
 def uneven_stacks(found: Found) -> list[Failure]:
-    problem = ": a graph needs one tensor here, but the members of the lazy stack differ in shape, dtype or keys"
+    problem = (
+        ": a graph needs one tensor here, but the members of the lazy stack differ in shape, dtype or keys"
+    )
     return [
         Failure(path, "type", label_of(path) + problem)
         for path, node in found.items()

@@ -90,7 +90,9 @@ class Validator:
         origin = caller("validate", None)
         if lazy:
             where = location(origin.file, origin.line, origin.function)
-            raise SpecError(f"a graph stops at its first failure, so it cannot report them all; drop lazy at {where}")
+            raise SpecError(
+                f"a graph stops at its first failure, so it cannot report them all; drop lazy at {where}"
+            )
         if self._casts:
             batch = coerce(batch, self._casts, (), origin)
         found: Found = {}

@@ -106,7 +106,12 @@ class Check:
 
     @classmethod
     def in_range(
-        cls, min_value: Any, max_value: Any, include_min: bool = True, include_max: bool = True, **options: Any
+        cls,
+        min_value: Any,
+        max_value: Any,
+        include_min: bool = True,
+        include_max: bool = True,
+        **options: Any,
     ) -> "Check":
         ends = {"min_value": min_value, "max_value": max_value}
         return built_in("in_range", {**ends, "include_min": include_min, "include_max": include_max}, options)
@@ -159,10 +164,14 @@ def _as_check(check: Any) -> Check:
     if not hasattr(check, "_check_fn"):
         return Check(check)
     # pandera.tensordict has no Check, so migrated code may still import pandera's own.
-    refuse_options("Check", {name: getattr(check, name) for name in ("groupby", "n_failure_cases")}, _UNSUPPORTED)
+    refuse_options(
+        "Check", {name: getattr(check, name) for name in ("groupby", "n_failure_cases")}, _UNSUPPORTED
+    )
     options = {name: getattr(check, name) for name in ("name", "raise_warning", "title", "description")}
     original = getattr(check._check_fn, "__name__", None)
     if original in BUILT_IN and type(check._check_fn).__module__.startswith("pandera."):
         own_words = not str(check.error).startswith(original + "(")
         return built_in(original, check.statistics, {**options, "error": check.error if own_words else None})
-    return Check(check._check_fn, element_wise=check.element_wise, error=check.error, **options, **check._check_kwargs)
+    return Check(
+        check._check_fn, element_wise=check.element_wise, error=check.error, **options, **check._check_kwargs
+    )

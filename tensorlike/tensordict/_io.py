@@ -28,7 +28,9 @@ def to_yaml(dataframe_schema: TensorDictSchema, stream: Any = None, *, minimal: 
     return _write(dataframe_schema, stream, "yaml", minimal)
 
 
-def to_json(dataframe_schema: TensorDictSchema, target: Any = None, *, minimal: bool = True, **kwargs: Any) -> str | None:
+def to_json(
+    dataframe_schema: TensorDictSchema, target: Any = None, *, minimal: bool = True, **kwargs: Any
+) -> str | None:
     """Writes to a path or an open file; with neither, returns the text. `kwargs` go to `json.dumps`."""
     return _write(dataframe_schema, target, "json", minimal, **kwargs)
 
@@ -69,9 +71,13 @@ def _is_path(text: str) -> bool:
     return os.path.exists(text) or re.search(r"\n|^\s*\{", text) is None
 
 
-def _write(schema: TensorDictSchema, target: Any, syntax: str, minimal: bool, **json_options: Any) -> str | None:
+def _write(
+    schema: TensorDictSchema, target: Any, syntax: str, minimal: bool, **json_options: Any
+) -> str | None:
     if not minimal:
-        raise SpecError("minimal=False is not supported: files leave out the options that are at their default")
+        raise SpecError(
+            "minimal=False is not supported: files leave out the options that are at their default"
+        )
     if target is None:
         return files.to_text(schema.schema._outline, syntax, **json_options)
     if hasattr(target, "write"):

@@ -64,9 +64,13 @@ def Field(
     for name, value in comparisons.items():
         if name in _COMPARISONS and value is not None:
             arguments = () if isinstance(value, dict) else value if isinstance(value, tuple) else (value,)
-            stated.append(getattr(Check, name)(*arguments, **(value if isinstance(value, dict) else {}), **options))
+            stated.append(
+                getattr(Check, name)(*arguments, **(value if isinstance(value, dict) else {}), **options)
+            )
     every = stated + as_checks(checks)
-    return _Field(Tensor(dtype, shape, every, nullable, coerce, None, required, title, description, metadata), alias)
+    return _Field(
+        Tensor(dtype, shape, every, nullable, coerce, None, required, title, description, metadata), alias
+    )
 
 
 @dataclasses.dataclass
@@ -177,7 +181,9 @@ def _checked_keys(method: _Method, keys: list[Key]) -> list[Key]:
     found: list[Key] = []
     for field in method.fields:
         wanted = field.key if isinstance(field, _Field) else field
-        matches = [key for key in keys if (re.match(str(wanted), str(key)) if method.regex else key == wanted)]
+        matches = [
+            key for key in keys if (re.match(str(wanted), str(key)) if method.regex else key == wanted)
+        ]
         if not matches:
             raise SpecError(f"{method.check_fn.__name__} checks {wanted!r}, which is not a field")
         found += matches

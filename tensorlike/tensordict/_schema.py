@@ -133,7 +133,9 @@ class TensorDictSchema:
         options = {"batch_size": batch_size, "coerce": coerce, "strict": strict, "name": name, "title": title}
         options.update(description=description, metadata=metadata)
         outline = make_outline(placed, checks=[check for check in whole if check._rules is None], **options)
-        vars(self).update(options, _keys=tensors, dtype=shared, checks=tuple(whole), schema=schema_of(outline))
+        vars(self).update(
+            options, _keys=tensors, dtype=shared, checks=tuple(whole), schema=schema_of(outline)
+        )
 
     @property
     def keys(self) -> Mapping[Key, Tensor]:
@@ -174,9 +176,15 @@ class TensorDictSchema:
         cases: dict[str, Any] | None = {"failure_case": [key]} if failure.kind == "missing" else None
         if failure.bad_count:
             indices = [index[0] if len(index) == 1 else index for index in failure.bad_indices]
-            cases = {"index": indices, "failure_case": list(failure.bad_values), "n_failure_cases": failure.bad_count}
+            cases = {
+                "index": indices,
+                "failure_case": list(failure.bad_values),
+                "n_failure_cases": failure.bad_count,
+            }
         reason = _REASONS.get(failure.kind, SchemaErrorReason.WRONG_DATATYPE)
-        return SchemaError(self, data, failure.message, failure_cases=cases, reason_code=reason, column_name=key)
+        return SchemaError(
+            self, data, failure.message, failure_cases=cases, reason_code=reason, column_name=key
+        )
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("a TensorDictSchema cannot be changed; make a new one")
@@ -213,7 +221,10 @@ def _adopt(batch: Any, coerced: Any) -> None:
 
 def from_outline(outline: Outline) -> TensorDictSchema:
     """It validates by the whole outline; its `keys` show as much of that as pandera has words for."""
-    notes = {name: getattr(outline, name) for name in ("coerce", "strict", "name", "title", "description", "metadata")}
+    notes = {
+        name: getattr(outline, name)
+        for name in ("coerce", "strict", "name", "title", "description", "metadata")
+    }
     batch_size = None if outline.batch_size is None else _sizes(outline.batch_size)
     wrapper = TensorDictSchema(_tensors(outline, ()), batch_size, **notes)
     vars(wrapper)["schema"] = schema_of(outline)
@@ -228,7 +239,9 @@ def _tensors(outline: Outline, at: Keys) -> dict[Key, Tensor]:
     tensor = Tensor(
         dtype=TORCH_DTYPES.get(dtypes[0]) if len(dtypes) == 1 else None,
         shape=None if options["shape"] == "..." else _sizes(options["shape"]),
-        checks=[getattr(Check, check)(options[rule]) for rule, check in _RULE_CHECKS.items() if rule in options],
+        checks=[
+            getattr(Check, check)(options[rule]) for rule, check in _RULE_CHECKS.items() if rule in options
+        ],
         required=not outline.may_be_absent(),
         **{name: getattr(outline, name) for name in ("coerce", "title", "description", "metadata")},
     )
@@ -255,4 +268,6 @@ def _floating_ranges(outline: Outline) -> Outline:
     spec: Spec | None = outline.spec
     if spec is not None and not all(TORCH_DTYPES[name].is_floating_point for name in spec.options["dtype"]):
         spec = spec.replace(low=None, high=None)
-    return outline._replace(spec=spec, keys={key: _floating_ranges(child) for key, child in outline.keys.items()})
+    return outline._replace(
+        spec=spec, keys={key: _floating_ranges(child) for key, child in outline.keys.items()}
+    )

@@ -73,13 +73,19 @@ class SchemaErrors(_Failed):
         super().__init__("\n".join(str(error) for error in schema_errors))
         self.schema, self.data = schema, data
         self.schema_errors: list[SchemaError] = list(schema_errors)
-        self.error_counts: dict[str, int] = dict(collections.Counter(e.reason_code.name for e in schema_errors))
+        self.error_counts: dict[str, int] = dict(
+            collections.Counter(e.reason_code.name for e in schema_errors)
+        )
         self.failure_cases: list[dict[str, Any]] = [e.failure_cases for e in schema_errors if e.failure_cases]
         self.message: dict[str, dict[str, list[dict[str, Any]]]] = {}
         for error in schema_errors:
             reason = error.reason_code.name
             group = self.message.setdefault("DATA" if reason in _ABOUT_DATA else "SCHEMA", {})
-            entry = {"schema": getattr(schema, "name", None), "column": error.column_name, "error": str(error)}
+            entry = {
+                "schema": getattr(schema, "name", None),
+                "column": error.column_name,
+                "error": str(error),
+            }
             group.setdefault(reason, []).append(entry)
 
 

@@ -18,7 +18,11 @@ both_libraries = pytest.mark.parametrize("lib", [pa, pandera.tensordict], ids=["
 
 
 def batch(**changes):
-    entries = {"obs": torch.rand(4, 3), "action": torch.tensor([0, 1, 2, 1]), "next": {"done": torch.zeros(4) > 0}}
+    entries = {
+        "obs": torch.rand(4, 3),
+        "action": torch.tensor([0, 1, 2, 1]),
+        "next": {"done": torch.zeros(4) > 0},
+    }
     return TensorDict({**entries, **changes}, batch_size=[4])
 
 
@@ -37,7 +41,9 @@ def accepts(schema, data):
 def object_form(lib):
     keys = {
         "obs": lib.Tensor(dtype=torch.float32, shape=(None, 3), checks=pandera.Check.in_range(0, 1)),
-        "action": lib.Tensor("int64", (None,), [pandera.Check.isin([0, 1, 2]), pandera.Check(lambda t: t.sum() < 8)]),
+        "action": lib.Tensor(
+            "int64", (None,), [pandera.Check.isin([0, 1, 2]), pandera.Check(lambda t: t.sum() < 8)]
+        ),
         ("next", "done"): lib.Tensor(dtype=torch.bool),
     }
     return lib.TensorDictSchema(keys=keys, batch_size=(4,))
@@ -46,7 +52,9 @@ def object_form(lib):
 def class_form(lib):
     class Step(lib.TensorDictModel):
         obs: torch.float32 = lib.Field(shape=(None, 3), ge=0, le=1)
-        action: torch.int64 = lib.Field(shape=(None,), isin=[0, 1, 2], checks=pandera.Check(lambda t: t.sum() < 8))
+        action: torch.int64 = lib.Field(
+            shape=(None,), isin=[0, 1, 2], checks=pandera.Check(lambda t: t.sum() < 8)
+        )
         done: torch.bool = lib.Field(alias=("next", "done"))
 
         class Config:
@@ -123,7 +131,9 @@ def test_reads_the_files_that_pandera_writes(syntax, tmp_path):
 
 def test_a_callable_in_a_pandera_file_is_an_error():
     theirs = pandera.tensordict
-    text = theirs.to_yaml(theirs.TensorDictSchema({"x": theirs.Tensor(checks=pandera.Check(lambda t: t > 0))}))
+    text = theirs.to_yaml(
+        theirs.TensorDictSchema({"x": theirs.Tensor(checks=pandera.Check(lambda t: t > 0))})
+    )
     with pytest.raises(SpecError, match="x: the check '<lambda>' is not built in"):
         pa.from_yaml(text)
 
@@ -219,7 +229,9 @@ def test_checks(check, good, bad, dtype):
 
 
 def test_bounds_do_not_wrap():
-    assert not accepts(pa.TensorDictSchema({"x": pa.Tensor(checks=pa.Check.gt(256))}), one([200], torch.uint8))
+    assert not accepts(
+        pa.TensorDictSchema({"x": pa.Tensor(checks=pa.Check.gt(256))}), one([200], torch.uint8)
+    )
     assert accepts(pa.TensorDictSchema({"x": pa.Tensor(checks=pa.Check.le(300))}), one([200], torch.uint8))
 
 
@@ -232,7 +244,9 @@ def test_no_nan_no_inf_and_warnings():
 
 def test_lazy_stacks_are_checked_member_by_member():
     schema = pa.TensorDictSchema({"x": pa.Tensor(torch.float32, (2, None))})
-    assert not accepts(schema, LazyStackedTensorDict(TensorDict(x=torch.ones(1)), TensorDict(x=torch.ones(1).long())))
+    assert not accepts(
+        schema, LazyStackedTensorDict(TensorDict(x=torch.ones(1)), TensorDict(x=torch.ones(1).long()))
+    )
     assert accepts(schema, LazyStackedTensorDict(TensorDict(x=torch.ones(1)), TensorDict(x=torch.ones(3))))
 
 
@@ -261,10 +275,19 @@ def test_files_lose_nothing():
     schema = pa.TensorDictSchema({"x": tensor}, batch_size=(), name="counts")
     stream = io.StringIO()
     pa.to_yaml(schema, stream)
-    for loaded in (pa.from_yaml(io.StringIO(stream.getvalue())), pa.from_json(pa.to_json(schema, indent=None))):
+    for loaded in (
+        pa.from_yaml(io.StringIO(stream.getvalue())),
+        pa.from_json(pa.to_json(schema, indent=None)),
+    ):
         x = loaded.keys["x"]
         assert loaded == schema
-        assert (loaded.name, loaded.batch_size, x.shape, x.coerce, x.required) == ("counts", (), (), True, False)
+        assert (loaded.name, loaded.batch_size, x.shape, x.coerce, x.required) == (
+            "counts",
+            (),
+            (),
+            True,
+            False,
+        )
 
 
 def test_it_traces():
