@@ -13,7 +13,11 @@ from fx_passes._tracer.state import attributes_of, is_record
 
 def flattened(value: Any, path: str, inside: tuple[int, ...] = ()) -> dict[str, Any]:
     """Every part of a value by its path. A structure appears as its type."""
-    if isinstance(value, (Tensor, nn.Module, enum.Enum, torch.Size)) or id(value) in inside or callable(value):
+    if (
+        isinstance(value, (Tensor, nn.Module, enum.Enum, torch.Size))
+        or id(value) in inside
+        or callable(value)
+    ):
         return {path: value if isinstance(value, (Tensor, enum.Enum, torch.Size)) else type(value).__name__}
     if isinstance(value, Mapping):
         children = {f"{path}[{key!r}]": child for key, child in value.items()}
@@ -63,7 +67,9 @@ def _tensor_difference(eager: Tensor, traced: Tensor) -> str | None:
     # Some kernels add in another order each time.
     tolerance = max(1e-4, 4 * torch.finfo(eager.dtype).eps) if eager.is_floating_point() else None
     try:
-        torch.testing.assert_close(traced, eager, rtol=tolerance, atol=tolerance and tolerance / 10, equal_nan=True)
+        torch.testing.assert_close(
+            traced, eager, rtol=tolerance, atol=tolerance and tolerance / 10, equal_nan=True
+        )
     except AssertionError as error:
         return "differs: " + "; ".join(line for line in str(error).splitlines()[1:] if line)
     return None

@@ -34,7 +34,9 @@ def entry_point(run: Callable[..., Any] | str, graph: Graph, signature: inspect.
         generated = run if callable(run) else lambda self, *args, **kwargs: None
         parameters = list(inspect.signature(generated).parameters.values())[1:]
         targets = [_STARS.get(parameter.kind, "") + parameter.name for parameter in parameters]
-    bare = [parameter.replace(default=Parameter.empty, annotation=Parameter.empty) for parameter in parameters]
+    bare = [
+        parameter.replace(default=Parameter.empty, annotation=Parameter.empty) for parameter in parameters
+    ]
     is_positional_only = bool(bare) and bare[0].kind is Parameter.POSITIONAL_ONLY
     this = Parameter("self", bare[0].kind if is_positional_only else Parameter.POSITIONAL_OR_KEYWORD)
     names = [target.lstrip("*") for target in targets]
@@ -44,7 +46,9 @@ def entry_point(run: Callable[..., Any] | str, graph: Graph, signature: inspect.
         names="".join(f"{name}, " for name in names),
         call=", ".join(targets),
     )
-    managers = [node.args[0].name for node in graph.nodes if node.op == "call_method" and node.target == "__enter__"]
+    managers = [
+        node.args[0].name for node in graph.nodes if node.op == "call_method" and node.target == "__enter__"
+    ]
 
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise GuardError(run)

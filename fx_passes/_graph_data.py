@@ -69,4 +69,8 @@ def fingerprint(graph: Graph) -> int:
     for node in reversed(graph.nodes):
         if not live.isdisjoint(node.users) or (node.op != "call_module" and node.is_impure()):
             live.add(node)
-    return hash(tuple((node.name, node.target, repr((node.args, node.kwargs))) for node in graph.nodes if node in live))
+    return hash(
+        tuple(
+            (node.name, node.target, repr((node.args, node.kwargs))) for node in graph.nodes if node in live
+        )
+    )

@@ -66,7 +66,9 @@ class TracedModule(GraphModule):
             modes.variants[modes.active].graph = self.graph
             for variant in modes.variants:
                 variant.compiled = None
-                if variant.fingerprint is not None and variant.fingerprint != (now := fingerprint(variant.graph)):
+                if variant.fingerprint is not None and variant.fingerprint != (
+                    now := fingerprint(variant.graph)
+                ):
                     variant.edits, variant.fingerprint = variant.edits + 1, now
             self._remember(modes.variants[modes.active])
             self._activate(modes)
@@ -91,7 +93,9 @@ class TracedModule(GraphModule):
             refusal = None
         if variant.edits < max(other.edits for other in modes.variants):
             refusal = _EDITED
-        type(self).forward = forward if refusal is None else entry_point(refusal, variant.graph, self._signature)
+        type(self).forward = (
+            forward if refusal is None else entry_point(refusal, variant.graph, self._signature)
+        )
 
     def _fits(self, variant: Variant) -> bool:
         return all(self.get_submodule(path).training == flag for path, flag in variant.flags.items())
@@ -112,7 +116,9 @@ class TracedModule(GraphModule):
 
     @contextlib.contextmanager
     def buffers_restored(self) -> Iterator[None]:
-        tables = [vars(module)[BUFFERS] for module in self.modules() if module is self or type(module) is nn.Module]
+        tables = [
+            vars(module)[BUFFERS] for module in self.modules() if module is self or type(module) is nn.Module
+        ]
         saved = [dict(table) for table in tables]
         try:
             yield
@@ -143,7 +149,9 @@ class TracedModule(GraphModule):
         """The attributes, and the graphs as plain data."""
         modes = self._modes or Modes([Variant({}, self.graph)], {}, {})
         attributes = {name: value for name, value in vars(self).items() if name not in (GRAPH, "_modes")}
-        variants = [(variant.flags, to_data(variant.graph, portable), variant.edits) for variant in modes.variants]
+        variants = [
+            (variant.flags, to_data(variant.graph, portable), variant.edits) for variant in modes.variants
+        ]
         return attributes, {**vars(modes), "variants": variants}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -166,7 +174,9 @@ def _set_flags(flags: dict[nn.Module, bool]) -> None:
 
 def _with_own_holders(attributes: dict[str, Any], copies: dict[int, nn.Module]) -> dict[str, Any]:
     """The plain modules that stand for the model's own hold flags, which two traced modules must not share."""
-    attributes = {name: copy.copy(v) if isinstance(v, (dict, list, set)) else v for name, v in attributes.items()}
+    attributes = {
+        name: copy.copy(v) if isinstance(v, (dict, list, set)) else v for name, v in attributes.items()
+    }
     children = attributes[MEMBER_TABLES[2]]
     for name, child in children.items():
         if type(child) is nn.Module:

@@ -61,7 +61,11 @@ def trace(
     with capturing(model, args, kwargs, leaves) as capture:
         tracing = Tracing(capture)
         traced = tracing.run()
-    pins = {site: pin for record in tracing.records.values() for site, pin in record.recorder.assumptions.pins.items()}
+    pins = {
+        site: pin
+        for record in tracing.records.values()
+        for site, pin in record.recorder.assumptions.pins.items()
+    }
     for site, pin in pins.items():
         message = f"tracing pins {pin}, because Python needs a plain number at {site}"
         warnings.warn_explicit(message, UserWarning, site.file, site.line)

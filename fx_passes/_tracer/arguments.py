@@ -80,7 +80,9 @@ class Example:
         return tuple(args), kwargs
 
 
-def _bound(subject: Subject, args: Any, kwargs: dict[str, Any]) -> tuple[inspect.Signature, inspect.BoundArguments]:
+def _bound(
+    subject: Subject, args: Any, kwargs: dict[str, Any]
+) -> tuple[inspect.Signature, inspect.BoundArguments]:
     problem = None
     for follow_wrapped in (True, False):  # a decorator may take arguments of its own
         try:

@@ -182,7 +182,9 @@ class Assumptions:
         shown = tuple(arg for arg in condition.args if type(arg) is Step) if is_comparison else ()
         if condition.target is operator.is_:
             shown = ()  # whatever came instead may be a whole tensor
-        text = f"the graph holds only if {expected or describe(condition)}".replace("{", "{{").replace("}", "}}")
+        text = f"the graph holds only if {expected or describe(condition)}".replace("{", "{{").replace(
+            "}", "}}"
+        )
         template = text + (", got " + " and ".join(["{}"] * len(shown)) if shown else "")
         self._guard(_nodes.require, condition, template, shown, self._origin(""))
 

@@ -37,13 +37,17 @@ def _stack_trace(site: Site) -> str:
     return f'  File "{site.file}", line {site.line}, in {site.function}\n    {site.source}\n'
 
 
-def module_for(subject: Subject, signature: inspect.Signature, records: list[Record], flags: Flags) -> TracedModule:
+def module_for(
+    subject: Subject, signature: inspect.Signature, records: list[Record], flags: Flags
+) -> TracedModule:
     """It has every name of the model, and shares its leaves and tensors. Other modules become plain holders."""
     traced = TracedModule.blank(subject.name, signature)
     for table in MEMBER_TABLES:
         for name in vars(subject.root)[table]:
             if hasattr(traced, name):
-                raise refusal(subject.site, f"a GraphModule has its own {name!r}", "Trace a module that wraps this one.")
+                raise refusal(
+                    subject.site, f"a GraphModule has its own {name!r}", "Trace a module that wraps this one."
+                )
     holders: dict[int, nn.Module] = {}
 
     def mirror(module: nn.Module, holder: nn.Module) -> nn.Module:
@@ -67,5 +71,7 @@ def module_for(subject: Subject, signature: inspect.Signature, records: list[Rec
         path, _, name = target.rpartition(".")
         if not hasattr(holder := traced.get_submodule(path), name):
             constants: dict[str, Any] = subject.constants.values
-            vars(holder)[name] = constants[name] if target in constants else operator.attrgetter(target)(subject.root)
+            vars(holder)[name] = (
+                constants[name] if target in constants else operator.attrgetter(target)(subject.root)
+            )
     return traced

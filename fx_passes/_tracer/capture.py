@@ -108,17 +108,25 @@ class Capture:
                     raise record.recorder.refusals[0].error()
                 advanced = [] if self.subject.chosen else generators.advanced()
                 problem = None
-                if not advanced and (record.changes or record.recorder.uses_constants or record.recorder.flags_written):
+                if not advanced and (
+                    record.changes or record.recorder.uses_constants or record.recorder.flags_written
+                ):
                     problem = self._second_call_problem(record, effects)
             if self.rewriter.rewrite():
                 continue
             if advanced:
                 site = self._line_where(lambda: bool(generators.advanced()), flags, state)
                 detail = f"a number from {advanced[0].__name__} would be drawn once and for all"
-                raise refusal(site, detail, "Draw with torch, or move it into a submodule and name that in leaves=.")
+                raise refusal(
+                    site, detail, "Draw with torch, or move it into a submodule and name that in leaves=."
+                )
             if isinstance(problem, Change):
-                site = self._line_where(lambda: any(c.label == problem.label for c in state.changes()), flags, state)
-                remedy = _WARM_UP if problem.before in (None, MISSING) else "Keep it in a buffer. Or: " + AS_LEAF
+                site = self._line_where(
+                    lambda: any(c.label == problem.label for c in state.changes()), flags, state
+                )
+                remedy = (
+                    _WARM_UP if problem.before in (None, MISSING) else "Keep it in a buffer. Or: " + AS_LEAF
+                )
                 raise refusal(site, f"the model changes {problem.label}, which a graph cannot hold", remedy)
             if problem is not None:
                 raise problem
@@ -127,7 +135,9 @@ class Capture:
     def _second_call_problem(self, first: Record, effects: Effects) -> Change | Exception | None:
         state = self.subject.snapshot()
         own = [change for change in first.changes if change.keeper is None]
-        suspects = sorted(own, key=lambda change: isinstance(change.before, Tensor) and self._is_store(change))
+        suspects = sorted(
+            own, key=lambda change: isinstance(change.before, Tensor) and self._is_store(change)
+        )
         try:
             second = self.record_once(first.recorder.flags, state, effects, rewrite=False)
         except Exception as error:  # noqa: BLE001  # reported by the caller
@@ -147,7 +157,9 @@ class Capture:
             "from another thread, or from state that the model changes",
         )
 
-    def record_once(self, flags: Flags, state: Snapshot, effects: Effects, rewrite: bool = True) -> Record | None:
+    def record_once(
+        self, flags: Flags, state: Snapshot, effects: Effects, rewrite: bool = True
+    ) -> Record | None:
         """None if code has been rewritten, and the run must be repeated."""
         subject = self.subject
         recorder = Recorder(subject, effects, flags, state, self.rewriter)
@@ -159,7 +171,9 @@ class Capture:
             values[parameter.name] = intake.adopt(values[parameter.name], step, parameter.kind not in STARS)
         if self.minds_identity:
             for (one, first), (other, second) in itertools.combinations(intake.tensors, 2):
-                recorder.assumptions.require(tape.lookup(operator.is_ if one is other else operator.is_not, first, second))
+                recorder.assumptions.require(
+                    tape.lookup(operator.is_ if one is other else operator.is_not, first, second)
+                )
         if self.mode_changes_state:
             recorder.assume_flag(subject.root, flags[id(subject.root)])
         args, kwargs = self.example.as_call(values)
@@ -215,7 +229,9 @@ class Capture:
             if change.keeper is None and is_parameter and isinstance(change.holder, nn.Module):
                 recorder.refuse(f"the model replaces the parameter {change.label}", "Change it in place.")
             elif change.keeper is not None and recorder.changed_from_outside(change.keeper):
-                recorder.refuse(f"the model changes {change.label}, which belongs to a leaf", "Change it in place.")
+                recorder.refuse(
+                    f"the model changes {change.label}, which belongs to a leaf", "Change it in place."
+                )
             elif self._is_store(change):
                 stores[self.subject.paths[id(change.holder)], change.key] = change.after
         values = recorder.split(list(stores.values()))[1]  # every read comes before the first assignment

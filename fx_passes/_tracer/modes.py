@@ -30,10 +30,13 @@ class Tracing:
         self._variants: dict[bool | None, Variant] = {}
         self._refusals: dict[bool, str] = {}
         modules = self.subject.modules.values()
-        self._flags: dict[bool | None, Flags] = {mode: dict.fromkeys(map(id, modules), mode) for mode in (True, False)}
+        self._flags: dict[bool | None, Flags] = {
+            mode: dict.fromkeys(map(id, modules), mode) for mode in (True, False)
+        }
         self._flags[None] = {id(module): module.training for module in modules}
         self._overrides_train = any(
-            inspect.getattr_static(module, "train") is not vars(nn.Module)["train"] and not self.subject.is_leaf(module)
+            inspect.getattr_static(module, "train") is not vars(nn.Module)["train"]
+            and not self.subject.is_leaf(module)
             for module in modules
         )
 
@@ -44,7 +47,9 @@ class Tracing:
                     pass
         traced = self._trace(None)
         for mode in (True, False):
-            if mode not in self._refusals and not any(self._serves(variant, mode) for variant in self._variants.values()):
+            if mode not in self._refusals and not any(
+                self._serves(variant, mode) for variant in self._variants.values()
+            ):
                 with self._attempt(mode):
                     self._trace(mode)
                     for other in self.records.keys() - {mode}:
@@ -68,7 +73,9 @@ class Tracing:
             self.records.pop(mode, None)
             self._variants.pop(mode, None)
             reason = error if isinstance(error, TraceError) else f"the example raises {error!r}"
-            self._refusals[mode] = f"{self.subject.name} has no graph for {'train' if mode else 'eval'}(): {reason}"
+            self._refusals[mode] = (
+                f"{self.subject.name} has no graph for {'train' if mode else 'eval'}(): {reason}"
+            )
 
     def _serves(self, variant: Variant, mode: bool) -> bool:
         flags, modules = self._flags[mode], self.subject.modules

@@ -26,8 +26,14 @@ from fx_passes._tracer.tape import Role, Step
 
 # The stock tracer spells these as operators, and so do the patterns that people search graphs for.
 _OPERATORS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "matmul", "lt", "le", "gt", "ge", "pow")},
-    **{f"__{name}__": getattr(operator, f"__{name}__") for name in ("eq", "floordiv", "and", "or", "xor", "getitem")},
+    **{
+        name: getattr(operator, name)
+        for name in ("add", "sub", "mul", "matmul", "lt", "le", "gt", "ge", "pow")
+    },
+    **{
+        f"__{name}__": getattr(operator, f"__{name}__")
+        for name in ("eq", "floordiv", "and", "or", "xor", "getitem")
+    },
     "div": operator.truediv,
 }
 _FACTORIES = frozenset({torch.zeros, torch.ones, torch.empty, torch.rand, torch.randn})
@@ -35,8 +41,21 @@ _LEAVE_TORCH = frozenset(
     "numpy __array__ __dlpack__ __cuda_array_interface__ data_ptr storage untyped_storage __reduce_ex__".split()
 )
 # How many results these have depends on the input.
-_SPLITTERS = ("split", "chunk", "unbind", "where", "nonzero", "gradient", "unravel", "histogramdd", "stride", "dim_order")
-_SETTINGS = frozenset({"backward", "register_hook", "retain_grad", "requires_grad_", "detach_", "share_memory_"})
+_SPLITTERS = (
+    "split",
+    "chunk",
+    "unbind",
+    "where",
+    "nonzero",
+    "gradient",
+    "unravel",
+    "histogramdd",
+    "stride",
+    "dim_order",
+)
+_SETTINGS = frozenset(
+    {"backward", "register_hook", "retain_grad", "requires_grad_", "detach_", "share_memory_"}
+)
 _LARGEST_LIST = 4096
 
 
@@ -88,7 +107,9 @@ class Operations(TorchFunctionMode):
         if func is LIFT_FRESH:
             return self._fresh_constant(args[0])
         if _comes_from_compiled_code(func):
-            recorder.refuse(f"{func} runs inside TorchScript or an extension, whose decisions no tracer can see")
+            recorder.refuse(
+                f"{func} runs inside TorchScript or an extension, whose decisions no tracer can see"
+            )
         if func in _FACTORIES and args and isinstance(args[0], int):
             if len(args) > 1 and is_traced(args[0]):
                 recorder.assumptions.note("factory")
@@ -211,7 +232,9 @@ class Operations(TorchFunctionMode):
 
     def _text(self, tensor: Tensor, *args: Any, **kwargs: Any) -> str:
         if not is_report(self.recorder.tape.site()):
-            self.recorder.refuse(f"the text of {describe(self.recorder.step_of(tensor))} takes values out of torch")
+            self.recorder.refuse(
+                f"the text of {describe(self.recorder.step_of(tensor))} takes values out of torch"
+            )
         with self.recorder.pause():
             return format(tensor, *args) if args else repr(tensor)
 

@@ -102,7 +102,11 @@ def for_every_run() -> list[Patch]:
     return [
         (nn.Module, _torch_private.MODULE_CALL, call_module),
         (nn.Module, "training", _TrainingFlag()),
-        *(_refusing_draws(library, name) for library in randomness.libraries() for name in randomness.drawing_functions(library)),
+        *(
+            _refusing_draws(library, name)
+            for library in randomness.libraries()
+            for name in randomness.drawing_functions(library)
+        ),
     ]
 
 
@@ -121,13 +125,17 @@ def _region(kind: type, arguments_of: Callable[[Any], tuple[Any, ...]]) -> list[
 
     def enter(active: Recorder, original: Callable[..., Any], manager: object) -> Any:
         active.assumptions.note("grad or autocast region")
-        active.tape.call("__enter__", _open_region(active, manager, kind, arguments_of(manager)), role=Role.EFFECT)
+        active.tape.call(
+            "__enter__", _open_region(active, manager, kind, arguments_of(manager)), role=Role.EFFECT
+        )
         with active.pause():
             return original(manager)
 
     def leave(active: Recorder, original: Callable[..., Any], manager: object, *error: Any) -> Any:
         if id(manager) in active.regions:
-            active.tape.call("__exit__", active.regions.pop(id(manager))[1], None, None, None, role=Role.EFFECT)
+            active.tape.call(
+                "__exit__", active.regions.pop(id(manager))[1], None, None, None, role=Role.EFFECT
+            )
         with active.pause():
             return original(manager, *error)
 
@@ -161,8 +169,12 @@ def _recorded(role: Role) -> Callable[..., Any]:
     return handler
 
 
-def _new_parameter(active: Recorder, original: Callable[..., Any], kind: type, *args: Any, **kwargs: Any) -> Any:
-    result, step, conduct = active.call("call_function", kind, functools.partial(original, kind), args, kwargs)
+def _new_parameter(
+    active: Recorder, original: Callable[..., Any], kind: type, *args: Any, **kwargs: Any
+) -> Any:
+    result, step, conduct = active.call(
+        "call_function", kind, functools.partial(original, kind), args, kwargs
+    )
     return active.adopt(result, step, conduct)
 
 
@@ -174,7 +186,12 @@ def _autograd_function(kind: Any) -> list[Patch]:
         active.assumptions.note("autograd.Function")
         context, given = args[:takes_context], args[takes_context:]
         result, step, conduct = active.call(
-            "call_method", "apply", lambda _, *a, **k: original(*context, *a, **k), (kind, *given), kwargs, foreign=True
+            "call_method",
+            "apply",
+            lambda _, *a, **k: original(*context, *a, **k),
+            (kind, *given),
+            kwargs,
+            foreign=True,
         )
         if isinstance(result, torch.Tensor):
             return active.adopt(result, step, conduct)
@@ -186,7 +203,11 @@ def _autograd_function(kind: Any) -> list[Patch]:
             return original(context, *args)
 
     patches = [_static(_while_recording(kind, "forward", forward))]
-    return patches if takes_context else [*patches, _static(_while_recording(kind, "setup_context", setup_context))]
+    return (
+        patches
+        if takes_context
+        else [*patches, _static(_while_recording(kind, "setup_context", setup_context))]
+    )
 
 
 def _subclasses(kind: type) -> Iterator[Any]:
@@ -195,7 +216,9 @@ def _subclasses(kind: type) -> Iterator[Any]:
         yield from _subclasses(subclass)
 
 
-def _without_checkpoint(active: Recorder, original: Any, function: Callable[..., Any], _: bool, *args: Any) -> Any:
+def _without_checkpoint(
+    active: Recorder, original: Any, function: Callable[..., Any], _: bool, *args: Any
+) -> Any:
     return function(*args)
 
 
@@ -214,9 +237,13 @@ def for_recording(executed: Container[types.CodeType]) -> list[Patch]:
     for name in ("is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled", "get_rng_state"):
         patches.append(_while_recording(torch, name, _recorded(Role.LOOKUP)))
     for owner in (torch, torch.random):
-        patches += [_while_recording(owner, name, _recorded(Role.EFFECT)) for name in ("manual_seed", "set_rng_state")]
+        patches += [
+            _while_recording(owner, name, _recorded(Role.EFFECT)) for name in ("manual_seed", "set_rng_state")
+        ]
     patches += [_while_recording(*place, _transform_level) for place in _torch_private.transform_levels()]
-    patches += [_while_recording(*place, _recorded(Role.OPERATION)) for place in _torch_private.transform_wrappers()]
+    patches += [
+        _while_recording(*place, _recorded(Role.OPERATION)) for place in _torch_private.transform_wrappers()
+    ]
     checkpoint = sys.modules.get("torch.utils.checkpoint")
     if checkpoint is not None:  # a graph keeps its activations, and its gradients are the same
         patches.append(_static(_while_recording(checkpoint.CheckpointFunction, "apply", _without_checkpoint)))

@@ -41,7 +41,9 @@ class Handle(Traced):
 
 
 class Recorder(Run):
-    def __init__(self, subject: Subject, effects: Effects, flags: Flags, state: Snapshot, rewriter: Rewriter) -> None:
+    def __init__(
+        self, subject: Subject, effects: Effects, flags: Flags, state: Snapshot, rewriter: Rewriter
+    ) -> None:
         super().__init__(subject, effects, flags)
         self.state = state
         self.tape = Tape()
@@ -50,7 +52,9 @@ class Recorder(Run):
         self.closed = False
         self.used_after_closing = False  # a later run came upon a stand-in that this one left in the model
         self.uses_constants = False
-        self.unused: dict[int, tuple[Callable[[], object], Site]] = {}  # how to pin stand-ins with no use that we saw
+        self.unused: dict[
+            int, tuple[Callable[[], object], Site]
+        ] = {}  # how to pin stand-ins with no use that we saw
         self.operations: Any = None
         self.ranks: dict[Step, Step] = {}  # for the step of a shape, that of its length
         self.regions: dict[int, tuple[object, Step]] = {}  # context managers, by id
@@ -132,7 +136,11 @@ class Recorder(Run):
         step = self.bound_step(tensor)
         if step is None:
             slot = self._slots.get(id(tensor))
-            step = self.constant(tensor) if slot is None else self.tape.add("get_attr", slot[0], role=Role.LOOKUP)
+            step = (
+                self.constant(tensor)
+                if slot is None
+                else self.tape.add("get_attr", slot[0], role=Role.LOOKUP)
+            )
             self.bind(tensor, step)
         return step
 
@@ -159,14 +167,18 @@ class Recorder(Run):
             pairs = [self.split(part) for part in value]
             plain = [real for real, _ in pairs]
             unchanged = all(map(operator.is_, plain, value))
-            return value if unchanged else kind(plain), (list if kind is list else tuple)(arg for _, arg in pairs)
+            return value if unchanged else kind(plain), (list if kind is list else tuple)(
+                arg for _, arg in pairs
+            )
         if kind is slice:
             real, argument = self.split((value.start, value.stop, value.step))
             return slice(*real), slice(*argument)
         if kind is dict and all(type(key) in (str, int) for key in value):
             real, argument = self.split(list(value.values()))
             unchanged = all(map(operator.is_, real, value.values()))
-            return value if unchanged else dict(zip(value, real, strict=True)), dict(zip(value, argument, strict=True))
+            return value if unchanged else dict(zip(value, real, strict=True)), dict(
+                zip(value, argument, strict=True)
+            )
         if kind.__module__ == "numpy" and value.ndim == 0 and kind.__name__ != "ndarray":
             return value, value.item()
         return value, structures.Builder(self).build(value)
@@ -259,7 +271,9 @@ class Recorder(Run):
         self.bind(tensor, step)
         return tensor
 
-    def call_module(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def call_module(
+        self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         if self.paused:
             return super().call_module(module, call, args, kwargs)
         path, outer = self.subject.paths.get(id(module)), self.tape.modules
@@ -276,12 +290,16 @@ class Recorder(Run):
                     "Pass what changes as an argument, or leave it out of leaves=.",
                 )
             elif has_backward_hooks(module):
-                self.refuse(f"{path or 'the model'} has a backward hook", "Register the hook on the traced module.")
+                self.refuse(
+                    f"{path or 'the model'} has a backward hook", "Register the hook on the traced module."
+                )
             return call(*args, **kwargs)
         finally:
             self.tape.modules = outer
 
-    def _record_leaf(self, path: str, leaf: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _record_leaf(
+        self, path: str, leaf: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
         is_foreign = id(leaf) in self.subject.chosen
         may_rebind = is_foreign or any(map(structures.has_hooks, leaf.modules()))
         if may_rebind:  # read them now, since afterwards their names may mean other tensors

@@ -27,7 +27,11 @@ _MATH = "sqrt exp log log2 log10 log1p pow sin cos tan tanh atan isqrt gcd lcm f
 
 def _twin(function: Callable[..., Any]) -> Callable[..., Any]:
     def twin(*args: Any, **kwargs: Any) -> Any:
-        numbers = args[0] if function in (min, max) and len(args) == 1 and isinstance(args[0], (tuple, list)) else args
+        numbers = (
+            args[0]
+            if function in (min, max) and len(args) == 1 and isinstance(args[0], (tuple, list))
+            else args
+        )
         if not kwargs and any(map(is_traced, numbers)) and all(map(is_number, numbers)):
             return compute(function, *numbers) if len(numbers) > 1 or numbers is args else numbers[0]
         operations = getattr(thread.run, "operations", None)
@@ -119,7 +123,9 @@ def _with_twins(code: types.CodeType, namespace: dict[str, Any]) -> types.CodeTy
         if twin is not None and room >= 0 and high < 256:
             constants.append(twin)
             words += [("NOP", 0)] * room
-            bytecode[load.start : load.end] = bytes(byte for name, arg in words for byte in (dis.opmap[name], arg))
+            bytecode[load.start : load.end] = bytes(
+                byte for name, arg in words for byte in (dis.opmap[name], arg)
+            )
     return code.replace(co_code=bytes(bytecode), co_consts=tuple(constants))
 
 
@@ -145,12 +151,16 @@ class Rewriter:
         """Asks for `type(size)` to be `int` in this code."""
         return self._want(code, namespace, {id(type): _type}, None)
 
-    def _want(self, code: types.CodeType, namespace: dict[str, Any], twins: dict[int, Any], line: int | None) -> bool:
+    def _want(
+        self, code: types.CodeType, namespace: dict[str, Any], twins: dict[int, Any], line: int | None
+    ) -> bool:
         if not _KNOWS_BYTECODE or id(code) in self._tried:
             return False
         if not any(_resolve(name, namespace) in twins for name in code.co_names):
             return False
-        if not any(line in (None, load.line) and _resolve(load.name, namespace) in twins for load in _loads(code)):
+        if not any(
+            line in (None, load.line) and _resolve(load.name, namespace) in twins for load in _loads(code)
+        ):
             return False
         self._wanted[id(code)] = (code, namespace)
         return True
@@ -163,7 +173,9 @@ class Rewriter:
         self._tried.update({key: code for key, (code, _) in wanted.items()})
         # A frame does not know its function, but every function refers to its globals.
         for function in gc.get_referrers(*{id(space): space for _, space in wanted.values()}.values()):
-            if type(function) is types.FunctionType and any(id(code) in wanted for code in _nested(function.__code__)):
+            if type(function) is types.FunctionType and any(
+                id(code) in wanted for code in _nested(function.__code__)
+            ):
                 self._originals.setdefault(function, function.__code__)
                 function.__code__ = _with_twins(function.__code__, function.__globals__)
                 self._tried.update({id(code): code for code in _nested(function.__code__)})

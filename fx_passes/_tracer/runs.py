@@ -84,9 +84,13 @@ class Run:
 
     def changed_from_outside(self, keeper: object) -> bool:
         """Whether the model, and not the leaf itself, has changed what a leaf holds."""
-        return isinstance(keeper, nn.Module) and id(keeper) in self._settings and not self.is_intact_leaf(keeper)
+        return (
+            isinstance(keeper, nn.Module) and id(keeper) in self._settings and not self.is_intact_leaf(keeper)
+        )
 
-    def call_module(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def call_module(
+        self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         if self.inside_leaf is None and self.is_intact_leaf(module):
             return self.call_leaf(module, call, args, kwargs)
         return call(*args, **kwargs)
@@ -97,4 +101,6 @@ class Run:
             return call(*args, **kwargs)
         finally:
             self.inside_leaf = None
-            self._settings[id(leaf)] = settings_of(leaf)  # what it does to itself, it will do in the graph too
+            self._settings[id(leaf)] = settings_of(
+                leaf
+            )  # what it does to itself, it will do in the graph too

@@ -41,7 +41,11 @@ class Traced:
         raise NotImplementedError
 
     def _shown(self) -> Any:
-        return self.value if not self.recorder.is_open() or is_report(self.recorder.tape.site()) else self.pinned()
+        return (
+            self.value
+            if not self.recorder.is_open() or is_report(self.recorder.tape.site())
+            else self.pinned()
+        )
 
     def __repr__(self) -> str:
         return repr(self._shown())
@@ -69,7 +73,9 @@ class Traced:
 
 
 def is_traced(value: object) -> bool:
-    return issubclass(type(value), Traced)  # unlike isinstance, this never asks a foreign object for its class
+    return issubclass(
+        type(value), Traced
+    )  # unlike isinstance, this never asks a foreign object for its class
 
 
 class Scalar(Traced):
@@ -171,7 +177,9 @@ class TracedBool(Scalar, torch.SymBool):  # type: ignore[misc]  # replaces every
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Having this lets a condition through torch's argument parser where only `bool` would pass."""
-        args, kwargs = torch.fx.node.map_aggregate((args, kwargs or {}), lambda x: x.pinned() if is_traced(x) else x)
+        args, kwargs = torch.fx.node.map_aggregate(
+            (args, kwargs or {}), lambda x: x.pinned() if is_traced(x) else x
+        )
         return func(*args, **kwargs)
 
 
@@ -210,7 +218,9 @@ def compute(function: Callable[..., Any], *operands: Any) -> Any:
             operand.pinned()
         raise
     arguments = [x.argument() if is_traced(x) else _literal(x) for x in operands]
-    steps = [(x, argument) for x, argument in zip(operands, arguments, strict=True) if isinstance(argument, Step)]
+    steps = [
+        (x, argument) for x, argument in zip(operands, arguments, strict=True) if isinstance(argument, Step)
+    ]
     if not steps:
         return result
     recorder = steps[0][0].recorder
@@ -256,7 +266,10 @@ def _unary(function: Callable[..., Any]) -> Callable[[Scalar], Any]:
 
 
 # The builtin `pow`, because FX prints `operator.pow(-1, n)` as `-1 ** n`.
-for _name, _function in {"pow": pow, **{name: getattr(operator, f"__{name}__") for name in _ARITHMETIC}}.items():
+for _name, _function in {
+    "pow": pow,
+    **{name: getattr(operator, f"__{name}__") for name in _ARITHMETIC},
+}.items():
     setattr(Scalar, f"__{_name}__", _binary(_function))
     setattr(Scalar, f"__r{_name}__", _binary(_function, reflected=True))
 for _name in _COMPARISONS:

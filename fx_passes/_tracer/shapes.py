@@ -39,9 +39,17 @@ class TracedShape(Traced, tuple[Any, ...]):
             return entry_step(index)
 
         # C code reads these without calling our methods, so using one assumes the length too.
-        entries = (TracedInt(recorder, size, functools.partial(fixed_entry, i)) for i, size in enumerate(value))
+        entries = (
+            TracedInt(recorder, size, functools.partial(fixed_entry, i)) for i, size in enumerate(value)
+        )
         self = super().__new__(cls, entries)
-        self.recorder, self.value, self.step, self.fix, self.entry = recorder, value, step, fix_length, entry_step
+        self.recorder, self.value, self.step, self.fix, self.entry = (
+            recorder,
+            value,
+            step,
+            fix_length,
+            entry_step,
+        )
         # If we see no use of it, C code may have read its length.
         recorder.unused[id(self)] = (self._fix_length, recorder.tape.site())
         return self
@@ -96,7 +104,9 @@ class TracedShape(Traced, tuple[Any, ...]):
             needed = -start if start is not None and from_back else stop
             if needed is not None and needed <= len(self.value):
                 at = [position - len(self.value) * from_back for position in positions]
-                return TracedShape(self.recorder, self.value[part], step, None, lambda i: self.entry(at[i]))._whole()
+                return TracedShape(
+                    self.recorder, self.value[part], step, None, lambda i: self.entry(at[i])
+                )._whole()
         return TracedShape(self.recorder, self.value[part], step, self.fix, self._entries_of(step, positions))
 
     def _whole(self) -> "TracedShape":
@@ -121,7 +131,9 @@ class TracedShape(Traced, tuple[Any, ...]):
     def _joined(self, left: Any, right: Any) -> Any:
         if not (isinstance(left, tuple) and isinstance(right, tuple)):
             return NotImplemented
-        if not self._is_live() or not all(is_traced(side) or all(isinstance(x, int) for x in side) for side in (left, right)):
+        if not self._is_live() or not all(
+            is_traced(side) or all(isinstance(x, int) for x in side) for side in (left, right)
+        ):
             return tuple(left) + tuple(right)
         (first, first_step), (second, second_step) = self.recorder.split(left), self.recorder.split(right)
         step = self.recorder.tape.lookup(operator.add, first_step, second_step)

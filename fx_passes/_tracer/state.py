@@ -40,7 +40,9 @@ def _slots(kind: type) -> list[types.MemberDescriptorType]:
 def set_attribute(value: object, name: str, attribute: Any) -> None:
     """Sets or, given MISSING, deletes an attribute without running the class's own code."""
     if isinstance(getattr(type(value), name, None), types.MemberDescriptorType):
-        object.__delattr__(value, name) if attribute is MISSING else object.__setattr__(value, name, attribute)
+        object.__delattr__(value, name) if attribute is MISSING else object.__setattr__(
+            value, name, attribute
+        )
     elif attribute is MISSING:
         del vars(value)[name]
     else:
@@ -53,7 +55,9 @@ def is_record(value: object) -> bool:
     package = kind.__module__.partition(".")[0]
     if package in sys.stdlib_module_names and package not in _PLAIN_LIBRARY_TYPES:
         return False
-    return not isinstance(value, (type, types.ModuleType)) and (hasattr(value, "__dict__") or bool(_slots(kind)))
+    return not isinstance(value, (type, types.ModuleType)) and (
+        hasattr(value, "__dict__") or bool(_slots(kind))
+    )
 
 
 class Change(NamedTuple):
@@ -75,7 +79,11 @@ class _Entry(NamedTuple):
 
 
 def same_items(ours: dict[Any, Any], theirs: dict[Any, Any]) -> bool:
-    return len(ours) == len(theirs) and all(map(operator.is_, ours.values(), theirs.values())) and [*ours] == [*theirs]
+    return (
+        len(ours) == len(theirs)
+        and all(map(operator.is_, ours.values(), theirs.values()))
+        and [*ours] == [*theirs]
+    )
 
 
 def _refill(container: Any, saved: dict[Any, Any]) -> None:
@@ -126,7 +134,9 @@ def _opaque_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], objec
 
 
 def _tensor_state(tensor: Tensor) -> tuple[Any, ...]:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
+    is_plain = (
+        type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
+    )
     place = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if is_plain else None
     return place, tensor.requires_grad, tensor.is_leaf, id(tensor.grad) if tensor.is_leaf else None
 
@@ -170,13 +180,17 @@ class Snapshot:
             return
         if isinstance(value, (dict, list, set, collections.deque)):
             read = functools.partial(items_of, value)
-            self._track(_Entry(label, value, keeper, read, functools.partial(_refill, value), read()), "[{!r}]")
+            self._track(
+                _Entry(label, value, keeper, read, functools.partial(_refill, value), read()), "[{!r}]"
+            )
         elif isinstance(value, (tuple, frozenset)):
             self._follow(label, "[{}]", dict(enumerate(value)), keeper)
         elif isinstance(value, types.MethodType):
             self._follow(label, ".{}", {"__self__": value.__self__}, keeper)
         elif isinstance(value, functools.partial):
-            self._follow(label, ".{}", {"func": value.func, "args": value.args, "keywords": value.keywords}, keeper)
+            self._follow(
+                label, ".{}", {"func": value.func, "args": value.args, "keywords": value.keywords}, keeper
+            )
         elif isinstance(value, types.FunctionType):
             cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
             read, write = functools.partial(_read_cells, cells), functools.partial(_write_cells, cells)
@@ -203,9 +217,13 @@ class Snapshot:
                     self._track(entry, ".{}")
                 else:
                     self._entries.append(entry._replace(label=f"the hooks of {label}", holder=table))
-                    self._later += [(f"a hook of {label}", hook, keeper or hook) for hook in entry.saved.values()]
+                    self._later += [
+                        (f"a hook of {label}", hook, keeper or hook) for hook in entry.saved.values()
+                    ]
         saved = dict(attributes)
-        self._entries.append(_Entry(label, module, keeper, attributes.copy, functools.partial(_refill, attributes), saved))
+        self._entries.append(
+            _Entry(label, module, keeper, attributes.copy, functools.partial(_refill, attributes), saved)
+        )
         self._follow(label, ".{}", {k: v for k, v in saved.items() if id(v) not in self.seen}, keeper)
 
     def _changed_entries(self) -> Iterator[tuple[_Entry, dict[Any, Any]]]:
@@ -254,7 +272,11 @@ class Snapshot:
 
 def items_of(container: Any) -> dict[Any, Any]:
     if isinstance(container, dict):
-        return dict((collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict).items(container))
+        return dict(
+            (collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict).items(
+                container
+            )
+        )
     return dict(enumerate(container))
 
 
@@ -277,7 +299,9 @@ def alike(before: Any, after: Any, depth: int = 12) -> bool:
     if isinstance(before, dict):
         return list(before) == list(after) and alike(list(before.values()), list(after.values()), depth)
     if isinstance(before, (list, tuple, collections.deque)):
-        return len(before) == len(after) and all(alike(*pair, depth - 1) for pair in zip(before, after, strict=True))
+        return len(before) == len(after) and all(
+            alike(*pair, depth - 1) for pair in zip(before, after, strict=True)
+        )
     if type(before).__module__ == "numpy":
         return bool(before.shape == after.shape and before.tobytes() == after.tobytes())
     if type(before) in _ATOMS or isinstance(before, (set, frozenset)):

@@ -45,7 +45,9 @@ def base_of(value: object) -> Any:
         return None
     base = next((base for base in _BASES if isinstance(value, base)), None)
     if base is None and is_record(value):
-        native = next(kind for kind in type(value).__mro__ if "__new__" in vars(kind) and not _is_python(kind))
+        native = next(
+            kind for kind in type(value).__mro__ if "__new__" in vars(kind) and not _is_python(kind)
+        )
         return native if native in (object, types.SimpleNamespace) else None
     return base
 
@@ -116,7 +118,9 @@ class Intake:
             return value
         base = base_of(value)
         if base is None and kind not in LITERALS and kind is not torch.Size and not _is_numpy(value):
-            assumptions.require(tape.lookup(operator.eq, step, recorder.constant(value)), f"{describe(step)} is {value!r}")
+            assumptions.require(
+                tape.lookup(operator.eq, step, recorder.constant(value)), f"{describe(step)} is {value!r}"
+            )
             return value
         if checks_type:
             self._assume_type(step, kind)
@@ -126,7 +130,9 @@ class Intake:
             assumptions.equal(step, value.item())
             return value
         if _is_numpy(value):
-            recorder.refuse(f"{describe(step)} is a NumPy array, which no tracer can follow", "Pass a tensor.")
+            recorder.refuse(
+                f"{describe(step)} is a NumPy array, which no tracer can follow", "Pass a tensor."
+            )
             return value
         return stand_in(recorder, value, step) if base is None else self._take_apart(value, base, step)
 
@@ -212,12 +218,16 @@ class Builder:
         if base is tuple:
             method = "_make" if hasattr(kind, "_make") else "__call__"
             return self._call(method, recorder.constant(kind), tuple(map(self.build, value)))
-        step = self._steps[id(value)] = self._call("__new__", recorder.constant(base), recorder.constant(kind))
+        step = self._steps[id(value)] = self._call(
+            "__new__", recorder.constant(base), recorder.constant(kind)
+        )
         self.set_items(step, kind, base, items, {})
         self.set_attributes(step, kind, attributes, {})
         return step
 
-    def set_items(self, step: Step, kind: type, base: type, items: dict[Any, Any], old: dict[Any, Any]) -> None:
+    def set_items(
+        self, step: Step, kind: type, base: type, items: dict[Any, Any], old: dict[Any, Any]
+    ) -> None:
         def run(method: str, *args: Any) -> None:
             if getattr(kind, method) is getattr(base, method):
                 self._call(getattr(operator, method), step, *args, role=Role.EFFECT)
@@ -237,9 +247,15 @@ class Builder:
                 run("__setitem__", self.build(key), self.build(part))
 
     def set_attributes(self, step: Step, kind: type, attributes: dict[str, Any], old: dict[str, Any]) -> None:
-        changed = {name: self.build(part) for name, part in attributes.items() if part is not old.get(name, MISSING)}
-        for name in [name for name in changed if isinstance(getattr(kind, name, None), types.MemberDescriptorType)]:
-            self._call("__setattr__", self.recorder.constant(object), step, name, changed.pop(name), role=Role.EFFECT)
+        changed = {
+            name: self.build(part) for name, part in attributes.items() if part is not old.get(name, MISSING)
+        }
+        for name in [
+            name for name in changed if isinstance(getattr(kind, name, None), types.MemberDescriptorType)
+        ]:
+            self._call(
+                "__setattr__", self.recorder.constant(object), step, name, changed.pop(name), role=Role.EFFECT
+            )
         if changed:
             self._call("update", self._call(vars, step), changed, role=Role.EFFECT)
         for name in old:

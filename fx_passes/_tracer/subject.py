@@ -17,7 +17,14 @@ from fx_passes._tracer.sites import Site, definition_of
 from fx_passes._tracer.state import Snapshot, attributes_of
 from tensorlike import SpecError
 
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, nn.DataParallel)
+_CONTAINERS = (
+    nn.Sequential,
+    nn.ModuleList,
+    nn.ModuleDict,
+    nn.ParameterList,
+    nn.ParameterDict,
+    nn.DataParallel,
+)
 
 
 def joined(path: str, name: str) -> str:
@@ -32,7 +39,9 @@ class Subject:
         self.call = model
         self.root: nn.Module = owner if isinstance(owner, nn.Module) else _holder_of(model)
         function = model.forward if isinstance(model, nn.Module) else model
-        self.name: str = type(model).__name__ if isinstance(model, nn.Module) else getattr(model, "__name__", "")
+        self.name: str = (
+            type(model).__name__ if isinstance(model, nn.Module) else getattr(model, "__name__", "")
+        )
         self.site: Site = definition_of(inspect.unwrap(function))
         self.function: Callable[..., Any] = function
         self.modules: dict[str, nn.Module] = dict(self.root.named_modules())
@@ -45,7 +54,9 @@ class Subject:
             if nn.parameter.is_lazy(tensor):
                 raise SpecError(f"{name} is not initialised yet; call the lazy module once before tracing it")
         self.constants = Constants(self.root)
-        self.settings: dict[int, list[Any]] = {leaf: settings_of(self.modules[self.paths[leaf]]) for leaf in self.leaves}
+        self.settings: dict[int, list[Any]] = {
+            leaf: settings_of(self.modules[self.paths[leaf]]) for leaf in self.leaves
+        }
         self.seeds = False  # whether the model sets torch's random state
 
     def _chosen(self, leaves: Iterable[object]) -> set[int]:
@@ -56,7 +67,8 @@ class Subject:
             id(module)
             for module in below_root.values()
             # Backward hooks and TorchScript work only on a call of the module itself.
-            if (has_backward_hooks(module) and not _is_torchs_own(module)) or isinstance(module, torch.jit.ScriptModule)
+            if (has_backward_hooks(module) and not _is_torchs_own(module))
+            or isinstance(module, torch.jit.ScriptModule)
         }
         for leaf in leaves:
             if isinstance(leaf, type) and issubclass(leaf, nn.Module):
@@ -65,7 +77,9 @@ class Subject:
                 named = self.root.named_modules(remove_duplicate=False)
                 found = [module for path, module in named if path and (module is leaf or path == leaf)]
             else:
-                raise SpecError(f"leaves= takes module classes, submodules and their qualified names, got {leaf!r}")
+                raise SpecError(
+                    f"leaves= takes module classes, submodules and their qualified names, got {leaf!r}"
+                )
             if not found:
                 shown = f"this {type(leaf).__name__}" if isinstance(leaf, nn.Module) else repr(leaf)
                 raise SpecError(f"leaves= names {shown}, which is not among the submodules of {self.name}")
@@ -103,7 +117,11 @@ def settings_of(leaf: nn.Module) -> list[Any]:
     pending = [leaf]
     while pending:
         attributes = vars(module := pending.pop())
-        for table in (attributes, *(attributes[name] for name in MEMBER_TABLES), *forward_hook_tables(module)):
+        for table in (
+            attributes,
+            *(attributes[name] for name in MEMBER_TABLES),
+            *forward_hook_tables(module),
+        ):
             held += table.values() if isinstance(table, dict) else ()
         pending += module.children()
     return held
@@ -118,7 +136,9 @@ def _holder_of(function: Callable[..., Any]) -> nn.Module:
     holder = nn.Module()
     for name, value in _names_in(function).items():
         if isinstance(value, (nn.Module, nn.Parameter)) and name.isidentifier():
-            setattr(holder, name + "_" * (hasattr(torch.fx.GraphModule, name) or name in ("self", "meta")), value)
+            setattr(
+                holder, name + "_" * (hasattr(torch.fx.GraphModule, name) or name in ("self", "meta")), value
+            )
     holder.training = all(module.training for module in holder.children())
     return holder
 

@@ -87,7 +87,9 @@ class Tape:
 
     def call(self, target: Any, *args: Any, role: Role = Role.OPERATION) -> Step:
         """Adds a call of a function, or of the method that `target` names."""
-        return self.add("call_method" if isinstance(target, str) else "call_function", target, args, None, role)
+        return self.add(
+            "call_method" if isinstance(target, str) else "call_function", target, args, None, role
+        )
 
     def lookup(self, target: Any, *args: Any) -> Step:
         """Like `call`, for a result that is the same whenever it is asked for."""
@@ -133,4 +135,6 @@ def first_difference(ours: list[Step], theirs: list[Step]) -> Step | None:
         return step.op, step.target, repr(substituted((step.args, step.kwargs), marks))
 
     # Both end with the output, so lists of different lengths differ before the shorter one ends.
-    return next((other for one, other in zip(ours, theirs, strict=False) if content(one) != content(other)), None)
+    return next(
+        (other for one, other in zip(ours, theirs, strict=False) if content(one) != content(other)), None
+    )
