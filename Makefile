@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint types bench test-versions
+.PHONY: demo test lint types bench zoo test-versions
 
 demo: .venv/.ready
 	$(BIN)/python examples/dqn.py
@@ -19,6 +19,10 @@ types: .venv/.ready
 
 bench: .venv/.ready
 	for benchmark in tools/bench_*.py; do echo "$$benchmark"; $(BIN)/python "$$benchmark" || exit; done
+
+# Real models held against eager. Two of them are downloaded.
+zoo: .venv-zoo/.ready
+	.venv-zoo/bin/python tools/zoo.py
 
 # The suite on the oldest Python with the oldest torch, and on the newest torch with torchvision.
 test-versions: .venv-oldest/.ready .venv-zoo/.ready

@@ -1,4 +1,4 @@
-"""`trace`, and the survey that `tensorlike doctor` prints."""
+"""`trace`."""
 
 import contextlib
 import threading
@@ -30,7 +30,7 @@ def capturing(
 ) -> Iterator[Capture]:
     subject = Subject(model, leaves)
     if args is None and kwargs is None:
-        kwargs = example_from_annotations(subject)
+        args, kwargs = example_from_annotations(model)
     example = Example(subject, () if args is None else args, {} if kwargs is None else kwargs)
     rewriter, was_tracing = Rewriter(), thread.is_tracing
     with _one_at_a_time, patches.applied(patches.for_every_run()):

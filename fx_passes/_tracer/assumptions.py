@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from fx_passes._tracer.findings import Finding
 from fx_passes._tracer.sites import Site
 from fx_passes._tracer.tape import Role, Step, Tape
 from tensorlike import _nodes
@@ -87,17 +86,12 @@ class Assumptions:
 
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
-        self.findings: dict[tuple[str, Site], Finding] = {}
         self.pins: dict[Site, str] = {}  # sizes of inputs that had to be fixed
         self.known: dict[Step, Any] = {}
         self._bounds: dict[Step, tuple[float, float]] = {}
         self._axes: dict[Step, tuple[Step, int | None, int]] = {}  # tensor, axis (None: the rank), epoch
         self._said: set[tuple[Any, ...]] = set()
         self._open: tuple[Step, _Facts, int] | None = None  # the latest `match`, which may take more facts
-
-    def note(self, kind: str, detail: str = "", remedy: str = "") -> None:
-        site = self.tape.site()
-        self.findings.setdefault((kind, site), Finding(kind, site, detail, remedy))
 
     def rank_step(self, tensor: Step) -> Step:
         return self._measure(self.tape.lookup("dim", tensor), tensor, None, self.tape.epoch)

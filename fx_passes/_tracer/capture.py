@@ -26,7 +26,7 @@ from fx_passes._tracer.recorder import Recorder
 from fx_passes._tracer.rewriting import Rewriter
 from fx_passes._tracer.runs import Flags, Run, sandbox
 from fx_passes._tracer.sites import Site, current_site, is_users, site_of_error
-from fx_passes._tracer.state import MISSING, Change, Snapshot, alike
+from fx_passes._tracer.state import MISSING, Change, Snapshot
 from fx_passes._tracer.structures import Builder, Intake
 from fx_passes._tracer.subject import Subject, joined
 from fx_passes._tracer.tape import Role, Step, first_difference
@@ -115,15 +115,13 @@ class Capture:
             if self.rewriter.rewrite():
                 continue
             if advanced:
-                site = self._line_where(lambda: bool(generators.advanced()), flags, state)
+                site = self.line_where(lambda: bool(generators.advanced()), flags, state)
                 detail = f"a number from {advanced[0].__name__} would be drawn once and for all"
                 raise refusal(
                     site, detail, "Draw with torch, or move it into a submodule and name that in leaves=."
                 )
             if isinstance(problem, Change):
-                site = self._line_where(
-                    lambda: any(c.label == problem.label for c in state.changes()), flags, state
-                )
+                site = self.line_where(functools.partial(state.has_changed, problem.label), flags, state)
                 remedy = (
                     _WARM_UP if problem.before in (None, MISSING) else "Keep it in a buffer. Or: " + AS_LEAF
                 )
@@ -135,16 +133,14 @@ class Capture:
     def _second_call_problem(self, first: Record, effects: Effects) -> Change | Exception | None:
         state = self.subject.snapshot()
         own = [change for change in first.changes if change.keeper is None]
-        suspects = sorted(
-            own, key=lambda change: isinstance(change.before, Tensor) and self._is_store(change)
-        )
+        suspects = sorted(own, key=lambda change: isinstance(change.before, Tensor) and self.is_store(change))
         try:
             second = self.record_once(first.recorder.flags, state, effects, rewrite=False)
         except Exception as error:  # noqa: BLE001  # reported by the caller
             return suspects[0] if suspects else error
         assert second is not None
         for change in second.changes:
-            if change.keeper is None and not alike(change.before, change.after):
+            if change.is_lasting():
                 return next((earlier for earlier in own if earlier.label == change.label), change)
         step = first_difference(first.steps, second.steps)
         if step is None and not first.recorder.used_after_closing:
@@ -158,11 +154,16 @@ class Capture:
         )
 
     def record_once(
-        self, flags: Flags, state: Snapshot, effects: Effects, rewrite: bool = True
+        self,
+        flags: Flags,
+        state: Snapshot,
+        effects: Effects,
+        rewrite: bool = True,
+        kind: type[Recorder] = Recorder,
     ) -> Record | None:
         """None if code has been rewritten, and the run must be repeated."""
         subject = self.subject
-        recorder = Recorder(subject, effects, flags, state, self.rewriter)
+        recorder = kind(subject, effects, flags, state, self.rewriter)
         tape, intake, operations = recorder.tape, Intake(recorder), Operations(recorder)
         tape.fixed_site = subject.site
         values = self.example.copy(same_tensor_twice=self.minds_identity)
@@ -181,7 +182,8 @@ class Capture:
         try:
             with patches.applied(patches.for_recording(self.executed)), recording(recorder), operations:
                 recorder.operations = operations
-                result = recorder.execute(subject.call, args, kwargs)
+                with contextlib.nullcontext() if kind is Recorder else _following(recorder.on_line):
+                    result = recorder.execute(subject.call, args, kwargs)
         except Exception as error:
             recorder.closed = True
             if rewrite and (self.rewriter.rewrite() or self.rewrite_type_calls()):
@@ -210,7 +212,7 @@ class Capture:
                 self.rewriter.wants_type(code, namespace)
         return self.rewriter.rewrite()
 
-    def _is_store(self, change: Change) -> bool:
+    def is_store(self, change: Change) -> bool:
         values = (change.before, change.after)
         return (
             isinstance(change.holder, nn.Module)
@@ -232,7 +234,7 @@ class Capture:
                 recorder.refuse(
                     f"the model changes {change.label}, which belongs to a leaf", "Change it in place."
                 )
-            elif self._is_store(change):
+            elif self.is_store(change):
                 stores[self.subject.paths[id(change.holder)], change.key] = change.after
         values = recorder.split(list(stores.values()))[1]  # every read comes before the first assignment
         for (path, name), value in zip(stores, values, strict=True):
@@ -240,7 +242,7 @@ class Capture:
             recorder.tape.call(operator.setitem, table, name, value, role=Role.EFFECT)
         return {joined(path, name): value for (path, name), value in stores.items()}
 
-    def _line_where(self, has_happened: Callable[[], bool], flags: Flags, state: Snapshot) -> Site:
+    def line_where(self, has_happened: Callable[[], bool], flags: Flags, state: Snapshot) -> Site:
         """Runs the model line by line, to say where it does something that the tracer saw only afterwards."""
         latest, found = self.subject.site, None
 

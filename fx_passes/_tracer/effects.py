@@ -50,7 +50,7 @@ class Conduct:
     on_read: Callable[[Tensor], None] | None = None
 
 
-def _address(tensor: Tensor) -> int:
+def address_of(tensor: Tensor) -> int:
     """Where its memory is; 0 if it has none that we can reach."""
     try:
         return tensor.untyped_storage().data_ptr() if type(tensor) in (Tensor, torch.nn.Parameter) else 0
@@ -90,16 +90,16 @@ class Effects(EagerDispatchMode):
         result = func(*args, **kwargs)
         if type(result) is Tensor and not traits.writes and not func.is_view:
             with unobserved():
-                address = _address(result)
+                address = address_of(result)
                 if traits.uninitialised and address and not result.is_quantized:
                     result.untyped_storage().fill_(0)  # so that two runs can be compared
-                if not (args and isinstance(args[0], Tensor) and _address(args[0]) == address):
+                if not (args and isinstance(args[0], Tensor) and address_of(args[0]) == address):
                     self._expendable.add(address or -1)
         return result
 
     def _preserve(self, tensor: Tensor) -> None:
         with unobserved():
-            address = _address(tensor)
+            address = address_of(tensor)
             if address in self._expendable or tensor.is_meta:
                 return
             self.wrote = True

@@ -33,7 +33,7 @@ class Tracing:
         self._flags: dict[bool | None, Flags] = {
             mode: dict.fromkeys(map(id, modules), mode) for mode in (True, False)
         }
-        self._flags[None] = {id(module): module.training for module in modules}
+        self._flags[None] = self.subject.flags()
         self._overrides_train = any(
             inspect.getattr_static(module, "train") is not vars(nn.Module)["train"]
             and not self.subject.is_leaf(module)

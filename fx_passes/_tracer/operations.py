@@ -1,6 +1,5 @@
 """Sees every torch function and tensor method that the model calls, and records it."""
 
-import dis
 import operator
 import sys
 from collections.abc import Callable
@@ -112,7 +111,7 @@ class Operations(TorchFunctionMode):
             )
         if func in _FACTORIES and args and isinstance(args[0], int):
             if len(args) > 1 and is_traced(args[0]):
-                recorder.assumptions.note("factory")
+                recorder.note("factory", args[0].argument())
             args = (tuple(args),)  # the form that the stock tracer accepts
         return self._record("call_function", func, func, name, args, kwargs)
 
@@ -123,7 +122,6 @@ class Operations(TorchFunctionMode):
             with recorder.pause():
                 return func(*args, **kwargs)
         if name == "__setitem__":
-            recorder.assumptions.note("setitem")
             return self._record("call_function", operator.setitem, func, name, args, kwargs)
         if name in _OPERATORS and len(args) == 2 and not kwargs:
             return self._record("call_function", _OPERATORS[name], func, name, args, kwargs)
@@ -141,28 +139,14 @@ class Operations(TorchFunctionMode):
             step.role = Role.EFFECT
             conduct.written.update(id(arg) for arg in args[:1])
             recorder.tape.epoch += name in _SETTINGS
-        if step.role is Role.EFFECT:
-            self._note_effect(step, conduct.drew, conduct.written)
         is_fixed = not isinstance(result, (tuple, list)) or not any(word in name for word in _SPLITTERS)
         if not is_fixed and name == "unbind":
             axis = args[1] if len(args) > 1 else kwargs.get("dim", 0)
             if _is_iterating():
-                recorder.note_iteration()
+                recorder.note_iteration(recorder.step_of(args[0]))
             int(self._size(args[0], axis))
             is_fixed = True
         return recorder.adopt(result, step, conduct, is_fixed)
-
-    def _note_effect(self, step: Step, drew: bool, written: set[int]) -> None:
-        note = self.recorder.assumptions.note
-        if drew and not step.varies:
-            note("random draw")
-        elif any(map(self.recorder.is_state, written)):
-            note("state update")
-        elif written and step.target is not operator.setitem:
-            frame = calling_frame()
-            code = frame.f_code.co_code
-            if dis.opname[code[frame.f_lasti]].startswith(("BINARY_OP", "INPLACE_")):
-                note("in-place operator")
 
     def _attribute(self, func: Any, args: Any) -> Any:
         recorder, descriptor = self.recorder, func.__self__
@@ -205,8 +189,7 @@ class Operations(TorchFunctionMode):
         if not tensor.dim():
             int(self._rank(tensor))
             raise TypeError("len() of a 0-d tensor")
-        if not self.recorder.is_fixed_parameter(tensor):
-            self.recorder.assumptions.note("len")
+        self.recorder.note("len", self.recorder.step_of(tensor))
         return self._size(tensor, 0)
 
     def _metadata(self, tensor: Tensor, **option: Any) -> Any:

@@ -84,6 +84,7 @@ def _refusing_draws(library: types.ModuleType, name: str) -> Patch:
             active.refuse(
                 f"{library.__name__}.{name}() would be drawn once and for all",
                 "Draw with torch, or move it into a submodule and name that in leaves=.",
+                "Python random",
             )
         return original(*args, **kwargs)
 
@@ -124,7 +125,8 @@ def _region(kind: type, arguments_of: Callable[[Any], tuple[Any, ...]]) -> list[
     """Makes the graph enter and leave a context manager where the model does."""
 
     def enter(active: Recorder, original: Callable[..., Any], manager: object) -> Any:
-        active.assumptions.note("grad or autocast region")
+        if kind is not torch.enable_grad:  # which usually changes nothing
+            active.note("grad or autocast region")
         active.tape.call(
             "__enter__", _open_region(active, manager, kind, arguments_of(manager)), role=Role.EFFECT
         )
@@ -144,7 +146,7 @@ def _region(kind: type, arguments_of: Callable[[Any], tuple[Any, ...]]) -> list[
 
 def _set_grad_enabled(active: Recorder, original: Callable[..., Any], manager: Any, mode: Any) -> None:
     """This one acts when it is made, and need never be entered."""
-    active.assumptions.note("grad or autocast region")
+    active.note("grad or autocast region")
     _open_region(active, manager, torch.set_grad_enabled, (mode,))
     mode = active.split(mode)[0]
     with active.pause():
@@ -153,7 +155,7 @@ def _set_grad_enabled(active: Recorder, original: Callable[..., Any], manager: A
 
 @contextlib.contextmanager
 def _transform_level(active: Recorder, original: Callable[..., Any], *args: Any) -> Iterator[Any]:
-    active.assumptions.note("vmap")
+    active.note("vmap")
     manager, step, _ = active.call("call_function", original, original, args, {})
     with manager as level:
         yield stand_in(active, level, active.tape.call("__enter__", step, role=Role.EFFECT))
@@ -183,7 +185,7 @@ def _autograd_function(kind: Any) -> list[Patch]:
     takes_context = kind.setup_context is torch.autograd.Function.setup_context
 
     def forward(active: Recorder, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        active.assumptions.note("autograd.Function")
+        active.note("autograd.Function")
         context, given = args[:takes_context], args[takes_context:]
         result, step, conduct = active.call(
             "call_method",

@@ -5,6 +5,7 @@ import dataclasses
 import operator
 import weakref
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from fx_passes._tracer.scalars import Traced, is_traced, stand_in
 from fx_passes._tracer.shapes import TracedShape
 from fx_passes._tracer.sites import Site, calling_frame
 from fx_passes._tracer.state import Snapshot
-from fx_passes._tracer.subject import Subject, joined
+from fx_passes._tracer.subject import Subject, is_torchs_own, joined
 from fx_passes._tracer.tape import Role, Step, Tape
 from tensorlike import _nodes
 from tensorlike._recording import recording
@@ -69,12 +70,20 @@ class Recorder(Run):
         self.used_after_closing |= self.closed
         return not self.closed
 
+    def note(self, kind: str, *about: Any) -> None:
+        """Tells a survey of something that may trouble the stock tracer."""
+
+    def took_in(self, value: Any, step: Step) -> None:
+        """Tells a survey of a value that comes from outside, such as a part of an input."""
+
+    def on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """Lets a survey follow the lines that run."""
+
     # Decisions
 
     def pin(self, step: Step, value: Any) -> None:
         """Python needs this number as a plain one."""
         assumptions = self.assumptions
-        assumptions.note("size as int" if assumptions.is_size(step) else "value decision")
         if self._rewriter.wants(calling_frame(), converting=True):
             return  # this run will be repeated
         if step.varies and not assumptions.is_rank(step):
@@ -82,7 +91,6 @@ class Recorder(Run):
         assumptions.equal(step, value)
 
     def decide(self, step: Step, outcome: bool, integers: tuple[Comparison, Step, Any] | None) -> None:
-        self.assumptions.note("size decision" if self.assumptions.is_size(step) else "value decision")
         self._rewriter.wants(calling_frame(), converting=False)
         if integers is None:
             self.assumptions.decided(step, outcome)
@@ -90,11 +98,9 @@ class Recorder(Run):
             self.assumptions.compared(*integers, outcome)
         self.assumptions.known[step] = outcome
 
-    def note_iteration(self) -> None:
-        frame = calling_frame()
-        if structures.unpacks_a_fixed_number(frame):  # the stock tracer can do `rows, columns = x.shape`
-            return
-        self.assumptions.note("iteration")
+    def note_iteration(self, step: Step) -> None:
+        if not structures.unpacks_a_fixed_number(calling_frame()):  # the stock tracer can do `b, n = x.shape`
+            self.note("iteration", step)
 
     def has_known_rank(self, shape: Step) -> bool:
         return self.ranks.get(shape) in self.assumptions.known
@@ -111,9 +117,11 @@ class Recorder(Run):
 
     def assume_flag(self, module: nn.Module, value: bool) -> None:
         path = self.subject.paths.get(id(module))
-        if path is None or (path in self.flags_read and not self.paused):
+        if path is None:
             return
-        self.assumptions.note("training flag")
+        self.note("training flag")
+        if path in self.flags_read and not self.paused:
+            return
         self.flags_read[path] = value
         if self.paused and not self.subject.is_leaf(module):  # this code will run on the original module
             flag = self.tape.lookup(getattr, self.constant(module), "training")
@@ -215,7 +223,8 @@ class Recorder(Run):
         except Exception as error:
             self.refuse(
                 f"the model catches {type(error).__name__} ({str(error).partition(chr(10))[0]}), "
-                "and a graph cannot choose its path by an exception"
+                "and a graph cannot choose its path by an exception",
+                kind="caught exception",
             )
             raise
         has_effect = foreign or op == "call_module" or conduct.written or conduct.drew
@@ -265,7 +274,7 @@ class Recorder(Run):
         is_old = self.bound_step(tensor) is not None or id(tensor) in self.state.seen
         if is_old and id(tensor) not in conduct.written:
             # Such as `x.float()`: the same object for this example, but for other inputs another.
-            with unobserved(), torch.enable_grad():
+            with self.pause(), unobserved(), torch.enable_grad():
                 is_viewable = tensor.layout is torch.strided and not tensor.is_nested
                 tensor = tensor.view_as(tensor) if is_viewable else tensor.clone()
         self.bind(tensor, step)
@@ -278,7 +287,8 @@ class Recorder(Run):
             return super().call_module(module, call, args, kwargs)
         path, outer = self.subject.paths.get(id(module)), self.tape.modules
         if path is None:
-            self.assumptions.note("module built in forward")
+            if is_torchs_own(module):
+                self.note("module built in forward")
         elif path:
             self.tape.modules = (*outer, (path, type(module)))
         try:

@@ -33,6 +33,9 @@ def _twin(function: Callable[..., Any]) -> Callable[..., Any]:
             else args
         )
         if not kwargs and any(map(is_traced, numbers)) and all(map(is_number, numbers)):
+            if function.__module__ == "builtins":  # the stock tracer wraps only `math`
+                traced = next(filter(is_traced, numbers))
+                traced.recorder.note("size as int", traced.argument())
             return compute(function, *numbers) if len(numbers) > 1 or numbers is args else numbers[0]
         operations = getattr(thread.run, "operations", None)
         if function in (int, float) and len(args) == 1 and isinstance(args[0], Tensor) and operations:

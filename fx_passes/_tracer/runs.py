@@ -13,9 +13,8 @@ from fx_passes._tracer.findings import AS_LEAF, Finding
 from fx_passes._tracer.randomness import Generators
 from fx_passes._tracer.sites import current_site, enter_model
 from fx_passes._tracer.state import Snapshot
+from fx_passes._tracer.subject import Flags as Flags
 from fx_passes._tracer.subject import Subject, same_settings, settings_of
-
-Flags = dict[int, bool]  # `training`, by the id of a module
 
 
 class _Thread(threading.local):
@@ -59,9 +58,9 @@ class Run:
         finally:
             thread.run = outer
 
-    def refuse(self, detail: str, remedy: str = AS_LEAF) -> None:
+    def refuse(self, detail: str, remedy: str = AS_LEAF, kind: str = "leaves torch") -> None:
         """The run goes on, since the model might catch an exception."""
-        self.refusals.append(Finding("refused", current_site(), detail, remedy))
+        self.refusals.append(Finding(current_site(), detail, remedy, kind))
 
     def read_flag(self, module: nn.Module, actual: bool) -> bool:
         leaf = self.inside_leaf

@@ -134,6 +134,7 @@ class Scalar(Traced):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         name = ufunc.__name__
+        self.recorder.note("size as int", self.argument())
         if method == "__call__" and not options and all(map(is_number, inputs)):
             if name in _NUMPY_MATH and self.value > 0:  # elsewhere NumPy answers and math raises
                 return compute(float, compute(getattr(math, name), self))

@@ -72,14 +72,18 @@ class TracedShape(Traced, tuple[Any, ...]):
         return torch.Size([int(size) for size in self])
 
     def __len__(self) -> int:
+        self.recorder.note("len", self.step)
+        return self._length()
+
+    def _length(self) -> int:
         if self._is_live():
             self.fix()
         return len(self.value)
 
     def __iter__(self) -> Iterator[Any]:
         if self._is_live():
-            self.recorder.note_iteration()
-        return iter([self[index] for index in range(len(self))])
+            self.recorder.note_iteration(self.step)
+        return iter([self[index] for index in range(self._length())])
 
     def __reversed__(self) -> Iterator[Any]:
         return reversed(list(self))

@@ -1,6 +1,5 @@
 """Finds the line of the user's code that is responsible for what the tracer sees."""
 
-import ast
 import functools
 import linecache
 import os
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 import tensorlike
+from fx_passes._tracer.source import REPORTS, uses_at
 from tensorlike._origin import location
 
 _TORCH: str = os.path.dirname(torch.__file__) + os.sep
@@ -25,9 +25,6 @@ _RELAYS: tuple[str, ...] = (*_OURS, _TORCH + "_tensor.py", _TORCH + "overrides.p
 # People want to hear which of their lines called these, not what happened inside.
 _TOOLKITS = frozenset({"torch", "numpy", "einops", "jaxtyping", "beartype", "typeguard", "tensordict"})
 _STANDARD_LIBRARY: str = sysconfig.get_path("stdlib")
-_REPORTERS = frozenset(
-    "print warn warn_once warning warning_once debug info error critical exception _assert _check".split()
-)
 
 
 class Site(NamedTuple):
@@ -50,7 +47,11 @@ def site_of(frame: FrameType, line: int | None = None) -> Site:
 
 def definition_of(function: Callable[..., Any]) -> Site:
     code = getattr(function, "__code__", None)
-    return Site() if code is None else Site(code.co_filename, code.co_firstlineno, function.__qualname__)
+    return (
+        Site()
+        if code is None
+        else Site(code.co_filename, code.co_firstlineno, getattr(code, "co_qualname", code.co_name))
+    )
 
 
 def enter_model(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -85,7 +86,7 @@ def site_of_error(trail: TracebackType | None) -> Site | None:
     while trail is not None:
         frames.append(site_of(trail.tb_frame, trail.tb_lineno))
         trail = trail.tb_next
-    outside = [site for site in frames if not site.file.startswith(_RELAYS)]
+    outside = [site for site in frames if not site.file.startswith((*_RELAYS, _TORCH + "fx"))]
     return next(reversed([site for site in outside if is_users(site.file)] or outside), None)
 
 
@@ -99,19 +100,4 @@ def calling_frame() -> FrameType:
 
 def is_report(site: Site) -> bool:
     """Whether the text that this line formats is only shown to a person, and so decides nothing."""
-    return site.line in _report_lines("".join(linecache.getlines(site.file)))
-
-
-@functools.lru_cache(maxsize=8)
-def _report_lines(source: str) -> frozenset[int]:
-    try:
-        tree = ast.parse(source)
-    except SyntaxError:  # the file was edited after it was imported
-        return frozenset()
-    lines: set[int] = set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-            called = node.value.func
-            if getattr(called, "attr", getattr(called, "id", "")) in _REPORTERS:
-                lines.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))
-    return frozenset(lines)
+    return any(use.how == REPORTS for use in uses_at(site.file, site.line))

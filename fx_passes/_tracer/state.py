@@ -68,6 +68,10 @@ class Change(NamedTuple):
     after: Any
     keeper: Any  # the leaf or hook whose own business this state is; None if it is the model's
 
+    def is_lasting(self) -> bool:
+        """Whether the model now holds something else, and not just other tensors or an equal copy."""
+        return self.keeper is None and not alike(self.before, self.after)
+
 
 class _Entry(NamedTuple):
     label: str
@@ -249,6 +253,9 @@ class Snapshot:
             if not alike(state.saved, now := state.read()):
                 found.append(Change(state.label, state.holder, None, state.saved, now, state.keeper))
         return found
+
+    def has_changed(self, label: str) -> bool:
+        return any(change.label == label for change in self.changes())
 
     def changed_tensors(self) -> bool:
         """Whether a tensor has other memory or another place in autograd."""

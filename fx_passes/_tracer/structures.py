@@ -102,6 +102,7 @@ class Intake:
         """What the model gets in place of `value`. Mutable structures are changed in place."""
         recorder, tape, assumptions = self.recorder, self.recorder.tape, self.recorder.assumptions
         kind = type(value)
+        recorder.took_in(value, step)
         if isinstance(value, Tensor):
             assumptions.has_type(step, "tensor")
             self.tensors.append((value, step))
@@ -163,7 +164,9 @@ class Intake:
             if attributes[name] is not part:
                 set_attribute(value, name, attributes[name])
         if base is tuple:
-            return tuple_like(value, list(items.values()))
+            value = tuple_like(value, list(items.values()))
+            recorder.took_in(value, step)
+            return value
         self._mutable.append((value, step, items, attributes))
         return value
 

@@ -26,6 +26,8 @@ _CONTAINERS = (
     nn.DataParallel,
 )
 
+Flags = dict[int, bool]  # `training`, by the id of a module
+
 
 def joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
@@ -48,7 +50,7 @@ class Subject:
         self.paths: dict[int, str] = {id(module): path for path, module in self.modules.items()}
         self.chosen: set[int] = self._chosen(leaves)  # leaves that hold the user's own code
         self.leaves: set[int] = self.chosen | {
-            id(module) for path, module in self.modules.items() if path and _is_torchs_own(module)
+            id(module) for path, module in self.modules.items() if path and is_torchs_own(module)
         }
         for name, tensor in itertools.chain(self.root.named_parameters(), self.root.named_buffers()):
             if nn.parameter.is_lazy(tensor):
@@ -67,7 +69,7 @@ class Subject:
             id(module)
             for module in below_root.values()
             # Backward hooks and TorchScript work only on a call of the module itself.
-            if (has_backward_hooks(module) and not _is_torchs_own(module))
+            if (has_backward_hooks(module) and not is_torchs_own(module))
             or isinstance(module, torch.jit.ScriptModule)
         }
         for leaf in leaves:
@@ -89,6 +91,9 @@ class Subject:
     def is_leaf(self, module: nn.Module) -> bool:
         return id(module) in self.leaves
 
+    def flags(self) -> Flags:
+        return {id(module): module.training for module in self.modules.values()}
+
     def snapshot(self) -> Snapshot:
         return Snapshot([("self", self.root), (self.name, self.call)], self.is_leaf)
 
@@ -102,7 +107,7 @@ class Subject:
                         yield joined(self.paths[id(module)], name), value
 
 
-def _is_torchs_own(module: nn.Module) -> bool:
+def is_torchs_own(module: nn.Module) -> bool:
     return (
         type_before_parametrizations(module).__module__.startswith(("torch.nn.", "torch.ao.nn."))
         and type(module) is not nn.Module

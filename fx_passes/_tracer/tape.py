@@ -48,7 +48,7 @@ class Step:
                 pending += (value.start, value.stop, value.step)
 
 
-def substituted(value: Any, table: dict[Step, Any]) -> Any:
+def substituted(value: Any, table: Any) -> Any:
     kind = type(value)
     if kind is Step:
         return table[value]

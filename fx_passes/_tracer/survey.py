@@ -1,0 +1,202 @@
+"""A recorded run that assumes nothing, and notes on its tape each thing that may trouble the stock tracer."""
+
+import ast
+import contextlib
+import dis
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Proxy
+from torch.fx.proxy import GraphAppendingTracer
+
+from fx_passes._torch_private import unobserved
+from fx_passes._tracer import operations, source
+from fx_passes._tracer.assumptions import Assumptions, Comparison
+from fx_passes._tracer.effects import Conduct, address_of
+from fx_passes._tracer.recorder import Recorder
+from fx_passes._tracer.scalars import is_traced
+from fx_passes._tracer.sites import calling_frame, current_site, is_users, site_of
+from fx_passes._tracer.structures import LITERALS, base_of
+from fx_passes._tracer.tape import Role, Step
+
+NOTE = "note"  # the `op` of a note; its target is the kind of trouble
+
+_A_PROXY = Proxy(Graph().placeholder("value"), GraphAppendingTracer(Graph()))
+_UNREADABLE = object()
+
+
+class _NoAssumptions(Assumptions):
+    """What one line settles must stay open for the next, since every line is to be listed."""
+
+    def equal(self, step: Step, value: Any) -> None:
+        pass
+
+    def require(self, condition: Step, expected: str | None = None) -> None:
+        pass
+
+    def has_type(self, step: Step, kind: str) -> None:
+        pass
+
+    def metadata(self, tensor: Step, **option: Any) -> None:
+        (name,) = option
+        self.tape.add(NOTE, "metadata", (self.tape.lookup(getattr, tensor, name), name))
+
+
+class Survey(Recorder):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.assumptions = _NoAssumptions(self.tape)
+        self.tensors: dict[Step, Tensor] = {}
+        self.conduct: dict[Step, Conduct] = {}
+        self._structures: dict[int, tuple[Any, Step]] = {}  # each is a single Proxy to the stock tracer
+        self._literals: dict[str, tuple[Any, Step]] = {}  # the inputs that are None, flags or text, by name
+        self._starred: dict[str, Step] = {}  # the call makes `*args` and `**kwargs` anew
+
+    def note(self, kind: str, *about: Any) -> None:
+        if not self.paused or not about:
+            note, frame = self.tape.add(NOTE, kind, about), calling_frame()
+            if frame.f_code.co_filename not in (note.site.file, torch.__file__) and not self.tape.fixed_site:
+                note.name = frame.f_globals.get("__name__")  # the library that the line has called
+
+    def pin(self, step: Step, value: Any) -> None:
+        self._rewriter.wants(calling_frame(), converting=True)  # whose twins know what the stock tracer wraps
+        if _is_asked_by_model():
+            self.note("size as int" if self.assumptions.is_size(step) else "value decision", step)
+
+    def decide(self, step: Step, outcome: bool, integers: tuple[Comparison, Step, Any] | None) -> None:
+        if _is_asked_by_model():
+            self.note("size decision" if self.assumptions.is_size(step) else "value decision", step)
+
+    def is_fixed_parameter(self, tensor: Tensor) -> bool:
+        return False
+
+    def bind(self, tensor: Tensor, step: Step) -> None:
+        super().bind(tensor, step)
+        self.tensors[step] = tensor
+
+    def took_in(self, value: Any, step: Step) -> None:
+        if step.op == "placeholder" and step.target.startswith("*"):
+            self._starred[step.target.lstrip("*")] = step
+        elif base_of(value) is not None:
+            self._structures[id(value)] = (value, step)
+        elif type(value) in LITERALS and step.op == "placeholder":
+            self._literals[step.target] = (value, step)
+
+    def adopt(self, value: Any, step: Step, conduct: Conduct, fixed_length: bool = True) -> Any:
+        self.conduct.setdefault(step, conduct)
+        result = super().adopt(value, step, conduct, fixed_length)
+        frame = calling_frame()
+        if isinstance(result, Tensor) and conduct.written and step.op != "call_module":
+            now, following = _instructions_at(frame)
+            if now.startswith(("BINARY_OP", "INPLACE_")):
+                names = sum(local is value for local in frame.f_locals.values())
+                self.note("in-place operator", step, names > 1)
+            elif following == "POP_TOP":
+                self.note("unused in-place result", step)
+        elif isinstance(result, (tuple, list)):
+            self._structures[id(result)] = (result, step)
+            name = getattr(step.target, "__name__", step.target)
+            for use in source.uses_at(frame.f_code.co_filename, frame.f_lineno):
+                if use.how == source.ITERATES and source.name_of(use.expression) == name:
+                    self.note("iteration", step)
+        return result
+
+    def shares_memory(self, one: Step, other: Step) -> bool:
+        addresses = [address_of(self.tensors[step]) for step in (one, other) if step in self.tensors]
+        return len(addresses) == 2 and addresses[0] == addresses[1] != 0
+
+    def on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """For `sys.settrace`. Python asks nobody before it answers `x is None` or walks a dict."""
+        file = frame.f_code.co_filename
+        if self.paused or (event == "call" and not is_users(file) and not _is_all_torchs(frame)):
+            return None
+        if event == "line":
+            self.tape.fixed_site = site_of(frame)
+            for use in source.uses_at(file, frame.f_lineno):
+                self._judge(use, frame)
+            self.tape.fixed_site = None
+        return self.on_line
+
+    def _judge(self, use: source.Use, frame: FrameType) -> None:
+        expression = use.expression
+        subject = expression.args[0] if use.how == source.ASKS_TYPE else expression  # type: ignore[attr-defined]  # it is a call
+        value = self._read(subject, frame)
+        step = self._step_of_input(subject, value, frame)
+        if use.how == source.ASKS_TYPE and isinstance(expression, ast.Call):
+            if source.name_of(expression) == "isinstance":
+                kinds = self._read(expression.args[-1], frame)
+                differs = kinds is not _UNREADABLE and isinstance(value, kinds) != isinstance(_A_PROXY, kinds)
+            else:
+                differs = source.name_of(expression) == "type" or isinstance(value, Tensor)
+            if isinstance(value, Tensor) or is_traced(value):
+                step = self.split(value)[1]
+            if differs and step is not None:
+                self.note("type check" if use.raises else "isinstance", step)
+        elif step is not None and use.how == source.ASKS_NONE:
+            if value is None:
+                self.note("None test", step)
+        elif step is not None and use.how in (source.TESTS, source.ITERATES):
+            self.note("flag" if use.how == source.TESTS else "iteration", step)
+
+    def _step_of_input(self, expression: ast.expr, value: Any, frame: FrameType) -> Step | None:
+        """None and flags have no identity. So a variable counts as the input that has its name and value."""
+        if id(value) in self._structures and not is_traced(value):
+            return self._structures[id(value)][1]
+        if type(value) in (tuple, dict) and site_of(frame).function == self.subject.site.function:
+            return self._starred.get(source.name_of(expression))
+        if type(value) not in LITERALS:
+            return None
+        if isinstance(expression, (ast.Attribute, ast.Subscript)):
+            return self._structures.get(id(self._read(expression.value, frame)), (None, None))[1]
+        given, step = self._literals.get(source.name_of(expression), (_UNREADABLE, None))
+        return step if given is value else None
+
+    def _read(self, expression: ast.expr, frame: FrameType) -> Any:
+        """The value of an expression that calls nothing, just before its line runs."""
+        plain = (
+            ast.Name,
+            ast.Attribute,
+            ast.Subscript,
+            ast.Constant,
+            ast.Tuple,
+            ast.Load,
+            ast.BinOp,
+            ast.BitOr,
+        )
+        if all(isinstance(node, plain) for node in ast.walk(expression)):
+            code = compile(ast.Expression(expression), "<tensorlike>", "eval")
+            steps = len(self.tape.steps)
+            with self.pause(), unobserved(), contextlib.suppress(Exception):  # such as a name not yet bound
+                value = eval(code, frame.f_globals, frame.f_locals)
+                self.tape.steps[steps:] = [
+                    step for step in self.tape.steps[steps:] if step.role is Role.LOOKUP
+                ]
+                return value
+        return _UNREADABLE
+
+
+def _instructions_at(frame: FrameType) -> tuple[str, str]:
+    """The names of the running instruction and of the next."""
+    names = [(each.offset, each.opname) for each in dis.get_instructions(frame.f_code)]
+    now = [name for offset, name in names if offset <= frame.f_lasti][-1]
+    return now, next((name for offset, name in names if offset > frame.f_lasti and name != "CALL"), "")
+
+
+def _is_all_torchs(frame: FrameType) -> bool:
+    """Whether this is one of torch's layers, and the model has no line of its own to blame."""
+    return frame.f_globals.get("__name__", "").startswith("torch.nn.") and not is_users(
+        current_site(frame).file
+    )
+
+
+def _is_asked_by_model() -> bool:
+    """Not by the tracer itself, nor by `Tensor.__iter__`: the stock tracer never gets that far."""
+    frame, outside = sys._getframe(1), calling_frame()
+    while frame is not outside and frame.f_back is not None:
+        if frame.f_globals is vars(operations) or frame.f_code is Tensor.__iter__.__code__:
+            return False
+        frame = frame.f_back
+    return True

@@ -1,0 +1,73 @@
+"""A one-line test that a model survives tracing."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch.fx import GraphModule, Tracer, symbolic_trace
+
+from fx_passes._tracer.annotations import example_from_annotations
+from fx_passes._trials import Call, Trial, compare, summary
+from tensorlike import SpecError
+
+__all__ = ["assert_traceable"]
+
+
+def assert_traceable(
+    model: Callable[..., Any],
+    *examples: tuple[Any, ...],
+    rejects: Iterable[tuple[Any, ...]] = (),
+    tracer: Callable[..., GraphModule] | Tracer | type[Tracer] = symbolic_trace,
+) -> None:
+    """Traces `model`, and raises AssertionError at the first difference between the result and the model.
+
+    Each example is a tuple of arguments; without any, one is made from `@checked` annotations. Results,
+    gradients, changed inputs and state are compared over repeated calls, in both modes, and again after
+    dead-code elimination and after pickling. The model and every form of the graph must raise on `rejects`.
+
+    `tracer` is a `torch.fx.Tracer`, a function of the model, or one of the model and the first example,
+    such as `fx_passes.trace`. The model, the examples and the random generators are left as they were.
+    """
+    __tracebackhide__ = True
+    calls = [_as_call(example, "each example") for example in examples] or [example_from_annotations(model)]
+    refused = [_as_call(example, "each of rejects") for example in rejects]
+    trial = Trial(model)
+    trial.history(calls, None)  # a bad example gets the model's own error
+    for position, call in enumerate(refused):
+        if trial.accepts(call):
+            raise AssertionError(f"rejects[{position}] is accepted by the model itself")
+    try:
+        with trial.isolated():
+            traced = _traced(model, tracer, calls[0])
+    except SpecError:
+        raise
+    except Exception as error:
+        raise AssertionError(f"{trial.name} cannot be traced: {summary(error)}") from error
+    compare(trial, traced, calls, refused)
+
+
+def _as_call(example: object, what: str) -> Call:
+    if type(example) is not tuple:
+        raise SpecError(f"{what} must be a tuple of arguments, such as (x,), got {type(example).__name__}")
+    return example, {}
+
+
+def _traced(model: Any, tracer: Any, call: Call) -> GraphModule:
+    if isinstance(tracer, type) and issubclass(tracer, Tracer):
+        tracer = tracer()
+    if isinstance(tracer, Tracer):
+        graph = tracer.trace(model)
+        return GraphModule(tracer.root, graph)
+    if not callable(tracer):
+        raise SpecError(f"tracer must be a torch.fx.Tracer or a function, got {tracer!r}")
+    second = list(inspect.signature(tracer).parameters.values())[1:2]
+    if second and second[0].kind is second[0].POSITIONAL_OR_KEYWORD:
+        if second[0].default is second[0].empty or second[0].name == "args":
+            tracer = functools.partial(
+                tracer, **{second[0].name: call[0]}, **({"kwargs": call[1]} if call[1] else {})
+            )
+    traced = tracer(model)
+    if not isinstance(traced, GraphModule):
+        raise SpecError(f"tracer must return a GraphModule, got {type(traced).__name__}")
+    return traced
