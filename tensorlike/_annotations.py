@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import inspect
 import sys
 import types
 import typing
@@ -30,9 +31,9 @@ from tensorlike._patterns import (
 )
 from tensorlike._spec import Spec, spec_parts, statement
 
-_SEQUENCES = (list, abc.Sequence, abc.MutableSequence)
-_MAPPINGS = (dict, abc.Mapping, abc.MutableMapping, OrderedDict, defaultdict)
-_TRANSPARENT = (
+_SEQUENCES: tuple[object, ...] = (list, abc.Sequence, abc.MutableSequence)
+_MAPPINGS: tuple[object, ...] = (dict, abc.Mapping, abc.MutableMapping, OrderedDict, defaultdict)
+_TRANSPARENT: tuple[object, ...] = (
     typing.Final,
     typing_extensions.Required,
     typing_extensions.NotRequired,
@@ -48,13 +49,16 @@ class Reader:
     """Reads annotations written in one namespace. A missing name raises NameError unless `final`."""
 
     def __init__(self, globals_: dict[str, Any], locals_: dict[str, Any], final: bool) -> None:
-        self._globals, self._locals, self._final = globals_, locals_, final
+        self._globals = globals_
+        self._locals = locals_
+        self._final = final
         self._open: list[object] = []
 
     def pattern(self, annotation: Any) -> "Pattern | None":
         """None if the annotation says nothing that we check."""
         if isinstance(annotation, (str, typing.ForwardRef)):
-            return self.pattern(self._evaluated(getattr(annotation, "__forward_arg__", annotation)))
+            text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
+            return self.pattern(self._evaluated(text))
         if any(annotation is outer for outer in self._open):
             return None  # a type that contains itself is checked at its outermost level
         self._open.append(annotation)
@@ -92,7 +96,8 @@ class Reader:
         if origin is None:
             inner = getattr(annotation, "__supertype__", None) or getattr(annotation, "__value__", None)
             if isinstance(annotation, dataclasses.InitVar):
-                return self._refuse_specs(annotation, [annotation.type])
+                self._refuse_specs(annotation, [annotation.type])
+                return None
             return self.pattern(inner) if inner is not None else self._class(annotation)
         if origin in _TRANSPARENT:
             return self.pattern(arguments[0])
@@ -120,7 +125,7 @@ class Reader:
         base = self._evaluated(base.__forward_arg__) if isinstance(base, typing.ForwardRef) else base
         members = get_args(base) if get_origin(base) in (Union, types.UnionType) else (base,)
         libraries = {_library(member) for member in members if member is not types.NoneType}
-        if any(get_origin(member) in (tuple, *_SEQUENCES, *_MAPPINGS) for member in members):
+        if any(get_origin(member) in [tuple, *_SEQUENCES, *_MAPPINGS] for member in members):
             raise SpecError(
                 f"a Spec describes one tensor, not {base}; write list[Annotated[Tensor, Spec(...)]]"
             )
@@ -161,17 +166,15 @@ class Reader:
         return (OWN_NAMES, pattern, *braced_names(pattern)) if members else None
 
     def _members(
-        self, cls: type, names: abc.Sequence[str], optionals: abc.Container[str]
+        self, cls: type[Any], names: abc.Sequence[str], optionals: abc.Container[str]
     ) -> list[tuple[str, Pattern]]:
         members = []
         for name in names:
-            owner = next(
-                (base for base in cls.__mro__ if name in typing_extensions.get_annotations(base)), None
-            )
+            owner = next((base for base in cls.__mro__ if name in inspect.get_annotations(base)), None)
             if owner is not None:
                 reader = Reader(vars(sys.modules.get(owner.__module__, typing)), self._locals, self._final)
                 reader._open = self._open
-                pattern = reader.pattern(typing_extensions.get_annotations(owner)[name])
+                pattern = reader.pattern(inspect.get_annotations(owner)[name])
                 if pattern is not None:
                     members.append((name, optional(pattern) if name in optionals else pattern))
         return members

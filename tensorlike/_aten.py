@@ -22,7 +22,12 @@ def keep_in_graph(value: Any, spec: Statement, scope: Scope, origin: Origin, ass
     if not (is_exporting() if is_dynamo_compiling() else is_recording_operators()):
         return scope
     plain = isinstance(value, torch.Tensor) and not is_distributed(value)
-    if not plain or value.is_nested or value.layout != torch.strided or (current_level() == OFF and not assumed):
+    if (
+        not plain
+        or value.is_nested
+        or value.layout != torch.strided
+        or (current_level() == OFF and not assumed)
+    ):
         return scope
     if is_exporting():
         # Export checks the sizes of its inputs itself. Its programs get torch's operators only.

@@ -30,12 +30,13 @@ class _Trace(NamedTuple):
 class Bindings:
     """`scope` holds real sizes. Once a guard has been recorded, later ones chain on its node instead."""
 
-    __slots__ = ("_traced_sizes", "scope", "trace")
+    __slots__ = ("_traced_sizes", "is_real", "scope", "trace")
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.trace: _Trace | None = None
         self._traced_sizes: dict[str, Any] | None = None
+        self.is_real = True  # while neither of those is set; the fast paths cannot afford a property
 
     def give(self, sizes: dict[str, Any]) -> None:
         traced = {name: size for name, size in sizes.items() if isinstance(recorder_for(size), ProxyRecorder)}
@@ -43,10 +44,7 @@ class Bindings:
             self.scope, {name: size for name, size in sizes.items() if name not in traced}
         )
         self._traced_sizes = traced or None
-
-    @property
-    def is_real(self) -> bool:
-        return self.trace is None and self._traced_sizes is None
+        self.is_real = self.trace is None and not traced
 
     def enforce(self, value: Any, pattern: Pattern, origin: Origin) -> None:
         """Holds a value, which may be a container, against a pattern."""
@@ -70,6 +68,7 @@ class Bindings:
             trace = _Trace(recorder, None, {})
             sizes = {**{name: binding[0] for name, binding in self.scope.items()}, **sizes}
         self.trace = trace._replace(scope=_nodes.match(values, clauses, trace.scope, sizes))
+        self.is_real = False
         _predict(leaves, sizes, trace.known)
 
     def size(self, name: str) -> Any:
@@ -89,7 +88,7 @@ class Bindings:
         if trace is not None:
             recorder = recorder_for(values)
             if not (trace.is_running() if recorder is None else recorder == trace.recorder):
-                self.trace = None
+                self.trace, self.is_real = None, self._traced_sizes is None
         return self.trace
 
 

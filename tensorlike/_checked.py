@@ -9,8 +9,8 @@ import re
 import sys
 from collections.abc import Callable
 from inspect import Parameter
-from types import CodeType, FunctionType
-from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_args, get_origin
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -65,15 +65,19 @@ class Contract:
 
     def __init__(self, function: FunctionType, namespace: dict[str, Any]) -> None:
         self.function = function
-        self.signature = inspect.signature(function)
-        self._inner = inspect.unwrap(function)
+        self.signature: inspect.Signature = inspect.signature(function)
+        self._inner: Any = inspect.unwrap(function)
         code = self._inner.__code__
-        self._site = (code.co_filename, code.co_firstlineno, function.__qualname__.rpartition("<locals>.")[2])
-        self._parameters = tuple(
+        self._site: tuple[str, int, str] = (
+            code.co_filename,
+            code.co_firstlineno,
+            function.__qualname__.rpartition("<locals>.")[2],
+        )
+        self._parameters: tuple[tuple[str, int], ...] = tuple(
             (name, int(parameter.kind)) for name, parameter in self.signature.parameters.items()
         )
         self._namespace = namespace
-        self._asks_for_dims = "current" in _names_in(code)
+        self._asks_for_dims: bool = "current" in _names_in(code)
         self._read: _Demands | None = None
         self.bind: Callable[..., Scope | None] = never
         self.accepts: Callable[..., Any] = never
@@ -90,9 +94,7 @@ class Contract:
         for name, parameter in self.signature.parameters.items():
             pattern = reader.pattern(parameter.annotation)
             if pattern is not None:
-                container = {Parameter.VAR_POSITIONAL: EACH, Parameter.VAR_KEYWORD: VALUES}.get(
-                    parameter.kind
-                )
+                container = {_VAR_POSITIONAL: EACH, _VAR_KEYWORD: VALUES}.get(parameter.kind)
                 pattern = optional(pattern) if parameter.default is None else pattern
                 patterns[name] = pattern if container is None else (container, pattern)
         if (result := reader.pattern(self.signature.return_annotation)) is not None:
@@ -147,10 +149,7 @@ class Contract:
         kwargs: dict[str, Any] = {}
         for (name, kind), value in zip(self._parameters, values, strict=True):
             if kind in (_VAR_POSITIONAL, _VAR_KEYWORD) and isinstance(value, Proxy):
-                in_code_order = sorted(zip(self._parameters, values, strict=True), key=_code_order)
-                return with_all_arguments_positional(self.function, len(values))(
-                    *(v for _, v in in_code_order)
-                )
+                return self._run_as_root(values)
             if kind == _VAR_POSITIONAL:
                 args.extend(value)
             elif kind == _VAR_KEYWORD:
@@ -160,6 +159,12 @@ class Contract:
             else:
                 args.append(value)
         return self.function(*args, **kwargs)
+
+    def _run_as_root(self, values: tuple[Any, ...]) -> Any:
+        """One Proxy stands for all of `*args` or `**kwargs`, which a code object lists last."""
+        starred = [kind in (_VAR_POSITIONAL, _VAR_KEYWORD) for _, kind in self._parameters]
+        order = sorted(range(len(values)), key=lambda index: starred[index])
+        return with_all_arguments_positional(self.function, len(values))(*(values[index] for index in order))
 
     @inline_only
     def finish(self, call: "Scope | Dims", result: object) -> None:
@@ -174,11 +179,6 @@ inline_only(Bindings.enforce)
 inline_only(Bindings.give)
 _VAR_POSITIONAL, _KEYWORD_ONLY = int(Parameter.VAR_POSITIONAL), int(Parameter.KEYWORD_ONLY)
 _VAR_KEYWORD = int(Parameter.VAR_KEYWORD)
-
-
-def _code_order(argument: tuple[tuple[str, int], object]) -> bool:
-    """A code object lists `*args` and `**kwargs` last."""
-    return argument[0][1] in (_VAR_POSITIONAL, _VAR_KEYWORD)
 
 
 @compile_time()
@@ -202,22 +202,19 @@ def checked(target: _Checked) -> _Checked:
 
     Arguments and the result share their names. On a dataclass, it checks the fields of each new instance.
     """
-    # Quoted annotations may name the locals of whatever function or class body is running.
-    frames, namespace = [sys._getframe(1)], {}
-    while (
-        not frames[-1].f_code.co_flags & inspect.CO_OPTIMIZED
-        and frames[-1].f_locals is not frames[-1].f_globals
-    ):
-        if frames[-1].f_back is None:
-            break
-        frames.append(frames[-1].f_back)
-    for frame in reversed(frames):
-        if frame.f_locals is not frame.f_globals:
-            namespace.update(frame.f_locals)
+    namespace = _visible_locals(sys._getframe(1))
     if isinstance(target, (staticmethod, classmethod)):
         return cast(_Checked, type(target)(_checked_function(target.__func__, namespace)))
     check = _checked_dataclass if isinstance(target, type) else _checked_function
     return cast(_Checked, check(target, namespace))
+
+
+def _visible_locals(frame: FrameType | None) -> dict[str, Any]:
+    """Quoted annotations may name the locals of the running class bodies, and of the function around them."""
+    if frame is None or frame.f_locals is frame.f_globals:
+        return {}
+    is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    return {**({} if is_function else _visible_locals(frame.f_back)), **frame.f_locals}
 
 
 def _checked_function(function: Any, namespace: dict[str, Any]) -> Callable[..., Any]:
@@ -226,11 +223,7 @@ def _checked_function(function: Any, namespace: dict[str, Any]) -> Callable[...,
     mentioned = set(re.findall(r"\w+", str(inspect.unwrap(function).__annotations__)))
     contract = Contract(function, {name: value for name, value in namespace.items() if name in mentioned})
     parameters = list(contract.signature.parameters.values())
-    stars = {
-        Parameter.VAR_POSITIONAL: "*{0}",
-        Parameter.KEYWORD_ONLY: "{0}={0}",
-        Parameter.VAR_KEYWORD: "**{0}",
-    }
+    stars = {_VAR_POSITIONAL: "*{0}", _KEYWORD_ONLY: "{0}={0}", _VAR_KEYWORD: "**{0}"}
     source = _WRAPPER.format(
         signature=inspect.Signature([Parameter(parameter.name, parameter.kind) for parameter in parameters]),
         names="".join(f"{parameter.name}, " for parameter in parameters),
@@ -257,8 +250,8 @@ def _checked_function(function: Any, namespace: dict[str, Any]) -> Callable[...,
 def _plain_annotations(function: FunctionType) -> dict[str, Any]:
     """Those that the stock tracer can put into generated code, and unpickle again."""
     bases = {
-        name: get_args(a)[0] if get_origin(a) is Annotated else a
-        for name, a in function.__annotations__.items()
+        name: annotation.__origin__ if hasattr(annotation, "__metadata__") else annotation  # Annotated
+        for name, annotation in function.__annotations__.items()
     }
     return {
         name: base
@@ -267,18 +260,18 @@ def _plain_annotations(function: FunctionType) -> dict[str, Any]:
     }
 
 
-def _checked_dataclass(cls: Any, namespace: dict[str, Any]) -> type:
-    if not dataclasses.is_dataclass(cls) or "__init__" not in vars(cls):
+def _checked_dataclass(cls: Any, namespace: dict[str, Any]) -> Any:
+    if not hasattr(cls, "__dataclass_fields__") or "__init__" not in vars(cls):
         raise SpecError(
-            f"{cls.__name__} is not a dataclass: put @checked above @dataclass, or on a method such as forward"
+            f"{cls.__name__} is not a dataclass: put @checked above @dataclass, or on its methods"
         )
     mentioned = set(re.findall(r"\w+", str([field.type for field in dataclasses.fields(cls)])))
     namespace = {cls.__name__: cls, **{name: value for name, value in namespace.items() if name in mentioned}}
     frame = sys._getframe(2)
-    site = Origin(
+    site: Origin = Origin(
         cls.__name__, frame.f_code.co_filename, frame.f_lineno, cls.__qualname__.rpartition("<locals>.")[2]
     )
-    initialise = cls.__init__
+    initialise: Callable[..., None] = cls.__init__
 
     @compile_time(cache=2)
     def demands(final: bool) -> "tuple[Pattern | None, Origin]":
@@ -295,4 +288,4 @@ def _checked_dataclass(cls: Any, namespace: dict[str, Any]) -> type:
             Bindings({}).enforce(self, fields, origin)
 
     cls.__init__ = inline_only(__init__, callees_too=False)
-    return cast(type, cls)
+    return cls

@@ -6,11 +6,12 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tensorlike._bindings import Bindings
 from tensorlike._errors import SpecError
-from tensorlike._fast import Entry, generate, never
+from tensorlike._fast import Entry, generate, remembered
 from tensorlike._level import detours
 from tensorlike._match import Scope
 from tensorlike._origin import caller
@@ -30,10 +31,12 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-@functools.lru_cache(maxsize=1024)
+_fast_checks: dict[object, Callable[..., Any]] = {}
+
+
 def _fast_check(spec: "Spec | ShapeLike") -> Callable[..., Any]:
     text, sizes = spec_parts(spec)
-    if sizes:
+    if sizes or (isinstance(spec, tuple) and any(isinstance(size, Tensor) for size in spec)):
         raise TypeError("traced sizes must stay out of the cache")
     entry = Entry("x", statement(text), who="who")
     return generate(("scope", "x", "who"), [entry], scoped=True, binds=True)
@@ -66,9 +69,9 @@ class Dims:
         bindings = self._bindings
         if not is_dynamo_compiling() and not detours and bindings.is_real:
             try:
-                fast = _fast_check(spec)
-            except TypeError:
-                fast = never
+                fast = _fast_checks[spec]
+            except (KeyError, TypeError):
+                fast = remembered(_fast_checks, spec, _fast_check)
             frame = sys._getframe(1)
             scope = fast(bindings.scope, x, (frame.f_code, frame.f_lasti))
             if scope is not None:
@@ -84,7 +87,7 @@ class Dims:
         """The size bound to `name`: an int, a tuple for `*name`, or a traced value under a tracer."""
         return self._bindings.size(name)
 
-    __iter__ = None  # or Python would iterate by index, since there is a __getitem__
+    __iter__: None = None  # or Python would iterate by index, since there is a __getitem__
 
     @staticmethod
     @inline_only
@@ -107,9 +110,8 @@ class Dims:
         return f"Dims({', '.join(sizes)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(
-            Dims, **{name: binding[0] for name, binding in self._bindings.scope.items()}
-        ), ()
+        sizes = {name: binding[0] for name, binding in self._bindings.scope.items()}
+        return functools.partial(Dims, **sizes), ()
 
 
 Dims.__module__ = "tensorlike"

@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
 
 from tensorlike._arrays import LookAlike, as_tensor, device_fits
 from tensorlike._dtypes import torch_dtypes
+from tensorlike._errors import SpecError
 from tensorlike._level import VALUES, current_level
 from tensorlike._rules import Rules, rules_hold
 from tensorlike._shapes import NAME, Axis, Expression, Shape
@@ -17,6 +18,7 @@ from tensorlike._spec import ANY_SHAPE, Statement
 from tensorlike._torch_private import is_intercepted
 
 _INLINE_OPERATORS = ("+", "-", "*", "/", "//", "%")
+_LARGEST_CACHE = 1024
 
 
 class Entry(NamedTuple):
@@ -30,6 +32,19 @@ class Entry(NamedTuple):
 
 def never(*_: object) -> None:
     """The fast path of what has none."""
+
+
+def remembered(cache: dict[Any, Callable[..., Any]], key: object, make: Callable[[Any], Any]) -> Any:
+    """Fills a plain dict, which the hottest guards read in half the time that `lru_cache` takes."""
+    try:
+        hash(key)
+        fast = make(key)
+    except (TypeError, SpecError):  # a list, traced sizes, or a mistake that the matcher will report
+        return never
+    if len(cache) >= _LARGEST_CACHE:
+        cache.clear()
+    cache[key] = fast
+    return fast
 
 
 def generate(
@@ -68,7 +83,9 @@ def generate(
         ]
     )
     exec(_compiled(source), writer.constants)
-    function: Callable[..., Any] = writer.constants.pop("fast")
+    function: FunctionType = writer.constants.pop("fast")
+    # The interpreter tunes a code object to one set of globals, so each function needs its own.
+    function.__code__ = function.__code__.replace()
     return function
 
 
@@ -82,9 +99,8 @@ def _values_fit(value: torch.Tensor | LookAlike, rules: Rules, assumed: bool) ->
     if not assumed and current_level() < VALUES:
         return True
     tensor = as_tensor(value.array) if isinstance(value, LookAlike) else value
-    special = (
-        tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or is_intercepted()
-    )
+    special = tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized
+    special = special or is_intercepted()
     lacks_rows = (rules.one_hot or rules.probabilities) and not -tensor.ndim <= rules.dim < tensor.ndim
     return not special and not lacks_rows and rules_hold(tensor, rules)
 
@@ -99,7 +115,9 @@ class _Writer:
     def __init__(self, scoped: bool, binds: bool, assumed: bool) -> None:
         self.lines: list[str] = []
         self.constants: dict[str, Any] = {"Tensor": torch.Tensor, "Parameter": torch.nn.Parameter}
-        self._scoped, self._binds, self._assumed = scoped, binds, assumed
+        self._scoped = scoped
+        self._binds = binds
+        self._assumed = assumed
         self._depth = 2
         self._variables: dict[str, str] = {}
         self._bound: set[str] = set()  # surely bound at this point of the code
@@ -118,8 +136,8 @@ class _Writer:
     def give(self, name: str, code: str) -> None:
         variable = self._variable(name)
         self._emit(f"{variable} = {code}")
-        self._reject(f"type({variable}) is not int")
         if self._binds:
+            self._reject(f"type({variable}) is not int")
             self._emit(f"scope[{self._constant(name)}] = ({variable}, None, None, None)")
         self._bound.add(name)
 

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Collection
-from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, overload
+from types import FunctionType
+from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from typing_extensions import TypeIs
 from tensorlike import _nodes
 from tensorlike._bindings import Bindings
 from tensorlike._errors import SpecError
-from tensorlike._fast import Entry, generate
+from tensorlike._fast import Entry, generate, remembered
 from tensorlike._level import OFF, current_level, detours
 from tensorlike._origin import caller
 from tensorlike._patterns import Leaf
@@ -35,10 +36,11 @@ def guard(function: _Guard) -> _Guard:
 
 def unscriptable(function: _Guard) -> _Guard:
     """Makes `torch.jit.script` stop at `function` and say what to do instead."""
+    name: str = cast(FunctionType, function).__name__
 
     def refuse_to_script() -> NoReturn:
         raise SpecError(
-            f"TorchScript cannot compile {function.__name__}. Trace the model, then script "
+            f"TorchScript cannot compile {name}. Trace the model, then script "
             "fx_passes.lower_guards(traced, target='script')"
         )
 
@@ -66,9 +68,25 @@ def _is_traced(option: object) -> bool:
     return any([isinstance(part, (Proxy, Tensor, torch.SymInt)) or is_dynamic(part) for part in parts])
 
 
-@functools.lru_cache(maxsize=1024)
+_fast_shapes: dict[ShapeLike, Callable[..., Any]] = {}
+
+
 def _fast_shape(shape: ShapeLike) -> Callable[..., Any]:
-    return _acceptor(Spec(shape))
+    """A function of a value and `shape`."""
+    if isinstance(shape, str):
+        return generate(("x", "shape"), [Entry("x", statement(str(Spec(shape))))])
+    # Sizes vary without end, as sequence lengths do, so the code reads them from the tuple.
+    if not isinstance(shape, tuple) or _is_traced(shape):
+        raise TypeError("traced sizes must stay out of the cache")
+    return _fast_sizes(tuple(int if type(size) is int else size for size in shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _fast_sizes(form: tuple[Any, ...]) -> Callable[..., Any]:
+    """`_fast_shape` for a tuple that has `int` in place of each size."""
+    givens = {f"{{{index}}}": f"shape[{index}]" for index, size in enumerate(form) if size is int}
+    axes = [f"{{{index}}}" if size is int else size for index, size in enumerate(form)]
+    return generate(("x", "shape"), [Entry("x", statement(str(Spec(axes))))], givens=givens)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -120,7 +138,6 @@ def assert_is_tensor_like(
 def assert_is_tensor_like(
     something: object, *, optional: bool, message: str | None = None, error: Error = None
 ) -> Tensor | None: ...
-@guard
 def assert_is_tensor_like(  # Keyword-only defaults would make each call a third slower.
     something: object, optional: bool = False, message: str | None = None, error: Error = None
 ) -> Any:
@@ -130,6 +147,9 @@ def assert_is_tensor_like(  # Keyword-only defaults would make each call a third
     kind = _nodes.TENSOR + "?" if optional else _nodes.TENSOR
     _nodes.has_type(something, kind, caller("assert_is_tensor_like", 0, message, error))
     return something
+
+
+guard(assert_is_tensor_like)  # pyre wants no decorator on an overloaded function
 
 
 @guard
@@ -148,8 +168,7 @@ def assert_not_none(x: _T | None, *, message: str | None = None, error: Error = 
     """Returns `x` without None in its type. This holds at every level."""
     if x is None or isinstance(x, Proxy) or (isinstance(x, Tensor) and detours):
         _nodes.has_type(x, _nodes.NOT_NONE, caller("assert_not_none", 0, message, error))
-    checked: Any = x
-    return checked
+    return cast(_T, x)
 
 
 @guard
@@ -163,10 +182,11 @@ def assert_shape(
     if not is_dynamo_compiling():
         if not detours:
             try:
-                if _fast_shape(shape)(x):
-                    return x
-            except TypeError:  # a list, or traced sizes
-                pass
+                fast = _fast_shapes[shape]
+            except (KeyError, TypeError):
+                fast = remembered(_fast_shapes, shape, _fast_shape)
+            if fast(x, shape):
+                return x
         elif current_level() == OFF and recorder_for(x, shape) is None:
             return x
     _enforce("assert_shape", (x,), Spec(shape, optional=optional), message, error)
@@ -242,9 +262,9 @@ def assert_same_shape(
     error: Error = None,
 ) -> None:
     """Checks that all the tensors have one shape. With `optional`, those that are None are left out."""
-    values = (first, second, *more)
+    values = [first, second, *more]
     if is_dynamo_compiling() or detours or not _fast_spec(_SAME, len(values))(*values):
-        _enforce("assert_same_shape", values, Spec("*shape", optional=optional), message, error)
+        _enforce("assert_same_shape", tuple(values), Spec("*shape", optional=optional), message, error)
 
 
 @guard

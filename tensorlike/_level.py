@@ -9,7 +9,7 @@ from tensorlike._bytecode import opens_with_block
 from tensorlike._errors import SpecError
 
 OFF, METADATA, VALUES = 0, 1, 2
-_LEVELS = {"off": OFF, "metadata": METADATA, "values": VALUES}
+_LEVELS: dict[str, int] = {"off": OFF, "metadata": METADATA, "values": VALUES}
 
 # Non-empty while, in any thread, the level is "off" or a tracer records real tensors. The fast paths
 # read this one list, and leave the slower per-thread questions to the general path.
@@ -25,7 +25,7 @@ def _parse(name: object, source: str) -> int:
 
 class _Process:
     def __init__(self) -> None:
-        self.level = VALUES
+        self.level: int = VALUES
         self._lock = threading.Lock()
 
     def swap(self, level: int) -> int:

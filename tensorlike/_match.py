@@ -1,6 +1,6 @@
 """The one matcher: holds a value against a Spec, binds names, and says what is wrong."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -17,13 +17,13 @@ from tensorlike._torch_private import assert_symbolic, compile_time
 from tensorlike._values import check_values
 
 # (size, who, dtype, shape): a size or sizes, and the tensor that they came from; `who` is None for a given
-# size. It is a plain tuple because the generated fast paths build one per name, and a class costs 10 times more.
+# size. It is a plain tuple because the fast paths build one per name, and a class costs 10 times more.
 Binding: TypeAlias = tuple[Any, "str | CallSite | None", Any, Any]
-# Keys are `n`, `{self.n}`, `*batch`, and `*#batch` while that has only been broadcast. Never changed in place.
+# Keys are `n`, `{self.n}`, `*batch`, and `*#batch` while that has only been broadcast. Never mutated.
 Scope: TypeAlias = dict[str, Binding]
 HISTORY = ""  # the key of the earlier checks, which a scope holds only while make_fx is recording
 
-_admits = compile_time(cache=1024)(lambda allowed, name: admits(allowed, name))
+_admits: Callable[[tuple[str, ...], str], bool] = compile_time(cache=1024)(admits)
 
 
 class _Attempt(NamedTuple):
@@ -218,7 +218,7 @@ def _binding_text(name: str, binding: Binding) -> str:
     text = f"{name.lstrip('*#')} is {sizes_text(size) if name.startswith('*') else size}"
     if who is None:
         return text
-    return f"{text}, set by {label_of(who)} ({summary(TORCH_NAMES.get(dtype, dtype), shape)})"
+    return f"{text}, set by {label_of(who)} ({summary(TORCH_NAMES.get(dtype, str(dtype)), shape)})"
 
 
 def _shapes_text(shapes: tuple[Shape, ...], scope: Scope | None) -> str:

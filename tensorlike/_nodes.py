@@ -5,7 +5,7 @@ Saved modules name these functions and hold their arguments, so both are a store
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -24,11 +24,10 @@ from tensorlike._recording import recorder_for, stored_origin, warn_if_frozen
 from tensorlike._rules import outside
 from tensorlike._spec import Spec, ranks_shape, statement
 from tensorlike._symbolic import is_dynamic, may_be_symbolic, refuted
-from tensorlike._torch_private import assert_symbolic, inline_only, is_fake
+from tensorlike._torch_private import Decorator, Function, assert_symbolic, inline_only, is_fake
 from tensorlike._values import check_all, filled
 
 Clause: TypeAlias = tuple[Any, ...]  # (pattern, *origin)
-_Target = TypeVar("_Target", bound=Callable[..., Any])
 
 TENSOR, NOT_NONE = "tensor", "not None"
 
@@ -36,10 +35,10 @@ TENSOR, NOT_NONE = "tensor", "not None"
 GUARD_TARGETS: dict[Callable[..., Any], str | None] = {}
 
 
-def guard_target(kind: str | None) -> Callable[[_Target], _Target]:
+def guard_target(kind: str | None) -> Decorator:
     """Registers a node target. It must take `assumed`, and either `origin` or `clauses`."""
 
-    def register(target: _Target) -> _Target:
+    def register(target: Function) -> Function:
         GUARD_TARGETS[target] = kind
         has_side_effect(target)
         return inline_only(target)
@@ -161,11 +160,8 @@ def has_type(value: Any, kind: str, origin: tuple[Any, ...], assumed: bool = Fal
         has_type, (value, kind), origin, assumed
     ):
         return
-    if value is None:
-        fits = kind == TENSOR + "?"
-    else:
-        fits = kind == NOT_NONE or isinstance(value, torch.Tensor)
-    if not fits:
+    present = value is not None and (kind == NOT_NONE or isinstance(value, torch.Tensor))
+    if not present and not (value is None and kind == TENSOR + "?"):
         expected = "a value" if kind == NOT_NONE else "a tensor"
         raise failure(Origin(*origin), f"expected {expected}, got {value_text(value)}", assumed)
 
@@ -184,7 +180,9 @@ def mutable(value: Any, optional: bool, origin: tuple[Any, ...], assumed: bool =
 
 
 @guard_target("storage")
-def no_alias(left: Labelled, right: Labelled, optional: bool, origin: tuple[Any, ...], assumed: bool = False) -> None:
+def no_alias(
+    left: Labelled, right: Labelled, optional: bool, origin: tuple[Any, ...], assumed: bool = False
+) -> None:
     """Raises if the two sides share storage. Each is a tuple of (label, tensor or tree)."""
     if recorded(no_alias, (left, right, optional), origin, assumed):
         return
@@ -212,4 +210,5 @@ def bound_size(scope: Scope, name: str) -> Any:
 class UnboundNameError(SpecError, KeyError):
     """Misuse, and also what Python expects of a failed lookup."""
 
-    __str__ = SpecError.__str__
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would put it in quotes

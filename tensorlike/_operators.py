@@ -5,7 +5,7 @@ Exported programs store the operators' names and arguments, so both are a stored
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch.fx.node import has_side_effect
 from tensorlike._symbolic import specialized
 from tensorlike._torch_private import compile_time
 
-_library = torch.library.Library("tensorlike", "DEF")
+_library: Any = cast(Any, torch.library).Library("tensorlike", "DEF")
 
 
 def define(name: str, kernel: Callable[..., None], batched_in_front: bool) -> None:
@@ -28,12 +28,15 @@ def define(name: str, kernel: Callable[..., None], batched_in_front: bool) -> No
         kernel(_unpacked(tensors, sizes, layout), *constants)
 
     def batched(_: object, axes: tuple[Any, ...], tensors: list[Tensor], *rest: Any) -> tuple[None, None]:
-        unbatched = (lambda t, axis: t.movedim(axis, 0)) if batched_in_front else (lambda t, axis: t.select(axis, 0))
+        unbatched = torch.movedim if batched_in_front else torch.select
         pairs = zip(tensors, axes[0], strict=True)
-        packet([tensor if axis is None else unbatched(tensor, axis) for tensor, axis in pairs], *rest)
+        operator = getattr(torch.ops.tensorlike, name)
+        operator([tensor if axis is None else unbatched(tensor, axis, 0) for tensor, axis in pairs], *rest)
         return None, None
 
-    _library.define(f"{name}(Tensor[] tensors, SymInt[] sizes, str text) -> ()", tags=(torch.Tag.cudagraph_unsafe,))
+    _library.define(
+        f"{name}(Tensor[] tensors, SymInt[] sizes, str text) -> ()", tags=(torch.Tag.cudagraph_unsafe,)
+    )
     _library.impl(name, run, "CompositeExplicitAutograd")
     _library.impl(name, lambda *_: None, "Meta")
     torch.library.register_vmap(f"tensorlike::{name}", batched, lib=_library)
@@ -44,7 +47,8 @@ def define(name: str, kernel: Callable[..., None], batched_in_front: bool) -> No
 
 def call(name: str, values: Sequence[Any], constants: tuple[Any, ...]) -> None:
     """Tensors and sizes among the `values` become operands; the rest travels as text."""
-    tensors, sizes = [], []
+    tensors: list[Tensor] = []
+    sizes: list[Any] = []
     layout: list[tuple[str, Any]] = []
     for value in values:
         if isinstance(value, Tensor):

@@ -2,9 +2,9 @@
 
 import ast
 import functools
-import importlib
 import linecache
 import os
+import pkgutil
 import sys
 import weakref
 from types import CodeType
@@ -75,12 +75,15 @@ def error_class(name: str) -> type[BaseException]:
     """The class behind `error_name`. The guard still rejects, as GuardError, if the class is gone."""
     if name in _error_classes:
         return _error_classes[name]
-    module, _, path = name.partition("#")[0].partition(":")
     try:
-        found = functools.reduce(getattr, path.split("."), importlib.import_module(module))
-    except (ImportError, AttributeError):
+        found = pkgutil.resolve_name(name.partition("#")[0])
+    except (ImportError, AttributeError, ValueError):
         return GuardError
     return found if isinstance(found, type) and issubclass(found, BaseException) else GuardError
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_PACKAGE)
 
 
 def caller(guard: str, argument: int | None, message: str | None = None, error: object = None) -> Origin:
@@ -91,7 +94,7 @@ def caller(guard: str, argument: int | None, message: str | None = None, error: 
         label, file, line, function = _compiled_site(guard, argument)
     else:
         frame = sys._getframe(1)
-        while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        while frame.f_back is not None and is_ours(frame.f_code.co_filename):
             frame = frame.f_back
         code = frame.f_code
         label, file, line, function = _site(code.co_filename, code, frame.f_lasti, guard, argument)
@@ -105,7 +108,7 @@ def label_of(who: str | CallSite) -> str:
 
 @compile_time()
 def _compiled_site(guard: str, argument: int | None) -> tuple[str, str, int, str]:
-    frames = [frame for frame in dynamo_stack() if not frame.filename.startswith(_PACKAGE)]
+    frames = [frame for frame in dynamo_stack() if not is_ours(frame.filename)]
     file, line, function = (
         (frames[-1].filename, frames[-1].lineno or 0, frames[-1].name) if frames else ("", 0, "")
     )

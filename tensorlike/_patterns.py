@@ -129,7 +129,7 @@ def match_pattern(value: Any, pattern: Pattern, scope: Scope, origin: Origin, as
         if describe(value) is not None:
             raise failure(origin, f"expected no tensor, got {value_text(value)}")
         return scope
-    scopes = []
+    scopes: list[Scope] = []
     for group in flatten(value, pattern, origin):
         group_scope = with_sizes(None, group.sizes) if scopes else scope
         for leaf in group.leaves:

@@ -6,12 +6,13 @@ does the stand-in supply it, and an assumption then makes the graph verify that 
 So a wrong prediction can make a graph raise, but never give a wrong result.
 """
 
+import contextlib
 import functools
 import linecache
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch.fx import Proxy
@@ -19,28 +20,18 @@ from torch.fx.proxy import Attribute
 
 from tensorlike import _nodes
 from tensorlike._bytecode import calls_a_library, unpack_count
-from tensorlike._origin import Origin, caller
+from tensorlike._origin import Origin, caller, is_ours
 from tensorlike._stand_ins import Record, ShapeStandIn, TensorStandIn, UnknownError
 from tensorlike._torch_private import has_no_node_yet
 
 _STAND_IN = "_tensorlike_stand_in"
 _RELIED = "_tensorlike_relied"
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_ARITHMETIC = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-)
-_OPERATORS = (*_COMPARISONS, *_ARITHMETIC, *("r" + name for name in _ARITHMETIC), "neg", "pos", "abs")
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_BINARY: list[str] = [*_ARITHMETIC, "and", "or", "xor", "lshift", "rshift"]
+_OPERATORS: list[str] = [*_COMPARISONS, *_BINARY, *("r" + name for name in _BINARY), "neg", "pos", "abs"]
+# Makes a special method from the inherited one and its name.
+_Maker: TypeAlias = Callable[[Any, str], Callable[..., Any]]
 
 
 def stand_in_of(value: Any) -> Any:
@@ -75,7 +66,7 @@ def _reshapes_in_place(method: str) -> bool:
 def attach(proxy: Proxy, stand_in: object) -> None:
     """Makes `proxy` predict with `stand_in`, keeping whatever its own class does."""
     base = vars(type(proxy)).get("_tensorlike_base", type(proxy))
-    kind = next((kind for kind in _METHODS if isinstance(stand_in, kind)), object)
+    kind: Any = next((kind for kind in _METHODS if isinstance(stand_in, kind)), object)
     proxy.__class__ = _predicting(base, kind)
     vars(proxy)[_STAND_IN] = stand_in
 
@@ -91,7 +82,7 @@ def attach_guarded(proxy: Proxy, stand_in: Record) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _predicting(base: type, kind: type) -> type:
+def _predicting(base: Any, kind: Any) -> Any:
     methods = {
         f"__{name}__": make(getattr(base, f"__{name}__", None), name) for name, make in _METHODS[kind].items()
     }
@@ -104,10 +95,9 @@ def _recorded_and_predicted(inherited: Any, name: str) -> Callable[..., Any]:
     def method(self: Proxy, *args: Any, **kwargs: Any) -> Any:
         result = inherited(self, *args, **kwargs)
         if isinstance(result, Proxy) and not (name == "getattr" and args[0].startswith("_")):
-            try:
+            # Otherwise it is an ordinary Proxy; if the operation is wrong, running the graph will say so.
+            with contextlib.suppress(UnknownError, ArithmeticError, LookupError, TypeError):
                 attach(result, _predict(name, stand_in_of(self), stand_in_of(args), kwargs))
-            except (UnknownError, ArithmeticError, LookupError, TypeError):
-                pass  # an ordinary Proxy; if the operation is wrong, running the graph will say so
         return result
 
     return method
@@ -147,7 +137,9 @@ def _first_reliance(proxy: Proxy, on: object) -> bool:
 def _rely_on_value(proxy: Any) -> Any:
     value = vars(proxy)[_STAND_IN]
     if _first_reliance(proxy, "value"):
-        condition = proxy if value is True else torch.sym_not(proxy) if value is False else proxy == value
+        condition = (
+            proxy if value is True else cast(Any, torch).sym_not(proxy) if value is False else proxy == value
+        )
         words = "this line would go the other way" if isinstance(value, bool) else "this line would get {}"
         template = f"{words}, but the graph was traced for {value}"
         _nodes.require(
@@ -165,7 +157,7 @@ def _rely_on_length(shape: ShapeStandIn) -> int:
     return length
 
 
-def _conversion(convert: Callable[[Any], Any]) -> Callable[[Any, str], Callable[..., Any]]:
+def _conversion(convert: Callable[[Any], Any]) -> _Maker:
     return lambda _inherited, _name: lambda self: convert(_rely_on_value(self))
 
 
@@ -175,6 +167,15 @@ def _index(_inherited: Any, _name: str) -> Callable[..., Any]:
         if calls_a_library(sys._getframe(1)):
             raise TypeError("a traced size is not an int; write int(size) to fix it in the graph")
         return operator.index(_rely_on_value(self))
+
+    return method
+
+
+def _hash(_inherited: Any, _name: str) -> Callable[..., Any]:
+    def method(self: Proxy) -> int:
+        if is_ours(sys._getframe(1).f_code.co_filename):  # a guard is looking for a fast path
+            raise TypeError("a traced size is no key for a cache")
+        return hash(_rely_on_value(self))
 
     return method
 
@@ -204,25 +205,25 @@ def _iter(_inherited: Any, _name: str) -> Callable[..., Any]:
             # `a, b = x.shape` needs no assumption: the stock tracer handles it too.
             count = unpack_count(sys._getframe(1)) or _length(self)
         except (UnknownError, IndexError):
-            return iter(self.tracer.iter(self))
+            return cast(Iterator[Any], iter(self.tracer.iter(self)))
         return (self[index] for index in range(count))
 
     return method
 
 
-def _passed_on(*names: str) -> dict[str, Callable[[Any, str], Callable[..., Any]]]:
-    return dict.fromkeys(names, _recorded_and_predicted)
+def _passed_on(*names: str) -> dict[str, _Maker]:
+    return dict.fromkeys(names, cast(_Maker, _recorded_and_predicted))
 
 
-_SIZED = {"len": _len, "iter": _iter}
-_REAL = {
+_SIZED: dict[str, _Maker] = {"len": _len, "iter": _iter}
+_REAL: dict[str, _Maker] = {
     "bool": _conversion(bool),
     "int": _conversion(int),
     "float": _conversion(float),
-    "hash": _conversion(hash),
+    "hash": _hash,
 }
 # The special methods that a Proxy gains, by the type of its stand-in. The first type that fits is taken.
-_METHODS: dict[type, dict[str, Callable[[Any, str], Callable[..., Any]]]] = {
+_METHODS: dict[type[Any], dict[str, _Maker]] = {
     TensorStandIn: {**_passed_on("getattr"), **_SIZED},
     Record: _passed_on("getattr"),
     ShapeStandIn: {**_passed_on("getitem", "eq", "ne"), **_SIZED},

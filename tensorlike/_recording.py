@@ -21,6 +21,7 @@ class Recorder(Protocol):
     @property
     def module_path(self) -> str:
         """The qualified name of the submodule that is running."""
+        raise NotImplementedError
 
     def record(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Adds a call of `target` to the graph, and returns what stands for its result."""
@@ -70,7 +71,7 @@ def recorder_for(*values: object) -> Recorder | None:
     """Who should record a guard on these values; None if it should be checked now."""
     if is_dynamo_compiling():
         return None
-    proxy = _first_proxy(values)
+    proxy: Any = _first_proxy(values)
     return _thread.recorder if proxy is None else ProxyRecorder(proxy.tracer)
 
 

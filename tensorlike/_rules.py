@@ -1,6 +1,7 @@
 """Rules about a tensor's values: whether they hold, and where they do not."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -16,7 +17,7 @@ from tensorlike._errors import SpecError
 Bound: TypeAlias = "float | tuple[Bound, ...]"
 
 _SHOWN = 5
-_UINT64_OFFSET = 2**63
+_UINT64_OFFSET: int = 2**63
 
 
 class Rules(NamedTuple):
@@ -45,7 +46,7 @@ class _Finding(NamedTuple):
 
 def rules_hold(tensor: Tensor, rules: Rules) -> bool:
     """Reads the device once, however many rules there are."""
-    tensor = tensor.detach()
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     limits = _limits(rules, tensor.dtype) if tensor.numel() else None
     numbers = list(torch.aminmax(_comparable(tensor))) if limits else []
     if _needs_masks(rules, tensor.dtype):
@@ -53,7 +54,7 @@ def rules_hold(tensor: Tensor, rules: Rules) -> bool:
         numbers += [flag.to(numbers[0].dtype) for flag in flags] if limits else flags
     if not numbers:
         return True
-    read = torch.stack(numbers).tolist()
+    read = [number.item() for number in numbers] if tensor.is_cpu else torch.stack(numbers).tolist()
     # NaN reaches both extremes and fails both comparisons.
     return limits[0] <= read[0] and read[1] <= limits[1] and not any(read[2:]) if limits else not any(read)
 
@@ -63,7 +64,7 @@ def violation(tensor: Tensor, rules: Rules) -> str | None:
     if rules_hold(tensor, rules):
         return None
     tensor = tensor.detach()
-    findings = (*_limit_findings(tensor, rules), *_mask_findings(tensor, rules))
+    findings = itertools.chain(_limit_findings(tensor, rules), _mask_findings(tensor, rules))
     expected, broken, shown, unit, verb = next(finding for finding in findings if finding.broken.any())
     count, places = first_places(broken)
     examples = ", ".join(f"{list(place)} {verb} {_number_text(shown[place])}" for place in places)
@@ -136,8 +137,12 @@ def _closed(number: float, dtype: torch.dtype, inward: int, strict: bool) -> flo
     return number - _UINT64_OFFSET if dtype == torch.uint64 else number
 
 
-def _widened(bound: Bound, by: float) -> Bound:
+def _widened(bound: Any, by: float) -> Any:
     return tuple(_widened(part, by) for part in bound) if isinstance(bound, tuple) else bound + by
+
+
+def _scalar(bound: Any, default: float) -> float:
+    return bound if isinstance(bound, (int, float)) else default
 
 
 def _scalar_limits(rules: Rules, dtype: torch.dtype) -> Iterator[tuple[str, float, float]]:
@@ -146,13 +151,8 @@ def _scalar_limits(rules: Rules, dtype: torch.dtype) -> Iterator[tuple[str, floa
         return
     if rules.finite and dtype.is_floating_point:
         yield "finite values", torch.finfo(dtype).min, torch.finfo(dtype).max
-    low, high = (None if isinstance(bound, tuple) else bound for bound in (rules.low, rules.high))
-    if low is not None or high is not None:
-        low, high, slack = (
-            -math.inf if low is None else low,
-            math.inf if high is None else high,
-            rules.atol or 0,
-        )
+    if isinstance(rules.low, (int, float)) or isinstance(rules.high, (int, float)):
+        low, high, slack = _scalar(rules.low, -math.inf), _scalar(rules.high, math.inf), rules.atol or 0
         ends = _closed(low - slack, dtype, 1, False), _closed(high + slack, dtype, -1, False)
         yield f"values in [{low}, {high}]", *ends
     if rules.above is not None:
@@ -224,7 +224,7 @@ def _beyond(tensor: Tensor, bound: Bound, inward: int) -> Tensor:
 def _limit_tensor(bound: Bound, dtype: torch.dtype, inward: int) -> tuple[Tensor, Tensor]:
     """Per-element limits in the dtype that is compared, and where no value of it can meet them."""
     compared = _comparable(torch.empty(0, dtype=dtype, device="cpu")).dtype
-    info = torch.finfo(compared) if dtype.is_floating_point else torch.iinfo(compared)
+    info: Any = torch.finfo(compared) if dtype.is_floating_point else torch.iinfo(compared)
 
     def limit(part: Bound) -> Any:
         if isinstance(part, tuple):
@@ -239,9 +239,8 @@ def _limit_tensor(bound: Bound, dtype: torch.dtype, inward: int) -> tuple[Tensor
             return [impossible(inner) for inner in part]
         return inward * limit(part) < inward * _closed(part, dtype, inward, False)
 
-    return torch.tensor(limit(bound), dtype=compared, device="cpu"), torch.tensor(
-        impossible(bound), device="cpu"
-    )
+    limits = torch.tensor(limit(bound), dtype=compared, device="cpu")
+    return limits, torch.tensor(impossible(bound), device="cpu")
 
 
 def _among(tensor: Tensor, members: tuple[float, ...]) -> Tensor:

@@ -5,7 +5,7 @@ import keyword
 import operator
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -16,6 +16,7 @@ Expression: TypeAlias = "int | str | tuple[str, Expression, Expression]"
 
 ANY, NAME, SIZE, VARIADIC = "any", "name", "size", "variadic"
 _LONGEST_AXIS = 200
+_EXPECTED = "expected a size, a name, '_', '...' or arithmetic without spaces, such as 'n+1'"
 
 
 class Axis(NamedTuple):
@@ -35,7 +36,8 @@ class Shape(NamedTuple):
     tail: tuple[Axis, ...] = ()
 
     def axes(self) -> tuple[Axis, ...]:
-        return self.head if self.variadic is None else (*self.head, self.variadic, *self.tail)
+        middle = () if self.variadic is None else (self.variadic,)
+        return self.head + middle + self.tail
 
     def allows_rank(self, rank: int) -> bool:
         fixed = len(self.head) + len(self.tail)
@@ -44,7 +46,7 @@ class Shape(NamedTuple):
     def positions(self) -> list[tuple[int, Axis]]:
         """Each single axis with its index, names first, so that `"n+1 n"` knows `n` in time."""
         indices = [*range(len(self.head)), *range(-len(self.tail), 0)]
-        pairs = list(zip(indices, (*self.head, *self.tail), strict=True))
+        pairs = list(zip(indices, self.head + self.tail, strict=True))
         return [pair for kind in (NAME, SIZE) for pair in pairs if pair[1].kind == kind]
 
 
@@ -154,9 +156,6 @@ def _parse_expression(body: str) -> tuple[Expression, str]:
         names.append(_parse_given(found[0]) if found[0].startswith("{") else found[0])
         return f"n{len(names) - 1}"
 
-    def refuse() -> NoReturn:
-        raise SpecError("expected a size, a name, '_', '...' or arithmetic without spaces, such as 'n+1'")
-
     def convert(node: ast.expr) -> Expression:
         match node:
             case ast.Constant(value=int(number)):
@@ -165,19 +164,17 @@ def _parse_expression(body: str) -> tuple[Expression, str]:
                 return names[int(swapped[1:])]
             case ast.BinOp(left, op, right) if type(op) in _SYMBOLS:
                 return _SYMBOLS[type(op)], convert(left), convert(right)
-            case ast.Call(ast.Name(id="min" | "max" as function), [left, right], []):
-                return function, convert(left), convert(right)
-        refuse()
+            case ast.Call(callee, [left, right], []) if ast.unparse(callee) in ("min", "max"):
+                return ast.unparse(callee), convert(left), convert(right)
+        raise SpecError(_EXPECTED)
 
     if re.fullmatch(r"-\d+", body):
         raise SpecError("a size cannot be negative; '_' stands for any size")
+    swapped = re.sub(r"(?<![\w}])(?:\{[^{}]*\}(?!\w)|(?!m(?:in|ax)\()[^\W\d]\w*)", swap, body)
     try:
-        swapped = re.sub(r"(?<![\w}])(?:\{[^{}]*\}(?!\w)|(?!m(?:in|ax)\()[^\W\d]\w*)", swap, body)
         tree = ast.parse(swapped.replace("#", "?"), mode="eval").body  # '#' would start a comment
-    except (SyntaxError, ValueError) as error:
-        if isinstance(error, SpecError):
-            raise
-        refuse()
+    except (SyntaxError, ValueError):
+        raise SpecError(_EXPECTED) from None
     expression = convert(tree)
     text = re.sub(r"n(\d+)", lambda found: names[int(found[1])], ast.unparse(tree).replace(" ", ""))
     return expression, text

@@ -71,8 +71,9 @@ class Spec:
     """
 
     __slots__ = ("_sizes", "_text")
-    _text: str
-    _sizes: dict[str, Any]  # the traced sizes in a tuple shape, which the text names {0}, {1}, ...
+    _text: str  # pyre-ignore[13]: set through object.__setattr__, as is the next
+    # The traced sizes in a tuple shape, which the text names {0}, {1} and so on.
+    _sizes: dict[str, Any]  # pyre-ignore[13]
 
     def __init__(
         self,
@@ -270,7 +271,7 @@ def _flag(value: object, name: str) -> bool:
 
 def _number(value: Any, name: str) -> float:
     value = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(value, numbers.Real) or value != value:
+    if not issubclass(type(value), numbers.Real) or value != value:
         raise SpecError(f"{name} must be a real number, got {value!r}")
     # 1 and 1.0 are the same bound, so they get the same text.
     exact = isinstance(value, int) or (abs(value) < 2**53 and value == math.floor(value))
@@ -287,8 +288,8 @@ def _bound(value: Any, name: str) -> Bound:
     return parts
 
 
-def _extent(bound: Bound) -> tuple[int, ...]:
-    return (len(bound), *_extent(bound[0])) if isinstance(bound, tuple) else ()
+def _extent(bound: Any) -> tuple[Any, ...]:
+    return (len(bound), _extent(bound[0])) if isinstance(bound, tuple) else ()
 
 
 def _members(values: Any, name: str) -> tuple[float, ...]:
@@ -314,12 +315,9 @@ def _normalized_rules(given: Rules) -> Rules:
         raise SpecError("dim applies only to one_hot and probabilities")
     if rules.atol is not None and not by_row and rules.low is None and rules.high is None:
         raise SpecError("atol applies only to low, high, one_hot and probabilities")
-    if rules.atol is not None and not 0 <= rules.atol < math.inf:
+    if rules.atol is not None and not 0.0 <= float(rules.atol) < math.inf:
         raise SpecError(f"atol must be finite and at least 0, got {rules.atol}")
-    if (
-        isinstance(rules.low, (int, float))
-        and isinstance(rules.high, (int, float))
-        and rules.low > rules.high
-    ):
+    ends: list[Any] = [end for end in (rules.low, rules.high) if isinstance(end, (int, float))]
+    if ends != sorted(ends):
         raise SpecError(f"the range is empty: low={rules.low} is above high={rules.high}")
     return rules

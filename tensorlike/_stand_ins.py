@@ -23,7 +23,8 @@ class UnknownSize:
             raise UnknownError
         return True
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        return id(self)
 
 
 class Record:
@@ -41,7 +42,9 @@ class TensorStandIn(Record):
 
     def __init__(self, proxy: Proxy, label: str, changes: int) -> None:
         super().__init__()
-        self.proxy, self.label, self.changes = proxy, label, changes
+        self.proxy = proxy
+        self.label = label
+        self.changes = changes
         self.head: tuple[Any, ...] = ()
         self.tail: tuple[Any, ...] | None = ()
 
@@ -86,9 +89,9 @@ class TensorStandIn(Record):
             self._set_rank(len(shape.head) + len(middle) + len(shape.tail))
             for index, size in enumerate(middle, len(shape.head)):
                 self._set_size(index, size)
-        elif self.tail is not None:
+        elif (tail := self.tail) is not None:
             self.head += tuple(UnknownSize() for _ in shape.head[len(self.head) :])
-            self.tail = (*(UnknownSize() for _ in shape.tail[len(self.tail) :]), *self.tail)
+            self.tail = tuple(UnknownSize() for _ in shape.tail[len(tail) :]) + tail
         elif key:
             names[key] = self.head[len(shape.head) : len(self.head) - len(shape.tail)]
         for index, axis in shape.positions():
@@ -101,7 +104,7 @@ class TensorStandIn(Record):
         head, tail = self.head, self.tail
         if tail is not None or len(head) != rank:
             self.head, self.tail = tuple(UnknownSize() for _ in range(rank)), None
-            for index, size in (*enumerate(head), *enumerate(tail or (), -len(tail or ()))):
+            for index, size in [*enumerate(head), *enumerate(tail or (), -len(tail or ()))]:
                 if -rank <= index < rank:
                     self._set_size(index, size)
 
@@ -127,14 +130,15 @@ class ShapeStandIn:
     """A tensor's shape, or the `part` of it that slicing took."""
 
     def __init__(self, tensor: TensorStandIn, part: tuple[Any, ...] | None = None) -> None:
-        self.tensor, self._part = tensor, part
+        self.tensor = tensor
+        self._part = part
 
     @property
     def sizes(self) -> tuple[Any, ...]:
         self.tensor.rank()  # raises while it is unknown
         return self.tensor.head if self._part is None else self._part
 
-    def __getitem__(self, index: int | slice) -> Any:
+    def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return ShapeStandIn(self.tensor, self.sizes[index])
         if self.tensor.tail is None:

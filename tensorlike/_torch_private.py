@@ -4,7 +4,8 @@ import functools
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from types import FunctionType
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 from torch._C._dynamo import eval_frame
@@ -12,7 +13,12 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import _symbolic_trace
 from torch.fx.proxy import Attribute
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Decorator(Protocol):
+    def __call__(self, function: Function, /) -> Function: ...
+
 
 # A module's children in declaration order. The public iterators drop repeats and None, and cannot be written.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -22,7 +28,7 @@ def module_tables(module: torch.nn.Module) -> list[Any]:
     return [getattr(module, name) for name in MODULE_TABLES]
 
 
-def pytree_node(cls: type) -> Any:
+def pytree_node(cls: type[Any]) -> Any:
     """How `cls` was registered as a pytree node, or None. torch 2.9 has no public pytree module."""
     return torch.utils._pytree.SUPPORTED_NODES.get(cls)
 
@@ -62,25 +68,25 @@ def inner_tensors(tensor: Any) -> list[torch.Tensor] | None:
     return None
 
 
-def compile_time(cache: int = 0) -> Callable[[_Function], _Function]:
+def compile_time(cache: int = 0) -> Decorator:
     """Makes dynamo run a function and take its result as a constant. `cache` bounds a cache of results.
 
     This is `torch.compiler.assume_constant_result`, which would take a second to import dynamo.
     """
 
-    def decorate(function: _Function) -> _Function:
+    def decorate(function: Function) -> Function:
         marked: Any = function
         if cache:
             cached = functools.lru_cache(cache)(function)
             marked = functools.wraps(function)(lambda *args: cached(*args))
             del marked.__wrapped__
         marked._dynamo_marked_constant = True
-        return cast(_Function, marked)
+        return cast(Function, marked)
 
     return decorate
 
 
-def inline_only(function: _Function, callees_too: bool = True) -> _Function:
+def inline_only(function: Function, callees_too: bool = True) -> Function:
     """Stops dynamo from compiling `function` as a frame of its own after a graph break; it still inlines it.
 
     One function serves every guard, so it would soon hit the recompile limit. `torch.compiler.disable`
@@ -88,7 +94,7 @@ def inline_only(function: _Function, callees_too: bool = True) -> _Function:
     """
     action = eval_frame._FrameAction
     strategy = eval_frame._FrameExecStrategy(action.SKIP, action.SKIP if callees_too else action.DEFAULT)
-    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    eval_frame.set_code_exec_strategy(cast(FunctionType, function).__code__, strategy)
     return function
 
 
@@ -104,7 +110,7 @@ def is_stock_tracing() -> bool:
 
 
 def is_intercepted() -> bool:
-    """Whether a dispatch mode (fake tensors, make_fx) or a torch.func transform is between us and the data."""
+    """Whether a dispatch mode (fake tensors, make_fx) or a torch.func transform hides the data."""
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
 
 
@@ -121,13 +127,15 @@ def is_recording_operators() -> bool:
 def assert_symbolic(condition: Any, message: str) -> None:
     """Keeps a condition on sizes in a captured graph. Export needs the operator, and inductor the check."""
     torch.ops.aten._assert_scalar.default(condition, message)
-    torch._check(condition)
+    cast(Any, torch)._check(condition)
 
 
 def assert_metadata(tensor: torch.Tensor, rank: bool, dtype: bool, device: bool) -> None:
     """Makes a graph of ATen operators reject what differs from `tensor`, which it otherwise would not."""
     torch.ops.aten._assert_tensor_metadata.default(
-        tensor.permute(list(range(tensor.ndim))) if rank else tensor,  # its `size=` cannot take symbolic sizes
+        tensor.permute(list(range(tensor.ndim)))
+        if rank
+        else tensor,  # its `size=` cannot take symbolic sizes
         dtype=tensor.dtype if dtype else None,
         device=tensor.device if device else None,
     )

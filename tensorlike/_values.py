@@ -35,7 +35,9 @@ def check_all(condition: Tensor, template: str, values: Sequence[Any], origin: O
     """Raises unless every element of `condition` is true."""
     constants = (template, tuple(origin), assumed)
     if _is_captured(condition):
-        operands = [_readable(value) if isinstance(value, Tensor) else value for value in (condition, *values)]
+        operands = [
+            _readable(value) if isinstance(value, Tensor) else value for value in (condition, *values)
+        ]
         _operators.call("check_all", operands, constants)
     else:
         _check_all([_readable(condition), *values], *constants)

@@ -109,7 +109,9 @@ COLUMNS = {
     "type": Column(TypeGuard, lambda n: (torch.rand(n, 3), 0.5), "y: expected a tensor"),
     "shape": Column(ShapeGuard, lambda n: (torch.rand(n, 6), torch.rand(n)), "x: expected [batch, 3]"),
     "Dims": Column(DimsGuard, lambda n: (torch.rand(n, 3), torch.rand(n + 1)), "y: expected [batch]"),
-    "dtype": Column(DtypeGuard, lambda n: (torch.rand(n, 3).double(), torch.rand(n)), "x: expected dtype f32"),
+    "dtype": Column(
+        DtypeGuard, lambda n: (torch.rand(n, 3).double(), torch.rand(n)), "x: expected dtype f32"
+    ),
     "value": Column(ValueGuard, lambda n: (torch.rand(n, 3) / 0, torch.rand(n)), "x: expected finite", True),
     "check of sizes": Column(SizeCheck, lambda n: (torch.rand(n, 6), torch.rand(n)), "odd width"),
     "check of values": Column(TensorCheck, lambda n: (-torch.ones(n, 3), torch.rand(n)), "least of", True),
@@ -117,7 +119,9 @@ COLUMNS = {
 }
 
 
-def compiled(backend: str, dynamic: bool | None, traced: bool = False) -> Callable[[nn.Module, Inputs], Runner]:
+def compiled(
+    backend: str, dynamic: bool | None, traced: bool = False
+) -> Callable[[nn.Module, Inputs], Runner]:
     def capture(model: nn.Module, _: Inputs) -> Runner:
         counter = CompileCounterWithBackend(backend)
         target = fx.symbolic_trace(model) if traced else model
@@ -146,7 +150,9 @@ def exported(strict: bool, reloaded: bool = False) -> Callable[[nn.Module, Input
 def made_fx(mode: str) -> Callable[[nn.Module, Inputs], Runner]:
     def capture(model: nn.Module, inputs: Inputs) -> Runner:
         state = dict(model.named_parameters())
-        graph = make_fx(lambda p, x, y: torch.func.functional_call(model, p, (x, y)), tracing_mode=mode)(state, *inputs)
+        graph = make_fx(lambda p, x, y: torch.func.functional_call(model, p, (x, y)), tracing_mode=mode)(
+            state, *inputs
+        )
         return lambda x, y: graph(state, x, y)
 
     return capture
@@ -257,7 +263,9 @@ ROWS = {
     "`aot_module`, static": Row(ahead_of_time(False), bakes_constants=True, fixes_shapes=True),
     "`vmap`": Row(vmapped),
     "`grad`": Row(lambda model, _: lambda x, y: torch.func.grad_and_value(model)(x, y)[1]),
-    "`jacrev`": Row(lambda model, _: lambda x, y: torch.func.jacrev(lambda x: (model(x, y),) * 2, has_aux=True)(x)[1]),
+    "`jacrev`": Row(
+        lambda model, _: lambda x, y: torch.func.jacrev(lambda x: (model(x, y),) * 2, has_aux=True)(x)[1]
+    ),
     "`functionalize`": Row(lambda model, _: torch.func.functionalize(model)),
     "meta tensors": Row(without_data(lambda tensor: tensor.to("meta")), has_data=False),
     "fake tensors": Row(without_data(FakeTensorMode().from_tensor), has_data=False),
@@ -265,7 +273,9 @@ ROWS = {
     "`inference_mode`": Row(inside(torch.inference_mode)),
     "checkpointing": Row(lambda model, inputs: with_backward(checkpointed(model, inputs))),
     "checkpointing, compiled": Row(
-        lambda model, inputs: with_backward(torch.compile(checkpointed(model, inputs), fullgraph=True, backend="aot_eager"))
+        lambda model, inputs: with_backward(
+            torch.compile(checkpointed(model, inputs), fullgraph=True, backend="aot_eager")
+        )
     ),
     "`ShapeProp`": Row(lambda model, _: ShapeProp(fx.symbolic_trace(model)).propagate),
     "`Interpreter`": Row(lambda model, _: fx.Interpreter(fx.symbolic_trace(model)).run),
@@ -346,7 +356,7 @@ def cells_in_two_processes(row_name: str, folder: Path) -> dict[str, str]:
 
 def documented() -> dict[str, dict[str, str]]:
     """The table as docs/compile.md has it."""
-    lines = [line for line in _table_in(DOCS.read_text()).splitlines()[2:]]
+    lines = _table_in(DOCS.read_text()).splitlines()[2:]
     rows = [[part.strip() for part in line.strip("|").split("|")] for line in lines]
     return {name: dict(zip(COLUMNS, verdicts, strict=True)) for name, *verdicts in rows}
 

@@ -137,7 +137,9 @@ def signs(*positive):
     return torch.tensor(positive, dtype=torch.float32) - 0.5
 
 
-@pytest.mark.parametrize("how", ["export", "export, strict", "export, saved and loaded", "compile, aot_eager, dynamic"])
+@pytest.mark.parametrize(
+    "how", ["export", "export, strict", "export, saved and loaded", "compile, aot_eager, dynamic"]
+)
 def test_sizes_that_depend_on_data(how):
     def inputs(x, y):
         return x[:, None].repeat(1, 3), y
@@ -145,9 +147,9 @@ def test_sizes_that_depend_on_data(how):
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         run = matrix.ROWS[how].capture(Selects(), inputs(signs(1, 0, 1, 0), signs(0, 1, 1, 0)))
         assert run(*inputs(signs(1, 0, 0, 0, 0), signs(0, 0, 0, 0, 1))) == 2
-        with pytest.raises(RuntimeError, match="assertion failed|expected"):
+        with pytest.raises(RuntimeError, match=r"assertion failed|expected"):
             run(*inputs(signs(1, 1, 0, 0, 0), signs(0, 0, 0, 0, 1)))
-        with pytest.raises(RuntimeError, match="assertion failed|too many"):
+        with pytest.raises(RuntimeError, match=r"assertion failed|too many"):
             run(*inputs(signs(1, 1, 1, 1, 0), signs(0, 1, 1, 1, 1)))
 
 
@@ -201,7 +203,9 @@ def test_an_exported_program_checks_rank():
 def test_an_exported_program_loads_in_a_fresh_process(tmp_path):
     shapes = ({0: Dim.DYNAMIC}, {0: Dim.DYNAMIC})
     torch.export.save(export(matrix.ValueGuard(), matrix.good(4), dynamic_shapes=shapes), tmp_path / "m.pt2")
-    script = "import torch, tensorlike; torch.export.load('m.pt2').module()(torch.ones(5, 3) / 0, torch.ones(5))"
+    script = (
+        "import torch, tensorlike; torch.export.load('m.pt2').module()(torch.ones(5, 3) / 0, torch.ones(5))"
+    )
     run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert "GuardError: x: expected finite values, got 15 of 15" in run.stderr
 
@@ -210,9 +214,11 @@ def scriptable(x: Tensor) -> Tensor:
     return tl.assert_finite(x)
 
 
-@pytest.mark.parametrize("source", [scriptable, uses_current, matrix.Checked(), matrix.ShapeGuard(), matrix.DimsGuard()])
+@pytest.mark.parametrize(
+    "source", [scriptable, uses_current, matrix.Checked(), matrix.ShapeGuard(), matrix.DimsGuard()]
+)
 def test_scripting_guarded_source_fails_loudly(source):
-    with pytest.raises(Exception) as caught:  # noqa: B017 - TorchScript picks the class
+    with pytest.raises(Exception) as caught:
         torch.jit.save(torch.jit.script(source), io.BytesIO())
     if not isinstance(source, nn.Module):
         assert "lower_guards" in str(caught.value)
@@ -223,7 +229,7 @@ def test_sparse_tensors_have_metadata_but_refuse_value_guards():
         assert tl.assert_dtype(tl.assert_shape(sparse, "n n"), "f32") is sparse
         with pytest.raises(GuardError):
             tl.assert_shape(sparse, "n 4")
-        with pytest.raises(SpecError, match="sparse.*to_dense"):
+        with pytest.raises(SpecError, match=r"sparse.*to_dense"):
             tl.assert_finite(sparse)
 
 
@@ -236,7 +242,9 @@ def test_quantized_tensors_are_checked_by_their_real_values():
 
 def test_nested_tensors():
     parts = [torch.ones(2, 3), torch.ones(4, 3)]
-    jagged, strided = (torch.nested.nested_tensor(parts, layout=kind) for kind in (torch.jagged, torch.strided))
+    jagged, strided = (
+        torch.nested.nested_tensor(parts, layout=kind) for kind in (torch.jagged, torch.strided)
+    )
     tl.assert_same_shape(tl.assert_shape(jagged, "2 ragged 3"), jagged * 2)
     with pytest.raises(GuardError):
         tl.assert_shape(jagged, "2 4 3")
@@ -252,14 +260,27 @@ def test_a_value_guard_reads_the_device_once_and_a_metadata_guard_never():
     reads = []
 
     class Spy(Tensor):
+        is_cpu = False
+
         @classmethod
         def __torch_function__(cls, function, types, args=(), kwargs=None):
-            if function.__name__ in ("item", "tolist", "nonzero", "cpu", "numpy", "__bool__", "__int__", "__float__"):
+            if function.__name__ in (
+                "item",
+                "tolist",
+                "nonzero",
+                "cpu",
+                "numpy",
+                "__bool__",
+                "__int__",
+                "__float__",
+            ):
                 reads.append(function.__name__)
             return super().__torch_function__(function, types, args, kwargs)
 
     x = torch.eye(3).as_subclass(Spy)
     tl.assert_matches(x, Spec("n n", dtype="f32", device="cpu"))
     assert reads == []
-    tl.assert_matches(x, Spec(finite=True, low=0, high=(1, 1, 1), one_of=(0, 1), one_hot=True, probabilities=True))
+    tl.assert_matches(
+        x, Spec(finite=True, low=0, high=(1, 1, 1), one_of=(0, 1), one_hot=True, probabilities=True)
+    )
     assert reads == ["tolist"]
