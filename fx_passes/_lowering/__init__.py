@@ -7,9 +7,10 @@ from typing import Literal
 from torch.fx import GraphModule, Node
 
 from fx_passes._guards import Guard, guards_in, require_graph_module
+from fx_passes._lowering.dialects import respell, type_inputs
 from fx_passes._lowering.emitter import TARGETS, Emitter, NotLowerableError
 from fx_passes._lowering.guards import Lowering
-from fx_passes._lowering.standalone import make_reloadable, plain_copy, require_no_library_call
+from fx_passes._lowering.standalone import drop_markers, make_reloadable, plain_copy, require_plain_nodes
 from tensorlike import SpecError, _nodes
 
 
@@ -23,21 +24,25 @@ def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] 
     if target not in TARGETS:
         raise SpecError(f"target must be 'fx', 'script' or 'export', got {target!r}")
     module = plain_copy(require_graph_module(traced))
-    guards = guards_in(module.graph)
-    report = [str(guard) for guard in guards]
-    lowering = Lowering(Emitter(module.graph, target))
-    _replace(guards, lowering)
-    require_no_library_call(module, target, lowering.emit.helpers)
+    guards = {guard.node: guard for guard in guards_in(module.graph)}
+    report = [str(guard) for guard in guards.values()]
+    emit = Emitter(module.graph, target)
+    try:
+        require_plain_nodes(module.graph)
+        _replace(guards, emit)
+    except NotLowerableError as cause:
+        raise SpecError(_refusal(cause, guards)) from None
+    drop_markers(module.graph, target)
     for name in dict.fromkeys(str(node.target) for node in module.graph.find_nodes(op="call_module")):
         child = module.get_submodule(name)
         if isinstance(child, GraphModule):
             report += _swap_in(module, name, lower_guards(child, target)).meta["lower_guards"]
     if target == "fx":
         make_reloadable(module)
-    if lowering.emit.lost_errors:
+    if emit.lost_errors:
         warnings.warn(
             "torch's assertions cannot raise another class, so error= only shows in the message of: "
-            + ", ".join(lowering.emit.lost_errors),
+            + ", ".join(emit.lost_errors),
             stacklevel=2,
         )
     module.meta["lower_guards"] = report
@@ -46,26 +51,43 @@ def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] 
     return module
 
 
-def _replace(guards: list[Guard], lowering: Lowering) -> None:
-    graph = lowering.emit.graph
-    by_node = {guard.node: guard for guard in guards}
-    replaced: list[Node] = [node for node in graph.nodes if node in by_node or node.target is _nodes.bound]
-    for node in replaced:
-        with graph.inserting_before(node):
-            try:
-                lowering.lower(node)
-            except NotLowerableError as cause:
-                raise SpecError(_refusal(by_node.get(node), cause)) from None
+def _replace(guards: dict[Node, Guard], emit: Emitter) -> None:
+    graph = emit.graph
+    if emit.target == "script":
+        type_inputs(emit)
+    lowering = Lowering(emit)
+    replaced: list[Node] = []
+    others: list[Node] = []
+    for node in list(graph.nodes):
+        if node in guards or node.target is _nodes.bound:
+            replaced.append(node)
+            with graph.inserting_before(node):
+                try:
+                    lowering.lower(node)
+                except NotLowerableError as cause:
+                    raise NotLowerableError(str(cause), node) from None
+            continue
+        others.append(node)
+        if node.op == "call_method" and node.target == "__enter__":
+            emit.regions.append(node.all_input_nodes[0])
+        elif node.op == "call_method" and node.target == "__exit__":
+            emit.regions.remove(node.all_input_nodes[0])
     for node in reversed(replaced):
         if node.users:
-            raise SpecError(_refusal(by_node[node], "its names are passed out of the graph"))
+            raise NotLowerableError("its names are passed out of the graph", node)
         graph.erase_node(node)
-    lowering.emit.erase_unused()
+    if emit.target != "fx":
+        respell(emit, others)
+    emit.erase_unused()
 
 
-def _refusal(guard: Guard | None, cause: object) -> str:
-    if guard is None:
-        return f"cannot lower a size that Dims has bound: {cause}"
+def _refusal(cause: NotLowerableError, guards: dict[Node, Guard]) -> str:
+    node = cause.node
+    assert node is not None
+    if node not in guards:
+        where = "".join(f"\n  {line.strip()}" for line in (node.stack_trace or "").splitlines()[-2:])
+        return f"cannot lower the node {node.name!r}: {cause}{where}"
+    guard = guards[node]
     assumptions = ", assumptions=True" if guard.assumed else ""
     return (
         f"cannot lower the {guard}\n  {cause}\n"

@@ -4,6 +4,7 @@ A graph has no `if`, so conditions are combined and values chosen. Whatever is k
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -11,31 +12,43 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node, Proxy
+from torch.fx.node import map_aggregate, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
 from fx_passes._lowering import scriptable
-from fx_passes._torch_private import ASSERT, ASSERT_METADATA, ASSERT_SCALAR, ASSERT_TENSOR
+from fx_passes._runtime import keep
+from fx_passes._torch_private import ASSERT, ASSERT_SCALAR, ASSERT_TENSOR
 from tensorlike._origin import Origin, failure, location
+from tensorlike._torch_private import assert_metadata
 
 TARGETS = ("fx", "script", "export")
 
 
 class NotLowerableError(Exception):
-    """Says why plain operations cannot do what a guard does."""
+    """Says why plain operations cannot do what a node does."""
+
+    def __init__(self, cause: str, node: Node | None = None) -> None:
+        super().__init__(cause)
+        self.node = node
+
+
+def replace_uses(node: Node, value: Any) -> None:
+    """Unlike `replace_all_uses_with`, it also takes a constant or a tuple of nodes."""
+    for user in list(node.users):
+        user.args = map_arg(user.args, lambda source: value if source is node else source)
+        user.kwargs = map_arg(user.kwargs, lambda source: value if source is node else source)
 
 
 class Emitter:
     """Takes and returns Proxies, or plain values where the graph need not compute them."""
 
-    # TorchScript and export compile these away, so the saved program does not refer to them.
-    helpers = (scriptable.is_none, scriptable.or_else, scriptable.broadcast, scriptable.same_sizes)
-
     def __init__(self, graph: Graph, target: str) -> None:
         self.graph, self.target = graph, target
         self.lost_errors: dict[str, None] = {}
+        self.regions: list[Node] = []  # the context managers that are open, such as `no_grad`
         self._tracer = GraphAppendingTracer(graph)
         self._original = set(graph.nodes)
-        self._assertions: set[Node] = set()
+        self._effects: set[Node] = set()
         self._tensors: set[Node] = set()
 
     def proxy(self, node: Node) -> Proxy:
@@ -46,7 +59,7 @@ class Emitter:
 
     def erase_unused(self) -> None:
         for node in reversed(list(self.graph.nodes)):
-            if not (node.users or node in self._original or node in self._assertions):
+            if not (node.users or node in self._original or node in self._effects):
                 self.graph.erase_node(node)
 
     def all_of(self, *conditions: Any) -> Any:
@@ -66,8 +79,14 @@ class Emitter:
             return not condition
         # `not` has no node that both TorchScript and unpickling can read.
         if self.target == "export":
-            return self.call(torch.sym_not, condition)
+            return self.call(scriptable.negation, condition)
         return self.call(operator.eq, condition, False)
+
+    def truth(self, value: Any) -> Any:
+        """`bool(value)`. Python's own `assert` needs no conversion."""
+        if self.target == "fx":
+            return value
+        return self.call(bool if self.target == "script" else scriptable.truth, value)
 
     def choose(self, condition: Any, if_true: Any, if_false: Any) -> Any:
         if not isinstance(condition, Proxy) or if_true is if_false:
@@ -77,6 +96,15 @@ class Emitter:
 
     def constant(self, data: Any, dtype: torch.dtype) -> Any:
         """A tensor made at run time: a buffer would enter the `state_dict`, and `.half()` would round it."""
+        if self.target == "script" and dtype == torch.float64:
+            # TorchScript's `tensor` takes floats through float32, and integers exactly.
+            digits, exponents = (
+                self.constant(
+                    map_aggregate(data, lambda number, i=i: _binary(number)[i]), torch.int64
+                ).double()
+                for i in (0, 1)
+            )
+            return digits * exponents.exp2()
         return self.call(torch.tensor, data, dtype=dtype, device="cpu")
 
     def is_none(self, value: Any) -> Any:
@@ -151,9 +179,23 @@ class Emitter:
     def pin(self, tensor: Any, rank: bool = False, dtype: bool = False, device: bool = False) -> None:
         """Export decides such conditions once, for its example, and its program then checks none of them."""
         if self.target == "export" and (rank or dtype or device):
-            wanted = {"size": rank, "dtype": dtype, "device": device}
-            facts = {name: getattr(tensor, "shape" if name == "size" else name) for name in wanted}
-            self._assert(ASSERT_METADATA, tensor, **{name: facts[name] for name in wanted if wanted[name]})
+            self._assert(assert_metadata, tensor, rank, dtype, device)
 
-    def _assert(self, assertion: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        self._assertions.add(self.call(assertion, *args, **kwargs).node)
+    def _assert(self, assertion: Callable[..., Any], *args: Any) -> None:
+        """Steps out of the open regions meanwhile: a graph has no `with`, so an error would leave them on."""
+        managers = [self.proxy(node) for node in self.regions]
+        steps = [manager.__exit__(None, None, None) for manager in reversed(managers)]
+        steps.append(self.call(assertion, *args))
+        steps += [manager.__enter__() for manager in managers]
+        for step in steps:
+            self._effects.add(step.node)
+            if self.target == "fx" and step.node.op == "call_method":
+                self._effects.add(self.call(keep, step).node)
+
+
+def _binary(number: Any) -> tuple[int, int]:
+    """The integers for which `number == digits * 2**exponent`."""
+    if math.isinf(number):
+        return int(math.copysign(1, number)), 2000
+    exponent = max(math.frexp(number)[1] - 53, -1074)
+    return int(math.ldexp(number, -exponent)), exponent

@@ -11,7 +11,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from fx_passes._guards import arguments_of, expression_text, metadata_nodes
 from fx_passes._lowering import values as value_rules
-from fx_passes._lowering.emitter import Emitter, NotLowerableError
+from fx_passes._lowering.emitter import Emitter, NotLowerableError, replace_uses
 from fx_passes._lowering.shapes import Names, ShapeMatch, given, merged, rank_fits
 from tensorlike import Spec, _nodes, _patterns
 from tensorlike._arrays import sizes_text
@@ -22,6 +22,7 @@ from tensorlike._rules import Rules
 from tensorlike._spec import ANY_SHAPE, Statement, ranks_shape, statement
 from tensorlike._values import filled
 
+_GIVE_A_BOOL = (bool, operator.not_, operator.is_, operator.is_not)
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 
 
@@ -71,9 +72,7 @@ class Lowering:
             raise NotLowerableError(f"no check has bound {name!r}")
         self.emit.require(known.bound, f"no check has bound {name!r}")
         size = map_aggregate(known.size, lambda part: part.node if isinstance(part, Proxy) else part)
-        for user in list(node.users):
-            user.args = map_arg(user.args, lambda source: size if source is node else source)
-            user.kwargs = map_arg(user.kwargs, lambda source: size if source is node else source)
+        replace_uses(node, size)
         if isinstance(size, Node):
             self._metadata.add(size)
 
@@ -198,7 +197,9 @@ class Lowering:
             return (tensor.device.type if is_type else tensor.device) == device
         kind, _, index = str(device).partition(":")
         # A device without an index is number 0, and `get_device` gives -1 for it.
-        numbered = not index or (tensor.get_device() == int(index) if int(index) else tensor.get_device() <= 0)
+        numbered = not index or (
+            tensor.get_device() == int(index) if int(index) else tensor.get_device() <= 0
+        )
         return self.emit.all_of(tensor.device.type == kind, numbered)
 
     def _rules(self, tensor: Any, absent: Any, rules: Rules, origin: Origin) -> None:
@@ -241,23 +242,19 @@ class Lowering:
         emit = self.emit
         shown = [f"<{_text(value)}>" if _holds_a_proxy(value) else value for value in values]
         message = self._message(Origin(*origin), filled(template, shown))
+        is_metadata = isinstance(condition, Proxy) and condition.node in self._metadata
         if not isinstance(condition, Proxy):
             emit.require(bool(condition), message)
-        elif condition.node in self._metadata:
-            emit.require(self._truth(condition), message)
+        elif condition.node.target in _GIVE_A_BOOL or (is_metadata and condition.node.target in _COMPARISONS):
+            emit.require(condition, message)
+        elif is_metadata:
+            emit.require(emit.truth(condition), message)
         elif emit.target == "script":
             emit.require_all(emit.call(torch.as_tensor, condition), message)
         else:  # a tensor, or any other object
             is_tensor = emit.call(torch.is_tensor, condition)
-            emit.require(self._truth(emit.choose(is_tensor, True, condition)), message)
+            emit.require(emit.truth(emit.choose(is_tensor, True, condition)), message)
             emit.require_all(emit.choose(is_tensor, condition, emit.constant(True, torch.bool)), message)
-
-    def _truth(self, value: Proxy) -> Any:
-        """Only Python's own `assert` takes something other than a bool."""
-        emit = self.emit
-        if emit.target == "fx" or value.node.target in _COMPARISONS:
-            return value
-        return emit.call(bool, value) if emit.target == "script" else emit.negated(emit.negated(value))
 
     def _has_type(self, value: Any, kind: str, origin: tuple[Any, ...]) -> None:
         if kind != _nodes.NOT_NONE:
@@ -275,7 +272,9 @@ def _nested(option: Any) -> Any:
 
 
 def _holds_a_proxy(option: Any) -> bool:
-    return any(map(_holds_a_proxy, option)) if isinstance(option, (tuple, list)) else isinstance(option, Proxy)
+    return (
+        any(map(_holds_a_proxy, option)) if isinstance(option, (tuple, list)) else isinstance(option, Proxy)
+    )
 
 
 def _text(value: Any) -> str:

@@ -1,10 +1,32 @@
-"""The few steps that need a branch or a loop, in the subset of Python that TorchScript and export compile."""
+"""The few steps that need a branch or a loop. TorchScript and export compile them into the program."""
 
-from torch import Tensor
+from typing import Any
+
+from torch import SymBool, SymFloat, SymInt, Tensor, sym_not
+
+from tensorlike._symbolic import is_dynamic
 
 
 def is_none(value: Tensor | None) -> bool:
     return value is None
+
+
+def is_same(first: Tensor, second: Tensor) -> bool:
+    return first is second
+
+
+def truth(value: Any) -> Any:
+    """For export alone, where `bool` would fix a symbolic value and cannot read a tensor."""
+    if isinstance(value, Tensor):
+        return (value != 0).item()
+    if isinstance(value, (bool, SymBool)):
+        return value
+    return value != 0 if isinstance(value, (int, float, SymInt, SymFloat)) else bool(value)
+
+
+def negation(condition: Any) -> Any:
+    """For export alone, where `not` would fix a symbolic condition and `sym_not` cannot take a plain one."""
+    return sym_not(condition) if isinstance(condition, SymBool) or is_dynamic(condition) else not condition
 
 
 def or_else(value: Tensor | None, other: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from tensorlike._shapes import NAME, OPERATORS, Axis, Expression, Shape
 
 
 class Name(NamedTuple):
-    """An optional tensor, an alternative or a `#` binds a name only sometimes, so the flags may be Proxies."""
+    """An optional tensor, an alternative or a `#` binds a name only sometimes, so a flag may be a Proxy."""
 
     size: Any  # for a `*name`, the sizes
     bound: Any = True

@@ -2,76 +2,129 @@
 
 Loading a pickled `GraphModule` traces its code again with the stock tracer, which runs on the spot whatever
 does not go through a Proxy: `x is None` would turn into False, and the guard would be gone. `to_folder`
-imports nothing but torch. Both keep a call of a submodule as it is, so such functions become submodules.
+imports nothing but torch. Both keep a call of a submodule as it is, so such functions become submodules,
+and so does reading any attribute but a parameter.
 """
 
+import copy
 import functools
+import inspect
 import operator
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable
+from inspect import Parameter
 from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import magic_methods
 from torch.fx.node import map_arg
 
-from fx_passes._rewrite import rewritten
+from fx_passes._guards import is_guard
+from fx_passes._lowering.emitter import NotLowerableError
+from fx_passes._rewrite import _sharing_state
 from fx_passes._runtime import keep
-from fx_passes._torch_private import ASSERT, forget_tracer, spare_from_elimination
-from tensorlike import SpecError
+from fx_passes._torch_private import ASSERT, BUFFERS, UNSAVED_BUFFERS, forget_tracer, spare_from_elimination
+from fx_passes._traced_module import TracedModule
+from tensorlike import SpecError, _nodes
 
-_FUNCTIONS = "lowered_functions"
+_HOLDER = "lowered"
 
 
 def plain_copy(traced: GraphModule) -> GraphModule:
-    """A module that shares the state of `traced`, and holds no object of ours."""
-    module = rewritten(traced, lambda _: None)
+    """A module that shares the state of `traced`, has its current graph, and holds no object of ours."""
+    kinds = {parameter.kind for parameter in inspect.signature(traced.forward).parameters.values()}
+    if {Parameter.VAR_POSITIONAL, Parameter.KEYWORD_ONLY} <= kinds:
+        raise SpecError(
+            "cannot lower a forward that has keyword-only parameters after *args: "
+            "a plain GraphModule would fill them by position"
+        )
+    source = copy.copy(traced) if isinstance(traced, TracedModule) else traced  # for flags of its own
+    module = _sharing_state(source, copy.deepcopy(traced.graph))
+    for name in TracedModule.__annotations__:
+        vars(module).pop(name, None)
     forget_tracer(module)
     module.meta = {}
     return module
 
 
-def require_no_library_call(module: GraphModule, target: str, allowed: Collection[object]) -> None:
-    for node in list(module.graph.nodes):
+def require_plain_nodes(graph: Graph) -> None:
+    for node in graph.nodes:
         package = str(getattr(node.target, "__module__", "")).partition(".")[0]
-        if node.target is keep and target == "fx":
-            node.target = id
-        elif node.target is keep:  # TorchScript and export see side effects for themselves
-            module.graph.erase_node(node)
-        elif node.op == "call_function" and package in ("tensorlike", "fx_passes") and node.target not in allowed:
-            where = "".join(f"\n  {line.strip()}" for line in (node.stack_trace or "").splitlines()[-2:])
-            raise SpecError(
-                f"cannot lower the node {node.name!r}, which calls {node.target.__module__}."
-                f"{node.target.__name__}; if a pass added it, lower the module that the pass was given{where}"
+        if node.target is operator.setitem and _is_table_of_buffers(node.args[0]):
+            raise NotLowerableError(
+                f"a saved graph would lose the assignment to {node.args[1]!r}; use copy_ instead",
+                node,
             )
+        is_ours = node.op == "call_function" and package in ("tensorlike", "fx_passes")
+        if is_ours and not is_guard(node) and node.target not in (keep, _nodes.bound):
+            raise NotLowerableError(
+                "it calls this library; if a pass added it, lower the module that the pass was given", node
+            )
+
+
+def _is_table_of_buffers(value: object) -> bool:
+    return isinstance(value, Node) and value.op == "get_attr" and str(value.target).split(".")[-1] == BUFFERS
+
+
+def drop_markers(graph: Graph, target: str) -> None:
+    """`keep` protects a side effect from FX. TorchScript and export see those for themselves."""
+    for node in graph.find_nodes(op="call_function", target=keep):
+        if target == "fx":
+            with graph.inserting_before(node):
+                graph.call_function(id, node.args)
+        graph.erase_node(node)
 
 
 def make_reloadable(module: GraphModule) -> None:
     graph = module.graph
-    functions = nn.Module()
-    holder = _FUNCTIONS
-    while hasattr(module, holder):
-        holder += "_"
+    holder = nn.Module().train(module.training)
+    path = _HOLDER
+    while hasattr(module, path):
+        path += "_"
+    module.add_submodule(path, holder)
+    _move_loose_state(module, path)
     names: dict[object, str] = {}
 
     def as_submodule(function: Callable[..., Any]) -> str:
         if function not in names:
-            names[function] = f"{getattr(function, '__name__', 'call').strip('<>').replace('.', '_')}{len(names)}"
-            functions.add_module(names[function], _calling(function))
-        return f"{holder}.{names[function]}"
+            stem = re.sub(r"\W", "", getattr(function, "__name__", "call"))
+            names[function] = f"{stem}{len(names)}"
+            holder.add_module(names[function], _calling(function))
+        return f"{path}.{names[function]}"
 
-    module.add_submodule(holder, functions)
-    parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
     for node in list(graph.nodes):
+        node.type = None  # `to_folder` would not import it
         if node.op == "call_function" and not _is_traced_again(node):
             node.op, node.target = "call_module", as_submodule(node.target)
-        elif node.op == "get_attr" and node.target not in parameters:  # only those become Proxies
-            with graph.inserting_after(node):
-                passed_on = graph.call_module(as_submodule(operator.itemgetter(0)), ((node,),))
-            node.replace_all_uses_with(passed_on, lambda user, own=passed_on: user is not own)
+        elif node.op == "get_attr":
+            owner, _, name = str(node.target).rpartition(".")
+            if owner and not isinstance(getattr(module.get_submodule(owner), name), nn.Parameter):
+                with graph.inserting_before(node):
+                    node.args = (graph.create_node("get_attr", owner), name)
+                node.op, node.target = "call_module", as_submodule(getattr)
+            elif not owner and name in vars(module)[BUFFERS]:
+                with graph.inserting_before(node):
+                    node.args = ((graph.get_attr(name),),)
+                node.op, node.target = "call_module", as_submodule(operator.itemgetter(0))
     if not names:
-        module.delete_submodule(holder)
+        module.delete_submodule(path)
+
+
+def _move_loose_state(module: GraphModule, path: str) -> None:
+    """Of the root's own attributes, `to_folder` saves only submodules and what is in the `state_dict`."""
+    holder = module.get_submodule(path)
+    unsaved = sorted(vars(module)[UNSAVED_BUFFERS])
+    for name in unsaved:
+        holder.register_buffer(name, getattr(module, name), persistent=False)
+        delattr(module, name)
+    for node in list(module.graph.find_nodes(op="get_attr")):
+        name = str(node.target)
+        if name in vars(module):
+            setattr(holder, name, vars(module)[name])
+        if name in vars(module) or name in unsaved:
+            node.target = f"{path}.{name}"
 
 
 def _calling(function: Callable[..., Any]) -> nn.Module:

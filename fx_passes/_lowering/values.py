@@ -39,7 +39,10 @@ def preconditions(emit: Emitter, tensor: Any, rules: Rules) -> Iterator[Demand]:
     if rules.one_hot or rules.probabilities:
         rank = tensor.dim()
         has_axis = emit.all_of(rank > rules.dim, rank >= -rules.dim, emit.negated(tensor.is_complex()))
-        yield "real rows along " + ("the axis" if isinstance(rules.dim, Proxy) else f"axis {rules.dim}"), has_axis
+        yield (
+            "real rows along " + ("the axis" if isinstance(rules.dim, Proxy) else f"axis {rules.dim}"),
+            has_axis,
+        )
 
 
 def masks(emit: Emitter, tensor: Any, rules: Rules) -> Iterator[Demand]:
@@ -59,7 +62,10 @@ def masks(emit: Emitter, tensor: Any, rules: Rules) -> Iterator[Demand]:
                 _rounded(emit, _mapped(bound, lambda part, slack=slack: float(part + slack)), values),
                 emit.constant(_mapped(bound, _whole(whole, slack)), torch.int64),
             )
-            yield f"values {words} {_mapped(bound, lambda part: part)}"[:120], _compared(compare, values, limit)
+            yield (
+                f"values {words} {_mapped(bound, lambda part: part)}"[:120],
+                _compared(compare, values, limit),
+            )
     for words, members in (("among", rules.one_of), ("other than", rules.none_of)):
         if members is not None:
             found = _among(emit, values, floating, members)
@@ -83,7 +89,7 @@ def _whole(whole: Callable[[float], int], slack: float) -> Callable[[float], int
 
 def _rounded(emit: Emitter, numbers: Any, like: Any) -> Any:
     """The numbers as the dtype of `like` would store them, but for those that would overflow."""
-    exact = emit.constant([numbers], torch.float64)[0]  # TorchScript rounds a lone number to float32
+    exact = emit.constant(numbers, torch.float64)
     stored = exact.to(like.dtype).double()
     return exact.where(stored.isinf(), stored)
 

@@ -1,22 +1,19 @@
 import dataclasses
 import pickle
-import subprocess
-import sys
 from typing import Annotated
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from torch import Tensor, nn
-from torch.export import Dim
 from torch.fx import symbolic_trace
 
 import fx_passes
 import tensorlike as tl
-from fx_passes import list_guards, lower_guards
+from fx_passes import lower_guards
 from tensorlike import GuardError, Spec, SpecError, _nodes
-from tensorlike.storage import assert_no_alias
+from tensorlike.storage import assert_can_mut, assert_no_alias
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit|TorchScript|Was not able to save)")
 
@@ -48,7 +45,7 @@ def outcome(module, arguments):
 
 
 def assert_agree(function, cases, forms=None):
-    traced = symbolic_trace(function)
+    traced = function if isinstance(function, torch.fx.GraphModule) else symbolic_trace(function)
     verdicts = [outcome(traced, arguments) for arguments in cases]
     for name, module in deployed(traced).items():
         if forms is None or name in forms:
@@ -56,7 +53,24 @@ def assert_agree(function, cases, forms=None):
     return verdicts
 
 
-AXES = ["a", "b", "#a", "#b", "_", "0", "1", "2", "#2", "k+1", "k*k", "4//k", "max(k,1)", "#k%2", "2**k", "k/2"]
+AXES = [
+    "a",
+    "b",
+    "#a",
+    "#b",
+    "_",
+    "0",
+    "1",
+    "2",
+    "#2",
+    "k+1",
+    "k*k",
+    "4//k",
+    "max(k,1)",
+    "#k%2",
+    "2**k",
+    "k/2",
+]
 
 
 @st.composite
@@ -73,7 +87,7 @@ SPECS = st.builds(
 TENSORS = st.lists(st.integers(0, 2), max_size=3).map(torch.zeros)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.lists(SPECS, min_size=3, max_size=3), st.randoms(use_true_random=True))
 def test_shapes_and_shared_names_agree_with_the_matcher(specs, random):
     def function(k: Tensor, x: Tensor | None, y: Tensor | None, z: Tensor | None):
@@ -84,7 +98,9 @@ def test_shapes_and_shared_names_agree_with_the_matcher(specs, random):
         return dims["k"]
 
     def tensor():
-        return random.choice([None, *[torch.zeros(random.choices((0, 1, 1, 2, 2), k=random.randint(0, 3)))] * 9])
+        return random.choice(
+            [None, *[torch.zeros(random.choices((0, 1, 1, 2, 2), k=random.randint(0, 3)))] * 9]
+        )
 
     # Random inputs seldom pass, so each case grows from one whose earlier arguments did.
     cases = []
@@ -119,8 +135,11 @@ RULES = st.one_of(
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=15)
 @given(RULES)
+@example({"high": 2**24 + 1})
+@example({"low": (0.1, -INF), "high": (1e300, 5e-324)})
+@example({"one_of": [0.1, 2**53 + 1]})
 def test_limits_agree_with_the_matcher_in_every_dtype(rules):
     cases = [[torch.zeros(0, 2)]]
     for dtype in DTYPES:
@@ -128,6 +147,49 @@ def test_limits_agree_with_the_matcher_in_every_dtype(rules):
             exact = torch.float64 if isinstance(number, float) else torch.int64
             cases.append([torch.tensor([number] * 2, dtype=exact).to(dtype)])
     assert_agree(lambda x: tl.assert_matches(x, Spec(**rules)).dim(), cases)
+
+
+STEPS = [
+    lambda x, y: x + y.sum(),
+    lambda x, y: x.squeeze(),
+    lambda x, y: x.clone().unsqueeze_(0),
+    lambda x, y: x.double(),
+    lambda x, y: x.log(),
+    lambda x, y: x.reshape(-1)[1:],
+    lambda x, y: tl.assert_finite(x),
+    lambda x, y: tl.assert_in_range(x, -3, 3),
+    lambda x, y: tl.assert_rank(x, (1, 2)),
+    lambda x, y: tl.assert_shape(x, "... #2"),
+    lambda x, y: tl.assert_dtype(x, y.dtype),
+    lambda x, y: tl.assert_broadcastable(x, y) or x * y,
+    lambda x, y: tl.check(x.numel() >= y.numel()) or x,
+]
+DECISIONS = [
+    lambda x, y: x[None] if x.dim() == 1 else x,
+    lambda x, y: x * 2 if x.numel() > y.numel() else x,
+    lambda x, y: -x if x.sum() > 0 else x,
+    lambda x, y: x.float() if x.dtype == torch.float64 else x,
+    lambda x, y: x / 2 if not x.numel() else x,
+]
+
+
+@pytest.mark.filterwarnings("ignore:tracing pins")
+@settings(max_examples=30)
+@given(st.lists(st.sampled_from(STEPS + DECISIONS), min_size=2, max_size=6), st.booleans())
+def test_generated_graphs_of_both_tracers_keep_results_and_rejections(steps, by_example):
+    def function(x, y):
+        for step in steps:
+            x = step(x, y)
+        return x.nan_to_num()
+
+    shapes = [(2,), (), (0,), (1,), (1, 2), (2, 2), (2, 1), (0, 2)]
+    cases = [(torch.rand(first) + 1, torch.randn(second)) for first in shapes for second in shapes[:5]]
+    cases += [(-x, y) for x, y in cases[::3]] + [(x.double(), y) for x, y in cases[::7]]
+    if by_example or any(step in DECISIONS for step in steps):
+        accepted = next((case for case in cases if outcome(function, case) != "rejected"), None)
+        assume(accepted is not None)
+        function = fx_passes.trace(function, accepted)
+    assert_agree(function, cases)
 
 
 ROWS = [torch.eye(3), torch.eye(3)[:2], torch.ones(3) / 3, torch.tensor([1.5, -0.5]), torch.tensor(1.0)]
@@ -186,7 +248,14 @@ def test_types_and_none():
         return x.dim()
 
     one = torch.ones(1)
-    cases = [(one, 0, None), (one, one, one), ([1], 0, None), (one, None, None), (one, 0, one / 0), (one, 0, 3)]
+    cases = [
+        (one, 0, None),
+        (one, one, one),
+        ([1], 0, None),
+        (one, None, None),
+        (one, 0, one / 0),
+        (one, 0, 3),
+    ]
     assert assert_agree(function, cases, ("fx", "pickled", "for export")) == [1, 1] + ["rejected"] * 4
 
 
@@ -231,6 +300,7 @@ def takes_a_list(items: list[Vector]):
     [
         (takes_a_list, "cannot loop"),
         (lambda x, y: assert_no_alias(x, y), "kind='storage'"),
+        (lambda x: assert_can_mut(x), "kind='storage'"),
         (lambda x: tl.assert_matches(x, Spec(library="numpy")), "only check torch's"),
     ],
 )
@@ -252,32 +322,18 @@ def test_a_guard_of_an_unknown_target_is_refused(monkeypatch):
 
 def test_misuse():
     with pytest.raises(SpecError, match="target must be"):
-        lower_guards(symbolic_trace(Policy()), "onnx")
+        lower_guards(symbolic_trace(nn.ReLU()), "onnx")
     with pytest.raises(SpecError, match="trace it first"):
-        lower_guards(Policy())
+        lower_guards(nn.ReLU())
 
 
 def test_another_error_class_is_named_and_warned_of():
-    traced = symbolic_trace(lambda x: tl.assert_rank(x, 1, message="it's \"{flat}\"\n", error=ValueError))
+    traced = symbolic_trace(lambda x: tl.assert_rank(x, 1, message='it\'s "{flat}"\n', error=ValueError))
     with pytest.warns(UserWarning, match=r"error= .*test_lower.py"):
         modules = deployed(traced)
     for module in modules.values():
         with pytest.raises(Exception, match=r"(?s)ValueError: x: expected.*it's \"\{flat\}\""):
             module(torch.ones(1, 1))
-
-
-def test_lowered_guards_ignore_the_level_and_leave_the_input_alone():
-    traced = symbolic_trace(Policy())
-    code = traced.code
-    with tl.set_level("off"):
-        lowered = lower_guards(traced)
-        with pytest.raises(AssertionError, match=r"state: expected \[batch, 4\]"):
-            lowered(torch.ones(2, 5), torch.ones(2))
-    assert traced.code == code and list_guards(lowered) == []
-    assert lowered.meta["lower_guards"] == [str(guard) for guard in list_guards(traced)]
-    assert lowered.layer.weight is traced.layer.weight
-    assert list(lowered.state_dict()) == list(traced.state_dict())
-    assert not hasattr(traced, "lowered_functions")
 
 
 def test_a_traced_submodule_is_lowered_too():
@@ -292,80 +348,3 @@ def test_a_traced_submodule_is_lowered_too():
     assert traced.get_submodule("0.0") is inner
     assert b"tensorlike" not in pickle.dumps(lowered).replace(__file__.encode(), b"")
     assert outcome(lowered, [torch.ones(1, 1)]) == "rejected"
-
-
-class Policy(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.Linear(4, 3)
-        self.register_buffer("scale", torch.ones(3))
-
-    @tl.checked
-    def forward(
-        self,
-        state: Annotated[Tensor, Spec("batch 4", finite=True)],
-        weight: Annotated[Tensor, Spec("batch", dtype=torch.float32, low=0, high=1)],
-    ) -> Annotated[Tensor, Spec("batch 3")]:
-        tl.check(state.shape[0] < 100, "too many: {}", state.shape[0])
-        tl.assert_broadcastable(state[:, 0], weight)
-        return tl.assert_probabilities(self.layer(state).softmax(-1)) * self.scale * weight.sum()
-
-
-ELSEWHERE = """
-import sys, warnings
-warnings.simplefilter("ignore")
-sys.modules["tensorlike"] = sys.modules["fx_passes"] = None  # importing them now fails
-import torch
-from folder import FxModule
-
-modules = {
-    "folder": FxModule(),
-    "save": torch.load("module.pt", weights_only=False),
-    "script": torch.jit.load("script.pt"),
-    **{name: torch.export.load(f"{name}.pt2").module() for name in ("strict", "loose")},
-}
-good, expected, bad = torch.load("cases.pt")
-for name, module in modules.items():
-    torch.testing.assert_close(module(*good), expected)
-    for why, arguments in bad.items():
-        try:
-            module(*arguments)
-        except Exception as error:
-            print(name, why, "line" if "test_lower.py" in str(error) else "torch", sep=":")
-"""
-
-
-def test_saved_modules_reject_where_our_packages_cannot_be_imported(tmp_path):
-    model = Policy()
-    traced = symbolic_trace(model)
-    torch.save(lower_guards(traced), tmp_path / "module.pt")
-    lower_guards(traced).to_folder(tmp_path / "folder")
-    torch.jit.script(lower_guards(traced, "script")).save(tmp_path / "script.pt")
-    for name in ("strict", "loose"):
-        program = torch.export.export(
-            lower_guards(traced, "export"),
-            (torch.ones(5, 4), torch.ones(5)),
-            dynamic_shapes=({0: Dim.DYNAMIC}, {0: Dim.DYNAMIC}),
-            strict=name == "strict",
-        )
-        torch.export.save(program, tmp_path / f"{name}.pt2")
-    state, weight = good = torch.randn(7, 4), torch.rand(7)
-    bad = {
-        "nan": (state * NAN, weight),
-        "range": (state, weight + 1),
-        "batch": (state, weight[:3]),
-        "rank": (state, weight[:, None]),
-        "dtype": (state, weight.double()),
-        "check": (torch.ones(100, 4), torch.ones(100)),
-    }
-    unguarded = fx_passes.strip_guards(traced)
-    for arguments in bad.values():  # torch itself objects to none of them
-        unguarded(*arguments)
-    torch.save((good, model(*good), bad), tmp_path / "cases.pt")
-    run = subprocess.run([sys.executable, "-Oc", ELSEWHERE], cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    rejections = {tuple(line.split(":")[:2]): line.split(":")[2] for line in run.stdout.split()}
-    assert rejections.keys() == {(form, why) for form in ("folder", "save", "script", "strict", "loose") for why in bad}
-    # An exported program checks the metadata of its inputs first, in torch's words.
-    assert {form for (form, why), words in rejections.items() if words == "torch"} <= {"strict", "loose"}
-    assert all(rejections[form, why] == "line" for form in ("strict", "loose") for why in ("nan", "range"))

@@ -1,0 +1,213 @@
+import pickle
+import subprocess
+import sys
+from typing import Annotated
+
+import pytest
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+from torch.fx import symbolic_trace
+
+import fx_passes
+import tensorlike as tl
+from fx_passes import list_guards, lower_guards
+from tensorlike import Spec, SpecError
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit|TorchScript|Was not able to save)")
+
+FORMS = ("folder", "save", "script", "strict", "loose")
+OFFSET = torch.arange(3.0)
+
+
+class Policy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 3)
+        self.register_buffer("scale", torch.ones(3))
+
+    @tl.checked
+    def forward(
+        self,
+        state: Annotated[Tensor, Spec("batch 4", finite=True)],
+        weight: Annotated[Tensor, Spec("batch", dtype=torch.float32, low=0, high=1)],
+    ) -> Annotated[Tensor, Spec("batch 3")]:
+        tl.check(state.shape[0] < 100, "too many: {}", state.shape[0])
+        tl.assert_broadcastable(state[:, 0], weight)
+        return tl.assert_probabilities(self.layer(state).softmax(-1)) * self.scale * weight.sum()
+
+
+class Unguarded(nn.Module):
+    """Only `trace` can take this, and all of its guards are assumptions."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 3)
+        self.register_buffer("scale", torch.full((3,), 2.0), persistent=False)
+
+    def forward(self, state, weight):
+        if weight.dim() != 1 or weight.dtype != torch.float32 or len(state) >= 100:
+            return state
+        if len(weight) != len(state) or state.isnan().any() or not (weight <= 1).all():
+            return state
+        result = self.layer(state) * self.scale + OFFSET + torch.ones(len(state), 3)
+        result[:, 0] = 0
+        return result if self.training else result * weight.sum()
+
+
+def test_lowered_guards_ignore_the_level_and_leave_the_input_alone():
+    traced = symbolic_trace(Policy())
+    code = traced.code
+    with tl.set_level("off"):
+        lowered = lower_guards(traced)
+        with pytest.raises(AssertionError, match=r"state: expected \[batch, 4\]"):
+            lowered(torch.ones(2, 5), torch.ones(2))
+    assert traced.code == code and list_guards(lowered) == []
+    assert lowered.meta["lower_guards"] == [str(guard) for guard in list_guards(traced)]
+    assert lowered.layer.weight is traced.layer.weight
+    assert list(lowered.state_dict()) == list(traced.state_dict())
+    assert not hasattr(traced, "lowered_functions")
+
+
+ELSEWHERE = """
+import importlib, sys, warnings
+warnings.simplefilter("ignore")
+sys.modules["tensorlike"] = sys.modules["fx_passes"] = None  # importing them now fails
+import torch
+
+good, expected, bad = torch.load("cases.pt")
+for tracer in expected:
+    modules = {
+        "folder": importlib.import_module(tracer).FxModule(),
+        "save": torch.load(f"{tracer}.pt", weights_only=False),
+        "script": torch.jit.load(f"{tracer}.script"),
+        **{name: torch.export.load(f"{tracer}_{name}.pt2").module() for name in ("strict", "loose")},
+    }
+    for name, module in modules.items():
+        torch.testing.assert_close(module(*good), expected[tracer])
+        for why, arguments in bad.items():
+            try:
+                module(*arguments)
+            except Exception as error:
+                print(tracer, name, why, "test_lower_saved.py" in str(error))
+"""
+
+
+def save_in_every_form(traced, stem):
+    torch.save(lower_guards(traced), f"{stem}.pt")
+    lower_guards(traced).to_folder(stem)
+    torch.jit.script(lower_guards(traced, "script")).save(f"{stem}.script")
+    for name in ("strict", "loose"):
+        program = torch.export.export(
+            lower_guards(traced, "export"),
+            (torch.ones(5, 4), torch.ones(5)),
+            dynamic_shapes=({0: Dim.DYNAMIC}, {0: Dim.DYNAMIC}),
+            strict=name == "strict",
+        )
+        torch.export.save(program, f"{stem}_{name}.pt2")
+
+
+def test_saved_modules_reject_where_our_packages_cannot_be_imported(tmp_path):
+    state, weight = good = torch.randn(7, 4), torch.rand(7)
+    bad = {
+        "nan": (state * torch.nan, weight),
+        "range": (state, weight + 1),
+        "batch": (state, weight[:3]),
+        "rank": (state, weight[:, None]),
+        "dtype": (state, weight.double()),
+        "check": (torch.ones(100, 4), torch.ones(100)),
+    }
+    model, unguarded, example = Policy(), Unguarded().eval(), (state[:3], weight[:3])
+    graphs = {
+        "stock": (model, symbolic_trace(model)),
+        "ours": (model, fx_passes.trace(model, example)),
+        "assumed": (unguarded, fx_passes.trace(unguarded, example)),
+    }
+    for name, (_, traced) in graphs.items():
+        save_in_every_form(traced, tmp_path / name)
+        for arguments in bad.values():  # torch itself objects to none of them
+            fx_passes.strip_guards(traced, assumptions=True)(*arguments)
+    expected = {name: eager(*good) for name, (eager, _) in graphs.items()}
+    torch.save((good, expected, bad), tmp_path / "cases.pt")
+    run = subprocess.run([sys.executable, "-Oc", ELSEWHERE], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    names_line = {tuple(line.split()[:3]): line.endswith("True") for line in run.stdout.splitlines()}
+    assert names_line.keys() == {(tracer, form, why) for tracer in graphs for form in FORMS for why in bad}
+    for (tracer, form, why), named in names_line.items():
+        # Export keeps our words only for conditions on whole tensors.
+        on_tensor = why in ("nan", "range") and tracer != "assumed"
+        assert named or (form in ("strict", "loose") and not on_tensor)
+
+
+def reloaded(traced):
+    return pickle.loads(pickle.dumps(lower_guards(traced)))
+
+
+def scripted(traced):
+    return torch.jit.script(lower_guards(traced, "script"))
+
+
+REJECTED = (AssertionError, RuntimeError, torch.jit.Error)
+each_form = pytest.mark.parametrize("deploy", [lower_guards, reloaded, scripted])
+
+
+@each_form
+def test_only_the_current_mode_is_kept_and_the_other_is_rejected(deploy):
+    model, inputs = Unguarded().eval(), (torch.ones(2, 4), torch.ones(2))
+    traced = fx_passes.trace(model, inputs)
+    module = deploy(traced)
+    assert torch.equal(module(*inputs), model(*inputs))
+    with pytest.raises(REJECTED, match="not training"):
+        module.train()(*inputs)
+    assert torch.equal(traced(*inputs), model.eval()(*inputs))
+
+
+@each_form
+def test_arguments_that_are_not_tensors(deploy):
+    def function(x, mask=None, *, scale=2.0, flip=True):
+        x = x if mask is None else x * mask
+        return -x * scale if flip else x
+
+    x = torch.ones(2)
+    module = deploy(fx_passes.trace(function, (x,)))
+    assert module(x, scale=3.0).tolist() == [-3, -3]
+    for options in ({"mask": x}, {"flip": False}):
+        with pytest.raises(REJECTED, match="holds only if"):
+            module(x, **options)
+    assert deploy(fx_passes.trace(function, (x, x + 1)))(x, x * 4).tolist() == [-8, -8]
+
+
+@each_form
+def test_a_rejection_does_not_leave_a_region_open(deploy):
+    def function(x):
+        with torch.no_grad():
+            return tl.assert_finite(x) * 2
+
+    module = deploy(fx_passes.trace(function, (torch.ones(1),)))
+    assert not module(torch.ones(1, requires_grad=True)).requires_grad
+    with torch.enable_grad():
+        with pytest.raises(REJECTED, match="finite"):
+            module(torch.ones(1) / 0)
+        assert torch.is_grad_enabled()
+
+
+class Average(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(1))
+
+    def forward(self, x):
+        self.mean = (self.mean + x) / 2
+        return x - self.mean
+
+
+def test_what_saving_would_change_is_refused():
+    x = torch.ones(1)
+    for traced, target, words in [
+        (fx_passes.trace(Average(), (x,)), "fx", r"(?s)assignment to 'mean'.*test_lower_saved"),
+        (fx_passes.trace(lambda *xs, k=1: xs[0] * k, (x,)), "fx", "keyword-only"),
+        (fx_passes.trace(lambda batch: batch["x"], ({"x": x},)), "script", "the dict batch"),
+        (fx_passes.reuse_storage(symbolic_trace(lambda x: torch.exp(x) + 1)), "fx", "the pass was given"),
+    ]:
+        with pytest.raises(SpecError, match=words):
+            lower_guards(traced, target)
