@@ -286,4 +286,5 @@ def test_dtypes_mean_what_they_mean_to_jaxtyping(kind):
         if isinstance(x, annotation):
             function(x)
         else:
-            pytest.raises(GuardError, function, x)
+            with pytest.raises(GuardError):
+                function(x)

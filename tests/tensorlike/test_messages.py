@@ -77,7 +77,8 @@ MESSAGES = [
     ),
     (
         lambda: tl.assert_finite(X),
-        "X: expected finite values, got 2 of 4 bad values in f32[2, 2]\n  first at [0, 1] = nan, [1, 0] = inf",
+        "X: expected finite values, got 2 of 4 bad values in f32[2, 2]\n"
+        "  first at [0, 1] = nan, [1, 0] = inf",
     ),
     (
         lambda: tl.assert_in_range(torch.arange(9), 7, 7),
@@ -86,7 +87,8 @@ MESSAGES = [
     ),
     (
         lambda: tl.assert_probabilities(torch.ones(1, 2)),
-        "torch.ones(1, 2): expected probabilities that sum to 1 within 1e-05, got 1 of 1 bad rows in f32[1, 2]\n"
+        "torch.ones(1, 2): expected probabilities that sum to 1 within 1e-05, "
+        "got 1 of 1 bad rows in f32[1, 2]\n"
         "  first at [0] sums to 2",
     ),
     (
