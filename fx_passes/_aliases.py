@@ -8,8 +8,9 @@ import torch
 from torch import fx
 
 from fx_passes._calls import Call, call_of
-from fx_passes._guards import is_guard
+from fx_passes._guards import arguments_of, is_guard
 from fx_passes._in_place import FORMS
+from fx_passes._runtime import keep
 from tensorlike import _nodes
 
 # Operator schemas cannot supply this list: `dropout`, `einsum`, `type_as`, `dequantize` and `_unsafe_view`
@@ -96,7 +97,7 @@ class Aliases:
     def _effect(self, node: fx.Node, operands: list[fx.Node]) -> tuple[_Kind, list[fx.Node] | None]:
         """What `node` returns, and the operands that it may share memory with; None if anyone may hold it."""
         call = self.calls[node]
-        if is_guard(node) or node.target in (_nodes.bound, len):
+        if is_guard(node) or node.target in (_nodes.bound, len, keep):
             return _Kind.PLAIN, []
         if call is None:  # inputs, attributes and the output too
             return _Kind.ANY, None
@@ -136,7 +137,9 @@ class Aliases:
         for node, call in reversed(self.calls.items()):
             values: Any = ()
             if node.target is _nodes.match:
-                values = node.args[0]
+                arguments = arguments_of(node)
+                pairs = zip(arguments["values"], arguments["clauses"], strict=True)
+                values = [value for value, clause in pairs if isinstance(clause[0], str)]  # else a container
             elif node.target is _nodes.has_type and node.args[1] == "tensor":
                 values = node.args[:1]
             elif call is not None and call.space != "Tensor" and f"{call.space}.{call.name}" in FORMS:

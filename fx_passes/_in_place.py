@@ -101,7 +101,12 @@ def in_place(form: str, dead: tuple[int, ...], /, *args: Any, **kwargs: Any) -> 
             return recorder.record(in_place, (form, dead, *args), kwargs)
     elif (position := _position(form, dead, values, tuple(kwargs))) is not None:
         operand = args[position]
-        if operand.untyped_storage().nbytes() == operand.nbytes:  # else the result would keep the rest alive
+        is_whole = operand.untyped_storage().nbytes() == operand.nbytes  # else the rest would stay alive
+        if (
+            is_whole
+            and not operand.requires_grad
+            and operand.is_inference() == torch.is_inference_mode_enabled()
+        ):
             _write(form, operand, args, kwargs)
             return operand.detach() if is_view(operand) else operand  # a new tensor would have no base
     if form.startswith("Tensor."):  # the receiver may override the method, or be no tensor

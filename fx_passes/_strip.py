@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Collection
+from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
@@ -27,8 +28,8 @@ def strip_guards(
     traced in the submodule of that qualified name or below it. Each takes one name or several. A Spec that
     speaks of both metadata and values loses only the chosen part. `meta["strip_guards"]` lists what went.
     """
-    kinds = KINDS if kind is None else _chosen("kind", kind, KINDS)
-    paths = ("",) if module is None else _chosen("submodule", module, _submodules(traced))
+    kinds: Collection[str] = KINDS if kind is None else _chosen("kind", kind, KINDS)
+    paths: Collection[str] = ("",) if module is None else _chosen("submodule", module, _submodules(traced))
 
     def is_in_reach(guard: Guard) -> bool:
         return (assumptions or not guard.assumed) and any(path in paths for path in _lineage(guard.module))
@@ -72,9 +73,9 @@ def _submodules(traced: GraphModule) -> dict[str, None]:
 
 def _split_off_values(node: Node) -> None:
     """Leaves a `match` its metadata, and moves its rules about values into a node of their own."""
-    arguments = arguments_of(node)
+    arguments: dict[str, Any] = arguments_of(node)
 
-    def clauses_with(keeps: Callable[[str], bool]) -> tuple[tuple[object, ...], ...]:
+    def clauses_with(keeps: Callable[[str], bool]) -> tuple[Any, ...]:
         return tuple((_narrowed(pattern, keeps), *origin) for pattern, *origin in arguments["clauses"])
 
     metadata = clauses_with(lambda option: option not in Rules._fields)
@@ -84,7 +85,8 @@ def _split_off_values(node: Node) -> None:
     with node.graph.inserting_after(node):
         rules = node.graph.node_copy(node)
     node.update_arg(1, metadata)
-    rules.args, rules.kwargs = (node.args[0], values), {"assumed": True} if arguments["assumed"] else {}
+    rules.args = (node.args[0], values)
+    rules.kwargs = {name: value for name, value in node.kwargs.items() if name == "assumed"}
 
 
 def _narrowed(pattern: Pattern, keeps: Callable[[str], bool]) -> Pattern:

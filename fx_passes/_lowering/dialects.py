@@ -11,7 +11,7 @@ from fx_passes._lowering import scriptable
 from fx_passes._lowering.emitter import Emitter, NotLowerableError, replace_uses
 from tensorlike import _nodes
 
-_SCALARS = {kind.__name__: kind for kind in (bool, int, float, str)}
+_SCALARS: dict[str, type[Any]] = {kind.__name__: kind for kind in (bool, int, float, str)}
 
 
 def type_inputs(emit: Emitter) -> None:

@@ -43,15 +43,16 @@ class Emitter:
     """Takes and returns Proxies, or plain values where the graph need not compute them."""
 
     def __init__(self, graph: Graph, target: str) -> None:
-        self.graph, self.target = graph, target
+        self.graph: Graph = graph
+        self.target: str = target
         self.lost_errors: dict[str, None] = {}
         self.regions: list[Node] = []  # the context managers that are open, such as `no_grad`
         self._tracer = GraphAppendingTracer(graph)
-        self._original = set(graph.nodes)
+        self._original: set[Node] = set(graph.nodes)
         self._effects: set[Node] = set()
         self._tensors: set[Node] = set()
 
-    def proxy(self, node: Node) -> Proxy:
+    def proxy(self, node: Node) -> Any:
         return Proxy(node, self._tracer)
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -98,13 +99,8 @@ class Emitter:
         """A tensor made at run time: a buffer would enter the `state_dict`, and `.half()` would round it."""
         if self.target == "script" and dtype == torch.float64:
             # TorchScript's `tensor` takes floats through float32, and integers exactly.
-            digits, exponents = (
-                self.constant(
-                    map_aggregate(data, lambda number, i=i: _binary(number)[i]), torch.int64
-                ).double()
-                for i in (0, 1)
-            )
-            return digits * exponents.exp2()
+            pairs = self.constant(map_aggregate(data, _binary), torch.int64).double()
+            return pairs.select(-1, 0) * pairs.select(-1, 1).exp2()
         return self.call(torch.tensor, data, dtype=dtype, device="cpu")
 
     def is_none(self, value: Any) -> Any:
@@ -193,9 +189,9 @@ class Emitter:
                 self._effects.add(self.call(keep, step).node)
 
 
-def _binary(number: Any) -> tuple[int, int]:
+def _binary(number: Any) -> list[int]:
     """The integers for which `number == digits * 2**exponent`."""
     if math.isinf(number):
-        return int(math.copysign(1, number)), 2000
+        return [int(math.copysign(1, number)), 2000]
     exponent = max(math.frexp(number)[1] - 53, -1074)
-    return int(math.ldexp(number, -exponent)), exponent
+    return [int(math.ldexp(number, -exponent)), exponent]

@@ -22,8 +22,15 @@ from tensorlike._rules import Rules
 from tensorlike._spec import ANY_SHAPE, Statement, ranks_shape, statement
 from tensorlike._values import filled
 
-_GIVE_A_BOOL = (bool, operator.not_, operator.is_, operator.is_not)
-_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_GIVE_A_BOOL: tuple[object, ...] = (bool, operator.not_, operator.is_, operator.is_not)
+_COMPARISONS: tuple[object, ...] = (
+    operator.eq,
+    operator.ne,
+    operator.lt,
+    operator.le,
+    operator.gt,
+    operator.ge,
+)
 
 
 class Lowering:
@@ -31,7 +38,7 @@ class Lowering:
 
     def __init__(self, emit: Emitter) -> None:
         self.emit = emit
-        self._metadata = metadata_nodes(emit.graph)
+        self._metadata: set[Node] = metadata_nodes(emit.graph)
         self._scopes: dict[Node, Names] = {}
         self._assumed = False
 

@@ -1,5 +1,6 @@
 """The few steps that need a branch or a loop. TorchScript and export compile them into the program."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import SymBool, SymFloat, SymInt, Tensor, sym_not
@@ -26,7 +27,8 @@ def truth(value: Any) -> Any:
 
 def negation(condition: Any) -> Any:
     """For export alone, where `not` would fix a symbolic condition and `sym_not` cannot take a plain one."""
-    return sym_not(condition) if isinstance(condition, SymBool) or is_dynamic(condition) else not condition
+    negate: Callable[[Any], Any] = sym_not  # which torch leaves untyped
+    return negate(condition) if isinstance(condition, SymBool) or is_dynamic(condition) else not condition
 
 
 def or_else(value: Tensor | None, other: Tensor) -> Tensor:

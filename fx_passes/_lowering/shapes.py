@@ -49,8 +49,9 @@ class ShapeMatch:
     """Holds a tensor against one alternative: `fits` says whether its sizes do, and `names` what is bound."""
 
     def __init__(self, emit: Emitter, shape: Shape, tensor: Any, names: Names, rank_is_known: bool) -> None:
-        self._emit, self._tensor = emit, tensor
-        self.names = dict(names)
+        self._emit: Emitter = emit
+        self._tensor: Any = tensor
+        self.names: Names = dict(names)
         self._conditions: list[Any] = []
         sizes = emit.call(getattr, tensor, "shape")
         head = tail = sizes
@@ -60,7 +61,7 @@ class ShapeMatch:
             self._single(axis, (head if index >= 0 else tail)[index])
         if shape.variadic is not None and shape.variadic.value:
             self._variadic(shape.variadic, sizes[len(shape.head) : -len(shape.tail) or None])
-        self.fits = emit.all_of(*self._conditions)
+        self.fits: Any = emit.all_of(*self._conditions)
 
     def _single(self, axis: Axis, size: Any) -> None:
         emit = self._emit
@@ -88,7 +89,8 @@ class ShapeMatch:
                 raise NotLowerableError(f"nothing has bound {expression!r}")
             valid.append(known.bound)
             return known.size
-        symbol, left, right = expression[0], *(self._evaluate(part, valid) for part in expression[1:])
+        symbol = expression[0]
+        left, right = [self._evaluate(part, valid) for part in expression[1:]]
         if symbol in ("min", "max"):
             return emit.choose(left < right if symbol == "min" else left > right, left, right)
         if symbol in ("/", "//", "%", "**"):

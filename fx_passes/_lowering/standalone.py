@@ -79,8 +79,8 @@ def drop_markers(graph: Graph, target: str) -> None:
 
 def make_reloadable(module: GraphModule) -> None:
     graph = module.graph
-    holder = nn.Module().train(module.training)
-    path = _HOLDER
+    holder: nn.Module = nn.Module().train(module.training)
+    path: str = _HOLDER
     while hasattr(module, path):
         path += "_"
     module.add_submodule(path, holder)
@@ -129,7 +129,7 @@ def _move_loose_state(module: GraphModule, path: str) -> None:
 
 def _calling(function: Callable[..., Any]) -> nn.Module:
     module = nn.Module()
-    module.forward = function
+    vars(module)["forward"] = function
     spare_from_elimination(module)
     return module
 

@@ -51,7 +51,11 @@ def test_by_submodule_takes_whole_names_and_descendants():
 
 @pytest.mark.parametrize(
     ("options", "words"),
-    [({"kind": "values"}, "no kind 'values'"), ({"module": "bod"}, "'body2'"), ({"module": Block()}, "as text")],
+    [
+        ({"kind": "values"}, "no kind 'values'"),
+        ({"module": "bod"}, "'body2'"),
+        ({"module": Block()}, "as text"),
+    ],
 )
 def test_a_wrong_selection_is_refused(options, words):
     with pytest.raises(SpecError, match=words):

@@ -289,7 +289,9 @@ def test_a_graph_frees_a_view_sooner_than_python_does():
     with pytest.raises(tl.GuardError):
         model(torch.ones(2))
     assert fx.symbolic_trace(model)(torch.ones(2)).tolist() == [4, 4]
-    assert fx_passes.trace(model, (torch.ones(2),))(torch.ones(2)).tolist() == [4, 4]
+    with tl.set_level("off"):  # `trace` also runs the model eagerly
+        traced = fx_passes.trace(model, (torch.ones(2),))
+    assert traced(torch.ones(2)).tolist() == [4, 4]
 
 
 class Sum(nn.Module):
