@@ -178,7 +178,7 @@ LAZY_STACK: Kind = _LazyStack()
 REGISTERED: Kind = _Registered()
 
 
-def is_tensorclass(cls: type) -> bool:
+def is_tensorclass(cls: type[Any]) -> bool:
     return "tensordict" in sys.modules and bool(sys.modules["tensordict"].is_tensorclass(cls))
 
 

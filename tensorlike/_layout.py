@@ -1,5 +1,6 @@
 """The structure of a tree as plain data, and reading or rebuilding another tree by it."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ from torch import fx
 
 from tensorlike._containers import MODULE, kind_of
 from tensorlike._errors import GuardError
+from tensorlike._recording import ProxyRecorder
 from tensorlike._tree import Path, dotted, is_leaf, leaves, walk
 
 # A tensor is its index in the plan; tied weights repeat an index. A container is `(label, ((key, layout),
@@ -48,14 +50,14 @@ def indices(layout: Layout) -> list[int]:
     return [index for _, child in layout[1] for index in indices(child)]
 
 
-def read(tree: Any, layout: Layout, at: Path) -> Found:
+def read(tree: Any, layout: Layout, at: Path) -> Any:
     """The tensors of `tree` by index, or a `GuardError` where it departs from `layout`.
 
     `at` names the root in messages. Traced graphs call this function, so its name and arguments are fixed.
     """
-    found: Found = {}
     if isinstance(tree, fx.Proxy):
-        return _record(read, tree, layout, at)  # the graph is being traced again
+        return record(read, tree, layout, at)  # the graph is being traced again
+    found: Found = {}
     _read(tree, layout, at, found)
     return found
 
@@ -65,7 +67,7 @@ def rebuild(tree: Any, layout: Layout, tensors: Found) -> Any:
     if isinstance(layout, int):
         return tensors[layout]
     if isinstance(tree, fx.Proxy):
-        return _record(rebuild, tree, layout, {index: tensors[index] for index in indices(layout)})
+        return record(rebuild, tree, layout, {index: tensors[index] for index in indices(layout)})
     kind = kind_of(tree)
     assert kind is not None
     children = kind.children(tree)
@@ -89,8 +91,7 @@ def _read(node: Any, layout: Layout, path: Path, found: Found) -> None:
         found[layout] = node
         return
     if isinstance(node, fx.Proxy):
-        # What this Proxy stands for is known only when the graph runs, so the graph does the reading.
-        traced = _record(read, node, layout, path)
+        traced = record(read, node, layout, path)
         found.update({index: traced[index] for index in indices(layout) if index not in found})
         return
     label, expected = layout
@@ -114,8 +115,8 @@ def _read(node: Any, layout: Layout, path: Path, found: Found) -> None:
 
 
 def key_list(keys: Any) -> str:
-    shown = [repr(key) for key in keys]
-    return ", ".join(shown[:10] + ["..."] * (len(shown) > 10)) or "no keys"
+    shown = [repr(key) for key in itertools.islice(keys, 10)]
+    return ", ".join(shown + ["..."] * (len(keys) > 10)) or "no keys"
 
 
 def _name(node: object) -> str:
@@ -123,8 +124,9 @@ def _name(node: object) -> str:
     return "None" if node is None else type(node).__name__ if kind is None else kind.label(node)
 
 
-def _record(target: Callable[..., Any], tree: fx.Proxy, *args: object) -> Any:
-    return tree.tracer.create_proxy("call_function", target, (tree, *args), {})
+def record(target: Callable[..., Any], tree: Any, *args: object) -> Any:
+    """Leaves the call to the graph, since only then will it be known what the Proxy `tree` stands for."""
+    return ProxyRecorder(tree.tracer).record(target, (tree, *args), {})
 
 
 fx.has_side_effect(read)

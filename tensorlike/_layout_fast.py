@@ -89,7 +89,7 @@ class _Writer:
                     child, layouts.get(key, _NO_TENSORS), f"getattr({here}, {self.name(key)})", depth + 1
                 )
         else:
-            # The type alone does not say whether a tensorclass is a lazy stack, or what a pytree context holds.
+            # The type does not say whether a tensorclass is a lazy stack, or what a pytree context holds.
             self.refuse(f"{self.name(kind_of)}({here}) is not {self.name(kind)}")
             if kind is REGISTERED:
                 self.refuse(f"{self.name(kind)}.label({here}) != {self.name(kind.label(node))}")

@@ -27,8 +27,8 @@ def require_writable(targets: Sequence[Any], read_again: Sequence[Any], paths: S
             )
         if first.setdefault(address, path) is not path and 0 not in target.shape:
             raise SpecError(
-                f"{dotted(path, 'a')} is the same memory as {dotted(first[address], 'a')} and would be updated "
-                "twice; clone one of them, or plan over the module itself if they are tied weights"
+                f"{dotted(path, 'a')} is the same memory as {dotted(first[address], 'a')} and would be "
+                "updated twice; clone one of them, or plan over the module itself if they are tied weights"
             )
 
 

@@ -12,6 +12,7 @@ from tensorlike._errors import SpecError
 from tensorlike._layout import layout_of, rebuild, tensors_of
 from tensorlike._layout_fast import Reader, generate_reader
 from tensorlike._overwrite import overwrite, require_writable
+from tensorlike._recording import recorder_for
 from tensorlike._tree import Path, dotted, is_leaf, require_tree, walk
 
 Tree = TypeVar("Tree")
@@ -30,11 +31,13 @@ class TensorVisitorPlan:
 
     def __init__(self, tree: object) -> None:
         require_tree(tree, "tree")
+        if isinstance(tree, fx.Proxy):
+            raise SpecError("a Proxy does not show its structure; build the plan beforehand, from an example")
         layout, paths = layout_of(tree)
         self._layout: Any = layout
         self._paths: list[Path] = paths
-        self._readers: dict[type, Reader] = {}
-        self._types: dict[Path, type] = {}
+        self._readers: dict[type[Any], Reader] = {}
+        self._types: dict[Path, type[Any]] = {}
         # Each place in the tree, with the number of tensors that come before it.
         self._starts: dict[Path, int] = {}
         ends: list[Path] = []
@@ -80,14 +83,16 @@ class TensorVisitorPlan:
         are made once every call has returned, and no gradient is recorded.
         """
         targets, sources = self._read(a, "a"), self._read(b, "b")
-        if not is_compiling() and not any(isinstance(target, fx.Proxy) for target in targets):
+        if not is_compiling() and recorder_for(targets) is None:  # addresses cannot be traced
             require_writable(targets, self._read(a, "a"), self._paths)
         with torch.no_grad():
             results = [fn(target, sources[index], index) for index, target in enumerate(targets)]
             overwrite(targets, results, self._paths)
         return len(targets)
 
-    def keys_ending(self, suffix: KeyPath, owner: type | tuple[type, ...] | None = None) -> list[bool]:
+    def keys_ending(
+        self, suffix: KeyPath, owner: type[Any] | tuple[type[Any], ...] | None = None
+    ) -> list[bool]:
         """For each tensor, whether its path ends with the keys of `suffix`, inside an `owner` if given."""
         wanted = _keys(suffix, suffix)
         return [
@@ -134,6 +139,6 @@ class TensorVisitorPlan:
 
 
 def _keys(path: KeyPath, like: KeyPath) -> list[str]:
-    """The keys of `path` as text. To match dotted text, a key with dots (a state dict's) counts as several."""
+    """The keys of `path` as text. Against dotted text, a key with dots (a state dict's) counts as many."""
     keys = [str(key) for key in path] if isinstance(path, tuple) else [str(path)] * (path != "")
     return keys if isinstance(like, tuple) else [part for key in keys for part in key.split(".")]

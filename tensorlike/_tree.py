@@ -53,12 +53,12 @@ def _walk(node: object, path: Path, ancestors: tuple[object, ...], found: list[t
     kind = kind_of(node)
     if kind is None:
         return
-    ancestors = (*ancestors, node)
+    lineage: Any = (*ancestors, node)
     # Looking for a cycle only at the limit keeps identity tests, which torch.compile lacks, off good trees.
-    if len(ancestors) > MAX_DEPTH:
-        raise SpecError(_why_so_deep(path, ancestors))
+    if len(lineage) > MAX_DEPTH:
+        raise SpecError(_why_so_deep(path, lineage))
     for key, child in kind.children(node).items():
-        _walk(child, (*path, key), ancestors, found)
+        _walk(child, (*path, key), lineage, found)
 
 
 def _why_so_deep(path: Path, ancestors: tuple[object, ...]) -> str:

@@ -4,8 +4,11 @@ Where a Proxy stands for a whole tree, the graph calls `same_structure` or `all_
 so their names and arguments are a stored format. Otherwise each tensor gets an ordinary guard.
 """
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
@@ -73,7 +76,7 @@ def same_structure(
 
 def _may_differ(a: Any, b: Any) -> bool:
     """Symbolic sizes are left to the matcher, which keeps the comparison in a captured graph."""
-    return not all([type(size) is int for size in (*a, *b)]) or tuple(a) != tuple(b)
+    return not all([type(size) is int for size in [*a, *b]]) or tuple(a) != tuple(b)
 
 
 @guard_target("value")
@@ -88,8 +91,13 @@ def all_finite(tree: Any, optional: bool, origin: tuple[Any, ...], assumed: bool
         raise failure(where, "expected a tree of tensors, got None", assumed)
     require_tree(tree, where.label)
     for path, tensor in leaves(tree):
+        if isinstance(tensor, Tensor) and (tensor.layout != torch.strided or tensor.is_nested):
+            stored = (
+                tensor.detach().coalesce() if tensor.is_sparse else tensor
+            )  # as an Embedding's gradient is
+            path, tensor = (*path, "values()"), stored.values()
         if is_dynamo_compiling() or detours or not _is_finite(tensor):
             match((tensor,), (("[...] finite", dotted(path, where.label), *where[1:]),), assumed=assumed)
 
 
-_is_finite = generate(("x",), [Entry("x", statement("[...] finite"))], assumed=True)
+_is_finite: Callable[[Any], object] = generate(("x",), [Entry("x", statement("[...] finite"))], assumed=True)

@@ -14,9 +14,10 @@ from tensorlike._arrays import as_tensor, describe, device_fits
 from tensorlike._containers import LAZY_STACK, kind_of
 from tensorlike._dtypes import TORCH_DTYPES, TORCH_NAMES, admits
 from tensorlike._errors import GuardError, SpecError
+from tensorlike._layout import record
 from tensorlike._nodes import require
 from tensorlike._origin import Origin
-from tensorlike._recording import ProxyRecorder, recorder_for
+from tensorlike._recording import recorder_for
 from tensorlike._schemas.entries import text_key
 from tensorlike._schemas.failures import Failure, origin_of
 from tensorlike._schemas.outline import Keys, Slot
@@ -26,8 +27,13 @@ from tensorlike._torch_private import compile_time
 # The text of a Spec for a tensor, or ((key, casts), ...) for a container.
 Casts = str | tuple[tuple[str, Any], ...]
 
+_NUMBERS: dict[type[Any], torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _PREFERRED = ("f32", "i64", "u8", "c64")
-_admits = compile_time(cache=256)(lambda allowed, name: admits(allowed, name))
+
+
+@compile_time(cache=256)
+def _admits(allowed: tuple[str, ...], name: str) -> bool:
+    return admits(allowed, name)
 
 
 def casts_of(slots: list[Slot], depth: int = 0) -> Casts:
@@ -54,7 +60,7 @@ def coerce(
 ) -> Any:
     """`node` itself if nothing needs a cast, else a new tree. A refusal raises, or goes to `failures`."""
     if isinstance(node, Proxy):
-        return ProxyRecorder(node.tracer).record(coerce, (node, casts, path, tuple(origin)), {})
+        return record(coerce, node, casts, path, tuple(origin))
     if isinstance(casts, str):
         if failures is None:
             return _cast(node, statement(casts), origin_of(path, Origin(*origin)))
@@ -80,9 +86,11 @@ def coerce(
 
 
 def _cast(value: Any, spec: Statement, origin: Origin) -> Any:
+    if type(value) in _NUMBERS and (type(value) is not int or abs(value) < 2**63):
+        value = torch.tensor(value, dtype=_NUMBERS[type(value)])
     found = describe(value)
-    if found is None:
-        return value
+    if found is None or found.dtype not in TORCH_DTYPES or not _is_dense(value):
+        return value  # the Spec will refuse it if it needed a cast
     if spec.library == "torch" and found.library != "torch":
         value = as_tensor(value).clone()
     if spec.dtypes and not _admits(spec.dtypes, found.dtype):
@@ -107,6 +115,12 @@ def _cast(value: Any, spec: Statement, origin: Origin) -> Any:
     ):
         value = value.to(spec.device)
     return value
+
+
+def _is_dense(value: Any) -> bool:
+    return not isinstance(value, Tensor) or not (
+        value.layout != torch.strided or value.is_nested or value.is_quantized
+    )
 
 
 def _cast_natively(array: Any, library: str, dtype: torch.dtype) -> Any:

@@ -19,8 +19,14 @@ from tensorlike._schemas.failures import Failure, label_of
 from tensorlike._schemas.outline import CustomCheck, Keys, Slot
 from tensorlike._spec import Spec, Statement, statement
 
-_RULE_GROUPS = (("finite",), ("low", "high"), ("above",), ("below",), ("one_of",), ("none_of",))
-_ROW_RULES = ("one_hot", "probabilities")
+# Each part of a Spec: the kind of its failures, the options that state it, and those that qualify it.
+_PARTS: list[tuple[str, list[str], list[str]]] = [
+    *((name, [name], []) for name in ("shape", "dtype", "device")),
+    ("values", ["finite"], []),
+    ("values", ["low", "high"], ["atol"]),
+    *(("values", [rule], []) for rule in ("above", "below", "one_of", "none_of")),
+    *(("values", [rule], ["dim", "atol"]) for rule in ("one_hot", "probabilities")),
+]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -28,14 +34,11 @@ def _parts(text: str) -> list[tuple[str, Statement]]:
     """The kind of failure and the statement for each part of a Spec."""
     options = statement(text).options()
     parts = [("type", Spec(library=options.get("library")))]
-    parts += [
-        (name, Spec(**{name: options[name]})) for name in ("shape", "dtype", "device") if name in options
-    ]
-    shared = {("low", "high"): ("atol",), **{(rule,): ("dim", "atol") for rule in _ROW_RULES}}
-    for group in (*_RULE_GROUPS, *((rule,) for rule in _ROW_RULES)):
-        if any(rule in options for rule in group):
-            names = (*group, *shared.get(group, ()))
-            parts.append(("values", Spec(**{name: options[name] for name in names if name in options})))
+    for kind, stating, qualifying in _PARTS:
+        if any(name in options for name in stating):
+            parts.append(
+                (kind, Spec(**{name: options[name] for name in stating + qualifying if name in options}))
+            )
     return [(kind, statement(str(spec))) for kind, spec in parts]
 
 
@@ -43,9 +46,12 @@ class Diagnosis:
     """Collects the failures of real values, binding names as it goes."""
 
     def __init__(self, scope: Scope, failures: list[Failure]) -> None:
-        self.scope, self.failures = scope, failures
-        self._reported = {failure.path: failure.kind for failure in failures}
-        self._unsound = {failure.path[:n] for failure in failures for n in range(len(failure.path) + 1)}
+        self.scope = scope
+        self.failures = failures
+        self._reported: dict[Keys, str] = {failure.path: failure.kind for failure in failures}
+        self._unsound: set[Keys] = {
+            failure.path[:n] for failure in failures for n in range(len(failure.path) + 1)
+        }
 
     def tensor(self, slot: Slot, node: Any) -> None:
         if self._reported.get(slot.path) == "coercion":
@@ -64,7 +70,7 @@ class Diagnosis:
         leading = [shape for owner, shape in slot.leading if self._reported.get(owner) != "batch_size"]
         is_tensor, *rest = _parts(slot.spec)
         broken: list[str] = []
-        for kind, stated in (is_tensor, *(("batch_size", statement(shape)) for shape in leading), *rest):
+        for kind, stated in [is_tensor, *(("batch_size", statement(shape)) for shape in leading), *rest]:
             value = piece.value if kind == "values" else piece.stacked
             try:
                 self.scope = match_value(value, stated, self.scope, Origin(label_of(slot.path, piece.member)))

@@ -13,7 +13,7 @@ from typing import Any
 from tensorlike._errors import SpecError
 from tensorlike._schemas.outline import Keys, path_text
 
-MAX_BYTES = 8 * 2**20
+MAX_BYTES: int = 8 * 2**20
 MAX_DEPTH = 100
 MAX_VALUES = 1_000_000
 
@@ -24,7 +24,7 @@ _SUFFIXES = {".json": "json", ".yaml": "yaml", ".yml": "yaml"}
 def syntax_of(path: str | os.PathLike[str]) -> str:
     syntax = _SUFFIXES.get(Path(path).suffix.lower())
     if syntax is None:
-        raise SpecError(f"{os.fspath(path)}: the name of a schema file ends in .json, .yaml or .yml")
+        raise SpecError(f"{path}: the name of a schema file ends in .json, .yaml or .yml")
     return syntax
 
 
@@ -45,6 +45,10 @@ def parse(text: str | bytes, syntax: str) -> Any:
         raise SpecError(_TOO_DEEP) from None
     except UnicodeDecodeError as error:
         raise SpecError(f"not UTF-8 or UTF-16 text (byte {error.start}); save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        near = error.doc[error.pos : error.pos + 30]
+        found = f"at {near!r}" if near else "at the end" if error.doc.strip() else "the text is empty"
+        raise SpecError(f"not valid JSON: {error} ({found})") from None
     except SpecError:
         raise
     except ValueError as error:
@@ -72,7 +76,7 @@ def write_atomically(path: str | os.PathLike[str], write: Callable[[Any], object
             shutil.copymode(target, draft)
         os.replace(draft, target)
     except OSError as error:
-        raise type(error)(error.errno, error.strerror or str(error), os.fspath(path)) from None
+        raise type(error)(error.errno, error.strerror or str(error), str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
 

@@ -32,7 +32,7 @@ def entries(node: Any) -> Any:
     if kind is LAZY_STACK:
         return entries(Stack(tuple(node.tensordicts), node.stack_dim))
     if type(node) is Stack:
-        members = [{} if member is None else entries(member) for member in node.members]
+        members: list[Any] = [{} if member is None else entries(member) for member in node.members]
         if any(member is None for member in members):
             return None
         keys = {key: None for member in members for key in member}
@@ -47,8 +47,10 @@ def text_key(key: Any) -> Any:
 def batch_size_of(node: Any) -> tuple[int, ...] | None:
     """The batch size of a container that has one."""
     if type(node) is Stack:
-        sizes = batch_size_of(next(member for member in node.members if member is not None))
-        return None if sizes is None else (*sizes[: node.dim], len(node.members), *sizes[node.dim :])
+        inner = batch_size_of(next(member for member in node.members if member is not None))
+        sizes = list(inner or ())
+        sizes.insert(node.dim, len(node.members))
+        return None if inner is None else tuple(sizes)
     kind = kind_of(node)
     return tuple(node.batch_size) if kind is TENSORDICT or kind is TENSORCLASS or kind is LAZY_STACK else None
 

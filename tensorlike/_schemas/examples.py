@@ -38,7 +38,8 @@ def _assemble(outline: Outline, at: Keys, tensors: dict[Keys, Any]) -> Any:
 
 
 def _shapes(wanted: list[Slot], given: Mapping[str, int | Sequence[int]]) -> list[tuple[Slot, list[int]]]:
-    variadic = {shape.variadic.value for slot in wanted if (shape := statement(slot.spec).shapes[0]).variadic}
+    runs = [statement(slot.spec).shapes[0].variadic for slot in wanted]
+    variadic = {axis.value for axis in runs if axis is not None}
     ranks = {str(name): 1 for name in variadic}
     leading = {slot.path: [statement(text).shapes[0].head for _, text in slot.leading] for slot in wanted}
     for slot in wanted:
@@ -125,11 +126,14 @@ def _tensor(stated: Statement, shape: list[int], generator: torch.Generator) -> 
 
 def _in_range(rules: Rules, shape: list[int], dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     whole = not (dtype.is_floating_point or dtype.is_complex)
-    least, most = (0, 1) if dtype == torch.bool else _whole_limits(dtype) if whole else (-math.inf, math.inf)
+    info = None if dtype == torch.bool else torch.iinfo(dtype) if whole else torch.finfo(dtype)
+    least, most = (0.0, 1.0) if info is None else (float(info.min), float(info.max))
     low = _numbers(rules.low, -math.inf).maximum(_numbers(rules.above, -math.inf)).clamp(min=least)
     high = _numbers(rules.high, math.inf).minimum(_numbers(rules.below, math.inf)).clamp(max=most)
     if whole:
         low, high = low.ceil(), high.floor()
+        if rules.low is None and rules.above is None:  # integers are mostly indices and counts
+            low = low.maximum((high - 1).clamp(max=0))
     # Wide ranges are narrowed to their part nearest zero, where a model's arithmetic stays finite.
     nearest = torch.zeros_like(low + high).clamp(low, high)
     reach = nearest.abs() + (255 if whole else 3)
@@ -146,10 +150,6 @@ def _in_range(rules: Rules, shape: list[int], dtype: torch.dtype, generator: tor
         if not redraw.any():
             break
     return values
-
-
-def _whole_limits(dtype: torch.dtype) -> tuple[float, float]:
-    return float(torch.iinfo(dtype).min), float(torch.iinfo(dtype).max)
 
 
 def _numbers(stated: Any, default: float) -> Tensor:

@@ -10,10 +10,11 @@ from tensorlike._schemas import documents
 from tensorlike._schemas.documents import brief, located, require_known
 from tensorlike._schemas.outline import Keys, Outline, make_outline, parse_path, parse_spec, path_text
 from tensorlike._schemas.pandera_terms import from_pandera_document
+from tensorlike._spec import Spec
 
 FORMAT, VERSION = "tensorlike-schema", 1
 
-_FIELDS = [field for field in Outline._fields if field != "checks"]
+_FIELDS: list[str] = [field for field in Outline._fields if field != "checks"]
 
 
 def to_text(outline: Outline, syntax: str, **json_options: Any) -> str:
@@ -35,7 +36,7 @@ def load(path: str | os.PathLike[str], syntax: str | None = None) -> Outline:
     try:
         return from_text(documents.read_bytes(path), syntax)
     except SpecError as error:
-        raise SpecError(f"{os.fspath(path)}: {error}") from None
+        raise SpecError(f"{path}: {error}") from None
 
 
 def from_text(text: str | bytes, syntax: str) -> Outline:
@@ -47,6 +48,11 @@ def from_document(document: object) -> Outline:
         raise SpecError(f"a schema is a mapping with format, version and keys, got {brief(document)}")
     if "schema_type" in document:
         return from_pandera_document(document)
+    if "format" not in document and document.get("version") not in (VERSION, str(VERSION)):
+        try:
+            return from_pandera_document({"schema_type": "tensordict", **document})
+        except SpecError as error:
+            raise SpecError(f"{error}\n  it was read in pandera's format, since it has no 'format'") from None
     if document.get("format") != FORMAT:
         raise SpecError(f"format must be {FORMAT!r}, got {brief(document.get('format'))}")
     version = document.get("version")
@@ -86,23 +92,29 @@ def _plain(metadata: dict[str, Any], where: str) -> Any:
     )
 
 
+def _spec(text: object) -> Spec:
+    """A bare shape is refused: YAML would take the end of `batch #n` for a comment, and nobody would know."""
+    if not (isinstance(text, str) and "]" in text):
+        raise SpecError(
+            f"expected a Spec such as 'f32[batch 4]', got {brief(text)}; "
+            "in YAML, quote one that starts with '[' or holds '#'"
+        )
+    return parse_spec(text)
+
+
 def _outline(entry: object, at: Keys) -> Outline:
     with located(at):
-        if isinstance(entry, str):
-            return make_outline(parse_spec(entry))
         if not isinstance(entry, dict):
-            raise SpecError(f"expected a Spec such as 'f32[batch 4]', or a mapping; got {brief(entry)}")
+            return make_outline(_spec(entry))
         require_known(entry, _FIELDS)
         options = {name: value for name, value in entry.items() if name not in ("spec", "keys")}
         if ("spec" in entry) == ("keys" in entry):
             raise SpecError("expected either 'spec', for a tensor, or 'keys', for a container")
         if "spec" in entry:
-            if not isinstance(entry["spec"], str):
-                raise SpecError(f"spec must be text such as 'f32[batch 4]', got {brief(entry['spec'])}")
-            return make_outline(parse_spec(entry["spec"]), **options)
+            return make_outline(_spec(entry["spec"]), **options)
         if not isinstance(entry["keys"], dict):
             raise SpecError(f"keys must be a mapping, got {brief(entry['keys'])}")
     paths = [(parse_path(key), child) for key, child in entry["keys"].items()]
-    placed = [(path, _outline(child, (*at, *path))) for path, child in paths]
+    placed = [(path, _outline(child, at + path)) for path, child in paths]
     with located(at):
         return make_outline(placed, **options)

@@ -25,7 +25,7 @@ from tensorlike._spec import Spec
 from tensorlike._torch_private import has_no_node_yet
 
 _PLACE = "_tensorlike_place"
-_READS = (operator.getitem, getattr, values_at)
+_READS: tuple[object, ...] = (operator.getitem, getattr, values_at)
 
 
 class Follower:
@@ -34,14 +34,16 @@ class Follower:
     def __init__(self, slots: list[Slot], bindings: Bindings, origin: Origin) -> None:
         self._specs: dict[Keys, str] = {slot.path: slot.spec for slot in slots}
         self._containers: set[Keys] = {slot.path[:n] for slot in slots for n in range(len(slot.path))}
-        self._bindings, self._origin = bindings, origin
+        self._bindings = bindings
+        self._origin = origin
         self._followed: list[Proxy] = []
         self._tensors: dict[Keys, list[Proxy]] = {}
 
     def follow(self, container: Proxy, path: Keys) -> None:
         self._followed.append(container)
         if _PLACE not in vars(container):
-            container.__class__ = _following(type(container))
+            base: Any = type(container)
+            container.__class__ = _following(base)
         vars(container)[_PLACE] = (self, path)
 
     def read(self, path: Keys, value: Proxy) -> None:
@@ -61,13 +63,13 @@ class Follower:
 
 
 @functools.lru_cache(maxsize=64)
-def _following(base: Any) -> type:
+def _following(base: Any) -> type[Any]:
     def getitem(self: Proxy, key: Any) -> Any:
         value = base.__getitem__(self, key)
         follower, path = vars(self)[_PLACE]
         keys = [text_key(part) for part in (key if isinstance(key, tuple) else (key,))]
         if keys and all(isinstance(part, str) for part in keys):
-            follower.read((*path, *keys), value)
+            follower.read(path + tuple(keys), value)
         return value
 
     def attribute(self: Proxy, name: str) -> Any:

@@ -3,7 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from tensorlike._arrays import as_tensor, describe
+from tensorlike._containers import MODULE, kind_of
 from tensorlike._errors import SpecError
 from tensorlike._schemas.entries import batch_size_of, entries, pieces
 from tensorlike._schemas.outline import Keys, Outline, make_outline, parse_path, path_text
@@ -28,6 +31,8 @@ def _batch_rank(batch: object) -> int:
     batch_size = batch_size_of(batch)
     if batch_size is not None:
         return len(batch_size)
+    if kind_of(batch) is MODULE:
+        return 0
     firsts = {tuple(shape[:1]) for shape in _shapes(batch)}
     return len(firsts.pop()) if len(firsts) == 1 else 0
 
@@ -50,9 +55,9 @@ def _infer(nodes: Sequence[Any], at: Keys, batch: list[str], ranges: bool) -> Ou
     if len(tensors) < sum(piece.value is not None for piece in parts) or (groups and tensors):
         raise SpecError(f"{path_text(at) or 'batch'} is not the same kind of thing in every batch")
     if tensors:
-        spec = _spec([piece.stacked for piece in tensors], batch).replace(optional=optional)
+        seen = _value_range([piece.value for piece in tensors]) if ranges else {}
         return make_outline(
-            spec.replace(**value_range([piece.value for piece in tensors])) if ranges else spec
+            Spec(**_metadata([piece.stacked for piece in tensors], batch), **seen, optional=optional)
         )
     keys = {key: None for children in groups for key in children}
     inferred = [
@@ -62,28 +67,31 @@ def _infer(nodes: Sequence[Any], at: Keys, batch: list[str], ranges: bool) -> Ou
     return make_outline(placed, optional=optional) if placed else None
 
 
-def _spec(values: list[Any], batch: list[str]) -> Spec:
+def _metadata(values: list[Any], batch: list[str]) -> dict[str, Any]:
     descriptions = [description for value in values if (description := describe(value)) is not None]
+    dtypes = {description.dtype for description in descriptions}
     by_rank: dict[int, list[Sequence[int]]] = {}
     for description in descriptions:
         if description.shape is None:
-            return Spec(dtype={description.dtype for description in descriptions})
+            return {"dtype": dtypes}
         by_rank.setdefault(len(description.shape), []).append(description.shape[len(batch) :])
     alternatives = [
         " ".join(batch + [str(sizes[0]) if _agree(sizes) else "_" for sizes in zip(*shapes, strict=True)])
         for shapes in by_rank.values()
     ]
-    return Spec(" | ".join(alternatives), dtype={description.dtype for description in descriptions})
+    return {"shape": " | ".join(alternatives), "dtype": dtypes}
 
 
 def _agree(sizes: Sequence[object]) -> bool:
     return all(isinstance(size, int) and size == sizes[0] for size in sizes)
 
 
-def value_range(values: list[Any]) -> dict[str, Any]:
-    """The `low` and `high` that were seen; nothing where they would say nothing or there is NaN."""
+def _value_range(values: list[Any]) -> dict[str, Any]:
+    """The `low` and `high` that were seen; nothing where torch finds none, or there is NaN."""
     tensors = [tensor.detach() for value in values if (tensor := as_tensor(value)).numel()]
-    if not tensors or any(tensor.is_complex() or tensor.is_meta for tensor in tensors):
+    if not tensors or any(
+        tensor.is_complex() or tensor.is_meta or tensor.dtype == torch.uint64 for tensor in tensors
+    ):
         return {}
     wide = [tensor.double() if tensor.is_floating_point() else tensor.long() for tensor in tensors]
     if any(tensor.isnan().any() for tensor in wide):
@@ -100,6 +108,8 @@ def from_space(space: Any, batch: str, at: Keys = ()) -> Outline:
     if isinstance(space, (Mapping, spaces.Tuple)):
         parts = space.items() if isinstance(space, Mapping) else enumerate(space.spaces)
         return make_outline([((str(key),), from_space(part, batch, (*at, str(key)))) for key, part in parts])
+    low: Any
+    high: Any
     if isinstance(space, spaces.Box):
         low, high = space.low, space.high
     elif isinstance(space, spaces.Discrete):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import sys
 import types
 import typing
@@ -10,7 +11,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 import torch
 import typing_extensions
-from typing_extensions import Self, dataclass_transform
+from typing_extensions import dataclass_transform
 
 from tensorlike._annotations import Reader
 from tensorlike._arrays import library_of
@@ -21,8 +22,13 @@ from tensorlike._schemas.schema import Schema, schema_of
 from tensorlike._spec import Spec
 
 Batch = TypeVar("Batch")
+Model = TypeVar("Model", bound="SchemaModel")
 
-_MARKERS = (typing_extensions.Required, typing_extensions.NotRequired, typing_extensions.ReadOnly)
+_MARKERS: tuple[object, ...] = (
+    typing_extensions.Required,
+    typing_extensions.NotRequired,
+    typing_extensions.ReadOnly,
+)
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
@@ -35,6 +41,7 @@ class SchemaModel:
 
     _schema: ClassVar[Schema] = Schema({})
     _options: ClassVar[dict[str, Any]] = {}
+    _hints: ClassVar[dict[str, Any]] = {}
 
     def __init_subclass__(
         cls,
@@ -52,10 +59,10 @@ class SchemaModel:
         every = [check for earlier in inherited for check in earlier.get("checks", ())]
         options["checks"] = list(dict.fromkeys(every + ([checks] if callable(checks) else list(checks))))
         cls._options = options | {name: value for name, value in stated.items() if value is not None}
-        reserved = typing_extensions.get_annotations(cls).keys() & {"validate", "to_schema", "example"}
+        reserved = inspect.get_annotations(cls).keys() & {"validate", "to_schema", "example"}
         if reserved:
             raise SpecError(f"a field cannot be called {reserved.pop()!r}, which is a method of SchemaModel")
-        dataclasses.dataclass(cls, kw_only=True, eq=False)
+        dataclasses.dataclass(kw_only=True, eq=False)(cls)
         cls._schema = schema_of(_fields_outline(cls, dict(sys._getframe(1).f_locals), (), cls._options))
         initialise: Any = cls.__init__
 
@@ -77,16 +84,16 @@ class SchemaModel:
         return cls._schema
 
     @classmethod
-    def example(cls, seed: int = 0, /, **sizes: int | Sequence[int]) -> Self:
+    def example(cls: type[Model], seed: int = 0, /, **sizes: int | Sequence[int]) -> Model:
         """An instance with random tensors; see `Schema.example`."""
-        instance: Self = _instance(cls, cls._schema.example(seed, **sizes))
+        instance: Model = _instance(cls, cls._schema.example(seed, **sizes))
         return instance
 
 
 SchemaModel.__module__ = "tensorlike"
 
 
-def outline_of_class(cls: type) -> Outline:
+def outline_of_class(cls: type[Any]) -> Outline:
     if not _is_record(cls):
         raise SpecError(f"expected a dataclass, NamedTuple, TypedDict or tensorclass, got {cls!r}")
     return cls._schema._outline if issubclass(cls, SchemaModel) else _fields_outline(cls, {}, (), {})
@@ -107,11 +114,9 @@ def _hints(cls: Any, namespace: dict[str, Any]) -> dict[str, Any]:
     hints: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
         own = {
-            name: hint
-            for name, hint in typing_extensions.get_annotations(base).items()
-            if not names or name in names
+            name: hint for name, hint in inspect.get_annotations(base).items() if not names or name in names
         }
-        holder = type(base.__name__, (), {"__annotations__": own, "__module__": base.__module__})
+        holder: Any = type(base.__name__, (), {"__annotations__": own, "__module__": base.__module__})
         try:
             hints |= vars(base).get("_hints") or typing_extensions.get_type_hints(
                 holder, None, namespace, True
@@ -125,7 +130,7 @@ def _hints(cls: Any, namespace: dict[str, Any]) -> dict[str, Any]:
 
 
 def _fields_outline(
-    cls: Any, namespace: dict[str, Any], outer: tuple[type, ...], options: dict[str, Any]
+    cls: Any, namespace: dict[str, Any], outer: tuple[type[Any], ...], options: dict[str, Any]
 ) -> Outline:
     if cls in outer:
         raise SpecError(f"{cls.__name__} contains itself, which a schema cannot")
@@ -155,7 +160,7 @@ def _members(hint: Any) -> list[Any]:
 
 
 def _field_outline(
-    hint: Any, optional: bool, namespace: dict[str, Any], outer: tuple[type, ...]
+    hint: Any, optional: bool, namespace: dict[str, Any], outer: tuple[type[Any], ...]
 ) -> Outline | None:
     """None for a field that holds no tensor."""
     members = [member for member in _members(hint) if member is not types.NoneType]

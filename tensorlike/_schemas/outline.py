@@ -1,10 +1,14 @@
 """What a schema says, as a tree of immutable records, and the paths by which users name its parts."""
 
 import hashlib
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
+
+from tensorlike._dtypes import TORCH_DTYPES
 from tensorlike._errors import SpecError
 from tensorlike._shapes import parse_shape, shape_text
 from tensorlike._spec import Spec, split_shape, statement
@@ -53,23 +57,26 @@ class Slot(NamedTuple):
 
 
 def slots(outline: Outline, above: Slot | None = None, device: str | None = None) -> Iterator[Slot]:
-    path, _, leading, coerce, optional = above or Slot()
+    path, _, inherited, coerce, optional = above or Slot()
+    leading = list(inherited)
     device, coerce = outline.device or device, outline.coerce or coerce
     optional = optional or outline.may_be_absent()
     if outline.batch_size:
-        leading = (*leading, (path, f"[{_named_batch_axes(outline.batch_size, path)} ...]"))
+        leading.append((path, f"[{_named_batch_axes(outline.batch_size, path)} ...]"))
     if outline.spec is not None:
         spec = outline.spec.replace(optional=True) if optional else outline.spec
         spec = spec.replace(device=spec.options.get("device", device)) if device else spec
         clauses = tuple((owner, shape + " optional" * optional) for owner, shape in leading)
         yield Slot(path, str(spec), clauses, coerce, optional)
     for key, child in outline.keys.items():
-        yield from slots(child, Slot((*path, key), "", leading, coerce, optional), device)
+        yield from slots(child, Slot((*path, key), "", tuple(leading), coerce, optional), device)
 
 
 def _named_batch_axes(batch_size: str, at: Keys) -> str:
     """Gives each free axis a name of its own: whatever its size, the entries must agree on it."""
-    suffix = "_" + hashlib.sha256(repr(at).encode()).hexdigest()[:12] if at else ""
+    suffix = "".join("_" + key for key in at)
+    if len(suffix) > 100 or not all(key.isascii() and key.isalnum() for key in at):
+        suffix = "__" + hashlib.sha256(repr(at).encode()).hexdigest()[:12]
     return " ".join(
         f"batch_size{n}{suffix}" if axis == "_" else axis for n, axis in enumerate(batch_size.split())
     )
@@ -118,7 +125,7 @@ def _tensor_outline(draft: Outline, spec: Spec) -> Outline:
 
 
 def _batch_text(batch_size: object) -> str:
-    text = split_shape([batch_size] if isinstance(batch_size, int) else batch_size)[0]
+    text = split_shape(batch_size if isinstance(batch_size, (str, tuple, list)) else [batch_size])[0]
     shapes = parse_shape(text)
     if not all(axis.isidentifier() or axis.isdecimal() for axis in shape_text(shapes).split()):
         raise SpecError(
@@ -174,4 +181,9 @@ def path_text(path: Keys) -> str:
 
 def parse_spec(text: str) -> Spec:
     """A Spec from its full text, or from a shape alone."""
+    steps = (1 if bracket == "[" else -1 for bracket in re.findall(r"[\[\]]", text))
+    if max(itertools.accumulate(steps, lambda depth, step: max(depth + step, 0), initial=0)) > MAX_NESTING:
+        raise SpecError(f"a Spec can nest at most {MAX_NESTING} brackets deep")
+    if text in TORCH_DTYPES or isinstance(vars(torch).get(text), torch.dtype):
+        raise SpecError(f"{text!r} would be the name of an axis; for the dtype, write '{text}[...]'")
     return Spec.parse(text) if "[" in text else Spec(text)

@@ -140,5 +140,5 @@ def _numbers(value: object) -> object:
 def _elementwise(pick: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     if not isinstance(a, tuple) and not isinstance(b, tuple):
         return pick(a, b)
-    both = torch.broadcast_tensors(*(torch.tensor(bound, dtype=torch.float64) for bound in (a, b)))
+    both = [torch.tensor(bound, dtype=torch.float64) for bound in (a, b)]
     return (torch.maximum if pick is max else torch.minimum)(*both).tolist()

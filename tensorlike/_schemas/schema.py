@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,7 +11,7 @@ from tensorlike._dims import Dims, bindings_of
 from tensorlike._errors import SpecError
 from tensorlike._origin import caller, failure
 from tensorlike._schemas import examples, files, inference
-from tensorlike._schemas.documents import require_known
+from tensorlike._schemas.documents import located, require_known
 from tensorlike._schemas.failures import Failure
 from tensorlike._schemas.outline import (
     MAX_NESTING,
@@ -33,8 +33,8 @@ Check = Callable[[Any], object]
 class Schema:
     """Maps paths to Specs, for dicts, lists, tuples, dataclasses, Modules, TensorDicts and pytree nodes.
 
-    A path is text such as `"next.obs"` or a tuple of keys. Under it stands a Spec or its text, a dict of
-    further paths, or another Schema. `Schema(spec, ...)` describes one tensor, to give it options of its own.
+    A path is text such as `"next.obs"` or a tuple of keys. Under it stands a Spec, its text or a shape, a
+    dict of further paths, or another Schema. `Schema(spec, ...)` describes one tensor with its own options.
 
     `batch_size` is a TensorDict's batch size, and the leading sizes of every tensor. `device` applies to the
     tensors whose Spec names none. `strict` refuses other keys. `coerce` casts instead of refusing, where no
@@ -43,8 +43,6 @@ class Schema:
     """
 
     __slots__ = ("_outline", "_validator")
-    _outline: Outline
-    _validator: Validator
 
     def __init__(
         self,
@@ -63,7 +61,10 @@ class Schema:
     ) -> None:
         options = {"batch_size": batch_size, "device": device, "strict": strict, "coerce": coerce}
         notes = {"name": name, "title": title, "description": description, "metadata": metadata}
-        _adopt(self, make_outline(_contents(keys, ()), optional=optional, checks=checks, **options, **notes))
+        self._outline: Outline = make_outline(
+            _contents(keys, ()), optional=optional, checks=checks, **options, **notes
+        )
+        self._validator: Validator = Validator(self._outline)
 
     @inline_only
     def validate(self, batch: Batch, *, lazy: bool = False, dims: Dims | None = None) -> Batch:
@@ -103,11 +104,11 @@ class Schema:
 
     @staticmethod
     def infer(batch: object, /, *more: object, ranges: bool = False) -> "Schema":
-        """The keys, dtypes and shapes of these batches, at any batch size; with `ranges`, their extremes too."""
+        """The keys, dtypes and shapes of these batches, at any batch size. `ranges` adds their extremes."""
         return schema_of(inference.infer((batch, *more), ranges))
 
     @staticmethod
-    def from_class(cls: type) -> "Schema":
+    def from_class(cls: type[Any]) -> "Schema":
         """From the annotations of a dataclass, NamedTuple, TypedDict or tensorclass."""
         from tensorlike._schemas.model import outline_of_class
 
@@ -154,9 +155,6 @@ class Schema:
     def __repr__(self) -> str:
         return _source(self._outline, whole=True)
 
-    def __setattr__(self, name: str, value: object) -> NoReturn:
-        raise AttributeError("a Schema is immutable; use replace()")
-
     def __reduce__(self) -> tuple[Callable[[Outline], "Schema"], tuple[Outline]]:
         return schema_of, (self._outline,)
 
@@ -165,18 +163,17 @@ Schema.__module__ = "tensorlike"
 
 
 def schema_of(outline: Outline) -> Schema:
-    return _adopt(object.__new__(Schema), outline)
-
-
-def _adopt(schema: Schema, outline: Outline) -> Schema:
-    object.__setattr__(schema, "_outline", outline)
-    object.__setattr__(schema, "_validator", Validator(outline))
+    schema = object.__new__(Schema)
+    schema._outline, schema._validator = outline, Validator(outline)
     return schema
 
 
 def _contents(keys: object, at: tuple[str, ...]) -> Any:
-    if isinstance(keys, (Spec, str)):
-        return parse_spec(keys) if isinstance(keys, str) else keys
+    if isinstance(keys, Spec):
+        return keys
+    if isinstance(keys, (str, tuple)):
+        with located(at):
+            return parse_spec(keys) if isinstance(keys, str) else Spec(keys)
     if len(at) > MAX_NESTING:
         raise SpecError(f"a schema can nest at most {MAX_NESTING} keys deep")
     if not isinstance(keys, Mapping):
@@ -185,7 +182,7 @@ def _contents(keys: object, at: tuple[str, ...]) -> Any:
         )
     placed = [(parse_path(path), value) for path, value in keys.items()]
     return [
-        (path, value._outline if isinstance(value, Schema) else make_outline(_contents(value, (*at, *path))))
+        (path, value._outline if isinstance(value, Schema) else make_outline(_contents(value, at + path)))
         for path, value in placed
     ]
 

@@ -3,23 +3,23 @@
 Traced graphs call `has_entries` and `values_at`, so their names and arguments are a stored format.
 """
 
+import itertools
 from typing import Any
 
 from torch.fx import Proxy
 
 from tensorlike._arrays import sizes_text
-from tensorlike._layout import key_list
+from tensorlike._layout import key_list, record
 from tensorlike._level import OFF, current_level
 from tensorlike._match import value_text
 from tensorlike._nodes import guard_target, recorded
 from tensorlike._origin import Origin, failure
-from tensorlike._recording import ProxyRecorder
 from tensorlike._schemas.entries import Stack, are_alike, batch_size_of, entries, joined, pieces
 from tensorlike._schemas.failures import Failure, label_of, origin_of
 from tensorlike._schemas.outline import Keys, Outline
 
 # (optional, keys, strict, batch_size), as plain data for a node to hold. `keys` is ((key, frame), ...), or
-# None for a tensor; `batch_size` has None for a size that is free or named.
+# None for a tensor; `batch_size` has text for a size that is free or named.
 Frame = tuple[bool, Any, bool, Any]
 Found = dict[Keys, Any]
 
@@ -30,16 +30,16 @@ def frame_of(outline: Outline, strict: bool = False) -> Frame:
     strict, axes = strict or outline.strict, outline.batch_size
     keys = tuple((key, frame_of(child, strict)) for key, child in outline.keys.items())
     batch_size = (
-        None if axes is None else tuple(int(axis) if axis.isdecimal() else None for axis in axes.split())
+        None if axes is None else tuple(int(axis) if axis.isdecimal() else axis for axis in axes.split())
     )
     return outline.may_be_absent(), keys, strict, batch_size
 
 
-def batch_size_fits(sizes: Any, wanted: tuple[int | None, ...]) -> bool:
+def batch_size_fits(sizes: Any, wanted: tuple[int | str, ...]) -> bool:
     if len(sizes) != len(wanted):
         return False
     for size, fixed in zip(sizes, wanted, strict=True):  # noqa: SIM110 (a generator takes twice as long)
-        if fixed is not None and size != fixed:
+        if type(fixed) is int and size != fixed:
             return False
     return True
 
@@ -64,14 +64,15 @@ def find(node: Any, frame: Frame, path: Keys, found: Found, failures: list[Failu
         return
     sizes = None if batch_size is None else batch_size_of(node)
     if sizes is not None and not batch_size_fits(sizes, batch_size):
-        wanted = sizes_text(["_" if size is None else size for size in batch_size])
-        problem = f"{label_of(path)}: expected batch_size {wanted}, got {sizes_text(sizes)}"
+        problem = f"{label_of(path)}: expected batch_size {sizes_text(batch_size)}, got {sizes_text(sizes)}"
         failures.append(Failure(path, "batch_size", problem))
     for key, child in keys:
         if key in children or child[0]:
             find(children.get(key), child, (*path, key), found, failures)
         else:
             problem = f"{label_of((*path, key))}: missing; {label_of(path)} has {key_list(children)}"
+            if any([str(name).startswith(key + ".") for name in itertools.islice(children, 100)]):
+                problem += "\n  a dot in a path opens a container; write a key with dots in a tuple: ('a.b',)"
             failures.append(Failure((*path, key), "missing", problem))
     if strict:
         known = dict(keys)
@@ -96,7 +97,7 @@ def open_proxies(frame: Frame, path: Keys, found: Found, origin: Origin) -> list
     has_entries(node, frame, path, origin_of(path, origin))
     inner = _paths(frame, ())[1:]
     values = values_at(node, tuple(inner))
-    found.update({(*path, *keys): values[index] for index, keys in enumerate(inner)})
+    found.update({path + keys: values[index] for index, keys in enumerate(inner)})
     return [path]
 
 
@@ -129,8 +130,8 @@ def uneven_stacks(found: Found) -> list[Failure]:
 def values_at(tree: Any, paths: tuple[Keys, ...]) -> Any:
     """The value at each path, or None. A path's parent comes before it."""
     if isinstance(tree, Proxy):
-        return ProxyRecorder(tree.tracer).record(values_at, (tree, paths), {})
-    tables = {(): entries(tree)}
+        return record(values_at, tree, paths)
+    tables: dict[Keys, Any] = {(): entries(tree)}
     values = []
     for path in paths:
         node = (tables[path[:-1]] or {}).get(path[-1])
@@ -138,3 +139,6 @@ def values_at(tree: Any, paths: tuple[Keys, ...]) -> Any:
         whole = joined(node)
         values.append(whole[0] if len(whole) == 1 else None)
     return values
+
+
+vars(values_at)["only_reads"] = True  # so a pass may erase its node

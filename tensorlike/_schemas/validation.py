@@ -32,6 +32,7 @@ from tensorlike._schemas.structure import (
     raise_first,
     uneven_stacks,
 )
+from tensorlike._shapes import SIZE, names_in
 from tensorlike._spec import statement
 
 
@@ -46,7 +47,11 @@ class Validator:
 
     def __init__(self, outline: Outline) -> None:
         self._frame: Frame = frame_of(outline)
-        self._slots: list[Slot] = [_without_implied_leading(slot) for slot in slots(outline)]
+        declared = [_without_implied_leading(slot) for slot in slots(outline)]
+        self._order: list[int] = sorted(
+            range(len(declared)), key=lambda n: _needs_other_keys(declared[n].spec)
+        )
+        self._slots: list[Slot] = [declared[index] for index in self._order]
         self._customs: list[_Custom] = list(_customs(outline, (), False))
         self._casts: Any = casts_of([slot for slot in self._slots if slot.coerce])
         self._fast: Callable[[list[Any]], object] = self._generate_fast
@@ -68,7 +73,8 @@ class Validator:
         if traced or (bindings is not None and not bindings.is_real and is_tracing()):
             return self._capture(batch, lazy, bindings), ()
         if self._casts and not fine:
-            batch = coerce(batch, self._casts, (), Origin(), refusals := [])
+            refusals: list[Failure] = []
+            batch = coerce(batch, self._casts, (), Origin(), refusals)
             find(batch, self._frame, (), found, [])
             failures = refusals + ([] if current_level() == OFF else failures)
         elif current_level() == OFF:
@@ -119,7 +125,7 @@ class Validator:
         """Takes its own place on first use, so that a schema that is only saved or traced costs nothing."""
         checks = [
             Entry(f"values[{index}]", statement(spec))
-            for index, slot in enumerate(self._slots)
+            for index, slot in zip(self._order, self._slots, strict=True)
             for spec in _clauses(slot)
         ]
         self._fast = generate(("values",), checks)
@@ -128,6 +134,13 @@ class Validator:
 
 def _clauses(slot: Slot) -> list[str]:
     return [*[shape for _, shape in slot.leading], slot.spec]
+
+
+def _needs_other_keys(spec: str) -> bool:
+    """Whether a size such as `n+1` uses a name that this Spec does not bind, so that others must go first."""
+    axes = [axis for shape in statement(spec).shapes for axis in shape.axes()]
+    used = {name for axis in axes if axis.kind == SIZE for name in names_in(axis.value)}
+    return bool(used - {axis.text for axis in axes})
 
 
 def _without_implied_leading(slot: Slot) -> Slot:
@@ -150,9 +163,10 @@ def _customs(outline: Outline, path: Keys, optional: bool) -> Iterator[_Custom]:
 
 def _capture_custom(custom: _Custom, node: Any, origin: Origin) -> None:
     if custom.optional and isinstance(node, Proxy):
+        where = location(origin.file, origin.line, origin.function)
         raise SpecError(
             f"{label_of(custom.path)}: a graph cannot skip a custom check when an optional key is absent; "
-            f"use a Spec's rules or fx_passes.trace (at {location(origin.file, origin.line, origin.function)})"
+            f"use a Spec's rules or fx_passes.trace (at {where})"
         )
     for value in joined(node):
         condition = verdict(custom.check, value, custom.path)
@@ -160,11 +174,12 @@ def _capture_custom(custom: _Custom, node: Any, origin: Origin) -> None:
 
 
 def _gather(node: Any, frame: Frame, values: list[Any]) -> bool:
-    """Appends what stands at each tensor's place. False leaves it to `find` to say whether that is a fault."""
+    """Appends what stands at each tensor's place. False leaves it to `find` to say if that is a fault."""
     _, keys, strict, batch_size = frame
     if keys is None:
         values.append(node)
         return True
+    table: Any
     if type(node) is dict:
         table = node
     elif type(node) is getattr(sys.modules.get("tensordict"), "TensorDict", None):

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -53,8 +53,11 @@ class Check:
         self.statistics: dict[str, Any] = {k: v for k, v in check_kwargs.items() if k not in _UNSUPPORTED}
         self.name: str = name or getattr(check_fn, "__name__", type(check_fn).__name__)
         self.__name__: str = self.name if error is None else f"{self.name} ({error})"
-        self.element_wise, self.error, self.raise_warning = element_wise, error, raise_warning
-        self.title, self.description = title, description
+        self.element_wise = element_wise
+        self.error = error
+        self.raise_warning = raise_warning
+        self.title = title
+        self.description = description
 
     def __call__(self, value: Any) -> Any:
         try:
@@ -124,13 +127,13 @@ class Check:
     def notin(cls, *values: Any, forbidden_values: Iterable[Any] | None = None, **options: Any) -> "Check":
         return built_in("notin", {"forbidden_values": _members(values, forbidden_values)}, options)
 
-    eq = equal_to
-    ne = not_equal_to
-    gt = greater_than
-    ge = greater_than_or_equal_to
-    lt = less_than
-    le = less_than_or_equal_to
-    between = in_range
+    eq: ClassVar[Callable[..., "Check"]] = equal_to
+    ne: ClassVar[Callable[..., "Check"]] = not_equal_to
+    gt: ClassVar[Callable[..., "Check"]] = greater_than
+    ge: ClassVar[Callable[..., "Check"]] = greater_than_or_equal_to
+    lt: ClassVar[Callable[..., "Check"]] = less_than
+    le: ClassVar[Callable[..., "Check"]] = less_than_or_equal_to
+    between: ClassVar[Callable[..., "Check"]] = in_range
 
 
 def _members(values: tuple[Any, ...], named: Iterable[Any] | None) -> list[Any]:

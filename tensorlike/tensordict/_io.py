@@ -53,7 +53,7 @@ def load(path: str | os.PathLike[str]) -> Any:
 
     contents = torch.load(path, weights_only=True)
     if not (isinstance(contents, dict) and {"tensordict", "schema"} <= contents.keys()):
-        raise SpecError(f"{os.fspath(path)} was not written by save(), so it has no schema; use torch.load")
+        raise SpecError(f"{path} was not written by save(), so it has no schema; use torch.load")
     saved = contents["schema"]
     schema = from_json(saved.encode()) if isinstance(saved, str) else from_outline(files.from_document(saved))
     return schema.validate(contents["tensordict"])

@@ -33,10 +33,10 @@ class _Field:
     tensor: Tensor
     key: Key | None = None
 
-    def __set_name__(self, owner: type, name: str) -> None:
+    def __set_name__(self, owner: type[Any], name: str) -> None:
         self.key = self.key or name
 
-    def __get__(self, instance: object, owner: type) -> Key | None:
+    def __get__(self, instance: object, owner: type[Any]) -> Key | None:
         return self.key
 
 
@@ -57,7 +57,7 @@ def Field(
     metadata: Mapping[str, Any] | None = None,
     **comparisons: Any,
 ) -> Any:
-    """One entry of a model. The comparisons are `eq`, `ne`, `gt`, `ge`, `lt`, `le`, `in_range`, `isin`, `notin`."""
+    """One entry of a model. `comparisons` are named as `Check`'s are: `ge`, `in_range`, `isin` and so on."""
     refuse_options("Field", {k: v for k, v in comparisons.items() if k not in _COMPARISONS}, _INERT)
     options = {"raise_warning": raise_warning}
     stated = [built_in(name, {}, options) for name, on in (("no_nan", no_nan), ("no_inf", no_inf)) if on]
@@ -132,7 +132,7 @@ class TensorDictModel:
         return cls._schema.to_yaml(stream)
 
 
-def _build(model: type) -> TensorDictSchema:
+def _build(model: type[Any]) -> TensorDictSchema:
     attributes: dict[str, Any] = {}
     annotations: dict[str, Any] = {}
     config: dict[str, Any] = {}
@@ -173,7 +173,7 @@ def _annotated(tensor: Tensor, annotation: Any, name: str) -> Tensor:
     return dataclasses.replace(tensor, dtype=annotation)
 
 
-def _check(model: type, method: _Method) -> Check:
+def _check(model: type[Any], method: _Method) -> Check:
     return Check(types.MethodType(method.check_fn, model), **method.check_kwargs)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -24,7 +24,7 @@ from tensorlike.tensordict.errors import SchemaError, SchemaErrorReason, SchemaE
 Batch = TypeVar("Batch")
 Key = str | tuple[str, ...]
 
-_REASONS = {
+_REASONS: dict[str, SchemaErrorReason] = {
     "missing": SchemaErrorReason.COLUMN_NOT_IN_DATAFRAME,
     "unexpected": SchemaErrorReason.COLUMN_NOT_IN_SCHEMA,
     "coercion": SchemaErrorReason.DATATYPE_COERCION,
@@ -90,18 +90,6 @@ class TensorDictSchema:
     It cannot be changed once it is made. `schema` is the `Schema` that does the work.
     """
 
-    _keys: dict[Key, Tensor]
-    batch_size: Any
-    dtype: DataType | None
-    checks: tuple[Check, ...]
-    coerce: bool
-    strict: bool
-    name: str | None
-    title: str | None
-    description: str | None
-    metadata: Mapping[str, Any] | None
-    schema: Schema
-
     def __init__(
         self,
         keys: Mapping[Any, Tensor] | Sequence[Key] | None = None,
@@ -130,12 +118,20 @@ class TensorDictSchema:
             (keys_of(key), _outline(dataclasses.replace(tensor, checks=tensor.checks + rules), shared))
             for key, tensor in tensors.items()
         ]
-        options = {"batch_size": batch_size, "coerce": coerce, "strict": strict, "name": name, "title": title}
-        options.update(description=description, metadata=metadata)
-        outline = make_outline(placed, checks=[check for check in whole if check._rules is None], **options)
-        vars(self).update(
-            options, _keys=tensors, dtype=shared, checks=tuple(whole), schema=schema_of(outline)
+        self.batch_size = batch_size
+        self.coerce = coerce
+        self.strict = strict
+        self.name = name
+        self.title = title
+        self.description = description
+        self.metadata = metadata
+        outline = make_outline(
+            placed, checks=[check for check in whole if check._rules is None], **vars(self)
         )
+        self._keys: dict[Key, Tensor] = tensors
+        self.dtype: DataType | None = shared
+        self.checks: tuple[Check, ...] = tuple(whole)
+        self.schema: Schema = schema_of(outline)
 
     @property
     def keys(self) -> Mapping[Key, Tensor]:
@@ -162,9 +158,11 @@ class TensorDictSchema:
         if inplace and result is not check_obj:
             _adopt(check_obj, result)
             return check_obj
-        return result
+        checked: Batch = result
+        return checked
 
-    __call__ = validate
+    def __call__(self, check_obj: Batch, *args: Any, **kwargs: Any) -> Batch:
+        return self.validate(check_obj, *args, **kwargs)
 
     def to_yaml(self, stream: Any = None) -> str | None:
         from tensorlike.tensordict._io import to_yaml
@@ -186,8 +184,10 @@ class TensorDictSchema:
             self, data, failure.message, failure_cases=cases, reason_code=reason, column_name=key
         )
 
-    def __setattr__(self, name: str, value: object) -> NoReturn:
-        raise AttributeError("a TensorDictSchema cannot be changed; make a new one")
+    def __setattr__(self, name: str, value: object) -> None:
+        if "schema" in vars(self):
+            raise AttributeError("a TensorDictSchema cannot be changed; make a new one")
+        super().__setattr__(name, value)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TensorDictSchema) and self.schema == other.schema
@@ -199,7 +199,7 @@ class TensorDictSchema:
         return f"TensorDictSchema(keys={list(self.keys)}, batch_size={self.batch_size})"
 
 
-def _key(path: Keys) -> Key:
+def _key(path: Keys) -> Any:
     return path[0] if len(path) == 1 else path
 
 

@@ -39,7 +39,7 @@ class _Failed(GuardError):
     data: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Leaves out the batch and the schema, whose checks may not pickle, so the error can leave a worker."""
+        """Leaves out the batch and the schema, whose checks may not pickle, so that it can leave a worker."""
         state = {name: value for name, value in vars(self).items() if name not in ("schema", "data")}
         return _restored, (type(self), self.args), state
 
@@ -62,8 +62,11 @@ class SchemaError(_Failed):
         column_name: str | tuple[str, ...] | None = None,
     ) -> None:
         super().__init__(message)
-        self.schema, self.data = schema, data
-        self.failure_cases, self.reason_code, self.column_name = failure_cases, reason_code, column_name
+        self.schema = schema
+        self.data = data
+        self.failure_cases = failure_cases
+        self.reason_code = reason_code
+        self.column_name = column_name
 
 
 class SchemaErrors(_Failed):
@@ -71,7 +74,8 @@ class SchemaErrors(_Failed):
 
     def __init__(self, schema: Any, schema_errors: Sequence[SchemaError], data: Any) -> None:
         super().__init__("\n".join(str(error) for error in schema_errors))
-        self.schema, self.data = schema, data
+        self.schema = schema
+        self.data = data
         self.schema_errors: list[SchemaError] = list(schema_errors)
         self.error_counts: dict[str, int] = dict(
             collections.Counter(e.reason_code.name for e in schema_errors)
