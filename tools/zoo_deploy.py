@@ -20,6 +20,7 @@ from zoo_cases import Call
 
 import fx_passes
 from fx_passes._differences import flattened
+from fx_passes._trials import Trial
 from tensorlike import SpecError
 
 
@@ -53,7 +54,10 @@ def verdicts(name: str) -> tuple[str, str, int]:
     """One for each pass, and how many operations `reuse_storage` rewrote."""
     model, inputs = CASES[name]()
     calls = [inputs(*size) for size in SIZES]
-    traced = fx_passes.trace(model, *calls[0])
+    with torch.no_grad():
+        traced = fx_passes.trace(model, *calls[0])
+        calls = list(filter(Trial(traced).accepts, calls))  # tools/zoo.py judges the tracer
+    assert calls, "the traced model accepts none of its inputs"
     expected = observed(traced, calls)
 
     def judged(module: GraphModule) -> str:

@@ -7,6 +7,7 @@ from typing import Literal
 from torch.fx import GraphModule, Node
 
 from fx_passes._guards import Guard, guards_in, require_graph_module
+from fx_passes._lowering.containers import open_containers
 from fx_passes._lowering.dialects import respell, type_inputs
 from fx_passes._lowering.emitter import TARGETS, Emitter, NotLowerableError
 from fx_passes._lowering.guards import Lowering
@@ -28,6 +29,8 @@ def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] 
     report = [str(guard) for guard in guards.values()]
     emit = Emitter(module.graph, target)
     try:
+        open_containers(emit)
+        guards = {guard.node: guard for guard in guards_in(module.graph)}
         require_plain_nodes(module.graph)
         _replace(guards, emit)
     except NotLowerableError as cause:

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.graph import magic_methods
 from torch.fx.node import map_arg
 
@@ -25,7 +25,14 @@ from fx_passes._guards import is_guard
 from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._rewrite import _sharing_state
 from fx_passes._runtime import keep
-from fx_passes._torch_private import ASSERT, BUFFERS, UNSAVED_BUFFERS, forget_tracer, spare_from_elimination
+from fx_passes._torch_private import (
+    ASSERT,
+    BUFFERS,
+    UNSAVED_BUFFERS,
+    forget_tracer,
+    qualified_name,
+    spare_from_elimination,
+)
 from fx_passes._traced_module import TracedModule
 from tensorlike import SpecError, _nodes
 
@@ -96,7 +103,11 @@ def make_reloadable(module: GraphModule) -> None:
 
     for node in list(graph.nodes):
         node.type = None  # `to_folder` would not import it
-        if node.op == "call_function" and not _is_traced_again(node):
+        if node.op == "call_method" and _is_proxys_own(node.target):
+            with graph.inserting_before(node):
+                method = graph.call_module(as_submodule(getattr), (node.args[0], node.target))
+            node.target, node.args = "__call__", (method, *node.args[1:])
+        elif node.op == "call_function" and not _is_traced_again(node):
             node.op, node.target = "call_module", as_submodule(node.target)
         elif node.op == "get_attr":
             owner, _, name = str(node.target).rpartition(".")
@@ -134,11 +145,20 @@ def _calling(function: Callable[..., Any]) -> nn.Module:
     return module
 
 
+def _is_proxys_own(name: object) -> bool:
+    return name in ("node", "tracer") or hasattr(Proxy, str(name))
+
+
 def _is_traced_again(node: Node) -> bool:
     """Whether the code for this call gives the same node when it is run on Proxies."""
     first = node.args[0] if node.args else None
     name = getattr(node.target, "__name__", "")
-    if node.target in (getattr, operator.getitem, operator.mod):
+    if node.target is getattr:  # a Proxy puts off reading an attribute until its first use
+        is_plain = len(node.args) == 2 and not _is_proxys_own(node.args[1])
+        return is_plain and isinstance(first, Node) and node.next in node.users
+    if callable(node.target) and qualified_name(node.target).startswith("torch.ops."):
+        return len(node.all_input_nodes) > 0
+    if node.target in (operator.getitem, operator.mod):
         return isinstance(first, Node)
     if name in magic_methods and node.target is getattr(operator, name, None):
         return any(isinstance(argument, Node) for argument in node.args)

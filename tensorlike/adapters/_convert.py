@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+from numbers import Number
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -41,26 +42,26 @@ def to_numpy(tensor: Tensor) -> "ndarray":
 
 
 def fill_value_for(value: Any, dtype: Any) -> Any:
-    """A Python number as torch would store it in `dtype`; anything else unchanged.
+    """A number as torch would store it in `dtype`; anything else unchanged.
 
     Left alone, each library has its own answer to 300 in uint8 or -inf in int32, mostly a silent one.
     """
-    # Zero fits everywhere, and a cache would confuse its two signs.
-    return _stored(value, dtype) if isinstance(value, (int, float, complex)) and value else value
+    # Zero fits everywhere, and a cache would confuse its two signs. NumPy's scalars count as `Number`.
+    is_number = isinstance(value, (float, int, Number))
+    return _stored(value, dtype) if is_number and value else value
 
 
 @functools.lru_cache(maxsize=256, typed=True)
-def _stored(value: complex, dtype: Any) -> complex:
+def _stored(value: Any, dtype: Any) -> Any:
     name = name_of(dtype)
     twin = getattr(torch, name, None)
     if not isinstance(twin, torch.dtype):
         return value
     try:
-        return torch.full((2,), value, dtype=twin, device="cpu")[
-            0
-        ].item()  # one element skips the range check
+        stored = torch.full((2,), value, dtype=twin, device="cpu")  # one element skips the range check
     except (RuntimeError, OverflowError) as error:
         raise ValueError(f"{value!r} does not fit in {name}") from error
+    return stored[0].item()
 
 
 def require_cpu(library: str, device: object) -> None:

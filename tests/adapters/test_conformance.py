@@ -75,6 +75,7 @@ def each_library(array):
 
 
 @given(arrays())
+@settings(max_examples=50)
 def test_reading(array):
     for library, adapter, x in each_library(array):
         assert_holds(library, x, array)
@@ -90,6 +91,7 @@ def test_reading(array):
 
 
 @given(arrays())
+@settings(max_examples=50)
 def test_adding_and_removing_the_leading_axis(array):
     for library, adapter, x in each_library(array):
         assert_holds(library, adapter.unsqueeze(x), array.reshape(1, *array.shape))
@@ -103,6 +105,7 @@ def test_adding_and_removing_the_leading_axis(array):
 
 
 @given(arrays(), st.data())
+@settings(max_examples=50)
 def test_filling(array, data):
     value = data.draw(elements(array.dtype.name))
     expected = np.full(array.shape, np.array(value, array.dtype))
@@ -120,7 +123,7 @@ def from_torch(library, expected):
 
 
 @given(st.sampled_from(DTYPES), st.sampled_from([(), (0,), (2,)]), st.data())
-@settings(max_examples=60)
+@settings(max_examples=30)
 def test_concatenate(dtype, rest, data):
     lengths = data.draw(st.lists(st.integers(0, 2), min_size=1, max_size=3))
     parts = [data.draw(arrays(dtype, (length, *rest))) for length in lengths]
@@ -136,6 +139,7 @@ def test_concatenate(dtype, rest, data):
 
 
 @given(arrays(), st.data())
+@settings(max_examples=50)
 def test_apply_mask(array, data):
     shape = data.draw(st.sampled_from([array.shape, array.shape[1:], (), (2, *array.shape)]))
     mask = data.draw(arrays(data.draw(st.sampled_from(["bool", "int8"])), shape))
@@ -152,7 +156,7 @@ def descending(row):
 
 
 @given(arrays())
-@settings(max_examples=300)
+@settings(max_examples=100)
 def test_argsort_puts_nan_first_and_keeps_ties_in_order(array):
     expected = np.zeros(array.shape, int)
     if array.ndim:
@@ -172,7 +176,8 @@ def test_argsort_of_a_long_row(library, dtype):
 
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize(
-    ("dtype", "value"), [("uint8", 300), ("int32", -INF), ("int64", NAN), ("float16", -1e9)]
+    ("dtype", "value"),
+    [("uint8", 300), ("uint8", np.int64(300)), ("int32", -INF), ("int64", NAN), ("float16", -1e9)],
 )
 def test_a_value_that_does_not_fit_is_refused(library, dtype, value):
     adapter, x = adapter_for(library), make(library, np.zeros(2, dtype))

@@ -1,3 +1,4 @@
+import collections
 import pickle
 import subprocess
 import sys
@@ -189,6 +190,21 @@ def test_a_rejection_does_not_leave_a_region_open(deploy):
         with pytest.raises(REJECTED, match="finite"):
             module(torch.ones(1) / 0)
         assert torch.is_grad_enabled()
+
+
+def test_reloading_keeps_what_the_stock_tracer_would_change():
+    def function(x):
+        y = torch.ops.aten.detach.default(x * 2)
+        shape = y.shape
+        y.unsqueeze_(0)
+        y += torch.rand(1)
+        return collections.OrderedDict(y=y, z=y.new_ones(shape))
+
+    module = reloaded(fx_passes.trace(function, (torch.ones(2),)))
+    first, second = module(torch.ones(3)), module(torch.ones(3))
+    assert type(first) is collections.OrderedDict
+    assert first["z"].shape == (3,)
+    assert not torch.equal(first["y"], second["y"])
 
 
 class Average(nn.Module):

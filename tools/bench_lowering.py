@@ -1,0 +1,49 @@
+"""What a guarded policy costs at batch 1 with its guards as they are, stripped and lowered."""
+
+import warnings
+
+import torch
+from timing import heading, race, report
+from torch import Tensor, fx, nn
+
+import fx_passes
+import tensorlike as tl
+
+
+class Policy(nn.Module):
+    def __init__(self, spec: tl.Spec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.body = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 4))
+
+    def forward(self, state: Tensor) -> Tensor:
+        return self.body(tl.assert_matches(state, self.spec))
+
+
+@torch.no_grad()
+def main() -> None:
+    warnings.simplefilter("ignore")  # TorchScript is deprecated
+    torch.set_num_threads(1)
+    heading()
+    state = torch.zeros(1, 8)
+    for text in ("f32[batch 8]", "f32[batch 8] finite low=-10 high=10"):
+        traced = fx.symbolic_trace(Policy(tl.Spec.parse(text)))
+        stripped = fx_passes.strip_guards(traced)
+        pairs = {
+            "guards as they are": (traced, stripped),
+            "lowered, fx": (fx_passes.lower_guards(traced), stripped),
+            "lowered, script": tuple(
+                map(torch.jit.script, (fx_passes.lower_guards(traced, "script"), stripped))
+            ),
+            "lowered, export": tuple(
+                torch.export.export(module, (state,)).module()
+                for module in (fx_passes.lower_guards(traced, "export"), stripped)
+            ),
+        }
+        for name, (ours, peer) in pairs.items():
+            times = race({"ours": "ours(x)", "peer": "peer(x)"}, {"ours": ours, "peer": peer, "x": state})
+            report(f"{name}: `{text}`", times["ours"], "the same form, stripped", times["peer"])
+
+
+if __name__ == "__main__":
+    main()
