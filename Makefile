@@ -44,5 +44,5 @@ test-versions: .venv-oldest/.ready .venv-zoo/.ready
 .venv-oldest/.ready: setup.cfg
 	test -d .venv-oldest || micromamba create --yes --quiet --prefix "$(CURDIR)/.venv-oldest" \
 		--channel conda-forge python=3.10 pytorch-cpu=2.9.1 pip
-	.venv-oldest/bin/python -m pip install --quiet --editable '.[test]'
+	.venv-oldest/bin/python -m pip install --quiet torch==2.9.1 --editable '.[test]'
 	touch $@

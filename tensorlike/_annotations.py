@@ -152,6 +152,8 @@ class Reader:
         jaxtyping = sys.modules.get("jaxtyping")
         if jaxtyping is not None and issubclass(cls, jaxtyping.AbstractArray):
             return _from_jaxtyping(cls)
+        if jaxtyping is not None and hasattr(cls, "leaftype"):  # PyTree[...]
+            self._refuse_specs(cls.__name__, [vars(cls)["leaftype"]])
         if typing_extensions.is_typeddict(cls):
             keys = self._members(cls, list(cls.__annotations__), vars(cls)["__optional_keys__"])
             return (KEYS, *keys) if keys else None

@@ -1,5 +1,6 @@
 """One vocabulary of dtypes for every array library: short names such as `f32`, and families."""
 
+import functools
 import re
 from collections.abc import Iterable
 
@@ -46,6 +47,7 @@ def admits(allowed: tuple[str, ...], name: str) -> bool:
     return name in allowed or any(re.fullmatch(_BASIC_FAMILIES[family], name) for family in families)
 
 
+@functools.lru_cache(maxsize=256)
 def torch_dtypes(allowed: tuple[str, ...]) -> frozenset[torch.dtype]:
     return frozenset(dtype for dtype, name in TORCH_NAMES.items() if admits(allowed, name))
 

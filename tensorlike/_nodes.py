@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
-from torch.fx.node import has_side_effect
+from torch.fx.node import has_side_effect, map_aggregate
 
 from tensorlike._arrays import as_tensor, describe
 from tensorlike._errors import SpecError
@@ -132,7 +132,8 @@ def require(
     """Raises `template.format(*values)` unless `condition` is true; for a tensor, true everywhere."""
     if not is_dynamo_compiling() and condition is True and not detours:
         return
-    if recorded(require, (condition, template, values), origin, assumed):
+    if recorder_for(condition, values) is not None:
+        recorded(require, (condition, template, map_aggregate(values, _storable)), origin, assumed)
         warn_if_frozen(template, Origin(*origin))
         return
     level = VALUES if assumed else current_level()
@@ -148,6 +149,13 @@ def require(
             raise failure(Origin(*origin), filled(template, values), assumed)
         if may_be_symbolic(condition):
             assert_symbolic(condition, static_message(Origin(*origin), template))
+
+
+def _storable(value: Any) -> Any:
+    """What a graph cannot hold, such as an Enum or a Path, is only a word in the message anyway."""
+    traced = isinstance(value, (Proxy, torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool))
+    plain = value is None or type(value) in (bool, int, float, str, torch.dtype, torch.device)
+    return value if traced or plain else f"{value}"
 
 
 @guard_target("type")

@@ -12,6 +12,7 @@ from torch.fx.proxy import Attribute, TracerBase
 
 from tensorlike._level import detours
 from tensorlike._origin import Origin
+from tensorlike._source_lines import record_source_lines
 from tensorlike._torch_private import has_no_node_yet, is_stock_tracing
 
 
@@ -37,6 +38,7 @@ class ProxyRecorder(NamedTuple):
         return str(getattr(getattr(self.tracer, "scope", None), "module_path", ""))
 
     def record(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Proxy:
+        record_source_lines(self.tracer)
         return self.tracer.create_proxy("call_function", target, _leaving_attributes_unread(args), kwargs)
 
 

@@ -59,28 +59,32 @@ def rules_hold(tensor: Tensor, rules: Rules) -> bool:
     return limits[0] <= read[0] and read[1] <= limits[1] and not any(read[2:]) if limits else not any(read)
 
 
-def violation(tensor: Tensor, rules: Rules) -> str | None:
-    """Words for the first rule that is broken, with a count and the first few indices."""
+def violation(tensor: Tensor, rules: Rules) -> tuple[str, tuple[Any, ...]] | None:
+    """Words for the first rule that is broken, and the count, first indices and first values as data."""
     if rules_hold(tensor, rules):
         return None
     tensor = tensor.detach()
     findings = itertools.chain(_limit_findings(tensor, rules), _mask_findings(tensor, rules))
-    expected, broken, shown, unit, verb = next(finding for finding in findings if finding.broken.any())
+    expected, broken, shown, unit, verb = next(found for found in findings if found.broken.count_nonzero())
     count, places = first_places(broken)
     examples = ", ".join(f"{list(place)} {verb} {_number_text(shown[place])}" for place in places)
-    return (
+    words = (
         f"expected {expected}, got {count} of {broken.numel()} bad {unit} in "
         f"{summary(TORCH_NAMES[tensor.dtype], tensor.shape)}\n  first at {examples}"
     )
+    return words, (count, tuple(places), tuple(shown[place].item() for place in places))
 
 
 def first_places(broken: Tensor) -> tuple[int, list[tuple[int, ...]]]:
     """How many elements of a mask are set, and the indices of the first few."""
-    flat = broken.reshape(-1).nonzero()
+    flat = broken.reshape(-1)
+    count, found = int(flat.count_nonzero()), flat[:1024].nonzero()
+    if len(found) < min(count, _SHOWN):  # listing every index is slow when most elements are bad
+        found = flat.nonzero()
     strides = [math.prod(broken.shape[axis + 1 :]) for axis in range(broken.ndim)]
-    return len(flat), [
+    return count, [
         tuple(index // stride % size for stride, size in zip(strides, broken.shape, strict=True))
-        for (index,) in flat[:_SHOWN].tolist()
+        for (index,) in found[:_SHOWN].tolist()
     ]
 
 

@@ -106,7 +106,7 @@ def dynamo_stack() -> traceback.StackSummary:
 
 def is_stock_tracing() -> bool:
     """Whether an FX tracer is running. The public `is_fx_tracing` warns, and is true under export too."""
-    return _symbolic_trace._is_fx_tracing_flag and not torch.compiler.is_compiling() and not is_intercepted()
+    return _symbolic_trace.is_fx_symbolic_tracing() and not is_intercepted()
 
 
 def is_intercepted() -> bool:

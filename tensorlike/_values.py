@@ -1,7 +1,8 @@
 """Reads a tensor's values for a guard: now, or through an operator when a graph is being captured."""
 
+import string
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from tensorlike._origin import Origin, failure
 from tensorlike._rules import first_places, violation
 from tensorlike._spec import Statement, statement
 from tensorlike._torch_private import is_fake, is_intercepted
+
+_CONVERSIONS: dict[str, Callable[[Any], object]] = {"tuple": tuple, "list": list}
 
 
 def check_values(tensor: Tensor, spec: Statement, origin: Origin, assumed: bool) -> None:
@@ -65,9 +68,11 @@ def _readable(tensor: Tensor) -> Tensor:
 def _check_values(values: list[Tensor], spec: str, dim: int, origin: Sequence[Any], assumed: bool) -> None:
     (tensor,), rules = values, statement(spec).rules
     if rules is not None and not tensor.is_meta and (assumed or current_level() >= VALUES):
-        problem = violation(tensor, rules._replace(dim=dim))
-        if problem is not None:
-            raise failure(Origin(*origin), problem, assumed)
+        found = violation(tensor, rules._replace(dim=dim))
+        if found is not None:
+            error = failure(Origin(*origin), found[0], assumed)
+            vars(error)["_bad_elements"] = found[1]  # for a schema's report
+            raise error
 
 
 def _check_all(values: list[Any], template: str, origin: Sequence[Any], assumed: bool) -> None:
@@ -82,12 +87,21 @@ def _check_all(values: list[Any], template: str, origin: Sequence[Any], assumed:
     raise failure(Origin(*origin), problem, assumed)
 
 
+class _Formatter(string.Formatter):
+    """Adds `{:tuple}` and `{:list}`, since `tuple(x.shape)` would stop the stock tracer."""
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        convert = _CONVERSIONS.get(format_spec)
+        return format(value, format_spec) if convert is None else str(convert(value))
+
+
 def filled(template: str, values: Sequence[Any]) -> str:
     """The message of a failed `check`. With no values the template is plain text, braces and all."""
     if not values:
         return template
     try:
-        return template.format(*values)
+        converts = any([f":{name}}}" in template for name in _CONVERSIONS])  # dynamo runs no Formatter
+        return _Formatter().format(template, *values) if converts else template.format(*values)
     except (AttributeError, LookupError, TypeError, ValueError):  # a bad template must not hide the failure
         return f"{template} (with {', '.join([f'{value}' for value in values])})"
 

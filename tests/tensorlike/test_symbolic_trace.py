@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated
 
@@ -190,6 +191,20 @@ def test_is_tracing():
 def test_a_message_that_froze_gets_a_warning():
     with pytest.warns(UserWarning, match="pass the values separately"):
         symbolic_trace(lambda x: tl.check(x.ndim == 2, f"got {x.shape}"))
+
+
+def test_values_in_a_message():
+    def forward(x):
+        tl.check(x.ndim == 1, "{:tuple} {:list} {:.1f} in {}", x.shape, x.shape, x.sum(), Path("runs"))
+
+    for run in (forward, pickle.loads(pickle.dumps(symbolic_trace(forward)))):
+        with pytest.raises(GuardError, match=r"^\(2, 3\) \[2, 3\] 6.0 in runs"):
+            run(ones(2, 3))
+
+
+def test_nodes_after_a_guard_know_their_line():
+    (linear,) = symbolic_trace(Guarded()).graph.find_nodes(op="call_module")
+    assert "hidden = tl.assert_is_tensor_like(self.linear(x))" in linear.stack_trace
 
 
 def test_users_text_stays_text():
