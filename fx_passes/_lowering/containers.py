@@ -69,7 +69,10 @@ class _Reader:
             )
         # Reading a lazy stack promotes its members' dtypes, which would hide a wrong one.
         is_lazy = emit.call(hasattr, value, "tensordicts")
-        require(emit.negated(is_lazy), "a lowered module cannot check a lazy stack; call .contiguous()")
+        require(
+            emit.call(operator.is_, is_lazy, False),
+            "a lowered module cannot check a lazy stack; call .contiguous()",
+        )
         if batch_size is not None:  # its sizes are checked on the tensors
             rank = len(batch_size)
             require(

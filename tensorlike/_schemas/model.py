@@ -62,6 +62,10 @@ class SchemaModel:
         reserved = inspect.get_annotations(cls).keys() & {"validate", "to_schema", "example"}
         if reserved:
             raise SpecError(f"a field cannot be called {reserved.pop()!r}, which is a method of SchemaModel")
+        if "Config" in vars(cls):
+            raise SpecError(
+                "a SchemaModel has no Config; give options as class keywords, such as strict=True"
+            )
         dataclasses.dataclass(kw_only=True, eq=False)(cls)
         cls._schema = schema_of(_fields_outline(cls, dict(sys._getframe(1).f_locals), (), cls._options))
         initialise: Any = cls.__init__
@@ -163,7 +167,9 @@ def _field_outline(
     hint: Any, optional: bool, namespace: dict[str, Any], outer: tuple[type[Any], ...]
 ) -> Outline | None:
     """None for a field that holds no tensor."""
-    members = [member for member in _members(hint) if member is not types.NoneType]
+    members = [member for member in _members(hint) if member is not types.NoneType] or [hint]
+    if isinstance(members[0], torch.dtype):
+        raise SpecError(f"write Annotated[Tensor, Spec(dtype={members[0]})] rather than a bare dtype")
     optional = (
         optional
         or types.NoneType in _members(hint)
