@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
+from torch.fx.proxy import TraceError
 from zoo import CASES, SIZES
 from zoo_cases import Call
 
@@ -54,9 +55,12 @@ def verdicts(name: str) -> tuple[str, str, int]:
     """One for each pass, and how many operations `reuse_storage` rewrote."""
     model, inputs = CASES[name]()
     calls = [inputs(*size) for size in SIZES]
-    with torch.no_grad():
-        traced = fx_passes.trace(model, *calls[0])
-        calls = list(filter(Trial(traced).accepts, calls))  # tools/zoo.py judges the tracer
+    with torch.no_grad():  # tools/zoo.py judges the tracer, so what it refuses is left out here
+        try:
+            traced = fx_passes.trace(model, *calls[0])
+        except TraceError:
+            return "not traced", "not traced", 0
+        calls = list(filter(Trial(traced).accepts, calls))
     assert calls, "the traced model accepts none of its inputs"
     expected = observed(traced, calls)
 

@@ -157,7 +157,8 @@ class Lowering:
             fits, bound = self._first_that_fits(attempts)
             self._expect(emit.any_of(absent, fits), origin, " or ".join(spec.text for spec in specs))
         if rules is not None:
-            self._rules(tensor, absent, rules, origin)
+            known = value_rules.sole_float([dtype for spec in specs for dtype in spec.dtypes or ("any",)])
+            self._rules(tensor, absent, rules, origin, known)
         return bound if absent is False else merged(emit, absent, names, bound)
 
     def _shapes(self, tensor: Any, spec: Statement, names: Names, origin: Origin | None) -> tuple[Any, Names]:
@@ -209,10 +210,12 @@ class Lowering:
         )
         return self.emit.all_of(tensor.device.type == kind, numbered)
 
-    def _rules(self, tensor: Any, absent: Any, rules: Rules, origin: Origin) -> None:
-        for expected, condition in value_rules.preconditions(self.emit, tensor, rules):
+    def _rules(
+        self, tensor: Any, absent: Any, rules: Rules, origin: Origin, known: torch.dtype | None = None
+    ) -> None:
+        for expected, condition in value_rules.preconditions(self.emit, tensor, rules, known):
             self._expect(self.emit.any_of(absent, condition), origin, expected)
-        for expected, mask in value_rules.masks(self.emit, tensor, rules):
+        for expected, mask in value_rules.masks(self.emit, tensor, rules, known):
             self.emit.require_all(mask, self._message(origin, "expected " + expected), unless=absent)
 
     def _match_options(self, value: Any, options: Mapping[str, Any], origin: tuple[Any, ...]) -> None:

@@ -2,13 +2,14 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch.fx import Proxy
 
 from fx_passes._lowering.emitter import Emitter
+from tensorlike._dtypes import TORCH_DTYPES
 from tensorlike._rules import Bound, Rules
 
 # What was expected, and a bool or a mask that must be true everywhere.
@@ -24,9 +25,16 @@ _LIMITS: dict[str, tuple[str, Callable[[Any, Any], Any], Callable[[float], int],
 }
 
 
-def preconditions(emit: Emitter, tensor: Any, rules: Rules) -> Iterator[Demand]:
-    """The bools that must hold before `masks` can be computed."""
-    if any(getattr(rules, name) is not None for name in (*_LIMITS, "one_of", "none_of")):
+def sole_float(dtypes: Sequence[str]) -> torch.dtype | None:
+    """The dtype that a Spec fixes, if it is a common float: its bounds can then be rounded in advance."""
+    return (
+        TORCH_DTYPES[dtypes[0]] if len(dtypes) == 1 and dtypes[0] in ("f16", "bf16", "f32", "f64") else None
+    )
+
+
+def preconditions(emit: Emitter, tensor: Any, rules: Rules, known: torch.dtype | None) -> Iterator[Demand]:
+    """The bools that must hold before `masks` can be computed. `known` is the `sole_float`."""
+    if known is None and any(getattr(rules, name) is not None for name in (*_LIMITS, "one_of", "none_of")):
         # These would change on their way to int64.
         readable = emit.all_of(emit.negated(tensor.is_complex()), tensor.dtype != torch.uint64)
         yield "a dtype other than complex or u64, which a lowered guard cannot compare", readable
@@ -45,7 +53,7 @@ def preconditions(emit: Emitter, tensor: Any, rules: Rules) -> Iterator[Demand]:
         )
 
 
-def masks(emit: Emitter, tensor: Any, rules: Rules) -> Iterator[Demand]:
+def masks(emit: Emitter, tensor: Any, rules: Rules, known: torch.dtype | None) -> Iterator[Demand]:
     tensor = tensor.detach()
     if rules.finite:
         yield "finite values", tensor.isfinite()
@@ -57,15 +65,23 @@ def masks(emit: Emitter, tensor: Any, rules: Rules) -> Iterator[Demand]:
             yield f"values {words} the bound", _within(emit, values, compare, bound, direction, rules.atol)
         elif bound is not None:
             slack = direction * (rules.atol or 0)
+            expected = f"values {words} {_mapped(bound, lambda part: part)}"[:120]
+            if (
+                known is not None
+                and not isinstance(bound, tuple)
+                and abs(bound + slack) <= torch.finfo(known).max
+            ):
+                yield (
+                    expected,
+                    compare(tensor, torch.tensor(float(bound + slack), dtype=known, device="cpu").item()),
+                )
+                continue
             limit = emit.choose(
                 floating,
                 _rounded(emit, _mapped(bound, lambda part, slack=slack: float(part + slack)), values),
                 emit.constant(_mapped(bound, _whole(whole, slack)), torch.int64),
             )
-            yield (
-                f"values {words} {_mapped(bound, lambda part: part)}"[:120],
-                _compared(compare, values, limit),
-            )
+            yield expected, _compared(compare, values, limit)
     for words, members in (("among", rules.one_of), ("other than", rules.none_of)):
         if members is not None:
             found = _among(emit, values, floating, members)

@@ -29,7 +29,7 @@ class JAXTensorAdapter(TensorAdapter["Array"]):
     def unsqueeze(self, tensor: "Array") -> "Array":
         import jax
 
-        return jax.numpy.expand_dims(tensor, 0)
+        return jax.lax.expand_dims(tensor, (0,))
 
     def squeeze(self, tensor: "Array") -> "Array":
         return tensor.squeeze(0) if tensor.shape else tensor

@@ -56,7 +56,10 @@ class NumpyTensorAdapter(TensorAdapter["ndarray"]):
     def concatenate(self, tensors: "Sequence[ndarray | Tensor]") -> "ndarray":
         import numpy as np
 
-        return np.concatenate([to_numpy(t) if isinstance(t, Tensor) else t for t in tensors])
+        # Asking for a Tensor is the slower test, so it comes second.
+        return np.concatenate(
+            [t if type(t) is np.ndarray or not isinstance(t, Tensor) else to_numpy(t) for t in tensors]
+        )
 
     def get_device(self, tensor: "ndarray") -> str:
         return "cpu"

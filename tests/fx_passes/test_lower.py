@@ -121,6 +121,10 @@ def test_shapes_and_shared_names_agree_with_the_matcher(specs, random):
     assert_agree(function, cases[::-1][:80])
 
 
+def guarded_by(spec):
+    return lambda x: tl.assert_matches(x, spec).dim()
+
+
 NUMBERS = [0, 1, -1, 0.1, 0.5, 2.5, 255, 300, 1e6, -1e6, 2**24 + 1, 2**53 + 1]
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.uint8, torch.int64, torch.bool]
 NUMBER = st.sampled_from(NUMBERS)
@@ -137,7 +141,7 @@ RULES = st.one_of(
 
 @settings(max_examples=15)
 @given(RULES)
-@example({"high": 2**24 + 1})
+@example({"high": 2**24 + 1, "above": 0.1})
 @example({"low": (0.1, -INF), "high": (1e300, 5e-324)})
 @example({"one_of": [0.1, 2**53 + 1]})
 def test_limits_agree_with_the_matcher_in_every_dtype(rules):
@@ -146,7 +150,11 @@ def test_limits_agree_with_the_matcher_in_every_dtype(rules):
         for number in NUMBERS + [NAN, INF, -INF] * dtype.is_floating_point:
             exact = torch.float64 if isinstance(number, float) else torch.int64
             cases.append([torch.tensor([number] * 2, dtype=exact).to(dtype)])
-    assert_agree(lambda x: tl.assert_matches(x, Spec(**rules)).dim(), cases)
+    assert_agree(guarded_by(Spec(**rules)), cases)
+    for dtype in DTYPES[:4]:  # whose bounds are rounded in advance
+        spec = Spec(dtype=dtype, **rules)
+        fitting = [case for case in cases if case[0].dtype == dtype]
+        assert_agree(guarded_by(spec), fitting)
 
 
 STEPS = [
