@@ -55,7 +55,7 @@ class _Reader:
         emit, (optional, keys, strict, batch_size) = self._emit, frame
 
         def require(condition: Any, problem: str) -> None:
-            emit.call(_nodes.require, condition, problem, (), tuple(origin_of(path, origin)))
+            self._emit.call(_nodes.require, condition, problem, (), tuple(origin_of(path, origin)))
 
         if optional:
             excused = emit.is_none(value)

@@ -1,19 +1,18 @@
 """Asks the matcher about each part of a Spec in turn, so that one fault does not hide another."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tensorlike._arrays import as_tensor, describe
+from tensorlike._arrays import describe
 from tensorlike._errors import GuardError, SpecError
 from tensorlike._level import VALUES, current_level
 from tensorlike._match import Scope, match_value, value_text
 from tensorlike._nodes import require
 from tensorlike._origin import Origin
-from tensorlike._rules import Rules, _limit_findings, _mask_findings, first_places
+from tensorlike._rules import first_places
 from tensorlike._schemas.entries import Piece, Stack, are_alike, joined, pieces
 from tensorlike._schemas.failures import Failure, label_of
 from tensorlike._schemas.outline import CustomCheck, Keys, Slot
@@ -75,7 +74,7 @@ class Diagnosis:
             try:
                 self.scope = match_value(value, stated, self.scope, Origin(label_of(slot.path, piece.member)))
             except GuardError as error:
-                details = _bad_elements(value, stated.rules) if stated.rules else ()
+                details = vars(error).get("_bad_elements", ())
                 self.failures.append(Failure(slot.path, kind, str(error), *details))
                 broken.append(kind)
                 if kind == "type":
@@ -120,23 +119,6 @@ def check_name(check: CustomCheck) -> str:
 
 def failed_text(check: CustomCheck) -> str:
     return "failed the check " + check_name(check)
-
-
-def _bad_elements(value: Any, rules: Rules) -> tuple[Any, ...]:
-    tensor = as_tensor(value).detach()
-    if (
-        type(tensor) is not Tensor
-        or tensor.is_quantized
-        or not -tensor.ndim <= rules.dim < max(tensor.ndim, 1)
-    ):
-        return ()
-    finding = next(_findings(tensor, rules))
-    return _places(finding.broken, finding.shown)
-
-
-def _findings(tensor: Tensor, rules: Rules) -> Iterator[Any]:
-    for source in (_limit_findings, _mask_findings):
-        yield from (finding for finding in source(tensor, rules) if finding.broken.any())
 
 
 def _false_places(condition: Any, value: Any) -> tuple[Any, ...]:

@@ -38,8 +38,8 @@ def frame_of(outline: Outline, strict: bool = False) -> Frame:
 def batch_size_fits(sizes: Any, wanted: tuple[int | str, ...]) -> bool:
     if len(sizes) != len(wanted):
         return False
-    for size, fixed in zip(sizes, wanted, strict=True):  # noqa: SIM110 (a generator takes twice as long)
-        if type(fixed) is int and size != fixed:
+    for axis, fixed in enumerate(wanted):  # noqa: SIM110 (a generator takes twice as long)
+        if type(fixed) is int and sizes[axis] != fixed:
             return False
     return True
 

@@ -34,6 +34,7 @@ from tensorlike._schemas.structure import (
 )
 from tensorlike._shapes import SIZE, names_in
 from tensorlike._spec import statement
+from tensorlike._torch_private import is_recording_operators
 
 
 class _Custom(NamedTuple):
@@ -66,11 +67,15 @@ class Validator:
             fine = _gather(batch, self._frame, values) and self._fast(values) is not None
             if fine and not self._customs:
                 return batch, ()
+        has_work = current_level() != OFF or self._casts or bindings is not None
+        if not (has_work or is_tracing() or isinstance(batch, Proxy)):
+            return batch, ()
         found: Found = {}
         failures: list[Failure] = []
         find(batch, self._frame, (), found, failures)
         traced = recorder_for([node for node in found.values() if isinstance(node, Proxy)]) is not None
-        if traced or (bindings is not None and not bindings.is_real and is_tracing()):
+        has_traced_names = bindings is not None and not bindings.is_real and is_tracing()
+        if traced or has_traced_names or is_recording_operators():
             return self._capture(batch, lazy, bindings), ()
         if self._casts and not fine:
             refusals: list[Failure] = []
@@ -78,8 +83,6 @@ class Validator:
             find(batch, self._frame, (), found, [])
             failures = refusals + ([] if current_level() == OFF else failures)
         elif current_level() == OFF:
-            if bindings is None:
-                return batch, ()
             failures = []
         diagnosis = Diagnosis({} if bindings is None else bindings.scope, failures)
         for slot in () if fine else self._slots:

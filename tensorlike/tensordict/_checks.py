@@ -1,5 +1,6 @@
 """`Check`: pandera's built-in checks become a Spec's rules, and anything else a custom check."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
@@ -144,10 +145,14 @@ def _members(values: tuple[Any, ...], named: Iterable[Any] | None) -> list[Any]:
     return list(values[0] if len(values) == 1 and isinstance(values[0], Iterable) else values)
 
 
+def _meets(spec: Spec, tensor: torch.Tensor, **_statistics: Any) -> bool:
+    rules: Any = statement(str(spec)).rules
+    return rules_hold(tensor, rules)
+
+
 def built_in(name: str, statistics: Mapping[str, Any], options: Mapping[str, Any]) -> Check:
     rules = rules_of(name, statistics)
-    parsed: Any = statement(str(Spec(**rules))).rules
-    check = Check(lambda tensor, **_: rules_hold(tensor, parsed), **{"name": name, **options})
+    check = Check(functools.partial(_meets, Spec(**rules)), **{"name": name, **options})
     refuse_options(f"Check.{name}", check.statistics, {})
     check.statistics = dict(statistics)
     # A rule has no room for the user's own words and cannot merely warn, so such a check stays a function.

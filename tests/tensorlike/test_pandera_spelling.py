@@ -290,6 +290,12 @@ def test_files_lose_nothing():
         )
 
 
+def test_a_schema_pickles():
+    checks = [pa.Check.gt(0), pa.Check.lt(3, error="too large")]
+    schema = pickle.loads(pickle.dumps(pa.TensorDictSchema({"x": pa.Tensor(torch.int64, checks=checks)})))
+    assert [accepts(schema, one([value])) for value in (0, 1, 3)] == [False, True, False]
+
+
 def test_it_traces():
     schema = object_form(pa)
     traced = fx.symbolic_trace(lambda td: schema.validate(td)["obs"] * 2)

@@ -271,3 +271,5 @@ def test_export(lowered):
     assert program(step()).shape == (4, 2)
     with pytest.raises((GuardError, RuntimeError), match="obs: expected finite"):
         program(BAD[0])
+    with pytest.raises(RuntimeError, match="dtype"):
+        program(BAD[2])
