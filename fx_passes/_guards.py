@@ -2,16 +2,19 @@
 
 import dataclasses
 import inspect
+import itertools
 import operator
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from fx_passes._premises import premises, premises_text
 from tensorlike import Spec, SpecError, _nodes
 from tensorlike._origin import Origin, location
-from tensorlike._patterns import Pattern, subpatterns
+from tensorlike._patterns import OWN_NAMES, Pattern, subpatterns
 from tensorlike._rules import Rules
+from tensorlike._shapes import names_in
 from tensorlike._spec import statement
 
 KINDS = ("type", "metadata", "value", "storage")
@@ -98,6 +101,36 @@ def arguments_of(node: Node) -> dict[str, Any]:
 _SIGNATURES: dict[object, inspect.Signature] = {}
 
 
+def is_unconditional(node: Node) -> bool:
+    """Whether a guard runs at every level, as assumptions and type guards do."""
+    assert callable(node.target)
+    return bool(arguments_of(node)["assumed"]) or _nodes.GUARD_TARGETS[node.target] == "type"
+
+
+def names_mentioned(pattern: Pattern) -> set[str]:
+    if not isinstance(pattern, str):
+        return set() if pattern[0] == OWN_NAMES else set().union(*map(names_mentioned, subpatterns(pattern)))
+    axes = (axis for shape in statement(pattern).shapes for axis in shape.axes())
+    return {name for axis in axes for name in names_in(axis.value)}
+
+
+def input_nodes(graph: Graph) -> set[Node]:
+    """The inputs, and their fields and entries by name, such as `batch.state` or `observation["image"]`."""
+    found = set(graph.find_nodes(op="placeholder"))
+    for node in graph.nodes:
+        is_entry = node.target is operator.getitem and isinstance(node.args[1], str)
+        is_field = node.target is getattr and node.args[1] not in _METADATA_READS
+        if (is_entry or is_field) and node.all_input_nodes and found.issuperset(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def opening(graph: Graph) -> list[Node]:
+    """The nodes before the first that computes anything: inputs, guards, and the reads that guards need."""
+    reads = input_nodes(graph) | metadata_nodes(graph)
+    return list(itertools.takewhile(lambda n: n in reads or n.op == "get_attr" or is_guard(n), graph.nodes))
+
+
 def guards_in(graph: Graph) -> list[Guard]:
     metadata = metadata_nodes(graph)
     return [_read(node, metadata) for node in graph.nodes if is_guard(node)]
@@ -143,6 +176,10 @@ def _read(node: Node, metadata: set[Node]) -> Guard:
             detail = " ".join(f"{name}={expression_text(value)}" for name, value in options.items())
         elif node.target is _nodes.has_type:
             detail = arguments["kind"]
+        elif node.target is premises:
+            detail = "that the proofs hold: " + ", ".join(
+                premises_text(arguments["default_dtype"], arguments["clauses"])
+            )
         description = f"{origin.label}: {detail}" if origin.label else detail
     where = (origin.file, origin.line, origin.function, origin.module)
     return Guard(node, kind or "metadata", arguments["assumed"], values, specs, description, *where)

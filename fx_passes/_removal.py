@@ -8,63 +8,48 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from fx_passes._guards import arguments_of, is_guard, metadata_nodes
+from fx_passes._effects import Effect, effect_of, torch_call
+from fx_passes._guards import arguments_of, is_guard, names_mentioned
 from tensorlike import _nodes
-from tensorlike._patterns import OWN_NAMES, Pattern, subpatterns
-from tensorlike._shapes import NAME, names_in
+from tensorlike._patterns import Pattern
+from tensorlike._shapes import NAME
 from tensorlike._spec import statement
 
+_RANDOM = re.compile("rand|dropout|bernoulli|multinomial|normal$|poisson|sample|gumbel|rrelu|attention")
 
-def remove_guards(graph: Graph, guards: Collection[Node]) -> list[Node]:
-    """Erases the guards, but for those that it returns: other nodes need a name that only they can bind."""
+
+def remove_guards(graph: Graph, guards: Collection[Node], only: Collection[Node] | None = None) -> list[Node]:
+    """Erases the guards, but for those that it returns: other nodes need a name that only they can bind.
+
+    What was computed for them alone goes too, if it has no effect and is among `only`.
+    """
     doomed = set(guards)
     chain = _Chain(graph, doomed)
     chain.rewire()
     unused = {*doomed, *chain.replaced}
-    metadata = metadata_nodes(graph)
     relieved: set[Node] = set()
     for node in reversed(list(graph.nodes)):
-        if not node.users and (node in unused or (node in relieved and (node in metadata or _is_pure(node)))):
-            for source in node.all_input_nodes:
-                relieved.add(source)
+        is_spare = node in relieved and (only is None or node in only)
+        if not node.users and (node in unused or (is_spare and _is_pure(node))):
+            relieved.update(node.all_input_nodes)
             graph.erase_node(node)
     return [node for node in guards if node not in doomed]
 
 
+def removable(graph: Graph, guards: Collection[Node]) -> set[Node]:
+    """Those that `remove_guards` would erase."""
+    doomed = set(guards)
+    _Chain(graph, doomed)
+    return doomed
+
+
 def _is_pure(node: Node) -> bool:
     """torch's `is_impure` misses in-place methods, and a module may update its own state."""
-    name = str(getattr(node.target, "__name__", node.target))
-    module = str(getattr(node.target, "__module__", None))
-    known = (
-        node.op != "call_function" or node.target is getattr or re.match(r"(torch|_operator|math)\b", module)
-    )
-    changes = (
-        (name.endswith("_") and module != "_operator")
-        or (module == "_operator" and (f"__{name}__" in _IN_PLACE or name in ("setitem", "delitem")))
-        or "out" in node.kwargs
-        or node.kwargs.get("inplace")
-        or re.search(
-            "rand|dropout|bernoulli|multinomial|normal$|poisson|sample|batch_norm|instance_norm", name
-        )
-    )
-    return (
-        node.op in ("call_function", "call_method", "get_attr")
-        and bool(known)
-        and not changes
-        and not node.is_impure()
-    )
-
-
-_IN_PLACE = frozenset(
-    name for name in vars(operator) if name.startswith("__i") and f"__{name[3:]}" in vars(operator)
-)
-
-
-def _mentioned(pattern: Pattern) -> set[str]:
-    if not isinstance(pattern, str):
-        return set() if pattern[0] == OWN_NAMES else set().union(*map(_mentioned, subpatterns(pattern)))
-    axes = (axis for shape in statement(pattern).shapes for axis in shape.axes())
-    return {name for axis in axes for name in names_in(axis.value)}
+    root, name = node.graph.owning_module, str(getattr(node.target, "__name__", node.target))
+    if root is None or node.op == "call_module" or node.is_impure() or name == "__enter__":
+        return False
+    draws = node.op != "get_attr" and _RANDOM.search(name)
+    return not draws and effect_of(node, torch_call(node, root), root) is Effect.NONE
 
 
 def _positions(values: tuple[Any, ...], patterns: list[Pattern]) -> dict[str, tuple[Any, int | slice]]:
@@ -95,7 +80,7 @@ class _Link:
         self.given: dict[str, Any] = {
             name.lstrip("*#"): size for name, size in (arguments["sizes"] or {}).items()
         }
-        self.mentioned: set[str] = set().union(*map(_mentioned, patterns))
+        self.mentioned: set[str] = set().union(*map(names_mentioned, patterns))
         self.positions = _positions(arguments["values"], patterns)
         self.inherited: set[str] = self.parent.surely_bound if self.parent else set()
         self.surely_bound = self.inherited | self.given.keys() | self.positions.keys()

@@ -21,7 +21,6 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 ASSERT = torch._assert
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 ASSERT_TENSOR = torch.ops.aten._assert_async.msg
-ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 
 
 def spare_from_elimination(module: torch.nn.Module) -> None:
@@ -119,12 +118,12 @@ def _bindings(names: tuple[str, ...]) -> list[tuple[object, str]]:
 
 def transform_levels() -> list[tuple[object, str]]:
     """Where `vmap` finds the context manager of a new level. No mode sees a transform as one call."""
-    return _bindings(("vmap_increment_nesting",))
+    return _bindings(("vmap_increment_nesting", "grad_increment_nesting", "enable_inplace_requires_grad"))
 
 
 def transform_wrappers() -> list[tuple[object, str]]:
     """Where `vmap` finds the functions that move a tensor into a level and out of it."""
-    return _bindings(("_add_batch_dim", "_remove_batch_dim"))
+    return _bindings(("_add_batch_dim", "_remove_batch_dim", "_wrap_for_grad", "_unwrap_for_grad"))
 
 
 class SymNodeOf:
@@ -143,3 +142,17 @@ class SymNodeOf:
         if name.startswith(("guard_", "expect_", "statically_", "constant_", "maybe_as_", "int_", "bool_")):
             return lambda *place: self._pin()
         raise AttributeError(f"torch asked a traced number for {name}")
+
+
+# The classes of ATen's and custom operators have no public name.
+OPERATOR_TYPES: tuple[type, ...] = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+
+
+def definition_site(graph: torch.fx.Graph) -> tuple[str, int, str]:
+    """Where the traced function starts, which the stock tracer notes only for its generated code."""
+    fields = graph._co_fields
+    return fields.get("co_filename", ""), fields.get("co_firstlineno", 0), fields.get("co_name", "")
+
+
+# The public `is_autocast_enabled` asks about one type of device at a time. This one leaves out only "mps".
+is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled

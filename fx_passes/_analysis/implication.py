@@ -1,0 +1,76 @@
+"""Whether one Spec implies a part of another, for a tensor of which nothing else is known."""
+
+import math
+from typing import Any
+
+from tensorlike._arrays import device_fits
+from tensorlike._rules import Rules
+from tensorlike._shapes import ANY, NAME, Axis, Shape, names_in
+from tensorlike._spec import Statement
+
+
+def implies_device(met: Statement, wanted: str) -> bool:
+    return (
+        met.device is not None
+        and device_fits(met.device, wanted)
+        and (":" in met.device or ":" not in wanted)
+    )
+
+
+def implies_rules(met: Rules | None, wanted: Rules) -> bool:
+    """Whether each rule is stated again, or is a plain bound that lies further out."""
+    if met is None:
+        return False
+    stated = {
+        name: value for name, value in wanted._asdict().items() if value is not Rules._field_defaults[name]
+    }
+    by_row = wanted.one_hot or wanted.probabilities
+    if met.atol != wanted.atol or (by_row and met.dim != wanted.dim):
+        return stated == {"finite": True} and met.finite
+    return all(
+        _implies_rule(name, getattr(met, name), value) for name, value in stated.items() if name != "dim"
+    )
+
+
+def _implies_rule(name: str, met: Any, wanted: Any) -> bool:
+    if name in ("low", "above", "high", "below") and all(
+        isinstance(end, (int, float)) for end in (met, wanted)
+    ):
+        # Bounds are rounded to the tensor's dtype, which keeps their order only within its range.
+        is_small = max(abs(met), abs(wanted)) <= 2**15 or math.isinf(wanted)
+        return met == wanted or (is_small and (met > wanted if name in ("low", "above") else met < wanted))
+    return bool(met == wanted)
+
+
+def implies_shape(met: Statement, wanted: Statement, bound: set[str]) -> bool:
+    """`bound` holds the names that already have a size, about which `met` says nothing."""
+    return all(any(_covers(shape, other, bound) for other in wanted.shapes) for shape in met.shapes) and (
+        len(wanted.shapes) == 1 or all(_is_unrelated(other, bound) for other in wanted.shapes)
+    )
+
+
+def _is_unrelated(shape: Shape, bound: set[str]) -> bool:
+    """Whether each axis is a number, or a name that is used once and so admits any size."""
+    named = [axis for axis in shape.axes() if names_in(axis.value)]
+    names = [axis.value for axis in named]
+    are_free = all(isinstance(name, str) and name.isidentifier() and name not in bound for name in names)
+    return are_free and len(set(names)) == len(names)
+
+
+def _covers(met: Shape, wanted: Shape, bound: set[str]) -> bool:
+    if not _is_unrelated(wanted, bound):
+        return False
+    if met.variadic is None:
+        sizes = met.head
+        return wanted.allows_rank(len(sizes)) and all(
+            _admits(axis, sizes[i]) for i, axis in wanted.positions()
+        )
+    if wanted.variadic is None or len(wanted.head + wanted.tail) > len(met.head + met.tail):
+        return False
+    known = {**dict(enumerate(met.head)), **dict(enumerate(met.tail, -len(met.tail)))}
+    return all(_admits(axis, known.get(index, Axis("_", ANY))) for index, axis in wanted.positions())
+
+
+def _admits(wanted: Axis, met: Axis) -> bool:
+    is_same_number = wanted.value == met.value and (wanted.broadcasts or not met.broadcasts)
+    return wanted.kind == NAME or is_same_number

@@ -1,0 +1,196 @@
+"""Runs one call on fake tensors. A call is plain data, so that equal calls are worked out once."""
+
+import dataclasses
+import re
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fx_passes._analysis.facts import SomeFloat, mapped
+from fx_passes._analysis.sizes import PYTHON, Condition, InexpressibleError, Size, fold, is_symbolic
+from fx_passes._analysis.torch_private import Stage
+from fx_passes._torch_private import EagerDispatchMode
+
+# An error is the model's fault if it has one of the first words, and none that marks a limit of fake tensors.
+_MISFITS = re.compile(
+    r"size|shape|dim|length|channel|type|rank|range|bound|element|feature|expected|\b\d-?d\b|must",
+    re.IGNORECASE,
+)
+_LIMITS = re.compile(
+    r"fake|\bmeta\b|symbolic|symint|symfloat|subclass|data.dependent|data pointer|storage|device|cuda"
+    r"|not implemented|not (yet )?supported|unsupported|unbacked|\bz?uf?\d+\b|grad",
+    re.IGNORECASE,
+)
+_FAULTS = (RuntimeError, IndexError, ValueError, AssertionError)
+# Their fake kernels accept a mix of dtypes, which the real ones reject.
+_PRODUCTS = frozenset(["mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "convolution"])
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """A tensor whose dtype is that of a numbered variable. With no shape, that dtype itself."""
+
+    variable: int
+    shape: tuple[Size, ...] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Weight:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    """One of torch's layers without its data, from which a twin with fake weights is built."""
+
+    kind: type[nn.Module]
+    attributes: dict[str, Any]
+
+    @staticmethod
+    def of(value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            return Blueprint(type(value), Blueprint.of(vars(value)))
+        if isinstance(value, Tensor):
+            return _Weight(tuple(value.shape), value.dtype)
+        if isinstance(value, weakref.ref):  # with which a recurrent layer notices new weights
+            return None
+        if isinstance(value, dict):
+            return {key: Blueprint.of(part) for key, part in value.items()}
+        return type(value)(map(Blueprint.of, value)) if type(value) in (list, tuple) else value
+
+
+def _built(value: Any, weight: Callable[[_Weight], Tensor]) -> Any:
+    if isinstance(value, Blueprint):
+        layer = object.__new__(value.kind)
+        vars(layer).update(_built(value.attributes, weight))
+        return layer
+    if isinstance(value, dict):
+        return {key: _built(part, weight) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_built(part, weight) for part in value)
+    return weight(value) if isinstance(value, _Weight) else value
+
+
+class Question:
+    """A function, a layer or the name of a method, and arguments whose sizes are written in `symbols`."""
+
+    def __init__(self, target: Any, args: Any, kwargs: Any, symbols: tuple[Any, ...]) -> None:
+        self.target, self.args, self.kwargs, self.symbols = target, args, kwargs, symbols
+        function = None if isinstance(target, Blueprint) else target
+        self._key = (function, repr((target, args, kwargs)), torch.get_default_dtype())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Question) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+class Setting(NamedTuple):
+    dtypes: tuple[torch.dtype, ...]  # of each variable
+    weights: torch.dtype | None = None  # what a layer's floating-point weights are cast to
+    device: str = "cpu"
+
+
+class Output(NamedTuple):
+    shape: tuple[Size | None, ...]  # None for a size that depends on data
+    dtype: torch.dtype
+    device: str
+
+
+class Run(NamedTuple):
+    """`layout` nests `(field names, parts)` as the result does, with an index into `outputs` for a tensor."""
+
+    branches: tuple[Condition, ...] = ()
+    layout: Any = None
+    outputs: tuple[Output, ...] = ()
+    problem: str | None = None  # why the arguments do not fit
+    is_opaque: bool = False  # fake tensors cannot tell
+
+
+class _SameDtypes(EagerDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket.__name__ in _PRODUCTS:
+            dtypes = dict.fromkeys(str(part.dtype) for part in args if isinstance(part, Tensor))
+            if len(dtypes) > 1:
+                raise RuntimeError(
+                    f"the operands must have one dtype, but got {' and '.join(sorted(dtypes))}"
+                )
+        return func(*args, **(kwargs or {}))
+
+
+def rehearse(question: Question, setting: Setting, sizes: Mapping[Any, int], symbolic: bool) -> Run:
+    """Runs the call at `sizes`. If `symbolic`, those from 2 up stand for all that take the same branches."""
+    stage = Stage()
+    values = {name: stage.size(name.name, n) if symbolic and n > 1 else n for name, n in sizes.items()}
+    ours = {stage.expression(value): name for name, value in values.items() if not isinstance(value, int)}
+
+    def translated(expression: Any) -> Any:
+        if not expression.free_symbols <= ours.keys():
+            raise InexpressibleError
+        return fold(expression, ours.__getitem__)
+
+    try:
+        try:
+            with warnings.catch_warnings(), stage.entered(), _SameDtypes():
+                warnings.simplefilter("ignore")
+                result = _call(question, setting, values, stage)
+        except _FAULTS as error:
+            if type(error) not in _FAULTS or _LIMITS.search(str(error)) or not _MISFITS.search(str(error)):
+                return Run(is_opaque=True)
+            names = {str(theirs): name.name for theirs, name in ours.items()}
+            problem = re.sub(r"\bs\d+\b", lambda found: names.get(found[0], found[0]), str(error))
+            return Run(tuple(map(translated, stage.branches())), problem=problem.strip().partition("\n")[0])
+        tensors: list[Tensor] = []
+        layout = _layout(result, tensors)
+        outputs = tuple(_output(tensor, lambda n: translated(stage.expression(n))) for tensor in tensors)
+        return Run(tuple(map(translated, stage.branches())), layout, outputs)
+    except Exception:  # noqa: BLE001  # a fake kernel may raise anything, and it only means "unknown"
+        return Run(is_opaque=True)
+
+
+def _call(question: Question, setting: Setting, values: Mapping[Any, Any], stage: Stage) -> Any:
+    def real(value: Any) -> Any:
+        if isinstance(value, Operand):
+            dtype = setting.dtypes[value.variable]
+            if value.shape is None:
+                return dtype
+            return torch.empty([real(size) for size in value.shape], dtype=dtype, device=setting.device)
+        if isinstance(value, SomeFloat):
+            return stage.some_float()
+        return fold(value, values.__getitem__, PYTHON) if is_symbolic(value) else value
+
+    def weight(stored: _Weight) -> Tensor:
+        dtype = setting.weights if setting.weights and stored.dtype.is_floating_point else stored.dtype
+        return torch.empty(stored.shape, dtype=dtype, device=setting.device)
+
+    args, kwargs = mapped((question.args, question.kwargs), real)
+    if isinstance(question.target, str):
+        return getattr(args[0], question.target)(*args[1:], **kwargs)
+    if isinstance(question.target, Blueprint):
+        return _built(question.target, weight).forward(*args, **kwargs)
+    return question.target(*args, **kwargs)
+
+
+def _layout(result: object, tensors: list[Tensor]) -> Any:
+    if isinstance(result, Tensor) and result.layout is torch.strided and not result.is_nested:
+        tensors.append(result)
+        return len(tensors) - 1
+    if isinstance(result, (tuple, list)):
+        return getattr(result, "__match_args__", ()), tuple(_layout(part, tensors) for part in result)
+    return None
+
+
+def _output(tensor: Tensor, translated: Callable[[Any], Size]) -> Output:
+    def size(value: Any) -> Size | None:
+        try:
+            return translated(value)
+        except InexpressibleError:
+            return None
+
+    return Output(tuple(map(size, tensor.shape)), tensor.dtype, tensor.device.type)
