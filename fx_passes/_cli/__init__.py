@@ -1,0 +1,109 @@
+"""The `tensorlike` command."""
+
+import argparse
+import importlib.metadata
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from fx_passes._cli.terminal import FINDINGS, MISUSE, UsageError, note
+
+_INTERRUPTED = 130
+_COMMANDS = {"doctor": f"{__name__}.doctor", "fix": f"{__name__}.fix.command", "show": f"{__name__}.show"}
+
+_EXIT_CODES = "exit status: 0 clean, 1 findings, 2 misuse"
+_TARGETS = """\
+TARGET is package.module:name or file.py:name. It names a torch.nn.Module, or a class or function
+that builds one without arguments. For inputs that are not plain tensors, the function returns
+(model, args) or (model, args, kwargs). Otherwise inputs come from --input or from annotations.
+
+inputs:
+  --input "4 8"                        float32
+  --input "batch 8"                    a named size, for which shapes are worked out in general
+  --input "4 16 int64"                 with a dtype
+  --input "i64[4 16] low=0 high=99"    a whole Spec
+  --input "mask=4 16 bool"             a keyword argument
+"""
+_FIX = """\
+Rewrites `assert` and `if ...: raise` on a tensor's type, rank, shape, dtype, device or sizes as
+guards, which torch.fx can trace. Messages, exception types, type narrowing and the rest of the
+file stay as they are. What is not surely a tensor check is left alone, and so is a check with the
+comment `# tensorlike: keep`.
+"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    command = options.pop("command")
+    try:
+        run: Callable[..., int] = importlib.import_module(_COMMANDS[command]).run
+        return run(**options)
+    except UsageError as error:
+        note(f"tensorlike {command}: error: {' '.join(str(error).splitlines())}")
+        return MISUSE
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FINDINGS
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tensorlike",
+        description="Make a PyTorch code base traceable, and find its shape bugs.",
+        epilog=_EXIT_CODES,
+    )
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("tensorlike"))
+    commands = parser.add_subparsers(dest="command", required=True, title="commands")
+
+    def command(name: str, summary: str, description: str, epilog: str) -> argparse.ArgumentParser:
+        layout = argparse.RawDescriptionHelpFormatter
+        return commands.add_parser(
+            name, help=summary, description=description, epilog=epilog, formatter_class=layout
+        )
+
+    examine = command(
+        "doctor",
+        "list every line that stops torch.fx.symbolic_trace, or that it gets wrong",
+        "Runs the model on an example. Lists every line on its path that stops symbolic_trace or that it\n"
+        "would silently get wrong, each with its cure, and then the shape bugs that fx_passes.verify finds.",
+        f"{_TARGETS}\n{_EXIT_CODES}",
+    )
+    rewrite = command(
+        "fix",
+        "rewrite checks on tensors as guards",
+        _FIX,
+        "exit status: 0 nothing remains to convert, 1 a diff was printed or a file was skipped, 2 misuse",
+    )
+    display = command(
+        "show",
+        "print a model's shapes and guards, or draw them",
+        "Prints each operation of the model with its shape and its guards, or draws the graph.",
+        f"{_TARGETS}\nexit status: 0 shown, 1 shown with a shape that cannot fit, 2 misuse",
+    )
+    for each in (examine, display):
+        each.add_argument("target", metavar="TARGET", help="package.module:name or file.py:name")
+        each.add_argument(
+            "-i",
+            "--input",
+            dest="texts",
+            action="append",
+            default=[],
+            metavar="SHAPE",
+            help="one argument; repeat it for each",
+        )
+    examine.add_argument("--json", dest="as_json", action="store_true", help="print the findings as JSON")
+    display.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="write a picture: .svg, .png, .pdf, or .dot without Graphviz",
+    )
+    rewrite.add_argument(
+        "paths", nargs="+", type=Path, metavar="PATH", help="a Python file, or a folder of them"
+    )
+    rewrite.add_argument("--write", action="store_true", help="change the files instead of printing a diff")
+    return parser

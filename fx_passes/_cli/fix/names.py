@@ -1,0 +1,91 @@
+"""What the names in a source file refer to, so that aliases are followed and shadowed names are not."""
+
+import ast
+import builtins
+from collections.abc import Iterator
+from typing import TypeAlias
+
+Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef
+DEFINED_HERE = "<here>."
+
+
+def path_of(node: ast.AST) -> str:
+    """The text of a name or of a dotted name; empty for anything else."""
+    if isinstance(node, ast.Attribute):
+        owner = path_of(node.value)
+        return owner and f"{owner}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """Everything under `node`, except what is inside the functions and classes that it defines."""
+    pending = list(ast.iter_child_nodes(node))
+    while pending:
+        child = pending.pop()
+        yield child
+        if not isinstance(child, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+            pending.extend(ast.iter_child_nodes(child))
+
+
+def parameters(function: Function) -> list[ast.arg]:
+    """Without `*args` and `**kwargs`, whose annotations describe their items."""
+    return [*function.args.posonlyargs, *function.args.args, *function.args.kwonlyargs]
+
+
+def bindings(node: ast.AST) -> Iterator[tuple[str, str]]:
+    """The names that this one node binds, each with the dotted name of what it gets, if that is known."""
+    match node:
+        case ast.Import(names=aliases):
+            for alias in aliases:
+                package = alias.name.partition(".")[0]
+                yield (alias.asname, alias.name) if alias.asname else (package, package)
+        case ast.ImportFrom(module=module, names=aliases, level=level):
+            for alias in aliases:
+                yield alias.asname or alias.name, f"{'.' * level}{module or ''}.{alias.name}"
+        case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
+            yield name, DEFINED_HERE + name
+        case ast.Name(id=name, ctx=ast.Store() | ast.Del()) | ast.arg(arg=name):
+            yield name, ""
+        case ast.ExceptHandler(name=str(name)) | ast.MatchAs(name=str(name)) | ast.MatchStar(name=str(name)):
+            yield name, ""
+        case ast.MatchMapping(rest=str(name)):
+            yield name, ""
+
+
+class Names:
+    """The names that a module or a function can see."""
+
+    def __init__(self, scope: ast.Module | Function, outer: "Names | None" = None) -> None:
+        self._outer = outer
+        self.own: dict[str, str] = {}
+        nodes = list(own_nodes(scope))
+        copies: dict[ast.AST, ast.expr] = {
+            node.targets[0]: node.value for node in nodes if isinstance(node, ast.Assign)
+        }
+        for node in nodes:
+            for name, meaning in bindings(node):
+                meaning = "=" + path_of(copies[node]) if node in copies else meaning
+                self.own[name] = meaning if self.own.get(name, meaning) == meaning else ""
+        aliases = {name: meaning[1:] for name, meaning in self.own.items() if meaning.startswith("=")}
+        self.own.update(dict.fromkeys(aliases, ""))
+        self.own.update({name: self.meaning(path) for name, path in aliases.items()})
+
+    def meaning(self, path: str) -> str:
+        """The full name, such as `torch.Tensor` for `th.Tensor` or `builtins.len`; empty if unsure."""
+        name, dot, rest = path.partition(".")
+        if name in self.own:
+            return self.own[name] and self.own[name] + dot + rest
+        if self._outer is not None:
+            return self._outer.meaning(path)
+        return f"builtins.{path}" if hasattr(builtins, name) else ""
+
+    def resolve(self, node: ast.AST) -> str:
+        return self.meaning(path_of(node))
+
+    def is_inherited(self, name: str) -> bool:
+        """Whether `name` exists, and comes from further out."""
+        if name in self.own:
+            return False
+        if self._outer is None:
+            return hasattr(builtins, name)
+        return name in self._outer.own or self._outer.is_inherited(name)

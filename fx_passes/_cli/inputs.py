@@ -1,0 +1,126 @@
+"""The example on which a command runs the model: from `--input`, from the builder, or from annotations."""
+
+import inspect
+import re
+import types
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fx_passes._cli.targets import Call
+from fx_passes._cli.terminal import UsageError
+from fx_passes._tracer.annotations import example_from_annotations
+from tensorlike import Schema, Spec, SpecError, checked
+from tensorlike._checked import contract_of
+from tensorlike._dtypes import parse_dtypes
+
+
+class Inputs(NamedTuple):
+    call: Call
+    specs: dict[str, Spec]  # by parameter: what the passes cannot read off the model's own guards
+    are_annotated: bool = False
+
+
+class NoExampleError(UsageError):
+    """Neither the user nor the model says what the inputs are."""
+
+
+def inputs_for(model: nn.Module, texts: Sequence[str], built: Call | None) -> Inputs:
+    if texts and built is not None:
+        raise UsageError("the target gives its own example, so it takes no --input")
+    if texts:
+        return _from_texts(model, texts)
+    if built is not None:
+        return Inputs(built, _specs_of(by_name(model, built)))
+    return _from_annotations(model)
+
+
+def _from_annotations(model: nn.Module) -> Inputs:
+    forward: Any = model.forward
+    is_checked = contract_of(forward) is not None
+    try:
+        if not is_checked and inspect.ismethod(forward):
+            forward = types.MethodType(checked(forward.__func__), model)
+        call = Call(*example_from_annotations(forward))
+    except SpecError as error:
+        reason = str(error).partition("\n")[0].removesuffix("; pass example inputs").replace("@checked ", "")
+        raise NoExampleError(f'{reason}; give each input\'s shape, as in --input "4 8"') from None
+    contract = contract_of(forward)
+    if is_checked or contract is None:
+        return Inputs(call, {}, are_annotated=True)
+    specs = _specs_of(by_name(model, call))
+    written = {name: contract.patterns().get(name) for name in specs}
+    if not any("{" in str(text) for text in written.values()):  # their names say more than the sizes drawn
+        specs.update({name: Spec.parse(text) for name, text in written.items() if isinstance(text, str)})
+    return Inputs(call, specs, are_annotated=True)
+
+
+def _from_texts(model: nn.Module, texts: Sequence[str]) -> Inputs:
+    specs: dict[str, Spec] = {}
+    for position, text in enumerate(texts):
+        named = re.fullmatch(r"\s*([^\W\d]\w*)\s*=(.*)", text, re.DOTALL)
+        if named and named[1] in specs:
+            raise UsageError(f"--input gives {named[1]} twice")
+        try:
+            specs[named[1] if named else str(position)] = _spec(named[2] if named else text)
+        except SpecError as error:
+            raise UsageError(f"--input {text!r}: {str(error).splitlines()[0]}") from None
+    try:
+        tensors = Schema({key: _with_small_integers(spec) for key, spec in specs.items()}).example()
+    except (SpecError, RuntimeError, AssertionError) as error:  # torch's, for a missing device or memory
+        raise UsageError(f"cannot make the inputs: {str(error).splitlines()[0]}") from None
+    call = Call(
+        tuple(tensors[key] for key in specs if key.isdecimal()),
+        {key: tensors[key] for key in specs if not key.isdecimal()},
+    )
+    spec_of = {id(tensors[key]): spec for key, spec in specs.items()}
+    given = by_name(model, call).items()
+    return Inputs(call, {name: spec_of[id(value)] for name, value in given if id(value) in spec_of})
+
+
+def _spec(text: str) -> Spec:
+    """From a Spec's own text, or from sizes with perhaps a dtype before or after them."""
+    if "[" in text:
+        spec = Spec.parse(text)
+    else:
+        words = text.replace(":", " ").split()
+        dtypes = [word for word in words if _is_dtype(word)]
+        if len(dtypes) > 1:
+            raise SpecError("a tensor has one dtype")
+        spec = Spec(" ".join(word for word in words if word not in dtypes), dtype=dtypes or None)
+    return spec if "dtype" in spec.options else spec.replace(dtype="f32")
+
+
+def _with_small_integers(spec: Spec) -> Spec:
+    """Indices of 0 and 1 fit nearly every embedding and gather."""
+    options = spec.options
+    is_whole = all(name.startswith(("i", "u", "signed")) and name != "inexact" for name in options["dtype"])
+    return (
+        spec.replace(low=0, high=1) if is_whole and options.keys() <= {"shape", "dtype", "device"} else spec
+    )
+
+
+def _is_dtype(word: str) -> bool:
+    try:
+        parse_dtypes(word)
+    except SpecError:
+        if re.fullmatch(r"(torch\.)?(b?float|u?int|complex)\d*", word):  # meant as one, not as an axis
+            raise
+        return False
+    return True
+
+
+def by_name(model: nn.Module, call: Call) -> dict[str, Any]:
+    signature = inspect.signature(model.forward)
+    try:
+        return dict(signature.bind(*call.args, **call.kwargs).arguments)
+    except TypeError as error:
+        raise UsageError(
+            f"the inputs do not fit forward({', '.join(signature.parameters)}): {error}"
+        ) from None
+
+
+def _specs_of(values: dict[str, Any]) -> dict[str, Spec]:
+    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    return {name: Spec(tuple(tensor.shape), dtype=tensor.dtype) for name, tensor in tensors.items()}

@@ -1,0 +1,111 @@
+"""Loads the model that a command names."""
+
+import contextlib
+import difflib
+import importlib
+import importlib.machinery
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from fx_passes._cli.terminal import UsageError, one_line, shown_path
+from fx_passes._tracer.sites import is_users, site_of_error
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def load(target: str) -> tuple[nn.Module, Call | None]:
+    """The model, and the example if its builder gives one."""
+    source, _, name = target.rpartition(":")
+    if not source or not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(f"a target is package.module:name or file.py:name, got {target!r}")
+    found: Any = _imported(source)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            close = difflib.get_close_matches(part, dir(found), n=1)
+            raise UsageError(
+                f"{source} has no {name!r}" + "".join(f"; did you mean {each!r}?" for each in close)
+            )
+        found = getattr(found, part)
+    is_builder = callable(found) and not isinstance(found, nn.Module)
+    if is_builder:
+        _require_no_arguments(found, name)
+        with _blamed_on(f"{name}() failed"):
+            found = found()
+    match found:
+        case nn.Module():
+            return found, None
+        case (nn.Module() as model, tuple(args)):
+            return model, Call(args, {})
+        case (nn.Module() as model, tuple(args), dict(kwargs)):
+            return model, Call(args, kwargs)
+    raise UsageError(
+        f"{name} {'returns' if is_builder else 'is'} an object of type {type(found).__name__}, "
+        "not a torch.nn.Module or a tuple (model, args) with args a tuple"
+    )
+
+
+def failure_text(error: BaseException) -> str:
+    """An error of the user's code in one line, with its place."""
+    site = site_of_error(error.__traceback__)
+    is_placed = site is None or not is_users(site.file) or f"{shown_path(site.file)}:" in str(error)
+    return one_line(error) + ("" if site is None or is_placed else f" ({shown_path(site.file)}:{site.line})")
+
+
+@contextlib.contextmanager
+def _blamed_on(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{what}: {failure_text(error)}") from error
+
+
+def _require_no_arguments(builder: Any, name: str) -> None:
+    try:
+        inspect.signature(builder).bind()
+    except ValueError:
+        pass  # a builtin, which has no signature
+    except TypeError as error:
+        raise UsageError(
+            f"{name} cannot be called as it is ({error}); name a function that builds the model"
+        ) from None
+
+
+def _imported(source: str) -> ModuleType:
+    sys.path.insert(0, os.getcwd())  # as under `python -m`
+    is_file = source.endswith(".py") or os.sep in source
+    if is_file and not os.path.isfile(source):
+        raise UsageError(f"no such file: {source}")
+    with _blamed_on(f"cannot import {source}"):
+        return _from_file(Path(os.path.abspath(source))) if is_file else importlib.import_module(source)
+
+
+def _from_file(file: Path) -> ModuleType:
+    """Imports the file as part of its package if it has one, so that its relative imports work."""
+    root, packages = file.parent, []
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        packages.insert(0, root.name)
+        root = root.parent
+    sys.path.insert(0, str(root))
+    if packages and file.stem.isidentifier():
+        sys.path.append(str(file.parent))  # a script may import its neighbours by their bare names
+        return importlib.import_module(".".join([*packages, file.stem]).removesuffix(".__init__"))
+    name = file.stem.replace(".", "_")
+    while name in sys.modules:
+        name += "_"
+    loader = importlib.machinery.SourceFileLoader(name, str(file))
+    spec = importlib.util.spec_from_file_location(name, file, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
