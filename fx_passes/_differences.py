@@ -1,5 +1,6 @@
 """Says where two results differ."""
 
+import collections
 import enum
 import math
 from collections.abc import Mapping
@@ -21,7 +22,7 @@ def flattened(value: Any, path: str, inside: tuple[int, ...] = ()) -> dict[str, 
         return {path: value if isinstance(value, (Tensor, enum.Enum, torch.Size)) else type(value).__name__}
     if isinstance(value, Mapping):
         children = {f"{path}[{key!r}]": child for key, child in value.items()}
-    elif isinstance(value, (list, tuple)):
+    elif isinstance(value, (list, tuple, collections.deque)):
         children = {f"{path}[{index}]": child for index, child in enumerate(value)}
     elif is_record(value) and not isinstance(value, torch.fx.Proxy):
         children = {f"{path}.{name}": child for name, child in attributes_of(value).items()}

@@ -1,4 +1,4 @@
-"""The `forward` of a traced module: it has the model's own signature, and calls the code that FX generated."""
+"""The `forward` of a traced module: it has the model's signature, and calls the code that FX generated."""
 
 import inspect
 from collections.abc import Callable

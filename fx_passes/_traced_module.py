@@ -127,7 +127,7 @@ class TracedModule(GraphModule):
                 table.update(before)
 
     def edited(self, edit: Callable[[GraphModule], None]) -> "TracedModule":
-        """A copy that shares the state, after `edit` has seen it with each graph; the current one comes last."""
+        """A copy that shares the state, after `edit` has seen it with each graph, the current one last."""
         result = copy.copy(self)
         modes, result._modes = result._modes, None
         assert modes is not None
@@ -173,7 +173,7 @@ def _set_flags(flags: dict[nn.Module, bool]) -> None:
 
 
 def _with_own_holders(attributes: dict[str, Any], copies: dict[int, nn.Module]) -> dict[str, Any]:
-    """The plain modules that stand for the model's own hold flags, which two traced modules must not share."""
+    """The plain modules that stand for the model's hold flags, which two traced modules must not share."""
     attributes = {
         name: copy.copy(v) if isinstance(v, (dict, list, set)) else v for name, v in attributes.items()
     }

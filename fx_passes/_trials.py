@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from fx_passes._differences import first_difference, flattened
-from fx_passes._tracer.randomness import libraries
+from fx_passes._tracer.randomness import seed_all
 from fx_passes._tracer.runs import sandbox
 from fx_passes._tracer.sites import site_of_error
 from fx_passes._tracer.structures import mapped
@@ -42,6 +42,11 @@ class Trial:
                 stack.enter_context(effects)
             yield
 
+    def modes(self) -> list[bool | None]:
+        """None stands for the flags that the model has, and for a mode that would set just those."""
+        flags = set(self._subject.flags().values())
+        return [None, *(mode for mode in (True, False) if flags != {mode} or self._subject.overrides_train())]
+
     def survives_pickling(self) -> bool:
         """A tensor that the model has computed from its parameters, and kept, would lose its gradient."""
         return all(tensor.is_leaf for _, tensor in self._subject.slots())
@@ -64,9 +69,7 @@ class Trial:
             before = dict(self._original._subject.slots())
             for count, call in enumerate(calls * 2):
                 where = f"on call {count + 1}" + f" (example {count % len(calls) + 1})" * (len(calls) > 1)
-                torch.manual_seed(count)
-                for library in libraries():
-                    library.seed(count)
+                seed_all(count)
                 parts = self._observed(call, with_gradients, before)
                 seen.update({f"{where}, {path}": _frozen(part) for path, part in parts.items()})
         return seen
@@ -139,7 +142,7 @@ def compare(trial: Trial, traced: GraphModule, calls: list[Call], refused: list[
     """Raises AssertionError at the first difference. It removes the dead code of `traced`."""
     __tracebackhide__ = True
     expected = {}
-    for mode in _MODES:
+    for mode in trial.modes():
         for with_gradients in (False, True):
             try:
                 expected[mode, with_gradients] = trial.history(calls, mode, with_gradients)
@@ -164,9 +167,9 @@ def compare(trial: Trial, traced: GraphModule, calls: list[Call], refused: list[
 
 def _forms(trial: Trial, traced: GraphModule) -> Iterator[tuple[str, GraphModule]]:
     yield "", traced
-    traced.graph.eliminate_dead_code()
-    traced.recompile()
-    yield " after dead-code elimination", traced
+    if traced.graph.eliminate_dead_code():
+        traced.recompile()
+        yield " after dead-code elimination", traced
     if not trial.survives_pickling():
         return
     try:
@@ -175,7 +178,7 @@ def _forms(trial: Trial, traced: GraphModule) -> Iterator[tuple[str, GraphModule
     except Exception as error:
         try:
             pickle.dumps(trial.model)
-        except (pickle.PickleError, AttributeError, TypeError):  # as for a class defined in a function
+        except Exception:  # noqa: BLE001  # nor can the model, as for a class defined in a function
             return
         raise AssertionError(f"the traced {trial.name} cannot be pickled: {summary(error)}") from error
     yield " after pickling", loaded

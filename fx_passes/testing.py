@@ -1,6 +1,5 @@
 """A one-line test that a model survives tracing."""
 
-import functools
 import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from torch.fx import GraphModule, Tracer, symbolic_trace
 
 from fx_passes._tracer.annotations import example_from_annotations
+from fx_passes._tracer.api import trace
 from fx_passes._trials import Call, Trial, compare, summary
 from tensorlike import SpecError
 
@@ -61,13 +61,12 @@ def _traced(model: Any, tracer: Any, call: Call) -> GraphModule:
         return GraphModule(tracer.root, graph)
     if not callable(tracer):
         raise SpecError(f"tracer must be a torch.fx.Tracer or a function, got {tracer!r}")
-    second = list(inspect.signature(tracer).parameters.values())[1:2]
-    if second and second[0].kind is second[0].POSITIONAL_OR_KEYWORD:
-        if second[0].default is second[0].empty or second[0].name == "args":
-            tracer = functools.partial(
-                tracer, **{second[0].name: call[0]}, **({"kwargs": call[1]} if call[1] else {})
-            )
-    traced = tracer(model)
+    if getattr(tracer, "func", tracer) is trace:
+        traced = tracer(model, *call)
+    else:
+        required = [p for p in inspect.signature(tracer).parameters.values() if p.default is p.empty]
+        takes_example = sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in required) > 1
+        traced = tracer(model, call[0]) if takes_example else tracer(model)
     if not isinstance(traced, GraphModule):
         raise SpecError(f"tracer must return a GraphModule, got {type(traced).__name__}")
     return traced

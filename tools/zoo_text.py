@@ -14,8 +14,11 @@ _SMALL = {
     **dict.fromkeys(("intermediate_size", "d_ff", "ffn_dim", "encoder_ffn_dim", "decoder_ffn_dim"), 48),
     **dict.fromkeys(("num_hidden_layers", "encoder_layers", "decoder_layers", "num_decoder_layers"), 2),
     **dict.fromkeys(("num_attention_heads", "encoder_attention_heads", "decoder_attention_heads"), 4),
-    **{"num_key_value_heads": 2, "head_dim": 8, "d_kv": 8, "vocab_size": _WORDS, "pad_token_id": 1},
-    **{"image_size": 32, "patch_size": 8},
+    **dict.fromkeys(("head_dim", "d_kv", "patch_size"), 8),
+    "num_key_value_heads": 2,
+    "vocab_size": _WORDS,
+    "pad_token_id": 1,
+    "image_size": 32,
 }
 
 

@@ -12,7 +12,9 @@ from torch import nn
 from tensorlike import Schema, SpecError
 from tensorlike import _patterns as tags
 from tensorlike._checked import contract_of
+from tensorlike._dtypes import admits
 from tensorlike._patterns import Pattern, braced_value
+from tensorlike._spec import statement
 
 # Given the tensors by key, this gives a value.
 Recipe = Callable[[Mapping[str, Any]], Any]
@@ -53,7 +55,7 @@ class _Planner:
             raise self._unknown("no @checked annotation describes it")
         if isinstance(pattern, str):
             key = f"{self._name}_{len(self._specs)}"
-            self._specs[key] = re.sub(r"(\*?)(\{[^{}]*\})", self._given_sizes, pattern)
+            self._specs[key] = _fit_for_indexing(re.sub(r"(\*?)(\{[^{}]*\})", self._given_sizes, pattern))
             return lambda tensors: tensors[key]
         tag, parts = pattern[0], pattern[1:]
         if tag in (tags.OPTIONAL, tags.OWN_NAMES, tags.EITHER, tags.ALL):
@@ -89,8 +91,19 @@ class _Planner:
         )
 
 
+def _fit_for_indexing(text: str) -> str:
+    """Integers are often indices, and 0 and 1 are within nearly every table."""
+    stated = statement(text)
+    is_free = (
+        stated.rules is None
+        and bool(stated.dtypes)
+        and not any(admits(stated.dtypes, name) for name in ("f32", "f64", "f16", "bf16", "c64"))
+    )
+    return f"{text} low=0 high=1" if is_free else text
+
+
 def _record_classes(annotation: Any, namespace: dict[str, Any]) -> list[Any]:
-    """The dataclasses and named tuples that an annotation mentions, at any depth. Patterns hold no classes."""
+    """The dataclasses and named tuples that an annotation mentions. Its pattern holds no classes."""
     found: list[Any] = []
     pending = [annotation]
     while pending:

@@ -5,7 +5,7 @@ from inspect import Parameter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fx_passes._tracer.structures import LITERALS, mapped
 from fx_passes._tracer.subject import Subject
@@ -55,6 +55,8 @@ class Example:
                 return value
             if id(value) not in copies or not same_tensor_twice:
                 copy = value.detach().requires_grad_(value.requires_grad)
+                if isinstance(value, nn.Parameter):
+                    copy = nn.Parameter(copy, value.requires_grad)
                 with torch.enable_grad():
                     copies[id(value)] = copy if value.is_leaf else copy.clone()
             return copies[id(value)]

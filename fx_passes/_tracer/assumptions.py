@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from torch.fx.graph import magic_methods
+
 from fx_passes._tracer.sites import Site
 from fx_passes._tracer.tape import Role, Step, Tape
 from tensorlike import _nodes
@@ -15,25 +17,25 @@ from tensorlike._spec import Spec
 
 Comparison = Callable[[Any, Any], Any]
 
-_OPPOSITE: dict[Any, Comparison] = {
-    **{operator.eq: operator.ne, operator.lt: operator.ge, operator.gt: operator.le},
-    **{operator.ne: operator.eq, operator.ge: operator.lt, operator.le: operator.gt},
-}
-_MIRRORED: dict[Any, Comparison] = {
-    **{operator.eq: operator.eq, operator.lt: operator.gt, operator.le: operator.ge},
-    **{operator.ne: operator.ne, operator.gt: operator.lt, operator.ge: operator.le},
-}
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.ge, operator.gt, operator.le)
+_OPPOSITE: dict[Any, Comparison] = {compare: _COMPARISONS[at ^ 1] for at, compare in enumerate(_COMPARISONS)}
+MIRRORED: dict[Any, Comparison] = dict(
+    zip(_COMPARISONS, _COMPARISONS[:2] + _COMPARISONS[4:] + _COMPARISONS[2:4], strict=True)
+)
 _SYMBOLS: dict[Any, str] = {
-    **{operator.eq: "==", operator.lt: "<", operator.le: "<=", operator.is_: "is"},
-    **{operator.ne: "!=", operator.gt: ">", operator.ge: ">=", operator.is_not: "is not"},
-    **{operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/"},
-    **{operator.floordiv: "//", operator.mod: "%", operator.and_: "&", operator.or_: "|"},
+    operator.is_: "is",
+    operator.is_not: "is not",
+    **{
+        getattr(operator, name): form[3:-3]
+        for name, form in magic_methods.items()
+        if form.startswith("{} ") and hasattr(operator, name)
+    },
 }
 
 
 def describe(value: Any, depth: int = 4) -> str:
     """Roughly the Python that computes a step, for messages."""
-    if type(value) is tuple and any(type(part) is Step for part in value):
+    if type(value) in (tuple, list) and any(type(part) is Step for part in value):
         return f"({', '.join(describe(part, depth - 1) for part in value)})"
     if type(value) is not Step:
         return repr(value)
@@ -42,12 +44,11 @@ def describe(value: Any, depth: int = 4) -> str:
     if depth <= 0:
         return "..."
     parts = [describe(arg, depth - 1) for arg in value.args[:2]]
+    for position, arg in enumerate(value.args[:2]):
+        if type(arg) is Step and arg.target in _SYMBOLS and parts[position] != "...":
+            parts[position] = f"({parts[position]})"
     if value.target in _SYMBOLS:
-        inner = [
-            f"({part})" if type(arg) is Step and arg.target in _SYMBOLS else part
-            for arg, part in zip(value.args, parts, strict=True)
-        ]
-        return f" {_SYMBOLS[value.target]} ".join(inner)
+        return f" {_SYMBOLS[value.target]} ".join(parts)
     if value.target is getattr:
         return f"{parts[0]}.{value.args[1]}"
     if value.target is operator.getitem:
@@ -91,6 +92,7 @@ class Assumptions:
         self._bounds: dict[Step, tuple[float, float]] = {}
         self._axes: dict[Step, tuple[Step, int | None, int]] = {}  # tensor, axis (None: the rank), epoch
         self._said: set[tuple[Any, ...]] = set()
+        self._provisional: set[tuple[Any, ...]] = set()
         self._open: tuple[Step, _Facts, int] | None = None  # the latest `match`, which may take more facts
 
     def rank_step(self, tensor: Step) -> Step:
@@ -113,8 +115,13 @@ class Assumptions:
                 break
         return step.role is Role.LOOKUP
 
-    def is_rank(self, step: Step) -> bool:
-        return step in self._axes and self._axes[step][1] is None
+    def is_of_ranks(self, step: Step) -> bool:
+        """Whether this was computed from ranks alone."""
+        if step in self._axes or step.target is len:
+            return step.target is len or self._axes[step][1] is None
+        return (
+            step.role is Role.LOOKUP and step.target in _SYMBOLS and all(map(self.is_of_ranks, step.inputs()))
+        )
 
     def implied(self, compare: Comparison, left: Step, right: Any) -> bool | None:
         """The result of comparing two integers, if earlier guards settle it."""
@@ -133,7 +140,7 @@ class Assumptions:
         if self.implied(compare, left, right) or self._was_said(compare, left, right):
             return
         if type(right) is Step:
-            self._was_said(_MIRRORED[compare], right, left)
+            self._was_said(MIRRORED[compare], right, left)
         elif type(right) is int:
             self._narrow(compare, left, right)
         tensor, axis, epoch = self._axes.get(left, (left, None, -1))
@@ -185,10 +192,32 @@ class Assumptions:
     def has_type(self, step: Step, kind: str) -> None:
         self._guard(_nodes.has_type, step, kind, self._origin(describe(step)))
 
-    def metadata(self, tensor: Step, **option: Any) -> None:
-        """Assumes a tensor's dtype or device."""
-        if not self._was_said(tensor, self.tape.epoch, *option):
-            self._match(tensor, {}, option)
+    def has_class(self, step: Step, kind: type) -> None:
+        """By name, so that a saved module loads without the class."""
+        name = self.tape.lookup(getattr, self.tape.lookup(type, step), "__qualname__")
+        name.name = f"the type of {describe(step)}"
+        self.equal(name, kind.__qualname__)
+
+    def metadata(self, tensor: Step, name: str, value: Any, withdrawable: bool) -> Callable[[], bool]:
+        """Assumes a tensor's dtype or device. The result withdraws that, and says whether it could."""
+        fact = (tensor, self.tape.epoch, name)
+        if self._was_said(*fact):
+            self._provisional.discard(fact)  # this reader relies on it too
+        elif withdrawable:
+            self._open = None
+            self._match(tensor, {}, {name: value})
+            self._open = None
+            self._provisional.add(fact)
+            return functools.partial(self._withdraw, fact, self.tape.steps[-1])
+        else:
+            self._match(tensor, {}, {name: value})
+        return lambda: False
+
+    def _withdraw(self, fact: tuple[Any, ...], guard: Step) -> bool:
+        if fact in self._provisional:
+            self._said.remove(fact)
+            guard.role = Role.LOOKUP  # which nothing uses
+        return fact in self._provisional
 
     def _match(self, tensor: Step, sizes: dict[int, int], options: dict[str, Any]) -> None:
         rank = self.known.get(self.rank_step(tensor))

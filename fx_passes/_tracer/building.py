@@ -12,9 +12,8 @@ from fx_passes._torch_private import BUFFERS, MEMBER_TABLES, UNSAVED_BUFFERS
 from fx_passes._traced_module import TracedModule
 from fx_passes._tracer.capture import Record
 from fx_passes._tracer.findings import refusal
-from fx_passes._tracer.runs import Flags
 from fx_passes._tracer.sites import Site
-from fx_passes._tracer.subject import Subject
+from fx_passes._tracer.subject import Flags, Subject
 from fx_passes._tracer.tape import Step, substituted
 
 
@@ -40,7 +39,7 @@ def _stack_trace(site: Site) -> str:
 def module_for(
     subject: Subject, signature: inspect.Signature, records: list[Record], flags: Flags
 ) -> TracedModule:
-    """It has every name of the model, and shares its leaves and tensors. Other modules become plain holders."""
+    """It has the model's names, and shares its leaves and tensors. Other modules become plain holders."""
     traced = TracedModule.blank(subject.name, signature)
     for table in MEMBER_TABLES:
         for name in vars(subject.root)[table]:

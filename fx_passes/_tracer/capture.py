@@ -1,9 +1,7 @@
-"""Records the model in one mode, and makes sure that the record can stand for the model."""
+"""The runs of one trace: plain ones, and those that are recorded."""
 
 import contextlib
 import dataclasses
-import dis
-import functools
 import itertools
 import operator
 import sys
@@ -14,25 +12,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fx_passes._differences import flattened
 from fx_passes._torch_private import BUFFERS
 from fx_passes._tracer import patches
 from fx_passes._tracer.arguments import STARS, Example
-from fx_passes._tracer.comparison import Outcome, outcome
-from fx_passes._tracer.effects import Effects
-from fx_passes._tracer.findings import AS_LEAF, refusal
+from fx_passes._tracer.bytecode import compares_identities
+from fx_passes._tracer.findings import refusal
 from fx_passes._tracer.operations import Operations
 from fx_passes._tracer.randomness import Generators
 from fx_passes._tracer.recorder import Recorder
 from fx_passes._tracer.rewriting import Rewriter
-from fx_passes._tracer.runs import Flags, Run, sandbox
+from fx_passes._tracer.runs import Run, sandbox
 from fx_passes._tracer.sites import Site, current_site, is_users, site_of_error
-from fx_passes._tracer.state import MISSING, Change, Snapshot
+from fx_passes._tracer.state import Change, Snapshot
 from fx_passes._tracer.structures import Builder, Intake
-from fx_passes._tracer.subject import Subject, joined
-from fx_passes._tracer.tape import Role, Step, first_difference
-from tensorlike._recording import recording
+from fx_passes._tracer.subject import Flags, Subject, joined
+from fx_passes._tracer.tape import Role, Step
 
-_WARM_UP = "If it is a cache or a first-call initialisation, call the model once before tracing. " + AS_LEAF
+Outcome = dict[str, Any]  # what a call returned and left in its arguments, by path
 
 
 @dataclasses.dataclass
@@ -53,208 +50,166 @@ def _following(on_event: Callable[[FrameType, str, Any], Any]) -> Iterator[None]
         sys.settrace(before)
 
 
-@functools.lru_cache(maxsize=4096)
-def _compares_identity(code: CodeType) -> bool:
-    """Whether it could tell `f(x, x)` from `f(x, y)`."""
-    if not is_users(code.co_filename):
-        return False
-    if dis.opmap["IS_OP"] not in code.co_code[::2]:
-        return "id" in code.co_names
-    pairs = itertools.pairwise(dis.get_instructions(code))
-    constants = ("LOAD_CONST", "LOAD_GLOBAL")
-    return "id" in code.co_names or any(b.opname == "IS_OP" and a.opname not in constants for a, b in pairs)
-
-
 class Capture:
-    """The runs of one trace. Each starts from the state that the model is in, and leaves it so."""
+    """Each run starts from the state that the model is in, and leaves it so."""
 
     def __init__(self, subject: Subject, example: Example, rewriter: Rewriter) -> None:
         self.subject = subject
         self.example = example
         self.rewriter = rewriter
-        self.executed: dict[CodeType, dict[str, Any]] = {}  # with its globals
-        self.minds_identity = False
         self.mode_changes_state = False  # whether `train()` does more than set flags
+        self._executed: dict[CodeType, dict[str, Any]] = {}  # with its globals
+        self._minds_identity = False
 
     def eagerly(self, flags: Flags, state: Snapshot) -> Outcome:
         """What the model really does. This also fills caches, so that no stand-in ends up in one."""
+        executed, subject = self._executed, self.subject
 
         def on_call(frame: FrameType, event: str, argument: Any) -> None:
-            self.executed[frame.f_code] = frame.f_globals
+            if frame.f_code not in executed:
+                executed[frame.f_code] = frame.f_globals
+                subject.seeds |= frame.f_globals is vars(torch.random)
+                if is_users(frame.f_code.co_filename):
+                    subject.find_generators(frame, state)
 
-        with sandbox(self.subject, state) as effects:
-            try:
-                with _following(on_call):
-                    values, result = self.call(self.subject.call, Run(self.subject, effects, flags))
-            finally:
-                self.subject.seeds |= any(space is vars(torch.random) for space in self.executed.values())
-            self.minds_identity |= any(map(_compares_identity, self.executed))
-            return outcome(result, values, effects)
+        with sandbox(subject, state) as effects:
+            with _following(on_call):
+                result = self.call(subject.call, Run(subject, effects, flags))
+            for code, namespace in self._users_code():
+                self._minds_identity |= compares_identities(code)
+                self.rewriter.wants_isinstance(code, namespace)
+            self.rewriter.rewrite()
+            return result
 
-    def call(self, function: Callable[..., Any], run: Run) -> tuple[dict[str, Any], Any]:
+    def _users_code(self) -> list[tuple[CodeType, dict[str, Any]]]:
+        return [(code, namespace) for code, namespace in self._executed.items() if is_users(code.co_filename)]
+
+    def call(self, function: Callable[..., Any], run: Run) -> Outcome:
         values = self.example.copy(same_tensor_twice=True)
-        with recording(None):
-            return values, run.execute(function, *self.example.as_call(values))
+        result = run.execute(function, *self.example.as_call(values))
+        parts = {**flattened(result, "result"), **flattened(values, "arguments")}
+        for path, part in parts.items():
+            if run.effects.wrote and isinstance(part, Tensor):  # the sandbox is about to undo that
+                parts[path] = part.detach().clone().requires_grad_(part.requires_grad)
+        return parts
 
-    def record(self, flags: Flags, state: Snapshot) -> Record:
-        """Records a run, and refuses if a later call would not do the same."""
+    def become_literal(self) -> bool:
+        """A last resort, for code that can tell stand-ins from what they stand for. False if it was tried."""
+        was_literal, self.subject.is_literal = self.subject.is_literal, True
+        for code, namespace in self._users_code():
+            self.rewriter.wants_type(code, namespace)
+        return self.rewriter.rewrite() or not was_literal
+
+    @contextlib.contextmanager
+    def recorded(self, flags: Flags, state: Snapshot, kind: type[Recorder] = Recorder) -> Iterator[Record]:
+        """Records until no code is left to rewrite. The model stays as the run left it, until the exit."""
         while True:
             with sandbox(self.subject, state) as effects:
-                generators = Generators()
-                record = self.record_once(flags, state, effects)
-                if record is None:
-                    continue
-                if record.recorder.refusals:
-                    raise record.recorder.refusals[0].error()
-                advanced = [] if self.subject.chosen else generators.advanced()
-                problem = None
-                if not advanced and (
-                    record.changes or record.recorder.uses_constants or record.recorder.flags_written
-                ):
-                    problem = self._second_call_problem(record, effects)
-            if self.rewriter.rewrite():
-                continue
-            if advanced:
-                site = self.line_where(lambda: bool(generators.advanced()), flags, state)
-                detail = f"a number from {advanced[0].__name__} would be drawn once and for all"
-                raise refusal(
-                    site, detail, "Draw with torch, or move it into a submodule and name that in leaves=."
-                )
-            if isinstance(problem, Change):
-                site = self.line_where(functools.partial(state.has_changed, problem.label), flags, state)
-                remedy = (
-                    _WARM_UP if problem.before in (None, MISSING) else "Keep it in a buffer. Or: " + AS_LEAF
-                )
-                raise refusal(site, f"the model changes {problem.label}, which a graph cannot hold", remedy)
-            if problem is not None:
-                raise problem
-            return record
+                recorder = kind(self.subject, effects, flags, state, self.rewriter)
+                try:
+                    record = self.record_with(recorder)
+                except _StandInError as failure:
+                    if self.rewriter.rewrite() or self.become_literal():
+                        continue
+                    raise failure.args[0] from failure.__cause__
+                if not self.rewriter.rewrite() and not self.subject.find_watchers(record.changes):
+                    yield record
+                    return
 
-    def _second_call_problem(self, first: Record, effects: Effects) -> Change | Exception | None:
-        state = self.subject.snapshot()
-        own = [change for change in first.changes if change.keeper is None]
-        suspects = sorted(own, key=lambda change: isinstance(change.before, Tensor) and self.is_store(change))
+    def record_after(self, earlier: Run, flags: Flags) -> Record:
+        """Records the call that would follow, inside the sandbox of the earlier one."""
+        recorder = Recorder(self.subject, earlier.effects, flags, self.subject.snapshot(), self.rewriter)
+        recorder.settings = earlier.settings
         try:
-            second = self.record_once(first.recorder.flags, state, effects, rewrite=False)
-        except Exception as error:  # noqa: BLE001  # reported by the caller
-            return suspects[0] if suspects else error
-        assert second is not None
-        for change in second.changes:
-            if change.is_lasting():
-                return next((earlier for earlier in own if earlier.label == change.label), change)
-        step = first_difference(first.steps, second.steps)
-        if step is None and not first.recorder.used_after_closing:
-            return None
-        if suspects:
-            return suspects[0]
-        return refusal(
-            step.site if step else self.subject.site,
-            "a second call does something else here: a value reaches this line from outside torch, "
-            "from another thread, or from state that the model changes",
-        )
+            return self.record_with(recorder)
+        except _StandInError as failure:
+            raise failure.args[0] from failure.__cause__
 
-    def record_once(
-        self,
-        flags: Flags,
-        state: Snapshot,
-        effects: Effects,
-        rewrite: bool = True,
-        kind: type[Recorder] = Recorder,
-    ) -> Record | None:
-        """None if code has been rewritten, and the run must be repeated."""
-        subject = self.subject
-        recorder = kind(subject, effects, flags, state, self.rewriter)
-        tape, intake, operations = recorder.tape, Intake(recorder), Operations(recorder)
-        tape.fixed_site = subject.site
-        values = self.example.copy(same_tensor_twice=self.minds_identity)
-        inputs = {p: tape.add("placeholder", p.target, p.default) for p in self.example.placeholders()}
-        for (parameter, _, _), step in inputs.items():
-            values[parameter.name] = intake.adopt(values[parameter.name], step, parameter.kind not in STARS)
-        if self.minds_identity:
-            for (one, first), (other, second) in itertools.combinations(intake.tensors, 2):
-                recorder.assumptions.require(
-                    tape.lookup(operator.is_ if one is other else operator.is_not, first, second)
-                )
-        if self.mode_changes_state:
-            recorder.assume_flag(subject.root, flags[id(subject.root)])
-        args, kwargs = self.example.as_call(values)
-        tape.fixed_site = None
+    def record_with(self, recorder: Recorder) -> Record:
+        tape, intake = recorder.tape, Intake(recorder)
+        with tape.at(self.subject.site):
+            args, kwargs = self._take_inputs(recorder, intake)
         try:
-            with patches.applied(patches.for_recording(self.executed)), recording(recorder), operations:
-                recorder.operations = operations
-                with contextlib.nullcontext() if kind is Recorder else _following(recorder.on_line):
-                    result = recorder.execute(subject.call, args, kwargs)
-        except Exception as error:
+            result = self._execute(recorder, args, kwargs)
+            with tape.at(self.subject.site):
+                builder, changes = Builder(recorder, intake.steps), recorder.state.changes()
+                stores = self._store(recorder, changes)
+                intake.write_back(builder)
+                output = builder.build(result)
+                for pin, site in list(recorder.unused.values()):
+                    with tape.at(site):
+                        pin()
+                return Record(tape.finish(output), recorder, stores, changes)
+        finally:
             recorder.closed = True
-            if rewrite and (self.rewriter.rewrite() or self.rewrite_type_calls()):
-                return None
-            if recorder.refusals and not recorder.refusals[-1].detail.startswith("the model catches"):
-                raise recorder.refusals[0].error() from None
-            site = site_of_error(error.__traceback__) or subject.site
-            raise refusal(site, f"this runs eagerly, but with traced sizes it raises {error!r}") from error
-        tape.fixed_site = subject.site
-        builder = Builder(recorder, intake.steps)
-        changes = state.changes()
-        stores = self._store(recorder, changes)
-        intake.write_back(builder)
-        output = builder.build(result)
-        for pin, tape.fixed_site in list(recorder.unused.values()):
-            pin()
-        tape.fixed_site = subject.site
-        steps = tape.finish(output)
-        recorder.closed = True
-        return None if rewrite and self.rewriter.rewrite() else Record(steps, recorder, stores, changes)
 
-    def rewrite_type_calls(self) -> bool:
-        """A last resort, for code that asks `type(size) is int`."""
-        for code, namespace in self.executed.items():
-            if is_users(code.co_filename):
-                self.rewriter.wants_type(code, namespace)
-        return self.rewriter.rewrite()
+    def _take_inputs(self, recorder: Recorder, intake: Intake) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        tape, root = recorder.tape, self.subject.root
+        values = self.example.copy(same_tensor_twice=self._minds_identity)
+        inputs = [
+            (p.parameter, tape.add("placeholder", p.target, p.default)) for p in self.example.placeholders()
+        ]
+        for parameter, step in inputs:
+            values[parameter.name] = intake.adopt(values[parameter.name], step, parameter.kind not in STARS)
+        if self._minds_identity:
+            for (one, first), (other, second) in itertools.combinations(intake.tensors, 2):
+                relation = operator.is_ if one is other else operator.is_not
+                recorder.assumptions.require(tape.lookup(relation, first, second))
+        if self.mode_changes_state:
+            recorder.assume_flag(root, recorder.flags[id(root)])
+        return self.example.as_call(values)
+
+    def _execute(self, recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        operations = Operations(recorder)
+        recorder.converted = operations.converted
+        following = contextlib.nullcontext() if recorder.on_line is None else _following(recorder.on_line)
+        try:
+            with patches.applied(patches.for_recording(self.subject, self._executed)), operations, following:
+                return recorder.execute(self.subject.call, args, kwargs)
+        except Exception as error:
+            refusals = recorder.refusals
+            if refusals and refusals[-1].kind != "caught exception":
+                raise _StandInError(refusals[0].error()) from None
+            site = site_of_error(error.__traceback__) or self.subject.site
+            problem = refusal(site, f"this runs eagerly, but with traced sizes it raises {error!r}")
+            raise _StandInError(problem) from error
 
     def is_store(self, change: Change) -> bool:
-        values = (change.before, change.after)
+        """Whether it assigns a buffer or a tensor attribute, which the graph can do too."""
         return (
-            isinstance(change.holder, nn.Module)
+            change.keeper is None
             and id(change.holder) in self.subject.paths
-            and change.keeper is None
-            and change.after is not MISSING
-            and any(isinstance(value, Tensor) for value in values)
-            and all(value is None or value is MISSING or isinstance(value, Tensor) for value in values)
+            and change.is_assignment_of(Tensor)
+            and not change.involves(nn.Parameter)
         )
 
     def _store(self, recorder: Recorder, changes: list[Change]) -> dict[str, Any]:
-        """Makes the graph assign the buffers and tensor attributes that the model assigned."""
-        stores = {}
-        for change in changes:
-            is_parameter = isinstance(change.before, nn.Parameter) or isinstance(change.after, nn.Parameter)
-            if change.keeper is None and is_parameter and isinstance(change.holder, nn.Module):
-                recorder.refuse(f"the model replaces the parameter {change.label}", "Change it in place.")
-            elif change.keeper is not None and recorder.changed_from_outside(change.keeper):
-                recorder.refuse(
-                    f"the model changes {change.label}, which belongs to a leaf", "Change it in place."
-                )
-            elif self.is_store(change):
-                stores[self.subject.paths[id(change.holder)], change.key] = change.after
+        paths = self.subject.paths
+        stores = {(paths[id(c.holder)], c.key): c.after for c in changes if self.is_store(c)}
         values = recorder.split(list(stores.values()))[1]  # every read comes before the first assignment
         for (path, name), value in zip(stores, values, strict=True):
             table = recorder.tape.add("get_attr", joined(path, BUFFERS))
             recorder.tape.call(operator.setitem, table, name, value, role=Role.EFFECT)
         return {joined(path, name): value for (path, name), value in stores.items()}
 
-    def line_where(self, has_happened: Callable[[], bool], flags: Flags, state: Snapshot) -> Site:
-        """Runs the model line by line, to say where it does something that the tracer saw only afterwards."""
-        latest, found = self.subject.site, None
+    def line_where(self, change: Change | None, flags: Flags) -> Site:
+        """Runs the model line by line, to say where it makes this change or, given None, draws in Python."""
+        state, generators = self.subject.snapshot(), Generators()
+        sites: list[Site] = [self.subject.site]
+        found: list[Site] = []
 
         def on_event(frame: FrameType, event: str, argument: Any) -> Any:
-            nonlocal latest, found
-            if found is not None or not is_users(frame.f_code.co_filename):
+            if found or not is_users(frame.f_code.co_filename):
                 return None
-            if has_happened():
-                found = latest
-            latest = current_site(frame.f_back if event == "return" else frame) or latest
+            if generators.advanced() if change is None else state.has_changed(change.label):
+                found.append(sites[0])
+            sites[0] = current_site(frame.f_back if event == "return" else frame)
             return on_event
 
         with sandbox(self.subject, state) as effects, _following(on_event):
             self.call(self.subject.call, Run(self.subject, effects, flags))
-        return found or self.subject.site
+        return found[0] if found else self.subject.site
+
+
+class _StandInError(Exception):
+    """The model raised in a recorded run, which may go better after a rewrite. It holds the refusal."""

@@ -1,6 +1,5 @@
 """Lists every line on an example's path that stops the stock tracer, or that it would get wrong."""
 
-import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,13 +9,13 @@ from torch.fx import GraphModule, Tracer
 
 from fx_passes._differences import first_difference
 from fx_passes._tracer.api import capturing
-from fx_passes._tracer.capture import Capture, Record
-from fx_passes._tracer.comparison import Outcome, outcome
+from fx_passes._tracer.capture import Capture, Outcome
 from fx_passes._tracer.rehearsal import Rehearsal
-from fx_passes._tracer.runs import Flags, Run, sandbox
+from fx_passes._tracer.runs import Run, sandbox
 from fx_passes._tracer.sites import Site, site_of_error
 from fx_passes._tracer.state import Snapshot
 from fx_passes._tracer.structures import has_hooks
+from fx_passes._tracer.subject import Flags
 from fx_passes._tracer.survey import Survey
 
 STOPS, SILENT = "stops", "silent"
@@ -168,7 +167,11 @@ def diagnose(
 
 def _foreseen(capture: Capture, flags: Flags, state: Snapshot) -> list[StockFault]:
     subject = capture.subject
-    record, lasting = _surveyed(capture, flags, state)
+    with capture.recorded(flags, state, Survey) as record:
+        has_drawn = record.recorder.has_drawn_in_python()
+        later = subject.snapshot()
+        capture.call(subject.call, Run(subject, record.recorder.effects, flags))
+        lasting = {change.label for change in later.changes() if change.is_lasting()}  # unlike a cache
     assert isinstance(record.recorder, Survey)
     with sandbox(subject, state):
         faults = [_fault(*trouble) for trouble in Rehearsal(record.recorder, record.steps).troubles]
@@ -176,23 +179,15 @@ def _foreseen(capture: Capture, flags: Flags, state: Snapshot) -> list[StockFaul
     for change in {change.label: change for change in record.changes if change.keeper is None}.values():
         is_store = capture.is_store(change)
         if is_store or change.label in lasting:
-            site = capture.line_where(functools.partial(state.has_changed, change.label), flags, state)
+            site = capture.line_where(change, flags)
             detail = f"{change.label} changes once, while tracing, and never again"
             faults.append(_fault("state update" if is_store else "Python state", site, detail))
+    if has_drawn and all(fault.kind != "Python random" for fault in faults):
+        site = capture.line_where(None, flags)
+        faults.append(_fault("Python random", site, "this is drawn once and for all"))
     if has_hooks(subject.root) and subject.call is subject.root:
         faults.append(_fault("hook", subject.site))
     return faults
-
-
-def _surveyed(capture: Capture, flags: Flags, state: Snapshot) -> tuple[Record, set[str]]:
-    """The record, and the state that a second call changes again, unlike a cache."""
-    while True:
-        with sandbox(capture.subject, state) as effects:
-            record = capture.record_once(flags, state, effects, kind=Survey)
-            if record is not None:
-                later = capture.subject.snapshot()
-                capture.call(capture.subject.call, Run(capture.subject, effects, flags))
-                return record, {change.label for change in later.changes() if change.is_lasting()}
 
 
 def _tried(capture: Capture, flags: Flags, state: Snapshot, expected: Outcome) -> StockFault | None:
@@ -212,8 +207,9 @@ def _tried(capture: Capture, flags: Flags, state: Snapshot, expected: Outcome) -
             return _fault("error", site_of_error(error.__traceback__) or subject.site, problem)
     with sandbox(subject, state) as effects:
         try:
-            inputs, result = capture.call(traced.forward, Run(subject, effects, flags))
-            difference = first_difference(expected, outcome(result, inputs, effects))
+            difference = first_difference(
+                expected, capture.call(traced.forward, Run(subject, effects, flags))
+            )
         except Exception as error:  # noqa: BLE001  # that is the finding
             difference = f"the traced module raises {error!r}"
     return (

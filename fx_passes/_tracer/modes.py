@@ -1,11 +1,9 @@
 """Traces a model for `train()` and for `eval()`, with one graph where one will do."""
 
 import contextlib
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
 from torch.fx.proxy import TraceError
 
 from fx_passes._differences import first_difference
@@ -13,10 +11,11 @@ from fx_passes._traced_module import Modes, TracedModule, Variant
 from fx_passes._tracer import tape
 from fx_passes._tracer.building import graph_of, module_for
 from fx_passes._tracer.capture import Capture, Record
-from fx_passes._tracer.comparison import outcome
 from fx_passes._tracer.findings import refusal
-from fx_passes._tracer.runs import Flags, Run, sandbox
+from fx_passes._tracer.repetition import repeatable_record
+from fx_passes._tracer.runs import Run, sandbox
 from fx_passes._tracer.state import Snapshot
+from fx_passes._tracer.subject import Flags
 
 
 class Tracing:
@@ -34,11 +33,7 @@ class Tracing:
             mode: dict.fromkeys(map(id, modules), mode) for mode in (True, False)
         }
         self._flags[None] = self.subject.flags()
-        self._overrides_train = any(
-            inspect.getattr_static(module, "train") is not vars(nn.Module)["train"]
-            and not self.subject.is_leaf(module)
-            for module in modules
-        )
+        self._overrides_train = self.subject.overrides_train()
 
     def run(self) -> TracedModule:
         if self._overrides_train:
@@ -66,7 +61,7 @@ class Tracing:
 
     @contextlib.contextmanager
     def _attempt(self, mode: bool) -> Iterator[None]:
-        """A mode that the example was not made for may fail. The module then raises when it is called in it."""
+        """A mode that the example was not made for may fail. The module then raises in that mode."""
         try:
             yield
         except Exception as error:  # noqa: BLE001  # whatever the model raises
@@ -104,18 +99,18 @@ class Tracing:
             flags = self._flags[mode]
             expected = capture.eagerly(flags, state)
             while True:
-                record = capture.record(flags, state)
+                record = repeatable_record(capture, flags, state)
                 variant = Variant(record.recorder.flags_read, graph_of(record.steps))
                 traced = self._module([record], flags)
                 traced.install(Modes([variant], {}, {}))
                 problem = self._difference(traced, expected, flags, state)
                 if problem is None:
                     break
-                if not capture.rewrite_type_calls():
+                if not capture.become_literal():
                     raise refusal(
                         self.subject.site,
-                        f"on the example, the graph does not do what the model does: {problem}. The model may read "
-                        "a clock or a generator of its own, change a global, or behave differently when traced",
+                        f"on the example, the graph does not do what the model does: {problem}. "
+                        "The model may read a clock or a generator of its own, or change a global",
                     )
         self.records[mode], self._variants[mode] = record, variant
         return traced
@@ -126,10 +121,10 @@ class Tracing:
     def _difference(self, traced: TracedModule, expected: Any, flags: Flags, state: Snapshot) -> str | None:
         with traced.buffers_restored(), sandbox(self.subject, state) as effects:
             try:
-                inputs, result = self.capture.call(traced.forward, Run(self.subject, effects, flags))
+                outcome = self.capture.call(traced.forward, Run(self.subject, effects, flags))
             except Exception as error:  # noqa: BLE001  # reported by the caller
                 return f"it raises {error!r}"
-            return first_difference(expected, outcome(result, inputs, effects))
+            return first_difference(expected, outcome)
 
     def _check_independent(self, first: bool | None, then: bool | None) -> None:
         """What a call in one mode leaves in the model must not change what the other mode does."""
@@ -138,9 +133,9 @@ class Tracing:
             return
         capture = self.capture
         with self._in_mode(first) as state, sandbox(self.subject, state) as effects:
-            capture.call(self.subject.call, Run(self.subject, effects, self._flags[first]))
-            with self._in_mode(then, self.subject.snapshot()) as later:
-                record = capture.record_once(self._flags[then], later, effects, rewrite=False)
-        assert record is not None
+            run = Run(self.subject, effects, self._flags[first])
+            capture.call(self.subject.call, run)
+            with self._in_mode(then, self.subject.snapshot()):
+                record = capture.record_after(run, self._flags[then])
         if step := tape.first_difference(self.records[then].steps, record.steps):
             raise refusal(step.site, f"this depends on {changes[0].label}, which the other mode changes")

@@ -3,7 +3,8 @@
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,9 +17,10 @@ from fx_passes._torch_private import (
     inside_autograd_function,
     unobserved,
 )
+from fx_passes._tracer import bytecode
 from fx_passes._tracer.assumptions import describe
-from fx_passes._tracer.recorder import Recorder
-from fx_passes._tracer.scalars import compute, is_traced, stand_in
+from fx_passes._tracer.recorder import Handle, Recorder
+from fx_passes._tracer.scalars import Traced, compute, is_traced, stand_in
 from fx_passes._tracer.shapes import shape_of
 from fx_passes._tracer.sites import calling_frame, is_report
 from fx_passes._tracer.tape import Role, Step
@@ -37,7 +39,8 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 }
 _FACTORIES = frozenset({torch.zeros, torch.ones, torch.empty, torch.rand, torch.randn})
 _LEAVE_TORCH = frozenset(
-    "numpy __array__ __dlpack__ __cuda_array_interface__ data_ptr storage untyped_storage __reduce_ex__".split()
+    {"numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "__reduce_ex__"}
+    | {"data_ptr", "storage", "untyped_storage"}
 )
 # How many results these have depends on the input.
 _SPLITTERS = (
@@ -58,17 +61,29 @@ _SETTINGS = frozenset(
 _LARGEST_LIST = 4096
 
 
+class _Passed(NamedTuple):
+    """A dtype or device that a frame has read, in order to pass it to the call at `offsets`."""
+
+    frame: FrameType
+    offsets: range
+    value: Any
+    tensor: Step
+    name: str
+    withdraw: Callable[[], bool]
+
+
 class Operations(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
+        self._passed: list[_Passed] = []
         self._special: dict[str, Callable[..., Any]] = {
             **dict.fromkeys(("size", "shape"), self._size),
             **dict.fromkeys(("dim", "ndim", "ndimension"), self._rank),
             **dict.fromkeys(("numel", "nelement"), self._numel),
             **dict.fromkeys(("__repr__", "__format__"), self._text),
-            "dtype": lambda x: self._metadata(x, dtype=x.dtype),
-            "device": lambda x: self._metadata(x, device=x.device),
+            "dtype": lambda x: self._metadata(x, "dtype"),
+            "device": lambda x: self._metadata(x, "device"),
             "__len__": self._length,
             "__bool__": self._truth,
             "__contains__": lambda x, item: self._truth(self._method("any", self._method("eq", x, item))),
@@ -87,6 +102,10 @@ class Operations(TorchFunctionMode):
             self.recorder.refuse(
                 "this autograd.Function is defined while the model runs", "Define it once, outside forward."
             )
+        for kind in types:
+            if not issubclass(kind, (Tensor, Traced)):  # such as TensorDict, which then calls torch itself
+                with self:
+                    return kind.__torch_function__(func, types, args, kwargs)
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__", "__delete__"):
             return self._attribute(func, args)
@@ -134,6 +153,8 @@ class Operations(TorchFunctionMode):
 
     def _record(self, op: str, target: Any, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         recorder = self.recorder
+        if self._passed:
+            args, kwargs = self._with_passed_metadata(func, args, kwargs)
         result, step, conduct = recorder.call(op, target, func, args, kwargs)
         if name in _SETTINGS or result is None or (name.endswith("_") and not name.endswith("__")):
             step.role = Role.EFFECT
@@ -179,7 +200,7 @@ class Operations(TorchFunctionMode):
             return tensor.dim()
         return stand_in(recorder, tensor.dim(), recorder.assumptions.rank_step(recorder.step_of(tensor)))
 
-    def _numel(self, input: Tensor) -> Any:  # noqa: A002  # torch.numel's name for it
+    def _numel(self, input: Tensor) -> Any:  # torch.numel's name for it
         recorder = self.recorder
         if recorder.is_fixed_parameter(input):
             return input.numel()
@@ -192,9 +213,32 @@ class Operations(TorchFunctionMode):
         self.recorder.note("len", self.recorder.step_of(tensor))
         return self._size(tensor, 0)
 
-    def _metadata(self, tensor: Tensor, **option: Any) -> Any:
-        self.recorder.assumptions.metadata(self.recorder.step_of(tensor), **option)
-        return next(iter(option.values()))
+    def _metadata(self, tensor: Tensor, name: str) -> Any:
+        """Python gets the real value. So that is assumed, unless it goes straight into an operation."""
+        value, step, frame = getattr(tensor, name), self.recorder.step_of(tensor), calling_frame()
+        use = (
+            bytecode.consumer(frame.f_code, frame.f_lasti) if bytecode.running(frame) == "LOAD_ATTR" else None
+        )
+        is_argument = use is not None and use.takes_it_as_argument()
+        withdraw = self.recorder.assumptions.metadata(step, name, value, is_argument)
+        if use is not None and is_argument:
+            self._passed.append(_Passed(frame, use.offsets, value, step, name, withdraw))
+        return value
+
+    def _with_passed_metadata(
+        self, func: Any, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
+        """Makes `y.to(x.dtype)` read the dtype when the graph runs."""
+        frame: Any = calling_frame()
+        frame = frame.f_back if frame.f_code is getattr(func, "__code__", None) else frame
+        arguments = {**dict(enumerate(args)), **kwargs}
+        for passed in [passed for passed in self._passed if passed.frame is frame]:
+            places = [key for key, value in arguments.items() if type(value) is type(passed.value)]
+            if frame.f_lasti in passed.offsets and len(places) == 1 and passed.withdraw():
+                read = self.recorder.tape.lookup(getattr, passed.tensor, passed.name)
+                arguments[places[0]] = Handle(passed.value, read)
+        self._passed = [p for p in self._passed if p.frame is frame and frame.f_lasti < p.offsets.start]
+        return [arguments.pop(position) for position in range(len(args))], arguments
 
     def _truth(self, tensor: Tensor) -> bool:
         return bool(self.converted(bool, tensor))
@@ -210,7 +254,8 @@ class Operations(TorchFunctionMode):
         if tensor.numel() > _LARGEST_LIST:
             self.recorder.refuse(f"tolist() takes {tensor.numel()} values out of torch")
             return tensor.tolist()
-        self._size(tensor).pinned() if not self.recorder.is_fixed_parameter(tensor) else None
+        for size in self._size(tensor):
+            int(size)
         return self._method("tolist", tensor)
 
     def _text(self, tensor: Tensor, *args: Any, **kwargs: Any) -> str:

@@ -1,7 +1,8 @@
-"""What a torch function mode cannot see. Every patch passes straight through on any thread but the tracer's."""
+"""What a torch function mode cannot see. On any thread but the tracer's, a patch passes straight through."""
 
 import contextlib
 import functools
+import random
 import sys
 import types
 from collections.abc import Callable, Container, Iterator
@@ -9,30 +10,44 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from fx_passes import _torch_private
 from fx_passes._tracer import randomness
-from fx_passes._tracer.recorder import Recorder
+from fx_passes._tracer.findings import DRAW_WITH_TORCH
+from fx_passes._tracer.recorder import Handle, Recorder
 from fx_passes._tracer.runs import thread
 from fx_passes._tracer.scalars import stand_in
 from fx_passes._tracer.state import MISSING
 from fx_passes._tracer.structures import Intake
+from fx_passes._tracer.subject import Subject
 from fx_passes._tracer.tape import Role, Step
 
-Patch = tuple[Any, str, Any]  # the owner of an attribute, its name, and its replacement
+Patch = tuple[Any, Any, Any]  # the owner of an attribute, its name, and its replacement
 
 
 @contextlib.contextmanager
 def applied(patches: list[Patch]) -> Iterator[None]:
-    originals = [vars(owner).get(name, MISSING) for owner, name, _ in patches]
+    """The owner of a patch is an object, or else a dict."""
+    tables = [owner if isinstance(owner, dict) else vars(owner) for owner, _, _ in patches]
+    originals = [table.get(name, MISSING) for table, (_, name, _) in zip(tables, patches, strict=True)]
     try:
-        for owner, name, replacement in patches:
-            setattr(owner, name, replacement)
+        for patch in patches:
+            _set(*patch)
         yield
     finally:
-        for (owner, name, replacement), original in zip(patches, originals, strict=True):
-            if vars(owner).get(name) is replacement:
-                delattr(owner, name) if original is MISSING else setattr(owner, name, original)
+        for (owner, name, replacement), table, original in zip(patches, tables, originals, strict=True):
+            if table.get(name) is replacement:
+                _set(owner, name, original)
+
+
+def _set(owner: Any, name: Any, value: Any) -> None:
+    if isinstance(owner, dict):
+        owner[name] = value
+    elif value is MISSING:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, value)
 
 
 def recorder() -> Recorder | None:
@@ -83,7 +98,7 @@ def _refusing_draws(library: types.ModuleType, name: str) -> Patch:
         elif (active := recorder()) is not None:
             active.refuse(
                 f"{library.__name__}.{name}() would be drawn once and for all",
-                "Draw with torch, or move it into a submodule and name that in leaves=.",
+                DRAW_WITH_TORCH,
                 "Python random",
             )
         return original(*args, **kwargs)
@@ -115,10 +130,10 @@ def for_every_run() -> list[Patch]:
 
 
 def _open_region(active: Recorder, manager: object, kind: Any, arguments: tuple[Any, ...]) -> Step:
-    if id(manager) not in active.regions:
+    if id(manager) not in active.objects:
         step = active.tape.call(kind, *active.split(arguments)[1], role=Role.EFFECT)
-        active.regions[id(manager)] = (manager, step)
-    return active.regions[id(manager)][1]
+        active.objects[id(manager)] = (manager, step)
+    return active.objects[id(manager)][1]
 
 
 def _region(kind: type, arguments_of: Callable[[Any], tuple[Any, ...]]) -> list[Patch]:
@@ -134,9 +149,9 @@ def _region(kind: type, arguments_of: Callable[[Any], tuple[Any, ...]]) -> list[
             return original(manager)
 
     def leave(active: Recorder, original: Callable[..., Any], manager: object, *error: Any) -> Any:
-        if id(manager) in active.regions:
+        if id(manager) in active.objects:
             active.tape.call(
-                "__exit__", active.regions.pop(id(manager))[1], None, None, None, role=Role.EFFECT
+                "__exit__", active.objects.pop(id(manager))[1], None, None, None, role=Role.EFFECT
             )
         with active.pause():
             return original(manager, *error)
@@ -158,7 +173,8 @@ def _transform_level(active: Recorder, original: Callable[..., Any], *args: Any)
     active.note("vmap")
     manager, step, _ = active.call("call_function", original, original, args, {})
     with manager as level:
-        yield stand_in(active, level, active.tape.call("__enter__", step, role=Role.EFFECT))
+        entered = active.tape.call("__enter__", step, role=Role.EFFECT)
+        yield None if level is None else stand_in(active, level, entered)
     active.tape.call("__exit__", step, None, None, None, role=Role.EFFECT)
 
 
@@ -228,12 +244,55 @@ def _nothing_to_recompute(active: Recorder, original: Any, *args: Any, **kwargs:
     yield
 
 
-def for_recording(executed: Container[types.CodeType]) -> list[Patch]:
+def _fresh_entropy(active: Recorder, original: Callable[..., Any], *args: Any) -> Any:
+    active.refuse(
+        "a generator without a seed would be drawn from once and for all", DRAW_WITH_TORCH, "Python random"
+    )
+    return original(*args)
+
+
+def _seed(
+    active: Recorder, original: Callable[..., Any], generator: Any, a: Any = None, version: int = 2
+) -> Any:
+    return _fresh_entropy(active, original, generator) if a is None else original(generator, a, version)
+
+
+def _remove_hook(active: Recorder, original: Callable[..., Any], handle: RemovableHandle) -> None:
+    if id(handle) in active.objects:
+        active.tape.call("remove", active.objects[id(handle)][1], role=Role.EFFECT)
+    original(handle)
+
+
+def _watcher(table: dict[int, Any], key: int) -> Patch:
+    """Makes the graph call a hook, since tracing through it would lose what it keeps."""
+    hook = table[key]
+
+    def recorded(*args: Any) -> Any:
+        active = recorder()
+        if active is None:
+            return hook(*args)
+        args = (Handle(hook, active.constant(hook)), *args)
+        result, step, conduct = active.call(
+            "call_method", "__call__", lambda f, *a: f(*a), args, {}, foreign=True
+        )
+        return Intake(active, conduct).adopt(result, step)
+
+    return table, key, recorded
+
+
+def for_recording(subject: Subject, executed: Container[types.CodeType]) -> list[Patch]:
     """`executed` is the code that the plain run went through."""
     patches = [
         _while_recording(torch.set_grad_enabled, "__init__", _set_grad_enabled),
         _static(_while_recording(nn.Parameter, "__new__", _new_parameter)),
+        _while_recording(RemovableHandle, "remove", _remove_hook),
+        _while_recording(random.Random, "seed", _seed),
     ]
+    if hasattr(random, "_urandom"):  # where SystemRandom, and so NumPy, gets its entropy
+        patches.append(_while_recording(random, "_urandom", _fresh_entropy))
+    for module in subject.modules.values() if subject.watchers else ():
+        for table in () if subject.is_leaf(module) else _torch_private.forward_hook_tables(module):
+            patches += [_watcher(table, key) for key, hook in table.items() if id(hook) in subject.watchers]
     for kind, arguments_of in _torch_private.REGIONS.items():
         patches += _region(kind, arguments_of)
     for name in ("is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled", "get_rng_state"):

@@ -27,10 +27,23 @@ def drawing_functions(library: ModuleType) -> list[str]:
     ]
 
 
+def seed_all(seed: int) -> None:
+    """Those that `Generators` can restore. `torch.manual_seed` would also seed devices not yet in use."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    for library in libraries():
+        library.seed(seed)
+
+
+def is_generator(value: object) -> bool:
+    return isinstance(value, random.Random) or type(value).__module__.startswith("numpy.random")
+
+
 class Generators:
     """Their state at one moment."""
 
-    # How often other threads have drawn during traces. What they draw is neither the model's nor ours to undo.
+    # How often other threads have drawn during traces. That is neither the model's nor ours to undo.
     draws_elsewhere: int = 0
 
     def __init__(self) -> None:

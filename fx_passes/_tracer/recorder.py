@@ -10,26 +10,28 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from fx_passes._torch_private import has_backward_hooks, unobserved
 from fx_passes._tracer import structures
 from fx_passes._tracer.assumptions import Assumptions, Comparison, describe
+from fx_passes._tracer.bytecode import running
 from fx_passes._tracer.effects import Conduct, Effects
+from fx_passes._tracer.randomness import Generators
 from fx_passes._tracer.rewriting import Rewriter
-from fx_passes._tracer.runs import Flags, Run
+from fx_passes._tracer.runs import Run
 from fx_passes._tracer.scalars import Traced, is_traced, stand_in
 from fx_passes._tracer.shapes import TracedShape
 from fx_passes._tracer.sites import Site, calling_frame
 from fx_passes._tracer.state import Snapshot
-from fx_passes._tracer.subject import Subject, is_torchs_own, joined
+from fx_passes._tracer.subject import Flags, Subject, is_torchs_own, joined
 from fx_passes._tracer.tape import Role, Step, Tape
 from tensorlike import _nodes
-from tensorlike._recording import recording
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Handle(Traced):
-    """A result that only guards use: the names that a `match` has bound."""
+    """An object that is passed on as it is, such as the names that a `match` has bound."""
 
     value: Any
     step: Step
@@ -53,14 +55,16 @@ class Recorder(Run):
         self.closed = False
         self.used_after_closing = False  # a later run came upon a stand-in that this one left in the model
         self.uses_constants = False
-        self.unused: dict[
-            int, tuple[Callable[[], object], Site]
-        ] = {}  # how to pin stand-ins with no use that we saw
-        self.operations: Any = None
+        # By id, how to pin the stand-ins that we have not seen used: C code may have looked at them.
+        self.unused: dict[int, tuple[Callable[[], object], Site]] = {}
+        self.converted: Callable[[Any, Tensor], Any] = lambda kind, tensor: kind(tensor)
+        self.on_line: Callable[[FrameType, str, Any], Any] | None = None  # for a survey
         self.ranks: dict[Step, Step] = {}  # for the step of a shape, that of its length
-        self.regions: dict[int, tuple[object, Step]] = {}  # context managers, by id
+        self.objects: dict[int, tuple[object, Step]] = {}  # by id: context managers, handles of hooks
         self.flags_read: dict[str, bool] = {}
-        self._rewriter = rewriter
+        self.rewriter = rewriter
+        self._generators = Generators()
+        self._has_drawn = False
         self._tensors: dict[int, tuple[weakref.ref[Tensor], Step]] = {}
         self._slots: dict[int, tuple[str, Tensor]] = {}
         for path, tensor in subject.slots():
@@ -70,28 +74,30 @@ class Recorder(Run):
         self.used_after_closing |= self.closed
         return not self.closed
 
+    def has_drawn_in_python(self) -> bool:
+        """Whether the model has drawn from `random` or NumPy, other than in calls that the graph makes."""
+        self._has_drawn = self._has_drawn or bool(self._generators.advanced())
+        return self._has_drawn
+
     def note(self, kind: str, *about: Any) -> None:
         """Tells a survey of something that may trouble the stock tracer."""
 
     def took_in(self, value: Any, step: Step) -> None:
         """Tells a survey of a value that comes from outside, such as a part of an input."""
 
-    def on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
-        """Lets a survey follow the lines that run."""
-
     # Decisions
 
     def pin(self, step: Step, value: Any) -> None:
         """Python needs this number as a plain one."""
         assumptions = self.assumptions
-        if self._rewriter.wants(calling_frame(), converting=True):
+        if self.rewriter.wants(calling_frame(), converting=True):
             return  # this run will be repeated
-        if step.varies and not assumptions.is_rank(step):
+        if step.varies and not assumptions.is_of_ranks(step):
             assumptions.pins.setdefault(self.tape.site(), f"{describe(step)} to {value!r}")
         assumptions.equal(step, value)
 
     def decide(self, step: Step, outcome: bool, integers: tuple[Comparison, Step, Any] | None) -> None:
-        self._rewriter.wants(calling_frame(), converting=False)
+        self.rewriter.wants(calling_frame(), converting=False)
         if integers is None:
             self.assumptions.decided(step, outcome)
         else:
@@ -99,7 +105,7 @@ class Recorder(Run):
         self.assumptions.known[step] = outcome
 
     def note_iteration(self, step: Step) -> None:
-        if not structures.unpacks_a_fixed_number(calling_frame()):  # the stock tracer can do `b, n = x.shape`
+        if running(calling_frame()) != "UNPACK_SEQUENCE":  # the stock tracer can do `b, n = x.shape`
             self.note("iteration", step)
 
     def has_known_rank(self, shape: Step) -> bool:
@@ -199,8 +205,7 @@ class Recorder(Run):
         was_paused, self.paused = self.paused, True
         self.effects.conduct = conduct = Conduct(on_read=on_read)
         try:
-            with recording(None):
-                yield conduct
+            yield conduct
         finally:
             self.paused, self.effects.conduct = was_paused, Conduct()
 
@@ -217,6 +222,8 @@ class Recorder(Run):
         first_new = len(self.tape.steps)
         (args, arguments), (kwargs, keywords) = self.split(tuple(args)), self.split(kwargs)
         watch = self._watch_for_side_doors((arguments, keywords), first_new) if foreign else None
+        if foreign:
+            self.has_drawn_in_python()
         try:
             with self.pause(watch) as conduct:
                 result = function(*args, **kwargs)
@@ -227,6 +234,8 @@ class Recorder(Run):
                 kind="caught exception",
             )
             raise
+        if foreign:
+            self._generators = Generators()
         has_effect = foreign or op == "call_module" or conduct.written or conduct.drew
         step = self.tape.add(op, target, arguments, keywords, Role.EFFECT if has_effect else Role.OPERATION)
         self.tape.epoch += conduct.reshaped
@@ -264,6 +273,9 @@ class Recorder(Run):
             return value
         if type(value) in structures.LITERALS:
             return stand_in(self, value, step)
+        if isinstance(value, RemovableHandle):
+            self.objects[id(value)] = (value, step)
+            return value
         self.refuse(f"{describe(step)} gives a {type(value).__name__}, and so a value leaves torch")
         return value
 
@@ -273,6 +285,9 @@ class Recorder(Run):
     def adopt_tensor(self, tensor: Tensor, step: Step, conduct: Conduct) -> Tensor:
         is_old = self.bound_step(tensor) is not None or id(tensor) in self.state.seen
         if is_old and id(tensor) not in conduct.written:
+            if self.subject.is_literal:
+                self.assumptions.require(self.tape.lookup(operator.is_, step, self.step_of(tensor)))
+                return tensor
             # Such as `x.float()`: the same object for this example, but for other inputs another.
             with self.pause(), unobserved(), torch.enable_grad():
                 is_viewable = tensor.layout is torch.strided and not tensor.is_nested
@@ -296,7 +311,7 @@ class Recorder(Run):
                 return self._record_leaf(path, module, call, args, kwargs)
             if id(module) in self.subject.chosen:
                 self.refuse(
-                    f"the model changes the leaf {path} before it calls it, and a graph calls a leaf as it is",
+                    f"the model changes the leaf {path} before calling it, which a graph cannot do",
                     "Pass what changes as an argument, or leave it out of leaves=.",
                 )
             elif has_backward_hooks(module):
@@ -334,9 +349,12 @@ class Recorder(Run):
         return self.tape.modules[-1][0] if self.tape.modules else ""
 
     def record(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # Who else holds a tensor's memory is a question for the graph: a run keeps other references.
-        function = (lambda *args, **kwargs: None) if target is _nodes.mutable else target
-        result, step, conduct = self.call("call_function", target, function, args, kwargs)
+        run = super().record
+        if self.paused:
+            return run(target, args, kwargs)
+        result, step, conduct = self.call(
+            "call_function", target, lambda *a, **k: run(target, a, k), args, kwargs
+        )
         if target not in _nodes.GUARD_TARGETS:
             return self.adopt(result, step, conduct)
         step.role = Role.GUARD

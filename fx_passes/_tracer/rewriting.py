@@ -1,169 +1,148 @@
 """Keeps sizes dynamic through `len`, `int`, `float`, `min`, `max` and `math`, which insist on plain numbers.
 
 Replacing those builtins would reach every thread, and `type(n) is int` would stop being true. So when a run
-passes a size to one, the function that made the call gets, until the trace ends, a copy of its code that calls
-a twin, and the run is repeated. For anything but a traced size, a twin is the original.
+passes a size to one, the function that made the call gets, until the trace ends, a copy of its code that
+calls a twin, and the run is repeated.
 """
 
 import builtins
 import dis
 import functools
 import gc
-import math
+import re
 import sys
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from fx_passes._tracer.runs import thread
-from fx_passes._tracer.scalars import compute, is_number, is_traced
+from fx_passes._tracer import bytecode, twins
 
 # With other bytecode the sizes are pinned, which is safe.
 _KNOWS_BYTECODE: bool = sys.implementation.name == "cpython" and sys.version_info < (3, 15)
-_MATH = "sqrt exp log log2 log10 log1p pow sin cos tan tanh atan isqrt gcd lcm fabs fmod isnan isinf isfinite"
-
-
-def _twin(function: Callable[..., Any]) -> Callable[..., Any]:
-    def twin(*args: Any, **kwargs: Any) -> Any:
-        numbers = (
-            args[0]
-            if function in (min, max) and len(args) == 1 and isinstance(args[0], (tuple, list))
-            else args
-        )
-        if not kwargs and any(map(is_traced, numbers)) and all(map(is_number, numbers)):
-            if function.__module__ == "builtins":  # the stock tracer wraps only `math`
-                traced = next(filter(is_traced, numbers))
-                traced.recorder.note("size as int", traced.argument())
-            return compute(function, *numbers) if len(numbers) > 1 or numbers is args else numbers[0]
-        operations = getattr(thread.run, "operations", None)
-        if function in (int, float) and len(args) == 1 and isinstance(args[0], Tensor) and operations:
-            return operations.converted(function, args[0])
-        return function(*args, **kwargs)
-
-    return twin
-
-
-def _length(value: Any) -> Any:
-    method = getattr(type(value), "__len__", None)
-    if isinstance(method, types.FunctionType) and is_traced(length := method(value)):
-        return length
-    return len(value)
-
-
-def _type(*args: Any, **kwargs: Any) -> Any:
-    return type(args[0].value) if len(args) == 1 and is_traced(args[0]) else type(*args, **kwargs)
-
-
-_math = types.ModuleType("math")
-vars(_math).update(vars(math), **{name: _twin(getattr(math, name)) for name in _MATH.split()})
-_CONVERTERS: dict[int, Any] = {
-    **{id(kind): _twin(kind) for kind in (int, float)},
-    **{id(getattr(math, name)): getattr(_math, name) for name in _MATH.split()},
-    id(len): _length,
-    id(math): _math,
-}
-_CHOOSERS: dict[int, Any] = {id(function): _twin(function) for function in (min, max)}
-_TWINS: dict[int, Any] = {**_CONVERTERS, **_CHOOSERS, id(type): _type}
+_MARKS_CALLEES: bool = sys.version_info >= (3, 11)
+_NULL_COMES_FIRST: bool = sys.version_info < (3, 13)
+_KIND_OF_TENSOR: re.Pattern[str] = re.compile(r"Parameter|\w+Tensor")
 
 
 class _Load(NamedTuple):
-    """An instruction that loads a global in order to call it, or one of its attributes."""
+    """An instruction that loads a method, `math`, or a global in order to call it."""
 
-    name: str
+    name: str  # that of a method starts with a dot
     start: int
     end: int
     line: int | None
-    pushes_null: bool
 
 
 @functools.lru_cache(maxsize=1024)
-def _loads(code: types.CodeType) -> list[_Load]:
-    instructions = list(dis.get_instructions(code))
+def _loads(code: CodeType) -> list[_Load]:
+    instructions = bytecode.instructions(code)
     lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
     found = []
-    for index, instruction in enumerate(instructions):
-        if instruction.opname != "LOAD_GLOBAL":
-            continue
-        following = instructions[index + 1 :]
-        pushes_null = sys.version_info >= (3, 11) and bool((instruction.arg or 0) & 1)
-        is_called = pushes_null if sys.version_info >= (3, 11) else _is_callee(following)
-        if is_called or following[0].opname in ("LOAD_ATTR", "LOAD_METHOD") and instruction.argval == "math":
-            start = instruction.offset - 2 * (instructions[index - 1].opname == "EXTENDED_ARG")
-            found.append(_Load(instruction.argval, start, following[0].offset, lines[start], pushes_null))
+    for index, each in enumerate(instructions):
+        is_method = _MARKS_CALLEES and _is_method_load(each) and each.argval in twins.METHODS
+        if is_method or (each.opname == "LOAD_GLOBAL" and (_is_callee(code, each) or each.argval == "math")):
+            start = each.offset - 2 * (instructions[index - 1].opname == "EXTENDED_ARG")
+            found.append(
+                _Load("." * is_method + each.argval, start, instructions[index + 1].offset, lines[start])
+            )
     return found
 
 
-def _is_callee(following: list[dis.Instruction]) -> bool:
-    """For Python 3.10, which does not mark callees: whether the value just loaded is what a call consumes."""
-    above = 0
-    for instruction in following:
-        if instruction.opname == "CALL_FUNCTION" and instruction.arg == above:
-            return True
-        if instruction.opcode in dis.hasjabs or instruction.opcode in dis.hasjrel:
-            return False
-        above += dis.stack_effect(instruction.opcode, instruction.arg)
-        if above < 1:
-            return False
-    return False
+def _is_method_load(load: dis.Instruction) -> bool:
+    return load.opname == "LOAD_METHOD" or (load.opname == "LOAD_ATTR" and "NULL|self" in load.argrepr)
 
 
-def _resolve(name: str, namespace: dict[str, Any]) -> int:
-    return id(namespace.get(name, vars(builtins).get(name)))
+def _is_callee(code: CodeType, load: dis.Instruction) -> bool:
+    if _MARKS_CALLEES:
+        return bool((load.arg or 0) & 1)
+    use = bytecode.consumer(code, load.offset)
+    return use is not None and use.name == "CALL_FUNCTION" and use.is_first_operand
 
 
-def _with_twins(code: types.CodeType, namespace: dict[str, Any]) -> types.CodeType:
-    constants = [_with_twins(c, namespace) if isinstance(c, types.CodeType) else c for c in code.co_consts]
-    bytecode = bytearray(code.co_code)
+def _twin(name: str, namespace: dict[str, Any], among: dict[int, Any]) -> Any:
+    if name.startswith("."):
+        return twins.METHODS.get(name[1:]) if id(int) in among else None
+    return twins.twin_of(namespace.get(name, vars(builtins).get(name)), among)
+
+
+def _with_twins(code: CodeType, namespace: dict[str, Any]) -> CodeType:
+    constants = [_with_twins(c, namespace) if isinstance(c, CodeType) else c for c in code.co_consts]
+    words = bytearray(code.co_code)
     for load in _loads(code):
-        twin = _TWINS.get(_resolve(load.name, namespace))
+        twin = _twin(load.name, namespace, twins.ALL)
         high, low = divmod(len(constants), 256)
-        words = [("EXTENDED_ARG", high)] * bool(high) + [("LOAD_CONST", low)]
-        if load.pushes_null:
-            words.insert(0 if sys.version_info < (3, 13) else len(words), ("PUSH_NULL", 0))
-        room = (load.end - load.start) // 2 - len(words)
+        new = [("EXTENDED_ARG", high)] * bool(high) + [("LOAD_CONST", low)]
+        argument = words[load.start + 1 + 2 * (words[load.start] == dis.EXTENDED_ARG)]
+        if load.name.startswith("."):
+            new.append(("SWAP", 2))  # so that the object becomes the twin's argument
+        elif _MARKS_CALLEES and argument & 1:
+            new.insert(0 if _NULL_COMES_FIRST else len(new), ("PUSH_NULL", 0))
+        room = (load.end - load.start) // 2 - len(new)
         if twin is not None and room >= 0 and high < 256:
             constants.append(twin)
-            words += [("NOP", 0)] * room
-            bytecode[load.start : load.end] = bytes(
-                byte for name, arg in words for byte in (dis.opmap[name], arg)
-            )
-    return code.replace(co_code=bytes(bytecode), co_consts=tuple(constants))
+            new += [("NOP", 0)] * room
+            words[load.start : load.end] = bytes(byte for name, arg in new for byte in (dis.opmap[name], arg))
+    return code.replace(co_code=bytes(words), co_consts=tuple(constants))
 
 
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+def _nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
+        if isinstance(constant, CodeType):
             yield from _nested(constant)
+
+
+def _functions_around(code: CodeType, namespace: dict[str, Any]) -> list[FunctionType]:
+    """The functions that have this code, or that make the one which has."""
+
+    def among(candidates: list[Any]) -> list[FunctionType]:
+        functions = [each for each in candidates if type(each) is FunctionType]
+        return [each for each in functions if any(inner is code for inner in _nested(each.__code__))]
+
+    # Most are found by name. For the rest, every function refers to its globals, but that search is slow.
+    first, _, rest = getattr(code, "co_qualname", code.co_name).partition(".")
+    owner = namespace.get(first)
+    member = vars(owner).get(rest.partition(".")[0]) if isinstance(owner, type) else owner
+    if "<locals>" not in rest or code.co_name.endswith(("comp>", "genexpr>")):
+        candidates = [getattr(member, "__func__", member)]
+        while hasattr(candidates[-1], "__wrapped__"):
+            candidates.append(candidates[-1].__wrapped__)
+        if found := among(candidates):
+            return found
+    return among(gc.get_referrers(namespace))
 
 
 class Rewriter:
     def __init__(self) -> None:
-        self._wanted: dict[int, tuple[types.CodeType, dict[str, Any]]] = {}
-        self._tried: dict[int, types.CodeType] = {}
-        self._originals: dict[types.FunctionType, types.CodeType] = {}
+        self._wanted: dict[int, tuple[CodeType, dict[str, Any]]] = {}
+        self._tried: dict[int, CodeType] = {}
+        self._originals: dict[FunctionType, CodeType] = {}
 
-    def wants(self, frame: types.FrameType, converting: bool) -> bool:
-        """Asks for the frame's function to be rewritten, if its current line calls something that has a twin."""
-        twins = _CONVERTERS if converting else _CHOOSERS
-        return self._want(frame.f_code, frame.f_globals, twins, frame.f_lineno)
+    def wants(self, frame: FrameType, converting: bool) -> bool:
+        """Asks for the frame's function to be rewritten, if its current line calls something with a twin."""
+        among = twins.CONVERTERS if converting else twins.CHOOSERS
+        return self._want(frame.f_code, frame.f_globals, among, frame.f_lineno)
 
-    def wants_type(self, code: types.CodeType, namespace: dict[str, Any]) -> bool:
+    def wants_length(self, frame: FrameType) -> None:
+        self._want(frame.f_code, frame.f_globals, twins.LENGTH, frame.f_lineno)
+
+    def wants_type(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """Asks for `type(size)` to be `int` in this code."""
-        return self._want(code, namespace, {id(type): _type}, None)
+        self._want(code, namespace, twins.TYPE, None)
+
+    def wants_isinstance(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        """Asks to see what this code asks of a tensor's class, if it names a special one."""
+        if "isinstance" in code.co_names and any(map(_KIND_OF_TENSOR.fullmatch, code.co_names)):
+            self._want(code, namespace, twins.ISINSTANCE, None)
 
     def _want(
-        self, code: types.CodeType, namespace: dict[str, Any], twins: dict[int, Any], line: int | None
+        self, code: CodeType, namespace: dict[str, Any], among: dict[int, Any], line: int | None
     ) -> bool:
         if not _KNOWS_BYTECODE or id(code) in self._tried:
             return False
-        if not any(_resolve(name, namespace) in twins for name in code.co_names):
-            return False
-        if not any(
-            line in (None, load.line) and _resolve(load.name, namespace) in twins for load in _loads(code)
-        ):
+        words = (*code.co_names, *(f".{name}" for name in twins.METHODS if name in code.co_names))
+        names = {name for name in words if _twin(name, namespace, among) is not None}
+        if not names or not any(line in (None, load.line) and load.name in names for load in _loads(code)):
             return False
         self._wanted[id(code)] = (code, namespace)
         return True
@@ -171,18 +150,15 @@ class Rewriter:
     def rewrite(self) -> bool:
         """Rewrites what was asked for, and says whether there was anything."""
         wanted, self._wanted = self._wanted, {}
-        if not wanted:
-            return False
-        self._tried.update({key: code for key, (code, _) in wanted.items()})
-        # A frame does not know its function, but every function refers to its globals.
-        for function in gc.get_referrers(*{id(space): space for _, space in wanted.values()}.values()):
-            if type(function) is types.FunctionType and any(
-                id(code) in wanted for code in _nested(function.__code__)
-            ):
+        for code, namespace in wanted.values():
+            functions = [] if id(code) in self._tried else _functions_around(code, namespace)
+            self._tried[id(code)] = code
+            for function in functions:
                 self._originals.setdefault(function, function.__code__)
+                self._tried.update({id(inner): inner for inner in _nested(function.__code__)})
                 function.__code__ = _with_twins(function.__code__, function.__globals__)
-                self._tried.update({id(code): code for code in _nested(function.__code__)})
-        return True
+                self._tried.update({id(inner): inner for inner in _nested(function.__code__)})
+        return bool(wanted)
 
     def restore(self) -> None:
         for function, code in self._originals.items():

@@ -13,8 +13,9 @@ from fx_passes._tracer.findings import AS_LEAF, Finding
 from fx_passes._tracer.randomness import Generators
 from fx_passes._tracer.sites import current_site, enter_model
 from fx_passes._tracer.state import Snapshot
-from fx_passes._tracer.subject import Flags as Flags
-from fx_passes._tracer.subject import Subject, same_settings, settings_of
+from fx_passes._tracer.subject import Flags, Subject, same_settings, settings_of
+from tensorlike import _nodes
+from tensorlike._recording import recording
 
 
 class _Thread(threading.local):
@@ -39,7 +40,7 @@ def sandbox(subject: Subject, state: Snapshot) -> Iterator[Effects]:
 
 
 class Run:
-    """A plain call. The model's `training` flags are this run's own, so that trying a mode changes nothing."""
+    """A plain call. It has `training` flags of its own, so that trying a mode changes nothing."""
 
     def __init__(self, subject: Subject, effects: Effects, flags: Flags) -> None:
         self.subject = subject
@@ -48,15 +49,24 @@ class Run:
         self.flags_written: set[int] = set()
         self.refusals: list[Finding] = []
         self.inside_leaf: nn.Module | None = None
-        self._settings: dict[int, list[Any]] = dict(subject.settings)
+        self.settings: dict[int, list[Any]] = dict(subject.settings)
 
     def execute(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outer, thread.run = thread.run, self
         try:
-            with self.effects:
+            with self.effects, recording(self):
                 return enter_model(function, args, kwargs)
         finally:
             thread.run = outer
+
+    @property
+    def module_path(self) -> str:
+        return ""
+
+    def record(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs a guard. Who else holds a tensor's memory is a question for the graph, as a run holds some."""
+        with recording(None):
+            return None if target is _nodes.mutable else target(*args, **kwargs)
 
     def refuse(self, detail: str, remedy: str = AS_LEAF, kind: str = "leaves torch") -> None:
         """The run goes on, since the model might catch an exception."""
@@ -76,15 +86,15 @@ class Run:
 
     def is_intact_leaf(self, module: nn.Module) -> bool:
         return (
-            id(module) in self._settings
-            and same_settings(self._settings[id(module)], settings_of(module))
+            id(module) in self.settings
+            and same_settings(self.settings[id(module)], settings_of(module))
             and not (self.flags_written and self.flags_written.intersection(map(id, module.modules())))
         )
 
     def changed_from_outside(self, keeper: object) -> bool:
         """Whether the model, and not the leaf itself, has changed what a leaf holds."""
         return (
-            isinstance(keeper, nn.Module) and id(keeper) in self._settings and not self.is_intact_leaf(keeper)
+            isinstance(keeper, nn.Module) and id(keeper) in self.settings and not self.is_intact_leaf(keeper)
         )
 
     def call_module(
@@ -100,6 +110,4 @@ class Run:
             return call(*args, **kwargs)
         finally:
             self.inside_leaf = None
-            self._settings[id(leaf)] = settings_of(
-                leaf
-            )  # what it does to itself, it will do in the graph too
+            self.settings[id(leaf)] = settings_of(leaf)  # what it does to itself, it will do in the graph too

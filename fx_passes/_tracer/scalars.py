@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fx_passes._torch_private import SymNodeOf
-from fx_passes._tracer.assumptions import Comparison
+from fx_passes._tracer.assumptions import MIRRORED, Comparison
+from fx_passes._tracer.bytecode import asks_is_true
 from fx_passes._tracer.sites import calling_frame, is_report
 from fx_passes._tracer.tape import Step
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "lshift", "rshift", "and", "or", "xor")
 _NUMPY_OPERATORS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv", "power": "pow"}
+_IDENTITIES: dict[Any, type] = {float: float, **dict.fromkeys((int, math.trunc, math.floor, math.ceil), int)}
 _NUMPY_MATH = ("sqrt", "log", "log2", "log10", "exp", "sin", "cos", "tanh", "ceil", "floor")
 
 
@@ -129,6 +131,15 @@ class Scalar(Traced):
             raise AttributeError(f"{type(self.value).__name__!r} object has no attribute {name!r}")
         return getattr(self.pinned(), name)
 
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return compute(operator.floordiv, self, other), compute(operator.mod, self, other)
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return compute(operator.floordiv, other, self), compute(operator.mod, other, self)
+
+    def __sym_float__(self) -> Any:
+        return compute(float, self)
+
     def is_integer(self) -> Any:
         return compute(operator.eq, compute(operator.mod, self, 1), 0)
 
@@ -187,17 +198,23 @@ class TracedBool(Scalar, torch.SymBool):  # type: ignore[misc]  # replaces every
 _STAND_INS: dict[type, type[Scalar]] = {int: TracedInt, float: TracedFloat, bool: TracedBool}
 
 
-def stand_in(recorder: "Recorder", value: Any, step: Step) -> Any:
+def stand_in(
+    recorder: "Recorder", value: Any, step: Step, integers: tuple[Comparison, Step, Any] | None = None
+) -> Any:
     """What the model gets in place of a number that `step` computes."""
     if step in recorder.assumptions.known:
         return value
     if type(value) not in _STAND_INS:
         recorder.assumptions.equal(step, value)
         return value
-    number = _STAND_INS[type(value)](recorder, value, step)
-    if type(value) is bool:
-        recorder.unused[id(number)] = (number.pinned, step.site)  # `flag is True` uses it where we cannot see
-    return number
+    if type(value) is not bool:
+        return _STAND_INS[type(value)](recorder, value, step)
+    condition = TracedBool(recorder, value, step)
+    condition.integers = integers
+    if recorder.subject.is_literal or asks_is_true(calling_frame().f_code):
+        return condition.pinned()
+    recorder.unused[id(condition)] = (condition.pinned, recorder.tape.site())
+    return condition
 
 
 def _python_number(value: Any) -> Any:
@@ -225,30 +242,21 @@ def compute(function: Callable[..., Any], *operands: Any) -> Any:
     if not steps:
         return result
     recorder = steps[0][0].recorder
-    if function in (int, float, math.trunc, math.floor, math.ceil) and type(result) is type(values[0]):
-        if function is float or type(result) is int:
-            return operands[0]
+    if type(values[0]) is _IDENTITIES.get(function) and len(values) == 1:
+        return operands[0]
     integers = None
-    if function.__name__ in _COMPARISONS and all(type(value) is int for value in values):
+    if function in MIRRORED and all(type(value) is int for value in values):
         if not isinstance(arguments[0], Step):
-            return compute(_reflected(function), *operands[::-1])
+            return compute(MIRRORED[function], *operands[::-1])
         if recorder.assumptions.implied(function, *arguments) is not None:
             return result
         integers = (function, arguments[0], arguments[1])
-    number = stand_in(recorder, result, recorder.tape.lookup(function, *arguments))
-    if type(number) is TracedBool:
-        number.integers = integers
-    return number
+    return stand_in(recorder, result, recorder.tape.lookup(function, *arguments), integers)
 
 
 def _literal(number: Any) -> Any:
     """An IntEnum or another subclass of a number, as the number."""
     return next((kind(number) for kind in (bool, int, float) if isinstance(number, kind)), number)
-
-
-def _reflected(compare: Comparison) -> Comparison:
-    name = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}.get(compare.__name__, compare.__name__)
-    return getattr(operator, name)  # type: ignore[no-any-return]
 
 
 def _binary(function: Callable[..., Any], reflected: bool = False) -> Callable[[Scalar, Any], Any]:
@@ -277,6 +285,3 @@ for _name in _COMPARISONS:
     setattr(Scalar, f"__{_name}__", _binary(getattr(operator, _name)))
 for _function in (operator.neg, operator.pos, abs, operator.invert, math.floor, math.ceil, math.trunc):
     setattr(Scalar, f"__{_function.__name__}__", _unary(_function))
-setattr(Scalar, "__divmod__", lambda self, other: (self // other, self % other))  # noqa: B010
-setattr(Scalar, "__rdivmod__", lambda self, other: (other // self, other % self))  # noqa: B010
-setattr(Scalar, "__sym_float__", _unary(float))  # noqa: B010

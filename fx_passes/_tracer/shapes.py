@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fx_passes._tracer.scalars import Traced, TracedInt, is_traced, stand_in
+from fx_passes._tracer.sites import calling_frame, is_users
 from fx_passes._tracer.tape import Step
 
 if TYPE_CHECKING:
@@ -73,7 +74,18 @@ class TracedShape(Traced, tuple[Any, ...]):
 
     def __len__(self) -> int:
         self.recorder.note("len", self.step)
+        if self._is_live() and not self.recorder.has_known_rank(self.step) and _is_users_call():
+            self.recorder.rewriter.wants_length(calling_frame())
         return self._length()
+
+    def traced_length(self) -> Any:
+        recorder = self.recorder
+        if not self._is_live() or not _is_users_call():
+            return len(self)
+        recorder.note("len", self.step)
+        return stand_in(
+            recorder, len(self.value), recorder.ranks.get(self.step) or recorder.tape.lookup(len, self.step)
+        )
 
     def _length(self) -> int:
         if self._is_live():
@@ -202,6 +214,11 @@ class TracedShape(Traced, tuple[Any, ...]):
         if function.__name__ == "prod" and len(args) == 1 and not kwargs and self.value:
             return self.numel()
         return function(*[x.pinned() if is_traced(x) else x for x in args], **kwargs)
+
+
+def _is_users_call() -> bool:
+    """A toolkit that asks for a rank goes on to count or index with it, so it may as well be fixed."""
+    return is_users(calling_frame().f_code.co_filename)
 
 
 def _ends(part: slice) -> tuple[Any, Any, Any]:

@@ -55,7 +55,7 @@ def _uses_by_line(source: str) -> dict[int, list[Use]]:
 
 def _uses_in(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
     match node:
-        case ast.Expr(ast.Call() as call) if name_of(call) in _REPORTERS:
+        case ast.Expr(ast.Call() as call) | ast.Lambda(_, ast.Call() as call) if name_of(call) in _REPORTERS:
             yield REPORTS, call
         case (
             ast.If(test) | ast.While(test) | ast.IfExp(test) | ast.Assert(test) | ast.UnaryOp(ast.Not(), test)

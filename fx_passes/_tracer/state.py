@@ -1,7 +1,9 @@
 """A snapshot of the Python objects that a model holds: it says what a run changed, and puts it back."""
 
 import collections
+import contextlib
 import functools
+import itertools
 import operator
 import random
 import sys
@@ -68,6 +70,14 @@ class Change(NamedTuple):
     after: Any
     keeper: Any  # the leaf or hook whose own business this state is; None if it is the model's
 
+    def involves(self, kind: type) -> bool:
+        return isinstance(self.before, kind) or isinstance(self.after, kind)
+
+    def is_assignment_of(self, kind: type) -> bool:
+        """Whether only values of this type and None come and go."""
+        values = [value for value in (self.before, self.after) if value is not None and value is not MISSING]
+        return self.after is not MISSING and bool(values) and all(isinstance(value, kind) for value in values)
+
     def is_lasting(self) -> bool:
         """Whether the model now holds something else, and not just other tensors or an equal copy."""
         return self.keeper is None and not alike(self.before, self.after)
@@ -124,6 +134,8 @@ class _Opaque(NamedTuple):
 def _opaque_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return value.getstate, value.setstate
+    if type(value) is itertools.count:
+        return value.__repr__, lambda saved: None  # nothing sets it back
     numpy = sys.modules.get("numpy")
     if numpy is None or not type(value).__module__.startswith("numpy"):
         return None
@@ -156,8 +168,12 @@ class Snapshot:
         self._opaque: list[_Opaque] = []
         self._tensors: list[tuple[Tensor, Tensor, Tensor | None, tuple[Any, ...]]] = []
         # What the model itself can reach is its own, even if a leaf or a hook reaches it too.
-        self._queue = collections.deque((label, value, None) for label, value in roots)
+        self._queue: collections.deque[tuple[str, Any, Any]] = collections.deque()
         self._later: collections.deque[tuple[str, Any, Any]] = collections.deque()
+        self.include(roots)
+
+    def include(self, roots: Iterable[tuple[str, Any]]) -> None:
+        self._queue += [(label, value, None) for label, value in roots]
         while self._queue or self._later:
             label, value, keeper = (self._queue or self._later).popleft()
             if id(value) not in self.seen:
@@ -176,8 +192,9 @@ class Snapshot:
 
     def _visit(self, label: str, value: Any, keeper: Any) -> None:
         if isinstance(value, Tensor):
-            grad = value.grad if value.is_leaf else None
-            self._tensors.append((value, value.detach(), grad, _tensor_state(value)))
+            with contextlib.suppress(RuntimeError):  # one that a vmap has left behind allows nothing
+                grad = value.grad if value.is_leaf else None
+                self._tensors.append((value, value.detach(), grad, _tensor_state(value)))
             return
         if isinstance(value, nn.Module):
             self._visit_module(label, value, value if keeper is None and self._is_leaf(value) else keeper)
@@ -199,6 +216,11 @@ class Snapshot:
             cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
             read, write = functools.partial(_read_cells, cells), functools.partial(_write_cells, cells)
             self._track(_Entry("", value, keeper, read, write, read()), "{}")
+            if keeper is not None:  # a hook often keeps what it sees in a global
+                named = {name: value.__globals__.get(name) for name in value.__code__.co_names}
+                self._follow(
+                    "", "{}", {k: v for k, v in named.items() if isinstance(v, (dict, list))}, keeper
+                )
             return
         elif access := _opaque_access(value):
             self._opaque.append(_Opaque(label, value, keeper, *access, access[0]()))

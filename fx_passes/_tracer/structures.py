@@ -1,12 +1,12 @@
 """Containers and objects that hold tensors: copied for a run, taken apart by the graph, and built by it."""
 
 import collections
-import dis
 import enum
 import operator
 import sys
 import types
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,10 +33,6 @@ _BASES: tuple[type, ...] = (collections.OrderedDict, dict, list, tuple)
 
 def has_hooks(module: nn.Module) -> bool:
     return any(forward_hook_tables(module))
-
-
-def unpacks_a_fixed_number(frame: types.FrameType) -> bool:
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "UNPACK_SEQUENCE"
 
 
 def base_of(value: object) -> Any:
@@ -72,6 +68,8 @@ def contents(value: Any, base: type) -> tuple[dict[Any, Any], dict[str, Any]]:
 def mapped(value: Any, convert: Callable[[Any], Any], memo: dict[int, Any]) -> Any:
     """A copy of a structure, with `convert` applied to what is not structure."""
     base = base_of(value)
+    if type(value) is weakref.ref and id(value()) in memo:  # as a TensorDict has to its parents
+        return weakref.ref(memo[id(value())])
     if base is None:
         return convert(value)
     if id(value) in memo:
@@ -117,14 +115,18 @@ class Intake:
         if id(value) in self.steps:
             assumptions.require(tape.lookup(operator.is_, step, self.steps[id(value)]))
             return value
+        if kind is weakref.ref:
+            return value
         base = base_of(value)
         if base is None and kind not in LITERALS and kind is not torch.Size and not _is_numpy(value):
+            if isinstance(value, Collection) and any(_holds_tensors(part) for part in value):
+                recorder.refuse(f"{describe(step)} is a {kind.__name__} of tensors", "Pass a list.")
             assumptions.require(
                 tape.lookup(operator.eq, step, recorder.constant(value)), f"{describe(step)} is {value!r}"
             )
             return value
         if checks_type:
-            self._assume_type(step, kind)
+            assumptions.has_class(step, kind)
         if kind is torch.Size:
             return TracedShape(recorder, value, step)
         if _is_numpy(value) and value.ndim == 0:
@@ -136,13 +138,6 @@ class Intake:
             )
             return value
         return stand_in(recorder, value, step) if base is None else self._take_apart(value, base, step)
-
-    def _assume_type(self, step: Step, kind: type) -> None:
-        """By name, so that a saved module loads without the class."""
-        tape = self.recorder.tape
-        name = tape.lookup(getattr, tape.lookup(type, step), "__qualname__")
-        name.name = f"the type of {describe(step)}"
-        self.recorder.assumptions.equal(name, kind.__qualname__)
 
     def _take_apart(self, value: Any, base: type, step: Step) -> Any:
         recorder, tape, assumptions = self.recorder, self.recorder.tape, self.recorder.assumptions
@@ -201,6 +196,8 @@ class Builder:
             return recorder.split(value)[1]
         if id(value) in self._steps:
             return self._steps[id(value)]
+        if id(value) in recorder.objects:
+            return recorder.objects[id(value)][1]
         if kind is torch.Size:
             return self._call(torch.Size, recorder.split(value)[1])
         if _is_numpy(value):
@@ -208,10 +205,14 @@ class Builder:
             return self._call("copy", recorder.constant(value.copy(), key))
         if kind in (set, frozenset):
             return self._call(kind, [self.build(member) for member in value])
+        if kind is collections.deque:
+            return self._call(kind, [self.build(member) for member in value], value.maxlen)
+        if kind is weakref.ref:
+            return self._call(kind, self._steps.get(id(value())) or self._call(set))  # else a dead one
         if kind is range:
             return self._call(range, value.start, value.stop, value.step)
         base = base_of(value)
-        if base is None or id(value) in recorder.state.seen and not _holds_tensors(value, base):
+        if base is None or (id(value) in recorder.state.seen and not _holds_tensors(value)):
             return recorder.constant(value)
         items, attributes = contents(value, base)
         if kind in (tuple, list):
@@ -266,7 +267,7 @@ class Builder:
                 self._call("__delattr__", self.recorder.constant(object), step, name, role=Role.EFFECT)
 
 
-def _holds_tensors(value: Any, base: type) -> bool:
+def _holds_tensors(value: Any) -> bool:
     found: list[Any] = []
     mapped(value, found.append, {})
     return any(isinstance(part, Tensor) or is_traced(part) for part in found)

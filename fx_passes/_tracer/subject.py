@@ -13,8 +13,9 @@ from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from fx_passes._torch_private import MEMBER_TABLES, forward_hook_tables, has_backward_hooks
+from fx_passes._tracer.randomness import is_generator
 from fx_passes._tracer.sites import Site, definition_of
-from fx_passes._tracer.state import Snapshot, attributes_of
+from fx_passes._tracer.state import Change, Snapshot, attributes_of
 from tensorlike import SpecError
 
 _CONTAINERS = (
@@ -60,6 +61,9 @@ class Subject:
             leaf: settings_of(self.modules[self.paths[leaf]]) for leaf in self.leaves
         }
         self.seeds = False  # whether the model sets torch's random state
+        self.is_literal = False  # whether it must get real conditions, and see which results are one object
+        self.watchers: set[int] = set()  # the hooks that keep what they see, which the graph must call
+        self._generators: dict[str, Any] = {}  # those that its code names as globals
 
     def _chosen(self, leaves: Iterable[object]) -> set[int]:
         if isinstance(leaves, (str, type, nn.Module)) or not isinstance(leaves, Iterable):
@@ -91,11 +95,34 @@ class Subject:
     def is_leaf(self, module: nn.Module) -> bool:
         return id(module) in self.leaves
 
+    def overrides_train(self) -> bool:
+        return any(
+            ("train" in vars(module) or type(module).train is not nn.Module.train)
+            and not self.is_leaf(module)
+            for module in self.modules.values()
+        )
+
     def flags(self) -> Flags:
         return {id(module): module.training for module in self.modules.values()}
 
     def snapshot(self) -> Snapshot:
-        return Snapshot([("self", self.root), (self.name, self.call)], self.is_leaf)
+        return Snapshot(
+            [("self", self.root), (self.name, self.call), *self._generators.items()], self.is_leaf
+        )
+
+    def find_generators(self, frame: types.FrameType, state: Snapshot) -> None:
+        """Adds to the state the global generators that a function may draw from, before it runs."""
+        for name in frame.f_code.co_names:
+            if is_generator(value := frame.f_globals.get(name)):
+                self._generators[name] = value
+                state.include([(name, value)])
+
+    def find_watchers(self, changes: list[Change]) -> bool:
+        """Says whether these changes show any that were not known."""
+        keepers = {id(change.keeper) for change in changes if not isinstance(change.keeper, nn.Module | None)}
+        is_new = not keepers <= self.watchers
+        self.watchers |= keepers
+        return is_new
 
     def slots(self, modules: Iterable[nn.Module] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
         """Each parameter, buffer and tensor attribute, under its qualified name."""

@@ -2,8 +2,8 @@
 
 import ast
 import contextlib
-import dis
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -13,14 +13,14 @@ from torch.fx import Graph, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
 from fx_passes._torch_private import unobserved
-from fx_passes._tracer import operations, source
+from fx_passes._tracer import bytecode, operations, source
 from fx_passes._tracer.assumptions import Assumptions, Comparison
 from fx_passes._tracer.effects import Conduct, address_of
 from fx_passes._tracer.recorder import Recorder
 from fx_passes._tracer.scalars import is_traced
 from fx_passes._tracer.sites import calling_frame, current_site, is_users, site_of
 from fx_passes._tracer.structures import LITERALS, base_of
-from fx_passes._tracer.tape import Role, Step
+from fx_passes._tracer.tape import Step
 
 NOTE = "note"  # the `op` of a note; its target is the kind of trouble
 
@@ -40,15 +40,16 @@ class _NoAssumptions(Assumptions):
     def has_type(self, step: Step, kind: str) -> None:
         pass
 
-    def metadata(self, tensor: Step, **option: Any) -> None:
-        (name,) = option
+    def metadata(self, tensor: Step, name: str, value: Any, withdrawable: bool) -> Callable[[], bool]:
         self.tape.add(NOTE, "metadata", (self.tape.lookup(getattr, tensor, name), name))
+        return lambda: False
 
 
 class Survey(Recorder):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.assumptions = _NoAssumptions(self.tape)
+        self.on_line = self._follow
         self.tensors: dict[Step, Tensor] = {}
         self.conduct: dict[Step, Conduct] = {}
         self._structures: dict[int, tuple[Any, Step]] = {}  # each is a single Proxy to the stock tracer
@@ -58,11 +59,11 @@ class Survey(Recorder):
     def note(self, kind: str, *about: Any) -> None:
         if not self.paused or not about:
             note, frame = self.tape.add(NOTE, kind, about), calling_frame()
-            if frame.f_code.co_filename not in (note.site.file, torch.__file__) and not self.tape.fixed_site:
+            if frame.f_code.co_filename not in (note.site.file, torch.__file__):
                 note.name = frame.f_globals.get("__name__")  # the library that the line has called
 
     def pin(self, step: Step, value: Any) -> None:
-        self._rewriter.wants(calling_frame(), converting=True)  # whose twins know what the stock tracer wraps
+        self.rewriter.wants(calling_frame(), converting=True)  # whose twins know what the stock tracer wraps
         if _is_asked_by_model():
             self.note("size as int" if self.assumptions.is_size(step) else "value decision", step)
 
@@ -90,11 +91,11 @@ class Survey(Recorder):
         result = super().adopt(value, step, conduct, fixed_length)
         frame = calling_frame()
         if isinstance(result, Tensor) and conduct.written and step.op != "call_module":
-            now, following = _instructions_at(frame)
-            if now.startswith(("BINARY_OP", "INPLACE_")):
+            consumer = bytecode.consumer(frame.f_code, frame.f_lasti)
+            if bytecode.running(frame).startswith(("BINARY_OP", "INPLACE_")):
                 names = sum(local is value for local in frame.f_locals.values())
                 self.note("in-place operator", step, names > 1)
-            elif following == "POP_TOP":
+            elif consumer is not None and consumer.name == "POP_TOP":
                 self.note("unused in-place result", step)
         elif isinstance(result, (tuple, list)):
             self._structures[id(result)] = (result, step)
@@ -108,17 +109,16 @@ class Survey(Recorder):
         addresses = [address_of(self.tensors[step]) for step in (one, other) if step in self.tensors]
         return len(addresses) == 2 and addresses[0] == addresses[1] != 0
 
-    def on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+    def _follow(self, frame: FrameType, event: str, argument: Any) -> Any:
         """For `sys.settrace`. Python asks nobody before it answers `x is None` or walks a dict."""
         file = frame.f_code.co_filename
         if self.paused or (event == "call" and not is_users(file) and not _is_all_torchs(frame)):
             return None
         if event == "line":
-            self.tape.fixed_site = site_of(frame)
-            for use in source.uses_at(file, frame.f_lineno):
-                self._judge(use, frame)
-            self.tape.fixed_site = None
-        return self.on_line
+            with self.tape.at(site_of(frame)):
+                for use in source.uses_at(file, frame.f_lineno):
+                    self._judge(use, frame)
+        return self._follow
 
     def _judge(self, use: source.Use, frame: FrameType) -> None:
         expression = use.expression
@@ -168,21 +168,9 @@ class Survey(Recorder):
         )
         if all(isinstance(node, plain) for node in ast.walk(expression)):
             code = compile(ast.Expression(expression), "<tensorlike>", "eval")
-            steps = len(self.tape.steps)
             with self.pause(), unobserved(), contextlib.suppress(Exception):  # such as a name not yet bound
-                value = eval(code, frame.f_globals, frame.f_locals)
-                self.tape.steps[steps:] = [
-                    step for step in self.tape.steps[steps:] if step.role is Role.LOOKUP
-                ]
-                return value
+                return eval(code, frame.f_globals, frame.f_locals)
         return _UNREADABLE
-
-
-def _instructions_at(frame: FrameType) -> tuple[str, str]:
-    """The names of the running instruction and of the next."""
-    names = [(each.offset, each.opname) for each in dis.get_instructions(frame.f_code)]
-    now = [name for offset, name in names if offset <= frame.f_lasti][-1]
-    return now, next((name for offset, name in names if offset > frame.f_lasti and name != "CALL"), "")
 
 
 def _is_all_torchs(frame: FrameType) -> bool:

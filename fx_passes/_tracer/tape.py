@@ -1,5 +1,6 @@
 """The record of one run: steps that become FX nodes once the run has proved faithful."""
 
+import contextlib
 import enum
 from collections.abc import Iterator
 from typing import Any
@@ -65,12 +66,21 @@ class Tape:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.modules: tuple[tuple[str, type], ...] = ()  # the submodules now running, outermost first
-        self.fixed_site: Site | None = None  # stands in for the current line before and after the model runs
+        self._site: Site | None = None
         self.epoch = 0  # how often a tensor's shape or type has been changed in place
         self._lookups: dict[tuple[Any, ...], Step] = {}
 
     def site(self) -> Site:
-        return self.fixed_site or current_site()
+        return self._site or current_site()
+
+    @contextlib.contextmanager
+    def at(self, site: Site) -> Iterator[None]:
+        """For the steps that no running line causes, such as those before and after the model runs."""
+        outer, self._site = self._site, site
+        try:
+            yield
+        finally:
+            self._site = outer
 
     def add(
         self,
@@ -99,7 +109,7 @@ class Tape:
         return self._lookups[key]
 
     def finish(self, result: Any) -> list[Step]:
-        """The steps of the graph: unused lookups are gone, and effects are safe from dead-code elimination."""
+        """The steps of the graph: without unused lookups, and safe from dead-code elimination."""
         output = self.add("output", "output", (result,))
         used: set[Step] = set()
         feeds_output = {output}  # not through guards, which a pass may remove

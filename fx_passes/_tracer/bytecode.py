@@ -1,0 +1,78 @@
+"""Reads what CPython's instructions do with a value. Where it cannot tell, the tracer assumes more."""
+
+import dis
+import functools
+import itertools
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+_PUSHES = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
+_INERT = ("KW_NAMES", "EXTENDED_ARG", "NOP")
+_CALLS = ("PRECALL", "CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD")
+
+
+class Consumer(NamedTuple):
+    """The instruction that takes a value off the stack."""
+
+    name: str
+    offsets: range  # where a frame stands while it runs
+    is_first_operand: bool
+
+    def takes_it_as_argument(self) -> bool:
+        return self.name in _CALLS and not self.is_first_operand
+
+
+@functools.lru_cache(maxsize=1024)
+def instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
+@functools.lru_cache(maxsize=4096)
+def _position(code: CodeType, offset: int) -> int:
+    position = sum(instruction.offset <= offset for instruction in instructions(code)) - 1
+    return position + (instructions(code)[position].opname == "PRECALL")  # Python 3.11 calls in two steps
+
+
+def running(frame: FrameType) -> str:
+    """The name of the instruction that a frame is in."""
+    return instructions(frame.f_code)[_position(frame.f_code, frame.f_lasti)].opname
+
+
+@functools.lru_cache(maxsize=4096)
+def consumer(code: CodeType, offset: int) -> Consumer | None:
+    """What becomes of the result of the instruction at `offset`. None if a jump comes first."""
+    above = 0
+    for each in itertools.islice(instructions(code), _position(code, offset) + 1, None):
+        if (
+            each.opcode in dis.hasjabs
+            or each.opcode in dis.hasjrel
+            or each.opname.startswith(("SWAP", "ROT"))
+        ):
+            break
+        if each.opname not in _INERT:
+            is_on_top, above = above == 0, above + dis.stack_effect(each.opcode, each.arg)
+            if above <= 0 or (is_on_top and not each.opname.startswith(_PUSHES)):
+                last = instructions(code)[_position(code, each.offset)]
+                return Consumer(each.opname, range(each.offset, last.offset + 1), above >= 0)
+    return None
+
+
+def _identity_operands(code: CodeType) -> list[dis.Instruction]:
+    """The right-hand side of each `is`."""
+    if dis.opmap["IS_OP"] not in code.co_code[::2]:
+        return []
+    return [before for before, each in itertools.pairwise(instructions(code)) if each.opname == "IS_OP"]
+
+
+@functools.lru_cache(maxsize=4096)
+def compares_identities(code: CodeType) -> bool:
+    """Whether it could tell `f(x, x)` from `f(x, y)`."""
+    operands = _identity_operands(code)
+    return "id" in code.co_names or any(each.opname not in ("LOAD_CONST", "LOAD_GLOBAL") for each in operands)
+
+
+@functools.lru_cache(maxsize=4096)
+def asks_is_true(code: CodeType) -> bool:
+    """Whether it has `is True` or `is False`, which no stand-in can answer."""
+    has_flags = any(type(constant) is bool for constant in code.co_consts)
+    return has_flags and any(type(each.argval) is bool for each in _identity_operands(code))

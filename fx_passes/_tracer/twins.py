@@ -1,0 +1,112 @@
+"""Twins of the builtins that insist on plain numbers. For all but traced values, each is the original."""
+
+import functools
+import math
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx_passes._tracer.runs import thread
+from fx_passes._tracer.scalars import compute, is_number, is_traced
+from fx_passes._tracer.shapes import TracedShape
+
+
+def _recorder() -> Any:
+    run: Any = thread.run
+    return None if getattr(run, "paused", True) else run
+
+
+def _numeric(function: Callable[..., Any]) -> Callable[..., Any]:
+    def twin(*args: Any, **kwargs: Any) -> Any:
+        is_listed = function in (min, max) and len(args) == 1 and isinstance(args[0], (tuple, list))
+        numbers = args[0] if is_listed else args
+        if not kwargs and any(map(is_traced, numbers)) and all(map(is_number, numbers)):
+            if function.__module__ == "builtins":  # the stock tracer wraps only `math`
+                traced = next(filter(is_traced, numbers))
+                traced.recorder.note("size as int", traced.argument())
+            return numbers[0] if is_listed and len(numbers) == 1 else compute(function, *numbers)
+        if function in (int, float) and len(args) == 1 and isinstance(args[0], Tensor) and _recorder():
+            return _recorder().converted(function, args[0])
+        return function(*args, **kwargs)
+
+    return twin
+
+
+def _length(value: Any) -> Any:
+    if type(value) is TracedShape:
+        return value.traced_length()
+    method = getattr(type(value), "__len__", None)
+    if isinstance(method, types.FunctionType) and is_traced(length := method(value)):
+        return length
+    return len(value)
+
+
+def _numel(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A real `torch.Size` can hold traced sizes, but not multiply them."""
+    return math.prod(value) if type(value) is torch.Size else value.numel(*args, **kwargs)
+
+
+def _type(*args: Any, **kwargs: Any) -> Any:
+    return type(args[0].value) if len(args) == 1 and is_traced(args[0]) else type(*args, **kwargs)
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    """`torch.LongTensor` asks for a dtype and a device, and `nn.Parameter` for more than a tensor."""
+    answer, recorder = isinstance(value, kinds), _recorder()
+    if recorder and isinstance(value, Tensor) and not recorder.is_state(id(value)):
+        members = kinds if isinstance(kinds, tuple) else getattr(kinds, "__args__", (kinds,))
+        if any(type(kind) is type(torch.FloatTensor) for kind in members):
+            value.type()
+        if any(
+            isinstance(kind, type) and issubclass(kind, Tensor) and kind is not Tensor for kind in members
+        ):
+            recorder.assumptions.has_class(recorder.step_of(value), type(value))
+    return answer
+
+
+def _uncached(cached: Any) -> Callable[..., Any]:
+    """A cache would need the sizes as keys. A function that gives only numbers can do without it."""
+
+    def twin(*args: Any, **kwargs: Any) -> Any:
+        recorder = _recorder()
+        if recorder and not kwargs and _are_numbers(args) and _are_numbers(cached(*recorder.split(args)[0])):
+            return cached.__wrapped__(*args)
+        return cached(*args, **kwargs)
+
+    return twin
+
+
+def _are_numbers(value: Any) -> bool:
+    parts = value.value if type(value) is TracedShape else value
+    return all(map(_are_numbers, parts)) if isinstance(parts, (tuple, list)) else is_number(parts)
+
+
+_MATH: dict[str, Any] = {
+    name: value for name, value in vars(math).items() if name[0] != "_" and callable(value)
+}
+_math = types.ModuleType("math")
+vars(_math).update(vars(math), **{name: _numeric(function) for name, function in _MATH.items()})
+_CACHE: type = type(functools.cache(len))
+
+METHODS: dict[str, Any] = {"numel": _numel}
+# By the id of the original.
+LENGTH: dict[int, Any] = {id(len): _length}
+CONVERTERS: dict[int, Any] = {
+    **LENGTH,
+    **{id(function): _numeric(function) for function in (int, float, *_MATH.values())},
+    id(math): _math,
+}
+CHOOSERS: dict[int, Any] = {id(function): _numeric(function) for function in (min, max)}
+TYPE: dict[int, Any] = {id(type): _type}
+ISINSTANCE: dict[int, Any] = {id(isinstance): _isinstance}
+ALL: dict[int, Any] = {**CONVERTERS, **CHOOSERS, **TYPE, **ISINSTANCE}
+
+
+def twin_of(original: Any, twins: dict[int, Any]) -> Any:
+    """None if it has none among these."""
+    if type(original) is _CACHE and id(int) in twins:
+        return _uncached(original)
+    return twins.get(id(original))

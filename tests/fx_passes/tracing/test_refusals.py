@@ -1,0 +1,142 @@
+import collections
+import itertools
+import random
+import time
+from random import gauss
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.fx.proxy import TraceError
+
+from fx_passes import trace
+from fx_passes.testing import assert_traceable
+from tests.fx_passes.tracing.support import Net, agrees, each, sequences
+
+
+def counts(self, x):
+    self.steps += 1  # here
+    return x * (self.steps > 100)
+
+
+def anneals(self, x):
+    self.settings["rate"] *= 0.9  # here
+    return x
+
+
+def remembers(self, x):
+    self.history.append(x)  # here
+    return x
+
+
+def slides_a_window(self, x):
+    self.window.append(x.mean())  # here
+    return x + sum(self.window)
+
+
+def toggles(self, x):
+    self.flag = not self.flag  # here
+    return x
+
+
+def initialises(self, x):
+    if self.scale is None:
+        self.scale = x.std()  # here
+    return x / self.scale
+
+
+def counts_in_numpy(self, x):
+    self.visits[0] += 1  # here
+    return x
+
+
+def retunes_a_leaf(self, x):
+    self.drop.p *= 0.5  # here
+    return self.drop(x)
+
+
+def catches(self, x):
+    try:
+        return x.view(7, -1)  # here
+    except RuntimeError:
+        return x
+
+
+def build(body):
+    return Net(
+        body,
+        steps=0,
+        settings={"rate": 1.0},
+        history=[],
+        window=collections.deque([torch.zeros(())] * 2, maxlen=2),
+        flag=False,
+        scale=None,
+        visits=np.zeros(2),
+        drop=nn.Dropout(),
+        own=random.Random(0),
+        numpy=np.random.default_rng(0),
+        ticket=itertools.count(),
+    )
+
+
+INEXPRESSIBLE = each(
+    counts,
+    anneals,
+    remembers,
+    slides_a_window,
+    toggles,
+    initialises,
+    counts_in_numpy,
+    retunes_a_leaf,
+    catches,
+    lambda self, x: x * 2 if random.random() < 2 else x,  # here
+    lambda self, x: x + gauss(0, 1),  # here
+    lambda self, x: x + np.random.rand(),  # here
+    lambda self, x: x + self.own.random(),  # here
+    lambda self, x: x + self.numpy.normal(),  # here
+    lambda self, x: x * (np.random.default_rng().random() < 2),  # here
+    lambda self, x: x * (next(self.ticket) > 100),  # here
+    lambda self, x: torch.from_numpy(x.detach().numpy() * 2),  # here
+    lambda self, x: x * float(np.asarray(x.detach()).sum()),  # here
+    lambda self, x: x * len(str(x)),  # here
+)
+
+
+@INEXPRESSIBLE
+def test_a_refusal_names_the_line_and_a_remedy(function):
+    with pytest.raises(TraceError, match=r"test_refusals\.py:\d+ .*\n.*# here\n.*leaves="):
+        trace(build(function), sequences()[0])
+
+
+@pytest.mark.parametrize("function", [counts, remembers, catches, lambda self, x: x + random.random()])
+def test_the_remedy_works(function):
+    model = nn.Sequential(build(function), nn.Tanh())
+    assert_traceable(model, *sequences(), tracer=lambda model, args: trace(model, args, leaves=[Net]))
+
+
+def test_what_differs_between_two_runs_is_refused():
+    with pytest.raises(TraceError, match="clock"):
+        trace(lambda x: torch.tensor(time.perf_counter_ns()), sequences()[0])
+
+
+def test_a_first_call_initialisation_traces_once_it_is_done():
+    model = build(initialises)
+    model(*sequences()[0])
+    agrees(model, *sequences())
+
+
+def test_what_is_overwritten_before_it_is_read_is_no_state():
+    def body(self, x):
+        self.settings = {"policy": torch.distributions.Normal(x, 1.0)}
+        return self.settings["policy"].entropy()
+
+    agrees(build(body), *sequences())
+
+
+def test_printing_is_no_reason_to_refuse_or_to_pin(capsys):
+    def function(x):
+        print(f"{x.shape} {x.mean():.2f}", x)
+        return x + 1
+
+    agrees(function, *sequences())
