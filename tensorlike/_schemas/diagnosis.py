@@ -95,7 +95,8 @@ class Diagnosis:
                 require(condition, failed_text(check), (), Origin(label_of(path)))
             except GuardError as error:
                 if condition is None:
-                    self.failures.append(Failure(path, "check", f"{label_of(path)}: {error}"))
+                    details = vars(error).get("_bad_elements", ())
+                    self.failures.append(Failure(path, "check", f"{label_of(path)}: {error}", *details))
                 else:
                     self.failures.append(Failure(path, "check", str(error), *_false_places(condition, value)))
 

@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 import torch
 
 from tensorlike._errors import GuardError, SpecError
+from tensorlike._nodes import match
+from tensorlike._origin import caller
 from tensorlike._recording import is_tracing
-from tensorlike._rules import rules_hold
-from tensorlike._schemas.pandera_terms import BUILT_IN, Options, rules_of
-from tensorlike._spec import Spec, statement
+from tensorlike._schemas.pandera_terms import Options, rules_of
+from tensorlike._spec import Spec
 from tensorlike.tensordict.errors import SchemaWarning
 
 # Options of pandera's that mean nothing here, with the one value that asks for nothing.
@@ -50,7 +51,7 @@ class Check:
             raise SpecError(f"a Check needs a function, got {check_fn!r}")
         refuse_options("Check", {k: v for k, v in check_kwargs.items() if k in _UNSUPPORTED}, _UNSUPPORTED)
         self._function = check_fn
-        self._rules: Options | None = None
+        self._rules: Options | None = None  # of a built-in check that the entry's Spec takes over
         self.statistics: dict[str, Any] = {k: v for k, v in check_kwargs.items() if k not in _UNSUPPORTED}
         self.name: str = name or getattr(check_fn, "__name__", type(check_fn).__name__)
         self.__name__: str = self.name if error is None else f"{self.name} ({error})"
@@ -61,18 +62,28 @@ class Check:
         self.description = description
 
     def __call__(self, value: Any) -> Any:
+        if not self.raise_warning:
+            return self._verdict(value)
+        if is_tracing():
+            raise SpecError(
+                f"the check {self.name} has raise_warning=True, but a graph can only raise errors"
+            )
         try:
-            result = self._each(value) if self.element_wise else self._function(value, **self.statistics)
+            passed = bool(torch.as_tensor(self._verdict(value)).all())
+        except GuardError:
+            passed = False
+        if not passed:
+            warnings.warn(f"the check {self.__name__} failed", SchemaWarning, stacklevel=2)
+        return True
+
+    def _verdict(self, value: Any) -> Any:
+        try:
+            return self._each(value) if self.element_wise else self._function(value, **self.statistics)
         except Exception as error:
-            if is_tracing():
+            if is_tracing() or isinstance(error, GuardError):
                 raise
             # To pandera, a check that raises is a check that failed.
             raise GuardError(f"the check {self.__name__} raised {error!r}") from error
-        if not self.raise_warning:
-            return result
-        if not torch.as_tensor(result).all():
-            warnings.warn(f"the check {self.__name__} failed", SchemaWarning, stacklevel=2)
-        return True
 
     def __repr__(self) -> str:
         return f"<Check {self.name}({', '.join(map(repr, self.statistics.values()))})>"
@@ -145,17 +156,18 @@ def _members(values: tuple[Any, ...], named: Iterable[Any] | None) -> list[Any]:
     return list(values[0] if len(values) == 1 and isinstance(values[0], Iterable) else values)
 
 
-def _meets(spec: Spec, tensor: torch.Tensor, **_statistics: Any) -> bool:
-    rules: Any = statement(str(spec)).rules
-    return rules_hold(tensor, rules)
+def _meets(spec: str, words: str, tensor: Any, **_statistics: Any) -> bool:
+    match((tensor,), ((spec, *caller("validate", None, words)),))
+    return True
 
 
 def built_in(name: str, statistics: Mapping[str, Any], options: Mapping[str, Any]) -> Check:
     rules = rules_of(name, statistics)
-    check = Check(functools.partial(_meets, Spec(**rules)), **{"name": name, **options})
+    words = options.get("error") or f"failed the check {options.get('name') or name}"
+    check = Check(functools.partial(_meets, str(Spec(**rules)), words), **{"name": name, **options})
     refuse_options(f"Check.{name}", check.statistics, {})
     check.statistics = dict(statistics)
-    # A rule has no room for the user's own words and cannot merely warn, so such a check stays a function.
+    # A rule has no room for the user's own words and cannot merely warn, so such a check runs alone.
     if check.name == name and check.error is None and not check.raise_warning:
         check._rules = rules
     return check
@@ -176,8 +188,8 @@ def _as_check(check: Any) -> Check:
         "Check", {name: getattr(check, name) for name in ("groupby", "n_failure_cases")}, _UNSUPPORTED
     )
     options = {name: getattr(check, name) for name in ("name", "raise_warning", "title", "description")}
-    original = getattr(check._check_fn, "__name__", None)
-    if original in BUILT_IN and type(check._check_fn).__module__.startswith("pandera."):
+    original = str(getattr(check._check_fn, "__name__", None))
+    if type(check._check_fn).__module__.startswith("pandera."):
         own_words = not str(check.error).startswith(original + "(")
         return built_in(original, check.statistics, {**options, "error": check.error if own_words else None})
     return Check(

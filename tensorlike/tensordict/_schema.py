@@ -205,12 +205,13 @@ def _key(path: Keys) -> Any:
 
 def _adopt(batch: Any, coerced: Any) -> None:
     kind = kind_of(batch)
-    assert kind is not None
+    if kind is None:
+        raise SpecError("a traced batch cannot be coerced in place; use the result of validate instead")
     for key, new in kind.children(coerced).items():
         old = kind.children(batch)[key]
         if kind_of(old) is not None:
             _adopt(old, new)
-        elif is_leaf(old) and new is not old:
+        elif new is not old and is_leaf(new):
             if hasattr(batch, "set"):
                 batch.set(key, new)
             elif isinstance(batch, (dict, list)):

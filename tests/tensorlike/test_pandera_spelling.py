@@ -192,6 +192,7 @@ def model(**body):
         (lambda: pa.Field(unique=True), "does not support unique=True"),
         (lambda: pa.Check.gt(0, ignore_na=True), "does not support ignore_na=True"),
         (lambda: pa.Check.gt(0, eror="x"), "no option 'eror'"),
+        (lambda: pa.Tensor(checks=pandera.Check.str_length(1, 2)), "'str_length' is not built in"),
         (lambda: pa.Check.gt(None), "needs a value"),
         (lambda: pa.Tensor(dtype="flaot32"), "expected a torch dtype"),
         (lambda: pa.TensorDictSchema(["x"]).validate(one([1]), head=1), "does not support head=1"),
@@ -294,6 +295,28 @@ def test_a_schema_pickles():
     checks = [pa.Check.gt(0), pa.Check.lt(3, error="too large")]
     schema = pickle.loads(pickle.dumps(pa.TensorDictSchema({"x": pa.Tensor(torch.int64, checks=checks)})))
     assert [accepts(schema, one([value])) for value in (0, 1, 3)] == [False, True, False]
+
+
+def test_a_built_in_check_with_the_users_words_reports_elements_and_traces():
+    schema = pa.TensorDictSchema({"x": pa.Tensor(checks=pa.Check.gt(0, error="too small"))})
+    with pytest.raises(pa.SchemaError, match="too small") as caught:
+        schema.validate(one([1, -2]))
+    assert caught.value.failure_cases == {"index": [1], "failure_case": [-2], "n_failure_cases": 1}
+    traced = fx.symbolic_trace(lambda td: schema.validate(td)["x"])
+    assert traced(one([1])) == 1
+    with pytest.raises(GuardError, match="too small"):
+        traced(one([0]))
+
+
+def test_what_a_graph_cannot_do_raises():
+    warning, casting = (
+        model(x=pa.Field(gt=0, raise_warning=True)),
+        model(x=pa.Field(dtype="int64", coerce=True)),
+    )
+    with pytest.raises(SpecError, match="raise_warning=True"):
+        fx.symbolic_trace(lambda td: warning.validate(td))
+    with pytest.raises(SpecError, match="coerced in place"):
+        fx.symbolic_trace(lambda td: casting.validate(td, inplace=True))
 
 
 def test_it_traces():
