@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint types bench zoo test-versions
+.PHONY: demo test lint types bench zoo test-versions test-install
 
 demo: .venv/.ready
 	$(BIN)/python examples/dqn.py
@@ -28,6 +28,9 @@ zoo: .venv-zoo/.ready
 test-versions: .venv-oldest/.ready .venv-zoo/.ready
 	.venv-oldest/bin/python -m pytest -n 2 --dist worksteal --ignore tests/typing
 	.venv-zoo/bin/python -m pytest -n 2 --dist worksteal --ignore tests/typing
+
+test-install:
+	PYTHON=$(PYTHON) tools/check_install.sh
 
 .venv/.ready: setup.cfg constraints.txt
 	test -d .venv || $(PYTHON) -m venv .venv
