@@ -6,7 +6,7 @@ A graph has no `if`, so conditions are combined and values chosen. Whatever is k
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -109,6 +109,18 @@ class Emitter:
         if self.target == "script":
             return self.call(scriptable.is_none, value)
         return self.call(operator.is_, value, None)
+
+    def is_autocasting(self, state: Sequence[Any]) -> Any:
+        """Only Python can ask torch, so a compiled program looks at a product on the module's device."""
+        if self.target == "fx":
+            kinds = ("cpu", "cuda", "mps", "xpu")
+            return self.any_of(*(self.call(torch.is_autocast_enabled, kind) for kind in kinds))
+        empty = self.call(
+            torch.empty, [0, 0], dtype=torch.float32, device=state[0].device if state else "cpu"
+        )
+        product = empty.mm(empty)
+        self.pin(product, dtype=True)
+        return product.dtype != torch.float32
 
     def tensor(self, value: Proxy, optional: bool, message: str) -> tuple[Any, Any]:
         """Asserts that `value` is a tensor. Returns one that is safe to read, and whether `value` is None."""

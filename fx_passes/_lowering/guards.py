@@ -13,6 +13,7 @@ from fx_passes._guards import arguments_of, expression_text, metadata_nodes
 from fx_passes._lowering import values as value_rules
 from fx_passes._lowering.emitter import Emitter, NotLowerableError, replace_uses
 from fx_passes._lowering.shapes import Names, ShapeMatch, given, merged, rank_fits
+from fx_passes._premises import ADVICE, premises
 from tensorlike import Spec, _nodes, _patterns
 from tensorlike._arrays import sizes_text
 from tensorlike._dtypes import TORCH_NAMES, parse_dtypes, torch_dtypes
@@ -51,6 +52,7 @@ class Lowering:
             _nodes.match_options: self._match_options,
             _nodes.require: self._require,
             _nodes.has_type: self._has_type,
+            premises: self._premises,
         }
         if node.target not in lowerers:
             raise NotLowerableError("only this library can check it")
@@ -265,6 +267,21 @@ class Lowering:
             is_tensor = emit.call(torch.is_tensor, condition)
             emit.require(emit.truth(emit.choose(is_tensor, True, condition)), message)
             emit.require_all(emit.choose(is_tensor, condition, emit.constant(True, torch.bool)), message)
+
+    def _premises(
+        self,
+        anchor: Any,
+        default_dtype: torch.dtype | None,
+        state: Sequence[Any],
+        clauses: Sequence[Any],
+        origin: tuple[Any, ...],
+    ) -> None:
+        self._match(state, clauses, None, None)
+        if default_dtype is not None:
+            where = Origin(*origin)._replace(message=ADVICE)
+            self._expect(self.emit.negated(self.emit.is_autocasting(state)), where, "no autocast")
+            is_default = self.emit.call(torch.empty, [0]).dtype == default_dtype
+            self._expect(is_default, where, f"the default dtype {TORCH_NAMES[default_dtype]}")
 
     def _has_type(self, value: Any, kind: str, origin: tuple[Any, ...]) -> None:
         if kind != _nodes.NOT_NONE:

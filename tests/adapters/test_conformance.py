@@ -24,8 +24,9 @@ NAN, INF = math.nan, math.inf
 
 @pytest.fixture(autouse=True)
 def _wide_jax():
-    with jax.enable_x64():
-        yield
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
 
 
 def elements(dtype):
@@ -236,12 +237,12 @@ def test_torch_and_own_arrays_mix(library):
 
 def test_jax_without_x64_narrows_only_what_fits():
     adapter = adapter_for("jax")
-    with jax.enable_x64(False):
-        assert_holds("jax", adapter.concatenate([torch.tensor([1, -2])]), np.array([1, -2], "int32"))
-        with pytest.raises(ValueError, match="jax_enable_x64"):
-            adapter.concatenate([torch.tensor([2**40])])
-        with pytest.raises(ValueError, match="does not fit in int32"):
-            adapter.full_like(torch.tensor([1]), 2**40)
+    jax.config.update("jax_enable_x64", False)
+    assert_holds("jax", adapter.concatenate([torch.tensor([1, -2])]), np.array([1, -2], "int32"))
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        adapter.concatenate([torch.tensor([2**40])])
+    with pytest.raises(ValueError, match="does not fit in int32"):
+        adapter.full_like(torch.tensor([1]), 2**40)
 
 
 @pytest.mark.parametrize("library", ["numpy", "jax", "mlx"])

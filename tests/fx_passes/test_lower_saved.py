@@ -207,6 +207,28 @@ def test_reloading_keeps_what_the_stock_tracer_would_change():
     assert not torch.equal(first["y"], second["y"])
 
 
+def exported(traced):
+    return torch.export.export(lower_guards(traced, "export"), (torch.ones(2, 4),), strict=True).module()
+
+
+class Proved(nn.Linear):
+    def forward(self, x):
+        return tl.assert_matches(
+            super().forward(tl.assert_matches(x, Spec("b 4", dtype="f32"))), Spec("b 3", dtype="f32")
+        )
+
+
+@pytest.mark.parametrize("deploy", [lower_guards, reloaded, scripted, exported])
+def test_what_a_proof_rests_on_is_lowered_too(deploy):
+    model, x = Proved(4, 3), torch.ones(2, 4)
+    module = deploy(fx_passes.optimize(symbolic_trace(model)))
+    assert torch.equal(module(x), model(x))
+    with pytest.raises(REJECTED):
+        module(x[None])
+    with torch.autocast("cpu"), pytest.raises(REJECTED, match=r"no autocast|dtype mismatch"):
+        module(x)
+
+
 class Average(nn.Module):
     def __init__(self):
         super().__init__()

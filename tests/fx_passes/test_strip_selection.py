@@ -1,12 +1,14 @@
+import functools
 from typing import Annotated
 
 import pytest
 import torch
 from torch import Tensor, nn
 from torch.fx import symbolic_trace
+from torch.fx.passes.infra.pass_manager import PassManager, pass_result_wrapper
 
 import tensorlike as tl
-from fx_passes import list_guards, strip_guards
+from fx_passes import list_guards, lower_guards, reuse_storage, strip_guards, trace
 from tensorlike import GuardError, Spec, SpecError
 
 NAN = float("nan")
@@ -90,3 +92,26 @@ def test_selection_spares_assumptions():
     traced = symbolic_trace(branch)
     assert [guard.assumed for guard in list_guards(strip_guards(traced, kind="metadata"))] == [True]
     assert list_guards(strip_guards(traced, kind="metadata", assumptions=True)) == []
+
+
+class Modal(Net):
+    def forward(self, x):
+        return super().forward(x * 2 if self.training else x)
+
+
+def test_a_graph_from_trace_is_stripped_in_both_modes():
+    traced = trace(Modal(), (torch.ones(1, 4),))
+    lean = strip_guards(traced, module="body")
+    for mode in (True, False):
+        assert {guard.module for guard in list_guards(lean.train(mode)) if not guard.assumed} == {"", "body2"}
+        with pytest.raises(GuardError):
+            lean(torch.full((1, 4), NAN))
+
+
+def test_the_passes_for_deployment_fit_torchs_pass_manager():
+    passes = [functools.partial(strip_guards, kind="value"), lower_guards, reuse_storage]
+    manager = PassManager([pass_result_wrapper(lambda module, run=run: run(module)) for run in passes])
+    result = manager(symbolic_trace(Net())).graph_module.requires_grad_(False)
+    assert result(torch.full((1, 4), NAN)).isnan().all()
+    with pytest.raises(AssertionError, match=r"expected \[b, 4\]"):
+        result(torch.ones(4))
