@@ -12,7 +12,7 @@ from tensorlike import _operators
 from tensorlike._level import OFF, current_level
 from tensorlike._match import HISTORY, Scope, match_value, with_sizes
 from tensorlike._origin import Origin
-from tensorlike._spec import ANY_SHAPE, Statement, statement
+from tensorlike._spec import Statement, statement
 from tensorlike._torch_private import assert_metadata, is_recording_operators
 from tensorlike._values import is_distributed
 
@@ -31,7 +31,7 @@ def keep_in_graph(value: Any, spec: Statement, scope: Scope, origin: Origin, ass
         return scope
     if is_exporting():
         # Export checks the sizes of its inputs itself. Its programs get torch's operators only.
-        stated = (spec.shapes != ANY_SHAPE, len(spec.dtypes) > 0, spec.device is not None)
+        stated = (spec.says_shape(), len(spec.dtypes) > 0, spec.device is not None)
         if any(stated):
             assert_metadata(value, *stated)
         return scope
@@ -57,4 +57,4 @@ def _check_metadata(values: list[Any], *steps: list[Any]) -> None:
         scope = match_value(tensor, statement(text)._replace(rules=None), scope, Origin(*origin), assumed)
 
 
-_operators.define("check_metadata", _check_metadata, batched_in_front=False)
+_operators.define("check_metadata", _check_metadata, reads_values=False)

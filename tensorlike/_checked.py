@@ -16,13 +16,13 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
+from tensorlike import _dims, _level
 from tensorlike._annotations import Reader, braced_names, optional, sharing_a_lone_record
 from tensorlike._bindings import Bindings
 from tensorlike._dims import Dims, bindings_of, thread
 from tensorlike._errors import SpecError
 from tensorlike._fast import Entry, generate, never
 from tensorlike._guards import unscriptable
-from tensorlike._level import detours
 from tensorlike._match import Scope
 from tensorlike._origin import Origin
 from tensorlike._patterns import EACH, VALUES, Pattern, braced_value
@@ -32,15 +32,18 @@ from tensorlike._torch_private import compile_time, inline_only, with_all_argume
 _Checked = TypeVar("_Checked", bound=Callable[..., Any])
 
 RESULT = "return"
+# Kinds of parameter by name, because dynamo would make their numbers symbolic.
+_VAR_POSITIONAL, _KEYWORD_ONLY, _VAR_KEYWORD = "VAR_POSITIONAL", "KEYWORD_ONLY", "VAR_KEYWORD"
 # The stock tracer reads a root's code object and annotations, and fails on `*args` wrappers with
 # keyword-only arguments. So the wrapper is generated with the very signature of the function.
+# It reaches shared state through modules, which cloudpickle saves by name where it would copy the state.
 _WRAPPER = """\
-def make(_tl_contract, _tl_function, _tl_compiling, _tl_detours, _tl_thread):
+def make(_tl_contract, _tl_function, _tl_compiling, _tl_level, _tl_dims):
     def wrapper{signature}:
-        _tl_scope = None if _tl_compiling() or _tl_detours else _tl_contract.bind({names})
+        _tl_scope = None if _tl_compiling() or _tl_level.detours else _tl_contract.bind({names})
         if _tl_scope is None:
             return _tl_contract.call(({names}))
-        _tl_calls = _tl_thread.calls
+        _tl_calls = _tl_dims.thread.calls
         _tl_calls.append(_tl_scope)
         try:
             _tl_result = _tl_function({call})
@@ -73,12 +76,16 @@ class Contract:
             code.co_firstlineno,
             function.__qualname__.rpartition("<locals>.")[2],
         )
-        self._parameters: tuple[tuple[str, int], ...] = tuple(
-            (name, int(parameter.kind)) for name, parameter in self.signature.parameters.items()
+        self._parameters: tuple[tuple[str, str], ...] = tuple(
+            (name, parameter.kind.name) for name, parameter in self.signature.parameters.items()
         )
         self._namespace = namespace
         self._asks_for_dims: bool = "current" in _names_in(code)
         self._read: _Demands | None = None
+        # Not a method, since older dynamo passes only constants to a function that it runs while compiling.
+        self._demands: Callable[[], _Demands] = compile_time()(
+            lambda: self._read or self._resolve(final=True)
+        )
         self.bind: Callable[..., Scope | None] = never
         self.accepts: Callable[..., Any] = never
         with contextlib.suppress(NameError):
@@ -86,7 +93,7 @@ class Contract:
 
     def patterns(self) -> dict[str, Pattern]:
         """The pattern of each checked argument, and of the result under RESULT."""
-        return {name: pattern for name, pattern, _ in _resolved(self).patterns}
+        return {name: pattern for name, pattern, _ in self._demands().patterns}
 
     def _resolve(self, final: bool) -> _Demands:
         reader = Reader(self._inner.__globals__, self._namespace, final)
@@ -94,7 +101,7 @@ class Contract:
         for name, parameter in self.signature.parameters.items():
             pattern = reader.pattern(parameter.annotation)
             if pattern is not None:
-                container = {_VAR_POSITIONAL: EACH, _VAR_KEYWORD: VALUES}.get(parameter.kind)
+                container = {_VAR_POSITIONAL: EACH, _VAR_KEYWORD: VALUES}.get(parameter.kind.name)
                 pattern = optional(pattern) if parameter.default is None else pattern
                 patterns[name] = pattern if container is None else (container, pattern)
         if (result := reader.pattern(self.signature.return_annotation)) is not None:
@@ -124,7 +131,7 @@ class Contract:
 
     def call(self, values: tuple[Any, ...]) -> Any:
         """The general path, for when the generated one is not sure."""
-        patterns, braced = _resolved(self)
+        patterns, braced = self._demands()
         arguments = {name: value for (name, _), value in zip(self._parameters, values, strict=True)}
         dims = Dims()
         bindings = bindings_of(dims)
@@ -168,7 +175,7 @@ class Contract:
 
     @inline_only
     def finish(self, call: "Scope | Dims", result: object) -> None:
-        for name, pattern, origin in _resolved(self).patterns:
+        for name, pattern, origin in self._demands().patterns:
             if name == RESULT:
                 bindings_of(call).enforce(result, pattern, origin)
 
@@ -177,13 +184,6 @@ inline_only(Contract.call, callees_too=False)
 inline_only(Contract._run, callees_too=False)
 inline_only(Bindings.enforce)
 inline_only(Bindings.give)
-_VAR_POSITIONAL, _KEYWORD_ONLY = int(Parameter.VAR_POSITIONAL), int(Parameter.KEYWORD_ONLY)
-_VAR_KEYWORD = int(Parameter.VAR_KEYWORD)
-
-
-@compile_time()
-def _resolved(contract: Contract) -> _Demands:
-    return contract._read or contract._resolve(final=True)
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -227,7 +227,9 @@ def _checked_function(function: Any, namespace: dict[str, Any]) -> Callable[...,
     source = _WRAPPER.format(
         signature=inspect.Signature([Parameter(parameter.name, parameter.kind) for parameter in parameters]),
         names="".join(f"{parameter.name}, " for parameter in parameters),
-        call=", ".join(stars.get(parameter.kind, "{0}").format(parameter.name) for parameter in parameters),
+        call=", ".join(
+            stars.get(parameter.kind.name, "{0}").format(parameter.name) for parameter in parameters
+        ),
         finish="" if contract.signature.return_annotation in (None, "None", Parameter.empty) else _FINISH,
     )
     file = f"<checked {function.__module__}.{function.__qualname__}>"
@@ -235,7 +237,7 @@ def _checked_function(function: Any, namespace: dict[str, Any]) -> Callable[...,
     made: dict[str, Any] = {}
     # With the function's globals, the stock tracer finds the same `math` functions to wrap.
     exec(compile(source, file, "exec"), inspect.unwrap(function).__globals__, made)
-    wrapper: FunctionType = made["make"](contract, function, is_dynamo_compiling, detours, thread)
+    wrapper: FunctionType = made["make"](contract, function, is_dynamo_compiling, _level, _dims)
     functools.update_wrapper(wrapper, function)
     del vars(wrapper)["__wrapped__"]  # or TorchScript would compile the function without its checks
     defaults = [parameter for parameter in parameters if parameter.default is not Parameter.empty]

@@ -11,7 +11,7 @@ from tensorlike._errors import SpecError
 from tensorlike._level import OFF, VALUES, current_level
 from tensorlike._origin import CallSite, Origin, failure, label_of
 from tensorlike._shapes import ANY, NAME, VARIADIC, Axis, Shape, evaluate, names_in
-from tensorlike._spec import ANY_SHAPE, Statement
+from tensorlike._spec import Statement
 from tensorlike._symbolic import confirmed, may_be_symbolic, refuted
 from tensorlike._torch_private import assert_symbolic, compile_time
 from tensorlike._values import check_values
@@ -99,7 +99,7 @@ def static_message(origin: Origin, problem: str) -> str:
 def _best_attempt(spec: Statement, found: Description, scope: Scope, label: str) -> _Attempt:
     """The first alternative that fits, or else the first of the right rank."""
     if found.shape is None:
-        if spec.shapes != ANY_SHAPE:
+        if spec.says_shape():
             raise SpecError(
                 "a strided nested tensor has no shape; use layout=torch.jagged, or check its parts"
             )

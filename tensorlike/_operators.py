@@ -12,15 +12,15 @@ from torch import Tensor
 from torch.fx.node import has_side_effect
 
 from tensorlike._symbolic import specialized
-from tensorlike._torch_private import compile_time
+from tensorlike._torch_private import compile_time, keep_under_inductor
 
 _library: Any = cast(Any, torch.library).Library("tensorlike", "DEF")
 
 
-def define(name: str, kernel: Callable[..., None], batched_in_front: bool) -> None:
+def define(name: str, kernel: Callable[..., None], reads_values: bool) -> None:
     """Makes `call(name, values, constants)` run `kernel(values, *constants)` when the graph runs.
 
-    Under vmap the kernel sees each tensor with its batch axis in front, or else a single sample of it.
+    Under vmap a kernel that reads values sees each tensor's batch axis in front; another sees one sample.
     """
 
     def run(tensors: list[Tensor], sizes: list[int], text: str) -> None:
@@ -28,7 +28,7 @@ def define(name: str, kernel: Callable[..., None], batched_in_front: bool) -> No
         kernel(_unpacked(tensors, sizes, layout), *constants)
 
     def batched(_: object, axes: tuple[Any, ...], tensors: list[Tensor], *rest: Any) -> tuple[None, None]:
-        unbatched = torch.movedim if batched_in_front else torch.select
+        unbatched = torch.movedim if reads_values else torch.select
         pairs = zip(tensors, axes[0], strict=True)
         operator = getattr(torch.ops.tensorlike, name)
         operator([tensor if axis is None else unbatched(tensor, axis, 0) for tensor, axis in pairs], *rest)
@@ -43,6 +43,8 @@ def define(name: str, kernel: Callable[..., None], batched_in_front: bool) -> No
     packet = getattr(torch.ops.tensorlike, name)
     has_side_effect(packet)
     has_side_effect(packet.default)
+    if reads_values:  # under torch.compile, metadata is checked while compiling
+        keep_under_inductor(packet.default)
 
 
 def call(name: str, values: Sequence[Any], constants: tuple[Any, ...]) -> None:

@@ -25,7 +25,8 @@ def record_source_lines(tracer: TracerBase) -> None:
         node: Node = create(*args, **kwargs)
         frame = _users_frame(sys._getframe(1))
         if frame is not None and node.op != "output" and not node.stack_trace:
-            code, line = frame.f_code, frame.f_lineno
+            # On Python 3.10 the code that FX makes of a root with `*args` can lack a line.
+            code, line = frame.f_code, frame.f_lineno or frame.f_code.co_firstlineno
             function = getattr(code, "co_qualname", code.co_name)
             source = linecache.getline(code.co_filename, line).strip()
             node.stack_trace = f'  File "{code.co_filename}", line {line}, in {function}\n    {source}\n'

@@ -38,6 +38,10 @@ class Statement(NamedTuple):
     optional: bool
     rules: Rules | None
 
+    def says_shape(self) -> bool:
+        """`shapes != ANY_SHAPE`, which the dynamo of torch 2.9 cannot work out."""
+        return "[...]" not in self.text
+
     def braced_names(self) -> list[str]:
         """The sizes that must be given from outside, such as `{self.width}`."""
         names = (name for shape in self.shapes for axis in shape.axes() for name in names_in(axis.value))

@@ -1,6 +1,7 @@
 """Every use of a private torch API in this package, so that a new torch release changes one file."""
 
 import functools
+import importlib
 import sys
 import traceback
 from collections.abc import Callable
@@ -122,6 +123,13 @@ def is_recording_operators() -> bool:
     """Whether make_fx, export or AOTAutograd is recording ATen operators."""
     proxy_tensor = sys.modules.get("torch.fx.experimental.proxy_tensor")
     return proxy_tensor is not None and proxy_tensor.get_proxy_mode() is not None
+
+
+def keep_under_inductor(operator: Any) -> None:
+    """Inductor used to drop an operator that has no result, unless it was among torch's ordered effects."""
+    if not hasattr(torch._library.utils, "is_impure"):  # through which it now honours `has_side_effect`
+        effects: Any = importlib.import_module("torch._higher_order_ops.effects")
+        effects._register_effectful_op(operator, effects._EffectType.ORDERED)
 
 
 def assert_symbolic(condition: Any, message: str) -> None:

@@ -106,5 +106,5 @@ def filled(template: str, values: Sequence[Any]) -> str:
         return f"{template} (with {', '.join([f'{value}' for value in values])})"
 
 
-_operators.define("check_values", _check_values, batched_in_front=True)
-_operators.define("check_all", _check_all, batched_in_front=True)
+_operators.define("check_values", _check_values, reads_values=True)
+_operators.define("check_all", _check_all, reads_values=True)

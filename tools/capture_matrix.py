@@ -4,6 +4,7 @@ tests/tensorlike/test_capture.py runs each cell. Run this file to rewrite the ta
 """
 
 import contextlib
+import gc
 import io
 import os
 import re
@@ -186,6 +187,8 @@ def without_data(convert: Callable[[Tensor], Tensor]) -> Callable[[nn.Module, In
 
 
 def checkpointed(model: nn.Module, _: Inputs) -> Runner:
+    gc.collect()  # on torch 2.9 the hooks of a checkpoint that raised stay active until it is collected
+
     def run(x: Any, y: Any) -> Tensor:
         result: Tensor = torch.utils.checkpoint.checkpoint(model, x, y, use_reentrant=False)
         return result

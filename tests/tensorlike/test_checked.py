@@ -6,6 +6,7 @@ import pickle
 import typing
 from typing import Annotated, NamedTuple, Optional
 
+import cloudpickle
 import jaxtyping
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from jaxtyping import Bool, Float, Float32, Int, Shaped
 from torch import Tensor, nn, ones
 from torch.fx import symbolic_trace
 
+import fx_passes
 import tensorlike as tl
 from tensorlike import GuardError, Spec, SpecError
 
@@ -139,6 +141,18 @@ def test_every_kind_of_parameter_at_the_root(prepare):
     ):
         with pytest.raises(GuardError):
             call()
+
+
+def test_cloudpickle_saves_a_local_function_by_value():
+    @tl.checked
+    def function(x: N, y: N):
+        return x + y
+
+    copied = pickle.loads(cloudpickle.dumps(function))
+    assert copied(ONE, ONE) == 2
+    with pytest.raises(GuardError):
+        copied(ONE, TWO)
+    assert len(fx_passes.list_guards(fx_passes.trace(copied, (ONE, ONE)))) > 0
 
 
 def test_the_signature_and_the_docstring_are_kept():
