@@ -19,10 +19,10 @@ from torch.fx import Proxy
 from tensorlike import _dims, _level
 from tensorlike._annotations import Reader, braced_names, optional, sharing_a_lone_record
 from tensorlike._bindings import Bindings
+from tensorlike._compilers import unscriptable
 from tensorlike._dims import Dims, bindings_of, thread
 from tensorlike._errors import SpecError
 from tensorlike._fast import Entry, generate, never
-from tensorlike._guards import unscriptable
 from tensorlike._match import Scope
 from tensorlike._origin import Origin
 from tensorlike._patterns import EACH, VALUES, Pattern, braced_value

@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection
-from types import FunctionType
-from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, cast, overload
+from typing import Any, Literal, TypeAlias, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from typing_extensions import TypeIs
 
 from tensorlike import _nodes
 from tensorlike._bindings import Bindings
+from tensorlike._compilers import guard
 from tensorlike._errors import SpecError
 from tensorlike._fast import Entry, generate, remembered
 from tensorlike._level import OFF, current_level, detours
@@ -22,30 +22,9 @@ from tensorlike._predictions import is_known_not_to_be_a_tensor
 from tensorlike._recording import recorder_for
 from tensorlike._spec import BoundLike, ShapeLike, Spec, ranks_shape, spec_parts, statement
 from tensorlike._symbolic import is_dynamic
-from tensorlike._torch_private import inline_only
 
 _T = TypeVar("_T")
-_Guard = TypeVar("_Guard", bound=Callable[..., Any])
 Error: TypeAlias = "type[BaseException] | None"
-
-
-def guard(function: _Guard) -> _Guard:
-    """Prepares a public guard for dynamo and TorchScript."""
-    return inline_only(unscriptable(function))
-
-
-def unscriptable(function: _Guard) -> _Guard:
-    """Makes `torch.jit.script` stop at `function` and say what to do instead."""
-    name: str = cast(FunctionType, function).__name__
-
-    def refuse_to_script() -> NoReturn:
-        raise SpecError(
-            f"TorchScript cannot compile {name}. Trace the model, then script "
-            "fx_passes.lower_guards(traced, target='script')"
-        )
-
-    vars(function)["__prepare_scriptable__"] = refuse_to_script
-    return function
 
 
 def _spec_from(options: dict[str, Any]) -> Spec:

@@ -13,6 +13,7 @@ from torch.fx import Proxy
 from torch.fx.node import has_side_effect, map_aggregate
 
 from tensorlike._arrays import as_tensor, describe
+from tensorlike._compilers import guard
 from tensorlike._errors import SpecError
 from tensorlike._fast import Entry, generate, never
 from tensorlike._level import METADATA, VALUES, current_level, detours
@@ -24,7 +25,7 @@ from tensorlike._recording import recorder_for, stored_origin, warn_if_frozen
 from tensorlike._rules import outside
 from tensorlike._spec import Spec, ranks_shape, statement
 from tensorlike._symbolic import is_dynamic, may_be_symbolic, refuted
-from tensorlike._torch_private import Decorator, Function, assert_symbolic, inline_only, is_fake
+from tensorlike._torch_private import Decorator, Function, assert_symbolic, is_fake
 from tensorlike._values import check_all, filled
 
 Clause: TypeAlias = tuple[Any, ...]  # (pattern, *origin)
@@ -41,7 +42,7 @@ def guard_target(kind: str | None) -> Decorator:
     def register(target: Function) -> Function:
         GUARD_TARGETS[target] = kind
         has_side_effect(target)
-        return inline_only(target)
+        return guard(target)
 
     return register
 
@@ -200,7 +201,7 @@ def no_alias(
             raise failure(Origin(*origin), problem, assumed)
 
 
-@inline_only
+@guard
 def bound(scope: Any, name: str) -> Any:
     """The size that `name` has in the result of a `match`. This is no guard."""
     recorder = recorder_for(scope if isinstance(scope, Proxy) else None)

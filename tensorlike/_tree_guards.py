@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
+from tensorlike._compilers import guard
 from tensorlike._errors import GuardError
 from tensorlike._fast import Entry, generate
-from tensorlike._guards import Error, guard
+from tensorlike._guards import Error
 from tensorlike._layout import layout_of, tensors_of
 from tensorlike._level import METADATA, VALUES, current_level, detours
 from tensorlike._nodes import guard_target, match, recorded

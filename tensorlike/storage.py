@@ -7,8 +7,9 @@ from torch.compiler import is_compiling
 from torch.fx import Proxy
 
 from tensorlike import _nodes
+from tensorlike._compilers import guard
 from tensorlike._errors import SpecError
-from tensorlike._guards import Error, guard
+from tensorlike._guards import Error
 from tensorlike._level import OFF, current_level
 from tensorlike._memory import first_alias, outside_compilers, why_not_mutable
 from tensorlike._origin import caller

@@ -182,6 +182,11 @@ def test_is_tensor_like_becomes_an_assumption():
         fx_passes.strip_guards(traced)(3)
 
 
+def test_scripting_a_graph_with_guards_names_the_remedy():
+    with pytest.raises(tl.SpecError, match="lower_guards"):
+        torch.jit.script(symbolic_trace(Guarded()))
+
+
 def test_is_tracing():
     answers = [tl.is_tracing()]
     symbolic_trace(lambda x: answers.append(tl.is_tracing()))
