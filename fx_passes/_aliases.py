@@ -70,11 +70,6 @@ class Aliases:
         first, second = self._find(a), self._find(b)
         return first is second or (first.foreign and second.foreign)
 
-    def memory_of(self, node: fx.Node) -> object:
-        """One key for all values that may share memory; None for all that the outside may hold."""
-        memory = self._find(node)
-        return None if memory.foreign else memory
-
     def dies_at(self, value: fx.Node, node: fx.Node) -> bool:
         """Whether `value`'s memory is the graph's own, stays private to it, and is last read by `node`."""
         if self._kinds[value] is _Kind.PLAIN:

@@ -19,7 +19,7 @@ def is_same(first: Tensor, second: Tensor) -> bool:
 def truth(value: Any) -> Any:
     """For export alone, where `bool` would fix a symbolic value and cannot read a tensor."""
     if isinstance(value, Tensor):
-        return (value != 0).item()
+        return (value != 0).long().item() != 0  # torch 2.9 cannot save the `item` of a bool
     if isinstance(value, (bool, SymBool)):
         return value
     return value != 0 if isinstance(value, (int, float, SymInt, SymFloat)) else bool(value)

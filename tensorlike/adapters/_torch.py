@@ -10,7 +10,12 @@ from torch.fx.proxy import TraceError
 
 from tensorlike.adapters._base import TensorAdapter
 
-_WITHOUT_MASKED_FILL: frozenset[torch.dtype] = frozenset({torch.uint16, torch.uint32, torch.uint64})
+# torch cannot mask these, so it masks their bits.
+_SIGNED: dict[torch.dtype, torch.dtype] = {
+    torch.uint16: torch.int16,
+    torch.uint32: torch.int32,
+    torch.uint64: torch.int64,
+}
 
 
 class TorchTensorAdapter(TensorAdapter[Tensor]):
@@ -57,8 +62,9 @@ class TorchTensorAdapter(TensorAdapter[Tensor]):
         return torch.ones_like(tensor, dtype=torch.bool)
 
     def apply_mask(self, tensor: Tensor, mask: Tensor, value: Any) -> Tensor:
-        if tensor.dtype in _WITHOUT_MASKED_FILL:
-            return torch.where(mask.bool(), torch.full_like(tensor, value), tensor)
+        if tensor.dtype in _SIGNED:
+            signed, filled = _SIGNED[tensor.dtype], torch.full_like(tensor, value)
+            return torch.where(mask.bool(), filled.view(signed), tensor.view(signed)).view(tensor.dtype)
         return torch.masked_fill(tensor, mask.bool(), value)
 
     def argsort_descending(self, tensor: Tensor) -> Tensor:

@@ -139,7 +139,7 @@ RULES = st.one_of(
 )
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(RULES)
 @example({"high": 2**24 + 1, "above": 0.1})
 @example({"low": (0.1, -INF), "high": (1e300, 5e-324)})

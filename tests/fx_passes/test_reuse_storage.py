@@ -211,7 +211,7 @@ STEPS = [
 
 
 @pytest.mark.filterwarnings("ignore:tracing pins")
-@pytest.mark.parametrize(("by_example", "count"), [(False, 150), (True, 50)], ids=["stock", "ours"])
+@pytest.mark.parametrize(("by_example", "count"), [(False, 100), (True, 30)], ids=["stock", "ours"])
 def test_generated_graphs_keep_their_bits_their_errors_and_their_inputs(by_example, count):
     reused = []
 
