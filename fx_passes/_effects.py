@@ -90,7 +90,8 @@ def effect_of(node: Node, call: Call | None, root: nn.Module) -> Effect:
         has_state = any(next(layer.buffers(recurse=False), None) is not None for layer in layers)
         writes = any(getattr(layer, option, None) for layer in layers for option in ("inplace", "max_norm"))
         return Effect.WRITES if has_state or writes else Effect.NONE
-    if call.kwargs.get("out") is not None or _reshapes_in_place(call.name) or _is_store(call):
+    reshapes = not call.name.startswith("__") and _reshapes_in_place(call.name)
+    if call.kwargs.get("out") is not None or reshapes or _is_store(call):
         return Effect.RESHAPES
     if isinstance(node.target, OPERATOR_TYPES) and _has_written_argument(node.target):
         return (

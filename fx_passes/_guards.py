@@ -119,7 +119,9 @@ def input_nodes(graph: Graph) -> set[Node]:
     found = set(graph.find_nodes(op="placeholder"))
     for node in graph.nodes:
         is_entry = node.target is operator.getitem and isinstance(node.args[1], str)
-        is_field = node.target is getattr and node.args[1] not in _METADATA_READS
+        is_field = node.target is getattr and not inspect.isdatadescriptor(
+            getattr(torch.Tensor, str(node.args[1]), None)
+        )
         if (is_entry or is_field) and node.all_input_nodes and found.issuperset(node.all_input_nodes):
             found.add(node)
     return found

@@ -10,9 +10,11 @@ from fx_passes._analysis.interpreter import Analysis, Scenario
 from fx_passes._guards import is_guard, require_graph_module
 from fx_passes._inferred import Inferred
 from tensorlike import Spec, SpecError
+from tensorlike._patterns import KEYS, Pattern
 from tensorlike._spec import ShapeLike
 
-Specs: TypeAlias = "Mapping[str, Spec | ShapeLike | None] | Sequence[Spec | ShapeLike | None]"
+_Given: TypeAlias = "Spec | ShapeLike | Mapping[str, Any] | None"
+Specs: TypeAlias = "Mapping[str, _Given] | Sequence[_Given]"
 _Traced = TypeVar("_Traced", bound=GraphModule)
 
 # How many axes a `*name` is taken to have, the likeliest to show a shape clearly first.
@@ -24,7 +26,7 @@ def infer_shapes(traced: _Traced, specs: "Specs | None" = None) -> _Traced:
     """Puts an `Inferred` into every node's `meta["inferred"]`, and returns `traced`.
 
     Shapes come from the guards, and from `specs`: a Spec or a shape for each input, by name or by position,
-    which share their names. They hold for sizes from 2 up. What cannot be told is "unknown".
+    which share their names; for a dict, a mapping of them. They hold for sizes from 2 up. What cannot be told is "unknown".
     """
     for node, inferred in inferences(analyses(traced, specs)[0]).items():
         node.meta["inferred"] = inferred
@@ -57,7 +59,7 @@ def _run_lengths(runs: int) -> list[tuple[int, ...]]:
     return tried if runs <= _MOST_RUNS else [*tried, ()]
 
 
-def _by_input(traced: GraphModule, specs: Any) -> dict[Node, str]:
+def _by_input(traced: GraphModule, specs: Any) -> dict[Node, Pattern]:
     inputs = {str(node.target): node for node in traced.graph.find_nodes(op="placeholder")}
     listed = ", ".join(inputs) or "none"
     if isinstance(specs, (str, Spec)):
@@ -73,10 +75,12 @@ def _by_input(traced: GraphModule, specs: Any) -> dict[Node, str]:
     for name in specs or ():
         if name not in inputs:
             raise SpecError(f"there is no input {name!r}; the inputs are: {listed}")
-    return {inputs[name]: _text(spec) for name, spec in (specs or {}).items() if spec is not None}
+    return {inputs[name]: _pattern(spec) for name, spec in (specs or {}).items() if spec is not None}
 
 
-def _text(spec: Any) -> str:
+def _pattern(spec: Any) -> Pattern:
+    if isinstance(spec, Mapping):
+        return (KEYS, *((key, _pattern(part)) for key, part in spec.items()))
     if isinstance(spec, str) and "[" in spec:
         return str(Spec.parse(spec))
     return str(spec if isinstance(spec, Spec) else Spec(spec))

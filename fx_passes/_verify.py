@@ -163,6 +163,8 @@ def _fixes_the_batch(condition: Condition, analysis: Analysis) -> bool:
         s in symbols.names and s in symbols.sources for s in sizes
     ):
         return False
+    if not all(side.is_polynomial() for side in condition.args):
+        return False
     return any(map(symbols.is_batch, sizes)) and len({symbols.sources[size].node for size in sizes}) == 1
 
 
@@ -181,13 +183,19 @@ def _broadcasts(node: Node, analysis: Analysis, data: set[Node]) -> Iterator[str
     if call is None or node in analysis.problems:
         return
     shapes = {source: _shape_of(source, analysis) for source in node.all_input_nodes if source in data}
-    result, is_loss = _shape_of(node, analysis), re.search("loss|entropy|kl_div", call.name)
+    result, names = _shape_of(node, analysis), analysis.symbols.names  # a warning can go by names alone
+    is_loss = re.search("loss|kl_div", call.name) and not re.search("entropy|nll", call.name)
     for column, shape in shapes.items():
         if len(shape) != 2 or shape[1] != 1 or shape[0] in (0, 1):
             continue
-        rows = [row for row in shapes if shapes[row] == shape[:1] and not _is_column_of(column, row)]
-        is_broadcast = result == shape[:1] * 2 or (is_loss and not re.search("cross_?entropy|nll", call.name))
-        if rows and is_broadcast and node.target is not operator.getitem:
+        rows = [
+            other
+            for row, other in shapes.items()
+            if len(other) == 1 and names.get(other[0], other[0]) == names.get(shape[0], shape[0])
+            if not _is_column_of(column, row)
+        ]
+        is_broadcast = any(result == (shape[0], *row) for row in rows) or (rows and is_loss)
+        if is_broadcast and node.target is not operator.getitem:
             size = analysis.symbols.text(shape[0])
             yield (
                 f"{_call_text(node, analysis)} broadcasts [{size}, 1] against [{size}], "

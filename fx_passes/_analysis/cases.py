@@ -7,22 +7,23 @@ torch. So each size is also tried at 0 and at 1, and each branch is taken the ot
 import functools
 import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
 
 from fx_passes._analysis.knowledge import Knowledge
-from fx_passes._analysis.rehearsal import Output, Question, Run, Setting, rehearse
+from fx_passes._analysis.rehearsal import EXAMPLES, Output, Question, Run, Setting, plain_run, rehearse
 from fx_passes._analysis.sizes import PYTHON, Condition, Size, fold, symbols_in
 
 _Sizes = Mapping[Any, int]
 
-# Unlike any size that a model is likely to hold, so that nothing fits by chance.
-_EXAMPLES = (37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83)
 _MOST_SYMBOLS_IN_A_PROOF = 4
 _MOST_RUNS = {True: 250, False: 24}
 _MOST_GUESSES = 3000
+_IS_ABOUT_RANK = re.compile(r"[Ee]xpected \d-?D\b")
+_MOST_RESULTS = 16  # more, as from `unbind`, take seconds with symbolic sizes
 
 
 class Case(NamedTuple):
@@ -46,14 +47,24 @@ class _IncompleteError(Exception):
         self.example = example
 
 
+def first_run(question: Question, setting: Setting) -> Run:
+    return plain_run(question, setting, tuple(zip(question.symbols, EXAMPLES, strict=False)))
+
+
 @functools.lru_cache(maxsize=4096)
 def cases_of(
     question: Question, setting: Setting, domain: tuple[Condition, ...], proving: bool
 ) -> tuple[Case, ...] | None:
     """Cases that cover `domain`; None if that fails. Short of `proving`, 0 and 1 are left out."""
-    if len(question.symbols) > (_MOST_SYMBOLS_IN_A_PROOF if proving else len(_EXAMPLES)):
+    if len(question.symbols) > (_MOST_SYMBOLS_IN_A_PROOF if proving else len(EXAMPLES)):
         return None
-    choices = [(example, 1, 0) if proving else (example,) for example in _EXAMPLES[: len(question.symbols)]]
+    if question.symbols and len(first_run(question, setting).outputs) > _MOST_RESULTS:
+        return (
+            None
+            if proving
+            else _sampled(question, setting, dict(zip(question.symbols, EXAMPLES, strict=False)))
+        )
+    choices = [(example, 1, 0) if proving else (example,) for example in EXAMPLES[: len(question.symbols)]]
     cases: list[Case] = []
     try:
         for corner in itertools.product(*choices):
@@ -85,9 +96,8 @@ def _explore(
         model = next((case.run for case in cases if case.run.problem is None), None)
         run = None if proving or model is None else _spot_checked(question, setting, example, model)
         run = run or rehearse(question, setting, example, symbolic=True)
-        pinned = any(sympy.Eq(name, size) in run.branches for name, size in start.items())
         varies_in_length = model is not None and run.problem is None and run.layout != model.layout
-        if run.is_opaque or pinned or varies_in_length or len(cases) == _MOST_RUNS[proving]:
+        if run.is_opaque or varies_in_length or len(cases) == _MOST_RUNS[proving]:
             raise _IncompleteError(example)
         known = Knowledge((*corner, *region))
         for branch in run.branches:
@@ -150,13 +160,18 @@ def _spot_checked(question: Question, setting: Setting, sizes: _Sizes, model: Ru
 
 def _sampled(question: Question, setting: Setting, example: _Sizes) -> tuple[Case, ...] | None:
     """For a kernel that needs plain sizes, as an LSTM does: follows sizes that grow in step with another."""
+    small = {name: 5 + EXAMPLES.index(size) if size in EXAMPLES else size for name, size in example.items()}
+    if rehearse(question, setting, small, symbolic=False).outputs:
+        example = small
     base = rehearse(question, setting, example, symbolic=False)
+    if base.problem is not None and _IS_ABOUT_RANK.match(base.problem):
+        return (Case((), example, base._replace(problem=base.problem.partition(", but")[0])),)
     if base.is_opaque or base.problem is not None:
         return None
     samples = {
         (name, step): rehearse(question, setting, {**example, name: example[name] + step}, symbolic=False)
         for name in example
-        for step in (1, 12, -min(example[name] - 2, 34))
+        for step in (1, 6, 2 - example[name])
     }
     samples = {key: run for key, run in samples.items() if run.problem is None}
     ranks = {

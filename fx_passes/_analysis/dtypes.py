@@ -4,15 +4,14 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 from fx_passes._analysis.facts import ALL_DTYPES
-from fx_passes._analysis.rehearsal import Question, Run, Setting, rehearse
+from fx_passes._analysis.rehearsal import Example, Question, Setting, plain_run
 
 Options: TypeAlias = tuple[frozenset[torch.dtype], ...]  # of each variable of a question
-Example: TypeAlias = tuple[tuple[Any, int], ...]
 
 # The others, such as float8, are taken to be passed on or rejected, as torch computes little with them.
 _COMMON = (torch.float32, torch.int64, torch.bool, torch.float64, torch.bfloat16, torch.float16, torch.uint8)
@@ -43,12 +42,6 @@ def likely_dtypes(options: Options) -> Iterator[tuple[torch.dtype, ...]]:
 
 
 @functools.lru_cache(maxsize=4096)
-def plain_run(question: Question, setting: Setting, example: Example) -> Run:
-    sizes: Mapping[Any, int] = dict(example)
-    return rehearse(question, setting, sizes, symbolic=False)
-
-
-@functools.lru_cache(maxsize=4096)
 def promotion(
     question: Question, options: Options, example: Example, count: int, weights: torch.dtype | None = None
 ) -> Promotion:
@@ -58,14 +51,15 @@ def promotion(
     tried = itertools.product(*candidates) if is_complete else likely_dtypes(options)
     runs = {dtypes: plain_run(question, Setting(dtypes, weights), example) for dtypes in tried}
     runs = {dtypes: run for dtypes, run in runs.items() if run.problem is None}
-    shapes = {tuple(output.shape for output in run.outputs) for run in runs.values() if not run.is_opaque}
-    if not is_complete or any(run.is_opaque or len(run.outputs) != count for run in runs.values()):
-        return Promotion((ALL_DTYPES,) * count, (None,) * count, len(shapes) > 1)
-    results = [{dtypes: run.outputs[index].dtype for dtypes, run in runs.items()} for index in range(count)]
+    readable = {dtypes: run for dtypes, run in runs.items() if not run.is_opaque}
+    changes_shapes = len({tuple(output.shape for output in run.outputs) for run in readable.values()}) > 1
+    if not is_complete or any(len(run.outputs) != count for run in readable.values()):
+        return Promotion((ALL_DTYPES,) * count, (None,) * count, changes_shapes)
+    results = [{dtypes: run.outputs[i].dtype for dtypes, run in readable.items()} for i in range(count)]
     return Promotion(
-        tuple(_possible(result, options) for result in results),
+        tuple(_possible(result, options) if len(readable) == len(runs) else ALL_DTYPES for result in results),
         tuple(_followed(result, len(options)) for result in results),
-        len(shapes) > 1,
+        changes_shapes,
     )
 
 

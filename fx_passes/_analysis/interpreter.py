@@ -24,6 +24,7 @@ from fx_passes._effects import Effect, effect_of, torch_call
 from fx_passes._guards import input_nodes, is_guard, is_unconditional, metadata_nodes
 from tensorlike import _nodes
 from tensorlike._origin import Origin
+from tensorlike._patterns import Pattern
 
 _DIVISIONS = (operator.floordiv, operator.truediv, operator.mod, operator.pow, math.log, math.sqrt)
 _ATTRIBUTES = ("shape", "ndim", "dtype", "device")
@@ -39,7 +40,7 @@ class Scenario:
 
     proving: bool = False
     checks: bool = True
-    specs: Mapping[Node, str] = dataclasses.field(default_factory=dict)
+    specs: Mapping[Node, Pattern] = dataclasses.field(default_factory=dict)
     run_lengths: Sequence[int] = ()
     ones: frozenset[Size] = frozenset()
 
@@ -103,7 +104,7 @@ class Analysis:
         return needed
 
     def _exposed_to_change(self) -> set[Node] | None:
-        """The operands of whatever may reshape the module's tensors for the next call; None if nothing may."""
+        """The operands of what may reshape the module's tensors for the next call; None if nothing may."""
         least = Effect.UNKNOWN if self.scenario.proving else Effect.RESHAPES
         changers = [node for node, effect in self._effects.items() if effect >= least]
         changers = [node for node in changers if any(map(self._memory.is_outside, node.all_input_nodes))]
@@ -153,7 +154,7 @@ class Analysis:
             if key in self._identities:
                 self.infallible.add(node)
             identity = self._identities.setdefault(key, value.identity)
-            value.identity = identity if is_new else value.identity
+            value.identity = identity if is_new or node in self._metadata else value.identity
         return value
 
     def _is_repeatable(self, node: Node) -> bool:
@@ -305,7 +306,7 @@ class Analysis:
         """A method with the name of a tensor's may be a container's, such as a batch's `to`."""
         receiver = self._read(call.args[0])
         is_tensor = isinstance(receiver, Facts) and receiver.kind >= Kind.ARRAY
-        is_method = node.op == "call_method" and node not in self._metadata and self.scenario.proving
+        is_method = node.op == "call_method" and not self._is_repeatable(node) and self.scenario.proving
         return not is_tensor and (is_method or self._effects[node] is Effect.WRITES)
 
 

@@ -240,7 +240,10 @@ class Judge:
 
         def new(axis: int, name: str | None, run: tuple[int, int] | None = None) -> Size:
             return self._symbols.new(
-                Source(subject.node, subject.guard, subject.origin.label, axis, run), name
+                Source(subject.node, subject.guard, subject.origin.label, axis, run)
+                if subject.is_input
+                else None,
+                name,
             )
 
         def single(axis: Axis, position: int) -> Size:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from fx_passes._analysis.cases import Case, agreement, cases_of
-from fx_passes._analysis.dtypes import Example, Options, likely_dtypes, plain_run, promotion
+from fx_passes._analysis.cases import Case, agreement, cases_of, first_run
+from fx_passes._analysis.dtypes import Options, likely_dtypes, promotion
 from fx_passes._analysis.facts import (
     ALL_DTYPES,
     FLOATS,
@@ -26,7 +26,7 @@ from fx_passes._analysis.facts import (
     leaves,
     mapped,
 )
-from fx_passes._analysis.rehearsal import Blueprint, Operand, Question, Setting
+from fx_passes._analysis.rehearsal import ABSENT, Blueprint, Example, Operand, Question, Setting, plain_run
 from fx_passes._analysis.sizes import Condition, Size, is_size, is_symbolic, substituted, symbol, symbols_in
 from fx_passes._analysis.symbols import Symbols
 from fx_passes._analysis.torch_private import result_types
@@ -138,12 +138,19 @@ class Operation:
     def _cases(self, options: Options) -> tuple[Setting, list[Case]] | Outcome:
         """The first dtypes with which the call can succeed, and the cases in which it does."""
         problems: list[str | None] = []
+        seen: set[str | None] = set()
         for dtypes in likely_dtypes(options):
+            first = first_run(self._question, Setting(dtypes))
+            if problems and first.problem is not None and first.problem in seen:
+                continue
+            seen.add(first.problem)
             cases = cases_of(self._question, Setting(dtypes), self._domain, False)
             possible = self._possible(cases or ())
             if fitting := [case for case in possible if case.run.problem is None]:
                 return Setting(dtypes), fitting
             problems.append(possible[0].run.problem if possible else None)
+            if cases is None and first.outputs:
+                break  # the dtypes are not what stands in the way
         if problems[0] is None or None in problems[:3]:
             return Outcome()
         names = {name.name: self._symbols.text(size) for name, size in self._outer.items()}
@@ -204,7 +211,7 @@ def _renamed(dims: Sequence[Size], numbers: Sequence[Size]) -> tuple[dict[Size, 
 def _arranged(layout: Any, tensors: list[Facts]) -> Any:
     if isinstance(layout, tuple):
         return Items.of([_arranged(part, tensors) for part in layout[1]], layout[0])
-    return Facts() if layout is None else tensors[layout]
+    return Facts() if layout is None else None if layout == ABSENT else tensors[layout]
 
 
 def can_rehearse(call: Call) -> bool:

@@ -1,11 +1,12 @@
 """Runs one call on fake tensors. A call is plain data, so that equal calls are worked out once."""
 
 import dataclasses
+import functools
 import re
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,12 @@ from fx_passes._analysis.facts import SomeFloat, mapped
 from fx_passes._analysis.sizes import PYTHON, Condition, InexpressibleError, Size, fold, is_symbolic
 from fx_passes._analysis.torch_private import Stage
 from fx_passes._torch_private import EagerDispatchMode
+
+Example: TypeAlias = tuple[tuple[Any, int], ...]  # a size for each symbol
+
+# Unlike any size that a model is likely to hold, so that nothing fits by chance.
+EXAMPLES = (37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83)
+ABSENT = "None"  # in a layout
 
 # An error is the model's fault if it has one of the first words, and none that marks a limit of fake tensors.
 _MISFITS = re.compile(
@@ -113,8 +120,14 @@ class Run(NamedTuple):
     is_opaque: bool = False  # fake tensors cannot tell
 
 
-class _SameDtypes(EagerDispatchMode):
+class _Supervisor(EagerDispatchMode):
+    def __init__(self, is_pinned: Callable[[], bool]) -> None:
+        super().__init__()
+        self._is_pinned = is_pinned
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._is_pinned():  # the run says nothing of other sizes, and may be a long loop over this one
+            raise InexpressibleError
         if func.overloadpacket.__name__ in _PRODUCTS:
             dtypes = dict.fromkeys(str(part.dtype) for part in args if isinstance(part, Tensor))
             if len(dtypes) > 1:
@@ -130,6 +143,9 @@ def rehearse(question: Question, setting: Setting, sizes: Mapping[Any, int], sym
     values = {name: stage.size(name.name, n) if symbolic and n > 1 else n for name, n in sizes.items()}
     ours = {stage.expression(value): name for name, value in values.items() if not isinstance(value, int)}
 
+    def is_pinned() -> bool:
+        return any(stage.expression(values[name]) == sizes[name] in EXAMPLES for name in ours.values())
+
     def translated(expression: Any) -> Any:
         if not expression.free_symbols <= ours.keys():
             raise InexpressibleError
@@ -137,7 +153,7 @@ def rehearse(question: Question, setting: Setting, sizes: Mapping[Any, int], sym
 
     try:
         try:
-            with warnings.catch_warnings(), stage.entered(), _SameDtypes():
+            with warnings.catch_warnings(), stage.entered(), _Supervisor(is_pinned):
                 warnings.simplefilter("ignore")
                 result = _call(question, setting, values, stage)
         except _FAULTS as error:
@@ -146,12 +162,19 @@ def rehearse(question: Question, setting: Setting, sizes: Mapping[Any, int], sym
             names = {str(theirs): name.name for theirs, name in ours.items()}
             problem = re.sub(r"\bs\d+\b", lambda found: names.get(found[0], found[0]), str(error))
             return Run(tuple(map(translated, stage.branches())), problem=problem.strip().partition("\n")[0])
+        if is_pinned():
+            raise InexpressibleError
         tensors: list[Tensor] = []
         layout = _layout(result, tensors)
         outputs = tuple(_output(tensor, lambda n: translated(stage.expression(n))) for tensor in tensors)
         return Run(tuple(map(translated, stage.branches())), layout, outputs)
     except Exception:  # noqa: BLE001  # a fake kernel may raise anything, and it only means "unknown"
         return Run(is_opaque=True)
+
+
+@functools.lru_cache(maxsize=4096)
+def plain_run(question: Question, setting: Setting, example: Example) -> Run:
+    return rehearse(question, setting, dict(example), symbolic=False)
 
 
 def _call(question: Question, setting: Setting, values: Mapping[Any, Any], stage: Stage) -> Any:
@@ -182,7 +205,8 @@ def _layout(result: object, tensors: list[Tensor]) -> Any:
         tensors.append(result)
         return len(tensors) - 1
     if isinstance(result, (tuple, list)):
-        return getattr(result, "__match_args__", ()), tuple(_layout(part, tensors) for part in result)
+        parts = tuple(ABSENT if part is None else _layout(part, tensors) for part in result)
+        return getattr(result, "__match_args__", ()), parts
     return None
 
 

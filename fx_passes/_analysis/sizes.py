@@ -128,7 +128,7 @@ def text_of(expression: Any, name: Callable[[Any], str]) -> str:
     if expression.is_Symbol:
         return name(expression)
     constant, rest = expression.as_coeff_Add() if expression.is_Add else (0, expression)
-    if constant and isinstance(rest, FloorDiv) and rest.args[1].is_Integer:
+    if constant < 0 and isinstance(rest, FloorDiv) and rest.args[1].is_Integer:
         return f"({text_of(rest.args[0] + constant * rest.args[1], name)})//{text_of(rest.args[1], name)}"
     kind = type(expression).__name__
     parts = expression.as_ordered_terms() if expression.is_Add else expression.args
