@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import sys
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -72,8 +73,14 @@ class _Dataclass(Kind):
     def rebuild(self, node: Any, changed: Children) -> Any:
         # Not through __init__: __post_init__ has had its say on these values and must not apply twice.
         new = object.__new__(type(node))
-        for name, value in {**getattr(node, "__dict__", {}), **self.children(node), **changed}.items():
-            object.__setattr__(new, name, value)
+        # Attributes besides the fields come from __post_init__ as a rule; torch 2.9 cannot compile the look.
+        has_more = hasattr(type(node), "__post_init__") or not torch.compiler.is_dynamo_compiling()
+        more = getattr(node, "__dict__", {}) if has_more else {}
+        for name, value in {**more, **self.children(node), **changed}.items():
+            if not isinstance(
+                getattr(type(node), name, None), functools.cached_property
+            ):  # it would be stale
+                object.__setattr__(new, name, value)
         return new
 
 

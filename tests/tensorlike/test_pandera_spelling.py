@@ -105,8 +105,17 @@ def test_the_same_code_infers_coerces_and_saves(lib, tmp_path):
         narrow = batch(obs=data["obs"], action=data["action"].int())
         assert (again.validate(narrow)["action"].dtype, narrow["action"].dtype) == (torch.int64, torch.int32)
     assert schema.validate(narrow, inplace=True) is narrow and narrow["action"].dtype == torch.int64
-    lib.save(schema, data, tmp_path / "new" / "batch.pt")
-    assert (pa.load(tmp_path / "new" / "batch.pt") == data).all()
+
+
+@both_libraries
+def test_a_batch_saved_with_its_schema_is_validated_on_loading(lib, tmp_path):
+    pytest.importorskip("tensordict", "0.15", reason="torch.load refuses an older TensorDict")
+    schema, path = lib.TensorDictSchema({"x": lib.Tensor(torch.int64)}), tmp_path / "new" / "batch.pt"
+    lib.save(schema, one([1]), path)
+    assert pa.load(path)["x"] == 1
+    lib.save(schema, one([0.5]), path)
+    with pytest.raises(pa.SchemaError, match="expected dtype i64"):
+        pa.load(path)
 
 
 @pytest.mark.parametrize("syntax", ["yaml", "json"])

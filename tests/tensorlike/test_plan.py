@@ -1,6 +1,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import gc
 import pickle
 import weakref
@@ -148,6 +149,24 @@ def test_map_fits_a_tensordicts_batch_size_and_device_to_the_results():
     assert plan.map(td, torch.neg).names == ["time"]
     assert plan.map(td, torch.sum).batch_size == ()
     assert plan.map(td, lambda t: t.to("meta"))["x"].is_meta
+
+
+def test_map_keeps_a_dataclasss_other_attributes_but_not_its_cached_results():
+    @dataclasses.dataclass
+    class Scaled:
+        x: Tensor
+
+        def __post_init__(self):
+            self.x, self.unit = self.x * 2, "m"
+
+        @functools.cached_property
+        def total(self):
+            return self.x.sum()
+
+    before = Scaled(torch.ones(1))
+    assert before.total == 2
+    after = TensorVisitorPlan(before).map(before, torch.neg)
+    assert (after.x, after.unit, after.total) == (-2, "m", -2)
 
 
 def test_map_builds_a_working_module_and_keeps_gradients():
