@@ -1,6 +1,7 @@
 """The `tensorlike` command."""
 
 import argparse
+import functools
 import importlib.metadata
 import os
 import sys
@@ -24,6 +25,10 @@ inputs:
   --input "4 16 int64"                 with a dtype
   --input "i64[4 16] low=0 high=99"    a whole Spec
   --input "mask=4 16 bool"             a keyword argument
+"""
+_DOCTOR = """\
+Runs the model on an example. Lists every line on its path that stops symbolic_trace or that it
+would silently get wrong, each with its cure, and then the shape bugs that fx_passes.verify finds.
 """
 _FIX = """\
 Rewrites `assert` and `if ...: raise` on a tensor's type, rank, shape, dtype, device or sizes as
@@ -57,31 +62,24 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=importlib.metadata.version("tensorlike"))
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
-
-    def command(name: str, summary: str, description: str, epilog: str) -> argparse.ArgumentParser:
-        layout = argparse.RawDescriptionHelpFormatter
-        return commands.add_parser(
-            name, help=summary, description=description, epilog=epilog, formatter_class=layout
-        )
-
+    command = functools.partial(commands.add_parser, formatter_class=argparse.RawDescriptionHelpFormatter)
     examine = command(
         "doctor",
-        "list every line that stops torch.fx.symbolic_trace, or that it gets wrong",
-        "Runs the model on an example. Lists every line on its path that stops symbolic_trace or that it\n"
-        "would silently get wrong, each with its cure, and then the shape bugs that fx_passes.verify finds.",
-        f"{_TARGETS}\n{_EXIT_CODES}",
+        help="list every line that stops torch.fx.symbolic_trace, or that it gets wrong",
+        description=_DOCTOR,
+        epilog=f"{_TARGETS}\n{_EXIT_CODES}",
     )
     rewrite = command(
         "fix",
-        "rewrite checks on tensors as guards",
-        _FIX,
-        "exit status: 0 nothing remains to convert, 1 a diff was printed or a file was skipped, 2 misuse",
+        help="rewrite checks on tensors as guards",
+        description=_FIX,
+        epilog="exit status: 0 nothing is left to convert, 1 a diff or a skipped file, 2 misuse",
     )
     display = command(
         "show",
-        "print a model's shapes and guards, or draw them",
-        "Prints each operation of the model with its shape and its guards, or draws the graph.",
-        f"{_TARGETS}\nexit status: 0 shown, 1 shown with a shape that cannot fit, 2 misuse",
+        help="print a model's shapes and guards, or draw them",
+        description="Prints each operation of the model with its shape and its guards, or draws the graph.",
+        epilog=f"{_TARGETS}\nexit status: 0 shown, 1 shown with a shape that cannot fit, 2 misuse",
     )
     for each in (examine, display):
         each.add_argument("target", metavar="TARGET", help="package.module:name or file.py:name")

@@ -62,9 +62,7 @@ def _examine(target: str, texts: Sequence[str]) -> tuple[list[Entry], list[str]]
     inputs = inputs_for(model, texts, built)
     if (failure := own_failure(model, inputs)) is not None:
         site = site_of_error(failure.__traceback__) or Site()
-        entry = Entry(
-            "error", "example", *site, site.source, f"on the example, the model raises {one_line(failure)}"
-        )
+        entry = _entry("error", "example", site, f"on the example, the model raises {one_line(failure)}")
         graph = graph_without_data(model, inputs.specs)
         skipped = ["Tracing was not examined, since the example does not get through the model."]
         verified = _verified(graph) if graph else []
@@ -83,8 +81,14 @@ def _examine(target: str, texts: Sequence[str]) -> tuple[list[Entry], list[str]]
 
 
 def _verified(graph: Graph) -> list[Entry]:
-    sites = [(found, Site(found.file, found.line, found.function)) for found in findings(*graph)]
-    return [Entry(found.severity, "verify", *site, site.source, found.message) for found, site in sites]
+    return [
+        _entry(each.severity, "verify", Site(each.file, each.line, each.function), each.message)
+        for each in findings(*graph)
+    ]
+
+
+def _entry(effect: str, kind: str, site: Site, problem: str) -> Entry:
+    return Entry(effect, kind, site.file, site.line, site.function, site.source, problem)
 
 
 def _conversion(entry: Entry) -> str | None:

@@ -1,10 +1,10 @@
 """Runs the model on its example, and gets the graph that the passes read."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
-from torch.fx import GraphModule, Node, Tracer
+from torch.fx import GraphModule, Tracer
 from torch.fx.proxy import TraceError
 
 from fx_passes._cli.inputs import Inputs, by_name
@@ -12,25 +12,15 @@ from fx_passes._cli.targets import failure_text
 from fx_passes._cli.terminal import UsageError
 from fx_passes._guards import input_nodes
 from fx_passes._tracer.api import trace
-from fx_passes._tracer.sites import current_site, enter_model, is_users
 from fx_passes._trials import Trial
 from fx_passes._verify import findings
 from tensorlike import Spec
+from tensorlike._source_lines import record_source_lines
 
 
 class Graph(NamedTuple):
     traced: GraphModule
     specs: dict[str, Spec]
-
-
-class _PlacingTracer(Tracer):
-    """Notes the user's line on each node. torch's `record_stack_traces` ends in torch's own frames."""
-
-    def create_node(self, *args: Any, **kwargs: Any) -> Node:
-        node, site = super().create_node(*args, **kwargs), current_site()
-        if site.file and is_users(site.file):
-            node.stack_trace = f'  File "{site.file}", line {site.line}, in {site.function}\n'
-        return node
 
 
 def own_failure(model: nn.Module, inputs: Inputs) -> Exception | None:
@@ -77,8 +67,10 @@ def graph_by_example(model: nn.Module, inputs: Inputs) -> Graph:
 
 def graph_without_data(model: nn.Module, specs: dict[str, Spec]) -> Graph | None:
     """The stock tracer's graph, which exists even if no input gets through the model."""
+    tracer = Tracer()
+    record_source_lines(tracer)
     try:
-        traced = GraphModule(model, enter_model(_PlacingTracer().trace, (model,), {}))
+        traced = GraphModule(model, tracer.trace(model))
     except Exception:  # noqa: BLE001  # whatever the model's code makes of a Proxy
         return None
     return _with_specs(traced, specs)

@@ -92,7 +92,8 @@ def _imported(source: str) -> ModuleType:
 
 def _from_file(file: Path) -> ModuleType:
     """Imports the file as part of its package if it has one, so that its relative imports work."""
-    root, packages = file.parent, []
+    root = file.parent
+    packages: list[str] = []
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         packages.insert(0, root.name)
         root = root.parent

@@ -13,7 +13,7 @@ from fx_passes._cli.terminal import UsageError, counted, note
 from tensorlike._schemas.documents import write_atomically
 
 _LARGE_TREE = 100
-_INSTALLED = frozenset({"site-packages", "dist-packages", "node_modules"})
+_INSTALLED: frozenset[str] = frozenset({"site-packages", "dist-packages", "node_modules"})
 _DIFF_COLOURS: dict[bytes, str] = {b"+": terminal.GREEN, b"-": terminal.RED, b"@": terminal.CYAN}
 
 
@@ -48,7 +48,7 @@ def run(paths: Sequence[Path], write: bool) -> int:
             del converted[file]
     if not write:
         _print_diff(diff)
-    for line in (*remarks, *failures):
+    for line in remarks + failures:
         note(line)
     note(
         f"{'Converted' if write else 'Would convert'} {counted(sum(converted.values()), 'check')} "

@@ -26,7 +26,7 @@ _OPPOSITE_FOR_SIZES: dict[type[ast.cmpop], type[ast.cmpop]] = {
     ast.Gt: ast.LtE,
     ast.LtE: ast.Gt,
 }
-_PURE = frozenset(
+_PURE: frozenset[str] = frozenset(
     {"torch.Size", "torch.device", *(f"builtins.{n}" for n in ("int", "len", "list", "max", "min", "tuple"))}
 )
 
@@ -65,7 +65,7 @@ def _operands(test: ast.Compare, facts: Facts) -> list[ast.expr]:
         match node:
             case ast.List(items):
                 return ast.Tuple(items)
-            case ast.Call(function, [shape], []) if facts.names.resolve(function) == "builtins.list":
+            case ast.Call(callee, [shape], []) if facts.names.resolve(callee) == "builtins.list":
                 return shape if facts.kind(shape) is Kind.SHAPE else None
         return None
 
@@ -136,8 +136,8 @@ def _joined(parts: list[ast.expr], needs_all: bool) -> ast.expr:
 def traceable(node: ast.expr, facts: Facts) -> ast.expr:
     """An equal value that is computed without `len`, `int` or iteration, which a Proxy lacks."""
     match node:
-        case ast.Call(function, [argument], []):
-            name, kind = facts.names.resolve(function), facts.kind(node)
+        case ast.Call(callee, [argument], []):
+            name, kind = facts.names.resolve(callee), facts.kind(node)
             if name == "builtins.len" and kind is Kind.SIZE:
                 owner = shape_owner(argument)
                 first_size = ast.Subscript(ast.Attribute(argument, "shape"), ast.Constant(0))
@@ -169,11 +169,11 @@ class Certainties:
     def __init__(self, tests: Iterable[ast.expr], facts: Facts) -> None:
         self._facts = facts
         parts = [part for test in tests for part in evaluated(test) if is_pure(part, facts)]
-        self._computed = {ast.unparse(part) for part in parts}
-        self._measured = {
+        self._computed: set[str] = {ast.unparse(part) for part in parts}
+        self._measured: set[str] = {
             ast.unparse(part.value)
             for part in parts
-            if isinstance(part, ast.Attribute) and part.attr in (*MEASURING_ATTRIBUTES, *MEASURING_METHODS)
+            if isinstance(part, ast.Attribute) and part.attr in MEASURING_ATTRIBUTES | MEASURING_METHODS
         }
 
     def include(self, node: ast.expr) -> bool:
@@ -198,8 +198,8 @@ class Certainties:
                 return ast.unparse(kind) in ("self.__class__", "type(self)")
             case ast.Tuple(items) | ast.List(items):
                 return all(map(self.include, items))
-            case ast.Call(function, [argument], []):
-                measures = facts.names.resolve(function) in ("builtins.len", "builtins.tuple")
+            case ast.Call(callee, [argument], []):
+                measures = facts.names.resolve(callee) in ("builtins.len", "builtins.tuple")
                 return measures and facts.kind(argument) is Kind.SHAPE and self.include(argument)
             case ast.Subscript(shape, ast.Slice(lower, upper, None)) if facts.kind(shape) is Kind.SHAPE:
                 return self.include(shape) and all(self._is_number(end) for end in (lower, upper) if end)

@@ -3,7 +3,7 @@
 import ast
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import libcst as cst
@@ -40,7 +40,7 @@ def with_import(module: cst.Module, text: str, before: int) -> cst.Module:
 class _Editor(cst.CSTTransformer):
     def __init__(self, edits: Sequence[Edit | None]) -> None:
         super().__init__()
-        self._upcoming = iter(edits)
+        self._upcoming: Iterator[Edit | None] = iter(edits)
         self._edits: dict[cst.CSTNode, Edit] = {}
         self._elifs: set[cst.CSTNode | None] = set()
         self._whole_lines: set[cst.CSTNode] = set()
@@ -76,7 +76,7 @@ class _Editor(cst.CSTTransformer):
 
 def _statements(old: Any, edit: Edit) -> list[Any]:
     bare = old.with_changes(leading_lines=[]).visit(_WithoutComments())
-    statements = []
+    statements: list[Any] = []
     for gate, steps in itertools.groupby(edit.plan.steps, _gate):
         style = edit.style._replace(room=edit.style.room - len(edit.style.indent) * (gate is not None))
         block = [_statement(step, bare, style) for step in steps]
@@ -103,7 +103,7 @@ def _expression(node: ast.expr, style: Style) -> cst.BaseExpression:
 
 def _with_ending(new: Any, old: Any) -> Any:
     """The comment at the end of the old statement's line stays at an end."""
-    line = old.body if isinstance(old, cst.If) else old
+    line: Any = old.body if isinstance(old, cst.If) else old
     ending = line.header if isinstance(line, cst.IndentedBlock) else line.trailing_whitespace
     return new.with_changes(trailing_whitespace=ending) if isinstance(new, cst.SimpleStatementLine) else new
 

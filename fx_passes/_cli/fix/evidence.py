@@ -77,7 +77,8 @@ class Scope:
     def __init__(
         self, node: ast.Module | Function, names: Names, owner: ast.ClassDef | None, module: ast.Module
     ) -> None:
-        self.node, self.names = node, names
+        self.node = node
+        self.names = names
         self.nodes: list[ast.AST] = list(own_nodes(node))
         self.parameters: list[ast.arg] = [] if isinstance(node, ast.Module) else parameters(node)
         self._top: list[ast.stmt] = module.body
@@ -122,7 +123,7 @@ class Scope:
         return getattr(self.node, "name", "") == "forward" and any(member.bases for member in self._lineage)
 
     def _producers(self) -> frozenset[str]:
-        """The functions here that are annotated to return a tensor, and in `forward` the submodules."""
+        """The functions here that are annotated to return a tensor, and the submodules."""
         definitions = {
             prefix + node.name: node.returns
             for prefix, body in [("", self._top), *(("self.", member.body) for member in self._lineage)]
@@ -136,13 +137,17 @@ class Scope:
             for path, returns in definitions.items()
             if path in called and returns and declared_kind(returns, self.names) is Kind.DECLARED
         }
-        return frozenset(annotated | submodules if self._is_forward() else annotated)
+        return frozenset(annotated | (submodules if self._is_forward() else self._layers()))
+
+    def _layers(self) -> set[str]:
+        built = (pair for member in self._lineage for pair in _built(member))
+        return {path for path, maker in built if self.names.resolve(maker).startswith("torch.nn.")}
 
     def _hints(self) -> dict[str, Kind]:
         attributes: dict[str, set[str]] = collections.defaultdict(set)
         inputs = {parameter.arg for parameter in self.parameters[1:]} if self._is_forward() else set()
         tensors = inputs | {path for member in self._lineage for path in _stored_tensors(member, self.names)}
-        arrays = {"", "self"}
+        arrays, layers = {"", "self"}, self._layers()
         for node in self.nodes:
             match node:
                 case ast.Attribute(owner, name):
@@ -151,11 +156,11 @@ class Scope:
                     not self.names.resolve(owner)
                 ):
                     tensors.add(path_of(owner))
-                case ast.Call(function, arguments):
-                    name = self.names.resolve(function)
+                case ast.Call(callee, arguments):
+                    name = self.names.resolve(callee)
                     if name in CONVERTERS or name.startswith("numpy."):
                         arrays.update(map(path_of, arguments))
-                    elif is_torch_operation(name):
+                    elif is_torch_operation(name) or path_of(callee) in layers:
                         tensors.update(
                             path_of(part) for each in arguments for part in getattr(each, "elts", [each])
                         )
@@ -203,12 +208,25 @@ def _always_set(owner: ast.ClassDef) -> Iterator[str]:
             yield from (path for path in map(path_of, stored) if path.startswith("self."))
 
 
+def _built(owner: ast.ClassDef) -> Iterator[tuple[str, ast.expr]]:
+    """Each attribute that the constructor gets from a call, with what it calls."""
+    for node in _in_constructor(owner):
+        match node:
+            case ast.Assign([target], ast.Call(maker)) | ast.AnnAssign(target, value=ast.Call(func=maker)):
+                if path_of(target).startswith("self."):
+                    yield path_of(target), maker
+
+
 def _stored_tensors(owner: ast.ClassDef, names: Names) -> Iterator[str]:
-    constructor = _constructor(owner)
-    for node in own_nodes(constructor) if constructor else ():
+    for path, maker in _built(owner):
+        if is_tensor_subclass(maker, names) or is_torch_operation(names.resolve(maker)):
+            yield path
+    for node in _in_constructor(owner):
         match node:
             case ast.Call(ast.Attribute(_, "register_buffer"), [ast.Constant(str(name)), *_]):
                 yield f"self.{name}"
-            case ast.Assign([ast.Attribute(ast.Name("self"), name)], ast.Call(function)):
-                if is_tensor_subclass(function, names) or is_torch_operation(names.resolve(function)):
-                    yield f"self.{name}"
+
+
+def _in_constructor(owner: ast.ClassDef) -> Iterator[ast.AST]:
+    constructor = _constructor(owner)
+    return own_nodes(constructor) if constructor else iter(())

@@ -69,16 +69,16 @@ def _statement(node: ast.stmt, facts: Facts) -> _Walk:
                     ends.append(end)
             return _merged(ends[0], ends[-1]) if ends else facts
         case ast.With(items, body):
-            for item in items:
-                facts = _forgetting(facts, item)
+            for manager in items:
+                facts = _forgetting(facts, manager)
             return (yield from _block(body, facts))
         case ast.Assign([target], value):
             return _assigned(_forgetting(facts, node), target, facts.kind(value))
         case ast.AnnAssign(target, _, ast.expr() as value):
             kind = facts.kind(target) if facts.kind(value) is Kind.UNKNOWN else facts.kind(value)
             return _assigned(_forgetting(facts, node), target, kind)
-        case ast.Expr(ast.Call(function, [subject])) if (
-            facts.names.resolve(function) == "tensorlike.assert_is_tensor_like"
+        case ast.Expr(ast.Call(callee, [subject])) if (
+            facts.names.resolve(callee) == "tensorlike.assert_is_tensor_like"
         ):
             return _with_kind(facts, subject, Kind.PROVED)
         case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
@@ -90,7 +90,7 @@ def _statement(node: ast.stmt, facts: Facts) -> _Walk:
     if isinstance(node, ast.For):
         item = {Kind.HOLDER: Kind.USED, Kind.SHAPE: Kind.SIZE}.get(facts.kind(node.iter), Kind.UNKNOWN)
         inside = _assigned(after, node.target, item)
-    for part in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
+    for part in [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]:
         for field in ("body", "orelse", "finalbody"):
             yield from _block(getattr(part, field, []), inside if field == "body" else after)
     return after

@@ -81,7 +81,8 @@ def evaluated(test: ast.AST) -> Iterator[ast.expr]:
     elif isinstance(test, ast.IfExp):
         yield from evaluated(test.test)
     elif isinstance(test, ast.Compare):
-        yield from (*evaluated(test.left), *evaluated(test.comparators[0]))
+        yield from evaluated(test.left)
+        yield from evaluated(test.comparators[0])
     elif not isinstance(test, (ast.Lambda, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)):
         for child in ast.iter_child_nodes(test):
             yield from evaluated(child)

@@ -41,12 +41,14 @@ MEASURING_METHODS: dict[str, Kind] = {
     **dict.fromkeys(("dim", "ndimension", "numel", "nelement", "size"), Kind.SIZE),
     **dict.fromkeys(("is_floating_point", "is_complex"), Kind.FLAG),
 }
-CONVERTERS = frozenset({"torch.tensor", "torch.as_tensor", "torch.asarray", "torch.from_numpy"})
+CONVERTERS: frozenset[str] = frozenset(
+    {"torch.tensor", "torch.as_tensor", "torch.asarray", "torch.from_numpy"}
+)
 _FACTORIES: frozenset[str] = CONVERTERS | {
     f"torch.{name}"
     for name in ("arange", "empty", "eye", "full", "linspace", "ones", "rand", "randint", "randn", "zeros")
 }
-TENSOR_CLASSES = frozenset({"torch.Tensor", "torch._tensor.Tensor"})
+TENSOR_CLASSES: frozenset[str] = frozenset({"torch.Tensor", "torch._tensor.Tensor"})
 
 
 @functools.lru_cache(maxsize=1024)
@@ -64,13 +66,11 @@ def is_torch_dtype(name: str) -> bool:
 def tested_for_tensor(node: ast.AST, names: Names) -> ast.expr | None:
     """The `x` of `isinstance(x, Tensor)`, `torch.is_tensor(x)` or `is_tensor_like(x)`."""
     match node:
-        case ast.Call(function, [subject, kind], []) if names.resolve(function) == "builtins.isinstance":
+        case ast.Call(callee, [subject, kind], []) if names.resolve(callee) == "builtins.isinstance":
             return subject if names.resolve(kind) in TENSOR_CLASSES else None
-        case ast.Call(function, [subject], []):
+        case ast.Call(callee, [subject], []):
             return (
-                subject
-                if names.resolve(function) in ("torch.is_tensor", "tensorlike.is_tensor_like")
-                else None
+                subject if names.resolve(callee) in ("torch.is_tensor", "tensorlike.is_tensor_like") else None
             )
     return None
 
@@ -137,9 +137,10 @@ class Facts:
             return MEASURING_METHODS.get(name.rpartition(".")[2], Kind.USED)
         if path_of(call.func) in self.producers:
             return Kind.USED
-        if not isinstance(call.func, ast.Attribute):
+        callee = call.func
+        if not isinstance(callee, ast.Attribute):
             return Kind.UNKNOWN
-        owner, method = self.kind(call.func.value), call.func.attr
+        owner, method = self.kind(callee.value), callee.attr
         if owner in TENSORS:
             if method == "size" and not call.args and not call.keywords:
                 return Kind.SHAPE

@@ -19,6 +19,7 @@ Piece: TypeAlias = str | Field
 
 def pieces_of(message: ast.expr, facts: Facts) -> list[Piece]:
     """The text and the values of an f-string, a concatenation, `%` or `format`."""
+    whole: list[Piece] = [Field(message)]
     match message:
         case ast.Constant(str(text)):
             return [text]
@@ -34,13 +35,13 @@ def pieces_of(message: ast.expr, facts: Facts) -> list[Piece]:
                 return joined
         case ast.BinOp(ast.Constant(str(text)), ast.Mod(), given):
             if isinstance(given, ast.Tuple) or facts.kind(given) in NUMBERS:
-                return _percent_pieces(text, getattr(given, "elts", [given])) or [Field(message)]
+                return _percent_pieces(text, getattr(given, "elts", [given])) or whole
         case ast.Call(ast.Attribute(ast.Constant(str(text)), "format"), arguments, keywords):
             named = {word.arg or "": word.value for word in keywords}
-            return _format_pieces(text, arguments, named) or [Field(message)]
-        case ast.Call(function, [value], []) if facts.names.resolve(function) == "builtins.str":
+            return _format_pieces(text, arguments, named) or whole
+        case ast.Call(callee, [value], []) if facts.names.resolve(callee) == "builtins.str":
             return [Field(value)]
-    return [Field(message)]
+    return whole
 
 
 def _suffix(conversion: str | None, spec: str | None) -> str:
@@ -83,8 +84,10 @@ def fixed_text(pieces: list[Piece]) -> str | None:
 
 def template_arguments(pieces: list[Piece], certain: Certainties, facts: Facts) -> list[ast.expr]:
     """The arguments of `check` that follow its condition."""
+    if not pieces:
+        return []
     if (text := fixed_text(pieces)) is not None:
-        return [ast.Constant(text)] if pieces else []
+        return [ast.Constant(text)]
     fields = [_deferred(piece, certain, facts) for piece in pieces if isinstance(piece, Field)]
     values = {ast.unparse(field.value): field.value for field in fields}
     is_numbered = len(values) < len(fields) or any(field.suffix.startswith((".", "[")) for field in fields)
@@ -103,8 +106,8 @@ def _deferred(field: Field, certain: Certainties, facts: Facts) -> Field:
     """The field, with whatever might raise or stop the tracer moved from its value into its suffix."""
     value, suffix = field
     match value:
-        case ast.Call(function, [items], []) if not suffix:
-            if (name := facts.names.resolve(function)) in ("builtins.tuple", "builtins.list"):
+        case ast.Call(callee, [items], []) if not suffix:
+            if (name := facts.names.resolve(callee)) in ("builtins.tuple", "builtins.list"):
                 value, suffix = items, ":" + name.removeprefix("builtins.")
     found = _split(value, certain, facts)
     if found is None:
@@ -123,7 +126,7 @@ def _split(value: ast.expr, certain: Certainties, facts: Facts) -> tuple[ast.exp
             lookup = f".{name}"
         case ast.Subscript(owner, ast.Constant(int(index))):
             lookup = f"[{index}]"
-        case ast.Call(function, [owner], []) if facts.names.resolve(function) == "builtins.type":
+        case ast.Call(callee, [owner], []) if facts.names.resolve(callee) == "builtins.type":
             lookup = ".__class__"
         case ast.Call(ast.Attribute(owner), []) if facts.kind(value) in (Kind.SHAPE, Kind.SIZE) and (
             shape_owner(value) or rank_owner(value)

@@ -36,8 +36,8 @@ def _one_of(measure: ast.expr, choices: list[ast.expr], facts: Facts) -> Named |
         return Named("assert_rank", [tensor, wanted]) if all(map(_is_count, choices)) else None
     if (tensor := shape_owner(measure)) is not None and facts.kind(tensor) in SURE:
         # To a guard, None means any size and a negative size is misuse; so no `self.width` here.
-        is_plain = isinstance(choices[0], ast.Tuple) and all(
-            _is_count(size) or facts.kind(size) is Kind.SIZE for size in choices[0].elts
+        is_plain = isinstance(shape := choices[0], ast.Tuple) and all(
+            _is_count(size) or facts.kind(size) is Kind.SIZE for size in shape.elts
         )
         return Named("assert_shape", [tensor, wanted]) if is_plain and len(choices) == 1 else None
     # These two accept NumPy's float32 and its "cpu" as well, which the check was there to stop.

@@ -59,6 +59,11 @@ class Names:
         self._outer = outer
         self.own: dict[str, str] = {}
         nodes = list(own_nodes(scope))
+        # Not what only a branch binds, as under `if __name__ == "__main__"`.
+        branched = {part for each in scope.body if hasattr(each, "orelse") for part in own_nodes(each)}
+        self._outright: set[str] = {
+            name for node in nodes if node not in branched for name, _ in bindings(node)
+        }
         copies: dict[ast.AST, ast.expr] = {
             node.targets[0]: node.value for node in nodes if isinstance(node, ast.Assign)
         }
@@ -83,9 +88,9 @@ class Names:
         return self.meaning(path_of(node))
 
     def is_inherited(self, name: str) -> bool:
-        """Whether `name` exists, and comes from further out."""
+        """Whether `name` surely exists, and comes from further out."""
         if name in self.own:
             return False
         if self._outer is None:
             return hasattr(builtins, name)
-        return name in self._outer.own or self._outer.is_inherited(name)
+        return name in self._outer._outright or self._outer.is_inherited(name)

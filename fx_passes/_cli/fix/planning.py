@@ -102,7 +102,10 @@ def _raise_in(check: ast.If) -> ast.Raise | None:
 
 class _Planner:
     def __init__(self, check: Check, facts: Facts, scope: Scope, demand: Formula) -> None:
-        self._check, self._facts, self._scope, self._demand = check, facts, scope, demand
+        self._check = check
+        self._facts = facts
+        self._scope = scope
+        self._demand = demand
 
     def stock_subject(self, formula: Formula) -> ast.expr | None:
         """The subject of a type test that a Proxy fails."""
@@ -146,7 +149,7 @@ class _Planner:
         if isinstance(check, ast.Assert):
             return _Failure(pieces_of(check.msg, facts) if check.msg else [], {})
         match _raise_in(check):
-            case ast.Raise(ast.Call(error, [] | [_] as arguments, []), None):
+            case ast.Raise(exc=ast.Call(func=error, args=[] | [_] as arguments, keywords=[]), cause=None):
                 pass
             case ast.Raise(ast.Name() as error, None):
                 arguments = []
@@ -162,7 +165,7 @@ class _Planner:
         message = [piece for argument in arguments for piece in pieces_of(argument, facts)]
         name = facts.names.resolve(error)
         standard = getattr(builtins, name.removeprefix("builtins."), None)
-        is_standard = isinstance(standard, type) and issubclass(standard, BaseException)
+        is_standard = isinstance(standard, type) and issubclass(standard, Exception)
         takes_text = name.endswith(("Error", "Exception")) and any(isinstance(each, str) for each in message)
         root = ast.Name(path_of(error).partition(".")[0])
         if not (is_standard or (takes_text and Certainties([], facts).include(root))):

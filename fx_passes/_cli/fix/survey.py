@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from fx_passes._cli.fix.flow import Check, scopes_in, statements_with_facts
-from fx_passes._cli.fix.names import Names, path_of
+from fx_passes._cli.fix.names import Names, bindings, path_of
 from fx_passes._cli.fix.planning import GuardCall, Plan, plan_for
 
 _SUPPRESSION: re.Pattern[str] = re.compile(r"#\s*((type|pyright|pyrefly): *ignore|pyre-(ignore|fixme))")
@@ -19,10 +19,8 @@ _COMPILER: re.Pattern[str] = re.compile(
 def torch_import(module: ast.Module) -> ast.stmt | None:
     """The first statement that imports torch whatever happens."""
     for statement in module.body:
-        match statement:
-            case ast.Import([ast.alias(name), *_]) | ast.ImportFrom(str(name), _, 0):
-                if name.partition(".")[0] == "torch":
-                    return statement
+        if any(meaning.partition(".")[0] == "torch" for _, meaning in bindings(statement)):
+            return statement
     return None
 
 
@@ -67,7 +65,7 @@ def _fits_in_a_line(check: Check, plan: Plan) -> bool:
 
 def _compiled(module: ast.Module) -> list[ast.stmt]:
     """The functions and classes that this file hands to a compiler, and those that they name."""
-    names = Names(module)
+    names: Names = Names(module)
     nodes = list(ast.walk(module))
     definitions = [node for node in nodes if isinstance(node, (ast.FunctionDef, ast.ClassDef))]
 

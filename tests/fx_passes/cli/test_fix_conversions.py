@@ -140,6 +140,8 @@ def test_what_is_not_surely_a_tensor_check_stays(source):
         (function("if n:\n    k = 1\nassert x.ndim == 2, f'{k}'"), "would compute `k`"),
         (function("k = 1\ndel k\nassert x.ndim == 2, f'{k}'"), "would compute `k`"),
         (function("assert x.ndim == 0 or x.shape[0] == 1"), "order that must stay"),
+        ("if DEBUG:\n    k = 1\n" + function("assert x.ndim == 2, f'{k}'"), "would compute `k`"),
+        (function("if x.ndim:\n    raise SystemExit(2)"), "not surely an exception class"),
         (function("assert x.ndim in n"), "written out"),
         (function("assert (k := x.ndim) == y.ndim"), "assigns a name"),
         (function("if x.ndim:\n    raise ValueError('no') from None"), "no cause"),
@@ -169,6 +171,7 @@ def test_a_model_without_annotations_gets_guards_that_take_whatever_it_took():
         class Critic(nn.Module):
             def __init__(self, width):
                 self.width = width
+                self.head = nn.Linear(width, 1)
                 self.register_buffer("atoms", torch.ones(3))
 
             def forward(self, batch, action):
@@ -179,12 +182,19 @@ def test_a_model_without_annotations_gets_guards_that_take_whatever_it_took():
 
             def reset(self):
                 assert self.atoms.ndim == 1
+
+            def act(self, state, space):
+                assert state.ndim == 2
+                assert space.shape == (4,)
+                return self.head(state)
     """
     assert [line.strip() for line in fixed(source)[0].splitlines() if "tl." in line or "assert" in line] == [
         'tl.check(action.dim() == 2, "{} of {}", type(self).__name__, self.width)',
         "tl.check(batch.state.shape[-1] == self.width)",
         "tl.check(q.shape == action.shape[:1])",
         "tl.check(self.atoms.ndim == 1)",
+        "tl.check(state.ndim == 2)",
+        "assert space.shape == (4,)",
     ]
 
 
