@@ -1,6 +1,5 @@
 """Every use of a private torch API in this package, so that a new torch release changes one file."""
 
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -110,20 +109,15 @@ def qualified_name(target: Callable[..., Any]) -> str:
     return torch.fx.node._get_qualified_name(target)
 
 
-def _bindings(names: tuple[str, ...]) -> list[tuple[object, str]]:
-    users = ("torch._functorch.vmap", "torch._functorch.eager_transforms", "tensordict")
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith(users)]
-    return [(module, name) for module in modules for name in names if name in vars(module)]
+def stock_wrapped_functions() -> list[object]:
+    """Those that `torch.fx.wrap` has been called on. torch lists them nowhere."""
+    places = torch.fx._symbolic_trace._wrapped_fns_to_patch
+    return [namespace.get(name) for (_, name), namespace in places.items()]
 
 
-def transform_levels() -> list[tuple[object, str]]:
-    """Where `vmap` finds the context manager of a new level. No mode sees a transform as one call."""
-    return _bindings(("vmap_increment_nesting", "grad_increment_nesting", "enable_inplace_requires_grad"))
-
-
-def transform_wrappers() -> list[tuple[object, str]]:
-    """Where `vmap` finds the functions that move a tensor into a level and out of it."""
-    return _bindings(("_add_batch_dim", "_remove_batch_dim", "_wrap_for_grad", "_unwrap_for_grad"))
+# No mode sees `vmap` or `grad` as one call. They open a level with these, and move tensors in and out of it.
+TRANSFORM_LEVELS = ("vmap_increment_nesting", "grad_increment_nesting", "enable_inplace_requires_grad")
+TRANSFORM_WRAPPERS = ("_add_batch_dim", "_remove_batch_dim", "_wrap_for_grad", "_unwrap_for_grad")
 
 
 class SymNodeOf:

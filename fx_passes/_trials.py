@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from fx_passes._differences import first_difference, flattened
 from fx_passes._tracer.randomness import seed_all
-from fx_passes._tracer.runs import sandbox
+from fx_passes._tracer.runs import sandbox, unwatched_sandbox
 from fx_passes._tracer.sites import site_of_error
 from fx_passes._tracer.structures import mapped
 from fx_passes._tracer.subject import Subject
@@ -36,6 +36,12 @@ class Trial:
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
+        """For tracing the model."""
+        with unwatched_sandbox(self._subject, self._subject.snapshot()):
+            yield
+
+    @contextlib.contextmanager
+    def _undone(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for trial in {self._original: None, self: None}:  # a graph may still reach the model
                 effects = stack.enter_context(sandbox(trial._subject, trial._subject.snapshot()))
@@ -52,7 +58,7 @@ class Trial:
         return all(tensor.is_leaf for _, tensor in self._subject.slots())
 
     def accepts(self, call: Call) -> bool:
-        with self.isolated():
+        with self._undone():
             args, kwargs = _copied(call, with_gradients=False)
             try:
                 self.model(*args, **kwargs)
@@ -63,7 +69,7 @@ class Trial:
     def history(self, calls: list[Call], mode: bool | None, with_gradients: bool = False) -> History:
         """Makes each call twice. `with_gradients` makes the inputs require them too."""
         seen: History = {}
-        with self.isolated():
+        with self._undone():
             if mode is not None:
                 self._subject.root.train(mode)
             before = dict(self._original._subject.slots())

@@ -47,7 +47,7 @@ CASES: dict[str, Builder] = {
     "timm/eva02": _timm("eva02_tiny_patch14_224", patch_size=8, **_NARROW),
     "timm/cait": _timm("cait_xxs24_224", **_NARROW),
     "timm/xcit": _timm("xcit_nano_12_p16_224", **_NARROW),
-    "timm/mixer": _timm("mixer_s16_224", img_size=32, embed_dim=32, num_blocks=2),
+    "timm/mixer": _timm("mixer_s32_224", img_size=32, **_FEW),
     "timm/swin": _timm("swin_tiny_patch4_window7_224", 56, img_size=56, embed_dim=12, depths=(2, 2)),
     "timm/swinv2": _timm("swinv2_tiny_window8_256", 64, img_size=64, embed_dim=12, depths=(2, 2)),
     "timm/convnext": _timm("test_convnext", drop_path_rate=0.2),

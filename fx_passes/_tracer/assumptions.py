@@ -49,6 +49,8 @@ def describe(value: Any, depth: int = 4) -> str:
             parts[position] = f"({parts[position]})"
     if value.target in _SYMBOLS:
         return f" {_SYMBOLS[value.target]} ".join(parts)
+    if value.target is bool:
+        return describe(value.args[0], depth)
     if value.target is getattr:
         return f"{parts[0]}.{value.args[1]}"
     if value.target is operator.getitem:

@@ -120,6 +120,7 @@ class Capture:
         """Records the call that would follow, inside the sandbox of the earlier one."""
         recorder = Recorder(self.subject, earlier.effects, flags, self.subject.snapshot(), self.rewriter)
         recorder.settings = earlier.settings
+        earlier.effects.begin_again()
         try:
             return self.record_with(recorder)
         except _StandInError as failure:

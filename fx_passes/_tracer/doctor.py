@@ -1,17 +1,19 @@
 """Lists every line on an example's path that stops the stock tracer, or that it would get wrong."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.fx import GraphModule, Tracer
+from torch.fx import Graph, GraphModule, Tracer
+from torch.fx.proxy import TraceError
 
 from fx_passes._differences import first_difference
 from fx_passes._tracer.api import capturing
 from fx_passes._tracer.capture import Capture, Outcome
 from fx_passes._tracer.rehearsal import Rehearsal
-from fx_passes._tracer.runs import Run, sandbox
+from fx_passes._tracer.runs import Run, sandbox, unwatched_sandbox
 from fx_passes._tracer.sites import Site, site_of_error
 from fx_passes._tracer.state import Snapshot
 from fx_passes._tracer.structures import has_hooks
@@ -72,6 +74,11 @@ _KINDS: dict[str, tuple[str, str, str]] = {
     ),
     "setitem": (STOPS, "a Proxy has no item assignment", "Use torch.where or torch.cat." + _OR_TRACE),
     "module built in forward": (STOPS, "this layer is not a submodule", "Build it in __init__."),
+    "annotation": (
+        STOPS,
+        "FX cannot write this annotation into code",
+        "Decorate the function with @tl.checked.",
+    ),
     "vmap": (STOPS, "vmap takes no Proxy", _TRACE),
     "library": (STOPS, "", "Call it from a function marked with torch.fx.wrap." + _OR_TRACE),
     "leaves torch": (STOPS, "", _OUTSIDE),
@@ -84,6 +91,16 @@ _KINDS: dict[str, tuple[str, str, str]] = {
         SILENT,
         "a Proxy is never None, so the other branch is traced",
         "Fix the argument with concrete_args." + _OR_TRACE,
+    ),
+    "identity test": (
+        SILENT,
+        "a Proxy is never that very object",
+        "Compare with ==, after a guard." + _OR_TRACE,
+    ),
+    "size as key": (
+        SILENT,
+        "a Proxy is found in no dict or set",
+        "Fix that size with tl.assert_shape." + _OR_TRACE,
     ),
     "in-place operator": (
         SILENT,
@@ -145,15 +162,25 @@ def _fault(kind: str, site: Site, detail: str = "") -> StockFault:
 def diagnose(
     model: Callable[..., Any], args: Sequence[Any] | None = None, kwargs: dict[str, Any] | None = None
 ) -> list[StockFault]:
-    """The faults of `torch.fx.symbolic_trace` on this model, at most one of each effect for a line."""
+    """The faults of `torch.fx.symbolic_trace` on this model. Of those that stop it, a line has one."""
     with capturing(model, args, kwargs, ()) as capture:
         subject = capture.subject
         state, flags = subject.snapshot(), subject.flags()
         expected = capture.eagerly(flags, state)
-        faults = _foreseen(capture, flags, state)
+        faults = [] if _has_writable_annotations(subject.function) else [_fault("annotation", subject.site)]
+        try:
+            faults += _foreseen(capture, flags, state)
+        except TraceError as error:
+            faults.append(
+                _fault(
+                    "error",
+                    site_of_error(getattr(error.__cause__, "__traceback__", None)) or subject.site,
+                    str(error).partition("\n")[0],
+                )
+            )
         actual = _tried(capture, flags, state, expected)
-    # Past such a test the stock tracer is on another path, where what befalls it says little.
-    strays = any(fault.kind in ("isinstance", "None test") for fault in faults)
+    # After one of these, what befalls the stock tracer says little about the other lines.
+    strays = any(fault.kind in ("isinstance", "None test", "identity test", "annotation") for fault in faults)
     if actual is None or actual.effect == SILENT:
         faults = [fault for fault in faults if fault.effect == SILENT or strays]
     if actual is not None:
@@ -161,8 +188,19 @@ def diagnose(
         faults += [] if is_explained and (strays or actual.effect == SILENT) else [actual]
     unique: dict[tuple[str, int, str], StockFault] = {}
     for fault in faults:
-        unique.setdefault((fault.file, fault.line, fault.effect), fault)
+        unique.setdefault((fault.file, fault.line, fault.kind if fault.effect == SILENT else STOPS), fault)
     return list(unique.values())
+
+
+def _has_writable_annotations(function: Callable[..., Any]) -> bool:
+    graph = Graph()
+    for name, annotation in getattr(inspect.unwrap(function), "__annotations__", {}).items():
+        graph.placeholder(f"_{name}", annotation)
+    try:
+        GraphModule(nn.Module(), graph)
+    except Exception:  # noqa: BLE001  # whatever the generated code raises
+        return False
+    return True
 
 
 def _foreseen(capture: Capture, flags: Flags, state: Snapshot) -> list[StockFault]:
@@ -173,7 +211,7 @@ def _foreseen(capture: Capture, flags: Flags, state: Snapshot) -> list[StockFaul
         capture.call(subject.call, Run(subject, record.recorder.effects, flags))
         lasting = {change.label for change in later.changes() if change.is_lasting()}  # unlike a cache
     assert isinstance(record.recorder, Survey)
-    with sandbox(subject, state):
+    with unwatched_sandbox(subject, state):
         faults = [_fault(*trouble) for trouble in Rehearsal(record.recorder, record.steps).troubles]
     faults += [_fault(found.kind, found.site, found.detail) for found in record.recorder.refusals]
     for change in {change.label: change for change in record.changes if change.keeper is None}.values():
@@ -197,10 +235,10 @@ def _tried(capture: Capture, flags: Flags, state: Snapshot, expected: Outcome) -
     if getattr(root, "__self__", None) is subject.root:
         root, tracer.traced_func_name = subject.root, subject.name
     capture.rewriter.restore()
-    with sandbox(subject, state) as effects, warnings.catch_warnings():
+    with unwatched_sandbox(subject, state), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            graph = Run(subject, effects, flags).execute(tracer.trace, (root,), {})
+            graph = tracer.trace(root)
             traced: nn.Module = GraphModule(tracer.root, graph)
         except Exception as error:  # noqa: BLE001  # that is the finding
             problem = f"the stock tracer raises {type(error).__name__}: {str(error).partition(chr(10))[0]}"

@@ -81,12 +81,12 @@ class Effects(EagerDispatchMode):
                 for tensor in target if isinstance(target, (list, tuple)) else (target,):
                     if isinstance(tensor, Tensor):
                         conduct.written.add(id(tensor))
-                        self._preserve(tensor)
+                        self.preserve(tensor)
         if traits.draws:
             conduct.drew = self.drew = True
             for generator in (*args, *kwargs.values()):
                 if isinstance(generator, torch.Generator):
-                    self._undo.append(functools.partial(generator.set_state, generator.get_state()))
+                    self.preserve(generator)
         result = func(*args, **kwargs)
         if type(result) is Tensor and not traits.writes and not func.is_view:
             with unobserved():
@@ -97,7 +97,10 @@ class Effects(EagerDispatchMode):
                     self._expendable.add(address or -1)
         return result
 
-    def _preserve(self, tensor: Tensor) -> None:
+    def preserve(self, tensor: Tensor | torch.Generator) -> None:
+        if isinstance(tensor, torch.Generator):
+            self._undo.append(functools.partial(tensor.set_state, tensor.get_state()))
+            return
         with unobserved():
             address = address_of(tensor)
             if address in self._expendable or tensor.is_meta:
@@ -110,6 +113,10 @@ class Effects(EagerDispatchMode):
                 self._undo.append(functools.partial(_refill, storage, storage.clone()))
             elif tensor.numel():
                 self._undo.append(functools.partial(tensor.detach().copy_, tensor.detach().clone()))
+
+    def begin_again(self) -> None:
+        """What has been allocated so far counts, from now on, as memory that was there before."""
+        self._expendable.clear()
 
     def undo(self) -> None:
         while self._undo:

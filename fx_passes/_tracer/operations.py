@@ -164,7 +164,7 @@ class Operations(TorchFunctionMode):
         if not is_fixed and name == "unbind":
             axis = args[1] if len(args) > 1 else kwargs.get("dim", 0)
             if _is_iterating():
-                recorder.note_iteration(recorder.step_of(args[0]))
+                recorder.note("iteration", recorder.step_of(args[0]))
             int(self._size(args[0], axis))
             is_fixed = True
         return recorder.adopt(result, step, conduct, is_fixed)
@@ -259,6 +259,8 @@ class Operations(TorchFunctionMode):
         return self._method("tolist", tensor)
 
     def _text(self, tensor: Tensor, *args: Any, **kwargs: Any) -> str:
+        if args and not tensor.dim():  # torch formats it as its number
+            return format(self._method("item", tensor), *args)
         if not is_report(self.recorder.tape.site()):
             self.recorder.refuse(
                 f"the text of {describe(self.recorder.step_of(tensor))} takes values out of torch"

@@ -5,7 +5,7 @@ import functools
 import random
 import sys
 import types
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -58,7 +58,7 @@ def recorder() -> Recorder | None:
 
 def _while_recording(owner: Any, name: str, handler: Callable[..., Any]) -> Patch:
     """Sends calls to `handler(recorder, original, *args, **kwargs)`."""
-    original = getattr(owner, name)
+    original = owner[name] if isinstance(owner, dict) else getattr(owner, name)
 
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
@@ -280,8 +280,8 @@ def _watcher(table: dict[int, Any], key: int) -> Patch:
     return table, key, recorded
 
 
-def for_recording(subject: Subject, executed: Container[types.CodeType]) -> list[Patch]:
-    """`executed` is the code that the plain run went through."""
+def for_recording(subject: Subject, executed: dict[types.CodeType, dict[str, Any]]) -> list[Patch]:
+    """`executed` is the code that the plain run went through, with its globals."""
     patches = [
         _while_recording(torch.set_grad_enabled, "__init__", _set_grad_enabled),
         _static(_while_recording(nn.Parameter, "__new__", _new_parameter)),
@@ -301,10 +301,12 @@ def for_recording(subject: Subject, executed: Container[types.CodeType]) -> list
         patches += [
             _while_recording(owner, name, _recorded(Role.EFFECT)) for name in ("manual_seed", "set_rng_state")
         ]
-    patches += [_while_recording(*place, _transform_level) for place in _torch_private.transform_levels()]
-    patches += [
-        _while_recording(*place, _recorded(Role.OPERATION)) for place in _torch_private.transform_wrappers()
-    ]
+    for namespace in {id(namespace): namespace for namespace in executed.values()}.values():
+        for names, handler in (
+            (_torch_private.TRANSFORM_LEVELS, _transform_level),
+            (_torch_private.TRANSFORM_WRAPPERS, _recorded(Role.OPERATION)),
+        ):
+            patches += [_while_recording(namespace, name, handler) for name in names if name in namespace]
     checkpoint = sys.modules.get("torch.utils.checkpoint")
     if checkpoint is not None:  # a graph keeps its activations, and its gradients are the same
         patches.append(_static(_while_recording(checkpoint.CheckpointFunction, "apply", _without_checkpoint)))

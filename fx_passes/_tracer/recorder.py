@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from fx_passes._torch_private import has_backward_hooks, unobserved
-from fx_passes._tracer import structures
-from fx_passes._tracer.assumptions import Assumptions, Comparison, describe
-from fx_passes._tracer.bytecode import running
+from fx_passes._tracer import structures, twins
+from fx_passes._tracer.assumptions import Assumptions, describe
 from fx_passes._tracer.effects import Conduct, Effects
+from fx_passes._tracer.ledger import Integers
 from fx_passes._tracer.randomness import Generators
 from fx_passes._tracer.rewriting import Rewriter
 from fx_passes._tracer.runs import Run
@@ -44,6 +44,8 @@ class Handle(Traced):
 
 
 class Recorder(Run):
+    """`Ledger` describes the part that stand-ins and structures use."""
+
     def __init__(
         self, subject: Subject, effects: Effects, flags: Flags, state: Snapshot, rewriter: Rewriter
     ) -> None:
@@ -55,12 +57,12 @@ class Recorder(Run):
         self.closed = False
         self.used_after_closing = False  # a later run came upon a stand-in that this one left in the model
         self.uses_constants = False
-        # By id, how to pin the stand-ins that we have not seen used: C code may have looked at them.
+        self.is_literal: bool = subject.is_literal
         self.unused: dict[int, tuple[Callable[[], object], Site]] = {}
         self.converted: Callable[[Any, Tensor], Any] = lambda kind, tensor: kind(tensor)
         self.on_line: Callable[[FrameType, str, Any], Any] | None = None  # for a survey
-        self.ranks: dict[Step, Step] = {}  # for the step of a shape, that of its length
-        self.objects: dict[int, tuple[object, Step]] = {}  # by id: context managers, handles of hooks
+        self.ranks: dict[Step, Step] = {}
+        self.objects: dict[int, tuple[object, Step]] = {}
         self.flags_read: dict[str, bool] = {}
         self.rewriter = rewriter
         self._generators = Generators()
@@ -80,36 +82,31 @@ class Recorder(Run):
         return self._has_drawn
 
     def note(self, kind: str, *about: Any) -> None:
-        """Tells a survey of something that may trouble the stock tracer."""
+        pass
 
     def took_in(self, value: Any, step: Step) -> None:
-        """Tells a survey of a value that comes from outside, such as a part of an input."""
+        pass
 
     # Decisions
 
     def pin(self, step: Step, value: Any) -> None:
-        """Python needs this number as a plain one."""
         assumptions = self.assumptions
-        if self.rewriter.wants(calling_frame(), converting=True):
+        if self.rewriter.wants(calling_frame(), twins.CONVERTERS):
             return  # this run will be repeated
         if step.varies and not assumptions.is_of_ranks(step):
             assumptions.pins.setdefault(self.tape.site(), f"{describe(step)} to {value!r}")
         assumptions.equal(step, value)
 
-    def decide(self, step: Step, outcome: bool, integers: tuple[Comparison, Step, Any] | None) -> None:
-        self.rewriter.wants(calling_frame(), converting=False)
+    def decide(self, step: Step, outcome: bool, integers: Integers | None) -> None:
+        self.wants_twin_of(min, max)
         if integers is None:
             self.assumptions.decided(step, outcome)
         else:
             self.assumptions.compared(*integers, outcome)
         self.assumptions.known[step] = outcome
 
-    def note_iteration(self, step: Step) -> None:
-        if running(calling_frame()) != "UNPACK_SEQUENCE":  # the stock tracer can do `b, n = x.shape`
-            self.note("iteration", step)
-
-    def has_known_rank(self, shape: Step) -> bool:
-        return self.ranks.get(shape) in self.assumptions.known
+    def wants_twin_of(self, *functions: object) -> None:
+        self.rewriter.wants(calling_frame(), twins.of(*functions))
 
     def read_flag(self, module: nn.Module, actual: bool) -> bool:
         value = super().read_flag(module, actual)
@@ -146,6 +143,10 @@ class Recorder(Run):
         reference, step = self._tensors.get(id(tensor), (None, None))
         return step if reference is not None and reference() is tensor else None
 
+    def live_tensors(self) -> list[tuple[Step, Tensor]]:
+        pairs = [(step, reference()) for reference, step in self._tensors.values()]
+        return [(step, tensor) for step, tensor in pairs if tensor is not None]
+
     def step_of(self, tensor: Tensor) -> Step:
         step = self.bound_step(tensor)
         if step is None:
@@ -161,6 +162,9 @@ class Recorder(Run):
     def is_fixed_parameter(self, tensor: Tensor) -> bool:
         return isinstance(tensor, nn.Parameter) and id(tensor) in self._slots
 
+    def is_models(self, value: Any) -> bool:
+        return id(value) in self.state.seen
+
     def is_state(self, tensor_id: int) -> bool:
         return tensor_id in self._slots
 
@@ -169,7 +173,6 @@ class Recorder(Run):
         return self.tape.add("get_attr", self.subject.constants.name_of(value, key), role=Role.LOOKUP)
 
     def split(self, value: Any) -> tuple[Any, Any]:
-        """A value as real code needs it, and as the argument of a step."""
         kind = type(value)
         if kind in structures.LITERALS:
             return value, value
@@ -238,6 +241,7 @@ class Recorder(Run):
             self._generators = Generators()
         has_effect = foreign or op == "call_module" or conduct.written or conduct.drew
         step = self.tape.add(op, target, arguments, keywords, Role.EFFECT if has_effect else Role.OPERATION)
+        step.varies |= conduct.drew
         self.tape.epoch += conduct.reshaped
         return result, step, conduct
 
@@ -247,7 +251,7 @@ class Recorder(Run):
 
         def on_read(tensor: Tensor) -> None:
             step = self.bound_step(tensor)
-            if step is not None and step not in given and id(tensor) not in self.state.seen:
+            if step is not None and step not in given and not self.is_models(tensor):
                 self.refuse(
                     f"this call uses {describe(step)}, which reaches it through an attribute or a closure",
                     "Pass the tensor as an argument.",
@@ -265,7 +269,7 @@ class Recorder(Run):
             if not fixed_length:
                 self.assumptions.equal(self.tape.lookup(len, step), len(value))
             parts = [
-                part if part is None else self.adopt(part, self.item(step, index), conduct, fixed_length)
+                part if part is None else self.adopt(part, self.tape.item(step, index), conduct, fixed_length)
                 for index, part in enumerate(value)
             ]
             return value if all(map(operator.is_, parts, value)) else structures.tuple_like(value, parts)
@@ -279,13 +283,14 @@ class Recorder(Run):
         self.refuse(f"{describe(step)} gives a {type(value).__name__}, and so a value leaves torch")
         return value
 
-    def item(self, container: Step, key: Any) -> Step:
-        return self.tape.call(operator.getitem, container, key, role=Role.LOOKUP)
-
-    def adopt_tensor(self, tensor: Tensor, step: Step, conduct: Conduct) -> Tensor:
-        is_old = self.bound_step(tensor) is not None or id(tensor) in self.state.seen
+    def adopt_tensor(self, tensor: Tensor, step: Step, conduct: Conduct | None) -> Tensor:
+        if conduct is None:
+            if self.bound_step(tensor) is None:
+                self.bind(tensor, step)
+            return tensor
+        is_old = self.bound_step(tensor) is not None or self.is_models(tensor)
         if is_old and id(tensor) not in conduct.written:
-            if self.subject.is_literal:
+            if self.is_literal:
                 self.assumptions.require(self.tape.lookup(operator.is_, step, self.step_of(tensor)))
                 return tensor
             # Such as `x.float()`: the same object for this example, but for other inputs another.

@@ -73,6 +73,8 @@ class Rehearsal:
     def _call(self, step: Step, args: Any, kwargs: dict[str, Any]) -> Any:
         if step.op == "call_method":
             return getattr(args[0], step.target)(*args[1:], **kwargs)
+        if step.target is operator.getitem:
+            return args[0][args[1]]  # a guarded size is an index in a subscript, but not in a call
         return step.target(*args, **kwargs)
 
     def _operation(self, step: Step) -> Any:
@@ -91,7 +93,7 @@ class Rehearsal:
             elif conduct is not None and any(map(self._survey.is_state, conduct.written)):
                 self.troubles.append(("state update", step.site))
             return self._survey.tensors.get(step)
-        if conduct is None:  # not an operation of torch's, but the tracer's own way to do something
+        if conduct is None or (step.op == "call_method" and args[0] is None):  # no operation of torch's
             return self._proxy()
         try:
             result = self._call(step, args, kwargs)
@@ -121,6 +123,8 @@ class Rehearsal:
             tests = [use.expression for use in uses_at(note.site.file, note.site.line) if use.how == TESTS]
             if any(f".{about[1]}" in ast.unparse(test) for test in tests):
                 self._note("dtype or device decision", note)
+        elif self.troubles[-1:] == [("size as key", note.site)]:
+            return  # the dict compares the keys, but a Proxy's hash never gets it that far
         elif kind in _QUESTIONS:
             try:
                 _QUESTIONS[kind](about[0])

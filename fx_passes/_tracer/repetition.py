@@ -5,11 +5,11 @@ from torch import nn
 from fx_passes._tracer.capture import Capture, Record
 from fx_passes._tracer.findings import AS_LEAF, DRAW_WITH_TORCH, refusal
 from fx_passes._tracer.randomness import is_generator
-from fx_passes._tracer.state import MISSING, Change, Snapshot
+from fx_passes._tracer.state import Change, Snapshot
 from fx_passes._tracer.subject import Flags
-from fx_passes._tracer.tape import first_difference
+from fx_passes._tracer.tape import Step, first_difference, same_use_of_inputs
 
-_WARM_UP = "If it is a cache or a first-call initialisation, call the model once before tracing."
+_STATE_OR_CACHE = "Keep state in a buffer. For a cache or an initialisation, call the model once first."
 
 
 def repeatable_record(capture: Capture, flags: Flags, state: Snapshot) -> Record:
@@ -25,8 +25,7 @@ def repeatable_record(capture: Capture, flags: Flags, state: Snapshot) -> Record
     if change is None or is_generator(change.holder):
         source = "random or numpy.random" if change is None else change.label
         raise refusal(site, f"a number from {source} would be drawn once and for all", DRAW_WITH_TORCH)
-    hint = _WARM_UP if change.before is None or change.before is MISSING else "Keep it in a buffer."
-    hint = "Change the parameter in place." if change.involves(nn.Parameter) else hint
+    hint = "Change the parameter in place." if change.involves(nn.Parameter) else _STATE_OR_CACHE
     raise refusal(
         site, f"the model changes {change.label}, which a graph cannot hold", f"{hint} Or: {AS_LEAF}"
     )
@@ -41,6 +40,26 @@ def _forbidden_change(record: Record) -> Change | None:
         elif record.recorder.changed_from_outside(change.keeper):
             return change
     return None
+
+
+def _only_fills_a_cache(first: Record, second: Record) -> bool:
+    """Whether the second call merely reuses tensors that the first computed from no input.
+
+    The graph computes them each time. From parameters, that is right only if `train()` drops the cache.
+    """
+    subject, steps = first.recorder.subject, set(second.steps)
+    reused = {id(t) for step, t in second.recorder.live_tensors() if step.op == "get_attr" and step in steps}
+    cached = {step: id(t) for step, t in first.recorder.live_tensors() if id(t) in reused and not step.varies}
+    may_read_state = subject.overrides_train() and not first.recorder.flags[id(subject.root)]
+    reads_state: set[Step] = set()
+    for step in first.steps:
+        if step.op in ("get_attr", "call_module") or not reads_state.isdisjoint(step.inputs()):
+            reads_state.add(step)
+    computed = {step for step in cached if step.op != "get_attr"}
+    if second.changes or first.recorder.effects.wrote or (computed & reads_state and not may_read_state):
+        return False
+    cached |= {step: id(t) for step, t in second.recorder.live_tensors() if step.op == "get_attr"}
+    return same_use_of_inputs(first.steps, second.steps, cached)
 
 
 def _change_that_matters(capture: Capture, first: Record) -> Change | None:
@@ -60,7 +79,7 @@ def _change_that_matters(capture: Capture, first: Record) -> Change | None:
         if change.is_lasting():
             return next((earlier for earlier in own if earlier.label == change.label), change)
     step = first_difference(first.steps, second.steps)
-    if step is None and not recorder.used_after_closing:
+    if not recorder.used_after_closing and (step is None or _only_fills_a_cache(first, second)):
         return None
     if own:
         return own[0]

@@ -118,22 +118,18 @@ class Rewriter:
         self._tried: dict[int, CodeType] = {}
         self._originals: dict[FunctionType, CodeType] = {}
 
-    def wants(self, frame: FrameType, converting: bool) -> bool:
-        """Asks for the frame's function to be rewritten, if its current line calls something with a twin."""
-        among = twins.CONVERTERS if converting else twins.CHOOSERS
+    def wants(self, frame: FrameType, among: dict[int, Any]) -> bool:
+        """Asks for the frame's function to be rewritten, if its current line calls one of these twins."""
         return self._want(frame.f_code, frame.f_globals, among, frame.f_lineno)
-
-    def wants_length(self, frame: FrameType) -> None:
-        self._want(frame.f_code, frame.f_globals, twins.LENGTH, frame.f_lineno)
 
     def wants_type(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """Asks for `type(size)` to be `int` in this code."""
-        self._want(code, namespace, twins.TYPE, None)
+        self._want(code, namespace, twins.of(type), None)
 
     def wants_isinstance(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """Asks to see what this code asks of a tensor's class, if it names a special one."""
         if "isinstance" in code.co_names and any(map(_KIND_OF_TENSOR.fullmatch, code.co_names)):
-            self._want(code, namespace, twins.ISINSTANCE, None)
+            self._want(code, namespace, twins.of(isinstance), None)
 
     def _want(
         self, code: CodeType, namespace: dict[str, Any], among: dict[int, Any], line: int | None

@@ -39,6 +39,17 @@ def sandbox(subject: Subject, state: Snapshot) -> Iterator[Effects]:
         generators.restore(of_torch=effects.drew or subject.seeds)
 
 
+@contextlib.contextmanager
+def unwatched_sandbox(subject: Subject, state: Snapshot) -> Iterator[None]:
+    """For another tracer, which a dispatch mode would disturb. So this copies all the tensors beforehand."""
+    with sandbox(subject, state) as effects:
+        effects.drew = True
+        for value in state.seen.values():
+            if isinstance(value, (torch.Tensor, torch.Generator)):
+                effects.preserve(value)
+        yield
+
+
 class Run:
     """A plain call. It has `training` flags of its own, so that trying a mode changes nothing."""
 

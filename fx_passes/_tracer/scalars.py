@@ -8,18 +8,16 @@ import math
 import operator
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from fx_passes._torch_private import SymNodeOf
-from fx_passes._tracer.assumptions import MIRRORED, Comparison
+from fx_passes._tracer.assumptions import MIRRORED
 from fx_passes._tracer.bytecode import asks_is_true
+from fx_passes._tracer.ledger import Integers, Ledger
 from fx_passes._tracer.sites import calling_frame, is_report
 from fx_passes._tracer.tape import Step
-
-if TYPE_CHECKING:
-    from fx_passes._tracer.recorder import Recorder
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "lshift", "rshift", "and", "or", "xor")
@@ -31,7 +29,7 @@ _NUMPY_MATH = ("sqrt", "log", "log2", "log10", "exp", "sin", "cos", "tanh", "cei
 class Traced:
     """A Python value that the graph computes. `value` is what it is for the example."""
 
-    recorder: "Recorder"
+    recorder: Ledger
     value: Any
 
     def argument(self) -> Any:
@@ -59,6 +57,7 @@ class Traced:
         # einops works around its cache for sizes that cannot be hashed, and so keeps them dynamic.
         if calling_frame().f_globals.get("__name__", "").startswith("einops."):
             raise TypeError("unhashable type: traced size")
+        self.recorder.note("size as key", self.argument())
         return hash(self.pinned())
 
     def __copy__(self) -> "Traced":
@@ -81,7 +80,7 @@ def is_traced(value: object) -> bool:
 
 
 class Scalar(Traced):
-    def __init__(self, recorder: "Recorder", value: Any, step: Step | Callable[[], Step]) -> None:
+    def __init__(self, recorder: Ledger, value: Any, step: Step | Callable[[], Step]) -> None:
         self.recorder = recorder
         self.value = value
         self._step = step  # a function, if using the value needs an assumption first
@@ -166,7 +165,7 @@ class TracedFloat(Scalar, torch.SymFloat):  # type: ignore[misc]  # replaces eve
 class TracedBool(Scalar, torch.SymBool):  # type: ignore[misc]  # replaces every method of SymBool
     """A condition. It becomes an assumption only when Python asks for its truth."""
 
-    integers: tuple[Comparison, Step, Any] | None = None  # if it compares integers: how, and which
+    integers: Integers | None = None
 
     def argument(self) -> Any:
         self.recorder.unused.pop(id(self), None)
@@ -198,9 +197,7 @@ class TracedBool(Scalar, torch.SymBool):  # type: ignore[misc]  # replaces every
 _STAND_INS: dict[type, type[Scalar]] = {int: TracedInt, float: TracedFloat, bool: TracedBool}
 
 
-def stand_in(
-    recorder: "Recorder", value: Any, step: Step, integers: tuple[Comparison, Step, Any] | None = None
-) -> Any:
+def stand_in(recorder: Ledger, value: Any, step: Step, integers: Integers | None = None) -> Any:
     """What the model gets in place of a number that `step` computes."""
     if step in recorder.assumptions.known:
         return value
@@ -211,7 +208,7 @@ def stand_in(
         return _STAND_INS[type(value)](recorder, value, step)
     condition = TracedBool(recorder, value, step)
     condition.integers = integers
-    if recorder.subject.is_literal or asks_is_true(calling_frame().f_code):
+    if recorder.is_literal or asks_is_true(calling_frame().f_code):
         return condition.pinned()
     recorder.unused[id(condition)] = (condition.pinned, recorder.tape.site())
     return condition

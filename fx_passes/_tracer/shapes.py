@@ -3,17 +3,16 @@
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from fx_passes._tracer.ledger import Ledger
 from fx_passes._tracer.scalars import Traced, TracedInt, is_traced, stand_in
 from fx_passes._tracer.sites import calling_frame, is_users
 from fx_passes._tracer.tape import Step
-
-if TYPE_CHECKING:
-    from fx_passes._tracer.recorder import Recorder
 
 
 class TracedShape(Traced, tuple[Any, ...]):
@@ -25,7 +24,7 @@ class TracedShape(Traced, tuple[Any, ...]):
 
     def __new__(
         cls,
-        recorder: "Recorder",
+        recorder: Ledger,
         value: torch.Size,
         step: Step,
         fix: Callable[[], None] | None = None,
@@ -63,6 +62,9 @@ class TracedShape(Traced, tuple[Any, ...]):
         self.recorder.unused.pop(id(self), None)
         return self.recorder.is_open()
 
+    def _has_known_rank(self) -> bool:
+        return self.recorder.ranks.get(self.step) in self.recorder.assumptions.known
+
     def _fix_length(self) -> None:
         self.fix()
 
@@ -74,8 +76,8 @@ class TracedShape(Traced, tuple[Any, ...]):
 
     def __len__(self) -> int:
         self.recorder.note("len", self.step)
-        if self._is_live() and not self.recorder.has_known_rank(self.step) and _is_users_call():
-            self.recorder.rewriter.wants_length(calling_frame())
+        if self._is_live() and not self._has_known_rank() and _is_users_call():
+            self.recorder.wants_twin_of(len)
         return self._length()
 
     def traced_length(self) -> Any:
@@ -93,8 +95,12 @@ class TracedShape(Traced, tuple[Any, ...]):
         return len(self.value)
 
     def __iter__(self) -> Iterator[Any]:
+        if sys._getframe(1).f_globals.get("__package__") == "tensorlike":
+            return super().__iter__()  # a guard may only be looking for Proxies
         if self._is_live():
-            self.recorder.note_iteration(self.step)
+            self.recorder.note("iteration", self.step)
+            if _is_users_call():
+                self.recorder.wants_twin_of(math, math.prod)
         return iter([self[index] for index in range(self._length())])
 
     def __reversed__(self) -> Iterator[Any]:
@@ -138,7 +144,7 @@ class TracedShape(Traced, tuple[Any, ...]):
 
     def _entries_of(self, step: Step, positions: range) -> Callable[[int], Step]:
         def entry(index: int) -> Step:
-            if self.recorder.has_known_rank(self.step):
+            if self._has_known_rank():
                 return self.entry(positions[index])
             return self.recorder.tape.lookup(operator.getitem, step, index)
 
@@ -225,7 +231,7 @@ def _ends(part: slice) -> tuple[Any, Any, Any]:
     return part.start, part.stop, part.step
 
 
-def shape_of(recorder: "Recorder", value: torch.Size, tensor: Step) -> TracedShape:
+def shape_of(recorder: Ledger, value: torch.Size, tensor: Step) -> TracedShape:
     assumptions, epoch = recorder.assumptions, recorder.tape.epoch
     step, rank = recorder.tape.lookup(getattr, tensor, "shape"), assumptions.rank_step(tensor)
 

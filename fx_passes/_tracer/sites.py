@@ -86,7 +86,9 @@ def site_of_error(trail: TracebackType | None) -> Site | None:
     while trail is not None:
         frames.append(site_of(trail.tb_frame, trail.tb_lineno))
         trail = trail.tb_next
-    outside = [site for site in frames if not site.file.startswith((*_RELAYS, _TORCH + "fx"))]
+    outside = [
+        site for site in frames if not site.file.startswith((*_RELAYS, _TORCH + "fx", "<eval_with_key>"))
+    ]
     return next(reversed([site for site in outside if is_users(site.file)] or outside), None)
 
 

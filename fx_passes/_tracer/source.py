@@ -7,7 +7,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 # How a line uses an expression.
-REPORTS, TESTS, ITERATES, ASKS_NONE, ASKS_TYPE = "reports", "tests", "iterates", "asks None", "asks type"
+REPORTS, TESTS, ITERATES, ASKS_IDENTITY, ASKS_TYPE = (
+    "reports",
+    "tests",
+    "iterates",
+    "asks identity",
+    "asks type",
+)
 
 _REPORTERS = frozenset(
     {"print", "warn", "warn_once", "warning", "warning_once", "debug", "info", "error", "critical"}
@@ -16,6 +22,18 @@ _REPORTERS = frozenset(
 # These pass on the use that is made of their result.
 _RELAYS = frozenset(
     {"enumerate", "zip", "sorted", "reversed", "list", "tuple", "bool", "items", "keys", "values", "get"}
+)
+_READS = (
+    ast.Name,
+    ast.Attribute,
+    ast.Subscript,
+    ast.Constant,
+    ast.Tuple,
+    ast.Load,
+    ast.BinOp,
+    ast.BitOr,
+    ast.UnaryOp,
+    ast.USub,
 )
 
 
@@ -33,6 +51,13 @@ def name_of(expression: ast.expr) -> str:
     """The last word of a name, an attribute, or what a call calls."""
     named = expression.func if isinstance(expression, ast.Call) else expression
     return getattr(named, "attr", getattr(named, "id", ""))
+
+
+def has_no_effect(expression: ast.expr) -> bool:
+    return all(
+        isinstance(node, _READS) or (isinstance(node, ast.Call) and name_of(node) in ("size", "dim", "numel"))
+        for node in ast.walk(expression)
+    )
 
 
 @functools.lru_cache(maxsize=32)
@@ -65,11 +90,11 @@ def _uses_in(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
             yield from (use for value in values[:-1] for use in _operands(TESTS, value))
         case ast.For(_, iterable) | ast.comprehension(_, iterable) | ast.Starred(iterable):
             yield from _operands(ITERATES, iterable)
-        case ast.Compare(left, [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
-            yield ASKS_NONE, left
+        case ast.Compare(left, [ast.Is() | ast.IsNot()], [ast.Constant() | ast.Attribute()]):
+            yield ASKS_IDENTITY, left
         case ast.Compare(_, [ast.In() | ast.NotIn()], [container]) | ast.Call(ast.Name("len"), [container]):
             yield from _operands(ITERATES, container)
-        case ast.Call(_, [_, *_]) if name_of(node) in ("isinstance", "is_tensor", "type"):
+        case ast.Call(_, [_, *_]) if name_of(node) in ("isinstance", "is_tensor", "type", "hasattr"):
             yield ASKS_TYPE, node
         case ast.Call(_, [dtype]) if name_of(node) in ("finfo", "iinfo"):
             yield TESTS, dtype

@@ -7,7 +7,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +15,11 @@ from torch import Tensor, nn
 from fx_passes._torch_private import forward_hook_tables
 from fx_passes._tracer.assumptions import describe
 from fx_passes._tracer.effects import Conduct
+from fx_passes._tracer.ledger import Ledger
 from fx_passes._tracer.scalars import is_traced, stand_in
 from fx_passes._tracer.shapes import TracedShape
 from fx_passes._tracer.state import MISSING, attributes_of, is_record, items_of, same_items, set_attribute
 from fx_passes._tracer.tape import Role, Step
-
-if TYPE_CHECKING:
-    from fx_passes._tracer.recorder import Recorder
 
 # What FX can write into code as it is.
 LITERALS: frozenset[type] = frozenset(
@@ -89,7 +87,7 @@ def mapped(value: Any, convert: Callable[[Any], Any], memo: dict[int, Any]) -> A
 class Intake:
     """Makes the graph take a structure apart, assuming the layout that it has in the example."""
 
-    def __init__(self, recorder: "Recorder", conduct: Conduct | None = None) -> None:
+    def __init__(self, recorder: Ledger, conduct: Conduct | None = None) -> None:
         self.recorder = recorder
         self.steps: dict[int, Step] = {}
         self.tensors: list[tuple[Tensor, Step]] = []
@@ -104,11 +102,7 @@ class Intake:
         if isinstance(value, Tensor):
             assumptions.has_type(step, "tensor")
             self.tensors.append((value, step))
-            if self._conduct is not None:
-                return recorder.adopt_tensor(value, step, self._conduct)
-            if recorder.bound_step(value) is None:
-                recorder.bind(value, step)
-            return value
+            return recorder.adopt_tensor(value, step, self._conduct)
         if value is None or kind is bool:
             assumptions.equal(step, value)
             return value
@@ -151,7 +145,7 @@ class Intake:
         if hasattr(value, "__dict__") and not hasattr(value, "__dataclass_fields__"):
             assumptions.equal(tape.lookup(sorted, tape.lookup(vars, step)), sorted(vars(value)))
         for key, part in items.items():
-            items[key] = self.adopt(part, recorder.item(step, recorder.split(key)[1]))
+            items[key] = self.adopt(part, tape.item(step, recorder.split(key)[1]))
             if base is not tuple and items[key] is not part:
                 base.__setitem__(value, key, items[key])  # type: ignore[attr-defined]  # a list or a dict
         for name, part in attributes.items():
@@ -183,7 +177,7 @@ def _is_numpy(value: object) -> bool:
 class Builder:
     """Makes the graph build a value, with plain Python operations and without running any constructor."""
 
-    def __init__(self, recorder: "Recorder", steps: dict[int, Step] | None = None) -> None:
+    def __init__(self, recorder: Ledger, steps: dict[int, Step] | None = None) -> None:
         self.recorder = recorder
         self._steps: dict[int, Any] = dict(steps or {})
 
@@ -212,7 +206,7 @@ class Builder:
         if kind is range:
             return self._call(range, value.start, value.stop, value.step)
         base = base_of(value)
-        if base is None or (id(value) in recorder.state.seen and not _holds_tensors(value)):
+        if base is None or (recorder.is_models(value) and not _holds_tensors(value)):
             return recorder.constant(value)
         items, attributes = contents(value, base)
         if kind in (tuple, list):

@@ -2,8 +2,10 @@
 
 import ast
 import contextlib
+import itertools
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -12,10 +14,12 @@ from torch import Tensor
 from torch.fx import Graph, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
-from fx_passes._torch_private import unobserved
-from fx_passes._tracer import bytecode, operations, source
-from fx_passes._tracer.assumptions import Assumptions, Comparison
+from fx_passes._torch_private import stock_wrapped_functions, unobserved
+from fx_passes._tracer import bytecode, operations, source, twins
+from fx_passes._tracer.assumptions import Assumptions
 from fx_passes._tracer.effects import Conduct, address_of
+from fx_passes._tracer.findings import AS_LEAF
+from fx_passes._tracer.ledger import Integers
 from fx_passes._tracer.recorder import Recorder
 from fx_passes._tracer.scalars import is_traced
 from fx_passes._tracer.sites import calling_frame, current_site, is_users, site_of
@@ -50,6 +54,8 @@ class Survey(Recorder):
         super().__init__(*args)
         self.assumptions = _NoAssumptions(self.tape)
         self.on_line = self._follow
+        self._wrapped: set[object] = {getattr(each, "__code__", None) for each in stock_wrapped_functions()}
+        self._has_left_torch = False
         self.tensors: dict[Step, Tensor] = {}
         self.conduct: dict[Step, Conduct] = {}
         self._structures: dict[int, tuple[Any, Step]] = {}  # each is a single Proxy to the stock tracer
@@ -57,19 +63,38 @@ class Survey(Recorder):
         self._starred: dict[str, Step] = {}  # the call makes `*args` and `**kwargs` anew
 
     def note(self, kind: str, *about: Any) -> None:
-        if not self.paused or not about:
-            note, frame = self.tape.add(NOTE, kind, about), calling_frame()
-            if frame.f_code.co_filename not in (note.site.file, torch.__file__):
-                note.name = frame.f_globals.get("__name__")  # the library that the line has called
+        frame = calling_frame()
+        if (self.paused and about) or self._is_wrapped() or _is_harmless(kind, frame):
+            return
+        note = self.tape.add(NOTE, kind, about)
+        if frame.f_code.co_filename not in (note.site.file, torch.__file__):
+            note.name = frame.f_globals.get("__name__")  # the library that the line has called
+
+    def refuse(self, detail: str, remedy: str = AS_LEAF, kind: str = "leaves torch") -> None:
+        if not self._is_wrapped():
+            super().refuse(detail, remedy, kind)
+        self._has_left_torch |= kind == "leaves torch"
+
+    def constant(self, value: Any, key: Any = None) -> Step:
+        """What comes back into torch would be traced, once that fault is cured."""
+        comes_back = self._has_left_torch and key is not None
+        return self.tape.add("placeholder", "") if comes_back else super().constant(value, key)
+
+    def _is_wrapped(self) -> bool:
+        """Whether a function is running that `torch.fx.wrap` hides from the stock tracer."""
+        return bool(self._wrapped) and any(
+            frame.f_code in self._wrapped for frame, _ in traceback.walk_stack(None)
+        )
 
     def pin(self, step: Step, value: Any) -> None:
-        self.rewriter.wants(calling_frame(), converting=True)  # whose twins know what the stock tracer wraps
-        if _is_asked_by_model():
-            self.note("size as int" if self.assumptions.is_size(step) else "value decision", step)
+        self.rewriter.wants(calling_frame(), twins.CONVERTERS)  # which know what the stock tracer wraps
+        self.decide(step, True, None, "size as int")
 
-    def decide(self, step: Step, outcome: bool, integers: tuple[Comparison, Step, Any] | None) -> None:
+    def decide(
+        self, step: Step, outcome: bool, integers: Integers | None, kind: str = "size decision"
+    ) -> None:
         if _is_asked_by_model():
-            self.note("size decision" if self.assumptions.is_size(step) else "value decision", step)
+            self.note(kind if self.assumptions.is_size(step) else "value decision", step)
 
     def is_fixed_parameter(self, tensor: Tensor) -> bool:
         return False
@@ -87,7 +112,8 @@ class Survey(Recorder):
             self._literals[step.target] = (value, step)
 
     def adopt(self, value: Any, step: Step, conduct: Conduct, fixed_length: bool = True) -> Any:
-        self.conduct.setdefault(step, conduct)
+        if not self._is_wrapped():
+            self.conduct.setdefault(step, conduct)
         result = super().adopt(value, step, conduct, fixed_length)
         frame = calling_frame()
         if isinstance(result, Tensor) and conduct.written and step.op != "call_module":
@@ -122,24 +148,44 @@ class Survey(Recorder):
 
     def _judge(self, use: source.Use, frame: FrameType) -> None:
         expression = use.expression
-        subject = expression.args[0] if use.how == source.ASKS_TYPE else expression  # type: ignore[attr-defined]  # it is a call
-        value = self._read(subject, frame)
-        step = self._step_of_input(subject, value, frame)
         if use.how == source.ASKS_TYPE and isinstance(expression, ast.Call):
-            if source.name_of(expression) == "isinstance":
-                kinds = self._read(expression.args[-1], frame)
-                differs = kinds is not _UNREADABLE and isinstance(value, kinds) != isinstance(_A_PROXY, kinds)
-            else:
-                differs = source.name_of(expression) == "type" or isinstance(value, Tensor)
-            if isinstance(value, Tensor) or is_traced(value):
-                step = self.split(value)[1]
-            if differs and step is not None:
-                self.note("type check" if use.raises else "isinstance", step)
-        elif step is not None and use.how == source.ASKS_NONE:
-            if value is None:
-                self.note("None test", step)
-        elif step is not None and use.how in (source.TESTS, source.ITERATES):
-            self.note("flag" if use.how == source.TESTS else "iteration", step)
+            self._judge_type(expression, use.raises, frame)
+            return
+        value = self._read(expression, frame)
+        step = self._step_of_input(expression, value, frame)
+        if use.how == source.ASKS_IDENTITY and value is not None:
+            step = step or (self._step_of_root(expression, frame) if isinstance(value, torch.dtype) else None)
+        kinds = {source.ASKS_IDENTITY: "identity test", source.TESTS: "flag", source.ITERATES: "iteration"}
+        if (
+            step is not None
+            and use.how in kinds
+            and (use.how != source.ASKS_IDENTITY or base_of(value) is None)
+        ):
+            self.note(
+                "None test" if use.how == source.ASKS_IDENTITY and value is None else kinds[use.how], step
+            )
+
+    def _judge_type(self, call: ast.Call, raises: bool, frame: FrameType) -> None:
+        value, second = self._read(call.args[0], frame), self._read(call.args[-1], frame)
+        asks = {"isinstance": isinstance, "hasattr": hasattr, "is_tensor": lambda x, _: isinstance(x, Tensor)}
+        ask: Any = asks.get(source.name_of(call), lambda x, _: type(x))
+        if (
+            value is not _UNREADABLE
+            and second is not _UNREADABLE
+            and ask(value, second) != ask(_A_PROXY, second)
+        ):
+            step = self._step_of_input(call.args[0], value, frame)
+            step = self.split(value)[1] if isinstance(value, Tensor) or is_traced(value) else step
+            if step := step or self._step_of_root(call.args[0], frame):
+                self.note("type check" if raises else "isinstance", step)
+
+    def _step_of_root(self, expression: ast.expr, frame: FrameType) -> Step | None:
+        """That of `x` in `x.shape[0]`."""
+        while isinstance(expression, (ast.Attribute, ast.Subscript, ast.Call)):
+            expression = expression.func if isinstance(expression, ast.Call) else expression.value
+            if isinstance(value := self._read(expression, frame), Tensor):
+                return self.step_of(value)
+        return None
 
     def _step_of_input(self, expression: ast.expr, value: Any, frame: FrameType) -> Step | None:
         """None and flags have no identity. So a variable counts as the input that has its name and value."""
@@ -155,18 +201,8 @@ class Survey(Recorder):
         return step if given is value else None
 
     def _read(self, expression: ast.expr, frame: FrameType) -> Any:
-        """The value of an expression that calls nothing, just before its line runs."""
-        plain = (
-            ast.Name,
-            ast.Attribute,
-            ast.Subscript,
-            ast.Constant,
-            ast.Tuple,
-            ast.Load,
-            ast.BinOp,
-            ast.BitOr,
-        )
-        if all(isinstance(node, plain) for node in ast.walk(expression)):
+        """The value of an expression that has no effect, just before its line runs."""
+        if source.has_no_effect(expression):
             code = compile(ast.Expression(expression), "<tensorlike>", "eval")
             with self.pause(), unobserved(), contextlib.suppress(Exception):  # such as a name not yet bound
                 return eval(code, frame.f_globals, frame.f_locals)
@@ -182,9 +218,21 @@ def _is_all_torchs(frame: FrameType) -> bool:
 
 def _is_asked_by_model() -> bool:
     """Not by the tracer itself, nor by `Tensor.__iter__`: the stock tracer never gets that far."""
-    frame, outside = sys._getframe(1), calling_frame()
-    while frame is not outside and frame.f_back is not None:
-        if frame.f_globals is vars(operations) or frame.f_code is Tensor.__iter__.__code__:
-            return False
-        frame = frame.f_back
-    return True
+    return not any(
+        frame.f_globals is vars(operations) or frame.f_code is Tensor.__iter__.__code__ for frame in _relays()
+    )
+
+
+def _is_harmless(kind: str, frame: FrameType) -> bool:
+    """A Proxy has a text and a hash, and takes part in `b, n = x.shape` and in `(1,) * n`."""
+    if kind != "size as key" and any(relay.f_code.co_name in ("_shown", "__hash__") for relay in _relays()):
+        return True
+    harmless = {"iteration": ("UNPACK_SEQUENCE",), "size as int": ("BINARY_OP", "BINARY_MULTIPLY")}
+    return bytecode.running(frame) in harmless.get(kind, ())
+
+
+def _relays() -> Iterator[FrameType]:
+    """The frames through which the model's instruction has come here."""
+    outside = calling_frame()
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return itertools.takewhile(lambda frame: frame is not outside, frames)

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,7 +33,7 @@ class Step:
         self.site = site
         self.name: str | None = None  # how messages refer to it
         self.modules: tuple[tuple[str, type], ...] = ()
-        self.varies: bool = op == "placeholder" or any(step.varies for step in self.inputs())
+        self.varies: bool = op == "placeholder" or any(step.varies for step in self.inputs())  # between calls
 
     def inputs(self) -> Iterator["Step"]:
         pending = [*self.args, *self.kwargs.values()]
@@ -101,6 +102,9 @@ class Tape:
             "call_method" if isinstance(target, str) else "call_function", target, args, None, role
         )
 
+    def item(self, container: Step, key: Any) -> Step:
+        return self.call(operator.getitem, container, key, role=Role.LOOKUP)
+
     def lookup(self, target: Any, *args: Any) -> Step:
         """Like `call`, for a result that is the same whenever it is asked for."""
         key = (self.epoch, target, *[arg if type(arg) is Step else _identity(arg) for arg in args])
@@ -136,15 +140,40 @@ def _identity(value: Any) -> Any:
     return value if type(value) is Step else repr(value)
 
 
+def _meanings(steps: list[Step], given: dict[Step, Any], table: dict[Any, int]) -> dict[Step, Any]:
+    """Equal for steps that compute the same, in any tape that uses this `table`."""
+    meanings: dict[Step, Any] = {}
+    for step in steps:
+        content = given.get(step) or (
+            step.op,
+            step.target,
+            repr(substituted((step.args, step.kwargs), meanings)),
+        )
+        meanings[step] = (Ellipsis, table.setdefault(content, len(table)))
+    return meanings
+
+
 def first_difference(ours: list[Step], theirs: list[Step]) -> Step | None:
     """The first step at which two runs did something else."""
-    positions = {step: index for steps in (ours, theirs) for index, step in enumerate(steps)}
-    marks = {step: (Ellipsis, index) for step, index in positions.items()}
+    positions = {step: (Ellipsis, index) for steps in (ours, theirs) for index, step in enumerate(steps)}
 
     def content(step: Step) -> tuple[Any, ...]:
-        return step.op, step.target, repr(substituted((step.args, step.kwargs), marks))
+        return step.op, step.target, repr(substituted((step.args, step.kwargs), positions))
 
     # Both end with the output, so lists of different lengths differ before the shorter one ends.
-    return next(
-        (other for one, other in zip(ours, theirs, strict=False) if content(one) != content(other)), None
+    pairs = zip(ours, theirs, strict=False)
+    return next((other for one, other in pairs if content(one) != content(other)), None)
+
+
+def same_use_of_inputs(ours: list[Step], theirs: list[Step], values: dict[Step, int]) -> bool:
+    """Whether two runs agree in all that depends on an input. Steps with equal `values` count as one."""
+    table: dict[Any, int] = {}
+    one, other = (
+        [
+            meaning
+            for step, meaning in _meanings(steps, values, table).items()
+            if step.varies or step is steps[-1]
+        ]
+        for steps in (ours, theirs)
     )
+    return one == other

@@ -21,6 +21,8 @@ def _recorder() -> Any:
 
 def _numeric(function: Callable[..., Any]) -> Callable[..., Any]:
     def twin(*args: Any, **kwargs: Any) -> Any:
+        if function is math.prod and args and type(args[0]) is TracedShape and not kwargs:
+            return args[0].numel()
         is_listed = function in (min, max) and len(args) == 1 and isinstance(args[0], (tuple, list))
         numbers = args[0] if is_listed else args
         if not kwargs and any(map(is_traced, numbers)) and all(map(is_number, numbers)):
@@ -93,16 +95,22 @@ _CACHE: type = type(functools.cache(len))
 
 METHODS: dict[str, Any] = {"numel": _numel}
 # By the id of the original.
-LENGTH: dict[int, Any] = {id(len): _length}
 CONVERTERS: dict[int, Any] = {
-    **LENGTH,
+    id(len): _length,
     **{id(function): _numeric(function) for function in (int, float, *_MATH.values())},
     id(math): _math,
 }
-CHOOSERS: dict[int, Any] = {id(function): _numeric(function) for function in (min, max)}
-TYPE: dict[int, Any] = {id(type): _type}
-ISINSTANCE: dict[int, Any] = {id(isinstance): _isinstance}
-ALL: dict[int, Any] = {**CONVERTERS, **CHOOSERS, **TYPE, **ISINSTANCE}
+ALL: dict[int, Any] = {
+    **CONVERTERS,
+    id(min): _numeric(min),
+    id(max): _numeric(max),
+    id(type): _type,
+    id(isinstance): _isinstance,
+}
+
+
+def of(*functions: object) -> dict[int, Any]:
+    return {id(function): ALL[id(function)] for function in functions}
 
 
 def twin_of(original: Any, twins: dict[int, Any]) -> Any:

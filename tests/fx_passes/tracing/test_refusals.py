@@ -46,6 +46,13 @@ def initialises(self, x):
     return x / self.scale
 
 
+def accumulates(self, x):
+    if self.scale is None:
+        self.scale = torch.zeros(2)  # here
+    self.scale[0] += x.sum()
+    return x * self.scale[0]
+
+
 def counts_in_numpy(self, x):
     self.visits[0] += 1  # here
     return x
@@ -87,6 +94,7 @@ INEXPRESSIBLE = each(
     slides_a_window,
     toggles,
     initialises,
+    accumulates,
     counts_in_numpy,
     retunes_a_leaf,
     catches,
@@ -124,6 +132,27 @@ def test_a_first_call_initialisation_traces_once_it_is_done():
     model = build(initialises)
     model(*sequences()[0])
     agrees(model, *sequences())
+
+
+def test_a_cache_of_constants_is_no_state():
+    def body(self, x):
+        if self.scale is None:
+            self.scale = torch.zeros(6)
+            self.scale[::2] = 2
+        return x * self.scale + self.settings.setdefault("table", torch.arange(6.0).sin())
+
+    model, (x,) = build(body), sequences()[1]
+    torch.testing.assert_close(trace(model, sequences()[0])(x), model(x))
+
+
+@each(lambda self: torch.rand(6), lambda self: self.fc.bias.detach().clone())
+def test_what_would_come_out_otherwise_later_is_no_cache(function):
+    def body(self, x):
+        self.scale = function(self) if self.scale is None else self.scale
+        return x * self.scale
+
+    with pytest.raises(TraceError, match=r"changes self\.scale(.|\n)*call the model once"):
+        trace(build(body), sequences()[0])
 
 
 def test_what_is_overwritten_before_it_is_read_is_no_state():

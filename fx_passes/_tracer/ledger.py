@@ -1,0 +1,56 @@
+"""What stand-ins and structures ask of the recorder, which in turn hands them out."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from fx_passes._tracer.assumptions import Assumptions, Comparison
+from fx_passes._tracer.effects import Conduct
+from fx_passes._tracer.sites import Site
+from fx_passes._tracer.tape import Step, Tape
+
+Integers = tuple[Comparison, Step, Any]  # a comparison of two integers: how, and which
+
+
+class Ledger(Protocol):
+    tape: Tape
+    assumptions: Assumptions
+    is_literal: bool
+    # By id, how to pin the stand-ins that we have not seen used: C code may have looked at them.
+    unused: dict[int, tuple[Callable[[], object], Site]]
+    ranks: dict[Step, Step]  # for the step of a shape, that of its length
+    objects: dict[int, tuple[object, Step]]  # by id: context managers, and the handles of hooks
+
+    def is_open(self) -> bool:
+        """False once the run is over. A stand-in that outlives it is a plain number."""
+
+    def pin(self, step: Step, value: Any) -> None:
+        """Python needs this number as a plain one."""
+
+    def decide(self, step: Step, outcome: bool, integers: Integers | None) -> None:
+        """Python asks for the truth of this condition."""
+
+    def wants_twin_of(self, *functions: object) -> None:
+        """Asks for another run, in which the calling line has twins of these, if it calls them."""
+
+    def note(self, kind: str, *about: Any) -> None:
+        """Tells a survey of something that may trouble the stock tracer."""
+
+    def took_in(self, value: Any, step: Step) -> None:
+        """Tells a survey of a value that comes from outside, such as a part of an input."""
+
+    def refuse(self, detail: str, remedy: str) -> None:
+        """The trace will fail, once the run is over."""
+
+    def split(self, value: Any) -> tuple[Any, Any]:
+        """A value as real code needs it, and as the argument of a step."""
+
+    def constant(self, value: Any, key: Any = None) -> Step:
+        """Reads an object that the traced module holds. Equal keys mean the same object."""
+
+    def is_models(self, value: Any) -> bool:
+        """Whether the model held this object before the run."""
+
+    def adopt_tensor(self, tensor: Tensor, step: Step, conduct: Conduct | None) -> Tensor:
+        """What the model gets for the result of a call or, without a conduct, for an input."""

@@ -1,0 +1,131 @@
+"""`trace` beside `torch.export` and eager. With the zoo's libraries installed, real models are added."""
+
+import importlib.util
+import logging
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from timing import duration, heading, race, report
+from torch import Tensor, nn
+from zoo import CASES
+from zoo_cases import Builder, case, floats
+
+import fx_passes
+
+REAL = "sb3/ppo_torque sb3/sac torchrl/QMixer torchvision/resnet18 timm/vit timm/convnext transformers/bert"
+REAL += " transformers/distilbert transformers/vit"
+
+
+class Attention(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm, self.qkv, self.out = nn.LayerNorm(64), nn.Linear(64, 192), nn.Linear(64, 64)
+
+    def forward(self, x: Tensor) -> Tensor:
+        assert x.dim() == 3 and x.shape[-1] == 64
+        heads = self.qkv(self.norm(x)).view(*x.shape[:2], 3, 4, 16).permute(2, 0, 3, 1, 4)
+        mixed = nn.functional.scaled_dot_product_attention(*heads.unbind(0), is_causal=True)
+        return x + self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class Policy(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 4))
+
+    def forward(self, observation: Tensor) -> Tensor:
+        assert isinstance(observation, Tensor) and observation.shape[1] == 8
+        return self.body(observation.view(len(observation), -1)).log_softmax(-1)
+
+
+def convolutions() -> nn.Module:
+    blocks = [(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(8)]
+    return nn.Sequential(*(layer for block in blocks for layer in block))
+
+
+def models() -> Iterator[tuple[str, Builder]]:
+    yield "policy", case(Policy, floats((8,)))
+    yield "8 convolutions", case(convolutions, floats((8, 16, 16)))
+    yield (
+        "6 attention blocks",
+        case(lambda: nn.Sequential(*(Attention() for _ in range(6))), floats((None, 64))),
+    )
+    yield "LSTM", case(lambda: nn.LSTM(8, 32, batch_first=True), floats((None, 8)))
+    yield "encoder layer", case(lambda: nn.TransformerEncoderLayer(32, 4, 64), floats((None, 32)))
+    if importlib.util.find_spec("timm"):
+        yield from ((name, CASES[name]) for name in REAL.split())
+
+
+def seconds(action: Callable[[], object], repeats: int = 3) -> float:
+    """Of the processor, so that other programs do not count."""
+    times = []
+    for _ in range(repeats):
+        start = time.process_time()
+        action()
+        times.append(time.process_time() - start)
+    return min(times)
+
+
+def capture(name: str, build: Builder) -> float | None:
+    """How many times faster than export, which gets a dynamic batch size too."""
+    model, inputs = build()
+    args, kwargs = inputs(4)
+    shapes = torch.export.ShapesCollection()
+    for tensor in (*args, *kwargs.values()):
+        shapes[tensor] = {0: torch.export.Dim.AUTO}
+    ours = seconds(lambda: fx_passes.trace(model, args, kwargs))
+    try:
+        theirs = seconds(lambda: torch.export.export(model, args, kwargs, dynamic_shapes=shapes))
+    except Exception as error:  # noqa: BLE001  # export has many
+        print(f"| capture {name} | {duration(ours)} | torch.export | {type(error).__name__} | | |")
+        return None
+    report(f"capture {name}", ours, "torch.export", theirs)
+    return theirs / ours
+
+
+def run(name: str, build: Builder) -> None:
+    model, inputs = build()
+    args, kwargs = inputs(32)
+    traced = fx_passes.trace(model, args, kwargs)
+    times = race({"traced": lambda: traced(*args, **kwargs), "eager": lambda: model(*args, **kwargs)})
+    report(f"run {name}", times["traced"], "eager", times["eager"], "1.1x")
+
+
+def chain(rounds: int) -> Callable[[Tensor], Any]:
+    def function(x: Tensor) -> Tensor:
+        for _ in range(rounds):
+            assert x.shape[0] > 1
+            x = x.sin() * 2
+        return x
+
+    return function
+
+
+def growth() -> None:
+    first = None
+    for rounds in (100, 1000, 8334):
+        function, x = chain(rounds), torch.ones(4)
+        nodes = len(fx_passes.trace(function, (x,)).graph.nodes)
+        each = seconds(lambda: fx_passes.trace(function, (x,)), 2) / nodes  # noqa: B023  # called at once
+        first = first or (nodes, each)
+        report(f"capture, for each of {nodes:,} nodes", each, f"each of {first[0]}", first[1], "linear")
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    torch.set_num_threads(1)
+    heading()
+    ratios = [ratio for name, build in models() if (ratio := capture(name, build))]
+    print(f"| capture, the median | | torch.export | | {statistics.median(ratios):.1f}x faster | 6x faster |")
+    growth()
+    for name, build in models():
+        run(name, build)
+
+
+if __name__ == "__main__":
+    main()
