@@ -2,9 +2,9 @@
 
 import copy
 import dataclasses
-import functools
 import sys
 from collections.abc import Hashable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -76,10 +76,9 @@ class _Dataclass(Kind):
         # Attributes besides the fields come from __post_init__ as a rule; torch 2.9 cannot compile the look.
         has_more = hasattr(type(node), "__post_init__") or not torch.compiler.is_dynamo_compiling()
         more = getattr(node, "__dict__", {}) if has_more else {}
+        cached = [name for name in more if isinstance(getattr(type(node), name, None), cached_property)]
         for name, value in {**more, **self.children(node), **changed}.items():
-            if not isinstance(
-                getattr(type(node), name, None), functools.cached_property
-            ):  # it would be stale
+            if name not in cached:  # it would be stale
                 object.__setattr__(new, name, value)
         return new
 
