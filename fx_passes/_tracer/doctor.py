@@ -196,6 +196,7 @@ def _has_writable_annotations(function: Callable[..., Any]) -> bool:
     graph = Graph()
     for name, annotation in getattr(inspect.unwrap(function), "__annotations__", {}).items():
         graph.placeholder(f"_{name}", annotation)
+    graph.output(None)
     try:
         GraphModule(nn.Module(), graph)
     except Exception:  # noqa: BLE001  # whatever the generated code raises

@@ -61,7 +61,7 @@ def enter_model(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
 
 @functools.lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
-    if file.startswith((*_OURS, _TORCH, "<frozen", "<@beartype", "<tensorlike")):
+    if file.startswith((*_OURS, _TORCH, "<frozen", "<@beartype", "<tensorlike", "<checked ")):
         return False
     _, installed, path = file.rpartition("-packages" + os.sep)
     return path.partition(os.sep)[0] not in _TOOLKITS if installed else not file.startswith(_STANDARD_LIBRARY)

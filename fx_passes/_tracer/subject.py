@@ -17,6 +17,7 @@ from fx_passes._tracer.randomness import is_generator
 from fx_passes._tracer.sites import Site, definition_of
 from fx_passes._tracer.state import Change, Snapshot, attributes_of
 from tensorlike import SpecError
+from tensorlike._checked import contract_of
 
 _CONTAINERS = (
     nn.Sequential,
@@ -45,7 +46,8 @@ class Subject:
         self.name: str = (
             type(model).__name__ if isinstance(model, nn.Module) else getattr(model, "__name__", "")
         )
-        self.site: Site = definition_of(inspect.unwrap(function))
+        contract = contract_of(function)
+        self.site: Site = definition_of(inspect.unwrap(contract.function if contract else function))
         self.function: Callable[..., Any] = function
         self.modules: dict[str, nn.Module] = dict(self.root.named_modules())
         self.paths: dict[int, str] = {id(module): path for path, module in self.modules.items()}
