@@ -1,6 +1,8 @@
 import copy
 import pickle
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -149,6 +151,16 @@ def test_a_guarded_target_update_inside_forward(capture):
     with pytest.raises(GuardError, match=r"online\.bias: expected finite"):
         captured(x)
     assert captured.target.bias.isfinite().all()
+
+
+def test_a_guard_can_be_loaded_while_compiling():
+    script = """
+import torch, tensorlike as tl
+guarded = torch.compile(lambda tree: tl.assert_all_finite(tree)[0] * 2, fullgraph=True, backend="eager")
+guarded([torch.tensor(torch.nan)])
+"""
+    errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert "GuardError: value.0: expected finite" in errors
 
 
 def test_a_plan_cannot_be_built_from_a_proxy():
