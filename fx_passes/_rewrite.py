@@ -7,13 +7,13 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from fx_passes._guards import require_graph_module
-from fx_passes._traced_module import TracedModule
+from fx_passes._traced_module import TracedModule, edited
 
 
 def rewritten(traced: GraphModule, edit: Callable[[GraphModule], None]) -> GraphModule:
     """A new module that shares the state of `traced`, after `edit` has changed its graph and `meta`."""
     if isinstance(traced, TracedModule):  # which may have a second graph, for its other mode
-        return traced.edited(edit)
+        return edited(traced, edit)
     result = _sharing_state(require_graph_module(traced), copy.deepcopy(traced.graph))
     edit(result)
     result.graph.lint()

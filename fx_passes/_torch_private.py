@@ -109,6 +109,12 @@ def qualified_name(target: Callable[..., Any]) -> str:
     return torch.fx.node._get_qualified_name(target)
 
 
+def python_source_of(script: object) -> Callable[..., Any] | None:
+    """The function that `torch.jit.script` compiled, which it keeps for dynamo."""
+    source: Callable[..., Any] | None = getattr(script, "_torchdynamo_inline", None)
+    return source
+
+
 def stock_wrapped_functions() -> list[object]:
     """Those that `torch.fx.wrap` has been called on. torch lists them nowhere."""
     places = torch.fx._symbolic_trace._wrapped_fns_to_patch

@@ -1,10 +1,9 @@
 """The GraphModule that `trace` returns. Saved modules name `restore`, so that is a stored format."""
 
-import contextlib
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -12,7 +11,7 @@ from torch.fx import Graph, GraphModule
 
 from fx_passes._entry_point import entry_point
 from fx_passes._graph_data import fingerprint, from_data, to_data
-from fx_passes._torch_private import BUFFERS, GRAPH, MEMBER_TABLES
+from fx_passes._torch_private import GRAPH, MEMBER_TABLES
 
 _EDITED = (
     "this module has one graph for train() and another for eval(), and only the other one has been edited. "
@@ -45,19 +44,6 @@ class TracedModule(GraphModule):
     _modes: Modes | None = None
     _signature: inspect.Signature | None = None
 
-    @staticmethod
-    def blank(name: str, signature: inspect.Signature | None) -> "TracedModule":
-        module = TracedModule(nn.Module(), Graph(), name if name.isidentifier() else "GraphModule")
-        module._signature = signature
-        return module
-
-    def install(self, modes: Modes) -> None:
-        self._modes = modes
-        for variant in modes.variants:
-            variant.graph.owning_module = self
-            variant.fingerprint = fingerprint(variant.graph) if len(modes.variants) > 1 else None
-        self._activate(modes)
-
     def recompile(self) -> Any:
         """Also notices edits that the graph of the other mode lacks."""
         code = super().recompile()
@@ -66,9 +52,8 @@ class TracedModule(GraphModule):
             modes.variants[modes.active].graph = self.graph
             for variant in modes.variants:
                 variant.compiled = None
-                if variant.fingerprint is not None and variant.fingerprint != (
-                    now := fingerprint(variant.graph)
-                ):
+                now = fingerprint(variant.graph) if len(modes.variants) > 1 else None
+                if now != variant.fingerprint:
                     variant.edits, variant.fingerprint = variant.edits + 1, now
             self._remember(modes.variants[modes.active])
             self._activate(modes)
@@ -114,37 +99,6 @@ class TracedModule(GraphModule):
             self._activate(modes)
         return self
 
-    @contextlib.contextmanager
-    def buffers_restored(self) -> Iterator[None]:
-        tables = [
-            vars(module)[BUFFERS] for module in self.modules() if module is self or type(module) is nn.Module
-        ]
-        saved = [dict(table) for table in tables]
-        try:
-            yield
-        finally:
-            for table, before in zip(tables, saved, strict=True):
-                table.update(before)
-
-    def edited(self, edit: Callable[[GraphModule], None]) -> "TracedModule":
-        """A copy that shares the state, after `edit` has seen it with each graph, the current one last."""
-        result = copy.copy(self)
-        modes, result._modes = result._modes, None
-        assert modes is not None
-        for variant in sorted(modes.variants, key=lambda variant: variant is modes.variants[modes.active]):
-            flagged = {result.get_submodule(path): flag for path, flag in variant.flags.items()}
-            before = {module: module.training for module in flagged}
-            result.meta, result.graph = dict(self.meta), variant.graph
-            try:
-                _set_flags(flagged)
-                edit(result)
-            finally:
-                _set_flags(before)
-            result.graph.lint()
-            variant.graph, variant.compiled = result.graph, None
-        result.install(modes)
-        return result
-
     def _parts(self, portable: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         """The attributes, and the graphs as plain data."""
         modes = self._modes or Modes([Variant({}, self.graph)], {}, {})
@@ -163,8 +117,42 @@ class TracedModule(GraphModule):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TracedModule":
         attributes, modes = self._parts(portable=False)
-        result = memo[id(self)] = TracedModule.blank(type(self).__name__, None)
+        result = memo[id(self)] = blank(type(self).__name__, None)
         return _fill(result, copy.deepcopy(attributes, memo), modes)
+
+
+def blank(name: str, signature: inspect.Signature | None) -> TracedModule:
+    module = TracedModule(nn.Module(), Graph(), name if name.isidentifier() else "GraphModule")
+    module._signature = signature
+    return module
+
+
+def install(module: TracedModule, modes: Modes) -> None:
+    module._modes = modes
+    for variant in modes.variants:
+        variant.graph.owning_module = module
+        variant.fingerprint = fingerprint(variant.graph) if len(modes.variants) > 1 else None
+    module._activate(modes)
+
+
+def edited(module: TracedModule, edit: Callable[[GraphModule], None]) -> TracedModule:
+    """A copy that shares the state, after `edit` has seen it with each graph, the current one last."""
+    result = copy.copy(module)
+    modes, result._modes = result._modes, None
+    assert modes is not None
+    for variant in sorted(modes.variants, key=lambda variant: variant is modes.variants[modes.active]):
+        flagged = {result.get_submodule(path): flag for path, flag in variant.flags.items()}
+        before = {module: module.training for module in flagged}
+        result.meta, result.graph = dict(module.meta), variant.graph
+        try:
+            _set_flags(flagged)
+            edit(result)
+        finally:
+            _set_flags(before)
+        result.graph.lint()
+        variant.graph, variant.compiled = result.graph, None
+    install(result, modes)
+    return result
 
 
 def _set_flags(flags: dict[nn.Module, bool]) -> None:
@@ -190,9 +178,9 @@ def _with_own_holders(attributes: dict[str, Any], copies: dict[int, nn.Module]) 
 def _fill(module: TracedModule, attributes: dict[str, Any], modes: dict[str, Any]) -> TracedModule:
     vars(module).update(attributes)
     variants = [Variant(flags, from_data(nodes), edits) for flags, nodes, edits in modes["variants"]]
-    module.install(Modes(**{**modes, "variants": variants}))
+    install(module, Modes(**{**modes, "variants": variants}))
     return module
 
 
 def restore(name: str, attributes: dict[str, Any], modes: dict[str, Any]) -> TracedModule:
-    return _fill(TracedModule.blank(name, None), attributes, modes)
+    return _fill(blank(name, None), attributes, modes)

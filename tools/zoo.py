@@ -38,6 +38,8 @@ def verdict(build: Builder, tracer: Callable[..., torch.fx.GraphModule]) -> tupl
             traced = tracer(model, *calls[0])
     except Exception as error:  # noqa: BLE001  # that is the verdict
         return "refused", str(error)
+    if tracer is not stock and list(traced.state_dict()) != list(model.state_dict()):
+        return "WRONG", "the keys of state_dict() differ"
     try:
         compare(trial, traced, calls, [])
     except AssertionError as error:

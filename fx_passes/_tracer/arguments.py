@@ -27,6 +27,8 @@ class Example:
         if not isinstance(kwargs, dict):
             raise SpecError(f"kwargs must be a dict of keyword arguments, got {type(kwargs).__name__}")
         signature, bound = _bound(subject, args, kwargs)
+        if "self" in signature.parameters:
+            raise SpecError(f"{subject.name} has an argument called self; pass a module or a bound method")
         self._positional = len(args)
         self._given = set(bound.arguments)
         bound.apply_defaults()

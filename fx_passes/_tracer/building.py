@@ -1,19 +1,22 @@
 """Turns recorded steps into a graph, and the model's hierarchy into the module that runs it."""
 
+import contextlib
 import functools
 import inspect
 import operator
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 from torch.fx import Graph, Node
 
 from fx_passes._torch_private import BUFFERS, MEMBER_TABLES, UNSAVED_BUFFERS
-from fx_passes._traced_module import TracedModule
+from fx_passes._traced_module import TracedModule, blank
 from fx_passes._tracer.capture import Record
 from fx_passes._tracer.findings import refusal
 from fx_passes._tracer.sites import Site
-from fx_passes._tracer.subject import Flags, Subject
+from fx_passes._tracer.subject import Flags, Subject, has_extra_state
 from fx_passes._tracer.tape import Step, substituted
 
 
@@ -22,6 +25,8 @@ def graph_of(steps: list[Step]) -> Graph:
     nodes: dict[Step, Node] = {}
     stack_trace = functools.cache(_stack_trace)
     for step in steps:
+        if step.op in ("get_attr", "call_module") and re.search(r'["\\\n]', step.target):
+            raise refusal(step.site, f"FX cannot write the name {step.target!r} into code", "Rename it.")
         name = step.target.lstrip("*") if step.op == "placeholder" else None
         args, kwargs = substituted(step.args, nodes), substituted(step.kwargs, nodes)
         node = nodes[step] = graph.create_node(step.op, step.target, args, kwargs, name)
@@ -40,13 +45,15 @@ def module_for(
     subject: Subject, signature: inspect.Signature, records: list[Record], flags: Flags
 ) -> TracedModule:
     """It has the model's names, and shares its leaves and tensors. Other modules become plain holders."""
-    traced = TracedModule.blank(subject.name, signature)
+    traced = blank(subject.name, signature)
     for table in MEMBER_TABLES:
         for name in vars(subject.root)[table]:
             if hasattr(traced, name):
                 raise refusal(
                     subject.site, f"a GraphModule has its own {name!r}", "Trace a module that wraps this one."
                 )
+    if has_extra_state(subject.root):
+        raise refusal(subject.site, "a GraphModule has no extra state", "Trace a module that wraps this one.")
     holders: dict[int, nn.Module] = {}
 
     def mirror(module: nn.Module, holder: nn.Module) -> nn.Module:
@@ -74,3 +81,17 @@ def module_for(
                 constants[name] if target in constants else operator.attrgetter(target)(subject.root)
             )
     return traced
+
+
+@contextlib.contextmanager
+def buffers_restored(traced: TracedModule) -> Iterator[None]:
+    """Undoes a graph's assignments to its own buffers."""
+    tables = [
+        vars(module)[BUFFERS] for module in traced.modules() if module is traced or type(module) is nn.Module
+    ]
+    saved = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, before in zip(tables, saved, strict=True):
+            table.update(before)

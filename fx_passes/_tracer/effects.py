@@ -64,6 +64,7 @@ class Effects(EagerDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.conduct = Conduct()
+        self.is_running_operator = False
         self.drew = False
         self.wrote = False  # to memory that was there before
         self._expendable: set[int] = set()  # memory that was allocated since we began, or has been copied
@@ -87,7 +88,11 @@ class Effects(EagerDispatchMode):
             for generator in (*args, *kwargs.values()):
                 if isinstance(generator, torch.Generator):
                     self.preserve(generator)
-        result = func(*args, **kwargs)
+        was_running, self.is_running_operator = self.is_running_operator, True
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self.is_running_operator = was_running
         if type(result) is Tensor and not traits.writes and not func.is_view:
             with unobserved():
                 address = address_of(result)

@@ -7,9 +7,9 @@ from typing import Any
 from torch.fx.proxy import TraceError
 
 from fx_passes._differences import first_difference
-from fx_passes._traced_module import Modes, TracedModule, Variant
+from fx_passes._traced_module import Modes, TracedModule, Variant, install
 from fx_passes._tracer import tape
-from fx_passes._tracer.building import graph_of, module_for
+from fx_passes._tracer.building import buffers_restored, graph_of, module_for
 from fx_passes._tracer.capture import Capture, Record
 from fx_passes._tracer.findings import refusal
 from fx_passes._tracer.repetition import repeatable_record
@@ -56,7 +56,7 @@ class Tracing:
         }
         if len(self._variants) > 1:
             traced = self._module(list(self.records.values()))
-        traced.install(Modes(list(self._variants.values()), exceptions, self._refusals))
+        install(traced, Modes(list(self._variants.values()), exceptions, self._refusals))
         return traced
 
     @contextlib.contextmanager
@@ -102,7 +102,7 @@ class Tracing:
                 record = repeatable_record(capture, flags, state)
                 variant = Variant(record.recorder.flags_read, graph_of(record.steps))
                 traced = self._module([record], flags)
-                traced.install(Modes([variant], {}, {}))
+                install(traced, Modes([variant], {}, {}))
                 problem = self._difference(traced, expected, flags, state)
                 if problem is None:
                     break
@@ -119,7 +119,7 @@ class Tracing:
         return module_for(self.subject, self.capture.example.signature, records, flags or self._flags[None])
 
     def _difference(self, traced: TracedModule, expected: Any, flags: Flags, state: Snapshot) -> str | None:
-        with traced.buffers_restored(), sandbox(self.subject, state) as effects:
+        with buffers_restored(traced), sandbox(self.subject, state) as effects:
             try:
                 outcome = self.capture.call(traced.forward, Run(self.subject, effects, flags))
             except Exception as error:  # noqa: BLE001  # reported by the caller

@@ -124,7 +124,7 @@ class Operations(TorchFunctionMode):
             return compute(func, *args)
         if func is LIFT_FRESH:
             return self._fresh_constant(args[0])
-        if _comes_from_compiled_code(func):
+        if recorder.effects.is_running_operator and func not in UNSEEN_CONSTRUCTORS:  # not called by Python
             recorder.refuse(
                 f"{func} runs inside TorchScript or an extension, whose decisions no tracer can see"
             )
@@ -297,9 +297,3 @@ def _is_iterating() -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-def _comes_from_compiled_code(func: Any) -> bool:
-    """An operator that reaches us from our own dispatch mode was not called by Python."""
-    frame = sys._getframe(3)
-    return frame.f_code.co_name == "__torch_dispatch__" and func not in UNSEEN_CONSTRUCTORS

@@ -263,6 +263,24 @@ def _remove_hook(active: Recorder, original: Callable[..., Any], handle: Removab
     original(handle)
 
 
+def _scripted(
+    active: Recorder, original: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """No mode sees what TorchScript decides, so this traces the function that it was compiled from."""
+    source = _torch_private.python_source_of(script)
+    if source is not None:
+        return source(*args, **kwargs)
+    active.refuse("this calls TorchScript, whose decisions no tracer can see")
+    args, kwargs = active.split((args, kwargs))[0]
+    with active.pause():
+        return original(script, *args, **kwargs)
+
+
+def _unrecorded(active: Recorder, original: Callable[..., Any], *args: Any) -> Any:
+    with active.pause():
+        return original(*args)
+
+
 def _watcher(table: dict[int, Any], key: int) -> Patch:
     """Makes the graph call a hook, since tracing through it would lose what it keeps."""
     hook = table[key]
@@ -287,6 +305,14 @@ def for_recording(subject: Subject, executed: dict[types.CodeType, dict[str, Any
         _static(_while_recording(nn.Parameter, "__new__", _new_parameter)),
         _while_recording(RemovableHandle, "remove", _remove_hook),
         _while_recording(random.Random, "seed", _seed),
+        *(
+            _while_recording(kind, "__call__", _scripted)
+            for kind in (torch.jit.ScriptFunction, torch.ScriptMethod)
+        ),
+        *(
+            _while_recording(torch.profiler.record_function, name, _unrecorded)
+            for name in ("__enter__", "__exit__")
+        ),
     ]
     if hasattr(random, "_urandom"):  # where SystemRandom, and so NumPy, gets its entropy
         patches.append(_while_recording(random, "_urandom", _fresh_entropy))

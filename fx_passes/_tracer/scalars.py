@@ -100,9 +100,10 @@ class Scalar(Traced):
         return SymNodeOf(self.value, self.pinned)
 
     def argument(self) -> Any:
-        if not self.recorder.is_open():
+        known = self.recorder.assumptions.known
+        if self._step in known or not self.recorder.is_open():
             return self.value
-        return self.recorder.assumptions.known.get(self.step, self.step)
+        return known.get(self.step, self.step)
 
     def pinned(self) -> Any:
         step = self.argument()

@@ -74,8 +74,9 @@ class Subject:
         chosen = {
             id(module)
             for module in below_root.values()
-            # Backward hooks and TorchScript work only on a call of the module itself.
+            # Backward hooks, extra state and TorchScript work only with the module itself.
             if (has_backward_hooks(module) and not is_torchs_own(module))
+            or has_extra_state(module)
             or isinstance(module, torch.jit.ScriptModule)
         }
         for leaf in leaves:
@@ -143,6 +144,10 @@ def is_torchs_own(module: nn.Module) -> bool:
         and not isinstance(module, _CONTAINERS)
         and "forward" not in vars(module)
     )
+
+
+def has_extra_state(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state
 
 
 def settings_of(leaf: nn.Module) -> list[Any]:

@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from fx_passes import trace
+from fx_passes import list_guards, trace
 from fx_passes._tracer.annotations import example_from_annotations
 from fx_passes.testing import assert_traceable
 from tensorlike import GuardError, Spec, SpecError, checked
@@ -42,6 +42,10 @@ def test_a_checked_model_needs_no_example():
     torch.testing.assert_close(traced(*args, **kwargs), model(*args, **kwargs))
     with pytest.raises(GuardError, match="batch"):
         traced(args[0][:1], args[1], **kwargs)
+
+
+def test_assumptions_on_the_arguments_stand_at_the_users_function():
+    assert {guard.file for guard in list_guards(trace(Scorer()))} == {__file__}
 
 
 def test_assert_traceable_needs_none_either():

@@ -69,6 +69,15 @@ def test_names_state_and_leaves_are_the_models(model, traced):
     torch.testing.assert_close(traced(x), other(x))
 
 
+class Versioned(nn.Tanh):
+    def get_extra_state(self):
+        return 3
+
+
+def test_extra_state_is_kept():
+    assert trace(nn.Sequential(Versioned()), (images(1),)).state_dict() == {"0._extra_state": 3}
+
+
 def test_each_node_has_its_line(traced):
     assert all(__file__ in node.stack_trace for node in traced.graph.nodes)
     (node,) = traced.graph.find_nodes(op="call_module", target="blocks.1.conv")

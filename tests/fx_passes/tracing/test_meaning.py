@@ -147,6 +147,16 @@ class Both(torch.autograd.Function):
         return first * ctx.saved_tensors[0] + second
 
 
+class Unchanged(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, gradient: gradient * 2)
+
+
+def profiles(self, x):
+    with torch.profiler.record_function("part"):
+        return self.fc(x)
+
+
 reverse = Reverse.apply
 
 
@@ -169,6 +179,9 @@ reverse = Reverse.apply
     casts,
     differentiates,
     hooks_a_tensor,
+    profiles,
+    lambda self, x: Unchanged.apply(y := self.fc(x)) * y,
+    lambda self, x: torch.autograd.Variable(x) + torch.FloatTensor(6).fill_(1) + x.new(len(x), 1, 1).zero_(),
     lambda self, x: x + torch.randn(6, generator=self.generator),
     lambda self, x: Reverse.apply(self.fc(x), 0.5),
     lambda self, x: reverse(self.fc(x), len(x)) * 2,

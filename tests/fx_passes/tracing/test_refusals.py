@@ -1,4 +1,5 @@
 import collections
+import inspect
 import itertools
 import random
 import time
@@ -12,6 +13,7 @@ from torch.fx.proxy import TraceError
 
 from fx_passes import trace
 from fx_passes.testing import assert_traceable
+from tensorlike import GuardError
 from tests.fx_passes.tracing.support import Net, agrees, each, sequences
 
 
@@ -121,6 +123,38 @@ def test_a_refusal_names_the_line_and_a_remedy(function):
 def test_the_remedy_works(function):
     model = nn.Sequential(build(function), nn.Tanh())
     assert_traceable(model, *sequences(), tracer=lambda model, args: trace(model, args, leaves=[Net]))
+
+
+def halved_if_large(x):
+    return x / 2 if x.size(0) > 5 else x
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_traced_from_its_source_or_refused():
+    scripted = torch.jit.script(halved_if_large)
+    with pytest.raises(GuardError, match=r"x\.size\(0\) > 5"):
+        trace(lambda x: scripted(x), sequences()[0])(*sequences()[1])
+    compiled = torch.jit.CompilationUnit(inspect.getsource(halved_if_large)).halved_if_large
+    with pytest.raises(TraceError, match="TorchScript"):
+        trace(lambda x: compiled(x), sequences()[0])
+    layer = torch.jit.script(nn.Linear(6, 2))
+    torch.testing.assert_close(
+        trace(nn.Sequential(layer), sequences()[0])(torch.ones(6)), layer(torch.ones(6))
+    )
+
+
+def test_operators_that_compiled_code_calls_are_refused():
+    run = torch.jit.CompilationUnit(
+        inspect.getsource(halved_if_large)
+    ).halved_if_large.__call__  # bound early
+    with pytest.raises(TraceError, match="an extension"):
+        trace(lambda x: run(x), sequences()[1])
+
+
+@pytest.mark.parametrize("name", ['a"b', "a\\b", "a\nb"])
+def test_a_name_is_never_taken_for_code(name):
+    with pytest.raises(TraceError, match="Rename it"):
+        trace(nn.Sequential(collections.OrderedDict({name: nn.Tanh()})), sequences()[0])
 
 
 def test_what_differs_between_two_runs_is_refused():
