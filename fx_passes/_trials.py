@@ -1,7 +1,6 @@
 """Calls a model or its graph as a training loop would, notes all that can be seen, and undoes it."""
 
 import contextlib
-import operator
 import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -95,14 +94,11 @@ class Trial:
         names: dict[int, list[str]] = {}
         for name, tensor in before.items():
             names.setdefault(id(tensor), []).append(name)
-        state = {}
-        for aliases in names.values():
-            state[aliases[0]] = before[aliases[0]]
-            for name in reversed(aliases):
-                with contextlib.suppress(AttributeError):
-                    found = operator.attrgetter(name)(self._subject.root)
-                    state[aliases[0]] = found if isinstance(found, Tensor) else state[aliases[0]]
-        return state
+        now = dict(self._subject.slots())
+        return {
+            aliases[0]: next((now[name] for name in aliases if name in now), before[aliases[0]])
+            for aliases in names.values()
+        }
 
 
 def _copied(call: Call, with_gradients: bool) -> Call:

@@ -59,8 +59,11 @@ def module_for(
     def mirror(module: nn.Module, holder: nn.Module) -> nn.Module:
         holders[id(module)] = holder
         holder.training = flags[id(module)]
-        for table in (*MEMBER_TABLES[:2], UNSAVED_BUFFERS):
-            vars(holder)[table].update(vars(module)[table])
+        vars(holder)[UNSAVED_BUFFERS].update(vars(module)[UNSAVED_BUFFERS])
+        for table in MEMBER_TABLES[:2]:
+            for name, tensor in vars(module)[table].items():
+                *path, last = name.split(".")  # TensorDictParams has dots in its names
+                vars(functools.reduce(_child, path, holder))[table][last] = tensor
         for name, child in vars(module)[MEMBER_TABLES[2]].items():
             if child is not None and not subject.is_leaf(child):
                 child = holders.get(id(child)) or mirror(child, nn.Module())
@@ -81,6 +84,10 @@ def module_for(
                 constants[name] if target in constants else operator.attrgetter(target)(subject.root)
             )
     return traced
+
+
+def _child(holder: nn.Module, name: str) -> Any:
+    return vars(holder)[MEMBER_TABLES[2]].setdefault(name, nn.Module())
 
 
 @contextlib.contextmanager

@@ -128,6 +128,7 @@ class Capture:
 
     def record_with(self, recorder: Recorder) -> Record:
         tape, intake = recorder.tape, Intake(recorder)
+        recorder.state.drop_scratch()
         with tape.at(self.subject.site):
             args, kwargs = self._take_inputs(recorder, intake)
         try:

@@ -2,7 +2,6 @@
 
 from torch import nn
 
-from fx_passes._torch_private import TRANSFORM_WRAPPERS
 from fx_passes._tracer.capture import Capture, Record
 from fx_passes._tracer.findings import AS_LEAF, DRAW_WITH_TORCH, refusal
 from fx_passes._tracer.randomness import is_generator
@@ -56,12 +55,7 @@ def _only_fills_a_cache(first: Record, second: Record) -> bool:
     for step in first.steps:
         if step.op in ("get_attr", "call_module") or not reads_state.isdisjoint(step.inputs()):
             reads_state.add(step)
-    aliases = TRANSFORM_WRAPPERS  # which show a parameter as it is at the time
-    computed = {
-        step
-        for step in cached
-        if step.op != "get_attr" and getattr(step.target, "__name__", "") not in aliases
-    }
+    computed = {step for step in cached if step.op != "get_attr"}
     if second.changes or first.recorder.effects.wrote or (computed & reads_state and not may_read_state):
         return False
     cached |= {step: id(t) for step, t in second.recorder.live_tensors() if step.op == "get_attr"}

@@ -51,6 +51,11 @@ def set_attribute(value: object, name: str, attribute: Any) -> None:
         vars(value)[name] = attribute
 
 
+def scratch_of(value: object) -> tuple[str, ...]:
+    """The attributes that a TensorDict may lose at any time. Its cache can hold what a vmap left behind."""
+    return ("_cache", "_last_op") if type(value).__module__.startswith("tensordict.") else ()
+
+
 def is_record(value: object) -> bool:
     """Whether an object is its attributes, unlike a class, a function, a lock or a logger."""
     kind = type(value)
@@ -265,6 +270,8 @@ class Snapshot:
             form = "" if is_sequence else "[{!r}]" if isinstance(entry.holder, dict) else ".{}"
             for key in {**entry.saved, **now}:
                 before, after = entry.saved.get(key, MISSING), now.get(key, MISSING)
+                if key in scratch_of(entry.holder):
+                    continue
                 if before is not after and not (type(before) is type(after) in _ATOMS and before == after):
                     label = (entry.label + form.format(key)).lstrip(".")
                     found.append(Change(label, entry.holder, key, before, after, entry.keeper))
@@ -275,6 +282,12 @@ class Snapshot:
             if not alike(state.saved, now := state.read()):
                 found.append(Change(state.label, state.holder, None, state.saved, now, state.keeper))
         return found
+
+    def drop_scratch(self) -> None:
+        for entry in self._entries:
+            for name in scratch_of(entry.holder):
+                if entry.saved.get(name) is not None:
+                    set_attribute(entry.holder, name, None)
 
     def has_changed(self, label: str) -> bool:
         return any(change.label == label for change in self.changes())

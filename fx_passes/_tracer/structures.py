@@ -18,7 +18,15 @@ from fx_passes._tracer.effects import Conduct
 from fx_passes._tracer.ledger import Ledger
 from fx_passes._tracer.scalars import is_traced, stand_in
 from fx_passes._tracer.shapes import TracedShape
-from fx_passes._tracer.state import MISSING, attributes_of, is_record, items_of, same_items, set_attribute
+from fx_passes._tracer.state import (
+    MISSING,
+    attributes_of,
+    is_record,
+    items_of,
+    same_items,
+    scratch_of,
+    set_attribute,
+)
 from fx_passes._tracer.tape import Role, Step
 
 # What FX can write into code as it is.
@@ -57,7 +65,7 @@ def tuple_like(original: Any, parts: list[Any]) -> Any:
 
 def contents(value: Any, base: type) -> tuple[dict[Any, Any], dict[str, Any]]:
     """A structure's items and its attributes."""
-    attributes = attributes_of(value)
+    attributes = {name: part for name, part in attributes_of(value).items() if name not in scratch_of(value)}
     if isinstance(value, collections.defaultdict):
         attributes["default_factory"] = value.default_factory
     return items_of(value) if base in _BASES else {}, attributes
@@ -143,7 +151,9 @@ class Intake:
         elif base in _BASES:
             assumptions.equal(tape.lookup(len, step), len(items))
         if hasattr(value, "__dict__") and not hasattr(value, "__dataclass_fields__"):
-            assumptions.equal(tape.lookup(sorted, tape.lookup(vars, step)), sorted(vars(value)))
+            names = sorted({*vars(value), *scratch_of(value)})
+            has_no_more = tape.lookup("issuperset", tape.lookup(set, names), tape.lookup(vars, step))
+            assumptions.require(has_no_more, f"{describe(step)} has no attributes but {', '.join(names)}")
         for key, part in items.items():
             items[key] = self.adopt(part, tape.item(step, recorder.split(key)[1]))
             if base is not tuple and items[key] is not part:

@@ -169,6 +169,37 @@ def test_tensordict_modules():
     agrees(model, *[(TensorDict(obs=rows(batch), batch_size=[batch]),) for batch in (4, 7)])
 
 
+def test_a_tensordict_is_accepted_wherever_it_comes_from():
+    batch = TensorDict(a=rows(), batch_size=[4])
+    agrees(
+        lambda td: td["a"] * 2, (batch,), (batch[1:],), (batch.to(torch.float64),), (torch.cat([batch] * 2),)
+    )
+
+
+class Ensemble(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = TensorDict.from_modules(
+            nn.Sequential(nn.Linear(6, 2)), nn.Sequential(nn.Linear(6, 2)), as_module=True
+        )
+        vars(self)["shell"] = nn.Sequential(nn.Linear(6, 2, device="meta"))
+
+    def member(self, weights, x):
+        with weights.to_module(self.shell):
+            return self.shell(x)
+
+    def forward(self, x):
+        return torch.vmap(self.member, (0, None))(self.weights, x)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_parameters_in_a_tensordict():
+    model = Ensemble()
+    model(rows())  # which fills TensorDict's cache
+    agrees(model, (rows(),), (rows(7),))
+    assert list(trace(model, (rows(),)).state_dict()) == list(model.state_dict())
+
+
 def test_a_transformers_output():
     outputs = pytest.importorskip("transformers.modeling_outputs")
     result = trace(lambda x: outputs.BaseModelOutput(x + 1), (rows(),))(torch.zeros(2))
