@@ -35,8 +35,10 @@ _OTHER_NAMESPACES = (torch.fft, torch.linalg, torch.special)
 IN_PLACE_OPERATORS: frozenset[str] = frozenset(
     name.strip("_") for name in vars(operator) if name.startswith("__i") and f"__{name[3:]}" in vars(operator)
 )
-# These write although neither their name nor their options say so.
-_QUIET_WRITERS = re.compile(r"batch_norm|instance_norm|^embedding|^rrelu|^[sd]e[tl]item$|obs_fake_quant")
+# These write although neither their name nor their options say so; NumPy's `sort` and `put` do too.
+_QUIET_WRITERS = re.compile(
+    r"batch_norm|instance_norm|^embedding|^rrelu|^sort$|^put$|^[sd]e[tl]item$|obs_fake_quant"
+)
 
 
 class Effect(enum.IntEnum):

@@ -145,9 +145,8 @@ def metadata_nodes(graph: Graph) -> set[Node]:
         if node.op not in ("call_function", "call_method"):
             continue
         name = node.args[1] if node.target is getattr else getattr(node.target, "__name__", node.target)
-        is_torch_operator = getattr(node.target, "__module__", None) == torch.__name__ and "sym_" not in str(
-            name
-        )
+        package = str(getattr(node.target, "__module__", None)).partition(".")[0]
+        is_torch_operator = package == torch.__name__ and "sym_" not in str(name)
         derived = node.all_input_nodes and all(source in found for source in node.all_input_nodes)
         if name in _METADATA_READS or node.target is _nodes.bound or (derived and not is_torch_operator):
             found.add(node)

@@ -19,6 +19,7 @@ from fx_passes._rewrite import rewritten
 from tensorlike import Spec, _nodes
 from tensorlike._origin import Origin
 
+_LASTING = ("shape", "size", "ndim", "dim", "numel", "dtype", "device")
 _MOVABLE = (_nodes.match, _nodes.match_options, _nodes.require, _nodes.has_type)
 
 
@@ -70,14 +71,15 @@ def _move_input_guards_up(module: GraphModule) -> set[Node]:
         g.node for g in guards_in(graph) if g.kind in ("metadata", "type") and g.node.target in _MOVABLE
     }
     later = list(graph.nodes)[len(start) :]
-    used: set[Node] = set()  # a container may have other entries afterwards
+    used: set[Node] = set()  # these may have other entries afterwards, or need gradients
     for node in later:
         if effect_of(node, torch_call(node, module), module) >= Effect.UNKNOWN:
             break
-        is_read = node in metadata or (node in inputs and used.isdisjoint(node.all_input_nodes))
-        if (is_read or node in guards) and early.issuperset(node.all_input_nodes):
+        is_read = node in metadata or node in inputs or node in guards
+        is_current = _reads_what_lasts(node) or used.isdisjoint(node.all_input_nodes)
+        if is_read and is_current and early.issuperset(node.all_input_nodes):
             early.add(node)
-        elif not is_guard(node):
+        elif not (is_guard(node) or node in metadata):
             used.update(node.all_input_nodes)
     moving = early.intersection(later, guards)
     for node in reversed(later):
@@ -88,6 +90,14 @@ def _move_input_guards_up(module: GraphModule) -> set[Node]:
         if node in moving:
             first_operation.prepend(node)
     return moving & guards
+
+
+def _reads_what_lasts(node: Node) -> bool:
+    """Whether it gives the same after a write to its operand's elements or entries."""
+    if node.target is _nodes.match:
+        return all(isinstance(clause[0], str) for clause in arguments_of(node)["clauses"])
+    name = node.args[1] if node.target is getattr else node.target
+    return name in _LASTING or node.target in (_nodes.match_options, _nodes.has_type)
 
 
 def _is_about_inputs(node: Node, proofs: Proofs, start: set[Node]) -> bool:

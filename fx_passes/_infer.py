@@ -26,7 +26,8 @@ def infer_shapes(traced: _Traced, specs: "Specs | None" = None) -> _Traced:
     """Puts an `Inferred` into every node's `meta["inferred"]`, and returns `traced`.
 
     Shapes come from the guards, and from `specs`: a Spec or a shape for each input, by name or by position,
-    which share their names; for a dict, a mapping of them. They hold for sizes from 2 up. What cannot be told is "unknown".
+    which share their names; for a dict, a mapping of them. The shapes hold for sizes from 2 up.
+    What cannot be told is "unknown".
     """
     for node, inferred in inferences(analyses(traced, specs)[0]).items():
         node.meta["inferred"] = inferred

@@ -1,4 +1,4 @@
-"""What `optimize` leaves of a policy's guards at batch 1, and how the passes' own time grows with the graph."""
+"""What `optimize` leaves of a policy's guards at batch 1, and how the passes' time grows with the graph."""
 
 import itertools
 import time
@@ -58,14 +58,9 @@ def run_time() -> None:
     state = torch.randn(1, OBSERVATIONS)
     bad = [state[0], state[None], state[:, :7], state.double(), state.long(), None, state.tolist()]
     guards, proved = len(fx_passes.list_guards(traced)), len(lean.meta["optimize"].proved)
-    print(
-        f"proved {proved} of {guards} guards; rejects {sum(rejects(lean, x) for x in bad)} of {len(bad)} bad inputs"
-    )
-    assert (
-        proved == guards - 1
-        and all(rejects(lean, x) for x in bad)
-        and torch.equal(lean(state), policy(state))
-    )
+    rejected = sum(rejects(lean, x) for x in bad)
+    print(f"proved {proved} of {guards} guards; rejects {rejected} of {len(bad)} bad inputs")
+    assert proved == guards - 1 and rejected == len(bad) and torch.equal(lean(state), policy(state))
     heading()
     cases = {
         "guarded, eager": guarded,

@@ -3,15 +3,16 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 import torch
 
 from fx_passes._analysis.facts import ALL_DTYPES
-from fx_passes._analysis.rehearsal import Example, Question, Setting, plain_run
+from fx_passes._analysis.rehearsal import MIXED_PRODUCT, Example, Question, Setting, plain_run
 
 Options: TypeAlias = tuple[frozenset[torch.dtype], ...]  # of each variable of a question
+_Dtypes: TypeAlias = tuple[torch.dtype, ...]
 
 # The others, such as float8, are taken to be passed on or rejected, as torch computes little with them.
 _COMMON = (torch.float32, torch.int64, torch.bool, torch.float64, torch.bfloat16, torch.float16, torch.uint8)
@@ -43,35 +44,48 @@ def likely_dtypes(options: Options) -> Iterator[tuple[torch.dtype, ...]]:
 
 @functools.lru_cache(maxsize=4096)
 def promotion(
-    question: Question, options: Options, example: Example, count: int, weights: torch.dtype | None = None
+    question: Question,
+    options: Options,
+    examples: tuple[Example, ...],
+    count: int,
+    proving: bool,
+    weights: torch.dtype | None = None,
 ) -> Promotion:
-    """`count` is the number of results. If no dtypes fit, each result has no options."""
+    """`count` is the number of results. If no dtypes fit, each result has no options.
+
+    A proof does not count on a dtype's being rejected, since many kernels check nothing of an empty tensor.
+    """
     candidates = _candidates(options)
     is_complete = math.prod(map(len, candidates)) <= _MOST_SETTINGS
-    tried = itertools.product(*candidates) if is_complete else likely_dtypes(options)
-    runs = {dtypes: plain_run(question, Setting(dtypes, weights), example) for dtypes in tried}
-    runs = {dtypes: run for dtypes, run in runs.items() if run.problem is None}
-    readable = {dtypes: run for dtypes, run in runs.items() if not run.is_opaque}
-    changes_shapes = len({tuple(output.shape for output in run.outputs) for run in readable.values()}) > 1
-    if not is_complete or any(len(run.outputs) != count for run in readable.values()):
+    results: list[tuple[_Dtypes, _Dtypes]] = []
+    has_gaps = changes_shapes = False
+    for example in examples if is_complete else examples[:1]:
+        tried = itertools.product(*candidates) if is_complete else likely_dtypes(options)
+        runs = {dtypes: plain_run(question, Setting(dtypes, weights), example) for dtypes in tried}
+        fitting = {dtypes: run.outputs for dtypes, run in runs.items() if len(run.outputs) == count}
+        results += [(dtypes, tuple(output.dtype for output in fitting[dtypes])) for dtypes in fitting]
+        changes_shapes |= len({tuple(output.shape for output in outputs) for outputs in fitting.values()}) > 1
+        has_gaps |= any(
+            not (run.problem or "").startswith(MIXED_PRODUCT) for d, run in runs.items() if d not in fitting
+        )
+        if has_gaps:
+            break
+    if not is_complete or (proving and has_gaps):
         return Promotion((ALL_DTYPES,) * count, (None,) * count, changes_shapes)
-    results = [{dtypes: run.outputs[i].dtype for dtypes, run in readable.items()} for i in range(count)]
+    columns = [[(dtypes, result[index]) for dtypes, result in results] for index in range(count)]
     return Promotion(
-        tuple(_possible(result, options) if len(readable) == len(runs) else ALL_DTYPES for result in results),
-        tuple(_followed(result, len(options)) for result in results),
+        tuple(_possible({dtype for _, dtype in column}, options) for column in columns),
+        tuple(_followed(column, len(options)) for column in columns),
         changes_shapes,
     )
 
 
-def _possible(
-    result: Mapping[Sequence[torch.dtype], torch.dtype], options: Options
-) -> frozenset[torch.dtype]:
-    seen = frozenset(result.values())
-    return seen if len(seen) < 2 else seen.union(*(allowed.difference(_COMMON) for allowed in options))
+def _possible(seen: set[torch.dtype], options: Options) -> frozenset[torch.dtype]:
+    return frozenset(seen).union(*(allowed.difference(_COMMON) for allowed in options if len(seen) > 1))
 
 
-def _followed(result: Mapping[Sequence[torch.dtype], torch.dtype], variables: int) -> int | None:
+def _followed(column: list[tuple[_Dtypes, torch.dtype]], variables: int) -> int | None:
     followed = (
-        index for index in range(variables) if all(dtypes[index] is result[dtypes] for dtypes in result)
+        index for index in range(variables) if all(dtypes[index] is dtype for dtypes, dtype in column)
     )
-    return next(followed, None) if len(set(result.values())) > 1 else None
+    return next(followed, None) if len({dtype for _, dtype in column}) > 1 else None

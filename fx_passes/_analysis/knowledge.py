@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import sympy
 
 from fx_passes._analysis.sizes import Condition, Size, fold, is_symbolic, plain, symbols_in
-from fx_passes._analysis.torch_private import bounds_of
+from fx_passes._analysis.torch_private import Mod, bounds_of
 
 _Range = tuple[float, float]
 
@@ -36,6 +36,12 @@ def _claim(relation: Any) -> _Claim:
     if sign in ("==", "!="):
         return _Claim(core, least, greatest, sign == "==")
     return _Claim(core, least, math.inf, True) if factor > 0 else _Claim(core, -math.inf, greatest, True)
+
+
+def _is_below_divisor(remainder: Any) -> Condition:
+    """torch asks whether a size divides a constant, as in `2 % n == 0`, to reshape without a copy."""
+    dividend, divisor = remainder.args
+    return bool(dividend.is_Integer and dividend >= 0) and divisor > dividend
 
 
 def _age(name: Any) -> int:
@@ -82,6 +88,9 @@ class Knowledge:
         if isinstance(condition, sympy.Not):
             answer = self.decide(condition.args[0])
             return None if answer is None else not answer
+        small = {part: part.args[0] for part in condition.atoms(Mod) if self.decide(_is_below_divisor(part))}
+        if small:
+            return self.decide(condition.xreplace(small))
         claim = _claim(condition)
         low, high = self._range(claim.core)
         if claim.low <= low and high <= claim.high:

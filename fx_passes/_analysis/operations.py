@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from fx_passes._analysis.cases import Case, agreement, cases_of, first_run
+from fx_passes._analysis.cases import Case, Shapes, agreement, cases_of, first_run
 from fx_passes._analysis.dtypes import Options, likely_dtypes, promotion
 from fx_passes._analysis.facts import (
     ALL_DTYPES,
@@ -34,6 +34,7 @@ from fx_passes._calls import Call
 
 _CONSTANTS = (int, float, complex, str, type(None), type(...), torch.dtype, torch.layout, torch.memory_format)
 _MOVES = {"cpu": Device("cpu"), "cuda": Device("cuda")}
+_CASTS = (torch.float64, torch.bfloat16, torch.float16, torch.float32)
 _READS_DATA = frozenset(["item", "tolist", "numpy", "backward"])
 
 
@@ -102,36 +103,26 @@ class Operation:
         if isinstance(found, Outcome):
             return found
         setting, cases = found
-        example: Example = tuple(cases[0].example.items())
-        equalities = agreement(tuple((case.conditions, case.run) for case in cases)).equalities
+        equalities = _agreed(cases).equalities
         if proving:
             cases = self._possible(cases_of(self._question, setting, self._domain, True) or ())
             cases = [case for case in cases if case.run.problem is None]
-            if not cases:
-                return Outcome()
-        layout, shapes, _ = agreement(tuple((case.conditions, case.run) for case in cases))
-        dtypes = promotion(self._question, options, example, len(shapes))
-        if layout is None or dtypes.changes_shapes:
+        if not cases:
             return Outcome()
-        place = self._device(setting, example, {device} if weights else set())
-        tensors = [
-            Facts(Kind.TENSOR, self._shape(shape), Dtypes(possible or ALL_DTYPES), device=place)
-            for shape, possible in zip(shapes, dtypes.options, strict=True)
-        ]
-        for tensor, variable in zip(tensors, dtypes.follows, strict=True):
-            if autocast:
-                tensor.dtypes = Dtypes(_loosened(tensor.dtypes.options))
-            elif variable is not None:
+        layout, shapes, _ = _agreed(cases)
+        examples = tuple(tuple(case.example.items()) for case in (cases if proving else cases[:1]))
+        promoted = functools.partial(promotion, self._question, options, examples, len(shapes), proving)
+        if layout is None or promoted().changes_shapes:
+            return Outcome()
+        place = self._device(setting, examples[0], {device} if weights else set())
+        tensors = [Facts(Kind.TENSOR, self._shape(shape), device=place) for shape in shapes]
+        for tensor, possible, variable in zip(tensors, promoted().options, promoted().follows, strict=True):
+            if variable is None or autocast:
+                tensor.dtypes = Dtypes((_loosened(possible) if autocast else possible) or ALL_DTYPES)
+            else:
                 tensor.dtypes, tensor.shares_dtypes = list(self._variables)[variable], True
-        follows_weights = (
-            proving
-            and any(weight.is_floating_point() for weight in weights)
-            and any(
-                (other := promotion(self._question, options, example, len(shapes), cast)) != dtypes
-                and all(other.options)
-                for cast in (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-            )
-        )
+        casts = _CASTS if proving and any(weight.is_floating_point() for weight in weights) else ()
+        follows_weights = any(promoted(cast) != promoted() and all(promoted(cast).options) for cast in casts)
         equalities = tuple(substituted(equality, self._outer) for equality in equalities)
         return Outcome(_arranged(layout, tensors), None, equalities, follows_weights)
 
@@ -180,6 +171,10 @@ class Operation:
             if {output.device for output in run.outputs} != {"meta"}:
                 return None
         return next(iter(places))
+
+
+def _agreed(cases: Sequence[Case]) -> Shapes:
+    return agreement(tuple((case.conditions, case.run) for case in cases))
 
 
 def _as_device(value: Any) -> Any:

@@ -33,8 +33,9 @@ _LIMITS = re.compile(
     re.IGNORECASE,
 )
 _FAULTS = (RuntimeError, IndexError, ValueError, AssertionError)
-# Their fake kernels accept a mix of dtypes, which the real ones reject.
-_PRODUCTS = frozenset(["mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "convolution"])
+# Their fake kernels accept a mix of dtypes, which the real ones reject at every size.
+_PRODUCTS = frozenset(["mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"])
+MIXED_PRODUCT = "the operands must have one dtype"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,12 +129,11 @@ class _Supervisor(EagerDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._is_pinned():  # the run says nothing of other sizes, and may be a long loop over this one
             raise InexpressibleError
-        if func.overloadpacket.__name__ in _PRODUCTS:
-            dtypes = dict.fromkeys(str(part.dtype) for part in args if isinstance(part, Tensor))
-            if len(dtypes) > 1:
-                raise RuntimeError(
-                    f"the operands must have one dtype, but got {' and '.join(sorted(dtypes))}"
-                )
+        name = func.overloadpacket.__name__
+        dtypes = sorted({str(part.dtype) for part in args if isinstance(part, Tensor)})
+        if len(dtypes) > 1 and (name in _PRODUCTS or name == "convolution"):
+            rule = MIXED_PRODUCT if name in _PRODUCTS else "the input must have the dtype of the weights"
+            raise RuntimeError(f"{rule}, but got {' and '.join(dtypes)}")
         return func(*args, **(kwargs or {}))
 
 

@@ -1,5 +1,6 @@
 """Random guarded models. Each guard describes what one example gave, so it may or may not hold for others."""
 
+import functools
 import itertools
 
 import torch
@@ -140,9 +141,9 @@ class Program(nn.Module):
         """Makers of arguments: every mix of small sizes, other dtypes and ranks, and one tensor twice."""
         for n, m, k in itertools.product(range(6), range(5), (0, 1, 5)):
             if k == 5 or (m == 3 and "k" in str(self.inputs)):
-                yield lambda sizes={"n": n, "m": m, "k": k}: self.arguments(sizes)  # noqa: B006
+                yield functools.partial(self.arguments, {"n": n, "m": m, "k": k})
         for dtype in (torch.float64, torch.int64, torch.bool):
-            yield lambda dtype=dtype: self.arguments(dtype=dtype)
+            yield functools.partial(self.arguments, dtype=dtype)
         yield lambda: self.arguments()[:1] * 2
         yield lambda: [value[:1] if index else value for index, value in enumerate(self.arguments())]
         yield lambda: [value[None] for value in self.arguments()]

@@ -63,7 +63,7 @@ def test_bad_input_fails_before_any_state_changes():
     def forward(self, x, y):
         normed = self.norm(tl.assert_shape(x, "batch 4"))
         tl.assert_shape(y, "rows")
-        tl.assert_dtype(y.neg(), torch.int64, error=TypeError)
+        tl.assert_dtype(y.clone(), torch.int64, error=TypeError)
         return tl.assert_same_shape(normed.sum(1), y)
 
     hoisted = fx_passes.hoist_guards(stock(forward, norm=nn.BatchNorm1d(4)))
@@ -96,6 +96,28 @@ def test_no_guard_moves_past_a_change_of_a_dict():
     lean = fx_passes.optimize(fx_passes.trace(forward, ({"x": torch.ones(3)},)))
     lean({"x": torch.ones(3)})
     rejects(lean, {"x": torch.ones(1, 3)})
+
+
+def test_no_guard_moves_past_a_change_of_what_it_reads():
+    def forward(self, x):
+        tl.check(x.requires_grad_().ndim == 1)
+        tl.check(x.requires_grad)
+
+    fx_passes.optimize(stock(forward))(torch.ones(2))
+
+
+def test_layers_of_the_result_can_be_replaced_and_removed():
+    lean, x = fx_passes.optimize(stock(lambda self, x: self.layer(x), layer=nn.ReLU())), -torch.ones(1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert torch.jit.script(lean)(x) == 0
+    lean.add_module("layer", nn.Identity())
+    assert lean(x) == -1
+    lean.layer = nn.ReLU()
+    assert lean(x) == 0
+    del lean.layer
+    assert not hasattr(lean, "layer")
+    assert not hasattr(torch.fx.GraphModule, "layer")
 
 
 def test_guards_on_values_stay_where_they_are():

@@ -253,6 +253,32 @@ def test_a_cast_is_noticed_where_a_layer_decides_the_dtype():
     rejects(lean.half(), torch.tensor([1]), match="table.weight")
 
 
+@pytest.mark.parametrize(
+    ("operation", "counterexample"),
+    [
+        (lambda self, x: self.convolve(x), (0, 3, 1)),
+        (lambda self, x: torch.einsum("bij,kj->bik", x, x.new_ones((2, x.shape[2])).float()), (2, 3, 1)),
+    ],
+)
+def test_a_dtype_that_is_rejected_at_most_sizes_may_pass_at_others(operation, counterexample):
+    def forward(self, x):
+        return tl.assert_dtype(operation(self, tl.assert_shape(x, "b 3 n")), torch.float32)
+
+    lean = proved(forward, convolve=nn.Conv1d(3, 2, 1, bias=False))
+    rejects(lean, torch.ones(counterexample, dtype=torch.float64), match="expected dtype f32")
+
+
+def test_attention_is_proved():
+    def forward(self, x):
+        dims = tl.Dims()
+        batch, length, _ = dims.check(x, "b t 8").shape
+        heads = x.view(batch, length, 2, 4).transpose(1, 2)
+        mixed = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+        return dims.check(mixed.transpose(1, 2).reshape(batch, -1, 8), "b t 8")
+
+    assert guarded(proved(forward)) == ["x"]
+
+
 def test_the_default_dtype_is_noticed():
     lean = proved(lambda self, x: tl.assert_dtype(tl.assert_matches(x, Spec("n", dtype="i64")) / 2, "f32"))
     torch.set_default_dtype(torch.float64)

@@ -83,6 +83,7 @@ _sizes = st.recursive(
     st.sampled_from(_NAMES) | st.integers(-2, 4),
     lambda parts: (
         st.tuples(st.sampled_from(["Add", "Mul", "Max", "Min"]), parts, parts)
+        | st.tuples(st.just("PythonMod"), st.integers(0, 3), st.tuples(st.just("Max"), parts, st.just(1)))
         | st.tuples(st.sampled_from(["FloorDiv", "PythonMod"]), parts, st.integers(1, 4))
     ),
     max_leaves=4,
