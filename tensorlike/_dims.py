@@ -16,7 +16,7 @@ from tensorlike._level import detours
 from tensorlike._match import Scope
 from tensorlike._origin import caller
 from tensorlike._patterns import Leaf
-from tensorlike._spec import ShapeLike, Spec, spec_parts, statement
+from tensorlike._spec import ShapeLike, Spec, spec_parts, stated, statement
 from tensorlike._torch_private import inline_only
 
 _T = TypeVar("_T")
@@ -77,7 +77,7 @@ class Dims:
             if scope is not None:
                 bindings.scope = scope
                 return x
-        spec = spec if isinstance(spec, Spec) else Spec(spec)
+        spec = spec if isinstance(spec, Spec) else Spec(stated(spec, "a shape or a Spec"))
         text, sizes = spec_parts(spec.replace(optional=True) if optional else spec)
         bindings.match([Leaf(x, text, caller("check", 0, message, error))], sizes)
         return x

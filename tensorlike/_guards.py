@@ -20,7 +20,7 @@ from tensorlike._origin import caller
 from tensorlike._patterns import Leaf
 from tensorlike._predictions import is_known_not_to_be_a_tensor
 from tensorlike._recording import recorder_for
-from tensorlike._spec import BoundLike, ShapeLike, Spec, ranks_shape, spec_parts, statement
+from tensorlike._spec import BoundLike, ShapeLike, Spec, ranks_shape, spec_parts, stated, statement
 from tensorlike._symbolic import is_dynamic
 
 _T = TypeVar("_T")
@@ -168,7 +168,7 @@ def assert_shape(
                 return x
         elif current_level() == OFF and recorder_for(x, shape) is None:
             return x
-    _enforce("assert_shape", (x,), Spec(shape, optional=optional), message, error)
+    _enforce("assert_shape", (x,), Spec(stated(shape, "a shape"), optional=optional), message, error)
     return x
 
 
@@ -194,7 +194,7 @@ def assert_rank(
     error: Error = None,
 ) -> _T:
     """Checks that `x` has this many axes, or one of these numbers."""
-    _guard_options("assert_rank", x, optional, message, error, rank=_stated(rank, "a rank"))
+    _guard_options("assert_rank", x, optional, message, error, rank=stated(rank, "a rank"))
     return x
 
 
@@ -203,7 +203,7 @@ def assert_dtype(
     x: _T, dtype: object, *, optional: bool = False, message: str | None = None, error: Error = None
 ) -> _T:
     """Checks `x` against a dtype, a family such as `"floating"`, or a collection of these."""
-    _guard_options("assert_dtype", x, optional, message, error, dtype=_stated(dtype, "a dtype"))
+    _guard_options("assert_dtype", x, optional, message, error, dtype=stated(dtype, "a dtype"))
     return x
 
 
@@ -217,14 +217,8 @@ def assert_device(
     error: Error = None,
 ) -> _T:
     """Checks that `x` is on `device`. A type without an index, such as `"cuda"`, admits every index."""
-    _guard_options("assert_device", x, optional, message, error, device=_stated(device, "a device"))
+    _guard_options("assert_device", x, optional, message, error, device=stated(device, "a device"))
     return x
-
-
-def _stated(option: _T, what: str) -> _T:
-    if option is None:
-        raise SpecError(f"expected {what}, got None, which would check nothing")
-    return option
 
 
 _SAME = Spec("*shape")
@@ -281,7 +275,7 @@ def assert_in_range(
     error: Error = None,
 ) -> _T:
     """Checks `low <= x <= high` everywhere; NaN is in no range. A bound may be None, or a tensor."""
-    _stated(high if low is None else low, "a low or a high bound")
+    stated(high if low is None else low, "a low or a high bound")
     _guard_options("assert_in_range", x, optional, message, error, low=low, high=high, atol=atol)
     return x
 

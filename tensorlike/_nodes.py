@@ -5,6 +5,7 @@ Saved modules name these functions and hold their arguments, so both are a store
 
 import functools
 from collections.abc import Callable
+from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType
 from typing import Any, TypeAlias
 
 import torch
@@ -31,6 +32,8 @@ from tensorlike._values import check_all, filled
 Clause: TypeAlias = tuple[Any, ...]  # (pattern, *origin)
 
 TENSOR, NOT_NONE = "tensor", "not None"
+# Python takes these as true whatever they hold or return.
+_NO_CONDITIONS: tuple[Any, ...] = (list, tuple, GeneratorType, FunctionType, MethodType, BuiltinMethodType)
 
 # What `list_guards` looks for, with the kind of guard that each is; None where that depends on the arguments.
 GUARD_TARGETS: dict[Callable[..., Any], str | None] = {}
@@ -145,6 +148,9 @@ def require(
         if isinstance(condition, (int, torch.SymInt)) and not isinstance(condition, bool):
             condition = condition != 0
         elif not isinstance(condition, (bool, torch.SymBool)):
+            if not assumed and isinstance(condition, _NO_CONDITIONS):
+                kind = type(condition).__name__
+                raise SpecError(f"a {kind} is no condition for check; use all(...), len(...) or a call")
             condition = bool(condition)
         if refuted(condition):
             raise failure(Origin(*origin), filled(template, values), assumed)

@@ -91,7 +91,9 @@ def first_places(broken: Tensor) -> tuple[int, list[tuple[int, ...]]]:
 def outside(tensor: Tensor, low: Any, high: Any, atol: float | None) -> Tensor:
     """Marks what is not between two bounds that are known only at run time: tensors or symbolic sizes."""
     if not tensor.is_floating_point():
-        tensor = tensor.double() if atol else tensor.long()  # a narrower dtype would wrap the bounds
+        # A narrower dtype would wrap the bounds, and a float32 bound would round the values.
+        fractional = [isinstance(end, Tensor) and end.is_floating_point() for end in (low, high)]
+        tensor = tensor.double() if atol or any(fractional) else tensor.long()
     inside = tensor == tensor
     if low is not None:
         inside = inside & (tensor >= (low - atol if atol else low))

@@ -156,6 +156,8 @@ def split_shape(shape: object) -> tuple[str, dict[str, Any]]:
         return shape, {}
     if isinstance(shape, Proxy):
         return "*{0}", {"{0}": shape}
+    if isinstance(shape, Spec):
+        raise SpecError(f"expected a shape, got {shape!r}; assert_matches takes a whole Spec")
     if not isinstance(shape, (tuple, list)):
         raise SpecError(f"a shape is text such as 'batch 4' or a tuple such as ('batch', 4), got {shape!r}")
     tokens: list[str] = []
@@ -187,8 +189,14 @@ def ranks_shape(ranks: Any) -> str:
 
 def spec_parts(spec: "Spec | ShapeLike") -> tuple[str, dict[str, Any]]:
     """The text of a Spec or of a shape, and the traced sizes to which it refers."""
-    spec = spec if isinstance(spec, Spec) else Spec(spec)
+    spec = spec if isinstance(spec, Spec) else Spec(stated(spec, "a shape or a Spec"))
     return spec._text, spec._sizes
+
+
+def stated(option: Any, what: str) -> Any:
+    if option is None:
+        raise SpecError(f"expected {what}, got None, which would check nothing")
+    return option
 
 
 def whole_number(value: Any, what: str) -> int:
@@ -312,8 +320,10 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
 
 
 def _normalized_rules(given: Rules) -> Rules:
-    stated = {name: value for name, value in given._asdict().items() if value is not getattr(_NO_RULES, name)}
-    rules = Rules(**{name: _READERS[name](value, name) for name, value in stated.items()})
+    present = {
+        name: value for name, value in given._asdict().items() if value is not getattr(_NO_RULES, name)
+    }
+    rules = Rules(**{name: _READERS[name](value, name) for name, value in present.items()})
     by_row = rules.one_hot or rules.probabilities
     if rules.dim != -1 and not by_row:
         raise SpecError("dim applies only to one_hot and probabilities")

@@ -116,7 +116,7 @@ def test_guards_of_several_tensors():
         tl.assert_broadcastable(torch.ones(2, 1), torch.ones(3), torch.ones(4))
 
 
-@pytest.mark.parametrize("condition", [False, 0, None, [], torch.tensor([True, False]), np.zeros(2)])
+@pytest.mark.parametrize("condition", [False, 0, None, "", torch.tensor([True, False]), np.zeros(2)])
 def test_check_rejects(condition):
     with pytest.raises(GuardError, match="got 3 of 4"):
         tl.check(condition, "got {} of {}", 3, 4)
@@ -149,6 +149,12 @@ def test_a_bad_template_does_not_hide_the_failure():
         lambda: tl.assert_in_range(ROWS),
         lambda: tl.assert_in_range(ROWS, 1, 0),
         lambda: tl.check(False, 3),
+        lambda: tl.check([False]),
+        lambda: tl.check(size == 0 for size in ROWS.shape),
+        lambda: tl.check(ROWS.all),
+        lambda: tl.assert_shape(ROWS, None),
+        lambda: tl.assert_shape(ROWS, Spec("2 3")),
+        lambda: tl.Dims().check(ROWS, None),
     ],
 )
 def test_misuse_is_a_spec_error_and_nothing_else(misuse):

@@ -27,6 +27,8 @@ def test_large_finite_values_are_finite():
 def test_integer_bounds_are_exact():
     with pytest.raises(GuardError):
         tl.assert_in_range(torch.tensor([2**60 + 1]), high=2**60)
+    with pytest.raises(GuardError):
+        tl.assert_in_range(torch.tensor([2**24 + 1]), high=torch.tensor(2.0**24))
     tl.assert_in_range(torch.tensor([0, 255], dtype=torch.uint8), -1, 256)
     tl.assert_in_range(torch.tensor([0, 255], dtype=torch.uint8), torch.tensor(-1), torch.tensor(256))
 
