@@ -52,7 +52,7 @@ def _difference(eager: Any, traced: Any) -> str | None:
     elif isinstance(eager, (Tensor, torch.fx.Proxy)) or isinstance(traced, (Tensor, torch.fx.Proxy)):
         return f"is a {type(eager).__name__} eagerly and a {type(traced).__name__} when traced"
     else:
-        equal = eager is traced or eager == traced
+        equal: Any = eager is traced or eager == traced
         same = bool(equal.all() if hasattr(equal, "all") else equal)
     return None if same else f"is {eager!r} eagerly and {traced!r} when traced"
 

@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from tensorlike import GuardError
 
-_STARS = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
+STARS: dict[Any, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
 _FORWARD = """\
 def forward{signature}:
     if {is_traced}:
@@ -29,11 +29,11 @@ def entry_point(run: Callable[..., Any] | str, graph: Graph, signature: inspect.
     """Wraps the generated `run`. Given text in its place, the result raises that."""
     targets = [str(node.target) for node in graph.find_nodes(op="placeholder")]
     parameters = [] if signature is None else list(signature.parameters.values())
-    if sorted(targets) != sorted(_STARS.get(parameter.kind, "") + parameter.name for parameter in parameters):
+    if sorted(targets) != sorted(STARS.get(parameter.kind, "") + parameter.name for parameter in parameters):
         # An edit has changed the inputs.
         generated = run if callable(run) else lambda self, *args, **kwargs: None
         parameters = list(inspect.signature(generated).parameters.values())[1:]
-        targets = [_STARS.get(parameter.kind, "") + parameter.name for parameter in parameters]
+        targets = [STARS.get(parameter.kind, "") + parameter.name for parameter in parameters]
     bare = [
         parameter.replace(default=Parameter.empty, annotation=Parameter.empty) for parameter in parameters
     ]

@@ -17,7 +17,7 @@ NodeData = tuple[str, str, Any, tuple[Any, ...], dict[str, Any], dict[str, Any]]
 
 def to_data(graph: Graph, portable: bool) -> list[NodeData]:
     """`portable` data is fit for pickle, and needs none of the model's classes."""
-    references = {node: frozenset({position}) for position, node in enumerate(graph.nodes)}
+    references: dict[Node, Any] = {node: frozenset({position}) for position, node in enumerate(graph.nodes)}
     return [
         (
             node.op,
@@ -38,7 +38,7 @@ def _by_name(target: Any) -> Any:
 
 
 def _portable_meta(meta: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in meta.items() if isinstance(value, (str, int, float))}
+    kept: dict[str, Any] = {key: value for key, value in meta.items() if isinstance(value, (str, int, float))}
     if "nn_module_stack" in meta:
         kept["nn_module_stack"] = {
             key: (path, kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__qualname__}")

@@ -1,5 +1,7 @@
 """The one node target, other than guards, that `trace` adds. Saved modules refer to it by this path."""
 
+from typing import Any
+
 from torch.fx import Proxy
 from torch.fx.node import has_side_effect
 
@@ -8,4 +10,5 @@ from torch.fx.node import has_side_effect
 def keep(result: object) -> None:
     """Does nothing. Dead-code elimination spares it, and so the in-place or random operation that it uses."""
     if isinstance(result, Proxy):
-        result.tracer.create_proxy("call_function", keep, (result,), {})
+        tracer: Any = result.tracer
+        tracer.create_proxy("call_function", keep, (result,), {})

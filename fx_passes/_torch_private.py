@@ -17,7 +17,7 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 
 # The assertions that survive saving. TorchScript drops `_assert_async`, and export cannot read a tensor
 # for `_assert` or keep a condition on sizes without `_assert_scalar`. None has a public name.
-ASSERT = torch._assert
+ASSERT: Callable[..., None] = torch._assert
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 ASSERT_TENSOR = torch.ops.aten._assert_async.msg
 
@@ -44,15 +44,13 @@ HOOK_TABLES: frozenset[str] = frozenset(
 MODULE_CALL = "_call_impl"
 # Where a GraphModule keeps its graph. The public setter generates the code again.
 GRAPH = "_graph"
-# The generator through which `checkpoint(use_reentrant=False)` sets up recomputation; users import `checkpoint`.
+# How `checkpoint(use_reentrant=False)` sets up recomputation. Users bind `checkpoint` itself at import.
 CHECKPOINT_STEPS = "_checkpoint_without_reentrant_generator"
-# What model libraries assert with.
-ASSERT: Callable[..., None] = torch._assert
 # `torch.from_numpy` and the legacy constructors show only as these operators.
 LIFT_FRESH: object = torch.ops.aten.lift_fresh.default
 UNSEEN_CONSTRUCTORS: tuple[object, ...] = (torch.ops.aten.empty.memory_format, torch.ops.aten.detach.default)
 # The context managers that change what operations do, and the arguments that make one again.
-REGIONS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
+REGIONS: dict[type[Any], Callable[[Any], tuple[Any, ...]]] = {
     torch.no_grad: lambda manager: (),
     torch.enable_grad: lambda manager: (),
     torch.set_grad_enabled: lambda manager: (manager.mode,),
@@ -71,8 +69,8 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
-class EagerDispatchMode(TorchDispatchMode):
-    """The only way to see which operators write or draw. By default it imports dynamo, which takes seconds."""
+class EagerDispatchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]  # as torch's class is
+    """The only way to see which operators write or draw. By default it imports dynamo, which is slow."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -84,7 +82,7 @@ def operator_arguments(operator: Any) -> list[tuple[str, bool]]:
     return [(argument.name, argument.is_write) for argument in operator._schema.arguments]
 
 
-def unobserved() -> AbstractContextManager[object]:
+def unobserved() -> "AbstractContextManager[object, Any]":
     """Hides the tracer's own use of tensors from every torch function mode."""
     return torch._C.DisableTorchFunction()
 
@@ -129,10 +127,11 @@ TRANSFORM_WRAPPERS = ("_add_batch_dim", "_remove_batch_dim", "_wrap_for_grad", "
 class SymNodeOf:
     """The `node` that torch expects on a symbolic number. Asking it for the value calls `pin`."""
 
-    shape_env = None
+    shape_env: None = None
 
     def __init__(self, example: object, pin: Callable[[], object]) -> None:
-        self._kind, self._pin = f"is_{type(example).__name__}", pin
+        self._kind: str = f"is_{type(example).__name__}"
+        self._pin = pin
 
     def __getattr__(self, name: str) -> Any:
         if name in ("expr", "hint"):

@@ -146,10 +146,8 @@ def compare(trial: Trial, traced: GraphModule, calls: list[Call], refused: list[
     expected = {}
     for mode in trial.modes():
         for with_gradients in (False, True):
-            try:
+            with contextlib.suppress(Exception):  # what the model cannot do, the graph need not
                 expected[mode, with_gradients] = trial.history(calls, mode, with_gradients)
-            except Exception:  # noqa: BLE001  # the model cannot do this, so the graph need not
-                continue
     for stage, form in _forms(trial, traced):
         other = Trial(form, original=trial)
         for (mode, with_gradients), history in expected.items():

@@ -58,7 +58,7 @@ def _traced(model: Any, tracer: Any, call: Call) -> GraphModule:
         tracer = tracer()
     if isinstance(tracer, Tracer):
         graph = tracer.trace(model)
-        return GraphModule(tracer.root, graph)
+        return GraphModule(vars(tracer)["root"], graph)
     if not callable(tracer):
         raise SpecError(f"tracer must be a torch.fx.Tracer or a function, got {tracer!r}")
     if getattr(tracer, "func", tracer) is trace:

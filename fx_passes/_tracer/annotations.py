@@ -114,7 +114,7 @@ def _record_classes(annotation: Any, namespace: dict[str, Any]) -> list[Any]:
         elif isinstance(part, type) and part not in found and typing.get_origin(part) is None:
             if hasattr(part, "__dataclass_fields__") or hasattr(part, "_fields"):
                 found.append(part)
-                pending += [p.annotation for p in inspect.signature(part).parameters.values()]
+                pending += [p.annotation for p in inspect.signature(found[-1]).parameters.values()]
         else:
             pending += typing.get_args(part)
     return found

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fx_passes._tracer.structures import LITERALS, mapped
+from fx_passes._entry_point import STARS
+from fx_passes._tracer.structures import LITERALS, mapped, tensors_in
 from fx_passes._tracer.subject import Subject
 from tensorlike import SpecError
-
-STARS: dict[Any, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
 
 
 class Placeholder(NamedTuple):
@@ -29,8 +28,8 @@ class Example:
         signature, bound = _bound(subject, args, kwargs)
         if "self" in signature.parameters:
             raise SpecError(f"{subject.name} has an argument called self; pass a module or a bound method")
-        self._positional = len(args)
-        self._given = set(bound.arguments)
+        self._positional: int = len(args)
+        self._given: set[str] = set(bound.arguments)
         bound.apply_defaults()
         self.values: dict[str, Any] = dict(bound.arguments)
         self.signature: inspect.Signature = inspect.Signature(
@@ -63,7 +62,10 @@ class Example:
                     copies[id(value)] = copy if value.is_leaf else copy.clone()
             return copies[id(value)]
 
-        return mapped(self.values, fresh, {})  # type: ignore[no-any-return]
+        return dict(mapped(self.values, fresh, {}))
+
+    def tensors(self) -> list[Tensor]:
+        return tensors_in(self.values)
 
     def as_call(self, values: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Passes each value as the example did, since a decorator may care."""

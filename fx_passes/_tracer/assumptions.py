@@ -17,7 +17,14 @@ from tensorlike._spec import Spec
 
 Comparison = Callable[[Any, Any], Any]
 
-_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.ge, operator.gt, operator.le)
+_COMPARISONS: tuple[Comparison, ...] = (
+    operator.eq,
+    operator.ne,
+    operator.lt,
+    operator.ge,
+    operator.gt,
+    operator.le,
+)
 _OPPOSITE: dict[Any, Comparison] = {compare: _COMPARISONS[at ^ 1] for at, compare in enumerate(_COMPARISONS)}
 MIRRORED: dict[Any, Comparison] = dict(
     zip(_COMPARISONS, _COMPARISONS[:2] + _COMPARISONS[4:] + _COMPARISONS[2:4], strict=True)
@@ -194,7 +201,7 @@ class Assumptions:
     def has_type(self, step: Step, kind: str) -> None:
         self._guard(_nodes.has_type, step, kind, self._origin(describe(step)))
 
-    def has_class(self, step: Step, kind: type) -> None:
+    def has_class(self, step: Step, kind: type[Any]) -> None:
         """By name, so that a saved module loads without the class."""
         name = self.tape.lookup(getattr, self.tape.lookup(type, step), "__qualname__")
         name.name = f"the type of {describe(step)}"
@@ -247,7 +254,16 @@ class Assumptions:
 
     def _origin(self, label: str) -> tuple[Any, ...]:
         site, modules = self.tape.site(), self.tape.modules
-        return tuple(Origin(label, *site, modules[-1][0] if modules else "", site.source or None))
+        return tuple(
+            Origin(
+                label,
+                site.file,
+                site.line,
+                site.function,
+                modules[-1][0] if modules else "",
+                site.source or None,
+            )
+        )
 
     def _was_said(self, *fact: Any) -> bool:
         before = len(self._said)

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from fx_passes._differences import flattened
+from fx_passes._entry_point import STARS
 from fx_passes._torch_private import BUFFERS
 from fx_passes._tracer import patches
-from fx_passes._tracer.arguments import STARS, Example
+from fx_passes._tracer.arguments import Example
 from fx_passes._tracer.bytecode import compares_identities
 from fx_passes._tracer.findings import refusal
 from fx_passes._tracer.operations import Operations
@@ -63,7 +64,8 @@ class Capture:
 
     def eagerly(self, flags: Flags, state: Snapshot) -> Outcome:
         """What the model really does. This also fills caches, so that no stand-in ends up in one."""
-        executed, subject = self._executed, self.subject
+        executed: dict[CodeType, dict[str, Any]] = self._executed
+        subject: Subject = self.subject
 
         def on_call(frame: FrameType, event: str, argument: Any) -> None:
             if frame.f_code not in executed:
@@ -117,10 +119,11 @@ class Capture:
                     return
 
     def record_after(self, earlier: Run, flags: Flags) -> Record:
-        """Records the call that would follow, inside the sandbox of the earlier one."""
+        """Records the next call, inside the sandbox of the earlier one, with the same inputs and draws."""
+        earlier.generators.restore(of_torch=earlier.effects.drew)
         recorder = Recorder(self.subject, earlier.effects, flags, self.subject.snapshot(), self.rewriter)
         recorder.settings = earlier.settings
-        earlier.effects.begin_again()
+        earlier.effects.begin_again(self.example.tensors())
         try:
             return self.record_with(recorder)
         except _StandInError as failure:
@@ -196,7 +199,8 @@ class Capture:
 
     def line_where(self, change: Change | None, flags: Flags) -> Site:
         """Runs the model line by line, to say where it makes this change or, given None, draws in Python."""
-        state, generators = self.subject.snapshot(), Generators()
+        state: Snapshot = self.subject.snapshot()
+        generators: Generators = Generators()
         sites: list[Site] = [self.subject.site]
         found: list[Site] = []
 

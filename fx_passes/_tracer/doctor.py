@@ -1,5 +1,6 @@
 """Lists every line on an example's path that stops the stock tracer, or that it would get wrong."""
 
+import contextlib
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
@@ -156,7 +157,7 @@ class StockFault(NamedTuple):
 
 def _fault(kind: str, site: Site, detail: str = "") -> StockFault:
     effect, problem, cure = _KINDS[kind]
-    return StockFault(kind, effect, *site, site.source, detail or problem, cure)
+    return StockFault(kind, effect, site.file, site.line, site.function, site.source, detail or problem, cure)
 
 
 def diagnose(
@@ -197,11 +198,10 @@ def _has_writable_annotations(function: Callable[..., Any]) -> bool:
     for name, annotation in getattr(inspect.unwrap(function), "__annotations__", {}).items():
         graph.placeholder(f"_{name}", annotation)
     graph.output(None)
-    try:
+    with contextlib.suppress(Exception):  # whatever the generated code raises
         GraphModule(nn.Module(), graph)
-    except Exception:  # noqa: BLE001  # whatever the generated code raises
-        return False
-    return True
+        return True
+    return False
 
 
 def _foreseen(capture: Capture, flags: Flags, state: Snapshot) -> list[StockFault]:
@@ -211,9 +211,10 @@ def _foreseen(capture: Capture, flags: Flags, state: Snapshot) -> list[StockFaul
         later = subject.snapshot()
         capture.call(subject.call, Run(subject, record.recorder.effects, flags))
         lasting = {change.label for change in later.changes() if change.is_lasting()}  # unlike a cache
-    assert isinstance(record.recorder, Survey)
+    survey = record.recorder
+    assert isinstance(survey, Survey)
     with unwatched_sandbox(subject, state):
-        faults = [_fault(*trouble) for trouble in Rehearsal(record.recorder, record.steps).troubles]
+        faults = [_fault(t.kind, t.site, t.detail) for t in Rehearsal(survey, record.steps).troubles]
     faults += [_fault(found.kind, found.site, found.detail) for found in record.recorder.refusals]
     for change in {change.label: change for change in record.changes if change.keeper is None}.values():
         is_store = capture.is_store(change)
@@ -231,7 +232,8 @@ def _foreseen(capture: Capture, flags: Flags, state: Snapshot) -> list[StockFaul
 
 def _tried(capture: Capture, flags: Flags, state: Snapshot, expected: Outcome) -> StockFault | None:
     """What really becomes of the example under the stock tracer."""
-    subject, tracer = capture.subject, Tracer()
+    subject = capture.subject
+    tracer: Any = Tracer()
     root: Any = subject.call
     if getattr(root, "__self__", None) is subject.root:
         root, tracer.traced_func_name = subject.root, subject.name

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -58,23 +58,24 @@ def address_of(tensor: Tensor) -> int:
         return 0
 
 
-class Effects(EagerDispatchMode):
+class Effects(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's class is
     """Copies memory just before its first change, so a model's size does not add to the cost of a trace."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]  # likewise
         self.conduct = Conduct()
         self.is_running_operator = False
         self.drew = False
         self.wrote = False  # to memory that was there before
         self._expendable: set[int] = set()  # memory that was allocated since we began, or has been copied
+        self._refills: dict[int, Callable[[], object]] = {}
         self._undo: list[Callable[[], object]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         traits, conduct = _traits(func), self.conduct
-        if conduct.on_read is not None:
-            torch.fx.node.map_aggregate(args, lambda x: isinstance(x, Tensor) and conduct.on_read(x))
+        if (on_read := conduct.on_read) is not None:
+            torch.fx.node.map_aggregate(args, lambda x: on_read(x) if isinstance(x, Tensor) else None)
         if traits.writes and (traits.only_if is None or args[traits.only_if]):
             conduct.reshaped |= traits.reshapes
             for position, name in traits.writes:
@@ -85,7 +86,7 @@ class Effects(EagerDispatchMode):
                         self.preserve(tensor)
         if traits.draws:
             conduct.drew = self.drew = True
-            for generator in (*args, *kwargs.values()):
+            for generator in [*args, *kwargs.values()]:
                 if isinstance(generator, torch.Generator):
                     self.preserve(generator)
         was_running, self.is_running_operator = self.is_running_operator, True
@@ -97,7 +98,7 @@ class Effects(EagerDispatchMode):
             with unobserved():
                 address = address_of(result)
                 if traits.uninitialised and address and not result.is_quantized:
-                    result.untyped_storage().fill_(0)  # so that two runs can be compared
+                    cast(Any, result.untyped_storage()).fill_(0)  # so that two runs can be compared
                 if not (args and isinstance(args[0], Tensor) and address_of(args[0]) == address):
                     self._expendable.add(address or -1)
         return result
@@ -114,14 +115,17 @@ class Effects(EagerDispatchMode):
             self._undo.append(version_restorer(tensor))
             if address:
                 self._expendable.add(address)
-                storage = tensor.untyped_storage()
+                storage: Any = tensor.untyped_storage()
                 self._undo.append(functools.partial(_refill, storage, storage.clone()))
+                self._refills.setdefault(address, self._undo[-1])
             elif tensor.numel():
                 self._undo.append(functools.partial(tensor.detach().copy_, tensor.detach().clone()))
 
-    def begin_again(self) -> None:
-        """What has been allocated so far counts, from now on, as memory that was there before."""
+    def begin_again(self, inputs: list[Tensor]) -> None:
+        """Prepares for a second call: the inputs are as they were, and all memory counts as old."""
         self._expendable.clear()
+        for address in self._refills.keys() & set(map(address_of, inputs)):
+            self._refills[address]()
 
     def undo(self) -> None:
         while self._undo:

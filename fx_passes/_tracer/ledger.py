@@ -24,6 +24,7 @@ class Ledger(Protocol):
 
     def is_open(self) -> bool:
         """False once the run is over. A stand-in that outlives it is a plain number."""
+        raise NotImplementedError
 
     def pin(self, step: Step, value: Any) -> None:
         """Python needs this number as a plain one."""
@@ -45,12 +46,16 @@ class Ledger(Protocol):
 
     def split(self, value: Any) -> tuple[Any, Any]:
         """A value as real code needs it, and as the argument of a step."""
+        raise NotImplementedError
 
     def constant(self, value: Any, key: Any = None) -> Step:
         """Reads an object that the traced module holds. Equal keys mean the same object."""
+        raise NotImplementedError
 
     def is_models(self, value: Any) -> bool:
         """Whether the model held this object before the run."""
+        raise NotImplementedError
 
     def adopt_tensor(self, tensor: Tensor, step: Step, conduct: Conduct | None) -> Tensor:
         """What the model gets for the result of a call or, without a conduct, for an input."""
+        raise NotImplementedError

@@ -15,7 +15,7 @@ from fx_passes._tracer.findings import refusal
 from fx_passes._tracer.repetition import repeatable_record
 from fx_passes._tracer.runs import Run, sandbox
 from fx_passes._tracer.state import Snapshot
-from fx_passes._tracer.subject import Flags
+from fx_passes._tracer.subject import Flags, Subject
 
 
 class Tracing:
@@ -23,8 +23,8 @@ class Tracing:
 
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
-        self.subject = capture.subject
-        self.state = self.subject.snapshot()
+        self.subject: Subject = capture.subject
+        self.state: Snapshot = self.subject.snapshot()
         self.records: dict[bool | None, Record] = {}
         self._variants: dict[bool | None, Variant] = {}
         self._refusals: dict[bool, str] = {}
@@ -33,7 +33,7 @@ class Tracing:
             mode: dict.fromkeys(map(id, modules), mode) for mode in (True, False)
         }
         self._flags[None] = self.subject.flags()
-        self._overrides_train = self.subject.overrides_train()
+        self._overrides_train: bool = self.subject.overrides_train()
 
     def run(self) -> TracedModule:
         if self._overrides_train:

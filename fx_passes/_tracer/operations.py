@@ -1,7 +1,6 @@
 """Sees every torch function and tensor method that the model calls, and records it."""
 
 import operator
-import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ from fx_passes._tracer.assumptions import describe
 from fx_passes._tracer.recorder import Handle, Recorder
 from fx_passes._tracer.scalars import Traced, compute, is_traced, stand_in
 from fx_passes._tracer.shapes import shape_of
-from fx_passes._tracer.sites import calling_frame, is_report
+from fx_passes._tracer.sites import calling_frame, is_report, is_tensor_iteration, relays
 from fx_passes._tracer.tape import Role, Step
 
 # The stock tracer spells these as operators, and so do the patterns that people search graphs for.
@@ -37,8 +36,8 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     },
     "div": operator.truediv,
 }
-_FACTORIES = frozenset({torch.zeros, torch.ones, torch.empty, torch.rand, torch.randn})
-_LEAVE_TORCH = frozenset(
+_FACTORIES: frozenset[object] = frozenset({torch.zeros, torch.ones, torch.empty, torch.rand, torch.randn})
+_LEAVE_TORCH: frozenset[str] = frozenset(
     {"numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "__reduce_ex__"}
     | {"data_ptr", "storage", "untyped_storage"}
 )
@@ -55,7 +54,7 @@ _SPLITTERS = (
     "stride",
     "dim_order",
 )
-_SETTINGS = frozenset(
+_SETTINGS: frozenset[str] = frozenset(
     {"backward", "register_hook", "retain_grad", "requires_grad_", "detach_", "share_memory_"}
 )
 _LARGEST_LIST = 4096
@@ -130,7 +129,7 @@ class Operations(TorchFunctionMode):
             )
         if func in _FACTORIES and args and isinstance(args[0], int):
             if len(args) > 1 and is_traced(args[0]):
-                recorder.note("factory", args[0].argument())
+                recorder.note("factory", recorder.split(args[0])[1])
             args = (tuple(args),)  # the form that the stock tracer accepts
         return self._record("call_function", func, func, name, args, kwargs)
 
@@ -163,7 +162,7 @@ class Operations(TorchFunctionMode):
         is_fixed = not isinstance(result, (tuple, list)) or not any(word in name for word in _SPLITTERS)
         if not is_fixed and name == "unbind":
             axis = args[1] if len(args) > 1 else kwargs.get("dim", 0)
-            if _is_iterating():
+            if any(map(is_tensor_iteration, relays())):
                 recorder.note("iteration", recorder.step_of(args[0]))
             int(self._size(args[0], axis))
             is_fixed = True
@@ -171,7 +170,7 @@ class Operations(TorchFunctionMode):
 
     def _attribute(self, func: Any, args: Any) -> Any:
         recorder, descriptor = self.recorder, func.__self__
-        name = descriptor.fget.__name__ if isinstance(descriptor, property) else descriptor.__name__
+        name = getattr(descriptor, "fget", descriptor).__name__
         if func.__name__ != "__get__":
             value = args[1] if len(args) > 1 else None
             step = recorder.call("call_function", setattr, setattr, (args[0], name, value), {})[1]
@@ -180,7 +179,11 @@ class Operations(TorchFunctionMode):
             return None
         if name in self._special:
             return self._special[name](args[0])
-        result, step, conduct = recorder.call("call_function", getattr, getattr, (args[0], name), {})
+        return self._read(args[0], name)
+
+    def _read(self, tensor: Tensor, name: str) -> Any:
+        recorder = self.recorder
+        result, step, conduct = recorder.call("call_function", getattr, getattr, (tensor, name), {})
         if result is None:
             recorder.assumptions.equal(step, None)
         elif not isinstance(result, Tensor):
@@ -231,7 +234,7 @@ class Operations(TorchFunctionMode):
         """Makes `y.to(x.dtype)` read the dtype when the graph runs."""
         frame: Any = calling_frame()
         frame = frame.f_back if frame.f_code is getattr(func, "__code__", None) else frame
-        arguments = {**dict(enumerate(args)), **kwargs}
+        arguments: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
         for passed in [passed for passed in self._passed if passed.frame is frame]:
             places = [key for key, value in arguments.items() if type(value) is type(passed.value)]
             if frame.f_lasti in passed.offsets and len(places) == 1 and passed.withdraw():
@@ -268,9 +271,9 @@ class Operations(TorchFunctionMode):
         with self.recorder.pause():
             return format(tensor, *args) if args else repr(tensor)
 
-    def _deep_copy(self, tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+    def _deep_copy(self, tensor: Tensor, memo: dict[int, Any]) -> Any:
         copy = self._method("clone", self._method("detach", tensor))
-        return self._method("requires_grad_", copy, self._attribute(Tensor.requires_grad.__get__, (tensor,)))
+        return self._method("requires_grad_", copy, self._read(tensor, "requires_grad"))
 
     def _assert(self, condition: Any, message: str) -> None:
         if not (self._truth(condition) if isinstance(condition, Tensor) else condition):
@@ -288,12 +291,3 @@ class Operations(TorchFunctionMode):
 
 def _is_method(func: Any, name: str) -> bool:
     return getattr(func, "__qualname__", "").startswith(("Tensor.", "TensorBase.")) and hasattr(Tensor, name)
-
-
-def _is_iterating() -> bool:
-    frame = sys._getframe(1)
-    while frame is not None and frame is not calling_frame():
-        if frame.f_code is Tensor.__iter__.__code__:
-            return True
-        frame = frame.f_back
-    return False

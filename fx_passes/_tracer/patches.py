@@ -58,7 +58,7 @@ def recorder() -> Recorder | None:
 
 def _while_recording(owner: Any, name: str, handler: Callable[..., Any]) -> Patch:
     """Sends calls to `handler(recorder, original, *args, **kwargs)`."""
-    original = owner[name] if isinstance(owner, dict) else getattr(owner, name)
+    original: Any = owner[name] if isinstance(owner, dict) else getattr(owner, name)
 
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
@@ -76,7 +76,7 @@ def _static(patch: Patch) -> Patch:
 
 
 class _TrainingFlag:
-    def __get__(self, module: nn.Module | None, owner: type | None = None) -> bool:
+    def __get__(self, module: nn.Module | None, owner: type[Any] | None = None) -> bool:
         if module is None or "training" not in vars(module):
             raise AttributeError("training")
         actual: bool = vars(module)["training"]
@@ -90,7 +90,7 @@ class _TrainingFlag:
 
 
 def _refusing_draws(library: types.ModuleType, name: str) -> Patch:
-    original = getattr(library, name)
+    original: Any = getattr(library, name)
 
     def draw(*args: Any, **kwargs: Any) -> Any:
         if not thread.is_tracing:
@@ -108,7 +108,7 @@ def _refusing_draws(library: types.ModuleType, name: str) -> Patch:
 
 
 def for_every_run() -> list[Patch]:
-    call = getattr(nn.Module, _torch_private.MODULE_CALL)
+    call: Any = getattr(nn.Module, _torch_private.MODULE_CALL)
 
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if thread.run is None:
@@ -136,7 +136,7 @@ def _open_region(active: Recorder, manager: object, kind: Any, arguments: tuple[
     return active.objects[id(manager)][1]
 
 
-def _region(kind: type, arguments_of: Callable[[Any], tuple[Any, ...]]) -> list[Patch]:
+def _region(kind: type[Any], arguments_of: Callable[[Any], tuple[Any, ...]]) -> list[Patch]:
     """Makes the graph enter and leave a context manager where the model does."""
 
     def enter(active: Recorder, original: Callable[..., Any], manager: object) -> Any:
@@ -188,7 +188,7 @@ def _recorded(role: Role) -> Callable[..., Any]:
 
 
 def _new_parameter(
-    active: Recorder, original: Callable[..., Any], kind: type, *args: Any, **kwargs: Any
+    active: Recorder, original: Callable[..., Any], kind: type[Any], *args: Any, **kwargs: Any
 ) -> Any:
     result, step, conduct = active.call(
         "call_function", kind, functools.partial(original, kind), args, kwargs
@@ -198,7 +198,7 @@ def _new_parameter(
 
 def _autograd_function(kind: Any) -> list[Patch]:
     """Users bind `apply` at import, but torch looks `forward` up at each call."""
-    takes_context = kind.setup_context is torch.autograd.Function.setup_context
+    takes_context: bool = kind.setup_context is torch.autograd.Function.setup_context
 
     def forward(active: Recorder, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         active.note("autograd.Function")
@@ -228,7 +228,7 @@ def _autograd_function(kind: Any) -> list[Patch]:
     )
 
 
-def _subclasses(kind: type) -> Iterator[Any]:
+def _subclasses(kind: Any) -> Iterator[Any]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
@@ -283,7 +283,7 @@ def _unrecorded(active: Recorder, original: Callable[..., Any], *args: Any) -> A
 
 def _watcher(table: dict[int, Any], key: int) -> Patch:
     """Makes the graph call a hook, since tracing through it would lose what it keeps."""
-    hook = table[key]
+    hook: Any = table[key]
 
     def recorded(*args: Any) -> Any:
         active = recorder()

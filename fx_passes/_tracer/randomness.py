@@ -2,6 +2,7 @@
 
 import random
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from fx_passes._tracer.state import alike
 
 _NOT_DRAWS = ("getstate", "get_state")
+_uses_cuda: Callable[[], bool] = torch.cuda.is_initialized
 
 
 def libraries() -> list[ModuleType]:
@@ -30,7 +32,7 @@ def drawing_functions(library: ModuleType) -> list[str]:
 def seed_all(seed: int) -> None:
     """Those that `Generators` can restore. `torch.manual_seed` would also seed devices not yet in use."""
     torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
+    if _uses_cuda():
         torch.cuda.manual_seed_all(seed)
     for library in libraries():
         library.seed(seed)
@@ -48,7 +50,7 @@ class Generators:
 
     def __init__(self) -> None:
         self._torch: torch.Tensor = torch.get_rng_state()
-        self._cuda: list[torch.Tensor] = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        self._cuda: list[torch.Tensor] = torch.cuda.get_rng_state_all() if _uses_cuda() else []
         self._others: dict[ModuleType, Any] = {library: _state_of(library) for library in libraries()}
         self._draws_before: int = Generators.draws_elsewhere
 

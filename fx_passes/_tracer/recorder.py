@@ -20,7 +20,7 @@ from fx_passes._tracer.ledger import Integers
 from fx_passes._tracer.randomness import Generators
 from fx_passes._tracer.rewriting import Rewriter
 from fx_passes._tracer.runs import Run
-from fx_passes._tracer.scalars import Traced, is_traced, stand_in
+from fx_passes._tracer.scalars import is_traced, stand_in
 from fx_passes._tracer.shapes import TracedShape
 from fx_passes._tracer.sites import Site, calling_frame
 from fx_passes._tracer.state import Snapshot
@@ -29,18 +29,12 @@ from fx_passes._tracer.tape import Role, Step, Tape
 from tensorlike import _nodes
 
 
-@dataclasses.dataclass(eq=False, repr=False)
-class Handle(Traced):
+@dataclasses.dataclass(eq=False)
+class Handle:
     """An object that is passed on as it is, such as the names that a `match` has bound."""
 
     value: Any
     step: Step
-
-    def argument(self) -> Step:
-        return self.step
-
-    __hash__ = object.__hash__
-    __repr__ = object.__repr__
 
 
 class Recorder(Run):
@@ -65,7 +59,7 @@ class Recorder(Run):
         self.objects: dict[int, tuple[object, Step]] = {}
         self.flags_read: dict[str, bool] = {}
         self.rewriter = rewriter
-        self._generators = Generators()
+        self._generators: Generators = self.generators
         self._has_drawn = False
         self._tensors: dict[int, tuple[weakref.ref[Tensor], Step]] = {}
         self._slots: dict[int, tuple[str, Tensor]] = {}
@@ -178,6 +172,8 @@ class Recorder(Run):
             return value, value
         if isinstance(value, Tensor):
             return value, self.step_of(value)
+        if kind is Handle:
+            return value.value, value.step
         if is_traced(value):
             return value.value, value.argument()
         if kind is tuple or kind is list or kind is torch.Size:
@@ -247,7 +243,7 @@ class Recorder(Run):
 
     def _watch_for_side_doors(self, arguments: Any, first_new: int) -> Callable[[Tensor], None]:
         holder = Step("", None, arguments, {}, Role.LOOKUP, self.tape.site())
-        given = {step for user in (holder, *self.tape.steps[first_new:]) for step in user.inputs()}
+        given: set[Step] = {step for user in (holder, *self.tape.steps[first_new:]) for step in user.inputs()}
 
         def on_read(tensor: Tensor) -> None:
             step = self.bound_step(tensor)

@@ -1,10 +1,11 @@
 """Plays a survey's tape with the stock tracer's Proxies, and goes on where that tracer would stop."""
 
 import ast
+import contextlib
 import operator
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -34,11 +35,17 @@ _FAILED_CALLS: dict[Any, str] = {
 }
 
 
-class Rehearsal:
-    """`troubles` holds a kind and a site for each step that raises, or whose meaning the graph would lose."""
+class Trouble(NamedTuple):
+    """A step that raises, or whose meaning the graph would lose."""
 
+    kind: str
+    site: Site
+    detail: str = ""
+
+
+class Rehearsal:
     def __init__(self, survey: Survey, steps: list[Step]) -> None:
-        self.troubles: list[tuple[str, Site] | tuple[str, Site, str]] = []
+        self.troubles: list[Trouble] = []
         self._survey = survey
         self._steps = steps
         self._tracer = Tracer()
@@ -46,7 +53,7 @@ class Rehearsal:
         self._metadata: dict[tuple[Site, str], Any] = {}  # the dtype and the device that a line has read
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            self._tracer.trace(lambda: self._play())
+            self._tracer.trace(lambda: self._play())  # so that guards know that they are traced
 
     def _play(self) -> None:
         for step in self._steps:
@@ -62,10 +69,9 @@ class Rehearsal:
         if step.op == "get_attr":
             tensor = self._survey.tensors.get(step)
             return self._proxy() if isinstance(tensor, nn.Parameter) else tensor
-        try:
+        with contextlib.suppress(Exception):  # a note reports it, at the line that asked
             return self._call(step, *substituted((step.args, step.kwargs), self))
-        except Exception:  # noqa: BLE001  # a note reports it, at the line that asked
-            return self._proxy()
+        return self._proxy()
 
     def _proxy(self) -> Proxy:
         return self._tracer.create_proxy("get_attr", "value", (), {})
@@ -89,19 +95,19 @@ class Rehearsal:
         conduct = self._survey.conduct.get(step)
         if not _holds_proxy((args, kwargs)):
             if conduct is not None and conduct.drew:
-                self.troubles.append(("random draw", step.site))
+                self.troubles.append(Trouble("random draw", step.site))
             elif conduct is not None and any(map(self._survey.is_state, conduct.written)):
-                self.troubles.append(("state update", step.site))
+                self.troubles.append(Trouble("state update", step.site))
             return self._survey.tensors.get(step)
         if conduct is None or (step.op == "call_method" and args[0] is None):  # no operation of torch's
             return self._proxy()
         try:
             result = self._call(step, args, kwargs)
         except Exception:  # noqa: BLE001  # that is the finding
-            self.troubles.append((_FAILED_CALLS.get(step.target, "traced argument"), step.site))
+            self.troubles.append(Trouble(_FAILED_CALLS.get(step.target, "traced argument"), step.site))
             return self._proxy()
         if args and id(args[0]) in conduct.written and not self._survey.is_state(id(args[0])):
-            self.troubles.append(("constant overwritten", step.site))
+            self.troubles.append(Trouble("constant overwritten", step.site))
         return result
 
     def _as_read(self, value: Any, site: Site) -> Any:
@@ -123,23 +129,25 @@ class Rehearsal:
             tests = [use.expression for use in uses_at(note.site.file, note.site.line) if use.how == TESTS]
             if any(f".{about[1]}" in ast.unparse(test) for test in tests):
                 self._note("dtype or device decision", note)
-        elif self.troubles[-1:] == [("size as key", note.site)]:
+        elif self.troubles[-1:] == [Trouble("size as key", note.site)]:
             return  # the dict compares the keys, but a Proxy's hash never gets it that far
         elif kind in _QUESTIONS:
             try:
                 _QUESTIONS[kind](about[0])
             except Exception:  # noqa: BLE001  # that is the finding
                 detail = f"{note.name} needs real values, and gets Proxies"
-                self.troubles.append(("library", note.site, detail) if note.name else (kind, note.site))
+                self.troubles.append(
+                    Trouble("library", note.site, detail) if note.name else Trouble(kind, note.site)
+                )
         elif kind == "in-place operator":
             update = note.args[0]
             if isinstance(self[update.args[0]], Proxy) and (about[1] or self._is_seen_elsewhere(update)):
-                self.troubles.append((kind, note.site))
+                self.troubles.append(Trouble(kind, note.site))
         elif kind == "unused in-place result":
             if isinstance(about[0], Proxy) and not about[0].node.is_impure():
-                self.troubles.append((kind, note.site))
+                self.troubles.append(Trouble(kind, note.site))
         elif not about or _holds_proxy(about):
-            self.troubles.append((kind, note.site))
+            self.troubles.append(Trouble(kind, note.site))
 
     def _is_seen_elsewhere(self, update: Step) -> bool:
         """Whether `x += y` changes an input, a parameter, or a view that is used afterwards."""

@@ -104,7 +104,7 @@ def _functions_around(code: CodeType, namespace: dict[str, Any]) -> list[Functio
     owner = namespace.get(first)
     member = vars(owner).get(rest.partition(".")[0]) if isinstance(owner, type) else owner
     if "<locals>" not in rest or code.co_name.endswith(("comp>", "genexpr>")):
-        candidates = [getattr(member, "__func__", member)]
+        candidates: list[Any] = [getattr(member, "__func__", member)]
         while hasattr(candidates[-1], "__wrapped__"):
             candidates.append(candidates[-1].__wrapped__)
         if found := among(candidates):
@@ -136,7 +136,7 @@ class Rewriter:
     ) -> bool:
         if not _KNOWS_BYTECODE or id(code) in self._tried:
             return False
-        words = (*code.co_names, *(f".{name}" for name in twins.METHODS if name in code.co_names))
+        words = [*code.co_names, *(f".{name}" for name in twins.METHODS if name in code.co_names)]
         names = {name for name in words if _twin(name, namespace, among) is not None}
         if not names or not any(line in (None, load.line) and load.name in names for load in _loads(code)):
             return False

@@ -46,7 +46,8 @@ def unwatched_sandbox(subject: Subject, state: Snapshot) -> Iterator[None]:
         effects.drew = True
         for value in state.seen.values():
             if isinstance(value, (torch.Tensor, torch.Generator)):
-                effects.preserve(value)
+                with contextlib.suppress(RuntimeError):  # a tensor that a vmap has left behind
+                    effects.preserve(value)
         yield
 
 
@@ -56,6 +57,7 @@ class Run:
     def __init__(self, subject: Subject, effects: Effects, flags: Flags) -> None:
         self.subject = subject
         self.effects = effects
+        self.generators = Generators()  # as they are before the call
         self.flags: Flags = dict(flags)
         self.flags_written: set[int] = set()
         self.refusals: list[Finding] = []

@@ -21,16 +21,29 @@ from fx_passes._tracer.tape import Step
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "lshift", "rshift", "and", "or", "xor")
+_UNARY: tuple[Any, ...] = (
+    operator.neg,
+    operator.pos,
+    abs,
+    operator.invert,
+    math.floor,
+    math.ceil,
+    math.trunc,
+)
 _NUMPY_OPERATORS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv", "power": "pow"}
-_IDENTITIES: dict[Any, type] = {float: float, **dict.fromkeys((int, math.trunc, math.floor, math.ceil), int)}
+_IDENTITIES: dict[Any, type[Any]] = {
+    float: float,
+    **dict.fromkeys((int, math.trunc, math.floor, math.ceil), int),
+}
 _NUMPY_MATH = ("sqrt", "log", "log2", "log10", "exp", "sin", "cos", "tanh", "ceil", "floor")
 
 
 class Traced:
     """A Python value that the graph computes. `value` is what it is for the example."""
 
-    recorder: Ledger
-    value: Any
+    def __init__(self, recorder: Ledger, value: Any) -> None:
+        self.recorder = recorder
+        self.value: Any = value
 
     def argument(self) -> Any:
         """What a step that uses this value takes as its argument."""
@@ -79,20 +92,23 @@ def is_traced(value: object) -> bool:
     )  # unlike isinstance, this never asks a foreign object for its class
 
 
+def plain(value: Any) -> Any:
+    return value.pinned() if is_traced(value) else value
+
+
 class Scalar(Traced):
     def __init__(self, recorder: Ledger, value: Any, step: Step | Callable[[], Step]) -> None:
-        self.recorder = recorder
-        self.value = value
+        Traced.__init__(self, recorder, value)
         self._step = step  # a function, if using the value needs an assumption first
 
     @property
     def step(self) -> Step:
-        if not isinstance(self._step, Step):
-            self._step = self._step()
-        return self._step
+        source = self._step
+        step = self._step = source if isinstance(source, Step) else source()
+        return step
 
     @property  # type: ignore[misc]  # read-only on purpose
-    def __class__(self) -> type:
+    def __class__(self) -> type[Any]:
         return type(self.value)  # so that `isinstance(size, int)` holds, as it does eagerly
 
     @property
@@ -151,19 +167,19 @@ class Scalar(Traced):
                 return compute(float, compute(getattr(math, name), self))
             if name in _NUMPY_OPERATORS:
                 return getattr(operator, _NUMPY_OPERATORS[name])(*map(_python_number, inputs))
-        return getattr(ufunc, method)(*[x.pinned() if is_traced(x) else x for x in inputs], **options)
+        return getattr(ufunc, method)(*map(plain, inputs), **options)
 
 
-class TracedInt(Scalar, torch.SymInt):  # type: ignore[misc]  # replaces every method of SymInt
+class TracedInt(Scalar, torch.SymInt):
     def __index__(self) -> int:
         return int(self.pinned())
 
 
-class TracedFloat(Scalar, torch.SymFloat):  # type: ignore[misc]  # replaces every method of SymFloat
+class TracedFloat(Scalar, torch.SymFloat):
     pass
 
 
-class TracedBool(Scalar, torch.SymBool):  # type: ignore[misc]  # replaces every method of SymBool
+class TracedBool(Scalar, torch.SymBool):
     """A condition. It becomes an assumption only when Python asks for its truth."""
 
     integers: Integers | None = None
@@ -178,7 +194,8 @@ class TracedBool(Scalar, torch.SymBool):  # type: ignore[misc]  # replaces every
             self.recorder.decide(step, self.value, self.integers)
         return bool(self.value)
 
-    __bool__ = pinned
+    def __bool__(self) -> bool:
+        return self.pinned()
 
     def __index__(self) -> int:
         return int(self.pinned())
@@ -189,13 +206,11 @@ class TracedBool(Scalar, torch.SymBool):  # type: ignore[misc]  # replaces every
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Having this lets a condition through torch's argument parser where only `bool` would pass."""
-        args, kwargs = torch.fx.node.map_aggregate(
-            (args, kwargs or {}), lambda x: x.pinned() if is_traced(x) else x
-        )
+        args, kwargs = torch.fx.node.map_aggregate((args, kwargs or {}), plain)
         return func(*args, **kwargs)
 
 
-_STAND_INS: dict[type, type[Scalar]] = {int: TracedInt, float: TracedFloat, bool: TracedBool}
+_STAND_INS: dict[type[Any], type[Scalar]] = {int: TracedInt, float: TracedFloat, bool: TracedBool}
 
 
 def stand_in(recorder: Ledger, value: Any, step: Step, integers: Integers | None = None) -> Any:
@@ -281,5 +296,5 @@ for _name, _function in {
     setattr(Scalar, f"__r{_name}__", _binary(_function, reflected=True))
 for _name in _COMPARISONS:
     setattr(Scalar, f"__{_name}__", _binary(getattr(operator, _name)))
-for _function in (operator.neg, operator.pos, abs, operator.invert, math.floor, math.ceil, math.trunc):
+for _function in _UNARY:
     setattr(Scalar, f"__{_function.__name__}__", _unary(_function))

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from fx_passes._tracer.assumptions import Assumptions
 from fx_passes._tracer.ledger import Ledger
-from fx_passes._tracer.scalars import Traced, TracedInt, is_traced, stand_in
+from fx_passes._tracer.scalars import Traced, TracedInt, is_traced, plain, stand_in
 from fx_passes._tracer.sites import calling_frame, is_users
 from fx_passes._tracer.tape import Step
 
@@ -18,44 +19,41 @@ from fx_passes._tracer.tape import Step
 class TracedShape(Traced, tuple[Any, ...]):
     """`fix` assumes the length. `entry(i)` is the step of one size, and needs no assumption."""
 
-    step: Step
-    fix: Callable[[], None]
-    entry: Callable[[int], Step]
+    def __new__(cls, recorder: Ledger, value: torch.Size, *rest: Any) -> "TracedShape":
+        made: list[TracedShape] = []
 
-    def __new__(
-        cls,
+        # C code reads these without calling our methods, so using one assumes the length too.
+        def entry(index: int) -> Step:
+            made[0].fix()
+            return made[0].entry(index)
+
+        made.append(
+            tuple.__new__(
+                cls, [TracedInt(recorder, n, functools.partial(entry, i)) for i, n in enumerate(value)]
+            )
+        )
+        return made[0]
+
+    def __init__(
+        self,
         recorder: Ledger,
         value: torch.Size,
         step: Step,
         fix: Callable[[], None] | None = None,
         entry: Callable[[int], Step] | None = None,
-    ) -> "TracedShape":
+    ) -> None:
+        super().__init__(recorder, value)
         tape, assumptions = recorder.tape, recorder.assumptions
-        fix_length = fix or (lambda: assumptions.equal(tape.lookup(len, step), len(value)))
-        entry_step = entry or (lambda index: tape.lookup(operator.getitem, step, index))
-
-        def fixed_entry(index: int) -> Step:
-            fix_length()
-            return entry_step(index)
-
-        # C code reads these without calling our methods, so using one assumes the length too.
-        entries = (
-            TracedInt(recorder, size, functools.partial(fixed_entry, i)) for i, size in enumerate(value)
-        )
-        self = super().__new__(cls, entries)
-        self.recorder, self.value, self.step, self.fix, self.entry = (
-            recorder,
-            value,
-            step,
-            fix_length,
-            entry_step,
+        self.step = step
+        self.fix: Callable[[], None] = fix or (lambda: assumptions.equal(tape.lookup(len, step), len(value)))
+        self.entry: Callable[[int], Step] = entry or (
+            lambda index: tape.lookup(operator.getitem, step, index)
         )
         # If we see no use of it, C code may have read its length.
-        recorder.unused[id(self)] = (self._fix_length, recorder.tape.site())
-        return self
+        recorder.unused[id(self)] = (lambda: self.fix(), tape.site())
 
     @property  # type: ignore[misc]  # read-only on purpose
-    def __class__(self) -> type:
+    def __class__(self) -> type[Any]:
         return torch.Size
 
     def _is_live(self) -> bool:
@@ -64,9 +62,6 @@ class TracedShape(Traced, tuple[Any, ...]):
 
     def _has_known_rank(self) -> bool:
         return self.recorder.ranks.get(self.step) in self.recorder.assumptions.known
-
-    def _fix_length(self) -> None:
-        self.fix()
 
     def argument(self) -> Any:
         return self.step if self._is_live() else tuple(self.value)
@@ -96,12 +91,13 @@ class TracedShape(Traced, tuple[Any, ...]):
 
     def __iter__(self) -> Iterator[Any]:
         if sys._getframe(1).f_globals.get("__package__") == "tensorlike":
-            return super().__iter__()  # a guard may only be looking for Proxies
+            return tuple.__iter__(self)  # a guard may only be looking for Proxies
         if self._is_live():
             self.recorder.note("iteration", self.step)
             if _is_users_call():
                 self.recorder.wants_twin_of(math, math.prod)
-        return iter([self[index] for index in range(self._length())])
+        sizes: list[Any] = [self[index] for index in range(self._length())]
+        return iter(sizes)
 
     def __reversed__(self) -> Iterator[Any]:
         return reversed(list(self))
@@ -133,10 +129,10 @@ class TracedShape(Traced, tuple[Any, ...]):
 
     def _whole(self) -> "TracedShape":
         """Its entries are read straight from the tensor, so they are right only at this length."""
-        entry, fix = self.entry, self.fix
+        entry: Callable[[int], Step] = self.entry
 
         def fixed_entry(index: int) -> Step:
-            fix()
+            self.fix()
             return entry(index)
 
         self.entry = fixed_entry
@@ -159,9 +155,9 @@ class TracedShape(Traced, tuple[Any, ...]):
             return tuple(left) + tuple(right)
         (first, first_step), (second, second_step) = self.recorder.split(left), self.recorder.split(right)
         step = self.recorder.tape.lookup(operator.add, first_step, second_step)
-        return TracedShape(self.recorder, torch.Size((*first, *second)), step)
+        return TracedShape(self.recorder, torch.Size([*first, *second]), step)
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: Any, /) -> Any:
         return self._joined(self, other)
 
     def __radd__(self, other: Any) -> Any:
@@ -170,7 +166,8 @@ class TracedShape(Traced, tuple[Any, ...]):
     def __mul__(self, count: Any) -> Any:
         return torch.Size(tuple(self) * count)
 
-    __rmul__ = __mul__
+    def __rmul__(self, count: Any) -> Any:
+        return self * count
 
     def _compared(self, compare: Callable[[Any, Any], bool], other: Any) -> Any:
         if not isinstance(other, tuple):
@@ -200,7 +197,8 @@ class TracedShape(Traced, tuple[Any, ...]):
     def __ge__(self, other: Any) -> Any:
         return self._compared(operator.ge, other)
 
-    __hash__ = Traced.__hash__
+    def __hash__(self) -> int:
+        return super().__hash__()
 
     def __contains__(self, size: object) -> bool:
         return size in tuple(self)
@@ -208,8 +206,8 @@ class TracedShape(Traced, tuple[Any, ...]):
     def count(self, size: Any) -> int:
         return tuple(self).count(size)
 
-    def index(self, *args: Any) -> int:
-        return tuple(self).index(*args)
+    def index(self, size: Any, start: Any = 0, stop: Any = sys.maxsize, /) -> int:
+        return tuple(self).index(size, start, stop)
 
     def numel(self) -> Any:
         if not self._is_live():
@@ -219,7 +217,7 @@ class TracedShape(Traced, tuple[Any, ...]):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function.__name__ == "prod" and len(args) == 1 and not kwargs and self.value:
             return self.numel()
-        return function(*[x.pinned() if is_traced(x) else x for x in args], **kwargs)
+        return function(*map(plain, args), **kwargs)
 
 
 def _is_users_call() -> bool:
@@ -227,13 +225,15 @@ def _is_users_call() -> bool:
     return is_users(calling_frame().f_code.co_filename)
 
 
-def _ends(part: slice) -> tuple[Any, Any, Any]:
+def _ends(part: Any) -> tuple[Any, Any, Any]:
     return part.start, part.stop, part.step
 
 
 def shape_of(recorder: Ledger, value: torch.Size, tensor: Step) -> TracedShape:
-    assumptions, epoch = recorder.assumptions, recorder.tape.epoch
-    step, rank = recorder.tape.lookup(getattr, tensor, "shape"), assumptions.rank_step(tensor)
+    assumptions: Assumptions = recorder.assumptions
+    epoch: int = recorder.tape.epoch
+    step: Step = recorder.tape.lookup(getattr, tensor, "shape")
+    rank: Step = assumptions.rank_step(tensor)
 
     def entry(axis: int) -> Step:
         return assumptions.size_step(step, axis % len(value) if rank in assumptions.known else axis, epoch)

@@ -1,13 +1,15 @@
 """Finds the line of the user's code that is responsible for what the tracer sees."""
 
 import functools
+import itertools
 import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from types import FrameType, TracebackType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -23,7 +25,9 @@ _OURS: tuple[str, ...] = (
 # Frames that only pass a call on to the tracer.
 _RELAYS: tuple[str, ...] = (*_OURS, _TORCH + "_tensor.py", _TORCH + "overrides.py")
 # People want to hear which of their lines called these, not what happened inside.
-_TOOLKITS = frozenset({"torch", "numpy", "einops", "jaxtyping", "beartype", "typeguard", "tensordict"})
+_TOOLKITS: frozenset[str] = frozenset(
+    {"torch", "numpy", "einops", "jaxtyping", "beartype", "typeguard", "tensordict"}
+)
 _STANDARD_LIBRARY: str = sysconfig.get_path("stdlib")
 
 
@@ -59,6 +63,9 @@ def enter_model(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
     return function(*args, **kwargs)
 
 
+_ENTRY: object = cast(Any, enter_model).__code__
+
+
 @functools.lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
     if file.startswith((*_OURS, _TORCH, "<frozen", "<@beartype", "<tensorlike", "<checked ")):
@@ -71,7 +78,7 @@ def current_site(frame: FrameType | None = None) -> Site:
     """The innermost line of the user's; if the model is all torch's own, the innermost line of that."""
     frame = frame or sys._getframe(1)
     fallback = None
-    while frame is not None and frame.f_code is not enter_model.__code__:
+    while frame is not None and frame.f_code is not _ENTRY:
         file = frame.f_code.co_filename
         if is_users(file):
             return site_of(frame)
@@ -98,6 +105,17 @@ def calling_frame() -> FrameType:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_RELAYS):
         frame = frame.f_back
     return frame
+
+
+def relays() -> Iterator[FrameType]:
+    """The frames through which that instruction has come here."""
+    outside = calling_frame()
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return itertools.takewhile(lambda frame: frame is not outside, frames)
+
+
+def is_tensor_iteration(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "__iter__" and frame.f_code.co_filename.startswith(_TORCH)
 
 
 def is_report(site: Site) -> bool:

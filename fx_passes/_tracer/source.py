@@ -15,12 +15,12 @@ REPORTS, TESTS, ITERATES, ASKS_IDENTITY, ASKS_TYPE = (
     "asks type",
 )
 
-_REPORTERS = frozenset(
+_REPORTERS: frozenset[str] = frozenset(
     {"print", "warn", "warn_once", "warning", "warning_once", "debug", "info", "error", "critical"}
     | {"exception", "_assert", "_check"}
 )
 # These pass on the use that is made of their result.
-_RELAYS = frozenset(
+_RELAYS: frozenset[str] = frozenset(
     {"enumerate", "zip", "sorted", "reversed", "list", "tuple", "bool", "items", "keys", "values", "get"}
 )
 _READS = (

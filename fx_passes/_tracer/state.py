@@ -9,7 +9,7 @@ import random
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,9 @@ from torch import Tensor, nn
 from fx_passes._torch_private import HOOK_TABLES, MEMBER_TABLES
 from fx_passes._tracer.scalars import is_traced
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
+_ATOMS: frozenset[object] = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}
+)
 _PLAIN_LIBRARY_TYPES = ("types", "argparse", "collections", "__main__")
 MISSING: Any = object()
 
@@ -25,7 +27,7 @@ MISSING: Any = object()
 def attributes_of(value: object) -> dict[str, Any]:
     """What an object holds in its `__dict__` and its slots."""
     found = dict(getattr(value, "__dict__", ()))
-    for slot in _slots(type(value)):
+    for slot in _slots(cast(Any, type(value))):
         try:
             found[slot.__name__] = slot.__get__(value)
         except AttributeError:
@@ -34,7 +36,7 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _slots(kind: type) -> list[types.MemberDescriptorType]:
+def _slots(kind: Any) -> list[types.MemberDescriptorType]:
     members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
     return [member for member in members if isinstance(member, types.MemberDescriptorType)]
 
@@ -58,7 +60,7 @@ def scratch_of(value: object) -> tuple[str, ...]:
 
 def is_record(value: object) -> bool:
     """Whether an object is its attributes, unlike a class, a function, a lock or a logger."""
-    kind = type(value)
+    kind: Any = type(value)
     package = kind.__module__.partition(".")[0]
     if package in sys.stdlib_module_names and package not in _PLAIN_LIBRARY_TYPES:
         return False
@@ -75,10 +77,10 @@ class Change(NamedTuple):
     after: Any
     keeper: Any  # the leaf or hook whose own business this state is; None if it is the model's
 
-    def involves(self, kind: type) -> bool:
+    def involves(self, kind: type[Any]) -> bool:
         return isinstance(self.before, kind) or isinstance(self.after, kind)
 
-    def is_assignment_of(self, kind: type) -> bool:
+    def is_assignment_of(self, kind: type[Any]) -> bool:
         """Whether only values of this type and None come and go."""
         values = [value for value in (self.before, self.after) if value is not None and value is not MISSING]
         return self.after is not MISSING and bool(values) and all(isinstance(value, kind) for value in values)
@@ -189,7 +191,7 @@ class Snapshot:
         queue = self._queue if keeper is None else self._later
         for key, child in children.items():
             if type(child) not in _ATOMS and not is_traced(child):
-                queue.append((label + form.format(key), child, keeper))
+                queue.append((label + form.format(key if type(key) in _ATOMS else ...), child, keeper))
 
     def _track(self, entry: _Entry, form: str) -> None:
         self._entries.append(entry)

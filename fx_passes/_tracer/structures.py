@@ -30,11 +30,11 @@ from fx_passes._tracer.state import (
 from fx_passes._tracer.tape import Role, Step
 
 # What FX can write into code as it is.
-LITERALS: frozenset[type] = frozenset(
+LITERALS: frozenset[type[Any]] = frozenset(
     {type(None), types.EllipsisType, bool, int, float, complex, str, bytes}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme}
 )
-_BASES: tuple[type, ...] = (collections.OrderedDict, dict, list, tuple)
+_BASES: tuple[type[Any], ...] = (collections.OrderedDict, dict, list, tuple)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -54,7 +54,7 @@ def base_of(value: object) -> Any:
     return base
 
 
-def _is_python(kind: type) -> bool:
+def _is_python(kind: type[Any]) -> bool:
     return isinstance(vars(kind)["__new__"], staticmethod)
 
 
@@ -63,7 +63,7 @@ def tuple_like(original: Any, parts: list[Any]) -> Any:
     return tuple.__new__(kind, parts) if hasattr(kind, "_fields") and hasattr(kind, "_make") else kind(parts)
 
 
-def contents(value: Any, base: type) -> tuple[dict[Any, Any], dict[str, Any]]:
+def contents(value: Any, base: type[Any]) -> tuple[dict[Any, Any], dict[str, Any]]:
     """A structure's items and its attributes."""
     attributes = {name: part for name, part in attributes_of(value).items() if name not in scratch_of(value)}
     if isinstance(value, collections.defaultdict):
@@ -121,7 +121,7 @@ class Intake:
             return value
         base = base_of(value)
         if base is None and kind not in LITERALS and kind is not torch.Size and not _is_numpy(value):
-            if isinstance(value, Collection) and any(_holds_tensors(part) for part in value):
+            if isinstance(value, Collection) and any(map(tensors_in, value)):
                 recorder.refuse(f"{describe(step)} is a {kind.__name__} of tensors", "Pass a list.")
             assumptions.require(
                 tape.lookup(operator.eq, step, recorder.constant(value)), f"{describe(step)} is {value!r}"
@@ -141,7 +141,7 @@ class Intake:
             return value
         return stand_in(recorder, value, step) if base is None else self._take_apart(value, base, step)
 
-    def _take_apart(self, value: Any, base: type, step: Step) -> Any:
+    def _take_apart(self, value: Any, base: Any, step: Step) -> Any:
         recorder, tape, assumptions = self.recorder, self.recorder.tape, self.recorder.assumptions
         items, attributes = contents(value, base)
         if base is not tuple:
@@ -157,7 +157,7 @@ class Intake:
         for key, part in items.items():
             items[key] = self.adopt(part, tape.item(step, recorder.split(key)[1]))
             if base is not tuple and items[key] is not part:
-                base.__setitem__(value, key, items[key])  # type: ignore[attr-defined]  # a list or a dict
+                base.__setitem__(value, key, items[key])
         for name, part in attributes.items():
             attributes[name] = self.adopt(part, tape.call(getattr, step, name, role=Role.LOOKUP))
             if attributes[name] is not part:
@@ -216,7 +216,7 @@ class Builder:
         if kind is range:
             return self._call(range, value.start, value.stop, value.step)
         base = base_of(value)
-        if base is None or (recorder.is_models(value) and not _holds_tensors(value)):
+        if base is None or (recorder.is_models(value) and not _varies(value)):
             return recorder.constant(value)
         items, attributes = contents(value, base)
         if kind in (tuple, list):
@@ -234,7 +234,7 @@ class Builder:
         return step
 
     def set_items(
-        self, step: Step, kind: type, base: type, items: dict[Any, Any], old: dict[Any, Any]
+        self, step: Step, kind: type[Any], base: type[Any], items: dict[Any, Any], old: dict[Any, Any]
     ) -> None:
         def run(method: str, *args: Any) -> None:
             if getattr(kind, method) is getattr(base, method):
@@ -254,7 +254,9 @@ class Builder:
             if key not in kept or part is not old[key]:
                 run("__setitem__", self.build(key), self.build(part))
 
-    def set_attributes(self, step: Step, kind: type, attributes: dict[str, Any], old: dict[str, Any]) -> None:
+    def set_attributes(
+        self, step: Step, kind: type[Any], attributes: dict[str, Any], old: dict[str, Any]
+    ) -> None:
         changed = {
             name: self.build(part) for name, part in attributes.items() if part is not old.get(name, MISSING)
         }
@@ -271,7 +273,15 @@ class Builder:
                 self._call("__delattr__", self.recorder.constant(object), step, name, role=Role.EFFECT)
 
 
-def _holds_tensors(value: Any) -> bool:
+def tensors_in(value: Any) -> list[Tensor]:
+    return [part for part in _parts_of(value) if isinstance(part, Tensor)]
+
+
+def _varies(value: Any) -> bool:
+    return any(isinstance(part, Tensor) or is_traced(part) for part in _parts_of(value))
+
+
+def _parts_of(value: Any) -> list[Any]:
     found: list[Any] = []
     mapped(value, found.append, {})
-    return any(isinstance(part, Tensor) or is_traced(part) for part in found)
+    return found

@@ -19,7 +19,7 @@ from fx_passes._tracer.state import Change, Snapshot, attributes_of
 from tensorlike import SpecError
 from tensorlike._checked import contract_of
 
-_CONTAINERS = (
+_CONTAINERS: tuple[type[nn.Module], ...] = (
     nn.Sequential,
     nn.ModuleList,
     nn.ModuleDict,
@@ -222,9 +222,9 @@ def _key_of(value: Any, depth: int = 4) -> Any:
     if depth and isinstance(value, types.MethodType):
         return id(value.__self__), value.__func__
     if depth and isinstance(value, types.FunctionType) and "<locals>" in value.__qualname__:
-        parts = (*inspect.getclosurevars(value).nonlocals.values(), *(value.__defaults__ or ()))
+        parts = [*inspect.getclosurevars(value).nonlocals.values(), *(value.__defaults__ or ())]
         return value.__code__, *(_key_of(part, depth - 1) for part in parts)
     if depth and isinstance(value, functools.partial):
-        parts = (value.func, *value.args, *value.keywords, *value.keywords.values())
+        parts = [value.func, *value.args, *value.keywords, *value.keywords.values()]
         return tuple(_key_of(part, depth - 1) for part in parts)
     return id(value)

@@ -2,10 +2,8 @@
 
 import ast
 import contextlib
-import itertools
-import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -22,7 +20,14 @@ from fx_passes._tracer.findings import AS_LEAF
 from fx_passes._tracer.ledger import Integers
 from fx_passes._tracer.recorder import Recorder
 from fx_passes._tracer.scalars import is_traced
-from fx_passes._tracer.sites import calling_frame, current_site, is_users, site_of
+from fx_passes._tracer.sites import (
+    calling_frame,
+    current_site,
+    is_tensor_iteration,
+    is_users,
+    relays,
+    site_of,
+)
 from fx_passes._tracer.structures import LITERALS, base_of
 from fx_passes._tracer.tape import Step
 
@@ -53,7 +58,7 @@ class Survey(Recorder):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.assumptions = _NoAssumptions(self.tape)
-        self.on_line = self._follow
+        self.on_line: Callable[[FrameType, str, Any], Any] | None = self._follow
         self._wrapped: set[object] = {getattr(each, "__code__", None) for each in stock_wrapped_functions()}
         self._has_left_torch = False
         self.tensors: dict[Step, Tensor] = {}
@@ -218,21 +223,12 @@ def _is_all_torchs(frame: FrameType) -> bool:
 
 def _is_asked_by_model() -> bool:
     """Not by the tracer itself, nor by `Tensor.__iter__`: the stock tracer never gets that far."""
-    return not any(
-        frame.f_globals is vars(operations) or frame.f_code is Tensor.__iter__.__code__ for frame in _relays()
-    )
+    return not any(frame.f_globals is vars(operations) or is_tensor_iteration(frame) for frame in relays())
 
 
 def _is_harmless(kind: str, frame: FrameType) -> bool:
     """A Proxy has a text and a hash, and takes part in `b, n = x.shape` and in `(1,) * n`."""
-    if kind != "size as key" and any(relay.f_code.co_name in ("_shown", "__hash__") for relay in _relays()):
+    if kind != "size as key" and any(relay.f_code.co_name in ("_shown", "__hash__") for relay in relays()):
         return True
     harmless = {"iteration": ("UNPACK_SEQUENCE",), "size as int": ("BINARY_OP", "BINARY_MULTIPLY")}
     return bytecode.running(frame) in harmless.get(kind, ())
-
-
-def _relays() -> Iterator[FrameType]:
-    """The frames through which the model's instruction has come here."""
-    outside = calling_frame()
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return itertools.takewhile(lambda frame: frame is not outside, frames)

@@ -32,7 +32,7 @@ class Step:
         self.role = role
         self.site = site
         self.name: str | None = None  # how messages refer to it
-        self.modules: tuple[tuple[str, type], ...] = ()
+        self.modules: tuple[tuple[str, type[Any]], ...] = ()
         self.varies: bool = op == "placeholder" or any(step.varies for step in self.inputs())  # between calls
 
     def inputs(self) -> Iterator["Step"]:
@@ -66,7 +66,7 @@ def substituted(value: Any, table: Any) -> Any:
 class Tape:
     def __init__(self) -> None:
         self.steps: list[Step] = []
-        self.modules: tuple[tuple[str, type], ...] = ()  # the submodules now running, outermost first
+        self.modules: tuple[tuple[str, type[Any]], ...] = ()  # the submodules now running, outermost first
         self._site: Site | None = None
         self.epoch = 0  # how often a tensor's shape or type has been changed in place
         self._lookups: dict[tuple[Any, ...], Step] = {}
@@ -155,7 +155,9 @@ def _meanings(steps: list[Step], given: dict[Step, Any], table: dict[Any, int]) 
 
 def first_difference(ours: list[Step], theirs: list[Step]) -> Step | None:
     """The first step at which two runs did something else."""
-    positions = {step: (Ellipsis, index) for steps in (ours, theirs) for index, step in enumerate(steps)}
+    positions: dict[Step, Any] = {
+        step: (Ellipsis, index) for steps in (ours, theirs) for index, step in enumerate(steps)
+    }
 
     def content(step: Step) -> tuple[Any, ...]:
         return step.op, step.target, repr(substituted((step.args, step.kwargs), positions))

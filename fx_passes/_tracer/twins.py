@@ -91,7 +91,7 @@ _MATH: dict[str, Any] = {
 }
 _math = types.ModuleType("math")
 vars(_math).update(vars(math), **{name: _numeric(function) for name, function in _MATH.items()})
-_CACHE: type = type(functools.cache(len))
+_CACHE: type[Any] = type(functools.cache(len))
 
 METHODS: dict[str, Any] = {"numel": _numel}
 # By the id of the original.

@@ -196,7 +196,7 @@ reverse = Reverse.apply
     lambda self, x: torch.vmap(torch.vmap(torch.dot), (0, None), 1)(x, x[0]),
     lambda self, x: torch.vmap(lambda w: functional_call(self.fc, {"bias": w}, x))(x[0]),
     lambda self, x: torch.func.grad(lambda y: self.fc(y).sin().sum())(x),
-    lambda self, x: torch.vmap(torch.func.jacrev(self.fc))(x[:, 0]),
+    lambda self, x: torch.vmap(torch.func.grad(lambda y: self.fc(y).sum()))(x),
     lambda self, x: torch.ops.aten.add.Tensor(x, 1) + torch.ops.aten.relu(x),
     lambda self, x: torch.fft.irfft(torch.fft.rfft(x) * 1j) + torch.special.erf(x) + torch.linalg.norm(x),
     lambda self, x: (

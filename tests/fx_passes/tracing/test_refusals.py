@@ -197,6 +197,14 @@ def test_what_is_overwritten_before_it_is_read_is_no_state():
     agrees(build(body), *sequences())
 
 
+def test_a_changed_input_is_no_state():
+    def body(self, x):
+        self.total = x.add_(1).detach().mean()
+        return -x if x.sum() < 3 else x
+
+    agrees(build(body), (torch.zeros(2),))
+
+
 def test_printing_is_no_reason_to_refuse_or_to_pin(capsys):
     def function(x):
         print(f"{x.shape} {x.mean():.2f}", x)
