@@ -105,7 +105,7 @@ def trial(before: Path, after: Path) -> list[str]:
         converted, _, files, left, _, seconds = counts[library]
         title = f"{library} {importlib.metadata.version(library)}"
         row = [title, files, converted, left, round(seconds), len(names), len(names) - len(different)]
-        print("", *row, f"{len(was)} before, {len(now)} after", "", sep=" | ")
+        print("|", " | ".join(map(str, row)), f"| {len(was)} before, {len(now)} after |")
     print(
         f"Of {len(changed)} changed modules, {len(old['importable'])} imported before, and were tried again."
     )

@@ -3,6 +3,7 @@
 import inspect
 import re
 import types
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -42,7 +43,9 @@ def _from_annotations(model: nn.Module) -> Inputs:
     try:
         if not is_checked and inspect.ismethod(forward):
             forward = types.MethodType(checked(forward.__func__), model)
-        call = Call(*example_from_annotations(forward))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about annotations that cannot be read; the error covers those
+            call = Call(*example_from_annotations(forward))
     except SpecError as error:
         reason = str(error).partition("\n")[0].removesuffix("; pass example inputs").replace("@checked ", "")
         raise NoExampleError(f'{reason}; give each input\'s shape, as in --input "4 8"') from None

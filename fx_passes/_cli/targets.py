@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from fx_passes._cli.terminal import UsageError, one_line, shown_path
@@ -44,15 +45,24 @@ def load(target: str) -> tuple[nn.Module, Call | None]:
             found = found()
     match found:
         case nn.Module():
-            return found, None
+            return _written_in_python(found, name), None
         case (nn.Module() as model, tuple(args)):
-            return model, Call(args, {})
+            return _written_in_python(model, name), Call(args, {})
         case (nn.Module() as model, tuple(args), dict(kwargs)):
-            return model, Call(args, kwargs)
+            return _written_in_python(model, name), Call(args, kwargs)
     raise UsageError(
         f"{name} {'returns' if is_builder else 'is'} an object of type {type(found).__name__}, "
         "not a torch.nn.Module or a tuple (model, args) with args a tuple"
     )
+
+
+def _written_in_python(model: nn.Module, name: str) -> nn.Module:
+    if isinstance(model, torch.jit.ScriptModule) or type(model).forward is nn.Module.forward:
+        raise UsageError(
+            f"the class of {name}, {type(model).__name__}, has no forward to read; "
+            "name the model itself, before any compiling or scripting"
+        )
+    return model
 
 
 def failure_text(error: BaseException) -> str:

@@ -148,7 +148,7 @@ class _Planner:
         check, facts = self._check, self._facts
         if isinstance(check, ast.Assert):
             return _Failure(pieces_of(check.msg, facts) if check.msg else [], {})
-        match _raise_in(check):
+        match check.body[-1]:
             case ast.Raise(exc=ast.Call(func=error, args=[] | [_] as arguments, keywords=[]), cause=None):
                 pass
             case ast.Raise(ast.Name() as error, None):

@@ -91,6 +91,7 @@ def quits():
 clean = nn.Sequential(nn.LazyLinear(4), nn.BatchNorm1d(4))
 linear = nn.Sequential(nn.Linear(8, 4))
 number = 3
+layers = nn.ModuleList([linear])
 """
 
 
@@ -181,6 +182,7 @@ def test_a_target_finds_its_neighbours(command, write, target):
         (["gone:net"], "No module named 'gone'"),
         (["models:Mesy"], "did you mean 'Messy'?"),
         (["models:number"], "of type int, not a torch.nn.Module"),
+        (["models:layers"], "has no forward to read"),
         (["models:sized"], "'width'"),
         (["models:broken"], "broken() failed: KeyError: 'no weights' (models.py:73)"),
         (["models:quits"], "quits() failed: SystemExit: 3"),
