@@ -1,6 +1,7 @@
 """The `forward` of a traced module: it has the model's signature, and calls the code that FX generated."""
 
 import inspect
+import re
 from collections.abc import Callable
 from inspect import Parameter
 from types import TracebackType
@@ -10,9 +11,13 @@ from torch import nn
 from torch.fx import Graph, Node, Proxy
 from torch.fx.node import map_arg
 
+from fx_passes._torch_private import MEMBER_TABLES
 from tensorlike import GuardError
 
 STARS: dict[Any, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
+_LEAF_CALL: re.Pattern[str] = re.compile(
+    r'^    (\w+) = (?:getattr\()*self(?:\.\w+|, "[^"]*"\))+\(', re.MULTILINE
+)
 _FORWARD = """\
 def forward{signature}:
     if {is_traced}:
@@ -67,6 +72,22 @@ def entry_point(run: Callable[..., Any] | str, graph: Graph, signature: inspect.
     forward.__defaults__ = tuple(p.default for p in defaults if p.kind is not Parameter.KEYWORD_ONLY) or None
     forward.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind is Parameter.KEYWORD_ONLY} or None
     return forward
+
+
+def with_direct_lookups(run: Any, source: str, graph: Graph) -> Any:
+    """`run` again, without `Module.__getattr__`, which costs a microsecond for each dot in a leaf's name."""
+    paths: dict[str, str] = {node.name: str(node.target) for node in graph.nodes if node.op == "call_module"}
+    if not paths:
+        return run
+
+    def direct(call: re.Match[str]) -> str:
+        steps = (f".{MEMBER_TABLES[2]}[{name!r}]" for name in paths.get(call[1], "").split("."))
+        return f"    {call[1]} = self{''.join(steps)}(" if call[1] in paths else call[0]
+
+    made: dict[str, Any] = {}
+    code = compile(_LEAF_CALL.sub(direct, source), run.__code__.co_filename, "exec", dont_inherit=True)
+    exec(code, run.__globals__, made)
+    return made["forward"]
 
 
 def _leave_regions(managers: list[str], trail: TracebackType) -> None:

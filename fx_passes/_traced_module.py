@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph, GraphModule
 
-from fx_passes._entry_point import entry_point
+from fx_passes._entry_point import entry_point, with_direct_lookups
 from fx_passes._graph_data import fingerprint, from_data, to_data
 from fx_passes._torch_private import GRAPH, MEMBER_TABLES
 
@@ -60,7 +60,7 @@ class TracedModule(GraphModule):
         return code
 
     def _remember(self, variant: Variant) -> None:
-        run = type(self).forward
+        run = with_direct_lookups(type(self).forward, self.code, variant.graph)
         generated = {name: vars(self).get(name) for name in ("_code", "_lineno_map", "_prologue_start")}
         variant.compiled = entry_point(run, variant.graph, self._signature), generated
 

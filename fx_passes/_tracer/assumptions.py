@@ -132,6 +132,15 @@ class Assumptions:
             step.role is Role.LOOKUP and step.target in _SYMBOLS and all(map(self.is_of_ranks, step.inputs()))
         )
 
+    def is_written_out(self, step: Step, size: Any) -> bool:
+        """Whether the model has just spelt this size out, as 3 in `qkv.view(b, n, 3, -1).unbind(2)`."""
+        tensor = self._axes.get(step, (None,))[0]
+        while type(tensor) is Step and tensor.target in ("permute", "transpose", "contiguous"):
+            tensor = tensor.args[0]
+        if type(tensor) is not Step or tensor.target not in ("view", "reshape", "unflatten"):
+            return False
+        return size in (tensor.args[-1] if type(tensor.args[-1]) in (tuple, list) else tensor.args)
+
     def implied(self, compare: Comparison, left: Step, right: Any) -> bool | None:
         """The result of comparing two integers, if earlier guards settle it."""
         if left is right:

@@ -87,7 +87,7 @@ class Recorder(Run):
         assumptions = self.assumptions
         if self.rewriter.wants(calling_frame(), twins.CONVERTERS):
             return  # this run will be repeated
-        if step.varies and not assumptions.is_of_ranks(step):
+        if step.varies and not assumptions.is_of_ranks(step) and not assumptions.is_written_out(step, value):
             assumptions.pins.setdefault(self.tape.site(), f"{describe(step)} to {value!r}")
         assumptions.equal(step, value)
 

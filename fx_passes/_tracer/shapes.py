@@ -15,6 +15,8 @@ from fx_passes._tracer.scalars import Traced, TracedInt, is_traced, plain, stand
 from fx_passes._tracer.sites import calling_frame, is_users
 from fx_passes._tracer.tape import Step
 
+_TUPLE: Any = tuple  # whose own methods the checkers cannot apply to a subclass with two bases
+
 
 class TracedShape(Traced, tuple[Any, ...]):
     """`fix` assumes the length. `entry(i)` is the step of one size, and needs no assumption."""
@@ -28,7 +30,7 @@ class TracedShape(Traced, tuple[Any, ...]):
             return made[0].entry(index)
 
         made.append(
-            tuple.__new__(
+            _TUPLE.__new__(
                 cls, [TracedInt(recorder, n, functools.partial(entry, i)) for i, n in enumerate(value)]
             )
         )
@@ -91,7 +93,7 @@ class TracedShape(Traced, tuple[Any, ...]):
 
     def __iter__(self) -> Iterator[Any]:
         if sys._getframe(1).f_globals.get("__package__") == "tensorlike":
-            return tuple.__iter__(self)  # a guard may only be looking for Proxies
+            return iter(_TUPLE.__iter__(self))  # a guard may only be looking for Proxies
         if self._is_live():
             self.recorder.note("iteration", self.step)
             if _is_users_call():
@@ -157,7 +159,7 @@ class TracedShape(Traced, tuple[Any, ...]):
         step = self.recorder.tape.lookup(operator.add, first_step, second_step)
         return TracedShape(self.recorder, torch.Size([*first, *second]), step)
 
-    def __add__(self, other: Any, /) -> Any:
+    def __add__(self, other: Any, /) -> Any:  # pyre-ignore[14]: it misreads the overloads of tuple
         return self._joined(self, other)
 
     def __radd__(self, other: Any) -> Any:

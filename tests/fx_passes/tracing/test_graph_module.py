@@ -146,6 +146,17 @@ def test_tools_keep_the_meaning_and_the_assumptions(model, traced, tool):
         result(x[0])
 
 
+def test_a_leaf_can_be_replaced_without_recompiling(model, traced):
+    x = images(3)
+    traced.get_submodule("blocks.0").norm = model.blocks[0].norm = nn.Tanh()
+    torch.testing.assert_close(traced(x), model(x))
+
+
+def test_it_compiles(model, traced):
+    x = images(3)
+    torch.testing.assert_close(torch.compile(traced, backend="eager")(x), model(x))
+
+
 def test_fuse_finds_its_pattern(traced):
     assert not [node for node in fuse(traced).graph.nodes if str(node.target).endswith("norm")]
 

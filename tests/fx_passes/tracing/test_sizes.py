@@ -65,6 +65,7 @@ def by_another_name(x, measure=len):
     in_a_comprehension,
     padded_to_a_multiple,
     lambda x: x.sum(0) / len(x),
+    lambda x: x.view(*x.shape[:2], 3, 2).permute(2, 0, 1, 3).unbind(0),
     lambda x: torch.ones(rounded_up(x.shape[1], 4)),
     lambda x: x[len(x) - 1] * len(x[0]),
     lambda x: x.reshape(*x.shape[:2], 3, 2),
