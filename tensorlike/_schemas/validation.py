@@ -32,8 +32,8 @@ from tensorlike._schemas.structure import (
     raise_first,
     uneven_stacks,
 )
-from tensorlike._shapes import SIZE, names_in
-from tensorlike._spec import statement
+from tensorlike._shapes import ANY, SIZE, names_in
+from tensorlike._spec import Statement, statement
 from tensorlike._torch_private import is_recording_operators
 
 
@@ -127,9 +127,9 @@ class Validator:
     def _generate_fast(self, values: list[Any]) -> object:
         """Takes its own place on first use, so that a schema that is only saved or traced costs nothing."""
         checks = [
-            Entry(f"values[{index}]", statement(spec))
+            Entry(f"values[{index}]", stated)
             for index, slot in zip(self._order, self._slots, strict=True)
-            for spec in _clauses(slot)
+            for stated in _fewest_statements(slot)
         ]
         self._fast = generate(("values",), checks)
         return self._fast(values)
@@ -137,6 +137,16 @@ class Validator:
 
 def _clauses(slot: Slot) -> list[str]:
     return [*[shape for _, shape in slot.leading], slot.spec]
+
+
+def _fewest_statements(slot: Slot) -> list[Statement]:
+    """`[batch ...]` and `[_ 4]` say the same as `[batch 4]`, which is quicker to check."""
+    *leading, own = [statement(spec) for spec in _clauses(slot)]
+    if len(leading) == 1 and len(own.shapes) == 1:
+        axes, head = leading[0].shapes[0].head, own.shapes[0].head
+        if len(axes) <= len(head) and all(axis.kind == ANY for axis in head[: len(axes)]):
+            return [own._replace(shapes=(own.shapes[0]._replace(head=axes + head[len(axes) :]),))]
+    return [*leading, own]
 
 
 def _needs_other_keys(spec: str) -> bool:

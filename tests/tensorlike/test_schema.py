@@ -198,6 +198,10 @@ def test_keys_with_dots():
 def test_batch_size():
     free = Schema({"obs": "...", "action": "..."}, batch_size=(None,))
     assert faults(free, step(action=torch.ones(3))) == [("action", "batch_size")]
+    unnamed = Schema({"obs": "_ 3", "action": "_"}, batch_size=(None,))
+    assert not faults(unnamed, step())
+    assert faults(unnamed, step(action=torch.ones(3))) == [("action", "batch_size")]
+    assert faults(unnamed, step(obs=torch.ones(4, 2))) == [("obs", "shape")]
     with pytest.raises(GuardError, match=r"expected batch_size \[batch\], got \[\]"):
         STEP.replace(batch_size="batch").validate(TensorDict(step()))
     assert not faults(STEP.replace(batch_size=()), TensorDict(step()))
