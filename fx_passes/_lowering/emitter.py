@@ -191,7 +191,8 @@ class Emitter:
 
     def _assert(self, assertion: Callable[..., Any], *args: Any) -> None:
         """Steps out of the open regions meanwhile: a graph has no `with`, so an error would leave them on."""
-        managers = [self.proxy(node) for node in self.regions]
+        # A manager made by a generator, such as a level of `vmap`, can be entered only once.
+        managers = [self.proxy(node) for node in self.regions if isinstance(node.target, type)]
         steps = [manager.__exit__(None, None, None) for manager in reversed(managers)]
         steps.append(self.call(assertion, *args))
         steps += [manager.__enter__() for manager in managers]

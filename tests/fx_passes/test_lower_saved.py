@@ -1,4 +1,5 @@
 import collections
+import gc
 import pickle
 import subprocess
 import sys
@@ -191,6 +192,19 @@ def test_a_rejection_does_not_leave_a_region_open(deploy):
         with pytest.raises(REJECTED, match="finite"):
             module(torch.ones(1) / 0)
         assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("deploy", [lower_guards, reloaded])
+def test_an_assumption_inside_vmap(deploy):
+    def function(x):
+        return torch.vmap(lambda row: row * 2 if len(row) > 1 else row)(x)
+
+    module = deploy(fx_passes.trace(function, (torch.ones(2, 3),)))
+    assert module(torch.ones(1, 2)).tolist() == [[2, 2]]
+    with pytest.raises(AssertionError, match="holds only if"):
+        module(torch.ones(2, 1))
+    gc.collect()
+    assert torch.ones(1, requires_grad=True).requires_grad_().sum().backward() is None
 
 
 def test_reloading_keeps_what_the_stock_tracer_would_change():
