@@ -60,6 +60,7 @@ class Example:
                     copy = nn.Parameter(copy, value.requires_grad)
                 with torch.enable_grad():
                     copies[id(value)] = copy if value.is_leaf else copy.clone()
+                vars(copies[id(value)]).update(vars(value) if type(value) is Tensor else {})
             return copies[id(value)]
 
         return dict(mapped(self.values, fresh, {}))

@@ -52,8 +52,9 @@ def consumer(code: CodeType, offset: int) -> Consumer | None:
         if each.opname not in _INERT:
             is_on_top, above = above == 0, above + dis.stack_effect(each.opcode, each.arg)
             if above <= 0 or (is_on_top and not each.opname.startswith(_PUSHES)):
-                last = instructions(code)[_position(code, each.offset)]
-                return Consumer(each.opname, range(each.offset, last.offset + 1), above >= 0)
+                offsets = [later.offset for later in instructions(code)] + [len(code.co_code)]
+                end = offsets[_position(code, each.offset) + 1]
+                return Consumer(each.opname, range(each.offset, end), above >= 0)
     return None
 
 

@@ -70,7 +70,7 @@ def _uses_by_line(source: str) -> dict[int, list[Use]]:
     raising: set[ast.AST] = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise)):
-            raising.update(ast.walk(node.test))
+            raising.update(ast.walk(node if isinstance(node, ast.Assert) else node.test))
         for how, expression in _uses_in(node):
             last = expression.end_lineno if how == REPORTS else None
             for line in range(expression.lineno, (last or expression.lineno) + 1):

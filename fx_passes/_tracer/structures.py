@@ -110,6 +110,8 @@ class Intake:
         if isinstance(value, Tensor):
             assumptions.has_type(step, "tensor")
             self.tensors.append((value, step))
+            for name, part in vars(value).items() if kind is Tensor and self._conduct is None else ():
+                vars(value)[name] = self.adopt(part, tape.call(getattr, step, name, role=Role.LOOKUP))
             return recorder.adopt_tensor(value, step, self._conduct)
         if value is None or kind is bool:
             assumptions.equal(step, value)

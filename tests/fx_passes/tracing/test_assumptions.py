@@ -96,7 +96,11 @@ def test_nothing_is_assumed_twice_or_without_need():
 def test_a_dtype_or_device_that_is_only_passed_on_is_not_assumed():
     def function(x):
         ones = torch.ones(x.shape[1], dtype=x.dtype, device=x.device)
-        return (x > 0).to(x.dtype) + ones + torch.arange(6).to(x.device, x.dtype)
+        return (
+            (x > 0).to(x.dtype)
+            + torch.nn.functional.softmax(ones, 0, dtype=x.dtype)
+            + torch.arange(6).to(x.device, x.dtype)
+        )
 
     traced = trace(function, (ROWS,))
     assert assumptions(traced) == []

@@ -25,7 +25,7 @@ class Troubled(Net):
     steps = 0
 
     def forward(self, x, extras, mask=None, greedy=False):
-        assert isinstance(x, Tensor)  # stops: type check
+        assert isinstance(x, Tensor), type(x)  # stops: type check
         assert x.dim() == 2  # stops: size decision
         if x.dim() != 2:  # stops: size decision
             raise ValueError

@@ -93,6 +93,12 @@ def test_flags_are_assumed(given, other):
         trace(function, (rows(), given))(rows(), other)
 
 
+def test_an_attribute_of_a_tensor_is_an_input_too():
+    x, other = rows(), rows()
+    x.scale, other.scale = 2.0, 3.0
+    torch.testing.assert_close(trace(lambda x: x * getattr(x, "scale", 1), (x,))(other), other * 3)
+
+
 def test_numbers_stay_inputs():
     agrees(lambda x, k, t: x.topk(k).values / t, (rows(), 2, 0.5), (rows(3), 4, 1.5))
 
