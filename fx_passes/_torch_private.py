@@ -45,7 +45,7 @@ MODULE_CALL = "_call_impl"
 # Where a GraphModule keeps its graph. The public setter generates the code again.
 GRAPH = "_graph"
 # How `checkpoint(use_reentrant=False)` sets up recomputation. Users bind `checkpoint` itself at import.
-CHECKPOINT_STEPS = "_checkpoint_without_reentrant_generator"
+CHECKPOINT_STEPS = ("_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl")
 # `torch.from_numpy` and the legacy constructors show only as these operators.
 LIFT_FRESH: object = torch.ops.aten.lift_fresh.default
 UNSEEN_CONSTRUCTORS: tuple[object, ...] = (torch.ops.aten.empty.memory_format, torch.ops.aten.detach.default)

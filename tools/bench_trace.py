@@ -1,6 +1,8 @@
 """`trace` beside `torch.export` and eager. With the zoo's libraries installed, real models are added."""
 
+import contextlib
 import importlib.util
+import io
 import logging
 import statistics
 import time
@@ -79,7 +81,8 @@ def capture(name: str, build: Builder) -> float | None:
         shapes[tensor] = {0: torch.export.Dim.AUTO}
     ours = seconds(lambda: fx_passes.trace(model, args, kwargs))
     try:
-        theirs = seconds(lambda: torch.export.export(model, args, kwargs, dynamic_shapes=shapes))
+        with contextlib.redirect_stderr(io.StringIO()):  # where it prints the graphs that it gives up on
+            theirs = seconds(lambda: torch.export.export(model, args, kwargs, dynamic_shapes=shapes))
     except Exception as error:  # noqa: BLE001  # export has many
         print(f"| capture {name} | {duration(ours)} | torch.export | {type(error).__name__} | | |")
         return None

@@ -1,6 +1,7 @@
 """`trace`."""
 
 import contextlib
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,6 +26,18 @@ _one_at_a_time = threading.RLock()
 
 
 @contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Nodes stay alive, so collecting finds little, and each full pass walks all the imported libraries."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
 def capturing(
     model: Callable[..., Any], args: Sequence[Any] | None, kwargs: dict[str, Any] | None, leaves: Leaves
 ) -> Iterator[Capture]:
@@ -33,7 +46,7 @@ def capturing(
         args, kwargs = example_from_annotations(model)
     example = Example(subject, () if args is None else args, {} if kwargs is None else kwargs)
     rewriter, was_tracing = Rewriter(), thread.is_tracing
-    with _one_at_a_time, patches.applied(patches.for_every_run()):
+    with _one_at_a_time, _without_collections(), patches.applied(patches.for_every_run()):
         thread.is_tracing = True
         try:
             yield Capture(subject, example, rewriter)

@@ -336,7 +336,8 @@ def for_recording(subject: Subject, executed: dict[types.CodeType, dict[str, Any
     checkpoint = sys.modules.get("torch.utils.checkpoint")
     if checkpoint is not None:  # a graph keeps its activations, and its gradients are the same
         patches.append(_static(_while_recording(checkpoint.CheckpointFunction, "apply", _without_checkpoint)))
-        patches.append(_while_recording(checkpoint, _torch_private.CHECKPOINT_STEPS, _nothing_to_recompute))
+        for name in vars(checkpoint).keys() & _torch_private.CHECKPOINT_STEPS:
+            patches.append(_while_recording(checkpoint, name, _nothing_to_recompute))
     for kind in set(_subclasses(torch.autograd.Function)):
         if getattr(kind.forward, "__code__", None) in executed:
             patches += _autograd_function(kind)

@@ -100,11 +100,9 @@ class _Entry(NamedTuple):
 
 
 def same_items(ours: dict[Any, Any], theirs: dict[Any, Any]) -> bool:
-    return (
-        len(ours) == len(theirs)
-        and all(map(operator.is_, ours.values(), theirs.values()))
-        and [*ours] == [*theirs]
-    )
+    if len(ours) != len(theirs):
+        return False
+    return not ours or (all(map(operator.is_, ours.values(), theirs.values())) and [*ours] == [*theirs])
 
 
 def _refill(container: Any, saved: dict[Any, Any]) -> None:
@@ -244,7 +242,7 @@ class Snapshot:
                 if not table and name not in MEMBER_TABLES:
                     self._empty.append((label, table, keeper))
                     continue
-                read = functools.partial(items_of, table)
+                read = table.copy if type(table) is dict else functools.partial(items_of, table)
                 entry = _Entry(label, module, keeper, read, functools.partial(_refill, table), read())
                 if name in MEMBER_TABLES:
                     self._track(entry, ".{}")
@@ -302,7 +300,8 @@ class Snapshot:
         for entry, _ in list(self._changed_entries()):
             entry.write(entry.saved)
         for _, table, _ in self._empty:
-            table.clear()
+            if table:
+                table.clear()
         for state in self._opaque:
             if not alike(state.saved, state.read()):
                 state.write(state.saved)

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import operator
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -155,14 +156,14 @@ def settings_of(leaf: nn.Module) -> list[Any]:
     held: list[Any] = []
     pending = [leaf]
     while pending:
-        attributes = vars(module := pending.pop())
-        for table in (
-            attributes,
-            *(attributes[name] for name in MEMBER_TABLES),
-            *forward_hook_tables(module),
-        ):
-            held += table.values() if isinstance(table, dict) else ()
-        pending += module.children()
+        module = pending.pop()
+        attributes = vars(module)
+        held += attributes.values()
+        for table in (*map(attributes.__getitem__, MEMBER_TABLES), *forward_hook_tables(module)):
+            if type(table) in (dict, OrderedDict) and table:  # TorchScript has its own
+                held += table.values()
+        if attributes[MEMBER_TABLES[2]]:
+            pending += module.children()
     return held
 
 

@@ -187,6 +187,9 @@ reverse = Reverse.apply
     lambda self, x: reverse(self.fc(x), len(x)) * 2,
     lambda self, x: Both.apply(self.fc(x)),
     lambda self, x: checkpoint(self.fc, x, use_reentrant=False),
+    lambda self, x: (
+        checkpoint(lambda y: F.dropout(y).sin(), self.fc(x), use_reentrant=True).detach() * self.fc(x)
+    ),
     lambda self, x: nn.Sequential(nn.Softmax(-1), nn.Dropout(0.5))(self.fc(x)),
     lambda self, x: nn.Linear(6, 2)(x).detach(),
     lambda self, x: functional_call(self.fc, {"weight": self.fc.weight * 2}, x) + self.fc(x),

@@ -39,7 +39,13 @@ def broken(self, x):
 
 def namespaces():
     owners = (builtins, torch, random, np.random, nn.Module, nn.Parameter, torch.no_grad, torch.autocast)
-    return [dict(vars(owner)) for owner in owners], busy.__code__, sys.gettrace(), torch.is_grad_enabled()
+    return (
+        [dict(vars(owner)) for owner in owners],
+        busy.__code__,
+        sys.gettrace(),
+        gc.isenabled(),
+        torch.is_grad_enabled(),
+    )
 
 
 def draws():
