@@ -17,26 +17,14 @@ from fx_passes._torch_private import OPERATOR_TYPES, REGIONS, has_forward_hooks,
 from tensorlike import _nodes
 from tensorlike._predictions import _reshapes_in_place
 
-_READERS: tuple[object, ...] = (
-    getattr,
-    hasattr,
-    len,
-    isinstance,
-    type,
-    vars,
-    sorted,
-    list,
-    tuple,
-    int,
-    float,
-)
-_READERS += (bool, abs, min, max, round, keep, _nodes.bound, *vars(math).values(), *REGIONS)
-_OTHER_NAMESPACES = (torch.fft, torch.linalg, torch.special)
+_READERS: list[object] = [getattr, hasattr, len, isinstance, type, vars, sorted, list, tuple, int, float]
+_READERS += [bool, abs, min, max, round, keep, _nodes.bound, *vars(math).values(), *REGIONS]
+_OTHER_NAMESPACES: tuple[object, ...] = (torch.fft, torch.linalg, torch.special)
 IN_PLACE_OPERATORS: frozenset[str] = frozenset(
     name.strip("_") for name in vars(operator) if name.startswith("__i") and f"__{name[3:]}" in vars(operator)
 )
 # These write although neither their name nor their options say so; NumPy's `sort` and `put` do too.
-_QUIET_WRITERS = re.compile(
+_QUIET_WRITERS: re.Pattern[str] = re.compile(
     r"batch_norm|instance_norm|^embedding|^rrelu|^sort$|^put$|^[sd]e[tl]item$|obs_fake_quant"
 )
 

@@ -1,6 +1,7 @@
 """Reads the guards off a graph."""
 
 import dataclasses
+import functools
 import inspect
 import itertools
 import operator
@@ -19,7 +20,7 @@ from tensorlike._spec import statement
 
 KINDS = ("type", "metadata", "value", "storage")
 
-_METADATA_READS = frozenset(
+_METADATA_READS: frozenset[str] = frozenset(
     [
         "shape",
         "size",
@@ -89,22 +90,20 @@ def is_guard(node: Node) -> bool:
 
 def arguments_of(node: Node) -> dict[str, Any]:
     """A guard node's arguments by name, defaults included."""
-    assert callable(node.target)
-    bound = _SIGNATURES.setdefault(
-        node.target, _SIGNATURES.get(node.target) or inspect.signature(node.target)
-    )
-    arguments = bound.bind(*node.args, **node.kwargs)
+    arguments = _signature(node.target).bind(*node.args, **node.kwargs)
     arguments.apply_defaults()
     return dict(arguments.arguments)
 
 
-_SIGNATURES: dict[object, inspect.Signature] = {}
+@functools.lru_cache(maxsize=64)
+def _signature(target: Any) -> inspect.Signature:
+    return inspect.signature(target)
 
 
 def is_unconditional(node: Node) -> bool:
     """Whether a guard runs at every level, as assumptions and type guards do."""
-    assert callable(node.target)
-    return bool(arguments_of(node)["assumed"]) or _nodes.GUARD_TARGETS[node.target] == "type"
+    target: Any = node.target
+    return bool(arguments_of(node)["assumed"]) or _nodes.GUARD_TARGETS[target] == "type"
 
 
 def names_mentioned(pattern: Pattern) -> set[str]:
@@ -154,9 +153,9 @@ def metadata_nodes(graph: Graph) -> set[Node]:
 
 
 def _read(node: Node, metadata: set[Node]) -> Guard:
-    assert callable(node.target)
+    target: Any = node.target
     arguments = arguments_of(node)
-    kind = _nodes.GUARD_TARGETS[node.target]
+    kind = _nodes.GUARD_TARGETS[target]
     if node.target is _nodes.match:
         patterns = [clause[0] for clause in arguments["clauses"]]
         origins = [Origin(*clause[1:]) for clause in arguments["clauses"]]
@@ -166,7 +165,7 @@ def _read(node: Node, metadata: set[Node]) -> Guard:
         description = ", ".join(f"{o.label}: {pattern}" for o, pattern in zip(origins, patterns, strict=True))
     else:
         origin, values, specs = Origin(*arguments["origin"]), node.args[:1], (None,)
-        detail = node.target.__name__.replace("_", " ")
+        detail = target.__name__.replace("_", " ")
         if node.target is _nodes.require:
             condition = arguments["condition"]
             kind = "value" if isinstance(condition, Node) and condition not in metadata else "metadata"
@@ -199,7 +198,7 @@ def expression_text(value: Any, depth: int = 6) -> str:
     if depth == 0 or value.op not in ("call_function", "call_method"):
         return str(value.target) if value.op == "get_attr" else value.name
     parts = [expression_text(argument, depth - 1) for argument in value.args]
-    name = getattr(value.target, "__name__", value.target)
+    name = str(getattr(value.target, "__name__", value.target))
     if value.target is getattr:
         return f"{parts[0]}.{value.args[1]}"
     if value.target is _nodes.bound:

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-import sympy
 from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
+from fx_passes._analysis.algebra import sympy
+from fx_passes._analysis.judge import Verdict
 from fx_passes._analysis.knowledge import Knowledge
 from fx_passes._analysis.sizes import PYTHON, Condition, fold, symbols_in, text_of
-from fx_passes._analysis.symbols import Source
+from fx_passes._analysis.symbols import Source, Symbols
 from fx_passes._effects import Effect, effect_of, torch_call
 from fx_passes._guards import Guard, arguments_of, guards_in, input_nodes, is_guard, metadata_nodes, opening
 from fx_passes._proofs import Proofs
@@ -20,7 +21,7 @@ from tensorlike import Spec, _nodes
 from tensorlike._origin import Origin
 
 _LASTING = ("shape", "size", "ndim", "dim", "numel", "dtype", "device")
-_MOVABLE = (_nodes.match, _nodes.match_options, _nodes.require, _nodes.has_type)
+_MOVABLE: tuple[Any, ...] = (_nodes.match, _nodes.match_options, _nodes.require, _nodes.has_type)
 
 
 def hoist_guards(traced: GraphModule) -> GraphModule:
@@ -39,7 +40,8 @@ def hoist_guards(traced: GraphModule) -> GraphModule:
 def hoist(module: GraphModule) -> GuardReport:
     graph = module.graph
     moved = _move_input_guards_up(module)
-    proofs, start = Proofs(module), set(opening(graph))
+    proofs: Proofs = Proofs(module)
+    start = set(opening(graph))
     proved = {node for node in proofs.guards if proofs.verdict(node).is_proved}
     replaced = {
         node for node in proofs.guards.keys() - start - proved if _is_about_inputs(node, proofs, start)
@@ -114,14 +116,14 @@ class _Conditions:
     """Writes what one guard needs of the inputs: as a Spec where one can say it, and else as arithmetic."""
 
     def __init__(self, guard: Guard, proofs: Proofs) -> None:
-        self._guard, self._verdict = guard, proofs.verdict(guard.node)
-        self._symbols = proofs.analysis(guard.node).symbols
+        self._verdict: Verdict = proofs.verdict(guard.node)
+        self._symbols: Symbols = proofs.analysis(guard.node).symbols
         self._graph: Graph = guard.node.graph
         arguments = arguments_of(guard.node)
         origin = Origin(*(arguments.get("origin") or arguments["clauses"][0][1:]))
         reason = f"needed for {guard.description}" + (f"\n  {origin.message}" if origin.message else "")
-        self._origin = origin._replace(label="", message=reason)
-        self._keywords = {"assumed": True} if guard.assumed else {}
+        self._origin: Origin = origin._replace(label="", message=reason)
+        self._keywords: dict[str, Any] = {"assumed": True} if guard.assumed else {}
 
     def write(self) -> None:
         for dtypes, allowed in self._verdict.dtypes:
@@ -172,4 +174,5 @@ class _Conditions:
 
 def _size(source: Source, tracer: GraphAppendingTracer) -> Any:
     assert source.node is not None
-    return Proxy(source.node, tracer).shape[source.axis]
+    tensor: Any = Proxy(source.node, tracer)
+    return tensor.shape[source.axis]

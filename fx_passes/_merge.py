@@ -23,7 +23,7 @@ class _Merger:
 
 def merge_input_guards(graph: Graph) -> list[Node]:
     """Returns the guards that became one. Assumptions stay apart from checks, which obey the level."""
-    merged = []
+    merged: list[Node] = []
     for assumed in (False, True):
         for merger in _mergers(graph, assumed):
             # The names of a chain live on in later guards, and one guard can pass on only one set of names.
@@ -64,7 +64,7 @@ def _mergers(graph: Graph, assumed: bool) -> list[_Merger]:
         if not fits:
             mergers.append(_Merger(node))
         current = mergers[-1]
-        current.chains[node] = [*current.chains.pop(scope, []), node]
+        current.chains[node] = [node] if scope is None else [*current.chains.pop(scope), node]
         current.braced.update(braced)
         current.last = current.last if current.is_fixed else node
     return mergers
@@ -128,7 +128,9 @@ def _merge(chains: list[list[Node]], last: Node, assumed: bool) -> None:
         sizes.update({names.get(name, name): size for name, size in (arguments["sizes"] or {}).items()})
     graph = last.graph
     with graph.inserting_after(last):
-        keywords = {name: value for name, value in {"sizes": sizes, "assumed": assumed}.items() if value}
+        keywords: dict[str, Any] = {
+            name: value for name, value in {"sizes": sizes, "assumed": assumed}.items() if value
+        }
         merged = graph.call_function(_nodes.match, (tuple(values), tuple(clauses)), keywords)
     chains[0][-1].replace_all_uses_with(merged)
     for node in reversed(members):

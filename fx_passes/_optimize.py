@@ -5,13 +5,12 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from fx_passes._entry_point import with_direct_lookups
 from fx_passes._guards import guards_in
 from fx_passes._hoist import hoist
 from fx_passes._merge import merge_input_guards
 from fx_passes._rewrite import rewritten
-from fx_passes._torch_private import MEMBER_TABLES
-
-_CHILDREN = MEMBER_TABLES[2]
+from fx_passes._traced_module import TracedModule
 
 
 def optimize(traced: GraphModule) -> GraphModule:
@@ -21,26 +20,11 @@ def optimize(traced: GraphModule) -> GraphModule:
     into one. `meta["optimize"]` is a `GuardReport`.
     """
     result = rewritten(traced, _edit)
-    for name in vars(result)[_CHILDREN]:
-        if not hasattr(type(result), name):  # every GraphModule has a class of its own
-            setattr(type(result), name, _Child(name))
+    if not isinstance(result, TracedModule):  # which does the same for each of its graphs
+        own_class: Any = type(result)  # FX makes one for each GraphModule, and `recompile` undoes this
+        own_class.forward = with_direct_lookups(own_class.forward, result.code, result.graph)
+        del own_class.__call__  # FX's wrapper costs as much as the checks, and only adds a print to errors
     return result
-
-
-class _Child:
-    """Finds a submodule where `Module.__getattr__` would, without the failed lookup that comes before that.
-
-    The failure costs as much as the remaining checks, once for each call of a layer.
-    """
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __get__(self, module: GraphModule | None, owner: type | None = None) -> Any:
-        if module is None:
-            return self
-        children = module.__dict__[_CHILDREN]
-        return children[self._name] if self._name in children else module.__getattr__(self._name)
 
 
 def _edit(module: GraphModule) -> None:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -23,7 +24,7 @@ class Proofs:
     def __init__(self, module: GraphModule) -> None:
         self._module = module
         self.guards: dict[Node, Guard] = {guard.node: guard for guard in guards_in(module.graph)}
-        self._by_level = {
+        self._by_level: dict[bool, Analysis] = {
             checks: Analysis(module, Scenario(proving=True, checks=checks))
             for checks in {not is_unconditional(node) for node in self.guards}
         }
@@ -121,7 +122,7 @@ class _Basis:
         anchor = next(iter(graph.find_nodes(op="placeholder")), None)
         with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
             state = tuple(graph.create_node("get_attr", path) for path in paths)
-            keywords = {"assumed": True} if self._assumed else {}
+            keywords: dict[str, Any] = {"assumed": True} if self._assumed else {}
             graph.call_function(
                 premises, (anchor, self._default_dtype, state, clauses, tuple(origin)[:4]), keywords
             )

@@ -15,7 +15,9 @@ from tensorlike._patterns import Pattern
 from tensorlike._shapes import NAME
 from tensorlike._spec import statement
 
-_RANDOM = re.compile("rand|dropout|bernoulli|multinomial|normal$|poisson|sample|gumbel|rrelu|attention")
+_RANDOM: re.Pattern[str] = re.compile(
+    "rand|dropout|bernoulli|multinomial|normal$|poisson|sample|gumbel|rrelu|attention"
+)
 
 
 def remove_guards(graph: Graph, guards: Collection[Node], only: Collection[Node] | None = None) -> list[Node]:
@@ -52,9 +54,9 @@ def _is_pure(node: Node) -> bool:
     return not draws and effect_of(node, torch_call(node, root), root) is Effect.NONE
 
 
-def _positions(values: tuple[Any, ...], patterns: list[Pattern]) -> dict[str, tuple[Any, int | slice]]:
+def _positions(values: tuple[Any, ...], patterns: list[Pattern]) -> dict[str, tuple[Any, Any]]:
     """The names that a `match` always binds, each with a tensor and the index into its shape."""
-    found: dict[str, tuple[Any, int | slice]] = {}
+    found: dict[str, tuple[Any, Any]] = {}
     for value, pattern in zip(values, patterns, strict=True):
         spec = statement(pattern) if isinstance(pattern, str) else None
         if spec is None or spec.optional or len(spec.shapes) > 1:
@@ -76,14 +78,16 @@ class _Link:
     def __init__(self, node: Node, links: dict[Node, "_Link"]) -> None:
         arguments = arguments_of(node)
         patterns = [clause[0] for clause in arguments["clauses"]]
-        self.parent = links.get(arguments["scope"]) if isinstance(arguments["scope"], Node) else None
+        self.parent: _Link | None = (
+            links.get(arguments["scope"]) if isinstance(arguments["scope"], Node) else None
+        )
         self.given: dict[str, Any] = {
             name.lstrip("*#"): size for name, size in (arguments["sizes"] or {}).items()
         }
         self.mentioned: set[str] = set().union(*map(names_mentioned, patterns))
-        self.positions = _positions(arguments["values"], patterns)
+        self.positions: dict[str, tuple[Any, Any]] = _positions(arguments["values"], patterns)
         self.inherited: set[str] = self.parent.surely_bound if self.parent else set()
-        self.surely_bound = self.inherited | self.given.keys() | self.positions.keys()
+        self.surely_bound: set[str] = self.inherited | self.given.keys() | self.positions.keys()
         self.needed: set[str] = set()
         # Once the node is gone: the scope to use in its place, and the sizes which that scope lacks.
         self.scope: Node | None = node
@@ -94,7 +98,8 @@ class _Chain:
     """Works out which names outlive the doomed nodes, and reads them off the tensors instead."""
 
     def __init__(self, graph: Graph, doomed: set[Node]) -> None:
-        self._graph, self._doomed = graph, doomed
+        self._graph = graph
+        self._doomed = doomed
         self.replaced: list[Node] = []
         self._links: dict[Node, _Link] = {}
         for node in graph.nodes:
@@ -106,8 +111,8 @@ class _Chain:
             leaves_graph = any(user.target is not _nodes.bound and not is_guard(user) for user in node.users)
             if link.needed & sometimes_bound or leaves_graph:
                 doomed.discard(node)
-            if link.parent is not None:
-                link.parent.needed |= (
+            if (parent := link.parent) is not None:
+                parent.needed |= (
                     link.needed | (set() if node in doomed else link.mentioned)
                 ) - link.given.keys()
 
@@ -142,9 +147,13 @@ class _Chain:
             if name not in link.sizes:
                 user.args = (link.scope, name)
                 continue
-            for reader in list(user.users):
-                swap = {user: link.sizes[name]}
-                reader.args, reader.kwargs = map_arg(
-                    (reader.args, reader.kwargs), lambda n, swap=swap: swap.get(n, n)
-                )
+            _replace(user, link.sizes[name])
             self.replaced.append(user)
+
+
+def _replace(node: Node, value: Any) -> None:
+    """`replace_all_uses_with`, for a value that may be a constant."""
+    for reader in list(node.users):
+        reader.args, reader.kwargs = map_arg(
+            (reader.args, reader.kwargs), lambda n: value if n is node else n
+        )

@@ -23,6 +23,10 @@ def survey(traced: GraphModule, specs: "Specs | None" = None) -> Survey:
     found = analyses(traced, specs)
     findings, proofs = findings_in(traced, found), Proofs(traced)
     proved = proofs.proved()
-    status: dict[Node, Status] = {node: "proved" if node in proved else "kept" for node in proofs.guards}
-    status.update((finding.node, "failing") for finding in findings if finding.severity == "error")
+    status: dict[Node, Status] = {}
+    for node in proofs.guards:
+        status[node] = "proved" if node in proved else "kept"
+    for finding in findings:
+        if finding.severity == "error":
+            status[finding.node] = "failing"
     return Survey(inferences(found[0]), status, findings)

@@ -8,9 +8,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, TypeVar
 
-import sympy
 from torch.fx import GraphModule, Node
 
+from fx_passes._analysis.algebra import sympy
 from fx_passes._analysis.facts import Facts
 from fx_passes._analysis.interpreter import Analysis
 from fx_passes._analysis.knowledge import Knowledge
@@ -74,12 +74,12 @@ def findings_in(traced: GraphModule, found: list[Analysis]) -> list[Finding]:
     inputs, data = input_nodes(traced.graph), _data_nodes(traced)
     results = []
     for node, site in _sites(traced, guards).items():
-        for message, where in _errors(node, analysis, site) if node in errors else ():
+        for message, (file, line, function) in _errors(node, analysis, site) if node in errors else ():
             excuse = excuses.get(node)
             message += f"\n  this works only if {excuse}" if excuse else ""
-            results.append(Finding("warning" if excuse else "error", message, *where, node))
+            results.append(Finding("warning" if excuse else "error", message, file, line, function, node))
         doubts = [*_pins(node, analysis, guards.get(node), inputs), *_broadcasts(node, analysis, data)]
-        results += [Finding("warning", message, *site, node) for message in doubts]
+        results += [Finding("warning", message, site[0], site[1], site[2], node) for message in doubts]
     return results
 
 

@@ -1,5 +1,6 @@
 """What `optimize` leaves of a policy's guards at batch 1, and how the passes' time grows with the graph."""
 
+import copy
 import itertools
 import time
 from collections.abc import Callable
@@ -66,13 +67,19 @@ def run_time() -> None:
         "guarded, eager": guarded,
         "guarded, traced": traced,
         "`optimize`": lean,
+        "a copy of that": copy.copy(lean),
+        "`optimize` of `fx_passes.trace`": fx_passes.optimize(fx_passes.trace(guarded, (state,))),
         "`strip_guards`": fx_passes.strip_guards(traced),
     }
     names = {name: f"module{index}" for index, name in enumerate(["eager", *cases])}
     namespace = dict(zip(names.values(), [policy, *cases.values()], strict=True), x=state)
     for mode in (torch.no_grad, torch.enable_grad):
-        with mode():
-            times = race({name: f"{variable}(x)" for name, variable in names.items()}, namespace, rounds=300)
+        with mode():  # each race picks its number of calls afresh, which one busy moment can spoil
+            races = [
+                race({name: f"{variable}(x)" for name, variable in names.items()}, namespace)
+                for _ in range(12)
+            ]
+        times = {name: min(times[name] for times in races) for name in names}
         for name in cases:
             target = "1.05x" if name == "`optimize`" else ""
             report(

@@ -11,8 +11,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import sympy
-
+from fx_passes._analysis.algebra import sympy
 from fx_passes._analysis.knowledge import Knowledge
 from fx_passes._analysis.rehearsal import EXAMPLES, Output, Question, Run, Setting, plain_run, rehearse
 from fx_passes._analysis.sizes import PYTHON, Condition, Size, fold, symbols_in
@@ -22,7 +21,7 @@ _Sizes = Mapping[Any, int]
 _MOST_SYMBOLS_IN_A_PROOF = 4
 _MOST_RUNS = {True: 250, False: 24}
 _MOST_GUESSES = 3000
-_IS_ABOUT_RANK = re.compile(r"[Ee]xpected \d-?D\b")
+_IS_ABOUT_RANK: re.Pattern[str] = re.compile(r"[Ee]xpected \d-?D\b")
 _MOST_RESULTS = 16  # more, as from `unbind`, take seconds with symbolic sizes
 
 
@@ -85,7 +84,7 @@ def _explore(
     cases: list[Case],
 ) -> None:
     corner = tuple(sympy.Eq(name, size) if size < 2 else name >= 2 for name, size in start.items())
-    pending: list[tuple[Condition, ...]] = [] if _is_empty((*corner, *domain)) else [domain]
+    pending: list[tuple[Condition, ...]] = [] if _is_empty(corner + domain) else [domain]
     unreached = False
     while pending:
         region = pending.pop(0)
@@ -99,14 +98,15 @@ def _explore(
         varies_in_length = model is not None and run.problem is None and run.layout != model.layout
         if run.is_opaque or varies_in_length or len(cases) == _MOST_RUNS[proving]:
             raise _IncompleteError(example)
-        known = Knowledge((*corner, *region))
+        known = Knowledge(corner + region)
         for branch in run.branches:
             if known.decide(branch) is not True:
-                if not _is_empty((*corner, *region, sympy.Not(branch))):
-                    pending.append((*region, sympy.Not(branch)))
+                beyond = (*region, sympy.Not(branch))
+                if not _is_empty(corner + beyond):
+                    pending.append(beyond)
                 region = (*region, branch)
                 known.learn(branch)
-        cases.append(Case((*corner, *region) if proving else region, example, run))
+        cases.append(Case(corner + region if proving else region, example, run))
     if unreached and (proving or all(case.run.problem for case in cases)):
         raise _IncompleteError(start)
 
@@ -123,7 +123,7 @@ def _example_in(region: Sequence[Condition], start: _Sizes) -> _Sizes | None:
     free = [name for name in start if start[name] > 1 and any(name in symbols_in(part) for part in region)]
     numbers = {abs(int(number)) for part in region for number in sympy.sympify(part).atoms(sympy.Integer)}
     numbers |= {a * b for a in numbers for b in numbers} | {a // b for a in numbers for b in numbers if b}
-    nearby = [number + step for number in (*start.values(), *sorted(numbers)) for step in (0, 1, -1)]
+    nearby = [number + step for number in [*start.values(), *sorted(numbers)] for step in (0, 1, -1)]
     guesses = [size for size in dict.fromkeys([*start.values(), *nearby, *range(100)]) if size > 1]
     for sizes in itertools.islice(_widening(free, guesses, start), _MOST_GUESSES):
         if all(_value_at(condition, sizes) for condition in reversed(region)):
@@ -163,12 +163,12 @@ def _sampled(question: Question, setting: Setting, example: _Sizes) -> tuple[Cas
     small = {name: 5 + EXAMPLES.index(size) if size in EXAMPLES else size for name, size in example.items()}
     if rehearse(question, setting, small, symbolic=False).outputs:
         example = small
-    base = rehearse(question, setting, example, symbolic=False)
+    base: Run = rehearse(question, setting, example, symbolic=False)
     if base.problem is not None and _IS_ABOUT_RANK.match(base.problem):
         return (Case((), example, base._replace(problem=base.problem.partition(", but")[0])),)
     if base.is_opaque or base.problem is not None:
         return None
-    samples = {
+    samples: dict[tuple[Any, int], Run] = {
         (name, step): rehearse(question, setting, {**example, name: example[name] + step}, symbolic=False)
         for name in example
         for step in (1, 6, 2 - example[name])
@@ -200,7 +200,7 @@ def _sampled(question: Question, setting: Setting, example: _Sizes) -> tuple[Cas
 @functools.lru_cache(maxsize=4096)
 def agreement(runs: tuple[tuple[tuple[Condition, ...], Run], ...]) -> Shapes:
     """What holds in each of these successful runs, given the conditions under which it does."""
-    knowledge = [Knowledge(conditions) for conditions, _ in runs]
+    knowledge: list[Knowledge] = [Knowledge(conditions) for conditions, _ in runs]
     layouts = {run.layout for _, run in runs}
     if len(layouts) > 1:
         return Shapes(None, (), ())

@@ -10,13 +10,16 @@ import torch
 
 from fx_passes._analysis.facts import ALL_DTYPES
 from fx_passes._analysis.rehearsal import MIXED_PRODUCT, Example, Question, Setting, plain_run
+from tensorlike._dtypes import TORCH_DTYPES
 
 Options: TypeAlias = tuple[frozenset[torch.dtype], ...]  # of each variable of a question
 _Dtypes: TypeAlias = tuple[torch.dtype, ...]
 
 # The others, such as float8, are taken to be passed on or rejected, as torch computes little with them.
-_COMMON = (torch.float32, torch.int64, torch.bool, torch.float64, torch.bfloat16, torch.float16, torch.uint8)
-_COMMON += (torch.int32, torch.int16, torch.int8, torch.complex64, torch.complex128)
+_COMMON: list[torch.dtype] = [
+    TORCH_DTYPES[name]
+    for name in ("f32", "i64", "bool", "f64", "bf16", "f16", "u8", "i32", "i16", "i8", "c64", "c128")
+]
 _MOST_SETTINGS = 24
 
 

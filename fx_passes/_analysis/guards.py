@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-import sympy
 import torch
 from torch.fx import Node
 
+from fx_passes._analysis.algebra import sympy
 from fx_passes._analysis.facts import Dtypes, Facts, Kind, leaves, mapped, token
 from fx_passes._analysis.judge import DTYPE, Judge, Subject, Verdict
 from fx_passes._analysis.shape_match import UNSURE, Names, Run, given_names
@@ -35,7 +35,9 @@ class Scope:
 
 class Guards:
     def __init__(self, judge: Judge, symbols: Symbols, inputs: Collection[Node]) -> None:
-        self._judge, self._symbols, self._inputs = judge, symbols, inputs
+        self._judge = judge
+        self._symbols = symbols
+        self._inputs = inputs
         self._passed: set[object] = set()
 
     def visit(self, node: Node, read: Callable[[Any], Any]) -> tuple[Any, Verdict]:

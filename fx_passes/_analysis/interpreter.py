@@ -26,7 +26,15 @@ from tensorlike import _nodes
 from tensorlike._origin import Origin
 from tensorlike._patterns import Pattern
 
-_DIVISIONS = (operator.floordiv, operator.truediv, operator.mod, operator.pow, math.log, math.sqrt)
+_DIVISIONS: tuple[Any, ...] = (
+    operator.floordiv,
+    operator.truediv,
+    operator.mod,
+    operator.pow,
+    math.log,
+    math.sqrt,
+)
+_PASS_ANYTHING_ON = ("identity", "sequential")
 _ATTRIBUTES = ("shape", "ndim", "dtype", "device")
 
 
@@ -66,17 +74,20 @@ class Analysis:
         self.infallible: set[Node] = set()  # cannot raise, or only where an earlier node has
         self.symbols = Symbols(scenario.ones)
         self.judge = Judge(self.symbols, scenario.proving, scenario.run_lengths)
-        self.calls = {node: torch_call(node, module) for node in module.graph.nodes}
-        self._module, self.scenario = module, scenario
-        self._effects = {node: effect_of(node, call, module) for node, call in self.calls.items()}
+        self.calls: dict[Node, Call | None] = {node: torch_call(node, module) for node in module.graph.nodes}
+        self._module = module
+        self.scenario = scenario
+        self._effects: dict[Node, Effect] = {
+            node: effect_of(node, call, module) for node, call in self.calls.items()
+        }
         self._memory = Memory(module, scenario.proving)
         self._guards = Guards(self.judge, self.symbols, input_nodes(module.graph))
-        self._metadata = metadata_nodes(module.graph)
+        self._metadata: set[Node] = metadata_nodes(module.graph)
         self._identities: dict[object, object] = {}
         self._autocasts: set[Node] = set()
         self._regions = 0  # how often a context manager has changed what operations do
         self._spec_names: dict[str, Any] = {}
-        self._exposed = self._exposed_to_change()
+        self._exposed: set[Node] | None = self._exposed_to_change()
         needed = self._needed()
         for node in module.graph.nodes:
             self.reliance[node] = Reliance(reads=self._reads(node))
@@ -205,14 +216,8 @@ class Analysis:
         if node.op == "call_module":
             return UNKNOWN
         if not isinstance(first, Facts):
-            if node.op == "call_method":
-                return (
-                    scalars.metadata("numel", Facts(shape=first), (), {})
-                    if _counts_elements(node, first)
-                    else UNKNOWN
-                )
             return UNKNOWN if kwargs else scalars.computed(node.target, args)
-        name = args[1] if is_attribute else getattr(node.target, "__name__", node.target)
+        name = str(args[1] if is_attribute else getattr(node.target, "__name__", node.target))
         is_read = node.target is len or self.calls[node] is not None
         if is_read and is_attribute == (name in _ATTRIBUTES):
             value = scalars.metadata(name, first, () if is_attribute else args[1:], kwargs)
@@ -234,25 +239,27 @@ class Analysis:
         return not self.scenario.proving or None not in vouchers
 
     def _operation(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        call, proving = self.calls[node], self.scenario.proving
+        call = self.calls[node]
         if call is None:
             return Facts()
-        operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Facts)]
-        is_for_any_array = call.space in ("operator", "Tensor")
-        if (
-            is_known((args, kwargs))
-            and can_rehearse(call)
-            and (not is_for_any_array or (operands and not isinstance(args[0], (tuple, list))))
-            and not (proving and _reads_dtype_as_shape(call, args, kwargs))
-            and (
-                not (is_for_any_array or call.name in ("identity", "sequential"))
-                or self._are_tensors(node, operands)
-            )
-        ):
+        if self._follows_torchs_rules(node, call, args, kwargs):
             value = self._rehearsed(node, call, args, kwargs)
             if value is not None:
                 return value
         return Facts(Kind.TENSOR if gives_a_tensor(node, call, args, self._module) else Kind.ANYTHING)
+
+    def _follows_torchs_rules(
+        self, node: Node, call: Call, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> bool:
+        if not (is_known((args, kwargs)) and can_rehearse(call)):
+            return False
+        if self.scenario.proving and _reads_dtype_as_shape(call, args, kwargs):
+            return False
+        if call.space not in ("operator", "Tensor") and call.name not in _PASS_ANYTHING_ON:
+            return True  # it would reject another library's array
+        operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Facts)]
+        joins_containers = call.space == "operator" and isinstance(args[0], (tuple, list))
+        return bool(operands) and not joins_containers and self._are_tensors(node, operands)
 
     def _rehearsed(self, node: Node, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         weights: dict[str, Tensor] = {}
@@ -286,9 +293,8 @@ class Analysis:
 
     def _follow_effects(self, node: Node) -> None:
         effect, call, operands = self._effects[node], self.calls[node], node.all_input_nodes
-        if "autocast" in (name := str(getattr(node.target, "__name__", ""))) and not name.startswith(
-            ("is_", "get_")
-        ):
+        name = str(getattr(node.target, "__name__", ""))
+        if "autocast" in name and not name.startswith(("is_", "get_")):
             self._autocasts.add(node)
         elif node.target == "__exit__":
             self._autocasts.discard(operands[0])
@@ -308,10 +314,6 @@ class Analysis:
         is_tensor = isinstance(receiver, Facts) and receiver.kind >= Kind.ARRAY
         is_method = node.op == "call_method" and not self._is_repeatable(node) and self.scenario.proving
         return not is_tensor and (is_method or self._effects[node] is Effect.WRITES)
-
-
-def _counts_elements(node: Node, shape: Any) -> bool:
-    return node.target == "numel" and type(shape) is tuple
 
 
 def _reads_dtype_as_shape(call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch.fx import Node
 
+from fx_passes._analysis.algebra import sympy
 from fx_passes._analysis.facts import Dtypes, Facts, Kind
 from fx_passes._analysis.implication import implies_device, implies_rules, implies_shape
 from fx_passes._analysis.knowledge import Knowledge
@@ -25,7 +25,7 @@ from tensorlike._spec import ANY_SHAPE, Statement, statement
 
 DTYPE, DEVICE = "dtype", "device"
 # Autocast and `module.double()` move a dtype within one of these.
-_WIDTHS = (
+_WIDTHS: tuple[frozenset[torch.dtype], ...] = (
     frozenset([torch.float16, torch.bfloat16, torch.float32, torch.float64]),
     frozenset([torch.complex32, torch.complex64, torch.complex128]),
 )
@@ -63,7 +63,9 @@ class Judge:
     """Short of a proof, an optional value counts as given. `run_lengths` guesses the axes of each `*name`."""
 
     def __init__(self, symbols: Symbols, proving: bool, run_lengths: Sequence[int]) -> None:
-        self._symbols, self._knowledge, self._proving = symbols, symbols.knowledge, proving
+        self._symbols = symbols
+        self._knowledge: Knowledge = symbols.knowledge
+        self._proving = proving
         self._run_lengths = run_lengths
         self.runs = 0
 
@@ -222,7 +224,7 @@ class Judge:
             if len(possible) > 1 and None in answers[possible[0]]:
                 verdict.is_open = True
                 return _unsure(names, spec.text), True
-            shapes, matches = ([found[index] for index in possible[:1]] for found in (shapes, matches))
+            shapes, matches = [shapes[i] for i in possible], [matches[i] for i in possible]
         if not matches or not self.require(matches[0].conditions, verdict):
             return _unsure(names, spec.text), False
         for index, axis in shapes[0].positions():
@@ -270,7 +272,7 @@ class Judge:
                 length = self._run_lengths[min(self.runs, len(self._run_lengths) - 1)]
                 self.runs += 1
                 head += [new(len(head) + i, shape.variadic.text, (i, length)) for i in range(length)]
-        return (*head, *(single(axis, position) for position, axis in enumerate(shape.tail, len(head))))
+        return tuple(head + [single(axis, position) for position, axis in enumerate(shape.tail, len(head))])
 
 
 def _bare(names: Names) -> set[str]:

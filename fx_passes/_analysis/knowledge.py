@@ -5,8 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import sympy
-
+from fx_passes._analysis.algebra import sympy
 from fx_passes._analysis.sizes import Condition, Size, fold, is_symbolic, plain, symbols_in
 from fx_passes._analysis.torch_private import Mod, bounds_of
 

@@ -9,7 +9,10 @@ from torch.fx import GraphModule, Node
 from fx_passes._aliases import Aliases
 from fx_passes._analysis.facts import Facts, Items, Kind, mapped
 
-ELEMENTS, MEMBERS, SHAPES = range(3)  # what a change may reach, each with those before it
+# What a change may reach, each with those before it.
+ELEMENTS = 0
+MEMBERS = 1
+SHAPES = 2
 _OUTSIDE = "whatever the caller or unknown code may hold"
 
 

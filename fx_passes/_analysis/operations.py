@@ -7,11 +7,11 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import sympy
 import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from fx_passes._analysis.algebra import sympy
 from fx_passes._analysis.cases import Case, Shapes, agreement, cases_of, first_run
 from fx_passes._analysis.dtypes import Options, likely_dtypes, promotion
 from fx_passes._analysis.facts import (
@@ -32,10 +32,20 @@ from fx_passes._analysis.symbols import Symbols
 from fx_passes._analysis.torch_private import result_types
 from fx_passes._calls import Call
 
-_CONSTANTS = (int, float, complex, str, type(None), type(...), torch.dtype, torch.layout, torch.memory_format)
+_CONSTANTS: tuple[Any, ...] = (
+    int,
+    float,
+    complex,
+    str,
+    type(None),
+    type(...),
+    torch.dtype,
+    torch.layout,
+    torch.memory_format,
+)
 _MOVES = {"cpu": Device("cpu"), "cuda": Device("cuda")}
-_CASTS = (torch.float64, torch.bfloat16, torch.float16, torch.float32)
-_READS_DATA = frozenset(["item", "tolist", "numpy", "backward"])
+_CASTS: tuple[torch.dtype, ...] = (torch.float64, torch.bfloat16, torch.float16, torch.float32)
+_READS_DATA: frozenset[str] = frozenset(["item", "tolist", "numpy", "backward"])
 
 
 class Outcome(NamedTuple):
@@ -71,16 +81,19 @@ class Operation:
         given = [
             _as_device(leaf) if isinstance(leaf, torch.device) else leaf for leaf in leaves((args, kwargs))
         ]
-        self._tensors = [leaf for leaf in given if isinstance(leaf, Facts)]
-        self._destinations = {leaf.kind for leaf in given if isinstance(leaf, Device)}
+        self._tensors: list[Facts] = [leaf for leaf in given if isinstance(leaf, Facts)]
+        self._destinations: set[str | None] = {leaf.kind for leaf in given if isinstance(leaf, Device)}
         dims = [symbols.knowledge.simplified(size) for tensor in self._tensors for size in tensor.shape or ()]
         numbers = [symbols.knowledge.simplified(leaf) for leaf in given if is_size(leaf)]
-        self._inner, self._outer = _renamed(dims, numbers)
-        self._domain = tuple(
+        inner, outer = _renamed(dims, numbers)
+        self._inner: dict[Size, Size] = inner
+        self._outer: dict[Any, Size] = outer
+        self._domain: tuple[Condition, ...] = tuple(
             {self._inner[size] >= 0: None for size in dims if is_symbolic(size)}.keys() - {True}
         )
         self._variables: dict[Dtypes, int] = {}
-        self._question = Question(target, *mapped((args, kwargs), self._template), tuple(self._outer))
+        args, kwargs = mapped((args, kwargs), self._template)
+        self._question = Question(target, args, kwargs, tuple(outer))
 
     def _template(self, value: Any) -> Any:
         if isinstance(value, (Facts, Dtypes)):
@@ -142,10 +155,11 @@ class Operation:
             problems.append(possible[0].run.problem if possible else None)
             if cases is None and first.outputs:
                 break  # the dtypes are not what stands in the way
-        if problems[0] is None or None in problems[:3]:
+        problem = problems[0]
+        if problem is None or None in problems[:3]:
             return Outcome()
         names = {name.name: self._symbols.text(size) for name, size in self._outer.items()}
-        return Outcome(problem=re.sub(r"\bs\d+\b", lambda found: names.get(found[0], found[0]), problems[0]))
+        return Outcome(problem=re.sub(r"\bs\d+\b", lambda found: names.get(found[0], found[0]), problem))
 
     def _possible(self, cases: Sequence[Case]) -> list[Case]:
         decide = functools.cache(
@@ -212,11 +226,8 @@ def _arranged(layout: Any, tensors: list[Facts]) -> Any:
 def can_rehearse(call: Call) -> bool:
     """Running `torch.manual_seed` or `torch.save` would have its real effect."""
     if call.space == "torch":
-        return any("Tensor" in result for results in _result_types(call.name) for result in results)
+        return any("Tensor" in result for results in result_types(call.name) for result in results)
     return call.name not in _READS_DATA
-
-
-_result_types = functools.cache(result_types)
 
 
 def gives_a_tensor(node: Node, call: Call, args: Sequence[Any], root: nn.Module) -> bool:
@@ -242,7 +253,7 @@ def gives_a_tensor(node: Node, call: Call, args: Sequence[Any], root: nn.Module)
         return False
     if inspect.isfunction(node.target):
         return on_tensor and inspect.signature(node.target).return_annotation in (Tensor, "Tensor")
-    return call.space != "aten" and _result_types(call.name) == {("Tensor",)}
+    return call.space != "aten" and result_types(call.name) == {("Tensor",)}
 
 
 def _is_number(value: Any) -> bool:

@@ -23,18 +23,18 @@ EXAMPLES = (37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83)
 ABSENT = "None"  # in a layout
 
 # An error is the model's fault if it has one of the first words, and none that marks a limit of fake tensors.
-_MISFITS = re.compile(
+_MISFITS: re.Pattern[str] = re.compile(
     r"size|shape|dim|length|channel|type|rank|range|bound|element|feature|expected|\b\d-?d\b|must",
     re.IGNORECASE,
 )
-_LIMITS = re.compile(
+_LIMITS: re.Pattern[str] = re.compile(
     r"fake|\bmeta\b|symbolic|symint|symfloat|subclass|data.dependent|data pointer|storage|device|cuda"
     r"|not implemented|not (yet )?supported|unsupported|unbacked|\bz?uf?\d+\b|grad",
     re.IGNORECASE,
 )
 _FAULTS = (RuntimeError, IndexError, ValueError, AssertionError)
 # Their fake kernels accept a mix of dtypes, which the real ones reject at every size.
-_PRODUCTS = frozenset(["mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"])
+_PRODUCTS: frozenset[str] = frozenset(["mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"])
 MIXED_PRODUCT = "the operands must have one dtype"
 
 
@@ -88,9 +88,12 @@ class Question:
     """A function, a layer or the name of a method, and arguments whose sizes are written in `symbols`."""
 
     def __init__(self, target: Any, args: Any, kwargs: Any, symbols: tuple[Any, ...]) -> None:
-        self.target, self.args, self.kwargs, self.symbols = target, args, kwargs, symbols
+        self.target: Any = target
+        self.args: Any = args
+        self.kwargs: Any = kwargs
+        self.symbols = symbols
         function = None if isinstance(target, Blueprint) else target
-        self._key = (function, repr((target, args, kwargs)), torch.get_default_dtype())
+        self._key: object = (function, repr((target, args, kwargs)), torch.get_default_dtype())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Question) and self._key == other._key
@@ -121,9 +124,9 @@ class Run(NamedTuple):
     is_opaque: bool = False  # fake tensors cannot tell
 
 
-class _Supervisor(EagerDispatchMode):
+class _Supervisor(EagerDispatchMode):  # type: ignore[no-untyped-call]  # torch leaves it unannotated
     def __init__(self, is_pinned: Callable[[], bool]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]  # likewise
         self._is_pinned = is_pinned
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -139,9 +142,13 @@ class _Supervisor(EagerDispatchMode):
 
 def rehearse(question: Question, setting: Setting, sizes: Mapping[Any, int], symbolic: bool) -> Run:
     """Runs the call at `sizes`. If `symbolic`, those from 2 up stand for all that take the same branches."""
-    stage = Stage()
-    values = {name: stage.size(name.name, n) if symbolic and n > 1 else n for name, n in sizes.items()}
-    ours = {stage.expression(value): name for name, value in values.items() if not isinstance(value, int)}
+    stage: Stage = Stage()
+    values: dict[Any, Any] = {
+        name: stage.size(name.name, n) if symbolic and n > 1 else n for name, n in sizes.items()
+    }
+    ours: dict[Any, Any] = {
+        stage.expression(value): name for name, value in values.items() if not isinstance(value, int)
+    }
 
     def is_pinned() -> bool:
         return any(stage.expression(values[name]) == sizes[name] in EXAMPLES for name in ours.values())

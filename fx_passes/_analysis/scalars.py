@@ -5,16 +5,16 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import sympy
 import torch
 
+from fx_passes._analysis.algebra import sympy
 from fx_passes._analysis.facts import FLOATS, Device, Dtypes, Facts, Items, Kind, SomeFloat, leaves
 from fx_passes._analysis.sizes import PYTHON, SYMPY, InexpressibleError, is_size, is_symbolic, plain
 from fx_passes._effects import IN_PLACE_OPERATORS
 
 UNKNOWN = object()
 
-_OF_SHAPE: dict[str, Callable[..., Any]] = {
+_OF_SHAPE: dict[str, Any] = {
     "shape": lambda shape: shape,
     "size": lambda shape, dim=None: shape if dim is None else shape[dim],
     "len": lambda shape: shape[0],
@@ -35,15 +35,22 @@ _ON_CONDITIONS: dict[Any, Callable[..., Any]] = {
     torch.sym_not: sympy.Not,
     bool: sympy.And,
 }
-_TO_FLOAT = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg, operator.pow)
-_TO_FLOAT += (math.sqrt, math.log, math.pow, float, torch.sym_float)
-_ON_CONSTANTS = (*_ON_SIZES, *_ON_CONDITIONS, *_TO_FLOAT, math.floor, math.ceil, round, abs)
+_TO_FLOAT: list[Any] = [
+    operator.add,
+    operator.sub,
+    operator.mul,
+    operator.truediv,
+    operator.neg,
+    operator.pow,
+]
+_TO_FLOAT += [math.sqrt, math.log, math.pow, float, torch.sym_float]
+_ON_CONSTANTS: list[Any] = [*_ON_SIZES, *_ON_CONDITIONS, *_TO_FLOAT, math.floor, math.ceil, round, abs]
 
 
 def metadata(name: str, tensor: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """What an attribute or method says of a tensor; UNKNOWN if it reads something else."""
     if name in _OF_SHAPE and tensor.shape is not None:
-        is_plain = all(type(value) is int for value in (*args, *kwargs.values()))
+        is_plain = all(type(value) is int for value in [*args, *kwargs.values()])
         return _OF_SHAPE[name](tensor.shape, *args, **kwargs) if is_plain else UNKNOWN
     if tensor.kind < Kind.ARRAY:
         return UNKNOWN
@@ -58,7 +65,7 @@ def metadata(name: str, tensor: Facts, args: Sequence[Any], kwargs: dict[str, An
 
 
 def computed(function: Any, args: Sequence[Any]) -> Any:
-    """What a function makes of sizes, shapes and dtypes, or else UNKNOWN. It raises as Python would."""
+    """What a function or method makes of sizes, shapes and dtypes, or UNKNOWN. It raises as Python would."""
     name = getattr(function, "__name__", "")
     if name in IN_PLACE_OPERATORS and function is getattr(operator, name):
         function = getattr(operator, f"__{name[1:]}__")
@@ -113,6 +120,7 @@ def _of_tuples(function: Any, args: Sequence[Any]) -> Any:
     # A list never equals a tuple, and the results of a call may be either.
     if not all(type(argument) is tuple and all(map(is_size, argument)) for argument in args):
         return UNKNOWN
+    function = math.prod if function == "numel" else function
     if function in (math.prod, operator.add, tuple, torch.Size):
         return first if function is torch.Size else plain(function(*args))
     if function in (operator.eq, operator.ne):

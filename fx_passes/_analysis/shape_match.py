@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import sympy
-
+from fx_passes._analysis.algebra import sympy
 from fx_passes._analysis.knowledge import Knowledge
 from fx_passes._analysis.sizes import SYMPY, Condition, InexpressibleError, Size, is_size, plain
 from tensorlike._shapes import NAME, OPERATORS, Axis, Expression, Shape
@@ -13,7 +12,12 @@ from tensorlike._shapes import NAME, OPERATORS, Axis, Expression, Shape
 Names: TypeAlias = dict[str, Any]
 UNSURE = object()
 
-_FUNCTIONS = {**OPERATORS, "//": SYMPY["FloorDiv"], "%": SYMPY["PythonMod"], "**": SYMPY["Pow"]}
+_FUNCTIONS: dict[str, Any] = {
+    **OPERATORS,
+    "//": SYMPY["FloorDiv"],
+    "%": SYMPY["PythonMod"],
+    "**": SYMPY["Pow"],
+}
 _FUNCTIONS |= {"min": SYMPY["Min"], "max": SYMPY["Max"]}
 
 
@@ -62,7 +66,7 @@ class ShapeMatch:
     """The shape fits exactly if all `conditions` hold. A None among them is one that cannot be stated."""
 
     def __init__(self, shape: Shape, sizes: Sequence[Size], names: Names, knowledge: Knowledge) -> None:
-        self.names = dict(names)
+        self.names: Names = dict(names)
         self.conditions: list[Condition | None] = []
         self._knowledge = knowledge
         for index, axis in shape.positions():
@@ -89,18 +93,19 @@ class ShapeMatch:
 
     def _variadic(self, axis: Axis, sizes: tuple[Size, ...]) -> None:
         key = f"*{axis.value}"
-        known = self.names.get(key, UNSURE if key.startswith("*{") else Run())
+        known: Any = self.names.get(key, UNSURE if key.startswith("*{") else Run())
+        loose: tuple[tuple[Size, ...], ...] = () if known is UNSURE else known.loose
         if known is UNSURE:
             self.conditions.append(None)
         elif known.exact is not None:
             self._compare(sizes, axis.broadcasts, known.exact, False)
         else:
-            for earlier in known.loose:
+            for earlier in loose:
                 self._compare(sizes, axis.broadcasts, earlier, True)
         if not axis.broadcasts:
             self.names[key] = Run(sizes) if known is UNSURE or known.exact is None else known
         elif known is not UNSURE and known.exact is None:
-            self.names[key] = Run(None, (*known.loose, sizes))
+            self.names[key] = Run(None, (*loose, sizes))
 
     def _compare(
         self, one: tuple[Size, ...], grows: bool, other: tuple[Size, ...], other_grows: bool

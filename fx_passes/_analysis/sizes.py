@@ -5,9 +5,9 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-import sympy
 import torch
 
+from fx_passes._analysis.algebra import sympy
 from fx_passes._analysis.torch_private import FloorDiv, Max, Min, Mod
 
 Size: TypeAlias = Any  # an int or a sympy expression
@@ -31,7 +31,7 @@ def is_size(value: object) -> bool:
     return type(value) is int or isinstance(value, sympy.Expr)
 
 
-def symbols_in(value: object) -> set[Any]:
+def symbols_in(value: Any) -> set[Any]:
     return set(value.free_symbols) if isinstance(value, sympy.Basic) else set()
 
 

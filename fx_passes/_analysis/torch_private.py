@@ -4,12 +4,12 @@ Fake tensors, symbols with an example value and integer functions of sizes have 
 """
 
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
@@ -18,12 +18,14 @@ from torch.utils._sympy import functions
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from fx_passes._analysis.algebra import sympy
+
 FloorDiv: Any = functions.FloorDiv
 Mod: Any = functions.PythonMod
 Max: Any = functions.Max
 Min: Any = functions.Min
 
-_LOGGERS = (fake_tensor.__name__, "torch.fx.experimental.recording", ShapeEnv.__module__)
+_LOGGERS: tuple[str, ...] = (fake_tensor.__name__, "torch.fx.experimental.recording", ShapeEnv.__module__)
 
 
 def bounds_of(size: Any, limits: Mapping[Any, tuple[float, float]]) -> tuple[float, float]:
@@ -39,6 +41,7 @@ def bounds_of(size: Any, limits: Mapping[Any, tuple[float, float]]) -> tuple[flo
     )
 
 
+@functools.lru_cache(maxsize=1024)
 def result_types(name: str) -> set[tuple[str, ...]]:
     """What each overload of ATen's operator `name` returns, but for TorchScript's on plain values."""
     return {

@@ -1,3 +1,4 @@
+import copy
 import pickle
 import warnings
 from typing import Annotated
@@ -106,18 +107,27 @@ def test_no_guard_moves_past_a_change_of_what_it_reads():
     fx_passes.optimize(stock(forward))(torch.ones(2))
 
 
-def test_layers_of_the_result_can_be_replaced_and_removed():
-    lean, x = fx_passes.optimize(stock(lambda self, x: self.layer(x), layer=nn.ReLU())), -torch.ones(1)
+def test_the_result_is_an_ordinary_module_though_it_calls_its_layers_directly():
+    lean = fx_passes.optimize(stock(lambda self, x: self.body(x), body=nn.Sequential(nn.ReLU())))
+    x = -torch.ones(1)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        assert torch.jit.script(lean)(x) == 0
-    lean.add_module("layer", nn.Identity())
-    assert lean(x) == -1
-    lean.layer = nn.ReLU()
-    assert lean(x) == 0
-    del lean.layer
-    assert not hasattr(lean, "layer")
-    assert not hasattr(torch.fx.GraphModule, "layer")
+        twins = [
+            torch.jit.script(lean),
+            torch.export.export(lean, (x,)).module(),
+            torch.fx.symbolic_trace(lean),
+        ]
+    assert operations(twins[-1]) == ["body.0"]
+    for twin in (*twins, copy.deepcopy(lean), pickle.loads(pickle.dumps(lean))):
+        assert twin(x) == 0
+    lean.add_submodule("body.0", nn.Identity())
+    assert lean(x=x) == -1
+    lean.get_submodule("body.0").register_forward_hook(lambda layer, arguments, result: result * 2)
+    lean.register_forward_hook(lambda layer, arguments, result: result * 3)
+    assert lean(x) == -6
+    lean.graph.output_node().args = (7,)
+    lean.recompile()
+    assert lean(x) == 21
 
 
 def test_guards_on_values_stay_where_they_are():

@@ -37,6 +37,7 @@ def result(traced, specs=None):
         ("f32[_ 3]", lambda x: x.T, "f32[3, x.shape[0]]"),
         ("f32[*lead n]", lambda x: x.sum(-1), "f32[*lead]"),
         ("f32[*lead n]", lambda x: x.sum(0), "f32[...]"),
+        ("f32[b t d]", lambda x: x.reshape(x.shape[:2].numel(), -1), "f32[b*t, d]"),
         ("i64[b]", lambda x: x / 2, "f32[b]"),
         ("[b]", lambda x: x + 1, "[b]"),
         ("[b]", lambda x: x > 1, "bool[b]"),

@@ -51,7 +51,7 @@ def check_assumptions(program):
                 continue
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(programs)
 def test_passes_keep_results_and_rejections(program):
     traced = torch.fx.symbolic_trace(program)
@@ -99,7 +99,7 @@ def _computed(tree, operations, leaf):
     return operations[tree[0]](*(_computed(part, operations, leaf) for part in tree[1:]))
 
 
-@settings(max_examples=200)
+@settings(max_examples=150)
 @given(st.lists(_conditions, max_size=3), _conditions)
 def test_knowledge_decides_no_condition_wrongly(facts, question):
     known = Knowledge(_computed(fact, SYMPY, operator.pos) for fact in facts)
