@@ -3,7 +3,7 @@
 import ast
 import builtins
 import dataclasses
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from fx_passes._cli.fix.conditions import (
     Certainties,
@@ -148,8 +148,9 @@ class _Planner:
         check, facts = self._check, self._facts
         if isinstance(check, ast.Assert):
             return _Failure(pieces_of(check.msg, facts) if check.msg else [], {})
-        match check.body[-1]:
-            case ast.Raise(exc=ast.Call(func=error, args=[] | [_] as arguments, keywords=[]), cause=None):
+        raising: Any = check.body[-1]
+        match raising:
+            case ast.Raise(ast.Call(error, [] | [_] as arguments, []), None):
                 pass
             case ast.Raise(ast.Name() as error, None):
                 arguments = []
