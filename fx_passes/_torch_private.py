@@ -18,8 +18,8 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 # The assertions that survive saving. TorchScript drops `_assert_async`, and export cannot read a tensor
 # for `_assert` or keep a condition on sizes without `_assert_scalar`. None has a public name.
 ASSERT: Callable[..., None] = torch._assert
-ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
-ASSERT_TENSOR = torch.ops.aten._assert_async.msg
+ASSERT_SCALAR: Any = torch.ops.aten._assert_scalar.default
+ASSERT_TENSOR: Any = torch.ops.aten._assert_async.msg
 
 
 def spare_from_elimination(module: torch.nn.Module) -> None:
@@ -144,7 +144,7 @@ class SymNodeOf:
 
 
 # The classes of ATen's and custom operators have no public name.
-OPERATOR_TYPES: tuple[type, ...] = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+OPERATOR_TYPES: tuple[type[Any], ...] = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 
 def definition_site(graph: torch.fx.Graph) -> tuple[str, int, str]:

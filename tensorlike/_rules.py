@@ -92,7 +92,10 @@ def outside(tensor: Tensor, low: Any, high: Any, atol: float | None) -> Tensor:
     """Marks what is not between two bounds that are known only at run time: tensors or symbolic sizes."""
     if not tensor.is_floating_point():
         # A narrower dtype would wrap the bounds, and a float32 bound would round the values.
-        fractional = [isinstance(end, Tensor) and end.is_floating_point() for end in (low, high)]
+        fractional = [
+            end.is_floating_point() if isinstance(end, Tensor) else isinstance(end, float)
+            for end in (low, high)
+        ]
         tensor = tensor.double() if atol or any(fractional) else tensor.long()
     inside = tensor == tensor
     if low is not None:

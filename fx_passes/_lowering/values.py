@@ -119,10 +119,12 @@ def _within(
 ) -> Any:
     if isinstance(bound, tuple):
         bound = emit.constant(_mapped(bound, float), torch.float64).to(values.device)
-    if not _is_traced(atol) and not atol:
-        return compare(values, bound)
-    values = values.to(emit.choose(values.is_floating_point(), values.dtype, torch.float64))
-    return compare(values, bound + direction * atol)
+    exact = values.to(emit.choose(values.is_floating_point(), values.dtype, torch.float64))
+    if _is_traced(atol) or atol:
+        return compare(exact, bound + direction * atol)
+    # Beside a fractional bound, torch would round integers to float32.
+    fractional = (values.new_zeros([]) + bound).is_floating_point()
+    return compare(values.to(emit.choose(fractional, exact.dtype, values.dtype)), bound)
 
 
 def _among(emit: Emitter, values: Any, floating: Any, members: tuple[float, ...]) -> Any:

@@ -10,7 +10,7 @@ from tensorlike._bindings import Bindings
 from tensorlike._dims import Dims, bindings_of
 from tensorlike._errors import SpecError
 from tensorlike._origin import caller, failure
-from tensorlike._schemas import examples, files, inference
+from tensorlike._schemas import examples, files, inference, records
 from tensorlike._schemas.documents import located, require_known
 from tensorlike._schemas.failures import Failure
 from tensorlike._schemas.outline import (
@@ -110,9 +110,7 @@ class Schema:
     @staticmethod
     def from_class(cls: type[Any]) -> "Schema":
         """From the annotations of a dataclass, NamedTuple, TypedDict or tensorclass."""
-        from tensorlike._schemas.model import outline_of_class
-
-        return schema_of(outline_of_class(cls))
+        return schema_of(records.outline_of_class(cls))
 
     @staticmethod
     def from_gymnasium(space: object, batch: str = "*batch") -> "Schema":

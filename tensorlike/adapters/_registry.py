@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
+from typing import Any, Literal, TypeVar, cast, overload
 
 from torch import Tensor
 from torch.fx import Proxy
@@ -14,9 +14,6 @@ from tensorlike.adapters._jax import JAXTensorAdapter
 from tensorlike.adapters._mlx import MLXTensorAdapter
 from tensorlike.adapters._numpy import NumpyTensorAdapter
 from tensorlike.adapters._torch import TorchTensorAdapter
-
-if TYPE_CHECKING:
-    from numpy import ndarray
 
 Array = TypeVar("Array")
 _Key = TypeVar("_Key")
@@ -86,7 +83,7 @@ def adapter_for_type(kind: type[Any]) -> TensorAdapter[Any] | None:
 @overload
 def adapter_for(value_or_name: Literal["torch"] | Tensor) -> TorchTensorAdapter: ...
 @overload
-def adapter_for(value_or_name: "Literal['numpy'] | ndarray") -> NumpyTensorAdapter: ...
+def adapter_for(value_or_name: Literal["numpy"]) -> NumpyTensorAdapter: ...
 @overload
 def adapter_for(value_or_name: Literal["jax"]) -> JAXTensorAdapter: ...
 @overload

@@ -10,7 +10,7 @@ import torch
 
 from tensorlike._errors import SpecError
 from tensorlike._schemas import documents, files
-from tensorlike.tensordict._schema import TensorDictSchema, from_outline
+from tensorlike.tensordict._schema import TensorDictSchema, from_outline, write
 
 
 def from_yaml(yaml_schema: Any) -> TensorDictSchema:
@@ -25,14 +25,14 @@ def from_json(source: Any) -> TensorDictSchema:
 
 def to_yaml(dataframe_schema: TensorDictSchema, stream: Any = None, *, minimal: bool = True) -> str | None:
     """Writes to a path or an open file; with neither, returns the text."""
-    return _write(dataframe_schema, stream, "yaml", minimal)
+    return write(dataframe_schema, stream, "yaml", minimal)
 
 
 def to_json(
     dataframe_schema: TensorDictSchema, target: Any = None, *, minimal: bool = True, **kwargs: Any
 ) -> str | None:
     """Writes to a path or an open file; with neither, returns the text. `kwargs` go to `json.dumps`."""
-    return _write(dataframe_schema, target, "json", minimal, **kwargs)
+    return write(dataframe_schema, target, "json", minimal, **kwargs)
 
 
 def save(dataframe_schema: TensorDictSchema, tensor_dict: Any, path: str | os.PathLike[str]) -> None:
@@ -69,19 +69,3 @@ def _read(source: Any, syntax: str) -> TensorDictSchema:
 
 def _is_path(text: str) -> bool:
     return os.path.exists(text) or re.search(r"\n|^\s*\{", text) is None
-
-
-def _write(
-    schema: TensorDictSchema, target: Any, syntax: str, minimal: bool, **json_options: Any
-) -> str | None:
-    if not minimal:
-        raise SpecError(
-            "minimal=False is not supported: files leave out the options that are at their default"
-        )
-    if target is None:
-        return files.to_text(schema.schema._outline, syntax, **json_options)
-    if hasattr(target, "write"):
-        target.write(files.to_text(schema.schema._outline, syntax, **json_options))
-    else:
-        files.save(schema.schema._outline, target, syntax, **json_options)
-    return None

@@ -10,7 +10,7 @@ import torch
 from tensorlike._containers import kind_of
 from tensorlike._dtypes import TORCH_DTYPES
 from tensorlike._errors import SpecError
-from tensorlike._schemas import inference
+from tensorlike._schemas import files, inference
 from tensorlike._schemas.entries import batch_size_of
 from tensorlike._schemas.failures import Failure
 from tensorlike._schemas.outline import Keys, Outline, make_outline
@@ -165,9 +165,7 @@ class TensorDictSchema:
         return self.validate(check_obj, *args, **kwargs)
 
     def to_yaml(self, stream: Any = None) -> str | None:
-        from tensorlike.tensordict._io import to_yaml
-
-        return to_yaml(self, stream)
+        return write(self, stream, "yaml", minimal=True)
 
     def _error(self, failure: Failure, data: object) -> SchemaError:
         key = _key(failure.path) if failure.path else None
@@ -272,3 +270,20 @@ def _floating_ranges(outline: Outline) -> Outline:
     return outline._replace(
         spec=spec, keys={key: _floating_ranges(child) for key, child in outline.keys.items()}
     )
+
+
+def write(
+    schema: TensorDictSchema, target: Any, syntax: str, minimal: bool, **json_options: Any
+) -> str | None:
+    """To a path or an open file; with neither, returns the text."""
+    if not minimal:
+        raise SpecError(
+            "minimal=False is not supported: files leave out the options that are at their default"
+        )
+    if target is None:
+        return files.to_text(schema.schema._outline, syntax, **json_options)
+    if hasattr(target, "write"):
+        target.write(files.to_text(schema.schema._outline, syntax, **json_options))
+    else:
+        files.save(schema.schema._outline, target, syntax, **json_options)
+    return None

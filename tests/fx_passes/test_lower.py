@@ -53,6 +53,13 @@ def assert_agree(function, cases, forms=None):
     return verdicts
 
 
+def test_large_integers_are_exact_beside_a_traced_bound():
+    pairs = [(2**24 + 1, 2.0**24), (2**24, 2.0**24), (2**60 + 1, 2**60)]
+    cases = [(torch.tensor([value]), torch.tensor(bound)) for value, bound in pairs]
+    verdicts = assert_agree(lambda x, y: tl.assert_in_range(x, high=y), cases)
+    assert verdicts == ["rejected", [2**24], "rejected"]
+
+
 AXES = [
     "a",
     "b",
