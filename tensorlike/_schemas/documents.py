@@ -11,11 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from tensorlike._errors import SpecError
+from tensorlike._schemas.limits import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from tensorlike._schemas.outline import Keys, path_text
-
-MAX_BYTES: int = 8 * 2**20
-MAX_DEPTH = 100
-MAX_VALUES = 1_000_000
 
 _TOO_DEEP = f"the text nests more than {MAX_DEPTH} levels deep"
 _SUFFIXES = {".json": "json", ".yaml": "yaml", ".yml": "yaml"}

@@ -5,7 +5,7 @@ from typing import Any
 import yaml
 
 from tensorlike._errors import SpecError
-from tensorlike._schemas.documents import MAX_DEPTH, MAX_VALUES
+from tensorlike._schemas.limits import MAX_DEPTH, MAX_VALUES
 
 
 class _Loader(yaml.SafeLoader):

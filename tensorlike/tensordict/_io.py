@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tensorlike._errors import SpecError
-from tensorlike._schemas import documents, files
+from tensorlike._schemas import documents, files, limits
 from tensorlike.tensordict._schema import TensorDictSchema, from_outline, write
 
 
@@ -61,7 +61,7 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 def _read(source: Any, syntax: str) -> TensorDictSchema:
     if hasattr(source, "read"):
-        source = source.read(documents.MAX_BYTES + 1)
+        source = source.read(limits.MAX_BYTES + 1)
     elif isinstance(source, os.PathLike) or (isinstance(source, str) and _is_path(source)):
         return from_outline(files.load(source, syntax))
     return from_outline(files.from_text(source, syntax))
