@@ -170,7 +170,7 @@ def _forms(trial: Trial, traced: GraphModule) -> Iterator[tuple[str, GraphModule
     if traced.graph.eliminate_dead_code():
         traced.recompile()
         yield " after dead-code elimination", traced
-    if not trial.survives_pickling():
+    if not Trial(traced).survives_pickling():
         return
     try:
         with trial.isolated():

@@ -3,9 +3,11 @@
 import dis
 import functools
 import itertools
+import sys
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+MARKS_CALLEES: bool = sys.version_info >= (3, 11)
 _PUSHES = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
 _INERT = ("KW_NAMES", "EXTENDED_ARG", "NOP")
 _CALLS = ("PRECALL", "CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD")
@@ -55,6 +57,25 @@ def consumer(code: CodeType, offset: int) -> Consumer | None:
                 offsets = [later.offset for later in instructions(code)] + [len(code.co_code)]
                 end = offsets[_position(code, each.offset) + 1]
                 return Consumer(each.opname, range(each.offset, end), above >= 0)
+    return None
+
+
+def loads_global_callee(code: CodeType, load: dis.Instruction) -> bool:
+    if load.opname != "LOAD_GLOBAL":
+        return False
+    if MARKS_CALLEES:
+        return bool((load.arg or 0) & 1)
+    use = consumer(code, load.offset)
+    return use is not None and use.name == "CALL_FUNCTION" and use.is_first_operand
+
+
+def receiver(frame: FrameType) -> object:
+    """The global function that gets the result of the running instruction as an argument, if one does."""
+    code, use = frame.f_code, consumer(frame.f_code, frame.f_lasti)
+    for each in instructions(code) if use is not None and use.takes_it_as_argument() else ():
+        call = consumer(code, each.offset) if loads_global_callee(code, each) else None
+        if call is not None and use is not None and call.offsets == use.offsets:
+            return frame.f_globals.get(each.argval, frame.f_builtins.get(each.argval))
     return None
 
 

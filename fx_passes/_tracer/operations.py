@@ -254,6 +254,9 @@ class Operations(TorchFunctionMode):
         return self.recorder.adopt(result, step, conduct)
 
     def _list(self, tensor: Tensor) -> Any:
+        receiver = bytecode.receiver(calling_frame())
+        if (receiver is any or receiver is all) and self._rank(tensor) == 1:  # then the length is no matter
+            return [self._truth(self._method("any" if receiver is any else "all", tensor))]
         if tensor.numel() > _LARGEST_LIST:
             self.recorder.refuse(f"tolist() takes {tensor.numel()} values out of torch")
             return tensor.tolist()

@@ -19,7 +19,6 @@ from fx_passes._tracer import bytecode, twins
 
 # With other bytecode the sizes are pinned, which is safe.
 _KNOWS_BYTECODE: bool = sys.implementation.name == "cpython" and sys.version_info < (3, 15)
-_MARKS_CALLEES: bool = sys.version_info >= (3, 11)
 _NULL_COMES_FIRST: bool = sys.version_info < (3, 13)
 _KIND_OF_TENSOR: re.Pattern[str] = re.compile(r"Parameter|\w+Tensor")
 
@@ -39,8 +38,12 @@ def _loads(code: CodeType) -> list[_Load]:
     lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
     found = []
     for index, each in enumerate(instructions):
-        is_method = _MARKS_CALLEES and _is_method_load(each) and each.argval in twins.METHODS
-        if is_method or (each.opname == "LOAD_GLOBAL" and (_is_callee(code, each) or each.argval == "math")):
+        is_method = bytecode.MARKS_CALLEES and _is_method_load(each) and each.argval in twins.METHODS
+        if (
+            is_method
+            or bytecode.loads_global_callee(code, each)
+            or (each.opname == "LOAD_GLOBAL" and each.argval == "math")
+        ):
             start = each.offset - 2 * (instructions[index - 1].opname == "EXTENDED_ARG")
             found.append(
                 _Load("." * is_method + each.argval, start, instructions[index + 1].offset, lines[start])
@@ -50,13 +53,6 @@ def _loads(code: CodeType) -> list[_Load]:
 
 def _is_method_load(load: dis.Instruction) -> bool:
     return load.opname == "LOAD_METHOD" or (load.opname == "LOAD_ATTR" and "NULL|self" in load.argrepr)
-
-
-def _is_callee(code: CodeType, load: dis.Instruction) -> bool:
-    if _MARKS_CALLEES:
-        return bool((load.arg or 0) & 1)
-    use = bytecode.consumer(code, load.offset)
-    return use is not None and use.name == "CALL_FUNCTION" and use.is_first_operand
 
 
 def _twin(name: str, namespace: dict[str, Any], among: dict[int, Any]) -> Any:
@@ -75,7 +71,7 @@ def _with_twins(code: CodeType, namespace: dict[str, Any]) -> CodeType:
         argument = words[load.start + 1 + 2 * (words[load.start] == dis.EXTENDED_ARG)]
         if load.name.startswith("."):
             new.append(("SWAP", 2))  # so that the object becomes the twin's argument
-        elif _MARKS_CALLEES and argument & 1:
+        elif bytecode.MARKS_CALLEES and argument & 1:
             new.insert(0 if _NULL_COMES_FIRST else len(new), ("PUSH_NULL", 0))
         room = (load.end - load.start) // 2 - len(new)
         if twin is not None and room >= 0 and high < 256:

@@ -41,6 +41,8 @@ ROWS = torch.ones(4, 6)
         (lambda x: x.isnan().any(), torch.zeros(2), ROWS * torch.nan),
         (lambda x: torch.equal(x, x.abs()), torch.zeros(2), -ROWS),
         (lambda x: 0 in x, torch.ones(2), ROWS * 0),
+        (lambda x: any((x < 0).flatten().tolist()), torch.ones(9), -ROWS),
+        (lambda x: all(x.flatten().tolist()), torch.ones(9), ROWS.triu()),
         (lambda x: x.flatten()[:2].tolist()[1] > 0, torch.ones(9), -ROWS),
         (lambda x: isinstance(x, torch.FloatTensor), torch.ones(2), ROWS.double()),
         (lambda x: isinstance(x, torch.nn.Parameter), torch.ones(2), torch.nn.Parameter(ROWS)),

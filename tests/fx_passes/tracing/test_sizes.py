@@ -136,6 +136,7 @@ def stepped(x):
     lambda x: x * len(str(x.shape[1] * 2)),
     lambda x: x + torch.from_numpy(np.arange(x.shape[1]))[:, None],
     lambda x: x + torch.Tensor([x.shape[1]]),
+    lambda x: x * (lambda _, values: len(values))(any, x[0, :, 0].tolist()),
     lambda x: by_another_name(x.transpose(0, 1)),
 )
 def test_a_size_that_python_needs_is_pinned_with_a_warning(function):
