@@ -99,6 +99,13 @@ class TracedModule(GraphModule):
             self._activate(modes)
         return self
 
+    def flags_beyond_graph(self) -> list[str]:
+        """The submodules whose `training` flag this class looks after, and not the graph."""
+        if self._modes is None:
+            return []
+        paths = [path for flags in self._modes.exceptions.values() for path in flags]
+        return list(dict.fromkeys(([""] if self._modes.refusals else []) + paths))
+
     def _parts(self, portable: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         """The attributes, and the graphs as plain data."""
         modes = self._modes or Modes([Variant({}, self.graph)], {}, {})

@@ -1,8 +1,10 @@
 """Respells the plain Python in a graph, which mostly serves assumptions, for TorchScript and for export."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Node, Proxy
 from torch.fx.node import map_arg
@@ -12,6 +14,21 @@ from fx_passes._lowering.emitter import Emitter, NotLowerableError, replace_uses
 from tensorlike import _nodes
 
 _SCALARS: dict[str, type[Any]] = {kind.__name__: kind for kind in (bool, int, float, str)}
+# The regions that a target would drop without a word, or cannot compile.
+_LOST_REGIONS: dict[str, tuple[object, ...]] = {
+    "script": (torch.autocast, torch.inference_mode, torch.enable_grad, torch.set_grad_enabled),
+    "export": (torch.inference_mode,),
+}
+# Methods of a tensor that TorchScript knows only under another spelling.
+_METHODS: dict[str, Callable[..., Any]] = {
+    "__invert__": lambda x: x.bitwise_not(),
+    "__rsub__": lambda x, other: other - x,
+    "__rdiv__": lambda x, other: x.reciprocal() * other,
+    "__rtruediv__": lambda x, other: x.reciprocal() * other,
+    "__rpow__": lambda x, other: torch.pow(other, x),
+    "__rmod__": lambda x, other: torch.remainder(other, x),
+    "bool": lambda x: x.to(torch.bool),
+}
 
 
 def type_inputs(emit: Emitter) -> None:
@@ -49,7 +66,7 @@ def _assumed_type(kind: Node) -> type[Any]:
 def respell(emit: Emitter, nodes: list[Node]) -> None:
     for node in nodes:
         with emit.graph.inserting_before(node):
-            result = _respelt(emit, node) if node.op == "call_function" else None
+            result = _respelt(emit, node) if node.op in ("call_function", "call_method") else None
         if result is not None:
             replace_uses(node, result.node if isinstance(result, Proxy) else result)
             emit.graph.erase_node(node)
@@ -57,6 +74,12 @@ def respell(emit: Emitter, nodes: list[Node]) -> None:
 
 def _respelt(emit: Emitter, node: Node) -> Any:
     args: Any = map_arg(node.args, emit.proxy)
+    if node.target in _LOST_REGIONS[emit.target]:
+        region = getattr(node.target, "__name__", "")
+        remedy = f"move it around the call of the model, or use another target than {emit.target!r}"
+        raise NotLowerableError(f"the {region} region would be lost; {remedy}", node)
+    if emit.target == "script" and node.target in _METHODS and not node.kwargs:
+        return _METHODS[str(node.target)](*args)
     if node.target is bool:
         return emit.truth(args[0])
     if node.target is operator.not_:

@@ -53,7 +53,20 @@ def plain_copy(traced: GraphModule) -> GraphModule:
         vars(module).pop(name, None)
     forget_tracer(module)
     module.meta = {}
+    if isinstance(traced, TracedModule):
+        _pin_flags(module, traced.flags_beyond_graph())
     return module
+
+
+def _pin_flags(module: GraphModule, paths: list[str]) -> None:
+    """A plain module's `train()` sets every flag alike, where the model's own did something else."""
+    graph = module.graph
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        for path in paths:
+            name, flag = f"{path}.training".lstrip("."), module.get_submodule(path).training
+            condition = graph.call_function(operator.eq, (graph.create_node("get_attr", name), flag))
+            words = f"the graph holds only if {'' if flag else 'not '}{name}"
+            graph.call_function(_nodes.require, (condition, words, (), ("",)), {"assumed": True})
 
 
 def require_plain_nodes(graph: Graph) -> None:

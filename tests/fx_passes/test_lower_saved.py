@@ -165,6 +165,37 @@ def test_only_the_current_mode_is_kept_and_the_other_is_rejected(deploy):
     assert torch.equal(traced(*inputs), model.eval()(*inputs))
 
 
+class Frozen(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(2).eval()
+
+    def train(self, mode=True):
+        super().train(mode).norm.eval()
+        return self
+
+    def forward(self, x):
+        return self.norm(x)
+
+
+@each_form
+def test_a_layer_that_the_model_keeps_frozen_is_never_trained(deploy):
+    model, x = Frozen(), torch.randn(3, 2)
+    module = deploy(fx_passes.trace(model, (x,)))
+    assert torch.equal(module(x), model(x))
+    with pytest.raises(REJECTED, match=r"not norm\.training"):
+        module.train()(x)
+    assert module.norm.running_mean.tolist() == [0, 0]
+
+
+def test_reflected_operators_are_scripted():
+    def function(x):
+        return 1 - x, 1 / x, 2**x, 3 % x, ~x.bool()
+
+    x = torch.tensor([0.5, 2.0])
+    torch.testing.assert_close(scripted(fx_passes.trace(function, (x,)))(x), function(x))
+
+
 @each_form
 def test_arguments_that_are_not_tensors(deploy):
     def function(x, mask=None, *, scale=2.0, flip=True):
@@ -260,6 +291,8 @@ def test_what_saving_would_change_is_refused():
         (fx_passes.trace(Average(), (x,)), "fx", r"(?s)assignment to 'mean'.*test_lower_saved"),
         (fx_passes.trace(lambda *xs, k=1: xs[0] * k, (x,)), "fx", "keyword-only"),
         (fx_passes.trace(lambda batch: batch["x"], ({"x": x},)), "script", "the dict batch"),
+        (fx_passes.trace(lambda x: torch.autocast("cpu")(torch.dot)(x, x), (x,)), "script", "autocast"),
+        (fx_passes.trace(lambda x: torch.inference_mode()(torch.exp)(x), (x,)), "export", "inference_mode"),
         (fx_passes.reuse_storage(symbolic_trace(lambda x: torch.exp(x) + 1)), "fx", "the pass was given"),
     ]:
         with pytest.raises(SpecError, match=words):
