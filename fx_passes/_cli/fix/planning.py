@@ -3,7 +3,7 @@
 import ast
 import builtins
 import dataclasses
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fx_passes._cli.fix.conditions import (
     Certainties,
@@ -148,16 +148,14 @@ class _Planner:
         check, facts = self._check, self._facts
         if isinstance(check, ast.Assert):
             return _Failure(pieces_of(check.msg, facts) if check.msg else [], {})
-        raising: Any = check.body[-1]
-        match raising:
-            case ast.Raise(ast.Call(error, [] | [_] as arguments, []), None):
-                pass
-            case ast.Raise(ast.Name() as error, None):
-                arguments = []
-            case _:
-                raise LeftAloneError(
-                    "a guard cannot raise this way: it gives a class one message and no cause"
-                )
+        raising = _raise_in(check)
+        raised = raising.exc if raising is not None and raising.cause is None else None
+        if isinstance(raised, ast.Call) and len(raised.args) <= 1 and not raised.keywords:
+            error, arguments = raised.func, raised.args
+        elif isinstance(raised, ast.Name):
+            error, arguments = raised, []
+        else:
+            raise LeftAloneError("a guard cannot raise this way: it gives a class one message and no cause")
         if isinstance(preparation := check.body[0], ast.Assign):
             name = path_of(preparation.targets[0])
             if list(map(path_of, arguments)) != [name] or self._is_read_elsewhere(name):

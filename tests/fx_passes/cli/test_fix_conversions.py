@@ -142,6 +142,7 @@ def test_what_is_not_surely_a_tensor_check_stays(source):
         (function("assert x.ndim == 0 or x.shape[0] == 1"), "order that must stay"),
         ("if DEBUG:\n    k = 1\n" + function("assert x.ndim == 2, f'{k}'"), "would compute `k`"),
         (function("if x.ndim:\n    raise SystemExit(2)"), "not surely an exception class"),
+        (function("if x.ndim:\n    raise ValueError(*n)"), "would compute `*n`"),
         (function("assert x.ndim in n"), "written out"),
         (function("assert (k := x.ndim) == y.ndim"), "assigns a name"),
         (function("if x.ndim:\n    raise ValueError('no') from None"), "no cause"),
