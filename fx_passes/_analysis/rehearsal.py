@@ -125,8 +125,9 @@ class Run(NamedTuple):
 
 
 class _Supervisor(EagerDispatchMode):  # type: ignore[no-untyped-call]  # torch leaves it unannotated
-    def __init__(self, is_pinned: Callable[[], bool]) -> None:
+    def __init__(self, stage: Stage, is_pinned: Callable[[], bool]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]  # likewise
+        self._stage = stage
         self._is_pinned = is_pinned
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -137,7 +138,8 @@ class _Supervisor(EagerDispatchMode):  # type: ignore[no-untyped-call]  # torch 
         if len(dtypes) > 1 and (name in _PRODUCTS or name == "convolution"):
             rule = MIXED_PRODUCT if name in _PRODUCTS else "the input must have the dtype of the weights"
             raise RuntimeError(f"{rule}, but got {' and '.join(dtypes)}")
-        return func(*args, **(kwargs or {}))
+        run = functools.partial(func, *args, **(kwargs or {}))
+        return self._stage.convolve(run) if name == "convolution" else run()
 
 
 def rehearse(question: Question, setting: Setting, sizes: Mapping[Any, int], symbolic: bool) -> Run:
@@ -160,7 +162,7 @@ def rehearse(question: Question, setting: Setting, sizes: Mapping[Any, int], sym
 
     try:
         try:
-            with warnings.catch_warnings(), stage.entered(), _Supervisor(is_pinned):
+            with warnings.catch_warnings(), stage.entered(), _Supervisor(stage, is_pinned):
                 warnings.simplefilter("ignore")
                 result = _call(question, setting, values, stage)
         except _FAULTS as error:

@@ -86,8 +86,8 @@ SYMPY: Operations = {
     **dict.fromkeys(("PythonMod", "Mod"), Mod),
     "Pow": _power,
     "PowByNatural": _power,
-    "Max": Max,
-    "Min": Min,
+    "Max": lambda *sizes: Max(*map(sympy.sympify, sizes)),  # torch 2.9 takes no plain int
+    "Min": lambda *sizes: Min(*map(sympy.sympify, sizes)),
     "Equality": sympy.Eq,
     "Unequality": sympy.Ne,
     "And": sympy.And,

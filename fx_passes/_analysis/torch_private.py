@@ -7,7 +7,7 @@ import contextlib
 import functools
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -56,6 +56,7 @@ class Stage:
 
     def __init__(self) -> None:
         self._env = ShapeEnv(duck_shape=False)
+        self._harmless: set[Any] = set()
 
     def size(self, name: str, example: int) -> Any:
         from torch._dynamo.source import ConstantSource  # takes a second, so not before it is needed
@@ -67,7 +68,15 @@ class Stage:
         return self._env.create_unbacked_symfloat()
 
     def branches(self) -> list[Any]:
-        return [guard.expr for guard in self._env.guards]
+        return [guard.expr for guard in self._env.guards if guard.expr not in self._harmless]
+
+    def convolve(self, run: Callable[[], Any]) -> Any:
+        """torch 2.9 picks a convolution's back end by products of sizes, which leave its shape alone."""
+        before = len(self.branches())
+        result = run()
+        mixed = (branch for branch in self.branches()[before:] if len(branch.free_symbols) > 1)
+        self._harmless.update(branch for branch in mixed if not isinstance(branch, sympy.Eq))
+        return result
 
     @staticmethod
     def expression(size: Any) -> Any:

@@ -21,7 +21,8 @@ def proved(forward, **members):
 def policy():
     def forward(self, x):
         dims = tl.Dims()
-        hidden = dims.check(self.body(dims.check(x, F32)), Spec("batch 8", dtype=torch.float32))
+        dims.check(x, F32)
+        hidden = dims.check(self.body(x), Spec("batch 8", dtype=torch.float32))
         return dims.check(tl.assert_is_tensor_like(self.head(hidden.relu())), "batch 2")
 
     return model(forward, body=nn.Linear(4, 8), head=nn.Linear(8, 2))

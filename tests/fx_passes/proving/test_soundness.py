@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import fx_passes
@@ -51,7 +51,7 @@ def check_assumptions(program):
                 continue
 
 
-@settings(max_examples=30)
+@settings(max_examples=30, phases=[Phase.generate])  # a seed does not shrink
 @given(programs)
 def test_passes_keep_results_and_rejections(program):
     traced = torch.fx.symbolic_trace(program)
@@ -60,7 +60,7 @@ def test_passes_keep_results_and_rejections(program):
         check_verify(program, traced)
 
 
-@settings(max_examples=10)
+@settings(max_examples=10, phases=[Phase.generate])
 @given(programs)
 def test_passes_keep_the_assumptions_of_a_trace(program):
     check_assumptions(program)
