@@ -69,7 +69,7 @@ class TracedShape(Traced, tuple[Any, ...]):
         return self.step if self._is_live() else tuple(self.value)
 
     def pinned(self) -> torch.Size:
-        return torch.Size([int(size) for size in self])
+        return torch.Size(list(map(plain, self)))
 
     def __len__(self) -> int:
         self.recorder.note("len", self.step)
@@ -91,18 +91,20 @@ class TracedShape(Traced, tuple[Any, ...]):
             self.fix()
         return len(self.value)
 
-    def __iter__(self) -> Iterator[Any]:
-        if sys._getframe(1).f_globals.get("__package__") == "tensorlike":
-            return iter(_TUPLE.__iter__(self))  # a guard may only be looking for Proxies
+    def __iter__(self) -> Iterator[object]:
+        return iter(self._entries(sys._getframe(1).f_globals.get("__package__") == "tensorlike"))
+
+    def _entries(self, for_a_guard: bool) -> list[object]:
+        if for_a_guard:  # which may only be looking for Proxies, so nothing is assumed before one is used
+            return list(_TUPLE.__iter__(self))
         if self._is_live():
             self.recorder.note("iteration", self.step)
             if _is_users_call():
                 self.recorder.wants_twin_of(math, math.prod)
-        sizes: list[Any] = [self[index] for index in range(self._length())]
-        return iter(sizes)
+        return [self[index] for index in range(self._length())]
 
-    def __reversed__(self) -> Iterator[Any]:
-        return reversed(list(self))
+    def __reversed__(self) -> Iterator[object]:
+        return reversed(self._entries(for_a_guard=False))
 
     def __getitem__(self, index: Any) -> Any:
         if not self._is_live():
