@@ -2,11 +2,13 @@
 
 import inspect
 import re
+import traceback
 from collections.abc import Callable
 from inspect import Parameter
 from types import TracebackType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.fx import Graph, Node, Proxy
 from torch.fx.node import map_arg
@@ -62,9 +64,9 @@ def entry_point(run: Callable[..., Any] | str, graph: Graph, signature: inspect.
         "__name__": __name__,
         "_tl_isinstance": isinstance,
         "_tl_Proxy": Proxy,
-        "_tl_run": run if callable(run) else refuse,
+        "_tl_run": (_uncompiled(run) if managers else run) if callable(run) else refuse,
         "_tl_replay": (lambda module, values: _replay(module, graph, values)) if callable(run) else refuse,
-        "_tl_leave_regions": lambda trail: _leave_regions(managers, trail),
+        "_tl_leave_regions": lambda trail: _leave_regions(managers, run, trail),
     }
     exec(compile(source, "<tensorlike traced module>", "exec"), namespace)  # only parameter names go into it
     forward = namespace["forward"]
@@ -90,9 +92,22 @@ def with_direct_lookups(run: Any, source: str, graph: Graph) -> Any:
     return made["forward"]
 
 
-def _leave_regions(managers: list[str], trail: TracebackType) -> None:
+def _uncompiled(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo loses a region that no `with` encloses, and would leave gradients off for good."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        compiler: Any = torch.compiler
+        return (compiler.disable(run) if compiler.is_dynamo_compiling() else run)(*args, **kwargs)
+
+    return call
+
+
+def _leave_regions(managers: list[str], run: Any, trail: TracebackType) -> None:
     """A graph has no `with`. The generated code drops each context manager once it has left it."""
-    variables = trail.tb_next.tb_frame.f_locals if managers and trail.tb_next else {}
+    frames = (
+        frame for frame, _ in traceback.walk_tb(trail) if frame.f_code is getattr(run, "__code__", None)
+    )
+    variables: dict[str, Any] = next((dict(frame.f_locals) for frame in frames), {})
     for name in reversed(managers):
         if variables.get(name) is not None:
             variables[name].__exit__(None, None, None)

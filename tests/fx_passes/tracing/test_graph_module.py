@@ -152,9 +152,10 @@ def test_a_leaf_can_be_replaced_without_recompiling(model, traced):
     torch.testing.assert_close(traced(x), model(x))
 
 
-def test_it_compiles(model, traced):
+def test_compiling_it_leaves_its_regions_intact(model, traced):
     x = images(3)
     torch.testing.assert_close(torch.compile(traced, backend="eager")(x), model(x))
+    assert torch.is_grad_enabled()
 
 
 def test_fuse_finds_its_pattern(traced):

@@ -235,7 +235,9 @@ def test_the_graph_means_what_the_model_means(function):
         distributions.Categorical(logits=y), distributions.Normal(y, 1)
     ),
 )
-def test_distributions(function):
+def test_distributions(function, monkeypatch):
+    monkeypatch.setattr(distributions.Distribution, "_validate_args", True)  # torch.compile turns it off
+
     def body(self, x):
         distribution = function(self.fc(x))
         drawn = distribution.rsample((2,)) if distribution.has_rsample else distribution.sample((2,))
