@@ -152,10 +152,11 @@ class Operation:
             possible = self._possible(cases or ())
             if fitting := [case for case in possible if case.run.problem is None]:
                 return Setting(dtypes), fitting
-            problems.append(possible[0].run.problem if possible else None)
+            if cases is not None or not first.is_opaque:  # or else it is these dtypes that it cannot take
+                problems.append(possible[0].run.problem if possible else None)
             if cases is None and first.outputs:
                 break  # the dtypes are not what stands in the way
-        problem = problems[0]
+        problem = next(iter(problems), None)
         if problem is None or None in problems[:3]:
             return Outcome()
         names = {name.name: self._symbols.text(size) for name, size in self._outer.items()}

@@ -24,13 +24,16 @@ ABSENT = "None"  # in a layout
 
 # An error is the model's fault if it has one of the first words, and none that marks a limit of fake tensors.
 _MISFITS: re.Pattern[str] = re.compile(
-    r"size|shape|dim|length|channel|type|rank|range|bound|element|feature|expected|\b\d-?d\b|must",
+    r"size|shape|dim|length|channel|rank|range|bound|element|feature|expected|\b\d-?d\b|must",
     re.IGNORECASE,
 )
 _LIMITS: re.Pattern[str] = re.compile(
     r"fake|\bmeta\b|symbolic|symint|symfloat|subclass|data.dependent|data pointer|storage|device|cuda"
     r"|not implemented|not (yet )?supported|unsupported|unbacked|\bz?uf?\d+\b|grad",
     re.IGNORECASE,
+)
+_DTYPES: re.Pattern[str] = re.compile(
+    r"float|\b(half|double|long|bool|complex|u?int\d+|d?type)s?\b", re.IGNORECASE
 )
 _FAULTS = (RuntimeError, IndexError, ValueError, AssertionError)
 # Their fake kernels accept a mix of dtypes, which the real ones reject at every size.
@@ -124,6 +127,17 @@ class Run(NamedTuple):
     is_opaque: bool = False  # fake tensors cannot tell
 
 
+class _MixedDtypesError(RuntimeError):
+    pass
+
+
+def _is_a_misfit(error: BaseException) -> bool:
+    """Fake kernels reject some dtypes that the real ones take, so only our own word on dtypes counts."""
+    text = str(error)
+    is_about_shapes = _MISFITS.search(text) and not _LIMITS.search(text) and not _DTYPES.search(text)
+    return isinstance(error, _MixedDtypesError) or (type(error) in _FAULTS and bool(is_about_shapes))
+
+
 class _Supervisor(EagerDispatchMode):  # type: ignore[no-untyped-call]  # torch leaves it unannotated
     def __init__(self, stage: Stage, is_pinned: Callable[[], bool]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]  # likewise
@@ -137,7 +151,7 @@ class _Supervisor(EagerDispatchMode):  # type: ignore[no-untyped-call]  # torch 
         dtypes = sorted({str(part.dtype) for part in args if isinstance(part, Tensor)})
         if len(dtypes) > 1 and (name in _PRODUCTS or name == "convolution"):
             rule = MIXED_PRODUCT if name in _PRODUCTS else "the input must have the dtype of the weights"
-            raise RuntimeError(f"{rule}, but got {' and '.join(dtypes)}")
+            raise _MixedDtypesError(f"{rule}, but got {' and '.join(dtypes)}")
         run = functools.partial(func, *args, **(kwargs or {}))
         return self._stage.convolve(run) if name == "convolution" else run()
 
@@ -166,7 +180,7 @@ def rehearse(question: Question, setting: Setting, sizes: Mapping[Any, int], sym
                 warnings.simplefilter("ignore")
                 result = _call(question, setting, values, stage)
         except _FAULTS as error:
-            if type(error) not in _FAULTS or _LIMITS.search(str(error)) or not _MISFITS.search(str(error)):
+            if not _is_a_misfit(error):
                 return Run(is_opaque=True)
             names = {str(theirs): name.name for theirs, name in ours.items()}
             problem = re.sub(r"\bs\d+\b", lambda found: names.get(found[0], found[0]), str(error))

@@ -93,6 +93,7 @@ def test_what_must_fail(operation, specs, words):
         (lambda m, x, y: tl.assert_shape(x[:5], "3"), ["n"]),
         (lambda m, x, y: x.numpy(), ["b 4"]),
         (lambda m, x, y: tl.assert_device(m.wide(x.cuda()), "cuda"), ["b 4"]),
+        (lambda m, x, y: F.gumbel_softmax(x), ["i64[0 4]"]),
         (lambda m, x, y: x[y], ["f32[b 4]", "b 4"]),
         (lambda m, x, y: x[:, None] - x, ["n"]),
         (lambda m, x, y: x * y[None], ["n 1", "n"]),
