@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from fx_passes._analysis.interpreter import Analysis, Scenario
 from fx_passes._guards import is_guard, require_graph_module
 from fx_passes._inferred import Inferred
-from tensorlike import Spec, SpecError
+from tensorlike import Schema, Spec, SpecError
 from tensorlike._patterns import KEYS, Pattern
 from tensorlike._spec import ShapeLike
 
@@ -80,6 +80,8 @@ def _by_input(traced: GraphModule, specs: Any) -> dict[Node, Pattern]:
 
 
 def _pattern(spec: Any) -> Pattern:
+    if isinstance(spec, Schema):
+        raise SpecError("specs takes a mapping of keys to Specs in place of a Schema, such as schema.specs")
     if isinstance(spec, Mapping):
         return (KEYS, *((key, _pattern(part)) for key, part in spec.items()))
     if isinstance(spec, str) and "[" in spec:

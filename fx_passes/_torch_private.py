@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
-    """Whether a hook, the module's own or a global one, sees its inputs or outputs. torch lists them nowhere."""
+    """Whether a hook, its own or a global one, sees the inputs or outputs. torch lists them nowhere."""
     shared = torch.nn.modules.module
     tables = (shared._global_forward_hooks, shared._global_forward_pre_hooks)
     return any((module._forward_hooks, module._forward_pre_hooks, *tables))
@@ -42,6 +42,8 @@ HOOK_TABLES: frozenset[str] = frozenset(
 )
 # What `Module.__call__` ends in, hooks included. The stock tracer patches `__call__` itself.
 MODULE_CALL = "_call_impl"
+# Where a distribution checks a sample, and the attribute behind its read-only `batch_shape`.
+VALIDATE_SAMPLE, BATCH_SHAPE = "_validate_sample", "_batch_shape"
 # Where a GraphModule keeps its graph. The public setter generates the code again.
 GRAPH = "_graph"
 # How `checkpoint(use_reentrant=False)` sets up recomputation. Users bind `checkpoint` itself at import.

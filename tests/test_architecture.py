@@ -60,7 +60,11 @@ def test_private_torch_modules_are_used_only_in_the_files_meant_for_them():
         return [name for name in names if re.match(r"torch(\.\w+)*\._[^_]", name)]
 
     users = {module for module, file in FILES.items() if private_names(file)}
-    assert users == {"tensorlike._torch_private", "fx_passes._torch_private", "fx_passes._analysis.torch_private"}
+    assert users == {
+        "tensorlike._torch_private",
+        "fx_passes._torch_private",
+        "fx_passes._analysis.torch_private",
+    }
 
 
 def test_importing_loads_nothing_but_our_own_modules_and_the_standard_library():

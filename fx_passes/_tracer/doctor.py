@@ -47,6 +47,12 @@ _KINDS: dict[str, tuple[str, str, str]] = {
         "Make a check tl.assert_dtype or tl.assert_device. Before a branch, fix the dtype with the first.",
     ),
     "type check": (STOPS, "a Proxy fails this check of its type", "Use tl.assert_is_tensor_like(x)."),
+    "class check": (
+        STOPS,
+        "a Proxy fails this check of a class that is not Tensor",
+        "Skip it under `if not tl.is_tracing():`, and check a container's entries with a tl.Schema."
+        + _OR_TRACE,
+    ),
     "flag": (
         STOPS,
         "Python decides on an argument, which is a Proxy",

@@ -1,6 +1,7 @@
 """What a torch function mode cannot see. On any thread but the tracer's, a patch passes straight through."""
 
 import contextlib
+import copy
 import functools
 import random
 import sys
@@ -244,6 +245,17 @@ def _nothing_to_recompute(active: Recorder, original: Any, *args: Any, **kwargs:
     yield
 
 
+def _validate_sample(active: Recorder, original: Callable[..., Any], distribution: Any, value: Any) -> None:
+    """torch tests an axis in three steps, and assuming the example's way would reject batch 1."""
+    if isinstance(value, torch.Tensor):
+        expected = distribution.batch_shape + distribution.event_shape
+        pairs = zip(reversed(value.size()), reversed(expected), strict=False)
+        if all((size == other) | (size == 1) | (other == 1) for size, other in pairs):
+            distribution = copy.copy(distribution)
+            setattr(distribution, _torch_private.BATCH_SHAPE, torch.Size())
+    original(distribution, value)
+
+
 def _fresh_entropy(active: Recorder, original: Callable[..., Any], *args: Any) -> Any:
     active.refuse(
         "a generator without a seed would be drawn from once and for all", DRAW_WITH_TORCH, "Python random"
@@ -305,6 +317,7 @@ def for_recording(subject: Subject, executed: dict[types.CodeType, dict[str, Any
         _static(_while_recording(nn.Parameter, "__new__", _new_parameter)),
         _while_recording(RemovableHandle, "remove", _remove_hook),
         _while_recording(random.Random, "seed", _seed),
+        _while_recording(torch.distributions.Distribution, _torch_private.VALIDATE_SAMPLE, _validate_sample),
         *(
             _while_recording(kind, "__call__", _scripted)
             for kind in (torch.jit.ScriptFunction, torch.ScriptMethod)

@@ -182,7 +182,8 @@ class Survey(Recorder):
             step = self._step_of_input(call.args[0], value, frame)
             step = self.split(value)[1] if isinstance(value, Tensor) or is_traced(value) else step
             if step := step or self._step_of_root(call.args[0], frame):
-                self.note("type check" if raises else "isinstance", step)
+                check = "type check" if isinstance(value, Tensor) else "class check"
+                self.note(check if raises else "isinstance", step)
 
     def _step_of_root(self, expression: ast.expr, frame: FrameType) -> Step | None:
         """That of `x` in `x.shape[0]`."""

@@ -246,6 +246,21 @@ def test_distributions(function, monkeypatch):
     agrees(Net(body), *sequences()[:2], rejects=[(torch.full((4, 5, 6), torch.nan),)])
 
 
+@pytest.mark.parametrize("example", [1, 4])
+def test_log_prob_takes_every_batch_that_broadcasts(example):
+    def log_probs(mean, action):
+        normal = distributions.Normal(mean, 1.0, validate_args=True)
+        categorical = distributions.Categorical(logits=mean, validate_args=True)
+        return normal.log_prob(action), categorical.log_prob(action.argmax(-1))
+
+    traced = trace(log_probs, (torch.randn(example, 2), torch.randn(example, 2)))
+    for means, actions in [(1, 1), (5, 5), (1, 5), (5, 1)]:
+        inputs = torch.randn(means, 2), torch.randn(actions, 2)
+        torch.testing.assert_close(traced(*inputs), log_probs(*inputs))
+    with pytest.raises(AssertionError, match="holds only if"):
+        traced(torch.randn(3, 2), torch.randn(5, 2))
+
+
 def test_a_region_is_left_when_the_graph_raises():
     traced = trace(Net(decorated), sequences()[0])
     with pytest.raises(RuntimeError):
