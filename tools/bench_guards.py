@@ -110,7 +110,7 @@ def main() -> None:
     namespace = {**globals(), **{name: getattr(tl, name) for name in tl.__all__}, **values, **others}
     heading()
     for what, ours, peer_name, peer, target in CASES:
-        times = race({"ours": ours, "peer": peer}, namespace, rounds=100)
+        times = race({"ours": ours, "peer": peer}, namespace, rounds=400)
         report(what, times["ours"], peer_name, times["peer"], target)
     print(f"| `import tensorlike`, after torch | {duration(import_seconds())} | | | | 30 ms |")
 
