@@ -18,7 +18,7 @@ from tensorlike import Spec
 
 def two_isinstance_calls(something: object) -> Any:
     """What Pearl's `assert_is_tensor_like` does."""
-    assert isinstance(something, torch.Tensor) or isinstance(something, torch.fx.Proxy)  # noqa: SIM101
+    assert isinstance(something, torch.Tensor) or isinstance(something, torch.fx.Proxy)  # noqa: SIM101 - as Pearl
     return something
 
 

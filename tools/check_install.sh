@@ -56,7 +56,7 @@ venv/bin/python dqn.py --steps 1500
 
 echo "== the git URL"
 venv/bin/pip uninstall --quiet --yes tensorlike
-install "tensorlike[demo,fix] @ git+file://$root"
+install "git+file://$root" libcst
 use_the_core
 venv/bin/python dqn.py --steps 1500
 venv/bin/tensorlike fix model.py

@@ -81,11 +81,28 @@ def takes_containers(xs: list[Annotated[Tensor, Spec("n ...")]], *, mask: "Later
 
 Later = Annotated[Tensor, Spec("n")]
 ROWS_OF_THREE = Spec("n 3", dtype="floating", device="cpu", low=0.0, high=1.5)
-longer_y = lambda: (torch.rand(4, 3), torch.rand(5))  # noqa: E731
-wider_x = lambda: (torch.rand(4, 5), torch.rand(4))  # noqa: E731
-larger_x = lambda: (torch.rand(4, 3) + 20, torch.rand(4))  # noqa: E731
-double_x = lambda: (torch.rand(4, 3).double(), torch.rand(4))  # noqa: E731
-deeper_y = lambda: (torch.rand(4, 3), torch.rand(4, 2, 2))  # noqa: E731
+
+
+def longer_y():
+    return torch.rand(4, 3), torch.rand(5)
+
+
+def wider_x():
+    return torch.rand(4, 5), torch.rand(4)
+
+
+def larger_x():
+    return torch.rand(4, 3) + 20, torch.rand(4)
+
+
+def double_x():
+    return torch.rand(4, 3).double(), torch.rand(4)
+
+
+def deeper_y():
+    return torch.rand(4, 3), torch.rand(4, 2, 2)
+
+
 FORMS = {
     "tuple shape": (lambda x, y: tl.assert_shape(y, (x.shape[0],)), longer_y),
     "torch.Size": (lambda x, y: tl.assert_shape(y, x.shape[:1]), longer_y),

@@ -69,8 +69,8 @@ def by_another_name(x, measure=len):
     lambda x: torch.ones(rounded_up(x.shape[1], 4)),
     lambda x: x[len(x) - 1] * len(x[0]),
     lambda x: x.reshape(*x.shape[:2], 3, 2),
-    lambda x: x.reshape(x.shape[:-1] + (3, 2)),  # noqa: RUF005
-    lambda x: x.reshape((-1,) + x.shape[2:]),  # noqa: RUF005
+    lambda x: x.reshape(x.shape[:-1] + (3, 2)),
+    lambda x: x.reshape((-1,) + x.shape[2:]),
     lambda x: x.reshape(x.shape[:2] + torch.Size([3, 2])),
     lambda x: x.reshape(torch.Size([x.shape[0], -1])),
     lambda x: x.reshape(x.shape[::-1]),
@@ -151,7 +151,7 @@ def test_a_size_that_python_needs_is_pinned_with_a_warning(function):
 
 def test_the_rank_stays_open_where_nothing_depends_on_it():
     def function(x):
-        return x.reshape(x.shape[:-1] + (3, 2)) / x.size(-1) / len(x)  # noqa: RUF005
+        return x.reshape(x.shape[:-1] + (3, 2)) / x.size(-1) / len(x)
 
     agrees(function, (torch.randn(4, 6),), (torch.randn(2, 3, 5, 6),), (torch.randn(6),))
 
