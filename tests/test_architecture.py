@@ -64,6 +64,7 @@ def test_private_torch_modules_are_used_only_in_the_files_meant_for_them():
         "tensorlike._torch_private",
         "fx_passes._torch_private",
         "fx_passes._analysis.torch_private",
+        "fx_passes._lowering.torch_private",
     }
 
 

@@ -11,7 +11,15 @@ from fx_passes._lowering.containers import open_containers
 from fx_passes._lowering.dialects import respell, type_inputs
 from fx_passes._lowering.emitter import TARGETS, Emitter, NotLowerableError
 from fx_passes._lowering.guards import Lowering
-from fx_passes._lowering.standalone import drop_markers, make_reloadable, plain_copy, require_plain_nodes
+from fx_passes._lowering.module import for_compiler
+from fx_passes._lowering.regions import assert_outside_regions, has_regions
+from fx_passes._lowering.standalone import (
+    close_regions,
+    drop_markers,
+    make_reloadable,
+    plain_copy,
+    require_plain_nodes,
+)
 from tensorlike import SpecError, _nodes
 
 
@@ -42,6 +50,8 @@ def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] 
             report += _swap_in(module, name, lower_guards(child, target)).meta["lower_guards"]
     if target == "fx":
         make_reloadable(module)
+    elif target == "export":
+        close_regions(module)
     if emit.lost_errors:
         warnings.warn(
             "torch's assertions cannot raise another class, so error= only shows in the message of: "
@@ -50,6 +60,8 @@ def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] 
         )
     module.meta["lower_guards"] = report
     module.graph.lint()
+    if target != "fx":
+        return for_compiler(module, module.meta)
     module.recompile()
     return module
 
@@ -69,12 +81,8 @@ def _replace(guards: dict[Node, Guard], emit: Emitter) -> None:
                     lowering.lower(node)
                 except NotLowerableError as cause:
                     raise NotLowerableError(str(cause), node) from None
-            continue
-        others.append(node)
-        if node.op == "call_method" and node.target == "__enter__":
-            emit.regions.append(node.all_input_nodes[0])
-        elif node.op == "call_method" and node.target == "__exit__":
-            emit.regions.remove(node.all_input_nodes[0])
+        else:
+            others.append(node)
     for node in reversed(replaced):
         if node.users:
             raise NotLowerableError("its names are passed out of the graph", node)
@@ -82,6 +90,8 @@ def _replace(guards: dict[Node, Guard], emit: Emitter) -> None:
     if emit.target != "fx":
         respell(emit, others)
     emit.erase_unused()
+    if emit.target == "export" and has_regions(graph):
+        assert_outside_regions(graph)
 
 
 def _refusal(cause: NotLowerableError, guards: dict[Node, Guard]) -> str:

@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 
 from fx_passes._lowering import scriptable
 from fx_passes._lowering.emitter import Emitter, NotLowerableError, replace_uses
+from fx_passes._lowering.script_source import require_nested_regions
 from tensorlike import _nodes
 
 _SCALARS: dict[str, type[Any]] = {kind.__name__: kind for kind in (bool, int, float, str)}
@@ -64,6 +65,8 @@ def _assumed_type(kind: Node) -> type[Any]:
 
 
 def respell(emit: Emitter, nodes: list[Node]) -> None:
+    if emit.target == "script":
+        require_nested_regions(emit.graph)
     for node in nodes:
         with emit.graph.inserting_before(node):
             result = _respelt(emit, node) if node.op in ("call_function", "call_method") else None

@@ -16,7 +16,7 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
 from fx_passes._lowering import scriptable
-from fx_passes._runtime import keep
+from fx_passes._lowering.regions import opens_level
 from fx_passes._torch_private import ASSERT, ASSERT_SCALAR, ASSERT_TENSOR
 from tensorlike._origin import Origin, failure, location
 from tensorlike._torch_private import assert_metadata
@@ -46,11 +46,11 @@ class Emitter:
         self.graph: Graph = graph
         self.target: str = target
         self.lost_errors: dict[str, None] = {}
-        self.regions: list[Node] = []  # the context managers that are open, such as `no_grad`
         self._tracer = GraphAppendingTracer(graph)
         self._original: set[Node] = set(graph.nodes)
         self._effects: set[Node] = set()
         self._tensors: set[Node] = set()
+        self._has_levels: bool = any(map(opens_level, graph.nodes))
 
     def proxy(self, node: Node) -> Any:
         return Proxy(node, self._tracer)
@@ -180,6 +180,8 @@ class Emitter:
     def require_all(self, mask: Any, message: str, unless: Any = False) -> None:
         """Asserts that a tensor is true everywhere."""
         verdict = mask.all()
+        if self._has_levels:  # under `vmap` that is a verdict for each sample, which nothing can assert
+            verdict = self.call(torch.func.debug_unwrap, verdict).all()
         if unless is not False:
             verdict = verdict | self.constant(unless, torch.bool)
         self._assert(ASSERT_TENSOR if self.target == "export" else ASSERT, verdict, message)
@@ -190,16 +192,7 @@ class Emitter:
             self._assert(assert_metadata, tensor, rank, dtype, device)
 
     def _assert(self, assertion: Callable[..., Any], *args: Any) -> None:
-        """Steps out of the open regions meanwhile: a graph has no `with`, so an error would leave them on."""
-        # A manager made by a generator, such as a level of `vmap`, can be entered only once.
-        managers = [self.proxy(node) for node in self.regions if isinstance(node.target, type)]
-        steps = [manager.__exit__(None, None, None) for manager in reversed(managers)]
-        steps.append(self.call(assertion, *args))
-        steps += [manager.__enter__() for manager in managers]
-        for step in steps:
-            self._effects.add(step.node)
-            if self.target == "fx" and step.node.op == "call_method":
-                self._effects.add(self.call(keep, step).node)
+        self._effects.add(self.call(assertion, *args).node)
 
 
 def _binary(number: Any) -> list[int]:

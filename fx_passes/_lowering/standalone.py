@@ -23,6 +23,7 @@ from torch.fx.node import map_arg
 
 from fx_passes._guards import is_guard
 from fx_passes._lowering.emitter import NotLowerableError
+from fx_passes._lowering.regions import enclose_regions, has_regions
 from fx_passes._rewrite import _sharing_state
 from fx_passes._runtime import keep
 from fx_passes._torch_private import (
@@ -97,12 +98,28 @@ def drop_markers(graph: Graph, target: str) -> None:
         graph.erase_node(node)
 
 
+def close_regions(module: GraphModule) -> None:
+    if has_regions(module.graph):
+        body = enclose_regions(module, _unused_name(module, f"{_HOLDER}_regions"))
+        _call_submodules(body)
+        body.recompile()
+
+
+def _unused_name(module: nn.Module, name: str) -> str:
+    while hasattr(module, name):
+        name += "_"
+    return name
+
+
 def make_reloadable(module: GraphModule) -> None:
+    close_regions(module)
+    _call_submodules(module)
+
+
+def _call_submodules(module: GraphModule) -> None:
     graph = module.graph
     holder: nn.Module = nn.Module().train(module.training)
-    path: str = _HOLDER
-    while hasattr(module, path):
-        path += "_"
+    path: str = _unused_name(module, _HOLDER)
     module.add_submodule(path, holder)
     _move_loose_state(module, path)
     names: dict[object, str] = {}
@@ -116,7 +133,7 @@ def make_reloadable(module: GraphModule) -> None:
 
     for node in list(graph.nodes):
         node.type = None  # `to_folder` would not import it
-        if node.op == "call_method" and _is_proxys_own(node.target):
+        if node.op == "call_method" and node.target != "__call__" and _is_proxys_own(node.target):
             with graph.inserting_before(node):
                 method = graph.call_module(as_submodule(getattr), (node.args[0], node.target))
             node.target, node.args = "__call__", (method, *node.args[1:])

@@ -1,0 +1,44 @@
+"""Edits the code that FX generates, which is what TorchScript compiles."""
+
+import re
+
+from torch.fx import Graph
+
+from fx_passes._lowering.emitter import NotLowerableError
+from fx_passes._lowering.regions import is_entry, is_exit
+
+_ENTER: re.Pattern[str] = re.compile(r"\w+ = (\w+)\.__enter__\(\)")
+_EXIT: re.Pattern[str] = re.compile(r"\w+ = \w+\.__exit__\(")
+# TorchScript takes this for a type comment even inside a string, which is the only place for it here.
+_TYPE_COMMENT: re.Pattern[str] = re.compile(r"#(?=\s*type)")
+
+
+def require_nested_regions(graph: Graph) -> None:
+    opened = []
+    for node in graph.nodes:
+        if is_entry(node):
+            opened.append(node)
+        elif is_exit(node) and not (opened and opened.pop().args[0] is node.args[0]):
+            raise NotLowerableError("TorchScript needs regions that nest; use `with`", node)
+    if opened:
+        raise NotLowerableError("TorchScript needs this region to end; use `with`", opened[-1])
+
+
+def write_for_script(graph: Graph) -> None:
+    graph.on_generate_code(lambda _: _edited)
+
+
+def _edited(pieces: list[str]) -> list[str]:
+    """Regions become `with` blocks, which TorchScript closes on an error too. No line is added or lost."""
+    lines, depth = [], 0
+    for line in "".join(pieces).split("\n"):
+        indent = "    " * depth
+        if entry := _ENTER.match(line):
+            lines.append(f"{indent}with {entry[1]}:")
+            depth += 1
+        elif _EXIT.match(line):
+            lines.append(indent + "pass")
+            depth -= 1
+        else:
+            lines.append(indent + _TYPE_COMMENT.sub(r"\\x23", line))
+    return ["\n".join(lines)]
