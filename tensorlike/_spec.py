@@ -1,8 +1,6 @@
 """`Spec`: an immutable statement about one tensor, and its canonical text."""
 
 import json
-import math
-import numbers
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -15,7 +13,8 @@ from torch.fx import Proxy
 
 from tensorlike._dtypes import parse_dtypes
 from tensorlike._errors import SpecError
-from tensorlike._rules import Bound, Rules
+from tensorlike._limits import SIDES, read_bound, read_number, read_tolerance
+from tensorlike._rules import Rules
 from tensorlike._shapes import Shape, names_in, parse_shape, shape_text
 from tensorlike._symbolic import specialized
 from tensorlike._torch_private import compile_time
@@ -69,8 +68,8 @@ class Spec:
     `shape` is shape text or a tuple; `dtype` a dtype, a family or several; `device` a type such as
     `"cuda"` or one device; `library` the only array library to accept. `optional` lets None through.
 
-    The rest are rules about values. `low` and `high` include their ends and may be nested sequences with
-    a bound per element; `above` and `below` exclude theirs. `one_hot` and `probabilities` look along
+    The rest are rules about values. `low` and `high` include their ends, and `above` and `below` exclude
+    theirs; each may be a nested sequence with a bound per element. `one_hot` and `probabilities` look along
     `dim`. `atol` is the tolerance of those two, and of `low` and `high`.
     """
 
@@ -90,8 +89,8 @@ class Spec:
         finite: bool = False,
         low: "BoundLike | None" = None,
         high: "BoundLike | None" = None,
-        above: float | None = None,
-        below: float | None = None,
+        above: "BoundLike | None" = None,
+        below: "BoundLike | None" = None,
         one_of: Sequence[float] | None = None,
         none_of: Sequence[float] | None = None,
         one_hot: bool = False,
@@ -255,7 +254,7 @@ def _options_in(text: str) -> dict[str, Any]:
     if parts is None:
         raise SpecError(f"expected a Spec such as 'f32[batch 4] finite', got {text!r}")
     options: dict[str, Any] = {"dtype": parts[1] or None, "shape": parts[2]}
-    for word in re.findall(r"(?:\[[^a-z]*\]|\S)+", parts[3].replace("Infinity", "1E999")):
+    for word in re.findall(r"(?:\[[^a-df-z]*\]|\S)+", parts[3].replace("Infinity", "1E999")):
         name, assigned, written = word.partition("=")
         if name not in ("device", "library", "optional", *Rules._fields) or name in options:
             raise SpecError(f"{'repeated' if name in options else 'unknown'} option {word!r} in {text!r}")
@@ -281,39 +280,17 @@ def _flag(value: object, name: str) -> bool:
     return value
 
 
-def _number(value: Any, name: str) -> float:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if not issubclass(type(value), numbers.Real) or value != value:
-        raise SpecError(f"{name} must be a real number, got {value!r}")
-    # 1 and 1.0 are the same bound, so they get the same text.
-    exact = isinstance(value, int) or (abs(value) < 2**53 and value == math.floor(value))
-    return int(value) if exact else float(value)
-
-
-def _bound(value: Any, name: str) -> Bound:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(value, (tuple, list)):
-        return _number(value, name)
-    parts = tuple(_bound(part, name) for part in value)
-    if len({_extent(part) for part in parts}) != 1:
-        raise SpecError(f"{name} must be a number or a rectangular, non-empty nest of numbers")
-    return parts
-
-
-def _extent(bound: Any) -> tuple[Any, ...]:
-    return (len(bound), _extent(bound[0])) if isinstance(bound, tuple) else ()
-
-
 def _members(values: Any, name: str) -> tuple[float, ...]:
+    values = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(values, str) or not hasattr(values, "__iter__"):
         raise SpecError(f"{name} must be a collection of numbers, got {values!r}")
-    return tuple(sorted({_number(value, f"each of {name}") for value in values}))
+    return tuple(sorted({read_number(value, f"each of {name}") for value in values}))
 
 
 _READERS: dict[str, Callable[[Any, str], Any]] = {
     **dict.fromkeys(("finite", "one_hot", "probabilities"), _flag),
-    **dict.fromkeys(("low", "high"), _bound),
-    **dict.fromkeys(("above", "below", "atol"), _number),
+    **dict.fromkeys(SIDES, read_bound),
+    "atol": read_tolerance,
     **dict.fromkeys(("one_of", "none_of"), _members),
     "dim": whole_number,
 }
@@ -329,8 +306,6 @@ def _normalized_rules(given: Rules) -> Rules:
         raise SpecError("dim applies only to one_hot and probabilities")
     if rules.atol is not None and not by_row and rules.low is None and rules.high is None:
         raise SpecError("atol applies only to low, high, one_hot and probabilities")
-    if rules.atol is not None and not 0.0 <= float(rules.atol) < math.inf:
-        raise SpecError(f"atol must be finite and at least 0, got {rules.atol}")
     ends: list[Any] = [end for end in (rules.low, rules.high) if isinstance(end, (int, float))]
     if ends != sorted(ends):
         raise SpecError(f"the range is empty: low={rules.low} is above high={rules.high}")

@@ -1,21 +1,21 @@
 """Reads a tensor's values for a guard: now, or through an operator when a graph is being captured."""
 
 import string
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tensorlike import _operators
-from tensorlike._errors import SpecError
+from tensorlike._arrays import as_tensor, describe
 from tensorlike._level import VALUES, current_level
 from tensorlike._origin import Origin, failure
+from tensorlike._reading import is_captured, readable
+from tensorlike._reading import is_distributed as is_distributed
 from tensorlike._rules import first_places, violation
 from tensorlike._spec import Statement, statement
-from tensorlike._torch_private import is_fake, is_intercepted
+from tensorlike._symbolic import is_dynamic
 
 _CONVERSIONS: dict[str, Callable[[Any], object]] = {"tuple": tuple, "list": list}
 
@@ -28,41 +28,27 @@ def check_values(tensor: Tensor, spec: Statement, origin: Origin, assumed: bool)
         raise failure(origin, f"expected rows along axis {dim}, got a tensor of rank {tensor.ndim}", assumed)
     # Counted from the end, an axis keeps its number when vmap adds one in front.
     constants = (spec.text, dim - tensor.ndim if dim >= 0 else dim, tuple(origin), assumed)
-    if _is_captured(tensor):
-        _operators.call("check_values", [_readable(tensor)], constants)
+    if is_captured(tensor):
+        _operators.call("check_values", [readable(tensor)], constants)
     else:
-        _check_values([_readable(tensor)], *constants)
+        _check_values([readable(tensor)], *constants)
 
 
 def check_all(condition: Tensor, template: str, values: Sequence[Any], origin: Origin, assumed: bool) -> None:
     """Raises unless every element of `condition` is true."""
     constants = (template, tuple(origin), assumed)
-    if _is_captured(condition):
-        operands = [
-            _readable(value) if isinstance(value, Tensor) else value for value in (condition, *values)
-        ]
-        _operators.call("check_all", operands, constants)
+    if is_captured(condition):
+        _operators.call("check_all", [_operand(value) for value in (condition, *values)], constants)
     else:
-        _check_all([_readable(condition), *values], *constants)
+        _check_all([readable(condition), *values], *constants)
 
 
-def _is_captured(tensor: Tensor) -> bool:
-    return is_dynamo_compiling() or is_intercepted() or is_fake(tensor)
-
-
-def is_distributed(tensor: Tensor) -> bool:
-    distributed = sys.modules.get("torch.distributed.tensor")
-    return distributed is not None and isinstance(tensor, distributed.DTensor)
-
-
-def _readable(tensor: Tensor) -> Tensor:
-    if tensor.is_nested or tensor.layout != torch.strided:
-        kind, remedy = ("nested", "each of .unbind()") if tensor.is_nested else ("sparse", ".to_dense()")
-        raise SpecError(f"value guards cannot read a {kind} tensor; check {remedy} or its .values()")
-    if is_distributed(tensor):
-        sharded: Any = tensor.detach()
-        tensor = sharded.full_tensor()  # every process must reach the same verdict
-    return tensor.dequantize() if tensor.is_quantized else tensor
+def _operand(value: Any) -> Any:
+    """What an operator can carry of a value for a message."""
+    if isinstance(value, Tensor) or (is_dynamo_compiling() and describe(value) is not None):
+        return readable(as_tensor(value))
+    is_huge = isinstance(value, int) and not is_dynamic(value) and not -(2**63) <= value < 2**63
+    return f"{value}" if is_huge else value
 
 
 def _check_values(values: list[Tensor], spec: str, dim: int, origin: Sequence[Any], assumed: bool) -> None:
@@ -81,7 +67,7 @@ def _check_all(values: list[Any], template: str, origin: Sequence[Any], assumed:
         return
     problem = filled(template, shown)
     if condition.numel() > 1:
-        count, places = first_places(condition.logical_not())
+        count, places = first_places(~condition.bool())
         first = ", ".join(str(list(place)) for place in places)
         problem += f"\n  false at {count} of {condition.numel()} elements, first at {first}"
     raise failure(Origin(*origin), problem, assumed)

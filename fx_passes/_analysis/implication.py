@@ -1,9 +1,7 @@
 """Whether one Spec implies a part of another, for a tensor of which nothing else is known."""
 
-import math
-from typing import Any
-
 from tensorlike._arrays import device_fits
+from tensorlike._limits import SIDES
 from tensorlike._rules import Rules
 from tensorlike._shapes import ANY, NAME, Axis, Shape, names_in
 from tensorlike._spec import Statement
@@ -27,19 +25,17 @@ def implies_rules(met: Rules | None, wanted: Rules) -> bool:
     by_row = wanted.one_hot or wanted.probabilities
     if met.atol != wanted.atol or (by_row and met.dim != wanted.dim):
         return stated == {"finite": True} and met.finite
-    return all(
-        _implies_rule(name, getattr(met, name), value) for name, value in stated.items() if name != "dim"
-    )
+    return all(_implies_rule(name, met, wanted) for name in stated if name != "dim")
 
 
-def _implies_rule(name: str, met: Any, wanted: Any) -> bool:
-    if name in ("low", "above", "high", "below") and all(
-        isinstance(end, (int, float)) for end in (met, wanted)
-    ):
-        # Bounds are rounded to the tensor's dtype, which keeps their order only within its range.
-        is_small = max(abs(met), abs(wanted)) <= 2**15 or math.isinf(wanted)
-        return met == wanted or (is_small and (met > wanted if name in ("low", "above") else met < wanted))
-    return bool(met == wanted)
+def _implies_rule(name: str, met: Rules, wanted: Rules) -> bool:
+    inner, outer = getattr(met, name), getattr(wanted, name)
+    if name not in SIDES or not all(isinstance(end, (int, float)) for end in (inner, outer)):
+        return bool(inner == outer)
+    # Rounding to a dtype keeps the order of two bounds. So does adding a tolerance, unless it is vast:
+    # integers take it exactly from a whole bound, and as a sum of floats from a fractional one.
+    keeps_order = (met.atol or 0) <= 2**15
+    return bool(inner == outer or (keeps_order and SIDES[name].admits(inner, outer)))
 
 
 def implies_shape(met: Statement, wanted: Statement, bound: set[str]) -> bool:

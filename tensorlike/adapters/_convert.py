@@ -34,6 +34,13 @@ def name_of(dtype: Any) -> str:
     return str(getattr(dtype, "name", dtype)).removeprefix("mlx.core.")
 
 
+def widened(array: Any) -> Any:
+    """A NumPy or JAX array of integers that have less than a byte each, which torch cannot read, as int8."""
+    return (
+        array.astype("int8") if name_of(array.dtype).removeprefix("u") in ("int1", "int2", "int4") else array
+    )
+
+
 def to_numpy(tensor: Tensor) -> "ndarray":
     """The values of any dense tensor. The small floats that NumPy lacks become float32, which is exact."""
     if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64):

@@ -9,7 +9,14 @@ from torch.utils.dlpack import from_dlpack
 
 from tensorlike._errors import SpecError
 from tensorlike.adapters._base import TensorAdapter
-from tensorlike.adapters._convert import fill_value_for, name_of, require_installed, to_numpy, torch_dtype
+from tensorlike.adapters._convert import (
+    fill_value_for,
+    name_of,
+    require_installed,
+    to_numpy,
+    torch_dtype,
+    widened,
+)
 
 if TYPE_CHECKING:
     from jax import Array
@@ -116,7 +123,7 @@ class JAXTensorAdapter(TensorAdapter["Array"]):
             )
         if not isinstance(tensor, jax.Array) or self.get_device(tensor) != "cpu" or len(tensor.devices()) > 1:
             tensor = jax.device_put(tensor, jax.devices("cpu")[0])
-        return from_dlpack(tensor)
+        return from_dlpack(widened(tensor))
 
 
 def _kind(platform: str) -> str:

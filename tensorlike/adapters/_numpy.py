@@ -16,6 +16,7 @@ from tensorlike.adapters._convert import (
     require_installed,
     to_numpy,
     torch_dtype,
+    widened,
 )
 
 if TYPE_CHECKING:
@@ -102,8 +103,8 @@ class NumpyTensorAdapter(TensorAdapter["ndarray"]):
                 "a value guard cannot tell whether masked elements count: "
                 "check array.filled(...), array.compressed() or array.data"
             )
-        dtype = torch_dtype(self.dtype_name(tensor))
-        array = np.asarray(tensor)
+        array = widened(np.asarray(tensor))
+        dtype = torch_dtype(self.dtype_name(array))
         size = array.itemsize
         if not (array.dtype.isnative and array.flags.aligned) or any(
             s < 0 or s % size for s in array.strides
