@@ -9,7 +9,7 @@ from torch import fx
 from tensorlike._containers import MODULE, kind_of
 from tensorlike._errors import GuardError
 from tensorlike._recording import ProxyRecorder
-from tensorlike._tree import Path, dotted, is_leaf, leaves, walk
+from tensorlike._tree import Path, dotted, is_leaf, leaves, refuse_concealed
 
 # A tensor is its index in the plan; tied weights repeat an index. A container is `(label, ((key, layout),
 # ...))`, with only the children that lead to a tensor. Being plain, a layout can be a graph node's argument.
@@ -19,7 +19,7 @@ Found = dict[int, Any]
 
 def layout_of(tree: object, ties: bool = True) -> tuple[Layout, list[Path]]:
     """The layout of `tree`, and the first path of each of its tensors."""
-    walk(tree)  # refuses cycles
+    refuse_concealed(tree, "tree")  # and cycles
     paths: list[Path] = []
     return _layout(tree, (), paths, {} if ties else None, False), paths
 

@@ -13,7 +13,7 @@ from torch import nn
 from tensorlike._containers import DATACLASS, MODULE, NAMED_TUPLE, REGISTERED, Kind, kind_of
 from tensorlike._layout import Layout
 from tensorlike._torch_private import MODULE_TABLES, module_tables
-from tensorlike._tree import leaves
+from tensorlike._tree import is_closed, leaves
 
 Reader = Callable[[Any], list[Any] | None]
 
@@ -64,6 +64,8 @@ class _Writer:
             self.refuse(f"type(t{layout} := {source}) is not {cls} and not isinstance(t{layout}, Tensor)")
         elif kind is None:
             self.refuse(f"type({source}) is not {cls}")
+            if is_closed(node):
+                self.refuse(f"leaves({source})")
         elif not layout[1] and kind is not MODULE and depth > 0:
             self.refuse(f"leaves({source})")
         else:

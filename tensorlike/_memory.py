@@ -7,8 +7,10 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.multiprocessing import reductions
 
 from tensorlike._errors import SpecError
+from tensorlike._holders import why_kept
 from tensorlike._torch_private import inner_tensors, is_held_by_torch, other_storage_users, storage_identity
 from tensorlike._tree import Path, dotted, leaves, require_tree
 
@@ -33,6 +35,11 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 def why_not_mutable(tensor: Tensor) -> str | None:
     """What could see a write to `tensor`; None only if surely nothing can."""
+    return why_shared(tensor) or why_kept([tensor], sys._getframe(), search=True)
+
+
+def why_shared(tensor: Tensor) -> str | None:
+    """What could see a write to `tensor` by another way than through this Python object."""
     if not is_ordinary(tensor):
         return "the memory of a subclass, or of a sparse, nested or torch.func tensor, cannot be inspected"
     if tensor.requires_grad or _unpack_dual(tensor).tangent is not None:
@@ -45,12 +52,28 @@ def why_not_mutable(tensor: Tensor) -> str | None:
         return "another tensor or array uses its storage: its base, a view, or one saved for backward"
     if is_held_by_torch(tensor):
         return "torch holds it elsewhere: saved for backward, as a .grad, or exported"
+    if _storage_references(tensor) > _UNSHARED_STORAGE:
+        return "its storage object is kept"
     storage = tensor.untyped_storage()
-    if tensor.is_cpu and storage.is_shared():  # on an accelerator this is always true, and says nothing
+    # On an accelerator `is_shared` is always true, and says nothing.
+    if storage.is_shared() if tensor.is_cpu else _was_sent(tensor):
         return "it is in shared memory, which other processes may see"
     if not storage.resizable():
         return "its memory has been shared with NumPy, a buffer or a file"
     return None
+
+
+def _storage_references(tensor: Tensor) -> int:
+    """torch hands out one Python object for a storage, so its own count does not tell who has that."""
+    return sys.getrefcount(tensor.untyped_storage())
+
+
+_UNSHARED_STORAGE: int = _storage_references(torch.empty(0, device="cpu"))
+
+
+def _was_sent(tensor: Tensor) -> bool:
+    identity = storage_identity(tensor)
+    return any(sent.cdata == identity for sent in list(reductions.shared_cache.values()))
 
 
 def _may_overlap_itself(tensor: Tensor) -> bool:
@@ -82,7 +105,7 @@ def alias_problem(left: Labelled, right: Labelled, optional: bool) -> str | None
         for label, tree in trees:
             if tree is not None:
                 require_tree(tree, label)
-                found += leaves(tree, (label,))
+                found += leaves(tree, (label,), attributes=True)
             elif not optional:
                 return f"{label}: expected a tensor or a tree of them, got None"
     pair = first_alias(*([value for _, value in side] for side in sides))

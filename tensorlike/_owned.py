@@ -1,5 +1,6 @@
 """A handle that overwrites its tensor's memory when nothing else can see it."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from tensorlike._errors import SpecError
-from tensorlike._memory import first_alias, is_ordinary, why_not_mutable
+from tensorlike._holders import why_kept
+from tensorlike._memory import first_alias, is_ordinary, why_shared
 from tensorlike._torch_private import is_view
 
 
@@ -109,7 +111,10 @@ class OwnedTensor:
 
     def can_mut(self) -> bool:
         """Whether the memory may be overwritten: it is not broadcast, and nothing else holds the storage."""
-        return why_not_mutable(_live(self)) is None
+        if why_shared(_live(self)) is not None:
+            return False
+        # A tensor that was given up may be kept elsewhere. To allocate is cheaper than to search for it.
+        return why_kept([self._held], sys._getframe(), search=False, known=1) is None
 
     def mut_ops(self, fn: Callable[[Tensor], Tensor | None]) -> "OwnedTensor | None":
         """If `can_mut()`, runs `fn` in place and returns a handle on its result; otherwise returns None.

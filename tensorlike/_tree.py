@@ -1,9 +1,13 @@
 """Walking a tree of containers to its tensors."""
 
+import enum
+import logging
+from collections.abc import Iterable, Set
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from tensorlike._arrays import library_of
 from tensorlike._containers import kind_of
@@ -12,6 +16,12 @@ from tensorlike._errors import SpecError
 Path = tuple[Any, ...]
 
 MAX_DEPTH = 100
+# Code, and what leads to the whole program: none of it is data of the tree.
+_NO_DATA: tuple[type[object], ...] = (
+    *(int, float, complex, str, bytes, type(None), enum.Enum),
+    *(type, FunctionType, MethodType, ModuleType, logging.Logger, fx.Graph),
+)
+_OF_EVERY_MODULE: frozenset[str] = frozenset(vars(nn.Module()))
 
 
 def is_leaf(value: object) -> bool:
@@ -34,9 +44,13 @@ def walk(tree: object, at: Path = ()) -> list[tuple[Path, Any]]:
     return found
 
 
-def leaves(tree: object, at: Path = ()) -> list[tuple[Path, Any]]:
-    """Every tensor in `tree` with its path, depth first. A tied weight appears under each of its paths."""
-    return [(path, value) for path, value in walk(tree, at) if is_leaf(value)]
+def leaves(tree: object, at: Path = (), attributes: bool = False) -> list[tuple[Path, Any]]:
+    """Every tensor in `tree` with its path, depth first, and then those that are `concealed`.
+
+    A tied weight appears under each of its paths.
+    """
+    everything = walk(tree, at)
+    return [(path, value) for path, value in everything if is_leaf(value)] + concealed(everything, attributes)
 
 
 def require_tree(tree: object, name: str) -> None:
@@ -69,3 +83,68 @@ def _why_so_deep(path: Path, ancestors: tuple[object, ...]) -> str:
             return f"the tree has a cycle: {dotted(path[:depth])} leads back to {earlier}"
         first_seen[id(node)] = path[:depth]
     return f"the tree is nested more than {MAX_DEPTH} deep, under {dotted(path[:5])}"
+
+
+def concealed(everything: list[tuple[Path, object]], attributes: bool = False) -> list[tuple[Path, object]]:
+    """The tensors in the sets and unregistered objects that `walk` has listed and not entered, each once.
+
+    With `attributes`, also the torch tensors that modules have besides their parameters and buffers.
+    """
+    closed = [(path, value, False) for path, value in everything if is_closed(value)]
+    for path, module in everything if attributes else ():
+        if isinstance(module, nn.Module):
+            closed += [((*path, name), value, True) for name, value in _plain_attributes(module)]
+    if not closed:
+        return []
+    seen = {id(value): value for _, value in everything if not is_closed(value)}
+    found: list[tuple[Path, object]] = []
+    closed.reverse()
+    while closed:
+        path, value, only_torch = closed.pop()
+        if isinstance(value, _NO_DATA) or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if not is_leaf(value):
+            closed += [((*path, key), part, only_torch) for key, part in _parts(value)][::-1]
+        elif isinstance(value, (torch.Tensor, fx.Proxy)) or not only_torch:
+            found.append((path, value))
+    return found
+
+
+def refuse_concealed(tree: object, name: str) -> None:
+    """For what pairs or rebuilds tensors, which needs each container's structure."""
+    everything = walk(tree)
+    for path, _ in concealed(everything)[:1]:
+        holder = next(
+            value for start, value in everything if is_closed(value) and path[: len(start)] == start
+        )
+        raise SpecError(
+            f"{dotted(path, name)}: this tensor would be passed over, since it is inside a "
+            f"{type(holder).__name__}; use a list, dict or dataclass, or register the class as a pytree node"
+        )
+
+
+def is_closed(value: object) -> bool:
+    """Whether `value` is no container of a tree, and yet might hold a tensor."""
+    return not isinstance(value, _NO_DATA) and not is_leaf(value) and kind_of(value) is None
+
+
+def _plain_attributes(module: nn.Module) -> list[tuple[str, object]]:
+    own = vars(module).items()
+    is_graph = isinstance(module, fx.GraphModule)  # whose `meta` describes examples
+    return [(k, v) for k, v in own if k not in _OF_EVERY_MODULE and not (is_graph and k == "meta")]
+
+
+def _parts(value: object) -> Iterable[tuple[object, object]]:
+    if isinstance(value, Set):
+        return list(enumerate(value))
+    if (kind := kind_of(value)) is not None:
+        more = _plain_attributes(value) if isinstance(value, nn.Module) else []
+        return [*kind.children(value).items(), *more]
+    slots = [
+        name
+        for base in type(value).__mro__
+        for name, member in vars(base).items()
+        if "__slots__" in vars(base) and isinstance(member, MemberDescriptorType)
+    ]
+    return [*getattr(value, "__dict__", {}).items(), *((name, getattr(value, name, None)) for name in slots)]

@@ -15,7 +15,7 @@ from tensorlike._memory import first_alias, outside_compilers, why_not_mutable
 from tensorlike._origin import caller
 from tensorlike._owned import OwnedTensor
 from tensorlike._recording import is_tracing, recorder_for
-from tensorlike._tree import dotted, is_leaf, require_tree, walk
+from tensorlike._tree import concealed, dotted, is_leaf, require_tree, walk
 
 __all__ = ["OwnedTensor", "assert_can_mut", "assert_no_alias", "can_mut", "shares_storage"]
 
@@ -23,7 +23,7 @@ _T = TypeVar("_T")
 
 
 def can_mut(x: Tensor) -> bool:
-    """Whether a write to `x` would surely be seen through `x` alone. Other names for the same object are `x`.
+    """Whether a write to `x` would surely be seen through `x` alone, and by nothing that autograd keeps.
 
     It is False whenever that cannot be established, and so always while tracing or compiling.
     """
@@ -73,4 +73,5 @@ def _labelled(tree: object, label: str) -> tuple[tuple[str, Any], ...]:
             value = getattr(owner, path[-1])  # which is how the stock tracer hands out a Proxy
         if is_leaf(value):
             found.append((dotted(path, label), value))
-    return tuple(found)
+    hidden = concealed(list(everything.items()), attributes=True)
+    return (*found, *((dotted(path, label), value) for path, value in hidden))
