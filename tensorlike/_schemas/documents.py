@@ -54,10 +54,11 @@ def parse(text: str | bytes, syntax: str) -> Any:
     return document
 
 
-def dump(document: object, syntax: str, **json_options: Any) -> str:
-    if syntax == "json":
-        return json.dumps(document, **{"indent": 2, **json_options}) + "\n"
-    return str(_yaml().dump(document))
+def dump(document: object, syntax: str, ensure_ascii: bool = False, **json_options: Any) -> str:
+    if syntax != "json":
+        return str(_yaml().dump(document, ensure_ascii))
+    text = json.dumps(document, ensure_ascii=ensure_ascii, **{"indent": 2, **json_options}) + "\n"
+    return text.encode(errors="backslashreplace").decode()  # half a surrogate pair fits no encoding
 
 
 def write_atomically(path: str | os.PathLike[str], write: Callable[[Any], object]) -> None:

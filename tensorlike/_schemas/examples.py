@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tensorlike._errors import SpecError
+from tensorlike._limits import held_by, require_ordered
 from tensorlike._rules import Rules, rules_hold
 from tensorlike._schemas.coercion import preferred_dtype
 from tensorlike._schemas.outline import Keys, Outline, Slot, slots
@@ -34,7 +35,8 @@ def example(outline: Outline, given: Mapping[str, int | Sequence[int]], seed: in
 def _assemble(outline: Outline, at: Keys, tensors: dict[Keys, Any]) -> Any:
     if outline.spec is not None:
         return tensors[at]
-    return {key: _assemble(child, (*at, key), tensors) for key, child in outline.keys.items()}
+    parts = {key: _assemble(child, (*at, key), tensors) for key, child in outline.keys.items()}
+    return tuple(parts.values()) if outline.space == "Tuple" else parts
 
 
 def _shapes(wanted: list[Slot], given: Mapping[str, int | Sequence[int]]) -> list[tuple[Slot, list[int]]]:
@@ -109,9 +111,8 @@ def _tensor(stated: Statement, shape: list[int], generator: torch.Generator) -> 
         hard = rules.one_hot or not dtype.is_floating_point
         values = scores == scores.amax(rules.dim, keepdim=True) if hard else scores.softmax(rules.dim)
     elif rules.one_of is not None:
-        members = [
-            torch.tensor(member, dtype=torch.float64, device="cpu").to(dtype) for member in rules.one_of
-        ]
+        require_ordered(dtype)
+        members = [torch.tensor(member, dtype=dtype, device="cpu") for member in held_by(dtype, rules.one_of)]
         allowed = [member for member in members if rules_hold(member.expand(shape), rules)] or members
         choices = torch.stack(allowed) if allowed else torch.zeros(1, device="cpu")
         values = choices[torch.randint(len(choices), shape, generator=generator, device="cpu")]

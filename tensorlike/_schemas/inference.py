@@ -1,6 +1,6 @@
-"""Outlines drawn from data and from Gymnasium spaces."""
+"""Outlines drawn from data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ import torch
 from tensorlike._arrays import as_tensor, describe
 from tensorlike._containers import MODULE, kind_of
 from tensorlike._errors import SpecError
+from tensorlike._reading import readable
 from tensorlike._schemas.entries import batch_size_of, entries, pieces
 from tensorlike._schemas.outline import Keys, Outline, make_outline, parse_path, path_text
 from tensorlike._spec import Spec
@@ -88,7 +89,7 @@ def _agree(sizes: Sequence[object]) -> bool:
 
 def _value_range(values: list[Any]) -> dict[str, Any]:
     """The `low` and `high` that were seen; nothing where torch finds none, or there is NaN."""
-    tensors = [tensor.detach() for value in values if (tensor := as_tensor(value)).numel()]
+    tensors = [readable(tensor.detach()) for value in values if (tensor := as_tensor(value)).numel()]
     if not tensors or any(
         tensor.is_complex() or tensor.is_meta or tensor.dtype == torch.uint64 for tensor in tensors
     ):
@@ -97,38 +98,3 @@ def _value_range(values: list[Any]) -> dict[str, Any]:
     if any(tensor.isnan().any() for tensor in wide):
         return {}
     return {"low": min(t.min().item() for t in wide), "high": max(t.max().item() for t in wide)}
-
-
-def from_space(space: Any, batch: str, at: Keys = ()) -> Outline:
-    """The outline of samples of a space, or of a dict of spaces, with the axes `batch` in front."""
-    try:
-        from gymnasium import spaces
-    except ImportError as error:
-        raise ImportError("from_gymnasium needs Gymnasium: pip install 'tensorlike[gymnasium]'") from error
-    if isinstance(space, (Mapping, spaces.Tuple)):
-        parts = space.items() if isinstance(space, Mapping) else enumerate(space.spaces)
-        return make_outline([((str(key),), from_space(part, batch, (*at, str(key)))) for key, part in parts])
-    low: Any
-    high: Any
-    if isinstance(space, spaces.Box):
-        low, high = space.low, space.high
-    elif isinstance(space, spaces.Discrete):
-        low, high = space.start, space.start + (space.n - 1)
-    elif isinstance(space, spaces.MultiDiscrete):
-        low, high = space.start, space.start + (space.nvec - 1)
-    elif isinstance(space, spaces.MultiBinary):
-        low, high = 0, 1
-    else:
-        raise SpecError(
-            f"{path_text(at) or 'space'}: {type(space).__name__} has no fixed arrays to describe; "
-            "Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple have"
-        )
-    shape = " ".join([batch, *map(str, space.shape or ())])
-    return make_outline(Spec(shape, dtype=space.dtype, low=_compact(low), high=_compact(high)))
-
-
-def _compact(bound: Any) -> Any:
-    """One number if every element has the same bound, which is far quicker to check."""
-    if getattr(bound, "ndim", 0) == 0:
-        return bound
-    return None if bound.size == 0 else bound.flat[0] if (bound == bound.flat[0]).all() else bound

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorlike._dtypes import TORCH_DTYPES
+from tensorlike._dtypes import FAMILIES, TORCH_DTYPES
 from tensorlike._errors import SpecError
 from tensorlike._shapes import parse_shape, shape_text
 from tensorlike._spec import Spec, split_shape, statement
@@ -17,6 +17,8 @@ Keys = tuple[str, ...]
 CustomCheck = Callable[[Any], Any]
 
 MAX_NESTING = 32
+ARRAY_SPACES = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
+CONTAINER_SPACES = ("Dict", "Tuple")
 
 
 class Outline(NamedTuple):
@@ -34,6 +36,7 @@ class Outline(NamedTuple):
     title: str | None = None
     description: str | None = None
     metadata: Mapping[str, Any] | None = None
+    space: str | None = None  # the kind of Gymnasium space whose way of reading a sample applies
 
     def options(self) -> dict[str, Any]:
         """The options that are not at their default."""
@@ -97,6 +100,7 @@ def make_outline(contents: Spec | Iterable[tuple[Keys, Outline]], **options: Any
         device=None if draft.device is None else Spec(device=draft.device).options["device"],
         checks=tuple(checks),
     )
+    _require_fitting_space(draft.space, contents if isinstance(contents, Spec) else None)
     if isinstance(contents, Spec):
         return _tensor_outline(draft, contents)
     outline = draft._replace(keys=_nested(list(contents), ()))
@@ -111,6 +115,16 @@ _OPTION_TYPES: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(("name", "title", "description"), ((str, type(None)), "text")),
     "metadata": ((Mapping, type(None)), "a mapping"),
 }
+
+
+def _require_fitting_space(space: object, spec: Spec | None) -> None:
+    kinds = CONTAINER_SPACES if spec is None else ARRAY_SPACES
+    if space not in (None, *kinds):
+        what = "container" if spec is None else "tensor"
+        raise SpecError(f"the space of a {what} must be one of {', '.join(kinds)}, got {space!r:.80}")
+    dtypes = () if spec is None else statement(str(spec)).dtypes
+    if space is not None and spec is not None and (len(dtypes) != 1 or dtypes[0] in FAMILIES):
+        raise SpecError(f"a {space} space needs a Spec with one dtype, got {spec}")
 
 
 def _tensor_outline(draft: Outline, spec: Spec) -> Outline:

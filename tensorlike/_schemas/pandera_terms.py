@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tensorlike._errors import SpecError
+from tensorlike._limits import extent, read_bound, read_number
 from tensorlike._schemas.documents import brief, located, require_known
 from tensorlike._schemas.outline import Keys, Outline, make_outline, parse_path
 from tensorlike._spec import Spec
@@ -21,9 +22,14 @@ def _in_range(min_value: Any, max_value: Any, include_min: bool = True, include_
     return {"low" if include_min else "above": min_value, "high" if include_max else "below": max_value}
 
 
+def _equal_to(value: Any) -> Options:
+    value = read_bound(value, "the value of equal_to")
+    return {"low": value, "high": value} if isinstance(value, tuple) else {"one_of": [value]}
+
+
 BUILT_IN: dict[str, Callable[..., Options]] = {
-    "equal_to": lambda value: {"one_of": [value]},
-    "not_equal_to": lambda value: {"none_of": [value]},
+    "equal_to": _equal_to,
+    "not_equal_to": lambda value: {"none_of": [read_number(value, "the value of not_equal_to")]},
     "greater_than": lambda min_value: {"above": min_value},
     "greater_than_or_equal_to": lambda min_value: {"low": min_value},
     "less_than": lambda max_value: {"below": max_value},
@@ -138,7 +144,12 @@ def _numbers(value: object) -> object:
 
 
 def _elementwise(pick: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
-    if not isinstance(a, tuple) and not isinstance(b, tuple):
+    """Broadcasts in Python, since no tensor holds both large integers and fractions exactly."""
+    deeper = len(extent(a)) - len(extent(b))
+    if deeper:
+        return _elementwise(pick, a, (b,)) if deeper > 0 else _elementwise(pick, (a,), b)
+    if not isinstance(a, tuple):
         return pick(a, b)
-    both = [torch.tensor(bound, dtype=torch.float64) for bound in (a, b)]
-    return (torch.maximum if pick is max else torch.minimum)(*both).tolist()
+    if len(a) != len(b) and 1 not in (len(a), len(b)):
+        raise SpecError(f"bounds of shapes {list(extent(a))} and {list(extent(b))} cannot fit one tensor")
+    return tuple(_elementwise(pick, a[n % len(a)], b[n % len(b)]) for n in range(max(len(a), len(b))))

@@ -10,7 +10,7 @@ from tensorlike._bindings import Bindings
 from tensorlike._dims import Dims, bindings_of
 from tensorlike._errors import SpecError
 from tensorlike._origin import caller, failure
-from tensorlike._schemas import examples, files, inference, records
+from tensorlike._schemas import examples, files, inference, records, spaces
 from tensorlike._schemas.documents import located, require_known
 from tensorlike._schemas.failures import Failure
 from tensorlike._schemas.outline import (
@@ -39,7 +39,8 @@ class Schema:
     `batch_size` is a TensorDict's batch size, and the leading sizes of every tensor. `device` applies to the
     tensors whose Spec names none. `strict` refuses other keys. `coerce` casts instead of refusing, where no
     value changes. `optional` lets the whole be absent. Each of `checks` takes the whole and returns a bool or
-    a bool tensor. The other arguments are notes, which files keep.
+    a bool tensor. `space` names a kind of Gymnasium space, such as `"Box"`, and so takes what that takes for
+    its array or container. The other arguments are notes, which files keep.
     """
 
     __slots__ = ("_outline", "_validator")
@@ -58,11 +59,12 @@ class Schema:
         title: str | None = None,
         description: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        space: str | None = None,
     ) -> None:
         options = {"batch_size": batch_size, "device": device, "strict": strict, "coerce": coerce}
         notes = {"name": name, "title": title, "description": description, "metadata": metadata}
         self._outline: Outline = make_outline(
-            _contents(keys, ()), optional=optional, checks=checks, **options, **notes
+            _contents(keys, ()), optional=optional, checks=checks, space=space, **options, **notes
         )
         self._validator: Validator = Validator(self._outline)
 
@@ -114,8 +116,8 @@ class Schema:
 
     @staticmethod
     def from_gymnasium(space: object, batch: str = "*batch") -> "Schema":
-        """From a Gymnasium space, or a dict of spaces. Each shape starts with the axes in `batch`."""
-        return schema_of(inference.from_space(space, batch))
+        """Accepts what a space, or a dict of spaces, contains, with the axes in `batch` before each shape."""
+        return schema_of(spaces.from_space(space, batch))
 
     def to_json(self) -> str:
         """The text that `from_json` reads back. A custom check cannot be written, and is an error."""

@@ -4,6 +4,7 @@ Traced graphs call `has_entries` and `values_at`, so their names and arguments a
 """
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 from torch.fx import Proxy
@@ -22,6 +23,8 @@ from tensorlike._schemas.outline import Keys, Outline
 # None for a tensor; `batch_size` has text for a size that is free or named.
 Frame = tuple[bool, Any, bool, Any]
 Found = dict[Keys, Any]
+# Given a node, its path, whether it is strict and the failures so far, returns what to check in its place.
+Reader = Callable[[Any, Keys, bool, list[Failure]], Any]
 
 
 def frame_of(outline: Outline, strict: bool = False) -> Frame:
@@ -44,9 +47,12 @@ def batch_size_fits(sizes: Any, wanted: tuple[int | str, ...]) -> bool:
     return True
 
 
-def find(node: Any, frame: Frame, path: Keys, found: Found, failures: list[Failure]) -> None:
+def find(
+    node: Any, frame: Frame, path: Keys, found: Found, failures: list[Failure], read: Reader | None = None
+) -> None:
     """Notes the value at each path of `frame`, as far as containers are real, and where they fall short."""
     optional, keys, strict, batch_size = frame
+    node = node if read is None else read(node, path, strict, failures)
     absent = [] if optional or not path else [piece.member for piece in pieces(node) if piece.value is None]
     if absent:
         failures.append(Failure(path, "missing", label_of(path, absent[0]) + ": missing"))
@@ -68,7 +74,7 @@ def find(node: Any, frame: Frame, path: Keys, found: Found, failures: list[Failu
         failures.append(Failure(path, "batch_size", problem))
     for key, child in keys:
         if key in children or child[0]:
-            find(children.get(key), child, (*path, key), found, failures)
+            find(children.get(key), child, (*path, key), found, failures, read)
         else:
             problem = f"{label_of((*path, key))}: missing; {label_of(path)} has {key_list(children)}"
             if any([str(name).startswith(key + ".") for name in itertools.islice(children, 100)]):

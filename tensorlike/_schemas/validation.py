@@ -22,9 +22,11 @@ from tensorlike._schemas.entries import batch_size_of, entries, joined
 from tensorlike._schemas.failures import Failure, label_of, origin_of
 from tensorlike._schemas.followed import Follower
 from tensorlike._schemas.outline import CustomCheck, Keys, Outline, Slot, slots
+from tensorlike._schemas.spaces import SampleReader
 from tensorlike._schemas.structure import (
     Found,
     Frame,
+    Reader,
     batch_size_fits,
     find,
     frame_of,
@@ -55,6 +57,8 @@ class Validator:
         self._slots: list[Slot] = [declared[index] for index in self._order]
         self._customs: list[_Custom] = list(_customs(outline, (), False))
         self._casts: Any = casts_of([slot for slot in self._slots if slot.coerce])
+        self._samples = SampleReader(outline)
+        self._read: Reader | None = self._samples.read if self._samples.has_spaces else None
         self._fast: Callable[[list[Any]], object] = self._generate_fast
 
     def run(self, batch: Any, lazy: bool, bindings: Bindings | None) -> tuple[Any, Sequence[Failure]]:
@@ -65,6 +69,7 @@ class Validator:
         if not detours and bindings is None:
             values: list[Any] = []
             fine = _gather(batch, self._frame, values) and self._fast(values) is not None
+            fine = fine and (self._read is None or self._samples.has_plain_containers(batch))
             if fine and not self._customs:
                 return batch, ()
         has_work = current_level() != OFF or self._casts or bindings is not None
@@ -72,7 +77,7 @@ class Validator:
             return batch, ()
         found: Found = {}
         failures: list[Failure] = []
-        find(batch, self._frame, (), found, failures)
+        find(batch, self._frame, (), found, failures, self._read)
         traced = recorder_for([node for node in found.values() if isinstance(node, Proxy)]) is not None
         has_traced_names = bindings is not None and not bindings.is_real and is_tracing()
         if traced or has_traced_names or is_recording_operators():
@@ -80,7 +85,7 @@ class Validator:
         if self._casts and not fine:
             refusals: list[Failure] = []
             batch = coerce(batch, self._casts, (), Origin(), refusals)
-            find(batch, self._frame, (), found, [])
+            find(batch, self._frame, (), found, [], self._read)
             failures = refusals + ([] if current_level() == OFF else failures)
         elif current_level() == OFF:
             failures = []
@@ -106,7 +111,7 @@ class Validator:
             batch = coerce(batch, self._casts, (), origin)
         found: Found = {}
         failures: list[Failure] = []
-        find(batch, self._frame, (), found, failures)
+        find(batch, self._frame, (), found, failures, self._read)
         raise_first(failures + uneven_stacks(found), origin)
         opened = open_proxies(self._frame, (), found, origin)
         leaves = [

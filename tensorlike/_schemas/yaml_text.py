@@ -58,5 +58,15 @@ def load(data: bytes) -> Any:
         raise SpecError(f"not valid YAML: a value does not fit its tag ({error})") from None
 
 
-def dump(document: object) -> str:
-    return yaml.safe_dump(document, sort_keys=False, width=2**31)
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # Only double quotes have escapes. Elsewhere PyYAML writes U+0085 as it is, and reads it as a space.
+        style = None if data.replace("\n", "").isprintable() else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def dump(document: object, ensure_ascii: bool) -> str:
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, width=2**31, allow_unicode=not ensure_ascii)

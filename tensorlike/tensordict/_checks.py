@@ -52,6 +52,7 @@ class Check:
         refuse_options("Check", {k: v for k, v in check_kwargs.items() if k in _UNSUPPORTED}, _UNSUPPORTED)
         self._function = check_fn
         self._rules: Options | None = None  # of a built-in check that the entry's Spec takes over
+        self._is_built_in = False
         self.statistics: dict[str, Any] = {k: v for k, v in check_kwargs.items() if k not in _UNSUPPORTED}
         self.name: str = name or getattr(check_fn, "__name__", type(check_fn).__name__)
         self.__name__: str = self.name if error is None else f"{self.name} ({error})"
@@ -166,7 +167,7 @@ def built_in(name: str, statistics: Mapping[str, Any], options: Mapping[str, Any
     words = options.get("error") or f"failed the check {options.get('name') or name}"
     check = Check(functools.partial(_meets, str(Spec(**rules)), words), **{"name": name, **options})
     refuse_options(f"Check.{name}", check.statistics, {})
-    check.statistics = dict(statistics)
+    check.statistics, check._is_built_in = dict(statistics), True
     # A rule has no room for the user's own words and cannot merely warn, so such a check runs alone.
     if check.name == name and check.error is None and not check.raise_warning:
         check._rules = rules

@@ -1,5 +1,6 @@
 """`TensorDictSchema` and `Tensor`: pandera's arguments, turned into a `Schema`."""
 
+import codecs
 import dataclasses
 import types
 from collections.abc import Mapping, Sequence
@@ -113,7 +114,7 @@ class TensorDictSchema:
             if tensor.name not in (None, key):
                 raise SpecError(f"{key}: the Tensor has another name, {tensor.name!r}")
         shared, whole = None if dtype is None else DataType(dtype), as_checks(checks)
-        rules = tuple(check for check in whole if check._rules is not None)  # these apply to every entry
+        rules = tuple(check for check in whole if check._is_built_in)  # these apply to every entry
         placed = [
             (keys_of(key), _outline(dataclasses.replace(tensor, checks=tensor.checks + rules), shared))
             for key, tensor in tensors.items()
@@ -126,7 +127,7 @@ class TensorDictSchema:
         self.description = description
         self.metadata = metadata
         outline = make_outline(
-            placed, checks=[check for check in whole if check._rules is None], **vars(self)
+            placed, checks=[check for check in whole if not check._is_built_in], **vars(self)
         )
         self._keys: dict[Key, Tensor] = tensors
         self.dtype: DataType | None = shared
@@ -283,7 +284,11 @@ def write(
     if target is None:
         return files.to_text(schema.schema._outline, syntax, **json_options)
     if hasattr(target, "write"):
-        target.write(files.to_text(schema.schema._outline, syntax, **json_options))
+        # Files are read as Unicode, so a stream in another encoding gets escapes.
+        escapes = not codecs.lookup(getattr(target, "encoding", None) or "utf-8").name.startswith("utf-")
+        target.write(
+            files.to_text(schema.schema._outline, syntax, **{"ensure_ascii": escapes, **json_options})
+        )
     else:
         files.save(schema.schema._outline, target, syntax, **json_options)
     return None

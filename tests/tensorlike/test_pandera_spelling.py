@@ -334,3 +334,54 @@ def test_it_traces():
     assert traced(batch()).shape == (4, 3)
     with pytest.raises(GuardError, match="action"):
         traced(batch(action=torch.full((4,), 2)))
+
+
+def meets(checks, data, lib=pa):
+    try:
+        lib.TensorDictSchema(keys={"x": lib.Tensor(checks=checks)}).validate(data)
+    except (pa.SchemaError, pandera.errors.SchemaError):
+        return False
+    return True
+
+
+@pytest.mark.parametrize("name", ["gt", "ge", "lt", "le"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_a_bound_for_each_element_means_what_it_does_to_pandera(name, dtype):
+    bound = torch.tensor([0, 2], dtype=dtype)
+    for row in ([0, 2], [1, 3], [1, 2], [-1, 1], [-1, 3]):
+        data = one([row], dtype)
+        expected = meets([getattr(pandera.Check, name)(bound)], data, pandera.tensordict)
+        assert meets(getattr(pa.Check, name)(bound), data) == expected
+
+
+def test_bounds_for_each_element_combine_exactly():
+    checks = [
+        pa.Check.gt([2**60, 0]),
+        pa.Check.gt(0.5),
+        pa.Check.between(-1, [[2**60 + 2]], include_max=False),
+    ]
+    verdicts = [
+        meets(checks, one([row])) for row in ([2**60 + 1, 1], [2**60, 1], [2**60 + 2, 1], [2**60 + 1, 0])
+    ]
+    assert verdicts == [True, False, False, False]
+    with pytest.raises(SpecError, match="cannot fit one tensor"):
+        pa.Tensor(checks=[pa.Check.ge([0, 1]), pa.Check.ge([0, 1, 2])])
+
+
+def test_a_value_for_each_element():
+    check = pa.Check.eq(torch.tensor([0, 2]))
+    assert meets(check, one([[0, 2]])) and not meets(check, one([[2, 0]]))
+
+
+def test_a_built_in_check_of_the_whole_schema_may_have_its_own_words():
+    schema = pa.TensorDictSchema(keys=["x"], checks=pa.Check.gt(0, error="not positive"))
+    schema.validate(one([1]))
+    with pytest.raises(pa.SchemaError, match="not positive"):
+        schema.validate(one([0]))
+
+
+def test_a_stream_that_is_not_unicode_gets_escapes(tmp_path):
+    schema = pa.TensorDictSchema(keys=["größe", "状態"])
+    with open(tmp_path / "schema.yaml", "w", encoding="cp1252") as stream:
+        pa.to_yaml(schema, stream)
+    assert pa.from_yaml(tmp_path / "schema.yaml") == schema

@@ -210,3 +210,12 @@ for use in (schema.to_yaml, lambda: schema.from_gymnasium(None)):
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "tensorlike[yaml]" in output and "tensorlike[gymnasium]" in output
+
+
+@pytest.mark.parametrize("suffix", ["json", "yaml"])
+def test_other_alphabets_are_written_as_they_are(suffix, tmp_path):
+    path = tmp_path / f"schema.{suffix}"
+    schema = Schema({"награда": "f32[批]", "a\x85b\u2028": "[]", "\ud800": "[]"}, description="für 🤖")
+    schema.save(path)
+    assert all(word in path.read_text(encoding="utf-8") for word in ("награда", "批", "für 🤖"))
+    assert Schema.load(path) == schema

@@ -125,10 +125,7 @@ def guarded_by(spec):
     return lambda x: tl.assert_matches(x, spec).dim()
 
 
-ROUNDS = int(__import__("os").environ.get("ROUNDS", 1))
-
-
-@pytest.mark.parametrize("seed", range(4 * ROUNDS))
+@pytest.mark.parametrize("seed", range(4))
 def test_fixed_rules(seed):
     rng = random.Random(seed)
     for _ in range(15):
@@ -143,7 +140,7 @@ def test_fixed_rules(seed):
             assert_all_say(reference(x, **rules), forms, x)
 
 
-@pytest.mark.parametrize("seed", range(12 * ROUNDS))
+@pytest.mark.parametrize("seed", range(12))
 def test_fixed_rules_in_graphs(seed):
     rng = random.Random(100 + seed)
     rules, numbers = random_rules(rng)
@@ -164,7 +161,7 @@ def test_a_tensor_bound_is_like_its_numbers(name, atol):
     traced = symbolic_trace(guard)
     forms = {"guard": guard, "traced": traced, **lowered_forms(traced)}
     forms["vmap"] = torch.vmap(lambda x, bound: x.new_zeros(guard(x, bound)))
-    for _ in range(60 * ROUNDS):
+    for _ in range(60):
         bound = near(rng.choice(NUMBERS), rng.choice(DTYPES), rng.choice((-1, 0, 1)))
         number = bound.item()
         for x in around([0 if math.isnan(number) else number], rng.choice(DTYPES), (-3, -1, 0, 1)):
@@ -173,7 +170,7 @@ def test_a_tensor_bound_is_like_its_numbers(name, atol):
             assert math.isnan(number) or passes(guard, x, number) == expected
 
 
-@pytest.mark.parametrize("seed", range(2 * ROUNDS))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_number_beside_a_tensor_bound(seed):
     rng, lowest = random.Random(seed), torch.tensor(-INF)
     for number in NUMBERS:

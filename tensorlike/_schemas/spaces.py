@@ -1,0 +1,186 @@
+"""Gymnasium's spaces: their outlines, and reading a sample as their `contains` does."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Proxy
+
+from tensorlike._arrays import as_tensor, describe
+from tensorlike._dtypes import TORCH_DTYPES
+from tensorlike._errors import GuardError, SpecError
+from tensorlike._match import value_text
+from tensorlike._nodes import require
+from tensorlike._origin import Origin
+from tensorlike._schemas.entries import Stack, entries, text_key
+from tensorlike._schemas.failures import Failure, label_of
+from tensorlike._schemas.outline import ARRAY_SPACES, CONTAINER_SPACES, Keys, Outline, make_outline, path_text
+from tensorlike._spec import Spec, statement
+from tensorlike._torch_private import compile_time
+from tensorlike.adapters._convert import to_numpy
+
+
+def from_space(space: Any, batch: str, at: Keys = (), is_inside: bool = False) -> Outline:
+    """The outline of samples of a space, or of a dict of spaces, with the axes `batch` in front."""
+    kind = _kind_of(space, path_text(at) or "space")
+    if kind not in ARRAY_SPACES:
+        parts = list(enumerate(space.spaces) if kind == "Tuple" else space.items())
+        if not all(isinstance(key, (str, int)) for key, _ in parts):
+            raise SpecError(f"{path_text(at) or 'space'}: a schema's keys must be text or integers")
+        placed = [
+            ((str(key),), from_space(part, batch, (*at, str(key)), is_inside or kind is not None))
+            for key, part in parts
+        ]
+        return make_outline(placed, space=kind, strict=kind is not None and not is_inside)
+    low: Any = 0
+    high: Any = 1
+    if kind == "Box":
+        low, high = space.low, space.high
+    elif kind == "Discrete":
+        low, high = int(space.start), int(space.start) + int(space.n) - 1
+    elif kind == "MultiDiscrete":
+        low, high = space.start, space.start + (space.nvec - 1)
+    shape = " ".join([batch, *map(str, space.shape or ())])
+    return make_outline(Spec(shape, dtype=space.dtype, low=_compact(low), high=_compact(high)), space=kind)
+
+
+def _kind_of(space: object, where: str) -> str | None:
+    """The name of the class that decides what a space contains; None for a plain dict of spaces."""
+    try:
+        from gymnasium import spaces
+    except ImportError as error:
+        raise ImportError("from_gymnasium needs Gymnasium: pip install 'tensorlike[gymnasium]'") from error
+    name = type(space).__name__
+    for kind in (*ARRAY_SPACES, *CONTAINER_SPACES):
+        if isinstance(space, base := getattr(spaces, kind)):
+            if getattr(type(space), "contains", None) is not base.contains:
+                raise SpecError(
+                    f"{where}: {name} has a contains method of its own, which a schema cannot follow; "
+                    f"describe a plain {kind}, and add checks for the rest"
+                )
+            return kind
+    if not isinstance(space, Mapping):
+        raise SpecError(
+            f"{where}: {name} has no fixed arrays to describe; "
+            "Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple have"
+        )
+    return None
+
+
+def _compact(bound: Any) -> Any:
+    """One number if every element has the same bound, which is far quicker to check."""
+    if getattr(bound, "ndim", 0) == 0:
+        return bound
+    return None if bound.size == 0 else bound.flat[0] if (bound == bound.flat[0]).all() else bound
+
+
+class SampleReader:
+    """Shows each entry of a batch to the checks as its space sees it. The batch itself is left alone."""
+
+    def __init__(self, outline: Outline) -> None:
+        self._outline = outline
+        self._spaces: dict[Keys, tuple[str, Any]] = dict(_spaces_in(outline, ()))
+        self.has_spaces: bool = bool(self._spaces)
+        self._has_containers: bool = any(kind in CONTAINER_SPACES for kind, _ in self._spaces.values())
+
+    def has_plain_containers(self, batch: Any) -> bool:
+        """For a batch that has the right keys: whether `read` is sure to find no fault with a container."""
+        return not self._has_containers or _is_plain(batch, self._outline)
+
+    def read(self, node: Any, path: Keys, strict: bool, failures: list[Failure]) -> Any:
+        if path not in self._spaces or node is None or isinstance(node, Proxy):
+            return node
+        kind, detail = self._spaces[path]
+        if kind in CONTAINER_SPACES:
+            failures += _container_failures(node, kind, detail if strict else None, path)
+            found = describe(node) if kind == "Tuple" else None
+            return tuple(node) if found is not None and found.library == "numpy" and found.shape else node
+        if type(node) is Stack:
+            members = [self.read(member, path, strict, failures) for member in node.members]
+            return Stack(tuple(members), node.dim)
+        try:
+            return _as_array(node, kind, detail, path)
+        except GuardError as error:
+            failures.append(Failure(path, "values", str(error)))
+            return node
+
+
+def _spaces_in(outline: Outline, at: Keys) -> Iterator[tuple[Keys, tuple[str, Any]]]:
+    """The kind of each space, with the dtype of an array or the keys of a container."""
+    if outline.space is not None:
+        detail = tuple(outline.keys) if outline.spec is None else statement(str(outline.spec)).dtypes[0]
+        yield at, (outline.space, detail)
+    for key, child in outline.keys.items():
+        yield from _spaces_in(child, (*at, key))
+
+
+def _is_plain(node: Any, outline: Outline) -> bool:
+    is_built_in = outline.space is not None and isinstance(node, (dict, tuple, list))
+    if is_built_in and (isinstance(node, dict), len(node)) != (outline.space == "Dict", len(outline.keys)):
+        return False
+    inner = [(key, child) for key, child in outline.keys.items() if child.spec is None]
+    children = (entries(node) or {}) if inner else {}
+    return all(_is_plain(children.get(key), child) for key, child in inner)
+
+
+def _container_failures(node: Any, kind: str, only_keys: Keys | None, path: Keys) -> list[Failure]:
+    """Other containers, such as a TensorDict, may stand for either kind, and their None is an absence."""
+    if not (isinstance(node, dict) or type(node) in (tuple, list)):
+        return []
+    if isinstance(node, dict) != (kind == "Dict"):
+        return [Failure(path, "type", f"{label_of(path)}: expected a {kind.lower()}, got {value_text(node)}")]
+    pairs = node.items() if isinstance(node, dict) else enumerate(node)
+    empty = [(*path, str(text_key(key))) for key, value in pairs if value is None]
+    return [
+        Failure(extra, "unexpected", f"{label_of(extra)}: not in the space")
+        for extra in empty
+        if only_keys is not None and extra[-1] not in only_keys
+    ]
+
+
+def _as_array(value: Any, kind: str, dtype: str, path: Keys) -> Any:
+    """`value` in the space's dtype if the space takes it for that; else the Spec will refuse it."""
+    if dtype not in TORCH_DTYPES:
+        return value
+    found = describe(value)
+    if found is None or (kind == "Box" and found.library == "numpy" and type(value).__name__ != "ndarray"):
+        value = _from_python(value, kind, TORCH_DTYPES[dtype])
+        found = describe(value)
+    if found is None or found.dtype == dtype or found.dtype not in TORCH_DTYPES:
+        return value
+    if kind == "MultiBinary":
+        tensor = as_tensor(value)
+        ones = tensor == 1
+        require(ones | (tensor == 0), "expected only zeros and ones", (), Origin(label_of(path)))
+        return ones.to(TORCH_DTYPES[dtype])
+    is_taken = _casts_safely(found.dtype, dtype) and (kind, found.dtype) != ("Discrete", "bool")
+    return as_tensor(value).to(TORCH_DTYPES[dtype]) if is_taken else value
+
+
+def _from_python(value: Any, kind: str, dtype: torch.dtype) -> Any:
+    """The array that a space makes of a number or a list."""
+    import numpy as np
+
+    if kind == "Box":
+        is_taken = isinstance(value, (int, float, Sequence, np.generic))
+    else:
+        is_taken = isinstance(value, int if kind == "Discrete" else Sequence)
+    if is_taken:
+        with contextlib.suppress(ValueError, TypeError, OverflowError), np.errstate(all="ignore"):
+            return np.asarray(value, _numpy_dtype(dtype) if kind in ("Box", "Discrete") else None)
+    return value
+
+
+@compile_time(cache=256)
+def _casts_safely(source: str, target: str) -> bool:
+    import numpy as np
+
+    try:
+        return bool(np.can_cast(*(_numpy_dtype(TORCH_DTYPES[name]) for name in (source, target))))
+    except (TypeError, RuntimeError):  # a dtype such as qint8, which has no likeness in NumPy
+        return False
+
+
+def _numpy_dtype(dtype: torch.dtype) -> Any:
+    return to_numpy(torch.empty(0, dtype=dtype, device="cpu")).dtype
