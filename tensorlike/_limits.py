@@ -10,7 +10,7 @@ import numbers
 import re
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -83,10 +83,14 @@ def read_tolerance(value: Any, name: str) -> float:
 
 def extent(bound: Any) -> tuple[int, ...]:
     """The shape of a nest of numbers."""
-    return (len(bound), *extent(bound[0])) if isinstance(bound, tuple) else ()
+    sizes = []
+    while isinstance(bound, tuple):
+        sizes.append(len(bound))
+        bound = bound[0]
+    return tuple(sizes)
 
 
-def mapped(bound: Bound, convert: Callable[[Any], Any]) -> Any:
+def mapped(bound: Any, convert: Callable[[Any], Any]) -> Any:
     return [mapped(part, convert) for part in bound] if isinstance(bound, tuple) else convert(bound)
 
 
@@ -184,12 +188,10 @@ def _limit_tensors(
 def within_tensor(tensor: Tensor, bound: Tensor, side: Side, atol: float | None = None) -> Tensor:
     """`within`, for bounds that are the elements of a tensor."""
     dtype, slack = tensor.dtype, -side.inward * float(atol or 0)
-    marks: Tensor
     if not slack and (bound.dtype == dtype or {dtype, bound.dtype} <= _FIT_INT64):
         if bound.dtype != dtype:
             tensor, bound = tensor.long(), bound.long()
-        marks = side.admits(comparable(tensor), comparable(bound.to(tensor.device)))
-        return marks
+        return cast(Tensor, side.admits(comparable(tensor), comparable(bound.to(tensor.device))))
     device = torch.device("cpu") if tensor.is_mps else tensor.device  # which has no doubles
     values, bound = tensor.to(device), bound.to(device)
     if dtype.is_floating_point:
@@ -201,14 +203,14 @@ def within_tensor(tensor: Tensor, bound: Tensor, side: Side, atol: float | None 
         whole = limit == limit.floor()
         gap = torch.where(whole, value - limit - math.modf(slack)[1], value - (limit + slack))
         marks = side.admits(gap, limit_rest - value_rest)
-    return marks.to(tensor.device)
+    return cast(Tensor, marks).to(tensor.device)
 
 
-def _in_two_parts(tensor: Tensor) -> tuple[Tensor, Tensor | float]:
+def _in_two_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The nearest doubles, and what 64-bit integers lose on their way to those."""
     nearest = tensor.double()
     if tensor.dtype not in (torch.int64, torch.uint64):
-        return nearest, 0.0
+        return nearest, nearest.new_zeros(())
     bits = tensor.view(torch.int64)
     upper = bits >> 32 if tensor.dtype == torch.int64 else (bits >> 32) & 0xFFFFFFFF
     return nearest, upper.double() * 2.0**32 - nearest + (bits & 0xFFFFFFFF)

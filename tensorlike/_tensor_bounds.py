@@ -45,7 +45,7 @@ def _operand(option: Any) -> Any:
     if isinstance(option, torch.SymInt) or is_dynamic(option):
         return torch.full((), option, dtype=torch.int64, device="cpu")
     if isinstance(option, torch.SymFloat):
-        return torch.full((), option, dtype=torch.float64, device="cpu")
+        return torch.full((), cast(float, option), dtype=torch.float64, device="cpu")
     if isinstance(option, (int, float, tuple, list)) or describe(option) is None:
         return option
     return as_tensor(option)
@@ -89,7 +89,7 @@ def _run(tensor: Tensor, bound: Tensor | None, atol: Tensor | None, text: str) -
 
 
 def _without_data(tensor: Tensor, bound: Tensor | None, atol: Tensor | None, text: str) -> Tensor:
-    shape = tensor.shape if bound is None else torch.broadcast_shapes(tensor.shape, bound.shape)
+    shape = tensor.shape if bound is None else cast(Any, torch).broadcast_shapes(tensor.shape, bound.shape)
     return tensor.new_empty(shape, dtype=torch.bool)
 
 

@@ -60,7 +60,7 @@ class Elements:
 
     def by_dtype(self, number_for: Callable[[torch.dtype], float]) -> Any:
         """The number for this tensor's dtype, where int64 stands for every integer dtype."""
-        dtypes = (self._known,) if self._known else (torch.int64, *FLOATS)
+        dtypes: list[torch.dtype] = [self._known] if self._known else [torch.int64, *FLOATS]
         table = [float(number_for(dtype)) for dtype in dtypes]
         return (
             table[0] if len(set(table)) == 1 else self._emit.call(operator.getitem, table, self._dtype_index)
@@ -82,23 +82,15 @@ class Elements:
 
     def within(self, bound: Bound, side: Side, atol: float) -> Any:
         """Marks the values that a number, or a nest of numbers, admits."""
-        slack = -side.inward * atol
+        slack, known = -side.inward * atol, self._known
         if not isinstance(bound, tuple):
-            if (
-                self._known
-                and abs(limit := limit_for(bound, self._known, slack)) <= torch.finfo(self._known).max
-            ):
+            if self._known and abs(limit := limit_for(bound, known, slack)) <= torch.finfo(known).max:
                 return side.admits(self.tensor, limit)
             if _suits_doubles(limit_for(bound, torch.int64, slack)):
                 return side.admits(self._doubles, self.by_dtype(lambda dtype: limit_for(bound, dtype, slack)))
         for_floats = self._rounded(self._constant(mapped(bound, lambda part: _double(part, side) + slack)))
-        parts = [
-            self._constant(
-                mapped(bound, lambda part, n=n: _in_two_parts(limit_for(part, torch.int64, slack))[n])
-            )
-            for n in (0, 1)
-        ]
-        return self._either(side, for_floats, self._doubles - parts[0], parts[1])
+        pairs = self._constant(mapped(bound, lambda part: _in_two_parts(limit_for(part, torch.int64, slack))))
+        return self._either(side, for_floats, self._doubles - pairs.select(-1, 0), pairs.select(-1, 1))
 
     def within_traced(self, bound: "Elements", side: Side, atol: Any) -> Any:
         """`within`, for bounds that are the elements of another tensor. `atol` may be a tensor too."""
@@ -171,7 +163,7 @@ def _double(bound: float, side: Side) -> float:
     return sign * (_LARGEST if (side.inward == sign) == side.strict else math.inf)
 
 
-def _in_two_parts(limit: float) -> tuple[float, float]:
+def _in_two_parts(limit: float) -> list[float]:
     """The double nearest to a limit for integers, and the difference."""
     limit = min(max(limit, -(2**65)), 2**65)
-    return float(limit), float(limit - int(float(limit))) if isinstance(limit, int) else 0.0
+    return [float(limit), float(limit - int(float(limit))) if isinstance(limit, int) else 0.0]

@@ -8,8 +8,6 @@ import random
 import sys
 from fractions import Fraction
 
-import jax.numpy as jnp
-import mlx.core as mx
 import numpy as np
 import pytest
 import torch
@@ -247,12 +245,9 @@ def test_bounds_line_up_under_nested_vmaps():
     assert not passes(every_pair, rows, torch.tensor([1.0, 2.0]))
 
 
-ARRAYS = {"numpy": np.asarray, "jax": jnp.asarray, "mlx": mx.array}
-
-
-@pytest.mark.parametrize("library", ARRAYS)
+@pytest.mark.parametrize("library", ["numpy", "jax.numpy", "mlx.core"])
 def test_other_libraries_as_values_and_as_bounds(library):
-    rng, convert = random.Random(library), ARRAYS[library]
+    rng, convert = random.Random(library), pytest.importorskip(library).array
     dtypes = [torch.float16, torch.float32, torch.bool, torch.int8, torch.uint16, torch.uint32]
     dtypes += [torch.float64, torch.uint64] * (library == "numpy")
     for number in rng.sample(NUMBERS, 30):
@@ -265,9 +260,9 @@ def test_other_libraries_as_values_and_as_bounds(library):
                 assert passes(tl.assert_in_range, x, torch.tensor(-INF), end) == expected
 
 
-@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
-def test_other_libraries_integers_of_a_few_bits(convert):
-    nibbles = convert(np.array([-8, 7]).astype(jnp.int4))
+@pytest.mark.parametrize("library", ["numpy", "jax.numpy"])
+def test_other_libraries_integers_of_a_few_bits(library):
+    nibbles = pytest.importorskip(library).array(np.array([-8, 7], pytest.importorskip("ml_dtypes").int4))
     assert passes(tl.assert_in_range, nibbles, -8, 7) and not passes(tl.assert_in_range, nibbles, -7, 7)
 
 
