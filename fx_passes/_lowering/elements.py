@@ -84,7 +84,7 @@ class Elements:
         """Marks the values that a number, or a nest of numbers, admits."""
         slack, known = -side.inward * atol, self._known
         if not isinstance(bound, tuple):
-            if self._known and abs(limit := limit_for(bound, known, slack)) <= torch.finfo(known).max:
+            if known and abs(limit := limit_for(bound, known, slack)) <= torch.finfo(known).max:
                 return side.admits(self.tensor, limit)
             if _suits_doubles(limit_for(bound, torch.int64, slack)):
                 return side.admits(self._doubles, self.by_dtype(lambda dtype: limit_for(bound, dtype, slack)))
