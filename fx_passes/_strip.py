@@ -11,7 +11,7 @@ from fx_passes._guards import KINDS, Guard, arguments_of, guards_in, is_guard, l
 from fx_passes._removal import remove_guards
 from fx_passes._rewrite import rewritten
 from tensorlike import Spec, SpecError, _nodes
-from tensorlike._patterns import EITHER, FIELDS, KEYS, OWN_NAMES, Pattern
+from tensorlike._patterns import EITHER, Pattern, with_subpatterns
 from tensorlike._rules import Rules
 
 
@@ -93,14 +93,9 @@ def _narrowed(pattern: Pattern, keeps: Callable[[str], bool]) -> Pattern:
     if isinstance(pattern, str):
         options = Spec.parse(pattern).options
         return str(Spec(**{name: options[name] for name in options if name == "optional" or keeps(name)}))
-    tag, *parts = pattern
-    if tag == EITHER:  # values may decide which member binds the names, so a union stays whole
+    if pattern[0] == EITHER:  # values may decide which member binds the names, so a union stays whole
         return pattern
-    if tag in (FIELDS, KEYS):
-        return (tag, *((key, _narrowed(part, keeps)) for key, part in parts))
-    if tag == OWN_NAMES:
-        return (tag, _narrowed(parts[0], keeps), *parts[1:])
-    return (tag, *(part and _narrowed(part, keeps) for part in parts))
+    return with_subpatterns(pattern, lambda part: _narrowed(part, keeps))
 
 
 def _read_state_where_it_is_used(graph: Graph, guards: set[Node]) -> None:

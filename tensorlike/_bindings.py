@@ -50,8 +50,20 @@ class Bindings:
         """Holds a value, which may be a container, against a pattern."""
         shared, *others = flatten(value, pattern, origin)
         self.match(shared.leaves, {})
+        done = [self]
         for group in others:
-            Bindings({}).match(group.leaves, group.sizes)
+            done.append(Bindings({}) if group.parent is None else done[group.parent].fork())
+            if group.parent is None:
+                done[-1].give(group.sizes)
+            done[-1].match(group.leaves, {})
+
+    def fork(self) -> "Bindings":
+        """A copy whose further names stay its own."""
+        copy = Bindings(self.scope)
+        copy._traced_sizes, copy.is_real = self._traced_sizes, self.is_real
+        if self.trace is not None:
+            copy.trace = self.trace._replace(known=dict(self.trace.known))
+        return copy
 
     def match(self, leaves: Sequence[Leaf], sizes: dict[str, Any]) -> None:
         if not leaves:

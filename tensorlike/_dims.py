@@ -99,11 +99,9 @@ class Dims:
                 "under torch.compile, that function must call it in its own body"
             )
         innermost = thread.calls[-1]
-        if isinstance(innermost, Dims):
-            return innermost
-        dims = thread.calls[-1] = Dims()
-        dims._bindings.scope = innermost
-        return dims
+        if not isinstance(innermost, Dims):
+            innermost = thread.calls[-1] = dims_of(innermost)
+        return innermost
 
     def __repr__(self) -> str:
         sizes = (f"{name.lstrip('*#')}={binding[0]}" for name, binding in self._bindings.scope.items())
@@ -117,5 +115,13 @@ class Dims:
 Dims.__module__ = "tensorlike"
 
 
-def bindings_of(call: "Scope | Dims") -> Bindings:
-    return call._bindings if isinstance(call, Dims) else Bindings(call)
+def bindings_of(dims: Dims) -> Bindings:
+    return dims._bindings
+
+
+def dims_of(call: "Scope | Dims") -> Dims:
+    if isinstance(call, Dims):
+        return call
+    dims = Dims()
+    dims._bindings.scope = call
+    return dims

@@ -109,7 +109,7 @@ class Judge:
         self, subject: Subject, tag: str, parts: Sequence[Any]
     ) -> Iterator[tuple[Subject, Pattern]]:
         value = subject.value
-        if tag == _patterns.ALL or (tag == _patterns.OPTIONAL and not self._proving):
+        if tag == _patterns.ALL or (tag in (_patterns.OPTIONAL, _patterns.IF_SET) and not self._proving):
             yield from ((dataclasses.replace(subject, clause=None), part) for part in parts)
         elif isinstance(value, Facts) and tag in (_patterns.FIELDS, _patterns.KEYS, _patterns.ITEMS):
             for key, part in enumerate(parts) if tag == _patterns.ITEMS else parts:

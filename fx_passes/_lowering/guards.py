@@ -98,6 +98,7 @@ class Lowering:
             spec = statement(pattern)
             return self._spec(value, [spec], spec.rules, names, origin)
         tag, *parts = pattern
+        tag = _patterns.OPTIONAL if tag == _patterns.IF_SET else tag  # `get` gives None for an absent key
         if tag == _patterns.OWN_NAMES:
             sizes = {name: _patterns.braced_value(name, value, {"self": value}) for name in parts[1:]}
             self._pattern(value, parts[0], given(sizes), origin)

@@ -11,6 +11,7 @@ from torch import nn
 
 from tensorlike import Schema, SpecError
 from tensorlike import _patterns as tags
+from tensorlike._annotations.opening import has_declared_fields
 from tensorlike._checked import contract_of
 from tensorlike._dtypes import admits
 from tensorlike._patterns import Pattern, braced_value
@@ -58,8 +59,10 @@ class _Planner:
             self._specs[key] = _fit_for_indexing(re.sub(r"(\*?)(\{[^{}]*\})", self._given_sizes, pattern))
             return lambda tensors: tensors[key]
         tag, parts = pattern[0], pattern[1:]
-        if tag in (tags.OPTIONAL, tags.OWN_NAMES, tags.EITHER, tags.ALL):
-            return self.recipe(parts[0])
+        if tag in (tags.OPTIONAL, tags.IF_SET, tags.OWN_NAMES, tags.EITHER, tags.ALL):
+            return self.recipe(next((part for part in parts if part[0] != tags.INSTANCE), None))
+        if tag == tags.UNRESOLVED:
+            raise self._unknown(parts[0])
         if tag == tags.ITEMS:
             items = [self.recipe(part) for part in parts]
             return lambda tensors: tuple(item(tensors) for item in items)
@@ -103,7 +106,7 @@ def _fit_for_indexing(text: str) -> str:
 
 
 def _record_classes(annotation: Any, namespace: dict[str, Any]) -> list[Any]:
-    """The dataclasses and named tuples that an annotation mentions. Its pattern holds no classes."""
+    """The records that an annotation mentions. Its pattern holds no classes."""
     found: list[Any] = []
     pending = [annotation]
     while pending:
@@ -112,7 +115,7 @@ def _record_classes(annotation: Any, namespace: dict[str, Any]) -> list[Any]:
             words = re.findall(r"\w+", getattr(part, "__forward_arg__", str(part)))
             pending += [namespace[word] for word in words if isinstance(namespace.get(word), type)]
         elif isinstance(part, type) and part not in found and typing.get_origin(part) is None:
-            if hasattr(part, "__dataclass_fields__") or hasattr(part, "_fields"):
+            if has_declared_fields(part):
                 found.append(part)
                 pending += [p.annotation for p in inspect.signature(found[-1]).parameters.values()]
         else:

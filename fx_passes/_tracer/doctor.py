@@ -201,8 +201,9 @@ def diagnose(
 
 def _has_writable_annotations(function: Callable[..., Any]) -> bool:
     graph = Graph()
-    for name, annotation in getattr(inspect.unwrap(function), "__annotations__", {}).items():
-        graph.placeholder(f"_{name}", annotation)
+    annotations = getattr(inspect.unwrap(function), "__annotations__", {})
+    for name in annotations:
+        graph.placeholder(f"_{name}", annotations.get(name))  # as the stock tracer asks
     graph.output(None)
     with contextlib.suppress(Exception):  # whatever the generated code raises
         GraphModule(nn.Module(), graph)

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from typing_extensions import dataclass_transform
 
+from tensorlike._annotations.names import KEPT_LOCALS, defining_frame, named_locals, visible_locals
 from tensorlike._dims import Dims
 from tensorlike._errors import SpecError
 from tensorlike._schemas.records import fields_outline, instance_of
@@ -29,7 +29,6 @@ class SchemaModel:
 
     _schema: ClassVar[Schema] = Schema({})
     _options: ClassVar[dict[str, Any]] = {}
-    _hints: ClassVar[dict[str, Any]] = {}
 
     def __init_subclass__(
         cls,
@@ -41,6 +40,8 @@ class SchemaModel:
         checks: Callable[[Any], object] | Sequence[Callable[[Any], object]] = (),
     ) -> None:
         super().__init_subclass__()
+        if "_schema" in vars(cls):  # a copy of a model, as `@dataclass(slots=True)` makes
+            return
         inherited = [vars(base)["_options"] for base in reversed(cls.__mro__[1:]) if "_options" in vars(base)]
         options = {name: value for earlier in inherited for name, value in earlier.items()}
         stated = {"batch_size": batch_size, "device": device, "strict": strict, "coerce": coerce}
@@ -54,15 +55,23 @@ class SchemaModel:
             raise SpecError(
                 "a SchemaModel has no Config; give options as class keywords, such as strict=True"
             )
+        setattr(
+            cls, KEPT_LOCALS, named_locals(inspect.get_annotations(cls), visible_locals(defining_frame()))
+        )
         dataclasses.dataclass(kw_only=True, eq=False)(cls)
-        cls._schema = schema_of(fields_outline(cls, dict(sys._getframe(1).f_locals), (), cls._options))
+        cls._schema = schema_of(fields_outline(cls, cls._options))
         initialise: Any = cls.__init__
+        depth: int = len(cls.__mro__)
 
-        def __init__(self: SchemaModel, **fields: Any) -> None:
-            initialise(self, **fields)
-            coerced = self._schema.validate(self)
-            if coerced is not self:
-                vars(self).update(vars(coerced))
+        def __init__(self: SchemaModel, /, *args: Any, **fields: Any) -> None:
+            initialise(self, *args, **fields)
+            # The `__init__` of a subclass may set further fields, so the validation is left to it.
+            if len(type(self).__mro__) == depth:
+                coerced = self._schema.validate(self)
+                if coerced is not self:
+                    for field in dataclasses.fields(cast(Any, self)):
+                        if hasattr(coerced, field.name):
+                            object.__setattr__(self, field.name, getattr(coerced, field.name))
 
         setattr(cls, "__init__", functools.wraps(initialise)(__init__))  # noqa: B010 (checkers forbid `=`)
 

@@ -1,132 +1,103 @@
-"""Reads an outline off the annotations of a dataclass, a named tuple or a TypedDict."""
+"""Reads an outline off the annotations of a record: a dataclass, a named tuple, a TypedDict and the like."""
 
-import dataclasses
-import inspect
-import types
-import typing
 from typing import Annotated, Any
 
 import torch
 import typing_extensions
 
-from tensorlike._annotations import Reader
+from tensorlike._annotations.hints import NONE, Hint, Unresolved, is_spec
+from tensorlike._annotations.names import Names
+from tensorlike._annotations.opening import Field, has_declared_fields
+from tensorlike._annotations.reader import Reader
 from tensorlike._arrays import library_of
 from tensorlike._errors import SpecError
 from tensorlike._schemas.outline import Outline, make_outline
 from tensorlike._spec import Spec
 
-_MARKERS: tuple[object, ...] = (
-    typing_extensions.Required,
-    typing_extensions.NotRequired,
-    typing_extensions.ReadOnly,
-)
-
 
 def outline_of_class(cls: type[Any]) -> Outline:
     if not _is_record(cls):
         raise SpecError(f"expected a dataclass, NamedTuple, TypedDict or tensorclass, got {cls!r}")
-    return cls._schema._outline if _is_model(cls) else fields_outline(cls, {}, (), {})
+    return cls._schema._outline if _is_model(cls) else fields_outline(cls, {})
 
 
 def _is_model(cls: Any) -> bool:
     """Whether it is a `SchemaModel`, which has worked out its schema already."""
-    return hasattr(cls, "_schema") and hasattr(cls, "_hints")
+    return hasattr(cls, "_schema") and hasattr(cls, "_options")
 
 
 def _is_record(cls: Any) -> bool:
-    named_tuple = isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")
-    return isinstance(cls, type) and (
-        named_tuple or dataclasses.is_dataclass(cls) or typing_extensions.is_typeddict(cls)
-    )
+    return isinstance(cls, type) and (has_declared_fields(cls) or typing_extensions.is_typeddict(cls))
 
 
-def _hints(cls: Any, namespace: dict[str, Any]) -> dict[str, Any]:
-    """The annotation of each field. A model keeps its own, since they may name a function's locals."""
-    if "_hints" in vars(cls):
-        return dict(cls._hints)
-    names = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else None
-    hints: dict[str, Any] = {}
-    for base in reversed(cls.__mro__):
-        own = {
-            name: hint for name, hint in inspect.get_annotations(base).items() if not names or name in names
-        }
-        holder: Any = type(base.__name__, (), {"__annotations__": own, "__module__": base.__module__})
-        try:
-            hints |= vars(base).get("_hints") or typing_extensions.get_type_hints(
-                holder, None, namespace, True
-            )
-        except NameError as error:
-            raise SpecError(f"cannot resolve the annotations of {base.__name__}: {error}") from None
-    hints = {name: hint for name, hint in hints.items() if names is None or name in names}
-    if _is_model(cls):
-        cls._hints = hints
-    return hints
+def _reader() -> Reader:
+    return Reader(Names({}, {}, {}), final=True)
 
 
-def fields_outline(
-    cls: Any, namespace: dict[str, Any], outer: tuple[type[Any], ...], options: dict[str, Any]
-) -> Outline:
-    if cls in outer:
+def fields_outline(cls: type[Any], options: dict[str, Any]) -> Outline:
+    return _outline(Hint(cls), _reader(), (), options)
+
+
+def _outline(record: Hint, reader: Reader, outer: tuple[Hint, ...], options: dict[str, Any]) -> Outline:
+    cls = record.origin
+    if record in outer:
         raise SpecError(f"{cls.__name__} contains itself, which a schema cannot")
-    defaults = (
-        {field.name: field.default for field in dataclasses.fields(cls)}
-        if dataclasses.is_dataclass(cls)
-        else {}
-    )
     placed = []
-    for name, hint in _hints(cls, namespace).items():
-        optional = name in getattr(cls, "__optional_keys__", ()) or defaults.get(name, ...) is None
+    for field in reader.hints.fields(record) or ():
+        parts = reader.hints.reachable([field.hint], through_records=False)
+        for part in parts:
+            if isinstance(part.origin, Unresolved) and field.is_declared:
+                raise SpecError(f"cannot resolve the annotations of {cls.__name__}: {part.origin.cause}")
         try:
-            outline = _field_outline(hint, optional, namespace, (*outer, cls))
+            if not field.is_declared:
+                if any(map(is_spec, parts)):
+                    raise SpecError(
+                        "a schema holds fields, not an InitVar, a ClassVar or a plain base's attribute"
+                    )
+                continue
+            outline = _field_outline(field, reader, (*outer, record))
             if outline is None and options.get("strict"):
                 raise SpecError("a strict model can hold only tensors and nested models")
         except SpecError as error:
-            raise SpecError(f"{cls.__name__}.{name}: {error}") from None
+            raise SpecError(f"{cls.__name__}.{field.name}: {error}") from None
         if outline is not None:
-            placed.append(((name,), outline))
+            placed.append(((field.name,), outline))
     return make_outline(placed, **options)
 
 
-def _members(hint: Any) -> list[Any]:
-    if typing.get_origin(hint) in (typing.Union, types.UnionType, *_MARKERS):
-        return [member for argument in typing.get_args(hint) for member in _members(argument)]
-    return [hint]
-
-
-def _field_outline(
-    hint: Any, optional: bool, namespace: dict[str, Any], outer: tuple[type[Any], ...]
-) -> Outline | None:
+def _field_outline(field: Field, reader: Reader, outer: tuple[Hint, ...]) -> Outline | None:
     """None for a field that holds no tensor."""
-    members = [member for member in _members(hint) if member is not types.NoneType] or [hint]
-    if isinstance(members[0], torch.dtype):
-        raise SpecError(f"write Annotated[Tensor, Spec(dtype={members[0]})] rather than a bare dtype")
-    optional = (
-        optional
-        or types.NoneType in _members(hint)
-        or typing.get_origin(hint) is typing_extensions.NotRequired
-    )
-    if len(members) == 1 and _is_record(members[0]):
-        nested = members[0]
-        outline = (
-            nested._schema._outline if _is_model(nested) else fields_outline(nested, namespace, outer, {})
-        )
+    members = reader.hints.members(field.hint)
+    present = [member for member in members if member != NONE] or members
+    if isinstance(present[0].origin, torch.dtype):
+        raise SpecError(f"write Annotated[Tensor, Spec(dtype={present[0].origin})] rather than a bare dtype")
+    is_spare = field.may_be_absent and typing_extensions.is_typeddict(outer[-1].origin)
+    optional = is_spare or field.defaults_to_none or NONE in members
+    if len(present) == 1 and _is_record(nested := present[0].origin):
+        is_known = _is_model(nested) and not present[0].arguments and "_schema" in vars(nested)
+        options = vars(nested).get("_options", {}) if _is_model(nested) else {}
+        outline = nested._schema._outline if is_known else _outline(present[0], reader, outer, options)
         return outline._replace(optional=optional) if outline.keys else None
-    pattern = Reader({}, namespace, True).pattern(members[0] if len(members) == 1 else hint)
+    pattern = reader.pattern(present[0] if len(present) == 1 else field.hint)
     if isinstance(pattern, str):
         return make_outline(Spec.parse(pattern), optional=optional)
     if pattern is not None:
         raise SpecError(
             "a field is one tensor with one Spec, or a nested class; @checked handles lists and unions"
         )
-    plain = typing.get_args(members[0])[0] if typing.get_origin(members[0]) is Annotated else members[0]
-    plain = typing.get_origin(plain) or plain
-    library = library_of(plain) if len(members) == 1 and isinstance(plain, type) else None
+    plain = (present[0].arguments[0] if present[0].origin is Annotated else present[0]).origin
+    library = library_of(plain) if len(present) == 1 and isinstance(plain, type) else None
     return None if library is None else make_outline(Spec(library=library), optional=optional)
 
 
-def instance_of(cls: Any, tensors: dict[str, Any]) -> Any:
+def instance_of(cls: type[Any], tensors: dict[str, Any]) -> Any:
+    return _instance(Hint(cls), _reader(), tensors)
+
+
+def _instance(record: Hint, reader: Reader, tensors: dict[str, Any]) -> Any:
     fields = dict(tensors)
-    for name, hint in _hints(cls, {}).items():
-        if isinstance(fields.get(name), dict):
-            fields[name] = instance_of(next(filter(_is_record, _members(hint))), fields[name])
-    return cls(**fields)
+    for field in reader.hints.fields(record) or ():
+        if isinstance(fields.get(field.name), dict):
+            nested = next(member for member in reader.hints.members(field.hint) if _is_record(member.origin))
+            fields[field.name] = _instance(nested, reader, fields[field.name])
+    return record.origin(**fields)

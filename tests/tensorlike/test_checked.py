@@ -269,7 +269,7 @@ def test_two_records_may_differ_in_size():
     [
         (Spec("n"), "bare Spec"),
         (Annotated[list[Tensor], Spec("n")], "describes one tensor"),
-        (typing.Iterator[N], "not inside"),
+        (list[typing.Iterator[N]], "not inside"),
         (jaxtyping.PyTree[Float[Tensor, "n"]], "not inside"),
         (Annotated[Tensor, Spec("{width}")], "does not start with an argument"),
         (Float[Tensor, "{len(x)}"], "attribute path"),

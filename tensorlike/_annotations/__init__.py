@@ -1,0 +1,1 @@
+"""Reads annotations, ours and jaxtyping's, into patterns."""

@@ -1,0 +1,31 @@
+"""`@checked`: enforces the annotations of a function, or of a class's fields and methods."""
+
+import sys
+from typing import TypeVar, cast
+
+from tensorlike._annotations.names import visible_locals
+from tensorlike._checked.classes import checked_class
+from tensorlike._checked.contract import contract_of
+from tensorlike._checked.decorated import checked_callable, replace_in_dispatchers
+from tensorlike._checked.pydantic_fields import teach_pydantic
+
+__all__ = ["checked", "contract_of"]
+
+_Checked = TypeVar("_Checked")
+
+teach_pydantic()
+
+
+def checked(target: _Checked) -> _Checked:
+    """Enforces `Annotated[Tensor, Spec(...)]` and jaxtyping annotations on every call.
+
+    Arguments and the result share their names. It may stand above or below other decorators. On a class,
+    it checks the fields of each new instance, those of subclasses too, and the methods that have Specs.
+    """
+    frame = sys._getframe(1)
+    locals_ = visible_locals(frame)
+    if isinstance(target, type):
+        return cast(_Checked, checked_class(target, frame, locals_))
+    result = checked_callable(target, locals_)
+    replace_in_dispatchers(target, result, [*locals_.values(), *frame.f_globals.values()])
+    return cast(_Checked, result)

@@ -1,0 +1,225 @@
+"""`@checked` on a class: each new instance is held to the Specs of its fields."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from types import FrameType, FunctionType, MethodType
+from typing import Any, NamedTuple, TypeAlias
+
+import typing_extensions
+
+from tensorlike._annotations.hints import Hint
+from tensorlike._annotations.names import KEPT_LOCALS, Names, defining_frame, named_locals, visible_locals
+from tensorlike._annotations.opening import has_declared_fields, is_record
+from tensorlike._annotations.reader import Reader, braced_names
+from tensorlike._bindings import Bindings
+from tensorlike._checked.contract import refuse_inner_streams
+from tensorlike._checked.decorated import checked_callable
+from tensorlike._checked.pydantic_fields import is_validated_by_pydantic, validate_after
+from tensorlike._errors import SpecError
+from tensorlike._origin import Origin
+from tensorlike._patterns import OWN_NAMES, Pattern, braced_value
+from tensorlike._torch_private import compile_time, inline_only
+
+_ADOPTED = "_tensorlike_adopted"  # holds the class whose `__init__` checks; a copy of that class is another
+_Check: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class _Demands(NamedTuple):
+    fields: "Pattern | None"
+    init_only: tuple[tuple[str, Pattern], ...]
+    braced: tuple[str, ...]
+    parameters: tuple[str, ...]  # those of `__init__` that can be given by position
+    origin: Origin
+
+
+def _read(cls: type[Any], file: str, line: int, final: bool) -> _Demands:
+    reader = Reader(Names({}, {}, {}), final)
+    pattern = reader.pattern(Hint(cls))
+    init_only = [
+        (field.name, part)
+        for field in reader.hints.fields(Hint(cls)) or ()
+        if field.is_init_only and (part := reader.field_pattern(field)) is not None
+    ]
+    fields = pattern[1] if pattern is not None and pattern[0] == OWN_NAMES else pattern
+    parts = [part for part in (fields, *dict(init_only).values()) if part is not None]
+    for part in parts:
+        refuse_inner_streams(part, cls.__name__, is_outermost=False)
+    return _Demands(
+        fields,
+        tuple(init_only),
+        tuple(dict.fromkeys(name for part in parts for name in braced_names(part))),
+        tuple(inspect.signature(cls.__init__).parameters)[1:] if init_only else (),
+        Origin(cls.__name__, file, line, cls.__qualname__.rpartition("<locals>.")[2]),
+    )
+
+
+def _checker(file: str, line: int) -> _Check:
+    """A check for a class and its subclasses. Dynamo lets an `__init__` close over functions, not objects."""
+    known: dict[type[Any], _Demands] = {}
+
+    @compile_time()
+    def demands(cls: type[Any]) -> _Demands:
+        return known.get(cls) or known.setdefault(cls, _read(cls, file, line, final=True))
+
+    @inline_only
+    def check(instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        fields, init_only, braced, parameters, origin = demands(type(instance))
+        bindings = Bindings({})
+        if braced:
+            bindings.give({name: braced_value(name, instance, {"self": instance}) for name in braced})
+        for name, pattern in init_only:
+            given = {**dict(zip(parameters, args, strict=False)), **kwargs}
+            if name in given or hasattr(instance, name):  # the class holds the default
+                value = given[name] if name in given else getattr(instance, name)
+                bindings.enforce(value, pattern, origin.named(f"{origin.label}.{name}"))
+        if fields is not None:
+            bindings.enforce(instance, fields, origin)
+        return instance
+
+    return check
+
+
+def checked_class(cls: Any, frame: FrameType, locals_: dict[str, Any]) -> Any:
+    # Dynamo may make a named tuple without running any of its code.
+    if typing_extensions.is_typeddict(cls) or typing_extensions.is_protocol(cls) or issubclass(cls, tuple):
+        raise SpecError(
+            f"{cls.__name__} has no constructor that could check it; "
+            "make it a dataclass, or put @checked on the functions that take it"
+        )
+    reader = Reader(Names(frame.f_globals, {**locals_, cls.__name__: cls}, dict(vars(cls))), final=False)
+    has_methods = _check_methods(cls, reader, {**locals_, **vars(cls), cls.__name__: cls})
+    if not is_record(cls) and not reader.may_hold_specs(inspect.get_annotations(cls).values()):
+        if has_methods:
+            return cls
+        raise SpecError(f"{cls.__name__} is not a dataclass, and no field or method of its own has a Spec")
+    setattr(cls, KEPT_LOCALS, named_locals([inspect.get_annotations(base) for base in cls.__mro__], locals_))
+    with contextlib.suppress(NameError):  # so that a malformed Spec is reported where it is written
+        _read(cls, "", 0, final=False)
+    check = _checker(frame.f_code.co_filename, frame.f_lineno)
+    if is_validated_by_pydantic(cls):
+        validate_after(cls, lambda instance: check(instance, (), {}))
+    else:
+        _check_constructors(cls, check)
+    return cls
+
+
+def _check_methods(cls: type[Any], reader: Reader, locals_: dict[str, Any]) -> bool:
+    """Checks the methods in whose annotations the user wrote a Spec, and says whether there are any."""
+    found = False
+    for name, member in list(vars(cls).items()):
+        accessors: list[Any] = [member.fget, member.fset] if isinstance(member, property) else [member]
+        functions = [getattr(f, "func", f) if type(f).__module__ == "functools" else f for f in accessors]
+        written = [
+            annotation
+            for function in (inspect.unwrap(getattr(f, "__func__", f)) for f in functions)
+            # A generated `__init__` repeats the fields, whose values a converter may change.
+            if isinstance(function, FunctionType) and not _is_generated(function, cls)
+            for annotation in function.__annotations__.values()
+        ]
+        is_method = name not in inspect.get_annotations(cls)
+        if is_method and reader.may_hold_specs(written, through_records=False):
+            found, replacement = True, checked_callable(member, locals_)
+            setattr(cls, name, replacement)
+            if isinstance(replacement, functools.cached_property):
+                replacement.__set_name__(cls, name)
+    return found
+
+
+def _is_generated(function: FunctionType, cls: type[Any]) -> bool:
+    file = function.__code__.co_filename
+    home = function.__globals__.get("__name__", "").partition(".")[0]
+    is_foreign = home in ("pydantic", "tensordict", "tensorlike") or home.startswith("namedtuple_")
+    is_compiled = file == "<string>" or file.startswith("<attrs")
+    return has_declared_fields(cls) and (is_foreign or (is_compiled and function.__name__.startswith("__")))
+
+
+def _check_constructors(cls: Any, check: _Check) -> None:
+    """`@dataclass` gives a class its `__init__` after any hook has run, so that is wrapped at first use."""
+    announce: Any = vars(cls).get("__init_subclass__")
+
+    def __init_subclass__(subclass: Any, /, **options: Any) -> None:
+        if announce is None:
+            super(_holder(subclass, __init_subclass__, "__init_subclass__"), subclass).__init_subclass__(
+                **options
+            )
+        else:
+            announce.__get__(None, subclass)(**options)
+        found = named_locals(inspect.get_annotations(subclass), visible_locals(defining_frame()))
+        setattr(subclass, KEPT_LOCALS, {**vars(subclass).get(KEPT_LOCALS, {}), **found})
+        _adopt_at_first_use(subclass, check)
+
+    cls.__init_subclass__ = classmethod(__init_subclass__)
+    if "__init__" in vars(cls) and has_declared_fields(cls):
+        _adopt(cls, check)
+    else:
+        _adopt_at_first_use(cls, check)
+
+
+def _holder(cls: type[Any], function: object, name: str) -> type[Any]:
+    """The base that has `function`. It is looked up, since `slots=True` replaces a class with a copy."""
+    return next(base for base in cls.__mro__ if getattr(vars(base).get(name), "__func__", None) is function)
+
+
+def _adopt_at_first_use(cls: Any, check: _Check) -> None:
+    own: Any = vars(cls).get("__new__")
+    if hasattr(getattr(own, "__func__", None), "_tensorlike_adopts_only"):  # a copy, made for `slots=True`
+        return
+    adopt: Callable[[type[Any]], bool] = compile_time()(lambda kind: _adopt(kind, check))
+
+    @compile_time()
+    def next_new(kind: type[Any]) -> Any:
+        return _next_new(kind, vars(cls)["__new__"].__func__)
+
+    def __new__(kind: type[Any], *args: Any, **kwargs: Any) -> Any:
+        adopt(kind)
+        create = next_new(kind) if own is None else own.__func__
+        return object.__new__(kind) if create is None else create(kind, *args, **kwargs)
+
+    vars(__new__)["_tensorlike_adopts_only"] = own is None
+    cls.__new__ = staticmethod(inline_only(__new__, callees_too=False))
+    if own is None and not hasattr(cls, "__signature__"):
+        cls.__signature__ = _SignatureOfInit()
+
+
+def _next_new(cls: type[Any], after: object) -> Any:
+    """The `__new__` that would have run without ours; None for that of `object`."""
+    for base in cls.__mro__[cls.__mro__.index(_holder(cls, after, "__new__")) + 1 : -1]:
+        if "__new__" in vars(base) and not getattr(base.__new__, "_tensorlike_adopts_only", False):
+            return base.__new__
+    return None
+
+
+class _SignatureOfInit:
+    """Or `inspect.signature` would show that of the `__new__` that we added."""
+
+    def __get__(self, instance: object, owner: type[Any]) -> inspect.Signature:
+        if instance is not None:
+            raise AttributeError("__signature__")
+        return inspect.signature(MethodType(owner.__init__, owner))
+
+
+def _adopt(cls: Any, check: _Check) -> bool:
+    if _is_adopted(cls):
+        return False
+    own: Any = vars(cls).get("__init__")
+
+    @functools.wraps(cls.__init__)
+    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        if own is None:
+            super(cls, self).__init__(*args, **kwargs)
+        else:
+            own(self, *args, **kwargs)
+        # The `__init__` of a subclass may set further fields, so the check is left to it.
+        if type(self) is cls or not _is_adopted(type(self)):
+            check(self, args, kwargs)
+
+    cls.__init__ = inline_only(__init__, callees_too=False)
+    setattr(cls, _ADOPTED, cls)
+    return True
+
+
+@compile_time()
+def _is_adopted(cls: type[Any]) -> bool:
+    return vars(cls).get(_ADOPTED) is cls
