@@ -58,6 +58,10 @@ class Emitter:
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return self._tracer.create_proxy("call_function", function, args, kwargs)
 
+    def disown(self, node: Node) -> None:
+        """Lets `erase_unused` take a node that the graph came with."""
+        self._original.discard(node)
+
     def erase_unused(self) -> None:
         for node in reversed(list(self.graph.nodes)):
             if not (node.users or node in self._original or node in self._effects):
@@ -175,7 +179,7 @@ class Emitter:
     def require(self, condition: Any, message: str) -> None:
         """Asserts a bool."""
         if condition is not True:
-            self._assert(ASSERT_SCALAR if self.target == "export" else ASSERT, condition, message)
+            self._assert(ASSERT_SCALAR if self.target == "export" else ASSERT, condition, self._text(message))
 
     def require_all(self, mask: Any, message: str, unless: Any = False) -> None:
         """Asserts that a tensor is true everywhere."""
@@ -184,12 +188,18 @@ class Emitter:
             verdict = self.call(torch.func.debug_unwrap, verdict).all()
         if unless is not False:
             verdict = verdict | self.constant(unless, torch.bool)
-        self._assert(ASSERT_TENSOR if self.target == "export" else ASSERT, verdict, message)
+        self._assert(ASSERT_TENSOR if self.target == "export" else ASSERT, verdict, self._text(message))
 
     def pin(self, tensor: Any, rank: bool = False, dtype: bool = False, device: bool = False) -> None:
         """Export decides such conditions once, for its example, and its program then checks none of them."""
         if self.target == "export" and (rank or dtype or device):
             self._assert(assert_metadata, tensor, rank, dtype, device)
+
+    def _text(self, message: str) -> str:
+        """C++ ends a message at a NUL, and takes only UTF-8."""
+        if self.target == "fx":
+            return message
+        return message.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
     def _assert(self, assertion: Callable[..., Any], *args: Any) -> None:
         self._effects.add(self.call(assertion, *args).node)

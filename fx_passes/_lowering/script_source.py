@@ -1,10 +1,13 @@
 """Edits the code that FX generates, which is what TorchScript compiles."""
 
 import re
+from typing import Any
 
 from torch.fx import Graph
+from torch.fx.node import map_aggregate
 
-from fx_passes._lowering.emitter import NotLowerableError
+from fx_passes._lowering import scriptable
+from fx_passes._lowering.emitter import Emitter, NotLowerableError
 from fx_passes._lowering.regions import is_entry, is_exit
 
 _ENTER: re.Pattern[str] = re.compile(r"\w+ = (\w+)\.__enter__\(\)")
@@ -22,6 +25,32 @@ def require_nested_regions(graph: Graph) -> None:
             raise NotLowerableError("TorchScript needs regions that nest; use `with`", node)
     if opened:
         raise NotLowerableError("TorchScript needs this region to end; use `with`", opened[-1])
+
+
+class _Default(str):
+    """The line with the defaults is out of `_edited`'s reach."""
+
+    def __repr__(self) -> str:
+        return _TYPE_COMMENT.sub(r"\\x23", super().__repr__())
+
+
+def keep_text_loadable(emit: Emitter) -> None:
+    """TorchScript saves a carriage return in a way that it cannot read, so the program computes each one."""
+
+    def joined(value: Any) -> Any:
+        if not (isinstance(value, str) and "\r" in value):
+            return value
+        return emit.call(scriptable.with_returns, value.split("\r")).node
+
+    for node in list(emit.graph.nodes):
+        if node.op != "placeholder":
+            with emit.graph.inserting_before(node):
+                args: Any = map_aggregate((node.args, node.kwargs), joined)
+            node.args, node.kwargs = args
+        elif node.args and isinstance(default := node.args[0], str):
+            if "\r" in default:
+                raise NotLowerableError("TorchScript cannot save a default with a carriage return", node)
+            node.args = (_Default(default),)
 
 
 def write_for_script(graph: Graph) -> None:

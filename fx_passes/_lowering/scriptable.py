@@ -31,6 +31,10 @@ def negation(condition: Any) -> Any:
     return negate(condition) if isinstance(condition, SymBool) or is_dynamic(condition) else not condition
 
 
+def with_returns(parts: list[str]) -> str:
+    return chr(13 + 0 * len(parts)).join(parts)  # a constant would be folded
+
+
 def or_else(value: Tensor | None, other: Tensor) -> Tensor:
     return other if value is None else value
 

@@ -1,0 +1,138 @@
+"""Works out which nodes give Python numbers, and of which types."""
+
+import itertools
+import math
+import operator
+from typing import Any, TypeAlias
+
+import torch
+from torch.fx import Graph, Node
+
+# The types that a value may have. Empty for a tensor, and for whatever else is no number.
+Types: TypeAlias = frozenset[type[Any]]
+
+BOOL: Types = frozenset({bool})
+INT: Types = frozenset({int})
+FLOAT: Types = frozenset({float})
+COMPARISONS: tuple[object, ...] = tuple(getattr(operator, n) for n in ("eq", "ne", "lt", "le", "gt", "ge"))
+
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor", "lshift", "rshift")
+_SYNONYMS: dict[object, object] = {
+    operator.pow: pow,
+    operator.abs: abs,
+    torch.sym_int: int,
+    torch.sym_float: float,
+    **{getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__") for name in _BINARY},
+    operator.ipow: pow,
+}
+_GIVE: dict[object, Types] = {
+    **dict.fromkeys((*COMPARISONS, bool, operator.not_, math.isnan, math.isinf, math.isfinite), BOOL),
+    **dict.fromkeys((int, operator.index, operator.lshift, operator.rshift, operator.invert), INT),
+    **dict.fromkeys((math.trunc, math.floor, math.ceil, math.gcd, math.prod, round), INT),
+    **dict.fromkeys((float, operator.truediv), FLOAT),
+}
+_PROMOTING: tuple[object, ...] = (
+    *(getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg", "pos")),
+    abs,
+    pow,
+)
+BITWISE: tuple[object, ...] = (operator.and_, operator.or_, operator.xor)
+_OF_NUMBERS: tuple[object, ...] = (*_GIVE, *_PROMOTING, *BITWISE, min, max, divmod)
+_KEEP_SIGN: tuple[object, ...] = (operator.add, operator.mul, operator.floordiv, operator.mod, pow, min, max)
+_COUNTS: frozenset[str] = frozenset(
+    {"dim", "ndim", "ndimension", "numel", "nelement", "element_size", "storage_offset", "len"}
+)
+
+
+def function_of(node: Node) -> Any:
+    """What a node calls, under one of its names, or None."""
+    if node.op == "call_method" and node.target in ("__int__", "__float__", "__bool__", "__round__"):
+        return {"__int__": int, "__float__": float, "__bool__": bool, "__round__": round}[str(node.target)]
+    return _SYNONYMS.get(node.target, node.target) if node.op == "call_function" else None
+
+
+def is_math(function: object) -> bool:
+    return getattr(function, "__module__", None) == math.__name__
+
+
+class NumberTypes:
+    def __init__(self, graph: Graph) -> None:
+        self._types: dict[Node, Types] = {}
+        self._shapes: set[Node] = set()
+        self._counts: set[Node] = set()  # the ints that cannot be negative
+        for node in graph.nodes:
+            self._read(node)
+
+    def of(self, value: Any) -> Types:
+        if isinstance(value, Node):
+            return self._types.get(value, frozenset())
+        return frozenset({type(value)} & {bool, int, float})
+
+    def is_shape(self, value: Any) -> bool:
+        if isinstance(value, (tuple, list)):
+            return all(self.of(size) == INT for size in value)
+        return isinstance(value, Node) and value in self._shapes
+
+    def is_arithmetic(self, node: Node) -> bool:
+        """Whether Python computes it, and not torch."""
+        function = function_of(node)
+        if function in (int, float, operator.index) or is_math(function):
+            return True
+        return function in _OF_NUMBERS and all(map(self.of, node.args))
+
+    def inherit(self, new: Node, old: Node) -> None:
+        self._types[new] = self.of(old)
+
+    def _is_count(self, value: Any) -> bool:
+        return value in self._counts if isinstance(value, Node) else type(value) is int and value >= 0
+
+    def _read(self, node: Node) -> None:
+        function, args = function_of(node), node.args
+        name = args[1] if function is getattr else getattr(node.target, "__name__", node.target)
+        is_call = node.op in ("call_function", "call_method")
+        if self.is_arithmetic(node):
+            self._types[node] = self._result(function, args)
+            if function in _KEEP_SIGN and all(map(self._is_count, args)):
+                self._counts.add(node)
+        elif node.op == "placeholder" and node.type in (bool, int, float):
+            self._types[node] = frozenset({node.type})
+        elif node.op == "get_attr":
+            self._types[node] = self.of(operator.attrgetter(str(node.target))(node.graph.owning_module))
+        elif is_call and name == "item":
+            self._types[node] = BOOL | INT | FLOAT
+        elif is_call and (str(name).startswith("is_") or name in ("requires_grad", "equal", "allclose")):
+            self._types[node] = BOOL
+        elif function is operator.getitem and isinstance(args[0], list) and all(map(self.of, args[0])):
+            self._types[node] = frozenset().union(*map(self.of, args[0]))
+            if all(map(self._is_count, args[0])):
+                self._counts.add(node)
+        elif is_call:
+            self._read_size(node, function, name)
+
+    def _read_size(self, node: Node, function: object, name: object) -> None:
+        args = node.args
+        is_one_size = None
+        if name in ("shape", "size", "stride"):
+            is_one_size = function is not getattr and len(args) + len(node.kwargs) > 1
+        elif function is operator.getitem and self.is_shape(args[0]):
+            is_one_size = not isinstance(args[1], slice)
+        elif function is operator.add and all(map(self.is_shape, args)):
+            is_one_size = False
+        if is_one_size or name in _COUNTS:
+            self._types[node] = INT
+            self._counts.add(node)
+        elif is_one_size is False:
+            self._shapes.add(node)
+
+    def _result(self, function: Any, args: tuple[Any, ...]) -> Types:
+        given = [self.of(argument) for argument in args]
+        if function in (min, max):
+            return frozenset().union(*given)
+        if function in BITWISE:
+            return frozenset(bool if set(types) == BOOL else int for types in itertools.product(*given))
+        if function not in _PROMOTING:
+            return _GIVE.get(function, FLOAT)
+        promoted = frozenset(float if float in types else int for types in itertools.product(*given))
+        if function is not pow or self._is_count(args[1]):
+            return promoted
+        return promoted | FLOAT if isinstance(args[1], Node) else FLOAT if args[1] < 0 else promoted
