@@ -35,6 +35,8 @@ def _name(cls: type[Any]) -> str:
 
 def is_instance(value: object, name: str) -> bool:
     """An array is an instance only of array classes, though it has what `Sized` or `Hashable` ask for."""
+    if type(value) is torch.Tensor:  # the usual case; a member that admits every tensor is a Spec
+        return False
     if _is_subclass(type(value), name):
         return True
     cls = None if is_dynamo_compiling() else _class_named(name)

@@ -18,6 +18,7 @@ from tensorlike._instances import holds_arrays, is_instance
 from tensorlike._level import OFF, current_level
 from tensorlike._match import Scope, match_value, value_text, with_sizes
 from tensorlike._origin import Origin, failure
+from tensorlike._recording import is_tracing
 from tensorlike._spec import statement
 from tensorlike._torch_private import compile_time
 
@@ -85,9 +86,11 @@ def with_subpatterns(pattern: tuple[Any, ...], change: Callable[[Any], Pattern])
 def unrolled(recursive: tuple[Any, ...]) -> Pattern:
     """One level of a RECURSIVE pattern."""
 
-    def filled(part: Any) -> Pattern:
-        if isinstance(part, str) or (part[0] == RECURSIVE and part[2] == recursive[2]):
+    def filled(part: Pattern) -> Pattern:
+        if isinstance(part, str):
             return part
+        if part[0] == RECURSIVE and part[2] == recursive[2]:
+            return tuple(part)
         return recursive if part == (AGAIN, recursive[2]) else with_subpatterns(part, filled)
 
     return filled(recursive[1])
@@ -99,6 +102,8 @@ def has_specs(pattern: Pattern) -> bool:
 
 def flatten(value: Any, pattern: Pattern, origin: Origin) -> list[Group]:
     """Opens containers as far as they are real. The first group is the one that shares the caller's names."""
+    if isinstance(pattern, str):
+        return [Group([Leaf(value, pattern, origin)], {})]
     groups = [Group([], {})]
     pending = [(Leaf(value, pattern, origin), 0)]
     visited: dict[tuple[int, Pattern], Any] = {}
@@ -134,7 +139,7 @@ def _opened(value: Any, pattern: tuple[Any, ...], origin: Origin) -> list[_Child
         return None
     if tag == EITHER:
         # A graph may get a number for the example's tensor, or the reverse, so it keeps the whole union.
-        if describe(value) is not None or is_instance(value, "builtins:complex"):
+        if is_tracing() and (describe(value) is not None or is_instance(value, "builtins:complex")):
             return None
         members = claimants(value, pattern)
         is_decided = len(members) == 1 or (len(members) > 1 and not has_specs((ALL, *members)))

@@ -111,7 +111,7 @@ class _Iterator(_StandIn):
 
 class _Generator(_Iterator):
     def __next__(self) -> Any:
-        return self.send(None)
+        return self._step(next, self._tl_source)
 
     def send(self, value: object) -> Any:
         return self._step(self._tl_source.send, self._tl_items.sent(value))
@@ -164,7 +164,7 @@ class Resumed:
         return (yield from self)
 
     def __next__(self) -> Any:
-        return self.send(None)
+        return self._step(next, self._body)
 
     def send(self, value: object) -> Any:
         return self._step(self._body.send, value)

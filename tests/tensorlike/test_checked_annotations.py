@@ -24,6 +24,7 @@ from typing_extensions import NotRequired, Required, TypeAliasType, TypedDict, T
 import fx_passes
 import tensorlike as tl
 from tensorlike import GuardError, Spec, SpecError
+from tests.tensorlike.captures import CAPTURES, captured
 
 N = Annotated[Tensor, Spec("n")]
 Square = Annotated[Tensor, Spec("n n")]
@@ -194,21 +195,16 @@ def test_enforced(name, prepare):
         (tuple[N, Unpack[Ts]], lambda x: (x, 1)),
     ],
 )
-@pytest.mark.parametrize("capture", ["stock", "ours", "compiled"])
+@pytest.mark.parametrize("capture", CAPTURES)
 def test_a_container_made_inside_a_model(annotation, build, capture):
     inner = taking(annotation)
 
     def model(first, x):
         return inner(first, build(x))
 
-    torch.compiler.reset()
-    run = {
-        "stock": lambda: symbolic_trace(model),
-        "ours": lambda: fx_passes.trace(model, (ones(2), ones(2))),
-        "compiled": lambda: torch.compile(model, backend="eager", fullgraph=True),
-    }[capture]()
+    run, error = captured(capture, model, (ones(2), ones(2)))
     assert run(ones(3), ones(3)).tolist() == [2, 2, 2]
-    with pytest.raises(torch._dynamo.exc.TorchDynamoException if capture == "compiled" else GuardError):
+    with pytest.raises(error):
         run(ones(3), ones(4))
 
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn, ones
 from torch.fx import symbolic_trace
 
-import fx_passes
 import tensorlike as tl
 from tensorlike import GuardError, Spec, SpecError
+from tests.tensorlike.captures import CAPTURES, captured
 
 N = Annotated[Tensor, Spec("n")]
 ONE, TWO = ones(1), ones(2)
@@ -129,7 +129,7 @@ def test_each_new_instance_is_checked(cls):
             cls(a, b)
 
 
-@pytest.mark.parametrize("capture", ["stock", "ours", "compiled"])
+@pytest.mark.parametrize("capture", CAPTURES)
 @pytest.mark.parametrize("kind", ["new subclass", "InitVar", "frozen", "frozen subclass"])
 def test_an_instance_made_inside_a_model(kind, capture):
     @dataclasses.dataclass
@@ -141,14 +141,9 @@ def test_an_instance_made_inside_a_model(kind, capture):
     def model(a, b):
         return cls(a, b).a + 1
 
-    torch.compiler.reset()
-    run = {
-        "stock": lambda: symbolic_trace(model),
-        "ours": lambda: fx_passes.trace(model, (ones(2), ones(2))),
-        "compiled": lambda: torch.compile(model, backend="eager", fullgraph=True),
-    }[capture]()
+    run, error = captured(capture, model, (ones(2), ones(2)))
     assert run(ones(3), ones(3)).tolist() == [2, 2, 2]
-    with pytest.raises(torch._dynamo.exc.TorchDynamoException if capture == "compiled" else GuardError):
+    with pytest.raises(error):
         run(ones(3), ones(4))
 
 

@@ -18,6 +18,7 @@ from typing_extensions import overload
 import fx_passes
 import tensorlike as tl
 from tensorlike import GuardError, Spec, SpecError
+from tests.tensorlike.captures import CAPTURES, captured
 
 Pairs = Annotated[Tensor, Spec("n 2")]
 N = Annotated[Tensor, Spec("n")]
@@ -297,7 +298,7 @@ def test_a_generator_stays_one():
     assert log == [False]
 
 
-@pytest.mark.parametrize("capture", ["eager", "stock", "ours", "compiled"])
+@pytest.mark.parametrize("capture", CAPTURES)
 def test_iterators_inside_a_model(capture):
     @tl.checked
     def produce(*xs) -> Iterator[Pairs]:
@@ -310,16 +311,10 @@ def test_iterators_inside_a_model(capture):
     def model(x, y, weights):
         return torch.cat(list(produce(x))).sum() + consume((item for item in [y]), weights)
 
-    torch.compiler.reset()
-    run = {
-        "eager": lambda: model,
-        "stock": lambda: symbolic_trace(model),
-        "ours": lambda: fx_passes.trace(model, (ones(3, 2), ones(3, 2), ones(3))),
-        "compiled": lambda: torch.compile(model, backend="eager", fullgraph=True),
-    }[capture]()
+    run, error = captured(capture, model, (ones(3, 2), ones(3, 2), ones(3)))
     assert run(GOOD, GOOD, ones(3)) == 15
     for arguments in [(BAD, GOOD, ones(3)), (GOOD, BAD, ones(3)), (GOOD, GOOD, ones(4))]:
-        with pytest.raises(torch._dynamo.exc.TorchDynamoException if capture == "compiled" else GuardError):
+        with pytest.raises(error):
             run(*arguments)
 
 
