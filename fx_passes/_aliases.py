@@ -42,6 +42,11 @@ _ALLOCATES: dict[str, _Kind] = {
 _LAYERS: dict[str, str] = {name.replace("_", ""): name for name in _ALLOCATES}
 
 
+def allocates(name: str, is_layer: bool) -> bool:
+    """Whether the operation of this name, or the layer of this name in lower case, gives new memory."""
+    return re.sub(r"[123]d$", "", name) in (_LAYERS if is_layer else _ALLOCATES)
+
+
 class _Memory:
     """The storages that some values may use. Sets that may overlap are merged, as in union-find."""
 

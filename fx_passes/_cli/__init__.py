@@ -33,8 +33,8 @@ would silently get wrong, each with its cure, and then the shape bugs that fx_pa
 _FIX = """\
 Rewrites `assert` and `if ...: raise` on a tensor's type, rank, shape, dtype, device or sizes as
 guards, which torch.fx can trace. Messages, exception types, type narrowing and the rest of the
-file stay as they are. What is not surely a tensor check is left alone, and so is a check with the
-comment `# tensorlike: keep`.
+file stay as they are. What is not surely a tensor check is left alone. So is a check that keeps
+the stock tracer from a model that it would get wrong, and one with the comment `# tensorlike: keep`.
 """
 
 

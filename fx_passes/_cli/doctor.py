@@ -103,7 +103,7 @@ def _conversion(entry: Entry) -> str | None:
             guards = guards or [
                 f"tl.is_tensor_like({ast.unparse(each)})" for each in plan.type_tests.values()
             ]
-            return f"Use {' and '.join(guards)}, as `tensorlike fix` will write it."
+            return f"Use {' and '.join(guards)}, which `tensorlike fix` writes where that is safe."
     return None
 
 

@@ -1,6 +1,8 @@
 """Walks the paths, shows the diff or writes the files, and says what was left."""
 
+import contextlib
 import difflib
+import gc
 import importlib.util
 import os
 import stat
@@ -9,14 +11,28 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fx_passes._cli import terminal
+from fx_passes._cli.fix.program.files import python_files_under
+from fx_passes._cli.fix.program.project import Project
 from fx_passes._cli.terminal import UsageError, counted, note
 from tensorlike._schemas.documents import write_atomically
 
 _LARGE_TREE = 100
-_INSTALLED: frozenset[str] = frozenset({"site-packages", "dist-packages", "node_modules"})
 _DIFF_COLOURS: dict[bytes, str] = {b"+": terminal.GREEN, b"-": terminal.RED, b"@": terminal.CYAN}
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A project's syntax trees are millions of objects, which the collector would go over repeatedly."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def run(paths: Sequence[Path], write: bool) -> int:
     if importlib.util.find_spec("libcst") is None:
         raise UsageError("fix needs LibCST: pip install 'tensorlike[fix]'")
@@ -28,10 +44,13 @@ def run(paths: Sequence[Path], write: bool) -> int:
     failures: list[str] = []
     converted: dict[Path, int] = {}
     files = _python_files(paths)
+    project = Project.around(files)
+    if project.size >= _LARGE_TREE:
+        note(f"The project has {project.size} files; what they do with each check may take minutes to follow")
     for file in _with_progress(files):
         try:
             old = file.read_bytes()
-            result = convert(old)
+            result = convert(old, project, file)
         except (SyntaxError, ValueError, OSError, RecursionError) as error:
             failures.append(_skipped(file, error))
             continue
@@ -71,21 +90,12 @@ def _python_files(paths: Sequence[Path]) -> list[Path]:
     return list(found.values())
 
 
-def _under(root: Path) -> Iterator[Path]:
-    """Hidden folders, environments and links lead to code that is not the user's to edit."""
-
-    def refuse(error: OSError) -> None:
+def _under(root: Path) -> list[Path]:
+    errors: list[OSError] = []
+    files = list(python_files_under(root, errors))
+    for error in errors:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}")
-
-    for folder, inner, names in os.walk(root, onerror=refuse):
-        inner[:] = sorted(name for name in inner if not _is_foreign(Path(folder, name)))
-        files = (Path(folder, name) for name in sorted(names) if name.endswith(".py"))
-        yield from (file for file in files if file.is_file() and not file.is_symlink())
-
-
-def _is_foreign(folder: Path) -> bool:
-    is_environment = any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
-    return folder.name.startswith(".") or folder.name in _INSTALLED or is_environment
+    return files
 
 
 def _with_progress(files: list[Path]) -> Iterator[Path]:

@@ -14,6 +14,7 @@ from fx_passes._cli.fix.kinds import (
     TENSORS,
     Facts,
     Kind,
+    is_in_every_torch,
     rank_owner,
     shape_owner,
 )
@@ -26,9 +27,10 @@ _OPPOSITE_FOR_SIZES: dict[type[ast.cmpop], type[ast.cmpop]] = {
     ast.Gt: ast.LtE,
     ast.LtE: ast.Gt,
 }
-_PURE: frozenset[str] = frozenset(
-    {"torch.Size", "torch.device", *(f"builtins.{n}" for n in ("int", "len", "list", "max", "min", "tuple"))}
+_ITERATING: frozenset[str] = frozenset(
+    {"torch.Size", *(f"builtins.{n}" for n in ("list", "max", "min", "tuple"))}
 )
+_PURE: frozenset[str] = _ITERATING | {"torch.device", "builtins.int", "builtins.len"}
 
 
 class LeftAloneError(Exception):
@@ -44,6 +46,10 @@ def is_pure(node: ast.expr, facts: Facts) -> bool:
             facts.names.resolve(part.func) in _PURE or getattr(part.func, "attr", "") in MEASURING_METHODS
         ):
             return False
+        match part:
+            case ast.Call(callee, [items]) if facts.names.resolve(callee) in _ITERATING:
+                if not isinstance(items, (ast.List, ast.Tuple)) and facts.kind(items) is not Kind.SHAPE:
+                    return False  # it may use an iterator up
     return True
 
 
@@ -180,8 +186,10 @@ class Certainties:
         facts, path = self._facts, path_of(node)
         if ast.unparse(node) in self._computed or path in facts.bound:
             return True
-        if path and (facts.names.is_inherited(path) or facts.names.resolve(node).startswith("torch.")):
+        if path and facts.names.is_inherited(path):
             return True
+        if isinstance(node, ast.Attribute) and is_in_every_torch(facts.names.resolve(node)):
+            return self.include(ast.Name(path.partition(".")[0]))
         if (owner := shape_owner(node) or rank_owner(node)) is not None and self._is_tensor(owner):
             # An array that passes for a tensor has the attributes, but not the methods.
             return isinstance(node, ast.Attribute) or facts.kind(owner) is not Kind.USED
@@ -190,12 +198,12 @@ class Certainties:
                 return True
             case ast.Attribute(tensor, "dtype"):
                 return self._is_tensor(tensor) and facts.kind(tensor) is not Kind.USED
-            case ast.Attribute(ast.Name("self"), "__class__") | ast.Call(
-                ast.Name("type"), [ast.Name("self")]
-            ):
-                return True
+            case ast.Attribute(ast.Name("self") as this, "__class__"):
+                return self.include(this)
+            case ast.Call(ast.Name("type") as callee, [ast.Name("self") as this]):
+                return facts.names.resolve(callee) == "builtins.type" and self.include(this)
             case ast.Attribute(kind, "__name__" | "__qualname__"):
-                return ast.unparse(kind) in ("self.__class__", "type(self)")
+                return ast.unparse(kind) in ("self.__class__", "type(self)") and self.include(kind)
             case ast.Tuple(items) | ast.List(items):
                 return all(map(self.include, items))
             case ast.Call(callee, [argument], []):

@@ -24,10 +24,17 @@ def edited(module: cst.Module, edits: Sequence[Edit | None]) -> cst.Module:
 
 
 def with_import(module: cst.Module, text: str, before: int) -> cst.Module:
-    """Adds an import above the top-level statement with this index, but below a blank line above that."""
+    """Adds an import above the top-level statement with this index, but below a blank line above that.
+
+    It goes below the line if that starts with something which has to come first, such as a setting.
+    """
     counts = [len(line.body) if isinstance(line, cst.SimpleStatementLine) else 1 for line in module.body]
     index = next(index for index, total in enumerate(itertools.accumulate(counts)) if total > before)
     old = module.body[index]
+    earlier = old.body[: before - sum(counts[:index])] if isinstance(old, cst.SimpleStatementLine) else ()
+    if not all(isinstance(statement, cst.Import) for statement in earlier):
+        body = [*module.body[: index + 1], cst.parse_statement(text), *module.body[index + 1 :]]
+        return module.with_changes(body=body)
     lines = list(old.leading_lines)
     split = max([position + 1 for position, line in enumerate(lines) if line.comment is None], default=0)
     pair = [

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from fx_passes._cli.fix.constructors import always_set, constructor_of
 from fx_passes._cli.fix.kinds import (
     CONVERTERS,
     MEASURING_METHODS,
@@ -81,7 +82,7 @@ class Scope:
         self.names = names
         self.nodes: list[ast.AST] = list(own_nodes(node))
         self.parameters: list[ast.arg] = [] if isinstance(node, ast.Module) else parameters(node)
-        self._top: list[ast.stmt] = module.body
+        self.top: list[ast.stmt] = module.body
         is_method = owner is not None and bool(self.parameters) and self.parameters[0].arg == "self"
         self._lineage: list[ast.ClassDef] = self._with_bases(owner) if owner and is_method else []
         self.annotations: dict[str, ast.expr] = dict(self._annotations())
@@ -89,8 +90,7 @@ class Scope:
     def facts_at_entry(self) -> Facts:
         annotated = {path: declared_kind(written, self.names) for path, written in self.annotations.items()}
         given = {part.arg for part in self.nodes if isinstance(part, ast.arg)} - self._lambda_parameters()
-        is_ready = getattr(self.node, "name", "") != "__init__"
-        attributes = {path for member in self._lineage if is_ready for path in _always_set(member)}
+        attributes = always_set(self._lineage, getattr(self.node, "name", ""), self.top)
         return Facts(self.names, self._hints(), self._producers(), annotated, frozenset(given | attributes))
 
     def _lambda_parameters(self) -> set[str]:
@@ -99,7 +99,7 @@ class Scope:
 
     def _class_named(self, node: ast.expr) -> ast.ClassDef | None:
         name = self.names.resolve(node)
-        classes = (each for each in self._top if isinstance(each, ast.ClassDef))
+        classes = (each for each in self.top if isinstance(each, ast.ClassDef))
         return next((each for each in classes if DEFINED_HERE + each.name == name), None)
 
     def _with_bases(self, owner: ast.ClassDef) -> list[ast.ClassDef]:
@@ -126,7 +126,7 @@ class Scope:
         """The functions here that are annotated to return a tensor, and the submodules."""
         definitions = {
             prefix + node.name: node.returns
-            for prefix, body in [("", self._top), *(("self.", member.body) for member in self._lineage)]
+            for prefix, body in [("", self.top), *(("self.", member.body) for member in self._lineage)]
             for node in body
             if isinstance(node, ast.FunctionDef)
         }
@@ -179,13 +179,8 @@ class Scope:
         }
 
 
-def _constructor(owner: ast.ClassDef) -> ast.FunctionDef | None:
-    methods = (node for node in owner.body if isinstance(node, ast.FunctionDef))
-    return next((method for method in methods if method.name == "__init__"), None)
-
-
 def _fields(owner: ast.ClassDef, instance: str) -> Iterator[tuple[str, ast.expr]]:
-    constructor = _constructor(owner)
+    constructor = constructor_of(owner)
     given = {each.arg: each.annotation for each in parameters(constructor)} if constructor else {}
     for node in constructor.body if constructor else ():
         match node:
@@ -197,15 +192,6 @@ def _fields(owner: ast.ClassDef, instance: str) -> Iterator[tuple[str, ast.expr]
     for node in owner.body:
         if isinstance(node, ast.AnnAssign):
             yield f"{instance}.{path_of(node.target)}", node.annotation
-
-
-def _always_set(owner: ast.ClassDef) -> Iterator[str]:
-    """The attributes that the constructor sets outside any branch."""
-    constructor = _constructor(owner)
-    for node in constructor.body if constructor else ():
-        if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value is not None:
-            stored = [part for part in ast.walk(node) if isinstance(getattr(part, "ctx", None), ast.Store)]
-            yield from (path for path in map(path_of, stored) if path.startswith("self."))
 
 
 def _built(owner: ast.ClassDef) -> Iterator[tuple[str, ast.expr]]:
@@ -228,5 +214,5 @@ def _stored_tensors(owner: ast.ClassDef, names: Names) -> Iterator[str]:
 
 
 def _in_constructor(owner: ast.ClassDef) -> Iterator[ast.AST]:
-    constructor = _constructor(owner)
+    constructor = constructor_of(owner)
     return own_nodes(constructor) if constructor else iter(())

@@ -14,8 +14,11 @@ Check: TypeAlias = ast.Assert | ast.If
 _Walk: TypeAlias = Generator[tuple[Check, Facts], None, Facts]
 
 
-def scopes_in(module: ast.Module) -> Iterator[Scope]:
-    """The module and every function in it that has a statement which could be a check."""
+def scopes_in(module: ast.Module, starred: list[ast.Module]) -> Iterator[Scope]:
+    """The module and every function in it that has a statement which could be a check.
+
+    `starred` are the modules whose names it imports with a star.
+    """
 
     def under(node: ast.AST, names: Names) -> Iterator[Scope]:
         for child in own_nodes(node):
@@ -27,6 +30,7 @@ def scopes_in(module: ast.Module) -> Iterator[Scope]:
                 yield from under(child, own)
 
     top = Names(module)
+    top.forget_starred(module, starred)
     yield Scope(module, top, None, module)
     yield from under(module, top)
 
@@ -71,7 +75,10 @@ def _statement(node: ast.stmt, facts: Facts) -> _Walk:
         case ast.With(items, body):
             for manager in items:
                 facts = _forgetting(facts, manager)
-            return (yield from _block(body, facts))
+            after = yield from _block(body, facts)
+            # Another library's manager may swallow an error, and so end the block anywhere.
+            managers = (facts.names.resolve(getattr(each.context_expr, "func", each)) for each in items)
+            return after if all(name.startswith("torch.") for name in managers) else _forgetting(facts, node)
         case ast.Assign([target], value):
             return _assigned(_forgetting(facts, node), target, facts.kind(value))
         case ast.AnnAssign(target, _, ast.expr() as value):

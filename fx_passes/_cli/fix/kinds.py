@@ -59,6 +59,11 @@ def is_torch_operation(name: str) -> bool:
     return module == "torch.nn.functional"
 
 
+def is_in_every_torch(name: str) -> bool:
+    """Whether `import torch` is enough for this name to exist."""
+    return name.startswith("torch.") and name[6:] in vars(torch)
+
+
 def is_torch_dtype(name: str) -> bool:
     return name.startswith("torch.") and isinstance(vars(torch).get(name[6:]), torch.dtype)
 

@@ -134,5 +134,7 @@ def _split(value: ast.expr, certain: Certainties, facts: Facts) -> tuple[ast.exp
             lookup = ".shape" if shape_owner(value) else ".ndim"
         case _:
             return None
-    found = None if ast.unparse(owner) == "self" else _split(owner, certain, facts)  # a graph cannot hold it
+    if ast.unparse(owner) == "self" or facts.names.resolve(owner) == "torch":  # a graph cannot hold it
+        return None
+    found = _split(owner, certain, facts)
     return found and (found[0], found[1] + lookup)

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import functools
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -59,11 +60,7 @@ class Names:
         self._outer = outer
         self.own: dict[str, str] = {}
         nodes = list(own_nodes(scope))
-        # Not what only a branch binds, as under `if __name__ == "__main__"`.
-        branched = {part for each in scope.body if hasattr(each, "orelse") for part in own_nodes(each)}
-        self._outright: set[str] = {
-            name for node in nodes if node not in branched for name, _ in bindings(node)
-        }
+        self._scope = scope
         copies: dict[ast.AST, ast.expr] = {
             node.targets[0]: node.value for node in nodes if isinstance(node, ast.Assign)
         }
@@ -74,6 +71,37 @@ class Names:
         aliases = {name: meaning[1:] for name, meaning in self.own.items() if meaning.startswith("=")}
         self.own.update(dict.fromkeys(aliases, ""))
         self.own.update({name: self.meaning(path) for name, path in aliases.items()})
+
+    def forget_starred(self, module: ast.Module, sources: list[ast.Module]) -> None:
+        """Gives up the meaning of each name that a star import may give another."""
+        for source in sources:
+            theirs = Names(source).own
+            self.own.update({name: "" for name in theirs if self.meaning(name) not in ("", theirs[name])})
+        for index, node in enumerate(module.body):
+            match node:
+                case ast.ImportFrom(library, [ast.alias("*")]) if (
+                    not sources and not f"{library}.".startswith("torch.")
+                ):
+                    earlier = (each for each in module.body[:index] if isinstance(each, ast.ImportFrom))
+                    self.own.update({name: "" for each in earlier for name, _ in bindings(each)})
+
+    @functools.cached_property
+    def _deleted(self) -> set[str]:
+        nodes = [each for each in ast.walk(self._scope) if isinstance(each, (ast.Delete, ast.ExceptHandler))]
+        parts = (
+            part for node in nodes for part in (ast.walk(node) if isinstance(node, ast.Delete) else [node])
+        )
+        return {name for part in parts for name, _ in bindings(part)}
+
+    def _bound_before_a_call(self, inner: "ast.Module | Function") -> set[str]:
+        """What surely has a value by the time that the function `inner` can first be called."""
+        scope, line = self._scope, getattr(inner, "lineno", 0)
+        names = set() if isinstance(scope, ast.Module) else {each.arg for each in parameters(scope)}
+        for statement in scope.body:
+            if (statement.end_lineno or 0) >= line and _may_call(statement):
+                break
+            names.update(_bound_outright(statement))
+        return names - self._deleted
 
     def meaning(self, path: str) -> str:
         """The full name, such as `torch.Tensor` for `th.Tensor` or `builtins.len`; empty if unsure."""
@@ -93,4 +121,26 @@ class Names:
             return False
         if self._outer is None:
             return hasattr(builtins, name)
-        return name in self._outer._outright or self._outer.is_inherited(name)
+        return name in self._outer._bound_before_a_call(self._scope) or self._outer.is_inherited(name)
+
+
+def _bound_outright(statement: ast.stmt) -> Iterator[str]:
+    """Not what only a branch, a loop or a comprehension binds, nor a bare annotation."""
+    match statement:
+        case ast.Assign(targets):
+            yield from (name for target in targets for part in ast.walk(target) for name, _ in bindings(part))
+        case ast.AnnAssign(ast.Name(name), _, ast.expr()):
+            yield name
+        case _:
+            yield from (name for name, _ in bindings(statement))
+
+
+def _may_call(statement: ast.stmt) -> bool:
+    """Whether running this may run a function that was defined before. An import may, through a cycle."""
+    if isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef)):
+        marks = {path_of(each) for each in statement.decorator_list}
+        is_plain = marks <= {"staticmethod", "classmethod", "property"}
+        return not is_plain or any(isinstance(node, ast.Call) for node in ast.walk(statement.args))
+    if isinstance(statement, ast.ClassDef):
+        return bool(statement.decorator_list or statement.keywords) or any(map(_may_call, statement.body))
+    return any(isinstance(node, (ast.Call, ast.Import, ast.ImportFrom)) for node in ast.walk(statement))

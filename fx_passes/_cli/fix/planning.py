@@ -28,7 +28,7 @@ from fx_passes._cli.fix.formulas import (
 from fx_passes._cli.fix.kinds import Facts, tested_for_tensor
 from fx_passes._cli.fix.messages import Piece, fixed_text, pieces_of, template_arguments
 from fx_passes._cli.fix.named_guards import Named, named_guard
-from fx_passes._cli.fix.names import path_of
+from fx_passes._cli.fix.names import DEFINED_HERE, path_of
 from fx_passes._cli.fix.narrowing import Narrowing, narrowed_by_equality, narrowed_until_a_call, narrowing_of
 
 
@@ -166,12 +166,17 @@ class _Planner:
         standard = getattr(builtins, name.removeprefix("builtins."), None)
         is_standard = isinstance(standard, type) and issubclass(standard, Exception)
         takes_text = name.endswith(("Error", "Exception")) and any(isinstance(each, str) for each in message)
-        root = ast.Name(path_of(error).partition(".")[0])
-        if not (is_standard or (takes_text and Certainties([], facts).include(root))):
+        if not (is_standard or (takes_text and self._is_class(error))):
             raise LeftAloneError(
                 f"`{ast.unparse(error)}` is not surely an exception class that takes a message"
             )
         return _Failure(message, {} if standard is AssertionError else {"error": error})
+
+    def _is_class(self, error: ast.expr) -> bool:
+        """A guard looks the class up on every call, and wants no function that makes an error."""
+        name = self._facts.names.resolve(error).removeprefix(DEFINED_HERE)
+        is_function = any(isinstance(node, ast.FunctionDef) and node.name == name for node in self._scope.top)
+        return isinstance(error, ast.Name) and not is_function and Certainties([], self._facts).include(error)
 
     def _is_read_elsewhere(self, name: str) -> bool:
         nodes = self._scope.nodes

@@ -4,6 +4,7 @@ import ast
 import importlib.util
 import itertools
 import warnings
+from pathlib import Path
 from typing import NamedTuple
 
 import libcst as cst
@@ -12,9 +13,11 @@ from fx_passes._cli.fix.editing import Edit, edited, with_import
 from fx_passes._cli.fix.flow import Check
 from fx_passes._cli.fix.layout import Style
 from fx_passes._cli.fix.names import bindings
-from fx_passes._cli.fix.survey import plans_in, torch_import
+from fx_passes._cli.fix.program.project import Project
+from fx_passes._cli.fix.survey import has_star_import, plans_in, torch_import
 
 _USUAL_WIDTH, _GREATEST_WIDTH = 88, 120
+_ANY_NAME = (b"globals()", b"exec(")
 
 
 class Conversion(NamedTuple):
@@ -23,17 +26,21 @@ class Conversion(NamedTuple):
     left_alone: list[tuple[int, str]]  # the line of a tensor check, and why it stays
 
 
-def convert(source: bytes) -> Conversion:
-    """Raises SyntaxError or ValueError if the source cannot be read, or not be written back faithfully."""
+def convert(source: bytes, project: Project | None = None, file: Path = Path("source.py")) -> Conversion:
+    """Raises SyntaxError or ValueError if the source cannot be read, or not be written back faithfully.
+
+    Without a `project`, the source is all that there is.
+    """
+    file = file.resolve()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about the file's own escapes
-        return _convert(source)
+        return _convert(source, project or Project({file: source}), file)
 
 
-def _convert(source: bytes) -> Conversion:
+def _convert(source: bytes, project: Project, file: Path) -> Conversion:
     tree = ast.parse(source)
     lines = importlib.util.decode_source(source).split("\n")
-    plans = dict(plans_in(tree, lines))
+    plans = dict(plans_in(tree, lines, project, file))
     left_alone = sorted((check.lineno, plan.obstacle) for check, plan in plans.items() if plan.obstacle)
     plans = {check: plan for check, plan in plans.items() if plan.steps or plan.type_tests}
     if not plans:
@@ -44,7 +51,9 @@ def _convert(source: bytes) -> Conversion:
         raise SyntaxError(f"LibCST: {error.message}", ("", error.raw_line, 0, None)) from None
     if module.bytes != source:
         raise ValueError("LibCST cannot keep its line ends or white space as they are")
-    library, new_import = _library(tree, min(check.lineno for check in plans))
+    # A star may replace any name of this file, or let one of its names replace another file's.
+    is_shared = has_star_import(tree) or project.is_starred(file) or any(word in source for word in _ANY_NAME)
+    library, new_import = _library(tree, min(check.lineno for check in plans), is_shared)
     checks = [node for node in ast.walk(tree) if isinstance(node, (ast.Assert, ast.If))]
     module = edited(
         module,
@@ -61,11 +70,11 @@ def _convert(source: bytes) -> Conversion:
         )
     # Only a string that was written with an escape can hold a character that the encoding lacks.
     result = module.code.encode(module.encoding, "backslashreplace")
-    ast.parse(result)
+    compile(result, file, "exec", dont_inherit=True)
     return Conversion(result, len(plans), left_alone)
 
 
-def _library(tree: ast.Module, first_use: int) -> tuple[str, str | None]:
+def _library(tree: ast.Module, first_use: int, is_shared: bool) -> tuple[str, str | None]:
     """A name for tensorlike that nothing shadows, and the import that is missing for it."""
     meanings: dict[str, set[str]] = {}
     for node in ast.walk(tree):
@@ -73,10 +82,13 @@ def _library(tree: ast.Module, first_use: int) -> tuple[str, str | None]:
             meanings.setdefault(name, set()).add(meaning)
     for statement in tree.body:
         for name, _ in bindings(statement):
-            if meanings[name] == {"tensorlike"} and statement.lineno < first_use:
+            is_safe = name == "tensorlike" or not is_shared
+            if meanings[name] == {"tensorlike"} and statement.lineno < first_use and is_safe:
                 return name, None
     taken = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} | meanings.keys()
-    choices = itertools.chain(["tl"], ("tensorlike" + "_" * count for count in itertools.count()))
+    choices = itertools.chain(
+        [] if is_shared else ["tl"], ("tensorlike" + "_" * count for count in itertools.count())
+    )
     name = next(name for name in choices if name not in taken)
     return name, "import tensorlike" if name == "tensorlike" else f"import tensorlike as {name}"
 

@@ -1,19 +1,18 @@
 """Finds the checks in a module, and which of them may be touched at all."""
 
 import ast
-import functools
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from fx_passes._cli.fix.flow import Check, scopes_in, statements_with_facts
-from fx_passes._cli.fix.names import Names, bindings, path_of
+from fx_passes._cli.fix.kinds import Kind
+from fx_passes._cli.fix.names import bindings, own_nodes
 from fx_passes._cli.fix.planning import GuardCall, Plan, plan_for
+from fx_passes._cli.fix.program.project import Project
 
 _SUPPRESSION: re.Pattern[str] = re.compile(r"#\s*((type|pyright|pyrefly): *ignore|pyre-(ignore|fixme))")
 _KEEP: re.Pattern[str] = re.compile(r"#.*\btensorlike: *keep\b")
-_COMPILER: re.Pattern[str] = re.compile(
-    r"torch\.jit\.(script|script_method|script_if_tracing|export|ScriptModule)|(triton|numba)\..*jit"
-)
 
 
 def torch_import(module: ast.Module) -> ast.stmt | None:
@@ -24,11 +23,17 @@ def torch_import(module: ast.Module) -> ast.stmt | None:
     return None
 
 
-def plans_in(module: ast.Module, lines: list[str]) -> Iterator[tuple[Check, Plan]]:
-    """A plan for each tensor check. `lines` is the module's source."""
-    compiled = functools.cache(lambda: _compiled(module))
+def has_star_import(module: ast.Module) -> bool:
+    return any(name == "*" for node in own_nodes(module) for name, _ in bindings(node))
+
+
+def plans_in(
+    module: ast.Module, lines: list[str], project: Project | None = None, file: Path = Path()
+) -> Iterator[tuple[Check, Plan]]:
+    """A plan for each tensor check. `lines` is the module's source, and `file` its place in `project`."""
     imported = torch_import(module)
-    for scope in scopes_in(module):
+    starred = project.star_sources(file) if project and has_star_import(module) else []
+    for scope in scopes_in(module, starred):
         for check, facts in statements_with_facts(scope):
             plan = plan_for(check, facts, scope)
             text = _text_with_comments(check, lines) if plan else ""
@@ -36,13 +41,23 @@ def plans_in(module: ast.Module, lines: list[str]) -> Iterator[tuple[Check, Plan
                 continue
             if imported is None or imported.lineno >= check.lineno:
                 plan = Plan([], {}, "the file does not import torch at its top level, as tensorlike would")
-            elif any(node.lineno <= check.lineno <= (node.end_lineno or 0) for node in compiled()):
-                plan = Plan([], {}, "TorchScript or another compiler reads this code, and cannot read guards")
             elif _SUPPRESSION.search(text):
                 plan = Plan([], {}, "it carries a type checker's suppression")
             elif _shares_its_line(check, lines) and not _fits_in_a_line(check, plan):
                 plan = Plan([], {}, "it needs a line of its own")
+            elif project and (plan.steps or plan.type_tests):
+                declared = {name for name, kind in facts.kinds.items() if kind is Kind.DECLARED}
+                if objection := project.objection(file, check, declared & _believed_by(plan, check)):
+                    plan = Plan([], {}, objection)
             yield check, plan
+
+
+def _believed_by(plan: Plan, check: Check) -> set[str]:
+    """The names of which the new code asks more than the old did: that they have a shape, or be arrays."""
+    guards = [step for step in plan.steps if isinstance(step, GuardCall)]
+    has_len = any(getattr(node, "id", "") == "len" for node in ast.walk(check.test))
+    is_named = any(guard.guard not in ("check", "assert_is_tensor_like") for guard in guards)
+    return {node.id for node in ast.walk(check.test) if isinstance(node, ast.Name) and (has_len or is_named)}
 
 
 def _text_with_comments(check: Check, lines: list[str]) -> str:
@@ -61,31 +76,3 @@ def _shares_its_line(check: Check, lines: list[str]) -> bool:
 def _fits_in_a_line(check: Check, plan: Plan) -> bool:
     is_simple = all(isinstance(step, GuardCall) and step.gate is None for step in plan.steps)
     return is_simple and len(plan.steps) <= 1 and check.lineno == check.end_lineno
-
-
-def _compiled(module: ast.Module) -> list[ast.stmt]:
-    """The functions and classes that this file hands to a compiler, and those that they name."""
-    names: Names = Names(module)
-    nodes = list(ast.walk(module))
-    definitions = [node for node in nodes if isinstance(node, (ast.FunctionDef, ast.ClassDef))]
-
-    def is_compiler(node: ast.expr) -> bool:
-        return (
-            _COMPILER.fullmatch(names.resolve(node.func if isinstance(node, ast.Call) else node)) is not None
-        )
-
-    found = {
-        node
-        for node in definitions
-        if any(map(is_compiler, [*node.decorator_list, *getattr(node, "bases", ())]))
-    }
-    pending: list[ast.AST] = [
-        *found,
-        *(node for node in nodes if isinstance(node, ast.Call) and is_compiler(node)),
-    ]
-    while pending:
-        named = {path_of(node).removeprefix("self.") for node in ast.walk(pending.pop())}
-        reached = {node for node in definitions if node.name in named} - found
-        found |= reached
-        pending += reached
-    return list(found)
