@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from tensorlike import _captures, _elimination  # noqa: F401  # importing them tells torch of the guards
 from tensorlike._checked import checked
 from tensorlike._dims import Dims
 from tensorlike._errors import GuardError, SpecError

@@ -47,3 +47,11 @@ def calls_a_library(frame: FrameType) -> bool:
             name = instruction.argval if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME") else ""
             return name in frame.f_globals or not hasattr(builtins, name)
     return True
+
+
+def assigned_names(frame: FrameType) -> set[str]:
+    """The local variables that the rest of the running line assigns."""
+    later = (start for start, _, line in frame.f_code.co_lines() if (line or 0) > frame.f_lineno)
+    end = min((start for start in later if start > frame.f_lasti), default=len(frame.f_code.co_code))
+    stores = [each for each in _around(frame)[1] if each.offset < end]
+    return {each.argval for each in stores if each.opname in ("STORE_FAST", "STORE_DEREF")}

@@ -22,6 +22,7 @@ from tensorlike._predictions import is_known_not_to_be_a_tensor
 from tensorlike._recording import recorder_for
 from tensorlike._spec import BoundLike, ShapeLike, Spec, ranks_shape, spec_parts, stated, statement
 from tensorlike._symbolic import is_dynamic
+from tensorlike._torch_private import for_dynamo
 
 _T = TypeVar("_T")
 Error: TypeAlias = "type[BaseException] | None"
@@ -123,12 +124,19 @@ def assert_is_tensor_like(  # Keyword-only defaults would make each call a third
     """Returns `something` typed as a `Tensor`, if it is one or a Proxy. This holds at every level."""
     if isinstance(something, Tensor) and not detours:
         return something
+    return _tensor_like(something, optional, message, error)
+
+
+def _tensor_like(
+    something: object, optional: bool = False, message: str | None = None, error: Error = None
+) -> Any:
     kind = _nodes.TENSOR + "?" if optional else _nodes.TENSOR
     _nodes.has_type(something, kind, caller("assert_is_tensor_like", 0, message, error))
     return something
 
 
 guard(assert_is_tensor_like)  # pyre wants no decorator on an overloaded function
+for_dynamo(assert_is_tensor_like, _tensor_like)
 
 
 @guard

@@ -12,7 +12,7 @@ from tensorlike._level import OFF, VALUES, current_level
 from tensorlike._origin import CallSite, Origin, failure, label_of
 from tensorlike._shapes import ANY, NAME, VARIADIC, Axis, Shape, evaluate, names_in
 from tensorlike._spec import Statement
-from tensorlike._symbolic import confirmed, may_be_symbolic, refuted
+from tensorlike._symbolic import confirmed, is_jit_size, may_be_symbolic, refuted
 from tensorlike._torch_private import assert_symbolic, compile_time
 from tensorlike._values import check_values
 
@@ -49,7 +49,7 @@ def with_sizes(scope: Scope | None, sizes: Mapping[str, Any] | None) -> Scope:
 def _given_size(name: str, size: Any) -> Any:
     if isinstance(size, bool) or not hasattr(type(size), "__index__"):
         raise SpecError(f"the size {name} must be an integer or a tuple of integers, got {size!r}")
-    return size if isinstance(size, (int, torch.SymInt)) else size.__index__()
+    return size if isinstance(size, (int, torch.SymInt)) or is_jit_size(size) else size.__index__()
 
 
 def size_in(scope: Scope, name: str) -> Any:
@@ -175,6 +175,8 @@ def _match_variadic(
     if (extra > 0 and not known_broadcasts) or (extra < 0 and not axis.broadcasts):
         return [(False, [key])]
     pairs = list(zip((1,) * extra + tuple(known), (1,) * -extra + sizes, strict=True))
+    if any([is_jit_size(size) for size in sizes]):  # whose graph cannot hold `tensor | bool`
+        pairs = [(int(a), int(b)) for a, b in pairs]
     conditions = [(a == b) | (known_broadcasts and a == 1) | (axis.broadcasts and b == 1) for a, b in pairs]
     if known_broadcasts and not any([refuted(condition) for condition in conditions]):
         if not axis.broadcasts:

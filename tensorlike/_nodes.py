@@ -3,6 +3,7 @@
 Saved modules name these functions and hold their arguments, so both are a stored format: only add to them.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType
@@ -14,24 +15,33 @@ from torch.fx import Proxy
 from torch.fx.node import has_side_effect, map_aggregate
 
 from tensorlike._arrays import as_tensor, describe
+from tensorlike._aten import keep_in_graph, keep_inputs_alike
 from tensorlike._compilers import guard
 from tensorlike._errors import SpecError
 from tensorlike._fast import Entry, generate, never
-from tensorlike._level import METADATA, VALUES, current_level, detours
+from tensorlike._level import METADATA, VALUES, current_level, detours, set_level
 from tensorlike._match import Scope, match_value, size_in, static_message, value_text, with_sizes
 from tensorlike._memory import Labelled, alias_problem, outside_compilers, why_not_mutable
-from tensorlike._origin import Origin, failure
+from tensorlike._origin import Origin, caller, failure
 from tensorlike._patterns import match_pattern
 from tensorlike._recording import recorder_for, stored_origin, warn_if_frozen
 from tensorlike._rules import outside
 from tensorlike._spec import Spec, ranks_shape, statement
-from tensorlike._symbolic import is_dynamic, may_be_symbolic, refuted
-from tensorlike._torch_private import Decorator, Function, assert_symbolic, is_fake
+from tensorlike._symbolic import is_decided, is_dynamic, may_be_symbolic, refuted
+from tensorlike._torch_private import (
+    Decorator,
+    Function,
+    assert_symbolic,
+    for_dynamo,
+    is_fake,
+    is_jit_tracing,
+)
 from tensorlike._values import check_all, filled
 
 Clause: TypeAlias = tuple[Any, ...]  # (pattern, *origin)
 
 TENSOR, NOT_NONE = "tensor", "not None"
+_REAL_NAMES = "_tensorlike_real_names"
 # Python takes these as true whatever they hold or return.
 _NO_CONDITIONS: tuple[Any, ...] = (list, tuple, GeneratorType, FunctionType, MethodType, BuiltinMethodType)
 
@@ -98,13 +108,32 @@ def match(
     recorder = recorder_for(values, sizes, scope if isinstance(scope, Proxy) else None)
     if recorder is not None:
         stored = tuple((clause[0], *stored_origin(recorder, clause[1:])) for clause in clauses)
-        return recorder.record(
+        result = recorder.record(
             match, (values, stored), _keywords(scope=scope, sizes=sizes or None, assumed=assumed)
         )
+        if isinstance(result, Proxy):
+            vars(result)[_REAL_NAMES] = _real_names(values, clauses, scope, sizes)
+        return result
     names = with_sizes(scope, sizes)
     for value, clause in zip(values, clauses, strict=True):
         names = match_pattern(value, clause[0], names, Origin(*clause[1:]), assumed)
     return names
+
+
+def _real_names(
+    values: tuple[Any, ...], clauses: tuple[Clause, ...], scope: Any, sizes: dict[str, Any] | None
+) -> Scope:
+    """The names that buffers bind before any traced value has, which the model may use as plain ints."""
+    known: Scope = vars(scope).get(_REAL_NAMES, {}) if isinstance(scope, Proxy) else {}
+    is_real = all([isinstance(value, torch.Tensor) for value in values])
+    is_real = is_real and all([isinstance(size, int) for size in (sizes or {}).values()])
+    if not is_real or (scope is not None and not known):
+        return known
+    with set_level("off"), contextlib.suppress(SpecError):  # the graph gives the verdict
+        known = with_sizes(known, sizes)
+        for value, clause in zip(values, clauses, strict=True):
+            known = match_pattern(value, clause[0], known, Origin(*clause[1:]), False)
+    return known
 
 
 @guard_target(None)
@@ -156,6 +185,8 @@ def require(
             raise failure(Origin(*origin), filled(template, values), assumed)
         if may_be_symbolic(condition):
             assert_symbolic(condition, static_message(Origin(*origin), template))
+        if is_decided(condition):
+            keep_inputs_alike(Origin(*origin), template, assumed)
 
 
 def _storable(value: Any) -> Any:
@@ -168,17 +199,24 @@ def _storable(value: Any) -> Any:
 @guard_target("type")
 def has_type(value: Any, kind: str, origin: tuple[Any, ...], assumed: bool = False) -> None:
     """Raises, at every level, unless `value` is a torch tensor or is not None. `"tensor?"` admits None."""
-    if isinstance(value, torch.Tensor) and not detours:
-        return
+    if not isinstance(value, torch.Tensor) or detours:
+        _has_type(value, kind, origin, assumed)
+
+
+def _has_type(value: Any, kind: str, origin: tuple[Any, ...], assumed: bool = False) -> None:
     # A container of Proxies is a real value: no tensor, and not None.
-    if (isinstance(value, Proxy) or recorder_for() is not None) and recorded(
-        has_type, (value, kind), origin, assumed
-    ):
+    may_be_traced = isinstance(value, (Proxy, torch.Tensor)) or recorder_for() is not None
+    if may_be_traced and recorded(has_type, (value, kind), origin, assumed):
         return
     present = value is not None and (kind == NOT_NONE or isinstance(value, torch.Tensor))
     if not present and not (value is None and kind == TENSOR + "?"):
         expected = "a value" if kind == NOT_NONE else "a tensor"
         raise failure(Origin(*origin), f"expected {expected}, got {value_text(value)}", assumed)
+    if is_dynamo_compiling() or not is_jit_tracing():  # which takes nothing but tensors
+        keep_in_graph(value, statement("[...]"), {}, Origin(*origin), assumed=True)
+
+
+for_dynamo(has_type, _has_type)
 
 
 @guard_target("storage")
@@ -211,7 +249,15 @@ def no_alias(
 def bound(scope: Any, name: str) -> Any:
     """The size that `name` has in the result of a `match`. This is no guard."""
     recorder = recorder_for(scope if isinstance(scope, Proxy) else None)
-    return bound_size(scope, name) if recorder is None else recorder.record(bound, (scope, name), {})
+    if recorder is None:
+        return bound_size(scope, name)
+    size = recorder.record(bound, (scope, name), {})
+    real = size_in(vars(scope).get(_REAL_NAMES, {}), name) if isinstance(scope, Proxy) else None
+    if real is None:
+        return size
+    words = f"{name} is {{}}, but the graph was traced for {real}"
+    require(size == real, words, (size,), caller("", None), assumed=True)
+    return real
 
 
 def bound_size(scope: Scope, name: str) -> Any:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx.node import has_side_effect
 
-from tensorlike._symbolic import specialized
+from tensorlike._symbolic import is_jit_size, specialized
 from tensorlike._torch_private import compile_time, keep_under_inductor
 
 _library: Any = cast(Any, torch.library).Library("tensorlike", "DEF")
@@ -35,7 +35,9 @@ def define(name: str, kernel: Callable[..., None], reads_values: bool) -> None:
         return None, None
 
     _library.define(
-        f"{name}(Tensor[] tensors, SymInt[] sizes, str text) -> ()", tags=(torch.Tag.cudagraph_unsafe,)
+        f"{name}(Tensor[] tensors, SymInt[] sizes, str text) -> ()",
+        "CONSERVATIVE",  # or TorchScript would drop a call that has no result
+        tags=(torch.Tag.cudagraph_unsafe,),
     )
     _library.impl(name, run, "CompositeExplicitAutograd")
     _library.impl(name, lambda *_: None, "Meta")
@@ -56,6 +58,9 @@ def call(name: str, values: Sequence[Any], constants: tuple[Any, ...]) -> None:
         if isinstance(value, Tensor):
             tensors.append(value.detach())
             layout.append(("tensor", None))
+        elif isinstance(value, tuple) and any([is_jit_size(size) for size in value]):
+            tensors.append(torch.stack([torch.scalar_tensor(0).long() + size for size in value]))
+            layout.append(("stacked shape", None))
         elif isinstance(value, torch.Size):
             sizes.extend(value)
             layout.append(("shape", len(value)))
@@ -65,6 +70,13 @@ def call(name: str, values: Sequence[Any], constants: tuple[Any, ...]) -> None:
         else:
             layout.append(("constant", specialized(value) if isinstance(value, float) else f"{value}"))
     getattr(torch.ops.tensorlike, name)(tensors, sizes, _encoded(tuple(layout), constants))
+
+
+def call_on_node(name: str, tensor: Any, constants: tuple[Any, ...]) -> Any:
+    """`call`, for a tensor that is known only as a Proxy of the graph of operators."""
+    operator = getattr(torch.ops.tensorlike, name).default
+    text = _encoded((("tensor", None),), constants)
+    return tensor.tracer.create_proxy("call_function", operator, ([tensor], [], text), {})
 
 
 @compile_time()
@@ -78,6 +90,7 @@ def _unpacked(tensors: list[Tensor], sizes: list[int], layout: list[tuple[str, A
         "tensor": lambda _: next_tensor(),
         "size": lambda _: next_size(),
         "shape": lambda rank: torch.Size(next_size() for _ in range(rank)),
+        "stacked shape": lambda _: torch.Size(next_tensor().tolist()),
         "constant": lambda constant: constant,
     }
     return [readers[kind](detail) for kind, detail in layout]

@@ -146,6 +146,11 @@ def _label(file: str, line: int, end: tuple[int | None, int] | None, guard: str,
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 3] + "..."
 
 
+def calls_at(file: str, line: int) -> list[ast.Call]:
+    """The calls in the source that reach over a line."""
+    return _calls_by_line("".join(linecache.getlines(file))).get(line, [])
+
+
 @functools.lru_cache(maxsize=8)
 def _calls_by_line(source: str) -> dict[int, list[ast.Call]]:
     try:

@@ -83,7 +83,8 @@ class TensorVisitorPlan:
         are made once every call has returned, and no gradient is recorded.
         """
         targets, sources = self._read(a, "a"), self._read(b, "b")
-        if not is_compiling() and recorder_for(targets) is None:  # addresses cannot be traced
+        proxies = [target for target in targets if isinstance(target, fx.Proxy)]
+        if not is_compiling() and recorder_for(proxies) is None:  # addresses cannot be traced
             require_writable(targets, self._read(a, "a"), self._paths)
         with torch.no_grad():
             results = [fn(target, sources[index], index) for index, target in enumerate(targets)]

@@ -164,7 +164,10 @@ def _conversion(convert: Callable[[Any], Any]) -> _Maker:
 def _index(_inherited: Any, _name: str) -> Callable[..., Any]:
     def method(self: Proxy) -> int:
         # torch tries __index__ first, and `torch.randperm(n)` would then be drawn once, while tracing.
-        if calls_a_library(sys._getframe(1)):
+        frame: Any = sys._getframe(1)
+        while frame.f_globals.get("__name__") == "tensorlike._stock_tracing":  # it only passes a call on
+            frame = frame.f_back
+        if calls_a_library(frame):
             raise TypeError("a traced size is not an int; write int(size) to fix it in the graph")
         return operator.index(_rely_on_value(self))
 

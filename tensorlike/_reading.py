@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tensorlike._errors import SpecError
-from tensorlike._torch_private import is_fake, is_intercepted
+from tensorlike._torch_private import is_fake, is_intercepted, is_jit_tracing
 
 
 def is_captured(tensor: Tensor) -> bool:
     """Whether only an operator can read the values, because a graph or a transform stands in between."""
-    return is_dynamo_compiling() or is_intercepted() or is_fake(tensor)
+    return is_dynamo_compiling() or is_intercepted() or is_fake(tensor) or is_jit_tracing()
 
 
 def is_distributed(tensor: Tensor) -> bool:

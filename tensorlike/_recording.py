@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.fx import Proxy
+from torch.fx import Proxy, Tracer
 from torch.fx.proxy import Attribute, TracerBase
 
 from tensorlike._level import detours
 from tensorlike._origin import Origin
 from tensorlike._source_lines import record_source_lines
-from tensorlike._torch_private import has_no_node_yet, is_stock_tracing
+from tensorlike._torch_private import has_no_node_yet, is_intercepted, is_stock_tracing
 
 
 class Recorder(Protocol):
@@ -28,6 +29,19 @@ class Recorder(Protocol):
         """Adds a call of `target` to the graph, and returns what stands for its result."""
 
 
+class RealTensors(Protocol):
+    """What a stock trace knows of the tensors that are no Proxies."""
+
+    tracer: Tracer
+
+    def follows(self, tensor: Tensor) -> bool:
+        """Whether the tensor may hold other values when the graph runs."""
+        raise NotImplementedError
+
+    def traced(self, value: Any) -> Any:
+        """A Proxy for a tensor that is followed; anything else as it is."""
+
+
 class ProxyRecorder(NamedTuple):
     """The stock tracer, or any other that hands out Proxies."""
 
@@ -39,7 +53,17 @@ class ProxyRecorder(NamedTuple):
 
     def record(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Proxy:
         record_source_lines(self.tracer)
+        real = _thread.real_tensors
+        if real is not None and real.tracer is self.tracer:
+            args, kwargs = _mapped((args, kwargs), real.traced)
         return self.tracer.create_proxy("call_function", target, _leaving_attributes_unread(args), kwargs)
+
+
+def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    if type(value) is dict:
+        return {key: _mapped(part, function) for key, part in value.items()}
+    is_sequence = type(value) in (tuple, list)
+    return type(value)(_mapped(part, function) for part in value) if is_sequence else function(value)
 
 
 def _leaving_attributes_unread(value: Any) -> Any:
@@ -52,6 +76,7 @@ def _leaving_attributes_unread(value: Any) -> Any:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.recorder: Recorder | None = None
+        self.real_tensors: RealTensors | None = None
 
 
 _thread = _Thread()
@@ -61,30 +86,54 @@ _thread = _Thread()
 def recording(recorder: Recorder | None) -> Iterator[None]:
     """Sends this thread's guards on real tensors to `recorder`; None makes them check again."""
     outer, _thread.recorder = _thread.recorder, recorder
+    try:
+        with following(None):
+            yield
+    finally:
+        _thread.recorder = outer
+
+
+@contextmanager
+def following(real_tensors: RealTensors | None) -> Iterator[None]:
+    """Makes this thread's guards on the tensors that `real_tensors` follows go to its tracer."""
+    outer, _thread.real_tensors = _thread.real_tensors, real_tensors
+    try:
+        with detouring():
+            yield
+    finally:
+        _thread.real_tensors = outer
+
+
+@contextmanager
+def detouring() -> Iterator[None]:
+    """Keeps guards off their fast paths, which record nothing."""
     detours.append(None)
     try:
         yield
     finally:
         detours.pop()
-        _thread.recorder = outer
 
 
 def recorder_for(*values: object) -> Recorder | None:
     """Who should record a guard on these values; None if it should be checked now."""
     if is_dynamo_compiling():
         return None
-    proxy: Any = _first_proxy(values)
-    return _thread.recorder if proxy is None else ProxyRecorder(proxy.tracer)
+    tracer = _tracer_of(values, None)
+    if tracer is None and _thread.real_tensors is not None and not is_intercepted():
+        tracer = _tracer_of(values, _thread.real_tensors)
+    return _thread.recorder if tracer is None else ProxyRecorder(tracer)
 
 
-def _first_proxy(values: Any) -> Proxy | None:
+def _tracer_of(values: Any, real: RealTensors | None) -> TracerBase | None:
     for value in values:
         if isinstance(value, Proxy):
-            return value
+            return value.tracer
         if isinstance(value, (tuple, list, dict)):
-            proxy = _first_proxy(value.values() if isinstance(value, dict) else value)
-            if proxy is not None:
-                return proxy
+            tracer = _tracer_of(value.values() if isinstance(value, dict) else value, real)
+            if tracer is not None:
+                return tracer
+        elif real is not None and isinstance(value, Tensor) and real.follows(value):
+            return real.tracer
     return None
 
 

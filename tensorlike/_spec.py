@@ -16,7 +16,7 @@ from tensorlike._errors import SpecError
 from tensorlike._limits import SIDES, read_bound, read_number, read_tolerance
 from tensorlike._rules import Rules
 from tensorlike._shapes import Shape, names_in, parse_shape, shape_text
-from tensorlike._symbolic import specialized
+from tensorlike._symbolic import is_jit_size, specialized
 from tensorlike._torch_private import compile_time
 
 ShapeLike: TypeAlias = "str | Sequence[int | str | torch.SymInt | EllipsisType | None]"
@@ -168,7 +168,11 @@ def split_shape(shape: object) -> tuple[str, dict[str, Any]]:
             if len(size.split()) != 1 or "|" in size:
                 raise SpecError(f"each entry of a tuple shape is one axis, got {size!r}")
             tokens.append(size)
-        elif isinstance(size, (Proxy, torch.SymInt)) or (is_dynamo_compiling() and isinstance(size, int)):
+        elif (
+            isinstance(size, (Proxy, torch.SymInt))
+            or is_jit_size(size)
+            or (is_dynamo_compiling() and isinstance(size, int))
+        ):
             tokens.append("{" + str(len(sizes)) + "}")  # dynamo shows symbolic sizes as ints
             sizes[tokens[-1]] = size
         else:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Proxy
 
 from tensorlike._dtypes import TORCH_DTYPES
@@ -144,3 +145,11 @@ class ShapeStandIn:
         if self.tensor.tail is None:
             return self.sizes[index]
         return (self.tensor.head if index >= 0 else self.tensor.tail)[index]
+
+
+def known_in_full(proxy: Proxy, example: Tensor, changes: int) -> TensorStandIn:
+    """For a Proxy that stands for a real tensor, such as a buffer."""
+    stand_in = TensorStandIn(proxy, "buffer", changes)
+    stand_in.head, stand_in.tail = tuple(example.shape), None
+    stand_in.attributes["dtype"] = example.dtype
+    return stand_in

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from tensorlike._torch_private import is_jit_tracing
+
 # torch's module for symbolic shapes imports sympy, so it is imported only once something is symbolic.
 
 
@@ -38,6 +40,20 @@ def is_dynamic(value: object) -> bool:
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
     return not has_static_value(value)
+
+
+def is_decided(condition: Any) -> bool:
+    """Whether the condition is a constant to whatever is capturing."""
+    if not may_be_symbolic(condition):
+        return True
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return has_static_value(condition)
+
+
+def is_jit_size(value: object) -> bool:
+    """Whether `value` is a size under `jit.trace`, which hands each out as a tensor."""
+    return isinstance(value, torch.Tensor) and not is_dynamo_compiling() and is_jit_tracing()
 
 
 def specialized(value: Any) -> Any:

@@ -3,8 +3,10 @@
 import functools
 import importlib
 import sys
+import threading
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import FunctionType
 from typing import Any, Protocol, TypeVar, cast
 
@@ -99,10 +101,15 @@ def inline_only(function: Function, callees_too: bool = True) -> Function:
     return function
 
 
+def for_dynamo(function: Callable[..., Any], twin: Callable[..., Any]) -> None:
+    """Makes dynamo read `twin` in place of `function`, whose fast path then need not ask who is running."""
+    vars(function)["_torchdynamo_inline"] = twin
+
+
 def dynamo_stack() -> traceback.StackSummary:
-    """The frames that dynamo is tracing, which are not on Python's stack."""
-    stack: traceback.StackSummary = torch._guards.TracingContext.extract_stack()
-    return stack
+    """The frames that dynamo traces, which are not on Python's stack, less its own way into a twin."""
+    stack = torch._guards.TracingContext.extract_stack()
+    return traceback.StackSummary(frame for frame in stack if frame.name != "getattr_and_trace")
 
 
 def is_stock_tracing() -> bool:
@@ -120,9 +127,9 @@ def is_fake(tensor: torch.Tensor) -> bool:
 
 
 def is_recording_operators() -> bool:
-    """Whether make_fx, export or AOTAutograd is recording ATen operators."""
+    """Whether make_fx, export, AOTAutograd or `jit.trace` is recording ATen operators."""
     proxy_tensor = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    return proxy_tensor is not None and proxy_tensor.get_proxy_mode() is not None
+    return is_jit_tracing() or (proxy_tensor is not None and proxy_tensor.get_proxy_mode() is not None)
 
 
 def keep_under_inductor(operator: Any) -> None:
@@ -149,6 +156,14 @@ def assert_metadata(tensor: torch.Tensor, rank: bool, dtype: bool, device: bool)
     )
 
 
+def assert_rank_and_dtype(tensor: Any, example: torch.Tensor, key: str) -> None:
+    """The same, for a tensor that is known only as a Proxy. Its nodes keep their examples under `key`."""
+    aten, add = torch.ops.aten, functools.partial(tensor.tracer.create_proxy, "call_function")
+    same = add(aten.permute.default, (tensor, list(range(example.ndim))), {})
+    same.node.meta[key] = example
+    add(aten._assert_tensor_metadata.default, (same,), {"dtype": example.dtype}).node.meta[key] = None
+
+
 def with_all_arguments_positional(function: Any, count: int) -> Callable[..., Any]:
     """What the stock tracer does to a root function, so that one Proxy can stand for `*args`."""
     return _symbolic_trace._patch_function(function, count)
@@ -157,3 +172,94 @@ def with_all_arguments_positional(function: Any, count: int) -> Callable[..., An
 def has_no_node_yet(value: object) -> bool:
     """Whether `value` is an attribute Proxy whose node will be created on first use."""
     return isinstance(value, Attribute) and value._node is None
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """Counts the writes to a tensor and to its views. A lazy module's tensors allow no question."""
+    with torch._C.DisableTorchFunction():
+        return None if tensor.is_inference() else tensor._version
+
+
+# What a lowered guard calls.
+ASSERT: Callable[..., None] = torch._assert
+
+
+def is_impure(module: torch.nn.Module) -> bool:
+    return bool(getattr(module, "_is_impure", False))
+
+
+def answer_for_purity(has_effects: Callable[[torch.nn.Module], bool]) -> None:
+    """Dead-code elimination keeps the call of a module whose `_is_impure` is true, and looks no deeper.
+
+    Passes such as `split_module` make modules that nobody gets to mark, so their base class has to answer.
+    A module's own attribute of that name still wins.
+    """
+
+    class Answer:
+        def __get__(self, module: torch.nn.Module | None, owner: object = None) -> bool:
+            return module is not None and has_effects(module)
+
+    cast(Any, torch.nn.Module)._is_impure = Answer()
+
+
+def on_fx_traces(start: Callable[[], None], end: Callable[[], None]) -> None:
+    """An FX tracer has no hook. But it replaces each name given to `fx.wrap`, and puts it back at the end."""
+
+    def wrapped() -> None:
+        """The one name in the namespace."""
+
+    class Namespace(dict[str, Any]):
+        def __setitem__(self, name: str, value: Any) -> None:
+            (end if value is wrapped else start)()
+
+    namespace = Namespace(wrapped=wrapped)
+    _symbolic_trace._wrapped_fns_to_patch[id(namespace), "wrapped"] = namespace
+
+
+class _JitTraces(threading.local):
+    def __init__(self) -> None:
+        self.inputs: list[Any] = []
+
+
+_jit_traces = _JitTraces()
+
+
+def around_jit_traces(context: "Callable[[], AbstractContextManager[None, Any]]") -> None:
+    """`jit.trace` has no hook, and to ask at each guard would slow them all."""
+
+    def wrap(owner: Any, name: str, position: int) -> None:
+        create: Any = getattr(owner, name)
+
+        def traced(*args: Any) -> Any:
+            _jit_traces.inputs.append(args[position])
+            try:
+                with context():
+                    return create(*args)
+            finally:
+                _jit_traces.inputs.pop()
+
+        setattr(owner, name, traced)
+
+    for suffix in ("", "_with_dict"):
+        wrap(torch._C, "_create_function_from_trace" + suffix, 2)
+        wrap(torch._C.ScriptModule, "_create_method_from_trace" + suffix, 3)
+
+
+def is_jit_tracing() -> bool:
+    """Whether `jit.trace` is recording. It pauses inside an operator."""
+    return len(_jit_traces.inputs) > 0 and torch._C._is_tracing()
+
+
+def jit_trace_inputs() -> list[torch.Tensor]:
+    leaves = torch.utils._pytree.tree_leaves(_jit_traces.inputs[-1])
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def captured_inputs(by_dynamo: bool) -> tuple[list[torch.fx.Proxy], str]:
+    """The inputs of the graph that is being recorded, and the key of their examples in `node.meta`."""
+    if by_dynamo:
+        translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator
+        tracer, key = translator.current_tx().output.root_tracer, "example_value"
+    else:
+        tracer, key = sys.modules["torch.fx.experimental.proxy_tensor"].get_proxy_mode().tracer, "val"
+    return [torch.fx.Proxy(node, tracer) for node in tracer.graph.find_nodes(op="placeholder")], key

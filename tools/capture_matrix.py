@@ -168,6 +168,12 @@ def ahead_of_time(dynamic: bool) -> Callable[[nn.Module, Inputs], Runner]:
     return capture
 
 
+def jit_reloaded(model: nn.Module, inputs: Inputs) -> Runner:
+    jit: Any = torch.jit  # which torch leaves untyped
+    runner: Runner = jit.load(io.BytesIO(jit.trace(model, inputs).save_to_buffer()))
+    return runner
+
+
 def vmapped(model: nn.Module, _: Inputs) -> Runner:
     return lambda x, y: torch.vmap(model, in_dims=(2, None))(torch.stack([x, x], 2), y)[0]
 
@@ -208,7 +214,10 @@ def with_backward(runner: Runner) -> Runner:
 def split(model: nn.Module, _: Inputs) -> Runner:
     traced = fx.symbolic_trace(model)
     order = {node: index for index, node in enumerate(traced.graph.nodes)}
-    return split_module(traced, model, lambda node: order[node] // 2, keep_original_order=True)
+    parts: fx.GraphModule = split_module(traced, model, order.__getitem__, keep_original_order=True)
+    parts.graph.eliminate_dead_code()
+    parts.recompile()
+    return parts
 
 
 def feature_extractor(model: nn.Module, _: Inputs) -> Runner:
@@ -239,7 +248,7 @@ def sharded(model: nn.Module, _: Inputs) -> Runner:
 
 class Row(NamedTuple):
     capture: Callable[[nn.Module, Inputs], Runner]
-    # Fixes what is no tensor while capturing, so that only the example itself can have the wrong type.
+    # Fixes what is no tensor while capturing, so the example itself may have the wrong type.
     bakes_constants: bool = False
     fixes_shapes: bool = False
     has_data: bool = True
@@ -261,7 +270,8 @@ ROWS = {
     "`make_fx`, symbolic": Row(made_fx("symbolic"), bakes_constants=True),
     "`make_fx`, real": Row(made_fx("real"), bakes_constants=True, fixes_shapes=True),
     "`make_fx`, fake": Row(made_fx("fake"), bakes_constants=True, fixes_shapes=True),
-    "`jit.trace`": Row(torch.jit.trace, bakes_constants=True, fixes_shapes=True),
+    "`jit.trace`": Row(torch.jit.trace, bakes_constants=True),
+    "`jit.trace`, saved and loaded": Row(jit_reloaded, bakes_constants=True),
     "`aot_module`, dynamic": Row(ahead_of_time(True), bakes_constants=True),
     "`aot_module`, static": Row(ahead_of_time(False), bakes_constants=True, fixes_shapes=True),
     "`vmap`": Row(vmapped),
@@ -283,7 +293,7 @@ ROWS = {
     "`ShapeProp`": Row(lambda model, _: ShapeProp(fx.symbolic_trace(model)).propagate),
     "`Interpreter`": Row(lambda model, _: fx.Interpreter(fx.symbolic_trace(model)).run),
     "`Transformer`": Row(lambda model, _: fx.Transformer(fx.symbolic_trace(model)).transform()),
-    "`split_module`": Row(split),
+    "`split_module`, then dead-code elimination": Row(split),
     "`create_feature_extractor`": Row(feature_extractor),
     "DistributedDataParallel": Row(data_parallel, processes=2),
     "DTensor": Row(sharded, processes=2),
@@ -325,19 +335,16 @@ def cell(row_name: str, column_name: str) -> str:
 
     bad = column.bad(4)
     if row.bakes_constants and column_name == "type":
-        if row_name == "`jit.trace`":
+        if row_name.startswith("`jit.trace`"):
             return "tensors only"
         row.capture(Unguarded(), bad)
         assert _rejection(lambda: row.capture(column.model(), bad), column.words) in ("ours", "wrapped")
-        return "at capture"
-    control(*bad)
+    else:
+        control(*bad)
     verdict = _rejection(lambda: guarded(*bad), column.words)
     if column.reads_values and not row.has_data:
         assert verdict is None
         return "passes"
-    if verdict is None and row.fixes_shapes:
-        assert _rejection(lambda: row.capture(column.model(), bad), column.words) == "ours"
-        return "at capture"
     assert verdict is not None, "the bad input was accepted"
     return verdict
 

@@ -42,7 +42,8 @@ def exact_floordiv(a: Any, b: Any) -> Any:
     """torch takes `floor(a / b)`, and so 120 for `12 // 0.1`. This fixes the program to the example."""
     from torch.fx.experimental.symbolic_shapes import guard_scalar  # which loads sympy
 
-    return guard_scalar(a) // guard_scalar(b)
+    dividend, divisor = float(guard_scalar(a)), float(guard_scalar(b))
+    return dividend // divisor
 
 
 class ExportArithmetic:

@@ -25,19 +25,22 @@ _SYNONYMS: dict[object, object] = {
     **{getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__") for name in _BINARY},
     operator.ipow: pow,
 }
-_GIVE: dict[object, Types] = {
-    **dict.fromkeys((*COMPARISONS, bool, operator.not_, math.isnan, math.isinf, math.isfinite), BOOL),
-    **dict.fromkeys((int, operator.index, operator.lshift, operator.rshift, operator.invert), INT),
-    **dict.fromkeys((math.trunc, math.floor, math.ceil, math.gcd, math.prod, round), INT),
-    **dict.fromkeys((float, operator.truediv), FLOAT),
+_GIVING: dict[Types, list[object]] = {
+    BOOL: [*COMPARISONS, bool, operator.not_, math.isnan, math.isinf, math.isfinite],
+    INT: [
+        *(int, round, operator.index, operator.lshift, operator.rshift, operator.invert),
+        *(math.trunc, math.floor, math.ceil, math.gcd, math.prod),
+    ],
+    FLOAT: [float, operator.truediv],
 }
+_GIVE: dict[object, Types] = {function: types for types, group in _GIVING.items() for function in group}
 _PROMOTING: tuple[object, ...] = (
     *(getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg", "pos")),
     abs,
     pow,
 )
 BITWISE: tuple[object, ...] = (operator.and_, operator.or_, operator.xor)
-_OF_NUMBERS: tuple[object, ...] = (*_GIVE, *_PROMOTING, *BITWISE, min, max, divmod)
+_OF_NUMBERS: frozenset[object] = frozenset({*_GIVE, *_PROMOTING, *BITWISE, min, max, divmod})
 _KEEP_SIGN: tuple[object, ...] = (operator.add, operator.mul, operator.floordiv, operator.mod, pow, min, max)
 _COUNTS: frozenset[str] = frozenset(
     {"dim", "ndim", "ndimension", "numel", "nelement", "element_size", "storage_offset", "len"}
@@ -87,7 +90,8 @@ class NumberTypes:
         return value in self._counts if isinstance(value, Node) else type(value) is int and value >= 0
 
     def _read(self, node: Node) -> None:
-        function, args = function_of(node), node.args
+        function = function_of(node)
+        args: Any = node.args
         name = args[1] if function is getattr else getattr(node.target, "__name__", node.target)
         is_call = node.op in ("call_function", "call_method")
         if self.is_arithmetic(node):

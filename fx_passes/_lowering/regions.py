@@ -90,8 +90,8 @@ def _stretch(graph: Graph) -> list[Node]:
 
 
 def _body(inputs: list[Node], nodes: list[Node], outputs: list[Node]) -> Graph:
-    graph = Graph()
-    stack = graph.placeholder("stack")
+    graph: Graph = Graph()
+    stack: Node = graph.placeholder("stack")
     copies: dict[Node, Node] = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
 
     def new_stack() -> Node:

@@ -92,7 +92,8 @@ class ScriptArithmetic:
         return value if types else self._call(float, value)
 
     def _computed(self, node: Node) -> Any:
-        function, args = function_of(node), node.args
+        function: Any = function_of(node)
+        args = node.args
         given = {self._types.of(argument) for argument in args}
         if any(type(argument) is int and not -(2**63) <= argument < 2**63 for argument in args):
             raise NotLowerableError("TorchScript has no integer of more than 64 bits", node)
@@ -103,7 +104,9 @@ class ScriptArithmetic:
         if function in COMPARISONS:
             if given <= {INT, FLOAT}:
                 return None
-            return self._call(function, *(self._call(numbers.plain, self._number(each)) for each in args))
+            return self._call(
+                function_of(node), *(self._call(numbers.plain, self._number(each)) for each in args)
+            )
         if function is math.prod and self._types.is_shape(args[0]) and not node.kwargs:
             return self._call(numbers.product, map_arg(args[0], self._emit.proxy))
         if function is math.gcd and given == {INT}:
@@ -157,7 +160,7 @@ class ScriptArithmetic:
 
     def _with_tensor(self, node: Node, function: Any) -> Any:
         left, right = node.args
-        is_logic = function in (*COMPARISONS, *BITWISE)
+        is_logic = function in COMPARISONS or function in BITWISE
         if self._types.of(right) == BOOL and not is_logic:
             node.update_arg(1, self._number(right).node)
         if len(self._types.of(left)) > 1 or (self._types.of(left) == BOOL and not is_logic):

@@ -116,7 +116,7 @@ def mod(a: Number, b: Number) -> Number:
     divisor = real(b)
     rest = _fmod(real(a), divisor)
     if rest == 0.0:
-        return number(math.copysign(0.0, divisor))
+        return number(math.copysign(rest, divisor))  # a constant -0.0 would be merged with 0.0
     return number(rest + divisor if (rest < 0.0) != (divisor < 0.0) else rest)
 
 
@@ -134,7 +134,7 @@ def floordiv(a: Number, b: Number) -> Number:
     if rest != 0.0 and (rest < 0.0) != (divisor < 0.0):
         quotient -= 1.0
     if quotient == 0.0:
-        return number(math.copysign(0.0, dividend / divisor))
+        return number(math.copysign(quotient, dividend / divisor))
     below = quotient // 1.0 if is_finite(quotient) else quotient
     return number(below + 1.0 if quotient - below > 0.5 else below)
 

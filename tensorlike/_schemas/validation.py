@@ -78,7 +78,7 @@ class Validator:
         found: Found = {}
         failures: list[Failure] = []
         find(batch, self._frame, (), found, failures, self._read)
-        traced = recorder_for([node for node in found.values() if isinstance(node, Proxy)]) is not None
+        traced = recorder_for([joined(node) for node in found.values()]) is not None
         has_traced_names = bindings is not None and not bindings.is_real and is_tracing()
         if traced or has_traced_names or is_recording_operators():
             return self._capture(batch, lazy, bindings), ()

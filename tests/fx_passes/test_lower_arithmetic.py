@@ -21,12 +21,13 @@ SIZES = ("x.shape[0]", "x.size(1)", "x.numel()", "(x.shape[0] - 5)", "(x.shape[1
 ITEMS = ("y[0].item()", "y[1].item()")
 CONSTANTS = ("2", "3", "(-2)", "0.5", "(-1.5)", "0.1", "True")
 FORMS = (
-    *(f"({{}} {symbol} {{}})" for symbol in ("+", "-", "*", "/", "//", "%", "**", "<<", ">>", "&", "^", "<")),
+    *(f"({{}} {symbol} {{}})" for symbol in ("+", "-", "*", "/", "//", "%", "<<", ">>", "&", "^", "<")),
     *(f"{name}({{}}, {{}})" for name in ("min", "max")),
     *(f"{name}({{}})" for name in ("-", "+", "abs", "int", "float", "round")),
     *(f"math.{name}({{}})" for name in ("floor", "ceil", "trunc")),
 )
-FIXING = ("math.sqrt({})", "math.log({})", "math.log2({})")  # export can only fix their operands
+# torch cannot export some of these for dynamic sizes, and says so.
+HARDER = ("({} ** {})", "math.sqrt({})", "math.log({})", "math.log2({})")
 
 
 def expression(draw, forms, leaves, depth):
@@ -86,7 +87,7 @@ def programs(seed, count, forms, leaves, uses):
 
 
 def check_script(seed, count):
-    for body, _, traced in programs(seed, count, FORMS + FIXING, SIZES + ITEMS, "(n := {}), x * n, n - x"):
+    for body, _, traced in programs(seed, count, FORMS + HARDER, SIZES + ITEMS, "(n := {}), x * n, n - x"):
         script = saved_script(traced)
         for inputs in itertools.product(XS, YS):
             if "**" in body or "<<" in body:

@@ -126,7 +126,14 @@ FORMS = {
     "Dims.current": (uses_current, longer_y),
     "containers": (lambda x, y: takes_containers([x, x], mask=y), longer_y),
 }
-CAPTURES = ("compile, aot_eager, dynamic", "export", "export, strict", "`make_fx`, symbolic", "`vmap`")
+CAPTURES = (
+    "compile, aot_eager, dynamic",
+    "export",
+    "export, strict",
+    "`make_fx`, symbolic",
+    "`jit.trace`",
+    "`vmap`",
+)
 
 
 @pytest.mark.parametrize("capture", CAPTURES)
@@ -140,6 +147,40 @@ def test_every_form_of_guard_is_captured(form, capture):
     assert Calls(lambda x, y: None)(*bad()).isfinite()
     with pytest.raises((AssertionError, RuntimeError, TypeError)):
         run(*bad())
+
+
+@pytest.mark.parametrize("capture", [name for name, row in matrix.ROWS.items() if row.bakes_constants])
+def test_a_check_that_the_tool_decided_rejects_what_it_may_not_hold_for(capture):
+    model = Calls(lambda x, y: tl.check(x.dtype == torch.float32 and y.dim() == 1, "single precision"))
+    run = matrix.ROWS[capture].capture(model, matrix.good(4))
+    for batch in (4,) if matrix.ROWS[capture].fixes_shapes else (4, 7):
+        assert run(*matrix.good(batch)).isfinite()
+    with pytest.raises((AssertionError, RuntimeError), match=r"single precision|dtype mismatch"):
+        run(*double_x())
+    with pytest.raises((AssertionError, RuntimeError)):
+        run(*deeper_y())
+
+
+@pytest.mark.parametrize("capture", ["export", "export, strict", "`aot_module`, static", "`jit.trace`"])
+def test_guards_alone_in_a_region_are_kept(capture):
+    def guards(x, y):
+        with torch.no_grad():
+            tl.assert_in_range(x, 0, 1)
+        with torch.autocast("cpu"):
+            tl.assert_in_range(y, 0, 1)
+
+    run, (x, y) = matrix.ROWS[capture].capture(Calls(guards), matrix.good(4)), matrix.good(4)
+    for bad in ((x + 2, y), (x, y + 2)):
+        with torch.enable_grad(), pytest.raises((GuardError, RuntimeError), match="expected values"):
+            run(*bad)
+
+
+def test_a_schema_is_in_a_jit_trace():
+    schema = tl.Schema({"x": "f32[n 3]", "y": "f32[n]"})
+    run = torch.jit.trace(lambda x, y: schema.validate({"x": x, "y": y})["x"] + 1, matrix.good(4))
+    assert run(*matrix.good(7)).shape == (7, 3)
+    with pytest.raises(RuntimeError, match="n is 4"):
+        run(*longer_y())
 
 
 class Selects(nn.Module):

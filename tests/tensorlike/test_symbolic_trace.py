@@ -156,7 +156,7 @@ def test_attribute_proxies():
         traced(SimpleNamespace(state=ones(2, 4)))
 
 
-def test_a_buffer_is_checked_while_tracing_unless_a_proxy_is_beside_it():
+def test_a_guard_on_a_buffer_is_recorded_with_or_without_a_proxy_beside_it():
     class Buffered(nn.Module):
         def __init__(self, mean):
             super().__init__()
@@ -168,9 +168,9 @@ def test_a_buffer_is_checked_while_tracing_unless_a_proxy_is_beside_it():
             return x
 
     with pytest.raises(GuardError):
-        symbolic_trace(Buffered(ones(2) / 0))
+        symbolic_trace(Buffered(ones(2) / 0))(ones(2))
     traced = symbolic_trace(Buffered(ones(2)))
-    assert len(fx_passes.list_guards(traced)) == 1
+    assert len(fx_passes.list_guards(traced)) == 2
     with pytest.raises(GuardError):
         traced(ones(3))
 
