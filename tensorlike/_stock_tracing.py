@@ -5,6 +5,7 @@ into constants. That stays so for the model. For a guard, the graph reads them a
 """
 
 import math
+import operator
 import sys
 from types import FrameType
 from typing import Any, NamedTuple, cast
@@ -136,6 +137,8 @@ class StockTrace(TorchFunctionMode):
         function = step.function
         if function.__name__ == "__get__":
             result = getattr(args[0], _name_of(function))
+        elif function.__name__ == "__getitem__":  # which TorchScript knows only as an operator
+            result = self.tracer.create_proxy("call_function", operator.getitem, tuple(args), {})
         else:
             result = Proxy.__torch_function__(function, (Proxy,), tuple(args), dict(kwargs))
         return result if step.position is None else result[step.position]

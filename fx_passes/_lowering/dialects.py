@@ -14,7 +14,7 @@ from fx_passes._lowering.emitter import Emitter, NotLowerableError, replace_uses
 from fx_passes._lowering.export_arithmetic import ExportArithmetic
 from fx_passes._lowering.number_types import NumberTypes
 from fx_passes._lowering.script_arithmetic import ScriptArithmetic
-from fx_passes._lowering.script_source import keep_text_loadable, require_nested_regions
+from fx_passes._lowering.script_source import keep_regions_apart, keep_text_loadable, require_nested_regions
 from tensorlike import _nodes
 
 _SCALARS: dict[str, type[Any]] = {kind.__name__: kind for kind in (bool, int, float, str)}
@@ -76,13 +76,14 @@ def respell(emit: Emitter, nodes: list[Node]) -> None:
         if result is not None:
             replace_uses(node, result.node if isinstance(result, Proxy) else result)
             emit.graph.erase_node(node)
-    _keep_pythons_arithmetic(emit)
+    types = NumberTypes(emit.graph)
+    _keep_pythons_arithmetic(emit, types)
     if emit.target == "script":
+        keep_regions_apart(emit, types)
         keep_text_loadable(emit)
 
 
-def _keep_pythons_arithmetic(emit: Emitter) -> None:
-    types = NumberTypes(emit.graph)
+def _keep_pythons_arithmetic(emit: Emitter, types: NumberTypes) -> None:
     dialect = ScriptArithmetic(emit, types) if emit.target == "script" else ExportArithmetic(emit, types)
     for node in list(emit.graph.nodes):
         with emit.graph.inserting_before(node):

@@ -3,12 +3,14 @@
 import re
 from typing import Any
 
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from fx_passes._lowering import scriptable
 from fx_passes._lowering.emitter import Emitter, NotLowerableError
+from fx_passes._lowering.number_types import NumberTypes
 from fx_passes._lowering.regions import is_entry, is_exit
+from fx_passes._runtime import keep
 
 _ENTER: re.Pattern[str] = re.compile(r"\w+ = (\w+)\.__enter__\(\)")
 _EXIT: re.Pattern[str] = re.compile(r"\w+ = \w+\.__exit__\(")
@@ -25,6 +27,23 @@ def require_nested_regions(graph: Graph) -> None:
             raise NotLowerableError("TorchScript needs regions that nest; use `with`", node)
     if opened:
         raise NotLowerableError("TorchScript needs this region to end; use `with`", opened[-1])
+
+
+def keep_regions_apart(emit: Emitter, types: NumberTypes) -> None:
+    """TorchScript merges equal operations across a `no_grad`. A list hides that their inputs are equal."""
+    depth, renamed = 0, dict[Node, Node]()
+    for node in list(emit.graph.nodes):
+        depth += is_entry(node) - is_exit(node)
+        if depth == 0:
+            renamed.clear()
+        elif not (is_entry(node) or is_exit(node) or node.target is keep):
+            for source in node.all_input_nodes:
+                if source not in renamed and not types.of(source):
+                    with emit.graph.inserting_before(node):
+                        renamed[source] = emit.call(list, [emit.proxy(source)]).pop().node
+                node.replace_input_with(source, renamed.get(source, source))
+            if node.op != "get_attr":
+                renamed[node] = node
 
 
 class _Default(str):

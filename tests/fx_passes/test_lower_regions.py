@@ -137,3 +137,16 @@ def test_a_region_closes_in_a_saved_script():
 def test_a_guard_fails_outside_the_regions_of_an_exported_program(region):
     module, model = lowered("export", region)
     behaves_like(torch.export.export(module, (X, ROWS)).module(), model, ["finite"])
+
+
+def test_a_script_does_not_merge_equal_operations_across_a_region():
+    def function(x):
+        before = x.exp()
+        with torch.no_grad():
+            inside = x.exp().view(x.shape) + x.sin() * len(x)
+        return before * inside * x.sin()
+
+    script = torch.jit.script(lower_guards(fx_passes.trace(function, (X,)), "script"))
+    x = X.clone().requires_grad_()
+    for _ in range(4):  # it optimises again after the first calls
+        assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (script, function)))
