@@ -8,7 +8,7 @@ from pathlib import Path
 from fx_passes._cli.fix.flow import Check, scopes_in, statements_with_facts
 from fx_passes._cli.fix.kinds import Kind
 from fx_passes._cli.fix.names import bindings, own_nodes
-from fx_passes._cli.fix.planning import GuardCall, Plan, plan_for
+from fx_passes._cli.fix.planning import GuardCall, Plan, Step, plan_for
 from fx_passes._cli.fix.program.project import Project
 
 _SUPPRESSION: re.Pattern[str] = re.compile(r"#\s*((type|pyright|pyrefly): *ignore|pyre-(ignore|fixme))")
@@ -47,16 +47,21 @@ def plans_in(
                 plan = Plan([], {}, "it needs a line of its own")
             elif project and (plan.steps or plan.type_tests):
                 declared = {name for name, kind in facts.kinds.items() if kind is Kind.DECLARED}
-                if objection := project.objection(file, check, declared & _believed_by(plan, check)):
+                is_named = any(_is_named(step) for step in plan.steps)
+                believed = declared & _believed_by(check, is_named)
+                if objection := project.objection(file, check, believed, is_named):
                     plan = Plan([], {}, objection)
             yield check, plan
 
 
-def _believed_by(plan: Plan, check: Check) -> set[str]:
+def _is_named(step: Step) -> bool:
+    """Whether this is a guard that reads a whole tensor's metadata, whatever the check asked."""
+    return isinstance(step, GuardCall) and step.guard not in ("check", "assert_is_tensor_like")
+
+
+def _believed_by(check: Check, is_named: bool) -> set[str]:
     """The names of which the new code asks more than the old did: that they have a shape, or be arrays."""
-    guards = [step for step in plan.steps if isinstance(step, GuardCall)]
     has_len = any(getattr(node, "id", "") == "len" for node in ast.walk(check.test))
-    is_named = any(guard.guard not in ("check", "assert_is_tensor_like") for guard in guards)
     return {node.id for node in ast.walk(check.test) if isinstance(node, ast.Name) and (has_len or is_named)}
 
 

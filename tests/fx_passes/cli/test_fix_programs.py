@@ -135,6 +135,10 @@ PROGRAMS = {
             "    if error.args[0] != 'flat':\n        raise",
         },
     ),
+    "a tensor has no shape": (
+        False,
+        {"main": f"{HEAD}{F}f(torch.nested.nested_tensor([torch.ones(())]))"},
+    ),
     "the annotation is wrong": (
         False,
         {"main": f"{HEAD}def f(x: Tensor):\n    assert len(x) == 2\nrows = [1, 2]\nf(rows)"},

@@ -262,7 +262,7 @@ class Walk:
                 return self._call(node, is_used=True)
             case ast.Subscript(owner, index):
                 held = self._item(owner)
-                return held._replace(traced=max(held.traced, self._held(index).traced))
+                return held._replace(traced=max(held.traced, min(self._held(index).traced, Traced.MAYBE)))
             case ast.Compare():
                 return self._compared(node)
             case ast.NamedExpr(target, value):
@@ -311,7 +311,8 @@ class Walk:
 
     def _attribute(self, node: ast.Attribute) -> Held:
         owner, owners = self._held(node.value), self._solver[node.value]
-        if node.attr == "training":
+        self._doubt(node, node.attr == "__class__" and owner.traced, "would answer {} for a Proxy")
+        if node.attr in ("training", "__dict__") or "os.environ" in self._solver[node]:
             self._hazard(node, "would freeze {}")
         elif not owner.traced and self._program.changes(owners, node.attr) and not self._is_member(node):
             self._hazard(node, "would freeze {}, which the program changes")
@@ -319,7 +320,7 @@ class Walk:
             getters = properties_in(self._solver.heap.attribute(owners, node.attr))
             self._reach(getter.function for getter in getters)
         if node.attr in MEASURING_ATTRIBUTES:
-            return Held(owner.traced)
+            return Held(min(owner.traced, Traced.MAYBE) if node.attr == "ndim" else owner.traced)
         if self._solver[node] == {libraries.PARAMETER}:
             return Held(Traced.ALWAYS, owner.holders | {FOREIGN})
         return owner.item()

@@ -62,8 +62,9 @@ _MODES: re.Pattern[str] = re.compile(
 def normalized(name: str) -> str | None:
     """One name for each of torch's layers; None for a constant, such as a dtype."""
     found = in_torch(name)
-    if isinstance(found, type) and getattr(nn, found.__name__, None) is found:
-        return f"torch.nn.{found.__name__}"
+    short = found.__name__ if isinstance(found, type) else ""
+    if short and getattr(nn, short, None) is found:
+        return f"torch.nn.{short}"
     return None if isinstance(found, (torch.dtype, int, float, str)) else name
 
 

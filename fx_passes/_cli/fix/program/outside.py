@@ -11,6 +11,7 @@ _TYPE_TESTS: frozenset[str] = frozenset(
     {"torch.is_tensor", *(f"builtins.{n}" for n in ("callable", "hasattr", "id", "isinstance", "type"))}
 )
 _TEXTS: frozenset[str] = frozenset({f"builtins.{n}" for n in ("format", "hash", "repr", "str")})
+_ARITHMETIC = ("math.", "numpy.", *(f"builtins.{n}" for n in ("float", "int", "len", "range", "round")))
 _HIGHER_ORDER = ("builtins.map", "builtins.filter", "builtins.sorted", "functools.", "itertools.")
 
 
@@ -87,13 +88,17 @@ class OutsideCall:
 
     def result(self) -> Held:
         """Among its holders, INPUT stands for the arguments."""
-        if all(
-            name in (*MEASURING_METHODS, "len", "int", "float", "range") for name in self._operations or [""]
-        ):
+        operations = {*self._operations}
+        is_pythons = any(name.startswith(_ARITHMETIC) for name in self._functions)
+        if is_pythons or operations & {"dim", "ndimension"}:  # a guard may have made it a plain number
+            return Held(min(self._traced, Traced.MAYBE))
+        if operations and operations <= MEASURING_METHODS.keys():
             return Held(self._traced)
         if self._functions and all(map(libraries.passes_on, self._names)):
             is_collection = any(map(libraries.is_container, self._names))
             return self.arguments._replace(holders=frozenset({INPUT}), is_collection=is_collection)
+        if {"builtins.max", "builtins.min", "builtins.getattr"}.intersection(self._names):
+            return self.arguments.item()._replace(holders=frozenset({INPUT}))
         is_new = all(allocates(name.lower(), True) for name in self._layers)
         is_new &= all(allocates(name, False) for name in self._operations)
         return Held(self._traced, frozenset({FOREIGN} if not self._traced else () if is_new else {INPUT}))

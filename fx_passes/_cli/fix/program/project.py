@@ -52,6 +52,10 @@ class Project:
         )
         return next(filter(None, map(launches_optimized, self._roots)), None) or next(shebangs, None)
 
+    @functools.cached_property
+    def _has_nested_tensors(self) -> bool:
+        return any(b"nested_tensor(" in source for source in self._sources.values())
+
     def _unit_at(self, file: Path, check: ast.stmt) -> Unit:
         place = (check.lineno, check.col_offset)
         return next(
@@ -63,7 +67,9 @@ class Project:
             )
         )
 
-    def objection(self, file: Path, check: ast.Assert | ast.If, believed: set[str]) -> str | None:
+    def objection(
+        self, file: Path, check: ast.Assert | ast.If, believed: set[str], is_named: bool
+    ) -> str | None:
         """Why the check has to stay. Its guard would take the parameters in `believed` for tensors."""
         unit = self._unit_at(file, check)
         if reason := self._import_problem(file):
@@ -72,6 +78,8 @@ class Project:
             return "TorchScript or another compiler reads this code, and cannot read guards"
         if isinstance(check, ast.Assert) and (reason := self._switched_off(file)):
             return f"`python -O` skips it and would not skip a guard, and {reason}"
+        if is_named and (self._has_nested_tensors or b"Uninitialized" in self._sources[file]):
+            return "its guard would read a shape, and nested and uninitialized tensors, used here, have none"
         for caught, place in self._reliance.inspected.get(unit, {}).items():
             if _may_catch(caught, check):
                 return f"{place} reads the error that it raises, and a guard's has more words"
@@ -115,5 +123,5 @@ class Project:
 def _may_catch(caught: str, check: ast.Assert | ast.If) -> bool:
     raised = getattr(check.body[-1], "exc", None) if isinstance(check, ast.If) else ast.Name("AssertionError")
     name = ast.unparse(getattr(raised, "func", raised) or ast.Name("?"))
-    kinds = [getattr(builtins, each, None) for each in (name, caught)]
-    return not all(isinstance(kind, type) for kind in kinds) or issubclass(*kinds)
+    own, wanted = (getattr(builtins, each, None) for each in (name, caught))
+    return not (isinstance(own, type) and isinstance(wanted, type)) or issubclass(own, wanted)

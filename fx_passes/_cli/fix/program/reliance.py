@@ -120,7 +120,7 @@ class Reliance:
 
 def _inspections(unit: Unit) -> Iterator[tuple[list[ast.stmt], set[str], int]]:
     """Each block whose failure is looked at closely enough to tell a guard's from the old one."""
-    for node in unit.nodes:
+    for node in (each for each in unit.nodes if isinstance(each, (ast.Try, ast.With))):
         for handler in getattr(node, "handlers", ()):
             if handler.name and _is_inspected(handler.name, ast.walk(handler)):
                 yield node.body, _class_names(handler.type), handler.lineno

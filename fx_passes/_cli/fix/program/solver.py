@@ -99,7 +99,7 @@ class Solver(Dispatch):
                 words = words_of(argument.annotation)
                 named = (value for word in words for value in self.heap.get(function.home_of(word), word))
                 kinds = [Instance(kind, False) for kind in named if isinstance(kind, Unit) and kind.is_class]
-                self.heap.put(function, argument.arg, frozenset(kinds or [Mark.OPEN]))
+                self.heap.put(function, argument.arg, frozenset(kinds) or frozenset([Mark.OPEN]))
 
     def _step(self, node: ast.AST) -> None:
         match node:

@@ -71,7 +71,7 @@ class Tracing:
 
     def changes(self, owners: Values, name: str) -> bool:
         """Whether the program changes this attribute or global, other than while it builds the owner."""
-        changers, heap = self._changed.get(name), self.solver.heap
+        changers, heap = self._changed.get(name, set()), self.solver.heap
         return bool(changers) and any(not changers.isdisjoint(heap.keepers(owner)) for owner in owners)
 
     def methods_named(self, name: str) -> list[Unit]:
@@ -100,7 +100,7 @@ class Tracing:
     def _note_changes(self, unit: Unit, is_setup: bool) -> None:
         solver = self.solver
         for node in unit.nodes:
-            changed = None
+            changed: ast.expr | None = None
             match node:
                 case ast.Attribute(ctx=ast.Store()):
                     changed = node
@@ -117,7 +117,9 @@ class Tracing:
                         dict.fromkeys([*boxes, *(m.function for m in methods)], (hazard, hooks))
                     )
                 case ast.Call(ast.Attribute(owner, name)) if name in libraries.MUTATORS or name.endswith("_"):
-                    changed = owner.value if getattr(owner, "attr", "") == "data" else owner
+                    changed = (
+                        owner.value if isinstance(owner, ast.Attribute) and owner.attr == "data" else owner
+                    )
             if isinstance(changed, ast.Attribute) and not is_setup:
                 self._changed[changed.attr].update(
                     k for v in solver[changed.value] for k in solver.heap.keepers(v, True)
