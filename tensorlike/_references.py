@@ -108,7 +108,7 @@ def variables_of(frame: FrameType) -> dict[str, object]:
     # The frame would keep values that the function goes on to drop. `locals()` may have handed this dict out.
     if _SNAPSHOTS_STAY and sys.getrefcount(snapshot) == 3:
         code = frame.f_code
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+        for name in code.co_varnames + code.co_cellvars + code.co_freevars:
             snapshot.pop(name, None)
     return variables
 

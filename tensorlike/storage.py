@@ -74,4 +74,4 @@ def _labelled(tree: object, label: str) -> tuple[tuple[str, Any], ...]:
         if is_leaf(value):
             found.append((dotted(path, label), value))
     hidden = concealed(list(everything.items()), attributes=True)
-    return (*found, *((dotted(path, label), value) for path, value in hidden))
+    return tuple(found + [(dotted(path, label), value) for path, value in hidden])

@@ -64,4 +64,4 @@ def _unsteady(family: list[ast.ClassDef], methods: set[str]) -> set[str]:
     nodes = [node for member in family for node in ast.walk(member)]
     deleted = {path_of(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Del)}
     spelled = {node.value for node in nodes if isinstance(node, ast.Constant) and "__getstate__" in methods}
-    return deleted | {f"self.{name!s}" for name in (*methods, *spelled)}
+    return deleted | {f"self.{name!s}" for name in [*methods, *spelled]}

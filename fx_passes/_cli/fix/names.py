@@ -119,9 +119,9 @@ class Names:
         """Whether `name` surely exists, and comes from further out."""
         if name in self.own:
             return False
-        if self._outer is None:
+        if (outer := self._outer) is None:
             return hasattr(builtins, name)
-        return name in self._outer._bound_before_a_call(self._scope) or self._outer.is_inherited(name)
+        return name in outer._bound_before_a_call(self._scope) or outer.is_inherited(name)
 
 
 def _bound_outright(statement: ast.stmt) -> Iterator[str]:

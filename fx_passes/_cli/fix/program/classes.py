@@ -58,7 +58,7 @@ class Hierarchy:
         found: set[Unit | str] = set()
         for kind in self.kinds(instance):
             line = self.line(kind)
-            line = line[line.index(after) + 1 :] if after in line else line
+            line = line[line.index(after) + 1 :] if after is not None and after in line else line
             own = [member for member in line if isinstance(member, Unit)]
             definer = next((member for member in own if name in member.variables), None)
             if definer is not None:

@@ -57,7 +57,7 @@ class Dispatch:
                 is_inherited = any(isinstance(member, str) for member in members)
                 pending += heap.unboxed(members | heap.attribute(one, ITEMS) if is_inherited else members)
             found.add(callee)
-        found = {callee for callee in found if not isinstance(callee, Instance)}
+        found -= {callee for callee in found if isinstance(callee, Instance)}
         if heap.reader is None:
             self._settled[callees] = found
         return found
@@ -65,12 +65,13 @@ class Dispatch:
     def callees_of(self, call: ast.Call) -> Values:
         """With the layers of a container whose inherited `forward` is called by name."""
         callees = self[call.func]
-        if isinstance(call.func, ast.Attribute) and call.func.attr in ("forward", "__call__"):
-            owners = self[call.func.value]
+        callee = call.func
+        if isinstance(callee, ast.Attribute) and (name := callee.attr) in ("forward", "__call__"):
+            owners = self[callee.value]
             selves = [Instance(each.kind, False) if isinstance(each, Super) else each for each in owners]
-            if call.func.attr == "__call__":
+            if name == "__call__":
                 return callees.union(selves)
-            if any(isinstance(callee, str) for callee in callees):
+            if any(isinstance(each, str) for each in callees):
                 return callees | self.heap.attribute(
                     frozenset(v for v in selves if isinstance(v, Instance)), ITEMS
                 )

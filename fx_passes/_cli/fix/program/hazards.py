@@ -73,7 +73,7 @@ class Walk:
                 self._variables[starred.arg] = self._variables[starred.arg]._replace(is_collection=True)
         for decorator in getattr(node, "decorator_list", ()):
             self._decorated(decorator)
-        self._block([ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body)
+        self._block(self._unit.body)
 
     def _hazard(self, node: ast.AST, problem: str) -> None:
         if self.hazards:  # one is reason enough
@@ -127,7 +127,7 @@ class Walk:
                 for target in targets:
                     self._assign(target, held)
                     held = self._held(target) if isinstance(target, ast.Name) else held
-            case ast.AnnAssign(target, _, ast.expr() as value):
+            case ast.AnnAssign(target, _, value) if value is not None:
                 self._assign(target, self._held(value))
             case ast.AugAssign(ast.Name(name) as target, _, value):
                 old, change = self._held(target), self._held(value)
@@ -140,7 +140,7 @@ class Walk:
             case ast.Delete(targets):
                 for target in targets:
                     self._assign(target, Held())
-            case ast.Return(ast.expr() as value):
+            case ast.Return(value):
                 self._returns(self._held(value))
             case ast.Expr(ast.Call() as call):
                 self._call(call, is_used=False)
@@ -252,7 +252,9 @@ class Walk:
         )
         return held.item()
 
-    def _held(self, node: ast.AST) -> Held:
+    def _held(self, node: ast.AST | None) -> Held:
+        if node is None:
+            return Held()
         match node:
             case ast.Name(name):
                 return self._variable(node, name)
@@ -277,7 +279,7 @@ class Walk:
             case ast.FormattedValue(value):
                 self._doubt(node, self._held(value).traced, "would put the name of a Proxy into {}")
                 return Held()
-            case ast.Yield(ast.expr() as value) | ast.YieldFrom(value):
+            case ast.Yield(value) | ast.YieldFrom(value):
                 self._returns(self._held(value))
                 return UNKNOWN
         for loop in getattr(node, "generators", ()):

@@ -81,8 +81,8 @@ class Heap:
             self._cells[box, ITEMS] = _ANYTHING
 
     def _watch(self, key: Hashable) -> None:
-        if self.reader is not None:
-            self._readers[key][self.reader] = None
+        if (reader := self.reader) is not None:
+            self._readers[key][reader] = None
 
     def store(self, owners: Iterable[Value], name: str, values: Values) -> None:
         """`owner.name = value`. The instances of one class are not told apart."""

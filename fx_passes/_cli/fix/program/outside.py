@@ -11,7 +11,11 @@ _TYPE_TESTS: frozenset[str] = frozenset(
     {"torch.is_tensor", *(f"builtins.{n}" for n in ("callable", "hasattr", "id", "isinstance", "type"))}
 )
 _TEXTS: frozenset[str] = frozenset({f"builtins.{n}" for n in ("format", "hash", "repr", "str")})
-_ARITHMETIC = ("math.", "numpy.", *(f"builtins.{n}" for n in ("float", "int", "len", "range", "round")))
+_ARITHMETIC: tuple[str, ...] = (
+    "math.",
+    "numpy.",
+    *(f"builtins.{n}" for n in ("float", "int", "len", "range", "round")),
+)
 _HIGHER_ORDER = ("builtins.map", "builtins.filter", "builtins.sorted", "functools.", "itertools.")
 
 

@@ -39,7 +39,7 @@ _COLLECTIONS = (
     ast.DictComp,
     ast.GeneratorExp,
 )
-_NAMING = (ast.Import, ast.ImportFrom, ast.ClassDef, *FUNCTIONS)
+_NAMING: tuple[type[ast.AST], ...] = (ast.Import, ast.ImportFrom, ast.ClassDef, *FUNCTIONS)
 _MEMBERS: frozenset[str] = frozenset(
     {"children", "modules", "named_children", "named_modules", "get_submodule"}
 )
@@ -87,10 +87,11 @@ class Solver(Dispatch):
                 bases[kind] = [v for v in given if isinstance(v, str) or (isinstance(v, Unit) and v.is_class)]
         heap.hierarchy = Hierarchy(bases)
         for unit in heap.units:
-            if unit.owner is not None and unit.receiver is not None:
-                heirs: Sequence[Value] = heap.hierarchy.heirs[unit.owner]
+            owner, receiver = unit.owner, unit.receiver
+            if owner is not None and receiver is not None:
+                heirs: Sequence[Value] = heap.hierarchy.heirs[owner]
                 is_class = "classmethod" in unit.marks or unit.name in ("__new__", "__init_subclass__")
-                heap.put(unit, unit.receiver, frozenset(heirs if is_class else [Instance(unit.owner, False)]))
+                heap.put(unit, receiver, frozenset(heirs if is_class else [Instance(owner, False)]))
 
     def _open(self, function: Unit) -> None:
         """Its callers are out of sight, so only annotations say what it is given."""
@@ -114,15 +115,15 @@ class Solver(Dispatch):
             case ast.Assign(targets, value):
                 for target in targets:
                     self._assign(target, self._values(value))
-            case ast.AnnAssign(target, _, ast.expr() as value) | ast.AugAssign(target, _, value):
+            case ast.AnnAssign(target, _, value) | ast.AugAssign(target, _, value):
                 self._assign(target, self._values(value))
-            case ast.NamedExpr(target, value) | ast.withitem(value, ast.expr() as target):
+            case ast.NamedExpr(target, value) | ast.withitem(value, target):
                 self._assign(target, self._values(value))
             case ast.For(target, value) | ast.AsyncFor(target, value) | ast.comprehension(target, value):
                 self._assign(target, self._items(self._values(value)))
                 for test in getattr(node, "ifs", ()):
                     self._values(test)
-            case ast.Return(ast.expr() as value) | ast.Yield(ast.expr() as value) | ast.YieldFrom(value):
+            case ast.Return(value) | ast.Yield(value) | ast.YieldFrom(value):
                 self.heap.put(self._unit, RESULT, self._values(value))
             case _:
                 self._parts(node)
@@ -161,9 +162,9 @@ class Solver(Dispatch):
             names = [*unit.positional[len(unit.positional) - len(node.args.defaults) :]]
             names += [each.arg for each in node.args.kwonlyargs]
             for name, default in zip(names, [*node.args.defaults, *node.args.kw_defaults], strict=True):
-                self.heap.put(unit, name, self._values(default) if default else NOTHING)
+                self.heap.put(unit, name, self._values(default))
 
-    def _assign(self, target: ast.expr, values: Values) -> None:
+    def _assign(self, target: ast.expr | None, values: Values) -> None:
         match target:
             case ast.Name(name):
                 self.heap.put(self._unit.home_of(name), name, values)
@@ -195,8 +196,10 @@ class Solver(Dispatch):
         results = (heap.get(method.function, RESULT) for method in methods)
         return found.union(own, *inner, *results) - {Mark.COLLECTION}
 
-    def _values(self, node: ast.AST) -> Values:
-        values = NOTHING if type(node) is ast.Constant else self._fresh.get(node)
+    def _values(self, node: ast.AST | None) -> Values:
+        if node is None or type(node) is ast.Constant:
+            return NOTHING
+        values = self._fresh.get(node)
         if values is None:
             values = self._fresh[node] = self.heap.bounded(self._evaluate(node))
             if values:

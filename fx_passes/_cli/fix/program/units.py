@@ -36,12 +36,14 @@ class Unit:
             getattr(each, "attr", None) or getattr(each, "id", "")
             for each in getattr(node, "decorator_list", ())
         }
-        self.nodes: list[ast.AST] = list(_run_by(node))
+        self.body: list[ast.stmt] = []
+        self.body += [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
+        self.nodes: list[ast.AST] = list(_run_by(self.body))
         self.arguments: list[ast.arg] = []
         self.positional: list[str] = []
         if isinstance(node, FUNCTIONS):
             given = node.args
-            self.positional = [each.arg for each in (*given.posonlyargs, *given.args)]
+            self.positional = [each.arg for each in given.posonlyargs + given.args]
             starred = [each for each in (given.vararg, given.kwarg) if each is not None]
             self.arguments = [*given.posonlyargs, *given.args, *given.kwonlyargs, *starred]
         # The parameters that are declared as data, and so hold no code.
@@ -49,13 +51,13 @@ class Unit:
         self.plain: set[str] = {each.arg for each in annotated if _is_plain(words_of(each.annotation))}
         shared = [each for each in self.nodes if isinstance(each, (ast.Global, ast.Nonlocal))]
         self.borrowed: set[str] = {name for each in shared for name in each.names}
-        binders = (each for each in (*self.nodes, *self.arguments) if _may_bind(each))
+        binders = (each for each in [*self.nodes, *self.arguments] if _may_bind(each))
         own = {name for each in binders for name, _ in bindings(each)}
         self.variables: set[str] = own - self.borrowed
         self.inner: dict[ast.AST, Unit] = {
             each: Unit(each, file, self)
             for each in self.nodes
-            if isinstance(each, (ast.ClassDef, *FUNCTIONS))
+            if isinstance(each, (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda))
         }
 
     @property
@@ -83,8 +85,6 @@ class Unit:
 
     def steps(self) -> Iterator[ast.AST]:
         """Each statement, and each other node that assigns or returns, without what is under it."""
-        if isinstance(self.node, ast.Lambda):
-            yield ast.Return(self.node.body)
         yield from (node for node in self.nodes if isinstance(node, _STEPS))
 
     def walk(self) -> Iterator["Unit"]:
@@ -106,18 +106,16 @@ def _may_bind(node: ast.AST) -> bool:
     return not isinstance(node, ast.expr) or (type(node) is ast.Name and type(node.ctx) is not ast.Load)
 
 
-def _run_by(definition: Definition) -> Iterator[ast.AST]:
+def _run_by(body: list[ast.stmt]) -> Iterator[ast.AST]:
     """The nodes that run when the body does, in the order of the source."""
-    pending: list[ast.AST] = (
-        [definition.body] if isinstance(definition, ast.Lambda) else [*definition.body[::-1]]
-    )
+    pending = list[ast.AST](reversed(body))
     while pending:
         node = pending.pop()
         if not isinstance(node, (ast.expr_context, ast.Constant)):
             yield node
         if isinstance(node, (ast.ClassDef, *FUNCTIONS)):
             given = getattr(node, "args", None)
-            defaults = [each for each in (*given.defaults, *given.kw_defaults) if each] if given else []
+            defaults = [each for each in [*given.defaults, *given.kw_defaults] if each] if given else []
             pending += [*getattr(node, "decorator_list", ()), *getattr(node, "bases", ()), *defaults]
         else:
             pending += [*ast.iter_child_nodes(node)][::-1]
@@ -146,8 +144,6 @@ class Box(NamedTuple):
 
 
 class Mark(enum.Enum):
-    __hash__ = object.__hash__  # an Enum's is written in Python
-
     OPEN = "comes from a caller outside the program, so it may be any module"
     COLLECTION = "a list, tuple or dict, whose items are listed beside it"
 
