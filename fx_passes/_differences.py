@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fx_passes._tracer.state import attributes_of, is_record
+from fx_passes._tracer.objects import attributes_of, is_record
 
 
 def flattened(value: Any, path: str, inside: tuple[int, ...] = ()) -> dict[str, Any]:

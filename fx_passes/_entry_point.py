@@ -1,7 +1,6 @@
 """The `forward` of a traced module: it has the model's signature, and calls the code that FX generated."""
 
 import inspect
-import re
 import traceback
 from collections.abc import Callable
 from inspect import Parameter
@@ -13,100 +12,94 @@ from torch import nn
 from torch.fx import Graph, Node, Proxy
 from torch.fx.node import map_arg
 
-from fx_passes._torch_private import MEMBER_TABLES
-from tensorlike import GuardError
-
 STARS: dict[Any, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
-_LEAF_CALL: re.Pattern[str] = re.compile(
-    r'^    (\w+) = (?:getattr\()*self(?:\.\w+|, "[^"]*"\))+\(', re.MULTILINE
-)
-_FORWARD = """\
-def forward{signature}:
+_RUN = """\
+def run(self, {names}):
     if {is_traced}:
         return _tl_replay(self, ({names}))
-    try:
-        return _tl_run(self, {call})
-    except BaseException as _tl_error:
-        _tl_leave_regions(_tl_error.__traceback__)
-        raise
+    return _tl_run(self, {call})
+"""
+_FORWARD = """\
+def forward{signature}:
+    return _tl_run(self, {names})
 """
 
 
-def entry_point(run: Callable[..., Any] | str, graph: Graph, signature: inspect.Signature | None) -> Any:
-    """Wraps the generated `run`. Given text in its place, the result raises that."""
+def runner(generated: Callable[..., Any], graph: Graph, signature: inspect.Signature | None) -> Any:
+    """A function of the module and of one value for each of its `parameters`, which runs the graph."""
     targets = [str(node.target) for node in graph.find_nodes(op="placeholder")]
     parameters = [] if signature is None else list(signature.parameters.values())
     if sorted(targets) != sorted(STARS.get(parameter.kind, "") + parameter.name for parameter in parameters):
         # An edit has changed the inputs.
-        generated = run if callable(run) else lambda self, *args, **kwargs: None
         parameters = list(inspect.signature(generated).parameters.values())[1:]
         targets = [STARS.get(parameter.kind, "") + parameter.name for parameter in parameters]
+    names = [target.lstrip("*") for target in targets]
+    source = _RUN.format(
+        is_traced=" or ".join(f"_tl_isinstance({name}, _tl_Proxy)" for name in names) or "False",
+        names="".join(f"{name}, " for name in names),
+        call=", ".join(targets),
+    )
+    run = _defined(
+        source,
+        _tl_isinstance=isinstance,
+        _tl_Proxy=Proxy,
+        _tl_run=_tidy(generated, graph),
+        _tl_replay=lambda module, values: _replay(module, graph, values),
+    )["run"]
+    run.names, run.parameters = names, parameters
+    return run
+
+
+def entry_point(call: Any, run: Any) -> Any:
+    """Gives `call` the signature that `run`, a result of `runner`, stands for."""
+    parameters: list[Parameter] = run.parameters
     bare = [
         parameter.replace(default=Parameter.empty, annotation=Parameter.empty) for parameter in parameters
     ]
     is_positional_only = bool(bare) and bare[0].kind is Parameter.POSITIONAL_ONLY
     this = Parameter("self", bare[0].kind if is_positional_only else Parameter.POSITIONAL_OR_KEYWORD)
-    names = [target.lstrip("*") for target in targets]
-    source = _FORWARD.format(
-        signature=inspect.Signature([this, *bare]),
-        is_traced=" or ".join(f"_tl_isinstance({name}, _tl_Proxy)" for name in names) or "False",
-        names="".join(f"{name}, " for name in names),
-        call=", ".join(targets),
-    )
-    managers = [
-        node.args[0].name for node in graph.nodes if node.op == "call_method" and node.target == "__enter__"
-    ]
-
-    def refuse(*args: Any, **kwargs: Any) -> None:
-        raise GuardError(run)
-
-    namespace: dict[str, Any] = {
-        "__name__": __name__,
-        "_tl_isinstance": isinstance,
-        "_tl_Proxy": Proxy,
-        "_tl_run": (_uncompiled(run) if managers else run) if callable(run) else refuse,
-        "_tl_replay": (lambda module, values: _replay(module, graph, values)) if callable(run) else refuse,
-        "_tl_leave_regions": lambda trail: _leave_regions(managers, run, trail),
-    }
-    exec(compile(source, "<tensorlike traced module>", "exec"), namespace)  # only parameter names go into it
-    forward = namespace["forward"]
+    source = _FORWARD.format(signature=inspect.Signature([this, *bare]), names=", ".join(run.names))
+    forward = _defined(source, _tl_run=call)["forward"]
     defaults = [parameter for parameter in parameters if parameter.default is not Parameter.empty]
     forward.__defaults__ = tuple(p.default for p in defaults if p.kind is not Parameter.KEYWORD_ONLY) or None
     forward.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind is Parameter.KEYWORD_ONLY} or None
     return forward
 
 
-def with_direct_lookups(run: Any, source: str, graph: Graph) -> Any:
-    """`run` again, without `Module.__getattr__`, which costs a microsecond for each dot in a leaf's name."""
-    paths: dict[str, str] = {node.name: str(node.target) for node in graph.nodes if node.op == "call_module"}
-    if not paths:
-        return run
-
-    def direct(call: re.Match[str]) -> str:
-        steps = (f".{MEMBER_TABLES[2]}[{name!r}]" for name in paths.get(call[1], "").split("."))
-        return f"    {call[1]} = self{''.join(steps)}(" if call[1] in paths else call[0]
-
-    made: dict[str, Any] = {}
-    code = compile(_LEAF_CALL.sub(direct, source), run.__code__.co_filename, "exec", dont_inherit=True)
-    exec(code, run.__globals__, made)
-    return made["forward"]
+def _defined(source: str, **namespace: Any) -> dict[str, Any]:
+    namespace["__name__"] = __name__
+    exec(compile(source, "<tensorlike traced module>", "exec"), namespace)  # only parameter names go into it
+    return namespace
 
 
-def _uncompiled(run: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo loses a region that no `with` encloses, and would leave gradients off for good."""
+def _tidy(generated: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
+    """A graph has no `with` and no `finally`, so this undoes its regions and settings after an error."""
+    managers = [
+        node.args[0].name for node in graph.nodes if node.op == "call_method" and node.target == "__enter__"
+    ]
+    if not managers and not graph.find_nodes(op="call_function", target=torch.set_default_dtype):
+        return generated
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        default_dtype = torch.get_default_dtype()
+        try:
+            return generated(*args, **kwargs)
+        except BaseException as error:
+            _leave_regions(managers, generated, error.__traceback__)
+            torch.set_default_dtype(default_dtype)
+            raise
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        # Dynamo loses a region that no `with` encloses, and would leave gradients off for good.
         compiler: Any = torch.compiler
         return (compiler.disable(run) if compiler.is_dynamo_compiling() else run)(*args, **kwargs)
 
     return call
 
 
-def _leave_regions(managers: list[str], run: Any, trail: TracebackType) -> None:
-    """A graph has no `with`. The generated code drops each context manager once it has left it."""
-    frames = (
-        frame for frame, _ in traceback.walk_tb(trail) if frame.f_code is getattr(run, "__code__", None)
-    )
+def _leave_regions(managers: list[str], run: Any, trail: TracebackType | None) -> None:
+    """The generated code drops each context manager once it has left it."""
+    frames = (frame for frame, _ in traceback.walk_tb(trail) if frame.f_code is run.__code__)
     variables: dict[str, Any] = next((dict(frame.f_locals) for frame in frames), {})
     for name in reversed(managers):
         if variables.get(name) is not None:

@@ -1,16 +1,13 @@
 """`optimize`: proves, hoists and merges guards in one call."""
 
 import dataclasses
-from typing import Any
 
 from torch.fx import GraphModule
 
-from fx_passes._entry_point import with_direct_lookups
 from fx_passes._guards import guards_in
 from fx_passes._hoist import hoist
 from fx_passes._merge import merge_input_guards
 from fx_passes._rewrite import rewritten
-from fx_passes._traced_module import TracedModule
 
 
 def optimize(traced: GraphModule) -> GraphModule:
@@ -19,12 +16,7 @@ def optimize(traced: GraphModule) -> GraphModule:
     It removes what `prove_guards` would, moves what `hoist_guards` would, and merges the checks on the inputs
     into one. `meta["optimize"]` is a `GuardReport`.
     """
-    result = rewritten(traced, _edit)
-    if not isinstance(result, TracedModule):  # which does the same for each of its graphs
-        own_class: Any = type(result)  # FX makes one for each GraphModule, and `recompile` undoes this
-        own_class.forward = with_direct_lookups(own_class.forward, result.code, result.graph)
-        del own_class.__call__  # FX's wrapper costs as much as the checks, and only adds a print to errors
-    return result
+    return rewritten(traced, _edit)
 
 
 def _edit(module: GraphModule) -> None:

@@ -5,7 +5,17 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils._python_dispatch import TorchDispatchMode
+
+_CONTAINERS: tuple[type[torch.nn.Module], ...] = (
+    torch.nn.Sequential,
+    torch.nn.ModuleList,
+    torch.nn.ModuleDict,
+    torch.nn.ParameterList,
+    torch.nn.ParameterDict,
+    torch.nn.DataParallel,
+)
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
@@ -42,10 +52,18 @@ HOOK_TABLES: frozenset[str] = frozenset(
 )
 # What `Module.__call__` ends in, hooks included. The stock tracer patches `__call__` itself.
 MODULE_CALL = "_call_impl"
+# What else `Module.__call__` reads from a module.
+MODULE_MACHINERY = (MODULE_CALL, "_compiled_call_impl", "_wrapped_call_impl", "_is_full_backward_hook")
 # Where a distribution checks a sample, and the attribute behind its read-only `batch_shape`.
 VALIDATE_SAMPLE, BATCH_SHAPE = "_validate_sample", "_batch_shape"
-# Where a GraphModule keeps its graph. The public setter generates the code again.
+# The hooks that a call of a module runs, and where torch keeps those that it runs for every module.
+CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+GLOBAL_HOOKS: dict[str, dict[int, Any]] = {
+    name: getattr(torch.nn.modules.module, f"_global{name}") for name in CALL_HOOKS
+}
+# Where a GraphModule keeps its graph, whose public setter generates the code again, and that code.
 GRAPH = "_graph"
+GENERATED = ("_code", "_lineno_map", "_prologue_start")
 # How `checkpoint(use_reentrant=False)` sets up recomputation. Users bind `checkpoint` itself at import.
 CHECKPOINT_STEPS = ("_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl")
 # `torch.from_numpy` and the legacy constructors show only as these operators.
@@ -65,6 +83,69 @@ REGIONS: dict[type[Any], Callable[[Any], tuple[Any, ...]]] = {
 def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     """A module's own hooks, before and after `forward`."""
     return module._forward_pre_hooks, module._forward_hooks
+
+
+def is_torchs_own(module: torch.nn.Module) -> bool:
+    """Whether it is a layer of torch's, which a graph calls as it is."""
+    return (
+        type_before_parametrizations(module).__module__.startswith(("torch.nn.", "torch.ao.nn."))
+        and type(module) is not torch.nn.Module
+        and not isinstance(module, _CONTAINERS)
+        and "forward" not in vars(module)
+    )
+
+
+class SharesState(torch.fx.GraphModule):
+    """torch casts, saves and loads a module through private methods, which a model may override."""
+
+    @property
+    def source(self) -> torch.nn.Module | None:
+        """The module whose state this one runs on."""
+        raise NotImplementedError
+
+    def added(self, table: str) -> dict[str, Any]:
+        """The members that the source lacks."""
+        raise NotImplementedError
+
+    def before_adding(self, table: str, name: str) -> None:
+        raise NotImplementedError
+
+    def _own(self) -> torch.nn.Module:
+        holder = torch.nn.Module()
+        for table in MEMBER_TABLES:
+            vars(holder)[table] = getattr(vars(self)[table], "maps", [{}])[0]
+        vars(holder)[UNSAVED_BUFFERS] = vars(self)[UNSAVED_BUFFERS]
+        return holder
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        for module in filter(None.__ne__, (self.source, self._own())):
+            module._apply(*args, **kwargs)
+        return self
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        for module in filter(None.__ne__, (self.source, self._own())):
+            module._save_to_state_dict(*args)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        is_plain = self.source is None or any(map(self.added, MEMBER_TABLES))
+        (super() if is_plain else self.source)._load_from_state_dict(*args)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        """A replica gets other tensors, which must not go into the source's tables."""
+        return torch.nn.Module._replicate_for_data_parallel(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, torch.nn.Module):
+            self.before_adding(MEMBER_TABLES[2], name)
+        super().__setattr__(name, value)
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        self.before_adding(MEMBER_TABLES[0], name)
+        super().register_parameter(name, param)
+
+    def register_buffer(self, name: str, tensor: torch.Tensor | None, persistent: bool = True) -> None:
+        self.before_adding(BUFFERS, name)
+        super().register_buffer(name, tensor, persistent)
 
 
 def has_backward_hooks(module: torch.nn.Module) -> bool:

@@ -1,6 +1,5 @@
 """The GraphModule that `trace` returns. Saved modules name `restore`, so that is a stored format."""
 
-import copy
 import dataclasses
 import inspect
 from collections.abc import Callable
@@ -9,9 +8,13 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph, GraphModule
 
-from fx_passes._entry_point import entry_point, with_direct_lookups
+from fx_passes._entry_point import entry_point, runner
 from fx_passes._graph_data import fingerprint, from_data, to_data
-from fx_passes._torch_private import GRAPH, MEMBER_TABLES
+from fx_passes._live.module import FollowingModule, with_own_containers
+from fx_passes._live.places import Place
+from fx_passes._live.state import State
+from fx_passes._torch_private import GENERATED, GRAPH, HOOK_TABLES, MEMBER_TABLES
+from tensorlike import GuardError
 
 _EDITED = (
     "this module has one graph for train() and another for eval(), and only the other one has been edited. "
@@ -27,7 +30,8 @@ class Variant:
     graph: Graph
     edits: int = 0  # how many an outsider has made, not counting the removal of dead code
     fingerprint: int | None = None
-    compiled: tuple[Callable[..., Any], dict[str, Any]] | None = None
+    run: Callable[..., Any] | None = None
+    generated: dict[str, Any] = dataclasses.field(default_factory=dict)  # what FX keeps of its code
 
 
 @dataclasses.dataclass
@@ -35,68 +39,105 @@ class Modes:
     variants: list[Variant]
     exceptions: dict[bool, dict[str, bool]]  # the flags that the model's own `train` sets otherwise
     refusals: dict[bool, str]  # why a mode has no graph
-    active: int = 0
+    active: int = 0  # the graph that was last looked at
+    # What else the model's own `train` sets, for a saved module, which lacks that method.
+    settings: dict[bool, dict[Place, Any]] = dataclasses.field(default_factory=dict)
 
 
-class TracedModule(GraphModule):
-    """Keeps the model's signature, follows `train()` and `eval()`, and is saved as nodes, not as code."""
+class TracedModule(FollowingModule):
+    """Keeps the model's signature, has a graph for each mode, and is saved as nodes, not as code."""
 
     _modes: Modes | None = None
     _signature: inspect.Signature | None = None
 
+    @property
+    def graph(self) -> Graph:
+        """That of the mode which the model is in."""
+        modes = self._modes
+        if modes is not None and len(modes.variants) > 1 and self._fitting(modes) != modes.active:
+            self._show(modes, self._fitting(modes))
+        graph: Graph = self.__dict__[GRAPH]
+        return graph
+
+    @graph.setter
+    def graph(self, graph: Graph) -> None:
+        if self._modes is not None:
+            self._show(self._modes, self._fitting(self._modes))
+        vars(self)[GRAPH], graph.owning_module = graph, self
+        self.recompile()
+
+    @property
+    def code(self) -> str:
+        self.graph  # noqa: B018  # brings the code of the current mode
+        return super().code
+
     def recompile(self) -> Any:
         """Also notices edits that the graph of the other mode lacks."""
-        code = super().recompile()
         modes = self._modes
-        if modes is not None:
-            modes.variants[modes.active].graph = self.graph
-            for variant in modes.variants:
-                variant.compiled = None
-                now = fingerprint(variant.graph) if len(modes.variants) > 1 else None
-                if now != variant.fingerprint:
-                    variant.edits, variant.fingerprint = variant.edits + 1, now
-            self._remember(modes.variants[modes.active])
-            self._activate(modes)
+        if modes is None:
+            return super().recompile()
+        modes.variants[modes.active].graph = vars(self)[GRAPH]
+        for variant in modes.variants if len(modes.variants) > 1 else ():
+            if (now := fingerprint(variant.graph)) != variant.fingerprint:
+                variant.edits, variant.fingerprint = variant.edits + 1, now
+        return self.compile_all(modes)
+
+    def compile_all(self, modes: Modes) -> Any:
+        shown = modes.variants[modes.active]
+        code = None
+        for variant in sorted(modes.variants, key=lambda variant: variant is shown):
+            vars(self)[GRAPH], variant.graph.owning_module = variant.graph, self
+            code = FollowingModule.recompile(self)
+            variant.run = runner(type(self).forward, variant.graph, self._signature)
+            variant.generated = {name: vars(self).get(name) for name in GENERATED}
+        has_choice = len(modes.variants) > 1 or bool(modes.refusals)
+        type(self).forward = entry_point(_choosing if has_choice else shown.run, shown.run)
         return code
 
-    def _remember(self, variant: Variant) -> None:
-        run = with_direct_lookups(type(self).forward, self.code, variant.graph)
-        generated = {name: vars(self).get(name) for name in ("_code", "_lineno_map", "_prologue_start")}
-        variant.compiled = entry_point(run, variant.graph, self._signature), generated
+    def _show(self, modes: Modes, index: int) -> None:
+        modes.active = index
+        vars(self).update({GRAPH: modes.variants[index].graph, **modes.variants[index].generated})
 
-    def _activate(self, modes: Modes) -> None:
-        variant = modes.variants[modes.active]
-        vars(self)[GRAPH] = variant.graph
-        if variant.compiled is None:
-            super().recompile()
-            self._remember(variant)
-        assert variant.compiled is not None
-        forward, generated = variant.compiled
-        vars(self).update(generated)
-        refusal = modes.refusals.get(self.training)
-        if refusal is not None and self._fits(variant) and self._is_as_traced(modes):
-            refusal = None
-        if variant.edits < max(other.edits for other in modes.variants):
-            refusal = _EDITED
-        type(self).forward = (
-            forward if refusal is None else entry_point(refusal, variant.graph, self._signature)
-        )
+    def _fitting(self, modes: Modes) -> int:
+        """If no graph fits the flags, the guards of any one will say so."""
+        for index, variant in enumerate(modes.variants):
+            if self._fits(variant):
+                return index
+        return modes.active
 
     def _fits(self, variant: Variant) -> bool:
-        return all(self.get_submodule(path).training == flag for path, flag in variant.flags.items())
+        for path, flag in variant.flags.items():
+            module: Any = self
+            for name in path.split(".") if path else ():
+                module = getattr(module, MEMBER_TABLES[2]).get(name)
+                if module is None:
+                    return False
+            if module.training != flag:
+                return False
+        return True
 
-    def _is_as_traced(self, modes: Modes) -> bool:
-        return modes.active == 0 and modes.variants[0].flags.get("", self.training) == self.training
+    def current(self) -> Variant:
+        """The graph to run now."""
+        modes = self._modes
+        assert modes is not None
+        index = self._fitting(modes)
+        variant = modes.variants[index]
+        if any([variant.edits < other.edits for other in modes.variants]):  # noqa: C419  # for dynamo
+            raise GuardError(_EDITED)
+        if self.training in modes.refusals:
+            is_as_traced = index == 0 and variant.flags.get("", self.training) == self.training
+            if not (is_as_traced and self._fits(variant)):
+                raise GuardError(modes.refusals[self.training])
+        return variant
 
     def train(self, mode: bool = True) -> "TracedModule":
         super().train(mode)
-        modes = self._modes
-        if modes is not None:
+        modes, state = self._modes, self._state
+        if modes is not None and state is not None and state.is_skeleton:
             for path, flag in modes.exceptions.get(mode, {}).items():
                 self.get_submodule(path).training = flag
-            fitting = (index for index, variant in enumerate(modes.variants) if self._fits(variant))
-            modes.active = next(fitting, modes.active)  # if none does, the graph's own guards say so
-            self._activate(modes)
+            for place, value in modes.settings.get(mode, {}).items():
+                state.assign(place, value)
         return self
 
     def flags_beyond_graph(self) -> list[str]:
@@ -104,51 +145,55 @@ class TracedModule(GraphModule):
         if self._modes is None:
             return []
         paths = [path for flags in self._modes.exceptions.values() for path in flags]
-        return list(dict.fromkeys(([""] if self._modes.refusals else []) + paths))
+        paths += [""] * bool(self._modes.refusals or any(self._modes.settings.values()))
+        return list(dict.fromkeys(paths))
 
-    def _parts(self, portable: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The attributes, and the graphs as plain data."""
+    def own_attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in super().own_attributes().items() if name != "_modes"}
+
+    def _graphs(self, portable: bool) -> dict[str, Any]:
+        """The graphs as plain data."""
         modes = self._modes or Modes([Variant({}, self.graph)], {}, {})
-        attributes = {name: value for name, value in vars(self).items() if name not in (GRAPH, "_modes")}
-        variants = [
-            (variant.flags, to_data(variant.graph, portable), variant.edits) for variant in modes.variants
-        ]
-        return attributes, {**vars(modes), "variants": variants}
+        variants = [(each.flags, to_data(each.graph, portable), each.edits) for each in modes.variants]
+        return {**vars(modes), "variants": variants}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (type(self).__name__, *self._parts(portable=True))
+        return restore, (type(self).__name__, self.own_attributes(), self._graphs(portable=True))
 
-    def __copy__(self) -> "TracedModule":
-        attributes, modes = self._parts(portable=False)
-        return restore(type(self).__name__, _with_own_holders(attributes, {}), modes)
+    def copied(self, duplicate: Callable[[dict[str, Any]], dict[str, Any]]) -> "TracedModule":
+        modes = self._graphs(portable=False)
+        modes["settings"] = duplicate({"settings": modes["settings"]})["settings"]
+        return restore(type(self).__name__, duplicate(self.own_attributes()), modes)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "TracedModule":
-        attributes, modes = self._parts(portable=False)
-        result = memo[id(self)] = blank(type(self).__name__, None)
-        return _fill(result, copy.deepcopy(attributes, memo), modes)
+
+def _choosing(module: TracedModule, *values: Any) -> Any:
+    run = module.current().run
+    assert run is not None
+    return run(module, *values)
 
 
 def blank(name: str, signature: inspect.Signature | None) -> TracedModule:
     module = TracedModule(nn.Module(), Graph(), name if name.isidentifier() else "GraphModule")
-    module._signature = signature
+    vars(module)["_signature"] = signature
     return module
 
 
 def install(module: TracedModule, modes: Modes) -> None:
-    module._modes = modes
+    vars(module)["_modes"] = modes
     for variant in modes.variants:
         variant.graph.owning_module = module
         variant.fingerprint = fingerprint(variant.graph) if len(modes.variants) > 1 else None
-    module._activate(modes)
+    module.compile_all(modes)
 
 
-def edited(module: TracedModule, edit: Callable[[GraphModule], None]) -> TracedModule:
+def edited(module: TracedModule, edit: Callable[[FollowingModule], None]) -> TracedModule:
     """A copy that shares the state, after `edit` has seen it with each graph, the current one last."""
-    result = copy.copy(module)
-    modes, result._modes = result._modes, None
-    assert modes is not None
-    for variant in sorted(modes.variants, key=lambda variant: variant is modes.variants[modes.active]):
-        flagged = {result.get_submodule(path): flag for path, flag in variant.flags.items()}
+    shown = module.graph
+    result = module.copied(with_own_containers)
+    modes, vars(result)["_modes"] = result._modes, None
+    assert modes is not None and module._modes is not None
+    for old, variant in sorted(zip(module._modes.variants, modes.variants, strict=True), key=lambda pair: pair[0].graph is shown):
+        flagged = {result.get_submodule(path): flag for path, flag in old.flags.items()}
         before = {module: module.training for module in flagged}
         result.meta, result.graph = dict(module.meta), variant.graph
         try:
@@ -157,7 +202,7 @@ def edited(module: TracedModule, edit: Callable[[GraphModule], None]) -> TracedM
         finally:
             _set_flags(before)
         result.graph.lint()
-        variant.graph, variant.compiled = result.graph, None
+        variant.graph = result.graph
     install(result, modes)
     return result
 
@@ -167,27 +212,21 @@ def _set_flags(flags: dict[nn.Module, bool]) -> None:
         module.training = flag
 
 
-def _with_own_holders(attributes: dict[str, Any], copies: dict[int, nn.Module]) -> dict[str, Any]:
-    """The plain modules that stand for the model's hold flags, which two traced modules must not share."""
-    attributes = {
-        name: copy.copy(v) if isinstance(v, (dict, list, set)) else v for name, v in attributes.items()
-    }
-    children = attributes[MEMBER_TABLES[2]]
-    for name, child in children.items():
-        if type(child) is nn.Module:
-            if id(child) not in copies:
-                copies[id(child)] = nn.Module()
-                vars(copies[id(child)]).update(_with_own_holders(vars(child), copies))
-            children[name] = copies[id(child)]
-    return attributes
-
-
-def _fill(module: TracedModule, attributes: dict[str, Any], modes: dict[str, Any]) -> TracedModule:
-    vars(module).update(attributes)
+def restore(name: str, attributes: dict[str, Any], modes: dict[str, Any]) -> TracedModule:
+    module = blank(name, None)
+    module.adopt(attributes if "_state" in attributes else _from_version_1(attributes, modes))
     variants = [Variant(flags, from_data(nodes), edits) for flags, nodes, edits in modes["variants"]]
     install(module, Modes(**{**modes, "variants": variants}))
     return module
 
 
-def restore(name: str, attributes: dict[str, Any], modes: dict[str, Any]) -> TracedModule:
-    return _fill(blank(name, None), attributes, modes)
+def _from_version_1(attributes: dict[str, Any], modes: dict[str, Any]) -> dict[str, Any]:
+    """There, the traced module held its state itself."""
+    fxs = vars(GraphModule(nn.Module(), Graph())).keys() - {*MEMBER_TABLES, *HOOK_TABLES, "training"}
+    own = {name: value for name, value in attributes.items() if name in fxs or name == "_signature"}
+    state = State(nn.Module())
+    state.is_skeleton = True
+    vars(state.model).update({name: value for name, value in attributes.items() if name not in own})
+    for _, nodes, _ in modes["variants"]:
+        state.note_uses((op, target) for op, _, target, *_ in nodes)
+    return {**own, "_state": state}

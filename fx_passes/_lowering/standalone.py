@@ -24,7 +24,6 @@ from torch.fx.node import map_arg
 from fx_passes._guards import is_guard
 from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._lowering.regions import enclose_regions, has_regions
-from fx_passes._rewrite import _sharing_state
 from fx_passes._runtime import keep
 from fx_passes._torch_private import (
     ASSERT,

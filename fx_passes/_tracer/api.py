@@ -46,7 +46,7 @@ def capturing(
         args, kwargs = example_from_annotations(model)
     example = Example(subject, () if args is None else args, {} if kwargs is None else kwargs)
     rewriter, was_tracing = Rewriter(), thread.is_tracing
-    with _one_at_a_time, _without_collections(), patches.applied(patches.for_every_run()):
+    with _one_at_a_time, _without_collections(), patches.applied(patches.for_every_run(subject)):
         thread.is_tracing = True
         try:
             yield Capture(subject, example, rewriter)

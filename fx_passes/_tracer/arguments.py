@@ -5,7 +5,7 @@ from inspect import Parameter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fx_passes._entry_point import STARS
 from fx_passes._tracer.structures import LITERALS, mapped, tensors_in
@@ -55,12 +55,12 @@ class Example:
             if not isinstance(value, Tensor):
                 return value
             if id(value) not in copies or not same_tensor_twice:
-                copy = value.detach().requires_grad_(value.requires_grad)
-                if isinstance(value, nn.Parameter):
-                    copy = nn.Parameter(copy, value.requires_grad)
+                copy = value.detach()
+                copy = copy if type(copy) is type(value) else copy.as_subclass(type(value))
+                copy.requires_grad_(value.requires_grad)
                 with torch.enable_grad():
-                    copies[id(value)] = copy if value.is_leaf else copy.clone()
-                vars(copies[id(value)]).update(vars(value) if type(value) is Tensor else {})
+                    copy = copies[id(value)] = copy if value.is_leaf else copy.clone()
+                vars(copy).update(vars(value) | vars(copy))
             return copies[id(value)]
 
         return dict(mapped(self.values, fresh, {}))

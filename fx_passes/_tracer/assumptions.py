@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx.graph import magic_methods
 
 from fx_passes._tracer.sites import Site
-from fx_passes._tracer.tape import Role, Step, Tape
+from fx_passes._tracer.tape import OUTSIDE, Role, Step, Tape
 from tensorlike import _nodes
 from tensorlike._origin import Origin
 from tensorlike._spec import Spec
@@ -46,7 +46,7 @@ def describe(value: Any, depth: int = 4) -> str:
         return f"({', '.join(describe(part, depth - 1) for part in value)})"
     if type(value) is not Step:
         return repr(value)
-    if value.name or value.op in ("placeholder", "get_attr", "call_module"):
+    if value.name or value.op in ("placeholder", "get_attr", "call_module", OUTSIDE):
         return value.name or str(value.target).lstrip("*") + ("(...)" if value.op == "call_module" else "")
     if depth <= 0:
         return "..."

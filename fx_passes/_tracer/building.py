@@ -1,104 +1,113 @@
-"""Turns recorded steps into a graph, and the model's hierarchy into the module that runs it."""
+"""Turns recorded steps into a graph, and the model into the module that runs it."""
 
-import contextlib
 import functools
 import inspect
+import keyword
 import operator
 import re
-from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
 from torch.fx import Graph, Node
 
-from fx_passes._torch_private import BUFFERS, MEMBER_TABLES, UNSAVED_BUFFERS
+from fx_passes._live.nodes import current_values, unchanged
+from fx_passes._live.places import Place
+from fx_passes._live.watch import Reader, Watch
+from fx_passes._torch_private import MEMBER_TABLES
 from fx_passes._traced_module import TracedModule, blank
 from fx_passes._tracer.capture import Record
 from fx_passes._tracer.findings import refusal
 from fx_passes._tracer.sites import Site
-from fx_passes._tracer.subject import Flags, Subject, has_extra_state
-from fx_passes._tracer.tape import Step, substituted
+from fx_passes._tracer.subject import Subject, has_extra_state
+from fx_passes._tracer.tape import READ, Role, Step, substituted
+from tensorlike._origin import Origin
+
+_ADVICE = "the model has changed since it was traced; trace it again"
 
 
-def graph_of(steps: list[Step]) -> Graph:
+def graph_of(subject: Subject, record: Record) -> Graph:
     graph = Graph()
     nodes: dict[Step, Node] = {}
     stack_trace = functools.cache(_stack_trace)
+    steps, keys = _with_state(subject, record)
     for step in steps:
-        if step.op in ("get_attr", "call_module") and re.search(r'["\\\n]', step.target):
-            raise refusal(step.site, f"FX cannot write the name {step.target!r} into code", "Rename it.")
-        name = step.target.lstrip("*") if step.op == "placeholder" else None
-        args, kwargs = substituted(step.args, nodes), substituted(step.kwargs, nodes)
-        node = nodes[step] = graph.create_node(step.op, step.target, args, kwargs, name)
+        op, target, args, name = step.op, step.target, step.args, None
+        if op in ("get_attr", "call_module"):
+            _require_writable(step)
+        elif op == "placeholder":
+            name = target.lstrip("*")
+        elif op == READ:
+            op, target, args = "call_function", operator.getitem, keys[step]
+            name = "_".join(re.findall("[A-Za-z0-9]+", args[1].removeprefix("self"))) or "model"
+        node = graph.create_node(op, target, substituted(args, nodes), substituted(step.kwargs, nodes), name)
+        nodes[step] = node
         if step.site.file:
             node.meta["stack_trace"] = stack_trace(step.site)
         if step.modules:
             node.meta["nn_module_stack"] = {path: (path, kind) for path, kind in step.modules}
+    subject.state.note_uses((step.op, step.target) for step in record.steps)
     return graph
+
+
+def _require_writable(step: Step) -> None:
+    if re.search(r'["\\\n]', step.target) or any(map(keyword.iskeyword, step.target.split("."))):
+        raise refusal(step.site, f"FX cannot write the name {step.target!r} into code", "Rename it.")
+
+
+def _with_state(subject: Subject, record: Record) -> tuple[list[Step], dict[Step, tuple[Any, str]]]:
+    """The steps, with those that check and read the model's state, and where each read finds its value."""
+    inputs = [step for step in record.steps if step.op == "placeholder"]
+    opening: list[Step] = []
+
+    def call(target: Any, tie: object, *rest: Any, **keywords: Any) -> Step:
+        held = Step("get_attr", subject.constants.name_of(tie), (), {}, Role.LOOKUP, subject.site)
+        arguments = (held, next(iter(inputs), None), *rest)
+        opening.extend([held, Step("call_function", target, arguments, keywords, Role.GUARD, subject.site)])
+        return opening[-1]
+
+    if any(record.cases):
+        origin = tuple(Origin("", *subject.site, message=_ADVICE))[:6]
+        call(unchanged, Watch(subject.state, record.cases), "the graph holds only if {}", origin, assumed=True)
+    reads = [step for step in record.steps if step.op == READ]
+    places = _by_name([step.target for step in reads])
+    values = call(current_values, Reader(subject.state, places)) if reads else None
+    for place in places.values():
+        subject.state.need(place, place in record.recorder.known.whole)
+    for place in record.stores.keys() & {fact.place for facts in record.cases for fact in facts}:
+        subject.state.need(place, True)  # the next call reads what this one stores
+    rest = [step for step in record.steps if step.op != "placeholder"]
+    keys = {step: (values, name) for step, name in zip(reads, places, strict=True)}
+    return [*inputs, *opening, *rest], keys
+
+
+def _by_name(places: list[Place]) -> dict[str, Place]:
+    named: dict[str, Place] = {}
+    for place in places:
+        name = place.label or "globals"
+        while name in named:
+            name += "'"
+        named[name] = place
+    return named
 
 
 def _stack_trace(site: Site) -> str:
     return f'  File "{site.file}", line {site.line}, in {site.function}\n    {site.source}\n'
 
 
-def module_for(
-    subject: Subject, signature: inspect.Signature, records: list[Record], flags: Flags
-) -> TracedModule:
-    """It has the model's names, and shares its leaves and tensors. Other modules become plain holders."""
+def module_for(subject: Subject, signature: inspect.Signature, graphs: list[Graph]) -> TracedModule:
+    """It has the model's own tables of submodules and tensors, and holds the constants of these graphs."""
     traced = blank(subject.name, signature)
     for table in MEMBER_TABLES:
         for name in vars(subject.root)[table]:
-            if hasattr(traced, name):
+            if TracedModule.has_own(name):
                 raise refusal(
                     subject.site, f"a GraphModule has its own {name!r}", "Trace a module that wraps this one."
                 )
     if has_extra_state(subject.root):
         raise refusal(subject.site, "a GraphModule has no extra state", "Trace a module that wraps this one.")
-    holders: dict[int, nn.Module] = {}
-
-    def mirror(module: nn.Module, holder: nn.Module) -> nn.Module:
-        holders[id(module)] = holder
-        holder.training = flags[id(module)]
-        vars(holder)[UNSAVED_BUFFERS].update(vars(module)[UNSAVED_BUFFERS])
-        for table in MEMBER_TABLES[:2]:
-            for name, tensor in vars(module)[table].items():
-                *path, last = name.split(".")  # TensorDictParams has dots in its names
-                vars(functools.reduce(_child, path, holder))[table][last] = tensor
-        for name, child in vars(module)[MEMBER_TABLES[2]].items():
-            if child is not None and not subject.is_leaf(child):
-                child = holders.get(id(child)) or mirror(child, nn.Module())
-            vars(holder)[MEMBER_TABLES[2]][name] = child
-        return holder
-
-    mirror(subject.root, traced)
-    for record in records:
-        for target in record.stores:
-            path, _, name = target.rpartition(".")
-            if name not in vars(holder := traced.get_submodule(path))[BUFFERS]:
-                holder.register_buffer(name, getattr(subject.modules[path], name, None), persistent=False)
-    for target in {step.target for record in records for step in record.steps if step.op == "get_attr"}:
-        path, _, name = target.rpartition(".")
-        if not hasattr(holder := traced.get_submodule(path), name):
-            constants: dict[str, Any] = subject.constants.values
-            vars(holder)[name] = (
-                constants[name] if target in constants else operator.attrgetter(target)(subject.root)
-            )
+    vars(traced)["_shares_hooks"] = subject.shares_hooks
+    traced.follow(subject.state)
+    constants = subject.constants.values
+    for target in {node.target for graph in graphs for node in graph.find_nodes(op="get_attr")}:
+        if target in constants:
+            vars(traced)[target] = constants[target]
     return traced
-
-
-def _child(holder: nn.Module, name: str) -> Any:
-    return vars(holder)[MEMBER_TABLES[2]].setdefault(name, nn.Module())
-
-
-@contextlib.contextmanager
-def buffers_restored(traced: TracedModule) -> Iterator[None]:
-    """Undoes a graph's assignments to its own buffers."""
-    tables = [
-        vars(module)[BUFFERS] for module in traced.modules() if module is traced or type(module) is nn.Module
-    ]
-    saved = [dict(table) for table in tables]
-    try:
-        yield
-    finally:
-        for table, before in zip(tables, saved, strict=True):
-            table.update(before)

@@ -1,8 +1,10 @@
 """Reads what CPython's instructions do with a value. Where it cannot tell, the tracer assumes more."""
 
+import bisect
 import dis
 import functools
 import itertools
+import operator
 import sys
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -29,22 +31,28 @@ def instructions(code: CodeType) -> list[dis.Instruction]:
     return list(dis.get_instructions(code))
 
 
-@functools.lru_cache(maxsize=4096)
-def _position(code: CodeType, offset: int) -> int:
-    position = sum(instruction.offset <= offset for instruction in instructions(code)) - 1
-    return position + (instructions(code)[position].opname == "PRECALL")  # Python 3.11 calls in two steps
+def with_lines(code: CodeType) -> list[tuple[dis.Instruction, int | None]]:
+    lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
+    return [(each, lines.get(each.offset)) for each in instructions(code)]
+
+
+@functools.lru_cache(maxsize=16384)
+def position(code: CodeType, offset: int) -> int:
+    """Of the instruction that is running at this offset."""
+    index = bisect.bisect_right(instructions(code), offset, key=operator.attrgetter("offset")) - 1
+    return index + (instructions(code)[index].opname == "PRECALL")  # Python 3.11 calls in two steps
 
 
 def running(frame: FrameType) -> str:
     """The name of the instruction that a frame is in."""
-    return instructions(frame.f_code)[_position(frame.f_code, frame.f_lasti)].opname
+    return instructions(frame.f_code)[position(frame.f_code, frame.f_lasti)].opname
 
 
 @functools.lru_cache(maxsize=4096)
 def consumer(code: CodeType, offset: int) -> Consumer | None:
     """What becomes of the result of the instruction at `offset`. None if a jump comes first."""
     above = 0
-    for each in itertools.islice(instructions(code), _position(code, offset) + 1, None):
+    for each in itertools.islice(instructions(code), position(code, offset) + 1, None):
         if (
             each.opcode in dis.hasjabs
             or each.opcode in dis.hasjrel
@@ -55,7 +63,7 @@ def consumer(code: CodeType, offset: int) -> Consumer | None:
             is_on_top, above = above == 0, above + dis.stack_effect(each.opcode, each.arg)
             if above <= 0 or (is_on_top and not each.opname.startswith(_PUSHES)):
                 offsets = [later.offset for later in instructions(code)] + [len(code.co_code)]
-                end = offsets[_position(code, each.offset) + 1]
+                end = offsets[position(code, each.offset) + 1]
                 return Consumer(each.opname, range(each.offset, end), above >= 0)
     return None
 
@@ -79,18 +87,40 @@ def receiver(frame: FrameType) -> object:
     return None
 
 
+def may_store(instruction: dis.Instruction) -> bool:
+    is_in_place = instruction.opname.startswith("INPLACE_") or (
+        instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("=")
+    )
+    return is_in_place or instruction.opname.startswith(("STORE_", "DELETE_"))
+
+
+def asks_for_class(frame: FrameType) -> bool:
+    """Whether a read of `__class__` is the frame's own. torch's argument parser reads it too."""
+    return running(frame) in ("LOAD_ATTR", "LOAD_METHOD", "MATCH_CLASS")
+
+
 def _identity_operands(code: CodeType) -> list[dis.Instruction]:
-    """The right-hand side of each `is`."""
+    """The first instruction of the right-hand side of each `is`, if that is a name with attributes."""
     if dis.opmap["IS_OP"] not in code.co_code[::2]:
         return []
-    return [before for before, each in itertools.pairwise(instructions(code)) if each.opname == "IS_OP"]
+    starts = (each for each in instructions(code) if each.opname != "LOAD_ATTR")
+    return [before for before, each in itertools.pairwise(starts) if each.opname == "IS_OP"]
 
 
 @functools.lru_cache(maxsize=4096)
-def compares_identities(code: CodeType) -> bool:
-    """Whether it could tell `f(x, x)` from `f(x, y)`."""
-    operands = _identity_operands(code)
-    return "id" in code.co_names or any(each.opname not in ("LOAD_CONST", "LOAD_GLOBAL") for each in operands)
+def identity_lines(code: CodeType) -> dict[int, set[str]]:
+    """The lines that could tell `f(x, x)` from `f(x, y)`, with the variables that they name."""
+    tests = [each for each in _identity_operands(code) if each.opname not in ("LOAD_CONST", "LOAD_GLOBAL")]
+    if not tests and "id" not in code.co_names:
+        return {}
+    pairs = [(each, line or 0) for each, line in with_lines(code)]
+    found: dict[int, set[str]] = {
+        line: set() for each, line in pairs if each in tests or (each.opname, each.argval) == ("LOAD_GLOBAL", "id")
+    }
+    for each, line in pairs:
+        if line in found and ("LOAD_FAST" in each.opname or each.opname == "LOAD_DEREF"):
+            found[line].update(each.argval if isinstance(each.argval, tuple) else [each.argval])
+    return found
 
 
 @functools.lru_cache(maxsize=4096)

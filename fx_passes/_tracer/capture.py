@@ -4,9 +4,8 @@ import contextlib
 import dataclasses
 import itertools
 import operator
-import sys
-from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from collections.abc import Callable, Collection, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,41 +13,47 @@ from torch import Tensor, nn
 
 from fx_passes._differences import flattened
 from fx_passes._entry_point import STARS
-from fx_passes._torch_private import BUFFERS
+from fx_passes._live import facts
+from fx_passes._live.facts import Fact
+from fx_passes._live.places import MISSING, Place, put
+from fx_passes._torch_private import GLOBAL_HOOKS, inside_autograd_function
 from fx_passes._tracer import patches
 from fx_passes._tracer.arguments import Example
-from fx_passes._tracer.bytecode import compares_identities
-from fx_passes._tracer.findings import refusal
+from fx_passes._tracer.bytecode import identity_lines
+from fx_passes._tracer.findings import PASS_IT_IN, Finding, refusal
+from fx_passes._tracer.following import Follower
 from fx_passes._tracer.operations import Operations
 from fx_passes._tracer.randomness import Generators
 from fx_passes._tracer.recorder import Recorder
 from fx_passes._tracer.rewriting import Rewriter
-from fx_passes._tracer.runs import Run, sandbox
+from fx_passes._tracer.runs import Run, rewind, sandbox
 from fx_passes._tracer.sites import Site, current_site, is_users, site_of_error
 from fx_passes._tracer.state import Change, Snapshot
+from fx_passes._tracer.stores import recorded_stores
 from fx_passes._tracer.structures import Builder, Intake
-from fx_passes._tracer.subject import Flags, Subject, joined
-from fx_passes._tracer.tape import Role, Step
+from fx_passes._tracer.subject import Flags, Subject
+from fx_passes._tracer.tape import OUTSIDE, Step
+from fx_passes._tracer.usage import following
 
 Outcome = dict[str, Any]  # what a call returned and left in its arguments, by path
+
+_SEEDERS = ("manual_seed", "seed", "set_rng_state")
 
 
 @dataclasses.dataclass
 class Record:
     steps: list[Step]
     recorder: Recorder
-    stores: dict[str, Any]  # the attributes that the graph assigns, with what the example left in them
     changes: list[Change]  # all that it did to the model's Python objects
+    stores: dict[Place, Step]  # by which the graph does the same
+    left_over: list[Change]  # what it does not
+    cases: list[list[Fact]]  # the graph holds while those of any one do
 
-
-@contextlib.contextmanager
-def _following(on_event: Callable[[FrameType, str, Any], Any]) -> Iterator[None]:
-    before = sys.gettrace()
-    sys.settrace(on_event)
-    try:
-        yield
-    finally:
-        sys.settrace(before)
+    def without(self, places: Collection[Place]) -> "Record":
+        """The same, but for these stores."""
+        steps = self.recorder.tape.finish(self.steps[-1], {self.stores[place] for place in places})
+        stores = {place: step for place, step in self.stores.items() if place not in places}
+        return dataclasses.replace(self, steps=steps, stores=stores)
 
 
 class Capture:
@@ -59,32 +64,68 @@ class Capture:
         self.example = example
         self.rewriter = rewriter
         self.mode_changes_state = False  # whether `train()` does more than set flags
-        self._executed: dict[CodeType, dict[str, Any]] = {}  # with its globals
         self._minds_identity = False
+        self._is_misled = False  # whether the latest run took one tensor for two
+        self._not_initialised: set[tuple[int, Any]] = set()  # the globals that change on every call
 
     def eagerly(self, flags: Flags, state: Snapshot) -> Outcome:
         """What the model really does. This also fills caches, so that no stand-in ends up in one."""
-        executed: dict[CodeType, dict[str, Any]] = self._executed
+        subject, kept = self.subject, list[Change]()
+        while True:
+            seeded = subject.seeds
+            with sandbox(subject, state) as effects:
+                with self.watched(run := Run(subject, effects, flags), state):
+                    result = self.call(subject.call, run)
+                changes = state.changes()
+                subject.assigned |= {(id(change.holder), change.key) for change in changes}
+                is_settled = not self._keep_initialisation(state, changes, kept)
+            if is_settled and seeded == subject.seeds:
+                break
+        for code, namespace in subject.usage.users_code():
+            self._minds_identity |= bool(identity_lines(code))
+            if code in subject.usage.lines:
+                self.rewriter.wants_classes(code, namespace)
+        self.rewriter.rewrite(state.seen.values())
+        return result
+
+    def watched(self, run: Run, state: Snapshot) -> contextlib.AbstractContextManager[None]:
+        """Notes which code a plain run goes through."""
         subject: Subject = self.subject
 
-        def on_call(frame: FrameType, event: str, argument: Any) -> None:
-            if frame.f_code not in executed:
-                executed[frame.f_code] = frame.f_globals
-                subject.seeds |= frame.f_globals is vars(torch.random)
-                if is_users(frame.f_code.co_filename):
-                    subject.find_generators(frame, state)
+        def on_new(frame: FrameType) -> None:
+            code = frame.f_code
+            if frame.f_globals is vars(torch.random) and code.co_name in _SEEDERS:
+                subject.seeds = True
+            elif frame.f_globals is vars(torch) and code.co_name == "set_default_dtype":
+                subject.sets_default_dtype = True
+            elif is_users(code.co_filename):
+                subject.find_generators(frame, state)
 
-        with sandbox(subject, state) as effects:
-            with _following(on_call):
-                result = self.call(subject.call, Run(subject, effects, flags))
-            for code, namespace in self._users_code():
-                self._minds_identity |= compares_identities(code)
-                self.rewriter.wants_isinstance(code, namespace)
-            self.rewriter.rewrite()
-            return result
+        def is_replaced(frame: FrameType) -> bool:
+            if run.inside_leaf is not None or inside_autograd_function():
+                return False
+            if frame.f_code not in subject.usage.lines:
+                subject.find_globals(frame, state)
+            return True
 
-    def _users_code(self) -> list[tuple[CodeType, dict[str, Any]]]:
-        return [(code, namespace) for code, namespace in self._executed.items() if is_users(code.co_filename)]
+        return subject.usage.watching(on_new, is_replaced)
+
+    def _keep_initialisation(self, state: Snapshot, changes: list[Change], kept: list[Change]) -> bool:
+        """Lets a global keep its first value, since what came with that, such as a registration, stays too.
+
+        One that changes again is state, and gets its old value back. Says whether it has done either.
+        """
+        changed = {(id(change.holder), change.key) for change in changes}
+        again = [change for change in kept if (id(change.holder), change.key) in changed]
+        for change in again:
+            put(change.holder, change.how, change.key, change.before)
+            self._not_initialised.add((id(change.holder), change.key))
+            kept.remove(change)
+        firsts = [change for change in changes if _is_first_value(change)] if not kept and not again else []
+        firsts = [change for change in firsts if (id(change.holder), change.key) not in self._not_initialised]
+        kept += firsts
+        keys = {(id(change.holder), change.key) for change in (*again, *firsts)}
+        return bool(keys and state.accept(lambda change: (id(change.holder), change.key) in keys))
 
     def call(self, function: Callable[..., Any], run: Run) -> Outcome:
         values = self.example.copy(same_tensor_twice=True)
@@ -97,10 +138,9 @@ class Capture:
 
     def become_literal(self) -> bool:
         """A last resort, for code that can tell stand-ins from what they stand for. False if it was tried."""
-        was_literal, self.subject.is_literal = self.subject.is_literal, True
-        for code, namespace in self._users_code():
-            self.rewriter.wants_type(code, namespace)
-        return self.rewriter.rewrite() or not was_literal
+        was_literal = self.subject.is_literal
+        self.subject.is_literal = self.subject.keeps_identity = True
+        return not was_literal
 
     @contextlib.contextmanager
     def recorded(self, flags: Flags, state: Snapshot, kind: type[Recorder] = Recorder) -> Iterator[Record]:
@@ -111,16 +151,18 @@ class Capture:
                 try:
                     record = self.record_with(recorder)
                 except _StandInError as failure:
-                    if self.rewriter.rewrite() or self.become_literal():
+                    if self.rewriter.rewrite(state.seen.values()) or self.become_literal():
                         continue
                     raise failure.args[0] from failure.__cause__
-                if not self.rewriter.rewrite() and not self.subject.find_watchers(record.changes):
+                is_misled, self._is_misled = self._is_misled and not self.subject.keeps_identity, False
+                self.subject.keeps_identity |= is_misled
+                if not (self.rewriter.rewrite(state.seen.values()) or self.subject.find_watchers(record.changes) or is_misled):
                     yield record
                     return
 
     def record_after(self, earlier: Run, flags: Flags) -> Record:
         """Records the next call, inside the sandbox of the earlier one, with the same inputs and draws."""
-        earlier.generators.restore(of_torch=earlier.effects.drew)
+        rewind(self.subject, earlier.effects, earlier.generators)
         recorder = Recorder(self.subject, earlier.effects, flags, self.subject.snapshot(), self.rewriter)
         recorder.settings = earlier.settings
         earlier.effects.begin_again(self.example.tensors())
@@ -130,23 +172,49 @@ class Capture:
             raise failure.args[0] from failure.__cause__
 
     def record_with(self, recorder: Recorder) -> Record:
-        tape, intake = recorder.tape, Intake(recorder)
+        tape, usage = recorder.tape, self.subject.usage
+        intake = Intake(recorder, usage=usage if recorder.follows_state else None)
+        applied = patches.for_recording(self.subject, recorder.follows_state)
+        follower = Follower(recorder, intake, patches.originals(applied))
         recorder.state.drop_scratch()
+        self.subject.threads.changes.clear()
         with tape.at(self.subject.site):
             args, kwargs = self._take_inputs(recorder, intake)
         try:
-            result = self._execute(recorder, args, kwargs)
+            with follower.active() if recorder.follows_state else contextlib.nullcontext():
+                result = self._execute(recorder, applied, args, kwargs)
+            self._is_misled = follower.identities.is_misled
             with tape.at(self.subject.site):
-                builder, changes = Builder(recorder, intake.steps), recorder.state.changes()
-                stores = self._store(recorder, changes)
-                intake.write_back(builder)
-                output = builder.build(result)
-                for pin, site in list(recorder.unused.values()):
-                    with tape.at(site):
-                        pin()
-                return Record(tape.finish(output), recorder, stores, changes)
+                return self._finish(recorder, intake, result)
         finally:
             recorder.closed = True
+            follower.reads.sweep()
+
+    def _finish(self, recorder: Recorder, intake: Intake, result: Any) -> Record:
+        tape, builder, changes = recorder.tape, Builder(recorder, intake.steps), recorder.state.changes()
+        intake.write_back(builder)
+        output = builder.build(result)
+        stores, left_over = recorded_stores(recorder.known, changes, builder)
+        for pin, site in list(recorder.unused.values()):
+            with tape.at(site):
+                pin()
+        steps = tape.finish(tape.add("output", "output", (output,)))
+        recorder.refusals += self._hidden_inputs(recorder, steps)
+        return Record(steps, recorder, changes, stores, left_over, [recorder.known.facts()])
+
+    def _hidden_inputs(self, recorder: Recorder, steps: list[Step]) -> Iterator[Finding]:
+        site, known = self.subject.site, recorder.known
+        for step in steps:
+            if step.op == OUTSIDE:
+                yield Finding(step.site, f"{step.target}, would be read once and for all", PASS_IT_IN)
+        if recorder.arrays.has_written_to(a.value for a in known.arrays.values() if a.unexplained):
+            yield Finding(site, "the model writes to a tensor, and reads its memory as a NumPy array")
+        read = {fact.place.label for fact in known.facts()} if recorder.has_waited else set()
+        for change in self.subject.threads.changes:
+            if change.label in read:
+                yield Finding(site, f"the model waits for another thread, which sets {change.label}")
+        if recorder.follows_state and any(map(facts.users_hooks, GLOBAL_HOOKS.values())):
+            yield Finding(site, "a graph cannot hold a global module hook", "Register it on each module.")
 
     def _take_inputs(self, recorder: Recorder, intake: Intake) -> tuple[tuple[Any, ...], dict[str, Any]]:
         tape, root = recorder.tape, self.subject.root
@@ -164,12 +232,12 @@ class Capture:
             recorder.assume_flag(root, recorder.flags[id(root)])
         return self.example.as_call(values)
 
-    def _execute(self, recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _execute(self, recorder: Recorder, applied: list[patches.Patch], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         operations = Operations(recorder)
         recorder.converted = operations.converted
-        following = contextlib.nullcontext() if recorder.on_line is None else _following(recorder.on_line)
+        lines = contextlib.nullcontext() if recorder.on_line is None else following(recorder.on_line)
         try:
-            with patches.applied(patches.for_recording(self.subject, self._executed)), operations, following:
+            with patches.applied(applied), operations, lines:
                 return recorder.execute(self.subject.call, args, kwargs)
         except Exception as error:
             refusals = recorder.refusals
@@ -180,22 +248,13 @@ class Capture:
             raise _StandInError(problem) from error
 
     def is_store(self, change: Change) -> bool:
-        """Whether it assigns a buffer or a tensor attribute, which the graph can do too."""
+        """Whether it assigns a buffer or a tensor attribute."""
         return (
             change.keeper is None
             and id(change.holder) in self.subject.paths
             and change.is_assignment_of(Tensor)
             and not change.involves(nn.Parameter)
         )
-
-    def _store(self, recorder: Recorder, changes: list[Change]) -> dict[str, Any]:
-        paths = self.subject.paths
-        stores = {(paths[id(c.holder)], c.key): c.after for c in changes if self.is_store(c)}
-        values = recorder.split(list(stores.values()))[1]  # every read comes before the first assignment
-        for (path, name), value in zip(stores, values, strict=True):
-            table = recorder.tape.add("get_attr", joined(path, BUFFERS))
-            recorder.tape.call(operator.setitem, table, name, value, role=Role.EFFECT)
-        return {joined(path, name): value for (path, name), value in stores.items()}
 
     def line_where(self, change: Change | None, flags: Flags) -> Site:
         """Runs the model line by line, to say where it makes this change or, given None, draws in Python."""
@@ -212,9 +271,14 @@ class Capture:
             sites[0] = current_site(frame.f_back if event == "return" else frame)
             return on_event
 
-        with sandbox(self.subject, state) as effects, _following(on_event):
+        with sandbox(self.subject, state) as effects, following(on_event):
             self.call(self.subject.call, Run(self.subject, effects, flags))
         return found[0] if found else self.subject.site
+
+
+def _is_first_value(change: Change) -> bool:
+    is_unset = any(change.before is unset for unset in (MISSING, None, False))
+    return change.is_global and change.keeper is None and is_unset and not isinstance(change.holder, (list, set))
 
 
 class _StandInError(Exception):

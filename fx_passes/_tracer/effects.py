@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fx_passes._torch_private import EagerDispatchMode, operator_arguments, unobserved, version_restorer
+from fx_passes._tracer.randomness import Draws
 
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
@@ -45,6 +46,7 @@ class Conduct:
     """What the operators of one recorded call did."""
 
     written: set[int] = dataclasses.field(default_factory=set)  # ids of tensors
+    memory: dict[int, int] = dataclasses.field(default_factory=dict)  # its bytes by address
     reshaped: bool = False
     drew: bool = False
     on_read: Callable[[Tensor], None] | None = None
@@ -61,8 +63,9 @@ def address_of(tensor: Tensor) -> int:
 class Effects(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's class is
     """Copies memory just before its first change, so a model's size does not add to the cost of a trace."""
 
-    def __init__(self) -> None:
+    def __init__(self, draws: Draws | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]  # likewise
+        self.draws = draws  # None if the run uses the shared generators
         self.conduct = Conduct()
         self.is_running_operator = False
         self.drew = False
@@ -91,7 +94,11 @@ class Effects(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's
                     self.preserve(generator)
         was_running, self.is_running_operator = self.is_running_operator, True
         try:
-            result = func(*args, **kwargs)
+            if traits.draws and self.draws is not None:
+                with unobserved():
+                    result = self.draws.run(func, args, kwargs, bool(types))
+            else:
+                result = func(*args, **kwargs)
         finally:
             self.is_running_operator = was_running
         if type(result) is Tensor and not traits.writes and not func.is_view:
@@ -109,6 +116,8 @@ class Effects(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's
             return
         with unobserved():
             address = address_of(tensor)
+            if address:
+                self.conduct.memory[address] = tensor.untyped_storage().nbytes()
             if address in self._expendable or tensor.is_meta:
                 return
             self.wrote = True
@@ -124,6 +133,8 @@ class Effects(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's
     def begin_again(self, inputs: list[Tensor]) -> None:
         """Prepares for a second call: the inputs are as they were, and all memory counts as old."""
         self._expendable.clear()
+        if self.draws is not None:
+            self.draws.begin_again()
         for address in self._refills.keys() & set(map(address_of, inputs)):
             self._refills[address]()
 

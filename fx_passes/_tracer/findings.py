@@ -7,6 +7,7 @@ from torch.fx.proxy import TraceError
 from fx_passes._tracer.sites import Site
 
 AS_LEAF = "Move it into a submodule and name that in leaves=, so that it runs as written."
+PASS_IT_IN = "Pass it as an argument, or move it into a submodule and name that in leaves=."
 DRAW_WITH_TORCH = "Draw with torch, or move it into a submodule and name that in leaves=."
 
 

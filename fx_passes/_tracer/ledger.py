@@ -1,6 +1,7 @@
 """What stand-ins and structures ask of the recorder, which in turn hands them out."""
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -17,6 +18,7 @@ class Ledger(Protocol):
     tape: Tape
     assumptions: Assumptions
     is_literal: bool
+    paused: bool
     # By id, how to pin the stand-ins that we have not seen used: C code may have looked at them.
     unused: dict[int, tuple[Callable[[], object], Site]]
     ranks: dict[Step, Step]  # for the step of a shape, that of its length
@@ -31,6 +33,12 @@ class Ledger(Protocol):
 
     def decide(self, step: Step, outcome: bool, integers: Integers | None) -> None:
         """Python asks for the truth of this condition."""
+
+    def assume_class(self, value: Any, may_be_subclass: bool = False) -> None:
+        """Python asks for the class of a tensor, a module or a number."""
+
+    def class_was_read(self, number: Any, frame: FrameType) -> None:
+        """Something in this frame has read `__class__` of a number that may be an int or a float."""
 
     def wants_twin_of(self, *functions: object) -> None:
         """Asks for another run, in which the calling line has twins of these, if it calls them."""
@@ -54,6 +62,25 @@ class Ledger(Protocol):
 
     def is_models(self, value: Any) -> bool:
         """Whether the model held this object before the run."""
+        raise NotImplementedError
+
+    def whole(self, value: Any) -> Step | None:
+        """The run passes on an object as it is. If it is one of the model's, this gives the step for it."""
+        raise NotImplementedError
+
+    def step_of(self, tensor: Tensor) -> Step:
+        raise NotImplementedError
+
+    def bound_step(self, tensor: Tensor) -> Step | None:
+        """The same, if the run has made or used the tensor already."""
+        raise NotImplementedError
+
+    def alias_of(self, tensor: Tensor) -> Tensor:
+        """Another object for the same tensor, so that it can have a step of its own."""
+        raise NotImplementedError
+
+    def original_of(self, tensor: Tensor) -> Tensor:
+        """The reverse of that."""
         raise NotImplementedError
 
     def adopt_tensor(self, tensor: Tensor, step: Step, conduct: Conduct | None) -> Tensor:

@@ -4,15 +4,18 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from torch import Tensor
 from torch.fx.proxy import TraceError
 
 from fx_passes._differences import first_difference
+from fx_passes._live.facts import is_number
+from fx_passes._live.places import MISSING, Place, is_plain
 from fx_passes._traced_module import Modes, TracedModule, Variant, install
 from fx_passes._tracer import tape
-from fx_passes._tracer.building import buffers_restored, graph_of, module_for
+from fx_passes._tracer.building import graph_of, module_for
 from fx_passes._tracer.capture import Capture, Record
 from fx_passes._tracer.findings import refusal
-from fx_passes._tracer.repetition import repeatable_record
+from fx_passes._tracer.repetition import is_served, repeatable_record
 from fx_passes._tracer.runs import Run, sandbox
 from fx_passes._tracer.state import Snapshot
 from fx_passes._tracer.subject import Flags, Subject
@@ -55,8 +58,8 @@ class Tracing:
             for mode in (True, False)
         }
         if len(self._variants) > 1:
-            traced = self._module(list(self.records.values()))
-        install(traced, Modes(list(self._variants.values()), exceptions, self._refusals))
+            traced = self._module(list(self._variants.values()))
+        install(traced, Modes(list(self._variants.values()), exceptions, self._refusals, 0, self._settings()))
         return traced
 
     @contextlib.contextmanager
@@ -85,7 +88,8 @@ class Tracing:
             return
         with sandbox(self.subject, state) as effects:
             run = Run(self.subject, effects, self._flags[None])
-            run.execute(self.subject.root.train, (mode,), {})
+            with self.capture.watched(run, state):
+                run.execute(self.subject.root.train, (mode,), {})
             self._flags[mode] = run.flags
             if effects.wrote or state.changed_tensors():
                 raise TraceError("the model's own train() changes tensors. Trace it again in that mode.")
@@ -100,8 +104,8 @@ class Tracing:
             expected = capture.eagerly(flags, state)
             while True:
                 record = repeatable_record(capture, flags, state)
-                variant = Variant(record.recorder.flags_read, graph_of(record.steps))
-                traced = self._module([record], flags)
+                variant = Variant(record.recorder.flags_read, graph_of(self.subject, record))
+                traced = self._module([variant])
                 install(traced, Modes([variant], {}, {}))
                 problem = self._difference(traced, expected, flags, state)
                 if problem is None:
@@ -110,16 +114,30 @@ class Tracing:
                     raise refusal(
                         self.subject.site,
                         f"on the example, the graph does not do what the model does: {problem}. "
-                        "The model may read a clock or a generator of its own, or change a global",
+                        "The model may use state that no tracer can see, such as that of an extension",
                     )
         self.records[mode], self._variants[mode] = record, variant
         return traced
 
-    def _module(self, records: list[Record], flags: Flags | None = None) -> TracedModule:
-        return module_for(self.subject, self.capture.example.signature, records, flags or self._flags[None])
+    def _module(self, variants: list[Variant]) -> TracedModule:
+        return module_for(self.subject, self.capture.example.signature, [each.graph for each in variants])
+
+    def _settings(self) -> dict[bool, dict[Place, Any]]:
+        """The values that the graphs use, and that the model's own `train` sets differently for each mode."""
+        state, values = self.subject.state, {}
+        for mode in {True, False} - self._refusals.keys() if self.capture.mode_changes_state else ():
+            with self._in_mode(mode):
+                values[mode] = {place: state.at(place) for place in state.needed if place.is_models}
+        differing = [
+            place
+            for place, value in values.get(True, {}).items()
+            if False in values and value is not values[False][place]
+            and all(is_plain(v) or v is MISSING or is_number(v) or isinstance(v, Tensor) for v in (value, values[False][place]))
+        ]
+        return {mode: {place: values[mode][place] for place in differing} for mode in values}
 
     def _difference(self, traced: TracedModule, expected: Any, flags: Flags, state: Snapshot) -> str | None:
-        with buffers_restored(traced), sandbox(self.subject, state) as effects:
+        with sandbox(self.subject, state) as effects:
             try:
                 outcome = self.capture.call(traced.forward, Run(self.subject, effects, flags))
             except Exception as error:  # noqa: BLE001  # reported by the caller
@@ -137,5 +155,7 @@ class Tracing:
             capture.call(self.subject.call, run)
             with self._in_mode(then, self.subject.snapshot()):
                 record = capture.record_after(run, self._flags[then])
-        if step := tape.first_difference(self.records[then].steps, record.steps):
-            raise refusal(step.site, f"this depends on {changes[0].label}, which the other mode changes")
+        if not is_served(self.records[then], record):
+            step = tape.first_difference(self.records[then].steps, record.steps)
+            site = self.subject.site if step is None else step.site
+            raise refusal(site, f"this depends on {changes[0].label}, which the other mode changes")

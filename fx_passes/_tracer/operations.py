@@ -18,8 +18,9 @@ from fx_passes._torch_private import (
 )
 from fx_passes._tracer import bytecode
 from fx_passes._tracer.assumptions import describe
+from fx_passes._tracer.objects import is_traced
 from fx_passes._tracer.recorder import Handle, Recorder
-from fx_passes._tracer.scalars import Traced, compute, is_traced, stand_in
+from fx_passes._tracer.scalars import Traced, compute, stand_in
 from fx_passes._tracer.shapes import shape_of
 from fx_passes._tracer.sites import calling_frame, is_report, is_tensor_iteration, relays
 from fx_passes._tracer.tape import Role, Step
@@ -159,6 +160,9 @@ class Operations(TorchFunctionMode):
             step.role = Role.EFFECT
             conduct.written.update(id(arg) for arg in args[:1])
             recorder.tape.epoch += name in _SETTINGS
+        if name in ("item", "tolist"):  # an int or a float, as the tensor has it
+            with unobserved():
+                step.is_typed, recorder.item_dtypes[step] = False, args[0].dtype
         is_fixed = not isinstance(result, (tuple, list)) or not any(word in name for word in _SPLITTERS)
         if not is_fixed and name == "unbind":
             axis = args[1] if len(args) > 1 else kwargs.get("dim", 0)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import inspect
 import random
 import sys
 import types
@@ -14,32 +15,59 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from fx_passes import _torch_private
-from fx_passes._tracer import randomness
+from fx_passes._live.places import MISSING
+from fx_passes._tracer import outside, randomness
 from fx_passes._tracer.findings import DRAW_WITH_TORCH
 from fx_passes._tracer.recorder import Handle, Recorder
 from fx_passes._tracer.runs import thread
 from fx_passes._tracer.scalars import stand_in
-from fx_passes._tracer.state import MISSING
 from fx_passes._tracer.structures import Intake
 from fx_passes._tracer.subject import Subject
 from fx_passes._tracer.tape import Role, Step
 
 Patch = tuple[Any, Any, Any]  # the owner of an attribute, its name, and its replacement
 
+# torch's global settings, which a model may ask for.
+_SETTINGS = (
+    "are_deterministic_algorithms_enabled",
+    "get_autocast_dtype",
+    "get_default_device",
+    "get_default_dtype",
+    "get_float32_matmul_precision",
+    "get_rng_state",
+    "is_autocast_enabled",
+    "is_grad_enabled",
+    "is_inference_mode_enabled",
+)
+_SETTERS = (
+    "set_autocast_dtype",
+    "set_autocast_enabled",
+    "set_default_device",
+    "set_default_tensor_type",
+    "set_float32_matmul_precision",
+    "set_flush_denormal",
+    "use_deterministic_algorithms",
+)
+
 
 @contextlib.contextmanager
 def applied(patches: list[Patch]) -> Iterator[None]:
     """The owner of a patch is an object, or else a dict."""
     tables = [owner if isinstance(owner, dict) else vars(owner) for owner, _, _ in patches]
-    originals = [table.get(name, MISSING) for table, (_, name, _) in zip(tables, patches, strict=True)]
+    before = [table.get(name, MISSING) for table, (_, name, _) in zip(tables, patches, strict=True)]
     try:
         for patch in patches:
             _set(*patch)
         yield
     finally:
-        for (owner, name, replacement), table, original in zip(patches, tables, originals, strict=True):
+        for (owner, name, replacement), table, original in zip(patches, tables, before, strict=True):
             if table.get(name) is replacement:
                 _set(owner, name, original)
+
+
+def originals(patches: list[Patch]) -> dict[int, Any]:
+    """The patches of modules' functions, by the id of the function."""
+    return {id(new.__wrapped__): new for owner, _, new in patches if isinstance(owner, types.ModuleType)}
 
 
 def _set(owner: Any, name: Any, value: Any) -> None:
@@ -102,13 +130,24 @@ def _refusing_draws(library: types.ModuleType, name: str) -> Patch:
                 DRAW_WITH_TORCH,
                 "Python random",
             )
-        return original(*args, **kwargs)
+        draws = None if thread.run is None else thread.run.effects.draws
+        return (original if draws is None else getattr(draws.generator_of(library), name))(*args, **kwargs)
 
     draw.__self__ = original.__self__  # type: ignore[attr-defined]  # so that a nested trace finds it too
     return library, name, draw
 
 
-def for_every_run() -> list[Patch]:
+def _noting_other_threads(subject: Subject, name: str) -> Patch:
+    original: Any = getattr(nn.Module, name)
+
+    def assign(module: nn.Module, attribute: str, *value: Any) -> None:
+        (subject.threads.assignments.discard if thread.is_tracing else subject.threads.assignments.add)((id(module), attribute))
+        original(module, attribute, *value)
+
+    return nn.Module, name, assign
+
+
+def for_every_run(subject: Subject) -> list[Patch]:
     call: Any = getattr(nn.Module, _torch_private.MODULE_CALL)
 
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -119,6 +158,7 @@ def for_every_run() -> list[Patch]:
     return [
         (nn.Module, _torch_private.MODULE_CALL, call_module),
         (nn.Module, "training", _TrainingFlag()),
+        *(_noting_other_threads(subject, name) for name in ("__setattr__", "__delattr__")),
         *(
             _refusing_draws(library, name)
             for library in randomness.libraries()
@@ -158,6 +198,16 @@ def _region(kind: type[Any], arguments_of: Callable[[Any], tuple[Any, ...]]) -> 
             return original(manager, *error)
 
     return [_while_recording(kind, "__enter__", enter), _while_recording(kind, "__exit__", leave)]
+
+
+def _autocast(active: Recorder, original: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any) -> None:
+    """What it is not given, it takes from the region around it, which may be the caller's."""
+    given = inspect.signature(original).bind(manager, *args, **kwargs)
+    given.apply_defaults()
+    _open_region(active, manager, torch.autocast, given.args[1:])
+    args, kwargs = active.split((args, kwargs))[0]
+    with active.pause():
+        original(manager, *args, **kwargs)
 
 
 def _set_grad_enabled(active: Recorder, original: Callable[..., Any], manager: Any, mode: Any) -> None:
@@ -288,6 +338,11 @@ def _scripted(
         return original(script, *args, **kwargs)
 
 
+def _refused_setting(active: Recorder, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    active.refuse(f"a graph cannot call torch.{original.__name__}", "Call it around the model.")
+    return original(*args, **kwargs)
+
+
 def _unrecorded(active: Recorder, original: Callable[..., Any], *args: Any) -> Any:
     with active.pause():
         return original(*args)
@@ -310,9 +365,10 @@ def _watcher(table: dict[int, Any], key: int) -> Patch:
     return table, key, recorded
 
 
-def for_recording(subject: Subject, executed: dict[types.CodeType, dict[str, Any]]) -> list[Patch]:
-    """`executed` is the code that the plain run went through, with its globals."""
+def for_recording(subject: Subject, follows_state: bool) -> list[Patch]:
+    executed = subject.usage.executed
     patches = [
+        _while_recording(torch.autocast, "__init__", _autocast),
         _while_recording(torch.set_grad_enabled, "__init__", _set_grad_enabled),
         _static(_while_recording(nn.Parameter, "__new__", _new_parameter)),
         _while_recording(RemovableHandle, "remove", _remove_hook),
@@ -334,8 +390,12 @@ def for_recording(subject: Subject, executed: dict[types.CodeType, dict[str, Any
             patches += [_watcher(table, key) for key, hook in table.items() if id(hook) in subject.watchers]
     for kind, arguments_of in _torch_private.REGIONS.items():
         patches += _region(kind, arguments_of)
-    for name in ("is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled", "get_rng_state"):
-        patches.append(_while_recording(torch, name, _recorded(Role.LOOKUP)))
+    patches += [_while_recording(torch, name, _recorded(Role.LOOKUP)) for name in _SETTINGS]
+    if follows_state:
+        patches += [_while_recording(*each) for each in outside.HANDLERS]
+        patches.append(_while_recording(torch, "from_numpy", _recorded(Role.OPERATION)))
+        patches.append(_while_recording(torch, "set_default_dtype", _recorded(Role.EFFECT)))
+        patches += [_while_recording(torch, name, _refused_setting) for name in _SETTERS]
     for owner in (torch, torch.random):
         patches += [
             _while_recording(owner, name, _recorded(Role.EFFECT)) for name in ("manual_seed", "set_rng_state")

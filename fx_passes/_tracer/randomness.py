@@ -1,5 +1,6 @@
-"""The shared random generators of torch, Python and NumPy."""
+"""The shared random generators of torch, Python and NumPy, and private ones for a run to draw from."""
 
+import functools
 import random
 import sys
 from collections.abc import Callable
@@ -8,9 +9,11 @@ from typing import Any
 
 import torch
 
-from fx_passes._tracer.state import alike
+from fx_passes._torch_private import operator_arguments
+from fx_passes._tracer.objects import alike
 
 _NOT_DRAWS = ("getstate", "get_state")
+_CPU = torch.device("cpu")
 _uses_cuda: Callable[[], bool] = torch.cuda.is_initialized
 
 
@@ -43,32 +46,111 @@ def is_generator(value: object) -> bool:
 
 
 class Generators:
-    """Their state at one moment."""
+    """A snapshot of the shared generators."""
 
     # How often other threads have drawn during traces. That is neither the model's nor ours to undo.
     draws_elsewhere: int = 0
 
     def __init__(self) -> None:
-        self._torch: torch.Tensor = torch.get_rng_state()
-        self._cuda: list[torch.Tensor] = torch.cuda.get_rng_state_all() if _uses_cuda() else []
-        self._others: dict[ModuleType, Any] = {library: _state_of(library) for library in libraries()}
+        self.torchs: dict[torch.device, torch.Tensor] = {_CPU: torch.get_rng_state()}
+        for index, state in enumerate(torch.cuda.get_rng_state_all() if _uses_cuda() else ()):
+            self.torchs[torch.device("cuda", index)] = state
+        self.others: dict[ModuleType, Any] = {library: _state_of(library) for library in libraries()}
         self._draws_before: int = Generators.draws_elsewhere
 
     def advanced(self) -> list[ModuleType]:
         """The libraries, other than torch, that this thread has drawn from since."""
-        changed = [library for library, state in self._others.items() if not _same(state, _state_of(library))]
+        changed = [library for library, state in self.others.items() if not _same(state, _state_of(library))]
         return changed if Generators.draws_elsewhere == self._draws_before else []
 
-    def restore(self, of_torch: bool) -> None:
-        if of_torch:
-            torch.set_rng_state(self._torch)
-            torch.cuda.set_rng_state_all(self._cuda)
-        for library in self.advanced():
-            (random.setstate if library is random else library.set_state)(self._others[library])
+    def restore(self, of_torch: bool, of_others: bool) -> None:
+        for device, state in self.torchs.items() if of_torch else ():
+            _set_shared(device, state)
+        for library in self.advanced() if of_others else ():
+            _set_state(library, self.others[library])
+
+
+class Draws:
+    """Copies of the shared generators. Drawing from those and setting them back would rewind other threads."""
+
+    def __init__(self, start: Generators) -> None:
+        self._start = start
+        self._private: dict[object, Any] = {}
+
+    def begin_again(self) -> None:
+        self._private.clear()
+
+    def generator_of(self, library: ModuleType) -> Any:
+        if library not in self._private:
+            self._private[library] = random.Random(0) if library is random else library.RandomState(0)
+            _set_state(self._private[library], self._start.others.get(library) or _state_of(library))
+        return self._private[library]
+
+    def _generator_on(self, device: torch.device) -> torch.Generator:
+        if device not in self._private:
+            state = self._start.torchs.get(device)
+            self._private[device] = torch.Generator(device).set_state(_shared(device) if state is None else state)
+        generator: torch.Generator = self._private[device]
+        return generator
+
+    def run(self, operator: Any, args: Any, kwargs: dict[str, Any], has_subclass: bool) -> Any:
+        """Calls an ATen operator that may draw."""
+        given = dict(zip((name for name, _ in operator_arguments(operator)), args, strict=False)) | kwargs
+        tensors = (value for value in given.values() if isinstance(value, torch.Tensor))
+        device = given.get("device") or next((tensor.device for tensor in tensors), _CPU)
+        is_idle = any(not given.get(name) for name in _switches(operator))
+        if is_idle or given.get("generator") is not None or device.type == "meta":
+            return operator(*args, **kwargs)
+        generator, overload = self._generator_on(device), _with_generator(operator)
+        if overload is not None and not has_subclass and len(args) <= overload[1]:
+            return overload[0](*args, **{**kwargs, "generator": generator})
+        shared = _shared(device)
+        _set_shared(device, generator.get_state())
+        try:
+            return operator(*args, **kwargs)
+        finally:
+            generator.set_state(_shared(device))
+            _set_shared(device, shared)
+
+
+@functools.cache
+def _switches(operator: Any) -> list[str]:
+    """The arguments without which attention and recurrent layers draw nothing."""
+    return [name for name, _ in operator_arguments(operator) if name in ("dropout_p", "dropout")]
+
+
+@functools.cache
+def _with_generator(operator: Any) -> tuple[Any, int] | None:
+    """The overload that takes the same arguments and a generator, with the position of that."""
+    names = [name for name, _ in operator_arguments(operator) if name != "generator"]
+    packet = operator.overloadpacket
+    for overload in (operator, *(getattr(packet, name) for name in packet.overloads())):
+        theirs = [name for name, _ in operator_arguments(overload)]
+        if "generator" in theirs and [name for name in theirs if name != "generator"] == names:
+            return overload, theirs.index("generator")
+    return None
+
+
+def _shared(device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return torch.default_generator.get_state()
+    state: torch.Tensor = getattr(torch, device.type).get_rng_state(device)
+    return state
+
+
+def _set_shared(device: torch.device, state: torch.Tensor) -> None:
+    if device.type == "cpu":
+        torch.default_generator.set_state(state)
+    else:
+        getattr(torch, device.type).set_rng_state(state, device)
 
 
 def _state_of(library: ModuleType) -> Any:
     return random.getstate() if library is random else library.get_state()
+
+
+def _set_state(owner: Any, state: Any) -> None:
+    (owner.setstate if hasattr(owner, "setstate") else owner.set_state)(state)
 
 
 def _same(before: Any, after: Any) -> bool:

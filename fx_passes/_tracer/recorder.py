@@ -3,29 +3,36 @@
 import contextlib
 import dataclasses
 import operator
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from fx_passes._torch_private import has_backward_hooks, unobserved
-from fx_passes._tracer import structures, twins
+from fx_passes._live import facts
+from fx_passes._live.nodes import current_values, store
+from fx_passes._live.state import module_place
+from fx_passes._torch_private import GLOBAL_HOOKS, has_backward_hooks, is_torchs_own, unobserved
+from fx_passes._tracer import bytecode, structures, twins
+from fx_passes._tracer.arrays import SharedArrays
 from fx_passes._tracer.assumptions import Assumptions, describe
 from fx_passes._tracer.effects import Conduct, Effects
+from fx_passes._tracer.known import Known
 from fx_passes._tracer.ledger import Integers
+from fx_passes._tracer.objects import is_traced
 from fx_passes._tracer.randomness import Generators
 from fx_passes._tracer.rewriting import Rewriter
 from fx_passes._tracer.runs import Run
-from fx_passes._tracer.scalars import is_traced, stand_in
+from fx_passes._tracer.scalars import Scalar, stand_in
 from fx_passes._tracer.shapes import TracedShape
-from fx_passes._tracer.sites import Site, calling_frame
+from fx_passes._tracer.sites import Site, calling_frame, is_ours
 from fx_passes._tracer.state import Snapshot
-from fx_passes._tracer.subject import Flags, Subject, is_torchs_own, joined
-from fx_passes._tracer.tape import Role, Step, Tape
+from fx_passes._tracer.subject import Flags, Subject, joined
+from fx_passes._tracer.tape import READ, Role, Step, Tape
 from tensorlike import _nodes
 
 
@@ -37,8 +44,24 @@ class Handle:
     step: Step
 
 
+class FollowsState(Protocol):
+    """What the recorder tells whoever follows the Python values of its run."""
+
+    def lifted(self) -> contextlib.AbstractContextManager[None]:
+        """Takes the stand-ins out of the model's containers."""
+        raise NotImplementedError
+
+    def saw(self, value: object) -> None:
+        """The model gets this from an operation."""
+
+    def passed_on(self, value: object) -> None:
+        """The graph needs all of this object."""
+
+
 class Recorder(Run):
     """`Ledger` describes the part that stand-ins and structures use."""
+
+    follows_state = True
 
     def __init__(
         self, subject: Subject, effects: Effects, flags: Flags, state: Snapshot, rewriter: Rewriter
@@ -55,6 +78,7 @@ class Recorder(Run):
         self.unused: dict[int, tuple[Callable[[], object], Site]] = {}
         self.converted: Callable[[Any, Tensor], Any] = lambda kind, tensor: kind(tensor)
         self.on_line: Callable[[FrameType, str, Any], Any] | None = None  # for a survey
+        self.item_dtypes: dict[Step, torch.dtype] = {}
         self.ranks: dict[Step, Step] = {}
         self.objects: dict[int, tuple[object, Step]] = {}
         self.flags_read: dict[str, bool] = {}
@@ -62,13 +86,19 @@ class Recorder(Run):
         self._generators: Generators = self.generators
         self._has_drawn = False
         self._tensors: dict[int, tuple[weakref.ref[Tensor], Step]] = {}
-        self._slots: dict[int, tuple[str, Tensor]] = {}
-        for path, tensor in subject.slots():
-            self._slots.setdefault(id(tensor), (path, tensor))
+        self._originals: dict[int, tuple[Tensor, Tensor]] = {}  # for an alias, itself and what it stands for
+        self._thread: int = threading.get_ident()
+        self.known = Known(self, subject, state)
+        self.follower: FollowsState | None = None
+        self.arrays = SharedArrays()
+        self.runs_users_code = False  # in a call that is recorded as a whole
+        self._has_called = False
+        self.has_waited = False  # for another thread
 
     def is_open(self) -> bool:
+        """To another thread, a stand-in is a plain number."""
         self.used_after_closing |= self.closed
-        return not self.closed
+        return not self.closed and threading.get_ident() == self._thread
 
     def has_drawn_in_python(self) -> bool:
         """Whether the model has drawn from `random` or NumPy, other than in calls that the graph makes."""
@@ -87,6 +117,12 @@ class Recorder(Run):
         assumptions = self.assumptions
         if self.rewriter.wants(calling_frame(), twins.CONVERTERS):
             return  # this run will be repeated
+        if step.op == READ:
+            self.known.assume(step.target, facts.EQUALS, value)
+            assumptions.known[step] = value
+            return
+        if not step.is_typed:  # 3 equals 3.0
+            self._assume_type(step, value)
         if step.varies and not assumptions.is_of_ranks(step) and not assumptions.is_written_out(step, value):
             assumptions.pins.setdefault(self.tape.site(), f"{describe(step)} to {value!r}")
         assumptions.equal(step, value)
@@ -98,6 +134,37 @@ class Recorder(Run):
         else:
             self.assumptions.compared(*integers, outcome)
         self.assumptions.known[step] = outcome
+
+    def assume_class(self, value: Any, may_be_subclass: bool = False) -> None:
+        if isinstance(value, Tensor):
+            if (place := self.known.place_of_tensor(self.original_of(value))) is None:
+                self.assumptions.has_class(self.step_of(value), type(value))
+            elif self.follows_state:
+                self.known.assume(place, facts.CLASS, value)
+        elif issubclass(type(value), Scalar):
+            if not value.is_typed and value.recorder is self:
+                self._assume_type(value.step, value.value, may_be_subclass)
+        elif (place := self.known.place_of(value)) is not None:
+            self.known.assume(place, facts.CLASS, value)
+
+    def _assume_type(self, step: Step, value: Any, may_be_subclass: bool = False) -> None:
+        if step.op == READ:
+            base = next((base for base in (int, float) if may_be_subclass and isinstance(value, base)), None)
+            self.known.assume(step.target, facts.INSTANCE if base else facts.CLASS, base or value)
+        elif step.target == "item" and step in self.item_dtypes:  # unlike a class, export can check that
+            self.assumptions.metadata(step.args[0], "dtype", self.item_dtypes[step], False)
+        else:
+            self.assumptions.has_class(step, type(value))
+
+    def class_was_read(self, number: Any, frame: FrameType) -> None:
+        while frame.f_back is not None and frame.f_globals.get("__name__") == "abc":
+            frame = frame.f_back
+        if self.paused or is_ours(frame.f_code.co_filename):
+            return
+        if bytecode.asks_for_class(frame):
+            self.assume_class(number)
+        elif not self.rewriter.wants(frame, twins.of(isinstance)) and self.rewriter.may_call(frame, isinstance):
+            self.assume_class(number)
 
     def wants_twin_of(self, *functions: object) -> None:
         self.rewriter.wants(calling_frame(), twins.of(*functions))
@@ -144,23 +211,45 @@ class Recorder(Run):
     def step_of(self, tensor: Tensor) -> Step:
         step = self.bound_step(tensor)
         if step is None:
-            slot = self._slots.get(id(tensor))
-            step = (
-                self.constant(tensor)
-                if slot is None
-                else self.tape.add("get_attr", slot[0], role=Role.LOOKUP)
-            )
+            step = self.known.step_of_tensor(tensor) or self.constant(tensor)
             self.bind(tensor, step)
         return step
 
     def is_fixed_parameter(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, nn.Parameter) and id(tensor) in self._slots
+        """If so, Python gets its real sizes, which from now on are assumed."""
+        place = self.known.place_of_tensor(tensor) if isinstance(tensor, nn.Parameter) else None
+        if place is not None:
+            self.known.assume(place, facts.SHAPE, tensor)
+        return place is not None
+
+    def alias_of(self, tensor: Tensor) -> Tensor:
+        with self.pause(), unobserved(), torch.enable_grad():
+            is_viewable = tensor.layout is torch.strided and not tensor.is_nested
+            alias = tensor.view_as(tensor) if is_viewable else tensor.clone()
+            alias = alias if type(alias) is type(tensor) or type(tensor) is nn.Parameter else alias.as_subclass(type(tensor))
+        vars(alias).update(vars(tensor))
+        self._originals[id(alias)] = alias, self.original_of(tensor)
+        return alias
+
+    def original_of(self, tensor: Tensor) -> Tensor:
+        return self._originals[id(tensor)][1] if id(tensor) in self._originals else tensor
+
+    def whole(self, value: Any) -> Step | None:
+        if self.follower is not None:
+            self.follower.passed_on(value)
+        if hasattr(type(value), "__array_interface__"):
+            self.arrays.lend(value)
+            return self.known.step_of_array(value)
+        place = None if callable(value) else self.known.place_of(value)
+        if place is not None:
+            self.known.whole.add(place)
+        return None if place is None else self.known.read(place)
 
     def is_models(self, value: Any) -> bool:
         return id(value) in self.state.seen
 
     def is_state(self, tensor_id: int) -> bool:
-        return tensor_id in self._slots
+        return self.known.is_state(tensor_id)
 
     def constant(self, value: Any, key: Any = None) -> Step:
         self.uses_constants |= not isinstance(value, type) and key is None
@@ -225,7 +314,7 @@ class Recorder(Run):
             self.has_drawn_in_python()
         try:
             with self.pause(watch) as conduct:
-                result = function(*args, **kwargs)
+                result = self._run_as_written(function, args, kwargs) if foreign else function(*args, **kwargs)
         except Exception as error:
             self.refuse(
                 f"the model catches {type(error).__name__} ({str(error).partition(chr(10))[0]}), "
@@ -235,11 +324,21 @@ class Recorder(Run):
             raise
         if foreign:
             self._generators = Generators()
+        if conduct.memory and self.arrays.is_visible(conduct.memory):
+            self.refuse("this writes to a NumPy array, and so values leave torch")
         has_effect = foreign or op == "call_module" or conduct.written or conduct.drew
         step = self.tape.add(op, target, arguments, keywords, Role.EFFECT if has_effect else Role.OPERATION)
         step.varies |= conduct.drew
         self.tape.epoch += conduct.reshaped
         return result, step, conduct
+
+    def _run_as_written(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        self.runs_users_code = True
+        try:
+            with contextlib.nullcontext() if self.follower is None else self.follower.lifted():
+                return function(*args, **kwargs)
+        finally:
+            self.runs_users_code = False
 
     def _watch_for_side_doors(self, arguments: Any, first_new: int) -> Callable[[Tensor], None]:
         holder = Step("", None, arguments, {}, Role.LOOKUP, self.tape.site())
@@ -264,14 +363,17 @@ class Recorder(Run):
         if isinstance(value, (tuple, list)):
             if not fixed_length:
                 self.assumptions.equal(self.tape.lookup(len, step), len(value))
-            parts = [
-                part if part is None else self.adopt(part, self.tape.item(step, index), conduct, fixed_length)
-                for index, part in enumerate(value)
-            ]
+            parts = []
+            for index, part in enumerate(value):
+                item = self.tape.item(step, index)
+                item.is_typed = step.is_typed
+                if part is None and step.op != "call_module":  # such as the gradient of an unused input
+                    self.assumptions.equal(item, None)
+                parts.append(self.adopt(part, item, conduct, fixed_length))
             return value if all(map(operator.is_, parts, value)) else structures.tuple_like(value, parts)
         if value is None or value is NotImplemented:
             return value
-        if type(value) in structures.LITERALS:
+        if type(value) in structures.LITERALS or facts.is_number(value):
             return stand_in(self, value, step)
         if isinstance(value, RemovableHandle):
             self.objects[id(value)] = (value, step)
@@ -286,14 +388,14 @@ class Recorder(Run):
             return tensor
         is_old = self.bound_step(tensor) is not None or self.is_models(tensor)
         if is_old and id(tensor) not in conduct.written:
-            if self.is_literal:
+            if self.subject.keeps_identity:
                 self.assumptions.require(self.tape.lookup(operator.is_, step, self.step_of(tensor)))
                 return tensor
             # Such as `x.float()`: the same object for this example, but for other inputs another.
-            with self.pause(), unobserved(), torch.enable_grad():
-                is_viewable = tensor.layout is torch.strided and not tensor.is_nested
-                tensor = tensor.view_as(tensor) if is_viewable else tensor.clone()
+            tensor = self.alias_of(tensor)
         self.bind(tensor, step)
+        if self.follower is not None:
+            self.follower.saw(tensor)
         return tensor
 
     def call_module(
@@ -319,9 +421,21 @@ class Recorder(Run):
                 self.refuse(
                     f"{path or 'the model'} has a backward hook", "Register the hook on the traced module."
                 )
+            self._assume_hooks(module, is_outermost=module is self.subject.call and not self._has_called)
             return call(*args, **kwargs)
         finally:
             self.tape.modules = outer
+
+    def _assume_hooks(self, module: nn.Module, is_outermost: bool) -> None:
+        """The graph holds the steps of this module, and so runs no hook that it gains."""
+        known, self._has_called = self.known, True
+        if not self.follows_state or (is_outermost and self.subject.shares_hooks):
+            return
+        if (place := known.place_of(module)) is not None:
+            known.assume(place, facts.CLASS, module)
+            known.assume(place, facts.HOOKS, module)
+        for name, table in GLOBAL_HOOKS.items():
+            known.assume(known.outside(table, f"the global{name.replace('_', ' ')}"), facts.GLOBAL_HOOKS, table)
 
     def _record_leaf(
         self, path: str, leaf: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any
@@ -329,7 +443,7 @@ class Recorder(Run):
         is_foreign = id(leaf) in self.subject.chosen
         may_rebind = is_foreign or any(map(structures.has_hooks, leaf.modules()))
         if may_rebind:  # read them now, since afterwards their names may mean other tensors
-            for _, tensor in self.subject.slots(leaf.modules()):
+            for _, tensor in self.subject.places_of_tensors(leaf.modules()):
                 self.step_of(tensor)
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -337,8 +451,9 @@ class Recorder(Run):
 
         result, step, conduct = self.call("call_module", path, run, args, kwargs, foreign=is_foreign)
         if may_rebind:
-            for name, tensor in self.subject.slots(leaf.modules()):
-                self._slots.setdefault(id(tensor), (name, tensor))
+            self.known.note_slots(self.subject.places_of_tensors(leaf.modules()))
+        if is_foreign:
+            self.known.called.add(module_place(path))
         if may_rebind and not isinstance(result, Tensor):
             return structures.Intake(self, conduct).adopt(result, step)
         return self.adopt(result, step, conduct)
@@ -356,7 +471,15 @@ class Recorder(Run):
         result, step, conduct = self.call(
             "call_function", target, lambda *a, **k: run(target, a, k), args, kwargs
         )
-        if target not in _nodes.GUARD_TARGETS:
+        if target is current_values:  # of a module that was traced earlier
+            items = {name: self.tape.item(step, name) for name in result}
+            for item in items.values():
+                item.is_typed = False
+            return {
+                name: self.adopt(value, items[name], conduct) if isinstance(value, Tensor) or facts.is_number(value) else Handle(value, items[name])
+                for name, value in result.items()
+            }
+        if target not in _nodes.GUARD_TARGETS and target is not store:
             return self.adopt(result, step, conduct)
         step.role = Role.GUARD
         return None if result is None else Handle(result, step)

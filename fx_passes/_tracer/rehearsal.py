@@ -14,7 +14,7 @@ from torch.fx import Proxy, Tracer
 from fx_passes._tracer.sites import Site
 from fx_passes._tracer.source import TESTS, uses_at
 from fx_passes._tracer.survey import NOTE, Survey
-from fx_passes._tracer.tape import Role, Step, substituted
+from fx_passes._tracer.tape import READ, Role, Step, substituted
 from tensorlike import _nodes
 from tensorlike._bindings import Bindings
 from tensorlike._origin import Origin
@@ -66,7 +66,7 @@ class Rehearsal:
         """Sizes are read afresh for each use, as the model did, since a guard may have come between."""
         if step in self._values:
             return self._values[step]
-        if step.op == "get_attr":
+        if step.op in ("get_attr", READ):
             tensor = self._survey.tensors.get(step)
             return self._proxy() if isinstance(tensor, nn.Parameter) else tensor
         with contextlib.suppress(Exception):  # a note reports it, at the line that asked

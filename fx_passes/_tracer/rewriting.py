@@ -9,9 +9,8 @@ import builtins
 import dis
 import functools
 import gc
-import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ from fx_passes._tracer import bytecode, twins
 # With other bytecode the sizes are pinned, which is safe.
 _KNOWS_BYTECODE: bool = sys.implementation.name == "cpython" and sys.version_info < (3, 15)
 _NULL_COMES_FIRST: bool = sys.version_info < (3, 13)
-_KIND_OF_TENSOR: re.Pattern[str] = re.compile(r"Parameter|\w+Tensor")
+
 
 
 class _Load(NamedTuple):
@@ -81,19 +80,23 @@ def _with_twins(code: CodeType, namespace: dict[str, Any]) -> CodeType:
     return code.replace(co_code=bytes(words), co_consts=tuple(constants))
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)
 
 
-def _functions_around(code: CodeType, namespace: dict[str, Any]) -> list[FunctionType]:
+def functions_of(codes: list[CodeType]) -> list[FunctionType]:
+    return [each for each in (gc.get_referrers(*codes) if codes else ()) if type(each) is FunctionType]
+
+
+def _functions_around(code: CodeType, namespace: dict[str, Any], nearby: Iterable[Any]) -> list[FunctionType]:
     """The functions that have this code, or that make the one which has."""
 
-    def among(candidates: list[Any]) -> list[FunctionType]:
-        functions = [each for each in candidates if type(each) is FunctionType]
-        return [each for each in functions if any(inner is code for inner in _nested(each.__code__))]
+    def among(candidates: Iterable[Any]) -> list[FunctionType]:
+        functions = [each for each in candidates if type(each) is FunctionType and each.__globals__ is namespace]
+        return [each for each in functions if any(inner is code for inner in nested(each.__code__))]
 
     # Most are found by name. For the rest, every function refers to its globals, but that search is slow.
     first, _, rest = getattr(code, "co_qualname", code.co_name).partition(".")
@@ -105,7 +108,7 @@ def _functions_around(code: CodeType, namespace: dict[str, Any]) -> list[Functio
             candidates.append(candidates[-1].__wrapped__)
         if found := among(candidates):
             return found
-    return among(gc.get_referrers(namespace))
+    return among(nearby) or among(gc.get_referrers(namespace))
 
 
 class Rewriter:
@@ -118,14 +121,17 @@ class Rewriter:
         """Asks for the frame's function to be rewritten, if its current line calls one of these twins."""
         return self._want(frame.f_code, frame.f_globals, among, frame.f_lineno)
 
-    def wants_type(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        """Asks for `type(size)` to be `int` in this code."""
-        self._want(code, namespace, twins.of(type), None)
+    def may_call(self, frame: FrameType, builtin: object) -> bool:
+        """Whether the current line names this builtin itself, and not a twin."""
+        loads = (load for load in _loads(frame.f_code) if load.line == frame.f_lineno)
+        return any(frame.f_globals.get(load.name, frame.f_builtins.get(load.name)) is builtin for load in loads)
 
-    def wants_isinstance(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        """Asks to see what this code asks of a tensor's class, if it names a special one."""
-        if "isinstance" in code.co_names and any(map(_KIND_OF_TENSOR.fullmatch, code.co_names)):
-            self._want(code, namespace, twins.of(isinstance), None)
+    def wants_classes(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        """Asks to see what this code asks with `type` and `isinstance`, and for `type(size)` to be `int`."""
+        self._want(code, namespace, twins.of(type, isinstance), None)
+
+    def original_of(self, function: FunctionType) -> CodeType:
+        return self._originals.get(function, function.__code__)
 
     def _want(
         self, code: CodeType, namespace: dict[str, Any], among: dict[int, Any], line: int | None
@@ -139,17 +145,17 @@ class Rewriter:
         self._wanted[id(code)] = (code, namespace)
         return True
 
-    def rewrite(self) -> bool:
-        """Rewrites what was asked for, and says whether there was anything."""
+    def rewrite(self, nearby: Iterable[Any] = ()) -> bool:
+        """Rewrites what was asked for, and says whether there was anything. It looks in `nearby` first."""
         wanted, self._wanted = self._wanted, {}
         for code, namespace in wanted.values():
-            functions = [] if id(code) in self._tried else _functions_around(code, namespace)
+            functions = [] if id(code) in self._tried else _functions_around(code, namespace, nearby)
             self._tried[id(code)] = code
             for function in functions:
                 self._originals.setdefault(function, function.__code__)
-                self._tried.update({id(inner): inner for inner in _nested(function.__code__)})
+                self._tried.update({id(inner): inner for inner in nested(function.__code__)})
                 function.__code__ = _with_twins(function.__code__, function.__globals__)
-                self._tried.update({id(inner): inner for inner in _nested(function.__code__)})
+                self._tried.update({id(inner): inner for inner in nested(function.__code__)})
         return bool(wanted)
 
     def restore(self) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 
 from fx_passes._tracer.effects import Effects
 from fx_passes._tracer.findings import AS_LEAF, Finding
-from fx_passes._tracer.randomness import Generators
+from fx_passes._tracer.randomness import Draws, Generators
 from fx_passes._tracer.sites import current_site, enter_model
 from fx_passes._tracer.state import Snapshot
 from fx_passes._tracer.subject import Flags, Subject, same_settings, settings_of
@@ -29,21 +29,31 @@ thread = _Thread()
 @contextlib.contextmanager
 def sandbox(subject: Subject, state: Snapshot) -> Iterator[Effects]:
     """Undoes whatever the runs inside it do to the model, its inputs and the random generators."""
-    effects, generators = Effects(), Generators()
+    effects = Effects(None if subject.seeds else Draws(subject.generators))
+    generators, default_dtype = Generators(), torch.get_default_dtype()
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()):
             yield effects
     finally:
         effects.undo()
+        subject.threads.has_written_tensors = effects.wrote
         state.restore()
-        generators.restore(of_torch=effects.drew or subject.seeds)
+        rewind(subject, effects, generators)
+        if subject.sets_default_dtype:
+            torch.set_default_dtype(default_dtype)
+
+
+def rewind(subject: Subject, effects: Effects, generators: Generators) -> None:
+    """Sets the shared generators back, if it is the run that has drawn from them."""
+    is_alone = effects.draws is None or not subject.threads.may_run()
+    generators.restore(subject.seeds or effects.draws is None, is_alone or subject.draws_directly)
 
 
 @contextlib.contextmanager
 def unwatched_sandbox(subject: Subject, state: Snapshot) -> Iterator[None]:
     """For another tracer, which a dispatch mode would disturb. So this copies all the tensors beforehand."""
     with sandbox(subject, state) as effects:
-        effects.drew = True
+        effects.draws = None
         for value in state.seen.values():
             if isinstance(value, (torch.Tensor, torch.Generator)):
                 with contextlib.suppress(RuntimeError):  # a tensor that a vmap has left behind
@@ -60,6 +70,7 @@ class Run:
         self.generators = Generators()  # as they are before the call
         self.flags: Flags = dict(flags)
         self.flags_written: set[int] = set()
+        self.altered: set[int] = set()  # the modules on which the run has set a flag or another attribute
         self.refusals: list[Finding] = []
         self.inside_leaf: nn.Module | None = None
         self.settings: dict[int, list[Any]] = dict(subject.settings)
@@ -96,12 +107,13 @@ class Run:
         self.flags[id(module)] = value
         if self.inside_leaf is None:
             self.flags_written.add(id(module))
+            self.altered.add(id(module))
 
     def is_intact_leaf(self, module: nn.Module) -> bool:
         return (
             id(module) in self.settings
             and same_settings(self.settings[id(module)], settings_of(module))
-            and not (self.flags_written and self.flags_written.intersection(map(id, module.modules())))
+            and not (self.altered and self.altered.intersection(map(id, module.modules())))
         )
 
     def changed_from_outside(self, keeper: object) -> bool:

@@ -16,6 +16,7 @@ from fx_passes._torch_private import SymNodeOf
 from fx_passes._tracer.assumptions import MIRRORED
 from fx_passes._tracer.bytecode import asks_is_true
 from fx_passes._tracer.ledger import Integers, Ledger
+from fx_passes._tracer.objects import StandIn, is_traced
 from fx_passes._tracer.sites import calling_frame, is_report
 from fx_passes._tracer.tape import Step
 
@@ -36,10 +37,12 @@ _IDENTITIES: dict[Any, type[Any]] = {
     **dict.fromkeys((int, math.trunc, math.floor, math.ceil), int),
 }
 _NUMPY_MATH = ("sqrt", "log", "log2", "log10", "exp", "sin", "cos", "tanh", "ceil", "floor")
+# The type of what these give does not depend on that of their operands.
+_CONVERSIONS: frozenset[object] = frozenset({*_IDENTITIES, *MIRRORED, operator.not_, math.sqrt, math.exp, math.log})
 
 
-class Traced:
-    """A Python value that the graph computes. `value` is what it is for the example."""
+class Traced(StandIn):
+    """A Python value that the graph computes."""
 
     def __init__(self, recorder: Ledger, value: Any) -> None:
         self.recorder = recorder
@@ -86,12 +89,6 @@ class Traced:
         return sys.modules["numpy"].array(self.pinned(), dtype)
 
 
-def is_traced(value: object) -> bool:
-    return issubclass(
-        type(value), Traced
-    )  # unlike isinstance, this never asks a foreign object for its class
-
-
 def plain(value: Any) -> Any:
     return value.pinned() if is_traced(value) else value
 
@@ -109,7 +106,14 @@ class Scalar(Traced):
 
     @property  # type: ignore[misc]  # read-only on purpose
     def __class__(self) -> type[Any]:
-        return type(self.value)  # so that `isinstance(size, int)` holds, as it does eagerly
+        """So that `isinstance(size, int)` holds, as it does eagerly."""
+        if not self.is_typed and self.recorder.is_open():
+            self.recorder.class_was_read(self, sys._getframe(1))
+        return type(self.value)
+
+    @property
+    def is_typed(self) -> bool:
+        return not isinstance(self._step, Step) or self._step.is_typed
 
     @property
     def node(self) -> SymNodeOf:
@@ -131,7 +135,7 @@ class Scalar(Traced):
         return bool(compute(operator.ne, self, 0))
 
     def __int__(self) -> int:
-        return int(compute(math.trunc, self).__index__()) if type(self.value) is float else int(self.pinned())
+        return int(compute(math.trunc, self).__index__()) if type(self) is TracedFloat else int(self.pinned())
 
     def __float__(self) -> float:
         return float(self.pinned())
@@ -163,7 +167,8 @@ class Scalar(Traced):
         name = ufunc.__name__
         self.recorder.note("size as int", self.argument())
         if method == "__call__" and not options and all(map(is_number, inputs)):
-            if name in _NUMPY_MATH and self.value > 0:  # elsewhere NumPy answers and math raises
+            is_defined = self.value > 0 or not name.startswith(("sqrt", "log"))  # or else only math raises
+            if name in _NUMPY_MATH and is_defined:
                 return compute(float, compute(getattr(math, name), self))
             if name in _NUMPY_OPERATORS:
                 return getattr(operator, _NUMPY_OPERATORS[name])(*map(_python_number, inputs))
@@ -210,18 +215,16 @@ class TracedBool(Scalar, torch.SymBool):
         return func(*args, **kwargs)
 
 
-_STAND_INS: dict[type[Any], type[Scalar]] = {int: TracedInt, float: TracedFloat, bool: TracedBool}
-
-
 def stand_in(recorder: Ledger, value: Any, step: Step, integers: Integers | None = None) -> Any:
     """What the model gets in place of a number that `step` computes."""
     if step in recorder.assumptions.known:
         return value
-    if type(value) not in _STAND_INS:
+    kind = type(_python_number(value))
+    if kind is int or kind is float:
+        return (TracedInt if kind is int else TracedFloat)(recorder, value, step)
+    if kind is not bool:
         recorder.assumptions.equal(step, value)
         return value
-    if type(value) is not bool:
-        return _STAND_INS[type(value)](recorder, value, step)
     condition = TracedBool(recorder, value, step)
     condition.integers = integers
     if recorder.is_literal or asks_is_true(calling_frame().f_code):
@@ -255,16 +258,26 @@ def compute(function: Callable[..., Any], *operands: Any) -> Any:
     if not steps:
         return result
     recorder = steps[0][0].recorder
-    if type(values[0]) is _IDENTITIES.get(function) and len(values) == 1:
+    is_typed = all(step.is_typed for _, step in steps)
+    if is_typed and type(values[0]) is _IDENTITIES.get(function) and len(values) == 1:
         return operands[0]
     integers = None
-    if function in MIRRORED and all(type(value) is int for value in values):
+    if is_typed and function in MIRRORED and all(type(value) is int for value in values):
         if not isinstance(arguments[0], Step):
             return compute(MIRRORED[function], *operands[::-1])
         if recorder.assumptions.implied(function, *arguments) is not None:
             return result
         integers = (function, arguments[0], arguments[1])
-    return stand_in(recorder, result, recorder.tape.lookup(function, *arguments), integers)
+    step = recorder.tape.lookup(function, *arguments)
+    step.is_typed = function in _CONVERSIONS or (is_typed and not _chooses_type(function, values, arguments))
+    return stand_in(recorder, result, step, integers)
+
+
+def _chooses_type(function: Callable[..., Any], values: list[Any], arguments: list[Any]) -> bool:
+    """Whether the type of the result depends on the operands' values, as that of `2 ** n` does."""
+    if function in (min, max):
+        return len(set(map(type, values))) > 1
+    return function is pow and isinstance(arguments[1], Step) and all(type(value) is int for value in values)
 
 
 def _literal(number: Any) -> Any:

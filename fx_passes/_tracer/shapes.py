@@ -11,7 +11,8 @@ import torch
 
 from fx_passes._tracer.assumptions import Assumptions
 from fx_passes._tracer.ledger import Ledger
-from fx_passes._tracer.scalars import Traced, TracedInt, is_traced, plain, stand_in
+from fx_passes._tracer.objects import is_traced
+from fx_passes._tracer.scalars import Traced, TracedInt, plain, stand_in
 from fx_passes._tracer.sites import calling_frame, is_users
 from fx_passes._tracer.tape import Step
 

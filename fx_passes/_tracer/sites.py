@@ -8,13 +8,13 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, ModuleType, TracebackType
 from typing import Any, NamedTuple, cast
 
 import torch
 
 import tensorlike
-from fx_passes._tracer.source import REPORTS, uses_at
+from fx_passes._tracer.source import REPORTS, SHOWERS, name_of, uses_at
 from tensorlike._origin import location
 
 _TORCH: str = os.path.dirname(torch.__file__) + os.sep
@@ -74,6 +74,30 @@ def is_users(file: str) -> bool:
     return path.partition(os.sep)[0] not in _TOOLKITS if installed else not file.startswith(_STANDARD_LIBRARY)
 
 
+def is_ours(file: str) -> bool:
+    return file.startswith((*_OURS, "<tensorlike"))
+
+
+def is_python_or_torch(file: str) -> bool:
+    is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" + os.sep not in file
+    return is_standard or file.startswith(_TORCH)
+
+
+def is_installed(namespace: dict[str, Any]) -> bool:
+    """Whether these are the globals of a library."""
+    return "-packages" + os.sep in str(namespace.get("__file__"))
+
+
+def is_users_module(value: object) -> bool:
+    if not issubclass(type(value), ModuleType):
+        return False
+    file, name = vars(value).get("__file__"), vars(value).get("__name__", "")
+    if file:
+        return is_users(file) and not file.endswith((".so", ".pyd"))
+    package = name.partition(".")[0]
+    return package not in sys.stdlib_module_names and package not in _TOOLKITS
+
+
 def current_site(frame: FrameType | None = None) -> Site:
     """The innermost line of the user's; if the model is all torch's own, the innermost line of that."""
     frame = frame or sys._getframe(1)
@@ -121,3 +145,14 @@ def is_tensor_iteration(frame: FrameType) -> bool:
 def is_report(site: Site) -> bool:
     """Whether the text that this line formats is only shown to a person, and so decides nothing."""
     return any(use.how == REPORTS for use in uses_at(site.file, site.line))
+
+
+def is_only_shown(frame: FrameType) -> bool:
+    return shows_only(frame.f_code, frame.f_lineno)
+
+
+def shows_only(code: CodeType, line: int) -> bool:
+    """Whether this line prints or logs, so that nothing which it reads decides anything."""
+    if SHOWERS.isdisjoint(code.co_names):  # which spares parsing the file
+        return False
+    return any(use.how == REPORTS and name_of(use.expression) in SHOWERS for use in uses_at(code.co_filename, line))

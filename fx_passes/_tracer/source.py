@@ -15,10 +15,10 @@ REPORTS, TESTS, ITERATES, ASKS_IDENTITY, ASKS_TYPE = (
     "asks type",
 )
 
-_REPORTERS: frozenset[str] = frozenset(
-    {"print", "warn", "warn_once", "warning", "warning_once", "debug", "info", "error", "critical"}
-    | {"exception", "_assert", "_check"}
+SHOWERS: frozenset[str] = frozenset(
+    {"print", "warn", "warn_once", "warning", "warning_once", "debug", "info", "error", "critical", "exception"}
 )
+_REPORTERS: frozenset[str] = SHOWERS | {"_assert", "_check"}
 # These pass on the use that is made of their result.
 _RELAYS: frozenset[str] = frozenset(
     {"enumerate", "zip", "sorted", "reversed", "list", "tuple", "bool", "items", "keys", "values", "get"}

@@ -1,81 +1,45 @@
-"""A snapshot of the Python objects that a model holds: it says what a run changed, and puts it back."""
+"""A snapshot of the Python objects that a model can reach: it says what a run changed, and puts it back."""
 
 import collections
 import contextlib
 import functools
 import itertools
-import operator
 import random
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fx_passes._torch_private import HOOK_TABLES, MEMBER_TABLES
-from fx_passes._tracer.scalars import is_traced
-
-_ATOMS: frozenset[object] = frozenset(
-    {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}
+from fx_passes._live.places import ATOMS, ATTRIBUTE, ITEM, MISSING, TARGET, child, put
+from fx_passes._torch_private import HOOK_TABLES, MEMBER_TABLES, SharesState
+from fx_passes._tracer.objects import (
+    alike,
+    attributes_of,
+    is_record,
+    is_traced,
+    items_of,
+    same_items,
+    scratch_of,
+    set_attribute,
+    users_classes,
 )
-_PLAIN_LIBRARY_TYPES = ("types", "argparse", "collections", "__main__")
-MISSING: Any = object()
+from fx_passes._tracer.sites import is_users_module
 
-
-def attributes_of(value: object) -> dict[str, Any]:
-    """What an object holds in its `__dict__` and its slots."""
-    found = dict(getattr(value, "__dict__", ()))
-    for slot in _slots(cast(Any, type(value))):
-        try:
-            found[slot.__name__] = slot.__get__(value)
-        except AttributeError:
-            continue
-    return found
-
-
-@functools.lru_cache(maxsize=256)
-def _slots(kind: Any) -> list[types.MemberDescriptorType]:
-    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
-    return [member for member in members if isinstance(member, types.MemberDescriptorType)]
-
-
-def set_attribute(value: object, name: str, attribute: Any) -> None:
-    """Sets or, given MISSING, deletes an attribute without running the class's own code."""
-    if isinstance(getattr(type(value), name, None), types.MemberDescriptorType):
-        object.__delattr__(value, name) if attribute is MISSING else object.__setattr__(
-            value, name, attribute
-        )
-    elif attribute is MISSING:
-        del vars(value)[name]
-    else:
-        vars(value)[name] = attribute
-
-
-def scratch_of(value: object) -> tuple[str, ...]:
-    """The attributes that a TensorDict may lose at any time. Its cache can hold what a vmap left behind."""
-    return ("_cache", "_last_op") if type(value).__module__.startswith("tensordict.") else ()
-
-
-def is_record(value: object) -> bool:
-    """Whether an object is its attributes, unlike a class, a function, a lock or a logger."""
-    kind: Any = type(value)
-    package = kind.__module__.partition(".")[0]
-    if package in sys.stdlib_module_names and package not in _PLAIN_LIBRARY_TYPES:
-        return False
-    return not isinstance(value, (type, types.ModuleType)) and (
-        hasattr(value, "__dict__") or bool(_slots(kind))
-    )
+WHOLE = "whole"  # the `how` of a change in what is compared by value: a generator's state, an array
 
 
 class Change(NamedTuple):
     label: str  # such as "self.block.steps"
     holder: Any  # the module, container or object that changed
+    how: str
     key: Any
     before: Any
     after: Any
     keeper: Any  # the leaf or hook whose own business this state is; None if it is the model's
+    is_global: bool = False  # whether only a global or a class leads to it
 
     def involves(self, kind: type[Any]) -> bool:
         return isinstance(self.before, kind) or isinstance(self.after, kind)
@@ -90,19 +54,27 @@ class Change(NamedTuple):
         return self.keeper is None and not alike(self.before, self.after)
 
 
-class _Entry(NamedTuple):
+class _Way(NamedTuple):
+    """How an object was reached."""
+
     label: str
+    keeper: Any = None
+    is_global: bool = False
+
+
+class _Entry(NamedTuple):
+    way: _Way
     holder: Any
-    keeper: Any
+    how: str
     read: Callable[[], dict[Any, Any]]
-    write: Callable[[dict[Any, Any]], None]
+    write: Callable[[dict[Any, Any]], object]
     saved: dict[Any, Any]
 
-
-def same_items(ours: dict[Any, Any], theirs: dict[Any, Any]) -> bool:
-    if len(ours) != len(theirs):
-        return False
-    return not ours or (all(map(operator.is_, ours.values(), theirs.values())) and [*ours] == [*theirs])
+    def label(self, key: Any) -> str:
+        if self.how == ATTRIBUTE or (self.how == ITEM and not self.way.label):
+            return f"{self.way.label}.{key}".lstrip(".")
+        is_keyed = self.how == ITEM and isinstance(self.holder, dict)
+        return self.way.label + (f"[{key if type(key) in ATOMS else ...!r}]" if is_keyed else "")
 
 
 def _refill(container: Any, saved: dict[Any, Any]) -> None:
@@ -120,23 +92,14 @@ def _refill(container: Any, saved: dict[Any, Any]) -> None:
         (container.update if isinstance(container, set) else container.extend)(saved.values())
 
 
-def _reset_attributes(value: object, saved: dict[str, Any]) -> None:
-    for name in attributes_of(value).keys() | saved.keys():
-        set_attribute(value, name, saved.get(name, MISSING))
+def _reassign(holder: Any, how: str, read: Callable[[], dict[Any, Any]], saved: dict[Any, Any]) -> None:
+    now = read()
+    for key in now.keys() | saved.keys():
+        if now.get(key, MISSING) is not saved.get(key, MISSING):
+            put(holder, how, key, saved.get(key, MISSING))
 
 
-class _Opaque(NamedTuple):
-    """State that is compared by value: a random generator's, or the contents of an array."""
-
-    label: str
-    holder: Any
-    keeper: Any
-    read: Callable[[], Any]
-    write: Callable[[Any], object]
-    saved: Any
-
-
-def _opaque_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+def _by_value(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return value.getstate, value.setstate
     if type(value) is itertools.count:
@@ -154,133 +117,213 @@ def _opaque_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], objec
     return None
 
 
-def _tensor_state(tensor: Tensor) -> tuple[Any, ...]:
+class _TensorState(NamedTuple):
+    memory: tuple[Any, ...] | None
+    requires_grad: bool
+    is_leaf: bool
+    grad: int | None
+
+
+def _tensor_state(tensor: Tensor) -> _TensorState:
     is_plain = (
         type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
     )
-    place = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if is_plain else None
-    return place, tensor.requires_grad, tensor.is_leaf, id(tensor.grad) if tensor.is_leaf else None
+    memory = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if is_plain else None
+    return _TensorState(memory, tensor.requires_grad, tensor.is_leaf, id(tensor.grad) if tensor.is_leaf else None)
+
+
+TENSOR_ASPECTS: tuple[str, ...] = _TensorState._fields
 
 
 class Snapshot:
-    """Everything that can be reached from `roots`, through attributes, containers and closures."""
+    """Everything that can be reached from `roots`, through attributes, containers, closures and classes."""
 
     def __init__(self, roots: Iterable[tuple[str, Any]], is_leaf: Callable[[nn.Module], bool]) -> None:
         self.seen: dict[int, Any] = {}
+        # Accepts the changes that are not the run's, and says which aspects of a tensor the run may change.
+        self.settle: Callable[[Snapshot], Container[str]] = lambda snapshot: TENSOR_ASPECTS
         self._is_leaf = is_leaf
         self._entries: list[_Entry] = []
-        self._empty: list[tuple[str, Any, Any]] = []  # most are a module's tables of hooks
-        self._opaque: list[_Opaque] = []
-        self._tensors: list[tuple[Tensor, Tensor, Tensor | None, tuple[Any, ...]]] = []
+        self._empty: list[tuple[_Way, Any]] = []  # most are a module's tables of hooks
+        self._classes: list[tuple[Any, type[Any]]] = []  # a lazy module or tensor changes its own
+        self._tensors: list[tuple[Tensor, Tensor, Tensor | None, _TensorState]] = []
+        self._carried: list[tuple[dict[str, Any], dict[str, Any]]] = []  # the attributes of tensors
+        self._named: set[tuple[int, str]] = set()
+        self._edges: list[tuple[object, bool, dict[Any, Any]]] = []  # and whether the keys are names
         # What the model itself can reach is its own, even if a leaf or a hook reaches it too.
-        self._queue: collections.deque[tuple[str, Any, Any]] = collections.deque()
-        self._later: collections.deque[tuple[str, Any, Any]] = collections.deque()
+        self._queue: collections.deque[tuple[_Way, Any]] = collections.deque()
+        self._later: collections.deque[tuple[_Way, Any]] = collections.deque()
         self.include(roots)
 
-    def include(self, roots: Iterable[tuple[str, Any]]) -> None:
-        self._queue += [(label, value, None) for label, value in roots]
+    def include(self, roots: Iterable[tuple[str, Any]], is_global: bool = False) -> None:
+        for label, value in roots:
+            self._follow(None, _Way(label, None, is_global), {None: value})
         while self._queue or self._later:
-            label, value, keeper = (self._queue or self._later).popleft()
+            way, value = (self._queue or self._later).popleft()
             if id(value) not in self.seen:
                 self.seen[id(value)] = value
-                self._visit(label, value, keeper)
+                self._visit(way, value)
 
-    def _follow(self, label: str, form: str, children: dict[Any, Any], keeper: Any) -> None:
-        queue = self._queue if keeper is None else self._later
-        for key, child in children.items():
-            if type(child) not in _ATOMS and not is_traced(child):
-                queue.append((label + form.format(key if type(key) in _ATOMS else ...), child, keeper))
+    def include_globals(self, namespace: dict[str, Any], names: Collection[str]) -> None:
+        """Also takes those attributes of the user's modules among them."""
+        new: list[str] = [name for name in names if (id(namespace), name) not in self._named]
+        self._named.update((id(namespace), name) for name in new)
 
-    def _track(self, entry: _Entry, form: str) -> None:
+        def read() -> dict[str, Any]:
+            return {name: namespace[name] for name in new if name in namespace}
+
+        if new:
+            self._track_keys(_Way("", None, True), namespace, ITEM, read)
+            self._edges.append((None, False, {None: namespace}))
+            self.include(())
+        for name in names:
+            module = namespace.get(name)
+            if is_users_module(module) and any((id(vars(module)), other) not in self._named for other in names):
+                self.include_globals(vars(module), names)
+
+    def _follow(self, parent: object, way: _Way, children: dict[Any, Any], entry: _Entry | None = None) -> None:
+        queue = self._queue if way.keeper is None else self._later
+        self._edges.append((parent, entry is not None and entry.how == ATTRIBUTE, children))
+        for key, part in children.items():
+            if type(part) not in ATOMS and id(part) not in self.seen and not is_traced(part):
+                queue.append((way if entry is None else _Way(entry.label(key), *way[1:]), part))
+
+    def _track(self, entry: _Entry) -> None:
         self._entries.append(entry)
-        self._follow(entry.label, form, entry.saved, entry.keeper)
+        self._follow(entry.holder, entry.way, entry.saved, entry)
 
-    def _visit(self, label: str, value: Any, keeper: Any) -> None:
+    def _track_keys(self, way: _Way, holder: Any, how: str, read: Callable[[], dict[Any, Any]]) -> None:
+        self._track(_Entry(way, holder, how, read, functools.partial(_reassign, holder, how, read), read()))
+
+    def _visit(self, way: _Way, value: Any) -> None:
         if isinstance(value, Tensor):
-            with contextlib.suppress(RuntimeError):  # one that a vmap has left behind allows nothing
-                grad = value.grad if value.is_leaf else None
-                self._tensors.append((value, value.detach(), grad, _tensor_state(value)))
-            return
-        if isinstance(value, nn.Module):
-            self._visit_module(label, value, value if keeper is None and self._is_leaf(value) else keeper)
-            return
+            self._visit_tensor(value)
+        elif isinstance(value, nn.Module):
+            is_keeper = way.keeper is None and self._is_leaf(value)
+            self._visit_module(way._replace(keeper=value) if is_keeper else way, value)
+        elif isinstance(value, type):
+            for kind in users_classes(value):
+                if kind is value:
+                    self._track_keys(_Way(kind.__name__, way.keeper, True), kind, ATTRIBUTE, vars(kind).copy)
+                self._follow(None, way, {None: kind})
+        elif isinstance(value, types.FunctionType):
+            self._visit_function(way, value)
+        elif isinstance(value, (types.MethodType, staticmethod, classmethod, property, functools.partial)):
+            parts = ("__self__", "__func__", "fget", "func", "args", "keywords")
+            self._follow(value, way, {name: getattr(value, name, None) for name in parts})
+        elif type(value) is types.CellType:
+            self._track_keys(way, value, TARGET, lambda: {None: child(value, TARGET, None)})
+        elif access := _by_value(value):
+            get, assign = access
+            self._entries.append(_Entry(way, value, WHOLE, lambda: {0: get()}, lambda s: assign(s[0]), {0: get()}))
+        else:
+            self._visit_structure(way, value)
+
+    def _visit_structure(self, way: _Way, value: Any) -> None:
         if isinstance(value, (dict, list, set, collections.deque)):
             read = functools.partial(items_of, value)
-            self._track(
-                _Entry(label, value, keeper, read, functools.partial(_refill, value), read()), "[{!r}]"
-            )
+            self._track(_Entry(way, value, ITEM, read, functools.partial(_refill, value), read()))
         elif isinstance(value, (tuple, frozenset)):
-            self._follow(label, "[{}]", dict(enumerate(value)), keeper)
-        elif isinstance(value, types.MethodType):
-            self._follow(label, ".{}", {"__self__": value.__self__}, keeper)
-        elif isinstance(value, functools.partial):
-            self._follow(
-                label, ".{}", {"func": value.func, "args": value.args, "keywords": value.keywords}, keeper
-            )
-        elif isinstance(value, types.FunctionType):
-            cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
-            read, write = functools.partial(_read_cells, cells), functools.partial(_write_cells, cells)
-            self._track(_Entry("", value, keeper, read, write, read()), "{}")
-            if keeper is not None:  # a hook often keeps what it sees in a global
-                named = {name: value.__globals__.get(name) for name in value.__code__.co_names}
-                self._follow(
-                    "", "{}", {k: v for k, v in named.items() if isinstance(v, (dict, list))}, keeper
-                )
-            return
-        elif access := _opaque_access(value):
-            self._opaque.append(_Opaque(label, value, keeper, *access, access[0]()))
-            return
-        if is_record(value) and not isinstance(value, types.MethodType):
-            read, write = functools.partial(attributes_of, value), functools.partial(_reset_attributes, value)
-            self._track(_Entry(label, value, keeper, read, write, read()), ".{}")
+            self._follow(value, way, dict(enumerate(value)))
+        if is_record(value):
+            self._track_keys(way, value, ATTRIBUTE, functools.partial(attributes_of, value))
+            self._follow(None, way, {None: type(value)})
 
-    def _visit_module(self, label: str, module: nn.Module, keeper: Any) -> None:
+    def _visit_tensor(self, tensor: Any) -> None:
+        if nn.parameter.is_lazy(tensor):
+            self._classes.append((tensor, type(tensor)))
+            self._entries.append(
+                _Entry(_Way("a lazy tensor"), tensor, WHOLE, lambda: {0: tensor.data.shape}, _empty(tensor), {0: tensor.data.shape})
+            )
+            return
+        self._carried.append((vars(tensor), dict(vars(tensor))))
+        with contextlib.suppress(RuntimeError):  # one that a vmap has left behind allows nothing
+            grad = tensor.grad if tensor.is_leaf else None
+            self._tensors.append((tensor, tensor.detach(), grad, _tensor_state(tensor)))
+
+    def _visit_function(self, way: _Way, function: types.FunctionType) -> None:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if name != "__class__":
+                self._follow(function, way._replace(label=name), {None: cell})
+        self._follow(function, way, {0: function.__defaults__, 1: function.__kwdefaults__})
+        if vars(function):
+            self._track_keys(way, function, ATTRIBUTE, vars(function).copy)
+        if way.keeper is not None and not way.is_global:  # a hook often keeps what it sees in a global
+            for name in function.__code__.co_names:
+                if isinstance(value := function.__globals__.get(name), (dict, list)):
+                    self._follow(function, way._replace(label=name), {None: value})
+
+    def _visit_module(self, way: _Way, module: nn.Module) -> None:
+        if isinstance(module, SharesState) and module.source is not None:  # whose tables these are
+            self._follow(module, way, {None: module.source})
+            return
         attributes = vars(module)
+        self._classes.append((module, type(module)))
         for name, table in attributes.items():
             if isinstance(table, (dict, set)) and (name in MEMBER_TABLES or name in HOOK_TABLES):
                 self.seen[id(table)] = table
                 if not table and name not in MEMBER_TABLES:
-                    self._empty.append((label, table, keeper))
+                    self._empty.append((way, table))
                     continue
                 read = table.copy if type(table) is dict else functools.partial(items_of, table)
-                entry = _Entry(label, module, keeper, read, functools.partial(_refill, table), read())
+                entry = _Entry(way, module, ATTRIBUTE, read, functools.partial(_refill, table), read())
                 if name in MEMBER_TABLES:
-                    self._track(entry, ".{}")
-                else:
-                    self._entries.append(entry._replace(label=f"the hooks of {label}", holder=table))
-                    self._later += [
-                        (f"a hook of {label}", hook, keeper or hook) for hook in entry.saved.values()
-                    ]
-        saved = dict(attributes)
-        self._entries.append(
-            _Entry(label, module, keeper, attributes.copy, functools.partial(_refill, attributes), saved)
-        )
-        self._follow(label, ".{}", {k: v for k, v in saved.items() if id(v) not in self.seen}, keeper)
+                    self._track(entry)
+                    continue
+                hooks = way._replace(label=f"the hooks of {way.label}")
+                self._entries.append(entry._replace(way=hooks, holder=table, how=TARGET))
+                for hook in entry.saved.values():
+                    self._follow(module, _Way(f"a hook of {way.label}", way.keeper or hook), {None: hook})
+        refill = functools.partial(_refill, attributes)
+        self._track(_Entry(way, module, ATTRIBUTE, attributes.copy, refill, dict(attributes)))
+        self._follow(None, way, {None: type(module)})
 
-    def _changed_entries(self) -> Iterator[tuple[_Entry, dict[Any, Any]]]:
+    def reachable(self, leads_on: Callable[[object, str | None], bool]) -> set[int]:
+        """The ids of what code can come to. `leads_on` takes an object, and the name of an attribute if any."""
+        children: dict[int, list[Any]] = collections.defaultdict(list)
+        for parent, has_names, parts in self._edges:
+            for key, part in parts.items():
+                if leads_on(parent, key if has_names and not isinstance(part, nn.Module) else None):
+                    children[id(parent)].append(part)
+        found, pending = set(), [None]
+        while pending:
+            if id(value := pending.pop()) not in found:
+                found.add(id(value))
+                pending += children.get(id(value), ())
+        return found
+
+    def _differences(self) -> Iterator[tuple[_Entry, list[Change]]]:
         for entry in self._entries:
-            now = entry.read()
-            if not same_items(now, entry.saved):
-                yield entry, now
+            now, saved = entry.read(), entry.saved
+            if alike(saved, now) if entry.how == WHOLE else same_items(now, saved):
+                continue
+            pairs = ((key, saved.get(key, MISSING), now.get(key, MISSING)) for key in {**saved, **now})
+            yield (
+                entry,
+                [
+                    Change(entry.label(key), entry.holder, entry.how, key, before, after, *entry.way[1:])
+                    for key, before, after in pairs
+                    if before is not after
+                ],
+            )
+
+    def accept(self, is_accepted: Callable[[Change], bool]) -> list[Change]:
+        """Makes some changes part of the snapshot, so that they are neither reported nor undone."""
+        accepted = []
+        for entry, changes in list(self._differences()):
+            for change in filter(is_accepted, changes):
+                accepted.append(change)
+                entry.saved[change.key] = change.after
+                if change.after is MISSING and entry.how != TARGET:
+                    del entry.saved[change.key]
+        return accepted
 
     def changes(self) -> list[Change]:
-        found = []
-        for entry, now in self._changed_entries():
-            is_sequence = isinstance(entry.holder, (list, set, collections.deque))
-            form = "" if is_sequence else "[{!r}]" if isinstance(entry.holder, dict) else ".{}"
-            for key in {**entry.saved, **now}:
-                before, after = entry.saved.get(key, MISSING), now.get(key, MISSING)
-                if key in scratch_of(entry.holder):
-                    continue
-                if before is not after and not (type(before) is type(after) in _ATOMS and before == after):
-                    label = (entry.label + form.format(key)).lstrip(".")
-                    found.append(Change(label, entry.holder, key, before, after, entry.keeper))
-        for label, table, keeper in self._empty:
+        self.settle(self)
+        found = [change for _, changes in self._differences() for change in changes if _counts(change)]
+        for way, table in self._empty:
             if table:
-                found.append(Change(f"the hooks of {label}", table, None, MISSING, table, keeper))
-        for state in self._opaque:
-            if not alike(state.saved, now := state.read()):
-                found.append(Change(state.label, state.holder, None, state.saved, now, state.keeper))
+                found.append(Change(f"the hooks of {way.label}", table, TARGET, None, MISSING, table, way.keeper))
         return found
 
     def drop_scratch(self) -> None:
@@ -297,56 +340,36 @@ class Snapshot:
         return any(_tensor_state(tensor) != state for tensor, _, _, state in self._tensors)
 
     def restore(self) -> None:
-        for entry, _ in list(self._changed_entries()):
+        aspects = self.settle(self)
+        for entry, _ in list(self._differences()):
             entry.write(entry.saved)
-        for _, table, _ in self._empty:
+        for _, table in self._empty:
             if table:
                 table.clear()
-        for state in self._opaque:
-            if not alike(state.saved, state.read()):
-                state.write(state.saved)
+        for attributes, before in self._carried:
+            if not same_items(attributes, before):
+                _refill(attributes, before)
+        for value, kind in self._classes:
+            if type(value) is not kind:
+                value.__class__ = kind
         for tensor, data, grad, saved in self._tensors:
             if (now := _tensor_state(tensor)) != saved:
-                if now[0] != saved[0]:
+                if now.memory != saved.memory and "memory" in aspects:
                     tensor.data = data
-                if saved[2]:  # it was a leaf
-                    (tensor if now[2] else tensor.detach_()).requires_grad_(saved[1]).grad = grad
+                if saved.is_leaf and "requires_grad" in aspects:
+                    (tensor if now.is_leaf else tensor.detach_()).requires_grad_(saved.requires_grad)
+                if saved.is_leaf and "grad" in aspects:
+                    tensor.grad = grad
 
 
-def items_of(container: Any) -> dict[Any, Any]:
-    if isinstance(container, dict):
-        return dict(
-            (collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict).items(
-                container
-            )
-        )
-    return dict(enumerate(container))
+def _empty(tensor: Any) -> Callable[[Any], None]:
+    return functools.partial(lambda data, _: setattr(tensor, "data", data), tensor.data)
 
 
-def _read_cells(cells: dict[str, types.CellType]) -> dict[str, Any]:
-    return {name: cell.cell_contents for name, cell in cells.items() if cell != types.CellType()}
-
-
-def _write_cells(cells: dict[str, types.CellType], saved: dict[str, Any]) -> None:
-    for name, value in saved.items():
-        cells[name].cell_contents = value
-
-
-def alike(before: Any, after: Any, depth: int = 12) -> bool:
-    """Whether two pieces of state are the same but for the tensors in them."""
-    before, after = (value.value if is_traced(value) else value for value in (before, after))
-    if before is after or not depth or (isinstance(before, Tensor) and isinstance(after, Tensor)):
-        return True
-    if type(before) is not type(after):
+def _counts(change: Change) -> bool:
+    """Not an equal copy, a TensorDict's scratch, or what Python and imports add to classes and modules."""
+    before, after = change.before, change.after
+    if change.key in scratch_of(change.holder) or (type(before) is type(after) in ATOMS and before == after):
         return False
-    if isinstance(before, dict):
-        return list(before) == list(after) and alike(list(before.values()), list(after.values()), depth)
-    if isinstance(before, (list, tuple, collections.deque)):
-        return len(before) == len(after) and all(
-            alike(*pair, depth - 1) for pair in zip(before, after, strict=True)
-        )
-    if type(before).__module__ == "numpy":
-        return bool(before.shape == after.shape and before.tobytes() == after.tobytes())
-    if type(before) in _ATOMS or isinstance(before, (set, frozenset)):
-        return bool(before == after or (before != before and after != after))
-    return not is_record(before) or alike(attributes_of(before), attributes_of(after), depth - 1)
+    is_special = isinstance(change.key, str) and change.key.startswith("__") and change.key.endswith("__")
+    return not (change.is_global and (is_special or isinstance(after, types.ModuleType)))

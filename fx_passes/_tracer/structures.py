@@ -7,33 +7,39 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fx_passes._live.places import MISSING
 from fx_passes._torch_private import forward_hook_tables
 from fx_passes._tracer.assumptions import describe
 from fx_passes._tracer.effects import Conduct
 from fx_passes._tracer.ledger import Ledger
-from fx_passes._tracer.scalars import is_traced, stand_in
-from fx_passes._tracer.shapes import TracedShape
-from fx_passes._tracer.state import (
-    MISSING,
+from fx_passes._tracer.objects import (
     attributes_of,
+    class_attribute,
     is_record,
+    is_traced,
     items_of,
     same_items,
     scratch_of,
     set_attribute,
+    users_classes,
 )
+from fx_passes._tracer.scalars import stand_in
+from fx_passes._tracer.shapes import TracedShape
 from fx_passes._tracer.tape import Role, Step
+from fx_passes._tracer.usage import Usage
 
 # What FX can write into code as it is.
 LITERALS: frozenset[type[Any]] = frozenset(
     {type(None), types.EllipsisType, bool, int, float, complex, str, bytes}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme}
 )
+# C code answers these from the whole of `__dict__`.
+READS_ALL = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__")
 _BASES: tuple[type[Any], ...] = (collections.OrderedDict, dict, list, tuple)
 
 
@@ -92,11 +98,22 @@ def mapped(value: Any, convert: Callable[[Any], Any], memo: dict[int, Any]) -> A
     return copy
 
 
+class _Record(NamedTuple):
+    """An object among the inputs."""
+
+    value: Any
+    step: Step
+    attributes: dict[str, Any]  # as the model finds them
+    unread: set[str]
+
+
 class Intake:
     """Makes the graph take a structure apart, assuming the layout that it has in the example."""
 
-    def __init__(self, recorder: Ledger, conduct: Conduct | None = None) -> None:
+    def __init__(self, recorder: Ledger, conduct: Conduct | None = None, usage: Usage | None = None) -> None:
         self.recorder = recorder
+        self._usage = usage  # given this, an attribute is taken in only when the model reads it
+        self.records: dict[int, _Record] = {}
         self.steps: dict[int, Step] = {}
         self.tensors: list[tuple[Tensor, Step]] = []
         self._conduct = conduct  # of the call that returned the structure; None for the model's inputs
@@ -110,8 +127,8 @@ class Intake:
         if isinstance(value, Tensor):
             assumptions.has_type(step, "tensor")
             self.tensors.append((value, step))
-            for name, part in vars(value).items() if kind is Tensor and self._conduct is None else ():
-                vars(value)[name] = self.adopt(part, tape.call(getattr, step, name, role=Role.LOOKUP))
+            if kind not in (Tensor, nn.Parameter):  # whose methods and operators may be its own
+                assumptions.has_class(step, kind)
             return recorder.adopt_tensor(value, step, self._conduct)
         if value is None or kind is bool:
             assumptions.equal(step, value)
@@ -152,24 +169,80 @@ class Intake:
             assumptions.equal(tape.lookup(list, step), recorder.split(list(items))[1])
         elif base in _BASES:
             assumptions.equal(tape.lookup(len, step), len(items))
-        if hasattr(value, "__dict__") and not hasattr(value, "__dataclass_fields__"):
-            names = sorted({*vars(value), *scratch_of(value)})
-            has_no_more = tape.lookup("issuperset", tape.lookup(set, names), tape.lookup(vars, step))
-            assumptions.require(has_no_more, f"{describe(step)} has no attributes but {', '.join(names)}")
+        record = _Record(value, step, attributes, set(attributes))
+        is_lazy = self._usage is not None and _can_wait(value, self._usage)
+        if not is_lazy:
+            self._assume_no_more(record)
         for key, part in items.items():
             items[key] = self.adopt(part, tape.item(step, recorder.split(key)[1]))
             if base is not tuple and items[key] is not part:
                 base.__setitem__(value, key, items[key])
-        for name, part in attributes.items():
-            attributes[name] = self.adopt(part, tape.call(getattr, step, name, role=Role.LOOKUP))
-            if attributes[name] is not part:
-                set_attribute(value, name, attributes[name])
+        for name, part in list(attributes.items()):
+            if not is_lazy or self._is_needed_now(value, name, part):
+                self._take_attribute(record, name)
+        if is_lazy:
+            self.records[id(value)] = record
         if base is tuple:
             value = tuple_like(value, list(items.values()))
             recorder.took_in(value, step)
             return value
         self._mutable.append((value, step, items, attributes))
         return value
+
+    def _is_needed_now(self, value: Any, name: str, part: Any) -> bool:
+        """The guards on tensors come first in the graph. A namespace does not report its reads."""
+        is_named = self._usage is not None and name in self._usage.names
+        if type(value) is types.SimpleNamespace:
+            return is_named or type(part) in (int, float) or bool(tensors_in(part))
+        return is_named and bool(tensors_in(part))
+
+    def _take_attribute(self, record: _Record, name: str) -> None:
+        part = record.attributes[name]
+        if name in record.unread and attributes_of(record.value).get(name, part) is part:
+            record.unread.remove(name)
+            step = self.recorder.tape.call(getattr, record.step, name, role=Role.LOOKUP)
+            record.attributes[name] = self.adopt(part, step)
+            if record.attributes[name] is not part:
+                set_attribute(record.value, name, record.attributes[name])
+
+    def _assume_no_more(self, record: _Record) -> None:
+        tape, step = self.recorder.tape, record.step
+        if hasattr(record.value, "__dict__"):
+            names = sorted({*vars(record.value).keys() & record.attributes.keys(), *scratch_of(record.value)})
+            has_no_more = tape.lookup("issuperset", tape.lookup(set, names), tape.lookup(vars, step))
+            self.recorder.assumptions.require(has_no_more, f"{describe(step)} has no attributes but {', '.join(names)}")
+
+    def read_whole(self, value: object) -> None:
+        if (record := self.records.pop(id(value), None)) is not None:
+            self._assume_no_more(record)
+            for name in [name for name in record.attributes if name in record.unread]:
+                self._take_attribute(record, name)
+
+    def read(self, value: Any, name: str, read: Callable[[Any, str], Any]) -> Any:
+        """What the model gets for an attribute of one of the `records`."""
+        record, tape, shared = self.records[id(value)], self.recorder.tape, class_attribute(value, name)
+        if name in READS_ALL:
+            self.read_whole(value)
+        elif name in record.attributes:
+            self._take_attribute(record, name)
+        elif name.startswith("__") or name in attributes_of(value):
+            pass
+        elif shared is MISSING or isinstance(shared, types.MemberDescriptorType):
+            lacks = tape.lookup(operator.not_, tape.lookup(hasattr, record.step, name))
+            if hasattr(type(value), "__getattr__"):
+                self.read_whole(value)
+            else:
+                self.recorder.assumptions.require(lacks, f"{describe(record.step)} has no attribute {name}")
+        elif not hasattr(type(shared), "__get__"):  # a default of the class
+            return self.adopt(mapped(shared, lambda leaf: leaf, {}), tape.lookup(getattr, record.step, name))
+        return read(value, name)
+
+    def wrote(self, value: object, name: str) -> None:
+        """Even if the value is the same, the caller's object may have had another."""
+        record = self.records[id(value)]
+        if name in record.unread:
+            record.unread.remove(name)
+            record.attributes[name] = object()
 
     def write_back(self, builder: "Builder") -> None:
         """Repeats on the caller's structures what the model did to those of the example."""
@@ -179,6 +252,15 @@ class Intake:
             if not same_items(items, old_items):
                 builder.set_items(step, type(value), base, items, old_items)
             builder.set_attributes(step, type(value), attributes, old_attributes)
+
+
+def _can_wait(value: object, usage: Usage) -> bool:
+    """Whether we will learn of each read of its attributes."""
+    if type(value) is types.SimpleNamespace:
+        return not usage.is_dynamic and usage.names.isdisjoint(("copy", "deepcopy"))
+    kind = type(value)
+    is_all_users = all(base in users_classes(kind) or base.__module__ in ("builtins", "typing", "abc") for base in kind.__mro__)
+    return is_all_users and base_of(value) is object and "__getattribute__" not in usage.names
 
 
 def _is_numpy(value: object) -> bool:
@@ -207,6 +289,8 @@ class Builder:
         if kind is torch.Size:
             return self._call(torch.Size, recorder.split(value)[1])
         if _is_numpy(value):
+            if (step := recorder.whole(value)) is not None:
+                return step
             key = (kind, value.dtype.str, value.shape, value.tobytes())
             return self._call("copy", recorder.constant(value.copy(), key))
         if kind in (set, frozenset):
@@ -218,6 +302,8 @@ class Builder:
         if kind is range:
             return self._call(range, value.start, value.stop, value.step)
         base = base_of(value)
+        if (step := recorder.whole(value)) is not None:
+            return step
         if base is None or (recorder.is_models(value) and not _varies(value)):
             return recorder.constant(value)
         items, attributes = contents(value, base)
@@ -228,12 +314,12 @@ class Builder:
         if base is tuple:
             method = "_make" if hasattr(kind, "_make") else "__call__"
             return self._call(method, recorder.constant(kind), tuple(map(self.build, value)))
-        step = self._steps[id(value)] = self._call(
+        made = self._steps[id(value)] = self._call(
             "__new__", recorder.constant(base), recorder.constant(kind)
         )
-        self.set_items(step, kind, base, items, {})
-        self.set_attributes(step, kind, attributes, {})
-        return step
+        self.set_items(made, kind, base, items, {})
+        self.set_attributes(made, kind, attributes, {})
+        return made
 
     def set_items(
         self, step: Step, kind: type[Any], base: type[Any], items: dict[Any, Any], old: dict[Any, Any]

@@ -11,23 +11,27 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils.parametrize import type_before_parametrizations
 
-from fx_passes._torch_private import MEMBER_TABLES, forward_hook_tables, has_backward_hooks
-from fx_passes._tracer.randomness import is_generator
+from fx_passes._live.facts import hooks_of
+from fx_passes._live.places import MODEL, OWNER, Place
+from fx_passes._live.state import State, Tie, module_place
+from fx_passes._torch_private import (
+    MEMBER_TABLES,
+    SharesState,
+    forward_hook_tables,
+    has_backward_hooks,
+    is_torchs_own,
+)
+from fx_passes._tracer.objects import attributes_of
+from fx_passes._tracer.randomness import Generators, is_generator
 from fx_passes._tracer.sites import Site, definition_of
-from fx_passes._tracer.state import Change, Snapshot, attributes_of
+from fx_passes._tracer.state import Change, Snapshot
+from fx_passes._tracer.threads import OtherThreads
+from fx_passes._tracer.usage import Usage
 from tensorlike import SpecError
 from tensorlike._checked import contract_of
 
-_CONTAINERS: tuple[type[nn.Module], ...] = (
-    nn.Sequential,
-    nn.ModuleList,
-    nn.ModuleDict,
-    nn.ParameterList,
-    nn.ParameterDict,
-    nn.DataParallel,
-)
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
 
 Flags = dict[int, bool]  # `training`, by the id of a module
 
@@ -50,8 +54,11 @@ class Subject:
         contract = contract_of(function)
         self.site: Site = definition_of(inspect.unwrap(contract.function if contract else function))
         self.function: Callable[..., Any] = function
-        self.modules: dict[str, nn.Module] = dict(self.root.named_modules())
-        self.paths: dict[int, str] = {id(module): path for path, module in self.modules.items()}
+        named = dict(self.root.named_modules())
+        self.modules: dict[str, nn.Module] = {path: _source_of(module) for path, module in named.items()}
+        self.paths: dict[int, str] = {
+            id(module): path for modules in (named, self.modules) for path, module in modules.items()
+        }
         self.chosen: set[int] = self._chosen(leaves)  # leaves that hold the user's own code
         self.leaves: set[int] = self.chosen | {
             id(module) for path, module in self.modules.items() if path and is_torchs_own(module)
@@ -63,10 +70,25 @@ class Subject:
         self.settings: dict[int, list[Any]] = {
             leaf: settings_of(self.modules[self.paths[leaf]]) for leaf in self.leaves
         }
+        self.state = State(self.root)
+        self.state.leaves = {self.paths[leaf] for leaf in self.leaves}
+        if owner is not self.root and not isinstance(owner, (*_FUNCTIONS, types.ModuleType, type)):
+            self.state.roots[OWNER] = owner
+        # Whether the traced module can run the model's hooks, since the graph holds none.
+        self.shares_hooks: bool = model is self.root and not hooks_of(self.root)
+        self.usage = Usage()
+        self.threads = OtherThreads(self.usage)
+        self.generators = Generators()  # every run draws as the next call would
+        self.sets_default_dtype = False
         self.seeds = False  # whether the model sets torch's random state
-        self.is_literal = False  # whether it must get real conditions, and see which results are one object
-        self.watchers: set[int] = set()  # the hooks that keep what they see, which the graph must call
+        self.draws_directly = False  # whether it holds a function of `random`, which no patch then reaches
+        self.is_literal = False  # whether it must get real conditions, and the real numbers of its state
+        self.keeps_identity = False  # whether it must see which results are one object
+        self.assigned: set[tuple[int, Any]] = set()  # the attributes that it changes, by the id of the holder
+        self.watchers: dict[int, Any] = {}  # the hooks that keep what they see, which the graph must call
         self._generators: dict[str, Any] = {}  # those that its code names as globals
+        self._globals: list[tuple[dict[str, Any], tuple[str, ...]]] = []
+        self._root_names: dict[int, str] = {}
 
     def _chosen(self, leaves: Iterable[object]) -> set[int]:
         if isinstance(leaves, (str, type, nn.Module)) or not isinstance(leaves, Iterable):
@@ -82,7 +104,7 @@ class Subject:
         }
         for leaf in leaves:
             if isinstance(leaf, type) and issubclass(leaf, nn.Module):
-                found = [module for module in below_root.values() if isinstance(module, leaf)]
+                found = [module for path, module in self.root.named_modules() if path and isinstance(module, leaf)]
             elif isinstance(leaf, (str, nn.Module)):
                 named = self.root.named_modules(remove_duplicate=False)
                 found = [module for path, module in named if path and (module is leaf or path == leaf)]
@@ -110,41 +132,81 @@ class Subject:
         return {id(module): module.training for module in self.modules.values()}
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(
-            [("self", self.root), (self.name, self.call), *self._generators.items()], self.is_leaf
-        )
+        roots = [("self", self.root), (self.name, self.call), *self._generators.items()]
+        snapshot = Snapshot(roots, self.is_leaf)
+        snapshot.settle = self.threads.settle
+        for namespace, names in self._globals:
+            snapshot.include_globals(namespace, names)
+        return snapshot
 
     def find_generators(self, frame: types.FrameType, state: Snapshot) -> None:
         """Adds to the state the global generators that a function may draw from, before it runs."""
+        self.seeds |= "default_generator" in frame.f_code.co_names
         for name in frame.f_code.co_names:
-            if is_generator(value := frame.f_globals.get(name)):
+            value = frame.f_globals.get(name)
+            if is_generator(value):
                 self._generators[name] = value
                 state.include([(name, value)])
+            elif isinstance(value, (types.MethodType, types.BuiltinMethodType)):
+                self.draws_directly |= is_generator(value.__self__)
+
+    def find_globals(self, frame: types.FrameType, state: Snapshot) -> None:
+        """Adds to the state the globals that a function may change, before it runs."""
+        self._globals.append((frame.f_globals, frame.f_code.co_names))
+        state.include_globals(*self._globals[-1])
 
     def find_watchers(self, changes: list[Change]) -> bool:
         """Says whether these changes show any that were not known."""
-        keepers = {id(change.keeper) for change in changes if not isinstance(change.keeper, nn.Module | None)}
-        is_new = not keepers <= self.watchers
+        keepers = {id(c.keeper): c.keeper for c in changes if not isinstance(c.keeper, nn.Module | None)}
+        is_new = not keepers.keys() <= self.watchers.keys()
         self.watchers |= keepers
         return is_new
 
-    def slots(self, modules: Iterable[nn.Module] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
-        """Each parameter, buffer and tensor attribute, under its qualified name."""
+    def watchers_code(self) -> list[object]:
+        return [getattr(hook, "__code__", None) for hook in self.watchers.values()]
+
+    def starting_points(self) -> list[tuple[Place, Any]]:
+        """What the model has before it reads anything."""
+        roots = self.state.roots
+        if self.call is self.root or getattr(self.call, "__self__", None) is self.root:
+            return [(Place(MODEL, (), "self"), self.root)]
+        if OWNER in roots:
+            return [(Place(OWNER, (), "self"), roots[OWNER])]
+        return [(Place(self.root_name(self.call), (), self.name), self.call)]
+
+    def root_name(self, root: object) -> str:
+        if id(root) not in self._root_names:
+            self._root_names[id(root)] = f"outside {len(self._root_names)}"
+            self.state.roots[self._root_names[id(root)]] = root
+        return self._root_names[id(root)]
+
+    def link(self, place: Place, value: object) -> None:
+        """Notes where a function finds a module or parameter that the root holds for it."""
+        if place.root != MODEL and len(place.steps) == 1 and self.starting_points()[0][1] is not self.root:
+            for table in MEMBER_TABLES:
+                for name in [name for name, member in vars(self.root)[table].items() if member is value]:
+                    self.state.links.setdefault(name, place)
+
+    def places_of_tensors(self, modules: Iterable[nn.Module] | None = None) -> Iterator[tuple[Place, torch.Tensor]]:
         for module in self.modules.values() if modules is None else modules:
-            attributes = vars(module)
-            for table in (*(attributes[name] for name in MEMBER_TABLES[:2]), attributes):
-                for name, value in table.items():
+            place = None
+            for table in (*MEMBER_TABLES[:2], "__dict__"):
+                for name, value in getattr(module, table).items():
                     if isinstance(value, torch.Tensor) and id(module) in self.paths:
-                        yield joined(self.paths[id(module)], name), value
+                        place = place or module_place(self.paths[id(module)])
+                        yield place.member(table, name) if "." in name else place.attribute(name), value
+
+    def slots(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each parameter, buffer and tensor attribute, under its qualified name."""
+        for place, tensor in self.places_of_tensors():
+            yield ".".join(key for _, key in place.steps if key not in MEMBER_TABLES), tensor
 
 
-def is_torchs_own(module: nn.Module) -> bool:
-    return (
-        type_before_parametrizations(module).__module__.startswith(("torch.nn.", "torch.ao.nn."))
-        and type(module) is not nn.Module
-        and not isinstance(module, _CONTAINERS)
-        and "forward" not in vars(module)
-    )
+def _source_of(module: nn.Module) -> nn.Module:
+    """The module that holds the state and the `training` flag, which for a traced one is its model."""
+    while isinstance(module, SharesState) and module.source is not None:
+        module = module.source
+    return module
 
 
 def has_extra_state(module: nn.Module) -> bool:
@@ -209,7 +271,7 @@ class Constants:
         """Runs that pass equal keys get the same name; by default only the same object does."""
         key = key or _key_of(value)
         if key not in self._names:
-            word = getattr(value, "__name__", "") if isinstance(value, type) else "constant"
+            word = value.__name__ if isinstance(value, type) else type(value).__name__.lower() if isinstance(value, Tie) else "constant"
             candidates = (f"_{word}{number}" for number in itertools.count(len(self.values)))
             self._names[key] = next(name for name in candidates if not hasattr(self._root, name))
             self.values[self._names[key]] = value

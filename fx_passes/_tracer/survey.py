@@ -18,8 +18,8 @@ from fx_passes._tracer.assumptions import Assumptions
 from fx_passes._tracer.effects import Conduct, address_of
 from fx_passes._tracer.findings import AS_LEAF
 from fx_passes._tracer.ledger import Integers
+from fx_passes._tracer.objects import is_traced
 from fx_passes._tracer.recorder import Recorder
-from fx_passes._tracer.scalars import is_traced
 from fx_passes._tracer.sites import (
     calling_frame,
     current_site,
@@ -55,6 +55,8 @@ class _NoAssumptions(Assumptions):
 
 
 class Survey(Recorder):
+    follows_state = False  # to the stock tracer, the model's Python values are constants
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.assumptions = _NoAssumptions(self.tape)

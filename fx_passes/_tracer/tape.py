@@ -3,11 +3,14 @@
 import contextlib
 import enum
 import operator
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from fx_passes._runtime import keep
 from fx_passes._tracer.sites import Site, current_site
+
+# Besides FX's opcodes: a read of the model's state, whose target is a place, and of what no graph can read.
+READ, OUTSIDE = "read", "outside"
 
 
 class Role(enum.Enum):
@@ -20,7 +23,7 @@ class Role(enum.Enum):
 class Step:
     """A future node. Its arguments are nests of literals and other steps."""
 
-    __slots__ = ("args", "kwargs", "modules", "name", "op", "role", "site", "target", "varies")
+    __slots__ = ("args", "is_typed", "kwargs", "modules", "name", "op", "role", "site", "target", "varies")
 
     def __init__(
         self, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], role: Role, site: Site
@@ -32,6 +35,7 @@ class Step:
         self.role = role
         self.site = site
         self.name: str | None = None  # how messages refer to it
+        self.is_typed = True  # whether, as a number, it is an int on every call or a float on every call
         self.modules: tuple[tuple[str, type[Any]], ...] = ()
         self.varies: bool = op == "placeholder" or any(step.varies for step in self.inputs())  # between calls
 
@@ -112,14 +116,13 @@ class Tape:
             self._lookups[key] = self.call(target, *args, role=Role.LOOKUP)
         return self._lookups[key]
 
-    def finish(self, result: Any) -> list[Step]:
+    def finish(self, output: Step, without: Collection[Step] = ()) -> list[Step]:
         """The steps of the graph: without unused lookups, and safe from dead-code elimination."""
-        output = self.add("output", "output", (result,))
         used: set[Step] = set()
         feeds_output = {output}  # not through guards, which a pass may remove
         backwards = []
-        for step in reversed(self.steps):
-            if step.role is Role.LOOKUP and step not in used:
+        for step in reversed([*(step for step in self.steps if step is not output), output]):
+            if (step.role is Role.LOOKUP and step not in used) or step in without:
                 continue
             if step.role is Role.EFFECT and step not in feeds_output:
                 backwards.append(Step("call_function", keep, (step,), {}, Role.GUARD, step.site))
@@ -140,7 +143,9 @@ def _identity(value: Any) -> Any:
     return value if type(value) is Step else repr(value)
 
 
-def _meanings(steps: list[Step], given: dict[Step, Any], table: dict[Any, int]) -> dict[Step, Any]:
+def _meanings(
+    steps: list[Step], given: dict[Step, Any], table: dict[Any, int], known: dict[Step, Any]
+) -> dict[Step, Any]:
     """Equal for steps that compute the same, in any tape that uses this `table`."""
     meanings: dict[Step, Any] = {}
     for step in steps:
@@ -149,7 +154,7 @@ def _meanings(steps: list[Step], given: dict[Step, Any], table: dict[Any, int]) 
             step.target,
             repr(substituted((step.args, step.kwargs), meanings)),
         )
-        meanings[step] = (Ellipsis, table.setdefault(content, len(table)))
+        meanings[step] = known[step] if step in known else (Ellipsis, table.setdefault(content, len(table)))
     return meanings
 
 
@@ -167,15 +172,18 @@ def first_difference(ours: list[Step], theirs: list[Step]) -> Step | None:
     return next((other for one, other in pairs if content(one) != content(other)), None)
 
 
-def same_use_of_inputs(ours: list[Step], theirs: list[Step], values: dict[Step, int]) -> bool:
-    """Whether two runs agree in all that depends on an input. Steps with equal `values` count as one."""
+def same_use_of_inputs(
+    ours: list[Step], theirs: list[Step], values: dict[Step, int], stored: dict[Step, Any]
+) -> bool:
+    """Whether two runs agree in all that depends on an input.
+
+    Steps with equal `values` count as one. `stored` maps their reads to the arguments that we stored there.
+    """
     table: dict[Any, int] = {}
+    first = _meanings(ours, values, table, {})
+    second = _meanings(theirs, values, table, {step: substituted(arg, first) for step, arg in stored.items()})
     one, other = (
-        [
-            meaning
-            for step, meaning in _meanings(steps, values, table).items()
-            if step.varies or step is steps[-1]
-        ]
-        for steps in (ours, theirs)
+        [meaning for step, meaning in meanings.items() if step.varies or step.op == "output"]
+        for meanings in (first, second)
     )
     return one == other

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from fx_passes._tracer.objects import is_traced
 from fx_passes._tracer.runs import thread
-from fx_passes._tracer.scalars import compute, is_number, is_traced
+from fx_passes._tracer.scalars import compute, is_number
 from fx_passes._tracer.shapes import TracedShape
 
 
@@ -52,21 +53,36 @@ def _numel(value: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _type(*args: Any, **kwargs: Any) -> Any:
-    return type(args[0].value) if len(args) == 1 and is_traced(args[0]) else type(*args, **kwargs)
+    if len(args) != 1:
+        return type(*args, **kwargs)
+    if recorder := _recorder():
+        recorder.assume_class(args[0])
+    return type(args[0].value if is_traced(args[0]) else args[0])
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
-    """`torch.LongTensor` asks for a dtype and a device, and `nn.Parameter` for more than a tensor."""
-    answer, recorder = isinstance(value, kinds), _recorder()
-    if recorder and isinstance(value, Tensor) and not recorder.is_state(id(value)):
-        members = kinds if isinstance(kinds, tuple) else getattr(kinds, "__args__", (kinds,))
-        if any(type(kind) is type(torch.FloatTensor) for kind in members):
-            value.type()
-        if any(
-            isinstance(kind, type) and issubclass(kind, Tensor) and kind is not Tensor for kind in members
-        ):
-            recorder.assumptions.has_class(recorder.step_of(value), type(value))
-    return answer
+    """Assumes the class of a value only if another one that could take its place would answer otherwise."""
+    recorder = _recorder()
+    if not recorder or not (isinstance(value, (Tensor, nn.Module)) or is_traced(value)):
+        return isinstance(value, kinds)
+    members = _members(kinds)
+    if is_traced(value):
+        if len({isinstance(number, kinds) for number in (1, 0.5, value.value)}) > 1:
+            recorder.assume_class(value, may_be_subclass=members <= {int, float})
+        return isinstance(value.value, kinds)
+    if isinstance(value, Tensor) and any(type(kind) is type(torch.FloatTensor) for kind in members):
+        value.type()  # such a class asks for a dtype and a device
+    base = Tensor if isinstance(value, Tensor) else nn.Module
+    if any(isinstance(kind, type) and kind is not base and base in kind.__mro__ for kind in members):
+        recorder.assume_class(value)
+    elif base is Tensor and (step := recorder.bound_step(value)) is not None and step.op == "call_module":
+        recorder.assumptions.has_type(step, "tensor")  # the layer may be swapped for one that gives a tuple
+    return isinstance(value, kinds)
+
+
+def _members(kinds: Any) -> set[Any]:
+    parts = kinds if isinstance(kinds, tuple) else getattr(kinds, "__args__", None)
+    return set().union(*map(_members, parts)) if isinstance(parts, tuple) else {kinds}
 
 
 def _uncached(cached: Any) -> Callable[..., Any]:

@@ -1,0 +1,1 @@
+"""What ties a graph to the model as it is at each call. Saved modules name these classes and functions."""

@@ -1,0 +1,121 @@
+"""What a graph takes for granted about a place. The names of the tests are a stored format."""
+
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fx_passes._live.places import MISSING, Place, is_plain
+from fx_passes._torch_private import CALL_HOOKS
+
+IS, EQUALS, NUMBER, INSTANCE, CLASS, SAME = "is", "equals", "number", "instance", "class", "same"
+KEYS, LENGTH, SHAPE, CONTENTS, HOOKS, GLOBAL_HOOKS = "keys", "length", "shape", "contents", "hooks", "global"
+
+
+class Fact(NamedTuple):
+    place: Place
+    test: str
+    expected: Any  # for SAME, another place
+    where: tuple[str, int, str] = ("", 0, "")  # the file, line and function that relied on it
+
+    @property
+    def is_decision(self) -> bool:
+        """Whether it is about a value that people set, and not about how the model is put together."""
+        return self.test in (IS, EQUALS) and is_plain(self.expected)
+
+    def __str__(self) -> str:
+        return f"{self.place.label} {TESTS[self.test].says(self.expected)}"
+
+
+class Test(NamedTuple):
+    passes: Callable[[Any, Any], bool]  # takes the value and what is expected
+    surely: str  # quick Python for `{value}` and `{expected}`, which may say no where `passes` says yes
+    says: Callable[[Any], str]
+    measure: Callable[[Any], Any] = lambda value: value  # the expectation that a value meets
+
+
+def shown(value: object) -> str:
+    if value is MISSING:
+        return "not set"
+    if isinstance(value, (type, str)) or hasattr(value, "__code__"):
+        text = str(getattr(value, "__qualname__", repr(value)))
+    elif isinstance(value, (Tensor, nn.Module)) or type(value).__repr__ is object.__repr__:
+        text = f"a {type(value).__name__}"
+    else:
+        text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def is_number(value: object) -> bool:
+    kind = type(value)
+    return kind is float or kind is int or (issubclass(kind, numbers.Real) and kind is not bool)
+
+
+def _equals(value: Any, expected: Any) -> bool:
+    return type(value) is type(expected) and bool(value == expected or (value != value and expected != expected))
+
+
+def contents_of(value: Any) -> Any:
+    """A copy of the data of a tensor, an array or another buffer."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if hasattr(value, "dtype"):
+        return value.dtype.str, value.shape, value.tolist() if value.dtype.hasobject else value.tobytes()
+    return bytes(value)
+
+
+def _has_contents(value: Any, expected: Any) -> bool:
+    if isinstance(expected, Tensor):
+        return isinstance(value, Tensor) and torch.equal(value, expected.to(value))
+    return contents_of(value) == expected
+
+
+def hooks_of(module: Any) -> tuple[int, ...]:
+    return tuple([key for table in CALL_HOOKS for key in getattr(module, table, ())])
+
+
+def users_hooks(table: Any) -> tuple[int, ...]:
+    """torch's own global hooks, such as those that count operations, only watch."""
+    return tuple([key for key in table if not str(table[key].__module__).startswith("torch.")])
+
+
+def _measured(measure: Callable[[Any], Any], surely: str, says: Callable[[Any], str]) -> Test:
+    return Test(lambda value, expected: measure(value) == expected, surely, says, measure)
+
+
+def _keys_of(value: Any) -> tuple[Any, ...] | None:
+    return tuple(value) if hasattr(value, "keys") else None
+
+
+def _length_of(value: Any) -> int | None:
+    return len(value) if hasattr(value, "__len__") else None
+
+
+def _shape_of(value: Any) -> tuple[int, ...] | None:
+    return tuple(value.shape) if isinstance(value, Tensor) else None
+
+
+_NO_HOOKS = " or ".join(f"{{value}}.{table}" for table in CALL_HOOKS)
+
+TESTS: dict[str, Test] = {
+    IS: Test(operator.is_, "{value} is {expected}", lambda expected: f"is {shown(expected)}"),
+    EQUALS: Test(_equals, "{value} is {expected}", lambda expected: f"is {shown(expected)}"),
+    NUMBER: Test(lambda value, _: is_number(value), "type({value}) is float", lambda _: "is a number"),
+    INSTANCE: Test(isinstance, "isinstance({value}, {expected})", lambda kind: f"is a {shown(kind)}"),
+    CLASS: _measured(type, "type({value}) is {expected}", lambda kind: f"is of class {shown(kind)}"),
+    SAME: Test(operator.is_, "{value} is {expected}", lambda other: f"and {other.label} are one object"),
+    KEYS: _measured(_keys_of, "tuple({value}) == {expected}", lambda keys: f"has the keys {shown([*keys])}"),
+    LENGTH: _measured(_length_of, "len({value}) == {expected}", lambda length: f"has length {length}"),
+    SHAPE: _measured(_shape_of, "{value}.shape == {expected}", lambda shape: f"has the shape {[*shape]}"),
+    CONTENTS: Test(_has_contents, "False", lambda _: "holds the same values", contents_of),
+    HOOKS: _measured(hooks_of, f"not ({_NO_HOOKS} or {{expected}})", lambda _: "gains and loses no hook"),
+    GLOBAL_HOOKS: _measured(users_hooks, "not {value}", lambda _: "are none"),
+}
+
+
+def fact_about(place: Place, test: str, value: object) -> Fact:
+    """The fact that `value`, which is at `place`, meets as it is now."""
+    return Fact(place, test, TESTS[test].measure(value))

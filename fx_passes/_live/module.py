@@ -1,0 +1,263 @@
+"""A GraphModule that has no state of its own: it runs its graph on that of another module."""
+
+import collections
+import copy
+import itertools
+import re
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.fx import Graph, GraphModule
+
+from fx_passes._live.places import ATTRIBUTE, MISSING, MODEL, OWNER, put
+from fx_passes._live.state import State, Tie, first_name
+from fx_passes._live.watch import Watch
+from fx_passes._torch_private import (
+    GRAPH,
+    HOOK_TABLES,
+    MEMBER_TABLES,
+    UNSAVED_BUFFERS,
+    SharesState,
+)
+
+# What every module keeps in tables, but for the options of its hooks, which are plain values.
+_TABLES: frozenset[str] = frozenset({*MEMBER_TABLES, *HOOK_TABLES})
+_FXS_OWN: frozenset[str] = frozenset(vars(GraphModule(nn.Module(), Graph()))) - {"training"}
+_LOOKUP: re.Pattern[str] = re.compile(
+    r'^    (\w+) = (?:getattr\()*self(?:\.\w+|, "[^"]*"\))+(?=[(;\n])', re.MULTILINE
+)
+
+
+class _Overlay(collections.ChainMap[str, Any]):
+    """A table of the model, and what has been added for the graph alone."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.maps[key in self.maps[1]][key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self.maps[key in self.maps[1]][key]
+
+
+class FollowingModule(SharesState):
+    """Its tables of tensors, submodules and hooks are the model's, and its other attributes are forwarded."""
+
+    _state: State | None = None
+    _shares_hooks: bool = True  # false if the model's hooks are in the graph, or do not apply to it
+
+    def follow(self, state: State) -> None:
+        vars(self)["_state"] = state
+        for name in _TABLES:
+            if self._shares_hooks or not name.startswith(("_forward", "_backward")):
+                vars(self)[name] = vars(state.model)[name]
+
+    @property
+    def source(self) -> nn.Module | None:
+        return None if self._state is None else self._state.model
+
+    @property
+    def training(self) -> bool:  # type: ignore[override]  # a plain attribute of Module
+        state = self._state
+        return bool(self.__dict__["training"]) if state is None else state.model.training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        if self._state is None:
+            vars(self)["training"] = mode
+        else:
+            self._state.model.training = mode
+
+    def train(self, mode: bool = True) -> "FollowingModule":
+        for module in self.own_modules():
+            module.train(mode)
+        return self
+
+    def own_modules(self) -> list[nn.Module]:
+        """The model, and the submodules that it lacks."""
+        assert self._state is not None
+        return [self._state.model, *self.added(MEMBER_TABLES[2]).values()]
+
+    def added(self, table: str) -> dict[str, Any]:
+        members = vars(self)[table]
+        return dict(members.maps[0]) if isinstance(members, _Overlay) else {}
+
+    # Attributes
+
+    def __getattr__(self, name: str) -> Any:
+        for table in MEMBER_TABLES:
+            if name in self.__dict__.get(table, ()):
+                return self.__dict__[table][name]
+        if self._state is not None and not name.startswith("__") and name not in _FXS_OWN:
+            value = getattr(self._owner(name), name, MISSING)
+            if value is not MISSING:
+                return value
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def _owner(self, name: str) -> Any:
+        assert self._state is not None
+        roots = self._state.roots
+        return roots[OWNER] if OWNER in roots and not hasattr(roots[MODEL], name) else roots[MODEL]
+
+    @classmethod
+    def has_own(cls, name: str) -> bool:
+        """Whether an attribute of the model would be hidden by one of a GraphModule."""
+        return name in _FXS_OWN or hasattr(cls, name) or name in ("_modes", "_signature")
+
+    def _is_models(self, name: str) -> bool:
+        """Whether the model has this attribute, or its code has asked for it."""
+        state = self._state
+        if state is None or name in vars(self) or self.has_own(name):
+            return False
+        return hasattr(self._owner(name), name) or any(first_name(place) == name for place in state.needed)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not self._is_models(name):
+            super().__setattr__(name, value)
+            return
+        assert self._state is not None
+        setattr(self._owner(name), name, value)
+        if name in self._state.links:
+            self._state.assign(self._state.links[name], value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._owner(name), name) if self._is_models(name) else super().__delattr__(name)
+
+    def before_adding(self, table: str, name: str) -> None:
+        """A new member is for the graph. In an `nn.Sequential`, it would change what the model does."""
+        members = vars(self)[table]
+        if self._state is not None and not self._is_models(name) and not isinstance(members, _Overlay):
+            vars(self)[table] = _Overlay({}, members)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self.before_adding(MEMBER_TABLES[2], name)
+        super().add_module(name, module)
+
+    def delete_submodule(self, target: str) -> bool:
+        """Those of the model stay, since the model may need them."""
+        return target.partition(".")[0] in self.added(MEMBER_TABLES[2]) and super().delete_submodule(target)
+
+    def hold(self, stem: str, value: object) -> str:
+        """Makes `value` an attribute that the model does not get, and gives its name."""
+        name = next(name for n in itertools.count() if not hasattr(self, name := f"_{stem}{n}"))
+        vars(self)[name] = value
+        return name
+
+    # Code
+
+    def recompile(self) -> Any:
+        code = super().recompile()
+        own_class: Any = type(self)  # FX makes one for each GraphModule
+        own_class.forward = _with_direct_lookups(own_class.forward, self.__dict__["_code"], vars(self)[GRAPH])
+        del own_class.__call__  # FX's wrapper costs as much as the checks, and only adds a print to errors
+        return code
+
+    # Copies
+
+    def own_attributes(self) -> dict[str, Any]:
+        """All but the graph and what is shared with the model."""
+        shared = vars(self.source or nn.Module())
+        return {
+            name: self.added(name) if name in MEMBER_TABLES else value
+            for name, value in vars(self).items()
+            if name != GRAPH and not (name in _TABLES and value is shared.get(name))
+        }
+
+    def adopt(self, attributes: dict[str, Any]) -> None:
+        """The reverse of `own_attributes`."""
+        vars(self).update({name: value for name, value in attributes.items() if name not in MEMBER_TABLES})
+        self.follow(attributes["_state"])
+        for table in attributes.keys() & set(MEMBER_TABLES):
+            vars(self)[table] = _Overlay(attributes[table], vars(self)[table])
+
+    def copied(self, duplicate: Callable[[dict[str, Any]], dict[str, Any]]) -> "FollowingModule":
+        result = type(self)(nn.Module(), Graph(), type(self).__name__)
+        result.adopt(duplicate(self.own_attributes()))
+        result.graph = copy.deepcopy(self.graph)
+        return result
+
+    def __copy__(self) -> "FollowingModule":
+        return self.copied(with_own_containers)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FollowingModule":
+        result = memo[id(self)] = self.copied(lambda attributes: copy.deepcopy(attributes, memo))
+        return result
+
+    def plain(self) -> GraphModule:
+        """A stock GraphModule with the current values, which shares only tensors and leaves with the model."""
+        assert self._state is not None
+        model = self._state.model
+        if not isinstance(model, GraphModule):
+            model = self._state.skeleton().model
+        result = GraphModule(nn.Module(), Graph(), type(self).__name__)
+        attributes = {**vars(model), **self.own_attributes(), GRAPH: result.graph, "training": self.training}
+        for table in MEMBER_TABLES:
+            attributes[table] = {**vars(model)[table], **self.added(table)}
+        attributes[UNSAVED_BUFFERS] = vars(self)[UNSAVED_BUFFERS]
+        used = {node.target for node in self.graph.find_nodes(op="get_attr")}
+        for name, value in with_own_containers(attributes).items():
+            if name in used or not (isinstance(value, Tie) or hasattr(FollowingModule, name) and name[0] == "_"):
+                put(result, ATTRIBUTE, name, value)
+        result.graph = copy.deepcopy(self.graph)
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        plain = self.plain()
+        has_watch = any(isinstance(value, Watch) for value in vars(plain).values())
+        return (reloaded, (plain,)) if has_watch else plain.__reduce__()
+
+    def __prepare_scriptable__(self) -> GraphModule:
+        return self.plain()
+
+    def to_folder(self, folder: Any, module_name: str = "FxModule") -> None:
+        self.plain().to_folder(folder, module_name)
+
+
+def with_own_containers(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: copy.copy(v) if isinstance(v, (dict, list, set)) else v for name, v in attributes.items()}
+
+
+def follower_of(module: GraphModule) -> FollowingModule:
+    """A module with a copy of the graph, and the very same state."""
+    if isinstance(module, FollowingModule):
+        return copy.copy(module)
+    state = State(module)
+    state.note_uses((node.op, node.target) for node in module.graph.nodes)
+    result = FollowingModule(nn.Module(), Graph(), type(module).__name__)
+    fxs = {name: value for name, value in vars(module).items() if name in _FXS_OWN - _TABLES - {GRAPH}}
+    result.adopt({**with_own_containers(fxs), "_state": state})
+    result.graph = copy.deepcopy(module.graph)
+    return result
+
+
+def reloaded(plain: GraphModule) -> FollowingModule:
+    """FX has given the loaded module new holders, which its watches must look at. Saved modules name this."""
+    result = follower_of(plain)
+    for name, value in vars(plain).items():
+        if isinstance(value, Watch) and result._state is not None:
+            vars(result)[name] = value.on(result._state)
+    return result
+
+
+def _with_direct_lookups(run: Any, source: str, graph: Graph) -> Any:
+    """`run` again, without `Module.__getattr__`, which costs a microsecond for each dot in a name."""
+    nodes = {node.name: node for node in graph.nodes if node.op in ("call_module", "get_attr")}
+
+    def direct(lookup: re.Match[str]) -> str:
+        node, owner = nodes.get(lookup[1]), graph.owning_module
+        if node is None or owner is None:
+            return lookup[0]
+        text = "self"
+        for name in str(node.target).split("."):
+            is_child = isinstance(owner, nn.Module) and name in vars(owner)[MEMBER_TABLES[2]]
+            if not is_child and not name.isidentifier():
+                return lookup[0]
+            text += f".{MEMBER_TABLES[2]}[{name!r}]" if is_child else f".{name}"
+            owner = vars(owner)[MEMBER_TABLES[2]][name] if is_child else None
+        return f"    {node.name} = {text}"
+
+    if not nodes:
+        return run
+    made: dict[str, Any] = {}
+    code = compile(_LOOKUP.sub(direct, source), run.__code__.co_filename, "exec", dont_inherit=True)
+    exec(code, run.__globals__, made)
+    return made["forward"]

@@ -1,0 +1,134 @@
+"""A place that holds a Python value, named by the way to it, so that it outlives whatever it holds."""
+
+import contextvars
+import enum
+import types
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from fx_passes._torch_private import BUFFERS, MEMBER_TABLES, UNSAVED_BUFFERS
+
+# The roots that belong to the model: its module, and the object whose method was traced if that is no module.
+MODEL, OWNER = "model", "owner"
+# How one value is reached from another. A target is what a cell, a weak reference or a context variable has.
+ATTRIBUTE, ITEM, TARGET = ".", "[]", "*"
+ATOMS: frozenset[type[object]] = frozenset(
+    {type(None), types.EllipsisType, bool, int, float, complex, str, bytes, range}
+    | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, torch.qscheme}
+)
+
+
+class Missing(enum.Enum):
+    MISSING = "missing"
+
+
+MISSING: Any = Missing.MISSING
+
+
+class Place(NamedTuple):
+    root: str
+    steps: tuple[tuple[str, Any], ...]
+    label: str  # as the model's code would write it
+
+    def attribute(self, name: str) -> "Place":
+        label = f"{self.label}[{name}]" if name.isdigit() else f"{self.label}.{name}".lstrip(".")
+        return Place(self.root, (*self.steps, (ATTRIBUTE, name)), label)
+
+    def item(self, key: object) -> "Place":
+        shown = repr(key) if is_plain(key) else "..."
+        return Place(self.root, (*self.steps, (ITEM, key)), f"{self.label}[{shown}]")
+
+    def member(self, table: str, name: object) -> "Place":
+        """An entry of one of the tables in which an object keeps its attributes."""
+        steps = (*self.steps, (ATTRIBUTE, table), (ITEM, name))
+        return Place(self.root, steps, self.attribute(str(name)).label)
+
+    def target(self) -> "Place":
+        return Place(self.root, (*self.steps, (TARGET, None)), self.label)
+
+    @property
+    def is_models(self) -> bool:
+        return self.root in (MODEL, OWNER)
+
+
+def is_plain(value: object) -> bool:
+    """Whether a value is immutable, and is saved without anyone's code."""
+    return type(value) in ATOMS or (type(value) is tuple and all(map(is_plain, value)))
+
+
+def child(holder: Any, how: str, key: Any) -> Any:
+    """What one step reaches, or MISSING. It never makes an entry, as indexing a defaultdict would."""
+    if holder is MISSING or holder is None:
+        return MISSING
+    if how == ATTRIBUTE:
+        return getattr(holder, key, MISSING)
+    if how == TARGET:
+        return _target_of(holder)
+    if isinstance(holder, Mapping):
+        return holder[key] if key in holder else MISSING  # noqa: SIM401  # a subclass's `get` may differ
+    is_sequence = hasattr(holder, "__len__") and hasattr(holder, "__getitem__") and isinstance(key, int)
+    return holder[key] if is_sequence and -len(holder) <= key < len(holder) else MISSING
+
+
+def _target_of(holder: Any) -> Any:
+    if isinstance(holder, weakref.ref):
+        return holder()
+    if isinstance(holder, contextvars.ContextVar):
+        return holder.get(MISSING)
+    try:
+        return holder.cell_contents
+    except ValueError:  # an empty cell
+        return MISSING
+
+
+def put(holder: Any, how: str, key: Any, value: Any) -> None:
+    """Assigns or, given MISSING, deletes. It runs none of the holder's own code, which has had its turn."""
+    if how == TARGET:
+        if value is MISSING:
+            del holder.cell_contents
+        else:
+            holder.cell_contents = value
+    elif how == ITEM:
+        _put_item(holder, key, value)
+    elif isinstance(holder, nn.Module):
+        _put_member(holder, key, value)
+    elif not isinstance(holder, type) and not _is_slot(holder, key):
+        _put_item(holder.__dict__, key, value)
+    else:
+        base: Any = next(kind for kind in type(holder).__mro__ if _is_native(kind))
+        base.__delattr__(holder, key) if value is MISSING else base.__setattr__(holder, key, value)
+
+
+def _is_slot(holder: object, name: str) -> bool:
+    return isinstance(getattr(type(holder), name, None), (types.MemberDescriptorType, types.GetSetDescriptorType))
+
+
+def _is_native(kind: type[Any]) -> bool:
+    return isinstance(vars(kind).get("__setattr__"), types.WrapperDescriptorType)
+
+
+def _put_item(holder: Any, key: Any, value: Any) -> None:
+    base: Any = next(kind for kind in type(holder).__mro__ if kind.__module__ in ("builtins", "collections"))
+    if value is not MISSING:
+        base.__setitem__(holder, key, value)
+    elif child(holder, ITEM, key) is not MISSING:
+        base.__delitem__(holder, key)
+
+
+def _put_member(module: nn.Module, name: str, value: Any) -> None:
+    attributes = module.__dict__
+    for table in MEMBER_TABLES:
+        if name in attributes[table]:
+            _put_item(attributes[table], name, value)
+            return
+    _put_item(attributes, name, value)
+
+
+def put_buffer(module: nn.Module, name: str, value: Any, persistent: bool) -> None:
+    vars(module).pop(name, None)
+    vars(module)[BUFFERS][name] = value
+    (vars(module)[UNSAVED_BUFFERS].discard if persistent else vars(module)[UNSAVED_BUFFERS].add)(name)

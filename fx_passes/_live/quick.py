@@ -1,0 +1,92 @@
+"""Generated Python that walks to places. It only ever answers "surely fine", and leaves the rest to `State`."""
+
+import collections
+import functools
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+
+from fx_passes._live.facts import SAME, TESTS, Fact
+from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, Place, child
+from fx_passes._live.state import State
+from fx_passes._torch_private import MEMBER_TABLES
+
+_DICTS: tuple[type[object], ...] = (dict, collections.OrderedDict, types.MappingProxyType)
+
+
+def unsure() -> None:
+    return None
+
+
+def checker(state: State, facts: Iterable[Fact]) -> Callable[[], bool | None]:
+    writer = _Writer(state)
+    for fact in facts:
+        test, value = TESTS[fact.test], writer.variable(fact.place)
+        expected = writer.variable(fact.expected) if fact.test == SAME else writer.name(fact.expected)
+        surely = test.surely.format(value=value, expected=expected)
+        writer.lines.append(f"if not ({surely} or {writer.name(test.passes)}({value}, {expected})): return")
+    return writer.function("True")
+
+
+def reader(state: State, places: dict[str, Place]) -> Callable[[], dict[str, Any] | None]:
+    writer = _Writer(state)
+    entries = [f"{writer.name(key)}: {writer.variable(place)}" for key, place in places.items()]
+    return writer.function("{" + ", ".join(entries) + "}")
+
+
+class _Writer:
+    """Users' names and values are globals of the function, and never text in it."""
+
+    def __init__(self, state: State) -> None:
+        self.lines: list[str] = []
+        self._state = state
+        self._globals: dict[str, Any] = {"MISSING": MISSING, "child": child}
+        self._reached: dict[tuple[str, str, Any], tuple[str, Any]] = {}
+
+    def name(self, value: object) -> str:
+        name = f"c{len(self._globals)}"
+        self._globals[name] = value
+        return name
+
+    def variable(self, place: Place) -> str:
+        root = ("", "", place.root)
+        if root not in self._reached:
+            value = self._state.roots.get(place.root, MISSING)
+            self._reached[root] = self.name(value), value
+        variable, value = self._reached[root]
+        for how, key in place.steps:
+            variable, value = self._step(variable, value, how, key)
+        return variable
+
+    def _step(self, source: str, holder: Any, how: str, key: Any) -> tuple[str, Any]:
+        if (source, how, key) not in self._reached:
+            variable = f"v{len(self._reached)}"
+            self._reached[source, how, key] = variable, child(holder, how, key)
+            self.lines.append(f"{variable} = {self._expression(source, holder, how, key)}")
+        return self._reached[source, how, key]
+
+    def _expression(self, source: str, holder: Any, how: str, key: Any) -> str:
+        if how == ITEM and type(holder) in _DICTS:
+            return f"{source}.get({self.name(key)}, MISSING)"
+        if how != ATTRIBUTE:
+            return f"child({source}, {how!r}, {self.name(key)})"
+        if key == "__dict__":
+            return f"{source}.__dict__"
+        for table in MEMBER_TABLES if isinstance(holder, nn.Module) else ():
+            if key in vars(holder)[table]:  # `Module.__getattr__` would take a microsecond
+                return f"{source}.{table}[{self.name(key)}]"
+        return f"getattr({source}, {self.name(key)}, MISSING)"
+
+    def function(self, result: str) -> Callable[[], Any]:
+        body = "".join(f"        {line}\n" for line in [*self.lines, f"return {result}"])
+        changed = "(AttributeError, LookupError, TypeError)"
+        exec(_compiled(f"def quick():\n    try:\n{body}    except {changed}:\n        return\n"), self._globals)
+        quick: Callable[[], Any] = self._globals["quick"]
+        return quick
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(source: str) -> types.CodeType:
+    return compile(source, "<tensorlike state>", "exec")

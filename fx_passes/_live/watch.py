@@ -1,0 +1,157 @@
+"""The facts that a graph checks, and the values that it reads, at the start of each call."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from fx_passes._live import quick
+from fx_passes._live.facts import (
+    CLASS,
+    CONTENTS,
+    EQUALS,
+    HOOKS,
+    INSTANCE,
+    IS,
+    KEYS,
+    NUMBER,
+    SAME,
+    TESTS,
+    Fact,
+    shown,
+)
+from fx_passes._live.places import ITEM, MISSING, Place, is_plain
+from fx_passes._live.state import State, Tie
+
+Facts = tuple[Fact, ...]
+
+
+class Watch(Tie):
+    """The graph holds while the facts of any one of the `cases` do, as before and after a cache is filled."""
+
+    def __init__(self, state: State, cases: Iterable[Iterable[Fact]]) -> None:
+        self.state = state
+        self.cases: list[Facts] = [tuple(facts) for facts in cases]
+        self.surely_holds: Callable[[], bool | None] = quick.unsure
+        self._has_held = False
+        for facts in self.cases:
+            for fact in facts:
+                if fact.place.is_models and _has_plain_keys(fact.place):
+                    _note_needs(state, fact)
+
+    def holds(self, fact: Fact) -> bool:
+        expected = self.state.at(fact.expected) if fact.test == SAME else fact.expected
+        return TESTS[fact.test].passes(self.state.at(fact.place), expected)
+
+    def broken(self) -> Fact | None:
+        """The first fact that does not hold, unless all those of some case do."""
+        if not is_dynamo_compiling():
+            self.state.follow_links()
+        failures = []
+        for facts in self.cases:
+            failure = self._first_failure(facts)
+            if failure is None:
+                self._prepare(facts)
+                return None
+            failures.append(failure)
+        return failures[0] if failures else None
+
+    def _first_failure(self, facts: Facts) -> Fact | None:
+        for fact in facts:
+            if not self.holds(fact):
+                return fact
+        return None
+
+    def _prepare(self, facts: Facts) -> None:
+        if not is_dynamo_compiling():
+            if self._has_held:  # tracing calls a graph once, and should not pay for this
+                self.surely_holds = quick.checker(self.state, facts)
+            self._has_held = True
+
+    def problem(self, fact: Fact) -> str:
+        now = shown(self.state.at(fact.place))
+        return f"{fact}, but it is {now}" if fact.test in (IS, EQUALS, NUMBER, INSTANCE, CLASS) else str(fact)
+
+    def on(self, state: State) -> "Watch":
+        return Watch(state, self.cases)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Watch":
+        state = copy.deepcopy(self.state, memo)
+        if state.is_skeleton and not self.state.is_skeleton:
+            return Watch(state, self._for_skeleton())
+        return Watch(state, [[_copied(fact, memo) for fact in facts if _stays(fact)] for facts in self.cases])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watch, (self.state, self._for_skeleton())
+
+    def _for_skeleton(self) -> list[list[Fact]]:
+        """A skeleton has other classes and no functions. What it lacks must not be given to it later."""
+        skeleton = self.state.skeleton()
+
+        def restated(fact: Fact) -> Fact:
+            value, original = skeleton.at(fact.place), self.state.at(fact.place)
+            is_about_holder = fact.test in (CLASS, KEYS, HOOKS)
+            if (value is original and value is not MISSING) or (_is_portable(fact) and not is_about_holder):
+                return fact
+            if not self.holds(fact):
+                return fact._replace(test=CLASS, expected=Tie)  # nothing is one, so it stays broken
+            if is_about_holder:
+                return fact._replace(expected=TESTS[fact.test].measure(value))
+            return fact._replace(test=IS, expected=MISSING) if value is MISSING else fact._replace(test=CLASS, expected=type(value))
+
+        return [
+            [restated(f) for f in facts if f.place.is_models and _stays(f) and _has_plain_keys(f.place)]
+            for facts in self.cases
+        ]
+
+
+def _is_portable(fact: Fact) -> bool:
+    """Whether what is expected can be saved without the model's code."""
+    expected = fact.expected
+    if fact.test == EQUALS and isinstance(expected, (set, frozenset)):
+        return all(map(is_plain, expected))
+    return fact.test != IS or expected is MISSING or is_plain(expected)
+
+
+def _note_needs(state: State, fact: Fact) -> None:
+    if _is_portable(fact):
+        state.need(fact.place, fact.test in (EQUALS, NUMBER, CONTENTS))
+    else:
+        state.need(fact.place._replace(steps=fact.place.steps[:-1]), False)
+
+
+def _has_plain_keys(place: Place) -> bool:
+    return all(how != ITEM or is_plain(key) for how, key in place.steps)
+
+
+def _stays(fact: Fact) -> bool:
+    """A copy of the model no longer shares an object with a global."""
+    return fact.test != SAME or fact.place.is_models == fact.expected.is_models
+
+
+def _copied(fact: Fact, memo: dict[int, Any]) -> Fact:
+    """What the copy of the model has copied, the fact must name in that copy."""
+    if not fact.place.is_models:
+        return fact
+    return fact._replace(expected=memo.get(id(fact.expected), fact.expected))
+
+
+class Reader(Tie):
+    """Gives the values at some places, under the names by which the graph asks for them."""
+
+    def __init__(self, state: State, places: dict[str, Place]) -> None:
+        self.state = state
+        self.places = places
+        self.surely: Callable[[], dict[str, Any] | None] = quick.unsure
+        self._has_read = False
+
+    def read(self) -> dict[str, Any]:
+        if not is_dynamo_compiling():
+            if self._has_read:
+                self.surely = quick.reader(self.state, self.places)
+            self._has_read = True
+        return {name: self.state.at(place) for name, place in self.places.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reader, (self.state, self.places)

@@ -1,0 +1,182 @@
+"""Makes the objects that a recorded run comes to report the attributes that it reads and sets."""
+
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from fx_passes._live import facts
+from fx_passes._live.places import ATTRIBUTE, MISSING, Place, is_plain, put
+from fx_passes._torch_private import HOOK_TABLES, MEMBER_TABLES, MODULE_MACHINERY
+from fx_passes._tracer import bytecode
+from fx_passes._tracer.carried import TORCHS_NAMES
+from fx_passes._tracer.effects import Conduct
+from fx_passes._tracer.known import Known
+from fx_passes._tracer.objects import class_attribute, is_traced, own_attribute, scratch_of
+from fx_passes._tracer.reads import Reads
+from fx_passes._tracer.runs import thread
+from fx_passes._tracer.sites import is_only_shown, is_users
+from fx_passes._tracer.structures import READS_ALL, Intake, mapped
+from fx_passes._tracer.tape import Role
+from fx_passes._tracer.usage import ANY_USE, use_of_attribute
+
+_UNREPORTED: frozenset[str] = frozenset({"training", "__weakref__", *HOOK_TABLES, *MODULE_MACHINERY})
+# These look into `__dict__` only to do what we see anyway.
+_RELAYS: tuple[dict[str, Any], ...] = (vars(sys.modules[nn.Module.__module__]), vars(functools))
+_STORAGE = (types.MemberDescriptorType, types.GetSetDescriptorType)
+
+
+class Listener(Protocol):
+    def read_attribute(self, holder: Any, name: str, read: Callable[[Any, str], Any], frame: types.FrameType) -> Any:
+        """What the model gets. `read` is the class's own way."""
+
+    def wrote_attribute(self, holder: Any, name: str) -> None:
+        """It has been set or deleted."""
+
+
+class Hooks(contextlib.ExitStack):
+    """The patches of one run. On any other thread, they pass straight through."""
+
+    def __init__(self, run: Any, listener: Listener) -> None:
+        super().__init__()
+        self._run = run
+        self._listener = listener
+        self._classes: set[type[Any]] = set()
+
+    def watch(self, kind: type[Any]) -> None:
+        if kind not in self._classes:
+            self._classes.add(kind)
+            base = next((base for base in (nn.Module, Tensor) if issubclass(kind, base)), kind)
+            unreported = TORCHS_NAMES if base is Tensor else _UNREPORTED
+            for name, hook in (("__getattribute__", self._reader), ("__setattr__", self._writer), ("__delattr__", self._writer)):
+                owner = base if getattr(kind, name) is getattr(base, name) else kind
+                if not hasattr(getattr(owner, name), "is_hook"):
+                    self._patch(owner, name, hook(getattr(owner, name), unreported))
+
+    def _patch(self, owner: type[Any], name: str, hook: Any) -> None:
+        hook.is_hook = True
+        self.callback(put, owner, ATTRIBUTE, name, vars(owner).get(name, MISSING))
+        put(owner, ATTRIBUTE, name, hook)
+
+    def _reader(self, read: Callable[[Any, str], Any], unreported: frozenset[str]) -> Callable[[Any, str], Any]:
+        run: Any = self._run
+        listener: Listener = self._listener
+
+        def __getattribute__(holder: Any, name: str) -> Any:
+            if name in unreported or thread.run is not run:
+                return read(holder, name)
+            frame = sys._getframe(1)
+            if frame.f_globals.get("__name__", "").startswith("fx_passes."):
+                return read(holder, name)
+            return listener.read_attribute(holder, name, read, frame)
+
+        return __getattribute__
+
+    def _writer(self, write: Callable[..., None], unreported: frozenset[str]) -> Callable[..., None]:
+        run: Any = self._run
+        listener: Listener = self._listener
+
+        def __setattr__(holder: Any, name: str, *value: Any) -> None:
+            write(holder, name, *value)
+            if thread.run is run and not run.paused and name not in unreported:
+                if not _is_computed(class_attribute(holder, name)):
+                    listener.wrote_attribute(holder, name)
+
+        return __setattr__
+
+
+def _is_computed(attribute: Any) -> bool:
+    """As a property is. Its own code then reads and sets what counts."""
+    return hasattr(type(attribute), "__set__") and not isinstance(attribute, _STORAGE)
+
+
+class StateAttributes:
+    """Follows what a run reads from the objects of the model."""
+
+    def __init__(self, known: Known, reads: Reads) -> None:
+        self._known = known
+        self._reads = reads
+
+    def read(self, holder: Any, place: Place, name: str, read: Callable[[Any, str], Any], frame: types.FrameType) -> Any:
+        if name in READS_ALL or (name in MEMBER_TABLES and isinstance(holder, nn.Module)):
+            self._read_table(holder, place, name, frame)
+            return read(holder, name)
+        shared, own = class_attribute(holder, name), own_attribute(holder, name)
+        if name == "__class__" or _is_computed(shared) or name in scratch_of(holder):
+            if name != "__class__" or is_users(frame.f_code.co_filename):
+                self._known.assume(place, facts.CLASS, holder)
+            return read(holder, name)
+        if own is MISSING and hasattr(type(shared), "__get__") and not isinstance(shared, _STORAGE):
+            self._read_method(holder, place, name, shared)
+            return read(holder, name)
+        try:
+            is_member = own is not MISSING and shared is MISSING and name not in vars(holder)
+            value = own if is_member else read(holder, name)
+        except AttributeError:
+            self._read_missing(holder, place, name)
+            raise
+        if own is MISSING and value is shared:
+            value = self._reads.original_of(value)  # an instance can come to have its own
+        return self._followed(place.attribute(name), value, frame, name)
+
+    def _followed(self, place: Place, value: Any, frame: types.FrameType, name: str) -> Any:
+        known = self._known
+        if known.is_assigned(place) or known.settled.get(place, value) is not value:
+            return value
+        if is_plain(value) and is_only_shown(frame):
+            return value
+        if known.may_be_changed_by_a_leaf(place) and not callable(value) and not isinstance(value, nn.Parameter):
+            holder = known.read(place._replace(steps=place.steps[:-1], label=place.label.rpartition(".")[0]))
+            step = known.tape.call(getattr, holder, name, role=Role.LOOKUP)
+            return Intake(known.recorder, Conduct()).adopt(mapped(value, lambda leaf: leaf, {}), step)
+        replacement = self._reads.follow(place, value, use_of_attribute(frame, name))
+        if id(value) in known.arrays and not is_traced(value):
+            use = bytecode.consumer(frame.f_code, frame.f_lasti)
+            if use is not None and bytecode.running(frame) == "LOAD_ATTR" and not use.name.startswith("LOAD"):
+                known.arrays[id(value)].on_its_way.append((frame, use.offsets))
+        return replacement
+
+    def _read_method(self, holder: Any, place: Place, name: str, method: Any) -> None:
+        known = self._known
+        known.assume(place, facts.CLASS, holder)
+        if hasattr(holder, "__dict__") and not name.startswith("__"):
+            known.assume(place.member("__dict__", name), facts.IS, MISSING)
+        code = getattr(class_attribute(holder, "__getattr__"), "__code__", None)
+        if "__getattribute__" in getattr(getattr(method, "__code__", code), "co_names", ()):
+            self._read_table(holder, place, "__dict__", None)  # it may go round the hook
+
+    def _read_missing(self, holder: Any, place: Place, name: str) -> None:
+        known, kind = self._known, type(holder)
+        if name.startswith("__") or known.is_assigned(place.attribute(name)):
+            return
+        if not hasattr(kind, "__getattr__"):
+            known.assume(place.attribute(name), facts.IS, MISSING)
+            return
+        known.assume(known.outside(kind, kind.__name__).attribute(name), facts.IS, getattr(kind, name, MISSING))
+        for table in ("__dict__", *(MEMBER_TABLES if isinstance(holder, nn.Module) else ())):
+            known.assume(place.member(table, name), facts.IS, MISSING)
+        if "__getattribute__" in getattr(getattr(kind.__getattr__, "__code__", None), "co_names", ()):
+            self._read_table(holder, place, "__dict__", None)
+
+    def _read_table(self, holder: Any, place: Place, name: str, frame: types.FrameType | None) -> None:
+        if name == "__dict__" and frame is not None and any(frame.f_globals is relay for relay in _RELAYS):
+            return
+        table_name = name if name in MEMBER_TABLES else "__dict__"
+        table = getattr(holder, table_name, None)
+
+        def entry(key: str) -> Place | None:
+            if key in _UNREPORTED or key in scratch_of(holder):
+                return None
+            is_attribute = key in table and "." not in key and class_attribute(holder, key) is MISSING
+            return place.attribute(key) if is_attribute else place.member(table_name, key)
+
+        if isinstance(table, dict):
+            use = use_of_attribute(frame, name) if frame is not None and name == table_name else ANY_USE
+            self._reads.follow_dict(place.attribute(table_name)._replace(label=place.label), table, use, entry)
+
+    def wrote(self, holder: Any, place: Place, name: str) -> None:
+        self._known.assigned(place.attribute(name), holder, ATTRIBUTE, name, has_happened=True)

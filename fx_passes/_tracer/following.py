@@ -1,0 +1,93 @@
+"""Hands each attribute that a recorded run reads or sets to whoever follows its holder."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from fx_passes._tracer.attributes import Hooks, StateAttributes
+from fx_passes._tracer.carried import Carried
+from fx_passes._tracer.identities import Identities
+from fx_passes._tracer.reads import Reads
+from fx_passes._tracer.recorder import Recorder
+from fx_passes._tracer.structures import Intake
+from fx_passes._tracer.usage import following
+
+
+class Follower:
+    """`twins` maps the id of each patched function to its patch."""
+
+    def __init__(self, recorder: Recorder, intake: Intake, twins: dict[int, Any]) -> None:
+        self._recorder = recorder
+        self._intake = intake
+        self._hooks = Hooks(recorder, self)
+        self.reads = Reads(recorder.known, recorder.rewriter, self._hooks.watch, twins)
+        self.identities = Identities(recorder, recorder.subject.usage)
+        self._state = StateAttributes(recorder.known, self.reads)
+        self._carried = Carried(recorder)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        recorder = self._recorder
+        recorder.follower = self
+        with self._hooks:
+            self._hooks.watch(Tensor)
+            for value, _ in self._intake.tensors:
+                self._hooks.watch(type(value))
+            self._watch_records()
+            try:
+                with recorder.tape.at(recorder.subject.site):
+                    self.reads.start()
+                with following(self.identities.on_event) if self.identities else contextlib.nullcontext():
+                    yield
+            finally:
+                self.reads.uproot()
+
+    def _watch_records(self) -> None:
+        for record in self._intake.records.values():
+            if type(record.value) is not types.SimpleNamespace:
+                self._hooks.watch(type(record.value))
+
+    def lifted(self) -> contextlib.AbstractContextManager[None]:
+        return self.reads.lifted()
+
+    def saw(self, value: object) -> None:
+        self.identities.saw(value)
+
+    def passed_on(self, value: object) -> None:
+        self._intake.read_whole(value)
+
+    def read_attribute(self, holder: Any, name: str, read: Callable[[Any, str], Any], frame: types.FrameType) -> Any:
+        recorder = self._recorder
+        place = recorder.known.place_of(holder)
+        if recorder.paused:
+            if place is not None and recorder.runs_users_code and recorder.known.is_assigned(place.attribute(name)):
+                recorder.refuse(
+                    f"this reads {place.attribute(name).label}, which the graph would set only afterwards",
+                    "Pass it as an argument.",
+                )
+            return read(holder, name)
+        if place is not None:
+            value = self._state.read(holder, place, name, read, frame)
+        elif id(holder) in self._intake.records:
+            value = self._intake.read(holder, name, read)
+            self._watch_records()
+        elif issubclass(type(holder), Tensor):
+            value = self._carried.read(holder, name, read, frame)
+        else:
+            return read(holder, name)
+        self.identities.saw(value)
+        return value
+
+    def wrote_attribute(self, holder: Any, name: str) -> None:
+        recorder = self._recorder
+        if (place := recorder.known.place_of(holder)) is not None:
+            self._state.wrote(holder, place, name)
+            if isinstance(holder, nn.Module):
+                recorder.altered.add(id(holder))
+        elif id(holder) in self._intake.records:
+            self._intake.wrote(holder, name)
+        elif isinstance(holder, Tensor) and recorder.bound_step(holder) is not None:
+            self._carried.wrote(holder, name)

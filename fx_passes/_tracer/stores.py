@@ -1,0 +1,89 @@
+"""Makes the graph do to the model's objects what the run did."""
+
+import collections
+import types
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from fx_passes._live import nodes
+from fx_passes._live.places import ATTRIBUTE, MISSING, TARGET, Place, child
+from fx_passes._torch_private import BUFFERS, UNSAVED_BUFFERS
+from fx_passes._tracer.known import Known
+from fx_passes._tracer.objects import is_traced, own_attribute
+from fx_passes._tracer.state import WHOLE, Change
+from fx_passes._tracer.structures import Builder
+from fx_passes._tracer.tape import Role, Step
+
+
+class Stores(NamedTuple):
+    steps: dict[Place, Step]
+    left_over: list[Change]  # what the graph does not do
+
+
+class _Store(NamedTuple):
+    holder: Place
+    how: str
+    key: Any
+    value: Any
+
+
+def recorded_stores(known: Known, changes: list[Change], builder: Builder) -> Stores:
+    wanted: dict[Place, _Store] = {}
+    left_over = []
+    for place, (holder, how, key) in known.assignments.items():  # also where the value is the same
+        if (owner := known.place_of(holder)) is not None and not isinstance(holder, (list, collections.deque)):
+            if not isinstance(value := _held(holder, how, key), (nn.Module, nn.Parameter)):
+                wanted[_place_in(owner, how, key, place.label)] = _Store(owner, how, key, value)
+    for change in changes:
+        owner = known.place_of(change.holder)
+        place = None if owner is None else _place_in(owner, change.how, change.key, change.label)
+        if place in wanted:
+            continue
+        if owner is None or place is None or change.keeper is not None or not _can_store(change):
+            left_over.append(change)
+        elif isinstance(change.holder, (list, collections.deque)):
+            wanted.setdefault(owner, _for_list(known, owner, change))
+        else:
+            wanted[place] = _Store(owner, _how(change), change.key, change.after)
+    steps = {}
+    for place, (owner, how, key, value) in wanted.items():
+        if not (is_traced(value) and value.argument() is known.read_before(place)):
+            values = () if value is MISSING else (builder.build(value),)
+            arguments = (known.read(owner), how, builder.build(key), *values)
+            steps[place] = known.tape.call(nodes.store, *arguments, role=Role.GUARD)
+    return Stores(steps, left_over)
+
+
+def _place_in(owner: Place, how: str, key: Any, label: str) -> Place:
+    if how == TARGET:
+        return owner.target()
+    place = owner.attribute(key) if how == ATTRIBUTE else owner.item(key)
+    return place if owner.label else place._replace(label=str(key))
+
+
+def _held(holder: Any, how: str, key: Any) -> Any:
+    if how != ATTRIBUTE or isinstance(getattr(type(holder), key, None), types.MemberDescriptorType):
+        return child(holder, how, key)
+    return own_attribute(holder, key)
+
+
+def _can_store(change: Change) -> bool:
+    """A graph shares parameters and layers with the model, and makes none."""
+    is_hook = change.how == TARGET and not isinstance(change.holder, types.CellType)
+    if change.how == WHOLE or is_hook or isinstance(change.holder, set):
+        return False
+    return not (change.involves(nn.Parameter) or change.involves(nn.Module))
+
+
+def _how(change: Change) -> str:
+    holder, key = change.holder, change.key
+    if isinstance(holder, nn.Module) and change.before is MISSING and key in vars(holder)[BUFFERS]:
+        return nodes.UNSAVED_BUFFER if key in vars(holder)[UNSAVED_BUFFERS] else nodes.BUFFER
+    return change.how
+
+
+def _for_list(known: Known, place: Place, first: Change) -> _Store:
+    if known.list_uses.get(id(first.holder)) == {"grows"}:
+        return _Store(place, nodes.EXTEND, None, list(first.holder)[first.key :])
+    return _Store(place, nodes.REFILL, None, list(first.holder))
