@@ -11,6 +11,7 @@ from fx_passes._calls import Call, call_of
 from fx_passes._guards import arguments_of, is_guard
 from fx_passes._in_place import FORMS
 from fx_passes._runtime import keep
+from fx_passes._state_nodes import reads_number
 from tensorlike import _nodes
 
 # Operator schemas cannot supply this list: `dropout`, `einsum`, `type_as`, `dequantize` and `_unsafe_view`
@@ -102,7 +103,7 @@ class Aliases:
     def _effect(self, node: fx.Node, operands: list[fx.Node]) -> tuple[_Kind, list[fx.Node] | None]:
         """What `node` returns, and the operands that it may share memory with; None if anyone may hold it."""
         call = self.calls[node]
-        if is_guard(node) or node.target in (_nodes.bound, len, keep):
+        if is_guard(node) or node.target in (_nodes.bound, len, keep) or reads_number(node):
             return _Kind.PLAIN, []
         if call is None:  # inputs, attributes and the output too
             return _Kind.ANY, None

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from fx_passes._calls import Call, call_of
 from fx_passes._guards import is_guard
+from fx_passes._live.nodes import store
 from fx_passes._runtime import keep
 from fx_passes._torch_private import OPERATOR_TYPES, REGIONS, has_forward_hooks, operator_arguments
 from tensorlike import _nodes
@@ -74,7 +75,7 @@ def effect_of(node: Node, call: Call | None, root: nn.Module) -> Effect:
     if getattr(node.target, "only_reads", False):
         return Effect.NONE
     if call is None or call.name == "backward":
-        return Effect.RESHAPES if node.target is setattr else Effect.UNKNOWN
+        return Effect.RESHAPES if node.target in (setattr, store) else Effect.UNKNOWN
     if call.space == "nn":
         layers = list(root.get_submodule(str(node.target)).modules())
         has_state = any(next(layer.buffers(recurse=False), None) is not None for layer in layers)
@@ -93,7 +94,7 @@ def effect_of(node: Node, call: Call | None, root: nn.Module) -> Effect:
 
 
 def _is_store(call: Call) -> bool:
-    """`trace` writes `self.buffer = new` as an assignment to the module's table of buffers."""
+    """A module of format version 1 has `self.buffer = new` as an assignment to the module's table of buffers."""
     if call.name in ("__setattr__", "__setstate__", "module_load"):
         return True
     is_table = call.name == "setitem" and isinstance(call.args[0], Node) and call.args[0].op == "get_attr"

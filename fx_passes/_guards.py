@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from fx_passes._live.nodes import current_values, unchanged
 from fx_passes._premises import premises, premises_text
+from fx_passes._state_nodes import read_by, reads_number, watch_of
 from tensorlike import Spec, SpecError, _nodes
 from tensorlike._origin import Origin, location
 from tensorlike._patterns import OWN_NAMES, Pattern, subpatterns
@@ -72,7 +74,7 @@ class Guard:
 
 def list_guards(traced: GraphModule) -> list[Guard]:
     """The guards of a traced module, checks and assumptions alike, in the order in which they run."""
-    return guards_in(require_graph_module(traced).graph)
+    return [guard for guard in guards_in(require_graph_module(traced).graph, True) if guard.description]
 
 
 def require_graph_module(traced: object) -> GraphModule:
@@ -128,13 +130,15 @@ def input_nodes(graph: Graph) -> set[Node]:
 
 def opening(graph: Graph) -> list[Node]:
     """The nodes before the first that computes anything: inputs, guards, and the reads that guards need."""
-    reads = input_nodes(graph) | metadata_nodes(graph)
+    reads = input_nodes(graph) | metadata_nodes(graph) | set(graph.find_nodes(op="call_function", target=current_values))
     return list(itertools.takewhile(lambda n: n in reads or n.op == "get_attr" or is_guard(n), graph.nodes))
 
 
-def guards_in(graph: Graph) -> list[Guard]:
+def guards_in(graph: Graph, of_model: bool = False) -> list[Guard]:
+    """Those on what the graph takes and computes. `of_model` adds those on the model's Python state."""
     metadata = metadata_nodes(graph)
-    return [_read(node, metadata) for node in graph.nodes if is_guard(node)]
+    nodes = (node for node in graph.nodes if is_guard(node) and (of_model or node.target is not unchanged))
+    return [_read(node, metadata) for node in nodes]
 
 
 def metadata_nodes(graph: Graph) -> set[Node]:
@@ -147,7 +151,7 @@ def metadata_nodes(graph: Graph) -> set[Node]:
         package = str(getattr(node.target, "__module__", None)).partition(".")[0]
         is_torch_operator = package == torch.__name__ and "sym_" not in str(name)
         derived = node.all_input_nodes and all(source in found for source in node.all_input_nodes)
-        if name in _METADATA_READS or node.target is _nodes.bound or (derived and not is_torch_operator):
+        if name in _METADATA_READS or reads_number(node) or node.target is _nodes.bound or (derived and not is_torch_operator):
             found.add(node)
     return found
 
@@ -176,6 +180,8 @@ def _read(node: Node, metadata: set[Node]) -> Guard:
             detail = " ".join(f"{name}={expression_text(value)}" for name, value in options.items())
         elif node.target is _nodes.has_type:
             detail = arguments["kind"]
+        elif (watch := watch_of(node)) is not None:  # how the model is put together is not listed
+            detail = ", ".join(str(fact) for fact in watch.cases[0] if fact.is_decision)
         elif node.target is premises:
             detail = "that the proofs hold: " + ", ".join(
                 premises_text(arguments["default_dtype"], arguments["clauses"])
@@ -197,6 +203,8 @@ def expression_text(value: Any, depth: int = 6) -> str:
         return repr(value)
     if depth == 0 or value.op not in ("call_function", "call_method"):
         return str(value.target) if value.op == "get_attr" else value.name
+    if read_by(value) is not None:
+        return str(value.args[1])
     parts = [expression_text(argument, depth - 1) for argument in value.args]
     name = str(getattr(value.target, "__name__", value.target))
     if value.target is getattr:

@@ -51,7 +51,7 @@ def hoist(module: GraphModule) -> GuardReport:
         for node, guard in proofs.guards.items():
             if node in replaced and node in doomed:
                 _Conditions(guard, proofs).write()
-    rests_on = proofs.remove(doomed)
+    rests_on = proofs.remove(doomed, moved)
 
     def listed(nodes: set[Node]) -> tuple[str, ...]:
         return tuple(str(guard) for node, guard in proofs.guards.items() if node in nodes)

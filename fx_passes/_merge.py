@@ -8,6 +8,8 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from fx_passes._guards import arguments_of, input_nodes, is_guard, names_mentioned, opening
+from fx_passes._live.nodes import current_values
+from fx_passes._state_nodes import reads_number
 from tensorlike import Spec, _nodes
 
 
@@ -42,7 +44,7 @@ def _mergers(graph: Graph, assumed: bool) -> list[_Merger]:
         current = mergers[-1] if mergers else None
         arguments = arguments_of(node) if node.target is _nodes.match else None
         if arguments is None or arguments["assumed"] != assumed or not _is_plain(arguments):
-            is_harmless = node in inputs or (is_guard(node) and not any(map(is_guard, node.all_input_nodes)))
+            is_harmless = node in inputs or node.op == "get_attr" or node.target is current_values or reads_number(node) or (is_guard(node) and not any(map(is_guard, node.all_input_nodes)))
             if current is not None and not is_harmless:
                 current.is_fixed = True
             continue

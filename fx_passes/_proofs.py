@@ -10,12 +10,16 @@ from torch.fx import GraphModule, Node
 from fx_passes._analysis.interpreter import Analysis, Scenario
 from fx_passes._analysis.judge import DEVICE, DTYPE, Verdict
 from fx_passes._guards import Guard, arguments_of, guards_in, is_unconditional
+from fx_passes._layers import expire_with, layer_facts
+from fx_passes._live.facts import Fact
+from fx_passes._live.module import FollowingModule
+from fx_passes._live.places import MISSING
 from fx_passes._premises import ADVICE, premises, premises_text
 from fx_passes._removal import removable, remove_guards
 from tensorlike import Spec
 from tensorlike._origin import Origin
 
-_UNGUARDED = "the module keeps its layers, the shapes of their parameters and buffers, and gains no hooks"
+_LAYERS = "the layers keep their classes, settings, shapes and hooks, and the model its sizes (guarded)"
 
 
 class Proofs:
@@ -38,9 +42,11 @@ class Proofs:
     def proved(self) -> set[Node]:
         return removable(self._module.graph, [node for node in self.guards if self.verdict(node).is_proved])
 
-    def remove(self, doomed: Collection[Node]) -> tuple[str, ...]:
+    def remove(self, doomed: Collection[Node], moved: Collection[Node] = ()) -> tuple[str, ...]:
         """Erases guards on the strength of their verdicts, guards what those rest on, and lists that."""
+        assert isinstance(self._module, FollowingModule)
         basis = _Basis(self._module)
+        basis.add_layers(self._module.graph.find_nodes(op="call_module") if moved else (), any(map(is_unconditional, moved)))
         for checks, analysis in self._by_level.items():
             basis.add(
                 analysis, [node for node in doomed if self.analysis(node) is analysis], assumed=not checks
@@ -55,15 +61,25 @@ class Proofs:
 class _Basis:
     """Gathers what some verdicts rest on, from the nodes that they or earlier guards looked at."""
 
-    def __init__(self, module: GraphModule) -> None:
+    def __init__(self, module: FollowingModule) -> None:
         self._module = module
         self._clauses: dict[tuple[Node, int], None] = {}
         self._state: dict[str, dict[str, object]] = {}  # the options of each tensor's Spec
         self._default_dtype: torch.dtype | None = None
         self._first: Node | None = None
-        self._assumed = self._uses_layers = False
+        self._assumed = self._facts_are_assumed = False
+        self._facts: list[Fact] = []
+
+    def add_layers(self, calls: Collection[Node], assumed: bool) -> None:
+        """Those that a guard is taken past. Another layer in the place of one might write or reshape."""
+        self._facts_are_assumed |= assumed
+        for node in calls:
+            self._facts += layer_facts(self._module, node, with_shapes=False)
 
     def add(self, analysis: Analysis, doomed: Collection[Node], assumed: bool) -> None:
+        if doomed:
+            last = max(doomed)
+            self.add_layers([node for node in analysis.values if node.op == "call_module" and node < last], assumed)
         doomed = {node for node in doomed if not analysis.verdicts[node].is_repeat}
         wanted: dict[Node, set[str]] = {}
         in_play: set[str] | None = None  # what the doomed guards from here on look at
@@ -84,7 +100,9 @@ class _Basis:
     def _take(self, node: Node, analysis: Analysis, aspects: set[str], assumed: bool) -> None:
         reliance = analysis.reliance[node]
         self._clauses.update(dict.fromkeys(reliance.clauses))
-        self._uses_layers |= node.op in ("call_module", "get_attr")
+        self._facts += [*reliance.facts, *reliance.facts_for_dtype * (DTYPE in aspects)]
+        if node.op == "call_module":
+            self._facts += layer_facts(self._module, node, with_shapes=True)
         dtypes, devices = reliance.dtypes * (DTYPE in aspects), reliance.devices * (DEVICE in aspects)
         for path in dtypes:
             self._state.setdefault(path, {})["dtype"] = self._tensor(path).dtype
@@ -100,7 +118,10 @@ class _Basis:
         return tensor
 
     def enforce(self, guards: dict[Node, Guard]) -> tuple[str, ...]:
-        statements = [_UNGUARDED] * self._uses_layers
+        state = self._module._followed_state
+        known = [fact for fact in self._facts if state.at(fact.place) is not MISSING or fact.expected is MISSING]
+        expire_with(self._module, known, "a proof", self._facts_are_assumed)
+        statements = [_LAYERS] * bool(known)
         for node, index in self._clauses:
             clauses = list(arguments_of(node)["clauses"])
             pattern, label, *rest = clauses[index]

@@ -6,6 +6,9 @@ from torch.fx import GraphModule, Node
 
 from fx_passes._aliases import Aliases
 from fx_passes._in_place import FORMS, in_place, no_gradients
+from fx_passes._layers import expire_with, layer_facts
+from fx_passes._live.module import FollowingModule
+from fx_passes._live.state import Tie
 from fx_passes._rewrite import rewritten
 
 
@@ -31,8 +34,10 @@ def reuse_storage(traced: GraphModule) -> GraphModule:
     return rewritten(traced, _edit)
 
 
-def _edit(module: GraphModule) -> None:
+def _edit(module: FollowingModule) -> None:
     aliases = Aliases(module)
+    layers = [node for node, call in aliases.calls.items() if node.op == "call_module" and call is not None]
+    relied_on = [fact for node in layers for fact in layer_facts(module, node, with_shapes=False)]
     changes = {}
     for node, call in aliases.calls.items():
         if call is None or call.writes or (form := f"{call.space}.{call.name}") not in FORMS:
@@ -50,6 +55,7 @@ def _edit(module: GraphModule) -> None:
             }
             changes[node.name] = tuple(dict.fromkeys(dead.values()))
     _refuse_gradients(module)
+    expire_with(module, relied_on if changes else (), "the reuse of storage", assumed=True)
     module.meta["reuse_storage"] = ReuseReport(changes)
 
 
@@ -67,6 +73,7 @@ def _refuse_gradients(module: GraphModule) -> None:
     state = [
         str(node.target).partition(".")[0] for node in graph.nodes if node.op in ("get_attr", "call_module")
     ]
+    state = [name for name in state if not isinstance(getattr(module, name), Tie)]
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         # Whole submodules, which are only walked when autograd is on, rather than a node for each parameter.
         owners = [(name, graph.create_node("get_attr", name)) for name in dict.fromkeys(state)]

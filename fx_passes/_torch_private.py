@@ -99,18 +99,18 @@ class SharesState(torch.fx.GraphModule):
     """torch casts, saves and loads a module through private methods, which a model may override."""
 
     @property
-    def source(self) -> torch.nn.Module | None:
+    def _followed_model(self) -> torch.nn.Module | None:
         """The module whose state this one runs on."""
         raise NotImplementedError
 
-    def added(self, table: str) -> dict[str, Any]:
+    def _added_members(self, table: str) -> dict[str, Any]:
         """The members that the source lacks."""
         raise NotImplementedError
 
-    def before_adding(self, table: str, name: str) -> None:
+    def _before_adding(self, table: str, name: str) -> None:
         raise NotImplementedError
 
-    def _own(self) -> torch.nn.Module:
+    def _added_as_module(self) -> torch.nn.Module:
         holder = torch.nn.Module()
         for table in MEMBER_TABLES:
             vars(holder)[table] = getattr(vars(self)[table], "maps", [{}])[0]
@@ -118,17 +118,17 @@ class SharesState(torch.fx.GraphModule):
         return holder
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        for module in filter(None.__ne__, (self.source, self._own())):
+        for module in filter(None.__ne__, (self._followed_model, self._added_as_module())):
             module._apply(*args, **kwargs)
         return self
 
     def _save_to_state_dict(self, *args: Any) -> None:
-        for module in filter(None.__ne__, (self.source, self._own())):
+        for module in filter(None.__ne__, (self._followed_model, self._added_as_module())):
             module._save_to_state_dict(*args)
 
     def _load_from_state_dict(self, *args: Any) -> None:
-        is_plain = self.source is None or any(map(self.added, MEMBER_TABLES))
-        (super() if is_plain else self.source)._load_from_state_dict(*args)
+        is_plain = self._followed_model is None or any(map(self._added_members, MEMBER_TABLES))
+        (super() if is_plain else self._followed_model)._load_from_state_dict(*args)
 
     def _replicate_for_data_parallel(self) -> Any:
         """A replica gets other tensors, which must not go into the source's tables."""
@@ -136,15 +136,15 @@ class SharesState(torch.fx.GraphModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, torch.nn.Module):
-            self.before_adding(MEMBER_TABLES[2], name)
+            self._before_adding(MEMBER_TABLES[2], name)
         super().__setattr__(name, value)
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
-        self.before_adding(MEMBER_TABLES[0], name)
+        self._before_adding(MEMBER_TABLES[0], name)
         super().register_parameter(name, param)
 
     def register_buffer(self, name: str, tensor: torch.Tensor | None, persistent: bool = True) -> None:
-        self.before_adding(BUFFERS, name)
+        self._before_adding(BUFFERS, name)
         super().register_buffer(name, tensor, persistent)
 
 

@@ -1,8 +1,9 @@
 """The GraphModule that `trace` returns. Saved modules name `restore`, so that is a stored format."""
 
+import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -12,7 +13,7 @@ from fx_passes._entry_point import entry_point, runner
 from fx_passes._graph_data import fingerprint, from_data, to_data
 from fx_passes._live.module import FollowingModule, with_own_containers
 from fx_passes._live.places import Place
-from fx_passes._live.state import State
+from fx_passes._live.state import State, module_place
 from fx_passes._torch_private import GENERATED, GRAPH, HOOK_TABLES, MEMBER_TABLES
 from tensorlike import GuardError
 
@@ -54,15 +55,15 @@ class TracedModule(FollowingModule):
     def graph(self) -> Graph:
         """That of the mode which the model is in."""
         modes = self._modes
-        if modes is not None and len(modes.variants) > 1 and self._fitting(modes) != modes.active:
-            self._show(modes, self._fitting(modes))
+        if modes is not None and len(modes.variants) > 1 and self._fitting_variant(modes) != modes.active:
+            self._show_variant(modes, self._fitting_variant(modes))
         graph: Graph = self.__dict__[GRAPH]
         return graph
 
     @graph.setter
     def graph(self, graph: Graph) -> None:
         if self._modes is not None:
-            self._show(self._modes, self._fitting(self._modes))
+            self._show_variant(self._modes, self._fitting_variant(self._modes))
         vars(self)[GRAPH], graph.owning_module = graph, self
         self.recompile()
 
@@ -80,9 +81,9 @@ class TracedModule(FollowingModule):
         for variant in modes.variants if len(modes.variants) > 1 else ():
             if (now := fingerprint(variant.graph)) != variant.fingerprint:
                 variant.edits, variant.fingerprint = variant.edits + 1, now
-        return self.compile_all(modes)
+        return self._compile_all(modes)
 
-    def compile_all(self, modes: Modes) -> Any:
+    def _compile_all(self, modes: Modes) -> Any:
         shown = modes.variants[modes.active]
         code = None
         for variant in sorted(modes.variants, key=lambda variant: variant is shown):
@@ -94,18 +95,18 @@ class TracedModule(FollowingModule):
         type(self).forward = entry_point(_choosing if has_choice else shown.run, shown.run)
         return code
 
-    def _show(self, modes: Modes, index: int) -> None:
+    def _show_variant(self, modes: Modes, index: int) -> None:
         modes.active = index
         vars(self).update({GRAPH: modes.variants[index].graph, **modes.variants[index].generated})
 
-    def _fitting(self, modes: Modes) -> int:
+    def _fitting_variant(self, modes: Modes) -> int:
         """If no graph fits the flags, the guards of any one will say so."""
         for index, variant in enumerate(modes.variants):
-            if self._fits(variant):
+            if self._fits_variant(variant):
                 return index
         return modes.active
 
-    def _fits(self, variant: Variant) -> bool:
+    def _fits_variant(self, variant: Variant) -> bool:
         for path, flag in variant.flags.items():
             module: Any = self
             for name in path.split(".") if path else ():
@@ -116,23 +117,23 @@ class TracedModule(FollowingModule):
                 return False
         return True
 
-    def current(self) -> Variant:
+    def _current_variant(self) -> Variant:
         """The graph to run now."""
         modes = self._modes
         assert modes is not None
-        index = self._fitting(modes)
+        index = self._fitting_variant(modes)
         variant = modes.variants[index]
         if any([variant.edits < other.edits for other in modes.variants]):  # noqa: C419  # for dynamo
             raise GuardError(_EDITED)
         if self.training in modes.refusals:
             is_as_traced = index == 0 and variant.flags.get("", self.training) == self.training
-            if not (is_as_traced and self._fits(variant)):
+            if not (is_as_traced and self._fits_variant(variant)):
                 raise GuardError(modes.refusals[self.training])
         return variant
 
     def train(self, mode: bool = True) -> "TracedModule":
         super().train(mode)
-        modes, state = self._modes, self._state
+        modes, state = self._modes, self._tied_state
         if modes is not None and state is not None and state.is_skeleton:
             for path, flag in modes.exceptions.get(mode, {}).items():
                 self.get_submodule(path).training = flag
@@ -140,7 +141,7 @@ class TracedModule(FollowingModule):
                 state.assign(place, value)
         return self
 
-    def flags_beyond_graph(self) -> list[str]:
+    def _flags_beyond_graph(self) -> list[str]:
         """The submodules whose `training` flag this class looks after, and not the graph."""
         if self._modes is None:
             return []
@@ -148,8 +149,8 @@ class TracedModule(FollowingModule):
         paths += [""] * bool(self._modes.refusals or any(self._modes.settings.values()))
         return list(dict.fromkeys(paths))
 
-    def own_attributes(self) -> dict[str, Any]:
-        return {name: value for name, value in super().own_attributes().items() if name != "_modes"}
+    def _own_attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in super()._own_attributes().items() if name != "_modes"}
 
     def _graphs(self, portable: bool) -> dict[str, Any]:
         """The graphs as plain data."""
@@ -158,16 +159,16 @@ class TracedModule(FollowingModule):
         return {**vars(modes), "variants": variants}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (type(self).__name__, self.own_attributes(), self._graphs(portable=True))
+        return restore, (type(self).__name__, self._own_attributes(), self._graphs(portable=True))
 
-    def copied(self, duplicate: Callable[[dict[str, Any]], dict[str, Any]]) -> "TracedModule":
+    def _copied_with(self, duplicate: Callable[[dict[str, Any]], dict[str, Any]]) -> "TracedModule":
         modes = self._graphs(portable=False)
         modes["settings"] = duplicate({"settings": modes["settings"]})["settings"]
-        return restore(type(self).__name__, duplicate(self.own_attributes()), modes)
+        return restore(type(self).__name__, duplicate(self._own_attributes()), modes)
 
 
 def _choosing(module: TracedModule, *values: Any) -> Any:
-    run = module.current().run
+    run = module._current_variant().run
     assert run is not None
     return run(module, *values)
 
@@ -183,38 +184,45 @@ def install(module: TracedModule, modes: Modes) -> None:
     for variant in modes.variants:
         variant.graph.owning_module = module
         variant.fingerprint = fingerprint(variant.graph) if len(modes.variants) > 1 else None
-    module.compile_all(modes)
+    module._compile_all(modes)
 
 
 def edited(module: TracedModule, edit: Callable[[FollowingModule], None]) -> TracedModule:
     """A copy that shares the state, after `edit` has seen it with each graph, the current one last."""
     shown = module.graph
-    result = module.copied(with_own_containers)
+    result = module._copied_with(with_own_containers)
     modes, vars(result)["_modes"] = result._modes, None
     assert modes is not None and module._modes is not None
-    for old, variant in sorted(zip(module._modes.variants, modes.variants, strict=True), key=lambda pair: pair[0].graph is shown):
-        flagged = {result.get_submodule(path): flag for path, flag in old.flags.items()}
-        before = {module: module.training for module in flagged}
+    is_shown = [variant.graph is shown for variant in module._modes.variants]
+    for _, variant in sorted(zip(is_shown, modes.variants, strict=True), key=lambda pair: pair[0]):
         result.meta, result.graph = dict(module.meta), variant.graph
-        try:
-            _set_flags(flagged)
+        with _as_for(variant, result, modes):
             edit(result)
-        finally:
-            _set_flags(before)
         result.graph.lint()
         variant.graph = result.graph
     install(result, modes)
     return result
 
 
-def _set_flags(flags: dict[nn.Module, bool]) -> None:
-    for module, flag in flags.items():
-        module.training = flag
+@contextlib.contextmanager
+def _as_for(variant: Variant, module: TracedModule, modes: Modes) -> Iterator[None]:
+    """Gives the model the flags and the settings with which this graph runs."""
+    state, mode = module._followed_state, variant.flags.get("", module.training)
+    wanted = {module_place(path).attribute("training"): flag for path, flag in variant.flags.items()}
+    wanted |= modes.settings.get(mode, {}) if mode != module.training else {}
+    before = {place: state.at(place) for place in wanted}
+    try:
+        for place, value in wanted.items():
+            state.assign(place, value)
+        yield
+    finally:
+        for place, value in before.items():
+            state.assign(place, value)
 
 
 def restore(name: str, attributes: dict[str, Any], modes: dict[str, Any]) -> TracedModule:
     module = blank(name, None)
-    module.adopt(attributes if "_state" in attributes else _from_version_1(attributes, modes))
+    module._adopt_attributes(attributes if "_tied_state" in attributes else _from_version_1(attributes, modes))
     variants = [Variant(flags, from_data(nodes), edits) for flags, nodes, edits in modes["variants"]]
     install(module, Modes(**{**modes, "variants": variants}))
     return module
@@ -229,4 +237,4 @@ def _from_version_1(attributes: dict[str, Any], modes: dict[str, Any]) -> dict[s
     vars(state.model).update({name: value for name, value in attributes.items() if name not in own})
     for _, nodes, _ in modes["variants"]:
         state.note_uses((op, target) for op, _, target, *_ in nodes)
-    return {**own, "_state": state}
+    return {**own, "_tied_state": state}

@@ -36,7 +36,9 @@ class Dtypes:
 
 @dataclasses.dataclass(frozen=True)
 class SomeFloat:
-    """A float whose value is not known."""
+    """A number whose value is not known, and that is no size."""
+
+    is_whole: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

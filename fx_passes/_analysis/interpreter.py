@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,11 +18,16 @@ from fx_passes._analysis.judge import DEVICE, DTYPE, Judge, Subject, Verdict
 from fx_passes._analysis.memory import ELEMENTS, MEMBERS, SHAPES, Memory
 from fx_passes._analysis.operations import Operation, can_rehearse, gives_a_tensor, is_known
 from fx_passes._analysis.scalars import UNKNOWN
+from fx_passes._analysis.settings import used_as_sizes
 from fx_passes._analysis.sizes import Condition, Size
 from fx_passes._analysis.symbols import Symbols
 from fx_passes._calls import Call
 from fx_passes._effects import Effect, effect_of, torch_call
 from fx_passes._guards import input_nodes, is_guard, is_unconditional, metadata_nodes
+from fx_passes._live.facts import EQUALS, INSTANCE, SHAPE, Fact, fact_about, is_number
+from fx_passes._live.places import Place
+from fx_passes._live.state import module_place
+from fx_passes._state_nodes import read_by
 from tensorlike import _nodes
 from tensorlike._origin import Origin
 from tensorlike._patterns import Pattern
@@ -61,6 +67,8 @@ class Reliance:
     dtypes: tuple[str, ...] = ()  # of the module's tensors with these names
     devices: tuple[str, ...] = ()
     clauses: tuple[tuple[Node, int], ...] = ()  # that what these admit is a torch tensor
+    facts: tuple[Fact, ...] = ()  # about the model's Python state
+    facts_for_dtype: tuple[Fact, ...] = ()
     reads: frozenset[str] = frozenset()  # DTYPE and DEVICE, if its value was computed from one
 
 
@@ -83,6 +91,7 @@ class Analysis:
         self._memory = Memory(module, scenario.proving)
         self._guards = Guards(self.judge, self.symbols, input_nodes(module.graph))
         self._metadata: set[Node] = metadata_nodes(module.graph)
+        self._sizes: set[Node] = used_as_sizes(self.calls, self._metadata)
         self._identities: dict[object, object] = {}
         self._autocasts: set[Node] = set()
         self._regions = 0  # how often a context manager has changed what operations do
@@ -135,6 +144,9 @@ class Analysis:
         if node.op == "get_attr":
             self.infallible.add(node)
             return self._state(node)
+        if (found := read_by(node)) is not None:
+            self.infallible.add(node)
+            return self._setting(node, found[1], found[0].state.at(found[1]))
         if is_guard(node):
             value, verdict = self._guards.visit(node, self._read)
             verdict.reads |= self.reliance[node].reads
@@ -207,8 +219,25 @@ class Analysis:
         if self._exposed is not None and (node in self._exposed or type(tensor) is not nn.Parameter):
             return UNKNOWN
         self.reliance[node].dtypes = self.reliance[node].devices = (path,)
+        self.reliance[node].facts = (fact_about(module_place(path), SHAPE, tensor),)
         device = tensor.device.type if self.scenario.proving else None  # it may be moved before it is run
         return Facts(Kind.TENSOR, tuple(tensor.shape), Dtypes(frozenset([tensor.dtype])), device=device)
+
+    def _setting(self, node: Node, place: Place, value: Any) -> Any:
+        """A number, a tensor or an object that the graph reads from the model."""
+        reliance, proving = self.reliance[node], self.scenario.proving
+        if isinstance(value, Tensor):
+            if proving or self._exposed is not None:
+                return Facts(Kind.TENSOR)
+            return Facts(Kind.TENSOR, tuple(value.shape), Dtypes(frozenset([value.dtype])))
+        if not is_number(value):
+            return UNKNOWN
+        is_whole = isinstance(value, numbers.Integral)
+        if node in self._sizes:
+            reliance.facts = (fact_about(place, EQUALS, value),)
+            return int(value) if is_whole else float(value)
+        reliance.facts_for_dtype = (Fact(place, INSTANCE, numbers.Integral if is_whole else float),)
+        return SomeFloat(is_whole)
 
     def _python(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A read of metadata or of a container's member, or arithmetic on sizes."""
@@ -294,7 +323,7 @@ class Analysis:
     def _follow_effects(self, node: Node) -> None:
         effect, call, operands = self._effects[node], self.calls[node], node.all_input_nodes
         name = str(getattr(node.target, "__name__", ""))
-        if "autocast" in name and not name.startswith(("is_", "get_")):
+        if ("autocast" in name or node.target is torch.set_default_dtype) and not name.startswith(("is_", "get_")):
             self._autocasts.add(node)
         elif node.target == "__exit__":
             self._autocasts.discard(operands[0])

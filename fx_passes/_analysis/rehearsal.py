@@ -208,7 +208,7 @@ def _call(question: Question, setting: Setting, values: Mapping[Any, Any], stage
                 return dtype
             return torch.empty([real(size) for size in value.shape], dtype=dtype, device=setting.device)
         if isinstance(value, SomeFloat):
-            return stage.some_float()
+            return 1 if value.is_whole else stage.some_float()
         return fold(value, values.__getitem__, PYTHON) if is_symbolic(value) else value
 
     def weight(stored: _Weight) -> Tensor:

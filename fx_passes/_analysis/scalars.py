@@ -87,8 +87,11 @@ def computed(function: Any, args: Sequence[Any]) -> Any:
         conditions = [sympy.Ne(a, 0) if is_size(a) and len(args) == 1 else a for a in args]
         is_logic = all(type(a) is bool or (is_symbolic(a) and not is_size(a)) for a in conditions)
         return plain(_ON_CONDITIONS[function](*conditions)) if is_logic else UNKNOWN
-    gives_float = function not in _ON_SIZES or not all(map(is_size, args))
-    return SomeFloat() if function in _TO_FLOAT and gives_float and all(map(_is_number, args)) else UNKNOWN
+    if function not in _TO_FLOAT or not all(map(_is_number, args)):
+        return UNKNOWN
+    if function not in _ON_SIZES or not all(is_size(argument) or argument == SomeFloat(True) for argument in args):
+        return SomeFloat()
+    return SomeFloat(True) if function is not operator.pow and not all(map(is_size, args)) else UNKNOWN
 
 
 def _is_number(value: Any) -> bool:

@@ -23,8 +23,8 @@ class Fact(NamedTuple):
 
     @property
     def is_decision(self) -> bool:
-        """Whether it is about a value that people set, and not about how the model is put together."""
-        return self.test in (IS, EQUALS) and is_plain(self.expected)
+        """Whether the model's code has read a value that people set, such as a flag."""
+        return self.test in (IS, EQUALS) and is_plain(self.expected) and bool(self.where[0])
 
     def __str__(self) -> str:
         return f"{self.place.label} {TESTS[self.test].says(self.expected)}"

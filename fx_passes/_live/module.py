@@ -42,42 +42,47 @@ class _Overlay(collections.ChainMap[str, Any]):
 class FollowingModule(SharesState):
     """Its tables of tensors, submodules and hooks are the model's, and its other attributes are forwarded."""
 
-    _state: State | None = None
+    _tied_state: State | None = None
     _shares_hooks: bool = True  # false if the model's hooks are in the graph, or do not apply to it
 
-    def follow(self, state: State) -> None:
-        vars(self)["_state"] = state
+    def _follow_state(self, state: State) -> None:
+        vars(self)["_tied_state"] = state
         for name in _TABLES:
             if self._shares_hooks or not name.startswith(("_forward", "_backward")):
                 vars(self)[name] = vars(state.model)[name]
 
     @property
-    def source(self) -> nn.Module | None:
-        return None if self._state is None else self._state.model
+    def _followed_model(self) -> nn.Module | None:
+        return None if self._tied_state is None else self._tied_state.model
+
+    @property
+    def _followed_state(self) -> State:
+        assert self._tied_state is not None
+        return self._tied_state
 
     @property
     def training(self) -> bool:  # type: ignore[override]  # a plain attribute of Module
-        state = self._state
+        state = self._tied_state
         return bool(self.__dict__["training"]) if state is None else state.model.training
 
     @training.setter
     def training(self, mode: bool) -> None:
-        if self._state is None:
+        if self._tied_state is None:
             vars(self)["training"] = mode
         else:
-            self._state.model.training = mode
+            self._tied_state.model.training = mode
 
     def train(self, mode: bool = True) -> "FollowingModule":
-        for module in self.own_modules():
+        for module in self._own_modules():
             module.train(mode)
         return self
 
-    def own_modules(self) -> list[nn.Module]:
+    def _own_modules(self) -> list[nn.Module]:
         """The model, and the submodules that it lacks."""
-        assert self._state is not None
-        return [self._state.model, *self.added(MEMBER_TABLES[2]).values()]
+        assert self._tied_state is not None
+        return [self._tied_state.model, *self._added_members(MEMBER_TABLES[2]).values()]
 
-    def added(self, table: str) -> dict[str, Any]:
+    def _added_members(self, table: str) -> dict[str, Any]:
         members = vars(self)[table]
         return dict(members.maps[0]) if isinstance(members, _Overlay) else {}
 
@@ -87,56 +92,56 @@ class FollowingModule(SharesState):
         for table in MEMBER_TABLES:
             if name in self.__dict__.get(table, ()):
                 return self.__dict__[table][name]
-        if self._state is not None and not name.startswith("__") and name not in _FXS_OWN:
-            value = getattr(self._owner(name), name, MISSING)
+        if self._tied_state is not None and not name.startswith("__") and name not in _FXS_OWN:
+            value = getattr(self._owner_of_attribute(name), name, MISSING)
             if value is not MISSING:
                 return value
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-    def _owner(self, name: str) -> Any:
-        assert self._state is not None
-        roots = self._state.roots
+    def _owner_of_attribute(self, name: str) -> Any:
+        assert self._tied_state is not None
+        roots = self._tied_state.roots
         return roots[OWNER] if OWNER in roots and not hasattr(roots[MODEL], name) else roots[MODEL]
 
     @classmethod
-    def has_own(cls, name: str) -> bool:
+    def _has_own(cls, name: str) -> bool:
         """Whether an attribute of the model would be hidden by one of a GraphModule."""
         return name in _FXS_OWN or hasattr(cls, name) or name in ("_modes", "_signature")
 
     def _is_models(self, name: str) -> bool:
         """Whether the model has this attribute, or its code has asked for it."""
-        state = self._state
-        if state is None or name in vars(self) or self.has_own(name):
+        state = self._tied_state
+        if state is None or name in vars(self) or self._has_own(name):
             return False
-        return hasattr(self._owner(name), name) or any(first_name(place) == name for place in state.needed)
+        return hasattr(self._owner_of_attribute(name), name) or any(first_name(place) == name for place in state.needed)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not self._is_models(name):
             super().__setattr__(name, value)
             return
-        assert self._state is not None
-        setattr(self._owner(name), name, value)
-        if name in self._state.links:
-            self._state.assign(self._state.links[name], value)
+        assert self._tied_state is not None
+        setattr(self._owner_of_attribute(name), name, value)
+        if name in self._tied_state.links:
+            self._tied_state.assign(self._tied_state.links[name], value)
 
     def __delattr__(self, name: str) -> None:
-        delattr(self._owner(name), name) if self._is_models(name) else super().__delattr__(name)
+        delattr(self._owner_of_attribute(name), name) if self._is_models(name) else super().__delattr__(name)
 
-    def before_adding(self, table: str, name: str) -> None:
+    def _before_adding(self, table: str, name: str) -> None:
         """A new member is for the graph. In an `nn.Sequential`, it would change what the model does."""
         members = vars(self)[table]
-        if self._state is not None and not self._is_models(name) and not isinstance(members, _Overlay):
+        if self._tied_state is not None and not self._is_models(name) and not isinstance(members, _Overlay):
             vars(self)[table] = _Overlay({}, members)
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
-        self.before_adding(MEMBER_TABLES[2], name)
+        self._before_adding(MEMBER_TABLES[2], name)
         super().add_module(name, module)
 
     def delete_submodule(self, target: str) -> bool:
         """Those of the model stay, since the model may need them."""
-        return target.partition(".")[0] in self.added(MEMBER_TABLES[2]) and super().delete_submodule(target)
+        return target.partition(".")[0] in self._added_members(MEMBER_TABLES[2]) and super().delete_submodule(target)
 
-    def hold(self, stem: str, value: object) -> str:
+    def _hold_constant(self, stem: str, value: object) -> str:
         """Makes `value` an attribute that the model does not get, and gives its name."""
         name = next(name for n in itertools.count() if not hasattr(self, name := f"_{stem}{n}"))
         vars(self)[name] = value
@@ -153,45 +158,45 @@ class FollowingModule(SharesState):
 
     # Copies
 
-    def own_attributes(self) -> dict[str, Any]:
+    def _own_attributes(self) -> dict[str, Any]:
         """All but the graph and what is shared with the model."""
-        shared = vars(self.source or nn.Module())
+        shared = vars(self._followed_model or nn.Module())
         return {
-            name: self.added(name) if name in MEMBER_TABLES else value
+            name: self._added_members(name) if name in MEMBER_TABLES else value
             for name, value in vars(self).items()
             if name != GRAPH and not (name in _TABLES and value is shared.get(name))
         }
 
-    def adopt(self, attributes: dict[str, Any]) -> None:
+    def _adopt_attributes(self, attributes: dict[str, Any]) -> None:
         """The reverse of `own_attributes`."""
         vars(self).update({name: value for name, value in attributes.items() if name not in MEMBER_TABLES})
-        self.follow(attributes["_state"])
+        self._follow_state(attributes["_tied_state"])
         for table in attributes.keys() & set(MEMBER_TABLES):
             vars(self)[table] = _Overlay(attributes[table], vars(self)[table])
 
-    def copied(self, duplicate: Callable[[dict[str, Any]], dict[str, Any]]) -> "FollowingModule":
+    def _copied_with(self, duplicate: Callable[[dict[str, Any]], dict[str, Any]]) -> "FollowingModule":
         result = type(self)(nn.Module(), Graph(), type(self).__name__)
-        result.adopt(duplicate(self.own_attributes()))
+        result._adopt_attributes(duplicate(self._own_attributes()))
         result.graph = copy.deepcopy(self.graph)
         return result
 
     def __copy__(self) -> "FollowingModule":
-        return self.copied(with_own_containers)
+        return self._copied_with(with_own_containers)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FollowingModule":
-        result = memo[id(self)] = self.copied(lambda attributes: copy.deepcopy(attributes, memo))
+        result = memo[id(self)] = self._copied_with(lambda attributes: copy.deepcopy(attributes, memo))
         return result
 
-    def plain(self) -> GraphModule:
+    def _as_plain_module(self) -> GraphModule:
         """A stock GraphModule with the current values, which shares only tensors and leaves with the model."""
-        assert self._state is not None
-        model = self._state.model
+        assert self._tied_state is not None
+        model = self._tied_state.model
         if not isinstance(model, GraphModule):
-            model = self._state.skeleton().model
+            model = self._tied_state.skeleton().model
         result = GraphModule(nn.Module(), Graph(), type(self).__name__)
-        attributes = {**vars(model), **self.own_attributes(), GRAPH: result.graph, "training": self.training}
+        attributes = {**vars(model), **self._own_attributes(), GRAPH: result.graph, "training": self.training}
         for table in MEMBER_TABLES:
-            attributes[table] = {**vars(model)[table], **self.added(table)}
+            attributes[table] = {**vars(model)[table], **self._added_members(table)}
         attributes[UNSAVED_BUFFERS] = vars(self)[UNSAVED_BUFFERS]
         used = {node.target for node in self.graph.find_nodes(op="get_attr")}
         for name, value in with_own_containers(attributes).items():
@@ -201,15 +206,15 @@ class FollowingModule(SharesState):
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        plain = self.plain()
+        plain = self._as_plain_module()
         has_watch = any(isinstance(value, Watch) for value in vars(plain).values())
         return (reloaded, (plain,)) if has_watch else plain.__reduce__()
 
     def __prepare_scriptable__(self) -> GraphModule:
-        return self.plain()
+        return self._as_plain_module()
 
     def to_folder(self, folder: Any, module_name: str = "FxModule") -> None:
-        self.plain().to_folder(folder, module_name)
+        self._as_plain_module().to_folder(folder, module_name)
 
 
 def with_own_containers(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -224,7 +229,7 @@ def follower_of(module: GraphModule) -> FollowingModule:
     state.note_uses((node.op, node.target) for node in module.graph.nodes)
     result = FollowingModule(nn.Module(), Graph(), type(module).__name__)
     fxs = {name: value for name, value in vars(module).items() if name in _FXS_OWN - _TABLES - {GRAPH}}
-    result.adopt({**with_own_containers(fxs), "_state": state})
+    result._adopt_attributes({**with_own_containers(fxs), "_tied_state": state})
     result.graph = copy.deepcopy(module.graph)
     return result
 
@@ -233,8 +238,8 @@ def reloaded(plain: GraphModule) -> FollowingModule:
     """FX has given the loaded module new holders, which its watches must look at. Saved modules name this."""
     result = follower_of(plain)
     for name, value in vars(plain).items():
-        if isinstance(value, Watch) and result._state is not None:
-            vars(result)[name] = value.on(result._state)
+        if isinstance(value, Watch) and result._tied_state is not None:
+            vars(result)[name] = value.on(result._tied_state)
     return result
 
 

@@ -82,5 +82,5 @@ def _attribute(tracer: Any, tie: Tie) -> Proxy:
     return proxy
 
 
-# For the passes: neither changes anything.
+# For the passes.
 vars(current_values)["only_reads"] = True

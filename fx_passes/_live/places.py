@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fx_passes._torch_private import BUFFERS, MEMBER_TABLES, UNSAVED_BUFFERS
+from fx_passes._torch_private import BUFFERS, MEMBER_TABLES, UNSAVED_BUFFERS, SharesState
 
 # The roots that belong to the model: its module, and the object whose method was traced if that is no module.
 MODEL, OWNER = "model", "owner"
@@ -80,7 +80,7 @@ def _target_of(holder: Any) -> Any:
     if isinstance(holder, contextvars.ContextVar):
         return holder.get(MISSING)
     try:
-        return holder.cell_contents
+        return getattr(holder, "cell_contents", MISSING)
     except ValueError:  # an empty cell
         return MISSING
 
@@ -120,6 +120,8 @@ def _put_item(holder: Any, key: Any, value: Any) -> None:
 
 
 def _put_member(module: nn.Module, name: str, value: Any) -> None:
+    while isinstance(module, SharesState) and module._followed_model is not None and (name == "training" or name not in vars(module)):
+        module = module._followed_model
     attributes = module.__dict__
     for table in MEMBER_TABLES:
         if name in attributes[table]:

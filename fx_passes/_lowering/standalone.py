@@ -54,7 +54,7 @@ def plain_copy(traced: GraphModule) -> GraphModule:
     forget_tracer(module)
     module.meta = {}
     if isinstance(traced, TracedModule):
-        _pin_flags(module, traced.flags_beyond_graph())
+        _pin_flags(module, traced._flags_beyond_graph())
     return module
 
 

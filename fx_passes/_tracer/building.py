@@ -98,14 +98,14 @@ def module_for(subject: Subject, signature: inspect.Signature, graphs: list[Grap
     traced = blank(subject.name, signature)
     for table in MEMBER_TABLES:
         for name in vars(subject.root)[table]:
-            if TracedModule.has_own(name):
+            if TracedModule._has_own(name):
                 raise refusal(
                     subject.site, f"a GraphModule has its own {name!r}", "Trace a module that wraps this one."
                 )
     if has_extra_state(subject.root):
         raise refusal(subject.site, "a GraphModule has no extra state", "Trace a module that wraps this one.")
     vars(traced)["_shares_hooks"] = subject.shares_hooks
-    traced.follow(subject.state)
+    traced._follow_state(subject.state)
     constants = subject.constants.values
     for target in {node.target for graph in graphs for node in graph.find_nodes(op="get_attr")}:
         if target in constants:

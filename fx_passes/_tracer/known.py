@@ -81,7 +81,9 @@ class Known:
         if id(value) not in self.places:
             path = subject.paths.get(id(value))
             self.places[id(value)] = value, place if path is None else module_place(path)
-            self.snapshot.include([(place.label, value)], not place.is_models)
+            if id(value) not in self.snapshot.seen:
+                with self.recorder.pause():
+                    self.snapshot.include([(place.label, value)], not place.is_models)
         known = self.places[id(value)][1]
         if known[:2] != place[:2] and not (place.root == MODEL and not place.steps):
             subject.link(place, value)
@@ -212,7 +214,7 @@ class Known:
         if module is None or (id(module), name) in self.subject.assigned:
             return None
         is_writable = all(word.isdigit() or (word.isidentifier() and not keyword.iskeyword(word)) for word in names)
-        return ".".join(names) if is_writable and not FollowingModule.has_own(names[0]) else None
+        return ".".join(names) if is_writable and not FollowingModule._has_own(names[0]) else None
 
 
 _ASSIGNED = object()

@@ -1,6 +1,7 @@
 """What stand-ins and structures ask of the recorder, which in turn hands them out."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, Protocol
 
@@ -26,6 +27,10 @@ class Ledger(Protocol):
 
     def is_open(self) -> bool:
         """False once the run is over. A stand-in that outlives it is a plain number."""
+        raise NotImplementedError
+
+    def pause(self) -> AbstractContextManager[Conduct]:
+        """Runs code without recording it."""
         raise NotImplementedError
 
     def pin(self, step: Step, value: Any) -> None:

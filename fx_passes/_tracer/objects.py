@@ -62,8 +62,19 @@ def own_attribute(holder: Any, name: str) -> Any:
     for table in MEMBER_TABLES:
         if name in attributes[table]:
             return attributes[table][name]
-    is_forwarded = isinstance(holder, SharesState) and holder.source is not None
-    return own_attribute(holder.source, name) if is_forwarded else MISSING
+    is_forwarded = isinstance(holder, SharesState) and holder._followed_model is not None
+    return own_attribute(holder._followed_model, name) if is_forwarded else MISSING
+
+
+def modules_in(module: nn.Module) -> list[nn.Module]:
+    """As `module.modules()`, whose reads a recorded run would take for the model's."""
+    found, pending = {}, [module]
+    while pending:
+        each = pending.pop()
+        if each is not None and id(each) not in found:
+            found[id(each)] = each
+            pending += [part for _, part in vars(each)[MEMBER_TABLES[2]].items()]
+    return list(found.values())
 
 
 def set_attribute(value: object, name: str, attribute: Any) -> None:

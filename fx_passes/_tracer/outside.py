@@ -85,7 +85,9 @@ def _hands_over(active: Recorder, original: Handler, receiver: Any, *args: Any, 
     if isinstance(receiver, threading.Thread):
         own = vars(threading.Thread()).keys() - {"_target", "_args", "_kwargs"}
         work = [value for name, value in vars(receiver).items() if name not in own and value != {}]
-    for value in Snapshot([("", work)], lambda module: False).seen.values():
+    with active.pause():
+        reached = Snapshot([("", work)], lambda module: False)
+    for value in reached.seen.values():
         is_new = value is not work and not active.is_models(value)
         if is_new and isinstance(value, (Tensor, types.CellType, list, dict)):
             _refuse_thread(active)

@@ -23,7 +23,7 @@ from fx_passes._tracer.assumptions import Assumptions, describe
 from fx_passes._tracer.effects import Conduct, Effects
 from fx_passes._tracer.known import Known
 from fx_passes._tracer.ledger import Integers
-from fx_passes._tracer.objects import is_traced
+from fx_passes._tracer.objects import is_traced, modules_in
 from fx_passes._tracer.randomness import Generators
 from fx_passes._tracer.rewriting import Rewriter
 from fx_passes._tracer.runs import Run
@@ -159,7 +159,7 @@ class Recorder(Run):
     def class_was_read(self, number: Any, frame: FrameType) -> None:
         while frame.f_back is not None and frame.f_globals.get("__name__") == "abc":
             frame = frame.f_back
-        if self.paused or is_ours(frame.f_code.co_filename):
+        if self.paused or is_ours(frame.f_code.co_filename) or not self.is_open():
             return
         if bytecode.asks_for_class(frame):
             self.assume_class(number)
@@ -441,9 +441,9 @@ class Recorder(Run):
         self, path: str, leaf: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         is_foreign = id(leaf) in self.subject.chosen
-        may_rebind = is_foreign or any(map(structures.has_hooks, leaf.modules()))
+        may_rebind = is_foreign or any(map(structures.has_hooks, modules_in(leaf)))
         if may_rebind:  # read them now, since afterwards their names may mean other tensors
-            for _, tensor in self.subject.places_of_tensors(leaf.modules()):
+            for _, tensor in self.subject.places_of_tensors(modules_in(leaf)):
                 self.step_of(tensor)
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -451,7 +451,7 @@ class Recorder(Run):
 
         result, step, conduct = self.call("call_module", path, run, args, kwargs, foreign=is_foreign)
         if may_rebind:
-            self.known.note_slots(self.subject.places_of_tensors(leaf.modules()))
+            self.known.note_slots(self.subject.places_of_tensors(modules_in(leaf)))
         if is_foreign:
             self.known.called.add(module_place(path))
         if may_rebind and not isinstance(result, Tensor):

@@ -10,6 +10,7 @@ from torch import nn
 
 from fx_passes._tracer.effects import Effects
 from fx_passes._tracer.findings import AS_LEAF, Finding
+from fx_passes._tracer.objects import modules_in
 from fx_passes._tracer.randomness import Draws, Generators
 from fx_passes._tracer.sites import current_site, enter_model
 from fx_passes._tracer.state import Snapshot
@@ -113,7 +114,7 @@ class Run:
         return (
             id(module) in self.settings
             and same_settings(self.settings[id(module)], settings_of(module))
-            and not (self.altered and self.altered.intersection(map(id, module.modules())))
+            and not (self.altered and self.altered.intersection(map(id, modules_in(module))))
         )
 
     def changed_from_outside(self, keeper: object) -> bool:

@@ -107,7 +107,7 @@ class Scalar(Traced):
     @property  # type: ignore[misc]  # read-only on purpose
     def __class__(self) -> type[Any]:
         """So that `isinstance(size, int)` holds, as it does eagerly."""
-        if not self.is_typed and self.recorder.is_open():
+        if not self.is_typed:
             self.recorder.class_was_read(self, sys._getframe(1))
         return type(self.value)
 

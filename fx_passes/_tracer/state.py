@@ -254,8 +254,8 @@ class Snapshot:
                     self._follow(function, way._replace(label=name), {None: value})
 
     def _visit_module(self, way: _Way, module: nn.Module) -> None:
-        if isinstance(module, SharesState) and module.source is not None:  # whose tables these are
-            self._follow(module, way, {None: module.source})
+        if isinstance(module, SharesState) and module._followed_model is not None:  # whose tables these are
+            self._follow(module, way, {None: module._followed_model})
             return
         attributes = vars(module)
         self._classes.append((module, type(module)))

@@ -4,7 +4,7 @@ import collections
 import types
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from fx_passes._live import nodes
 from fx_passes._live.places import ATTRIBUTE, MISSING, TARGET, Place, child
@@ -48,11 +48,18 @@ def recorded_stores(known: Known, changes: list[Change], builder: Builder) -> St
             wanted[place] = _Store(owner, _how(change), change.key, change.after)
     steps = {}
     for place, (owner, how, key, value) in wanted.items():
-        if not (is_traced(value) and value.argument() is known.read_before(place)):
+        if not _is_still_there(known, place, value):
             values = () if value is MISSING else (builder.build(value),)
             arguments = (known.read(owner), how, builder.build(key), *values)
             steps[place] = known.tape.call(nodes.store, *arguments, role=Role.GUARD)
     return Stores(steps, left_over)
+
+
+def _is_still_there(known: Known, place: Place, value: Any) -> bool:
+    """As after `self.total += 1` on a tensor, or after a number was put back."""
+    if isinstance(value, Tensor):
+        return known.place_of_tensor(value) == place and known.recorder.original_of(value) is value
+    return is_traced(value) and value.argument() is known.read_before(place)
 
 
 def _place_in(owner: Place, how: str, key: Any, label: str) -> Place:

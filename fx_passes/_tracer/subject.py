@@ -22,7 +22,7 @@ from fx_passes._torch_private import (
     has_backward_hooks,
     is_torchs_own,
 )
-from fx_passes._tracer.objects import attributes_of
+from fx_passes._tracer.objects import attributes_of, modules_in
 from fx_passes._tracer.randomness import Generators, is_generator
 from fx_passes._tracer.sites import Site, definition_of
 from fx_passes._tracer.state import Change, Snapshot
@@ -204,8 +204,8 @@ class Subject:
 
 def _source_of(module: nn.Module) -> nn.Module:
     """The module that holds the state and the `training` flag, which for a traced one is its model."""
-    while isinstance(module, SharesState) and module.source is not None:
-        module = module.source
+    while isinstance(module, SharesState) and module._followed_model is not None:
+        module = module._followed_model
     return module
 
 
@@ -216,16 +216,12 @@ def has_extra_state(module: nn.Module) -> bool:
 def settings_of(leaf: nn.Module) -> list[Any]:
     """Everything that a leaf holds. If a model swaps any of it, calling the leaf by name would be wrong."""
     held: list[Any] = []
-    pending = [leaf]
-    while pending:
-        module = pending.pop()
+    for module in modules_in(leaf) if vars(leaf)[MEMBER_TABLES[2]] else (leaf,):
         attributes = vars(module)
         held += attributes.values()
         for table in (*map(attributes.__getitem__, MEMBER_TABLES), *forward_hook_tables(module)):
             if type(table) in (dict, OrderedDict) and table:  # TorchScript has its own
                 held += table.values()
-        if attributes[MEMBER_TABLES[2]]:
-            pending += module.children()
     return held
 
 

@@ -1,0 +1,41 @@
+"""The numbers that a graph reads from its model on each call."""
+
+import math
+import operator
+from collections.abc import Collection, Mapping
+
+from torch.fx import Node
+
+from fx_passes._calls import Call
+from fx_passes._in_place import FORMS
+from fx_passes._live.nodes import store
+from fx_passes._state_nodes import reads_number
+from tensorlike import _nodes
+
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+def used_as_sizes(calls: Mapping[Node, Call | None], metadata: Collection[Node]) -> set[Node]:
+    """The reads that may decide a shape. The others, such as a counter, can change under a proof."""
+    shaping: set[Node] = set()
+    for node in reversed(calls.keys()):
+        if node in metadata and any(_shapes(user, calls[user], metadata, shaping) for user in node.users):
+            shaping.add(node)
+    return set(filter(reads_number, shaping))
+
+
+def _shapes(user: Node, call: Call | None, metadata: Collection[Node], shaping: Collection[Node]) -> bool:
+    if user in metadata:
+        is_arithmetic = getattr(user.target, "__module__", "") in (operator.add.__module__, math.__name__, "builtins")
+        meets_a_size = is_arithmetic and not all(map(_is_from_reads, user.all_input_nodes))
+        return user in shaping or (meets_a_size and getattr(user.target, "__name__", "") in _COMPARISONS)
+    if user.op == "output" or user.target in (store, _nodes.require):
+        return False
+    return call is None or not (f"{call.space}.{call.name}" in FORMS or call.name.strip("_r") in _ELEMENTWISE)
+
+
+def _is_from_reads(node: Node) -> bool:
+    return reads_number(node) or (bool(node.all_input_nodes) and all(map(_is_from_reads, node.all_input_nodes)))
+
+
+_ELEMENTWISE = (*_COMPARISONS, "add", "sub", "mul", "div", "truediv", "pow", "dropout", "full_like", "fill")

@@ -1,0 +1,73 @@
+"""Makes a pass's result raise once a layer is no longer what the pass took it for."""
+
+from collections.abc import Iterable, Iterator
+
+from torch import nn
+from torch.fx import Node
+
+from fx_passes._live import facts
+from fx_passes._live.facts import Fact, fact_about
+from fx_passes._live.module import FollowingModule
+from fx_passes._live.nodes import unchanged
+from fx_passes._live.places import MISSING, Place, is_plain
+from fx_passes._live.state import State, module_place
+from fx_passes._live.watch import Watch
+from fx_passes._torch_private import GLOBAL_HOOKS, MEMBER_TABLES
+from tensorlike._origin import Origin
+
+
+def layer_facts(module: FollowingModule, call: Node, with_shapes: bool) -> Iterator[Fact]:
+    """All that the passes read from the layer which a node calls."""
+    path = str(call.target)
+    layer, state = module.get_submodule(path), module._followed_state
+    place = module_place(path)
+    if state.at(place) is not layer:  # it was added for the graph alone
+        place = _outside(state, layer, place.label)
+    yield from _facts_of(layer, place, with_shapes)
+    for name, table in GLOBAL_HOOKS.items():
+        if "forward" in name:
+            place = _outside(state, table, f"the global{name.replace('_', ' ')}")
+            yield fact_about(place, facts.GLOBAL_HOOKS, table)
+
+
+def _outside(state: State, root: object, label: str) -> Place:
+    state.roots[name := f"{label} {id(root)}"] = root
+    return Place(name, (), label)
+
+
+def _facts_of(layer: nn.Module, place: Place, with_shapes: bool) -> Iterator[Fact]:
+    yield fact_about(place, facts.CLASS, layer)
+    yield fact_about(place, facts.HOOKS, layer)
+    if "forward" not in vars(layer):
+        yield Fact(place.member("__dict__", "forward"), facts.IS, MISSING)
+    for name, value in vars(layer).items():
+        if not name.startswith("_") and name not in _IDLE_SETTINGS:
+            if is_plain(value) or type(value) is list:
+                yield Fact(place.attribute(name), facts.EQUALS, value if is_plain(value) else list(value))
+            elif callable(value):
+                yield Fact(place.attribute(name), facts.IS, value)
+    for table in MEMBER_TABLES[:2] if with_shapes else ():
+        for name, tensor in vars(layer)[table].items():
+            # A bias has no say in the result's shape, and `fuse` adds one.
+            if tensor is not None and name != "bias" and not nn.parameter.is_lazy(tensor):
+                yield fact_about(place.attribute(name), facts.SHAPE, tensor)
+    for name, part in layer.named_children():
+        yield from _facts_of(part, place.attribute(name), with_shapes)
+
+
+# No shape, dtype or alias depends on these. People anneal the rates, and the widths only repeat the weights'.
+_IDLE_SETTINGS = ("training", "momentum", "eps", "p", "in_features", "out_features")
+
+
+def expire_with(module: FollowingModule, relied_on: Iterable[Fact], name: str, assumed: bool) -> None:
+    """Adds a guard on these facts at the start of the graph. `name` is what rests on them."""
+    unique = {fact[:2]: fact for fact in relied_on}
+    if not unique:
+        return
+    graph = module.graph
+    anchor = next(iter(graph.find_nodes(op="placeholder")), None)
+    origin = tuple(Origin(message="run the pass again, or use the module that it was given"))[:6]
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        watch = graph.create_node("get_attr", module._hold_constant("premises", Watch(module._followed_state, [unique.values()])))
+        words = f"{name} has expired: it holds only if {{}}"
+        graph.call_function(unchanged, (watch, anchor, words, origin), {"assumed": assumed})
