@@ -25,7 +25,7 @@ def forward{signature}:
 """
 
 
-def runner(generated: Callable[..., Any], graph: Graph, signature: inspect.Signature | None) -> Any:
+def runner(generated: Callable[..., Any], graph: Graph, signature: inspect.Signature | None, replays: bool = True) -> Any:
     """A function of the module and of one value for each of its `parameters`, which runs the graph."""
     targets = [str(node.target) for node in graph.find_nodes(op="placeholder")]
     parameters = [] if signature is None else list(signature.parameters.values())
@@ -35,7 +35,7 @@ def runner(generated: Callable[..., Any], graph: Graph, signature: inspect.Signa
         targets = [STARS.get(parameter.kind, "") + parameter.name for parameter in parameters]
     names = [target.lstrip("*") for target in targets]
     source = _RUN.format(
-        is_traced=" or ".join(f"_tl_isinstance({name}, _tl_Proxy)" for name in names) or "False",
+        is_traced=" or ".join(f"_tl_isinstance({name}, _tl_Proxy)" for name in names if replays) or "False",
         names="".join(f"{name}, " for name in names),
         call=", ".join(targets),
     )
@@ -43,7 +43,7 @@ def runner(generated: Callable[..., Any], graph: Graph, signature: inspect.Signa
         source,
         _tl_isinstance=isinstance,
         _tl_Proxy=Proxy,
-        _tl_run=_tidy(generated, graph),
+        _tl_run=_tidy(generated, graph) if replays else generated,
         _tl_replay=lambda module, values: _replay(module, graph, values),
     )["run"]
     run.names, run.parameters = names, parameters
@@ -67,7 +67,6 @@ def entry_point(call: Any, run: Any) -> Any:
 
 
 def _defined(source: str, **namespace: Any) -> dict[str, Any]:
-    namespace["__name__"] = __name__
     exec(compile(source, "<tensorlike traced module>", "exec"), namespace)  # only parameter names go into it
     return namespace
 

@@ -10,14 +10,13 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph, GraphModule
 
-from fx_passes._live.places import ATTRIBUTE, MISSING, MODEL, OWNER, put
-from fx_passes._live.state import State, Tie, first_name
+from fx_passes._live.places import MISSING, MODEL, OWNER
+from fx_passes._live.state import State, first_name
 from fx_passes._live.watch import Watch
 from fx_passes._torch_private import (
     GRAPH,
     HOOK_TABLES,
     MEMBER_TABLES,
-    UNSAVED_BUFFERS,
     SharesState,
 )
 
@@ -133,6 +132,12 @@ class FollowingModule(SharesState):
         if self._tied_state is not None and not self._is_models(name) and not isinstance(members, _Overlay):
             vars(self)[table] = _Overlay({}, members)
 
+    def _shadow_submodule(self, name: str, module: nn.Module) -> None:
+        """Has the graph use this one, while the model keeps its own."""
+        table = MEMBER_TABLES[2]
+        shared = vars(self._followed_state.model)[table]
+        vars(self)[table] = _Overlay({**self._added_members(table), name: module}, shared)
+
     def add_module(self, name: str, module: nn.Module | None) -> None:
         self._before_adding(MEMBER_TABLES[2], name)
         super().add_module(name, module)
@@ -189,20 +194,19 @@ class FollowingModule(SharesState):
 
     def _as_plain_module(self) -> GraphModule:
         """A stock GraphModule with the current values, which shares only tensors and leaves with the model."""
-        assert self._tied_state is not None
-        model = self._tied_state.model
-        if not isinstance(model, GraphModule):
-            model = self._tied_state.skeleton().model
+        state, graph = self._followed_state, copy.deepcopy(self.graph)
+        result = self._with_state_of(state.model if isinstance(state.model, GraphModule) else state.skeleton().model, graph)
+        result.graph = graph
+        return result
+
+    def _with_state_of(self, model: nn.Module, graph: Graph) -> GraphModule:
         result = GraphModule(nn.Module(), Graph(), type(self).__name__)
-        attributes = {**vars(model), **self._own_attributes(), GRAPH: result.graph, "training": self.training}
+        used = {node.target for node in graph.find_nodes(op="get_attr")}
+        own = {name: value for name, value in self._own_attributes().items() if name in used or name in _FXS_OWN}
+        attributes = {**vars(model), **{name: vars(self)[name] for name in HOOK_TABLES}, **own}
         for table in MEMBER_TABLES:
             attributes[table] = {**vars(model)[table], **self._added_members(table)}
-        attributes[UNSAVED_BUFFERS] = vars(self)[UNSAVED_BUFFERS]
-        used = {node.target for node in self.graph.find_nodes(op="get_attr")}
-        for name, value in with_own_containers(attributes).items():
-            if name in used or not (isinstance(value, Tie) or hasattr(FollowingModule, name) and name[0] == "_"):
-                put(result, ATTRIBUTE, name, value)
-        result.graph = copy.deepcopy(self.graph)
+        vars(result).update(with_own_containers(attributes), training=self.training)
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:

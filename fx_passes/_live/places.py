@@ -1,5 +1,6 @@
 """A place that holds a Python value, named by the way to it, so that it outlives whatever it holds."""
 
+import collections
 import contextvars
 import enum
 import types
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from fx_passes._torch_private import BUFFERS, MEMBER_TABLES, UNSAVED_BUFFERS, SharesState
 
@@ -20,6 +22,10 @@ ATOMS: frozenset[type[object]] = frozenset(
     {type(None), types.EllipsisType, bool, int, float, complex, str, bytes, range}
     | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, torch.qscheme}
 )
+
+
+# Descriptors that only keep a value, unlike a property.
+STORAGE = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
 class Missing(enum.Enum):
@@ -94,40 +100,43 @@ def put(holder: Any, how: str, key: Any, value: Any) -> None:
             holder.cell_contents = value
     elif how == ITEM:
         _put_item(holder, key, value)
-    elif isinstance(holder, nn.Module):
-        _put_member(holder, key, value)
-    elif not isinstance(holder, type) and not _is_slot(holder, key):
-        _put_item(holder.__dict__, key, value)
     else:
-        base: Any = next(kind for kind in type(holder).__mro__ if _is_native(kind))
-        base.__delattr__(holder, key) if value is MISSING else base.__setattr__(holder, key, value)
+        _put_attribute(holder, key, value)
 
 
-def _is_slot(holder: object, name: str) -> bool:
-    return isinstance(getattr(type(holder), name, None), (types.MemberDescriptorType, types.GetSetDescriptorType))
+def _put_item(holder: Any, key: Any, value: Any) -> None:
+    base: Any = dict if isinstance(holder, dict) else list if isinstance(holder, list) else type(holder)
+    base = collections.OrderedDict if isinstance(holder, collections.OrderedDict) else base
+    if value is MISSING:
+        if child(holder, ITEM, key) is not MISSING:
+            base.__delitem__(holder, key)
+    elif type(holder) is base:
+        holder[key] = value
+    else:
+        base.__setitem__(holder, key, value)
+
+
+def _put_attribute(holder: Any, name: str, value: Any) -> None:
+    while isinstance(holder, SharesState) and holder._followed_model is not None:
+        if name != "training" and name in holder.__dict__:
+            break
+        holder = holder._followed_model
+    for table in MEMBER_TABLES if isinstance(holder, nn.Module) else ():
+        if name in getattr(holder, table):
+            _put_item(getattr(holder, table), name, value)
+            return
+    if is_dynamo_compiling():
+        base: Any = object
+    elif isinstance(holder, type) or isinstance(getattr(type(holder), name, None), STORAGE):
+        base = next(kind for kind in type(holder).__mro__ if _is_native(kind))
+    else:
+        _put_item(holder.__dict__, name, value)
+        return
+    base.__delattr__(holder, name) if value is MISSING else base.__setattr__(holder, name, value)
 
 
 def _is_native(kind: type[Any]) -> bool:
     return isinstance(vars(kind).get("__setattr__"), types.WrapperDescriptorType)
-
-
-def _put_item(holder: Any, key: Any, value: Any) -> None:
-    base: Any = next(kind for kind in type(holder).__mro__ if kind.__module__ in ("builtins", "collections"))
-    if value is not MISSING:
-        base.__setitem__(holder, key, value)
-    elif child(holder, ITEM, key) is not MISSING:
-        base.__delitem__(holder, key)
-
-
-def _put_member(module: nn.Module, name: str, value: Any) -> None:
-    while isinstance(module, SharesState) and module._followed_model is not None and (name == "training" or name not in vars(module)):
-        module = module._followed_model
-    attributes = module.__dict__
-    for table in MEMBER_TABLES:
-        if name in attributes[table]:
-            _put_item(attributes[table], name, value)
-            return
-    _put_item(attributes, name, value)
 
 
 def put_buffer(module: nn.Module, name: str, value: Any, persistent: bool) -> None:

@@ -46,15 +46,18 @@ class State(Tie):
     def need(self, place: Place, is_whole: bool) -> None:
         self.needed[place] = is_whole or self.needed.get(place, False)
 
+    def needing(self, places: Iterable[Place]) -> "State":
+        """The same objects, for a graph that needs only these."""
+        values = {place: self.at(place) for place in places}
+        return _restored({**vars(self), "needed": {place: True for place, value in values.items() if _is_data(place, value)}})
+
     def note_uses(self, nodes: Iterable[tuple[str, Any]]) -> None:
         """Takes the opcode and the target of each node of a graph."""
         for op, target in nodes:
             if op == "call_module":
                 self.leaves.add(target)
-            elif op == "get_attr":
-                value = self.at(place := module_place(target))
-                if value is not MISSING and not isinstance(value, nn.Module) and not target.endswith("training"):
-                    self.need(place, True)
+            elif op == "get_attr" and _is_data(place := module_place(target), self.at(place)):
+                self.need(place, True)
 
     def follow_links(self) -> None:
         for name, place in self.links.items():
@@ -85,6 +88,11 @@ class State(Tie):
                 result.roots[place.root] = builder.holder(self.roots[place.root])
             builder.graft(self.roots[place.root], result.roots[place.root], place.steps, is_whole)
         return result
+
+
+def _is_data(place: Place, value: object) -> bool:
+    """Whether a skeleton would lack it."""
+    return value is not MISSING and not isinstance(value, nn.Module) and place.steps[-1][1] != "training"
 
 
 def _restored(attributes: dict[str, Any]) -> State:

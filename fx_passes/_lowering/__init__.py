@@ -4,22 +4,27 @@ import copy
 import warnings
 from typing import Literal
 
+from torch import nn
 from torch.fx import GraphModule, Node
 
 from fx_passes._guards import Guard, guards_in, require_graph_module
 from fx_passes._lowering.containers import open_containers
 from fx_passes._lowering.dialects import respell, type_inputs
 from fx_passes._lowering.emitter import TARGETS, Emitter, NotLowerableError
+from fx_passes._lowering.following import LoweredFollower, lowerable_copy
 from fx_passes._lowering.guards import Lowering
-from fx_passes._lowering.module import for_compiler
 from fx_passes._lowering.regions import assert_outside_regions, has_regions
 from fx_passes._lowering.standalone import (
     close_regions,
     drop_markers,
     make_reloadable,
-    plain_copy,
+    pin_flags,
     require_plain_nodes,
+    require_plain_signature,
 )
+from fx_passes._lowering.state import require_unread_stores, respell_state, take_out_watches
+from fx_passes._torch_private import MEMBER_TABLES
+from fx_passes._traced_module import TracedModule
 from tensorlike import SpecError, _nodes
 
 
@@ -32,11 +37,18 @@ def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] 
     """
     if target not in TARGETS:
         raise SpecError(f"target must be 'fx', 'script' or 'export', got {target!r}")
-    module = plain_copy(require_graph_module(traced))
+    require_plain_signature(require_graph_module(traced))
+    module = lowerable_copy(traced, target)
+    watches = (*module._watches, *take_out_watches(module.graph))
+    if isinstance(traced, TracedModule):
+        pin_flags(module, traced._flags_beyond_graph())
     guards = {guard.node: guard for guard in guards_in(module.graph)}
     report = [str(guard) for guard in guards.values()]
     emit = Emitter(module.graph, target)
     try:
+        require_unread_stores(module.graph)
+        elsewhere = (*module._elsewhere, *respell_state(module))
+        vars(module).update(_watches=watches, _elsewhere=elsewhere)
         open_containers(emit)
         guards = {guard.node: guard for guard in guards_in(module.graph)}
         require_plain_nodes(module.graph)
@@ -49,7 +61,7 @@ def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] 
         if isinstance(child, GraphModule):
             report += _swap_in(module, name, lower_guards(child, target)).meta["lower_guards"]
     if target == "fx":
-        make_reloadable(module)
+        make_reloadable(module, moves_state=False)
     elif target == "export":
         close_regions(module)
     if emit.lost_errors:
@@ -60,8 +72,6 @@ def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] 
         )
     module.meta["lower_guards"] = report
     module.graph.lint()
-    if target != "fx":
-        return for_compiler(module, module.meta)
     module.recompile()
     return module
 
@@ -108,13 +118,13 @@ def _refusal(cause: NotLowerableError, guards: dict[Node, Guard]) -> str:
     )
 
 
-def _swap_in(root: GraphModule, name: str, child: GraphModule) -> GraphModule:
-    """Replaces a submodule without touching its parents, which the input of the pass shares."""
-    parts = name.split(".")
-    for depth in range(1, len(parts)):
-        path = ".".join(parts[:depth])
-        parent = copy.copy(root.get_submodule(path))
-        vars(parent).update({key: dict(value) for key, value in vars(parent).items() if type(value) is dict})
-        root.add_submodule(path, parent)
-    root.add_submodule(name, child)
+def _swap_in(root: LoweredFollower, name: str, child: GraphModule) -> GraphModule:
+    """Replaces a submodule without touching its parents, which are the model's."""
+    first, *rest = name.split(".")
+    part: nn.Module = child
+    for depth in reversed(range(len(rest))):
+        parent = copy.copy(root.get_submodule(".".join([first, *rest[:depth]])))
+        vars(parent)[MEMBER_TABLES[2]] = {**vars(parent)[MEMBER_TABLES[2]], rest[depth]: part}
+        part = parent
+    root._shadow_submodule(first, part)
     return child

@@ -1,7 +1,8 @@
-"""What `lower_guards` returns for TorchScript and for export. Pickles name `restore`."""
+"""The saved form of a module that was lowered for TorchScript or for export. Pickles name `restore`."""
 
 import copy
 import os
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -19,11 +20,7 @@ class LoweredModule(GraphModule):
     """Its graph is written for a compiler. Saved as torch saves a graph, it would lose guards and regions."""
 
     def recompile(self) -> Any:
-        write_for_script(self.graph)
-        code = super().recompile()
-        if has_regions(self.graph):
-            hide_from_dynamo(type(self).forward)
-        return code
+        return prepare_code(self, super().recompile)
 
     def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:
         plain = plain_copy(self)
@@ -38,6 +35,14 @@ class LoweredModule(GraphModule):
 
     def __copy__(self) -> "LoweredModule":
         return for_compiler(plain_copy(self), copy.copy(self.meta))
+
+
+def prepare_code(module: GraphModule, recompile: Callable[[], Any]) -> Any:
+    write_for_script(module.graph)
+    code = recompile()
+    if has_regions(module.graph):
+        hide_from_dynamo(type(module).forward)
+    return code
 
 
 def for_compiler(module: GraphModule, meta: dict[str, Any]) -> LoweredModule:

@@ -6,7 +6,6 @@ imports nothing but torch. Both keep a call of a submodule as it is, so such fun
 and so does reading any attribute but a parameter.
 """
 
-import copy
 import functools
 import inspect
 import operator
@@ -22,6 +21,7 @@ from torch.fx.graph import magic_methods
 from torch.fx.node import map_arg
 
 from fx_passes._guards import is_guard
+from fx_passes._live.module import follower_of
 from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._lowering.regions import enclose_regions, has_regions
 from fx_passes._runtime import keep
@@ -29,36 +29,30 @@ from fx_passes._torch_private import (
     ASSERT,
     BUFFERS,
     UNSAVED_BUFFERS,
-    forget_tracer,
     qualified_name,
     spare_from_elimination,
 )
-from fx_passes._traced_module import TracedModule
 from tensorlike import SpecError, _nodes
 
 _HOLDER = "lowered"
+ATTRIBUTE_PATH = "attribute"  # in the `meta` of a node that was a `get_attr`
 
 
-def plain_copy(traced: GraphModule) -> GraphModule:
-    """A module that shares the state of `traced`, has its current graph, and holds no object of ours."""
+def plain_copy(module: GraphModule) -> GraphModule:
+    """A stock module with the same tensors and submodules, and a graph of its own."""
+    return follower_of(module)._as_plain_module()
+
+
+def require_plain_signature(traced: GraphModule) -> None:
     kinds = {parameter.kind for parameter in inspect.signature(traced.forward).parameters.values()}
     if {Parameter.VAR_POSITIONAL, Parameter.KEYWORD_ONLY} <= kinds:
         raise SpecError(
             "cannot lower a forward that has keyword-only parameters after *args: "
             "a plain GraphModule would fill them by position"
         )
-    source = copy.copy(traced) if isinstance(traced, TracedModule) else traced  # for flags of its own
-    module = _sharing_state(source, copy.deepcopy(traced.graph))
-    for name in TracedModule.__annotations__:
-        vars(module).pop(name, None)
-    forget_tracer(module)
-    module.meta = {}
-    if isinstance(traced, TracedModule):
-        _pin_flags(module, traced._flags_beyond_graph())
-    return module
 
 
-def _pin_flags(module: GraphModule, paths: list[str]) -> None:
+def pin_flags(module: GraphModule, paths: list[str]) -> None:
     """A plain module's `train()` sets every flag alike, where the model's own did something else."""
     graph = module.graph
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
@@ -110,17 +104,19 @@ def _unused_name(module: nn.Module, name: str) -> str:
     return name
 
 
-def make_reloadable(module: GraphModule) -> None:
+def make_reloadable(module: GraphModule, moves_state: bool = True) -> None:
+    """Only a module whose state is its own can move that."""
     close_regions(module)
-    _call_submodules(module)
+    _call_submodules(module, moves_state)
 
 
-def _call_submodules(module: GraphModule) -> None:
+def _call_submodules(module: GraphModule, moves_state: bool = True) -> None:
     graph = module.graph
     holder: nn.Module = nn.Module().train(module.training)
     path: str = _unused_name(module, _HOLDER)
     module.add_submodule(path, holder)
-    _move_loose_state(module, path)
+    if moves_state:
+        _move_loose_state(module, path)
     names: dict[object, str] = {}
 
     def as_submodule(function: Callable[..., Any]) -> str:
@@ -139,6 +135,7 @@ def _call_submodules(module: GraphModule) -> None:
         elif node.op == "call_function" and not _is_traced_again(node):
             node.op, node.target = "call_module", as_submodule(node.target)
         elif node.op == "get_attr":
+            node.meta[ATTRIBUTE_PATH] = node.target
             owner, _, name = str(node.target).rpartition(".")
             if owner and not isinstance(getattr(module.get_submodule(owner), name), nn.Parameter):
                 with graph.inserting_before(node):

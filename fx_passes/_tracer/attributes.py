@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from fx_passes._live import facts
-from fx_passes._live.places import ATTRIBUTE, MISSING, Place, is_plain, put
+from fx_passes._live.places import ATTRIBUTE, MISSING, STORAGE, Place, is_plain, put
 from fx_passes._torch_private import HOOK_TABLES, MEMBER_TABLES, MODULE_MACHINERY
 from fx_passes._tracer import bytecode
 from fx_passes._tracer.carried import TORCHS_NAMES
@@ -27,7 +27,6 @@ from fx_passes._tracer.usage import ANY_USE, use_of_attribute
 _UNREPORTED: frozenset[str] = frozenset({"training", "__weakref__", *HOOK_TABLES, *MODULE_MACHINERY})
 # These look into `__dict__` only to do what we see anyway.
 _RELAYS: tuple[dict[str, Any], ...] = (vars(sys.modules[nn.Module.__module__]), vars(functools))
-_STORAGE = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
 class Listener(Protocol):
@@ -91,7 +90,7 @@ class Hooks(contextlib.ExitStack):
 
 def _is_computed(attribute: Any) -> bool:
     """As a property is. Its own code then reads and sets what counts."""
-    return hasattr(type(attribute), "__set__") and not isinstance(attribute, _STORAGE)
+    return hasattr(type(attribute), "__set__") and not isinstance(attribute, STORAGE)
 
 
 class StateAttributes:
@@ -110,7 +109,7 @@ class StateAttributes:
             if name != "__class__" or is_users(frame.f_code.co_filename):
                 self._known.assume(place, facts.CLASS, holder)
             return read(holder, name)
-        if own is MISSING and hasattr(type(shared), "__get__") and not isinstance(shared, _STORAGE):
+        if own is MISSING and hasattr(type(shared), "__get__") and not isinstance(shared, STORAGE):
             self._read_method(holder, place, name, shared)
             return read(holder, name)
         try:

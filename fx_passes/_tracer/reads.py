@@ -67,7 +67,7 @@ class Reads:
         self._ahead: types.CodeType | None = None  # the code whose lines we follow before they run
 
     def start(self) -> None:
-        known, subject = self.known, self.known.subject
+        subject = self.known.subject
         for place, value in subject.starting_points():
             self.follow(place, value)
         self._function(subject.function)

@@ -162,7 +162,7 @@ def test_only_the_current_mode_is_kept_and_the_other_is_rejected(deploy):
     assert torch.equal(module(*inputs), model(*inputs))
     with pytest.raises(REJECTED, match="not training"):
         module.train()(*inputs)
-    assert torch.equal(traced(*inputs), model.eval()(*inputs))
+    assert torch.equal(traced(*inputs), model(*inputs))
 
 
 class Frozen(nn.Module):
@@ -183,8 +183,11 @@ def test_a_layer_that_the_model_keeps_frozen_is_never_trained(deploy):
     model, x = Frozen(), torch.randn(3, 2)
     module = deploy(fx_passes.trace(model, (x,)))
     assert torch.equal(module(x), model(x))
-    with pytest.raises(REJECTED, match=r"not norm\.training"):
-        module.train()(x)
+    if deploy is lower_guards:  # which follows the model's own train()
+        assert torch.equal(module.train()(x), model(x))
+    else:
+        with pytest.raises(REJECTED, match=r"not norm\.training"):
+            module.train()(x)
     assert module.norm.running_mean.tolist() == [0, 0]
 
 

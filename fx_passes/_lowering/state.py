@@ -1,0 +1,153 @@
+"""Respells a graph's reads of the model's state as plain attributes, and takes out the rest."""
+
+import keyword
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, GraphModule, Node
+
+from fx_passes._live.facts import is_number
+from fx_passes._live.module import FollowingModule
+from fx_passes._live.nodes import current_values, store, unchanged
+from fx_passes._live.places import ATTRIBUTE, ITEM, MODEL, Place, is_plain
+from fx_passes._live.state import State
+from fx_passes._lowering.emitter import NotLowerableError, replace_uses
+from fx_passes._runtime import keep
+from fx_passes._state_nodes import read_by, value_read_by, watch_of
+
+# An attribute of this name and a number gives a value that no chain of attributes leads to, such as a global.
+ELSEWHERE = "_model_value"
+STORE = "_store_on_model"
+# Keys of `node.meta`.
+PLACE, _ONLY_STORES = "place", "only_stores"
+
+
+def take_out_watches(graph: Graph) -> list[tuple[Any, ...]]:
+    """Gives the arguments of each call of `unchanged`."""
+    calls = []
+    for node in graph.find_nodes(op="call_function", target=unchanged):
+        calls.append((watch_of(node), None, *node.args[2:], node.kwargs.get("assumed", False)))
+        _erase(node)
+    return calls
+
+
+def require_unread_stores(graph: Graph) -> None:
+    """A saved graph stores nothing, which is right only if no later call reads that."""
+    read = [found[1] for found in map(read_by, graph.nodes) if found is not None]
+    for node in graph.find_nodes(op="call_function", target=store):
+        found, how, key = read_by(node.args[0]), *node.args[1:3]
+        if found is None:
+            raise NotLowerableError("a saved graph would lose this assignment", node)
+        holder = found[1]
+        steps = holder.steps if key is None and how in ("extend", "refill") else (*holder.steps, (how, key))
+        is_buffer = isinstance(owner := value_read_by(node.args[0]), nn.Module) and key in dict(owner.named_buffers(recurse=False))
+        if is_buffer or any(
+            place.root == holder.root and place.steps[: len(steps)] == steps and place != holder for place in read
+        ):
+            remedy = "; keep it in a buffer, and use copy_ instead"
+            raise NotLowerableError(f"a saved graph would lose the assignment to {key or holder.label!r}{remedy}", node)
+
+
+def respell_state(module: FollowingModule) -> list[tuple[State, Place]]:
+    """Gives the places that the attributes named `ELSEWHERE` stand for."""
+    graph, elsewhere = module.graph, list[tuple[State, Place]]()
+    _mark_what_only_stores(graph)
+    for node in list(graph.nodes):
+        found = read_by(node)
+        with graph.inserting_before(node):
+            if found is not None:
+                state, place = found[0].state, found[1]
+                plain = _chain(graph, state, place) if state is module._followed_state else None
+                if plain is None:
+                    plain = graph.create_node("get_attr", f"{ELSEWHERE}{len(elsewhere)}")
+                    elsewhere.append((state, place))
+                node.replace_all_uses_with(plain)
+                graph.erase_node(node)
+            elif node.target is store:
+                node.op, node.target, node.args = "call_method", "__call__", (graph.create_node("get_attr", STORE), *node.args)
+                with graph.inserting_after(node):
+                    graph.call_function(keep, (node,))
+    for node in graph.find_nodes(op="call_function", target=current_values):
+        _erase(node)
+    return elsewhere
+
+
+def _chain(graph: Graph, state: State, place: Place) -> Node | None:
+    """`self.block.config.rate`, of which FX reads all up to `config` as one attribute."""
+    if place.root != MODEL or not place.steps or not all(_is_writable(*step) for step in place.steps):
+        return None
+    holders = [state.at(place._replace(steps=place.steps[:length])) for length in range(len(place.steps))]
+    count = next((n for n, holder in enumerate(holders) if not isinstance(holder, nn.Module)), len(holders))
+    if any(how != ATTRIBUTE for how, _ in place.steps[:count]) or FollowingModule._has_own(place.steps[0][1]):
+        return None
+    node = graph.create_node("get_attr", ".".join(key for _, key in place.steps[:count]))
+    node.meta[PLACE] = place._replace(steps=place.steps[:count])
+    for length, (how, key) in enumerate(place.steps[count:], count + 1):
+        node = graph.call_function(getattr if how == ATTRIBUTE else operator.getitem, (node, key))
+        node.meta[PLACE] = place._replace(steps=place.steps[:length])
+    return node
+
+
+def _is_writable(how: str, key: Any) -> bool:
+    if how == ATTRIBUTE:
+        return (key.isidentifier() and not keyword.iskeyword(key) and not key.startswith("__")) or key.isdigit()
+    return how == ITEM and is_plain(key)
+
+
+def _mark_what_only_stores(graph: Graph) -> None:
+    """The stores, and the objects that are built for them alone. Lowering respells both."""
+    marked = set(graph.find_nodes(op="call_function", target=store))
+    for node in reversed(graph.nodes):
+        filling = _filling(node) if node.target == "__new__" else []
+        if node.target in ("__new__", "_make") and node.users.keys() <= {*marked, *filling}:
+            marked.update([node, *filling])
+    for node in marked:
+        node.meta[_ONLY_STORES] = True
+
+
+def _filling(made: Node) -> list[Node]:
+    """The nodes that set the attributes of a new object."""
+    found = [user for user in made.users if user.target is vars or (user.target == "__setattr__" and user.args[1] is made)]
+    for node in found:
+        found += node.users
+    return found
+
+
+def drop_stores(graph: Graph) -> None:
+    doomed: set[Node] = set()
+    for node in graph.nodes:
+        if _ONLY_STORES in node.meta or not doomed.isdisjoint(node.all_input_nodes):
+            doomed.add(node)
+    for node in reversed(list(graph.nodes)):
+        if node in doomed:
+            _erase(node)
+
+
+def _erase(node: Node) -> None:
+    """With the lookups that only it needed."""
+    sources = node.all_input_nodes
+    node.graph.erase_node(node)
+    for source in sources:
+        if not source.users and (source.op == "get_attr" or PLACE in source.meta):
+            _erase(source)
+
+
+def freeze_settings(module: GraphModule) -> None:
+    """For TorchScript, which can hold a number or a tensor, but no config object."""
+    graph, values = module.graph, {}
+    for node in list(graph.nodes):
+        if node.op == "get_attr":
+            values[node] = operator.attrgetter(str(node.target))(module)
+        elif PLACE in node.meta:
+            values[node] = node.target(values[node.args[0]], node.args[1])
+    for node, value in reversed(values.items()):
+        if is_number(value) and node.users:
+            replace_uses(node, getattr(value, "item", lambda value=value: value)())
+        elif isinstance(value, Tensor) and node.op != "get_attr":
+            module.register_buffer(name := f"_{node.name}", value, persistent=False)
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(graph.get_attr(name))
+        if not node.users:
+            graph.erase_node(node)
