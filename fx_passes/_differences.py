@@ -63,6 +63,8 @@ def _tensor_difference(eager: Tensor, traced: Tensor) -> str | None:
     for name in ("shape", "dtype", "device", "layout", "requires_grad"):
         if getattr(eager, name) != getattr(traced, name):
             return f"has {name} {getattr(eager, name)} eagerly and {getattr(traced, name)} when traced"
+    if eager.is_floating_point() and eager.element_size() == 1:  # which torch cannot compare
+        eager, traced = eager.float(), traced.float()
     if eager.is_meta or (eager.layout is torch.strided and torch.equal(eager, traced)):
         return None
     # Some kernels add in another order each time.

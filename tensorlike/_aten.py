@@ -12,6 +12,7 @@ from tensorlike import _operators
 from tensorlike._level import OFF, current_level
 from tensorlike._match import HISTORY, Scope, match_value, with_sizes
 from tensorlike._origin import Origin
+from tensorlike._reading import is_distributed
 from tensorlike._spec import Spec, Statement, statement
 from tensorlike._symbolic import is_jit_size
 from tensorlike._torch_private import (
@@ -24,7 +25,6 @@ from tensorlike._torch_private import (
     is_recording_operators,
     jit_trace_inputs,
 )
-from tensorlike._values import is_distributed
 
 _KEPT_ALIKE = "tensorlike_kept_alike"
 

@@ -21,7 +21,7 @@ from tensorlike._patterns import Leaf
 from tensorlike._predictions import is_known_not_to_be_a_tensor
 from tensorlike._recording import recorder_for
 from tensorlike._spec import BoundLike, ShapeLike, Spec, ranks_shape, spec_parts, stated, statement
-from tensorlike._symbolic import is_dynamic
+from tensorlike._tensor_bounds import as_option, is_mutable, varies
 from tensorlike._torch_private import for_dynamo
 
 _T = TypeVar("_T")
@@ -44,8 +44,9 @@ def _acceptor(spec: Spec, count: int = 1) -> Callable[..., Any]:
 
 def _is_traced(option: object) -> bool:
     """Whether an option's value is known only at run time, so that a Spec's text cannot hold it."""
-    parts = option if isinstance(option, (tuple, list)) else (option,)
-    return any([isinstance(part, (Proxy, Tensor, torch.SymInt)) or is_dynamic(part) for part in parts])
+    if isinstance(option, (tuple, list)):
+        return any([_is_traced(part) for part in option])
+    return isinstance(option, Proxy) or varies(option)
 
 
 _fast_shapes: dict[ShapeLike, Callable[..., Any]] = {}
@@ -76,8 +77,8 @@ def _fast_spec(spec: Spec, count: int = 1) -> Callable[..., Any]:
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _fast_options(**options: Any) -> Callable[..., Any]:
-    if any(_is_traced(option) for option in options.values()):
-        raise TypeError("traced values must stay out of the cache")
+    if any(_is_traced(option) or is_mutable(option) for option in options.values()):
+        raise TypeError("traced values and arrays must stay out of the cache")
     return _acceptor(_spec_from(options))
 
 
@@ -103,7 +104,11 @@ def _guard_options(
                     return
             except TypeError:
                 pass
-    options = {**{key: value for key, value in options.items() if value is not None}, "optional": optional}
+    options = {
+        key: as_option(value) if key in ("low", "high", "atol") else value
+        for key, value in {**options, "optional": optional}.items()
+        if value is not None
+    }
     if any([_is_traced(option) for option in options.values()]):
         _nodes.match_options(x, options, caller(name, 0, message, error))
     else:

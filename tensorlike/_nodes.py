@@ -25,9 +25,9 @@ from tensorlike._memory import Labelled, alias_problem, outside_compilers, why_n
 from tensorlike._origin import Origin, caller, failure
 from tensorlike._patterns import match_pattern
 from tensorlike._recording import recorder_for, stored_origin, warn_if_frozen
-from tensorlike._rules import outside
 from tensorlike._spec import Spec, ranks_shape, statement
-from tensorlike._symbolic import is_decided, is_dynamic, may_be_symbolic, refuted
+from tensorlike._symbolic import is_decided, may_be_symbolic, refuted
+from tensorlike._tensor_bounds import outside, varies
 from tensorlike._torch_private import (
     Decorator,
     Function,
@@ -147,7 +147,7 @@ def match_options(
     if "rank" in options:
         options["shape"] = ranks_shape(options.pop("rank"))
     low, high = options.get("low"), options.get("high")
-    if not any([isinstance(bound, torch.Tensor) or is_dynamic(bound) for bound in (low, high)]):
+    if (low is None and high is None) or not any([varies(part) for part in (low, high, options.get("atol"))]):
         match_pattern(value, str(Spec(**options)), {}, Origin(*origin), assumed)
         return
     match_value(

@@ -22,7 +22,6 @@ from tensorlike._limits import (
     require_readable,
     within,
 )
-from tensorlike._tensor_bounds import outside as outside
 
 _SHOWN = 5
 # The default tolerance of a row's sum grows with its length, between these two.

@@ -9,8 +9,9 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from tensorlike._arrays import as_tensor, describe
+from tensorlike._arrays import as_tensor, describe, library_of
 from tensorlike._errors import SpecError
 from tensorlike._limits import (
     SIDES,
@@ -24,6 +25,28 @@ from tensorlike._limits import (
 from tensorlike._reading import is_captured, readable
 from tensorlike._symbolic import is_dynamic, specialized
 from tensorlike._torch_private import compile_time
+from tensorlike.adapters import adapter_for
+
+
+def varies(option: object) -> bool:
+    """Whether a bound or a tolerance is known only at run time."""
+    return isinstance(option, (Tensor, torch.SymInt, torch.SymFloat)) or is_dynamic(option)
+
+
+def is_mutable(option: object) -> bool:
+    """Whether it holds an array that can change and yet be hashed, as MLX's can."""
+    if isinstance(option, tuple):
+        return any(map(is_mutable, option))
+    return library_of(type(option)) not in (None, "numpy")
+
+
+def as_option(option: Any) -> Any:
+    """Another library's array in a form that a graph can hold: Python's numbers, or for dynamo a tensor."""
+    if isinstance(option, (tuple, list)):
+        return tuple([as_option(part) for part in option])
+    if isinstance(option, (Tensor, int, float, str)) or library_of(type(option)) is None:
+        return option
+    return as_tensor(option) if is_dynamo_compiling() else as_option(adapter_for(option).to_list(option))
 
 
 def outside(tensor: Tensor, low: Any, high: Any, atol: Any) -> Tensor:

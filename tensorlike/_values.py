@@ -12,7 +12,6 @@ from tensorlike._arrays import as_tensor, describe
 from tensorlike._level import VALUES, current_level
 from tensorlike._origin import Origin, failure
 from tensorlike._reading import is_captured, readable
-from tensorlike._reading import is_distributed as is_distributed
 from tensorlike._rules import first_places, violation
 from tensorlike._spec import Statement, statement
 from tensorlike._symbolic import is_dynamic

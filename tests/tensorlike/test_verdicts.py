@@ -219,7 +219,7 @@ class Calls(torch.nn.Module):
     [
         (torch.uint64, torch.tensor([2**63 - 1])),
         (torch.float16, torch.tensor([1e5])),
-        (torch.bfloat16, torch.tensor([0.1])),
+        (torch.float8_e4m3fn, torch.tensor([0.1])),
     ],
 )
 def test_captured_graphs(capture, dtype, bound):
@@ -231,6 +231,33 @@ def test_captured_graphs(capture, dtype, bound):
     cases = around([bound.item()], dtype)
     expected = [reference(x, high=bound.item()) for x in cases]
     assert [passes(captured, x, bound) for x in cases] == expected and len(set(expected)) == 2
+
+
+GUARDS_WITH_MIXED_BOUNDS = {
+    "an array beside a tensor": lambda x, bound: tl.assert_in_range(x, ZEROS, bound) + 1,
+    "a NumPy scalar beside a tensor": lambda x, bound: tl.assert_in_range(x, HALF, bound) + 1,
+    "a tensor as the tolerance": lambda x, bound: tl.assert_in_range(x, high=0, atol=bound.sum()) + 1,
+    "a traced float": lambda x, bound: tl.assert_in_range(x, high=x.shape[0] / 2) + bound,
+}
+ZEROS, HALF = np.zeros(2), np.float32(0.5)
+
+
+@pytest.mark.parametrize("name", GUARDS_WITH_MIXED_BOUNDS)
+def test_mixed_kinds_of_bound_in_graphs(name):
+    guard, x, bound = GUARDS_WITH_MIXED_BOUNDS[name], torch.ones(2), torch.ones(1)
+    torch.compiler.reset()
+    forms = {capture: CAPTURES[capture](guard, (x, bound)) for capture in CAPTURES}
+    assert_all_say(True, forms, x, bound)
+    assert_all_say(False, forms, x * 1.5, bound)
+
+
+def test_a_bound_that_changes_in_place_is_read_again():
+    x, tensor, array = torch.ones(1, 1), torch.tensor(5.0), pytest.importorskip("mlx.core").array([5.0])
+    bounds = [((tensor,),), array]
+    assert all(passes(tl.assert_in_range, x, 0, bound) for bound in bounds)
+    tensor.zero_()
+    array[0] = 0
+    assert not any(passes(tl.assert_in_range, x, 0, bound) for bound in bounds)
 
 
 def test_bounds_line_up_under_nested_vmaps():
