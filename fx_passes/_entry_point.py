@@ -25,7 +25,9 @@ def forward{signature}:
 """
 
 
-def runner(generated: Callable[..., Any], graph: Graph, signature: inspect.Signature | None, replays: bool = True) -> Any:
+def runner(
+    generated: Callable[..., Any], graph: Graph, signature: inspect.Signature | None, replays: bool = True
+) -> Any:
     """A function of the module and of one value for each of its `parameters`, which runs the graph."""
     targets = [str(node.target) for node in graph.find_nodes(op="placeholder")]
     parameters = [] if signature is None else list(signature.parameters.values())

@@ -130,7 +130,11 @@ def input_nodes(graph: Graph) -> set[Node]:
 
 def opening(graph: Graph) -> list[Node]:
     """The nodes before the first that computes anything: inputs, guards, and the reads that guards need."""
-    reads = input_nodes(graph) | metadata_nodes(graph) | set(graph.find_nodes(op="call_function", target=current_values))
+    reads = (
+        input_nodes(graph)
+        | metadata_nodes(graph)
+        | set(graph.find_nodes(op="call_function", target=current_values))
+    )
     return list(itertools.takewhile(lambda n: n in reads or n.op == "get_attr" or is_guard(n), graph.nodes))
 
 
@@ -151,7 +155,12 @@ def metadata_nodes(graph: Graph) -> set[Node]:
         package = str(getattr(node.target, "__module__", None)).partition(".")[0]
         is_torch_operator = package == torch.__name__ and "sym_" not in str(name)
         derived = node.all_input_nodes and all(source in found for source in node.all_input_nodes)
-        if name in _METADATA_READS or reads_number(node) or node.target is _nodes.bound or (derived and not is_torch_operator):
+        if (
+            name in _METADATA_READS
+            or reads_number(node)
+            or node.target is _nodes.bound
+            or (derived and not is_torch_operator)
+        ):
             found.add(node)
     return found
 

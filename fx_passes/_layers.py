@@ -68,6 +68,8 @@ def expire_with(module: FollowingModule, relied_on: Iterable[Fact], name: str, a
     anchor = next(iter(graph.find_nodes(op="placeholder")), None)
     origin = tuple(Origin(message="run the pass again, or use the module that it was given"))[:6]
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        watch = graph.create_node("get_attr", module._hold_constant("premises", Watch(module._followed_state, [unique.values()])))
+        watch = graph.create_node(
+            "get_attr", module._hold_constant("premises", Watch(module._followed_state, [unique.values()]))
+        )
         words = f"{name} has expired: it holds only if {{}}"
         graph.call_function(unchanged, (watch, anchor, words, origin), {"assumed": assumed})

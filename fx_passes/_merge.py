@@ -44,7 +44,13 @@ def _mergers(graph: Graph, assumed: bool) -> list[_Merger]:
         current = mergers[-1] if mergers else None
         arguments = arguments_of(node) if node.target is _nodes.match else None
         if arguments is None or arguments["assumed"] != assumed or not _is_plain(arguments):
-            is_harmless = node in inputs or node.op == "get_attr" or node.target is current_values or reads_number(node) or (is_guard(node) and not any(map(is_guard, node.all_input_nodes)))
+            is_harmless = (
+                node in inputs
+                or node.op == "get_attr"
+                or node.target is current_values
+                or reads_number(node)
+                or (is_guard(node) and not any(map(is_guard, node.all_input_nodes)))
+            )
             if current is not None and not is_harmless:
                 current.is_fixed = True
             continue

@@ -46,7 +46,10 @@ class Proofs:
         """Erases guards on the strength of their verdicts, guards what those rest on, and lists that."""
         assert isinstance(self._module, FollowingModule)
         basis = _Basis(self._module)
-        basis.add_layers(self._module.graph.find_nodes(op="call_module") if moved else (), any(map(is_unconditional, moved)))
+        basis.add_layers(
+            self._module.graph.find_nodes(op="call_module") if moved else (),
+            any(map(is_unconditional, moved)),
+        )
         for checks, analysis in self._by_level.items():
             basis.add(
                 analysis, [node for node in doomed if self.analysis(node) is analysis], assumed=not checks
@@ -79,7 +82,9 @@ class _Basis:
     def add(self, analysis: Analysis, doomed: Collection[Node], assumed: bool) -> None:
         if doomed:
             last = max(doomed)
-            self.add_layers([node for node in analysis.values if node.op == "call_module" and node < last], assumed)
+            self.add_layers(
+                [node for node in analysis.values if node.op == "call_module" and node < last], assumed
+            )
         doomed = {node for node in doomed if not analysis.verdicts[node].is_repeat}
         wanted: dict[Node, set[str]] = {}
         in_play: set[str] | None = None  # what the doomed guards from here on look at
@@ -119,7 +124,9 @@ class _Basis:
 
     def enforce(self, guards: dict[Node, Guard]) -> tuple[str, ...]:
         state = self._module._followed_state
-        known = [fact for fact in self._facts if state.at(fact.place) is not MISSING or fact.expected is MISSING]
+        known = [
+            fact for fact in self._facts if state.at(fact.place) is not MISSING or fact.expected is MISSING
+        ]
         expire_with(self._module, known, "a proof", self._facts_are_assumed)
         statements = [_LAYERS] * bool(known)
         for node, index in self._clauses:

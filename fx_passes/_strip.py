@@ -39,11 +39,15 @@ def strip_guards(
             for guard in filter(is_in_reach, guards_in(result.graph)):
                 if guard.kind == "value" and guard.node.target is _nodes.match:
                     _split_off_values(guard.node)
-        chosen = [guard for guard in guards_in(result.graph, True) if guard.kind in kinds and is_in_reach(guard)]
+        chosen = [
+            guard for guard in guards_in(result.graph, True) if guard.kind in kinds and is_in_reach(guard)
+        ]
         _read_state_where_it_is_used(result.graph, {guard.node for guard in chosen})
         kept = set(remove_guards(result.graph, [guard.node for guard in chosen]))
         result.graph = _renumbered(result.graph)
-        result.meta["strip_guards"] = [str(guard) for guard in chosen if guard.node not in kept and guard.description]
+        result.meta["strip_guards"] = [
+            str(guard) for guard in chosen if guard.node not in kept and guard.description
+        ]
 
     return rewritten(traced, edit)
 

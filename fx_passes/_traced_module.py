@@ -222,7 +222,9 @@ def _as_for(variant: Variant, module: TracedModule, modes: Modes) -> Iterator[No
 
 def restore(name: str, attributes: dict[str, Any], modes: dict[str, Any]) -> TracedModule:
     module = blank(name, None)
-    module._adopt_attributes(attributes if "_tied_state" in attributes else _from_version_1(attributes, modes))
+    module._adopt_attributes(
+        attributes if "_tied_state" in attributes else _from_version_1(attributes, modes)
+    )
     variants = [Variant(flags, from_data(nodes), edits) for flags, nodes, edits in modes["variants"]]
     install(module, Modes(**{**modes, "variants": variants}))
     return module

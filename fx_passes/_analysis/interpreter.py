@@ -323,7 +323,9 @@ class Analysis:
     def _follow_effects(self, node: Node) -> None:
         effect, call, operands = self._effects[node], self.calls[node], node.all_input_nodes
         name = str(getattr(node.target, "__name__", ""))
-        if ("autocast" in name or node.target is torch.set_default_dtype) and not name.startswith(("is_", "get_")):
+        if ("autocast" in name or node.target is torch.set_default_dtype) and not name.startswith(
+            ("is_", "get_")
+        ):
             self._autocasts.add(node)
         elif node.target == "__exit__":
             self._autocasts.discard(operands[0])

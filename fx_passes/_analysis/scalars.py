@@ -89,7 +89,9 @@ def computed(function: Any, args: Sequence[Any]) -> Any:
         return plain(_ON_CONDITIONS[function](*conditions)) if is_logic else UNKNOWN
     if function not in _TO_FLOAT or not all(map(_is_number, args)):
         return UNKNOWN
-    if function not in _ON_SIZES or not all(is_size(argument) or argument == SomeFloat(True) for argument in args):
+    if function not in _ON_SIZES or not all(
+        is_size(argument) or argument == SomeFloat(True) for argument in args
+    ):
         return SomeFloat()
     return SomeFloat(True) if function is not operator.pow and not all(map(is_size, args)) else UNKNOWN
 

@@ -26,7 +26,11 @@ def used_as_sizes(calls: Mapping[Node, Call | None], metadata: Collection[Node])
 
 def _shapes(user: Node, call: Call | None, metadata: Collection[Node], shaping: Collection[Node]) -> bool:
     if user in metadata:
-        is_arithmetic = getattr(user.target, "__module__", "") in (operator.add.__module__, math.__name__, "builtins")
+        is_arithmetic = getattr(user.target, "__module__", "") in (
+            operator.add.__module__,
+            math.__name__,
+            "builtins",
+        )
         meets_a_size = is_arithmetic and not all(map(_is_from_reads, user.all_input_nodes))
         return user in shaping or (meets_a_size and getattr(user.target, "__name__", "") in _COMPARISONS)
     if user.op == "output" or user.target in (store, _nodes.require):
@@ -35,7 +39,9 @@ def _shapes(user: Node, call: Call | None, metadata: Collection[Node], shaping: 
 
 
 def _is_from_reads(node: Node) -> bool:
-    return reads_number(node) or (bool(node.all_input_nodes) and all(map(_is_from_reads, node.all_input_nodes)))
+    return reads_number(node) or (
+        bool(node.all_input_nodes) and all(map(_is_from_reads, node.all_input_nodes))
+    )
 
 
 _ELEMENTWISE = (*_COMPARISONS, "add", "sub", "mul", "div", "truediv", "pow", "dropout", "full_like", "fill")

@@ -55,7 +55,9 @@ def is_number(value: object) -> bool:
 
 
 def _equals(value: Any, expected: Any) -> bool:
-    return type(value) is type(expected) and bool(value == expected or (value != value and expected != expected))
+    return type(value) is type(expected) and bool(
+        value == expected or (value != value and expected != expected)
+    )
 
 
 def contents_of(value: Any) -> Any:
@@ -103,7 +105,9 @@ _NO_HOOKS = " or ".join(f"{{value}}.{table}" for table in CALL_HOOKS)
 TESTS: dict[str, Test] = {
     IS: Test(operator.is_, "{value} is {expected}", lambda expected: f"is {shown(expected)}"),
     EQUALS: Test(_equals, "{value} is {expected}", lambda expected: f"is {shown(expected)}"),
-    NUMBER: Test(lambda value, _: is_number(value), "type({value}) is float", lambda _: "is a number"),
+    NUMBER: Test(
+        lambda value, _: is_number(value), "type({value}) is float", lambda _: "is a number", lambda _: None
+    ),
     INSTANCE: Test(isinstance, "isinstance({value}, {expected})", lambda kind: f"is a {shown(kind)}"),
     CLASS: _measured(type, "type({value}) is {expected}", lambda kind: f"is of class {shown(kind)}"),
     SAME: Test(operator.is_, "{value} is {expected}", lambda other: f"and {other.label} are one object"),

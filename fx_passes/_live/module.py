@@ -112,7 +112,9 @@ class FollowingModule(SharesState):
         state = self._tied_state
         if state is None or name in vars(self) or self._has_own(name):
             return False
-        return hasattr(self._owner_of_attribute(name), name) or any(first_name(place) == name for place in state.needed)
+        return hasattr(self._owner_of_attribute(name), name) or any(
+            first_name(place) == name for place in state.needed
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not self._is_models(name):
@@ -144,7 +146,9 @@ class FollowingModule(SharesState):
 
     def delete_submodule(self, target: str) -> bool:
         """Those of the model stay, since the model may need them."""
-        return target.partition(".")[0] in self._added_members(MEMBER_TABLES[2]) and super().delete_submodule(target)
+        return target.partition(".")[0] in self._added_members(MEMBER_TABLES[2]) and super().delete_submodule(
+            target
+        )
 
     def _hold_constant(self, stem: str, value: object) -> str:
         """Makes `value` an attribute that the model does not get, and gives its name."""
@@ -195,14 +199,18 @@ class FollowingModule(SharesState):
     def _as_plain_module(self) -> GraphModule:
         """A stock GraphModule with the current values, which shares only tensors and leaves with the model."""
         state, graph = self._followed_state, copy.deepcopy(self.graph)
-        result = self._with_state_of(state.model if isinstance(state.model, GraphModule) else state.skeleton().model, graph)
+        result = self._with_state_of(
+            state.model if isinstance(state.model, GraphModule) else state.skeleton().model, graph
+        )
         result.graph = graph
         return result
 
     def _with_state_of(self, model: nn.Module, graph: Graph) -> GraphModule:
         result = GraphModule(nn.Module(), Graph(), type(self).__name__)
         used = {node.target for node in graph.find_nodes(op="get_attr")}
-        own = {name: value for name, value in self._own_attributes().items() if name in used or name in _FXS_OWN}
+        own = {
+            name: value for name, value in self._own_attributes().items() if name in used or name in _FXS_OWN
+        }
         attributes = {**vars(model), **{name: vars(self)[name] for name in HOOK_TABLES}, **own}
         for table in MEMBER_TABLES:
             attributes[table] = {**vars(model)[table], **self._added_members(table)}

@@ -12,7 +12,8 @@ from torch.fx.node import has_side_effect
 
 from fx_passes._live.places import MISSING, put, put_buffer
 from fx_passes._live.state import Tie
-from fx_passes._live.watch import Reader, Watch
+from fx_passes._live.watch import Reader, Watch, quicken_for_dynamo
+from tensorlike._compilers import guard
 from tensorlike._level import OFF, current_level, detours
 from tensorlike._nodes import guard_target
 from tensorlike._origin import Origin, failure
@@ -25,10 +26,13 @@ EXTEND, REFILL, BUFFER, UNSAVED_BUFFER = "extend", "refill", "buffer", "unsaved 
 @guard_target("metadata")
 def unchanged(watch: Watch, anchor: Any, words: str, origin: tuple[Any, ...], assumed: bool = False) -> None:
     """Raises `words`, filled with the fact, unless the facts of `watch` hold. `origin` has the advice."""
-    if isinstance(anchor, Proxy) or (not is_dynamo_compiling() and detours):
-        if _recorded(unchanged, (watch, anchor, words, origin), {"assumed": assumed})[0]:
-            return
-    elif not is_dynamo_compiling() and watch.surely_holds():
+    if is_dynamo_compiling():
+        quicken_for_dynamo(watch.key)
+    elif (detours or isinstance(anchor, Proxy)) and _recorded(
+        unchanged, (watch, anchor, words, origin), {"assumed": assumed}
+    )[0]:
+        return
+    if watch.surely():
         return
     fact = watch.broken()
     if fact is not None and (assumed or current_level() != OFF):
@@ -38,18 +42,20 @@ def unchanged(watch: Watch, anchor: Any, words: str, origin: tuple[Any, ...], as
         raise failure(where, words.format(watch.problem(fact)), assumed)
 
 
+@guard
 def current_values(reader: Reader, anchor: Any) -> Any:
     """The numbers, tensors and objects of the model that the graph uses, by name."""
-    if isinstance(anchor, Proxy) or (not is_dynamo_compiling() and detours):
+    if is_dynamo_compiling():
+        quicken_for_dynamo(reader.key)
+    elif detours or isinstance(anchor, Proxy):
         is_recorded, result = _recorded(current_values, (reader, anchor), {})
         if is_recorded:
             return result
-    elif not is_dynamo_compiling() and (values := reader.surely()):
-        return values
-    return reader.read()
+    return reader.surely() or reader.read()
 
 
 @has_side_effect
+@guard
 def store(holder: Any, how: str, key: Any, *value: Any) -> None:
     """Does to a module or another object what `forward` did. Without a value, it deletes."""
     if isinstance(holder, Proxy) or (not is_dynamo_compiling() and detours):
@@ -77,7 +83,9 @@ def _recorded(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
 def _attribute(tracer: Any, tie: Tie) -> Proxy:
     """The stock tracer makes a node of no attribute but a tensor."""
     modules = tracer.root.named_modules()
-    path = next(f"{at}.{name}" for at, module in modules for name, part in vars(module).items() if part is tie)
+    path = next(
+        f"{at}.{name}" for at, module in modules for name, part in vars(module).items() if part is tie
+    )
     proxy: Proxy = tracer.create_proxy("get_attr", path.lstrip("."), (), {})
     return proxy
 

@@ -4,7 +4,6 @@ import collections
 import contextvars
 import enum
 import types
-import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from fx_passes._torch_private import BUFFERS, MEMBER_TABLES, UNSAVED_BUFFERS, Sh
 
 # The roots that belong to the model: its module, and the object whose method was traced if that is no module.
 MODEL, OWNER = "model", "owner"
-# How one value is reached from another. A target is what a cell, a weak reference or a context variable has.
+# How one value is reached from another. A target is what a cell or a context variable has, or a call gives.
 ATTRIBUTE, ITEM, TARGET = ".", "[]", "*"
 ATOMS: frozenset[type[object]] = frozenset(
     {type(None), types.EllipsisType, bool, int, float, complex, str, bytes, range}
@@ -81,7 +80,7 @@ def child(holder: Any, how: str, key: Any) -> Any:
 
 
 def _target_of(holder: Any) -> Any:
-    if isinstance(holder, weakref.ref):
+    if callable(holder):
         return holder()
     if isinstance(holder, contextvars.ContextVar):
         return holder.get(MISSING)

@@ -82,7 +82,9 @@ class _Writer:
     def function(self, result: str) -> Callable[[], Any]:
         body = "".join(f"        {line}\n" for line in [*self.lines, f"return {result}"])
         changed = "(AttributeError, LookupError, TypeError)"
-        exec(_compiled(f"def quick():\n    try:\n{body}    except {changed}:\n        return\n"), self._globals)
+        exec(
+            _compiled(f"def quick():\n    try:\n{body}    except {changed}:\n        return\n"), self._globals
+        )
         quick: Callable[[], Any] = self._globals["quick"]
         return quick
 

@@ -49,7 +49,12 @@ class State(Tie):
     def needing(self, places: Iterable[Place]) -> "State":
         """The same objects, for a graph that needs only these."""
         values = {place: self.at(place) for place in places}
-        return _restored({**vars(self), "needed": {place: True for place, value in values.items() if _is_data(place, value)}})
+        return _restored(
+            {
+                **vars(self),
+                "needed": {place: True for place, value in values.items() if _is_data(place, value)},
+            }
+        )
 
     def note_uses(self, nodes: Iterable[tuple[str, Any]]) -> None:
         """Takes the opcode and the target of each node of a graph."""
@@ -68,7 +73,9 @@ class State(Tie):
         """A copy of a model has its own attributes, and shares the globals."""
         trial = dict(memo)
         try:
-            own = copy.deepcopy({name: self.roots[name] for name in self.roots.keys() & {MODEL, OWNER}}, trial)
+            own = copy.deepcopy(
+                {name: self.roots[name] for name in self.roots.keys() & {MODEL, OWNER}}, trial
+            )
         except (TypeError, RuntimeError):  # it holds a lock, say, or a tensor with a history
             return _restored(copy.deepcopy(vars(self.skeleton()), memo))
         memo.update(trial)

@@ -1,6 +1,7 @@
 """The facts that a graph checks, and the values that it reads, at the start of each call."""
 
 import copy
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -23,22 +24,58 @@ from fx_passes._live.facts import (
 )
 from fx_passes._live.places import ITEM, MISSING, Place, is_plain
 from fx_passes._live.state import State, Tie
+from tensorlike._torch_private import compile_time
 
 Facts = tuple[Fact, ...]
 
 
-class Watch(Tie):
+_by_key: "weakref.WeakValueDictionary[str, _Quickened]" = weakref.WeakValueDictionary()
+
+
+class _Quickened(Tie):
+    """`surely` is generated on the second use: tracing calls a graph once, and should not pay for that."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.surely: Callable[[], Any] = quick.unsure
+        self.key = str(id(self))
+        self._was_used = False
+        _by_key[self.key] = self
+
+    def generated(self) -> Callable[[], Any]:
+        raise NotImplementedError
+
+    def quicken(self) -> None:
+        """For when `surely` has given no answer."""
+        if not is_dynamo_compiling():
+            if self._was_used:
+                self.surely = self.generated()
+            self._was_used = True
+
+
+@compile_time()
+def quicken_for_dynamo(key: str) -> bool:
+    """Dynamo reads the generated code ten times faster than the general one."""
+    tie = _by_key[key]
+    if not tie.surely():
+        tie.surely = tie.generated()
+    return True
+
+
+class Watch(_Quickened):
     """The graph holds while the facts of any one of the `cases` do, as before and after a cache is filled."""
 
     def __init__(self, state: State, cases: Iterable[Iterable[Fact]]) -> None:
-        self.state = state
+        super().__init__(state)
         self.cases: list[Facts] = [tuple(facts) for facts in cases]
-        self.surely_holds: Callable[[], bool | None] = quick.unsure
-        self._has_held = False
         for facts in self.cases:
             for fact in facts:
                 if fact.place.is_models and _has_plain_keys(fact.place):
                     _note_needs(state, fact)
+
+    def generated(self) -> Callable[[], Any]:
+        holding = (facts for facts in self.cases if self._first_failure(facts) is None)
+        return quick.checker(self.state, next(holding, self.cases[0]))
 
     def holds(self, fact: Fact) -> bool:
         expected = self.state.at(fact.expected) if fact.test == SAME else fact.expected
@@ -52,7 +89,7 @@ class Watch(Tie):
         for facts in self.cases:
             failure = self._first_failure(facts)
             if failure is None:
-                self._prepare(facts)
+                self.quicken()
                 return None
             failures.append(failure)
         return failures[0] if failures else None
@@ -62,12 +99,6 @@ class Watch(Tie):
             if not self.holds(fact):
                 return fact
         return None
-
-    def _prepare(self, facts: Facts) -> None:
-        if not is_dynamo_compiling():
-            if self._has_held:  # tracing calls a graph once, and should not pay for this
-                self.surely_holds = quick.checker(self.state, facts)
-            self._has_held = True
 
     def problem(self, fact: Fact) -> str:
         now = shown(self.state.at(fact.place))
@@ -98,7 +129,11 @@ class Watch(Tie):
                 return fact._replace(test=CLASS, expected=Tie)  # nothing is one, so it stays broken
             if is_about_holder:
                 return fact._replace(expected=TESTS[fact.test].measure(value))
-            return fact._replace(test=IS, expected=MISSING) if value is MISSING else fact._replace(test=CLASS, expected=type(value))
+            return (
+                fact._replace(test=IS, expected=MISSING)
+                if value is MISSING
+                else fact._replace(test=CLASS, expected=type(value))
+            )
 
         return [
             [restated(f) for f in facts if f.place.is_models and _stays(f) and _has_plain_keys(f.place)]
@@ -137,20 +172,18 @@ def _copied(fact: Fact, memo: dict[int, Any]) -> Fact:
     return fact._replace(expected=memo.get(id(fact.expected), fact.expected))
 
 
-class Reader(Tie):
+class Reader(_Quickened):
     """Gives the values at some places, under the names by which the graph asks for them."""
 
     def __init__(self, state: State, places: dict[str, Place]) -> None:
-        self.state = state
+        super().__init__(state)
         self.places = places
-        self.surely: Callable[[], dict[str, Any] | None] = quick.unsure
-        self._has_read = False
+
+    def generated(self) -> Callable[[], Any]:
+        return quick.reader(self.state, self.places)
 
     def read(self) -> dict[str, Any]:
-        if not is_dynamo_compiling():
-            if self._has_read:
-                self.surely = quick.reader(self.state, self.places)
-            self._has_read = True
+        self.quicken()
         return {name: self.state.at(place) for name, place in self.places.items()}
 
     def __reduce__(self) -> tuple[Any, ...]:

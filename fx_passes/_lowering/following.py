@@ -90,7 +90,11 @@ def _places_read_by(graph: Graph) -> list[Place]:
     places: dict[Node, Place] = {node: node.meta[PLACE] for node in graph.nodes if PLACE in node.meta}
     ends = [place for node, place in places.items() if not node.users.keys() <= places.keys()]
     paths = [*(node.target for node in graph.find_nodes(op="get_attr") if node not in places)]
-    paths += [node.meta[ATTRIBUTE_PATH] for node in graph.nodes if ATTRIBUTE_PATH in node.meta and node not in places]
+    paths += [
+        node.meta[ATTRIBUTE_PATH]
+        for node in graph.nodes
+        if ATTRIBUTE_PATH in node.meta and node not in places
+    ]
     return [*ends, *(module_place(str(path)) for path in paths)]
 
 
@@ -99,7 +103,9 @@ def lowerable_copy(traced: GraphModule, target: str) -> LoweredFollower:
     source = traced if isinstance(traced, FollowingModule) else follower_of(traced)
     own = source._own_attributes()
     module = LoweredFollower(nn.Module(), Graph(), type(traced).__name__)
-    module._adopt_attributes({name: copy.copy(v) if type(v) is dict else v for name, v in own.items() if name != "_signature"})
+    module._adopt_attributes(
+        {name: copy.copy(v) if type(v) is dict else v for name, v in own.items() if name != "_signature"}
+    )
     module.meta, module.graph = {}, copy.deepcopy(traced.graph)
     vars(module)["_lowered_for"] = target
     return module

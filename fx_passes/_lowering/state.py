@@ -42,12 +42,17 @@ def require_unread_stores(graph: Graph) -> None:
             raise NotLowerableError("a saved graph would lose this assignment", node)
         holder = found[1]
         steps = holder.steps if key is None and how in ("extend", "refill") else (*holder.steps, (how, key))
-        is_buffer = isinstance(owner := value_read_by(node.args[0]), nn.Module) and key in dict(owner.named_buffers(recurse=False))
+        is_buffer = isinstance(owner := value_read_by(node.args[0]), nn.Module) and key in dict(
+            owner.named_buffers(recurse=False)
+        )
         if is_buffer or any(
-            place.root == holder.root and place.steps[: len(steps)] == steps and place != holder for place in read
+            place.root == holder.root and place.steps[: len(steps)] == steps and place != holder
+            for place in read
         ):
             remedy = "; keep it in a buffer, and use copy_ instead"
-            raise NotLowerableError(f"a saved graph would lose the assignment to {key or holder.label!r}{remedy}", node)
+            raise NotLowerableError(
+                f"a saved graph would lose the assignment to {key or holder.label!r}{remedy}", node
+            )
 
 
 def respell_state(module: FollowingModule) -> list[tuple[State, Place]]:
@@ -66,7 +71,11 @@ def respell_state(module: FollowingModule) -> list[tuple[State, Place]]:
                 node.replace_all_uses_with(plain)
                 graph.erase_node(node)
             elif node.target is store:
-                node.op, node.target, node.args = "call_method", "__call__", (graph.create_node("get_attr", STORE), *node.args)
+                node.op, node.target, node.args = (
+                    "call_method",
+                    "__call__",
+                    (graph.create_node("get_attr", STORE), *node.args),
+                )
                 with graph.inserting_after(node):
                     graph.call_function(keep, (node,))
     for node in graph.find_nodes(op="call_function", target=current_values):
@@ -92,7 +101,9 @@ def _chain(graph: Graph, state: State, place: Place) -> Node | None:
 
 def _is_writable(how: str, key: Any) -> bool:
     if how == ATTRIBUTE:
-        return (key.isidentifier() and not keyword.iskeyword(key) and not key.startswith("__")) or key.isdigit()
+        return (
+            key.isidentifier() and not keyword.iskeyword(key) and not key.startswith("__")
+        ) or key.isdigit()
     return how == ITEM and is_plain(key)
 
 
@@ -109,7 +120,11 @@ def _mark_what_only_stores(graph: Graph) -> None:
 
 def _filling(made: Node) -> list[Node]:
     """The nodes that set the attributes of a new object."""
-    found = [user for user in made.users if user.target is vars or (user.target == "__setattr__" and user.args[1] is made)]
+    found = [
+        user
+        for user in made.users
+        if user.target is vars or (user.target == "__setattr__" and user.args[1] is made)
+    ]
     for node in found:
         found += node.users
     return found

@@ -33,4 +33,6 @@ def _references(held: list[Any]) -> int:
 
 def _overlaps(array: Any, written: dict[int, int]) -> bool:
     start = getattr(array, "__array_interface__", {"data": (0,)})["data"][0]
-    return bool(start) and any(at < start + array.nbytes and start < at + size for at, size in written.items())
+    return bool(start) and any(
+        at < start + array.nbytes and start < at + size for at, size in written.items()
+    )

@@ -30,7 +30,9 @@ _RELAYS: tuple[dict[str, Any], ...] = (vars(sys.modules[nn.Module.__module__]), 
 
 
 class Listener(Protocol):
-    def read_attribute(self, holder: Any, name: str, read: Callable[[Any, str], Any], frame: types.FrameType) -> Any:
+    def read_attribute(
+        self, holder: Any, name: str, read: Callable[[Any, str], Any], frame: types.FrameType
+    ) -> Any:
         """What the model gets. `read` is the class's own way."""
 
     def wrote_attribute(self, holder: Any, name: str) -> None:
@@ -51,7 +53,11 @@ class Hooks(contextlib.ExitStack):
             self._classes.add(kind)
             base = next((base for base in (nn.Module, Tensor) if issubclass(kind, base)), kind)
             unreported = TORCHS_NAMES if base is Tensor else _UNREPORTED
-            for name, hook in (("__getattribute__", self._reader), ("__setattr__", self._writer), ("__delattr__", self._writer)):
+            for name, hook in (
+                ("__getattribute__", self._reader),
+                ("__setattr__", self._writer),
+                ("__delattr__", self._writer),
+            ):
                 owner = base if getattr(kind, name) is getattr(base, name) else kind
                 if not hasattr(getattr(owner, name), "is_hook"):
                     self._patch(owner, name, hook(getattr(owner, name), unreported))
@@ -61,7 +67,9 @@ class Hooks(contextlib.ExitStack):
         self.callback(put, owner, ATTRIBUTE, name, vars(owner).get(name, MISSING))
         put(owner, ATTRIBUTE, name, hook)
 
-    def _reader(self, read: Callable[[Any, str], Any], unreported: frozenset[str]) -> Callable[[Any, str], Any]:
+    def _reader(
+        self, read: Callable[[Any, str], Any], unreported: frozenset[str]
+    ) -> Callable[[Any, str], Any]:
         run: Any = self._run
         listener: Listener = self._listener
 
@@ -100,7 +108,9 @@ class StateAttributes:
         self._known = known
         self._reads = reads
 
-    def read(self, holder: Any, place: Place, name: str, read: Callable[[Any, str], Any], frame: types.FrameType) -> Any:
+    def read(
+        self, holder: Any, place: Place, name: str, read: Callable[[Any, str], Any], frame: types.FrameType
+    ) -> Any:
         if name in READS_ALL or (name in MEMBER_TABLES and isinstance(holder, nn.Module)):
             self._read_table(holder, place, name, frame)
             return read(holder, name)
@@ -128,7 +138,11 @@ class StateAttributes:
             return value
         if is_plain(value) and is_only_shown(frame):
             return value
-        if known.may_be_changed_by_a_leaf(place) and not callable(value) and not isinstance(value, nn.Parameter):
+        if (
+            known.may_be_changed_by_a_leaf(place)
+            and not callable(value)
+            and not isinstance(value, nn.Parameter)
+        ):
             holder = known.read(place._replace(steps=place.steps[:-1], label=place.label.rpartition(".")[0]))
             step = known.tape.call(getattr, holder, name, role=Role.LOOKUP)
             return Intake(known.recorder, Conduct()).adopt(mapped(value, lambda leaf: leaf, {}), step)
@@ -155,7 +169,9 @@ class StateAttributes:
         if not hasattr(kind, "__getattr__"):
             known.assume(place.attribute(name), facts.IS, MISSING)
             return
-        known.assume(known.outside(kind, kind.__name__).attribute(name), facts.IS, getattr(kind, name, MISSING))
+        known.assume(
+            known.outside(kind, kind.__name__).attribute(name), facts.IS, getattr(kind, name, MISSING)
+        )
         for table in ("__dict__", *(MEMBER_TABLES if isinstance(holder, nn.Module) else ())):
             known.assume(place.member(table, name), facts.IS, MISSING)
         if "__getattribute__" in getattr(getattr(kind.__getattr__, "__code__", None), "co_names", ()):
@@ -175,7 +191,9 @@ class StateAttributes:
 
         if isinstance(table, dict):
             use = use_of_attribute(frame, name) if frame is not None and name == table_name else ANY_USE
-            self._reads.follow_dict(place.attribute(table_name)._replace(label=place.label), table, use, entry)
+            self._reads.follow_dict(
+                place.attribute(table_name)._replace(label=place.label), table, use, entry
+            )
 
     def wrote(self, holder: Any, place: Place, name: str) -> None:
         self._known.assigned(place.attribute(name), holder, ATTRIBUTE, name, has_happened=True)

@@ -66,7 +66,9 @@ def _with_state(subject: Subject, record: Record) -> tuple[list[Step], dict[Step
 
     if any(record.cases):
         origin = tuple(Origin("", *subject.site, message=_ADVICE))[:6]
-        call(unchanged, Watch(subject.state, record.cases), "the graph holds only if {}", origin, assumed=True)
+        call(
+            unchanged, Watch(subject.state, record.cases), "the graph holds only if {}", origin, assumed=True
+        )
     reads = [step for step in record.steps if step.op == READ]
     places = _by_name([step.target for step in reads])
     values = call(current_values, Reader(subject.state, places)) if reads else None

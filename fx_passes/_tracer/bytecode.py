@@ -115,7 +115,9 @@ def identity_lines(code: CodeType) -> dict[int, set[str]]:
         return {}
     pairs = [(each, line or 0) for each, line in with_lines(code)]
     found: dict[int, set[str]] = {
-        line: set() for each, line in pairs if each in tests or (each.opname, each.argval) == ("LOAD_GLOBAL", "id")
+        line: set()
+        for each, line in pairs
+        if each in tests or (each.opname, each.argval) == ("LOAD_GLOBAL", "id")
     }
     for each, line in pairs:
         if line in found and ("LOAD_FAST" in each.opname or each.opname == "LOAD_DEREF"):

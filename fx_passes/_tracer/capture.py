@@ -156,7 +156,11 @@ class Capture:
                     raise failure.args[0] from failure.__cause__
                 is_misled, self._is_misled = self._is_misled and not self.subject.keeps_identity, False
                 self.subject.keeps_identity |= is_misled
-                if not (self.rewriter.rewrite(state.seen.values()) or self.subject.find_watchers(record.changes) or is_misled):
+                if not (
+                    self.rewriter.rewrite(state.seen.values())
+                    or self.subject.find_watchers(record.changes)
+                    or is_misled
+                ):
                     yield record
                     return
 
@@ -232,7 +236,9 @@ class Capture:
             recorder.assume_flag(root, recorder.flags[id(root)])
         return self.example.as_call(values)
 
-    def _execute(self, recorder: Recorder, applied: list[patches.Patch], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _execute(
+        self, recorder: Recorder, applied: list[patches.Patch], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         operations = Operations(recorder)
         recorder.converted = operations.converted
         lines = contextlib.nullcontext() if recorder.on_line is None else following(recorder.on_line)
@@ -278,7 +284,9 @@ class Capture:
 
 def _is_first_value(change: Change) -> bool:
     is_unset = any(change.before is unset for unset in (MISSING, None, False))
-    return change.is_global and change.keeper is None and is_unset and not isinstance(change.holder, (list, set))
+    return (
+        change.is_global and change.keeper is None and is_unset and not isinstance(change.holder, (list, set))
+    )
 
 
 class _StandInError(Exception):

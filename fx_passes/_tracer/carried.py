@@ -59,4 +59,6 @@ class Carried:
         recorder, value = self._recorder, vars(tensor).get(name, MISSING)
         self._assigned[id(tensor), name] = tensor
         values = () if value is MISSING else (recorder.split(value)[1],)
-        recorder.tape.call(setattr if values else delattr, recorder.step_of(tensor), name, *values, role=Role.EFFECT)
+        recorder.tape.call(
+            setattr if values else delattr, recorder.step_of(tensor), name, *values, role=Role.EFFECT
+        )

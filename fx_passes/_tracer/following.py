@@ -59,11 +59,17 @@ class Follower:
     def passed_on(self, value: object) -> None:
         self._intake.read_whole(value)
 
-    def read_attribute(self, holder: Any, name: str, read: Callable[[Any, str], Any], frame: types.FrameType) -> Any:
+    def read_attribute(
+        self, holder: Any, name: str, read: Callable[[Any, str], Any], frame: types.FrameType
+    ) -> Any:
         recorder = self._recorder
         place = recorder.known.place_of(holder)
         if recorder.paused:
-            if place is not None and recorder.runs_users_code and recorder.known.is_assigned(place.attribute(name)):
+            if (
+                place is not None
+                and recorder.runs_users_code
+                and recorder.known.is_assigned(place.attribute(name))
+            ):
                 recorder.refuse(
                     f"this reads {place.attribute(name).label}, which the graph would set only afterwards",
                     "Pass it as an argument.",

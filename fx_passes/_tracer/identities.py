@@ -8,14 +8,16 @@ from torch import Tensor
 
 from fx_passes._tracer import bytecode
 from fx_passes._tracer.ledger import Ledger
-from fx_passes._tracer.sites import Site, site_of
+from fx_passes._tracer.sites import Site, is_users, site_of
 from fx_passes._tracer.usage import Usage
 
 
 class Identities:
     def __init__(self, recorder: Ledger, usage: Usage) -> None:
         self._recorder = recorder
-        self._has_lines: bool = any(not ran.isdisjoint(bytecode.identity_lines(code)) for code, ran in usage.lines.items())
+        self._has_lines: bool = any(
+            not ran.isdisjoint(bytecode.identity_lines(code)) for code, ran in usage.lines.items()
+        )
         self._frame: FrameType | None = None
         self._site: Site | None = None
         self._tensors: list[Tensor] = []
@@ -29,14 +31,14 @@ class Identities:
         code: CodeType = frame.f_code
         if event == "call":
             is_called_there = self._frame is not None and frame.f_back is self._frame
-            return self.on_event if is_called_there or bytecode.identity_lines(code) else None
+            return self.on_event if is_called_there or _lines_of(code) else None
         if self._recorder.paused:
             return self.on_event
         if event == "return" and frame.f_back is self._frame:
             self._meet(argument)
         elif frame is self._frame:
             self._frame = self._site = None
-        if event == "line" and (names := bytecode.identity_lines(code).get(frame.f_lineno)) is not None:
+        if event == "line" and (names := _lines_of(code).get(frame.f_lineno)) is not None:
             self._frame, self._site, self._tensors = frame, site_of(frame), []
             variables = frame.f_locals
             for name in names:
@@ -57,3 +59,7 @@ class Identities:
             steps = recorder.step_of(other), recorder.step_of(value)
             recorder.assumptions.require(recorder.tape.lookup(operator.is_not, *steps))
         self._tensors.append(value)
+
+
+def _lines_of(code: CodeType) -> dict[int, set[str]]:
+    return bytecode.identity_lines(code) if is_users(code.co_filename) else {}

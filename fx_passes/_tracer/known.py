@@ -117,7 +117,9 @@ class Known:
 
     def may_be_changed_by_a_leaf(self, place: Place) -> bool:
         """Whether it is in one of the user's own leaves that has run, and so must be read when it is needed."""
-        return any(place[0] == leaf[0] and place.steps[: len(leaf.steps)] == leaf.steps for leaf in self.called)
+        return any(
+            place[0] == leaf[0] and place.steps[: len(leaf.steps)] == leaf.steps for leaf in self.called
+        )
 
     def refuse_state(self, place: Place, value: object) -> None:
         detail = f"the model reads {place.label}, a {type(value).__name__}, whose state no graph can follow"
@@ -213,7 +215,9 @@ class Known:
         module = self.subject.modules.get(".".join(owner))
         if module is None or (id(module), name) in self.subject.assigned:
             return None
-        is_writable = all(word.isdigit() or (word.isidentifier() and not keyword.iskeyword(word)) for word in names)
+        is_writable = all(
+            word.isdigit() or (word.isidentifier() and not keyword.iskeyword(word)) for word in names
+        )
         return ".".join(names) if is_writable and not FollowingModule._has_own(names[0]) else None
 
 

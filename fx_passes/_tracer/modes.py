@@ -131,8 +131,12 @@ class Tracing:
         differing = [
             place
             for place, value in values.get(True, {}).items()
-            if False in values and value is not values[False][place]
-            and all(is_plain(v) or v is MISSING or is_number(v) or isinstance(v, Tensor) for v in (value, values[False][place]))
+            if False in values
+            and value is not values[False][place]
+            and all(
+                is_plain(v) or v is MISSING or is_number(v) or isinstance(v, Tensor)
+                for v in (value, values[False][place])
+            )
         ]
         return {mode: {place: values[mode][place] for place in differing} for mode in values}
 

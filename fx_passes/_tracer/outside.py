@@ -28,8 +28,27 @@ Handler = Callable[..., Any]
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time")
 # These read clocks and files for their own purposes, whoever calls them.
 _HOUSEKEEPING: frozenset[str] = frozenset(
-    {"logging", "warnings", "linecache", "importlib", "_frozen_importlib", "traceback", "inspect", "threading"}
-    | {"queue", "concurrent", "tqdm", "torch", "tensordict", "fx_passes", "tensorlike", "beartype", "jaxtyping"}
+    {
+        "logging",
+        "warnings",
+        "linecache",
+        "importlib",
+        "_frozen_importlib",
+        "traceback",
+        "inspect",
+        "threading",
+    }
+    | {
+        "queue",
+        "concurrent",
+        "tqdm",
+        "torch",
+        "tensordict",
+        "fx_passes",
+        "tensorlike",
+        "beartype",
+        "jaxtyping",
+    }
 )
 
 

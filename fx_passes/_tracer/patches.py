@@ -15,29 +15,33 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from fx_passes import _torch_private
+from fx_passes._live import facts
 from fx_passes._live.places import MISSING
 from fx_passes._tracer import outside, randomness
 from fx_passes._tracer.findings import DRAW_WITH_TORCH
 from fx_passes._tracer.recorder import Handle, Recorder
 from fx_passes._tracer.runs import thread
 from fx_passes._tracer.scalars import stand_in
+from fx_passes._tracer.sites import is_users
 from fx_passes._tracer.structures import Intake
 from fx_passes._tracer.subject import Subject
 from fx_passes._tracer.tape import Role, Step
 
 Patch = tuple[Any, Any, Any]  # the owner of an attribute, its name, and its replacement
 
-# torch's global settings, which a model may ask for.
-_SETTINGS = (
-    "are_deterministic_algorithms_enabled",
+# torch's global settings. A region of the graph changes the first, and nothing in a graph the others.
+_MODES = (
     "get_autocast_dtype",
-    "get_default_device",
-    "get_default_dtype",
-    "get_float32_matmul_precision",
     "get_rng_state",
     "is_autocast_enabled",
     "is_grad_enabled",
     "is_inference_mode_enabled",
+)
+_SETTINGS = (
+    "are_deterministic_algorithms_enabled",
+    "get_default_device",
+    "get_default_dtype",
+    "get_float32_matmul_precision",
 )
 _SETTERS = (
     "set_autocast_dtype",
@@ -137,11 +141,27 @@ def _refusing_draws(library: types.ModuleType, name: str) -> Patch:
     return library, name, draw
 
 
+def _refusing_setter(name: str) -> Patch:
+    """The model's own call has no effect, since it could not be undone."""
+    original: Any = getattr(torch, name)
+
+    @functools.wraps(original)
+    def setter(*args: Any, **kwargs: Any) -> Any:
+        run = thread.run
+        if run is None or run.inside_leaf is not None or not is_users(sys._getframe(1).f_code.co_filename):
+            return original(*args, **kwargs)
+        return run.refuse(f"a graph cannot call torch.{name}", "Call it around the model.")
+
+    return torch, name, setter
+
+
 def _noting_other_threads(subject: Subject, name: str) -> Patch:
     original: Any = getattr(nn.Module, name)
 
     def assign(module: nn.Module, attribute: str, *value: Any) -> None:
-        (subject.threads.assignments.discard if thread.is_tracing else subject.threads.assignments.add)((id(module), attribute))
+        (subject.threads.assignments.discard if thread.is_tracing else subject.threads.assignments.add)(
+            (id(module), attribute)
+        )
         original(module, attribute, *value)
 
     return nn.Module, name, assign
@@ -158,6 +178,7 @@ def for_every_run(subject: Subject) -> list[Patch]:
     return [
         (nn.Module, _torch_private.MODULE_CALL, call_module),
         (nn.Module, "training", _TrainingFlag()),
+        *map(_refusing_setter, _SETTERS),
         *(_noting_other_threads(subject, name) for name in ("__setattr__", "__delattr__")),
         *(
             _refusing_draws(library, name)
@@ -200,7 +221,9 @@ def _region(kind: type[Any], arguments_of: Callable[[Any], tuple[Any, ...]]) -> 
     return [_while_recording(kind, "__enter__", enter), _while_recording(kind, "__exit__", leave)]
 
 
-def _autocast(active: Recorder, original: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any) -> None:
+def _autocast(
+    active: Recorder, original: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any
+) -> None:
     """What it is not given, it takes from the region around it, which may be the caller's."""
     given = inspect.signature(original).bind(manager, *args, **kwargs)
     given.apply_defaults()
@@ -338,9 +361,18 @@ def _scripted(
         return original(script, *args, **kwargs)
 
 
-def _refused_setting(active: Recorder, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    active.refuse(f"a graph cannot call torch.{original.__name__}", "Call it around the model.")
-    return original(*args, **kwargs)
+def _setting(active: Recorder, original: Callable[..., Any]) -> Any:
+    if active.subject.sets_default_dtype:
+        return _recorded(Role.LOOKUP)(active, original)
+    place = active.known.outside(original, f"torch.{original.__name__}()").target()
+    with active.pause():
+        active.known.assume(place, facts.EQUALS, value := original())
+    return value
+
+
+def _as_subclass(active: Recorder, original: Callable[..., Any], *args: Any) -> Any:
+    result, step, conduct = active.call("call_method", "as_subclass", original, args, {})
+    return active.adopt(result, step, conduct)
 
 
 def _unrecorded(active: Recorder, original: Callable[..., Any], *args: Any) -> Any:
@@ -390,12 +422,13 @@ def for_recording(subject: Subject, follows_state: bool) -> list[Patch]:
             patches += [_watcher(table, key) for key, hook in table.items() if id(hook) in subject.watchers]
     for kind, arguments_of in _torch_private.REGIONS.items():
         patches += _region(kind, arguments_of)
-    patches += [_while_recording(torch, name, _recorded(Role.LOOKUP)) for name in _SETTINGS]
+    patches += [_while_recording(torch, name, _recorded(Role.LOOKUP)) for name in _MODES]
     if follows_state:
         patches += [_while_recording(*each) for each in outside.HANDLERS]
         patches.append(_while_recording(torch, "from_numpy", _recorded(Role.OPERATION)))
         patches.append(_while_recording(torch, "set_default_dtype", _recorded(Role.EFFECT)))
-        patches += [_while_recording(torch, name, _refused_setting) for name in _SETTERS]
+        patches += [_while_recording(torch, name, _setting) for name in _SETTINGS]
+        patches.append(_while_recording(torch.Tensor, "as_subclass", _as_subclass))
     for owner in (torch, torch.random):
         patches += [
             _while_recording(owner, name, _recorded(Role.EFFECT)) for name in ("manual_seed", "set_rng_state")

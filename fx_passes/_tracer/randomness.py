@@ -89,7 +89,9 @@ class Draws:
     def _generator_on(self, device: torch.device) -> torch.Generator:
         if device not in self._private:
             state = self._start.torchs.get(device)
-            self._private[device] = torch.Generator(device).set_state(_shared(device) if state is None else state)
+            self._private[device] = torch.Generator(device).set_state(
+                _shared(device) if state is None else state
+            )
         generator: torch.Generator = self._private[device]
         return generator
 

@@ -55,7 +55,13 @@ _MACHINERY = ("torch", "concurrent", "queue", "_queue", "_abc", "_thread", "re",
 
 
 class Reads:
-    def __init__(self, known: Known, rewriter: Rewriter, watch_attributes: Callable[[type[Any]], None], twins: dict[int, Any]) -> None:
+    def __init__(
+        self,
+        known: Known,
+        rewriter: Rewriter,
+        watch_attributes: Callable[[type[Any]], None],
+        twins: dict[int, Any],
+    ) -> None:
         self.known = known
         self._rewriter = rewriter
         self._twins = twins  # of the functions that are patched, for code that has imported them by name
@@ -78,6 +84,10 @@ class Reads:
                 if is_global and (name in namespace or use.is_assignment):
                     with self._ahead_of(code, site):
                         self._global(namespace, name, use)
+                elif name == "globals":
+                    with self._ahead_of(code, site):
+                        for key in self._names(namespace, ANY_USE, may_be_any=False):
+                            self._global(namespace, key, ANY_USE)
             for module in usage.imports(code):
                 self._module(module, ANY_USE)
         self._find_closures()
@@ -95,8 +105,12 @@ class Reads:
         """Those that ran, and that nothing leads to. They are rare, and the search is slow."""
         usage = self.known.subject.usage
         made = {inner for code in usage.executed for inner in nested(code) if inner is not code}
-        closures = [code for code in usage.lines if set(code.co_freevars) - {"__class__"} and code not in made]
-        reached = {self._rewriter.original_of(f) for f in self.known.snapshot.seen.values() if _is_function(f)}
+        closures = [
+            code for code in usage.lines if set(code.co_freevars) - {"__class__"} and code not in made
+        ]
+        reached = {
+            self._rewriter.original_of(f) for f in self.known.snapshot.seen.values() if _is_function(f)
+        }
         for function in functions_of([code for code in closures if code not in reached]):
             self._function(function)
 
@@ -147,7 +161,7 @@ class Reads:
         if isinstance(value, type):
             self.follow_class(value)
         elif isinstance(value, (types.MethodType, functools.partial)):
-            with self._unreplaceable():
+            with self._replacing(False):
                 for name in ("__self__", "func", "args", "keywords"):
                     if hasattr(value, name):
                         self.follow(place.attribute(name), getattr(value, name))
@@ -192,17 +206,21 @@ class Reads:
     def _function(self, value: Any) -> bool:
         """Follows the closure of a function, or of what it wraps. Says whether any of that ran."""
         lines = self.known.subject.usage.lines
-        functions = [f for f in _wrapped_in(value) if f.__code__ in lines or self._rewriter.original_of(f) in lines]
+        functions = [
+            f for f in _wrapped_in(value) if f.__code__ in lines or self._rewriter.original_of(f) in lines
+        ]
         for function in filter(self._is_new, functions):
             cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-            for code in {*nested(function.__code__), *nested(self._rewriter.original_of(function))} if cells else ():
+            for code in (
+                {*nested(function.__code__), *nested(self._rewriter.original_of(function))} if cells else ()
+            ):
                 for name, is_global, use, site in self.known.subject.usage.accesses(code):
                     if not is_global and name in cells and name != "__class__":
                         with self._ahead_of(code, site):
                             place = self.known.outside(cells[name], name).target()
                             self._entry(place, cells[name], TARGET, None, use)
             defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-            with self._unreplaceable():
+            with self._replacing(False):
                 for default in defaults:
                     if not is_plain(default) and type(default) is not object:
                         self.follow(self.known.outside(default, f"a default of {function.__name__}"), default)
@@ -215,14 +233,16 @@ class Reads:
     def _object(self, place: Place, value: Any, use: Use) -> None:
         known, kind = self.known, type(value)
         if isinstance(value, (weakref.ref, contextvars.ContextVar)):
-            with self._unreplaceable():
+            with self._replacing(False):
                 self.follow(place.target(), child(value, TARGET, None))
         elif isinstance(value, (set, frozenset)):
             if not known.is_librarys(place):
                 known.assume(place, facts.EQUALS, value.copy())
         elif _is_array(value):
             known.array(place, value)
-        elif isinstance(value, (nn.Module, dict, list, collections.deque, types.SimpleNamespace, threading.local)):
+        elif isinstance(
+            value, (nn.Module, dict, list, collections.deque, types.SimpleNamespace, threading.local)
+        ):
             self._holder(known.holder(place, value), value, use)
         elif isinstance(value, Iterator) and not is_generator(value) and _gives_data(value):
             known.refuse_state(place, value)
@@ -262,11 +282,15 @@ class Reads:
     def _namespace(self, place: Place, value: Any, use: Use, may_be_any: bool) -> None:
         is_one = use.first(ATTRIBUTE) and use.steps[0][1] != "__dict__"
         if may_be_any and not is_one:
-            self.known.assume(place.attribute("__dict__")._replace(label=place.label), facts.KEYS, vars(value))
+            self.known.assume(
+                place.attribute("__dict__")._replace(label=place.label), facts.KEYS, vars(value)
+            )
         for name in self._names(vars(value), use, may_be_any):
             self._entry(place.attribute(name), value, ATTRIBUTE, name, use.rest() if is_one else ANY_USE)
 
-    def follow_dict(self, place: Place, value: dict[Any, Any], use: Use, entry: Callable[[Any], Place | None]) -> None:
+    def follow_dict(
+        self, place: Place, value: dict[Any, Any], use: Use, entry: Callable[[Any], Place | None]
+    ) -> None:
         """`entry` gives the place of a key, or None to pass over it."""
         known = self.known
         if use.first(ITEM):
@@ -292,7 +316,13 @@ class Reads:
         ways.add("grows" if grows else "index" if is_index else "whole")
         if ways == {"index"}:
             index = use.steps[0][1]
-            self._entry(place.item(index), value, ITEM, index % length if -length <= index < length else index, use.rest())
+            self._entry(
+                place.item(index),
+                value,
+                ITEM,
+                index % length if -length <= index < length else index,
+                use.rest(),
+            )
         elif ways != {"grows"} and known.is_first_whole(value):
             if length > _MOST_ENTRIES and all(map(is_plain, value)):
                 known.assume(place, facts.EQUALS, value.copy())
@@ -312,7 +342,8 @@ class Reads:
             return
         if self._ahead is not None and is_plain(value) and shows_only(self._ahead, known.tape.site().line):
             return
-        replacement = self.follow(place, value, use)
+        with self._replacing(True):
+            replacement = self.follow(place, value, use)
         known.settled[place] = replacement
         if replacement is not value:
             put(holder, how, key, replacement)
@@ -323,8 +354,9 @@ class Reads:
         return next((before for *_, before, planted in self._planted if planted is value), value)
 
     @contextlib.contextmanager
-    def _unreplaceable(self) -> Iterator[None]:
-        could, self._can_replace = self._can_replace, False
+    def _replacing(self, can_replace: bool) -> Iterator[None]:
+        """Where no stand-in can be put, as among the arguments of a partial, a number is assumed."""
+        could, self._can_replace = self._can_replace, can_replace
         try:
             yield
         finally:
@@ -370,7 +402,11 @@ def _wrapped_in(value: Any, depth: int = 8) -> Iterator[types.FunctionType]:
         parts.append(getattr(contract_of(value), "function", None))
     else:
         names = ("__func__", "__wrapped__", "fget", "fset", "func")
-        parts = [getattr(value, name, None) for name in names if hasattr(type(value), name) or name in getattr(value, "__dict__", ())]
+        parts = [
+            getattr(value, name, None)
+            for name in names
+            if hasattr(type(value), name) or name in getattr(value, "__dict__", ())
+        ]
     for part in parts if depth else ():
         if part is not None and part is not value:
             yield from _wrapped_in(part, depth - 1)
@@ -410,4 +446,6 @@ def _is_value(value: object) -> bool:
 
 
 def _gives_data(iterator: object) -> bool:
-    return not isinstance(iterator, io.IOBase) or (not iterator.closed and iterator.readable() and not iterator.writable())
+    return not isinstance(iterator, io.IOBase) or (
+        not iterator.closed and iterator.readable() and not iterator.writable()
+    )

@@ -100,6 +100,9 @@ class Recorder(Run):
         self.used_after_closing |= self.closed
         return not self.closed and threading.get_ident() == self._thread
 
+    def site(self) -> Site:
+        return self.tape.site()
+
     def has_drawn_in_python(self) -> bool:
         """Whether the model has drawn from `random` or NumPy, other than in calls that the graph makes."""
         self._has_drawn = self._has_drawn or bool(self._generators.advanced())
@@ -157,13 +160,15 @@ class Recorder(Run):
             self.assumptions.has_class(step, type(value))
 
     def class_was_read(self, number: Any, frame: FrameType) -> None:
-        while frame.f_back is not None and frame.f_globals.get("__name__") == "abc":
+        while frame.f_back is not None and frame.f_code.co_name == "__instancecheck__":
             frame = frame.f_back
-        if self.paused or is_ours(frame.f_code.co_filename) or not self.is_open():
+        if self.paused or self.closed or is_ours(frame.f_code.co_filename) or not self.is_open():
             return
         if bytecode.asks_for_class(frame):
             self.assume_class(number)
-        elif not self.rewriter.wants(frame, twins.of(isinstance)) and self.rewriter.may_call(frame, isinstance):
+        elif not self.rewriter.wants(frame, twins.of(isinstance)) and self.rewriter.may_call(
+            frame, isinstance
+        ):
             self.assume_class(number)
 
     def wants_twin_of(self, *functions: object) -> None:
@@ -226,7 +231,11 @@ class Recorder(Run):
         with self.pause(), unobserved(), torch.enable_grad():
             is_viewable = tensor.layout is torch.strided and not tensor.is_nested
             alias = tensor.view_as(tensor) if is_viewable else tensor.clone()
-            alias = alias if type(alias) is type(tensor) or type(tensor) is nn.Parameter else alias.as_subclass(type(tensor))
+            alias = (
+                alias
+                if type(alias) is type(tensor) or type(tensor) is nn.Parameter
+                else alias.as_subclass(type(tensor))
+            )
         vars(alias).update(vars(tensor))
         self._originals[id(alias)] = alias, self.original_of(tensor)
         return alias
@@ -314,7 +323,9 @@ class Recorder(Run):
             self.has_drawn_in_python()
         try:
             with self.pause(watch) as conduct:
-                result = self._run_as_written(function, args, kwargs) if foreign else function(*args, **kwargs)
+                result = (
+                    self._run_as_written(function, args, kwargs) if foreign else function(*args, **kwargs)
+                )
         except Exception as error:
             self.refuse(
                 f"the model catches {type(error).__name__} ({str(error).partition(chr(10))[0]}), "
@@ -435,7 +446,9 @@ class Recorder(Run):
             known.assume(place, facts.CLASS, module)
             known.assume(place, facts.HOOKS, module)
         for name, table in GLOBAL_HOOKS.items():
-            known.assume(known.outside(table, f"the global{name.replace('_', ' ')}"), facts.GLOBAL_HOOKS, table)
+            known.assume(
+                known.outside(table, f"the global{name.replace('_', ' ')}"), facts.GLOBAL_HOOKS, table
+            )
 
     def _record_leaf(
         self, path: str, leaf: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any
@@ -476,7 +489,9 @@ class Recorder(Run):
             for item in items.values():
                 item.is_typed = False
             return {
-                name: self.adopt(value, items[name], conduct) if isinstance(value, Tensor) or facts.is_number(value) else Handle(value, items[name])
+                name: self.adopt(value, items[name], conduct)
+                if isinstance(value, Tensor) or facts.is_number(value)
+                else Handle(value, items[name])
                 for name, value in result.items()
             }
         if target not in _nodes.GUARD_TARGETS and target is not store:

@@ -88,7 +88,9 @@ def _next_call(capture: Capture, first: Record, latest: Record) -> Record:
         raise
     for change in record.left_over:
         if change.is_lasting():
-            raise _UnrepeatableError(next((old for old in first.changes if old.label == change.label), change))
+            raise _UnrepeatableError(
+                next((old for old in first.changes if old.label == change.label), change)
+            )
     if record.recorder.refusals:
         raise record.recorder.refusals[0].error()
     return record
@@ -105,7 +107,9 @@ def _to_blame(first: Record, second: Record) -> Change | None:
 def _differing(ours: list[Fact], theirs: list[Fact]) -> list[Fact]:
     """Those of `ours` that are not among `theirs`."""
     expected = {fact[:2]: fact.expected for fact in theirs}
-    return [fact for fact in ours if fact[:2] not in expected or not _equal(fact.expected, expected[fact[:2]])]
+    return [
+        fact for fact in ours if fact[:2] not in expected or not _equal(fact.expected, expected[fact[:2]])
+    ]
 
 
 def _equal(one: object, other: object) -> bool:
@@ -159,14 +163,19 @@ def _only_fills_a_cache(first: Record, lean: Record, second: Record) -> bool:
     pairs = [*first.recorder.live_tensors(), *second.recorder.live_tensors()]
     values = {step: id(tensor) for step, tensor in pairs if id(tensor) in tensors}
     once = {place: step for place, step in first.stores.items() if place not in lean.stores}
-    stored = {step: once[step.target].args[-1] for step in second.recorder.known.numbers if step.target in once}
+    stored = {
+        step: once[step.target].args[-1] for step in second.recorder.known.numbers if step.target in once
+    }
     return same_use_of_inputs(first.steps, second.steps, values, stored)
 
 
 def _is_from_tensors(first: Record, cached: dict[Step, Tensor]) -> bool:
     numbers = first.recorder.known.numbers
     sources = _sources(first, list(cached.values()))
-    return any(step.op in (*_STATE, "call_module") and step not in numbers and not _is_constant(first, step) for step in sources)
+    return any(
+        step.op in (*_STATE, "call_module") and step not in numbers and not _is_constant(first, step)
+        for step in sources
+    )
 
 
 def _is_constant(record: Record, step: Step) -> bool:
@@ -176,8 +185,12 @@ def _is_constant(record: Record, step: Step) -> bool:
 def _with_both_cases(first: Record, lean: Record, second: Record) -> Record:
     """The first call's graph also serves a model whose cache is filled, as long as with these very values."""
     cached, known = _cached_tensors(first, second), second.recorder.known
-    once: dict[Place, Step] = {place: step for place, step in first.stores.items() if place not in lean.stores}
-    sources = _sources(first, list(cached.values())) | {part for step in once.values() for part in _all_inputs(step)}
+    once: dict[Place, Step] = {
+        place: step for place, step in first.stores.items() if place not in lean.stores
+    }
+    sources = _sources(first, list(cached.values())) | {
+        part for step in once.values() for part in _all_inputs(step)
+    }
     ours = {step.target: value for step, value in first.recorder.known.numbers.items()}
     fixed = {step.target: ours[step.target] for step in sources if step in first.recorder.known.numbers}
     fixed |= {step.target: value for step, value in known.numbers.items() if step.target not in ours}
@@ -186,7 +199,9 @@ def _with_both_cases(first: Record, lean: Record, second: Record) -> Record:
         if (place := known.place_of_tensor(tensor)) is not None:
             filled.append(fact_about(place, facts.CONTENTS, tensor))
     # A flag that says "done" may be set, unless what was done is left out.
-    is_whole = not first.left_over and all(place.is_models and is_plain(step.args[-1]) and len(step.args) == 4 for place, step in once.items())
+    is_whole = not first.left_over and all(
+        place.is_models and is_plain(step.args[-1]) and len(step.args) == 4 for place, step in once.items()
+    )
     if is_whole:
         filled += [fact_about(place, facts.EQUALS, step.args[-1]) for place, step in once.items()]
     return dataclasses.replace(first if is_whole else lean, cases=[first.cases[0], second.cases[0] + filled])

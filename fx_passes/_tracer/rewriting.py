@@ -21,7 +21,6 @@ _KNOWS_BYTECODE: bool = sys.implementation.name == "cpython" and sys.version_inf
 _NULL_COMES_FIRST: bool = sys.version_info < (3, 13)
 
 
-
 class _Load(NamedTuple):
     """An instruction that loads a method, `math`, or a global in order to call it."""
 
@@ -95,7 +94,9 @@ def _functions_around(code: CodeType, namespace: dict[str, Any], nearby: Iterabl
     """The functions that have this code, or that make the one which has."""
 
     def among(candidates: Iterable[Any]) -> list[FunctionType]:
-        functions = [each for each in candidates if type(each) is FunctionType and each.__globals__ is namespace]
+        functions = [
+            each for each in candidates if type(each) is FunctionType and each.__globals__ is namespace
+        ]
         return [each for each in functions if any(inner is code for inner in nested(each.__code__))]
 
     # Most are found by name. For the rest, every function refers to its globals, but that search is slow.
@@ -124,7 +125,9 @@ class Rewriter:
     def may_call(self, frame: FrameType, builtin: object) -> bool:
         """Whether the current line names this builtin itself, and not a twin."""
         loads = (load for load in _loads(frame.f_code) if load.line == frame.f_lineno)
-        return any(frame.f_globals.get(load.name, frame.f_builtins.get(load.name)) is builtin for load in loads)
+        return any(
+            frame.f_globals.get(load.name, frame.f_builtins.get(load.name)) is builtin for load in loads
+        )
 
     def wants_classes(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """Asks to see what this code asks with `type` and `isinstance`, and for `type(size)` to be `int`."""

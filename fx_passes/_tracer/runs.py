@@ -12,7 +12,7 @@ from fx_passes._tracer.effects import Effects
 from fx_passes._tracer.findings import AS_LEAF, Finding
 from fx_passes._tracer.objects import modules_in
 from fx_passes._tracer.randomness import Draws, Generators
-from fx_passes._tracer.sites import current_site, enter_model
+from fx_passes._tracer.sites import Site, current_site, enter_model
 from fx_passes._tracer.state import Snapshot
 from fx_passes._tracer.subject import Flags, Subject, same_settings, settings_of
 from tensorlike import _nodes
@@ -93,9 +93,12 @@ class Run:
         with recording(None):
             return None if target is _nodes.mutable else target(*args, **kwargs)
 
+    def site(self) -> Site:
+        return current_site()
+
     def refuse(self, detail: str, remedy: str = AS_LEAF, kind: str = "leaves torch") -> None:
         """The run goes on, since the model might catch an exception."""
-        self.refusals.append(Finding(current_site(), detail, remedy, kind))
+        self.refusals.append(Finding(self.site(), detail, remedy, kind))
 
     def read_flag(self, module: nn.Module, actual: bool) -> bool:
         leaf = self.inside_leaf

@@ -38,7 +38,9 @@ _IDENTITIES: dict[Any, type[Any]] = {
 }
 _NUMPY_MATH = ("sqrt", "log", "log2", "log10", "exp", "sin", "cos", "tanh", "ceil", "floor")
 # The type of what these give does not depend on that of their operands.
-_CONVERSIONS: frozenset[object] = frozenset({*_IDENTITIES, *MIRRORED, operator.not_, math.sqrt, math.exp, math.log})
+_CONVERSIONS: frozenset[object] = frozenset(
+    {*_IDENTITIES, *MIRRORED, operator.not_, math.sqrt, math.exp, math.log}
+)
 
 
 class Traced(StandIn):

@@ -155,4 +155,6 @@ def shows_only(code: CodeType, line: int) -> bool:
     """Whether this line prints or logs, so that nothing which it reads decides anything."""
     if SHOWERS.isdisjoint(code.co_names):  # which spares parsing the file
         return False
-    return any(use.how == REPORTS and name_of(use.expression) in SHOWERS for use in uses_at(code.co_filename, line))
+    return any(
+        use.how == REPORTS and name_of(use.expression) in SHOWERS for use in uses_at(code.co_filename, line)
+    )

@@ -16,7 +16,18 @@ REPORTS, TESTS, ITERATES, ASKS_IDENTITY, ASKS_TYPE = (
 )
 
 SHOWERS: frozenset[str] = frozenset(
-    {"print", "warn", "warn_once", "warning", "warning_once", "debug", "info", "error", "critical", "exception"}
+    {
+        "print",
+        "warn",
+        "warn_once",
+        "warning",
+        "warning_once",
+        "debug",
+        "info",
+        "error",
+        "critical",
+        "exception",
+    }
 )
 _REPORTERS: frozenset[str] = SHOWERS | {"_assert", "_check"}
 # These pass on the use that is made of their result.

@@ -129,7 +129,9 @@ def _tensor_state(tensor: Tensor) -> _TensorState:
         type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
     )
     memory = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if is_plain else None
-    return _TensorState(memory, tensor.requires_grad, tensor.is_leaf, id(tensor.grad) if tensor.is_leaf else None)
+    return _TensorState(
+        memory, tensor.requires_grad, tensor.is_leaf, id(tensor.grad) if tensor.is_leaf else None
+    )
 
 
 TENSOR_ASPECTS: tuple[str, ...] = _TensorState._fields
@@ -178,10 +180,14 @@ class Snapshot:
             self.include(())
         for name in names:
             module = namespace.get(name)
-            if is_users_module(module) and any((id(vars(module)), other) not in self._named for other in names):
+            if is_users_module(module) and any(
+                (id(vars(module)), other) not in self._named for other in names
+            ):
                 self.include_globals(vars(module), names)
 
-    def _follow(self, parent: object, way: _Way, children: dict[Any, Any], entry: _Entry | None = None) -> None:
+    def _follow(
+        self, parent: object, way: _Way, children: dict[Any, Any], entry: _Entry | None = None
+    ) -> None:
         queue = self._queue if way.keeper is None else self._later
         self._edges.append((parent, entry is not None and entry.how == ATTRIBUTE, children))
         for key, part in children.items():
@@ -215,7 +221,9 @@ class Snapshot:
             self._track_keys(way, value, TARGET, lambda: {None: child(value, TARGET, None)})
         elif access := _by_value(value):
             get, assign = access
-            self._entries.append(_Entry(way, value, WHOLE, lambda: {0: get()}, lambda s: assign(s[0]), {0: get()}))
+            self._entries.append(
+                _Entry(way, value, WHOLE, lambda: {0: get()}, lambda s: assign(s[0]), {0: get()})
+            )
         else:
             self._visit_structure(way, value)
 
@@ -233,7 +241,14 @@ class Snapshot:
         if nn.parameter.is_lazy(tensor):
             self._classes.append((tensor, type(tensor)))
             self._entries.append(
-                _Entry(_Way("a lazy tensor"), tensor, WHOLE, lambda: {0: tensor.data.shape}, _empty(tensor), {0: tensor.data.shape})
+                _Entry(
+                    _Way("a lazy tensor"),
+                    tensor,
+                    WHOLE,
+                    lambda: {0: tensor.data.shape},
+                    _empty(tensor),
+                    {0: tensor.data.shape},
+                )
             )
             return
         self._carried.append((vars(tensor), dict(vars(tensor))))
@@ -323,7 +338,9 @@ class Snapshot:
         found = [change for _, changes in self._differences() for change in changes if _counts(change)]
         for way, table in self._empty:
             if table:
-                found.append(Change(f"the hooks of {way.label}", table, TARGET, None, MISSING, table, way.keeper))
+                found.append(
+                    Change(f"the hooks of {way.label}", table, TARGET, None, MISSING, table, way.keeper)
+                )
         return found
 
     def drop_scratch(self) -> None:

@@ -32,9 +32,13 @@ def recorded_stores(known: Known, changes: list[Change], builder: Builder) -> St
     wanted: dict[Place, _Store] = {}
     left_over = []
     for place, (holder, how, key) in known.assignments.items():  # also where the value is the same
-        if (owner := known.place_of(holder)) is not None and not isinstance(holder, (list, collections.deque)):
+        if (owner := known.place_of(holder)) is not None and not isinstance(
+            holder, (list, collections.deque)
+        ):
             if not isinstance(value := _held(holder, how, key), (nn.Module, nn.Parameter)):
-                wanted[_place_in(owner, how, key, place.label)] = _Store(owner, how, key, value)
+                wanted[_place_in(owner, how, key, place.label)] = _Store(
+                    owner, _how(known, holder, how, key), key, value
+                )
     for change in changes:
         owner = known.place_of(change.holder)
         place = None if owner is None else _place_in(owner, change.how, change.key, change.label)
@@ -45,7 +49,9 @@ def recorded_stores(known: Known, changes: list[Change], builder: Builder) -> St
         elif isinstance(change.holder, (list, collections.deque)):
             wanted.setdefault(owner, _for_list(known, owner, change))
         else:
-            wanted[place] = _Store(owner, _how(change), change.key, change.after)
+            wanted[place] = _Store(
+                owner, _how(known, change.holder, change.how, change.key), change.key, change.after
+            )
     steps = {}
     for place, (owner, how, key, value) in wanted.items():
         if not _is_still_there(known, place, value):
@@ -83,11 +89,11 @@ def _can_store(change: Change) -> bool:
     return not (change.involves(nn.Parameter) or change.involves(nn.Module))
 
 
-def _how(change: Change) -> str:
-    holder, key = change.holder, change.key
-    if isinstance(holder, nn.Module) and change.before is MISSING and key in vars(holder)[BUFFERS]:
+def _how(known: Known, holder: Any, how: str, key: Any) -> str:
+    may_be_new = "register_buffer" in known.subject.usage.names and isinstance(holder, nn.Module)
+    if may_be_new and key in vars(holder)[BUFFERS]:
         return nodes.UNSAVED_BUFFER if key in vars(holder)[UNSAVED_BUFFERS] else nodes.BUFFER
-    return change.how
+    return how
 
 
 def _for_list(known: Known, place: Place, first: Change) -> _Store:

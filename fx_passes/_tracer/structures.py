@@ -210,7 +210,9 @@ class Intake:
         if hasattr(record.value, "__dict__"):
             names = sorted({*vars(record.value).keys() & record.attributes.keys(), *scratch_of(record.value)})
             has_no_more = tape.lookup("issuperset", tape.lookup(set, names), tape.lookup(vars, step))
-            self.recorder.assumptions.require(has_no_more, f"{describe(step)} has no attributes but {', '.join(names)}")
+            self.recorder.assumptions.require(
+                has_no_more, f"{describe(step)} has no attributes but {', '.join(names)}"
+            )
 
     def read_whole(self, value: object) -> None:
         if (record := self.records.pop(id(value), None)) is not None:
@@ -259,7 +261,10 @@ def _can_wait(value: object, usage: Usage) -> bool:
     if type(value) is types.SimpleNamespace:
         return not usage.is_dynamic and usage.names.isdisjoint(("copy", "deepcopy"))
     kind = type(value)
-    is_all_users = all(base in users_classes(kind) or base.__module__ in ("builtins", "typing", "abc") for base in kind.__mro__)
+    is_all_users = all(
+        base in users_classes(kind) or base.__module__ in ("builtins", "typing", "abc")
+        for base in kind.__mro__
+    )
     return is_all_users and base_of(value) is object and "__getattribute__" not in usage.names
 
 

@@ -104,7 +104,9 @@ class Subject:
         }
         for leaf in leaves:
             if isinstance(leaf, type) and issubclass(leaf, nn.Module):
-                found = [module for path, module in self.root.named_modules() if path and isinstance(module, leaf)]
+                found = [
+                    module for path, module in self.root.named_modules() if path and isinstance(module, leaf)
+                ]
             elif isinstance(leaf, (str, nn.Module)):
                 named = self.root.named_modules(remove_duplicate=False)
                 found = [module for path, module in named if path and (module is leaf or path == leaf)]
@@ -187,7 +189,9 @@ class Subject:
                 for name in [name for name, member in vars(self.root)[table].items() if member is value]:
                     self.state.links.setdefault(name, place)
 
-    def places_of_tensors(self, modules: Iterable[nn.Module] | None = None) -> Iterator[tuple[Place, torch.Tensor]]:
+    def places_of_tensors(
+        self, modules: Iterable[nn.Module] | None = None
+    ) -> Iterator[tuple[Place, torch.Tensor]]:
         for module in self.modules.values() if modules is None else modules:
             place = None
             for table in (*MEMBER_TABLES[:2], "__dict__"):
@@ -267,7 +271,13 @@ class Constants:
         """Runs that pass equal keys get the same name; by default only the same object does."""
         key = key or _key_of(value)
         if key not in self._names:
-            word = value.__name__ if isinstance(value, type) else type(value).__name__.lower() if isinstance(value, Tie) else "constant"
+            word = (
+                value.__name__
+                if isinstance(value, type)
+                else type(value).__name__.lower()
+                if isinstance(value, Tie)
+                else "constant"
+            )
             candidates = (f"_{word}{number}" for number in itertools.count(len(self.values)))
             self._names[key] = next(name for name in candidates if not hasattr(self._root, name))
             self.values[self._names[key]] = value

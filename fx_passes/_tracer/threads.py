@@ -16,7 +16,9 @@ from fx_passes._tracer.sites import is_python_or_torch
 from fx_passes._tracer.state import TENSOR_ASPECTS, WHOLE, Change, Snapshot
 from fx_passes._tracer.usage import Usage, names_in
 
-_SETS_ANY_NAME: frozenset[str] = frozenset({"setattr", "delattr", "__setattr__", "__dict__", "vars", "globals"})
+_SETS_ANY_NAME: frozenset[str] = frozenset(
+    {"setattr", "delattr", "__setattr__", "__dict__", "vars", "globals"}
+)
 _READERS: frozenset[str] = frozenset({"get", "keys", "values", "items", "copy", "index", "count"})
 _CHANGES_ITEMS: frozenset[str] = frozenset(
     name for kind in (list, dict, set, collections.deque) for name in dir(kind) if not name.startswith("_")
@@ -93,7 +95,11 @@ class _Evidence:
     def explains(self, change: Change) -> bool:
         if id(change.holder) not in self._reachable:
             return False
-        if change.how == WHOLE or change.keeper is not None or type(change.holder).__module__.startswith("torch"):
+        if (
+            change.how == WHOLE
+            or change.keeper is not None
+            or type(change.holder).__module__.startswith("torch")
+        ):
             return True
         is_cell = isinstance(change.holder, types.CellType)
         is_global = change.how == ITEM and change.label == change.key

@@ -115,7 +115,9 @@ class Usage:
             parents = str(self.executed[code].get("__package__") or "").split(".")
             for each, line in bytecode.with_lines(code):
                 if each.opname == "IMPORT_NAME" and line in self.lines[code]:
-                    names = (".".join([*parents[:n], each.argval]).strip(".") for n in range(len(parents) + 1))
+                    names = (
+                        ".".join([*parents[:n], each.argval]).strip(".") for n in range(len(parents) + 1)
+                    )
                     yield from filter(None, map(sys.modules.get, names))
 
 
@@ -150,7 +152,9 @@ def use_of_attribute(frame: FrameType, name: str) -> Use:
 
 @functools.lru_cache(maxsize=16384)
 def _use_after(code: CodeType, position: int) -> Use:
-    ahead = [each for each in bytecode.instructions(code)[position + 1 : position + 24] if not _is_inert(each)]
+    ahead = [
+        each for each in bytecode.instructions(code)[position + 1 : position + 24] if not _is_inert(each)
+    ]
     steps: list[tuple[str, Any]] = []
     while len(ahead) >= 2:
         first, second = ahead[:2]

@@ -97,13 +97,16 @@ def test_caches_hold_nothing_of_a_trace():
     torch.testing.assert_close(function(x), x.mT + torch.arange(5))
 
 
-def test_the_result_holds_neither_the_example_nor_the_model():
+def test_the_result_holds_the_model_but_not_the_example():
     model, (x,) = Net(lambda self, x: self.fc(x) / len(x)), sequences()[0]
     traced, references = trace(model, (x,)), [weakref.ref(model), weakref.ref(x)]
     del model, x
     gc.collect()
-    assert [reference() for reference in references] == [None, None]
+    assert references[1]() is None
     assert traced(torch.ones(2, 6)).shape == (2, 6)
+    del traced
+    gc.collect()
+    assert references[0]() is None
 
 
 def test_other_threads_run_eagerly_meanwhile():

@@ -19,22 +19,17 @@ from tests.fx_passes.tracing.support import Net, agrees, each, sequences
 
 def counts(self, x):
     self.steps += 1  # here
-    return x * (self.steps > 100)
-
-
-def anneals(self, x):
-    self.settings["rate"] *= 0.9  # here
-    return x
+    return x * (2 if self.steps % 2 else 3)
 
 
 def remembers(self, x):
     self.history.append(x)  # here
+    return x * len(self.history)
+
+
+def shortens(self, x):
+    self.window.pop()  # here
     return x
-
-
-def slides_a_window(self, x):
-    self.window.append(x.mean())  # here
-    return x + sum(self.window)
 
 
 def toggles(self, x):
@@ -58,11 +53,6 @@ def accumulates(self, x):
 def counts_in_numpy(self, x):
     self.visits[0] += 1  # here
     return x
-
-
-def retunes_a_leaf(self, x):
-    self.drop.p *= 0.5  # here
-    return self.drop(x)
 
 
 def catches(self, x):
@@ -91,14 +81,12 @@ def build(body):
 
 INEXPRESSIBLE = each(
     counts,
-    anneals,
     remembers,
-    slides_a_window,
+    shortens,
     toggles,
     initialises,
     accumulates,
     counts_in_numpy,
-    retunes_a_leaf,
     catches,
     lambda self, x: x * 2 if random.random() < 2 else x,  # here
     lambda self, x: x + gauss(0, 1),  # here

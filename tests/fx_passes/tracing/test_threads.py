@@ -1,0 +1,161 @@
+"""What other threads do during a trace stays done, and what they compute for the model is refused."""
+
+import contextlib
+import queue
+import random
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.fx.proxy import TraceError
+from torch.testing import assert_close
+
+from fx_passes import trace
+from tests.fx_passes.tracing.support import Net, each
+
+X = torch.ones(4, 6)
+EPISODES = 0
+
+
+@contextlib.contextmanager
+def meanwhile(work):
+    """Gives a module that, on each call, lets a running thread do `work`. The list counts how often."""
+    turns = []
+
+    def counted():
+        work()
+        turns.append(None)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        yield Net(lambda self, x: pool.submit(counted).result() or x), turns
+
+
+def busy(self, x):
+    self.total += 1
+    y = self.drop(self.pause(x)) * self.settings["rate"] + torch.randn(6) + torch.randint(5, (6,))
+    return self.attention(y, y, y)[0]
+
+
+def test_their_draws_are_not_rewound_and_ours_do_not_show():
+    drawn = []
+    with meanwhile(lambda: drawn.append((torch.rand(()).item(), random.random(), np.random.rand()))) as (
+        pause,
+        _,
+    ):
+        model = Net(
+            busy,
+            pause=pause,
+            drop=nn.Dropout(),
+            settings={"rate": 1.0},
+            attention=nn.MultiheadAttention(6, 2, 0.5),
+        )
+        torch.manual_seed(1), random.seed(1), np.random.seed(1)
+        trace(model, (X,))
+    torch.manual_seed(1), random.seed(1), np.random.seed(1)
+    assert len(drawn) > 1 and drawn == [
+        (torch.rand(()).item(), random.random(), np.random.rand()) for _ in drawn
+    ]
+
+
+def test_their_writes_are_not_undone():
+    def work():
+        global EPISODES
+        EPISODES += 1
+        model.episodes += 1
+        model.replay.append(None)
+        model.stats["returns"] += 1
+        model.space.steps += 1
+        model.visits[0] += 1
+        model.idle.weight.sum().backward()
+
+    def body(self, x):
+        self.seen = self.pause(x) * self.space.rate
+        return self.seen
+
+    with meanwhile(work) as (pause, turns):
+        model = Net(body, pause=pause, episodes=0, replay=[], stats={"returns": 0}, visits=np.zeros(1))
+        model.space, model.idle, before = types.SimpleNamespace(steps=0, rate=1.0), nn.Linear(1, 1), EPISODES
+        trace(model, (X,))
+    counts = [model.episodes, len(model.replay), model.stats["returns"], model.space.steps, model.visits[0]]
+    assert [*counts, model.idle.weight.grad.item(), EPISODES - before] == [len(turns)] * 7
+    assert not hasattr(model, "seen")
+
+
+def test_they_see_plain_numbers_and_real_tensors():
+    seen = set()
+
+    def work():
+        y = model.fc(X)
+        seen.add((type(model.settings["rate"] * 2), type(model.rate), type(y.shape), model.training))
+
+    with meanwhile(work) as (pause, _):
+        model = Net(
+            lambda self, x: self.pause(x * self.settings["rate"] * self.rate),
+            pause=pause,
+            settings={"rate": 1.0},
+            rate=1.0,
+        )
+        assert_close(trace(model, (X,))(X), X)
+    assert seen == {(float, float, torch.Size, True)}
+
+
+def through_a_future(self, x):
+    with ThreadPoolExecutor(1) as pool:
+        return x * pool.submit(float, x.sum()).result()
+
+
+def through_a_list(self, x):
+    found = []
+    thread = threading.Thread(target=lambda: found.append(self.rate * 2))
+    thread.start()
+    thread.join()
+    return x * found[0]
+
+
+def through_a_queue(self, x):
+    answers = queue.Queue()
+    threading.Thread(target=answers.put, args=(2.0,)).start()
+    return x * answers.get()
+
+
+def through_the_model(self, x):
+    thread = threading.Thread(target=self.refresh)
+    thread.start()
+    thread.join()
+    return x * self.rate
+
+
+class Refreshed(Net):
+    def refresh(self):
+        self.rate = float(self.total.sum())
+
+
+@each(through_a_future, through_a_list, through_a_queue, through_the_model)
+def test_what_a_worker_computes_is_refused(function):
+    with pytest.raises(TraceError, match="thread"):
+        trace(Refreshed(function, rate=1.0), (X,))
+
+
+@pytest.mark.parametrize("make", [lambda: nn.LazyLinear(2), nn.LazyBatchNorm1d])
+@pytest.mark.parametrize("is_root", [False, True])
+def test_a_lazy_layer_with_loaded_weights_is_whole_afterwards(make, is_root):
+    trained, layer = make(), make()
+    trained(X)
+    layer.load_state_dict(trained.state_dict())
+    kind, model = type(layer), layer if is_root else nn.Sequential(layer)
+    with contextlib.suppress(TraceError):
+        trace(model, (X,))
+    assert type(layer) is kind
+    assert_close(model(X), trained(X))
+
+
+def test_a_lazy_layer_out_of_sight_is_whole_afterwards():
+    layers = [nn.LazyLinear(2)]
+    with pytest.raises(TraceError):
+        trace(Net(lambda self, x: layers[0](x)), (X,))
+    assert layers[0].has_uninitialized_params() and layers[0](torch.ones(3)).shape == (2,)
