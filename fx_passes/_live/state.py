@@ -1,6 +1,7 @@
 """The objects that a graph follows, and what becomes of them when it is copied or saved."""
 
 import collections
+import contextlib
 import copy
 import functools
 import types
@@ -72,15 +73,17 @@ class State(Tie):
     def __deepcopy__(self, memo: dict[int, Any]) -> "State":
         """A copy of a model has its own attributes, and shares the globals."""
         trial = dict(memo)
-        try:
+        with contextlib.suppress(TypeError, RuntimeError):  # it holds a lock, say, or a tensor with a history
             own = copy.deepcopy(
                 {name: self.roots[name] for name in self.roots.keys() & {MODEL, OWNER}}, trial
             )
-        except (TypeError, RuntimeError):  # it holds a lock, say, or a tensor with a history
-            return _restored(copy.deepcopy(vars(self.skeleton()), memo))
-        memo.update(trial)
-        links = {name: place for name, place in self.links.items() if place.is_models}
-        return _restored({**vars(self), "roots": {**self.roots, **own}, "links": links})
+            links = {name: place for name, place in self.links.items() if place.is_models}
+            result = _restored({**vars(self), "roots": {**self.roots, **own}, "links": links})
+            # A copy of some objects is not quite the same, as that of a locked TensorDict is unlocked.
+            if all(_is_copy(self.at(place), result.at(place)) for place in self.needed):
+                memo.update(trial)
+                return result
+        return _restored(copy.deepcopy(vars(self.skeleton()), memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (vars(self.skeleton()),)
@@ -95,6 +98,10 @@ class State(Tie):
                 result.roots[place.root] = builder.holder(self.roots[place.root])
             builder.graft(self.roots[place.root], result.roots[place.root], place.steps, is_whole)
         return result
+
+
+def _is_copy(original: object, other: object) -> bool:
+    return type(original) is type(other) and (not is_plain(original) or repr(original) == repr(other))
 
 
 def _is_data(place: Place, value: object) -> bool:

@@ -125,6 +125,8 @@ class Watch(_Quickened):
             is_about_holder = fact.test in (CLASS, KEYS, HOOKS)
             if (value is original and value is not MISSING) or (_is_portable(fact) and not is_about_holder):
                 return fact
+            if is_about_holder and TESTS[fact.test].measure(value) == TESTS[fact.test].measure(original):
+                return fact
             if not self.holds(fact):
                 return fact._replace(test=CLASS, expected=Tie)  # nothing is one, so it stays broken
             if is_about_holder:

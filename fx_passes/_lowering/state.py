@@ -4,7 +4,6 @@ import keyword
 import operator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -27,6 +27,11 @@ from fx_passes._tracer.usage import ANY_USE, use_of_attribute
 _UNREPORTED: frozenset[str] = frozenset({"training", "__weakref__", *HOOK_TABLES, *MODULE_MACHINERY})
 # These look into `__dict__` only to do what we see anyway.
 _RELAYS: tuple[dict[str, Any], ...] = (vars(sys.modules[nn.Module.__module__]), vars(functools))
+# These read a module only in order to assign to it.
+_ASSIGNERS: frozenset[types.CodeType] = frozenset(
+    getattr(nn.Module, name).__code__
+    for name in ("__setattr__", "__delattr__", "register_parameter", "register_buffer")
+)
 
 
 class Listener(Protocol):
@@ -77,7 +82,7 @@ class Hooks(contextlib.ExitStack):
             if name in unreported or thread.run is not run:
                 return read(holder, name)
             frame = sys._getframe(1)
-            if frame.f_globals.get("__name__", "").startswith("fx_passes."):
+            if frame.f_globals.get("__name__", "").startswith("fx_passes.") or frame.f_code in _ASSIGNERS:
                 return read(holder, name)
             return listener.read_attribute(holder, name, read, frame)
 
@@ -128,6 +133,8 @@ class StateAttributes:
         except AttributeError:
             self._read_missing(holder, place, name)
             raise
+        if own is not MISSING and any(name in table for table in self._tables_read_whole(holder)):
+            return value  # it has been followed, or else the run has put it there
         if own is MISSING and value is shared:
             value = self._reads.original_of(value)  # an instance can come to have its own
         return self._followed(place.attribute(name), value, frame, name)
@@ -153,6 +160,11 @@ class StateAttributes:
                 known.arrays[id(value)].on_its_way.append((frame, use.offsets))
         return replacement
 
+    def _tables_read_whole(self, holder: Any) -> Iterator[Any]:
+        for name in ("__dict__", *(MEMBER_TABLES if isinstance(holder, nn.Module) else ())):
+            if self._known.is_wholly_read(table := getattr(holder, name, None)):
+                yield table
+
     def _read_method(self, holder: Any, place: Place, name: str, method: Any) -> None:
         known = self._known
         known.assume(place, facts.CLASS, holder)
@@ -164,7 +176,7 @@ class StateAttributes:
 
     def _read_missing(self, holder: Any, place: Place, name: str) -> None:
         known, kind = self._known, type(holder)
-        if name.startswith("__") or known.is_assigned(place.attribute(name)):
+        if name.startswith("__") or place.attribute(name) in known.settled:
             return
         if not hasattr(kind, "__getattr__"):
             known.assume(place.attribute(name), facts.IS, MISSING)
@@ -173,7 +185,8 @@ class StateAttributes:
             known.outside(kind, kind.__name__).attribute(name), facts.IS, getattr(kind, name, MISSING)
         )
         for table in ("__dict__", *(MEMBER_TABLES if isinstance(holder, nn.Module) else ())):
-            known.assume(place.member(table, name), facts.IS, MISSING)
+            if not known.is_wholly_read(getattr(holder, table, None)):
+                known.assume(place.member(table, name), facts.IS, MISSING)
         if "__getattribute__" in getattr(getattr(kind.__getattr__, "__code__", None), "co_names", ()):
             self._read_table(holder, place, "__dict__", None)
 
@@ -184,6 +197,9 @@ class StateAttributes:
         table = getattr(holder, table_name, None)
 
         def entry(key: str) -> Place | None:
+            if key in MEMBER_TABLES and isinstance(holder, nn.Module):
+                self._read_table(holder, place, key, None)
+                return None
             if key in _UNREPORTED or key in scratch_of(holder):
                 return None
             is_attribute = key in table and "." not in key and class_attribute(holder, key) is MISSING

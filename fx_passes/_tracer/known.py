@@ -2,6 +2,7 @@
 
 import dataclasses
 import keyword
+import sys
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
@@ -50,7 +51,7 @@ class Known:
         self._reads: dict[Place, Step] = {}
         self._tensors: dict[int, tuple[Tensor, Place]] = {}
         self._aliases: dict[Place, Tensor] = {}
-        self._wholly_read: set[int] = set()
+        self._wholly_read: dict[int, object] = {}
         self._added: set[Place] = set()
         self._slots: dict[int, tuple[Tensor, Place]] = {}
         self.note_slots(subject.places_of_tensors())
@@ -73,7 +74,8 @@ class Known:
 
     def is_librarys(self, place: Place) -> bool:
         root = self.subject.state.roots[place.root]
-        return type(root) is dict and is_installed(root)
+        module = sys.modules.get(root.__module__) if isinstance(root, type) else None
+        return is_installed(root if type(root) is dict else getattr(module, "__dict__", {}))
 
     def holder(self, place: Place, value: Any) -> Place:
         """The one place by which the graph knows an object, however the model has come to it."""
@@ -97,9 +99,12 @@ class Known:
     def place_of(self, holder: object) -> Place | None:
         return self.places[id(holder)][1] if id(holder) in self.places else None
 
+    def is_wholly_read(self, container: object) -> bool:
+        return id(container) in self._wholly_read
+
     def is_first_whole(self, container: object) -> bool:
         is_first = id(container) not in self._wholly_read
-        self._wholly_read.add(id(container))
+        self._wholly_read[id(container)] = container
         return is_first
 
     def assigned(self, place: Place, holder: Any, how: str, key: Any, has_happened: bool) -> None:

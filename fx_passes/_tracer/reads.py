@@ -14,7 +14,6 @@ import functools
 import io
 import logging
 import os
-import sys
 import threading
 import types
 import weakref
@@ -70,6 +69,7 @@ class Reads:
         self._visited: dict[int, object] = {}
         self._lengths: dict[int, int] = {}  # of lists, before the run adds to them
         self._can_replace = True
+        self._context: contextvars.Context = contextvars.copy_context()  # before the run sets any variable
         self._ahead: types.CodeType | None = None  # the code whose lines we follow before they run
 
     def start(self) -> None:
@@ -173,8 +173,7 @@ class Reads:
             self._function(value)
         else:
             return False
-        if place.is_models or _is_users_code(value):
-            self.known.assume(place, facts.IS, value)
+        self.known.assume(place, facts.IS, value)
         return True
 
     def _is_new(self, value: object) -> bool:
@@ -198,7 +197,7 @@ class Reads:
             root = known.outside(base, base.__name__)
             for name, value in list(vars(base).items()):
                 if hasattr(type(value), "__get__"):
-                    if self._function(value):
+                    if not hasattr(value, "is_hook") and self._function(value):
                         known.assume(root.member("__dict__", name), facts.IS, value)
                 elif name in usage.names and not name.startswith("__"):
                     self._entry(root.attribute(name), base, ATTRIBUTE, name, ANY_USE)
@@ -224,8 +223,8 @@ class Reads:
                 for default in defaults:
                     if not is_plain(default) and type(default) is not object:
                         self.follow(self.known.outside(default, f"a default of {function.__name__}"), default)
-            if vars(function):
-                self._namespace(self.known.outside(function, function.__name__), function, ANY_USE, False)
+        if _is_function(value) and vars(value):
+            self._namespace(self.known.outside(value, value.__name__), value, ANY_USE, may_be_any=False)
         return bool(functions)
 
     # Data
@@ -234,7 +233,8 @@ class Reads:
         known, kind = self.known, type(value)
         if isinstance(value, (weakref.ref, contextvars.ContextVar)):
             with self._replacing(False):
-                self.follow(place.target(), child(value, TARGET, None))
+                is_variable = isinstance(value, contextvars.ContextVar)
+                self.follow(place.target(), self._context.get(value, MISSING) if is_variable else value())
         elif isinstance(value, (set, frozenset)):
             if not known.is_librarys(place):
                 known.assume(place, facts.EQUALS, value.copy())
@@ -293,7 +293,7 @@ class Reads:
     ) -> None:
         """`entry` gives the place of a key, or None to pass over it."""
         known = self.known
-        if use.first(ITEM):
+        if use.first(ITEM) and (use.rest().is_assignment or not known.is_wholly_read(value)):
             key = use.steps[0][1]
             if (at := entry(key)) is not None:
                 self._entry(at, value, ITEM, key, use.rest())
@@ -422,11 +422,6 @@ def _is_function(value: object) -> bool:
 
 def _is_instance_of_users(value: object) -> bool:
     return isinstance(value, nn.Module) or bool(users_classes(type(value))) or isinstance(value, weakref.ref)
-
-
-def _is_users_code(value: Any) -> bool:
-    """Whether someone might define it anew, as in a notebook."""
-    return not is_installed(getattr(sys.modules.get(str(getattr(value, "__module__", ""))), "__dict__", {}))
 
 
 def _is_array(value: Any) -> bool:
