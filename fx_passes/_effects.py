@@ -94,7 +94,7 @@ def effect_of(node: Node, call: Call | None, root: nn.Module) -> Effect:
 
 
 def _is_store(call: Call) -> bool:
-    """A module of format version 1 has `self.buffer = new` as an assignment to the module's table of buffers."""
+    """Format version 1 has `self.buffer = new` as an assignment to the module's table of buffers."""
     if call.name in ("__setattr__", "__setstate__", "module_load"):
         return True
     is_table = call.name == "setitem" and isinstance(call.args[0], Node) and call.args[0].op == "get_attr"

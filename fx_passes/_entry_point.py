@@ -75,7 +75,7 @@ def _defined(source: str, **namespace: Any) -> dict[str, Any]:
 
 def _tidy(generated: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
     """A graph has no `with` and no `finally`, so this undoes its regions and settings after an error."""
-    managers = [
+    managers: list[str] = [
         node.args[0].name for node in graph.nodes if node.op == "call_method" and node.target == "__enter__"
     ]
     if not managers and not graph.find_nodes(op="call_function", target=torch.set_default_dtype):

@@ -53,7 +53,12 @@ HOOK_TABLES: frozenset[str] = frozenset(
 # What `Module.__call__` ends in, hooks included. The stock tracer patches `__call__` itself.
 MODULE_CALL = "_call_impl"
 # What else `Module.__call__` reads from a module.
-MODULE_MACHINERY = (MODULE_CALL, "_compiled_call_impl", "_wrapped_call_impl", "_is_full_backward_hook")
+MODULE_MACHINERY: tuple[str, ...] = (
+    MODULE_CALL,
+    "_compiled_call_impl",
+    "_wrapped_call_impl",
+    "_is_full_backward_hook",
+)
 # Where a distribution checks a sample, and the attribute behind its read-only `batch_shape`.
 VALIDATE_SAMPLE, BATCH_SHAPE = "_validate_sample", "_batch_shape"
 # The hooks that a call of a module runs, and where torch keeps those that it runs for every module.
@@ -104,35 +109,38 @@ class SharesState(torch.fx.GraphModule):
         raise NotImplementedError
 
     def _added_members(self, table: str) -> dict[str, Any]:
-        """The members that the source lacks."""
+        """The members that the model lacks."""
         raise NotImplementedError
 
     def _before_adding(self, table: str, name: str) -> None:
         raise NotImplementedError
 
-    def _added_as_module(self) -> torch.nn.Module:
+    def _state_holders(self) -> list[Any]:
+        """The model, and a module with what has been added for the graph."""
         holder = torch.nn.Module()
         for table in MEMBER_TABLES:
             vars(holder)[table] = getattr(vars(self)[table], "maps", [{}])[0]
         vars(holder)[UNSAVED_BUFFERS] = vars(self)[UNSAVED_BUFFERS]
-        return holder
+        return [holder] if self._followed_model is None else [self._followed_model, holder]
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        for module in filter(None.__ne__, (self._followed_model, self._added_as_module())):
+        for module in self._state_holders():
             module._apply(*args, **kwargs)
         return self
 
-    def _save_to_state_dict(self, *args: Any) -> None:
-        for module in filter(None.__ne__, (self._followed_model, self._added_as_module())):
-            module._save_to_state_dict(*args)
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        for module in self._state_holders():
+            module._save_to_state_dict(*args, **kwargs)
 
-    def _load_from_state_dict(self, *args: Any) -> None:
-        is_plain = self._followed_model is None or any(map(self._added_members, MEMBER_TABLES))
-        (super() if is_plain else self._followed_model)._load_from_state_dict(*args)
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """The model would take what has been added for unexpected."""
+        loader: Any = super() if any(map(self._added_members, MEMBER_TABLES)) else self._followed_model
+        loader._load_from_state_dict(*args, **kwargs)
 
     def _replicate_for_data_parallel(self) -> Any:
-        """A replica gets other tensors, which must not go into the source's tables."""
-        return torch.nn.Module._replicate_for_data_parallel(self)
+        """A replica gets other tensors, which must not go into the model's tables."""
+        replicate: Any = torch.nn.Module._replicate_for_data_parallel
+        return replicate(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, torch.nn.Module):

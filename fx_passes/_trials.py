@@ -54,7 +54,9 @@ class Trial:
 
     def survives_pickling(self) -> bool:
         """A tensor that the model has computed from its parameters, and kept, would lose its gradient."""
-        return all(tensor.is_leaf for _, tensor in self._subject.slots())
+        return all(
+            value.is_leaf for value in self._subject.snapshot().seen.values() if isinstance(value, Tensor)
+        )
 
     def accepts(self, call: Call) -> bool:
         with self._undone():

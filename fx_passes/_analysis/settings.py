@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Collection, Mapping
 
 from torch.fx import Node
@@ -13,12 +14,15 @@ from fx_passes._state_nodes import reads_number
 from tensorlike import _nodes
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_ELEMENTWISE: frozenset[str] = frozenset(
+    {*_COMPARISONS, "add", "sub", "mul", "div", "truediv", "pow", "dropout", "full_like", "fill"}
+)
 
 
 def used_as_sizes(calls: Mapping[Node, Call | None], metadata: Collection[Node]) -> set[Node]:
     """The reads that may decide a shape. The others, such as a counter, can change under a proof."""
     shaping: set[Node] = set()
-    for node in reversed(calls.keys()):
+    for node in reversed(list(calls)):
         if node in metadata and any(_shapes(user, calls[user], metadata, shaping) for user in node.users):
             shaping.add(node)
     return set(filter(reads_number, shaping))
@@ -35,13 +39,12 @@ def _shapes(user: Node, call: Call | None, metadata: Collection[Node], shaping: 
         return user in shaping or (meets_a_size and getattr(user.target, "__name__", "") in _COMPARISONS)
     if user.op == "output" or user.target in (store, _nodes.require):
         return False
-    return call is None or not (f"{call.space}.{call.name}" in FORMS or call.name.strip("_r") in _ELEMENTWISE)
+    return call is None or not (
+        f"{call.space}.{call.name}" in FORMS or re.sub("^__r?|_+$", "", call.name) in _ELEMENTWISE
+    )
 
 
 def _is_from_reads(node: Node) -> bool:
     return reads_number(node) or (
         bool(node.all_input_nodes) and all(map(_is_from_reads, node.all_input_nodes))
     )
-
-
-_ELEMENTWISE = (*_COMPARISONS, "add", "sub", "mul", "div", "truediv", "pow", "dropout", "full_like", "fill")

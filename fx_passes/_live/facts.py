@@ -50,7 +50,7 @@ def shown(value: object) -> str:
 
 
 def is_number(value: object) -> bool:
-    kind = type(value)
+    kind: Any = type(value)
     return kind is float or kind is int or (issubclass(kind, numbers.Real) and kind is not bool)
 
 
@@ -72,7 +72,7 @@ def contents_of(value: Any) -> Any:
 def _has_contents(value: Any, expected: Any) -> bool:
     if isinstance(expected, Tensor):
         return isinstance(value, Tensor) and torch.equal(value, expected.to(value))
-    return contents_of(value) == expected
+    return bool(contents_of(value) == expected)
 
 
 def hooks_of(module: Any) -> tuple[int, ...]:
@@ -100,7 +100,7 @@ def _shape_of(value: Any) -> tuple[int, ...] | None:
     return tuple(value.shape) if isinstance(value, Tensor) else None
 
 
-_NO_HOOKS = " or ".join(f"{{value}}.{table}" for table in CALL_HOOKS)
+_NO_HOOKS: str = " or ".join(f"{{value}}.{table}" for table in CALL_HOOKS)
 
 TESTS: dict[str, Test] = {
     IS: Test(operator.is_, "{value} is {expected}", lambda expected: f"is {shown(expected)}"),

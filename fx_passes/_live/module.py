@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from fx_passes._live.places import MISSING, MODEL, OWNER
 from fx_passes._live.state import State, first_name
@@ -60,7 +60,7 @@ class FollowingModule(SharesState):
         return self._tied_state
 
     @property
-    def training(self) -> bool:  # type: ignore[override]  # a plain attribute of Module
+    def training(self) -> bool:
         state = self._tied_state
         return bool(self.__dict__["training"]) if state is None else state.model.training
 
@@ -120,10 +120,10 @@ class FollowingModule(SharesState):
         if not self._is_models(name):
             super().__setattr__(name, value)
             return
-        assert self._tied_state is not None
+        state = self._followed_state
         setattr(self._owner_of_attribute(name), name, value)
-        if name in self._tied_state.links:
-            self._tied_state.assign(self._tied_state.links[name], value)
+        if name in state.links:
+            state.assign(state.links[name], value)
 
     def __delattr__(self, name: str) -> None:
         delattr(self._owner_of_attribute(name), name) if self._is_models(name) else super().__delattr__(name)
@@ -197,7 +197,7 @@ class FollowingModule(SharesState):
         return result
 
     def _as_plain_module(self) -> GraphModule:
-        """A stock GraphModule with the current values, which shares only tensors and leaves with the model."""
+        """A stock GraphModule with the current values, which shares only tensors and leaves."""
         state, graph = self._followed_state, copy.deepcopy(self.graph)
         result = self._with_state_of(
             state.model if isinstance(state.model, GraphModule) else state.skeleton().model, graph
@@ -257,7 +257,9 @@ def reloaded(plain: GraphModule) -> FollowingModule:
 
 def _with_direct_lookups(run: Any, source: str, graph: Graph) -> Any:
     """`run` again, without `Module.__getattr__`, which costs a microsecond for each dot in a name."""
-    nodes = {node.name: node for node in graph.nodes if node.op in ("call_module", "get_attr")}
+    nodes: dict[str, Node] = {
+        node.name: node for node in graph.nodes if node.op in ("call_module", "get_attr")
+    }
 
     def direct(lookup: re.Match[str]) -> str:
         node, owner = nodes.get(lookup[1]), graph.owning_module

@@ -58,9 +58,9 @@ def current_values(reader: Reader, anchor: Any) -> Any:
 @guard
 def store(holder: Any, how: str, key: Any, *value: Any) -> None:
     """Does to a module or another object what `forward` did. Without a value, it deletes."""
-    if isinstance(holder, Proxy) or (not is_dynamo_compiling() and detours):
-        if _recorded(store, (holder, how, key, *value), {})[0]:
-            return
+    may_be_traced = isinstance(holder, Proxy) or (not is_dynamo_compiling() and detours)
+    if may_be_traced and _recorded(store, (holder, how, key, *value), {})[0]:
+        return
     if how in (EXTEND, REFILL):
         if how == REFILL:
             holder.clear()

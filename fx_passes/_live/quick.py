@@ -1,4 +1,4 @@
-"""Generated Python that walks to places. It only ever answers "surely fine", and leaves the rest to `State`."""
+"""Generated Python that walks to places. Where it cannot be sure, it answers None."""
 
 import collections
 import functools

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, MODEL, OWNER, TARGET, Place, child, is_plain, put
+from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, MODEL, OWNER, Place, child, is_plain, put
 from fx_passes._torch_private import MEMBER_TABLES, UNSAVED_BUFFERS, is_torchs_own
 
 
@@ -144,9 +144,10 @@ class _Skeleton:
             holder: Any = types.SimpleNamespace()
             if isinstance(original, Mapping):
                 holder = {} if type(original) is dict else collections.OrderedDict()  # which takes attributes
-            elif isinstance(original, (list, tuple, collections.deque)):
+            elif isinstance(original, collections.deque):
+                holder = collections.deque([None] * len(original), original.maxlen)
+            elif isinstance(original, (list, tuple)):
                 holder = [None] * len(original)
-                holder = collections.deque(holder, original.maxlen) if hasattr(original, "maxlen") else holder
             self._holders[id(original)] = original, holder
         return self._holders[id(original)][1]
 
@@ -161,7 +162,7 @@ class _Skeleton:
             is_value = position == len(steps) - 1 and (is_whole or is_plain(original))
             part = original if is_value or isinstance(original, Tensor) else self.holder(original)
             if child(holder, how, key) is not original:
-                put(holder, *((ATTRIBUTE, "cell_contents") if how == TARGET else (how, key)), part)
+                put(holder, how, key, part)
             holder = child(holder, how, key)
 
 

@@ -118,7 +118,7 @@ class Watch(_Quickened):
 
     def _for_skeleton(self) -> list[list[Fact]]:
         """A skeleton has other classes and no functions. What it lacks must not be given to it later."""
-        skeleton = self.state.skeleton()
+        skeleton: State = self.state.skeleton()
 
         def restated(fact: Fact) -> Fact:
             value, original = skeleton.at(fact.place), self.state.at(fact.place)

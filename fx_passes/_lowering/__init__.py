@@ -39,7 +39,7 @@ def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] 
         raise SpecError(f"target must be 'fx', 'script' or 'export', got {target!r}")
     require_plain_signature(require_graph_module(traced))
     module = lowerable_copy(traced, target)
-    watches = (*module._watches, *take_out_watches(module.graph))
+    watches = module._watches + tuple(take_out_watches(module.graph))
     if isinstance(traced, TracedModule):
         pin_flags(module, traced._flags_beyond_graph())
     guards = {guard.node: guard for guard in guards_in(module.graph)}
@@ -47,7 +47,7 @@ def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] 
     emit = Emitter(module.graph, target)
     try:
         require_unread_stores(module.graph)
-        elsewhere = (*module._elsewhere, *respell_state(module))
+        elsewhere = module._elsewhere + tuple(respell_state(module, len(module._elsewhere)))
         vars(module).update(_watches=watches, _elsewhere=elsewhere)
         open_containers(emit)
         guards = {guard.node: guard for guard in guards_in(module.graph)}

@@ -1,4 +1,4 @@
-"""What `lower_guards` returns. In this process it follows its model, and it is saved as a module that does not."""
+"""What `lower_guards` returns. It follows its model, and is saved as a module that stands alone."""
 
 import copy
 import functools

@@ -9,12 +9,13 @@ from torch.fx import Graph, GraphModule, Node
 
 from fx_passes._live.facts import is_number
 from fx_passes._live.module import FollowingModule
-from fx_passes._live.nodes import current_values, store, unchanged
+from fx_passes._live.nodes import BUFFER, EXTEND, REFILL, UNSAVED_BUFFER, current_values, store, unchanged
 from fx_passes._live.places import ATTRIBUTE, ITEM, MODEL, Place, is_plain
 from fx_passes._live.state import State
 from fx_passes._lowering.emitter import NotLowerableError, replace_uses
 from fx_passes._runtime import keep
 from fx_passes._state_nodes import read_by, value_read_by, watch_of
+from fx_passes._torch_private import BUFFERS
 
 # An attribute of this name and a number gives a value that no chain of attributes leads to, such as a global.
 ELSEWHERE = "_model_value"
@@ -36,27 +37,26 @@ def require_unread_stores(graph: Graph) -> None:
     """A saved graph stores nothing, which is right only if no later call reads that."""
     read = [found[1] for found in map(read_by, graph.nodes) if found is not None]
     for node in graph.find_nodes(op="call_function", target=store):
-        found, how, key = read_by(node.args[0]), *node.args[1:3]
+        arguments: Any = node.args
+        found, how, key = read_by(arguments[0]), arguments[1], arguments[2]
         if found is None:
             raise NotLowerableError("a saved graph would lose this assignment", node)
-        holder = found[1]
-        steps = holder.steps if key is None and how in ("extend", "refill") else (*holder.steps, (how, key))
-        is_buffer = isinstance(owner := value_read_by(node.args[0]), nn.Module) and key in dict(
-            owner.named_buffers(recurse=False)
-        )
-        if is_buffer or any(
-            place.root == holder.root and place.steps[: len(steps)] == steps and place != holder
-            for place in read
+        holder, owner = found[1], value_read_by(arguments[0])
+        steps = holder.steps if how in (EXTEND, REFILL) else (*holder.steps, (how, key))
+        is_read = any(p.root == holder.root and p.steps[: len(steps)] == steps and p != holder for p in read)
+        if (
+            is_read
+            or how in (BUFFER, UNSAVED_BUFFER)
+            or (isinstance(owner, nn.Module) and key in vars(owner)[BUFFERS])
         ):
-            remedy = "; keep it in a buffer, and use copy_ instead"
-            raise NotLowerableError(
-                f"a saved graph would lose the assignment to {key or holder.label!r}{remedy}", node
-            )
+            problem = f"a saved graph would lose the assignment to {key or holder.label!r}"
+            raise NotLowerableError(f"{problem}; keep it in a buffer, and use copy_ instead", node)
 
 
-def respell_state(module: FollowingModule) -> list[tuple[State, Place]]:
-    """Gives the places that the attributes named `ELSEWHERE` stand for."""
-    graph, elsewhere = module.graph, list[tuple[State, Place]]()
+def respell_state(module: FollowingModule, first: int) -> list[tuple[State, Place]]:
+    """Gives the places that the attributes named `ELSEWHERE` stand for, numbered from `first`."""
+    graph = module.graph
+    elsewhere: list[tuple[State, Place]] = []
     _mark_what_only_stores(graph)
     for node in list(graph.nodes):
         found = read_by(node)
@@ -65,16 +65,13 @@ def respell_state(module: FollowingModule) -> list[tuple[State, Place]]:
                 state, place = found[0].state, found[1]
                 plain = _chain(graph, state, place) if state is module._followed_state else None
                 if plain is None:
-                    plain = graph.create_node("get_attr", f"{ELSEWHERE}{len(elsewhere)}")
+                    plain = graph.create_node("get_attr", f"{ELSEWHERE}{first + len(elsewhere)}")
                     elsewhere.append((state, place))
                 node.replace_all_uses_with(plain)
                 graph.erase_node(node)
             elif node.target is store:
-                node.op, node.target, node.args = (
-                    "call_method",
-                    "__call__",
-                    (graph.create_node("get_attr", STORE), *node.args),
-                )
+                node.insert_arg(0, graph.create_node("get_attr", STORE))
+                node.op, node.target = "call_method", "__call__"
                 with graph.inserting_after(node):
                     graph.call_function(keep, (node,))
     for node in graph.find_nodes(op="call_function", target=current_values):

@@ -60,7 +60,7 @@ class Example:
                 copy.requires_grad_(value.requires_grad)
                 with torch.enable_grad():
                     copy = copies[id(value)] = copy if value.is_leaf else copy.clone()
-                vars(copy).update(vars(value) | vars(copy))
+                copy.__dict__.update(value.__dict__ | copy.__dict__)
             return copies[id(value)]
 
         return dict(mapped(self.values, fresh, {}))

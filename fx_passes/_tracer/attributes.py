@@ -1,6 +1,5 @@
 """Makes the objects that a recorded run comes to report the attributes that it reads and sets."""
 
-import contextlib
 import functools
 import sys
 import types
@@ -44,11 +43,11 @@ class Listener(Protocol):
         """It has been set or deleted."""
 
 
-class Hooks(contextlib.ExitStack):
+class Hooks:
     """The patches of one run. On any other thread, they pass straight through."""
 
     def __init__(self, run: Any, listener: Listener) -> None:
-        super().__init__()
+        self._undo: list[tuple[type[Any], str, Any]] = []
         self._run = run
         self._listener = listener
         self._classes: set[type[Any]] = set()
@@ -69,8 +68,13 @@ class Hooks(contextlib.ExitStack):
 
     def _patch(self, owner: type[Any], name: str, hook: Any) -> None:
         hook.is_hook = True
-        self.callback(put, owner, ATTRIBUTE, name, vars(owner).get(name, MISSING))
+        self._undo.append((owner, name, vars(owner).get(name, MISSING)))
         put(owner, ATTRIBUTE, name, hook)
+
+    def remove(self) -> None:
+        while self._undo:
+            owner, name, before = self._undo.pop()
+            put(owner, ATTRIBUTE, name, before)
 
     def _reader(
         self, read: Callable[[Any, str], Any], unreported: frozenset[str]
@@ -94,9 +98,9 @@ class Hooks(contextlib.ExitStack):
 
         def __setattr__(holder: Any, name: str, *value: Any) -> None:
             write(holder, name, *value)
-            if thread.run is run and not run.paused and name not in unreported:
-                if not _is_computed(class_attribute(holder, name)):
-                    listener.wrote_attribute(holder, name)
+            is_models = name not in unreported and not run.paused and thread.run is run
+            if is_models and not _is_computed(class_attribute(holder, name)):
+                listener.wrote_attribute(holder, name)
 
         return __setattr__
 
@@ -193,8 +197,8 @@ class StateAttributes:
     def _read_table(self, holder: Any, place: Place, name: str, frame: types.FrameType | None) -> None:
         if name == "__dict__" and frame is not None and any(frame.f_globals is relay for relay in _RELAYS):
             return
-        table_name = name if name in MEMBER_TABLES else "__dict__"
-        table = getattr(holder, table_name, None)
+        table_name: str = name if name in MEMBER_TABLES else "__dict__"
+        table: Any = getattr(holder, table_name, None)
 
         def entry(key: str) -> Place | None:
             if key in MEMBER_TABLES and isinstance(holder, nn.Module):

@@ -55,7 +55,7 @@ def _require_writable(step: Step) -> None:
 
 def _with_state(subject: Subject, record: Record) -> tuple[list[Step], dict[Step, tuple[Any, str]]]:
     """The steps, with those that check and read the model's state, and where each read finds its value."""
-    inputs = [step for step in record.steps if step.op == "placeholder"]
+    inputs: list[Step] = [step for step in record.steps if step.op == "placeholder"]
     opening: list[Step] = []
 
     def call(target: Any, tie: object, *rest: Any, **keywords: Any) -> Step:

@@ -88,7 +88,7 @@ class Capture:
         self.rewriter.rewrite(state.seen.values())
         return result
 
-    def watched(self, run: Run, state: Snapshot) -> contextlib.AbstractContextManager[None]:
+    def watched(self, run: Run, state: Snapshot) -> "contextlib.AbstractContextManager[None, Any]":
         """Notes which code a plain run goes through."""
         subject: Subject = self.subject
 
@@ -124,7 +124,7 @@ class Capture:
         firsts = [change for change in changes if _is_first_value(change)] if not kept and not again else []
         firsts = [change for change in firsts if (id(change.holder), change.key) not in self._not_initialised]
         kept += firsts
-        keys = {(id(change.holder), change.key) for change in (*again, *firsts)}
+        keys = {(id(change.holder), change.key) for change in again + firsts}
         return bool(keys and state.accept(lambda change: (id(change.holder), change.key) in keys))
 
     def call(self, function: Callable[..., Any], run: Run) -> Outcome:

@@ -94,9 +94,9 @@ class Effects(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's
                     self.preserve(generator)
         was_running, self.is_running_operator = self.is_running_operator, True
         try:
-            if traits.draws and self.draws is not None:
+            if traits.draws and (draws := self.draws) is not None:
                 with unobserved():
-                    result = self.draws.run(func, args, kwargs, bool(types))
+                    result = draws.run(func, args, kwargs, bool(types))
             else:
                 result = func(*args, **kwargs)
         finally:

@@ -32,25 +32,25 @@ class Follower:
     def active(self) -> Iterator[None]:
         recorder = self._recorder
         recorder.follower = self
-        with self._hooks:
+        try:
             self._hooks.watch(Tensor)
-            for value, _ in self._intake.tensors:
-                self._hooks.watch(type(value))
+            for tensor, _ in self._intake.tensors:
+                self._hooks.watch(type(tensor))
             self._watch_records()
-            try:
-                with recorder.tape.at(recorder.subject.site):
-                    self.reads.start()
-                with following(self.identities.on_event) if self.identities else contextlib.nullcontext():
-                    yield
-            finally:
-                self.reads.uproot()
+            with recorder.tape.at(recorder.subject.site):
+                self.reads.start()
+            with following(self.identities.on_event) if self.identities else contextlib.nullcontext():
+                yield
+        finally:
+            self._hooks.remove()
+            self.reads.uproot()
 
     def _watch_records(self) -> None:
         for record in self._intake.records.values():
             if type(record.value) is not types.SimpleNamespace:
                 self._hooks.watch(type(record.value))
 
-    def lifted(self) -> contextlib.AbstractContextManager[None]:
+    def lifted(self) -> "contextlib.AbstractContextManager[None, Any]":
         return self.reads.lifted()
 
     def saw(self, value: object) -> None:

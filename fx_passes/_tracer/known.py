@@ -64,7 +64,11 @@ class Known:
         """That the place goes on to meet the test as `value` does. For KEYS, the keys will do."""
         if (place, test) not in self._facts and (place.steps or test not in (facts.IS, facts.CLASS)):
             value = dict.fromkeys(value) if test == facts.KEYS else value
-            self._facts[place, test] = fact_about(place, test, value)._replace(where=tuple(self.tape.site()))
+            self._facts[place, test] = fact_about(place, test, value)._replace(where=self._where())
+
+    def _where(self) -> tuple[str, int, str]:
+        site = self.tape.site()
+        return site.file, site.line, site.function
 
     def outside(self, root: Any, label: str) -> Place:
         """The place of something that a copy of the model would share with it."""
@@ -121,7 +125,7 @@ class Known:
         return place in self._added
 
     def may_be_changed_by_a_leaf(self, place: Place) -> bool:
-        """Whether it is in one of the user's own leaves that has run, and so must be read when it is needed."""
+        """Whether it is in a leaf of the user's that has run, and so must be read when it is needed."""
         return any(
             place[0] == leaf[0] and place.steps[: len(leaf.steps)] == leaf.steps for leaf in self.called
         )
@@ -154,7 +158,7 @@ class Known:
 
     def array(self, place: Place, value: Any) -> None:
         if id(value) not in self.arrays:
-            fact = fact_about(place, facts.CONTENTS, value)._replace(where=tuple(self.tape.site()))
+            fact = fact_about(place, facts.CONTENTS, value)._replace(where=self._where())
             self.arrays[id(value)] = _Array(place, value, fact)
         array = self.arrays[id(value)]
         array.unexplained += 1

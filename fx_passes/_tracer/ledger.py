@@ -29,7 +29,7 @@ class Ledger(Protocol):
         """False once the run is over. A stand-in that outlives it is a plain number."""
         raise NotImplementedError
 
-    def pause(self) -> AbstractContextManager[Conduct]:
+    def pause(self) -> "AbstractContextManager[Conduct, Any]":
         """Runs code without recording it."""
         raise NotImplementedError
 

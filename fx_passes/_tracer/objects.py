@@ -22,7 +22,8 @@ HEAP_TYPE = 1 << 9  # in the flags of a class whose attributes can be set
 class StandIn:
     """What a recorded run gets in place of a value. `value` is what that is for the example."""
 
-    value: Any
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
 
 def is_traced(value: object) -> bool:

@@ -71,7 +71,7 @@ class Generators:
 
 
 class Draws:
-    """Copies of the shared generators. Drawing from those and setting them back would rewind other threads."""
+    """Copies of the shared generators. Setting those back after a run would rewind other threads."""
 
     def __init__(self, start: Generators) -> None:
         self._start = start

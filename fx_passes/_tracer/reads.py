@@ -17,7 +17,7 @@ import os
 import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -150,9 +150,9 @@ class Reads:
 
     def _code(self, place: Place, value: Any, use: Use) -> bool:
         """Follows a module, a class or something to call. False if it is none of these."""
-        if any(key in _ASKS_THE_TIME for _, key in use.steps) and _is_from_datetime(value):
-            if self._ahead is None or not shows_only(self._ahead, self.known.tape.site().line):
-                self.known.recorder.refuse("the clock would be read once and for all", PASS_IT_IN)
+        asks_the_time = _is_from_datetime(value) and any(key in _ASKS_THE_TIME for _, key in use.steps)
+        if asks_the_time and not self._only_shows():
+            self.known.recorder.refuse("the clock would be read once and for all", PASS_IT_IN)
         if isinstance(value, types.ModuleType):
             if is_users_module(value) or place.is_models:
                 self.known.assume(place, facts.IS, value)
@@ -175,6 +175,9 @@ class Reads:
             return False
         self.known.assume(place, facts.IS, value)
         return True
+
+    def _only_shows(self) -> bool:
+        return self._ahead is not None and shows_only(self._ahead, self.known.tape.site().line)
 
     def _is_new(self, value: object) -> bool:
         is_new = id(value) not in self._visited
@@ -232,9 +235,9 @@ class Reads:
     def _object(self, place: Place, value: Any, use: Use) -> None:
         known, kind = self.known, type(value)
         if isinstance(value, (weakref.ref, contextvars.ContextVar)):
+            target = value() if isinstance(value, weakref.ref) else self._context.get(value, MISSING)
             with self._replacing(False):
-                is_variable = isinstance(value, contextvars.ContextVar)
-                self.follow(place.target(), self._context.get(value, MISSING) if is_variable else value())
+                self.follow(place.target(), target)
         elif isinstance(value, (set, frozenset)):
             if not known.is_librarys(place):
                 known.assume(place, facts.EQUALS, value.copy())
@@ -272,7 +275,7 @@ class Reads:
             self._watch_attributes(kind)
             self.follow_class(kind)
 
-    def _names(self, attributes: dict[str, Any], use: Use, may_be_any: bool) -> list[str]:
+    def _names(self, attributes: Iterable[str], use: Use, may_be_any: bool) -> list[str]:
         usage = self.known.subject.usage
         if use.first(ATTRIBUTE) and use.steps[0][1] != "__dict__":
             return [use.steps[0][1]]
@@ -340,7 +343,7 @@ class Reads:
         value = child(holder, how, key)
         if place in known.settled and known.settled[place] is not value:
             return
-        if self._ahead is not None and is_plain(value) and shows_only(self._ahead, known.tape.site().line):
+        if is_plain(value) and self._only_shows():
             return
         with self._replacing(True):
             replacement = self.follow(place, value, use)

@@ -47,7 +47,7 @@ class Handle:
 class FollowsState(Protocol):
     """What the recorder tells whoever follows the Python values of its run."""
 
-    def lifted(self) -> contextlib.AbstractContextManager[None]:
+    def lifted(self) -> "contextlib.AbstractContextManager[None, Any]":
         """Takes the stand-ins out of the model's containers."""
         raise NotImplementedError
 
@@ -164,11 +164,8 @@ class Recorder(Run):
             frame = frame.f_back
         if self.paused or self.closed or is_ours(frame.f_code.co_filename) or not self.is_open():
             return
-        if bytecode.asks_for_class(frame):
-            self.assume_class(number)
-        elif not self.rewriter.wants(frame, twins.of(isinstance)) and self.rewriter.may_call(
-            frame, isinstance
-        ):
+        has_twin = self.rewriter.wants(frame, twins.of(isinstance))
+        if bytecode.asks_for_class(frame) or (not has_twin and self.rewriter.may_call(frame, isinstance)):
             self.assume_class(number)
 
     def wants_twin_of(self, *functions: object) -> None:

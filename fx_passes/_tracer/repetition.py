@@ -14,6 +14,7 @@ from fx_passes._tracer.state import Change, Snapshot
 from fx_passes._tracer.subject import Flags
 from fx_passes._tracer.tape import READ, Step, first_difference, same_use_of_inputs
 
+_STATE: tuple[str, ...] = ("get_attr", READ)
 _STATE_OR_CACHE = "For a cache or an initialisation, call the model once first."
 
 
@@ -138,9 +139,6 @@ def _cached_tensors(first: Record, second: Record) -> dict[Step, Tensor]:
     return {step: t for step, t in reads if step.op in _STATE and step in steps and id(t) in made}
 
 
-_STATE = ("get_attr", READ)
-
-
 def _sources(first: Record, tensors: list[Tensor]) -> set[Step]:
     """The steps that these tensors, or the stores that only the first call makes, were computed from."""
     found = {step for step, tensor in first.recorder.live_tensors() if any(tensor is t for t in tensors)}
@@ -208,7 +206,8 @@ def _with_both_cases(first: Record, lean: Record, second: Record) -> Record:
 
 
 def _all_inputs(step: Step) -> set[Step]:
-    found, pending = set(), [step]
+    found: set[Step] = set()
+    pending = [step]
     while pending:
         new = set(pending.pop().inputs()) - found
         found |= new

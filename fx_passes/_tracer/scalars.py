@@ -47,8 +47,8 @@ class Traced(StandIn):
     """A Python value that the graph computes."""
 
     def __init__(self, recorder: Ledger, value: Any) -> None:
+        StandIn.__init__(self, value)
         self.recorder = recorder
-        self.value: Any = value
 
     def argument(self) -> Any:
         """What a step that uses this value takes as its argument."""
@@ -278,7 +278,7 @@ def compute(function: Callable[..., Any], *operands: Any) -> Any:
 def _chooses_type(function: Callable[..., Any], values: list[Any], arguments: list[Any]) -> bool:
     """Whether the type of the result depends on the operands' values, as that of `2 ** n` does."""
     if function in (min, max):
-        return len(set(map(type, values))) > 1
+        return len({type(value) for value in values}) > 1
     return function is pow and isinstance(arguments[1], Step) and all(type(value) is int for value in values)
 
 

@@ -7,7 +7,7 @@ import itertools
 import random
 import sys
 import types
-from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -134,7 +134,8 @@ def _tensor_state(tensor: Tensor) -> _TensorState:
     )
 
 
-TENSOR_ASPECTS: tuple[str, ...] = _TensorState._fields
+def every_aspect(aspect: str) -> bool:
+    return True
 
 
 class Snapshot:
@@ -143,7 +144,7 @@ class Snapshot:
     def __init__(self, roots: Iterable[tuple[str, Any]], is_leaf: Callable[[nn.Module], bool]) -> None:
         self.seen: dict[int, Any] = {}
         # Accepts the changes that are not the run's, and says which aspects of a tensor the run may change.
-        self.settle: Callable[[Snapshot], Container[str]] = lambda snapshot: TENSOR_ASPECTS
+        self.settle: Callable[[Snapshot], Callable[[str], bool]] = lambda snapshot: every_aspect
         self._is_leaf = is_leaf
         self._entries: list[_Entry] = []
         self._empty: list[tuple[_Way, Any]] = []  # most are a module's tables of hooks
@@ -179,11 +180,11 @@ class Snapshot:
             self._edges.append((None, False, {None: namespace}))
             self.include(())
         for name in names:
-            module = namespace.get(name)
+            module: Any = namespace.get(name)
             if is_users_module(module) and any(
                 (id(vars(module)), other) not in self._named for other in names
             ):
-                self.include_globals(vars(module), names)
+                self.include_globals(module.__dict__, names)
 
     def _follow(
         self, parent: object, way: _Way, children: dict[Any, Any], entry: _Entry | None = None
@@ -251,7 +252,7 @@ class Snapshot:
                 )
             )
             return
-        self._carried.append((vars(tensor), dict(vars(tensor))))
+        self._carried.append((tensor.__dict__, dict(tensor.__dict__)))
         with contextlib.suppress(RuntimeError):  # one that a vmap has left behind allows nothing
             grad = tensor.grad if tensor.is_leaf else None
             self._tensors.append((tensor, tensor.detach(), grad, _tensor_state(tensor)))
@@ -294,7 +295,7 @@ class Snapshot:
         self._follow(None, way, {None: type(module)})
 
     def reachable(self, leads_on: Callable[[object, str | None], bool]) -> set[int]:
-        """The ids of what code can come to. `leads_on` takes an object, and the name of an attribute if any."""
+        """The ids of what code can come to. `leads_on` takes an object, and an attribute's name or None."""
         children: dict[int, list[Any]] = collections.defaultdict(list)
         for parent, has_names, parts in self._edges:
             for key, part in parts.items():
@@ -357,7 +358,7 @@ class Snapshot:
         return any(_tensor_state(tensor) != state for tensor, _, _, state in self._tensors)
 
     def restore(self) -> None:
-        aspects = self.settle(self)
+        may_change = self.settle(self)
         for entry, _ in list(self._differences()):
             entry.write(entry.saved)
         for _, table in self._empty:
@@ -371,11 +372,11 @@ class Snapshot:
                 value.__class__ = kind
         for tensor, data, grad, saved in self._tensors:
             if (now := _tensor_state(tensor)) != saved:
-                if now.memory != saved.memory and "memory" in aspects:
+                if now.memory != saved.memory and may_change("memory"):
                     tensor.data = data
-                if saved.is_leaf and "requires_grad" in aspects:
+                if saved.is_leaf and may_change("requires_grad"):
                     (tensor if now.is_leaf else tensor.detach_()).requires_grad_(saved.requires_grad)
-                if saved.is_leaf and "grad" in aspects:
+                if saved.is_leaf and may_change("grad"):
                     tensor.grad = grad
 
 

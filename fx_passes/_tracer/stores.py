@@ -15,6 +15,8 @@ from fx_passes._tracer.state import WHOLE, Change
 from fx_passes._tracer.structures import Builder
 from fx_passes._tracer.tape import Role, Step
 
+_LISTS: tuple[type[Any], ...] = (list, collections.deque)
+
 
 class Stores(NamedTuple):
     steps: dict[Place, Step]
@@ -30,28 +32,29 @@ class _Store(NamedTuple):
 
 def recorded_stores(known: Known, changes: list[Change], builder: Builder) -> Stores:
     wanted: dict[Place, _Store] = {}
-    left_over = []
-    for place, (holder, how, key) in known.assignments.items():  # also where the value is the same
-        if (owner := known.place_of(holder)) is not None and not isinstance(
-            holder, (list, collections.deque)
+
+    def want(owner: Place, holder: Any, how: str, key: Any, value: Any) -> None:
+        wanted[_place_in(owner, how, key)] = _Store(owner, _how(known, holder, how, key), key, value)
+
+    for holder, how, key in known.assignments.values():  # also where the value is the same
+        owner, value = known.place_of(holder), _held(holder, how, key)
+        if (
+            owner is not None
+            and not isinstance(holder, _LISTS)
+            and not isinstance(value, (nn.Module, nn.Parameter))
         ):
-            if not isinstance(value := _held(holder, how, key), (nn.Module, nn.Parameter)):
-                wanted[_place_in(owner, how, key, place.label)] = _Store(
-                    owner, _how(known, holder, how, key), key, value
-                )
+            want(owner, holder, how, key, value)
+    left_over = []
     for change in changes:
         owner = known.place_of(change.holder)
-        place = None if owner is None else _place_in(owner, change.how, change.key, change.label)
-        if place in wanted:
+        if owner is not None and _place_in(owner, change.how, change.key) in wanted:
             continue
-        if owner is None or place is None or change.keeper is not None or not _can_store(change):
+        if owner is None or change.keeper is not None or not _can_store(change):
             left_over.append(change)
-        elif isinstance(change.holder, (list, collections.deque)):
+        elif isinstance(change.holder, _LISTS):
             wanted.setdefault(owner, _for_list(known, owner, change))
         else:
-            wanted[place] = _Store(
-                owner, _how(known, change.holder, change.how, change.key), change.key, change.after
-            )
+            want(owner, change.holder, change.how, change.key, change.after)
     steps = {}
     for place, (owner, how, key, value) in wanted.items():
         if not _is_still_there(known, place, value):
@@ -68,7 +71,7 @@ def _is_still_there(known: Known, place: Place, value: Any) -> bool:
     return is_traced(value) and value.argument() is known.read_before(place)
 
 
-def _place_in(owner: Place, how: str, key: Any, label: str) -> Place:
+def _place_in(owner: Place, how: str, key: Any) -> Place:
     if how == TARGET:
         return owner.target()
     place = owner.attribute(key) if how == ATTRIBUTE else owner.item(key)

@@ -31,7 +31,7 @@ from fx_passes._tracer.usage import Usage
 from tensorlike import SpecError
 from tensorlike._checked import contract_of
 
-_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
+_FUNCTIONS: tuple[type[Any], ...] = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
 
 Flags = dict[int, bool]  # `training`, by the id of a module
 

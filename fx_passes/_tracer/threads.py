@@ -5,7 +5,7 @@ import dis
 import functools
 import threading
 import types
-from collections.abc import Container
+from collections.abc import Callable
 from types import CodeType
 
 from torch import nn
@@ -13,12 +13,13 @@ from torch import nn
 from fx_passes._live.places import ATTRIBUTE, ITEM, TARGET
 from fx_passes._tracer import bytecode
 from fx_passes._tracer.sites import is_python_or_torch
-from fx_passes._tracer.state import TENSOR_ASPECTS, WHOLE, Change, Snapshot
+from fx_passes._tracer.state import WHOLE, Change, Snapshot, every_aspect
 from fx_passes._tracer.usage import Usage, names_in
 
 _SETS_ANY_NAME: frozenset[str] = frozenset(
     {"setattr", "delattr", "__setattr__", "__dict__", "vars", "globals"}
 )
+_START: object = vars(threading.Thread)["start"].__code__
 _READERS: frozenset[str] = frozenset({"get", "keys", "values", "items", "copy", "index", "count"})
 _CHANGES_ITEMS: frozenset[str] = frozenset(
     name for kind in (list, dict, set, collections.deque) for name in dir(kind) if not name.startswith("_")
@@ -40,13 +41,13 @@ class OtherThreads:
         self.has_written_tensors = False  # this one
 
     def may_run(self) -> bool:
-        return threading.active_count() > 1 or threading.Thread.start.__code__ in self._usage.executed
+        return threading.active_count() > 1 or _START in self._usage.executed
 
-    def settle(self, snapshot: Snapshot) -> Container[str]:
+    def settle(self, snapshot: Snapshot) -> Callable[[str], bool]:
         """See `Snapshot.settle`."""
         if not self._usage.executed or not self.may_run():
-            return TENSOR_ASPECTS
-        evidence = _Evidence(self._usage, snapshot)
+            return every_aspect
+        evidence: _Evidence = _Evidence(self._usage, snapshot)
 
         def is_theirs(change: Change) -> bool:
             if isinstance(change.holder, nn.Module):
@@ -54,11 +55,11 @@ class OtherThreads:
             return not evidence.explains(change)
 
         self.changes += snapshot.accept(is_theirs)
-        return TENSOR_ASPECTS if self.has_written_tensors else evidence
+        return every_aspect if self.has_written_tensors else evidence.may_change
 
 
 class _Evidence:
-    """What this thread's code can do, worked out only once something has changed. It holds tensor aspects."""
+    """What this thread's code can do, worked out only once something has changed."""
 
     def __init__(self, usage: Usage, snapshot: Snapshot) -> None:
         self._usage = usage
@@ -83,7 +84,7 @@ class _Evidence:
 
     @functools.cached_property
     def _reachable(self) -> set[int]:
-        is_dynamic = not self._own_names.isdisjoint({"getattr", "vars", "__dict__"})
+        is_dynamic: bool = not self._own_names.isdisjoint({"getattr", "vars", "__dict__"})
 
         def leads_on(parent: object, name: str | None) -> bool:
             if isinstance(parent, types.FunctionType):
@@ -111,5 +112,5 @@ class _Evidence:
             return True
         return any(not isinstance(each.argval, str) for each in self._stores)
 
-    def __contains__(self, aspect: object) -> bool:
-        return not self._names.isdisjoint(_CHANGES_TENSORS.get(str(aspect), ()))
+    def may_change(self, aspect: str) -> bool:
+        return not self._names.isdisjoint(_CHANGES_TENSORS[aspect])

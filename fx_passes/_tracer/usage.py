@@ -160,7 +160,7 @@ def _use_after(code: CodeType, position: int) -> Use:
         first, second = ahead[:2]
         if first.opname in ("COPY", "DUP_TOP") and first.arg in (1, None) and second.opname == "LOAD_ATTR":
             is_augmented = any(each.opname == "STORE_ATTR" and each.argval == second.argval for each in ahead)
-            return Use((*steps, (ATTRIBUTE, second.argval)) if is_augmented else tuple(steps))
+            return Use((*steps, (ATTRIBUTE, second.argval))) if is_augmented else Use(tuple(steps))
         if first.opname in ("STORE_ATTR", "DELETE_ATTR"):
             return Use((*steps, (ATTRIBUTE, first.argval)), assigns=True)
         if first.opname in ("LOAD_ATTR", "LOAD_METHOD"):

@@ -315,7 +315,7 @@ def test_a_closure_over_the_call_is_refused():
         return x
 
     for function in (body, lambda self, x: functools.partial(torch.add, x)):
-        with pytest.raises(TraceError, match="self.latest|second call"):
+        with pytest.raises(TraceError, match=r"self\.latest|second call"):
             trace(build(function), (torch.ones(6),))
 
 
