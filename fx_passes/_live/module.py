@@ -76,6 +76,11 @@ class FollowingModule(SharesState):
             module.train(mode)
         return self
 
+    def eval(self) -> "FollowingModule":
+        for module in self._own_modules():
+            module.eval()
+        return self
+
     def _own_modules(self) -> list[nn.Module]:
         """The model, and the submodules that it lacks."""
         assert self._tied_state is not None

@@ -209,6 +209,10 @@ class StateAttributes:
             is_attribute = key in table and "." not in key and class_attribute(holder, key) is MISSING
             return place.attribute(key) if is_attribute else place.member(table_name, key)
 
+        if table_name == MEMBER_TABLES[2] and not place.steps:  # the traced module has this very table
+            self._known.assume(
+                place.attribute(table_name)._replace(label="the table of layers"), facts.IS, table
+            )
         if isinstance(table, dict):
             use = use_of_attribute(frame, name) if frame is not None and name == table_name else ANY_USE
             self._reads.follow_dict(

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fx_passes._live.places import Place
+from fx_passes._live.state import module_place
 from fx_passes._tracer.attributes import Hooks, StateAttributes
 from fx_passes._tracer.carried import Carried
 from fx_passes._tracer.identities import Identities
@@ -75,6 +77,8 @@ class Follower:
                     "Pass it as an argument.",
                 )
             return read(holder, name)
+        if place is None and recorder.is_models(holder) and not issubclass(type(holder), Tensor):
+            place = self._meet(holder)
         if place is not None:
             value = self._state.read(holder, place, name, read, frame)
         elif id(holder) in self._intake.records:
@@ -86,6 +90,15 @@ class Follower:
             return read(holder, name)
         self.identities.saw(value)
         return value
+
+    def _meet(self, holder: object) -> Place | None:
+        """Follows an object that the model has come to by a way that we did not see."""
+        known = self._recorder.known
+        path = known.subject.paths.get(id(holder))
+        self.reads.follow(
+            known.outside(holder, type(holder).__name__) if path is None else module_place(path), holder
+        )
+        return known.place_of(holder)
 
     def wrote_attribute(self, holder: Any, name: str) -> None:
         recorder = self._recorder

@@ -27,7 +27,7 @@ from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, TARGET, Place, chil
 from fx_passes._live.state import Tie
 from fx_passes._tracer.findings import PASS_IT_IN
 from fx_passes._tracer.known import Known
-from fx_passes._tracer.objects import HEAP_TYPE, is_traced, items_of, users_classes
+from fx_passes._tracer.objects import HEAP_TYPE, is_record, is_traced, items_of, users_classes
 from fx_passes._tracer.randomness import is_generator
 from fx_passes._tracer.rewriting import Rewriter, functions_of, nested
 from fx_passes._tracer.sites import Site, is_installed, is_users_module, shows_only
@@ -90,7 +90,7 @@ class Reads:
                             self._global(namespace, key, ANY_USE)
             for module in usage.imports(code):
                 self._module(module, ANY_USE)
-        self._find_closures()
+        self._find_the_rest()
 
     @contextlib.contextmanager
     def _ahead_of(self, code: types.CodeType, site: Site) -> Iterator[None]:
@@ -101,18 +101,25 @@ class Reads:
         finally:
             self._ahead = outer
 
-    def _find_closures(self) -> None:
-        """Those that ran, and that nothing leads to. They are rare, and the search is slow."""
-        usage = self.known.subject.usage
+    def _find_the_rest(self) -> None:
+        """What has run, or may be read, by a way that we do not see, as a hook does."""
+        usage, seen = self.known.subject.usage, list(self.known.snapshot.seen.values())
+        functions, watchers = list(filter(_is_function, seen)), self.known.subject.watchers_code()
+        reached = set(map(self._rewriter.original_of, functions))
         made = {inner for code in usage.executed for inner in nested(code) if inner is not code}
-        closures = [
-            code for code in usage.lines if set(code.co_freevars) - {"__class__"} and code not in made
-        ]
-        reached = {
-            self._rewriter.original_of(f) for f in self.known.snapshot.seen.values() if _is_function(f)
-        }
-        for function in functions_of([code for code in closures if code not in reached]):
-            self._function(function)
+        closures = [code for code in usage.lines if set(code.co_freevars) - {"__class__"}]
+        # Few are out of the snapshot's reach, and the search for those is slow.
+        functions += functions_of([code for code in closures if code not in made and code not in reached])
+        for function in functions:
+            if function.__closure__ and function.__code__ not in watchers and self._has_run(function):
+                self._function(function)
+        for kind in {type(value) for value in seen if is_record(value)}:
+            if any(self._has_run(member) for base in users_classes(kind) for member in vars(base).values()):
+                self._watch_attributes(kind)
+
+    def _has_run(self, value: Any) -> bool:
+        lines = self.known.subject.usage.lines
+        return _is_function(value) and (value.__code__ in lines or self._rewriter.original_of(value) in lines)
 
     def follow(self, place: Place, value: Any, use: Use = ANY_USE) -> Any:
         """What the model gets for the value at `place`."""
@@ -207,10 +214,7 @@ class Reads:
 
     def _function(self, value: Any) -> bool:
         """Follows the closure of a function, or of what it wraps. Says whether any of that ran."""
-        lines = self.known.subject.usage.lines
-        functions = [
-            f for f in _wrapped_in(value) if f.__code__ in lines or self._rewriter.original_of(f) in lines
-        ]
+        functions = list(filter(self._has_run, _wrapped_in(value)))
         for function in filter(self._is_new, functions):
             cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
             for code in (

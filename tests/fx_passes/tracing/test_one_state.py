@@ -150,11 +150,11 @@ def test_torchs_own_global_hooks_may_watch():
 
 
 def test_a_container_that_grows_or_shrinks():
-    for change in (lambda model: model.append(nn.Tanh()), lambda model: model.pop(0)):
+    for change in (lambda model: model.append(nn.Tanh()), lambda model: model.append(model.pop(0))):
         model = nn.Sequential(nn.Linear(3, 3), nn.ReLU())
         traced = trace(model, (X,))
         change(model)
-        with pytest.raises(tl.GuardError, match="keys"):
+        with pytest.raises(tl.GuardError, match="keys|layers"):
             traced(X)
 
 

@@ -373,3 +373,20 @@ def test_compiled_code_follows_too():
     model.greedy = True
     with pytest.raises(Exception, match="greedy"):
         compiled(X)
+
+
+class Scaler:
+    def __init__(self):
+        self.rate = 0.5
+
+    def __call__(self, module, args, result):
+        return result * self.rate
+
+
+def test_what_hooks_read():
+    model, scaler, shift = build(lambda self, x: self.inner(x)), Scaler(), 1.0
+    model.inner.register_forward_hook(scaler)
+    model.inner.register_forward_hook(lambda module, args, result: result + shift * module.rate)
+    traced = trace(model, (X,))
+    scaler.rate, shift, model.inner.rate = 3.0, 2.0, 4.0
+    assert_close(traced(X), model(X))
