@@ -63,6 +63,17 @@ class Scale(torch.autograd.Function):
         return gradient * ctx.batch["x"], None
 
 
+class Remember(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight, x):
+        ctx.x = x
+        return weight * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.x, None
+
+
 def hooked(weight, x):
     result = weight * 1
     result.register_hook(lambda gradient: gradient * x)
@@ -82,7 +93,8 @@ KEEPERS = {
     "storage": packed(lambda t: t.untyped_storage(), lambda storage: torch.empty(0).set_(storage)),
     "shelved": shelved,
     "afterwards": packed_afterwards,
-    "ctx": lambda weight, x: Scale.apply(weight, {"x": x}),
+    "ctx": Remember.apply,
+    "ctx with a dict": lambda weight, x: Scale.apply(weight, {"x": x}),
     "hook": hooked,
     "node hook": hooked_node,
     "reentrant": lambda weight, x: checkpoint(lambda w: w * x, weight, use_reentrant=True),
