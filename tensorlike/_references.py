@@ -37,6 +37,7 @@ class _Names(NamedTuple):
     parameters: frozenset[str]
     as_given: dict[str, int]  # for each parameter, the offset up to which it is what the call was given
     starred: tuple[str, ...]
+    repacking: frozenset[int]  # the offsets of calls like `f(a, *args)`, which keep a new tuple before 3.12
 
 
 def _per_code(read: Callable[[CodeType], _T]) -> Callable[[CodeType], _T]:
@@ -67,7 +68,14 @@ def _names_of(code: CodeType) -> _Names:
         parameters,
         {} if code.co_flags & _RESUMABLE else {name: stored.get(name, sys.maxsize) for name in parameters},
         code.co_varnames[count : count + stars],
+        frozenset(step.offset for index, step in enumerate(steps) if _follows_a_new_tuple(steps, index)),
     )
+
+
+def _follows_a_new_tuple(steps: list[dis.Instruction], index: int) -> bool:
+    before = [step.opname for step in steps[max(index - 4, 0) : index]]
+    with_keywords = ["LIST_TO_TUPLE", "BUILD_MAP", "LOAD_FAST", "DICT_MERGE"]
+    return before[-1:] == ["LIST_TO_TUPLE"] or before == with_keywords
 
 
 def globals_read_by(code: CodeType) -> frozenset[str]:
@@ -135,7 +143,7 @@ def tally(box: list[object], start: FrameType, known: int, with_globals: bool = 
             left -= len(names)
         if callee is not None and _is_module_call(callee):
             left -= _for_module_call(box, frame, callee) if left > 0 else 0
-        elif callee is not None and keeps and not is_unpacking(frame):
+        elif callee is not None and _keeps_arguments(frame, keeps):
             given = _names_of(callee.f_code).as_given
             left -= callee_starred + sum([callee.f_lasti < given.get(name, 0) for name in callee_names])
         elif callee is not None and _PARAMETERS_MAY_BORROW and not names:
@@ -147,6 +155,12 @@ def tally(box: list[object], start: FrameType, known: int, with_globals: bool = 
             break
         callee, callee_names, callee_starred = frame, names, starred
     return Tally(left, has_second_name)
+
+
+def _keeps_arguments(caller: FrameType, by_default: bool) -> bool:
+    if is_unpacking(caller):
+        return caller.f_lasti in _names_of(caller.f_code).repacking
+    return by_default
 
 
 def _callers_keep_arguments() -> bool:

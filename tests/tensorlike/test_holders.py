@@ -136,6 +136,7 @@ CALLS = {
     "keyword": lambda module, x: module(x=x),
     "beside a keyword": lambda module, x: module(x, scale=1),
     "passed on": lambda module, x: (lambda *args: module(*args))(x),
+    "repacked": lambda module, x: (lambda *args: type(module).forward(module, *args))(x),
     "forward": lambda module, x: module.forward(x),
     "no_grad": lambda module, x: torch.no_grad()(module.forward)(x),
 }

@@ -124,4 +124,4 @@ def _may_catch(caught: str, check: ast.Assert | ast.If) -> bool:
     raised = getattr(check.body[-1], "exc", None) if isinstance(check, ast.If) else ast.Name("AssertionError")
     name = ast.unparse(getattr(raised, "func", raised) or ast.Name("?"))
     own, wanted = (getattr(builtins, each, None) for each in (name, caught))
-    return not (isinstance(own, type) and isinstance(wanted, type)) or issubclass(own, wanted)
+    return not isinstance(own, type) or (isinstance(wanted, type) and issubclass(own, wanted))

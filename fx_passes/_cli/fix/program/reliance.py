@@ -35,7 +35,7 @@ class Reliance:
         for unit in units:
             for body, caught, line in _inspections(unit):
                 calls = (node for part in body for node in ast.walk(part) if isinstance(node, ast.Call))
-                called = [each for call in calls for each in self._run_by(solver.callees_of(call))]
+                called = [each for call in calls for each, _ in solver.functions_in(solver.callees_of(call))]
                 is_own = any(
                     isinstance(node, (ast.Assert, ast.Raise)) for part in body for node in ast.walk(part)
                 )
@@ -147,10 +147,15 @@ def _is_inspected(name: str, nodes: Iterable[ast.AST]) -> bool:
             case ast.Compare(left, [ast.In() | ast.NotIn()], _):
                 if mentions(left):
                     return True
-            case ast.Compare() | ast.Subscript() | ast.Assign() | ast.Return() | ast.Attribute(ast.Call()):
+            case ast.Compare() | ast.Attribute(
+                _, "args" | "startswith" | "endswith" | "split" | "splitlines"
+            ):
                 if mentions(node):
                     return True
-            case ast.Call(ast.Attribute(_, method)) if method.endswith(("Equal", "match", "append")):
+            case ast.Assign(_, ast.Call(ast.Name("str"))) | ast.Return(ast.Call(ast.Name("str"))):
+                if mentions(node):
+                    return True
+            case ast.Call(ast.Attribute(_, method)) if method.endswith(("Equal", "match")):
                 if mentions(node):
                     return True
     return False
