@@ -152,8 +152,8 @@ def _is_inspected(name: str, nodes: Iterable[ast.AST]) -> bool:
             ):
                 if mentions(node):
                     return True
-            case ast.Assign(_, ast.Call(ast.Name("str"))) | ast.Return(ast.Call(ast.Name("str"))):
-                if mentions(node):
+            case ast.Assign(_, value) | ast.Return(value):
+                if ast.unparse(value or node) == f"str({name})":
                     return True
             case ast.Call(ast.Attribute(_, method)) if method.endswith(("Equal", "match")):
                 if mentions(node):
