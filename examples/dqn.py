@@ -53,6 +53,21 @@ class BuggyQNetwork(QNetwork):
         return super().forward(state).amax(1, keepdim=True)
 
 
+class EpsilonGreedy(nn.Module):
+    """The stock tracer would freeze `epsilon`. A module from `fx_passes.trace` reads it on every call."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+        self.epsilon = 1.0
+
+    @torch.no_grad()
+    def forward(self, state: Tensor) -> Tensor:
+        values = tl.assert_is_tensor_like(self.network(state))
+        guesses = torch.randint(values.shape[1], (len(state),))
+        return torch.where(torch.rand(len(state)) < self.epsilon, guesses, values.argmax(1))
+
+
 @tl.checked
 @dataclasses.dataclass
 class Transitions:
@@ -89,7 +104,16 @@ def mean_return(network: nn.Module, episodes: int = 10) -> float:
     return total / episodes
 
 
+def off_policy_share(actor: nn.Module, network: nn.Module) -> float:
+    states = torch.randn(2_000, 4)
+    best = tl.assert_is_tensor_like(network(states)).argmax(1)
+    return float(tl.assert_is_tensor_like(actor(states)).ne(best).float().mean())
+
+
 def train(online: fx.GraphModule, steps: int) -> None:
+    policy = EpsilonGreedy(online)
+    actor = fx_passes.trace(policy, (torch.zeros(1, 4),))
+    at_first = off_policy_share(actor, online)
     environment = gymnasium.make("CartPole-v1")
     target = copy.deepcopy(online)
     optimizer = torch.optim.Adam(online.parameters(), LEARNING_RATE, fused=True)
@@ -99,8 +123,8 @@ def train(online: fx.GraphModule, steps: int) -> None:
     observation, returns = environment.reset(seed=0)[0], [0.0]
     with tqdm(range(steps), desc="training", unit="step", mininterval=0.5) as progress:
         for step in progress:
-            explores = float(torch.rand(())) < max(0.05, 1 - 4 * step / steps)
-            action = int(torch.randint(2, ())) if explores else greedy(online, observation)
+            policy.epsilon = max(0.05, 1 - 4 * step / steps)
+            action = int(actor(torch.as_tensor(observation)[None]))
             following, reward, terminated, truncated, _ = environment.step(action)
             for column, entry in zip(
                 replay, (observation, action, reward, following, terminated), strict=True
@@ -120,6 +144,9 @@ def train(online: fx.GraphModule, steps: int) -> None:
                 )
                 optimizer.step()
                 plan.map_tensors(target, online, lambda old, new, _: old.lerp(new, TARGET_RATE))
+    at_last = off_policy_share(actor, online)
+    print(f"One trace followed epsilon from 1 to {policy.epsilon}:", end=" ")
+    print(f"{at_first:.0%} of the actions explored at first, and {at_last:.0%} at last")
 
 
 def show_rejection(title: str, attempt: Callable[[], object]) -> None:

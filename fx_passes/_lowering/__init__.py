@@ -22,7 +22,12 @@ from fx_passes._lowering.standalone import (
     require_plain_nodes,
     require_plain_signature,
 )
-from fx_passes._lowering.state import require_unread_stores, respell_state, take_out_watches
+from fx_passes._lowering.state import (
+    require_unread_stores,
+    respell_state,
+    take_out_watches,
+    watch_number_types,
+)
 from fx_passes._torch_private import MEMBER_TABLES
 from fx_passes._traced_module import TracedModule
 from tensorlike import SpecError, _nodes
@@ -40,6 +45,7 @@ def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] 
     require_plain_signature(require_graph_module(traced))
     module = lowerable_copy(traced, target)
     watches = module._watches + tuple(take_out_watches(module.graph))
+    watches += () if target == "fx" else tuple(watch_number_types(module.graph))
     if isinstance(traced, TracedModule):
         pin_flags(module, traced._flags_beyond_graph())
     guards = {guard.node: guard for guard in guards_in(module.graph)}

@@ -45,6 +45,7 @@ _KEEP_SIGN: tuple[object, ...] = (operator.add, operator.mul, operator.floordiv,
 _COUNTS: frozenset[str] = frozenset(
     {"dim", "ndim", "ndimension", "numel", "nelement", "element_size", "storage_offset", "len"}
 )
+NUMBER_TYPE = "number_type"  # in the `meta` of a node that reads a number from the model
 
 
 def function_of(node: Node) -> Any:
@@ -100,6 +101,8 @@ class NumberTypes:
                 self._counts.add(node)
         elif node.op == "placeholder" and node.type in (bool, int, float):
             self._types[node] = frozenset({node.type})
+        elif NUMBER_TYPE in node.meta:
+            self._types[node] = frozenset({node.meta[NUMBER_TYPE]})
         elif node.op == "get_attr":
             self._types[node] = self.of(operator.attrgetter(str(node.target))(node.graph.owning_module))
         elif is_call and name == "item":

@@ -1,21 +1,26 @@
 """Respells a graph's reads of the model's state as plain attributes, and takes out the rest."""
 
 import keyword
+import numbers
 import operator
 from typing import Any
 
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
-from fx_passes._live.facts import is_number
+from fx_passes._guards import metadata_nodes
+from fx_passes._live.facts import INSTANCE, Fact, is_number
 from fx_passes._live.module import FollowingModule
 from fx_passes._live.nodes import BUFFER, EXTEND, REFILL, UNSAVED_BUFFER, current_values, store, unchanged
 from fx_passes._live.places import ATTRIBUTE, ITEM, MODEL, Place, is_plain
 from fx_passes._live.state import State
+from fx_passes._live.watch import Watch
 from fx_passes._lowering.emitter import NotLowerableError, replace_uses
+from fx_passes._lowering.number_types import NUMBER_TYPE
 from fx_passes._runtime import keep
-from fx_passes._state_nodes import read_by, value_read_by, watch_of
+from fx_passes._state_nodes import read_by, reads_number, value_read_by, watch_of
 from fx_passes._torch_private import BUFFERS
+from tensorlike._origin import Origin
 
 # An attribute of this name and a number gives a value that no chain of attributes leads to, such as a global.
 ELSEWHERE = "_model_value"
@@ -31,6 +36,22 @@ def take_out_watches(graph: Graph) -> list[tuple[Any, ...]]:
         calls.append((watch_of(node), None, *node.args[2:], node.kwargs.get("assumed", False)))
         _erase(node)
     return calls
+
+
+def watch_number_types(graph: Graph) -> list[tuple[Any, ...]]:
+    """The same for a new watch. Python's arithmetic is respelt for the types that its operands have now."""
+    metadata = metadata_nodes(graph)
+    facts: dict[State, list[Fact]] = {}
+    for node in filter(reads_number, graph.nodes):
+        found = read_by(node)
+        if found is not None and not metadata.isdisjoint(node.users):
+            kind = numbers.Integral if isinstance(value_read_by(node), numbers.Integral) else float
+            facts.setdefault(found[0].state, []).append(Fact(found[1], INSTANCE, kind))
+    origin = tuple(Origin(message="lower the module again"))
+    return [
+        (Watch(state, [own]), None, "the lowered graph holds only if {}", origin, True)
+        for state, own in facts.items()
+    ]
 
 
 def require_unread_stores(graph: Graph) -> None:
@@ -67,6 +88,8 @@ def respell_state(module: FollowingModule, first: int) -> list[tuple[State, Plac
                 if plain is None:
                     plain = graph.create_node("get_attr", f"{ELSEWHERE}{first + len(elsewhere)}")
                     elsewhere.append((state, place))
+                if is_number(value := state.at(place)):
+                    plain.meta[NUMBER_TYPE] = int if isinstance(value, numbers.Integral) else float
                 node.replace_all_uses_with(plain)
                 graph.erase_node(node)
             elif node.target is store:

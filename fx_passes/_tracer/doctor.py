@@ -125,7 +125,7 @@ _KINDS: dict[str, tuple[str, str, str]] = {
         "Make it from an input, as with x.new_zeros." + _OR_TRACE,
     ),
     "state update": (SILENT, "this changes the model once, while tracing, and never again", _TRACE),
-    "Python state": (SILENT, "", "Keep it in a buffer, and trace with fx_passes.trace."),
+    "Python state": (SILENT, "", "Trace with fx_passes.trace, which follows a number."),
     "random draw": (
         SILENT,
         "this depends on no input, so it is drawn once and for all",

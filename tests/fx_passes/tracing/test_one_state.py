@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import types
 
 import pytest
 import torch
@@ -154,7 +155,7 @@ def test_a_container_that_grows_or_shrinks():
         model = nn.Sequential(nn.Linear(3, 3), nn.ReLU())
         traced = trace(model, (X,))
         change(model)
-        with pytest.raises(tl.GuardError, match="keys|layers"):
+        with pytest.raises(tl.GuardError, match=r"keys|layers"):
             traced(X)
 
 
@@ -251,3 +252,22 @@ def test_a_lowered_module_follows_numbers_and_is_saved_with_them():
     for use in (lambda module: module(X), pickle.dumps):
         with pytest.raises(AssertionError, match="hook"):
             use(lowered["fx"])
+
+
+class Powered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.config = types.SimpleNamespace(power=2, table=torch.arange(3))
+
+    def forward(self, x):
+        return x.long() * 2**self.config.power + self.config.table
+
+
+def test_a_script_is_made_with_the_values_and_types_of_a_config_object():
+    model = Powered()
+    lowered = fx_passes.lower_guards(trace(model, (X,)), "script")
+    model.config.power = 3
+    assert_close(torch.jit.script(lowered)(X), model(X))
+    model.config.power = 0.5
+    with pytest.raises(tl.GuardError, match=r"(?s)config\.power.*lower the module again"):
+        torch.jit.script(lowered)
