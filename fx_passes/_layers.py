@@ -1,6 +1,7 @@
 """Makes a pass's result raise once a layer is no longer what the pass took it for."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 from torch import nn
 from torch.fx import Node
@@ -59,17 +60,32 @@ def _facts_of(layer: nn.Module, place: Place, with_shapes: bool) -> Iterator[Fac
 _IDLE_SETTINGS = ("training", "momentum", "eps", "p", "in_features", "out_features")
 
 
-def expire_with(module: FollowingModule, relied_on: Iterable[Fact], name: str, assumed: bool) -> None:
-    """Adds a guard on these facts at the start of the graph. `name` is what rests on them."""
-    unique = {fact[:2]: fact for fact in relied_on}
-    if not unique:
-        return
-    graph = module.graph
-    anchor = next(iter(graph.find_nodes(op="placeholder")), None)
+def expire_with(
+    module: FollowingModule,
+    relied_on: Iterable[Fact],
+    name: str,
+    assumed: bool,
+    inputs: Collection[Node] = (),
+) -> None:
+    """Guards these facts from the start of the graph, and that `inputs` compute as torch's tensors do.
+
+    `name` is what rests on that.
+    """
+    graph, unique = module.graph, {fact[:2]: fact for fact in relied_on}
+    placeholders = graph.find_nodes(op="placeholder")
     origin = tuple(Origin(message="run the pass again, or use the module that it was given"))[:6]
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        watch = graph.create_node(
-            "get_attr", module._hold_constant("premises", Watch(module._followed_state, [unique.values()]))
-        )
-        words = f"{name} has expired: it holds only if {{}}"
-        graph.call_function(unchanged, (watch, anchor, words, origin), {"assumed": assumed})
+
+    def add(before: Node, known: Collection[Fact], values: list[Node]) -> None:
+        keywords: dict[str, Any] = {"assumed": assumed, **({"inputs": tuple(values)} if values else {})}
+        with graph.inserting_before(before):
+            path = module._hold_constant("premises", Watch(module._followed_state, [known]))
+            arguments = (graph.create_node("get_attr", path), next(iter(placeholders), None))
+            graph.call_function(
+                unchanged, (*arguments, f"{name} has expired: it holds only if {{}}", origin), keywords
+            )
+
+    whole = [node for node in placeholders if node in inputs]
+    if unique or whole:
+        add(next(node for node in graph.nodes if node.op != "placeholder"), unique.values(), whole)
+    for field in sorted(node for node in inputs if node.op != "placeholder"):
+        add(field.next, (), [field])

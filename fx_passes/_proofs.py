@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 
 from fx_passes._analysis.interpreter import Analysis, Scenario
 from fx_passes._analysis.judge import DEVICE, DTYPE, Verdict
-from fx_passes._guards import Guard, arguments_of, guards_in, is_unconditional
+from fx_passes._guards import Guard, arguments_of, guards_in, input_nodes, is_unconditional
 from fx_passes._layers import expire_with, layer_facts
 from fx_passes._live.facts import Fact
 from fx_passes._live.module import FollowingModule
@@ -72,6 +72,7 @@ class _Basis:
         self._first: Node | None = None
         self._assumed = self._facts_are_assumed = False
         self._facts: list[Fact] = []
+        self._operands: set[Node] = set()  # of the operations that a proof goes through
 
     def add_layers(self, calls: Collection[Node], assumed: bool) -> None:
         """Those that a guard is taken past. Another layer in the place of one might write or reshape."""
@@ -106,6 +107,8 @@ class _Basis:
         reliance = analysis.reliance[node]
         self._clauses.update(dict.fromkeys(reliance.clauses))
         self._facts += [*reliance.facts, *reliance.facts_for_dtype * (DTYPE in aspects)]
+        if reliance.on_precision:  # as every operation does that was worked out by torch's rules
+            self._operands.update(node.all_input_nodes)
         if node.op == "call_module":
             self._facts += layer_facts(self._module, node, with_shapes=True)
         dtypes, devices = reliance.dtypes * (DTYPE in aspects), reliance.devices * (DEVICE in aspects)
@@ -127,7 +130,13 @@ class _Basis:
         known = [
             fact for fact in self._facts if state.at(fact.place) is not MISSING or fact.expected is MISSING
         ]
-        expire_with(self._module, known, "a proof", self._facts_are_assumed)
+        expire_with(
+            self._module,
+            known,
+            "a proof",
+            self._facts_are_assumed,
+            self._operands & input_nodes(self._module.graph),
+        )
         statements = [_LAYERS] * bool(known)
         for node, index in self._clauses:
             clauses = list(arguments_of(node)["clauses"])

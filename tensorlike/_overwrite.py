@@ -9,23 +9,32 @@ from torch import fx
 
 from tensorlike._arrays import library_of
 from tensorlike._errors import GuardError, SpecError
-from tensorlike._nodes import require
+from tensorlike._nodes import guard_target, recorded, require
 from tensorlike._origin import caller
 from tensorlike._tree import Path, dotted, is_leaf
 
 _MISFIT = "fn returned {} for {}"
 
 
-def require_writable(targets: Sequence[Any], read_again: Sequence[Any], paths: Sequence[Path]) -> None:
-    """Refuses a tree in which an update would be applied twice, or be lost."""
+@guard_target("storage")
+def writable(
+    targets: Sequence[Any],
+    read_again: Sequence[Any],
+    paths: Sequence[Path],
+    origin: tuple[Any, ...],
+    assumed: bool = True,
+) -> None:
+    """Refuses a tree in which an update would be applied twice, or be lost. Saved modules name this."""
+    if recorded(writable, (targets, read_again, paths), origin, assumed):
+        return
     first: dict[Hashable, Path] = {}
     for target, again, path in zip(targets, read_again, paths, strict=True):
         address = _address(target)
-        if again is not target and address != _address(again):
+        if again is not target and (torch.compiler.is_compiling() or address != _address(again)):
             raise SpecError(
                 f"{dotted(path, 'a')}: its container hands out copies, so an update would be lost"
             )
-        if first.setdefault(address, path) is not path and 0 not in target.shape:
+        if first.setdefault(address, path) != path and 0 not in target.shape:
             raise SpecError(
                 f"{dotted(path, 'a')} is the same memory as {dotted(first[address], 'a')} and would be "
                 "updated twice; clone one of them, or plan over the module itself if they are tied weights"
@@ -80,6 +89,8 @@ def _generality(dtype: object) -> int:
 
 
 def _address(value: Any) -> Hashable:
+    if torch.compiler.is_compiling():  # which knows tensors apart, but has no addresses
+        return value
     if type(value) in (torch.Tensor, torch.nn.Parameter):
         try:
             return (value.device, value.data_ptr() or id(value))

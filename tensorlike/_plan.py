@@ -11,8 +11,9 @@ from tensorlike._containers import MODULE, kind_of
 from tensorlike._errors import SpecError
 from tensorlike._layout import layout_of, rebuild, tensors_of
 from tensorlike._layout_fast import Reader, generate_reader
-from tensorlike._overwrite import overwrite, require_writable
-from tensorlike._recording import recorder_for
+from tensorlike._origin import caller
+from tensorlike._overwrite import overwrite, writable
+from tensorlike._recording import is_tracing
 from tensorlike._tree import Path, dotted, is_leaf, require_tree, walk
 
 Tree = TypeVar("Tree")
@@ -83,9 +84,8 @@ class TensorVisitorPlan:
         are made once every call has returned, and no gradient is recorded.
         """
         targets, sources = self._read(a, "a"), self._read(b, "b")
-        proxies = [target for target in targets if isinstance(target, fx.Proxy)]
-        if not is_compiling() and recorder_for(proxies) is None:  # addresses cannot be traced
-            require_writable(targets, self._read(a, "a"), self._paths)
+        origin = tuple(caller("map_tensors", None)) if is_tracing() else ()
+        writable(tuple(targets), tuple(self._read(a, "a")), tuple(self._paths), origin)
         with torch.no_grad():
             results = [fn(target, sources[index], index) for index, target in enumerate(targets)]
             overwrite(targets, results, self._paths)

@@ -3,6 +3,7 @@
 import collections
 import copy
 import itertools
+import pathlib
 import re
 from collections.abc import Callable
 from typing import Any
@@ -231,7 +232,18 @@ class FollowingModule(SharesState):
         return self._as_plain_module()
 
     def to_folder(self, folder: Any, module_name: str = "FxModule") -> None:
-        self._as_plain_module().to_folder(folder, module_name)
+        """torch's code would build the root and some layers anew, in training mode."""
+        plain = self._as_plain_module()
+        plain.to_folder(folder, module_name)
+        flags = {path: module.training for path, module in plain.named_modules()}
+        lines = f"        for path, flag in {flags!a}.items():\n"
+        lines += "            self.get_submodule(path).training = flag\n"
+        file = pathlib.Path(folder) / "module.py"
+        file.write_text(
+            re.sub(
+                r"(?m)^ +self\.load_state_dict\(.*\n", lambda line: line[0] + lines, file.read_text(), count=1
+            )
+        )
 
 
 def with_own_containers(attributes: dict[str, Any]) -> dict[str, Any]:

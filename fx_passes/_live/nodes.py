@@ -6,6 +6,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.fx.node import has_side_effect
@@ -18,20 +19,39 @@ from tensorlike._level import OFF, current_level, detours
 from tensorlike._nodes import guard_target
 from tensorlike._origin import Origin, failure
 from tensorlike._recording import ProxyRecorder, recorder_for
+from tensorlike._torch_private import compile_time
 
 # Besides the steps of a place, a graph can add to a list, refill one, or register a buffer.
 EXTEND, REFILL, BUFFER, UNSAVED_BUFFER = "extend", "refill", "buffer", "unsaved buffer"
 
 
 @guard_target("metadata")
-def unchanged(watch: Watch, anchor: Any, words: str, origin: tuple[Any, ...], assumed: bool = False) -> None:
-    """Raises `words`, filled with the fact, unless the facts of `watch` hold. `origin` has the advice."""
+def unchanged(
+    watch: Watch,
+    anchor: Any,
+    words: str,
+    origin: tuple[Any, ...],
+    assumed: bool = False,
+    inputs: tuple[Any, ...] = (),
+) -> None:
+    """Raises `words`, filled with the fact, unless the facts of `watch` hold. `origin` has the advice.
+
+    It also raises if one of `inputs` is a tensor whose operations may not be torch's.
+    """
     if is_dynamo_compiling():
         quicken_for_dynamo(watch.key)
-    elif (detours or isinstance(anchor, Proxy)) and _recorded(
-        unchanged, (watch, anchor, words, origin), {"assumed": assumed}
-    )[0]:
-        return
+    elif detours or isinstance(anchor, Proxy):
+        keywords = {"assumed": assumed, "inputs": inputs} if inputs else {"assumed": assumed}
+        if _recorded(unchanged, (watch, anchor, words, origin), keywords)[0]:
+            return
+    for value in inputs:
+        if (
+            type(value) is not Tensor
+            and _has_own_operations(type(value))
+            and (assumed or current_level() != OFF)
+        ):
+            problem = f"tensors compute as torch's do, but {type(value).__name__} has operations of its own"
+            raise failure(Origin(*origin), words.format(problem), assumed)
     if watch.surely():
         return
     fact = watch.broken()
@@ -40,6 +60,20 @@ def unchanged(watch: Watch, anchor: Any, words: str, origin: tuple[Any, ...], as
         if fact.where[0]:
             where = where._replace(file=fact.where[0], line=fact.where[1], function=fact.where[2])
         raise failure(where, words.format(watch.problem(fact)), assumed)
+
+
+@compile_time(cache=256)
+def _has_own_operations(kind: type[Any]) -> bool:
+    """The subclasses of torch's own libraries keep to its rules for shapes."""
+    bases = [
+        base for base in kind.__mro__ if issubclass(base, Tensor) and not base.__module__.startswith("torch")
+    ]
+    names = (
+        {name for base in bases for name in vars(base)}
+        - set(dir(object))
+        - {"__module__", "__dict__", "__annotations__"}
+    )
+    return any(hasattr(Tensor, name) for name in names)
 
 
 @guard

@@ -23,6 +23,7 @@ from fx_passes._lowering.standalone import (
     require_plain_signature,
 )
 from fx_passes._lowering.state import (
+    drop_checks_of_own_tensors,
     require_unread_stores,
     respell_state,
     take_out_watches,
@@ -48,6 +49,7 @@ def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] 
     watches += () if target == "fx" else tuple(watch_number_types(module.graph))
     if isinstance(traced, TracedModule):
         pin_flags(module, traced._flags_beyond_graph())
+    drop_checks_of_own_tensors(module.graph)
     guards = {guard.node: guard for guard in guards_in(module.graph)}
     report = [str(guard) for guard in guards.values()]
     emit = Emitter(module.graph, target)

@@ -21,6 +21,7 @@ from fx_passes._runtime import keep
 from fx_passes._state_nodes import read_by, reads_number, value_read_by, watch_of
 from fx_passes._torch_private import BUFFERS
 from tensorlike._origin import Origin
+from tensorlike._overwrite import writable
 
 # An attribute of this name and a number gives a value that no chain of attributes leads to, such as a global.
 ELSEWHERE = "_model_value"
@@ -36,6 +37,13 @@ def take_out_watches(graph: Graph) -> list[tuple[Any, ...]]:
         calls.append((watch_of(node), None, *node.args[2:], node.kwargs.get("assumed", False)))
         _erase(node)
     return calls
+
+
+def drop_checks_of_own_tensors(graph: Graph) -> None:
+    """Tracing has found a plan's targets distinct, and those that a saved module holds stay so."""
+    for node in graph.find_nodes(op="call_function", target=writable):
+        if all(source.op == "get_attr" for source in node.all_input_nodes):
+            _erase(node)
 
 
 def watch_number_types(graph: Graph) -> list[tuple[Any, ...]]:

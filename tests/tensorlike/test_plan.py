@@ -16,6 +16,7 @@ from tensordict import LazyStackedTensorDict, TensorDict, tensorclass
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
+import fx_passes
 from tensorlike import GuardError, SpecError, TensorVisitorPlan
 
 
@@ -391,3 +392,24 @@ def test_a_target_update_compiles():
 
     assert torch.compile(update, fullgraph=True, backend="aot_eager")(target, online) == 3
     torch.testing.assert_close(target[1].weight, expected)
+
+
+@pytest.mark.parametrize("capture", ["stock", "ours", "compile"])
+def test_a_captured_update_refuses_one_tensor_twice(capture):
+    def pair():
+        return [torch.zeros(2), torch.zeros(2)]
+
+    plan = TensorVisitorPlan(pair())
+
+    def update(a, b):
+        plan.map_tensors(a, b, lambda old, new, _: old + 1)
+
+    captured = {
+        "stock": lambda: torch.fx.symbolic_trace(update),
+        "ours": lambda: fx_passes.trace(update, (pair(), pair())),
+        "compile": lambda: torch.compile(update, backend="eager"),
+    }[capture]()
+    captured(distinct := pair(), pair())
+    assert torch.stack(distinct).eq(1).all()
+    with pytest.raises(SpecError, match="updated twice"):
+        captured([distinct[0], distinct[0]], pair())

@@ -136,3 +136,27 @@ def test_reuse_of_storage_expires_too(tracer, change):
     with tl.set_level("off"), pytest.raises(tl.GuardError, match="reuse of storage has expired"):
         reusing(x)
     assert_close(x, X)
+
+
+class Tagged(torch.Tensor):
+    tag = "plain"
+
+
+class Pooling(torch.Tensor):
+    def tanh(self):
+        return self.as_subclass(torch.Tensor)[:, :1]
+
+
+@pytest.mark.parametrize("is_field", [False, True])
+def test_a_proof_does_not_hold_for_a_tensor_with_operations_of_its_own(is_field):
+    def function(given):
+        x = tl.assert_is_tensor_like(given["x"] if is_field else given)
+        return tl.assert_shape(tl.assert_shape(x, "batch 3 4").tanh(), "batch 3 4")
+
+    def given(kind):
+        return {"x": X.as_subclass(kind)} if is_field else X.as_subclass(kind)
+
+    lean = fx_passes.optimize(fx.symbolic_trace(function))
+    assert len(lean.meta["optimize"].proved) == 1 and lean(given(Tagged)).shape == X.shape
+    with pytest.raises(tl.GuardError, match="Pooling has operations of its own"):
+        lean(given(Pooling))
