@@ -32,7 +32,7 @@ class Fact(NamedTuple):
 
 class Test(NamedTuple):
     passes: Callable[[Any, Any], bool]  # takes the value and what is expected
-    surely: str  # quick Python for `{value}` and `{expected}`, which may say no where `passes` says yes
+    surely: str  # Python for `{value}`, its `{own}` attributes and `{expected}`, which may wrongly say no
     says: Callable[[Any], str]
     measure: Callable[[Any], Any] = lambda value: value  # the expectation that a value meets
 
@@ -100,7 +100,7 @@ def _shape_of(value: Any) -> tuple[int, ...] | None:
     return tuple(value.shape) if isinstance(value, Tensor) else None
 
 
-_NO_HOOKS: str = " or ".join(f"{{value}}.{table}" for table in CALL_HOOKS)
+_NO_HOOKS: str = " or ".join(f"{{own}}[{table!r}]" for table in CALL_HOOKS)
 
 TESTS: dict[str, Test] = {
     IS: Test(operator.is_, "{value} is {expected}", lambda expected: f"is {shown(expected)}"),

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule
 
+from fx_passes._live.code import with_direct_lookups
 from fx_passes._live.places import MISSING, MODEL, OWNER
 from fx_passes._live.state import State, first_name
 from fx_passes._live.watch import Watch
@@ -24,9 +25,6 @@ from fx_passes._torch_private import (
 # What every module keeps in tables, but for the options of its hooks, which are plain values.
 _TABLES: frozenset[str] = frozenset({*MEMBER_TABLES, *HOOK_TABLES})
 _FXS_OWN: frozenset[str] = frozenset(vars(GraphModule(nn.Module(), Graph()))) - {"training"}
-_LOOKUP: re.Pattern[str] = re.compile(
-    r'^    (\w+) = (?:getattr\()*self(?:\.\w+|, "[^"]*"\))+(?=[(;\n])', re.MULTILINE
-)
 
 
 class _Overlay(collections.ChainMap[str, Any]):
@@ -167,7 +165,7 @@ class FollowingModule(SharesState):
     def recompile(self) -> Any:
         code = super().recompile()
         own_class: Any = type(self)  # FX makes one for each GraphModule
-        own_class.forward = _with_direct_lookups(own_class.forward, self.__dict__["_code"], vars(self)[GRAPH])
+        own_class.forward = with_direct_lookups(own_class.forward, self.__dict__["_code"], vars(self)[GRAPH])
         del own_class.__call__  # FX's wrapper costs as much as the checks, and only adds a print to errors
         return code
 
@@ -270,30 +268,3 @@ def reloaded(plain: GraphModule) -> FollowingModule:
         if isinstance(value, Watch) and result._tied_state is not None:
             vars(result)[name] = value.on(result._tied_state)
     return result
-
-
-def _with_direct_lookups(run: Any, source: str, graph: Graph) -> Any:
-    """`run` again, without `Module.__getattr__`, which costs a microsecond for each dot in a name."""
-    nodes: dict[str, Node] = {
-        node.name: node for node in graph.nodes if node.op in ("call_module", "get_attr")
-    }
-
-    def direct(lookup: re.Match[str]) -> str:
-        node, owner = nodes.get(lookup[1]), graph.owning_module
-        if node is None or owner is None:
-            return lookup[0]
-        text = "self"
-        for name in str(node.target).split("."):
-            is_child = isinstance(owner, nn.Module) and name in vars(owner)[MEMBER_TABLES[2]]
-            if not is_child and not name.isidentifier():
-                return lookup[0]
-            text += f".{MEMBER_TABLES[2]}[{name!r}]" if is_child else f".{name}"
-            owner = vars(owner)[MEMBER_TABLES[2]][name] if is_child else None
-        return f"    {node.name} = {text}"
-
-    if not nodes:
-        return run
-    made: dict[str, Any] = {}
-    code = compile(_LOOKUP.sub(direct, source), run.__code__.co_filename, "exec", dont_inherit=True)
-    exec(code, run.__globals__, made)
-    return made["forward"]

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -25,7 +26,8 @@ def checker(state: State, facts: Iterable[Fact]) -> Callable[[], bool | None]:
     for fact in facts:
         test, value = TESTS[fact.test], writer.variable(fact.place)
         expected = writer.variable(fact.expected) if fact.test == SAME else writer.name(fact.expected)
-        surely = test.surely.format(value=value, expected=expected)
+        own = writer.variable(fact.place.attribute("__dict__")) if "{own}" in test.surely else None
+        surely = test.surely.format(value=value, own=own, expected=expected)
         writer.lines.append(f"if not ({surely} or {writer.name(test.passes)}({value}, {expected})): return")
     return writer.function("True")
 
@@ -64,19 +66,25 @@ class _Writer:
         if (source, how, key) not in self._reached:
             variable = f"v{len(self._reached)}"
             self._reached[source, how, key] = variable, child(holder, how, key)
-            self.lines.append(f"{variable} = {self._expression(source, holder, how, key)}")
+            expression = self._expression(source, holder, how, key)
+            self.lines.append(f"{variable} = {expression}")
         return self._reached[source, how, key]
 
     def _expression(self, source: str, holder: Any, how: str, key: Any) -> str:
         if how == ITEM and type(holder) in _DICTS:
             return f"{source}.get({self.name(key)}, MISSING)"
+        if how == ITEM and type(holder) in (list, tuple) and child(holder, how, key) is not MISSING:
+            return f"{source}[{self.name(key)}]"
         if how != ATTRIBUTE:
             return f"child({source}, {how!r}, {self.name(key)})"
         if key == "__dict__":
             return f"{source}.__dict__"
-        for table in MEMBER_TABLES if isinstance(holder, nn.Module) else ():
-            if key in vars(holder)[table]:  # `Module.__getattr__` would take a microsecond
-                return f"{source}.{table}[{self.name(key)}]"
+        if isinstance(holder, nn.Module):  # whose `__getattr__` slows every lookup down
+            for table in MEMBER_TABLES:
+                if key in vars(holder)[table]:
+                    return f"{self._step(source, holder, how, table)[0]}[{self.name(key)}]"
+            if key in vars(holder) and _is_ordinary(type(holder), key):
+                return f"{self._step(source, holder, how, '__dict__')[0]}[{self.name(key)}]"
         return f"getattr({source}, {self.name(key)}, MISSING)"
 
     def function(self, result: str) -> Callable[[], Any]:
@@ -87,6 +95,12 @@ class _Writer:
         )
         quick: Callable[[], Any] = self._globals["quick"]
         return quick
+
+
+def _is_ordinary(kind: type[Any], name: str) -> bool:
+    """Whether an instance's own entry is what a lookup gives."""
+    is_hidden = inspect.isdatadescriptor(inspect.getattr_static(kind, name, None))
+    return kind.__getattribute__ is object.__getattribute__ and not is_hidden
 
 
 @functools.lru_cache(maxsize=64)

@@ -79,18 +79,21 @@ class Reads:
         self._function(subject.function)
         usage = subject.usage
         for code in [code for code in usage.lines if code not in subject.watchers_code()]:
-            namespace = usage.executed[code]
-            for name, is_global, use, site in usage.accesses(code):
-                if is_global and (name in namespace or use.is_assignment):
-                    with self._ahead_of(code, site):
-                        self._global(namespace, name, use)
-                elif name == "globals":
-                    with self._ahead_of(code, site):
-                        for key in self._names(namespace, ANY_USE, may_be_any=False):
-                            self._global(namespace, key, ANY_USE)
+            for namespace in usage.globals_of(code):
+                self._globals_of(code, namespace)
             for module in usage.imports(code):
                 self._module(module, ANY_USE)
         self._find_the_rest()
+
+    def _globals_of(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        for name, is_global, use, site in self.known.subject.usage.accesses(code):
+            if is_global and (name in namespace or use.is_assignment):
+                with self._ahead_of(code, site):
+                    self._global(namespace, name, use)
+            elif name == "globals":
+                with self._ahead_of(code, site):
+                    for key in self._names(namespace, ANY_USE, may_be_any=False):
+                        self._global(namespace, key, ANY_USE)
 
     @contextlib.contextmanager
     def _ahead_of(self, code: types.CodeType, site: Site) -> Iterator[None]:

@@ -61,6 +61,8 @@ def following(on_event: Callable[[FrameType, str, Any], Any]) -> Iterator[None]:
 class Usage:
     def __init__(self) -> None:
         self.executed: dict[CodeType, dict[str, Any]] = {}  # with its globals, whoever wrote it
+        # Code is compared by value, so one key may stand for functions of several files.
+        self._other_globals: dict[CodeType, dict[int, dict[str, Any]]] = {}
         self.lines: dict[CodeType, set[int]] = {}  # of the user's code that the graph will replace
         self.names: set[str] = set()  # that this code mentions
 
@@ -71,7 +73,7 @@ class Usage:
         """`on_new` sees the first frame of each code, and `is_replaced` each frame of the user's."""
         executed: dict[CodeType, dict[str, Any]] = self.executed
         lines: dict[CodeType, set[int]] = self.lines
-        users: set[CodeType] = {code for code in executed if is_users(code.co_filename)}
+        users: set[CodeType] = {code for code, namespace in executed.items() if _is_written(code, namespace)}
         lines.clear()
 
         def on_line(frame: FrameType, event: str, argument: Any) -> Any:
@@ -82,11 +84,13 @@ class Usage:
             code = frame.f_code
             if code not in executed:
                 executed[code] = frame.f_globals
-                if is_users(code.co_filename):
+                if _is_written(code, frame.f_globals):
                     users.add(code)
                 on_new(frame)
             if code not in users or not is_replaced(frame):
                 return None
+            if executed[code] is not frame.f_globals:
+                self._other_globals.setdefault(code, {})[id(frame.f_globals)] = frame.f_globals
             if code not in lines:
                 lines[code] = set()
                 self.names |= names_in(code)
@@ -96,7 +100,11 @@ class Usage:
             yield
 
     def users_code(self) -> list[tuple[CodeType, dict[str, Any]]]:
-        return [(code, namespace) for code, namespace in self.executed.items() if is_users(code.co_filename)]
+        written = [code for code, namespace in self.executed.items() if _is_written(code, namespace)]
+        return [(code, namespace) for code in written for namespace in self.globals_of(code)]
+
+    def globals_of(self, code: CodeType) -> list[dict[str, Any]]:
+        return [self.executed[code], *self._other_globals.get(code, {}).values()]
 
     def others_code(self) -> list[CodeType]:
         return [code for code in self.executed if not is_ours(code.co_filename)]
@@ -119,6 +127,11 @@ class Usage:
                         ".".join([*parents[:n], each.argval]).strip(".") for n in range(len(parents) + 1)
                     )
                     yield from filter(None, map(sys.modules.get, names))
+
+
+def _is_written(code: CodeType, namespace: dict[str, Any]) -> bool:
+    """By a user, which the constructor of a named tuple is not."""
+    return is_users(code.co_filename) and not str(namespace.get("__name__")).startswith("namedtuple_")
 
 
 @functools.lru_cache(maxsize=4096)

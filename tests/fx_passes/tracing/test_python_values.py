@@ -390,3 +390,13 @@ def test_what_hooks_read():
     traced = trace(model, (X,))
     scaler.rate, shift, model.inner.rate = 3.0, 2.0, 4.0
     assert_close(traced(X), model(X))
+
+
+def test_the_same_code_in_two_modules_follows_the_globals_of_each():
+    first, second = {"RATE": 2.0}, {"RATE": 3.0}
+    for namespace in (first, second):
+        exec("def scaled(x): return x * RATE", namespace)
+    one, other = first["scaled"], second["scaled"]
+    traced = trace(lambda x: one(x) + other(x), (X,))
+    second["RATE"] = 7.0
+    assert_close(traced(X), X * 9)
