@@ -16,8 +16,8 @@ from fx_passes._tracer.arguments import Example
 from fx_passes._tracer.capture import Capture
 from fx_passes._tracer.modes import Tracing
 from fx_passes._tracer.rewriting import Rewriter
-from fx_passes._tracer.runs import thread
 from fx_passes._tracer.subject import Subject
+from fx_passes._tracer.turns import turns
 
 Leaves = Iterable[type[nn.Module] | nn.Module | str]
 
@@ -41,18 +41,16 @@ def _without_collections() -> Iterator[None]:
 def capturing(
     model: Callable[..., Any], args: Sequence[Any] | None, kwargs: dict[str, Any] | None, leaves: Leaves
 ) -> Iterator[Capture]:
-    subject = Subject(model, leaves)
-    if args is None and kwargs is None:
-        args, kwargs = example_from_annotations(model)
-    example = Example(subject, () if args is None else args, {} if kwargs is None else kwargs)
-    rewriter, was_tracing = Rewriter(), thread.is_tracing
-    with _one_at_a_time, _without_collections(), patches.applied(patches.for_every_run(subject)):
-        thread.is_tracing = True
-        try:
-            yield Capture(subject, example, rewriter)
-        finally:
-            thread.is_tracing = was_tracing
-            rewriter.restore()
+    with _one_at_a_time, _without_collections(), turns.taken():
+        subject, rewriter = Subject(model, leaves), Rewriter()
+        if args is None and kwargs is None:
+            args, kwargs = example_from_annotations(model)
+        example = Example(subject, () if args is None else args, {} if kwargs is None else kwargs)
+        with turns.lending(subject.threads.turn), patches.applied(patches.for_every_run()):
+            try:
+                yield Capture(subject, example, rewriter)
+            finally:
+                rewriter.restore()
 
 
 def trace(

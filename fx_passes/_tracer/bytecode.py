@@ -87,13 +87,6 @@ def receiver(frame: FrameType) -> object:
     return None
 
 
-def may_store(instruction: dis.Instruction) -> bool:
-    is_in_place = instruction.opname.startswith("INPLACE_") or (
-        instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("=")
-    )
-    return is_in_place or instruction.opname.startswith(("STORE_", "DELETE_"))
-
-
 def asks_for_class(frame: FrameType) -> bool:
     """Whether a read of `__class__` is the frame's own. torch's argument parser reads it too."""
     return running(frame) in ("LOAD_ATTR", "LOAD_METHOD", "MATCH_CLASS")

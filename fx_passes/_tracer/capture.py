@@ -213,10 +213,8 @@ class Capture:
                 yield Finding(step.site, f"{step.target}, would be read once and for all", PASS_IT_IN)
         if recorder.arrays.has_written_to(a.value for a in known.arrays.values() if a.unexplained):
             yield Finding(site, "the model writes to a tensor, and reads its memory as a NumPy array")
-        read = {fact.place.label for fact in known.facts()} if recorder.has_waited else set()
-        for change in self.subject.threads.changes:
-            if change.label in read:
-                yield Finding(site, f"the model waits for another thread, which sets {change.label}")
+        for change in self.subject.threads.changes_among(known.facts, known.place_of):
+            yield Finding(site, f"the model waits for another thread, which sets {change.label}")
         if recorder.follows_state and any(map(facts.users_hooks, GLOBAL_HOOKS.values())):
             yield Finding(site, "a graph cannot hold a global module hook", "Register it on each module.")
 

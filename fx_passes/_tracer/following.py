@@ -15,6 +15,7 @@ from fx_passes._tracer.identities import Identities
 from fx_passes._tracer.reads import Reads
 from fx_passes._tracer.recorder import Recorder
 from fx_passes._tracer.structures import Intake
+from fx_passes._tracer.turns import turns
 from fx_passes._tracer.usage import following
 
 
@@ -41,7 +42,8 @@ class Follower:
             self._watch_records()
             with recorder.tape.at(recorder.subject.site):
                 self.reads.start()
-            with following(self.identities.on_event) if self.identities else contextlib.nullcontext():
+            lines = following(self.identities.on_event) if self.identities else contextlib.nullcontext()
+            with turns.lending(self.lifted), lines:
                 yield
         finally:
             self._hooks.remove()

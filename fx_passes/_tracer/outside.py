@@ -115,16 +115,10 @@ def _hands_over(active: Recorder, original: Handler, receiver: Any, *args: Any, 
 
 
 def _takes_back(active: Recorder, original: Handler, *args: Any, **kwargs: Any) -> Any:
-    active.has_waited = True
     result = original(*args, **kwargs)
     if result is not None:
         _refuse_thread(active)
     return result
-
-
-def _waits(active: Recorder, original: Handler, *args: Any, **kwargs: Any) -> Any:
-    active.has_waited = True
-    return original(*args, **kwargs)
 
 
 HANDLERS: list[tuple[Any, str, Handler]] = [
@@ -139,7 +133,4 @@ HANDLERS: list[tuple[Any, str, Handler]] = [
     (ThreadPoolExecutor, "submit", _hands_over),
     (Future, "result", _takes_back),
     (queue.Queue, "get", _takes_back),
-    (threading.Thread, "join", _waits),
-    (threading.Condition, "wait", _waits),
-    (time, "sleep", _waits),
 ]

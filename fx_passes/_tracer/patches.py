@@ -6,6 +6,8 @@ import functools
 import inspect
 import random
 import sys
+import threading
+import time
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +21,7 @@ from fx_passes._live import facts
 from fx_passes._live.places import MISSING
 from fx_passes._tracer import outside, randomness
 from fx_passes._tracer.findings import DRAW_WITH_TORCH
+from fx_passes._tracer.interrupts import is_alone
 from fx_passes._tracer.recorder import Handle, Recorder
 from fx_passes._tracer.runs import thread
 from fx_passes._tracer.scalars import stand_in
@@ -26,6 +29,7 @@ from fx_passes._tracer.sites import is_users
 from fx_passes._tracer.structures import Intake
 from fx_passes._tracer.subject import Subject
 from fx_passes._tracer.tape import Role, Step
+from fx_passes._tracer.turns import turns
 
 Patch = tuple[Any, Any, Any]  # the owner of an attribute, its name, and its replacement
 
@@ -51,6 +55,12 @@ _SETTERS = (
     "set_float32_matmul_precision",
     "set_flush_denormal",
     "use_deterministic_algorithms",
+)
+_WAITS: tuple[tuple[Any, str], ...] = (
+    (threading.Thread, "start"),
+    (threading.Thread, "join"),
+    (threading.Condition, "wait"),
+    (time, "sleep"),
 )
 
 
@@ -126,9 +136,7 @@ def _refusing_draws(library: types.ModuleType, name: str) -> Patch:
     original: Any = getattr(library, name)
 
     def draw(*args: Any, **kwargs: Any) -> Any:
-        if not thread.is_tracing:
-            randomness.Generators.draws_elsewhere += 1
-        elif (active := recorder()) is not None:
+        if (active := recorder()) is not None:
             active.refuse(
                 f"{library.__name__}.{name}() would be drawn once and for all",
                 DRAW_WITH_TORCH,
@@ -155,19 +163,18 @@ def _refusing_setter(name: str) -> Patch:
     return torch, name, setter
 
 
-def _noting_other_threads(subject: Subject, name: str) -> Patch:
-    original: Any = getattr(nn.Module, name)
+def _giving_a_turn(owner: Any, name: str) -> Patch:
+    original: Any = getattr(owner, name)
 
-    def assign(module: nn.Module, attribute: str, *value: Any) -> None:
-        (subject.threads.assignments.discard if thread.is_tracing else subject.threads.assignments.add)(
-            (id(module), attribute)
-        )
-        original(module, attribute, *value)
+    @functools.wraps(original)
+    def wait(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if name != "start" and is_alone() else turns.given():
+            return original(*args, **kwargs)
 
-    return nn.Module, name, assign
+    return owner, name, wait
 
 
-def for_every_run(subject: Subject) -> list[Patch]:
+def for_every_run() -> list[Patch]:
     call: Any = getattr(nn.Module, _torch_private.MODULE_CALL)
 
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -179,7 +186,7 @@ def for_every_run(subject: Subject) -> list[Patch]:
         (nn.Module, _torch_private.MODULE_CALL, call_module),
         (nn.Module, "training", _TrainingFlag()),
         *map(_refusing_setter, _SETTERS),
-        *(_noting_other_threads(subject, name) for name in ("__setattr__", "__delattr__")),
+        *(_giving_a_turn(*each) for each in _WAITS),
         *(
             _refusing_draws(library, name)
             for library in randomness.libraries()

@@ -1,11 +1,13 @@
 """The shared random generators of torch, Python and NumPy, and private ones for a run to draw from."""
 
+import contextlib
 import functools
 import random
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -48,25 +50,46 @@ def is_generator(value: object) -> bool:
 class Generators:
     """A snapshot of the shared generators."""
 
-    # How often other threads have drawn during traces. That is neither the model's nor ours to undo.
-    draws_elsewhere: int = 0
+    _live: ClassVar["weakref.WeakSet[Generators]"] = weakref.WeakSet()
 
-    def __init__(self) -> None:
-        self.torchs: dict[torch.device, torch.Tensor] = {_CPU: torch.get_rng_state()}
+    def __init__(self, is_fixed: bool = False) -> None:
+        """Unless it is fixed, it moves on with the draws of other threads."""
+        self.torchs: dict[torch.device, torch.Tensor] = {_CPU: _shared(_CPU)}
         for index, state in enumerate(torch.cuda.get_rng_state_all() if _uses_cuda() else ()):
             self.torchs[torch.device("cuda", index)] = state
         self.others: dict[ModuleType, Any] = {library: _state_of(library) for library in libraries()}
-        self._draws_before: int = Generators.draws_elsewhere
+        self._drawn_from: set[ModuleType] = set()  # by this thread, before another did
+        if not is_fixed:
+            self._live.add(self)
+
+    @classmethod
+    @contextlib.contextmanager
+    def lent(cls) -> Iterator[None]:
+        """To other threads, whose draws are neither the model's nor ours to undo."""
+        before = Generators(is_fixed=True)
+        yield
+        for device, state in before.torchs.items():
+            if not torch.equal(state, now := _shared(device)):
+                for each in cls._live:
+                    each.torchs[device] = now
+        for library in before.advanced():
+            for each in cls._live:
+                if library in each.others and not _same(each.others[library], before.others[library]):
+                    each._drawn_from.add(library)
+                each.others[library] = _state_of(library)
 
     def advanced(self) -> list[ModuleType]:
         """The libraries, other than torch, that this thread has drawn from since."""
-        changed = [library for library, state in self.others.items() if not _same(state, _state_of(library))]
-        return changed if Generators.draws_elsewhere == self._draws_before else []
+        return [
+            library
+            for library, state in self.others.items()
+            if library in self._drawn_from or not _same(state, _state_of(library))
+        ]
 
-    def restore(self, of_torch: bool, of_others: bool) -> None:
+    def restore(self, of_torch: bool) -> None:
         for device, state in self.torchs.items() if of_torch else ():
             _set_shared(device, state)
-        for library in self.advanced() if of_others else ():
+        for library in self.advanced():
             _set_state(library, self.others[library])
 
 

@@ -93,7 +93,6 @@ class Recorder(Run):
         self.arrays = SharedArrays()
         self.runs_users_code = False  # in a call that is recorded as a whole
         self._has_called = False
-        self.has_waited = False  # for another thread
 
     def is_open(self) -> bool:
         """To another thread, a stand-in is a plain number."""

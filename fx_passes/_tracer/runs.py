@@ -21,7 +21,6 @@ from tensorlike._recording import recording
 
 class _Thread(threading.local):
     run: "Run | None" = None
-    is_tracing: bool = False
 
 
 thread = _Thread()
@@ -37,7 +36,6 @@ def sandbox(subject: Subject, state: Snapshot) -> Iterator[Effects]:
             yield effects
     finally:
         effects.undo()
-        subject.threads.has_written_tensors = effects.wrote
         state.restore()
         rewind(subject, effects, generators)
         if subject.sets_default_dtype:
@@ -46,8 +44,7 @@ def sandbox(subject: Subject, state: Snapshot) -> Iterator[Effects]:
 
 def rewind(subject: Subject, effects: Effects, generators: Generators) -> None:
     """Sets the shared generators back, if it is the run that has drawn from them."""
-    is_alone = effects.draws is None or not subject.threads.may_run()
-    generators.restore(subject.seeds or effects.draws is None, is_alone or subject.draws_directly)
+    generators.restore(of_torch=subject.seeds or effects.draws is None)
 
 
 @contextlib.contextmanager

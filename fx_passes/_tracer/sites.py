@@ -78,11 +78,6 @@ def is_ours(file: str) -> bool:
     return file.startswith((*_OURS, "<tensorlike"))
 
 
-def is_python_or_torch(file: str) -> bool:
-    is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" + os.sep not in file
-    return is_standard or file.startswith(_TORCH)
-
-
 def is_installed(namespace: dict[str, Any]) -> bool:
     """Whether these are the globals of a library."""
     return "-packages" + os.sep in str(namespace.get("__file__"))

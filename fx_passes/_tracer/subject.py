@@ -78,10 +78,9 @@ class Subject:
         self.shares_hooks: bool = model is self.root and not hooks_of(self.root)
         self.usage = Usage()
         self.threads = OtherThreads(self.usage)
-        self.generators = Generators()  # every run draws as the next call would
+        self.generators = Generators(is_fixed=True)  # every run draws as the next call would
         self.sets_default_dtype = False
         self.seeds = False  # whether the model sets torch's random state
-        self.draws_directly = False  # whether it holds a function of `random`, which no patch then reaches
         self.is_literal = False  # whether it must get real conditions, and the real numbers of its state
         self.keeps_identity = False  # whether it must see which results are one object
         self.assigned: set[tuple[int, Any]] = set()  # the attributes that it changes, by the id of the holder
@@ -136,7 +135,7 @@ class Subject:
     def snapshot(self) -> Snapshot:
         roots = [("self", self.root), (self.name, self.call), *self._generators.items()]
         snapshot = Snapshot(roots, self.is_leaf)
-        snapshot.settle = self.threads.settle
+        self.threads.share(snapshot)
         for namespace, names in self._globals:
             snapshot.include_globals(namespace, names)
         return snapshot
@@ -149,8 +148,6 @@ class Subject:
             if is_generator(value):
                 self._generators[name] = value
                 state.include([(name, value)])
-            elif isinstance(value, (types.MethodType, types.BuiltinMethodType)):
-                self.draws_directly |= is_generator(value.__self__)
 
     def find_globals(self, frame: types.FrameType, state: Snapshot) -> None:
         """Adds to the state the globals that a function may change, before it runs."""

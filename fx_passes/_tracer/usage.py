@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from fx_passes._live.places import ATTRIBUTE, ITEM
-from fx_passes._tracer import bytecode
+from fx_passes._tracer import bytecode, interrupts
 from fx_passes._tracer.sites import Site, is_ours, is_users
 
 # With these, code can reach an attribute without naming it.
@@ -51,11 +51,11 @@ class Access(NamedTuple):
 @contextlib.contextmanager
 def following(on_event: Callable[[FrameType, str, Any], Any]) -> Iterator[None]:
     before = sys.gettrace()
-    sys.settrace(on_event)
+    interrupts.set_trace(on_event)
     try:
         yield
     finally:
-        sys.settrace(before)
+        interrupts.set_trace(before)
 
 
 class Usage:

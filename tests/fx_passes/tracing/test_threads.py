@@ -1,9 +1,12 @@
 """What other threads do during a trace stays done, and what they compute for the model is refused."""
 
 import contextlib
+import operator
 import queue
 import random
+import sys
 import threading
+import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -102,6 +105,154 @@ def test_they_see_plain_numbers_and_real_tensors():
         )
         assert_close(trace(model, (X,))(X), X)
     assert seen == {(float, float, torch.Size, True)}
+
+
+@contextlib.contextmanager
+def always(work):
+    """A thread that does `work` whenever it can. The list counts how often."""
+    turns, stop, interval = [], threading.Event(), sys.getswitchinterval()
+
+    def loop():
+        while not stop.is_set():
+            work()
+            turns.append(None)
+            time.sleep(0)
+
+    thread = threading.Thread(target=loop)
+    sys.setswitchinterval(1e-5)
+    thread.start()
+    try:
+        yield turns
+    finally:
+        stop.set()
+        thread.join()
+        sys.setswitchinterval(interval)
+
+
+def test_a_busy_thread_loses_nothing_and_meets_no_stand_in():
+    seen, drawn, direct = set(), [], random.Random(0).random
+
+    def work():
+        global EPISODES
+        EPISODES += 1
+        model.stats["frames"] += 1
+        model.visits[0] += 1
+        seen.update((type(model.stats["rate"]), type(model.calls)))
+        drawn.extend((model.rng.random(), random.random(), direct()))
+
+    def body(self, x):
+        self.calls += 1
+        parts = {}
+        parts["y"] = x * self.stats["rate"] + torch.rand(6)
+        return parts
+
+    model = Net(body, stats={"rate": 1.0, "frames": 0}, calls=0, visits=np.zeros(1))
+    model.rng, before = np.random.default_rng(0), EPISODES
+    with always(work) as turns:
+        for _ in range(3):
+            traced = trace(model, (X,))
+    assert [EPISODES - before, model.stats["frames"], model.visits[0]] == [len(turns)] * 3
+    assert (seen, len(set(drawn)), model.calls) == ({float, int}, len(drawn), 0)
+    model.stats["rate"] = 5.0
+    assert traced(X)["y"].min() >= 5
+
+
+def by_a_lock(done):
+    done["lock"].acquire()
+
+
+def by_a_simple_queue(done):
+    done["queue"].get()
+
+
+def by_polling(done):
+    while done["queue"].empty():
+        pass
+    done["queue"].get()
+
+
+@each(by_a_lock, by_a_simple_queue, by_polling)
+def test_they_get_a_turn_however_the_model_waits(function):
+    asked, done, seen = queue.SimpleQueue(), {"lock": threading.Lock(), "queue": queue.SimpleQueue()}, []
+
+    def serve():
+        while asked.get():
+            model.stats["frames"] += 1
+            seen.append(type(model.stats["rate"]))
+            done["lock"].release() if function is by_a_lock else done["queue"].put(None)
+
+    class Pause(nn.Module):
+        def forward(self, x):
+            asked.put(True)
+            function(done)
+            return x
+
+    def body(self, x):
+        self.stats["calls"] += 1
+        return self.pause(x) * self.stats["rate"]
+
+    model, server = (
+        Net(body, pause=Pause(), stats={"rate": 1.0, "frames": 0, "calls": 0}),
+        threading.Thread(target=serve),
+    )
+    done["lock"].acquire()
+    server.start()
+    try:
+        trace(model, (X,), leaves=[Pause])
+    finally:
+        asked.put(False)
+        server.join()
+    assert model.stats == {"rate": 1.0, "frames": len(seen), "calls": 0} and set(seen) == {float}
+
+
+def test_both_write_to_one_list_and_only_theirs_stays():
+    def body(self, x):
+        self.log.append("ours")
+        self.pause(x)
+        self.log.append("ours")
+        return x
+
+    with meanwhile(lambda: model.log.append("theirs")) as (pause, turns):
+        model = Net(body, pause=pause, log=["old"])
+        with contextlib.suppress(TraceError):
+            trace(model, (X,))
+    assert model.log == ["old"] + ["theirs"] * len(turns)
+
+
+@each(
+    lambda self, x: operator.iadd(self.log, [1]),
+    lambda self, x: np.add(self.visits, 1, out=self.visits),
+    lambda self, x: list(map(self.log.append, [1])),
+)
+def test_an_idle_thread_is_blamed_for_nothing(function):
+    model = Net(lambda self, x: (function(self, x), x)[1], log=[], visits=np.zeros(1))
+    with meanwhile(None), contextlib.suppress(TraceError):
+        trace(model, (X,))
+    assert (model.log, model.visits[0]) == ([], 0)
+
+
+def test_a_thread_keeps_its_trace_function():
+    def watch(frame, event, argument):
+        return None
+
+    before = threading.gettrace()
+    threading.settrace(watch)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(int).result()
+            trace(nn.ReLU(), (X,))
+            assert pool.submit(sys.gettrace).result() is watch
+    finally:
+        threading.settrace(before)
+
+
+def test_an_entry_of_a_list_that_they_grow_for_the_model_is_refused():
+    with meanwhile(lambda: model.returns.append(2.0)) as (pause, _):
+        model = Net(
+            lambda self, x: self.returns[-1] * self.pause(x) * self.returns[-1], pause=pause, returns=[2.0]
+        )
+        with pytest.raises(TraceError, match=r"another thread, which sets self\.returns"):
+            trace(model, (X,))
 
 
 def through_a_future(self, x):

@@ -1,0 +1,97 @@
+"""Makes each other thread call a function before its next instruction, as an attaching debugger does."""
+
+import ctypes
+import itertools
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+# By thread: its own trace function, where we know it. The others get back the one that they started with.
+_trace_functions: dict[int, Any] = {}
+# By thread: the frame that it was in, the line, and the frame's own trace function.
+_stopped_at: dict[int, tuple[FrameType, int, Any]] = {}
+_in_handler: dict[int, None] = {}
+_set_for_all: Any = getattr(threading, "settrace_all_threads", None)  # from Python 3.12
+
+
+def set_trace(function: Any) -> None:
+    """As `sys.settrace`, for a function that must outlast an interrupt."""
+    _trace_functions[threading.get_ident()] = function
+    sys.settrace(function)
+
+
+def forget_trace() -> None:
+    _trace_functions.pop(threading.get_ident(), None)
+
+
+def is_alone() -> bool:
+    return len(sys._current_frames()) == 1
+
+
+def is_another_in_handler() -> bool:
+    return len(_in_handler) > (threading.get_ident() in _in_handler)
+
+
+class Interrupt:
+    """A trace function that removes itself. It costs a sleeping thread nothing until that wakes."""
+
+    def __init__(self, handler: Callable[[], None]) -> None:
+        self._handler = handler
+
+    def send(self) -> None:
+        own, default = sys.gettrace(), threading.gettrace()
+        if _set_for_all is None:
+            _set_for_others(self)
+        else:
+            _set_for_all(self)
+            sys.settrace(own)
+            threading.settrace(default)
+        for ident, frame in sys._current_frames().items():
+            if ident != threading.get_ident() and ident not in _in_handler:
+                if frame.f_trace is not self:
+                    _stopped_at[ident] = frame, frame.f_lineno, frame.f_trace
+                frame.f_trace, frame.f_trace_opcodes = self, True
+
+    def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
+        self.__contains__(frame)
+
+    def __contains__(self, frame: FrameType) -> bool:
+        """The way in for `_set_for_others`."""
+        ident = threading.get_ident()
+        _in_handler[ident] = None
+        try:
+            sys.settrace(_trace_functions.get(ident, threading.gettrace()))
+            if ident in _stopped_at:
+                stopped, line, function = _stopped_at.pop(ident)
+                stopped.f_trace, stopped.f_trace_opcodes = function, False
+                if function is not None and stopped is frame and frame.f_lineno != line:
+                    function(frame, "line", None)  # the event that we have taken
+            self._handler()
+        finally:
+            del _in_handler[ident]
+        return False
+
+
+def _set_for_others(interrupt: Interrupt) -> None:
+    """What `threading.settrace_all_threads` does, for Python 3.10 and 3.11, which offer it only to C.
+
+    They call a C function with an object and a frame, and expect 0, or -1 on an error. A ctypes callback
+    would swallow a KeyboardInterrupt, so this gives them `PySequence_Contains`.
+    """
+    pointer: Any = ctypes.c_void_p
+
+    def function(name: str, *arguments: Any, result: Any = pointer) -> Any:
+        return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+    own, interpreter = function("PyThreadState_Get")(), function("PyInterpreterState_Get")()
+    set_for = function("_PyEval_SetTrace", pointer, pointer, ctypes.py_object, result=ctypes.c_int)
+    contains = ctypes.cast(ctypes.pythonapi.PySequence_Contains, pointer)
+    # These are lazy and run no bytecode, so no thread can end between being found and being changed.
+    first = map(function("PyInterpreterState_ThreadHead", pointer), [interpreter])
+    states = itertools.accumulate(
+        itertools.chain(first, itertools.repeat(None)), function("PyThreadState_Next", pointer, pointer)
+    )
+    others = filter(own.__ne__, itertools.takewhile(bool, states))
+    list(map(set_for, others, itertools.repeat(contains), itertools.repeat(interrupt)))
