@@ -1,10 +1,12 @@
 """Makes a pass's result raise once a layer is no longer what the pass took it for."""
 
+import functools
+import inspect
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from torch import nn
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from fx_passes._live import facts
 from fx_passes._live.facts import Fact, fact_about
@@ -13,6 +15,7 @@ from fx_passes._live.nodes import unchanged
 from fx_passes._live.places import MISSING, Place, is_plain
 from fx_passes._live.state import State, module_place
 from fx_passes._live.watch import Watch
+from fx_passes._state_nodes import watch_of
 from fx_passes._torch_private import GLOBAL_HOOKS, MEMBER_TABLES
 from tensorlike._origin import Origin
 
@@ -42,7 +45,7 @@ def _facts_of(layer: nn.Module, place: Place, with_shapes: bool) -> Iterator[Fac
     if "forward" not in vars(layer):
         yield Fact(place.member("__dict__", "forward"), facts.IS, MISSING)
     for name, value in vars(layer).items():
-        if not name.startswith("_") and name not in _IDLE_SETTINGS:
+        if not name.startswith("_") and name not in _IDLE_SETTINGS and name in _settings_of(type(layer)):
             if is_plain(value) or type(value) is list:
                 yield Fact(place.attribute(name), facts.EQUALS, value if is_plain(value) else list(value))
             elif callable(value):
@@ -56,8 +59,29 @@ def _facts_of(layer: nn.Module, place: Place, with_shapes: bool) -> Iterator[Fac
         yield from _facts_of(part, place.attribute(name), with_shapes)
 
 
+@functools.lru_cache(maxsize=256)
+def _settings_of(kind: type[Any]) -> frozenset[str]:
+    """The names that torch's code for this layer mentions. The passes look into no other code."""
+    bases = [base for base in kind.__mro__ if base is not nn.Module and base.__module__.startswith("torch.")]
+    members = [getattr(member, "fget", member) for base in bases for member in vars(base).values()]
+    codes = [inspect.unwrap(member).__code__ for member in members if inspect.isfunction(member)]
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+    return frozenset(
+        name for code in codes for name in (*code.co_names, *code.co_consts) if type(name) is str
+    )
+
+
 # No shape, dtype or alias depends on these. People anneal the rates, and the widths only repeat the weights'.
 _IDLE_SETTINGS = ("training", "momentum", "eps", "p", "in_features", "out_features")
+
+
+def _kinds_assumed_by(graph: Graph) -> dict[Any, Any]:
+    """The graph's own watch has checked that a value is a number or a tensor."""
+    nodes = graph.find_nodes(op="call_function", target=unchanged)
+    watches = [watch_of(node) for node in nodes if node.kwargs.get("assumed")]
+    cases = [watch.cases[0] for watch in watches if watch is not None and len(watch.cases) == 1]
+    return {f[:2]: f.expected for case in cases for f in case if f.test in (facts.NUMBER, facts.INSTANCE)}
 
 
 def expire_with(
@@ -71,7 +95,12 @@ def expire_with(
 
     `name` is what rests on that.
     """
-    graph, unique = module.graph, {fact[:2]: fact for fact in relied_on}
+    graph, assumptions = module.graph, _kinds_assumed_by(module.graph)
+    unique = {
+        fact[:2]: fact
+        for fact in relied_on
+        if fact[:2] not in assumptions or assumptions[fact[:2]] is not fact.expected
+    }
     placeholders = graph.find_nodes(op="placeholder")
     origin = tuple(Origin(message="run the pass again, or use the module that it was given"))[:6]
 

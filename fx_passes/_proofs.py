@@ -8,14 +8,16 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fx_passes._analysis.interpreter import Analysis, Scenario
-from fx_passes._analysis.judge import DEVICE, DTYPE, Verdict
+from fx_passes._analysis.judge import CATEGORY, DEVICE, DTYPE, Verdict
 from fx_passes._guards import Guard, arguments_of, guards_in, input_nodes, is_unconditional
 from fx_passes._layers import expire_with, layer_facts
 from fx_passes._live.facts import Fact
 from fx_passes._live.module import FollowingModule
 from fx_passes._live.places import MISSING
+from fx_passes._live.state import module_place
 from fx_passes._premises import ADVICE, premises, premises_text
 from fx_passes._removal import removable, remove_guards
+from fx_passes._state_nodes import value_at
 from tensorlike import Spec
 from tensorlike._origin import Origin
 
@@ -93,7 +95,7 @@ class _Basis:
             verdict = analysis.verdicts.get(node)
             if verdict is not None and node in doomed:
                 in_play = (in_play or set()) | verdict.reads
-                self._first = node if verdict.reads else self._first
+                self._first = node if verdict.reads - {CATEGORY} else self._first
             if verdict is not None and in_play is not None:
                 # A guard that stays tells of its own tensor afresh, but what it says of sizes reaches others.
                 wanted.setdefault(node, set()).update(verdict.reads if node in doomed else ())
@@ -101,12 +103,13 @@ class _Basis:
                 self._take(node, analysis, wanted[node], assumed)
                 for source in node.all_input_nodes:
                     is_scope = source in analysis.verdicts
-                    wanted.setdefault(source, set()).update(() if is_scope else wanted[node])
+                    aspects = wanted[node] - ({CATEGORY} if analysis.absorbs(node, source) else set())
+                    wanted.setdefault(source, set()).update(() if is_scope else aspects)
 
     def _take(self, node: Node, analysis: Analysis, aspects: set[str], assumed: bool) -> None:
         reliance = analysis.reliance[node]
         self._clauses.update(dict.fromkeys(reliance.clauses))
-        self._facts += [*reliance.facts, *reliance.facts_for_dtype * (DTYPE in aspects)]
+        self._facts += [*reliance.facts, *reliance.facts_for_category * (CATEGORY in aspects)]
         if reliance.on_precision:  # as every operation does that was worked out by torch's rules
             self._operands.update(node.all_input_nodes)
         if node.op == "call_module":
@@ -122,13 +125,15 @@ class _Basis:
         self._assumed |= assumed and bool(on_precision or dtypes or devices)
 
     def _tensor(self, path: str) -> torch.Tensor:
-        tensor: torch.Tensor = operator.attrgetter(path)(self._module)
+        tensor: torch.Tensor = value_at(module_place(path), operator.attrgetter(path)(self._module))
         return tensor
 
     def enforce(self, guards: dict[Node, Guard]) -> tuple[str, ...]:
         state = self._module._followed_state
         known = [
-            fact for fact in self._facts if state.at(fact.place) is not MISSING or fact.expected is MISSING
+            fact
+            for fact in self._facts
+            if value_at(fact.place, state.at(fact.place)) is not MISSING or fact.expected is MISSING
         ]
         expire_with(
             self._module,

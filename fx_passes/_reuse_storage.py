@@ -7,9 +7,11 @@ from torch.fx import GraphModule, Node
 from fx_passes._aliases import Aliases
 from fx_passes._in_place import FORMS, in_place, no_gradients
 from fx_passes._layers import expire_with, layer_facts
+from fx_passes._live.facts import NUMBER, Fact
 from fx_passes._live.module import FollowingModule
 from fx_passes._live.state import Tie
 from fx_passes._rewrite import rewritten
+from fx_passes._state_nodes import read_by, reads_number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +40,8 @@ def _edit(module: FollowingModule) -> None:
     aliases = Aliases(module)
     layers = [node for node, call in aliases.calls.items() if node.op == "call_module" and call is not None]
     relied_on = [fact for node in layers for fact in layer_facts(module, node, with_shapes=False)]
+    numbers = [read_by(node) for node in aliases.calls if reads_number(node)]
+    relied_on += [Fact(found[1], NUMBER, None) for found in numbers if found is not None]
     changes = {}
     for node, call in aliases.calls.items():
         if call is None or call.writes or (form := f"{call.space}.{call.name}") not in FORMS:

@@ -1,6 +1,9 @@
 """Reads off a graph which of the model's values it checks, reads and stores."""
 
+import contextlib
+import contextvars
 import operator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.fx import Node
@@ -9,6 +12,22 @@ from fx_passes._live.facts import is_number
 from fx_passes._live.nodes import current_values, unchanged
 from fx_passes._live.places import Place
 from fx_passes._live.watch import Reader, Watch
+
+_supposed: contextvars.ContextVar[Mapping[Any, Any] | None] = contextvars.ContextVar("supposed", default=None)
+
+
+@contextlib.contextmanager
+def supposing(values: Mapping[Place, Any]) -> Iterator[None]:
+    """Has the passes take these for the model's values. The model stays as it is, for other threads."""
+    token = _supposed.set({place[:2]: value for place, value in values.items()})
+    try:
+        yield
+    finally:
+        _supposed.reset(token)
+
+
+def value_at(place: Place, actual: Any) -> Any:
+    return (_supposed.get() or {}).get(place[:2], actual)
 
 
 def _held_by(node: Node) -> Any:
@@ -33,7 +52,7 @@ def read_by(node: object) -> tuple[Reader, Place] | None:
 def value_read_by(node: Node) -> Any:
     """What such a node would give now; None for any other."""
     found = read_by(node)
-    return None if found is None else found[0].state.at(found[1])
+    return None if found is None else value_at(found[1], found[0].state.at(found[1]))
 
 
 def reads_number(node: Node) -> bool:

@@ -1,9 +1,8 @@
 """The GraphModule that `trace` returns. Saved modules name `restore`, so that is a stored format."""
 
-import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -13,7 +12,8 @@ from fx_passes._entry_point import entry_point, runner
 from fx_passes._graph_data import fingerprint, from_data, to_data
 from fx_passes._live.module import FollowingModule, with_own_containers
 from fx_passes._live.places import Place
-from fx_passes._live.state import State, module_place
+from fx_passes._live.state import State
+from fx_passes._state_nodes import supposing
 from fx_passes._torch_private import GENERATED, GRAPH, HOOK_TABLES, MEMBER_TABLES
 from tensorlike import GuardError
 
@@ -196,28 +196,13 @@ def edited(module: TracedModule, edit: Callable[[FollowingModule], None]) -> Tra
     is_shown = [variant.graph is shown for variant in module._modes.variants]
     for _, variant in sorted(zip(is_shown, modes.variants, strict=True), key=lambda pair: pair[0]):
         result.meta, result.graph = dict(module.meta), variant.graph
-        with _as_for(variant, result, modes):
+        mode = variant.flags.get("", result.training)
+        with supposing(modes.settings.get(mode, {}) if mode != result.training else {}):
             edit(result)
         result.graph.lint()
         variant.graph = result.graph
     install(result, modes)
     return result
-
-
-@contextlib.contextmanager
-def _as_for(variant: Variant, module: TracedModule, modes: Modes) -> Iterator[None]:
-    """Gives the model the flags and the settings with which this graph runs."""
-    state, mode = module._followed_state, variant.flags.get("", module.training)
-    wanted = {module_place(path).attribute("training"): flag for path, flag in variant.flags.items()}
-    wanted |= modes.settings.get(mode, {}) if mode != module.training else {}
-    before = {place: state.at(place) for place in wanted}
-    try:
-        for place, value in wanted.items():
-            state.assign(place, value)
-        yield
-    finally:
-        for place, value in before.items():
-            state.assign(place, value)
 
 
 def restore(name: str, attributes: dict[str, Any], modes: dict[str, Any]) -> TracedModule:

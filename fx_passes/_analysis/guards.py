@@ -7,8 +7,8 @@ import torch
 from torch.fx import Node
 
 from fx_passes._analysis.algebra import sympy
-from fx_passes._analysis.facts import Dtypes, Facts, Kind, leaves, mapped, token
-from fx_passes._analysis.judge import DTYPE, Judge, Subject, Verdict
+from fx_passes._analysis.facts import Dtypes, Facts, Kind, leaves, mapped
+from fx_passes._analysis.judge import CATEGORY, DTYPE, Judge, Subject, Verdict
 from fx_passes._analysis.shape_match import UNSURE, Names, Run, given_names
 from fx_passes._analysis.sizes import is_size, is_symbolic
 from fx_passes._analysis.symbols import Symbols
@@ -40,8 +40,10 @@ class Guards:
         self._inputs = inputs
         self._passed: set[object] = set()
 
-    def visit(self, node: Node, read: Callable[[Any], Any]) -> tuple[Any, Verdict]:
-        """The node's value and its verdict. `read` turns the nodes in an argument into their values."""
+    def visit(
+        self, node: Node, read: Callable[[Any], Any], token: Callable[[Any], object]
+    ) -> tuple[Any, Verdict]:
+        """The node's value and its verdict. `read` and `token` give the value and the key of an argument."""
         visitors: dict[object, Callable[..., Any]] = {
             _nodes.match: self._match,
             _nodes.match_options: self._match_options,
@@ -54,7 +56,9 @@ class Guards:
         verdict = Verdict()
         value = visitors[node.target](node, verdict, **arguments)
         # The same question about the same values has the same answer, whatever we make of it.
-        asked = {name: part for name, part in arguments.items() if name not in ("origin", "template")}
+        asked = {
+            k: part for k, part in arguments_of(node).items() if k not in ("origin", "template", "assumed")
+        }
         if node.target is _nodes.match:
             asked["clauses"] = [clause[0] for clause in asked["clauses"]]
         elif node.target is _nodes.require:
@@ -86,7 +90,7 @@ class Guards:
         options = dict(options)
         if isinstance(value, Facts) and options.get("dtype") is value.dtypes:
             del options["dtype"]
-            verdict.reads.add(DTYPE)
+            verdict.reads |= {DTYPE, CATEGORY}
         options = mapped(options, lambda part: (part.only or part) if isinstance(part, Dtypes) else part)
         constant = {
             name: option

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from fx_passes._analysis import scalars
-from fx_passes._analysis.facts import Dtypes, Facts, Kind, SomeFloat, leaves, mapped, token
+from fx_passes._analysis.facts import FLOATS, Dtypes, Facts, Kind, SomeFloat, leaves, mapped, token
 from fx_passes._analysis.guards import Guards, Scope
-from fx_passes._analysis.judge import DEVICE, DTYPE, Judge, Subject, Verdict
+from fx_passes._analysis.judge import CATEGORY, DEVICE, DTYPE, Judge, Subject, Verdict
 from fx_passes._analysis.memory import ELEMENTS, MEMBERS, SHAPES, Memory
 from fx_passes._analysis.operations import Operation, can_rehearse, gives_a_tensor, is_known
 from fx_passes._analysis.scalars import UNKNOWN
@@ -24,10 +24,10 @@ from fx_passes._analysis.symbols import Symbols
 from fx_passes._calls import Call
 from fx_passes._effects import Effect, effect_of, torch_call
 from fx_passes._guards import input_nodes, is_guard, is_unconditional, metadata_nodes
-from fx_passes._live.facts import EQUALS, INSTANCE, SHAPE, Fact, fact_about, is_number
+from fx_passes._live.facts import EQUALS, INSTANCE, NUMBER, SHAPE, Fact, fact_about, is_number
 from fx_passes._live.places import Place
 from fx_passes._live.state import module_place
-from fx_passes._state_nodes import read_by
+from fx_passes._state_nodes import read_by, value_at, value_read_by
 from tensorlike import _nodes
 from tensorlike._origin import Origin
 from tensorlike._patterns import Pattern
@@ -40,6 +40,7 @@ _DIVISIONS: tuple[Any, ...] = (
     math.log,
     math.sqrt,
 )
+_ARITHMETIC: tuple[Any, ...] = (operator.add, operator.sub, operator.mul, operator.truediv)
 _PASS_ANYTHING_ON = ("identity", "sequential")
 _ATTRIBUTES = ("shape", "ndim", "dtype", "device")
 
@@ -68,8 +69,8 @@ class Reliance:
     devices: tuple[str, ...] = ()
     clauses: tuple[tuple[Node, int], ...] = ()  # that what these admit is a torch tensor
     facts: tuple[Fact, ...] = ()  # about the model's Python state
-    facts_for_dtype: tuple[Fact, ...] = ()
-    reads: frozenset[str] = frozenset()  # DTYPE and DEVICE, if its value was computed from one
+    facts_for_category: tuple[Fact, ...] = ()
+    reads: frozenset[str] = frozenset()  # DTYPE, DEVICE and CATEGORY, if its value was computed from one
 
 
 class Analysis:
@@ -93,6 +94,7 @@ class Analysis:
         self._metadata: set[Node] = metadata_nodes(module.graph)
         self._sizes: set[Node] = used_as_sizes(self.calls, self._metadata)
         self._identities: dict[object, object] = {}
+        self._derivations: dict[Node, object] = {}
         self._autocasts: set[Node] = set()
         self._regions = 0  # how often a context manager has changed what operations do
         self._spec_names: dict[str, Any] = {}
@@ -107,6 +109,15 @@ class Analysis:
             if self._reshapes_its_first_operand(node) and isinstance(value, Facts):
                 self._memory.store(node.all_input_nodes[0], dataclasses.replace(value, shares_dtypes=True))
         self.symbols.forget_numbers()
+
+    def absorbs(self, node: Node, number: Node) -> bool:
+        """Whether it is arithmetic with a floating tensor, whose dtype no kind of real number changes."""
+        tensors = [value for value in map(self.values.get, node.all_input_nodes) if isinstance(value, Facts)]
+        return (
+            node.target in _ARITHMETIC
+            and isinstance(self.values[number], SomeFloat)
+            and any(tensor.dtypes.options <= FLOATS for tensor in tensors)
+        )
 
     def _counts(self, node: Node) -> bool:
         return is_guard(node) and (self.scenario.checks or is_unconditional(node))
@@ -132,11 +143,25 @@ class Analysis:
 
     def _reads(self, node: Node) -> frozenset[str]:
         own = {DTYPE, DEVICE} & set(node.args[1:2]) if node.target is getattr else set()
+        if DTYPE in own or getattr(node.target, "__name__", node.target) == "is_floating_point":
+            own.add(CATEGORY)
         sources = [source for source in node.all_input_nodes if source in self._metadata]
         return frozenset(own).union(*(self.reliance[source].reads for source in sources))
 
     def _read(self, argument: Any) -> Any:
         return mapped(argument, lambda part: self._memory.read(part) if isinstance(part, Node) else part)
+
+    def _token(self, argument: Any) -> object:
+        """Numbers that are equal now need not stay so, and share a key only if they are computed alike."""
+
+        def key(part: Any) -> Any:
+            if not isinstance(part, Node):
+                return part
+            value = self._memory.read(part)
+            holds_tensors = any(isinstance(leaf, Facts) for leaf in leaves(value))
+            return value if holds_tensors else self._derivations.get(part, part)
+
+        return token(mapped(argument, key))
 
     def _visit(self, node: Node) -> Any:
         if node.op == "placeholder":
@@ -146,9 +171,9 @@ class Analysis:
             return self._state(node)
         if (found := read_by(node)) is not None:
             self.infallible.add(node)
-            return self._setting(node, found[1], found[0].state.at(found[1]))
+            return self._setting(node, found[1], value_read_by(node))
         if is_guard(node):
-            value, verdict = self._guards.visit(node, self._read)
+            value, verdict = self._guards.visit(node, self._read, self._token)
             verdict.reads |= self.reliance[node].reads
             self.verdicts[node] = verdict
             return value
@@ -172,8 +197,12 @@ class Analysis:
             self.infallible.add(node)
         is_new = value is UNKNOWN
         value = self._operation(node, args, kwargs) if is_new else value
-        if isinstance(value, Facts) and self._is_repeatable(node):
-            key = (node.target, token((args, kwargs)), self._regions)
+        if not self._is_repeatable(node):
+            return value
+        key = (node.target, self._token((node.args, node.kwargs)), self._regions)
+        if not isinstance(value, Facts):
+            self._derivations[node] = self._identities.setdefault(key, object())
+        else:
             if key in self._identities:
                 self.infallible.add(node)
             identity = self._identities.setdefault(key, value.identity)
@@ -209,7 +238,7 @@ class Analysis:
 
     def _state(self, node: Node) -> Any:
         path = str(node.target)
-        tensor = operator.attrgetter(path)(self._module)
+        tensor = value_at(module_place(path), operator.attrgetter(path)(self._module))
         if (
             type(tensor) not in (Tensor, nn.Parameter)
             or tensor.layout is not torch.strided
@@ -227,6 +256,7 @@ class Analysis:
         """A number, a tensor or an object that the graph reads from the model."""
         reliance, proving = self.reliance[node], self.scenario.proving
         if isinstance(value, Tensor):
+            reliance.facts = (Fact(place, INSTANCE, Tensor),)
             if proving or self._exposed is not None:
                 return Facts(Kind.TENSOR)
             return Facts(Kind.TENSOR, tuple(value.shape), Dtypes(frozenset([value.dtype])))
@@ -236,7 +266,9 @@ class Analysis:
         if node in self._sizes:
             reliance.facts = (fact_about(place, EQUALS, value),)
             return int(value) if is_whole else float(value)
-        reliance.facts_for_dtype = (Fact(place, INSTANCE, numbers.Integral if is_whole else float),)
+        kind = numbers.Integral if is_whole else float if isinstance(value, float) else type(value)
+        reliance.facts = (fact_about(place, NUMBER, value),)
+        reliance.facts_for_category = (Fact(place, INSTANCE, kind),)
         return SomeFloat(is_whole)
 
     def _python(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -23,7 +23,8 @@ from tensorlike._patterns import Pattern
 from tensorlike._shapes import NAME, SIZE, Axis, Shape
 from tensorlike._spec import ANY_SHAPE, Statement, statement
 
-DTYPE, DEVICE = "dtype", "device"
+# What a user can change under a proof: the width of a float, the device, and whether a number is whole.
+DTYPE, DEVICE, CATEGORY = "dtype", "device", "category"
 # Autocast and `module.double()` move a dtype within one of these.
 _WIDTHS: tuple[frozenset[torch.dtype], ...] = (
     frozenset([torch.float16, torch.bfloat16, torch.float32, torch.float64]),
@@ -40,7 +41,7 @@ class Verdict:
     is_open: bool = False
     is_repeat: bool = False
     problems: list[tuple[Origin, str]] = dataclasses.field(default_factory=list)
-    reads: set[str] = dataclasses.field(default_factory=set)  # DTYPE and DEVICE, which a user can change
+    reads: set[str] = dataclasses.field(default_factory=set)  # of DTYPE, DEVICE and CATEGORY
 
     @property
     def is_proved(self) -> bool:
@@ -184,6 +185,7 @@ class Judge:
         allowed, options = torch_dtypes(spec.dtypes), facts.dtypes.options
         if not spec.dtypes or spec.library not in (None, "torch"):
             return []
+        verdict.reads.add(CATEGORY)
         if any(options & widths and not allowed >= widths for widths in _WIDTHS):
             verdict.reads.add(DTYPE)
         if not options & allowed:

@@ -7,11 +7,14 @@ from collections.abc import Collection, Mapping
 
 from torch.fx import Node
 
+from fx_passes._analysis.facts import leaves
 from fx_passes._calls import Call
+from fx_passes._guards import arguments_of
 from fx_passes._in_place import FORMS
 from fx_passes._live.nodes import store
 from fx_passes._state_nodes import reads_number
 from tensorlike import _nodes
+from tensorlike._rules import Rules
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ELEMENTWISE: frozenset[str] = frozenset(
@@ -23,7 +26,10 @@ def used_as_sizes(calls: Mapping[Node, Call | None], metadata: Collection[Node])
     """The reads that may decide a shape. The others, such as a counter, can change under a proof."""
     shaping: set[Node] = set()
     for node in reversed(list(calls)):
-        if node in metadata and any(_shapes(user, calls[user], metadata, shaping) for user in node.users):
+        if node in metadata and any(
+            _shapes(user, calls[user], metadata, shaping) and not _is_only_a_limit(node, user)
+            for user in node.users
+        ):
             shaping.add(node)
     return set(filter(reads_number, shaping))
 
@@ -42,6 +48,14 @@ def _shapes(user: Node, call: Call | None, metadata: Collection[Node], shaping: 
     return call is None or not (
         f"{call.space}.{call.name}" in FORMS or re.sub("^__r?|_+$", "", call.name) in _ELEMENTWISE
     )
+
+
+def _is_only_a_limit(node: Node, user: Node) -> bool:
+    """A bound on values, from which no proof learns anything."""
+    if user.target is not _nodes.match_options:
+        return False
+    options = arguments_of(user)["options"]
+    return node not in leaves({name: option for name, option in options.items() if name not in Rules._fields})
 
 
 def _is_from_reads(node: Node) -> bool:
