@@ -1,10 +1,13 @@
 """Every use of a private torch API in this package, so that a new torch release changes one file."""
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
+from torch.nn.utils import parametrize
 from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -100,60 +103,109 @@ def is_torchs_own(module: torch.nn.Module) -> bool:
     )
 
 
+_Module: Any = torch.nn.Module
+_STOCK_CALL: object = _Module._call_impl
+_ANY_GLOBAL_HOOKS: tuple[dict[int, Any], ...] = tuple(GLOBAL_HOOKS.values())
+_is_jit_tracing: Callable[[], object] = torch._C._get_tracing_state
+FULL_BACKWARD = "_is_full_backward_hook"  # one flag for all of a module's backward hooks
+APPLY = "_apply"  # what a parent casts and moves its submodules with
+
+
+class _HookRunner(torch.nn.Module):
+    """Runs a model's hooks around another `forward`, and hands them the model."""
+
+    def __init__(self, model: torch.nn.Module, forward: Callable[..., Any]) -> None:
+        super().__init__()
+        own = vars(self)
+        own.update({name: getattr(model, name) for name in (*sorted(HOOK_TABLES), FULL_BACKWARD)})
+        own.update(model=model, forward=forward)
+        for name in CALL_HOOKS:
+            own[name] = {key: functools.partial(self._relay, hook) for key, hook in own[name].items()}
+
+    def _relay(self, hook: Callable[..., Any], _: object, *args: Any) -> Any:
+        return hook(self.model, *args)
+
+
 class SharesState(torch.fx.GraphModule):
-    """torch casts, saves and loads a module through private methods, which a model may override."""
+    """torch calls, saves and loads a module through private methods, which a model may override."""
+
+    _shares_hooks: bool = True  # false if the model's hooks are in the graph, or do not apply to it
 
     @property
     def _followed_model(self) -> torch.nn.Module | None:
         """The module whose state this one runs on."""
         raise NotImplementedError
 
-    def _added_members(self, table: str) -> dict[str, Any]:
-        """The members that the model lacks."""
+    def _additions(self) -> torch.nn.Module:
+        """A module with what has been added for the graph."""
         raise NotImplementedError
 
-    def _before_adding(self, table: str, name: str) -> None:
+    def _is_held_by_model(self) -> bool:
         raise NotImplementedError
 
-    def _state_holders(self) -> list[Any]:
-        """The model, and a module with what has been added for the graph."""
-        holder = torch.nn.Module()
-        for table in MEMBER_TABLES:
-            vars(holder)[table] = getattr(vars(self)[table], "maps", [{}])[0]
-        vars(holder)[UNSAVED_BUFFERS] = vars(self)[UNSAVED_BUFFERS]
-        return [holder] if self._followed_model is None else [self._followed_model, holder]
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        for module in self._state_holders():
-            module._apply(*args, **kwargs)
-        return self
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Without hooks or a tracer it goes straight to `forward`, which pays for the look at the hooks."""
+        own, is_compiling = self.__dict__, is_dynamo_compiling()
+        if is_compiling or (
+            _Module.__call__ is _Module._wrapped_call_impl and _Module._call_impl is _STOCK_CALL
+        ):
+            if (
+                own["_forward_hooks"]
+                or own["_forward_pre_hooks"]
+                or own["_backward_hooks"]
+                or own["_backward_pre_hooks"]
+            ):
+                if self._shares_hooks:
+                    return _HookRunner(source_of(self), self.forward)(*args, **kwargs)
+            elif not (
+                is_compiling or any(_ANY_GLOBAL_HOOKS) or "_compiled_call_impl" in own or _is_jit_tracing()
+            ):
+                return self.forward(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        for module in self._state_holders():
+        for module in (source_of(self), self._additions()):
             module._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        """The model would take what has been added for unexpected."""
-        loader: Any = super() if any(map(self._added_members, MEMBER_TABLES)) else self._followed_model
+        """For a parent's `load_state_dict`. The model would take what has been added for unexpected."""
+        self._is_held_by_model()  # before torch walks the submodules
+        loader: Any = super() if self._additions().state_dict() else self._followed_model
         loader._load_from_state_dict(*args, **kwargs)
 
     def _replicate_for_data_parallel(self) -> Any:
         """A replica gets other tensors, which must not go into the model's tables."""
-        replicate: Any = torch.nn.Module._replicate_for_data_parallel
-        return replicate(self)
+        return _Module._replicate_for_data_parallel(self)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, torch.nn.Module):
-            self._before_adding(MEMBER_TABLES[2], name)
-        super().__setattr__(name, value)
 
-    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
-        self._before_adding(MEMBER_TABLES[0], name)
-        super().register_parameter(name, param)
+def source_of(module: torch.nn.Module) -> torch.nn.Module:
+    """The module that holds the state and the `training` flag, which for a traced one is its model."""
+    while isinstance(module, SharesState) and module._followed_model is not None:
+        module = module._followed_model
+    return module
 
-    def register_buffer(self, name: str, tensor: torch.Tensor | None, persistent: bool = True) -> None:
-        self._before_adding(BUFFERS, name)
-        super().register_buffer(name, tensor, persistent)
+
+def give_parametrized_class(module: torch.nn.Module) -> None:
+    """The step of `register_parametrization` that gives a module a class of its own for the properties."""
+    parametrize._inject_new_class(module)
+
+
+def refresh_recurrent_layers(model: torch.nn.Module) -> bool:
+    """A call of one begins by listing its weights again if any was replaced. Says whether any was."""
+    layers: list[Any] = [module for module in model.modules() if isinstance(module, torch.nn.RNNBase)]
+    stale = [layer for layer in layers if layer._weights_have_changed()]
+    for layer in stale:
+        layer._init_flat_weights()
+    return bool(stale)
+
+
+def is_faking() -> bool:
+    """Whether operations give fake tensors, as under export and `FakeTensorProp`."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_fake(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and torch._subclasses.fake_tensor.is_fake(value)
 
 
 def has_backward_hooks(module: torch.nn.Module) -> bool:

@@ -13,12 +13,15 @@ from fx_passes._torch_private import CALL_HOOKS
 
 IS, EQUALS, NUMBER, INSTANCE, CLASS, SAME = "is", "equals", "number", "instance", "class", "same"
 KEYS, LENGTH, SHAPE, CONTENTS, HOOKS, GLOBAL_HOOKS = "keys", "length", "shape", "contents", "hooks", "global"
+EQUIVALENT, AGREES, BROKEN = "equivalent", "agrees", "broken"
+# These expect what is at another place.
+BETWEEN_PLACES = (SAME, AGREES)
 
 
 class Fact(NamedTuple):
     place: Place
     test: str
-    expected: Any  # for SAME, another place
+    expected: Any  # or another place
     where: tuple[str, int, str] = ("", 0, "")  # the file, line and function that relied on it
 
     @property
@@ -27,6 +30,10 @@ class Fact(NamedTuple):
         return self.test in (IS, EQUALS) and is_plain(self.expected) and bool(self.where[0])
 
     def __str__(self) -> str:
+        if self.test == BROKEN:
+            return str(self.expected)
+        if self.test == IS and isinstance(self.expected, (dict, list)):
+            return f"{self.place.label} is the same object"
         return f"{self.place.label} {TESTS[self.test].says(self.expected)}"
 
 
@@ -58,6 +65,27 @@ def _equals(value: Any, expected: Any) -> bool:
     return type(value) is type(expected) and bool(
         value == expected or (value != value and expected != expected)
     )
+
+
+def _is_equivalent(value: Any, expected: Any) -> bool:
+    """Equal dates may be in two time zones, and equal decimals have other digits."""
+    return value is expected or (_equals(value, expected) and repr(value) == repr(expected))
+
+
+def _agrees(value: Any, other: Any) -> bool:
+    """Whether an object and its copy still give the same results."""
+    if type(value) is not type(other):
+        return False
+    if isinstance(value, nn.Module):
+        ours, theirs = (
+            [module.training, *module.parameters(), *module.buffers()] for module in (value, other)
+        )
+        return len(ours) == len(theirs) and all(map(_agrees, ours, theirs))
+    if isinstance(value, Tensor):  # the gradient would go to the other one
+        return not (value.requires_grad and torch.is_grad_enabled()) and _has_contents(value, other)
+    if hasattr(value, "tobytes"):
+        return _has_contents(value, contents_of(other))
+    return not is_plain(value) or _equals(value, other)
 
 
 def contents_of(value: Any) -> Any:
@@ -111,6 +139,11 @@ TESTS: dict[str, Test] = {
     INSTANCE: Test(isinstance, "isinstance({value}, {expected})", lambda kind: f"is a {shown(kind)}"),
     CLASS: _measured(type, "type({value}) is {expected}", lambda kind: f"is of class {shown(kind)}"),
     SAME: Test(operator.is_, "{value} is {expected}", lambda other: f"and {other.label} are one object"),
+    EQUIVALENT: Test(_is_equivalent, "{value} is {expected}", lambda expected: f"is {shown(expected)}"),
+    AGREES: Test(
+        _agrees, "False", lambda _: "is as in the model that this one was copied from, which its code reads"
+    ),
+    BROKEN: Test(lambda *_: False, "False", str),  # for good: it expects the words of the problem
     KEYS: _measured(_keys_of, "tuple({value}) == {expected}", lambda keys: f"has the keys {shown([*keys])}"),
     LENGTH: _measured(_length_of, "len({value}) == {expected}", lambda length: f"has length {length}"),
     SHAPE: _measured(_shape_of, "{value}.shape == {expected}", lambda shape: f"has the shape {[*shape]}"),

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx import Proxy
 from torch.fx.node import has_side_effect
 
-from fx_passes._live.places import MISSING, put, put_buffer
+from fx_passes._live.places import ATTRIBUTE, MISSING, child, put, put_buffer
 from fx_passes._live.state import Tie
 from fx_passes._live.watch import Reader, Watch, quicken_for_dynamo
+from fx_passes._torch_private import BUFFERS, is_fake, is_faking
 from tensorlike._compilers import guard
 from tensorlike._level import OFF, current_level, detours
 from tensorlike._nodes import guard_target
@@ -95,6 +96,8 @@ def store(holder: Any, how: str, key: Any, *value: Any) -> None:
     may_be_traced = isinstance(holder, Proxy) or (not is_dynamo_compiling() and detours)
     if may_be_traced and _recorded(store, (holder, how, key, *value), {})[0]:
         return
+    if _is_rehearsal() and (how in (EXTEND, REFILL) or not _is_lent(holder, how, key)):
+        return
     if how in (EXTEND, REFILL):
         if how == REFILL:
             holder.clear()
@@ -103,6 +106,18 @@ def store(holder: Any, how: str, key: Any, *value: Any) -> None:
         put_buffer(holder, key, value[0], how == BUFFER)
     else:
         put(holder, how, key, value[0] if value else MISSING)
+
+
+def _is_rehearsal() -> bool:
+    """Whether a tool runs the graph on fake tensors, which is no call of the model."""
+    return is_exporting() if is_dynamo_compiling() else is_faking()
+
+
+def _is_lent(holder: Any, how: str, key: Any) -> bool:
+    """Whether the tool has put its own tensor there, as export does for a buffer. It will take that back."""
+    if is_dynamo_compiling():
+        return key in getattr(holder, BUFFERS, ())
+    return is_fake(child(holder, ATTRIBUTE if how in (BUFFER, UNSAVED_BUFFER) else how, key))
 
 
 def _recorded(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from fx_passes._live.facts import SAME, TESTS, Fact
+from fx_passes._live.facts import BETWEEN_PLACES, TESTS, Fact
 from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, Place, child
 from fx_passes._live.state import State
 from fx_passes._torch_private import MEMBER_TABLES
@@ -25,7 +25,9 @@ def checker(state: State, facts: Iterable[Fact]) -> Callable[[], bool | None]:
     writer = _Writer(state)
     for fact in facts:
         test, value = TESTS[fact.test], writer.variable(fact.place)
-        expected = writer.variable(fact.expected) if fact.test == SAME else writer.name(fact.expected)
+        expected = (
+            writer.variable(fact.expected) if fact.test in BETWEEN_PLACES else writer.name(fact.expected)
+        )
         own = writer.variable(fact.place.attribute("__dict__")) if "{own}" in test.surely else None
         surely = test.surely.format(value=value, own=own, expected=expected)
         writer.lines.append(f"if not ({surely} or {writer.name(test.passes)}({value}, {expected})): return")

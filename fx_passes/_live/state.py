@@ -9,9 +9,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, MODEL, OWNER, Place, child, is_plain, put
-from fx_passes._torch_private import MEMBER_TABLES, UNSAVED_BUFFERS, is_torchs_own
+from fx_passes._torch_private import MEMBER_TABLES, UNSAVED_BUFFERS, is_torchs_own, source_of
 
 
 class Tie:
@@ -72,18 +73,44 @@ class State(Tie):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "State":
         """A copy of a model has its own attributes, and shares the globals."""
-        trial = dict(memo)
-        with contextlib.suppress(TypeError, RuntimeError):  # it holds a lock, say, or a tensor with a history
-            own = copy.deepcopy(
-                {name: self.roots[name] for name in self.roots.keys() & {MODEL, OWNER}}, trial
-            )
-            links = {name: place for name, place in self.links.items() if place.is_models}
-            result = _restored({**vars(self), "roots": {**self.roots, **own}, "links": links})
-            # A copy of some objects is not quite the same, as that of a locked TensorDict is unlocked.
-            if all(_is_copy(self.at(place), result.at(place)) for place in self.needed):
-                memo.update(trial)
-                return result
-        return _restored(copy.deepcopy(vars(self.skeleton()), memo))
+        roots = {name: self.roots[name] for name in self.roots.keys() & {MODEL, OWNER}}
+        is_under_way = id(self.model) in memo and not vars(memo[id(self.model)])  # the model holds its graph
+        for is_sparing in (False, True):
+            trial = {**self._uncopyable(), **memo} if is_sparing else dict(memo)
+            # Copying runs the code of whatever the model holds, which may raise anything.
+            with contextlib.suppress(Exception), _Detaching():
+                own = copy.deepcopy(roots, trial)
+                if is_under_way:
+                    tables = {name: vars(self.model)[name] for name in vars(nn.Module())}
+                    vars(own[MODEL]).update(copy.deepcopy(tables, trial))
+                links = {name: place for name, place in self.links.items() if place.is_models}
+                result = _restored({**vars(self), "roots": {**self.roots, **own}, "links": links})
+                # A copy of some objects is not quite the same, as that of a locked TensorDict is unlocked.
+                if is_under_way or all(_is_copy(self.at(place), result.at(place)) for place in self.needed):
+                    memo.update(trial)
+                    return result
+        with _Detaching():
+            return _restored(copy.deepcopy(vars(self.skeleton()), memo))
+
+    def _uncopyable(self) -> dict[int, Any]:
+        """The attributes that cannot be copied, such as a lock, and of which the graph needs nothing."""
+        ways = {
+            place._replace(steps=place.steps[:n]) for place in self.needed for n in range(len(place.steps))
+        }
+        needed = {
+            id(self.at(place)) for place in ways | {at for at, is_whole in self.needed.items() if is_whole}
+        }
+        modules = {id(module): module for module in self.model.modules()}
+        found = {}
+        for module in modules.values():
+            for name, value in vars(module).items():
+                if name not in MEMBER_TABLES and id(value) not in needed and not isinstance(value, Tensor):
+                    try:
+                        with _Detaching():
+                            copy.deepcopy(value, dict(modules))
+                    except Exception:  # noqa: BLE001  # as above
+                        found[id(value)] = value
+        return found
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (vars(self.skeleton()),)
@@ -98,6 +125,15 @@ class State(Tie):
                 result.roots[place.root] = builder.holder(self.roots[place.root])
             builder.graft(self.roots[place.root], result.roots[place.root], place.steps, is_whole)
         return result
+
+
+class _Detaching(TorchFunctionMode):
+    """torch copies no tensor that has a history, as one that `forward` has stored does."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return copy.deepcopy(args[0].detach(), args[1])
+        return func(*args, **(kwargs or {}))
 
 
 def _is_copy(original: object, other: object) -> bool:
@@ -132,6 +168,9 @@ class _Skeleton:
             for table in (*MEMBER_TABLES, UNSAVED_BUFFERS):
                 vars(holder)[table].update(vars(original)[table])
             children = vars(holder)[MEMBER_TABLES[2]]
+            for name, part in list(children.items()):
+                if part is not None and source_of(part) is self._model:  # the model holds its graph
+                    del children[name]
             children.update({name: self.module(part) for name, part in children.items() if part is not None})
         module: nn.Module = self._holders[id(original)][1]
         return module

@@ -8,22 +8,26 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from fx_passes._live import quick
+from fx_passes._live.copies import facts_for_copy
 from fx_passes._live.facts import (
+    BETWEEN_PLACES,
+    BROKEN,
     CLASS,
     CONTENTS,
     EQUALS,
+    EQUIVALENT,
     HOOKS,
     INSTANCE,
     IS,
     KEYS,
     NUMBER,
-    SAME,
     TESTS,
     Fact,
     shown,
 )
 from fx_passes._live.places import ITEM, MISSING, Place, is_plain
 from fx_passes._live.state import State, Tie
+from fx_passes._torch_private import refresh_recurrent_layers
 from tensorlike._torch_private import compile_time
 
 Facts = tuple[Fact, ...]
@@ -78,7 +82,7 @@ class Watch(_Quickened):
         return quick.checker(self.state, next(holding, self.cases[0]))
 
     def holds(self, fact: Fact) -> bool:
-        expected = self.state.at(fact.expected) if fact.test == SAME else fact.expected
+        expected = self.state.at(fact.expected) if fact.test in BETWEEN_PLACES else fact.expected
         return TESTS[fact.test].passes(self.state.at(fact.place), expected)
 
     def broken(self) -> Fact | None:
@@ -92,6 +96,8 @@ class Watch(_Quickened):
                 self.quicken()
                 return None
             failures.append(failure)
+        if failures and not is_dynamo_compiling() and refresh_recurrent_layers(self.state.model):
+            return self.broken()
         return failures[0] if failures else None
 
     def _first_failure(self, facts: Facts) -> Fact | None:
@@ -102,7 +108,10 @@ class Watch(_Quickened):
 
     def problem(self, fact: Fact) -> str:
         now = shown(self.state.at(fact.place))
-        return f"{fact}, but it is {now}" if fact.test in (IS, EQUALS, NUMBER, INSTANCE, CLASS) else str(fact)
+        if fact.test == IS and (now == shown(fact.expected) or isinstance(fact.expected, (dict, list))):
+            return f"{fact.place.label} is the same object, but it has been replaced"
+        is_about_value = fact.test in (IS, EQUALS, EQUIVALENT, NUMBER, INSTANCE, CLASS)
+        return f"{fact}, but it is {now}" if is_about_value else str(fact)
 
     def on(self, state: State) -> "Watch":
         return Watch(state, self.cases)
@@ -111,7 +120,13 @@ class Watch(_Quickened):
         state = copy.deepcopy(self.state, memo)
         if state.is_skeleton and not self.state.is_skeleton:
             return Watch(state, self._for_skeleton())
-        return Watch(state, [[_copied(fact, memo) for fact in facts if _stays(fact)] for facts in self.cases])
+        return Watch(
+            state,
+            [
+                [*(_copied(fact, memo) for fact in facts if _stays(fact)), *facts_for_copy(self.state, facts)]
+                for facts in self.cases
+            ],
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watch, (self.state, self._for_skeleton())
@@ -128,7 +143,7 @@ class Watch(_Quickened):
             if is_about_holder and TESTS[fact.test].measure(value) == TESTS[fact.test].measure(original):
                 return fact
             if not self.holds(fact):
-                return fact._replace(test=CLASS, expected=Tie)  # nothing is one, so it stays broken
+                return fact._replace(test=BROKEN, expected=f"{self.problem(fact)} (when it was saved)")
             if is_about_holder:
                 return fact._replace(expected=TESTS[fact.test].measure(value))
             return (
@@ -148,7 +163,7 @@ def _is_portable(fact: Fact) -> bool:
     expected = fact.expected
     if fact.test == EQUALS and isinstance(expected, (set, frozenset)):
         return all(map(is_plain, expected))
-    return fact.test != IS or expected is MISSING or is_plain(expected)
+    return fact.test not in (IS, EQUIVALENT) or expected is MISSING or is_plain(expected)
 
 
 def _note_needs(state: State, fact: Fact) -> None:
@@ -164,7 +179,7 @@ def _has_plain_keys(place: Place) -> bool:
 
 def _stays(fact: Fact) -> bool:
     """A copy of the model no longer shares an object with a global."""
-    return fact.test != SAME or fact.place.is_models == fact.expected.is_models
+    return fact.test not in BETWEEN_PLACES or fact.place.is_models == fact.expected.is_models
 
 
 def _copied(fact: Fact, memo: dict[int, Any]) -> Fact:

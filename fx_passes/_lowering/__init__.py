@@ -1,17 +1,15 @@
 """`lower_guards`: rewrites guards into plain torch operations, for a machine that lacks this library."""
 
-import copy
 import warnings
 from typing import Literal
 
-from torch import nn
 from torch.fx import GraphModule, Node
 
 from fx_passes._guards import Guard, guards_in, require_graph_module
 from fx_passes._lowering.containers import open_containers
 from fx_passes._lowering.dialects import respell, type_inputs
 from fx_passes._lowering.emitter import TARGETS, Emitter, NotLowerableError
-from fx_passes._lowering.following import LoweredFollower, lowerable_copy
+from fx_passes._lowering.following import lowerable_copy
 from fx_passes._lowering.guards import Lowering
 from fx_passes._lowering.regions import assert_outside_regions, has_regions
 from fx_passes._lowering.standalone import (
@@ -29,7 +27,6 @@ from fx_passes._lowering.state import (
     take_out_watches,
     watch_number_types,
 )
-from fx_passes._torch_private import MEMBER_TABLES
 from fx_passes._traced_module import TracedModule
 from tensorlike import SpecError, _nodes
 
@@ -67,7 +64,8 @@ def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] 
     for name in dict.fromkeys(str(node.target) for node in module.graph.find_nodes(op="call_module")):
         child = module.get_submodule(name)
         if isinstance(child, GraphModule):
-            report += _swap_in(module, name, lower_guards(child, target)).meta["lower_guards"]
+            module._shadow_submodule(name, lowered := lower_guards(child, target))
+            report += lowered.meta["lower_guards"]
     if target == "fx":
         make_reloadable(module, moves_state=False)
     elif target == "export":
@@ -124,15 +122,3 @@ def _refusal(cause: NotLowerableError, guards: dict[Node, Guard]) -> str:
         f"cannot lower the {guard}\n  {cause}\n"
         f"  To deploy without it, call strip_guards(traced, kind={guard.kind!r}{assumptions}) first."
     )
-
-
-def _swap_in(root: LoweredFollower, name: str, child: GraphModule) -> GraphModule:
-    """Replaces a submodule without touching its parents, which are the model's."""
-    first, *rest = name.split(".")
-    part: nn.Module = child
-    for depth in reversed(range(len(rest))):
-        parent = copy.copy(root.get_submodule(".".join([first, *rest[:depth]])))
-        vars(parent)[MEMBER_TABLES[2]] = {**vars(parent)[MEMBER_TABLES[2]], rest[depth]: part}
-        part = parent
-    root._shadow_submodule(first, part)
-    return child

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
@@ -29,7 +28,7 @@ class LoweredFollower(FollowingModule):
         if name.startswith(ELSEWHERE):
             state, place = self._elsewhere[int(name.removeprefix(ELSEWHERE))]
             return state.at(place)
-        return _store if name == STORE else super().__getattr__(name)
+        return store if name == STORE else super().__getattr__(name)
 
     def recompile(self) -> Any:
         code = prepare_code(self, super().recompile) if self._lowered_for != "fx" else super().recompile()
@@ -77,12 +76,6 @@ class LoweredFollower(FollowingModule):
 def _watched(run: Callable[..., Any], module: LoweredFollower, *values: Any) -> Any:
     module._check_model()
     return run(module, *values)
-
-
-def _store(*arguments: Any) -> None:
-    """An exported program has no Python objects, and its fake tensors must not end up in the model's."""
-    if not torch.compiler.is_exporting():
-        store(*arguments)
 
 
 def _places_read_by(graph: Graph) -> list[Place]:

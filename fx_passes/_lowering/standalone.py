@@ -8,6 +8,7 @@ and so does reading any attribute but a parameter.
 
 import functools
 import inspect
+import numbers
 import operator
 import re
 from collections.abc import Callable
@@ -35,6 +36,7 @@ from fx_passes._torch_private import (
 from tensorlike import SpecError, _nodes
 
 _HOLDER = "lowered"
+_VALUES: tuple[type[Any], ...] = (numbers.Number, torch.Tensor)
 ATTRIBUTE_PATH = "attribute"  # in the `meta` of a node that was a `get_attr`
 
 
@@ -152,12 +154,27 @@ def _call_submodules(module: GraphModule, moves_state: bool = True) -> None:
 def _move_loose_state(module: GraphModule, path: str) -> None:
     """Of the root's own attributes, `to_folder` saves only submodules and what is in the `state_dict`."""
     holder = module.get_submodule(path)
+    boxed: set[str] = set()
     unsaved = sorted(vars(module)[UNSAVED_BUFFERS])
     for name in unsaved:
         holder.register_buffer(name, getattr(module, name), persistent=False)
         delattr(module, name)
     for node in list(module.graph.find_nodes(op="get_attr")):
         name = str(node.target)
+        if (
+            name in vars(module)
+            and not name.startswith("_")
+            and name != "training"
+            and isinstance(vars(module)[name], _VALUES)
+        ):
+            # Loading would freeze a read of it. A submodule rejects the assignment that would do nothing.
+            box = nn.Module().train(module.training)
+            box.value = vars(module).pop(name)
+            module.add_module(name, box)
+            boxed.add(name)
+        if name in boxed:
+            node.target = f"{name}.value"
+            continue
         if name in vars(module):
             setattr(holder, name, vars(module)[name])
         if name in vars(module) or name in unsaved:

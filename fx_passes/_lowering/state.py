@@ -185,7 +185,11 @@ def freeze_settings(module: GraphModule) -> None:
         elif PLACE in node.meta:
             values[node] = node.target(values[node.args[0]], node.args[1])
     for node, value in reversed(values.items()):
-        if is_number(value) and node.users:
+        is_attribute = node.op == "get_attr" and type(value) in (
+            int,
+            float,
+        )  # which stays one, to be set later
+        if is_number(value) and node.users and not is_attribute:
             replace_uses(node, getattr(value, "item", lambda value=value: value)())
         elif isinstance(value, Tensor) and node.op != "get_attr":
             module.register_buffer(name := f"_{node.name}", value, persistent=False)

@@ -259,7 +259,7 @@ class Reads:
         elif isinstance(value, (*_BESIDE_THE_POINT, io.IOBase)) or is_generator(value):
             pass
         elif _is_value(value):
-            known.assume(place, facts.EQUALS if kind.__module__ == "numpy" else facts.IS, value)
+            known.assume(place, facts.EQUALS if kind.__module__ == "numpy" else facts.EQUIVALENT, value)
         elif kind.__flags__ & HEAP_TYPE and (hasattr(value, "__dict__") or hasattr(kind, "__slots__")):
             if kind.__module__.partition(".")[0] not in _MACHINERY[1:]:
                 self._holder(known.holder(place, value), value, use)

@@ -1,0 +1,213 @@
+"""The members that a graph has beside those of its model, at any depth, and how methods reach both."""
+
+import collections
+import copy
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from fx_passes._torch_private import APPLY, MEMBER_TABLES, source_of
+
+MODULES: str = MEMBER_TABLES[2]
+# The methods of `nn.Module` that change all of a module's state, and that a model may override.
+STATE_METHODS: tuple[str, ...] = (
+    *("train", "eval", "apply", APPLY, "requires_grad_", "zero_grad", "share_memory"),
+    *("to", "to_empty", "type", "float", "double", "half", "bfloat16", "cpu", "cuda", "ipu", "xpu", "mtia"),
+)
+_RELAYS = ("fx_passes._live.", "fx_passes._tracer.", "fx_passes._torch_private", "torch.nn.modules.module")
+
+
+class Overlay(collections.ChainMap[str, Any]):
+    """What has been added for the graph alone, and a table of the model."""
+
+    hidden: frozenset[str] = frozenset()  # from a walk, which would come back here through them
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.maps[key in self.maps[1]][key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self.maps[key in self.maps[1]][key]
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in super().__iter__() if key not in self.hidden)
+
+
+class _LiveTable(MutableMapping[str, Any]):
+    """A table of whichever module a branch stands for at the time."""
+
+    def __init__(self, branch: "Branch", name: str) -> None:
+        self._table: Callable[[], Any] = lambda: getattr(branch._source, name)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._table()[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._table()[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._table()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._table())
+
+    def __len__(self) -> int:
+        return len(self._table())
+
+
+class Branch(nn.Module):
+    """Stands for a submodule of the model under which the graph has layers of its own."""
+
+    def __init__(self, siblings: Mapping[str, Any], name: str) -> None:
+        tables: dict[str, Any] = {table: _LiveTable(self, table) for table in MEMBER_TABLES}
+        vars(self).update(tables, _siblings=siblings, _name=name)
+        vars(self)[MODULES] = Overlay({}, tables[MODULES])
+
+    @property
+    def _source(self) -> Any:
+        return vars(self)["_siblings"][vars(self)["_name"]]
+
+    def __getattr__(self, name: str) -> Any:
+        children = vars(self)[MODULES]
+        return children[name] if name in children else getattr(self._source, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module) and asker().startswith("torch.fx."):
+            vars(self)[MODULES].maps[0][name] = value
+        else:
+            drop_shadow(self, name)
+            setattr(self._source, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if vars(self)[MODULES].maps[0].pop(name, None) is None:
+            delattr(self._source, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copy.copy, (merged(self._source, added_under(self)),)
+
+
+def _passed_to_source(name: str) -> Callable[..., Any]:
+    return lambda branch, *args, **kwargs: getattr(branch._source, name)(*args, **kwargs)
+
+
+for _name in (*STATE_METHODS, "__call__", "forward", "__getitem__", "__iter__"):
+    setattr(Branch, _name, _passed_to_source(_name))
+
+
+def overlay_of(module: nn.Module, table: str) -> Overlay:
+    """Only a module that needs one has one, since it slows lookups down."""
+    if not isinstance(vars(module)[table], Overlay):
+        vars(module)[table] = Overlay({}, vars(module)[table])
+    overlay: Overlay = vars(module)[table]
+    return overlay
+
+
+def added_in(module: nn.Module, table: str) -> dict[str, Any]:
+    members = vars(module)[table]
+    return members.maps[0] if isinstance(members, Overlay) else {}
+
+
+def added_under(module: nn.Module) -> dict[str, nn.Module]:
+    """The submodules of the graph alone, by qualified name."""
+    found = {}
+    for name, part in added_in(module, MODULES).items():
+        inner = added_under(part) if isinstance(part, Branch) else {"": part}
+        found.update({f"{name}.{path}".rstrip("."): each for path, each in inner.items()})
+    return found
+
+
+def drop_shadow(module: nn.Module, name: str) -> None:
+    """The graph uses the model's own submodule of this name again."""
+    added = added_in(module, MODULES)
+    if name in added and not isinstance(added[name], Branch) and name in vars(module)[MODULES].maps[1]:
+        del added[name]
+
+
+def table_for_graph(root: nn.Module, path: list[str]) -> MutableMapping[str, Any]:
+    """Where to put a child of the module at `path` so that the model does not get it."""
+    parent, is_models = root, True
+    for name in path:
+        own = overlay_of(parent, MODULES).maps[0] if is_models else vars(parent)[MODULES]
+        if own.get(name) is None:
+            shared = vars(parent)[MODULES].maps[1] if is_models else {}
+            own[name] = nn.Module() if shared.get(name) is None else Branch(shared, name)
+        parent = own[name]
+        is_models = isinstance(parent, Branch)
+    table: MutableMapping[str, Any] = (
+        overlay_of(parent, MODULES).maps[0] if is_models else vars(parent)[MODULES]
+    )
+    return table
+
+
+def merged(module: nn.Module, added: Mapping[str, nn.Module]) -> nn.Module:
+    """A shallow copy that also has these submodules, given by qualified name."""
+    result = copy.copy(module)
+    vars(result)[MODULES] = merged_table(vars(module)[MODULES], added)
+    return result
+
+
+def merged_table(children: Mapping[str, Any], added: Mapping[str, nn.Module]) -> dict[str, Any]:
+    result = dict(children)
+    for path, part in added.items():
+        name, _, rest = path.partition(".")
+        result[name] = merged(result.get(name, nn.Module()), {rest: part}) if rest else part
+    return result
+
+
+def leading_back(model: nn.Module) -> frozenset[str]:
+    """The children that are or hold a module with the model's state, as after `model.fast = trace(model)`."""
+
+    def leads_back(child: nn.Module) -> bool:
+        seen, pending = set(), [child]
+        for module in pending:
+            if module is not None and id(module) not in seen:
+                if source_of(module) is model:
+                    return True
+                seen.add(id(module))
+                pending += vars(module)[MODULES].values()
+        return False
+
+    return frozenset(name for name, child in vars(model)[MODULES].items() if leads_back(child))
+
+
+class _Visits(threading.local):
+    def __init__(self) -> None:
+        self.models: set[int] = set()
+
+
+_visits = _Visits()
+
+
+def passed_to_model(name: str) -> Callable[..., Any]:
+    """A method that runs the model's own, and then that of what has been added for the graph."""
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        model, additions = self._followed_model, self._additions()
+        if (
+            id(model) not in _visits.models
+        ):  # or else the model holds this module, and is walking its children
+            _visits.models.add(id(model))
+            try:
+                getattr(model, name)(*args, **kwargs)
+            finally:
+                _visits.models.remove(id(model))
+        if name == "apply":  # which would be handed the holder too
+            for part in additions.children():
+                part.apply(*args, **kwargs)
+        elif any(vars(additions)[table] for table in MEMBER_TABLES):
+            getattr(additions, name)(*args, **kwargs)
+        return None if name == "zero_grad" else self
+
+    method.__name__, method.__doc__ = name, getattr(nn.Module, name).__doc__
+    return method
+
+
+def asker() -> str:
+    """The Python module whose code is changing a traced module. torch's tools do so just as users do."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith(_RELAYS):
+        frame = frame.f_back
+    return "" if frame is None else str(frame.f_globals.get("__name__"))
