@@ -240,6 +240,10 @@ class SharingModule(SharesState, metaclass=_SharesProperties):
         modules: Iterator[tuple[str, nn.Module]] = super().named_modules(*args, **kwargs)
         return modules
 
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        self._is_held_by_model()
+        return super().named_children()
+
     def __repr__(self) -> str:
         self._is_held_by_model()
         return super().__repr__()
