@@ -44,8 +44,9 @@ def _facts_of(layer: nn.Module, place: Place, with_shapes: bool) -> Iterator[Fac
     yield fact_about(place, facts.HOOKS, layer)
     if "forward" not in vars(layer):
         yield Fact(place.member("__dict__", "forward"), facts.IS, MISSING)
+    kind: Any = type(layer)
     for name, value in vars(layer).items():
-        if not name.startswith("_") and name not in _IDLE_SETTINGS and name in _settings_of(type(layer)):
+        if not name.startswith("_") and name not in _IDLE_SETTINGS and name in _settings_of(kind):
             if is_plain(value) or type(value) is list:
                 yield Fact(place.attribute(name), facts.EQUALS, value if is_plain(value) else list(value))
             elif callable(value):

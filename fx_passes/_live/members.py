@@ -40,7 +40,7 @@ class _LiveTable(MutableMapping[str, Any]):
     """A table of whichever module a branch stands for at the time."""
 
     def __init__(self, branch: "Branch", name: str) -> None:
-        self._table: Callable[[], Any] = lambda: getattr(branch._source, name)
+        self._table: Callable[[], MutableMapping[str, Any]] = lambda: getattr(branch._source, name)
 
     def __getitem__(self, key: str) -> Any:
         return self._table()[key]
@@ -105,7 +105,7 @@ def overlay_of(module: nn.Module, table: str) -> Overlay:
     return overlay
 
 
-def added_in(module: nn.Module, table: str) -> dict[str, Any]:
+def added_in(module: nn.Module, table: str) -> MutableMapping[str, Any]:
     members = vars(module)[table]
     return members.maps[0] if isinstance(members, Overlay) else {}
 

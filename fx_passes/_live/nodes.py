@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx import Proxy
 from torch.fx.node import has_side_effect
 
-from fx_passes._live.places import ATTRIBUTE, MISSING, child, put, put_buffer
+from fx_passes._live.places import ATTRIBUTE, MISSING, put, put_buffer
 from fx_passes._live.state import Tie
 from fx_passes._live.watch import Reader, Watch, quicken_for_dynamo
 from fx_passes._torch_private import BUFFERS, is_fake, is_faking
@@ -96,9 +96,10 @@ def store(holder: Any, how: str, key: Any, *value: Any) -> None:
     may_be_traced = isinstance(holder, Proxy) or (not is_dynamo_compiling() and detours)
     if may_be_traced and _recorded(store, (holder, how, key, *value), {})[0]:
         return
-    if _is_rehearsal() and (how in (EXTEND, REFILL) or not _is_lent(holder, how, key)):
-        return
-    if how in (EXTEND, REFILL):
+    if _is_rehearsal():
+        if value and _is_lent_buffer(holder, how, key):
+            setattr(holder, key, value[0])  # which is how export learns of it
+    elif how in (EXTEND, REFILL):
         if how == REFILL:
             holder.clear()
         holder.extend(*value)
@@ -113,11 +114,10 @@ def _is_rehearsal() -> bool:
     return is_exporting() if is_dynamo_compiling() else is_faking()
 
 
-def _is_lent(holder: Any, how: str, key: Any) -> bool:
-    """Whether the tool has put its own tensor there, as export does for a buffer. It will take that back."""
-    if is_dynamo_compiling():
-        return key in getattr(holder, BUFFERS, ())
-    return is_fake(child(holder, ATTRIBUTE if how in (BUFFER, UNSAVED_BUFFER) else how, key))
+def _is_lent_buffer(holder: Any, how: str, key: Any) -> bool:
+    """Whether the tool has put its own tensor there, as export does. It will take that back."""
+    is_buffer = how in (ATTRIBUTE, BUFFER, UNSAVED_BUFFER) and key in getattr(holder, BUFFERS, ())
+    return is_buffer and (is_dynamo_compiling() or is_fake(getattr(holder, key)))
 
 
 def _recorded(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, Any]:

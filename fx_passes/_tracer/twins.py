@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -65,6 +66,8 @@ def _isinstance(value: Any, kinds: Any) -> bool:
     recorder = _recorder()
     if not recorder or not (isinstance(value, (Tensor, nn.Module)) or is_traced(value)):
         return isinstance(value, kinds)
+    if isinstance(value, Tensor) and sys._getframe(1).f_globals is vars(nn.modules.module):
+        return isinstance(value, kinds)  # it only chooses the table for an attribute, as a store does again
     members = _members(kinds)
     if is_traced(value):
         if len({isinstance(number, kinds) for number in (1, 0.5, value.value)}) > 1:
