@@ -22,8 +22,9 @@ from tensorlike._origin import Origin, failure
 from tensorlike._recording import ProxyRecorder, recorder_for
 from tensorlike._torch_private import compile_time
 
-# Besides the steps of a place, a graph can add to a list, refill one, or register a buffer.
+# Besides the steps of a place, a graph can add to a list, refill one, or register a buffer or a layer.
 EXTEND, REFILL, BUFFER, UNSAVED_BUFFER = "extend", "refill", "buffer", "unsaved buffer"
+LAYER = "layer"
 
 
 @guard_target("metadata")
@@ -102,7 +103,9 @@ def store(holder: Any, how: str, key: Any, *value: Any) -> None:
     elif how in (EXTEND, REFILL):
         if how == REFILL:
             holder.clear()
-        holder.extend(*value)
+        (holder.update if isinstance(holder, set) else holder.extend)(*value)
+    elif how == LAYER:
+        setattr(holder, key, *value)
     elif how in (BUFFER, UNSAVED_BUFFER):
         put_buffer(holder, key, value[0], how == BUFFER)
     else:

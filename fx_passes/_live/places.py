@@ -55,6 +55,15 @@ class Place(NamedTuple):
     def target(self) -> "Place":
         return Place(self.root, (*self.steps, (TARGET, None)), self.label)
 
+    def step(self, how: str, key: Any) -> "Place":
+        if how == TARGET:
+            return self.target()
+        place = self.attribute(key) if how == ATTRIBUTE else self.item(key)
+        return place if self.label else place._replace(label=str(key))
+
+    def is_within(self, other: "Place") -> bool:
+        return self.root == other.root and self.steps[: len(other.steps)] == other.steps
+
     @property
     def is_models(self) -> bool:
         return self.root in (MODEL, OWNER)

@@ -15,7 +15,7 @@ from fx_passes._tracer import bytecode
 from fx_passes._tracer.carried import TORCHS_NAMES
 from fx_passes._tracer.effects import Conduct
 from fx_passes._tracer.known import Known
-from fx_passes._tracer.objects import class_attribute, is_traced, own_attribute, scratch_of
+from fx_passes._tracer.objects import class_attribute, has_dict, is_traced, own_attribute, scratch_of
 from fx_passes._tracer.reads import Reads
 from fx_passes._tracer.runs import thread
 from fx_passes._tracer.sites import is_only_shown, is_users
@@ -85,8 +85,10 @@ class Hooks:
         def __getattribute__(holder: Any, name: str) -> Any:
             if name in unreported or thread.run is not run:
                 return read(holder, name)
-            frame = sys._getframe(1)
-            if frame.f_globals.get("__name__", "").startswith("fx_passes.") or frame.f_code in _ASSIGNERS:
+            frame = asker = sys._getframe(1)
+            while asker.f_code.co_name == "__instancecheck__" and asker.f_back is not None:
+                asker = asker.f_back
+            if asker.f_globals.get("__name__", "").startswith("fx_passes.") or frame.f_code in _ASSIGNERS:
                 return read(holder, name)
             return listener.read_attribute(holder, name, read, frame)
 
@@ -172,7 +174,7 @@ class StateAttributes:
     def _read_method(self, holder: Any, place: Place, name: str, method: Any) -> None:
         known = self._known
         known.assume(place, facts.CLASS, holder)
-        if hasattr(holder, "__dict__") and not name.startswith("__"):
+        if has_dict(holder) and not name.startswith("__"):
             known.assume(place.member("__dict__", name), facts.IS, MISSING)
         code = getattr(class_attribute(holder, "__getattr__"), "__code__", None)
         if "__getattribute__" in getattr(getattr(method, "__code__", code), "co_names", ()):

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from fx_passes._live.facts import Fact
 from fx_passes._live.nodes import current_values, unchanged
 from fx_passes._live.places import Place
 from fx_passes._live.watch import Reader, Watch
@@ -56,29 +57,42 @@ def _require_writable(step: Step) -> None:
 def _with_state(subject: Subject, record: Record) -> tuple[list[Step], dict[Step, tuple[Any, str]]]:
     """The steps, with those that check and read the model's state, and where each read finds its value."""
     inputs: list[Step] = [step for step in record.steps if step.op == "placeholder"]
-    opening: list[Step] = []
+    steps, keys, known = list(inputs), {}, record.recorder.known
 
     def call(target: Any, tie: object, *rest: Any, **keywords: Any) -> Step:
         held = Step("get_attr", subject.constants.name_of(tie), (), {}, Role.LOOKUP, subject.site)
         arguments = (held, next(iter(inputs), None), *rest)
-        opening.extend([held, Step("call_function", target, arguments, keywords, Role.GUARD, subject.site)])
-        return opening[-1]
+        steps.extend([held, Step("call_function", target, arguments, keywords, Role.GUARD, subject.site)])
+        return steps[-1]
 
-    if any(record.cases):
-        origin = tuple(Origin("", *subject.site, message=_ADVICE))[:6]
-        call(
-            unchanged, Watch(subject.state, record.cases), "the graph holds only if {}", origin, assumed=True
-        )
-    reads = [step for step in record.steps if step.op == READ]
-    places = _by_name([step.target for step in reads])
-    values = call(current_values, Reader(subject.state, places)) if reads else None
-    for place in places.values():
-        subject.state.need(place, place in record.recorder.known.whole)
+    for cases, stretch in _stretches(record):
+        if any(cases):
+            origin = tuple(Origin("", *subject.site, message=_ADVICE))[:6]
+            call(unchanged, Watch(subject.state, cases), "the graph holds only if {}", origin, assumed=True)
+        reads = [step for step in stretch if step.op == READ]
+        places = _by_name([step.target for step in reads])
+        values = call(current_values, Reader(subject.state, places)) if reads else None
+        for place in places.values():
+            subject.state.need(place, place in known.whole)
+        keys.update({step: (values, name) for step, name in zip(reads, places, strict=True)})
+        steps += stretch
     for place in record.stores.keys() & {fact.place for facts in record.cases for fact in facts}:
         subject.state.need(place, True)  # the next call reads what this one stores
-    rest = [step for step in record.steps if step.op != "placeholder"]
-    keys = {step: (values, name) for step, name in zip(reads, places, strict=True)}
-    return [*inputs, *opening, *rest], keys
+    return steps, keys
+
+
+def _stretches(record: Record) -> list[tuple[list[list[Fact]], list[Step]]]:
+    """The facts to check, and the steps that follow, up to each leaf or hook that may change the state."""
+    after = record.recorder.known.after
+    stretches: list[tuple[list[list[Fact]], list[Step]]] = [(record.cases, [])]
+    for step in record.steps:
+        if step.op != "placeholder":
+            stretches[-1][1].append(step)
+        if step in after:
+            stretches.append(([list(after[step].values())], []))
+    if len(stretches) > 1:  # for another input, such code may have set a flag
+        stretches[-1][0][0].extend(record.lasting)
+    return stretches
 
 
 def _by_name(places: list[Place]) -> dict[str, Place]:

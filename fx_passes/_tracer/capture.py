@@ -48,6 +48,7 @@ class Record:
     stores: dict[Place, Step]  # by which the graph does the same
     left_over: list[Change]  # what it does not
     cases: list[list[Fact]]  # the graph holds while those of any one do
+    lasting: list[Fact]  # the decisions that must still hold once the last leaf or hook has run
 
     def without(self, places: Collection[Place]) -> "Record":
         """The same, but for these stores."""
@@ -77,7 +78,7 @@ class Capture:
                 with self.watched(run := Run(subject, effects, flags), state):
                     result = self.call(subject.call, run)
                 changes = state.changes()
-                subject.assigned |= {(id(change.holder), change.key) for change in changes}
+                subject.assigned |= {(id(change.holder), change.key): change for change in changes}
                 is_settled = not self._keep_initialisation(state, changes, kept)
             if is_settled and seeded == subject.seeds:
                 break
@@ -196,15 +197,17 @@ class Capture:
 
     def _finish(self, recorder: Recorder, intake: Intake, result: Any) -> Record:
         tape, builder, changes = recorder.tape, Builder(recorder, intake.steps), recorder.state.changes()
+        end = len(tape.steps)
         intake.write_back(builder)
         output = builder.build(result)
-        stores, left_over = recorded_stores(recorder.known, changes, builder)
+        stores, left_over = recorded_stores(recorder.known, changes, builder, end)
         for pin, site in list(recorder.unused.values()):
             with tape.at(site):
                 pin()
         steps = tape.finish(tape.add("output", "output", (output,)))
         recorder.refusals += self._hidden_inputs(recorder, steps)
-        return Record(steps, recorder, changes, stores, left_over, [recorder.known.facts()])
+        known = recorder.known
+        return Record(steps, recorder, changes, stores, left_over, [known.facts()], known.lasting(stores))
 
     def _hidden_inputs(self, recorder: Recorder, steps: list[Step]) -> Iterator[Finding]:
         site, known = self.subject.site, recorder.known

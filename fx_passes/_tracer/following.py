@@ -57,6 +57,9 @@ class Follower:
     def lifted(self) -> "contextlib.AbstractContextManager[None, Any]":
         return self.reads.lifted()
 
+    def renew(self) -> None:
+        self.reads.renew()
+
     def saw(self, value: object) -> None:
         self.identities.saw(value)
 
@@ -69,15 +72,9 @@ class Follower:
         recorder = self._recorder
         place = recorder.known.place_of(holder)
         if recorder.paused:
-            if (
-                place is not None
-                and recorder.runs_users_code
-                and recorder.known.is_assigned(place.attribute(name))
-            ):
-                recorder.refuse(
-                    f"this reads {place.attribute(name).label}, which the graph would set only afterwards",
-                    "Pass it as an argument.",
-                )
+            known = recorder.known
+            if place is not None and recorder.runs_users_code and known.is_assigned(place.attribute(name)):
+                known.shown.setdefault(place.attribute(name), (len(known.tape.steps), recorder.site()))
             return read(holder, name)
         if place is None and recorder.is_models(holder) and not issubclass(type(holder), Tensor):
             place = self._meet(holder)

@@ -3,7 +3,7 @@
 import dataclasses
 import keyword
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import FrameType
 from typing import Any
 
@@ -14,10 +14,12 @@ from fx_passes._live.facts import Fact, fact_about
 from fx_passes._live.module import FollowingModule
 from fx_passes._live.places import ATTRIBUTE, MISSING, MODEL, Place, child
 from fx_passes._live.state import module_place
+from fx_passes._tracer.authors import Authors, slot_of
+from fx_passes._tracer.entries import Change
 from fx_passes._tracer.findings import PASS_IT_IN
 from fx_passes._tracer.ledger import Ledger
 from fx_passes._tracer.scalars import stand_in
-from fx_passes._tracer.sites import calling_frame, is_installed
+from fx_passes._tracer.sites import Site, calling_frame, is_installed
 from fx_passes._tracer.state import Snapshot
 from fx_passes._tracer.subject import Subject
 from fx_passes._tracer.tape import READ, Role, Step, Tape
@@ -41,16 +43,25 @@ class Known:
         self.places: dict[int, tuple[Any, Place]] = {}  # of the holders that the run has come to
         self.settled: dict[Place, Any] = {}  # what the model finds there, without asking again
         self.assignments: dict[Place, tuple[Any, str, Any]] = {}  # the holder, how, and the key
+        self.flags_set: dict[Place, bool] = {}  # `training`, by the place of the module
         self.list_uses: dict[int, set[str]] = {}
         self.numbers: dict[Step, Any] = {}  # the values of those that were read
         self.arrays: dict[int, _Array] = {}
         self.called: set[Place] = set()  # the leaves with the user's own code that have run
+        self.authors = Authors(subject.assigned.values())
+        self.moments: dict[Place, int] = {}  # the length of the tape at the latest assignment
+        self.shown: dict[Place, tuple[int, Site]] = {}  # when a leaf or hook first read what the run assigned
+        # For each call of code that may change the state, the facts that hold only from then on.
+        self.after: dict[Step, dict[tuple[Place, str], Fact]] = {}
+        self.has_others = False  # whether any of it is the user's
+        self._changed: list[Place] = []  # by such code
         self.whole: set[Place] = set()  # where the graph reads an object in order to pass it on
         self.snapshot = snapshot
         self._facts: dict[tuple[Place, str], Fact] = {}
         self._reads: dict[Place, Step] = {}
         self._tensors: dict[int, tuple[Tensor, Place]] = {}
         self._aliases: dict[Place, Tensor] = {}
+        self._tensors_read = 0  # how many of `_tensors` have their step
         self._wholly_read: dict[int, object] = {}
         self._added: set[Place] = set()
         self._slots: dict[int, tuple[Tensor, Place]] = {}
@@ -60,11 +71,39 @@ class Known:
         arrays = [array.fact for array in self.arrays.values() if array.unexplained]
         return [*self._facts.values(), *arrays]
 
+    def lasting(self, stored: Collection[Place]) -> list[Fact]:
+        """The decisions that the run has left true, if a leaf or a hook of the user's might not."""
+        decisions = [fact for fact in self._facts.values() if fact.is_decision] if self.has_others else []
+        return [
+            fact
+            for fact in decisions
+            if not any(map(fact.place.is_within, stored))
+            and facts.TESTS[fact.test].passes(self.subject.state.at(fact.place), fact.expected)
+        ]
+
     def assume(self, place: Place, test: str, value: Any) -> None:
         """That the place goes on to meet the test as `value` does. For KEYS, the keys will do."""
-        if (place, test) not in self._facts and (place.steps or test not in (facts.IS, facts.CLASS)):
+        is_late = bool(self._changed) and any(place.is_within(changed) for changed in self._changed)
+        table = self.after[next(reversed(self.after))] if is_late else self._facts
+        if (place, test) not in table and (place.steps or test not in (facts.IS, facts.CLASS)):
             value = dict.fromkeys(value) if test == facts.KEYS else value
-            self._facts[place, test] = fact_about(place, test, value)._replace(where=self._where())
+            table[place, test] = fact_about(place, test, value)._replace(where=self._where())
+
+    def before_others(self) -> None:
+        """A leaf or a hook is about to run, after which a name may mean another tensor."""
+        for tensor, _ in list(self._tensors.values())[self._tensors_read :]:
+            self.recorder.step_of(tensor)
+        self._tensors_read = len(self._tensors)
+
+    def after_others(self, call: Step, changes: list[Change]) -> None:
+        """It has run. From here on, the graph reads the state anew."""
+        self.after[call] = {}
+        self._reads.clear()
+        for change in changes:
+            if (owner := self.place_of(change.holder)) is not None:
+                is_keyed = slot_of(change.holder, change.key)[1] is not None
+                place = owner.step(change.how, change.key) if is_keyed else owner
+                self._changed += [place] * (place not in self._changed)
 
     def _where(self) -> tuple[str, int, str]:
         site = self.tape.site()
@@ -114,6 +153,7 @@ class Known:
     def assigned(self, place: Place, holder: Any, how: str, key: Any, has_happened: bool) -> None:
         self.assignments[place] = holder, how, key
         if has_happened:
+            self.moments[place] = len(self.tape.steps)
             if place not in self.settled and child(holder, how, key) is MISSING:
                 self._added.add(place)
             self.settled[place] = _ASSIGNED
@@ -126,9 +166,7 @@ class Known:
 
     def may_be_changed_by_a_leaf(self, place: Place) -> bool:
         """Whether it is in a leaf of the user's that has run, and so must be read when it is needed."""
-        return any(
-            place[0] == leaf[0] and place.steps[: len(leaf.steps)] == leaf.steps for leaf in self.called
-        )
+        return any(map(place.is_within, self.called))
 
     def refuse_state(self, place: Place, value: object) -> None:
         detail = f"the model reads {place.label}, a {type(value).__name__}, whose state no graph can follow"

@@ -1,11 +1,14 @@
 """What Python objects hold, read without running their own code."""
 
 import collections
+import contextlib
 import enum
 import functools
+import gc
 import operator
 import sys
 import types
+import weakref
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -15,7 +18,8 @@ from fx_passes._live.state import Tie
 from fx_passes._torch_private import MEMBER_TABLES, SharesState
 from fx_passes._tracer.sites import is_users_module
 
-_PLAIN_LIBRARY_TYPES = ("types", "argparse", "collections", "__main__")
+_PLAIN_LIBRARY_TYPES = ("types", "argparse", "collections", "queue", "__main__")
+_VIEWS: tuple[type[Any], ...] = (types.MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items())))
 HEAP_TYPE = 1 << 9  # in the flags of a class whose attributes can be set
 
 
@@ -30,9 +34,24 @@ def is_traced(value: object) -> bool:
     return issubclass(type(value), StandIn)  # unlike isinstance, this never asks an object for its class
 
 
+def has_dict(value: object) -> bool:
+    """Unlike `hasattr`, this runs no `__getattr__`, which may raise anything."""
+    return type(value).__dictoffset__ != 0
+
+
+def behind(value: Any) -> Any:
+    """The object that a proxy or a view shows; MISSING for anything else."""
+    if type(value) in _VIEWS:
+        return next(iter(gc.get_referents(value)), MISSING)
+    if type(value) in weakref.ProxyTypes:
+        with contextlib.suppress(ReferenceError, AttributeError):
+            return value.__repr__.__self__
+    return MISSING
+
+
 def attributes_of(value: object) -> dict[str, Any]:
     """What an object holds in its `__dict__` and its slots."""
-    found = dict(getattr(value, "__dict__", ()))
+    found = dict(vars(value)) if has_dict(value) else {}
     for slot in _slots(cast(Any, type(value))):
         try:
             found[slot.__name__] = slot.__get__(value)
@@ -57,7 +76,7 @@ def class_attribute(holder: object, name: str) -> Any:
 
 def own_attribute(holder: Any, name: str) -> Any:
     """What the object itself holds under this name."""
-    attributes = getattr(holder, "__dict__", {})
+    attributes = vars(holder) if has_dict(holder) else {}
     if name in attributes or not isinstance(holder, nn.Module):
         return attributes.get(name, MISSING)
     for table in MEMBER_TABLES:
@@ -101,9 +120,7 @@ def is_record(value: object) -> bool:
     package = kind.__module__.partition(".")[0]
     if package in sys.stdlib_module_names and package not in _PLAIN_LIBRARY_TYPES:
         return False
-    return not isinstance(value, (type, types.ModuleType, Tie)) and (
-        hasattr(value, "__dict__") or bool(_slots(kind))
-    )
+    return not isinstance(value, (type, types.ModuleType, Tie)) and (has_dict(value) or bool(_slots(kind)))
 
 
 def users_classes(kind: Any) -> list[type[Any]]:

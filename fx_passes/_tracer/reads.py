@@ -11,9 +11,14 @@ import contextvars
 import datetime
 import enum
 import functools
+import gc
+import inspect
 import io
+import itertools
 import logging
 import os
+import queue
+import sys
 import threading
 import types
 import weakref
@@ -21,23 +26,34 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributions import Transform
 
 from fx_passes._live import facts
 from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, TARGET, Place, child, is_plain, put
 from fx_passes._live.state import Tie
 from fx_passes._tracer.findings import PASS_IT_IN
 from fx_passes._tracer.known import Known
-from fx_passes._tracer.objects import HEAP_TYPE, is_record, is_traced, items_of, users_classes
+from fx_passes._tracer.objects import (
+    HEAP_TYPE,
+    behind,
+    has_dict,
+    is_record,
+    is_traced,
+    items_of,
+    users_classes,
+)
 from fx_passes._tracer.randomness import is_generator
 from fx_passes._tracer.rewriting import Rewriter, functions_of, nested
 from fx_passes._tracer.sites import Site, is_installed, is_users_module, shows_only
 from fx_passes._tracer.structures import tuple_like
-from fx_passes._tracer.usage import ANY_USE, Use
+from fx_passes._tracer.usage import ANY_USE, Use, asked_in
 from tensorlike._checked import contract_of
 
 # Above this, a container of plain values is compared as a whole, which is quicker than reading each.
 _MOST_ENTRIES = 256
 _ASKS_THE_TIME = ("now", "utcnow", "today")
+_CACHED: type[Any] = type(functools.cache(len))
+_ROOM = 16  # with less than this left in a deque, we could not tell which entries a run has added
 _GROWS = ("append", "extend")
 # What these hold decides nothing that a graph computes.
 _BESIDE_THE_POINT: tuple[type[Any], ...] = (
@@ -66,6 +82,9 @@ class Reads:
         self._twins = twins  # of the functions that are patched, for code that has imported them by name
         self._watch_attributes = watch_attributes
         self._planted: list[tuple[Place, Any, str, Any, Any, Any]] = []
+        self._entries: dict[Place, tuple[Any, str, Any]] = {}  # of the containers that it has read
+        self._intact: dict[Place, Any] = {}  # of those, what the run had left alone when other code began
+        self._members: dict[int, list[str]] = {}  # that the run may use, by the id of a class
         self._visited: dict[int, object] = {}
         self._lengths: dict[int, int] = {}  # of lists, before the run adds to them
         self._can_replace = True
@@ -92,7 +111,7 @@ class Reads:
                     self._global(namespace, name, use)
             elif name == "globals":
                 with self._ahead_of(code, site):
-                    for key in self._names(namespace, ANY_USE, may_be_any=False):
+                    for key in {*self._names(namespace, ANY_USE, may_be_any=False), *asked_in(code)}:
                         self._global(namespace, key, ANY_USE)
 
     @contextlib.contextmanager
@@ -131,6 +150,10 @@ class Reads:
             if value.recorder is known.recorder:
                 return value
             value = value.value  # an earlier run has left it
+        if (shown := behind(value)) is not MISSING:
+            known.assume(place, facts.IS, value)
+            self.follow(known.outside(shown, place.label), shown)
+            return value
         if facts.is_number(value) and not isinstance(value, enum.Enum):
             return known.number(place, value, self._can_replace)
         if value is MISSING or value is None or isinstance(value, (bool, enum.Enum)):
@@ -139,7 +162,7 @@ class Reads:
             return known.tensor(place, value, self._can_replace)
         elif isinstance(value, tuple) and type(value).__module__ != "torch":
             return self._tuple(place, value)
-        elif is_plain(value):
+        elif is_plain(value) or (type(value) is slice and is_plain((value.start, value.stop, value.step))):
             known.assume(place, facts.EQUALS, value)
         elif id(value) in self._twins and self._can_replace:
             return self._twins[id(value)]
@@ -168,6 +191,8 @@ class Reads:
                 self.known.assume(place, facts.IS, value)
                 self._module(value, use)
             return True
+        if isinstance(value, (type, types.FunctionType)):
+            self._absent(value, use)
         if isinstance(value, type):
             self.follow_class(value)
         elif isinstance(value, (types.MethodType, functools.partial)):
@@ -186,6 +211,14 @@ class Reads:
         self.known.assume(place, facts.IS, value)
         return True
 
+    def _absent(self, value: Any, use: Use) -> None:
+        """What `getattr` may ask of a class, a module or a function, none of which reports its reads."""
+        asked = () if use.steps else self.known.subject.usage.asked
+        if asked and _is_users_own(value):
+            root = self.known.outside(value, value.__name__)
+            for name in sorted(name for name in asked if not hasattr(value, name)):
+                self.known.assume(root.attribute(name), facts.IS, MISSING)
+
     def _only_shows(self) -> bool:
         return self._ahead is not None and shows_only(self._ahead, self.known.tape.site().line)
 
@@ -196,6 +229,7 @@ class Reads:
 
     def _module(self, module: types.ModuleType, use: Use) -> None:
         if is_users_module(module) and (use.first(ATTRIBUTE) or self._is_new(module)):
+            self._absent(module, use)
             for name in self._names(vars(module), use, may_be_any=not is_installed(vars(module))):
                 if name in vars(module) or use.assigns:
                     self._global(vars(module), name, use.rest() if use.first(ATTRIBUTE) else ANY_USE)
@@ -205,15 +239,28 @@ class Reads:
         self._entry(Place(root.root, ((ITEM, name),), name), namespace, ITEM, name, use)
 
     def follow_class(self, kind: type[Any]) -> None:
-        known, usage = self.known, self.known.subject.usage
-        for base in filter(self._is_new, users_classes(kind)):
-            root = known.outside(base, base.__name__)
-            for name, value in list(vars(base).items()):
-                if hasattr(type(value), "__get__"):
-                    if not hasattr(value, "is_hook") and self._function(value):
-                        known.assume(root.member("__dict__", name), facts.IS, value)
-                elif name in usage.names and not name.startswith("__"):
-                    self._entry(root.attribute(name), base, ATTRIBUTE, name, ANY_USE)
+        known, bases = self.known, users_classes(kind)
+        for base in bases:
+            if id(base) not in self._members:
+                self._members[id(base)] = []  # a class may hold an instance of itself
+                self._members[id(base)] = list(self._follow_members(base))
+        if self._is_new(kind):
+            for heir, base in itertools.combinations(bases, 2):  # which may come to have its own
+                for name in [name for name in self._members[id(base)] if name not in vars(heir)]:
+                    place = known.outside(heir, heir.__name__).member("__dict__", name)
+                    known.assume(place, facts.IS, MISSING)
+
+    def _follow_members(self, kind: type[Any]) -> Iterator[str]:
+        """Gives the names of those that the run may use."""
+        root, mentioned = self.known.outside(kind, kind.__name__), self.known.subject.usage.names
+        for name, value in list(vars(kind).items()):
+            if hasattr(type(value), "__get__"):
+                if not hasattr(value, "is_hook") and self._function(value):
+                    self.known.assume(root.member("__dict__", name), facts.IS, value)
+                    yield name
+            elif name in mentioned and not name.startswith("__"):
+                self._entry(root.attribute(name), kind, ATTRIBUTE, name, ANY_USE)
+                yield name
 
     def _function(self, value: Any) -> bool:
         """Follows the closure of a function, or of what it wraps. Says whether any of that ran."""
@@ -229,13 +276,33 @@ class Reads:
                             place = self.known.outside(cells[name], name).target()
                             self._entry(place, cells[name], TARGET, None, use)
             defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+            if defaults and _is_users_own(function):
+                root = self.known.outside(function, function.__name__)
+                with self.known.tape.at(Site()):  # nobody thinks of these as decisions
+                    for name in ("__defaults__", "__kwdefaults__"):
+                        self.known.assume(root.attribute(name), facts.IS, getattr(function, name))
             with self._replacing(False):
                 for default in defaults:
                     if not is_plain(default) and type(default) is not object:
                         self.follow(self.known.outside(default, f"a default of {function.__name__}"), default)
+        if type(value) is _CACHED and _is_users_own(value) and self._is_new(value):
+            self._cached(value)
         if _is_function(value) and vars(value):
             self._namespace(self.known.outside(value, value.__name__), value, ANY_USE, may_be_any=False)
         return bool(functions)
+
+    def _cached(self, function: Any) -> None:
+        """The objects that `lru_cache` hands out again and again, such as settings."""
+        root = self.known.outside(function, f"{function.__name__}()")
+        if function.cache_info().currsize and not inspect.signature(function).parameters:
+            results = [(root.target(), function())]
+        else:
+            held = [part for each in gc.get_referents(function) for part in (each, *gc.get_referents(each))]
+            results = [(self.known.outside(part, root.label), part) for part in held if is_record(part)]
+        for place, result in results:
+            is_holder = is_record(result) or isinstance(result, (dict, list))
+            if is_holder and not is_traced(result) and not isinstance(result, Tensor):
+                self.follow(place, result)
 
     # Data
 
@@ -247,20 +314,20 @@ class Reads:
                 self.follow(place.target(), target)
         elif isinstance(value, (set, frozenset)):
             if not known.is_librarys(place):
-                known.assume(place, facts.EQUALS, value.copy())
+                known.assume(known.holder(place, value), facts.EQUALS, value.copy())
         elif _is_array(value):
             known.array(place, value)
         elif isinstance(
             value, (nn.Module, dict, list, collections.deque, types.SimpleNamespace, threading.local)
         ):
             self._holder(known.holder(place, value), value, use)
-        elif isinstance(value, Iterator) and not is_generator(value) and _gives_data(value):
+        elif _is_stream(value, use):
             known.refuse_state(place, value)
         elif isinstance(value, (*_BESIDE_THE_POINT, io.IOBase)) or is_generator(value):
             pass
         elif _is_value(value):
             known.assume(place, facts.EQUALS if kind.__module__ == "numpy" else facts.EQUIVALENT, value)
-        elif kind.__flags__ & HEAP_TYPE and (hasattr(value, "__dict__") or hasattr(kind, "__slots__")):
+        elif kind.__flags__ & HEAP_TYPE and (has_dict(value) or hasattr(kind, "__slots__")):
             if kind.__module__.partition(".")[0] not in _MACHINERY[1:]:
                 self._holder(known.holder(place, value), value, use)
         elif kind is object or kind.__module__.partition(".")[0] in _MACHINERY:
@@ -321,7 +388,8 @@ class Reads:
     def _list(self, place: Place, value: Any, use: Use) -> None:
         known, length = self.known, self._lengths.setdefault(id(value), len(value))
         ways = known.list_uses.setdefault(id(value), set())
-        grows = use.first(ATTRIBUTE) and use.steps[0][1] in _GROWS and not getattr(value, "maxlen", None)
+        has_room = length + _ROOM < (getattr(value, "maxlen", None) or sys.maxsize)
+        grows = use.first(ATTRIBUTE) and use.steps[0][1] in _GROWS and has_room
         is_index = use.first(ITEM) and type(use.steps[0][1]) is int and not use.rest().is_assignment
         ways.add("grows" if grows else "index" if is_index else "whole")
         if ways == {"index"}:
@@ -354,7 +422,7 @@ class Reads:
             return
         with self._replacing(True):
             replacement = self.follow(place, value, use)
-        known.settled[place] = replacement
+        known.settled[place], self._entries[place] = replacement, (holder, how, key)
         if replacement is not value:
             put(holder, how, key, replacement)
             self._planted.append((place, holder, how, key, value, replacement))
@@ -375,12 +443,28 @@ class Reads:
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
         """For code that runs as it is written."""
+        settled = self.known.settled
+        intact = [place for place, entry in self._entries.items() if child(*entry) is settled[place]]
         lifted = [each for each in self._planted if _swap(*each[1:4], each[5], each[4])]
+        self._intact = {place: child(*self._entries[place]) for place in intact}
         try:
             yield
         finally:
             for each in lifted:
                 _swap(*each[1:])
+
+    def renew(self) -> None:
+        """Plants numbers that the graph reads from now on, and follows whatever that code has replaced."""
+        self._planted = [each for each in self._planted if each[0] not in self._intact]
+        for place, before in self._intact.items():
+            holder, how, key = self._entries[place]
+            planted = self.known.settled[place]
+            if child(holder, how, key) is before:
+                continue
+            _swap(holder, how, key, planted, before)
+            del self.known.settled[place]
+            self._entry(place, holder, how, key, ANY_USE)
+            self.known.settled.setdefault(place, child(holder, how, key))
 
     def uproot(self) -> None:
         for place, holder, how, key, before, planted in reversed(self._planted):
@@ -426,12 +510,18 @@ def _is_from_datetime(value: object) -> bool:
     return value is datetime or (isinstance(value, type) and issubclass(value, datetime.date))
 
 
+def _is_users_own(value: Any) -> bool:
+    """Whether a class, a module or a function is the user's, and no library's."""
+    module = value if isinstance(value, types.ModuleType) else sys.modules.get(value.__module__)
+    return module is None or (is_users_module(module) and not is_installed(vars(module)))
+
+
 def _is_function(value: object) -> bool:
     return type(value) is types.FunctionType
 
 
 def _is_instance_of_users(value: object) -> bool:
-    return isinstance(value, nn.Module) or bool(users_classes(type(value))) or isinstance(value, weakref.ref)
+    return isinstance(value, (nn.Module, weakref.ref, Transform)) or bool(users_classes(type(value)))
 
 
 def _is_array(value: Any) -> bool:
@@ -448,6 +538,12 @@ def _is_value(value: object) -> bool:
     """Whether it is one of the standard library's or NumPy's immutable values, such as a path or a date."""
     kind: Any = type(value)
     return kind.__hash__ not in (None, object.__hash__) and not users_classes(kind)
+
+
+def _is_stream(value: object, use: Use) -> bool:
+    if isinstance(value, (queue.Queue, queue.SimpleQueue)):
+        return use.first(ATTRIBUTE)
+    return isinstance(value, Iterator) and not is_generator(value) and _gives_data(value)
 
 
 def _gives_data(iterator: object) -> bool:

@@ -16,11 +16,18 @@ from torch.utils.hooks import RemovableHandle
 from fx_passes._live import facts
 from fx_passes._live.nodes import current_values, store
 from fx_passes._live.state import module_place
-from fx_passes._torch_private import GLOBAL_HOOKS, has_backward_hooks, is_torchs_own, unobserved
+from fx_passes._torch_private import (
+    GLOBAL_HOOKS,
+    forward_hook_tables,
+    has_backward_hooks,
+    is_torchs_own,
+    unobserved,
+)
 from fx_passes._tracer import bytecode, structures, twins
 from fx_passes._tracer.arrays import SharedArrays
 from fx_passes._tracer.assumptions import Assumptions, describe
 from fx_passes._tracer.effects import Conduct, Effects
+from fx_passes._tracer.entries import Change
 from fx_passes._tracer.known import Known
 from fx_passes._tracer.ledger import Integers
 from fx_passes._tracer.objects import is_traced, modules_in
@@ -50,6 +57,9 @@ class FollowsState(Protocol):
     def lifted(self) -> "contextlib.AbstractContextManager[None, Any]":
         """Takes the stand-ins out of the model's containers."""
         raise NotImplementedError
+
+    def renew(self) -> None:
+        """Follows the containers again, since other code may have changed what they hold."""
 
     def saw(self, value: object) -> None:
         """The model gets this from an operation."""
@@ -177,12 +187,17 @@ class Recorder(Run):
         return value
 
     def write_flag(self, module: nn.Module, value: bool) -> None:
-        self.read_flag(module, vars(module)["training"])  # what follows may depend on whether this changes it
         super().write_flag(module, value)
+        path = self.subject.paths.get(id(module))
+        place = self.known.place_of(module) if path is None else module_place(path)
+        if place is not None and self.inside_leaf is None:
+            self.known.flags_set[place] = value
 
     def assume_flag(self, module: nn.Module, value: bool) -> None:
         path = self.subject.paths.get(id(module))
         if path is None:
+            if (place := self.known.place_of(module)) is not None:
+                self.known.assume(place.attribute("training"), facts.IS, value)
             return
         self.note("training flag")
         if path in self.flags_read and not self.paused:
@@ -310,18 +325,23 @@ class Recorder(Run):
         args: Any,
         kwargs: dict[str, Any],
         foreign: bool = False,
+        hooked: bool = False,
     ) -> tuple[Any, Step, Conduct]:
-        """Runs and records one call. `foreign` code is the user's, and may do anything."""
+        """Runs and records one call. `foreign` code may do anything, and hooks may change the state."""
         first_new = len(self.tape.steps)
         (args, arguments), (kwargs, keywords) = self.split(tuple(args)), self.split(kwargs)
         watch = self._watch_for_side_doors((arguments, keywords), first_new) if foreign else None
         if foreign:
             self.has_drawn_in_python()
+        changes: list[Change] = []
         try:
-            with self.pause(watch) as conduct:
-                result = (
-                    self._run_as_written(function, args, kwargs) if foreign else function(*args, **kwargs)
-                )
+            if foreign or hooked:
+                self.known.before_others()
+                with self.pause(watch) as conduct, self._as_written(changes):
+                    result = function(*args, **kwargs)
+            else:
+                with self.pause() as conduct:
+                    result = function(*args, **kwargs)
         except Exception as error:
             self.refuse(
                 f"the model catches {type(error).__name__} ({str(error).partition(chr(10))[0]}), "
@@ -330,22 +350,30 @@ class Recorder(Run):
             )
             raise
         if foreign:
-            self._generators = Generators()
+            self._generators, self.known.has_others = Generators(), True
         if conduct.memory and self.arrays.is_visible(conduct.memory):
             self.refuse("this writes to a NumPy array, and so values leave torch")
         has_effect = foreign or op == "call_module" or conduct.written or conduct.drew
         step = self.tape.add(op, target, arguments, keywords, Role.EFFECT if has_effect else Role.OPERATION)
         step.varies |= conduct.drew
         self.tape.epoch += conduct.reshaped
+        if (foreign or hooked) and self.follower is not None:
+            self.known.after_others(step, changes)
+            self.follower.renew()
         return result, step, conduct
 
-    def _run_as_written(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        self.runs_users_code = True
-        try:
-            with contextlib.nullcontext() if self.follower is None else self.follower.lifted():
-                return function(*args, **kwargs)
-        finally:
-            self.runs_users_code = False
+    @contextlib.contextmanager
+    def _as_written(self, changes: list[Change]) -> Iterator[None]:
+        """Adds to `changes` what the code inside does to the model's state."""
+        authors, moment = self.known.authors, len(self.tape.steps)
+        with contextlib.nullcontext() if self.follower is None else self.follower.lifted():
+            authors.end(False, moment)
+            self.runs_users_code = True
+            try:
+                yield
+            finally:
+                self.runs_users_code = False
+                changes += authors.end(True, moment)
 
     def _watch_for_side_doors(self, arguments: Any, first_new: int) -> Callable[[Tensor], None]:
         holder = Step("", None, arguments, {}, Role.LOOKUP, self.tape.site())
@@ -353,7 +381,11 @@ class Recorder(Run):
 
         def on_read(tensor: Tensor) -> None:
             step = self.bound_step(tensor)
-            if step is not None and step not in given and not self.is_models(tensor):
+            if (
+                step is not None
+                and step not in given
+                and not (self.is_models(tensor) or self.is_state(id(tensor)))
+            ):
                 self.refuse(
                     f"this call uses {describe(step)}, which reaches it through an attribute or a closure",
                     "Pass the tensor as an argument.",
@@ -458,8 +490,10 @@ class Recorder(Run):
         def run(*args: Any, **kwargs: Any) -> Any:
             return self.call_leaf(leaf, call, args, kwargs)
 
-        result, step, conduct = self.call("call_module", path, run, args, kwargs, foreign=is_foreign)
+        result, step, conduct = self.call("call_module", path, run, args, kwargs, is_foreign, may_rebind)
         if may_rebind:
+            tables = [table for each in modules_in(leaf) for table in forward_hook_tables(each)]
+            self.known.has_others |= any(map(facts.users_hooks, tables))
             self.known.note_slots(self.subject.places_of_tensors(modules_in(leaf)))
         if is_foreign:
             self.known.called.add(module_place(path))

@@ -164,7 +164,8 @@ def _only_fills_a_cache(first: Record, lean: Record, second: Record) -> bool:
     stored = {
         step: once[step.target].args[-1] for step in second.recorder.known.numbers if step.target in once
     }
-    return same_use_of_inputs(first.steps, second.steps, values, stored)
+    repeated = {*lean.stores.values(), *second.stores.values()}
+    return same_use_of_inputs(first.steps, second.steps, values, stored, repeated)
 
 
 def _is_from_tensors(first: Record, cached: dict[Step, Tensor]) -> bool:
@@ -197,12 +198,17 @@ def _with_both_cases(first: Record, lean: Record, second: Record) -> Record:
         if (place := known.place_of_tensor(tensor)) is not None:
             filled.append(fact_about(place, facts.CONTENTS, tensor))
     # A flag that says "done" may be set, unless what was done is left out.
+    flags = {place: step.args[-1] for place, step in once.items() if len(step.args) == 4}
+    sets = {fact.place for fact in second.cases[0] if isinstance(fact.expected, set)}  # which it pins itself
     is_whole = not first.left_over and all(
-        place.is_models and is_plain(step.args[-1]) and len(step.args) == 4 for place, step in once.items()
+        place.is_models and (place in sets or (place in flags and is_plain(flags[place]))) for place in once
     )
     if is_whole:
-        filled += [fact_about(place, facts.EQUALS, step.args[-1]) for place, step in once.items()]
-    return dataclasses.replace(first if is_whole else lean, cases=[first.cases[0], second.cases[0] + filled])
+        filled += [fact_about(place, facts.EQUALS, flags[place]) for place in once.keys() - sets]
+    # The model would keep what it has computed from these numbers, but the graph computes it each time.
+    kept = [fact_about(place, facts.EQUALS, value) for place, value in fixed.items() if place in ours]
+    cases = [first.cases[0] + kept, second.cases[0] + filled]
+    return dataclasses.replace(first if is_whole else lean, cases=cases)
 
 
 def _all_inputs(step: Step) -> set[Step]:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import types
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from fx_passes._torch_private import HOOK_TABLES, MEMBER_TABLES, SharesState
 from fx_passes._tracer.entries import WHOLE, Change, Entry, Way, by_value, reassign, refill
 from fx_passes._tracer.objects import (
     attributes_of,
+    behind,
     is_record,
     is_traced,
     items_of,
@@ -108,8 +110,11 @@ class Snapshot:
         self._track(Entry(way, holder, how, read, functools.partial(reassign, holder, how, read), read()))
 
     def _visit(self, way: Way, value: Any) -> None:
-        if isinstance(value, Tensor):
+        if type(value) in weakref.ProxyTypes or behind(value) is not MISSING:
+            self._follow(way, {None: behind(value)})
+        elif isinstance(value, Tensor):
             self._visit_tensor(value)
+            self._follow(way, vars(value))
         elif isinstance(value, nn.Module):
             is_keeper = way.keeper is None and self._is_leaf(value)
             self._visit_module(way._replace(keeper=value) if is_keeper else way, value)

@@ -83,7 +83,7 @@ class Subject:
         self.seeds = False  # whether the model sets torch's random state
         self.is_literal = False  # whether it must get real conditions, and the real numbers of its state
         self.keeps_identity = False  # whether it must see which results are one object
-        self.assigned: set[tuple[int, Any]] = set()  # the attributes that it changes, by the id of the holder
+        self.assigned: dict[tuple[int, Any], Change] = {}  # what it changes, by the id of the holder and key
         self.watchers: dict[int, Any] = {}  # the hooks that keep what they see, which the graph must call
         self._generators: dict[str, Any] = {}  # those that its code names as globals
         self._globals: list[tuple[dict[str, Any], tuple[str, ...]]] = []

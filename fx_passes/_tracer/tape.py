@@ -173,9 +173,9 @@ def first_difference(ours: list[Step], theirs: list[Step]) -> Step | None:
 
 
 def same_use_of_inputs(
-    ours: list[Step], theirs: list[Step], values: dict[Step, int], stored: dict[Step, Any]
+    ours: list[Step], theirs: list[Step], values: dict[Step, int], stored: dict[Step, Any], kept: set[Step]
 ) -> bool:
-    """Whether two runs agree in all that depends on an input.
+    """Whether two runs agree in all that depends on an input, and in the steps that are `kept`.
 
     Steps with equal `values` count as one. `stored` maps their reads to the arguments that we stored there.
     """
@@ -183,7 +183,7 @@ def same_use_of_inputs(
     first = _meanings(ours, values, table, {})
     second = _meanings(theirs, values, table, {step: substituted(arg, first) for step, arg in stored.items()})
     one, other = (
-        [meaning for step, meaning in meanings.items() if step.varies or step.op == "output"]
+        [meaning for step, meaning in meanings.items() if step.varies or step.op == "output" or step in kept]
         for meanings in (first, second)
     )
     return one == other

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from fx_passes._live.places import ATTRIBUTE, ITEM
 from fx_passes._tracer import bytecode, interrupts
-from fx_passes._tracer.sites import Site, is_ours, is_users
+from fx_passes._tracer.sites import Site, is_installed, is_ours, is_users
 
 # With these, code can reach an attribute without naming it.
 _DYNAMIC: frozenset[str] = frozenset({"getattr", "hasattr", "vars", "globals", "__dict__", "attrgetter"})
+_IMPORTERS: frozenset[str] = frozenset({"modules", "import_module", "__import__"})
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _LOADS: dict[str, bool] = {"LOAD_GLOBAL": True, "LOAD_NAME": True, "LOAD_DEREF": False}  # whether a global
 _STORES: dict[str, bool] = {"STORE_GLOBAL": True, "DELETE_GLOBAL": True, "STORE_DEREF": False}
@@ -65,6 +66,7 @@ class Usage:
         self._other_globals: dict[CodeType, dict[int, dict[str, Any]]] = {}
         self.lines: dict[CodeType, set[int]] = {}  # of the user's code that the graph will replace
         self.names: set[str] = set()  # that this code mentions
+        self.asked: set[str] = set()  # of those, what the user's own code may ask an object for by name
 
     @contextlib.contextmanager
     def watching(
@@ -94,6 +96,7 @@ class Usage:
             if code not in lines:
                 lines[code] = set()
                 self.names |= names_in(code)
+                self.asked.update(() if is_installed(frame.f_globals) else asked_in(code))
             return on_line
 
         with following(on_call):
@@ -119,6 +122,9 @@ class Usage:
 
     def imports(self, code: CodeType) -> Iterator[Any]:
         """The modules that the lines which ran have imported. A relative name may be that of any parent's."""
+        if not _IMPORTERS.isdisjoint(code.co_names):
+            texts = [self.executed[code].get("__name__"), *code.co_consts]
+            yield from filter(None, (sys.modules.get(text) for text in texts if type(text) is str))
         if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:
             parents = str(self.executed[code].get("__package__") or "").split(".")
             for each, line in bytecode.with_lines(code):
@@ -137,6 +143,11 @@ def _is_written(code: CodeType, namespace: dict[str, Any]) -> bool:
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> frozenset[str]:
     return frozenset([*code.co_names, *(text for text in code.co_consts if type(text) is str)])
+
+
+def asked_in(code: CodeType) -> list[str]:
+    texts = () if _DYNAMIC.isdisjoint(code.co_names) else code.co_consts
+    return [text for text in texts if type(text) is str and text.isidentifier() and not text.startswith("__")]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -13,8 +13,10 @@ import pickle
 import sys
 import threading
 import types
+import weakref
 
 import numpy as np
+import pydantic
 import pytest
 import torch
 import torch.nn.functional as F
@@ -400,3 +402,83 @@ def test_the_same_code_in_two_modules_follows_the_globals_of_each():
     traced = trace(lambda x: one(x) + other(x), (X,))
     second["RATE"] = 7.0
     assert_close(traced(X), X * 9)
+
+
+def assert_noticed(function, change):
+    traced = trace(function, (X,))
+    traced(X)
+    change()
+    with pytest.raises(tl.GuardError, match="holds only if"):
+        traced(X)
+
+
+def test_a_subclass_that_gains_what_it_inherited_is_noticed():
+    base = type("Base", (), {"rate": 2.0, "scaled": lambda self, x: x * self.rate})
+    for name, value in (("rate", 3.0), ("scaled", lambda self, x: x)):
+        heir = type("Heir", (base,), {})
+        one = heir()
+        assert_noticed(lambda x: one.scaled(x) * heir.rate, lambda: setattr(heir, name, value))  # noqa: B023
+
+
+@pytest.mark.parametrize("config", [type("Config", (), {}), types.ModuleType("config"), lambda: None])
+def test_a_name_that_getattr_did_not_find_is_noticed(config):
+    assert_noticed(lambda x: x * getattr(config, "bonus", 1), lambda: setattr(config, "bonus", 2))
+
+
+def test_a_global_that_was_absent_a_default_and_an_unregistered_mode_are_noticed(monkeypatch):
+    def scaled(x, rate=2.0):
+        return x * rate
+
+    held = [nn.Dropout(0.0)]
+    assert_noticed(lambda x: x * globals().get("TIP", 1), lambda: monkeypatch.setitem(globals(), "TIP", 2))
+    assert_noticed(lambda x: scaled(x), lambda: setattr(scaled, "__defaults__", (3.0,)))
+    assert_noticed(Net(lambda self, x: self.held[0](x), held=held), held[0].eval)
+
+
+class Schedule:
+    def __init__(self, rate):
+        self.rate = rate
+
+    def now(self):
+        return self.rate
+
+
+@functools.cache
+def the_schedule():
+    return Schedule(0.5)
+
+
+@functools.cache
+def schedule_for(name):
+    return Schedule(0.5)
+
+
+@each(
+    lambda self, x: x * the_schedule().rate,
+    lambda self, x: x * schedule_for("actor").now(),
+    lambda self, x: x * sys.modules[__name__].RATE,
+    lambda self, x: self.squash(x),
+    lambda self, x: x * self.view["rate"],
+    lambda self, x: x * self.proxy.rate,
+    lambda self, x: x[:, self.window] * self.schedule.now(),
+)
+def test_a_number_is_followed_through_caches_proxies_and_replaced_objects(function, monkeypatch):
+    settings, kept = {"rate": 0.5}, Schedule(0.5)
+    model = Net(function, view=types.MappingProxyType(settings), proxy=weakref.proxy(kept), window=slice(2))
+    model.schedule, model.squash = Schedule(0.5), torch.distributions.AffineTransform(0.0, 0.5)
+    traced, before = trace(model, (X,)), model(X)
+    for holder in (the_schedule(), schedule_for("actor"), kept):
+        monkeypatch.setattr(holder, "rate", 3.0)
+    monkeypatch.setattr(THIS, "RATE", 3.0)
+    settings["rate"], model.squash.scale, model.schedule = 3.0, 3.0, Schedule(3.0)
+    assert_close((traced(X), model(X)), (before * 6, before * 6))
+
+
+def test_a_pydantic_config_is_followed():
+    class Options(pydantic.BaseModel):
+        rate: float = 0.5
+
+    model = Net(lambda self, x: x * self.options.rate, options=Options())
+    traced = trace(model, (X,))
+    model.options.rate = 3.0
+    assert_close(traced(X), X * 3)

@@ -8,6 +8,7 @@ import itertools
 import os
 import pathlib
 import pickle
+import queue
 import sys
 import time
 import types
@@ -334,3 +335,57 @@ def test_what_a_leaf_stores_is_read_after_its_call():
     traced = trace(model, (torch.ones(1),), leaves=[Counting])
     twin = copy.deepcopy(traced)
     assert [module(torch.ones(1)).item() for module in (traced, traced, twin)] == [1, 2, 1]
+
+
+@pytest.mark.parametrize("counts", [collections.Counter(), collections.defaultdict(int)])
+def test_a_counter_that_starts_absent_is_refused_until_the_model_has_run(counts):
+    def body(self, x):
+        self.counts["calls"] += 1
+        return x
+
+    model, x = Net(body, counts=counts), torch.ones(6)
+    with pytest.raises(TraceError, match="call the model once first"):
+        trace(model, (x,))
+    model(x)
+    traced = trace(model, (x,))
+    traced(x), traced(x)
+    assert counts == {"calls": 3}
+
+
+def test_a_cache_that_was_filled_from_a_number_holds_only_for_that_number():
+    def body(self, x):
+        if self.table is None:
+            self.table = torch.ones(6) * self.scale
+        return x * self.table
+
+    model = Net(body, table=None, scale=2.0)
+    traced = trace(model, (torch.ones(6),))
+    assert_close(traced(torch.ones(6)), torch.full((6,), 2.0))
+    model.scale = 3.0
+    with pytest.raises(tl.GuardError, match=r"self\.scale is 2\.0"):
+        traced(torch.ones(6))
+
+
+def test_flags_layers_sets_and_windows_are_stored_too():
+    def body(self, x):
+        self.frozen.eval()
+        self.chosen = self.fc
+        self.warned.add("once")
+        self.recent.append(x.sum().item())
+        return self.chosen(self.frozen(x))
+
+    members = {"chosen": None, "warned": set(), "recent": collections.deque(maxlen=100)}
+    model, x = Net(body, frozen=nn.Sequential(nn.Dropout()), **members), torch.ones(6)
+    twin, traced = copy.deepcopy(model), trace(model, (x,))
+    for scale in (1, 2):
+        assert_close(traced(x * scale), twin(x * scale))
+    assert [module.training for module in model.modules()] == [module.training for module in twin.modules()]
+    assert model.chosen is model.fc and list(model.state_dict()) == list(twin.state_dict())
+    assert (model.warned, model.recent) == (twin.warned, twin.recent)
+
+
+def test_a_queue_is_refused_and_left_empty():
+    model = Net(lambda self, x: (self.outbox.put(1), x)[1], outbox=queue.Queue())
+    with pytest.raises(TraceError, match=r"self\.outbox, a Queue"):
+        trace(model, (torch.ones(6),))
+    assert model.outbox.empty()
