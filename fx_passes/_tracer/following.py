@@ -43,7 +43,7 @@ class Follower:
             with recorder.tape.at(recorder.subject.site):
                 self.reads.start()
             lines = following(self.identities.on_event) if self.identities else contextlib.nullcontext()
-            with turns.lending(self.lifted), lines:
+            with turns.lending(self.reads.lifted), lines:
                 yield
         finally:
             self._hooks.remove()
@@ -54,8 +54,8 @@ class Follower:
             if type(record.value) is not types.SimpleNamespace:
                 self._hooks.watch(type(record.value))
 
-    def lifted(self) -> "contextlib.AbstractContextManager[None, Any]":
-        return self.reads.lifted()
+    def lent(self) -> "contextlib.AbstractContextManager[None, Any]":
+        return self.reads.lent()
 
     def renew(self) -> None:
         self.reads.renew()

@@ -54,7 +54,7 @@ class Handle:
 class FollowsState(Protocol):
     """What the recorder tells whoever follows the Python values of its run."""
 
-    def lifted(self) -> "contextlib.AbstractContextManager[None, Any]":
+    def lent(self) -> "contextlib.AbstractContextManager[None, Any]":
         """Takes the stand-ins out of the model's containers."""
         raise NotImplementedError
 
@@ -366,7 +366,7 @@ class Recorder(Run):
     def _as_written(self, changes: list[Change]) -> Iterator[None]:
         """Adds to `changes` what the code inside does to the model's state."""
         authors, moment = self.known.authors, len(self.tape.steps)
-        with contextlib.nullcontext() if self.follower is None else self.follower.lifted():
+        with contextlib.nullcontext() if self.follower is None else self.follower.lent():
             authors.end(False, moment)
             self.runs_users_code = True
             try:
