@@ -74,8 +74,10 @@ def effect_of(node: Node, call: Call | None, root: nn.Module) -> Effect:
         return Effect.NONE
     if getattr(node.target, "only_reads", False):
         return Effect.NONE
+    if node.target is store:  # no `get_attr` and no layer of the same graph reads that place afterwards
+        return Effect.WRITES
     if call is None or call.name == "backward":
-        return Effect.RESHAPES if node.target in (setattr, store) else Effect.UNKNOWN
+        return Effect.RESHAPES if node.target is setattr else Effect.UNKNOWN
     if call.space == "nn":
         layers = list(root.get_submodule(str(node.target)).modules())
         has_state = any(next(layer.buffers(recurse=False), None) is not None for layer in layers)
