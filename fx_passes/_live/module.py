@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph, GraphModule
 
-from fx_passes._live.code import with_direct_lookups
+from fx_passes._live.code import quickened
 from fx_passes._live.members import MODULES, added_in, added_under, merged_table, overlay_of
 from fx_passes._live.sharing import CALL_TABLES, FXS_OWN, TABLES, SharingModule
 from fx_passes._live.state import State
@@ -30,7 +30,7 @@ class FollowingModule(SharingModule):
     def recompile(self) -> Any:
         code = super().recompile()
         own_class: Any = type(self)  # FX makes one for each GraphModule
-        own_class.forward = with_direct_lookups(own_class.forward, self.__dict__["_code"], vars(self)[GRAPH])
+        own_class.forward = quickened(own_class.forward, self.__dict__["_code"], vars(self)[GRAPH])
         del own_class.__call__  # FX's wrapper costs as much as the checks, and only adds a print to errors
         return code
 

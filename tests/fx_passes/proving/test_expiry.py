@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import fx, nn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import fx_passes
 import tensorlike as tl
@@ -160,3 +161,17 @@ def test_a_proof_does_not_hold_for_a_tensor_with_operations_of_its_own(is_field)
     assert len(lean.meta["optimize"].proved) == 1 and lean(given(Tagged)).shape == X.shape
     with pytest.raises(tl.GuardError, match="Pooling has operations of its own"):
         lean(given(Pooling))
+
+
+def test_a_module_that_has_run_often_still_calls_each_later_hook():
+    model, seen = Encoder(), []
+    lean = fx_passes.optimize(fx_passes.trace(model, (X,)))
+    for _ in range(4):
+        assert_close(lean(X), model(X))
+    with FlopCounterMode(display=False) as counter:  # whose hooks are global
+        lean(X)
+    assert any(name.endswith("conv") or name == "Conv1d" for name in counter.get_flop_counts())
+    model.conv.register_forward_hook(lambda *_: seen.append("conv"))
+    with tl.set_level("off"):
+        lean(X)
+    assert seen == ["conv"]
