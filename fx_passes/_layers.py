@@ -68,9 +68,8 @@ def _settings_of(kind: type[Any]) -> frozenset[str]:
     codes = [inspect.unwrap(member).__code__ for member in members if inspect.isfunction(member)]
     for code in codes:
         codes += filter(inspect.iscode, code.co_consts)
-    return frozenset(
-        name for code in codes for name in (*code.co_names, *code.co_consts) if type(name) is str
-    )
+    texts = {value for code in codes for value in code.co_consts if type(value) is str}
+    return frozenset(texts.union(*(code.co_names for code in codes)))
 
 
 # No shape, dtype or alias depends on these. People anneal the rates, and the widths only repeat the weights'.
@@ -96,14 +95,17 @@ def expire_with(
 
     `name` is what rests on that.
     """
-    graph, assumptions = module.graph, _kinds_assumed_by(module.graph)
+    graph: Graph = module.graph
+    assumptions = _kinds_assumed_by(graph)
     unique = {
         fact[:2]: fact
         for fact in relied_on
         if fact[:2] not in assumptions or assumptions[fact[:2]] is not fact.expected
     }
-    placeholders = graph.find_nodes(op="placeholder")
-    origin = tuple(Origin(message="run the pass again, or use the module that it was given"))[:6]
+    placeholders: list[Node] = graph.find_nodes(op="placeholder")
+    origin: tuple[Any, ...] = tuple(
+        Origin(message="run the pass again, or use the module that it was given")
+    )[:6]
 
     def add(before: Node, known: Collection[Fact], values: list[Node]) -> None:
         keywords: dict[str, Any] = {"assumed": assumed, **({"inputs": tuple(values)} if values else {})}

@@ -13,7 +13,7 @@ from fx_passes._live.nodes import current_values, unchanged
 from fx_passes._live.places import Place
 from fx_passes._live.watch import Reader, Watch
 
-_supposed: contextvars.ContextVar[Mapping[Any, Any] | None] = contextvars.ContextVar("supposed", default=None)
+_supposed: contextvars.ContextVar[Mapping[Any, Any]] = contextvars.ContextVar("supposed")
 
 
 @contextlib.contextmanager
@@ -27,7 +27,7 @@ def supposing(values: Mapping[Place, Any]) -> Iterator[None]:
 
 
 def value_at(place: Place, actual: Any) -> Any:
-    return (_supposed.get() or {}).get(place[:2], actual)
+    return _supposed.get({}).get(place[:2], actual)
 
 
 def _held_by(node: Node) -> Any:

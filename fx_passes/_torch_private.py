@@ -157,11 +157,18 @@ class SharesState(torch.fx.GraphModule):
             ):
                 if self._shares_hooks:
                     return _HookRunner(source_of(self), self.forward)(*args, **kwargs)
+                if own["_backward_hooks"]:
+                    own[FULL_BACKWARD] = getattr(own["_backward_hooks"], FULL_BACKWARD, own[FULL_BACKWARD])
             elif not (
                 is_compiling or any(_ANY_GLOBAL_HOOKS) or "_compiled_call_impl" in own or _is_jit_tracing()
             ):
                 return self.forward(*args, **kwargs)
         return super().__call__(*args, **kwargs)
+
+    def _set_kind_of_backward_hooks(self, are_full: bool) -> None:
+        """The flag must be wherever the table is, which is the model's or that of a pass's input."""
+        vars(self)[FULL_BACKWARD] = are_full
+        vars(source_of(self) if self._shares_hooks else self._backward_hooks)[FULL_BACKWARD] = are_full
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         for module in (source_of(self), self._additions()):

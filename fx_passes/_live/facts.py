@@ -15,7 +15,7 @@ IS, EQUALS, NUMBER, INSTANCE, CLASS, SAME = "is", "equals", "number", "instance"
 KEYS, LENGTH, SHAPE, CONTENTS, HOOKS, GLOBAL_HOOKS = "keys", "length", "shape", "contents", "hooks", "global"
 EQUIVALENT, AGREES, BROKEN = "equivalent", "agrees", "broken"
 # These expect what is at another place.
-BETWEEN_PLACES = (SAME, AGREES)
+BETWEEN_PLACES: tuple[str, ...] = (SAME, AGREES)
 
 
 class Fact(NamedTuple):

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -201,8 +202,7 @@ def passed_to_model(name: str) -> Callable[..., Any]:
             getattr(additions, name)(*args, **kwargs)
         return None if name == "zero_grad" else self
 
-    method.__name__, method.__doc__ = name, getattr(nn.Module, name).__doc__
-    return method
+    return functools.wraps(getattr(nn.Module, name))(method)
 
 
 def asker() -> str:

@@ -63,6 +63,8 @@ class FollowingModule(SharingModule):
         for name in attributes.keys() & CALL_TABLES:
             if vars(self)[name] is not attributes[name] and not vars(self)[name]:
                 vars(self)[name].update(attributes[name])
+        if self._followed_state.is_skeleton:  # whose model is never called
+            vars(self)["_has_models_hooks_in_graph"] = False
         if attributes.get(FULL_BACKWARD) is not None:
             setattr(self, FULL_BACKWARD, attributes[FULL_BACKWARD])
 
@@ -98,6 +100,7 @@ class FollowingModule(SharingModule):
         for table in MEMBER_TABLES[:2]:
             attributes[table] = {**vars(model)[table], **added_in(self, table)}
         attributes[MODULES] = merged_table(vars(model)[MODULES], added_under(self))
+        attributes.update({name: copy.copy(attributes[name]) for name in CALL_TABLES})
         vars(result).update(with_own_containers(attributes), training=self.training)
         return result
 
@@ -125,7 +128,11 @@ class FollowingModule(SharingModule):
 
 
 def with_own_containers(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {name: copy.copy(v) if isinstance(v, (dict, list, set)) else v for name, v in attributes.items()}
+    """Hooks are state, and stay shared."""
+    return {
+        name: copy.copy(value) if isinstance(value, (dict, list, set)) and name not in CALL_TABLES else value
+        for name, value in attributes.items()
+    }
 
 
 def follower_of(module: GraphModule) -> FollowingModule:

@@ -1,8 +1,10 @@
 """A GraphModule that has no state of its own: it reads and changes that of another module."""
 
 import copy
+import functools
+import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -46,7 +48,7 @@ _REMAKERS = "torch.nn.utils."
 class _SharesProperties(type):
     """A parametrization is a property of a module's class. FX makes a class for each GraphModule."""
 
-    _model_of_class: "weakref.ref[nn.Module]"
+    _model_of_class: Any = None  # a weak reference
 
     def __setattr__(cls, name: str, value: Any) -> None:
         if isinstance(value, property) and asker() == parametrize.__name__:
@@ -65,6 +67,7 @@ class SharingModule(SharesState, metaclass=_SharesProperties):
     """Its tables of tensors, submodules and hooks are the model's, and its other attributes are forwarded."""
 
     _tied_state: State | None = None
+    _has_models_hooks_in_graph: bool = False
 
     def _follow_state(self, state: State) -> None:
         vars(self)["_tied_state"] = state
@@ -137,8 +140,8 @@ class SharingModule(SharesState, metaclass=_SharesProperties):
             super().__setattr__(name, value)
         elif name == "__class__" and asker() == parametrize.__name__:
             self._change_class_of_model(is_parametrized=issubclass(value, type(self)))
-        elif name == FULL_BACKWARD and self._shares_hooks:
-            setattr(state.model, name, value)
+        elif name == FULL_BACKWARD:
+            self._set_kind_of_backward_hooks(value)
         elif is_module and asker().startswith(
             "torch.fx."
         ):  # as `fuse` does, whose graph lacks the next layer
@@ -191,19 +194,18 @@ class SharingModule(SharesState, metaclass=_SharesProperties):
 
     def add_submodule(self, target: str, m: nn.Module) -> bool:
         """Under a new name, it is for the graph alone."""
-        found: Any = self
-        for name in target.split("."):
-            if found is not None and not isinstance(found, nn.Module):
+        path = target.split(".")
+        parts: list[Any] = [self]
+        for name in path:
+            if parts[-1] is not None and not isinstance(parts[-1], nn.Module):
                 return False
-            parent, found = found, None if found is None else getattr(found, name, None)
-        if found is None and isinstance(m, nn.Module) and all(target.split(".")):
-            self._shadow_submodule(target, m)
-        elif isinstance(found, nn.Module) and target not in added_under(self):
-            setattr(parent, name, m)
-        elif isinstance(found, nn.Module):
+            parts.append(None if parts[-1] is None else getattr(parts[-1], name, None))
+        if not (isinstance(m, nn.Module) and all(path) and isinstance(parts[-1], (nn.Module, type(None)))):
+            return super().add_submodule(target, m)  # which words the error
+        if parts[-1] is None or target in added_under(self):
             self._shadow_submodule(target, m)
         else:
-            return super().add_submodule(target, m)  # which words the error
+            setattr(parts[-2], path[-1], m)
         return True
 
     def delete_submodule(self, target: str) -> bool:
@@ -279,5 +281,18 @@ class SharingModule(SharesState, metaclass=_SharesProperties):
         return result
 
 
+def _registering(name: str) -> Callable[..., Any]:
+    """A hook goes to the model even if the graph cannot run it. The next call then says so."""
+
+    def method(self: SharingModule, *args: Any, **kwargs: Any) -> Any:
+        if self._has_models_hooks_in_graph:
+            return getattr(self._followed_model, name)(*args, **kwargs)
+        return getattr(nn.Module, name)(self, *args, **kwargs)
+
+    return functools.wraps(getattr(nn.Module, name))(method)
+
+
+for _name in filter(re.compile(r"register_.*(for|back)ward.*_hook").fullmatch, vars(nn.Module)):
+    setattr(SharingModule, _name, _registering(_name))
 for _name in filter(vars(nn.Module).__contains__, STATE_METHODS):
     setattr(SharingModule, _name, passed_to_model(_name))

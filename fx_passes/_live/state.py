@@ -82,7 +82,7 @@ class State(Tie):
                 own = copy.deepcopy(roots, trial)
                 if is_under_way:
                     tables = {name: vars(self.model)[name] for name in vars(nn.Module())}
-                    vars(own[MODEL]).update(copy.deepcopy(tables, trial))
+                    own[MODEL].__dict__.update(copy.deepcopy(tables, trial))
                 links = {name: place for name, place in self.links.items() if place.is_models}
                 result = _restored({**vars(self), "roots": {**self.roots, **own}, "links": links})
                 # A copy of some objects is not quite the same, as that of a locked TensorDict is unlocked.

@@ -169,7 +169,7 @@ def _move_loose_state(module: GraphModule, path: str) -> None:
         ):
             # Loading would freeze a read of it. A submodule rejects the assignment that would do nothing.
             box = nn.Module().train(module.training)
-            box.value = vars(module).pop(name)
+            vars(box)["value"] = vars(module).pop(name)
             module.add_module(name, box)
             boxed.add(name)
         if name in boxed:

@@ -121,6 +121,7 @@ def module_for(subject: Subject, signature: inspect.Signature, graphs: list[Grap
     if has_extra_state(subject.root):
         raise refusal(subject.site, "a GraphModule has no extra state", "Trace a module that wraps this one.")
     vars(traced)["_shares_hooks"] = subject.shares_hooks
+    vars(traced)["_has_models_hooks_in_graph"] = subject.call is subject.root and not subject.shares_hooks
     traced._follow_state(subject.state)
     constants = subject.constants.values
     for target in {node.target for graph in graphs for node in graph.find_nodes(op="get_attr")}:

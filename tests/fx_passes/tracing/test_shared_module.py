@@ -62,6 +62,27 @@ def test_a_backward_hook_acts_on_all(register, side):
         assert not x.grad.any()
 
 
+@pytest.mark.parametrize("side", [0, 1])
+def test_the_graphs_of_a_method_share_their_hooks(side):
+    modules = family(Affine().forward)[1:]
+    modules[side].register_full_backward_hook(silence)
+    x = X.clone().requires_grad_()
+    modules[1 - side](x).sum().backward()
+    assert not x.grad.any()
+
+
+def test_a_hook_beside_one_that_is_in_the_graph():
+    model = Affine()
+    before = model(X)
+    model.register_forward_hook(negate)
+    traced = trace(model, (X,))
+    with traced.register_forward_hook(negate):
+        assert_close(model(X), before)
+        with pytest.raises(tl.GuardError, match="hook"):
+            traced(X)
+    assert_close(traced(X), -before)
+
+
 def test_a_hook_is_handed_the_model_and_is_saved():
     model, traced, lean = family(Affine())
     seen, before = [], model(X)
@@ -220,6 +241,7 @@ def test_a_model_that_holds_its_traced_modules():
     model.load_state_dict(model.double().float().state_dict())
     assert "fast" in repr(model)
     assert len(list(model.parameters())) == len(list(model.fast.parameters())) == 9
+    assert_close(trace(model, (X,))(X), model(X))
     twin = copy.deepcopy(model)
     twin.gain = 3.0
     assert_close((twin.fast(X), reloaded(model.fast)(X)), (twin(X), model(X)))
