@@ -17,10 +17,10 @@ from fx_passes._live.places import MODEL, OWNER, Place
 from fx_passes._live.state import State, Tie, module_place
 from fx_passes._torch_private import (
     MEMBER_TABLES,
-    SharesState,
     forward_hook_tables,
     has_backward_hooks,
     is_torchs_own,
+    source_of,
 )
 from fx_passes._tracer.objects import attributes_of, modules_in
 from fx_passes._tracer.randomness import Generators, is_generator
@@ -54,8 +54,12 @@ class Subject:
         contract = contract_of(function)
         self.site: Site = definition_of(inspect.unwrap(contract.function if contract else function))
         self.function: Callable[..., Any] = function
-        named = dict(self.root.named_modules())
-        self.modules: dict[str, nn.Module] = {path: _source_of(module) for path, module in named.items()}
+        named = {  # but for the graphs of it that the model holds
+            path: module
+            for path, module in self.root.named_modules()
+            if not path or source_of(module) is not source_of(self.root)
+        }
+        self.modules: dict[str, nn.Module] = {path: source_of(module) for path, module in named.items()}
         self.paths: dict[int, str] = {
             id(module): path for modules in (named, self.modules) for path, module in modules.items()
         }
@@ -201,13 +205,6 @@ class Subject:
         """Each parameter, buffer and tensor attribute, under its qualified name."""
         for place, tensor in self.places_of_tensors():
             yield ".".join(key for _, key in place.steps if key not in MEMBER_TABLES), tensor
-
-
-def _source_of(module: nn.Module) -> nn.Module:
-    """The module that holds the state and the `training` flag, which for a traced one is its model."""
-    while isinstance(module, SharesState) and module._followed_model is not None:
-        module = module._followed_model
-    return module
 
 
 def has_extra_state(module: nn.Module) -> bool:
