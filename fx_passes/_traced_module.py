@@ -91,9 +91,12 @@ class TracedModule(FollowingModule):
             code = FollowingModule.recompile(self)
             variant.run = runner(type(self).forward, variant.graph, self._signature)
             variant.generated = {name: vars(self).get(name) for name in GENERATED}
-        has_choice = len(modes.variants) > 1 or bool(modes.refusals)
-        type(self).forward = entry_point(_choosing if has_choice else shown.run, shown.run)
+        self._enter_by(modes)
         return code
+
+    def _enter_by(self, modes: Modes) -> None:
+        run, has_choice = modes.variants[modes.active].run, len(modes.variants) > 1 or bool(modes.refusals)
+        type(self).forward = entry_point(_choosing if has_choice else run, run)
 
     def _show_variant(self, modes: Modes, index: int) -> None:
         modes.active = index
@@ -179,12 +182,17 @@ def blank(name: str, signature: inspect.Signature | None) -> TracedModule:
     return module
 
 
-def install(module: TracedModule, modes: Modes) -> None:
+def install(module: TracedModule, modes: Modes, is_compiled: bool = False) -> None:
+    """`is_compiled` says that each graph has its code already, from a module of the same model."""
     vars(module)["_modes"] = modes
     for variant in modes.variants:
         variant.graph.owning_module = module
         variant.fingerprint = fingerprint(variant.graph) if len(modes.variants) > 1 else None
-    module._compile_all(modes)
+    if is_compiled:
+        module._show_variant(modes, modes.active)
+        module._enter_by(modes)
+    else:
+        module._compile_all(modes)
 
 
 def edited(module: TracedModule, edit: Callable[[FollowingModule], None]) -> TracedModule:

@@ -59,7 +59,8 @@ class Tracing:
         }
         if len(self._variants) > 1:
             traced = self._module(list(self._variants.values()))
-        install(traced, Modes(list(self._variants.values()), exceptions, self._refusals, 0, self._settings()))
+        modes = Modes(list(self._variants.values()), exceptions, self._refusals, 0, self._settings())
+        install(traced, modes, is_compiled=True)
         return traced
 
     @contextlib.contextmanager
