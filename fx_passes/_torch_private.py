@@ -1,8 +1,9 @@
 """Every use of a private torch API in this package, so that a new torch release changes one file."""
 
 import functools
+import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -225,6 +226,20 @@ class EagerDispatchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]  # 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def uncompiled(model: Any) -> Any:
+    """The module under the wrapper that `torch.compile` has made. Nothing public gives it."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    while frames is not None and isinstance(model, frames.OptimizedModule):
+        model = model._orig_mod
+    return model
+
+
+def without_compiling() -> "AbstractContextManager[object, Any]":
+    """Compiled code runs as it is written. The public switch would import dynamo, which is slow."""
+    is_loaded = "torch._dynamo" in sys.modules and not torch.compiler.is_compiling()
+    return torch.compiler.set_stance("force_eager") if is_loaded else nullcontext()
 
 
 def operator_arguments(operator: Any) -> list[tuple[str, bool]]:

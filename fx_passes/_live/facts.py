@@ -16,6 +16,7 @@ KEYS, LENGTH, SHAPE, CONTENTS, HOOKS, GLOBAL_HOOKS = "keys", "length", "shape", 
 EQUIVALENT, AGREES, BROKEN = "equivalent", "agrees", "broken"
 # These expect what is at another place.
 BETWEEN_PLACES: tuple[str, ...] = (SAME, AGREES)
+APART = "apart"  # and this, what is at several
 
 
 class Fact(NamedTuple):
@@ -144,6 +145,11 @@ TESTS: dict[str, Test] = {
         _agrees, "False", lambda _: "is as in the model that this one was copied from, which its code reads"
     ),
     BROKEN: Test(lambda *_: False, "False", str),  # for good: it expects the words of the problem
+    APART: Test(
+        lambda value, others: all(value is not other for other in others),
+        "False",
+        lambda others: f"is another object than {' and '.join(other.label for other in others)}",
+    ),
     KEYS: _measured(_keys_of, "tuple({value}) == {expected}", lambda keys: f"has the keys {shown([*keys])}"),
     LENGTH: _measured(_length_of, "len({value}) == {expected}", lambda length: f"has length {length}"),
     SHAPE: _measured(_shape_of, "{value}.shape == {expected}", lambda shape: f"has the shape {[*shape]}"),

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from fx_passes._live.facts import BETWEEN_PLACES, TESTS, Fact
+from fx_passes._live.facts import APART, BETWEEN_PLACES, TESTS, Fact
 from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, Place, child
 from fx_passes._live.state import State
 from fx_passes._torch_private import MEMBER_TABLES
@@ -28,6 +28,8 @@ def checker(state: State, facts: Iterable[Fact]) -> Callable[[], bool | None]:
         expected = (
             writer.variable(fact.expected) if fact.test in BETWEEN_PLACES else writer.name(fact.expected)
         )
+        if fact.test == APART:
+            expected = f"[{', '.join(map(writer.variable, fact.expected))}]"
         own = writer.variable(fact.place.attribute("__dict__")) if "{own}" in test.surely else None
         surely = test.surely.format(value=value, own=own, expected=expected)
         writer.lines.append(f"if not ({surely} or {writer.name(test.passes)}({value}, {expected})): return")

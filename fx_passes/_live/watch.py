@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from fx_passes._live import quick
 from fx_passes._live.copies import facts_for_copy
 from fx_passes._live.facts import (
+    APART,
     BETWEEN_PLACES,
     BROKEN,
     CLASS,
@@ -83,6 +84,8 @@ class Watch(_Quickened):
 
     def holds(self, fact: Fact) -> bool:
         expected = self.state.at(fact.expected) if fact.test in BETWEEN_PLACES else fact.expected
+        if fact.test == APART:
+            expected = [self.state.at(place) for place in fact.expected]
         return TESTS[fact.test].passes(self.state.at(fact.place), expected)
 
     def broken(self) -> Fact | None:
@@ -179,6 +182,8 @@ def _has_plain_keys(place: Place) -> bool:
 
 def _stays(fact: Fact) -> bool:
     """A copy of the model no longer shares an object with a global."""
+    if fact.test == APART:
+        return all(place.is_models and _has_plain_keys(place) for place in (fact.place, *fact.expected))
     return fact.test not in BETWEEN_PLACES or fact.place.is_models == fact.expected.is_models
 
 

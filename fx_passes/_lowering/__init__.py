@@ -13,6 +13,7 @@ from fx_passes._lowering.following import lowerable_copy
 from fx_passes._lowering.guards import Lowering
 from fx_passes._lowering.regions import assert_outside_regions, has_regions
 from fx_passes._lowering.standalone import (
+    call_numpy_directly,
     close_regions,
     drop_markers,
     make_reloadable,
@@ -56,6 +57,7 @@ def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] 
         vars(module).update(_watches=watches, _elsewhere=elsewhere)
         open_containers(emit)
         guards = {guard.node: guard for guard in guards_in(module.graph)}
+        call_numpy_directly(module.graph, target)
         require_plain_nodes(module.graph)
         _replace(guards, emit)
     except NotLowerableError as cause:

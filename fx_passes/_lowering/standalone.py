@@ -7,6 +7,7 @@ and so does reading any attribute but a parameter.
 """
 
 import functools
+import importlib
 import inspect
 import numbers
 import operator
@@ -25,7 +26,7 @@ from fx_passes._guards import is_guard
 from fx_passes._live.module import follower_of
 from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._lowering.regions import enclose_regions, has_regions
-from fx_passes._runtime import keep
+from fx_passes._runtime import keep, numpy_number
 from fx_passes._torch_private import (
     ASSERT,
     BUFFERS,
@@ -63,6 +64,14 @@ def pin_flags(module: GraphModule, paths: list[str]) -> None:
             condition = graph.call_function(operator.eq, (graph.create_node("get_attr", name), flag))
             words = f"the graph holds only if {'' if flag else 'not '}{name}"
             graph.call_function(_nodes.require, (condition, words, (), ("",)), {"assumed": True})
+
+
+def call_numpy_directly(graph: Graph, target: str) -> None:
+    for node in graph.find_nodes(op="call_function", target=numpy_number):
+        name, args, kwargs = node.args
+        if target == "script":
+            raise NotLowerableError(f"TorchScript cannot call numpy.{name}; compute it with math", node)
+        node.target, node.args, node.kwargs = getattr(importlib.import_module("numpy"), name), args, kwargs
 
 
 def require_plain_nodes(graph: Graph) -> None:

@@ -10,7 +10,8 @@ from typing import Any
 from torch import nn
 from torch.fx import GraphModule
 
-from fx_passes._tracer import patches
+from fx_passes._torch_private import uncompiled, without_compiling
+from fx_passes._tracer import isolation, patching
 from fx_passes._tracer.annotations import example_from_annotations
 from fx_passes._tracer.arguments import Example
 from fx_passes._tracer.capture import Capture
@@ -41,12 +42,13 @@ def _without_collections() -> Iterator[None]:
 def capturing(
     model: Callable[..., Any], args: Sequence[Any] | None, kwargs: dict[str, Any] | None, leaves: Leaves
 ) -> Iterator[Capture]:
-    with _one_at_a_time, _without_collections(), turns.taken():
+    with _one_at_a_time, _without_collections(), turns.taken(), without_compiling():
+        model = uncompiled(model)
         subject, rewriter = Subject(model, leaves), Rewriter()
         if args is None and kwargs is None:
             args, kwargs = example_from_annotations(model)
         example = Example(subject, () if args is None else args, {} if kwargs is None else kwargs)
-        with turns.lending(subject.threads.turn), patches.applied(patches.for_every_run()):
+        with turns.lending(subject.threads.turn), patching.applied(isolation.for_every_run()):
             try:
                 yield Capture(subject, example, rewriter)
             finally:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 MARKS_CALLEES: bool = sys.version_info >= (3, 11)
 _PUSHES = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _INERT = ("KW_NAMES", "EXTENDED_ARG", "NOP")
 _CALLS = ("PRECALL", "CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD")
 
@@ -77,6 +78,17 @@ def loads_global_callee(code: CodeType, load: dis.Instruction) -> bool:
     return use is not None and use.name == "CALL_FUNCTION" and use.is_first_operand
 
 
+def called_attribute(code: CodeType, index: int) -> str | None:
+    """`mean`, if the instruction at this index begins `np.mean(...)` with a global."""
+    load, *ahead = instructions(code)[index : index + 3]
+    if load.opname != "LOAD_GLOBAL" or len(ahead) < 2 or ahead[0].opname not in _ATTRIBUTES:
+        return None
+    is_method = ahead[0].opname == "LOAD_METHOD" or "NULL|self" in ahead[0].argrepr
+    is_marked = MARKS_CALLEES and (load.arg or 0) & 1 and ahead[1].opname not in _ATTRIBUTES
+    is_followed_by_mark = sys.version_info >= (3, 13) and ahead[1].opname == "PUSH_NULL"
+    return ahead[0].argval if is_method or is_marked or is_followed_by_mark else None
+
+
 def receiver(frame: FrameType) -> object:
     """The global function that gets the result of the running instruction as an argument, if one does."""
     code, use = frame.f_code, consumer(frame.f_code, frame.f_lasti)
@@ -92,7 +104,7 @@ def asks_for_class(frame: FrameType) -> bool:
     return running(frame) in ("LOAD_ATTR", "LOAD_METHOD", "MATCH_CLASS")
 
 
-def _identity_operands(code: CodeType) -> list[dis.Instruction]:
+def identity_operands(code: CodeType) -> list[dis.Instruction]:
     """The first instruction of the right-hand side of each `is`, if that is a name with attributes."""
     if dis.opmap["IS_OP"] not in code.co_code[::2]:
         return []
@@ -101,25 +113,7 @@ def _identity_operands(code: CodeType) -> list[dis.Instruction]:
 
 
 @functools.lru_cache(maxsize=4096)
-def identity_lines(code: CodeType) -> dict[int, set[str]]:
-    """The lines that could tell `f(x, x)` from `f(x, y)`, with the variables that they name."""
-    tests = [each for each in _identity_operands(code) if each.opname not in ("LOAD_CONST", "LOAD_GLOBAL")]
-    if not tests and "id" not in code.co_names:
-        return {}
-    pairs = [(each, line or 0) for each, line in with_lines(code)]
-    found: dict[int, set[str]] = {
-        line: set()
-        for each, line in pairs
-        if each in tests or (each.opname, each.argval) == ("LOAD_GLOBAL", "id")
-    }
-    for each, line in pairs:
-        if line in found and ("LOAD_FAST" in each.opname or each.opname == "LOAD_DEREF"):
-            found[line].update(each.argval if isinstance(each.argval, tuple) else [each.argval])
-    return found
-
-
-@functools.lru_cache(maxsize=4096)
 def asks_is_true(code: CodeType) -> bool:
     """Whether it has `is True` or `is False`, which no stand-in can answer."""
     has_flags = any(type(constant) is bool for constant in code.co_consts)
-    return has_flags and any(type(each.argval) is bool for each in _identity_operands(code))
+    return has_flags and any(type(each.argval) is bool for each in identity_operands(code))

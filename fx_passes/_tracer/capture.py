@@ -17,11 +17,11 @@ from fx_passes._live import facts
 from fx_passes._live.facts import Fact
 from fx_passes._live.places import MISSING, Place, put
 from fx_passes._torch_private import GLOBAL_HOOKS, inside_autograd_function
-from fx_passes._tracer import patches
+from fx_passes._tracer import outside, patches, patching, settings
 from fx_passes._tracer.arguments import Example
-from fx_passes._tracer.bytecode import identity_lines
 from fx_passes._tracer.findings import PASS_IT_IN, Finding, refusal
 from fx_passes._tracer.following import Follower
+from fx_passes._tracer.identities import identity_lines
 from fx_passes._tracer.operations import Operations
 from fx_passes._tracer.randomness import Generators
 from fx_passes._tracer.recorder import Recorder
@@ -83,7 +83,7 @@ class Capture:
             if is_settled and seeded == subject.seeds:
                 break
         for code, namespace in subject.usage.users_code():
-            self._minds_identity |= bool(identity_lines(code))
+            self._minds_identity |= bool(identity_lines(code, namespace))
             if code in subject.usage.lines:
                 self.rewriter.wants_classes(code, namespace)
         self.rewriter.rewrite(state.seen.values())
@@ -180,7 +180,11 @@ class Capture:
         tape, usage = recorder.tape, self.subject.usage
         intake = Intake(recorder, usage=usage if recorder.follows_state else None)
         applied = patches.for_recording(self.subject, recorder.follows_state)
-        follower = Follower(recorder, intake, patches.originals(applied))
+        follower = Follower(recorder, intake, patching.originals(applied))
+        if recorder.follows_state:
+            applied += follower.identities.patches()
+            settings.assume_flags(recorder)
+            outside.refuse_dates(recorder)
         recorder.state.drop_scratch()
         self.subject.threads.changes.clear()
         with tape.at(self.subject.site):
@@ -238,13 +242,13 @@ class Capture:
         return self.example.as_call(values)
 
     def _execute(
-        self, recorder: Recorder, applied: list[patches.Patch], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, recorder: Recorder, applied: list[patching.Patch], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         operations = Operations(recorder)
         recorder.converted = operations.converted
         lines = contextlib.nullcontext() if recorder.on_line is None else following(recorder.on_line)
         try:
-            with patches.applied(applied), operations, lines:
+            with patching.applied(applied), operations, lines:
                 return recorder.execute(self.subject.call, args, kwargs)
         except Exception as error:
             refusals = recorder.refusals

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from fx_passes._live import facts
 from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, Place, is_plain
 from fx_passes._live.state import Tie
+from fx_passes._tracer import outside
 from fx_passes._tracer.known import Known
 from fx_passes._tracer.objects import (
     HEAP_TYPE,
@@ -107,6 +108,8 @@ class DataReads(Planting):
 
     def _object(self, place: Place, value: Any, use: Use) -> None:
         known, kind = self.known, type(value)
+        if outside.may_be_read_back(value, use, known.subject.usage.names):
+            known.refuse_state(place, value)
         if isinstance(value, (weakref.ref, contextvars.ContextVar)):
             target = value() if isinstance(value, weakref.ref) else self._context.get(value, MISSING)
             with self._replacing(False):

@@ -13,6 +13,9 @@ _trace_functions: dict[int, Any] = {}
 # By thread: the frame that it was in, the line, and the frame's own trace function.
 _stopped_at: dict[int, tuple[FrameType, int, Any]] = {}
 _in_handler: dict[int, None] = {}
+_ATTEMPTS = 8
+# Python 3.12 crashes on a frame that asks for each instruction in a thread without a trace function.
+_STOPS_WITHIN_LINES: bool = sys.version_info[:2] != (3, 12)
 _set_for_all: Any = getattr(threading, "settrace_all_threads", None)  # from Python 3.12
 
 
@@ -48,11 +51,18 @@ class Interrupt:
             _set_for_all(self)
             sys.settrace(own)
             threading.settrace(default)
-        for ident, frame in sys._current_frames().items():
-            if ident != threading.get_ident() and ident not in _in_handler:
-                if frame.f_trace is not self:
-                    _stopped_at[ident] = frame, frame.f_lineno, frame.f_trace
-                frame.f_trace, frame.f_trace_opcodes = self, True
+        marked: dict[int, FrameType] = {}
+        for _ in range(_ATTEMPTS):  # a thread may go on to another frame before its mark is set
+            frames = sys._current_frames()
+            del frames[threading.get_ident()]
+            moved = [at for at in frames if marked.get(at) is not frames[at] and at not in _in_handler]
+            for ident in moved:
+                _unmark(ident)
+                frame = marked[ident] = frames[ident]
+                _stopped_at[ident] = frame, frame.f_lineno, frame.f_trace
+                frame.f_trace, frame.f_trace_opcodes = self, _STOPS_WITHIN_LINES
+            if not moved:
+                break
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
         self.__contains__(frame)
@@ -63,15 +73,21 @@ class Interrupt:
         _in_handler[ident] = None
         try:
             sys.settrace(_trace_functions.get(ident, threading.gettrace()))
-            if ident in _stopped_at:
-                stopped, line, function = _stopped_at.pop(ident)
-                stopped.f_trace, stopped.f_trace_opcodes = function, False
-                if function is not None and stopped is frame and frame.f_lineno != line:
-                    function(frame, "line", None)  # the event that we have taken
+            stopped, line, function = _unmark(ident) or (None, 0, None)
+            if function is not None and stopped is frame and frame.f_lineno != line:
+                function(frame, "line", None)  # the event that we have taken
             self._handler()
+            _unmark(ident)  # a mark may have come late
         finally:
             del _in_handler[ident]
         return False
+
+
+def _unmark(ident: int) -> tuple[FrameType, int, Any] | None:
+    mark = _stopped_at.pop(ident, None)
+    if mark is not None:
+        mark[0].f_trace, mark[0].f_trace_opcodes = mark[2], False
+    return mark
 
 
 def _set_for_others(interrupt: Interrupt) -> None:

@@ -105,6 +105,13 @@ class Known:
                 place = owner.step(change.how, change.key) if is_keyed else owner
                 self._changed += [place] * (place not in self._changed)
 
+    def assume_apart(self, place: Place, others: list[Place]) -> None:
+        """That the place never comes to hold the object that one of the others does."""
+        earlier = self._facts[place, facts.APART].expected if (place, facts.APART) in self._facts else ()
+        if others:
+            expected = tuple(dict.fromkeys([*earlier, *others]))
+            self._facts[place, facts.APART] = Fact(place, facts.APART, expected, self._where())
+
     def _where(self) -> tuple[str, int, str]:
         site = self.tape.site()
         return site.file, site.line, site.function

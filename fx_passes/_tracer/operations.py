@@ -59,6 +59,7 @@ _SETTINGS: frozenset[str] = frozenset(
     {"backward", "register_hook", "retain_grad", "requires_grad_", "detach_", "share_memory_"}
 )
 _LARGEST_LIST = 4096
+_default_dtype: Callable[[], torch.dtype] = torch.get_default_dtype  # a recorded run patches that name
 
 
 class _Passed(NamedTuple):
@@ -128,6 +129,8 @@ class Operations(TorchFunctionMode):
             recorder.refuse(
                 f"{func} runs inside TorchScript or an extension, whose decisions no tracer can see"
             )
+        if func is UNSEEN_CONSTRUCTORS[0]:
+            _assume_if_default(kwargs.get("dtype"))
         if func in _FACTORIES and args and isinstance(args[0], int):
             if len(args) > 1 and is_traced(args[0]):
                 recorder.note("factory", recorder.split(args[0])[1])
@@ -292,8 +295,15 @@ class Operations(TorchFunctionMode):
         with recorder.pause(), unobserved():
             data = tensor.clone(memory_format=torch.contiguous_format)
             key = (data.dtype, data.shape, repr(data.flatten().tolist()))
+        _assume_if_default(key[0])
         recorder.bind(tensor, recorder.tape.call("clone", recorder.constant(data, key)))
         return tensor
+
+
+def _assume_if_default(dtype: torch.dtype | None) -> None:
+    """`torch.Tensor(...)` looks the default up in C. Asking for it through the patch makes it a fact."""
+    if dtype is _default_dtype():
+        torch.get_default_dtype()
 
 
 def _is_method(func: Any, name: str) -> bool:

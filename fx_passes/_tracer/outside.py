@@ -15,17 +15,24 @@ from typing import Any
 from torch import Tensor
 
 from fx_passes._live import facts
-from fx_passes._live.places import MISSING
+from fx_passes._live.places import ATTRIBUTE, MISSING
+from fx_passes._tracer import bytecode
 from fx_passes._tracer.findings import PASS_IT_IN
 from fx_passes._tracer.recorder import Recorder
 from fx_passes._tracer.scalars import stand_in
-from fx_passes._tracer.sites import is_only_shown, is_users
+from fx_passes._tracer.sites import Site, is_only_shown, is_users, shows_only
 from fx_passes._tracer.state import Snapshot
 from fx_passes._tracer.tape import OUTSIDE, Role
+from fx_passes._tracer.usage import Use
 
 Handler = Callable[..., Any]
 
-_CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time")
+_CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
+_PARSES_DATES: frozenset[str] = frozenset({"datetime64", "Timestamp", "to_datetime"})
+_READS_FILES: frozenset[str] = frozenset(
+    {"read", "readline", "readlines", "readinto", "getvalue", "getbuffer", "tell", "load", "loadtxt", "next"}
+)
+_WRITES_FILES = ("write", "writelines", "writerow", "print", "dump", "save", "savetxt")
 # These read clocks and files for their own purposes, whoever calls them.
 _HOUSEKEEPING: frozenset[str] = frozenset(
     {
@@ -64,13 +71,41 @@ def _is_for_the_model(active: Recorder) -> bool:
     return False
 
 
-def _clock(active: Recorder, original: Handler) -> Any:
+def _clock(active: Recorder, original: Handler, *args: Any) -> Any:
     """Timing a call is no reason to refuse it, so this is a step, which is refused if the graph needs it."""
-    now = original()
+    now = original(*args)
     if not _is_for_the_model(active):
         return now
     step = active.tape.add(OUTSIDE, f"the clock, time.{original.__name__}()", role=Role.LOOKUP)
     return stand_in(active, now, step)
+
+
+def is_clock(value: object) -> bool:
+    """One without its patch, such as the default of an argument."""
+    if type(value) is not types.BuiltinFunctionType or value.__self__ is not time:
+        return False
+    return value.__name__.removesuffix("_ns") in _CLOCKS
+
+
+def may_be_read_back(value: Any, use: Use, names: set[str]) -> bool:
+    """Whether it is a file for both reading and writing, which is not just written to."""
+    if not issubclass(type(value), io.IOBase) or value.closed or not (value.readable() and value.writable()):
+        return False
+    if use.first(ATTRIBUTE):
+        return use.steps[0][1] in _READS_FILES
+    is_console = value is sys.stdout or value is sys.stderr
+    return not is_console and (not _READS_FILES.isdisjoint(names) or names.isdisjoint(_WRITES_FILES))
+
+
+def refuse_dates(active: Recorder) -> None:
+    """`numpy.datetime64("now")` and its like ask the clock in C."""
+    for code, ran in active.subject.usage.lines.items():
+        if not _PARSES_DATES.isdisjoint(code.co_names):
+            for each, line in bytecode.with_lines(code):
+                is_now = each.opname == "LOAD_CONST" and each.argval in ("now", "today")
+                if is_now and line is not None and line in ran and not shows_only(code, line):
+                    with active.tape.at(Site(code.co_filename, line, code.co_name)):
+                        active.refuse("the clock would be read once and for all", PASS_IT_IN)
 
 
 def _refused(active: Recorder, original: Handler, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +115,7 @@ def _refused(active: Recorder, original: Handler, *args: Any, **kwargs: Any) -> 
 
 
 def _open(active: Recorder, original: Handler, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-    if "r" in mode and _is_for_the_model(active):
+    if ("r" in mode or {"a", "+"} <= set(mode)) and _is_for_the_model(active):
         active.refuse("a file would be read once and for all", PASS_IT_IN)
     return original(file, mode, *args, **kwargs)
 
@@ -122,9 +157,9 @@ def _takes_back(active: Recorder, original: Handler, *args: Any, **kwargs: Any) 
 
 
 HANDLERS: list[tuple[Any, str, Handler]] = [
-    *((time, name + unit, _clock) for name in _CLOCKS for unit in ("", "_ns")),
-    *((time, name, _refused) for name in ("localtime", "gmtime", "strftime", "ctime")),
-    *((os, name, _refused) for name in ("urandom", "getpid", "stat", "listdir", "scandir")),
+    *((time, name + unit, _clock) for name in _CLOCKS for unit in ("", "_ns") if hasattr(time, name)),
+    *((time, name, _refused) for name in ("localtime", "gmtime", "strftime", "ctime", "asctime")),
+    *((os, name, _refused) for name in ("urandom", "getpid", "stat", "listdir", "scandir", "times", "read")),
     (builtins, "input", _refused),
     (builtins, "open", _open),
     (io, "open", _open),

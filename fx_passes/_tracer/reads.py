@@ -19,6 +19,7 @@ from torch.distributions import Transform
 
 from fx_passes._live import facts
 from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, TARGET, Place, child, is_plain
+from fx_passes._tracer import outside
 from fx_passes._tracer.data_reads import DataReads
 from fx_passes._tracer.findings import PASS_IT_IN
 from fx_passes._tracer.known import Known
@@ -94,7 +95,7 @@ class Reads(DataReads):
 
     def _code(self, place: Place, value: Any, use: Use) -> bool:
         asks_the_time = _is_from_datetime(value) and any(key in _ASKS_THE_TIME for _, key in use.steps)
-        if asks_the_time and not self._only_shows():
+        if (asks_the_time or outside.is_clock(value)) and not self._only_shows():
             self.known.recorder.refuse("the clock would be read once and for all", PASS_IT_IN)
         if isinstance(value, types.ModuleType):
             if is_users_module(value) or place.is_models:

@@ -22,9 +22,9 @@ _NULL_COMES_FIRST: bool = sys.version_info < (3, 13)
 
 
 class _Load(NamedTuple):
-    """An instruction that loads a method, `math`, or a global in order to call it."""
+    """An instruction that loads a method, `math`, or a global in order to call it or its attribute."""
 
-    name: str  # that of a method starts with a dot
+    name: str  # that of a method starts with a dot, and that of an attribute has one
     start: int
     end: int
     line: int | None
@@ -37,15 +37,16 @@ def _loads(code: CodeType) -> list[_Load]:
     found = []
     for index, each in enumerate(instructions):
         is_method = bytecode.MARKS_CALLEES and _is_method_load(each) and each.argval in twins.METHODS
+        member = bytecode.called_attribute(code, index) if each.argval != "math" else None
         if (
             is_method
+            or member
             or bytecode.loads_global_callee(code, each)
             or (each.opname == "LOAD_GLOBAL" and each.argval == "math")
         ):
             start = each.offset - 2 * (instructions[index - 1].opname == "EXTENDED_ARG")
-            found.append(
-                _Load("." * is_method + each.argval, start, instructions[index + 1].offset, lines[start])
-            )
+            name = f"{each.argval}.{member}" if member else "." * is_method + each.argval
+            found.append(_Load(name, start, instructions[index + 1].offset, lines[start]))
     return found
 
 
@@ -56,6 +57,9 @@ def _is_method_load(load: dis.Instruction) -> bool:
 def _twin(name: str, namespace: dict[str, Any], among: dict[int, Any]) -> Any:
     if name.startswith("."):
         return twins.METHODS.get(name[1:]) if id(int) in among else None
+    if "." in name:
+        module, _, member = name.partition(".")
+        return twins.holder_of_twin(namespace.get(module), member) if id(int) in among else None
     return twins.twin_of(namespace.get(name, vars(builtins).get(name)), among)
 
 
@@ -120,6 +124,8 @@ class Rewriter:
 
     def wants(self, frame: FrameType, among: dict[int, Any]) -> bool:
         """Asks for the frame's function to be rewritten, if its current line calls one of these twins."""
+        while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith("numpy."):
+            frame = frame.f_back
         return self._want(frame.f_code, frame.f_globals, among, frame.f_lineno)
 
     def may_call(self, frame: FrameType, builtin: object) -> bool:
@@ -142,6 +148,7 @@ class Rewriter:
         if not _KNOWS_BYTECODE or id(code) in self._tried:
             return False
         words = [*code.co_names, *(f".{name}" for name in twins.METHODS if name in code.co_names)]
+        words += [load.name for load in _loads(code)] if id(int) in among else []
         names = {name for name in words if _twin(name, namespace, among) is not None}
         if not names or not any(line in (None, load.line) and load.name in names for load in _loads(code)):
             return False

@@ -4,6 +4,7 @@ They derive from torch's symbolic numbers, which every torch function accepts, a
 whose value `range` and the like would read without telling us.
 """
 
+import collections
 import math
 import operator
 import sys
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 
+from fx_passes._runtime import numpy_number
 from fx_passes._torch_private import SymNodeOf
 from fx_passes._tracer.assumptions import MIRRORED
 from fx_passes._tracer.bytecode import asks_is_true
@@ -36,6 +38,7 @@ _IDENTITIES: dict[Any, type[Any]] = {
     float: float,
     **dict.fromkeys((int, math.trunc, math.floor, math.ceil), int),
 }
+_BOUNDS: dict[str, tuple[Any, ...]] = {"clip": (max, min), "minimum": (min,), "maximum": (max,)}
 _NUMPY_MATH = ("sqrt", "log", "log2", "log10", "exp", "sin", "cos", "tanh", "ceil", "floor")
 # The type of what these give does not depend on that of their operands.
 _CONVERSIONS: frozenset[object] = frozenset(
@@ -174,7 +177,13 @@ class Scalar(Traced):
                 return compute(float, compute(getattr(math, name), self))
             if name in _NUMPY_OPERATORS:
                 return getattr(operator, _NUMPY_OPERATORS[name])(*map(_python_number, inputs))
+        if method == "__call__" and (result := through_numpy(ufunc, inputs, options)) is not None:
+            return result
         return getattr(ufunc, method)(*map(plain, inputs), **options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        result = through_numpy(function, args, kwargs)
+        return function(*_mapped(args, plain), **_mapped(kwargs, plain)) if result is None else result
 
 
 class TracedInt(Scalar, torch.SymInt):
@@ -273,6 +282,53 @@ def compute(function: Callable[..., Any], *operands: Any) -> Any:
     step = recorder.tape.lookup(function, *arguments)
     step.is_typed = function in _CONVERSIONS or (is_typed and not _chooses_type(function, values, arguments))
     return stand_in(recorder, result, step, integers)
+
+
+def through_numpy(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Records a call that makes a number of traced ones, as a schedule does. None if this is no such call."""
+    name, numpy, parts = getattr(function, "__name__", ""), sys.modules["numpy"], list[Any]()
+    _mapped((args, kwargs), parts.append)
+    traced = [part for part in parts if isinstance(part, Scalar)]
+    if vars(numpy).get(name) is not function or not traced or not all(map(_is_numeric, parts)):
+        return None
+    recorder = traced[0].recorder
+    values, keywords = _mapped((args, kwargs), lambda part: part.value if is_traced(part) else part)
+    if not recorder.is_open() or "out" in kwargs or isinstance(next(iter(args), None), numpy.ndarray):
+        return None  # it may write to an array
+    result = function(*values, **keywords)
+    is_bound = name in _BOUNDS and not kwargs and all(map(is_number, args))
+    if is_bound and type(result) in (numpy.float64, numpy.int64):  # in terms that TorchScript can compile
+        bounded = args[0]
+        for choose, bound in zip(_BOUNDS[name], args[1:], strict=True):
+            bounded = compute(choose, bounded, bound)
+        if type(result) is numpy.float64:
+            return compute(float, bounded)
+        for number in traced:
+            recorder.assume_class(number)
+        return bounded
+    if not isinstance(result, (float, numpy.floating)):  # an integer is mostly a size
+        return None
+    step = recorder.tape.lookup(numpy_number, name, *_mapped((args, kwargs), _as_argument))
+    return stand_in(recorder, result, step)
+
+
+def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    if type(value) is dict:
+        return {key: _mapped(part, function) for key, part in value.items()}
+    if type(value) in (tuple, list, collections.deque):
+        return (tuple if type(value) is tuple else list)(_mapped(part, function) for part in value)
+    return function(value)
+
+
+def _is_numeric(value: Any) -> bool:
+    """Whether a graph can write it as a literal that NumPy takes for the same."""
+    if type(value).__module__ == "numpy":
+        return str(getattr(value, "dtype", "")) in ("float64", "int64") and not callable(value)
+    return value is None or isinstance(value, Scalar) or type(value) in (bool, int, float)
+
+
+def _as_argument(value: Any) -> Any:
+    return value.argument() if is_traced(value) else value.tolist() if hasattr(value, "tolist") else value
 
 
 def _chooses_type(function: Callable[..., Any], values: list[Any], arguments: list[Any]) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fx_passes._tracer.objects import is_traced
 from fx_passes._tracer.runs import thread
-from fx_passes._tracer.scalars import compute, is_number
+from fx_passes._tracer.scalars import compute, is_number, through_numpy
 from fx_passes._tracer.shapes import TracedShape
 
 
@@ -105,6 +105,47 @@ def _are_numbers(value: Any) -> bool:
     return all(map(_are_numbers, parts)) if isinstance(parts, (tuple, list)) else is_number(parts)
 
 
+def _of_numpy(function: Any) -> Callable[..., Any]:
+    def twin(*args: Any, **kwargs: Any) -> Any:
+        result = through_numpy(function, args, kwargs) if _recorder() and not is_ufunc else None
+        return function(*args, **kwargs) if result is None else result
+
+    is_ufunc = type(function).__name__ == "ufunc"  # which asks its operands anyway
+    return twin
+
+
+def _legacy(kind: Any) -> Callable[..., Any]:
+    """`torch.FloatTensor([rate])` reads its numbers in C, and `torch.tensor` shows them to the tracer."""
+
+    def twin(*args: Any, **kwargs: Any) -> Any:
+        parts: list[Any] = []
+        if len(args) == 1 and type(args[0]) in (list, tuple) and not kwargs and _recorder():
+            torch.fx.node.map_aggregate(args[0], parts.append)
+        if not any(map(is_traced, parts)) or not all(map(is_number, parts)):
+            return kind(*args, **kwargs)
+        dtype = torch.get_default_dtype() if kind is Tensor else kind.dtype
+        return torch.tensor(args[0], dtype=dtype, device="cpu")
+
+    return twin
+
+
+def _of_library(function: Any) -> Callable[..., Any] | None:
+    if function is Tensor or (type(function) is type(torch.FloatTensor) and function.__module__ == "torch"):
+        return _legacy(function)
+    numpy = vars(sys.modules.get("numpy", math))
+    is_numpys = "ndarray" in numpy and type(function).__module__.partition(".")[0] in ("builtins", "numpy")
+    if is_numpys and callable(function) and numpy.get(getattr(function, "__name__", "")) is function:
+        return _of_numpy(function)
+    return None
+
+
+def holder_of_twin(module: Any, name: str) -> Any:
+    """What takes the place of `np` in a call of `np.mean`. None if that has no twin."""
+    is_library = module is torch or (module is not None and module is sys.modules.get("numpy"))
+    twin = _of_library(vars(module).get(name)) if is_library else None
+    return None if twin is None else type(name, (), {name: staticmethod(twin)})
+
+
 _MATH: dict[str, Any] = {
     name: value for name, value in vars(math).items() if name[0] != "_" and callable(value)
 }
@@ -136,4 +177,4 @@ def twin_of(original: Any, twins: dict[int, Any]) -> Any:
     """None if it has none among these."""
     if type(original) is _CACHE and id(int) in twins:
         return _uncached(original)
-    return twins.get(id(original))
+    return twins.get(id(original)) or (_of_library(original) if id(int) in twins else None)

@@ -135,7 +135,7 @@ def stepped(x):
     lambda x: x * {5: 2.0}.get(x.shape[1], 1.0),
     lambda x: x * len(str(x.shape[1] * 2)),
     lambda x: x + torch.from_numpy(np.arange(x.shape[1]))[:, None],
-    lambda x: x + torch.Tensor([x.shape[1]]),
+    lambda x: x + torch.Tensor(range(x.shape[1])).sum(),
     lambda x: x * (lambda _, values: len(values))(any, x[0, :, 0].tolist()),
     lambda x: by_another_name(x.transpose(0, 1)),
 )
