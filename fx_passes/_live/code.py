@@ -36,7 +36,7 @@ def quickened(run: Any, source: str, graph: Graph) -> Any:
     It goes round `Module.__getattr__`, round `unchanged` while the watch is sure, and round `Module.__call__`
     of a layer that this watch has found to have no hook.
     """
-    owner = graph.owning_module
+    owner: nn.Module | None = graph.owning_module
     nodes: dict[str, Node] = {node.name: node for node in graph.nodes}
     if owner is None or not any(node.op in ("call_module", "get_attr") for node in nodes.values()):
         return run

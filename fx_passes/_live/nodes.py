@@ -6,7 +6,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx import Proxy
 from torch.fx.node import has_side_effect
@@ -22,9 +22,9 @@ from tensorlike._origin import Origin, failure
 from tensorlike._recording import ProxyRecorder, recorder_for
 from tensorlike._torch_private import compile_time
 
-# Besides the steps of a place, a graph can add to a list, refill one, or register a buffer or a layer.
+# Besides the steps of a place, a graph can add to a list, refill one, or register a buffer.
 EXTEND, REFILL, BUFFER, UNSAVED_BUFFER = "extend", "refill", "buffer", "unsaved buffer"
-LAYER = "layer"
+SET = "set"  # by `Module.__setattr__`, for a layer or the `training` flag
 
 
 @guard_target("metadata")
@@ -104,8 +104,8 @@ def store(holder: Any, how: str, key: Any, *value: Any) -> None:
         if how == REFILL:
             holder.clear()
         (holder.update if isinstance(holder, set) else holder.extend)(*value)
-    elif how == LAYER:
-        setattr(holder, key, *value)
+    elif how == SET:
+        nn.Module.__setattr__(holder, key, *value)
     elif how in (BUFFER, UNSAVED_BUFFER):
         put_buffer(holder, key, value[0], how == BUFFER)
     else:

@@ -104,7 +104,9 @@ class _Writer:
 def _is_ordinary(kind: type[Any], name: str) -> bool:
     """Whether an instance's own entry is what a lookup gives."""
     is_hidden = inspect.isdatadescriptor(inspect.getattr_static(kind, name, None))
-    return kind.__getattribute__ is object.__getattribute__ and not is_hidden
+    return (
+        inspect.getattr_static(kind, "__getattribute__") is vars(object)["__getattribute__"] and not is_hidden
+    )
 
 
 @functools.lru_cache(maxsize=64)

@@ -22,6 +22,7 @@ from fx_passes._lowering.number_types import (
     Types,
     function_of,
 )
+from fx_passes._lowering.state import ONLY_STORES
 
 _TWINS: dict[object, Callable[..., Any]] = {
     **{
@@ -152,7 +153,8 @@ class ScriptArithmetic:
             return self._tensor(node)
         if _is_operator(function) and len(node.args) == 2:
             return self._with_tensor(node, function)
-        if node.op != "output" and not (function is operator.getitem and isinstance(first, list)):
+        leaves = node.op == "output" or ONLY_STORES in node.meta
+        if not leaves and not (function is operator.getitem and isinstance(first, list)):
             is_indexing = function in (operator.getitem, operator.setitem)
             node.args = tuple(self._argument(x, is_indexing and i == 1) for i, x in enumerate(node.args))
             node.kwargs = {name: self._argument(value, False) for name, value in node.kwargs.items()}

@@ -27,7 +27,7 @@ from tensorlike._overwrite import writable
 ELSEWHERE = "_model_value"
 STORE = "_store_on_model"
 # Keys of `node.meta`.
-PLACE, _ONLY_STORES = "place", "only_stores"
+PLACE, ONLY_STORES = "place", "only_stores"
 
 
 def take_out_watches(graph: Graph) -> list[tuple[Any, ...]]:
@@ -142,7 +142,7 @@ def _mark_what_only_stores(graph: Graph) -> None:
         if node.target in ("__new__", "_make") and node.users.keys() <= {*marked, *filling}:
             marked.update([node, *filling])
     for node in marked:
-        node.meta[_ONLY_STORES] = True
+        node.meta[ONLY_STORES] = True
 
 
 def _filling(made: Node) -> list[Node]:
@@ -160,7 +160,7 @@ def _filling(made: Node) -> list[Node]:
 def drop_stores(graph: Graph) -> None:
     doomed: set[Node] = set()
     for node in graph.nodes:
-        if _ONLY_STORES in node.meta or not doomed.isdisjoint(node.all_input_nodes):
+        if ONLY_STORES in node.meta or not doomed.isdisjoint(node.all_input_nodes):
             doomed.add(node)
     for node in reversed(list(graph.nodes)):
         if node in doomed:

@@ -83,7 +83,7 @@ class Hooks:
         listener: Listener = self._listener
 
         def __getattribute__(holder: Any, name: str) -> Any:
-            if name in unreported or thread.run is not run or (run.paused and not run.runs_users_code):
+            if name in unreported or (run.paused and not run.runs_users_code) or thread.run is not run:
                 return read(holder, name)
             frame = asker = sys._getframe(1)
             while asker.f_code.co_name == "__instancecheck__" and asker.f_back is not None:

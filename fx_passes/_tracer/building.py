@@ -57,7 +57,8 @@ def _require_writable(step: Step) -> None:
 def _with_state(subject: Subject, record: Record) -> tuple[list[Step], dict[Step, tuple[Any, str]]]:
     """The steps, with those that check and read the model's state, and where each read finds its value."""
     inputs: list[Step] = [step for step in record.steps if step.op == "placeholder"]
-    steps, keys, known = list(inputs), {}, record.recorder.known
+    steps: list[Step] = list(inputs)
+    keys, known = {}, record.recorder.known
 
     def call(target: Any, tie: object, *rest: Any, **keywords: Any) -> Step:
         held = Step("get_attr", subject.constants.name_of(tie), (), {}, Role.LOOKUP, subject.site)

@@ -19,7 +19,7 @@ from fx_passes._torch_private import MEMBER_TABLES, SharesState
 from fx_passes._tracer.sites import is_users_module
 
 _PLAIN_LIBRARY_TYPES = ("types", "argparse", "collections", "queue", "__main__")
-_VIEWS: tuple[type[Any], ...] = (types.MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items())))
+_VIEWS: tuple[type[Any], ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 HEAP_TYPE = 1 << 9  # in the flags of a class whose attributes can be set
 
 

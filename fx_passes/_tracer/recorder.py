@@ -357,9 +357,9 @@ class Recorder(Run):
         step = self.tape.add(op, target, arguments, keywords, Role.EFFECT if has_effect else Role.OPERATION)
         step.varies |= conduct.drew
         self.tape.epoch += conduct.reshaped
-        if (foreign or hooked) and self.follower is not None:
+        if (foreign or hooked) and (follower := self.follower) is not None:
             self.known.after_others(step, changes)
-            self.follower.renew()
+            follower.renew()
         return result, step, conduct
 
     @contextlib.contextmanager
@@ -512,7 +512,7 @@ class Recorder(Run):
         if self.paused:
             return run(target, args, kwargs)
         result, step, conduct = self.call(
-            "call_function", target, lambda *a, **k: run(target, a, k), args, kwargs
+            "call_function", target, lambda *a, **k: run(target, a, k), args, kwargs, hooked=target is store
         )
         if target is current_values:  # of a module that was traced earlier
             items = {name: self.tape.item(step, name) for name in result}

@@ -46,7 +46,7 @@ def recorded_stores(known: Known, changes: list[Change], builder: Builder, end: 
         if owner is not None and not isinstance(holder, _LISTS) and not _is_new_member(known, value):
             want(owner, holder, how, key, value)
     for owner, flag in known.flags_set.items():
-        wanted[owner.attribute("training")] = _Store(owner, ATTRIBUTE, "training", flag)
+        wanted[owner.attribute("training")] = _Store(owner, nodes.SET, "training", flag)
     left_over, moments = [], dict(known.moments)
     for change in changes:
         owner = known.place_of(change.holder)
@@ -140,7 +140,7 @@ def _how(known: Known, holder: Any, how: str, key: Any) -> str:
     may_be_new = "register_buffer" in known.subject.usage.names and isinstance(holder, nn.Module)
     if may_be_new and key in vars(holder)[BUFFERS]:
         return nodes.UNSAVED_BUFFER if key in vars(holder)[UNSAVED_BUFFERS] else nodes.BUFFER
-    return nodes.LAYER if isinstance(holder, nn.Module) and key in vars(holder)[MEMBER_TABLES[2]] else how
+    return nodes.SET if isinstance(holder, nn.Module) and key in vars(holder)[MEMBER_TABLES[2]] else how
 
 
 def _for_list(known: Known, place: Place, first: Change) -> _Store:

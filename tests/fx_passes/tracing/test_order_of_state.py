@@ -132,3 +132,23 @@ def test_a_temporary_value_is_not_left_behind_by_an_error():
     with pytest.raises(tl.GuardError):
         trace(model, (X,))(X * 5)
     assert not model.is_busy
+
+
+def keeps_books(self, x):
+    self.frozen.eval()
+    self.calls += 1
+    self.log.append(x.sum().item())
+    return self.frozen(x) * self.calls
+
+
+def test_a_module_that_stores_can_be_traced_as_part_of_another():
+    model = Net(keeps_books, frozen=nn.Dropout(), calls=0, log=[])
+    twin, again = copy.deepcopy(model), trace(nn.Sequential(trace(model, (X,))), (X,))
+    for x in (X, X + 1):
+        assert_close(again(x), twin(x))
+    assert (model.calls, model.log, model.frozen.training) == (2, twin.log, False)
+
+
+def test_a_float_that_is_only_stored_does_not_stop_a_scripted_module():
+    model = Net(lambda self, x: (self.log.append(x.sum().item()), x * 2)[1], log=[])
+    assert_close(torch.jit.script(lower_guards(trace(model, (X,)), target="script"))(X + 0.1), (X + 0.1) * 2)
