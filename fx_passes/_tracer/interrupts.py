@@ -16,7 +16,7 @@ _in_handler: dict[int, None] = {}
 _ATTEMPTS = 8
 # Python 3.12 crashes on a frame that asks for each instruction in a thread without a trace function.
 _STOPS_WITHIN_LINES: bool = sys.version_info[:2] != (3, 12)
-_set_for_all: Any = getattr(threading, "settrace_all_threads", None)  # from Python 3.12
+_set_for_all: Any = vars(threading).get("settrace_all_threads")  # from Python 3.12
 
 
 def set_trace(function: Any) -> None:
@@ -44,10 +44,11 @@ class Interrupt:
         self._handler = handler
 
     def send(self) -> None:
-        own, default = sys.gettrace(), threading.gettrace()
         if _set_for_all is None:
             _set_for_others(self)
         else:
+            own: Any = sys.gettrace()
+            default: Any = threading.gettrace()
             _set_for_all(self)
             sys.settrace(own)
             threading.settrace(default)

@@ -289,7 +289,8 @@ def through_numpy(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     name, numpy, parts = getattr(function, "__name__", ""), sys.modules["numpy"], list[Any]()
     _mapped((args, kwargs), parts.append)
     traced = [part for part in parts if isinstance(part, Scalar)]
-    if vars(numpy).get(name) is not function or not traced or not all(map(_is_numeric, parts)):
+    is_numpys = vars(numpy).get(name) is function
+    if not is_numpys or not traced or not all(map(_is_numeric, parts)):
         return None
     recorder = traced[0].recorder
     values, keywords = _mapped((args, kwargs), lambda part: part.value if is_traced(part) else part)

@@ -29,7 +29,7 @@ class Turns:
         self._is_closed = False
         self._tracer: int | None = None
         self._loans: list[Loan] = []
-        self._lent = contextlib.ExitStack()
+        self._lent: contextlib.ExitStack[Any] = contextlib.ExitStack()
         self._is_waiting = False
 
     @contextlib.contextmanager

@@ -110,7 +110,7 @@ def _of_numpy(function: Any) -> Callable[..., Any]:
         result = through_numpy(function, args, kwargs) if _recorder() and not is_ufunc else None
         return function(*args, **kwargs) if result is None else result
 
-    is_ufunc = type(function).__name__ == "ufunc"  # which asks its operands anyway
+    is_ufunc: bool = type(function).__name__ == "ufunc"  # which asks its operands anyway
     return twin
 
 
