@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -90,7 +90,7 @@ def _generality(dtype: object) -> int:
 
 def _address(value: Any) -> Hashable:
     if torch.compiler.is_compiling():  # which knows tensors apart, but has no addresses
-        return value
+        return cast(Hashable, value)
     if type(value) in (torch.Tensor, torch.nn.Parameter):
         try:
             return (value.device, value.data_ptr() or id(value))

@@ -10,13 +10,14 @@ import torch
 import fx_passes
 from tensorlike import GuardError
 from tests.fixtures.agent import Agent, Trainer, good
+from tests.fixtures.learner import Actor, Learner
 
 FIXTURES = Path(__file__).parent / "fixtures"
 MODELS = {"stock": Trainer, "traced": Trainer, "optimized": Agent, "reused": Agent}
 
 
-def loaded(name):
-    return torch.load(FIXTURES / f"{name}_v1.pt", weights_only=False)
+def loaded(name, version=1):
+    return torch.load(FIXTURES / f"{name}_v{version}.pt", weights_only=False)
 
 
 @pytest.mark.parametrize(("name", "model"), MODELS.items())
@@ -56,6 +57,33 @@ def test_modes_and_premises():
         loaded("optimized")(*good()[:2])
     with pytest.raises(GuardError, match="grad"):
         loaded("reused")(*good()[:2])
+
+
+def test_a_saved_module_reads_and_stores_its_python_state():
+    module, model, state = loaded("traced", 2), Learner(), torch.arange(6.0).view(2, 3)
+    for temperature in (0.5, 3.0):
+        module.config.temperature = model.config.temperature = temperature
+        torch.testing.assert_close(module(state), model(state))
+    assert (module.steps, module.log, module.frozen.training) == (2, model.log, False)
+    module.config.is_greedy = True
+    with pytest.raises(GuardError, match="is_greedy is False"):
+        module(state)
+
+
+@pytest.mark.parametrize("name", ["optimized", "stock", "lowered"])
+def test_a_saved_result_of_a_pass_computes_and_rejects(name):
+    module, state = loaded(name, 2), torch.arange(6.0).view(2, 3)
+    torch.testing.assert_close(module(state), Actor()(state))
+    with pytest.raises((GuardError, AssertionError), match=r"expected \[batch, 3\]"):
+        module(state.T)
+
+
+@pytest.mark.parametrize("name", ["optimized", "stock"])
+def test_a_saved_proof_still_expires(name):
+    module = loaded(name, 2)
+    module.linear = torch.nn.Linear(3, 7)
+    with pytest.raises(GuardError, match="a proof has expired"):
+        module(torch.ones(2, 3))
 
 
 def test_an_exported_program():
