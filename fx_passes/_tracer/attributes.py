@@ -9,19 +9,19 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from fx_passes._live import facts
-from fx_passes._live.places import ATTRIBUTE, MISSING, STORAGE, Place, is_plain, put
+from fx_passes._live.places import ATTRIBUTE, MISSING, STORAGE, Place, child, is_plain, put
 from fx_passes._torch_private import HOOK_TABLES, MEMBER_TABLES, MODULE_MACHINERY
 from fx_passes._tracer import bytecode
 from fx_passes._tracer.carried import TORCHS_NAMES
 from fx_passes._tracer.effects import Conduct
 from fx_passes._tracer.known import Known
-from fx_passes._tracer.objects import class_attribute, has_dict, is_traced, own_attribute, scratch_of
+from fx_passes._tracer.objects import class_attribute, has_dict, own_attribute, scratch_of
 from fx_passes._tracer.reads import Reads
 from fx_passes._tracer.runs import thread
 from fx_passes._tracer.sites import is_only_shown, is_users
 from fx_passes._tracer.structures import READS_ALL, Intake, mapped
 from fx_passes._tracer.tape import Role
-from fx_passes._tracer.usage import ANY_USE, use_of_attribute
+from fx_passes._tracer.usage import ANY_USE, Use, use_of_attribute
 
 _UNREPORTED: frozenset[str] = frozenset({"training", "__weakref__", *HOOK_TABLES, *MODULE_MACHINERY})
 # These look into `__dict__` only to do what we see anyway.
@@ -112,6 +112,19 @@ def _is_computed(attribute: Any) -> bool:
     return hasattr(type(attribute), "__set__") and not isinstance(attribute, STORAGE)
 
 
+def _end_of_chain(value: Any, use: Use, frame: types.FrameType) -> tuple[Any, int]:
+    """What the frame goes on to take out of plain containers, and the offset at which it will have that."""
+    offset = frame.f_lasti
+    for how, key in use.steps:
+        if type(value) not in (dict, list, types.SimpleNamespace):
+            break
+        taker = bytecode.consumer(frame.f_code, offset)
+        if taker is None or not taker.name.startswith(("LOAD_ATTR", "BINARY_")):
+            break
+        value, offset = child(value, how, key), taker.offsets.start
+    return value, offset
+
+
 class StateAttributes:
     """Follows what a run reads from the objects of the model."""
 
@@ -159,11 +172,18 @@ class StateAttributes:
             holder = known.read(place._replace(steps=place.steps[:-1], label=place.label.rpartition(".")[0]))
             step = known.tape.call(getattr, holder, name, role=Role.LOOKUP)
             return Intake(known.recorder, Conduct()).adopt(mapped(value, lambda leaf: leaf, {}), step)
-        replacement = self._reads.follow(place, value, use_of_attribute(frame, name))
-        if id(value) in known.arrays and not is_traced(value):
-            use = bytecode.consumer(frame.f_code, frame.f_lasti)
-            if use is not None and bytecode.running(frame) == "LOAD_ATTR" and not use.name.startswith("LOAD"):
-                known.arrays[id(value)].on_its_way.append((frame, use.offsets))
+        use = use_of_attribute(frame, name)
+        end, offset = _end_of_chain(value, use, frame)
+        before = known.arrays[id(end)].unexplained if id(end) in known.arrays else 0
+        replacement = self._reads.follow(place, value, use)
+        if id(end) in known.arrays and known.arrays[id(end)].unexplained > before:
+            taker = bytecode.consumer(frame.f_code, offset)
+            if (
+                taker is not None
+                and bytecode.running(frame) == "LOAD_ATTR"
+                and not taker.name.startswith("LOAD")
+            ):
+                known.arrays[id(end)].on_its_way.append((frame, taker.offsets))
         return replacement
 
     def _tables_read_whole(self, holder: Any) -> Iterator[Any]:

@@ -18,8 +18,9 @@ from fx_passes._torch_private import (
 )
 from fx_passes._tracer import bytecode
 from fx_passes._tracer.assumptions import describe
+from fx_passes._tracer.bookkeeping import Handle
 from fx_passes._tracer.objects import is_traced
-from fx_passes._tracer.recorder import Handle, Recorder
+from fx_passes._tracer.recorder import Recorder
 from fx_passes._tracer.scalars import Traced, compute, stand_in
 from fx_passes._tracer.shapes import shape_of
 from fx_passes._tracer.sites import calling_frame, is_report, is_tensor_iteration, relays

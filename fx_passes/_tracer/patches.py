@@ -16,9 +16,10 @@ from torch.utils.hooks import RemovableHandle
 
 from fx_passes import _torch_private
 from fx_passes._tracer import outside, settings
+from fx_passes._tracer.bookkeeping import Handle
 from fx_passes._tracer.findings import DRAW_WITH_TORCH
 from fx_passes._tracer.patching import Patch, as_step, originals, recorder, static, while_recording
-from fx_passes._tracer.recorder import Handle, Recorder
+from fx_passes._tracer.recorder import Recorder
 from fx_passes._tracer.scalars import stand_in
 from fx_passes._tracer.sites import is_users_module
 from fx_passes._tracer.structures import Intake

@@ -482,3 +482,22 @@ def test_a_pydantic_config_is_followed():
     traced = trace(model, (X,))
     model.options.rate = 3.0
     assert_close(traced(X), X * 3)
+
+
+@each(
+    lambda self, x: x - torch.as_tensor(self.stats["mean"]),
+    lambda self, x: x - torch.from_numpy(self.space.mean),
+)
+def test_an_array_in_a_dict_or_a_namespace_is_followed(function):
+    model = Net(function, stats={"mean": np.zeros(6)}, space=types.SimpleNamespace(mean=np.zeros(6)))
+    traced = trace(model, (X,))
+    model.stats["mean"] = model.space.mean = np.arange(6.0)
+    assert_close(traced(X), model(X))
+
+
+def test_an_array_in_a_dict_that_python_also_looks_into_is_assumed():
+    stats = {"mean": np.zeros(6)}
+    model = Net(
+        lambda self, x: x - torch.as_tensor(self.stats["mean"]) + self.stats["mean"].sum(), stats=stats
+    )
+    assert_noticed(model, lambda: stats.update(mean=np.ones(6)))
