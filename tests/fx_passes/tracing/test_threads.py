@@ -231,6 +231,18 @@ def test_an_idle_thread_is_blamed_for_nothing(function):
     assert (model.log, model.visits[0]) == ([], 0)
 
 
+def test_a_library_that_they_are_importing_is_whole_first(monkeypatch):
+    whole, half, begun = np.random, types.ModuleType("numpy.random"), threading.Event()
+    monkeypatch.setitem(sys.modules, "numpy.random", half)
+    source = "begun.set(); time.sleep(0.05); globals().update(vars(whole))"
+    vars(half).update(begun=begun, time=time, whole=whole)
+    thread = threading.Thread(target=exec, args=(source, vars(half)))
+    thread.start()
+    begun.wait()
+    assert_close(trace(nn.ReLU(), (X,))(X), X)
+    thread.join()
+
+
 def test_a_thread_keeps_its_trace_function():
     def watch(frame, event, argument):
         return None
