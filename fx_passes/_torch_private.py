@@ -231,7 +231,7 @@ class EagerDispatchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]  # 
 def uncompiled(model: Any) -> Any:
     """The module under the wrapper that `torch.compile` has made. Nothing public gives it."""
     frames = sys.modules.get("torch._dynamo.eval_frame")
-    while frames is not None and isinstance(model, frames.OptimizedModule):
+    while isinstance(model, getattr(frames, "OptimizedModule", ())):
         model = model._orig_mod
     return model
 

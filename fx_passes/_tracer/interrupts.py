@@ -4,7 +4,6 @@ import ctypes
 import itertools
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -32,18 +31,6 @@ def forget_trace() -> None:
 
 def is_alone() -> bool:
     return len(sys._current_frames()) == 1
-
-
-def is_another_importing() -> bool:
-    """Whether one is loading a library that the tracer knows."""
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]
-    stacks = (frame for top in frames.values() for frame, _ in traceback.walk_stack(top))
-    return any(frame.f_code.co_name == "<module>" and _is_library(frame.f_globals) for frame in stacks)
-
-
-def _is_library(namespace: dict[str, Any]) -> bool:
-    return str(namespace.get("__name__")).partition(".")[0] in ("numpy", "torch", "tensordict")
 
 
 def is_another_in_handler() -> bool:

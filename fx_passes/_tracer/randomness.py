@@ -20,8 +20,10 @@ _uses_cuda: Callable[[], bool] = torch.cuda.is_initialized
 
 
 def libraries() -> list[ModuleType]:
-    """Those whose draws a graph would freeze."""
-    return [random, *filter(None, [sys.modules.get("numpy.random")])]
+    """Those whose draws a graph would freeze. Another thread may be halfway through importing NumPy's."""
+    numpys = sys.modules.get("numpy.random")
+    is_loading = getattr(getattr(numpys, "__spec__", None), "_initializing", False)
+    return [random] if numpys is None or is_loading else [random, numpys]
 
 
 def drawing_functions(library: ModuleType) -> list[str]:

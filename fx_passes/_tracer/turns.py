@@ -42,7 +42,6 @@ class Turns:
         self._tracer = threading.get_ident()
         try:
             self._take()
-            self._let_imports_finish()
             yield
         finally:
             with self._changing:
@@ -73,13 +72,6 @@ class Turns:
         finally:
             self._is_waiting = False
             self._take()
-
-    def _let_imports_finish(self) -> None:
-        """The tracer looks into whichever libraries are loaded, and must not find half of one."""
-        deadline = monotonic() + _LONGEST
-        while interrupts.is_another_importing() and monotonic() < deadline:
-            with self.given():
-                sleep(_POLL)
 
     def _open(self) -> None:
         if self._is_closed:

@@ -1,6 +1,8 @@
 """What other threads do during a trace stays done, and what they compute for the model is refused."""
 
 import contextlib
+import importlib.abc
+import importlib.util
 import operator
 import queue
 import random
@@ -231,16 +233,28 @@ def test_an_idle_thread_is_blamed_for_nothing(function):
     assert (model.log, model.visits[0]) == ([], 0)
 
 
-def test_a_library_that_they_are_importing_is_whole_first(monkeypatch):
-    whole, half, begun = np.random, types.ModuleType("numpy.random"), threading.Event()
-    monkeypatch.setitem(sys.modules, "numpy.random", half)
-    source = "begun.set(); time.sleep(0.05); globals().update(vars(whole))"
-    vars(half).update(begun=begun, time=time, whole=whole)
-    thread = threading.Thread(target=exec, args=(source, vars(half)))
+def test_they_may_be_halfway_through_an_import(monkeypatch):
+    begun, may_end = threading.Event(), threading.Event()
+
+    class Slow(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+        def find_spec(self, name, path, target=None):
+            return importlib.util.spec_from_loader(name, self) if name == "numpy.random" else None
+
+        def exec_module(self, module):
+            begun.set()
+            may_end.wait()
+
+    monkeypatch.setattr(np, "random", np.random)
+    monkeypatch.delitem(sys.modules, "numpy.random")
+    monkeypatch.setattr(sys, "meta_path", [Slow(), *sys.meta_path])
+    thread = threading.Thread(target=importlib.import_module, args=("numpy.random",))
     thread.start()
     begun.wait()
-    assert_close(trace(nn.ReLU(), (X,))(X), X)
-    thread.join()
+    try:
+        assert_close(trace(nn.ReLU(), (X,))(X), X)
+    finally:
+        may_end.set()
+        thread.join()
 
 
 def test_a_thread_keeps_its_trace_function():
