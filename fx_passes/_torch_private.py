@@ -230,8 +230,8 @@ class EagerDispatchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]  # 
 
 def uncompiled(model: Any) -> Any:
     """The module under the wrapper that `torch.compile` has made. Nothing public gives it."""
-    frames = sys.modules.get("torch._dynamo.eval_frame")
-    while isinstance(model, getattr(frames, "OptimizedModule", ())):
+    wrapper: Any = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
+    while isinstance(model, wrapper):
         model = model._orig_mod
     return model
 
