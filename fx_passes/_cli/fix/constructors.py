@@ -1,6 +1,7 @@
 """Which attributes an object surely has when one of its methods runs, so that a message may read them."""
 
 import ast
+import functools
 from collections.abc import Iterator
 
 from fx_passes._cli.fix.names import path_of
@@ -35,9 +36,9 @@ def always_set(lineage: list[ast.ClassDef], method: str, module: list[ast.stmt])
         constructor = constructors.get(member)
         for statement in constructor.body if constructor else ():
             if any(_hands_on(node, methods, calls_back) for node in ast.walk(statement)):
-                return found - _unsteady(family, methods)
+                return found - _unsteady(tuple(family), frozenset(methods))
             found.update(_set_by(statement))
-    return found - _unsteady(family, methods)
+    return found - _unsteady(tuple(family), frozenset(methods))
 
 
 def _method_of(node: ast.AST) -> str:
@@ -59,7 +60,8 @@ def _set_by(statement: ast.stmt) -> Iterator[str]:
         yield from (path for path in map(path_of, stored) if path.startswith("self."))
 
 
-def _unsteady(family: list[ast.ClassDef], methods: set[str]) -> set[str]:
+@functools.lru_cache(maxsize=8)  # each method of a class asks
+def _unsteady(family: tuple[ast.ClassDef, ...], methods: frozenset[str]) -> set[str]:
     """The properties, and what is deleted or may be left out of a copy."""
     nodes = [node for member in family for node in ast.walk(member)]
     deleted = {path_of(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Del)}

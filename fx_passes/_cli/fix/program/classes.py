@@ -40,7 +40,7 @@ class Hierarchy:
         return [base for base in self.line(kind) if isinstance(base, str)]
 
     def may_be_module(self, kind: Unit) -> bool:
-        return any(libraries.has_attribute(base, "forward") for base in self.outside_bases(kind))
+        return any(map(libraries.may_be_module, self.outside_bases(kind)))
 
     def kinds(self, instance: Instance) -> list[Unit]:
         return [instance.kind] if instance.is_exact else self.heirs.get(instance.kind, [instance.kind])

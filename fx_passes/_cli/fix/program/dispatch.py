@@ -1,6 +1,7 @@
 """Which functions a call runs, and where its arguments go."""
 
 import ast
+import functools
 from collections.abc import Iterator
 
 from fx_passes._cli.fix.program.heap import Heap
@@ -15,6 +16,7 @@ from fx_passes._cli.fix.program.units import (
     Unit,
     Value,
     Values,
+    words_of,
 )
 
 
@@ -25,9 +27,52 @@ class Dispatch:
         self._settled: dict[Values, set[Value]] = {}  # what `runs` has said since the heap last grew
 
     def lost_functions(self) -> list[Unit]:
-        """Those that a call of something OPEN may run, besides any module."""
+        """Those that were among more values than a variable keeps."""
         lost = frozenset(each for each in self.heap.lost if isinstance(each, (Unit, Method)))
         return sorted({function for function, _ in self.functions_in(lost)}, key=Unit.place)
+
+    @functools.cached_property
+    def handed_around(self) -> list[Unit]:
+        """What a model's call of something OPEN may run, besides any module.
+
+        These are the lost functions that take a tensor and are used as values. Most of the others were only
+        within reach of a `getattr`.
+        """
+        named: set[Unit] = set()
+        for unit in self.heap.units:
+            called = {node.func for node in unit.nodes if isinstance(node, ast.Call)}
+            for node in unit.nodes:
+                if isinstance(node, (ast.Name, ast.Attribute, ast.Lambda)) and node not in called:
+                    name = getattr(node, "id", None) or getattr(node, "attr", "lambda")
+                    functions = (each.function if isinstance(each, Method) else each for each in self[node])
+                    named.update(each for each in functions if isinstance(each, Unit) and each.name == name)
+        return [
+            each
+            for each in self.lost_functions()
+            if each.name not in CONSTRUCTORS
+            and each.may_be_a_layer()
+            and (each.receiver is None or self._is_about_tensors(each))
+            and (each in named or self._is_registered(each))
+        ]
+
+    def _is_about_tensors(self, method: Unit) -> bool:
+        is_declared = any("Tensor" in words_of(each.annotation) for each in method.arguments)
+        return is_declared or (method.owner is not None and self.heap.hierarchy.may_be_module(method.owner))
+
+    def wrappers_of(self, function: Unit) -> list[Unit]:
+        """The functions that the program's own decorators of this one define."""
+        marks = (getattr(each, "func", each) for each in getattr(function.node, "decorator_list", ()))
+        values = (
+            each.function if isinstance(each, Method) else each for mark in marks for each in self[mark]
+        )
+        decorators = sorted((each for each in values if isinstance(each, Unit)), key=Unit.place)
+        return [
+            each for outer in decorators for each in outer.walk() if each.is_function and each is not outer
+        ]
+
+    def _is_registered(self, function: Unit) -> bool:
+        marks = getattr(function.node, "decorator_list", ())
+        return any(isinstance(each, (Unit, Method)) for mark in marks for each in self[mark])
 
     def __getitem__(self, node: ast.AST) -> Values:
         """What an expression may be."""
@@ -76,6 +121,22 @@ class Dispatch:
                     frozenset(v for v in selves if isinstance(v, Instance)), ITEMS
                 )
         return callees
+
+
+def fits(call: ast.Call, function: Unit, skipped: int) -> bool:
+    """Whether Python might accept these arguments. A decorator may change what it accepts."""
+    assert isinstance(function.node, FUNCTIONS)
+    given, words = function.node.args, {word.arg for word in call.keywords}
+    is_unpacked = None in words or any(isinstance(each, ast.Starred) for each in call.args)
+    if is_unpacked or function.marks - {"staticmethod", "classmethod", "abstractmethod", "override"}:
+        return True
+    filled = skipped + len(call.args)
+    required = function.positional[filled : len(function.positional) - len(given.defaults)]
+    return (
+        (given.vararg is not None or filled <= len(function.positional))
+        and (given.kwarg is not None or words <= {each.arg for each in function.arguments})
+        and words.issuperset(required)
+    )
 
 
 def bound(call: ast.Call, function: Unit, skipped: int) -> Iterator[tuple[ast.expr, str]]:

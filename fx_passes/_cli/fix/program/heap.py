@@ -40,6 +40,7 @@ class Heap:
         self.hierarchy = Hierarchy({})
         self.reader: Step | None = None  # which is to be read again when what it has seen grows
         self.stale: dict[Step, None] = {}
+        self.settled: dict[tuple[Values, str], Values] | None = None  # look-ups, once nothing grows
         self.lost: set[Value] = set()
         self._strays: set[str] = set()  # the attributes that are set on what may be any object
         self._cells: dict[tuple[Unit | Box, str], Values] = {}
@@ -129,6 +130,13 @@ class Heap:
 
     def attribute(self, owners: Values, name: str) -> Values:
         """What `owner.name` may be. A property stands for itself; see `through_properties`."""
+        if self.settled is None:
+            return self._attribute(owners, name)
+        if (owners, name) not in self.settled:
+            self.settled[owners, name] = self._attribute(owners, name)
+        return self.settled[owners, name]
+
+    def _attribute(self, owners: Values, name: str) -> Values:
         found: set[Value] = set()
         for owner in self.unboxed(owners):
             if isinstance(owner, Instance):

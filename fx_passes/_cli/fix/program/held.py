@@ -15,6 +15,23 @@ class Traced(enum.IntEnum):
     ALWAYS = 2
 
 
+class Sure(enum.IntEnum):
+    """What a value is on every path, whichever flags the user fixes with `concrete_args`."""
+
+    NOTHING = 0
+    INPUT = 1  # or a part of one, which may be a container or a flag
+    DATA = 2  # a Proxy that Python can never branch on
+    MEASURE = 3  # a Proxy that Python can branch on only after a guard
+
+
+class Stage(enum.IntEnum):
+    """How the stock tracer fares on every path to a point."""
+
+    RUNNING = 0
+    STOPPED = 1  # as long as the checks so far stay
+    REFUSED = 2  # whatever is converted
+
+
 # Among the names of a value's other holders: the traced function's caller, and anything else outside.
 INPUT, FOREIGN = "<input>", "<foreign>"
 
@@ -24,6 +41,7 @@ class Held(NamedTuple):
     holders: frozenset[str] = frozenset()  # what may share the object, or its memory
     is_collection: bool = False  # made here, so filling it is no side effect
     is_mixed: bool = False  # it has a Proxy in it, beside other things
+    sure: Sure = Sure.NOTHING
 
     def merged(self, other: "Held") -> "Held":
         traced = self.traced if self.traced == other.traced else Traced.MAYBE
@@ -32,6 +50,7 @@ class Held(NamedTuple):
             self.holders | other.holders,
             self.is_collection and other.is_collection,
             self.is_mixed or other.is_mixed,
+            (min if min(self.sure, other.sure) <= Sure.INPUT else max)(self.sure, other.sure),
         )
 
     def item(self) -> "Held":
@@ -40,6 +59,7 @@ class Held(NamedTuple):
             self.holders,
             False,
             self.is_mixed,
+            self.sure,
         )
 
 

@@ -3,6 +3,7 @@
 import builtins
 import functools
 import re
+import sys
 from types import ModuleType
 
 import torch
@@ -106,6 +107,13 @@ def has_attribute(base: str, attribute: str) -> bool:
     return hasattr(known, attribute) if known else _PURE.fullmatch(base) is None
 
 
+def may_be_module(base: str) -> bool:
+    """Python's classes and optimizers are none, nor are other libraries' containers and spaces."""
+    is_data = base.startswith(_OTHER_DATA) and ".nn" not in base and "Module" not in base
+    is_pythons = base.partition(".")[0] in sys.stdlib_module_names or base.startswith("torch.optim.")
+    return has_attribute(base, "forward") and not (is_data or is_pythons)
+
+
 @functools.cache
 def is_vouched_for(name: str) -> bool:
     """Whether a call of this does under the stock tracer what it does eagerly, or else raises."""
@@ -136,6 +144,10 @@ def made_by(name: str) -> frozenset[str]:
     return frozenset(
         () if is_vouched_for(name) else [OTHER_DATA if name.startswith(_OTHER_DATA) else UNKNOWN]
     )
+
+
+def is_guard(name: str) -> bool:
+    return name.startswith("tensorlike.")
 
 
 def is_container(name: str) -> bool:

@@ -2,10 +2,12 @@
 
 import ast
 
+import torch
+
 from fx_passes._aliases import allocates
-from fx_passes._cli.fix.kinds import MEASURING_METHODS
+from fx_passes._cli.fix.kinds import MEASURING_METHODS, is_torch_operation
 from fx_passes._cli.fix.program import libraries
-from fx_passes._cli.fix.program.held import FOREIGN, INPUT, Held, Traced, together
+from fx_passes._cli.fix.program.held import FOREIGN, INPUT, Held, Sure, Traced, together
 
 _TYPE_TESTS: frozenset[str] = frozenset(
     {"torch.is_tensor", *(f"builtins.{n}" for n in ("callable", "hasattr", "id", "isinstance", "type"))}
@@ -17,6 +19,7 @@ _ARITHMETIC: tuple[str, ...] = (
     *(f"builtins.{n}" for n in ("float", "int", "len", "range", "round")),
 )
 _HIGHER_ORDER = ("builtins.map", "builtins.filter", "builtins.sorted", "functools.", "itertools.")
+_OF_TENSORS_ALONE: frozenset[str] = frozenset(dir(torch.Tensor)).difference(*map(dir, (str, dict, list, int)))
 
 
 class OutsideCall:
@@ -90,6 +93,20 @@ class OutsideCall:
             name.startswith(_HIGHER_ORDER) or not libraries.is_vouched_for(name) for name in self._names
         )
 
+    def sure(self) -> Sure:
+        names, first = self._names, self._first.sure
+        if not names and self._method == "get" and self._receiver.sure is Sure.INPUT:
+            return Sure.INPUT
+        if not names:
+            if not (self._receiver.sure and self._method in _OF_TENSORS_ALONE):
+                return Sure.NOTHING
+            return Sure.MEASURE if self._method in MEASURING_METHODS else max(self._receiver.sure, Sure.DATA)
+        if names == ["builtins.len"]:
+            return first if first is Sure.MEASURE else Sure.NOTHING
+        if not all(is_torch_operation(name) or libraries.is_layer(name.removesuffix("()")) for name in names):
+            return Sure.NOTHING
+        return Sure.MEASURE if first and MEASURING_METHODS.keys() & self._operations else first
+
     def result(self) -> Held:
         """Among its holders, INPUT stands for the arguments."""
         operations = {*self._operations}
@@ -105,4 +122,5 @@ class OutsideCall:
             return self.arguments.item()._replace(holders=frozenset({INPUT}))
         is_new = all(allocates(name.lower(), True) for name in self._layers)
         is_new &= all(allocates(name, False) for name in self._operations)
-        return Held(self._traced, frozenset({FOREIGN} if not self._traced else () if is_new else {INPUT}))
+        holders = frozenset({FOREIGN} if not self._traced else () if is_new else {INPUT})
+        return Held(max(self._traced, Traced.MAYBE) if self._layers else self._traced, holders)

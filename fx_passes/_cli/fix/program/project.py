@@ -35,7 +35,7 @@ class Project:
 
     @functools.cached_property
     def _tracing(self) -> Tracing:
-        return Tracing(self._solver)
+        return Tracing(self._solver, runs_asserts=__debug__ and self._optimizer is None)
 
     @functools.cached_property
     def _reliance(self) -> Reliance:
@@ -56,22 +56,21 @@ class Project:
     def _has_nested_tensors(self) -> bool:
         return any(b"nested_tensor(" in source for source in self._sources.values())
 
-    def _unit_at(self, file: Path, check: ast.stmt) -> Unit:
+    def _found(self, file: Path, check: ast.stmt) -> tuple[Unit, ast.AST]:
+        """The check as it is in the project's own tree, with the unit that runs it."""
         place = (check.lineno, check.col_offset)
         return next(
-            unit
+            (unit, node)
             for unit in self._solver.heap.tops[file].walk()
-            if any(
-                isinstance(node, type(check)) and (node.lineno, node.col_offset) == place
-                for node in unit.nodes
-            )
+            for node in unit.nodes
+            if isinstance(node, type(check)) and (node.lineno, node.col_offset) == place
         )
 
     def objection(
         self, file: Path, check: ast.Assert | ast.If, believed: set[str], is_named: bool
     ) -> str | None:
         """Why the check has to stay. Its guard would take the parameters in `believed` for tensors."""
-        unit = self._unit_at(file, check)
+        unit, node = self._found(file, check)
         if reason := self._import_problem(file):
             return reason
         if unit in self._reliance.compiled:
@@ -86,7 +85,7 @@ class Project:
         for name, place in self._reliance.other_types(unit).items() if believed else ():
             if name in believed:
                 return f"{place} passes something else for `{name}` than the tensor that it is declared as"
-        if (exposure := self._tracing.exposed.get(unit)) is not None:
+        if (exposure := self._tracing.exposed.get(node)) is not None:
             title, hazard = exposure
             return (
                 f"it may be all that keeps the stock tracer from {title}, where that tracer {hazard.problem} "

@@ -28,7 +28,7 @@ class Reliance:
             for caller in callers:
                 self._callees[caller].append(function)
         units = solver.heap.units
-        self._any: list[Unit] = [unit for unit in units if unit.name == "forward"] + solver.lost_functions()
+        self._any: list[Unit] = [unit for unit in units if unit.name == "forward"] + solver.handed_around
         self.compiled: set[Unit] = self._reached(self._handed_to_compilers(), _NOT_COMPILED)
         # For each function, the exceptions whose words a caller reads, and where.
         self.inspected: dict[Unit, dict[str, str]] = collections.defaultdict(dict)

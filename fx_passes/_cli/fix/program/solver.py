@@ -63,6 +63,7 @@ class Solver(Dispatch):
             for function in sorted(unseen, key=Unit.place):
                 self._open(function)
             self._settle([])
+        heap.settled = {}
 
     def _settle(self, steps: list[Step]) -> None:
         heap = self.heap

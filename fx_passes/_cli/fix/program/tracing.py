@@ -3,11 +3,11 @@
 import ast
 import collections
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeAlias, TypeVar
 
-from fx_passes._cli.fix.program import libraries
+from fx_passes._cli.fix.program import libraries, roots
 from fx_passes._cli.fix.program.hazards import Walk
 from fx_passes._cli.fix.program.held import (
     AN_INPUT,
@@ -15,29 +15,29 @@ from fx_passes._cli.fix.program.held import (
     UNKNOWN,
     Hazard,
     Held,
+    Stage,
+    Sure,
     Visit,
     visit_with,
 )
+from fx_passes._cli.fix.program.roots import Root
 from fx_passes._cli.fix.program.solver import Solver
-from fx_passes._cli.fix.program.units import CONSTRUCTORS, Box, Instance, Mark, Method, Unit, Values
+from fx_passes._cli.fix.program.units import CONSTRUCTORS, Box, Unit, Values
+
+T = TypeVar("T")
+Callee: TypeAlias = Visit | None  # None may be any module, or a function that is handed around
+Blame: TypeAlias = tuple[str, Hazard]
 
 _HOOK: re.Pattern[str] = re.compile(r"register_\w*(forward|backward)\w*_hook")
-_CHECKS = (ast.Assert, ast.Raise)
-_DEEPEST_RESULT = 8
+_SCHEMA: re.Pattern[str] = re.compile(r"tensorlike\.([A-Z](?!\w*Error)|tensordict|adapters)")
+_DEEPEST_RESULT, _DEEPEST_OUTCOME = 8, 5
 _MOST_VISITS = 8  # of one function; for any more, each argument is taken to be perhaps an input
 
 
-class Root(NamedTuple):
-    """What someone may hand to the stock tracer."""
-
-    title: str
-    visits: list[Visit]
-    hazard: Hazard | None = None
-
-
 class Tracing:
-    def __init__(self, solver: Solver) -> None:
+    def __init__(self, solver: Solver, runs_asserts: bool) -> None:
         self.solver = solver
+        self.runs_asserts = runs_asserts
         self._functions: list[Unit] = [unit for unit in solver.heap.units if unit.is_function]
         self._methods: dict[str, list[Unit]] = collections.defaultdict(list)
         for function in self._functions:
@@ -45,29 +45,26 @@ class Tracing:
                 self._methods[function.name].append(function)
         self._changed: dict[str, set[Unit]] = collections.defaultdict(set)
         self._hooks: dict[Unit | Box, tuple[Hazard, list[Unit]]] = {}
+        self._has_schemas = False  # whose methods are guards, and are not followed
+        self._wrapped: set[str] = set()  # the names given to `torch.fx.wrap`
         setups = self._setups()
         for unit in solver.heap.units:
             self._note_changes(unit, unit in setups)
         self._results: dict[Unit, Held] = {}
+        self._walks: dict[Visit, Walk] = {}
         self._depth = 0
-        self._modules: list[Visit] = [visit for root in self._module_roots() for visit in root.visits]
-        lost = [
-            visit_with(each, AN_INPUT, True)
-            for each in solver.lost_functions()
-            if each.name not in CONSTRUCTORS
-        ]
-        # None stands for a callee that may be any.
-        self._next: dict[Visit | None, list[Visit | None]] = {None: [*self._modules, *lost]}
-        self._hazards: dict[Visit | None, Hazard] = {}
-        roots = list(self._roots())
-        checking = [each for each in self._functions if any(isinstance(n, _CHECKS) for n in each.nodes)]
-        alone = [Root(each.title, [visit_with(each, AN_INPUT, each.owner is not None)]) for each in checking]
-        self._explore([visit for root in roots + alone for visit in root.visits] + lost)
-        self.exposed: dict[Unit, tuple[str, Hazard]] = {}
-        self._expose(roots)
-        for root in alone:
-            if (hazard := self._hazards.get(root.visits[0])) is not None:
-                self.exposed.setdefault(root.visits[0].function, (root.title, hazard))
+        modules = [root for root in roots.modules(solver) if not self._is_refused(root)]
+        every = [*modules, *(root for root in roots.others(solver) if not self._is_refused(root))]
+        anything = [visit for root in modules for visit in root.visits]
+        anything += [visit_with(each, AN_INPUT, True) for each in solver.handed_around]
+        # What each leads to, and whether the tracer may get there while it is running.
+        self._next: dict[Callee, dict[Callee, bool]] = {None: dict.fromkeys(anything, True)}
+        self._hazards: dict[Callee, Hazard] = {}
+        for root in every:  # so that none of these is replaced by the general visit
+            for visit in filter(None, root.visits):
+                self._walk(visit)
+        self._explore([*(visit for root in every for visit in root.visits), *anything])
+        self.exposed: dict[ast.AST, Blame] = self._exposed(every)
 
     def changes(self, owners: Values, name: str) -> bool:
         """Whether the program changes this attribute or global, other than while it builds the owner."""
@@ -86,6 +83,29 @@ class Tracing:
             self._depth -= 1
         return self._results.get(function, UNKNOWN)
 
+    def outcome_of(self, visit: Visit) -> tuple[Stage, Sure]:
+        """How the tracer fares in the call, and what the result surely is."""
+        function = visit.function
+        if (
+            not any(held.sure for held in visit.given)
+            or self._depth >= _DEEPEST_OUTCOME
+            or function.name in self._wrapped
+            or function.is_deferred
+        ):
+            return Stage.RUNNING, Sure.NOTHING
+        walk = self._walk(visit)
+        return walk.ending, (walk.result or Held()).sure
+
+    def _walk(self, visit: Visit) -> Walk:
+        if visit not in self._walks:
+            self._depth += 1
+            self._walks[visit] = Walk(self, visit)
+            self._depth -= 1
+        return self._walks[visit]
+
+    def _is_refused(self, root: Root) -> bool:
+        return all(each is not None and self.outcome_of(each)[0] is Stage.REFUSED for each in root.visits)
+
     def _setups(self) -> set[Unit]:
         """The constructors, and the methods that only they call."""
         found = {function for function in self._functions if function.name in CONSTRUCTORS}
@@ -101,6 +121,10 @@ class Tracing:
         solver = self.solver
         for node in unit.nodes:
             changed: ast.expr | None = None
+            if isinstance(node, ast.Call):
+                self._has_schemas |= any(
+                    _SCHEMA.match(each) for each in solver[node.func] if isinstance(each, str)
+                )
             match node:
                 case ast.Attribute(ctx=ast.Store()):
                     changed = node
@@ -108,6 +132,8 @@ class Tracing:
                     changed = node
                 case ast.Subscript(owner, _, ast.Store()):
                     changed = owner
+                case ast.Call(callee, [argument]) if "torch.fx.wrap" in solver[callee]:
+                    self._wrapped.add(ast.unparse(argument).strip("'"))
                 case ast.Call(ast.Attribute(owner, name), arguments) if _HOOK.fullmatch(name):
                     hooks = [hook for each in arguments for hook, _ in solver.functions_in(solver[each])]
                     hazard = Hazard(unit.file, node.lineno, f"may drop the hook of `{ast.unparse(owner)}`")
@@ -131,114 +157,65 @@ class Tracing:
                 )
                 self._changed[changed.id].update([] if is_module else [home])
 
-    def _module_roots(self) -> Iterator[Root]:
-        heap = self.solver.heap
-        for kind in heap.units:
-            if not (kind.is_class and heap.hierarchy.may_be_module(kind)):
-                continue
-            callees = self.solver.runs(frozenset([Instance(kind, True)]))
-            functions = [each.function if isinstance(each, Method) else each for each in callees]
-            visits = [each for each in functions if isinstance(each, Unit) and each.is_function]
-            unseen = sorted(
-                each for each in callees if isinstance(each, str) and not libraries.is_vouched_for(each)
-            )
-            bases = [base for base in heap.hierarchy.outside_bases(kind) if base.endswith(".Function")]
-            hazard = None
-            if unseen or bases:  # which may call any of its methods
-                problem = "would lose its backward" if bases else "may get what it inherits or holds wrong"
-                hazard = Hazard(kind.file, getattr(kind.node, "lineno", 0), problem)
-                inner = (
-                    each
-                    for member in heap.hierarchy.family(Instance(kind, True))
-                    for each in member.inner.values()
-                )
-                visits += [each for each in inner if each.is_function and each.name not in CONSTRUCTORS]
-            yield Root(
-                kind.name,
-                [visit_with(each, AN_INPUT, True) for each in sorted(visits, key=Unit.place)],
-                hazard,
-            )
-
-    def _roots(self) -> Iterator[Root]:
-        yield from self._module_roots()
-        solver = self.solver
-        for unit in solver.heap.units:
-            if unit.is_function and unit.receiver is None and unit.arguments:
-                yield Root(unit.title, [visit_with(unit, AN_INPUT, False)])
-            for node in unit.nodes:
-                match node:
-                    case ast.Call() if (box := Box(unit, node, True)) in solver[node]:
-                        yield self._sequence(box)
-                    case ast.Assign(
-                        [ast.Attribute(_, "traced_func_name") | ast.Name("traced_func_name")],
-                        ast.Constant(str(name)),
-                    ):
-                        yield from (
-                            Root(each.title, [visit_with(each, AN_INPUT, True)])
-                            for each in self.methods_named(name)
-                        )
-
-    def _sequence(self, box: Box) -> Root:
-        layers = frozenset([box])
-        functions = sorted((function for function, _ in self.solver.functions_in(layers)), key=Unit.place)
-        callees = self.solver.runs(layers)
-        unseen = sorted(
-            each for each in callees if isinstance(each, str) and not libraries.is_vouched_for(each)
-        )
-        hazard = (
-            Hazard(box.unit.file, box.site.lineno, "may get a layer of another library wrong")
-            if unseen
-            else None
-        )
-        visits = [visit_with(each, AN_INPUT, True) for each in functions if each.name not in CONSTRUCTORS]
-        visits += self._modules if Mark.OPEN in callees else []
-        return Root(
-            f"the Sequential of {box.unit.file.name}:{box.site.lineno}",
-            visits,
-            self._hooks.get(box, (hazard,))[0],
-        )
-
-    def _explore(self, pending: list[Visit]) -> None:
-        """Walks all that the visits lead to, and gives each the nearest hazard that it leads to."""
-        before: dict[Visit | None, list[Visit | None]] = collections.defaultdict(list)
+    def _explore(self, pending: list[Callee]) -> None:
+        """Walks all that the visits lead to."""
         walked: collections.Counter[Unit] = collections.Counter()
         for visit in pending:  # which grows
-            if visit not in self._next:
-                walked[visit.function] += 1
-                general = visit_with(visit.function, PERHAPS_AN_INPUT, True)
-                if walked[visit.function] > _MOST_VISITS and visit != general:
-                    self._next[visit] = [general]
-                    pending.append(general)
-                    continue
-                walk = Walk(self, visit)
+            if visit is None or visit in self._next:
+                continue
+            walked[visit.function] += 1
+            general = visit_with(visit.function, PERHAPS_AN_INPUT, visit.in_module)
+            is_spare = walked[visit.function] > _MOST_VISITS and visit not in self._walks
+            if is_spare and visit != general:
+                self._next[visit] = {general: True}
+            else:
+                walk = self._walk(visit)
                 hazard, hooks = self._hooks.get(visit.function, (None, []))
-                visits = [*walk.visits, *(visit_with(hook, AN_INPUT, True) for hook in hooks)]
-                self._next[visit] = [*visits, *[None] * walk.calls_any_module]
-                pending += visits
+                self._next[visit] = walk.visits | {visit_with(hook, AN_INPUT, True): True for hook in hooks}
                 if found := [*walk.hazards, *filter(None, [hazard])]:
                     self._hazards[visit] = found[0]
-        for source, targets in self._next.items():
-            for target in targets:
-                before[target].append(source)
-        spreading = list(self._hazards)
-        for target in spreading:  # which grows
-            for source in before[target]:
-                if source not in self._hazards:
-                    self._hazards[source] = self._hazards[target]
-                    spreading.append(source)
+            pending += self._next[visit]
 
-    def _expose(self, roots: list[Root]) -> None:
-        """Breadth first from all the faulty roots, so that each check is told of the nearest."""
-        reached: dict[Visit | None, tuple[str, Hazard]] = {}
-        for root in roots:
-            hazard = root.hazard or next(filter(None, map(self._hazards.get, root.visits)), None)
-            for visit in root.visits:
-                if hazard is not None:
-                    reached.setdefault(visit, (root.title, hazard))
-        pending = list(reached)
-        for source in pending:  # which grows
-            if source is not None:
-                self.exposed.setdefault(source.function, reached[source])
-            new = [target for target in self._next[source] if target not in reached]
-            reached.update(dict.fromkeys(new, reached[source]))
-            pending += new
+    def _exposed(self, every: list[Root]) -> dict[ast.AST, Blame]:
+        """The checks up to the first that surely stops the tracer, for each root that has a hazard.
+
+        Where a guard may run before, Python may get past any test of a measure, so all the checks count.
+        """
+        early = {source: [each for each in ends if ends[each]] for source, ends in self._next.items()}
+        hazards = _spread(self._hazards, _reversed(self._next).__getitem__)
+        guards: dict[Callee, bool] = {each: True for each, walk in self._walks.items() if walk.meets_a_guard}
+        guarded = _spread(guards, _reversed(early).__getitem__)
+        # By whether all the checks count, and whether only the root's own function does.
+        starts: dict[tuple[bool, bool], dict[Callee, Blame]] = collections.defaultdict(dict)
+        for root in every:
+            own = self._hooks[root.box][0] if root.box in self._hooks else root.hazard
+            if hazard := own or next(filter(None, map(hazards.get, root.visits)), None):
+                is_guarded = self._has_schemas or any(visit in guarded for visit in root.visits)
+                for visit in root.visits:
+                    starts[is_guarded, root.is_shallow].setdefault(visit, (root.title, hazard))
+        exposed: dict[ast.AST, Blame] = {}
+        for (is_guarded, is_shallow), faulty in sorted(starts.items()):
+            following = self._next if is_guarded else early
+            for visit, blame in (faulty if is_shallow else _spread(faulty, following.__getitem__)).items():
+                if visit is not None and visit in self._walks:
+                    for check in visit.function.nodes if is_guarded else self._walks[visit].first_checks:
+                        exposed.setdefault(check, blame)
+        return exposed
+
+
+def _reversed(edges: Mapping[Callee, Iterable[Callee]]) -> dict[Callee, list[Callee]]:
+    found: dict[Callee, list[Callee]] = collections.defaultdict(list)
+    for source, targets in edges.items():
+        for target in targets:
+            found[target].append(source)
+    return found
+
+
+def _spread(starts: dict[Callee, T], following: Callable[[Callee], Iterable[Callee]]) -> dict[Callee, T]:
+    """Breadth first, so that each that is reached gets the label of the nearest start."""
+    reached, pending = dict(starts), list(starts)
+    for source in pending:  # which grows
+        new = [target for target in following(source) if target not in reached]
+        reached.update(dict.fromkeys(new, reached[source]))
+        pending += new
+    return reached

@@ -18,6 +18,7 @@ _PLAIN_TYPES: frozenset[str] = frozenset(
     {"int", "float", "bool", "str", "None", "Tensor", "torch", "dtype", "device", "Size", "ndarray", "np"}
     | {"Optional", "Union", "Sequence", "Tuple", "List", "tuple", "list"}
 )
+_MOST_INPUTS = 3
 ITEMS = "<items>"  # the attribute that stands for all that has no name of its own
 
 
@@ -39,6 +40,9 @@ class Unit:
         self.body: list[ast.stmt] = []
         self.body += [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
         self.nodes: list[ast.AST] = list(_run_by(self.body))
+        self.is_deferred: bool = isinstance(node, ast.AsyncFunctionDef) or any(  # a call runs none of it
+            isinstance(each, (ast.Yield, ast.YieldFrom)) for each in self.nodes
+        )
         self.arguments: list[ast.arg] = []
         self.positional: list[str] = []
         if isinstance(node, FUNCTIONS):
@@ -72,6 +76,16 @@ class Unit:
             if self.owner and self.positional and "staticmethod" not in self.marks
             else None
         )
+
+    def may_be_a_layer(self) -> bool:
+        """Whether it needs a few arguments, of which the first may be a tensor."""
+        assert isinstance(self.node, FUNCTIONS)
+        given, own = self.node.args, [each for each in self.arguments if each.arg != self.receiver]
+        needed = len(self.positional) - len(given.defaults) - (self.receiver is not None)
+        if not own or not (0 < needed <= _MOST_INPUTS or own[0] is given.vararg):
+            return False
+        words = words_of(own[0].annotation)
+        return not words or ("Tensor" in words and words.isdisjoint(("dict", "Dict", "Mapping")))
 
     def place(self) -> tuple[Path, int]:
         return self.file, getattr(self.node, "lineno", 0)
