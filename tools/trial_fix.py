@@ -1,7 +1,8 @@
 """Runs `tensorlike fix --write` on copies of torchrl, Stable-Baselines3 and timm, and compares the zoo.
 
 `python tools/trial_fix.py`, in the zoo's environment. The installed libraries are only read. It fails
-if an eager result changes, a converted module stops importing, or a second run finds more to convert.
+if an eager result changes, the stock tracer gets a model wrong that it refused, a converted module stops
+importing, or a second run finds more to convert.
 """
 
 import importlib
@@ -112,6 +113,7 @@ def trial(before: Path, after: Path) -> list[str]:
     for name, (_, stock, ours) in new["models"].items():
         if stock != old["models"][name][1]:
             print(f"{name} under the stock tracer: {old['models'][name][1]} before, {stock} after")
+            faults += [f"the stock tracer gets {name} wrong"] if stock == "WRONG" else []
         if ours != old["models"][name][2]:
             faults.append(f"{name} under fx_passes.trace: {old['models'][name][2]} before, {ours} after")
     return faults

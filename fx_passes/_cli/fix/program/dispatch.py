@@ -123,12 +123,16 @@ class Dispatch:
         return callees
 
 
+def unpacks(call: ast.Call) -> bool:
+    has_mapping = any(word.arg is None for word in call.keywords)
+    return has_mapping or any(isinstance(each, ast.Starred) for each in call.args)
+
+
 def fits(call: ast.Call, function: Unit, skipped: int) -> bool:
     """Whether Python might accept these arguments. A decorator may change what it accepts."""
     assert isinstance(function.node, FUNCTIONS)
     given, words = function.node.args, {word.arg for word in call.keywords}
-    is_unpacked = None in words or any(isinstance(each, ast.Starred) for each in call.args)
-    if is_unpacked or function.marks - {"staticmethod", "classmethod", "abstractmethod", "override"}:
+    if unpacks(call) or function.marks - {"staticmethod", "classmethod", "abstractmethod", "override"}:
         return True
     filled = skipped + len(call.args)
     required = function.positional[filled : len(function.positional) - len(given.defaults)]

@@ -7,7 +7,7 @@ from typing import Protocol, TypeAlias
 
 from fx_passes._cli.fix.kinds import MEASURING_ATTRIBUTES
 from fx_passes._cli.fix.program import libraries
-from fx_passes._cli.fix.program.dispatch import bound, fits
+from fx_passes._cli.fix.program.dispatch import bound, fits, unpacks
 from fx_passes._cli.fix.program.heap import properties_in
 from fx_passes._cli.fix.program.held import (
     FOREIGN,
@@ -61,7 +61,7 @@ class Evaluation:
         # Each callee, and whether the tracer may get there while it is running. None may be any callee.
         self.visits: dict[Visit | None, bool] = {}
         self.meets_a_guard = False
-        self._stage = Stage.RUNNING
+        self._stage: Stage = Stage.RUNNING
         self.result: Held | None = None
         self._program = program
         self._solver: Solver = program.solver
@@ -304,11 +304,10 @@ class Evaluation:
         if "wrap" in function.marks and traced is Traced.ALWAYS:  # `torch.fx.wrap` keeps the call whole
             return Held(traced, frozenset({INPUT})), Stage.RUNNING
         parameters: Variables = {}
-        is_exact = all(word.arg for word in call.keywords) and ast.Starred not in map(type, call.args)
         for argument, name in bound(call, function, skipped):
             held = given[argument]
             held = held._replace(holders=frozenset({INPUT if INPUT in held.holders else FOREIGN}))
-            held = held if is_exact else held._replace(sure=Sure.NOTHING)
+            held = held._replace(sure=Sure.NOTHING) if unpacks(call) else held
             parameters[name] = parameters.get(name, held).merged(held)
         filled = tuple(parameters.get(each.arg, STATE) for each in function.arguments)
         self._visit(visit := Visit(function, filled, self._in_module))

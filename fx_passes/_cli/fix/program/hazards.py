@@ -27,7 +27,7 @@ class Walk(Evaluation):
     def __init__(self, program: Program, visit: Visit) -> None:
         super().__init__(program, visit)
         self.first_checks: set[ast.stmt] = set()  # those that the tracer may meet while it is running
-        self._exits = Stage.REFUSED
+        self._exits: Stage = Stage.REFUSED
         given = [held for each, held in self._variables.items() if each != self._unit.receiver]
         self._may_have_a_proxy: bool = not given or any(held.traced for held in given)
         for decorator in getattr(self._unit.node, "decorator_list", ()):

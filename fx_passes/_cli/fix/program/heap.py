@@ -130,11 +130,11 @@ class Heap:
 
     def attribute(self, owners: Values, name: str) -> Values:
         """What `owner.name` may be. A property stands for itself; see `through_properties`."""
-        if self.settled is None:
+        if (settled := self.settled) is None:
             return self._attribute(owners, name)
-        if (owners, name) not in self.settled:
-            self.settled[owners, name] = self._attribute(owners, name)
-        return self.settled[owners, name]
+        if (owners, name) not in settled:
+            settled[owners, name] = self._attribute(owners, name)
+        return settled[owners, name]
 
     def _attribute(self, owners: Values, name: str) -> Values:
         found: set[Value] = set()
