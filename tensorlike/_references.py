@@ -209,8 +209,9 @@ def _in_script(box: list[object], frame: FrameType) -> list[str]:
 
 
 def _is_module_call(frame: FrameType) -> bool:
-    """Whether this is one of torch's frames between `module(x)` and `forward`."""
-    return frame.f_globals.get("__name__") in _MODULES
+    """Whether this is a frame between `module(x)` and `forward`: torch's, or a `__call__` that relays."""
+    is_relay = frame.f_code.co_name == "__call__" and len(_names_of(frame.f_code).starred) == 2
+    return (is_relay and is_unpacking(frame)) or frame.f_globals.get("__name__") in _MODULES
 
 
 def _for_module_call(box: list[object], caller: FrameType, callee: FrameType) -> int:
@@ -221,7 +222,7 @@ def _for_module_call(box: list[object], caller: FrameType, callee: FrameType) ->
     is_keyword = bool(_count(box, starred[1]))
     if not (is_keyword or _count(box, starred[0])):
         return 0
-    held = _held_by_module_call(callee.f_globals["__name__"] == _GRAPH_MODULE, is_keyword, bool(starred[1]))
+    held = _held_by_module_call(callee.f_globals.get("__name__"), is_keyword, bool(starred[1]))
     # Only `module(x)` puts the argument on the caller's stack, and from there into a tuple.
     return max(held - 2, 0) if is_unpacking(caller) or "__call__" in caller.f_code.co_names else held
 
@@ -235,6 +236,11 @@ class _Probe(nn.Module):
         return _unexplained([x], sys._getframe())
 
 
+class _Relay(_Probe):
+    def __call__(self, *args: object, **kwargs: object) -> int:
+        return self.forward(*args, **kwargs)
+
+
 def _unexplained(box: list[object], frame: FrameType) -> int:
     frames = list(running(frame))
     inside = frames[: 1 + [_is_module_call(each) for each in frames[1:]].index(False)]
@@ -243,10 +249,10 @@ def _unexplained(box: list[object], frame: FrameType) -> int:
 
 
 @functools.cache
-def _held_by_module_call(is_graph: bool, is_keyword: bool, has_keywords: bool) -> int:
+def _held_by_module_call(entry: str | None, is_keyword: bool, has_keywords: bool) -> int:
     """It depends on the versions of Python and torch, so it is measured on a call of the same form."""
-    probe: Callable[..., int] = _Probe()
-    if is_graph:
+    probe: Callable[..., int] = _Probe() if entry in _MODULES else _Relay()
+    if entry == _GRAPH_MODULE:
         graph = fx.Graph()
         graph.output(None)
         probe = fx.GraphModule(nn.Module(), graph)

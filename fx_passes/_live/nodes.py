@@ -114,7 +114,13 @@ def store(holder: Any, how: str, key: Any, *value: Any) -> None:
 
 def _is_rehearsal() -> bool:
     """Whether a tool runs the graph on fake tensors, which is no call of the model."""
-    return is_exporting() if is_dynamo_compiling() else is_faking()
+    return _is_exporting() if is_dynamo_compiling() else is_faking()
+
+
+@compile_time()
+def _is_exporting() -> bool:
+    """Asked directly, dynamo says yes under `torch.compile` too, up to torch 2.9."""
+    return is_exporting()
 
 
 def _is_lent_buffer(holder: Any, how: str, key: Any) -> bool:

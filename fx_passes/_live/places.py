@@ -82,6 +82,8 @@ def child(holder: Any, how: str, key: Any) -> Any:
         return getattr(holder, key, MISSING)
     if how == TARGET:
         return _target_of(holder)
+    if is_dynamo_compiling() and type(key) is str:  # torch 2.9 cannot tell the class of a `__dict__`
+        return holder.get(key, MISSING)
     if isinstance(holder, Mapping):
         return holder[key] if key in holder else MISSING  # noqa: SIM401  # a subclass's `get` may differ
     is_sequence = hasattr(holder, "__len__") and hasattr(holder, "__getitem__") and isinstance(key, int)

@@ -68,8 +68,9 @@ class Hooks:
 
     def _patch(self, owner: type[Any], name: str, hook: Any) -> None:
         hook.is_hook = True
-        self._undo.append((owner, name, vars(owner).get(name, MISSING)))
+        before = vars(owner).get(name, MISSING)
         put(owner, ATTRIBUTE, name, hook)
+        self._undo.append((owner, name, before))
 
     def remove(self) -> None:
         while self._undo:

@@ -197,7 +197,6 @@ class Capture:
                 return self._finish(recorder, intake, result)
         finally:
             recorder.closed = True
-            follower.reads.sweep()
 
     def _finish(self, recorder: Recorder, intake: Intake, result: Any) -> Record:
         tape, builder, changes = recorder.tape, Builder(recorder, intake.steps), recorder.state.changes()

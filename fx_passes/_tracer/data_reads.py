@@ -23,8 +23,8 @@ from fx_passes._live.state import Tie
 from fx_passes._tracer import outside
 from fx_passes._tracer.known import Known
 from fx_passes._tracer.objects import (
-    HEAP_TYPE,
     behind,
+    can_be_patched,
     has_dict,
     is_traced,
     items_of,
@@ -129,7 +129,7 @@ class DataReads(Planting):
             pass
         elif _is_value(value):
             known.assume(place, facts.EQUALS if kind.__module__ == "numpy" else facts.EQUIVALENT, value)
-        elif kind.__flags__ & HEAP_TYPE and (has_dict(value) or hasattr(kind, "__slots__")):
+        elif can_be_patched(kind) and (has_dict(value) or hasattr(kind, "__slots__")):
             if kind.__module__.partition(".")[0] not in _MACHINERY[1:]:
                 self._holder(known.holder(place, value), value, use)
         elif kind is object or kind.__module__.partition(".")[0] in _MACHINERY:
@@ -147,7 +147,7 @@ class DataReads(Planting):
             self._list(place, value, use)
         elif kind is types.SimpleNamespace or kind is threading.local:
             self._namespace(place, value, use, self.known.subject.usage.is_dynamic)
-        if kind.__flags__ & HEAP_TYPE and kind is not threading.local:
+        if can_be_patched(kind) and kind is not threading.local:
             self._watch_attributes(kind)
             self.follow_class(kind)
 

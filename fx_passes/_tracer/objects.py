@@ -20,7 +20,7 @@ from fx_passes._tracer.sites import is_users_module
 
 _PLAIN_LIBRARY_TYPES = ("types", "argparse", "collections", "queue", "__main__")
 _VIEWS: tuple[type[Any], ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
-HEAP_TYPE = 1 << 9  # in the flags of a class whose attributes can be set
+_IMMUTABLE_TYPE = 1 << 8  # in the flags of a class
 
 
 class StandIn:
@@ -32,6 +32,10 @@ class StandIn:
 
 def is_traced(value: object) -> bool:
     return issubclass(type(value), StandIn)  # unlike isinstance, this never asks an object for its class
+
+
+def can_be_patched(kind: type[Any]) -> bool:
+    return not kind.__flags__ & _IMMUTABLE_TYPE
 
 
 def has_dict(value: object) -> bool:
@@ -129,7 +133,7 @@ def users_classes(kind: Any) -> list[type[Any]]:
     return [
         base
         for base in bases
-        if base.__flags__ & HEAP_TYPE
+        if can_be_patched(base)
         and (base.__module__ not in sys.modules or is_users_module(sys.modules[base.__module__]))
     ]
 

@@ -3,6 +3,7 @@
 import builtins
 import io
 import os
+import pathlib
 import queue
 import sys
 import threading
@@ -163,6 +164,7 @@ HANDLERS: list[tuple[Any, str, Handler]] = [
     (builtins, "input", _refused),
     (builtins, "open", _open),
     (io, "open", _open),
+    (pathlib.Path, "open", _open),  # which on Python 3.10 has its own name for `io.open`
     (type(os.environ), "__getitem__", _environment),
     (threading.Thread, "start", _hands_over),
     (ThreadPoolExecutor, "submit", _hands_over),

@@ -105,14 +105,6 @@ class Planting(abc.ABC):
             if not _swap(holder, how, key, planted, before) and child(holder, how, key) is before:
                 self.known.assigned(place, holder, how, key, has_happened=True)  # with the same value
 
-    def sweep(self) -> None:
-        """Another thread may have moved a stand-in along a list."""
-        originals = {id(planted): before for *_, before, planted in self._planted}
-        for holder in {id(each[1]): each[1] for each in self._planted if isinstance(each[1], list)}.values():
-            for index, value in enumerate(holder):
-                if id(value) in originals:
-                    holder[index] = originals[id(value)]
-
 
 def _swap(holder: Any, how: str, key: Any, old: Any, new: Any) -> bool:
     is_there = child(holder, how, key) is old
