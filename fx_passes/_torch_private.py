@@ -56,6 +56,8 @@ HOOK_TABLES: frozenset[str] = frozenset(
 )
 # What `Module.__call__` ends in, hooks included. The stock tracer patches `__call__` itself.
 MODULE_CALL = "_call_impl"
+# What `Module.compile` leaves on a module, and no copy of it may have.
+COMPILED_CALL = "_compiled_call_impl"
 # What else `Module.__call__` reads from a module.
 MODULE_MACHINERY: tuple[str, ...] = (
     MODULE_CALL,

@@ -12,6 +12,7 @@ from fx_passes._entry_point import entry_point, runner
 from fx_passes._graph_data import fingerprint, from_data, to_data
 from fx_passes._live.module import FollowingModule, with_own_containers
 from fx_passes._live.places import Place
+from fx_passes._live.reunion import Reunion, marker_of
 from fx_passes._live.state import State
 from fx_passes._state_nodes import supposing
 from fx_passes._torch_private import GENERATED, GRAPH, HOOK_TABLES, MEMBER_TABLES
@@ -144,6 +145,12 @@ class TracedModule(FollowingModule):
                 state.assign(place, value)
         return self
 
+    def eval(self) -> "TracedModule":
+        if self._followed_state.is_skeleton:
+            return self.train(False)
+        super().eval()
+        return self
+
     def _flags_beyond_graph(self) -> list[str]:
         """The submodules whose `training` flag this class looks after, and not the graph."""
         if self._modes is None:
@@ -162,7 +169,8 @@ class TracedModule(FollowingModule):
         return {**vars(modes), "variants": variants}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (type(self).__name__, self._own_attributes(), self._graphs(portable=True))
+        parts = (type(self).__name__, self._own_attributes(), self._graphs(portable=True))
+        return restore, (*parts, (Reunion(), marker_of(self._followed_state)))
 
     def _copied_with(self, duplicate: Callable[[dict[str, Any]], dict[str, Any]]) -> "TracedModule":
         modes = self._graphs(portable=False)
@@ -213,13 +221,17 @@ def edited(module: TracedModule, edit: Callable[[FollowingModule], None]) -> Tra
     return result
 
 
-def restore(name: str, attributes: dict[str, Any], modes: dict[str, Any]) -> TracedModule:
+def restore(
+    name: str, attributes: dict[str, Any], modes: dict[str, Any], kin: tuple[Reunion, set[str]] | None = None
+) -> TracedModule:
     module = blank(name, None)
     module._adopt_attributes(
         attributes if "_tied_state" in attributes else _from_version_1(attributes, modes)
     )
     variants = [Variant(flags, from_data(nodes), edits) for flags, nodes, edits in modes["variants"]]
     install(module, Modes(**{**modes, "variants": variants}))
+    if kin is not None:
+        kin[0].expect(module, kin[1])
     return module
 
 

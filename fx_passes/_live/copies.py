@@ -2,12 +2,13 @@
 
 import types
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 from fx_passes._live.facts import AGREES, BETWEEN_PLACES, SAME, Fact
-from fx_passes._live.places import ATTRIBUTE, OWNER, Place
+from fx_passes._live.places import ATTRIBUTE, OWNER, TARGET, Place, child
 from fx_passes._live.state import State, module_place
 
 _OPERATIONS: frozenset[str] = frozenset({"torch", "nn", "F", *dir(torch.Tensor), *dir(nn.functional)}) - {
@@ -37,6 +38,21 @@ def facts_for_copy(state: State, facts: Sequence[Fact]) -> Iterator[Fact]:
             )
             if is_inside and is_value and (names is None or rest[0][0] != ATTRIBUTE or rest[0][1] in names):
                 yield Fact(place, AGREES, other._replace(steps=other.steps + rest), tie.where)
+
+
+def closures_for_copy(state: State, attributes: dict[str, Any], memo: dict[int, Any]) -> dict[str, Any]:
+    """The functions that `forward` has made, such as gradient hooks, as the copy's `forward` would."""
+    kept = {id(value) for module in state.model.modules() for value in vars(module).values()}
+    remade = {}
+    for name, value in attributes.items():
+        if type(value) is types.FunctionType and value.__closure__ and id(value) not in kept:
+            held = [(cell, id(child(cell, TARGET, None))) for cell in value.__closure__]
+            cells = tuple(types.CellType(memo[key]) if key in memo else cell for cell, key in held)
+            remade[name] = types.FunctionType(
+                value.__code__, value.__globals__, None, value.__defaults__, cells
+            )
+            remade[name].__kwdefaults__ = value.__kwdefaults__
+    return remade
 
 
 def _is_leaf(state: State, place: Place) -> bool:

@@ -11,11 +11,19 @@ from torch import nn
 from torch.fx import Graph, GraphModule
 
 from fx_passes._live.code import quickened
+from fx_passes._live.copies import closures_for_copy
 from fx_passes._live.members import MODULES, added_in, added_under, merged_table, overlay_of
 from fx_passes._live.sharing import CALL_TABLES, FXS_OWN, TABLES, SharingModule
 from fx_passes._live.state import State
 from fx_passes._live.watch import Watch
-from fx_passes._torch_private import FULL_BACKWARD, GRAPH, HOOK_TABLES, MEMBER_TABLES, source_of
+from fx_passes._torch_private import (
+    COMPILED_CALL,
+    FULL_BACKWARD,
+    GRAPH,
+    HOOK_TABLES,
+    MEMBER_TABLES,
+    source_of,
+)
 
 
 class FollowingModule(SharingModule):
@@ -42,7 +50,7 @@ class FollowingModule(SharingModule):
         own = {
             name: value
             for name, value in vars(self).items()
-            if name != GRAPH
+            if name not in (GRAPH, COMPILED_CALL)
             and not (name in TABLES and value is shared.get(name) and not (name in CALL_TABLES and value))
         }
         own.update({table: dict(added_in(self, table)) for table in own.keys() & set(MEMBER_TABLES[:2])})
@@ -79,6 +87,7 @@ class FollowingModule(SharingModule):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FollowingModule":
         result = memo[id(self)] = self._copied_with(lambda attributes: copy.deepcopy(attributes, memo))
+        vars(result).update(closures_for_copy(self._followed_state, self._own_attributes(), memo))
         return result
 
     def _as_plain_module(self) -> GraphModule:
@@ -100,6 +109,7 @@ class FollowingModule(SharingModule):
         for table in MEMBER_TABLES[:2]:
             attributes[table] = {**vars(model)[table], **added_in(self, table)}
         attributes[MODULES] = merged_table(vars(model)[MODULES], added_under(self))
+        attributes.pop(COMPILED_CALL, None)
         attributes.update({name: copy.copy(attributes[name]) for name in CALL_TABLES})
         vars(result).update(with_own_containers(attributes), training=self.training)
         return result

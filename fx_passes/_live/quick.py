@@ -93,9 +93,12 @@ class _Writer:
 
     def function(self, result: str) -> Callable[[], Any]:
         body = "".join(f"        {line}\n" for line in [*self.lines, f"return {result}"])
+        # Dynamo names a global anew in each compilation, and so would never learn that a number varies.
+        roots = ", ".join(f"{name}={name}" for key, (name, _) in self._reached.items() if not key[0])
         changed = "(AttributeError, LookupError, TypeError)"
         exec(
-            _compiled(f"def quick():\n    try:\n{body}    except {changed}:\n        return\n"), self._globals
+            _compiled(f"def quick({roots}):\n    try:\n{body}    except {changed}:\n        return\n"),
+            self._globals,
         )
         quick: Callable[[], Any] = self._globals["quick"]
         return quick

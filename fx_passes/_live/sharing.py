@@ -138,6 +138,8 @@ class SharingModule(SharesState, metaclass=_SharesProperties):
         state, is_module = self._tied_state, isinstance(value, nn.Module)
         if state is None:
             super().__setattr__(name, value)
+        elif state.is_skeleton and name in state.lost_properties and not self._has_own(name):
+            raise AttributeError(f"{name} is a property of the model, whose code a saved module lacks")
         elif name == "__class__" and asker() == parametrize.__name__:
             self._change_class_of_model(is_parametrized=issubclass(value, type(self)))
         elif name == FULL_BACKWARD:

@@ -22,6 +22,8 @@ class Tie:
 class State(Tie):
     """`roots` has the model, and the globals, cells and classes that its code reads."""
 
+    lost_properties: frozenset[str] = frozenset()  # of the model's class, which a skeleton lacks
+
     def __init__(self, model: nn.Module) -> None:
         self.roots: dict[str, Any] = {MODEL: model}
         self.leaves: set[str] = set()  # the submodules that the graph calls as they are
@@ -120,6 +122,8 @@ class State(Tie):
         builder = _Skeleton(self)
         result = _restored({**vars(self), "roots": {MODEL: builder.module(self.model)}, "links": {}})
         result.is_skeleton = True
+        members = [pair for kind in type(self.model).__mro__ for pair in vars(kind).items()]
+        result.lost_properties |= {name for name, member in members if isinstance(member, property)}
         for place, is_whole in self.needed.items():
             if place.root not in result.roots:
                 result.roots[place.root] = builder.holder(self.roots[place.root])

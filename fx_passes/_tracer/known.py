@@ -19,7 +19,7 @@ from fx_passes._tracer.entries import Change
 from fx_passes._tracer.findings import PASS_IT_IN
 from fx_passes._tracer.ledger import Ledger
 from fx_passes._tracer.scalars import stand_in
-from fx_passes._tracer.sites import Site, calling_frame, is_installed
+from fx_passes._tracer.sites import Site, calling_frame, is_installed, is_users
 from fx_passes._tracer.state import Snapshot
 from fx_passes._tracer.subject import Subject
 from fx_passes._tracer.tape import READ, Role, Step, Tape
@@ -114,6 +114,7 @@ class Known:
 
     def _where(self) -> tuple[str, int, str]:
         site = self.tape.site()
+        site = self.subject.site if site.file and not is_users(site.file) else site
         return site.file, site.line, site.function
 
     def outside(self, root: Any, label: str) -> Place:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 from torch import Tensor
@@ -30,6 +31,7 @@ class Tracing:
         self.state: Snapshot = self.subject.snapshot()
         self.records: dict[bool | None, Record] = {}
         self._variants: dict[bool | None, Variant] = {}
+        self._lines: dict[bool | None, dict[CodeType, set[int]]] = {}  # that a call in each mode goes through
         self._refusals: dict[bool, str] = {}
         modules = self.subject.modules.values()
         self._flags: dict[bool | None, Flags] = {
@@ -103,6 +105,7 @@ class Tracing:
         with self._in_mode(mode) as state:
             flags = self._flags[mode]
             expected = capture.eagerly(flags, state)
+            self._lines[mode] = dict(self.subject.usage.lines)
             while True:
                 record = repeatable_record(capture, flags, state)
                 variant = Variant(record.recorder.flags_read, graph_of(self.subject, record))
@@ -159,6 +162,7 @@ class Tracing:
             run = Run(self.subject, effects, self._flags[first])
             capture.call(self.subject.call, run)
             with self._in_mode(then, self.subject.snapshot()):
+                self.subject.usage.lines = dict(self._lines[then])
                 record = capture.record_after(run, self._flags[then])
         if not is_served(self.records[then], record):
             step = tape.first_difference(self.records[then].steps, record.steps)
