@@ -1,7 +1,6 @@
 """`trace`."""
 
 import contextlib
-import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 from torch import nn
 from torch.fx import GraphModule
 
+from fx_passes._collector import without_collections
 from fx_passes._torch_private import uncompiled, without_compiling
 from fx_passes._tracer import isolation, patching
 from fx_passes._tracer.annotations import example_from_annotations
@@ -27,22 +27,10 @@ _one_at_a_time = threading.RLock()
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Nodes stay alive, so collecting finds little, and each full pass walks all the imported libraries."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@contextlib.contextmanager
 def capturing(
     model: Callable[..., Any], args: Sequence[Any] | None, kwargs: dict[str, Any] | None, leaves: Leaves
 ) -> Iterator[Capture]:
-    with _one_at_a_time, _without_collections(), turns.taken(), without_compiling():
+    with _one_at_a_time, without_collections(), turns.taken(), without_compiling():
         model = uncompiled(model)
         subject, rewriter = Subject(model, leaves), Rewriter()
         if args is None and kwargs is None:

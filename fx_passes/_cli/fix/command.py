@@ -1,8 +1,6 @@
 """Walks the paths, shows the diff or writes the files, and says what was left."""
 
-import contextlib
 import difflib
-import gc
 import importlib.util
 import os
 import stat
@@ -14,25 +12,14 @@ from fx_passes._cli import terminal
 from fx_passes._cli.fix.program.files import python_files_under
 from fx_passes._cli.fix.program.project import Project
 from fx_passes._cli.terminal import UsageError, counted, note
+from fx_passes._collector import without_collections
 from tensorlike._schemas.documents import write_atomically
 
 _LARGE_TREE = 100
 _DIFF_COLOURS: dict[bytes, str] = {b"+": terminal.GREEN, b"-": terminal.RED, b"@": terminal.CYAN}
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """A project's syntax trees are millions of objects, which the collector would go over repeatedly."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collections()
+@without_collections()
 def run(paths: Sequence[Path], write: bool) -> int:
     if importlib.util.find_spec("libcst") is None:
         raise UsageError("fix needs LibCST: pip install 'tensorlike[fix]'")
