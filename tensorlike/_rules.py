@@ -24,6 +24,7 @@ from tensorlike._limits import (
 )
 
 _SHOWN = 5
+_SMALLEST = 1e-30
 # The default tolerance of a row's sum grows with its length, between these two.
 TIGHTEST = 1e-5
 LOOSEST = 0.25
@@ -176,6 +177,7 @@ class RowErrors(NamedTuple):
     total: float = 0.0  # for a sum, however short
     addition: float = 0.0  # for each term of softmax's denominator
     underflow: float = 0.0  # for each probability that is too small for the dtype
+    logarithms: float = 0.0  # for each of `log_roundings`
 
 
 @functools.cache
@@ -186,7 +188,25 @@ def row_errors(dtype: torch.dtype) -> RowErrors:
     # Nothing is computed in 8 bits, so such values have been rounded just once, by an eighth at most.
     element, total = (TIGHTEST, 0.125) if dtype.itemsize == 1 else (max(TIGHTEST, 2 * info.eps), 2 * info.eps)
     addition = torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).eps / 2
-    return RowErrors(element, total, addition, 0.0 if dtype.itemsize > 2 else info.tiny * info.eps / 2)
+    underflow = 0.0 if dtype.itemsize > 2 else info.tiny * info.eps / 2
+    return RowErrors(element, total, addition, underflow, info.eps if dtype.itemsize == 2 else 0.0)
+
+
+def log_roundings(values: Any, dim: Any) -> Any:
+    """By how many epsilons rounding can move the sum of each row of `log_softmax().exp()`.
+
+    Each log p is off by half a unit in its last place, and p by that share of itself. The log of the
+    denominator, which is at most -log(sum(p * p)), is rounded too and moves every p alike. Rounding the
+    denominator and each p makes one epsilon more.
+    """
+    each = (values * _last_place_of_log(values)).sum(dim)
+    return (each + _last_place_of_log((values * values).sum(dim))) / 2 + 1
+
+
+def _last_place_of_log(values: Any) -> Any:
+    """In epsilons. The margin is for a logarithm that was a power of two before p was rounded."""
+    size = (values.clamp(min=_SMALLEST).log() * -1.01).clamp(min=_SMALLEST)
+    return ((size.log() / math.log(2)).floor() * math.log(2)).exp()
 
 
 @functools.lru_cache(maxsize=256)
@@ -213,4 +233,7 @@ def _row_findings(tensor: Tensor, rules: Rules) -> Iterator[_Finding]:
         default = _sum_tolerance(dtype, tensor.shape[dim], dim in (-1, tensor.ndim - 1))
         atol = default if rules.atol is None else float(rules.atol)
         expected = f"probabilities that sum to 1 within {atol:.3g}"
-        yield _Finding(expected, ~((sums - 1).abs() <= atol), sums, "rows", "sums to")
+        slack, epsilon = atol, row_errors(dtype).logarithms
+        if epsilon and rules.atol is None:
+            slack = (log_roundings(values, dim) * epsilon).clamp(min=atol).clamp(max=LOOSEST)
+        yield _Finding(expected, ~((sums - 1).abs() <= slack), sums, "rows", "sums to")

@@ -10,7 +10,15 @@ from fx_passes._lowering.elements import Elements, as_tensor
 from fx_passes._lowering.emitter import Emitter
 from tensorlike._dtypes import TORCH_DTYPES
 from tensorlike._limits import SIDES, extent, mapped, read_bound, read_tolerance
-from tensorlike._rules import ANY_AXIS_DRIFT, LOOSEST, PARTIAL_SUMS, TIGHTEST, Rules, row_errors
+from tensorlike._rules import (
+    ANY_AXIS_DRIFT,
+    LOOSEST,
+    PARTIAL_SUMS,
+    TIGHTEST,
+    Rules,
+    log_roundings,
+    row_errors,
+)
 
 # What was expected, and a bool or a mask that must be true everywhere.
 Demand: TypeAlias = tuple[str, Any]
@@ -107,4 +115,8 @@ def _sum_tolerance(emit: Emitter, elements: Elements, values: Any, dim: Any) -> 
     drift = emit.choose(is_last_axis, drift.minimum((drift / PARTIAL_SUMS).clamp(min=ANY_AXIS_DRIFT)), drift)
     underflow = length * elements.by_dtype(lambda dtype: row_errors(dtype).underflow)
     total = elements.by_dtype(lambda dtype: row_errors(dtype).total)
-    return (total + drift + underflow).clamp(TIGHTEST, LOOSEST)
+    slack = (total + drift + underflow).clamp(TIGHTEST, LOOSEST)
+    epsilon = elements.by_dtype(lambda dtype: row_errors(dtype).logarithms)
+    if isinstance(epsilon, float) and epsilon == 0:
+        return slack
+    return (log_roundings(values, dim) * epsilon).maximum(slack).clamp(max=LOOSEST)

@@ -368,6 +368,16 @@ def test_a_softmax_that_half_precision_can_barely_hold():
     assert passes(tl.assert_probabilities, torch.zeros(1_000_000).half().softmax(0))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_exponential_of_a_log_softmax_in_sixteen_bits(dtype):
+    forms = row_forms(tl.assert_probabilities)
+    logits = torch.randn(8, 5000, generator=torch.Generator().manual_seed(0))
+    for scale in (0.01, 1):
+        assert_all_say(True, forms, (logits * scale).to(dtype).log_softmax(-1).exp())
+    assert_all_say(False, forms, (logits.softmax(-1) * 0.9).to(dtype))
+    assert_all_say(False, forms, (torch.eye(2, 5000) * 0.97).to(dtype))
+
+
 def test_rows_in_eight_bits():
     one_hot, probabilities = row_forms(tl.assert_one_hot), row_forms(tl.assert_probabilities)
     for dtype in FLOAT8[:4]:
