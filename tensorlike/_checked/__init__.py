@@ -20,7 +20,7 @@ def checked(target: _Checked) -> _Checked:
     """Enforces `Annotated[Tensor, Spec(...)]` and jaxtyping annotations on every call.
 
     Arguments and the result share their names. It may stand above or below other decorators. On a class,
-    it checks the fields of each new instance, those of subclasses too, and the methods that have Specs.
+    it checks the fields of each new instance and the methods that have Specs, those of subclasses too.
     """
     frame = sys._getframe(1)
     locals_ = visible_locals(frame)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable
-from types import FrameType, FunctionType, MethodType
+from types import FrameType, MethodType
 from typing import Any, NamedTuple, TypeAlias
 
 import typing_extensions
@@ -15,7 +15,7 @@ from tensorlike._annotations.opening import has_declared_fields, is_record
 from tensorlike._annotations.reader import Reader, braced_names
 from tensorlike._bindings import Bindings
 from tensorlike._checked.contract import refuse_inner_streams
-from tensorlike._checked.decorated import checked_callable
+from tensorlike._checked.methods import check_methods
 from tensorlike._checked.pydantic_fields import is_validated_by_pydantic, validate_after
 from tensorlike._errors import SpecError
 from tensorlike._origin import Origin
@@ -89,68 +89,49 @@ def checked_class(cls: Any, frame: FrameType, locals_: dict[str, Any]) -> Any:
             "make it a dataclass, or put @checked on the functions that take it"
         )
     reader = Reader(Names(frame.f_globals, {**locals_, cls.__name__: cls}, dict(vars(cls))), final=False)
-    has_methods = _check_methods(cls, reader, {**locals_, **vars(cls), cls.__name__: cls})
-    if not is_record(cls) and not reader.may_hold_specs(inspect.get_annotations(cls).values()):
-        if has_methods:
-            return cls
+    has_methods = check_methods(cls, locals_)
+    has_fields = is_record(cls) or reader.may_hold_specs(inspect.get_annotations(cls).values())
+    if not has_fields and not has_methods:
         raise SpecError(f"{cls.__name__} is not a dataclass, and no field or method of its own has a Spec")
+    if not has_fields:
+        _on_subclass(cls, None)
+        return cls
     setattr(cls, KEPT_LOCALS, named_locals([inspect.get_annotations(base) for base in cls.__mro__], locals_))
     with contextlib.suppress(NameError):  # so that a malformed Spec is reported where it is written
         _read(cls, "", 0, final=False)
     check = _checker(frame.f_code.co_filename, frame.f_lineno)
     if is_validated_by_pydantic(cls):
+        _on_subclass(cls, None)
         validate_after(cls, lambda instance: check(instance, (), {}))
     else:
         _check_constructors(cls, check)
     return cls
 
 
-def _check_methods(cls: type[Any], reader: Reader, locals_: dict[str, Any]) -> bool:
-    """Checks the methods in whose annotations the user wrote a Spec, and says whether there are any."""
-    found = False
-    for name, member in list(vars(cls).items()):
-        accessors: list[Any] = [member.fget, member.fset] if isinstance(member, property) else [member]
-        functions = [getattr(f, "func", f) if type(f).__module__ == "functools" else f for f in accessors]
-        written = [
-            annotation
-            for function in (inspect.unwrap(getattr(f, "__func__", f)) for f in functions)
-            # A generated `__init__` repeats the fields, whose values a converter may change.
-            if isinstance(function, FunctionType) and not _is_generated(function, cls)
-            for annotation in function.__annotations__.values()
-        ]
-        is_method = name not in inspect.get_annotations(cls)
-        if is_method and reader.may_hold_specs(written, through_records=False):
-            found, replacement = True, checked_callable(member, locals_)
-            setattr(cls, name, replacement)
-            if isinstance(replacement, functools.cached_property):
-                replacement.__set_name__(cls, name)
-    return found
-
-
-def _is_generated(function: FunctionType, cls: type[Any]) -> bool:
-    file = function.__code__.co_filename
-    home = function.__globals__.get("__name__", "").partition(".")[0]
-    is_foreign = home in ("pydantic", "tensordict", "tensorlike") or home.startswith("namedtuple_")
-    is_compiled = file == "<string>" or file.startswith("<attrs")
-    return has_declared_fields(cls) and (is_foreign or (is_compiled and function.__name__.startswith("__")))
-
-
-def _check_constructors(cls: Any, check: _Check) -> None:
-    """`@dataclass` gives a class its `__init__` after any hook has run, so that is wrapped at first use."""
+def _on_subclass(cls: Any, check: _Check | None) -> None:
+    """Checks the methods of each later subclass, and with `check` its constructor."""
     announce: Any = vars(cls).get("__init_subclass__")
 
     def __init_subclass__(subclass: Any, /, **options: Any) -> None:
         if announce is None:
-            super(_holder(subclass, __init_subclass__, "__init_subclass__"), subclass).__init_subclass__(
-                **options
-            )
+            is_heir = cls in subclass.__mro__
+            holder = cls if is_heir else _holder(subclass, __init_subclass__, "__init_subclass__")
+            super(holder, subclass).__init_subclass__(**options)
         else:
             announce.__get__(None, subclass)(**options)
-        found = named_locals(inspect.get_annotations(subclass), visible_locals(defining_frame()))
-        setattr(subclass, KEPT_LOCALS, {**vars(subclass).get(KEPT_LOCALS, {}), **found})
-        _adopt_at_first_use(subclass, check)
+        locals_ = visible_locals(defining_frame())
+        check_methods(subclass, locals_)
+        if check is not None:
+            found = named_locals(inspect.get_annotations(subclass), locals_)
+            setattr(subclass, KEPT_LOCALS, {**vars(subclass).get(KEPT_LOCALS, {}), **found})
+            _adopt_at_first_use(subclass, check)
 
     cls.__init_subclass__ = classmethod(__init_subclass__)
+
+
+def _check_constructors(cls: Any, check: _Check) -> None:
+    """`@dataclass` gives a class its `__init__` after any hook has run, so that is wrapped at first use."""
+    _on_subclass(cls, check)
     if "__init__" in vars(cls) and has_declared_fields(cls):
         _adopt(cls, check)
     else:

@@ -207,6 +207,64 @@ def test_the_methods_of_a_checked_class():
             call(ones(2, 2))
 
 
+class Unchecked(nn.Module):
+    def forward(self, x: "N"):
+        return x + 1
+
+
+def test_inherited_and_overriding_methods_are_checked():
+    @tl.checked
+    class Heir(Unchecked): ...
+
+    class Overrides(Heir):
+        def forward(self, x: N):
+            return x + 1
+
+    class Mixin:
+        def act(self, x: N):
+            return x + 1
+
+    class Mixed(Mixin, Overrides): ...
+
+    class OfARecord(Base):
+        def act(self, x: N):
+            return x + 1
+
+    for call in (Heir(), symbolic_trace(Heir()), Overrides(), Mixed(), Mixed().act, OfARecord(ONE).act):
+        assert call(TWO).tolist() == [2, 2]
+        with pytest.raises(GuardError):
+            call(ones(2, 2))
+    assert Unchecked()(ones(2, 2)).shape == (2, 2)
+
+
+def test_a_base_from_another_package_is_checked_only_where_it_has_specs():
+    class Library:
+        __module__ = "library"
+
+        def log(self, x: "Missing"): ...
+
+        def act(self, x: "N"): ...
+
+    @tl.checked
+    class Model(Library): ...
+
+    Model().log(TWO)
+    with pytest.raises(GuardError):
+        Model().act(ones(2, 2))
+
+
+def test_a_checked_copy_of_an_inherited_method_hides_no_override():
+    @tl.checked
+    class Heir(Unchecked): ...
+
+    class Sibling(Unchecked):
+        def forward(self, x): ...
+
+    with pytest.raises(SpecError, match="put @checked on Unchecked"):
+
+        class Diamond(Heir, Sibling): ...
+
+
 @pytest.mark.parametrize("cls", [TypedDict("Keyed", {"a": N}), NamedTuple("Pair", [("a", N)])])
 def test_what_cannot_check_itself_is_refused(cls):
     with pytest.raises(SpecError, match="no constructor"):
