@@ -1,13 +1,18 @@
 """Reads in the source whether the running line computes an argument for a guard."""
 
 import ast
+import os
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
+
+import torch
+from torch.fx import Proxy
 
 from tensorlike._bytecode import assigned_names
 from tensorlike._nodes import GUARD_TARGETS
 from tensorlike._origin import calls_at, is_ours
 
+_TORCH: str = os.path.dirname(torch.__file__) + os.sep
 # Syntax that works on a Proxy as it does on a number.
 _TRACEABLE: tuple[type[ast.AST], ...] = (
     *(ast.Name, ast.Attribute, ast.Constant, ast.Subscript, ast.Slice, ast.Tuple, ast.keyword, ast.Load),
@@ -22,7 +27,35 @@ def is_guarded_graph(frame: FrameType) -> bool:
     )
 
 
-def guard_arguments(frame: FrameType, line: int) -> list[ast.expr]:
+def asking_frame(frame: FrameType) -> FrameType:
+    """The frame that called into torch."""
+    while frame.f_code.co_filename.startswith(_TORCH) and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def serves_a_guard(frame: FrameType, name: str, *, is_data: bool) -> bool:
+    """Whether the answer to the question `name` goes to a guard, here or as the result of a helper.
+
+    Data that leaves torch, as an array or a list, counts in the guarded value too.
+    """
+    is_implicit, may_be_kept = name.startswith("__"), True
+    current: FrameType | None = frame
+    while current is not None and not current.f_code.co_filename.startswith(_TORCH):
+        for each in guard_arguments(current, current.f_lineno, is_data):
+            is_computed = any(isinstance(node, (ast.Call, ast.Compare)) for node in ast.walk(each))
+            if name == "__bool__" or mentions(each, name) or (is_implicit and is_computed):
+                return True
+        if may_be_kept and is_kept_for_a_guard(current, is_data):
+            return True
+        # A function that works on traced values is part of the model, whatever becomes of its result.
+        may_be_kept = may_be_kept and not any(isinstance(each, Proxy) for each in current.f_locals.values())
+        name, current = current.f_code.co_name, current.f_back
+        is_implicit = name.startswith("<")  # a comprehension or a lambda
+    return False
+
+
+def guard_arguments(frame: FrameType, line: int, with_subject: bool = False) -> list[ast.expr]:
     """The conditions and bounds of the guards on a line of the running function. They serve nothing else."""
     file = frame.f_code.co_filename
     found: list[ast.expr] = []
@@ -30,15 +63,17 @@ def guard_arguments(frame: FrameType, line: int) -> list[ast.expr]:
         guard = _named(call.func, frame)
         if hasattr(guard, "__prepare_scriptable__") and is_ours(guard.__code__.co_filename):
             named = [word.value for word in call.keywords if word.arg not in ("message", "error")]
-            found += (call.args[:1] if guard.__name__ == "check" else call.args[1:]) + named
+            rest = call.args if with_subject else call.args[1:]
+            found += (call.args[:1] if guard.__name__ == "check" else rest) + named
     return [each for each in found if each.lineno <= line <= (each.end_lineno or 0)]
 
 
-def is_kept_for_a_guard(frame: FrameType) -> bool:
+def is_kept_for_a_guard(frame: FrameType, with_subject: bool) -> bool:
     """Whether the running line assigns a variable that a later line gives a guard as condition or bound."""
     names = assigned_names(frame)
     later = {line for _, _, line in frame.f_code.co_lines() if names and line and line > frame.f_lineno}
-    nodes = (node for line in later for each in guard_arguments(frame, line) for node in ast.walk(each))
+    arguments = (each for line in later for each in guard_arguments(frame, line, with_subject))
+    nodes = (node for each in arguments for node in ast.walk(each))
     return any(isinstance(node, ast.Name) and node.id in names for node in nodes)
 
 

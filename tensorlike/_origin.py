@@ -7,7 +7,7 @@ import os
 import pkgutil
 import sys
 import weakref
-from types import CodeType
+from types import CodeType, FrameType
 from typing import NamedTuple, TypeAlias
 
 from torch.compiler import is_dynamo_compiling
@@ -86,14 +86,20 @@ def is_ours(file: str) -> bool:
     return file.startswith(_PACKAGE)
 
 
-def caller(guard: str, argument: int | None, message: str | None = None, error: object = None) -> Origin:
+def caller(
+    guard: str,
+    argument: int | None,
+    message: str | None = None,
+    error: object = None,
+    start: FrameType | None = None,
+) -> Origin:
     """The origin of the running call to `guard`, labelled with the source of one of its arguments."""
     if message is not None and not isinstance(message, str):
         raise SpecError(f"message must be text, got {type(message).__name__}")
     if is_dynamo_compiling():
         label, file, line, function = _compiled_site(guard, argument)
     else:
-        frame = sys._getframe(1)
+        frame = start or sys._getframe(1)
         while frame.f_back is not None and is_ours(frame.f_code.co_filename):
             frame = frame.f_back
         code = frame.f_code

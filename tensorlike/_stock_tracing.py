@@ -18,22 +18,30 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorlike import _nodes
+from tensorlike._arrays import library_of
 from tensorlike._guard_calls import (
+    asking_frame,
     guard_arguments,
     is_guarded_graph,
-    is_kept_for_a_guard,
     mentions,
+    serves_a_guard,
     takes_a_proxy,
 )
-from tensorlike._origin import caller
+from tensorlike._origin import caller, is_ours
 from tensorlike._predictions import attach, changes_to
 from tensorlike._stand_ins import known_in_full
-from tensorlike._torch_private import version_of
+from tensorlike._torch_private import version_of, wrapped_function_running
 
 _CONSTANT = "constant"
-_PROPERTIES = ("shape", "ndim", "dtype", "device")
-_CONVERSIONS: dict[str, str] = {"__float__": "double", "__int__": "long", "__bool__": "bool"}
-_QUESTIONS: frozenset[str] = frozenset({*_PROPERTIES, *_CONVERSIONS, "item", "size", "dim", "numel"})
+_METADATA = ("shape", "ndim", "dtype", "device", "size", "dim", "numel")
+_ANSWERS: tuple[type[Any], ...] = (int, float, complex, torch.Size, torch.dtype, torch.device, torch.layout)
+_CONVERSIONS: dict[str, str] = {
+    "__float__": "double",
+    "__int__": "long",
+    "__index__": "long",
+    "__bool__": "bool",
+}
+_PREDICATES: dict[object, str] = {math.isfinite: "isfinite", math.isinf: "isinf", math.isnan: "isnan"}
 _FIXED = (
     "a tensor that a guard depends on has changed, and the stock tracer fixed what Python made of it at {}; "
     "give the guard tensors, combined with &, | and ~"
@@ -89,17 +97,21 @@ class StockTrace(TorchFunctionMode):
             return NotImplemented
         kwargs = kwargs or {}
         name = _name_of(func)
-        if name in _QUESTIONS and args and isinstance(args[0], Tensor) and self.follows(args[0]):
-            return self._asked(name, args, kwargs, func(*args, **kwargs), sys._getframe(1))
-        return self._noted(func, args, kwargs)
+        answer = func(*args, **kwargs) if name in _METADATA else self._noted(func, args, kwargs)
+        if name != "__hash__" and (isinstance(answer, _ANSWERS) or _is_data(answer)):
+            return self._asked(func, args, kwargs, answer, sys._getframe(1))
+        return answer
+
+    def _operand(self, value: Any) -> Any:
+        source = self._source(value) if isinstance(value, Tensor) else None
+        return value if source is None else _Operand(source)
 
     def _noted(self, func: Any, args: Any, kwargs: Any) -> Any:
         given: list[Tensor] = []
 
         def operand(value: Any) -> Any:
-            source = self._source(value) if isinstance(value, Tensor) else None
             given.extend([value] if isinstance(value, Tensor) else [])
-            return value if source is None else _Operand(source)
+            return self._operand(value)
 
         operands: Any = map_aggregate((args, kwargs), operand)
         is_followed, before = any(map(self.follows, given)), _effects(given[1:])
@@ -143,27 +155,59 @@ class StockTrace(TorchFunctionMode):
             result = Proxy.__torch_function__(function, (Proxy,), tuple(args), dict(kwargs))
         return result if step.position is None else result[step.position]
 
-    def _asked(self, name: str, args: Any, kwargs: Any, answer: Any, frame: FrameType) -> Any:
+    def _asked(self, func: Any, args: Any, kwargs: Any, answer: Any, inner: FrameType) -> Any:
         """What Python reads off a tensor for a guard stays traced, or else must not change."""
-        on_line = guard_arguments(frame, frame.f_lineno)
-        arguments = [each for each in on_line if name == "__bool__" or mentions(each, name)]
-        was_a_node = is_guarded_graph(frame)
-        is_nan = isinstance(answer, float) and math.isnan(answer)
-        if not was_a_node and (is_nan or not (arguments or is_kept_for_a_guard(frame))):
+        name, frame, is_data = _name_of(func), asking_frame(inner), _is_data(answer)
+        followed = [
+            each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and self.follows(each)
+        ]
+        if not followed or is_ours(frame.f_code.co_filename):
             return answer
-        tensor = self.traced(args[0])
+        was_a_node = is_guarded_graph(frame if name == "__contains__" else inner)  # a method in Python
+        if not was_a_node and not serves_a_guard(frame, name, is_data=is_data):
+            return answer
+        tensor = self.traced(followed[0])
         if not isinstance(tensor, Proxy):
             return answer
-        if name in _CONVERSIONS:
+        fixed, predicate = answer, cast(Any, wrapped_function_running(inner))
+        if is_data:
+            traced, fixed = tensor, followed[0].detach().clone()
+            _require_fixed(tensor.shape == tuple(fixed.shape), f"shape {list(fixed.shape)}", frame)
+        elif predicate in _PREDICATES:
+            traced, fixed = getattr(tensor, _PREDICATES[predicate])(), predicate(answer)
+        elif name in _CONVERSIONS:
             traced = getattr(tensor, _CONVERSIONS[name])()
+        elif name == "__len__":
+            traced = tensor.size(0)
         else:
-            attach(tensor, known_in_full(tensor, args[0], changes_to(tensor)))
-            traced = getattr(tensor, name)
-            traced = traced if name in _PROPERTIES else traced(*args[1:], **kwargs)
-            if was_a_node or (arguments and all(map(takes_a_proxy, arguments))):
+            attach(tensor, known_in_full(tensor, followed[0], changes_to(tensor)))
+            operands: Any = map_aggregate(
+                (args, kwargs), lambda each: tensor if each is followed[0] else self._operand(each)
+            )
+            if func.__name__ != "__get__" and name in _METADATA and args and args[0] is followed[0]:
+                traced = getattr(tensor, name)(*args[1:], **kwargs)  # which answers from what is known
+            else:
+                traced = self._call(_Step(func, operands[0], operands[1], None, False), {})
+            arguments = [each for each in guard_arguments(frame, frame.f_lineno) if mentions(each, name)]
+            is_direct = not name.startswith("__") and (frame is inner or name in _METADATA)
+            if was_a_node or (is_direct and arguments and all(map(takes_a_proxy, arguments))):
                 return traced
-        _nodes.require(traced == answer, _FIXED, (answer,), caller("", None))
+        is_same = traced == fixed
+        if is_data or fixed != fixed:  # NaN stays NaN
+            is_same = is_same | ((traced != traced) & (fixed != fixed))
+        _require_fixed(is_same, "its values while tracing" if is_data else fixed, frame)
         return answer
+
+
+def _require_fixed(is_same: Any, value: object, frame: FrameType) -> None:
+    _nodes.require(is_same, _FIXED, (value,), caller("", None, start=frame))
+
+
+def _is_data(answer: object) -> bool:
+    """Whether it is a tensor's values outside torch: an array, or a list of numbers."""
+    if isinstance(answer, list):
+        return len(answer) > 0 and (isinstance(answer[0], _ANSWERS) or _is_data(answer[0]))
+    return not isinstance(answer, Tensor) and library_of(type(answer)) is not None
 
 
 def _name_of(function: Any) -> str:

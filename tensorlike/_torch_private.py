@@ -7,7 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any, Protocol, TypeVar, cast
 
 import torch
@@ -263,3 +263,8 @@ def captured_inputs(by_dynamo: bool) -> tuple[list[torch.fx.Proxy], str]:
     else:
         tracer, key = sys.modules["torch.fx.experimental.proxy_tensor"].get_proxy_mode().tracer, "val"
     return [torch.fx.Proxy(node, tracer) for node in tracer.graph.find_nodes(op="placeholder")], key
+
+
+def wrapped_function_running(frame: FrameType) -> object:
+    """The function, such as `math.isnan`, that FX's wrapper in `frame` calls. Only a local variable says."""
+    return frame.f_locals.get("orig_fn") if frame.f_globals is vars(_symbolic_trace) else None

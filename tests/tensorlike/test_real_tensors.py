@@ -1,9 +1,11 @@
 """Guards on buffers and other tensors that the stock tracer does not turn into Proxies."""
 
+import math
 import pickle
 import threading
 from typing import Annotated
 
+import numpy as np
 import pytest
 import torch
 from torch import Tensor, nn
@@ -48,6 +50,20 @@ def through_a_variable(m, x):
     tl.check(least > 0)
 
 
+def is_positive(std):
+    return torch.equal(std, std.abs())
+
+
+def through_a_helper(m, x):
+    is_fine = is_positive(m.std)
+    tl.check(is_fine)
+
+
+def through_an_array(m, x):
+    array = m.std.numpy()
+    tl.assert_in_range(array, 0, None)
+
+
 GUARDS = {
     "value": lambda m, x: tl.assert_in_range(m.std, 0, None),
     "Spec": lambda m, x: tl.assert_matches(m.std, Spec("3", low=0)),
@@ -64,6 +80,15 @@ GUARDS = {
     "item": lambda m, x: tl.check(m.std.min().item() > 0),
     "item as bound": lambda m, x: tl.assert_in_range(x, None, m.std[0].item()),
     "and": lambda m, x: tl.check(m.std.min() > 0 and m.std.max() < 9),
+    "allclose": lambda m, x: tl.check(torch.allclose(m.std, m.std.abs())),
+    "equal": lambda m, x: tl.check(torch.equal(torch.ones(3), m.std.sign())),
+    "method": lambda m, x: tl.check(m.std.sign().equal(torch.ones(3))),
+    "math": lambda m, x: tl.check(math.isfinite(m.std.log().sum())),
+    "in": lambda m, x: tl.check(-1 not in m.std),
+    "len": lambda m, x: tl.check(len(m.std[m.std > 0]) == 3),
+    "helper": lambda m, x: tl.check(is_positive(m.std)),
+    "helper and variable": through_a_helper,
+    "generator": lambda m, x: tl.check(all(each > 0 for each in m.std)),
     "not": lambda m, x: tl.check(not (m.std < 0).any()),
 }
 
@@ -146,6 +171,32 @@ def test_a_number_that_python_took_for_a_guard_must_not_change(guard):
     traced.std.fill_(-1)
     with pytest.raises(GuardError, match=r"fixed what Python made of it at 1\.0"):
         traced(X)
+
+
+@pytest.mark.parametrize(
+    "guard",
+    [
+        lambda m, x: tl.assert_finite(m.std.numpy()),
+        lambda m, x: tl.assert_finite(np.log(np.asarray(m.std))),
+        lambda m, x: tl.check(min(m.std.tolist()) > 0),
+        through_an_array,
+    ],
+)
+@pytest.mark.parametrize("other", [-torch.ones(3), torch.ones(1)])
+def test_values_that_left_torch_for_a_guard_must_not_change(guard, other):
+    traced = symbolic_trace(Scaled(guard))
+    for module in (pickle.loads(pickle.dumps(traced)), traced):
+        assert torch.equal(module(X), X)
+        module.std = other
+        with pytest.raises(GuardError, match="the stock tracer fixed"):
+            module(X)
+
+
+def test_questions_that_serve_no_guard_leave_no_nodes():
+    def asks(m, x):
+        return is_positive(m.std), m.std.numpy(), math.isnan(m.std.sum()), len(m.std), m.std.tolist()
+
+    assert symbolic_trace(Scaled(asks)).code == symbolic_trace(Scaled(lambda m, x: 0)).code
 
 
 def test_a_tensor_from_a_closure_is_followed_and_a_constant_is_checked_at_once():
