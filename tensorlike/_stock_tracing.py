@@ -159,7 +159,7 @@ class StockTrace(TorchFunctionMode):
         """What Python reads off a tensor for a guard stays traced, or else must not change."""
         name, frame, is_data = _name_of(func), asking_frame(inner), _is_data(answer)
         followed = [
-            each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and self.follows(each)
+            each for each in [*args, *kwargs.values()] if isinstance(each, Tensor) and self.follows(each)
         ]
         if not followed or is_ours(frame.f_code.co_filename):
             return answer
@@ -169,12 +169,13 @@ class StockTrace(TorchFunctionMode):
         tensor = self.traced(followed[0])
         if not isinstance(tensor, Proxy):
             return answer
-        fixed, predicate = answer, cast(Any, wrapped_function_running(inner))
+        traced: Any
+        fixed, predicate = answer, wrapped_function_running(inner)
         if is_data:
             traced, fixed = tensor, followed[0].detach().clone()
-            _require_fixed(tensor.shape == tuple(fixed.shape), f"shape {list(fixed.shape)}", frame)
+            _require_fixed(cast(Any, tensor).shape == tuple(fixed.shape), f"shape {list(fixed.shape)}", frame)
         elif predicate in _PREDICATES:
-            traced, fixed = getattr(tensor, _PREDICATES[predicate])(), predicate(answer)
+            traced, fixed = getattr(tensor, _PREDICATES[predicate])(), cast(Any, predicate)(answer)
         elif name in _CONVERSIONS:
             traced = getattr(tensor, _CONVERSIONS[name])()
         elif name == "__len__":
@@ -182,7 +183,7 @@ class StockTrace(TorchFunctionMode):
         else:
             attach(tensor, known_in_full(tensor, followed[0], changes_to(tensor)))
             operands: Any = map_aggregate(
-                (args, kwargs), lambda each: tensor if each is followed[0] else self._operand(each)
+                (args, kwargs), lambda each: cast(Any, tensor if each is followed[0] else self._operand(each))
             )
             if func.__name__ != "__get__" and name in _METADATA and args and args[0] is followed[0]:
                 traced = getattr(tensor, name)(*args[1:], **kwargs)  # which answers from what is known

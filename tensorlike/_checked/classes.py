@@ -115,7 +115,7 @@ def _on_subclass(cls: Any, check: _Check | None) -> None:
     def __init_subclass__(subclass: Any, /, **options: Any) -> None:
         if announce is None:
             is_heir = cls in subclass.__mro__
-            holder = cls if is_heir else _holder(subclass, __init_subclass__, "__init_subclass__")
+            holder: Any = cls if is_heir else _holder(subclass, __init_subclass__, "__init_subclass__")
             super(holder, subclass).__init_subclass__(**options)
         else:
             announce.__get__(None, subclass)(**options)
