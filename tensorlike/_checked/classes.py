@@ -22,7 +22,8 @@ from tensorlike._origin import Origin
 from tensorlike._patterns import OWN_NAMES, Pattern, braced_value
 from tensorlike._torch_private import compile_time, inline_only
 
-_ADOPTED = "_tensorlike_adopted"  # holds the class whose `__init__` checks; a copy of that class is another
+# On an `__init__` that checks, since a tracer may put the old one back. Holds the class; a copy is another.
+_ADOPTED = "_tensorlike_adopted"
 _Check: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -196,11 +197,11 @@ def _adopt(cls: Any, check: _Check) -> bool:
         if type(self) is cls or not _is_adopted(type(self)):
             check(self, args, kwargs)
 
+    setattr(__init__, _ADOPTED, cls)
     cls.__init__ = inline_only(__init__, callees_too=False)
-    setattr(cls, _ADOPTED, cls)
     return True
 
 
 @compile_time()
 def _is_adopted(cls: type[Any]) -> bool:
-    return vars(cls).get(_ADOPTED) is cls
+    return getattr(vars(cls).get("__init__"), _ADOPTED, None) is cls

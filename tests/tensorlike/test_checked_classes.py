@@ -145,6 +145,8 @@ def test_an_instance_made_inside_a_model(kind, capture):
     assert run(ones(3), ones(3)).tolist() == [2, 2, 2]
     with pytest.raises(error):
         run(ones(3), ones(4))
+    with pytest.raises(GuardError):
+        model(ones(3), ones(4))
 
 
 def test_a_subclass_keeps_its_hooks_and_its_locals():
