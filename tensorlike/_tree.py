@@ -4,14 +4,16 @@ import enum
 import logging
 from collections.abc import Iterable, Set
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx, nn
+from torch.compiler import is_dynamo_compiling
 
 from tensorlike._arrays import library_of
 from tensorlike._containers import kind_of
 from tensorlike._errors import SpecError
+from tensorlike._torch_private import compile_time
 
 Path = tuple[Any, ...]
 
@@ -96,19 +98,27 @@ def concealed(everything: list[tuple[Path, object]], attributes: bool = False) -
             closed += [((*path, name), value, True) for name, value in _plain_attributes(module)]
     if not closed:
         return []
-    seen = {id(value): value for _, value in everything if not is_closed(value)}
+    seen = {id(value): value for _, value in everything if _has_identity(value) and not is_closed(value)}
     found: list[tuple[Path, object]] = []
     closed.reverse()
     while closed:
         path, value, only_torch = closed.pop()
-        if isinstance(value, _NO_DATA) or id(value) in seen:
+        if isinstance(value, _NO_DATA):
             continue
-        seen[id(value)] = value
+        if _has_identity(value):
+            if id(value) in seen:
+                continue
+            seen[id(value)] = value
         if not is_leaf(value):
             closed += [((*path, key), part, only_torch) for key, part in _parts(value)][::-1]
         elif isinstance(value, (torch.Tensor, fx.Proxy)) or not only_torch:
             found.append((path, value))
     return found
+
+
+def _has_identity(value: object) -> bool:
+    """The dynamo of torch 2.9 gives no `id` of a built-in container or a constant."""
+    return not (is_dynamo_compiling() and isinstance(value, (dict, list, tuple, set, *_NO_DATA)))
 
 
 def refuse_concealed(tree: object, name: str) -> None:
@@ -141,10 +151,13 @@ def _parts(value: object) -> Iterable[tuple[object, object]]:
     if (kind := kind_of(value)) is not None:
         more = _plain_attributes(value) if isinstance(value, nn.Module) else []
         return [*kind.children(value).items(), *more]
-    slots = [
-        name
-        for base in type(value).__mro__
-        for name, member in vars(base).items()
-        if "__slots__" in vars(base) and isinstance(member, MemberDescriptorType)
-    ]
+    if type(value).__name__ == "NonTensorData":  # of a TensorDict; torch 2.9 cannot compile the general way
+        return [("data", cast(Any, value).data)]
+    slots = _slots_of(type(value))
     return [*getattr(value, "__dict__", {}).items(), *((name, getattr(value, name, None)) for name in slots)]
+
+
+@compile_time()
+def _slots_of(kind: type[object]) -> tuple[str, ...]:
+    members = [pair for base in kind.__mro__ if "__slots__" in vars(base) for pair in vars(base).items()]
+    return tuple(name for name, member in members if isinstance(member, MemberDescriptorType))

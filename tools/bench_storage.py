@@ -82,8 +82,17 @@ def compare(name: str, model: Callable[[Tensor], Tensor], x: Tensor, target: str
 def guards() -> None:
     heading()
     x = torch.ones(4)
-    times = race({"ours": lambda: can_mut(x), "clone": x.clone})
-    report("can_mut", times["ours"], "a defensive clone of 4 floats", times["clone"])
+    batch = {"obs": torch.ones(4)}
+
+    def of_a_variable() -> bool:
+        made = x.clone()
+        return can_mut(made)
+
+    times = race(
+        {"variable": of_a_variable, "held": lambda: can_mut(batch["obs"]), "clone": x.clone}, rounds=5
+    )
+    report("can_mut of a variable", times["variable"] - times["clone"], "a clone of 4 floats", times["clone"])
+    report("can_mut in a dict in a closure", times["held"], "the same", times["clone"])
     for count in (100, 1000):
         a, b = ([torch.ones(1) for _ in range(count)] for _ in range(2))
         cases = {

@@ -71,6 +71,7 @@ class SharingModule(SharesState, metaclass=_SharesProperties):
 
     def _follow_state(self, state: State) -> None:
         vars(self)["_tied_state"] = state
+        vars(self).pop("training", None)  # which the dynamo of torch 2.9 would read in place of the property
         type(self)._model_of_class = weakref.ref(source_of(state.model))
         for name in TABLES if self._shares_hooks else TABLES - CALL_TABLES:
             vars(self)[name] = vars(state.model)[name]

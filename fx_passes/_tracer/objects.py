@@ -115,7 +115,8 @@ def set_attribute(value: object, name: str, attribute: Any) -> None:
 
 def scratch_of(value: object) -> tuple[str, ...]:
     """The attributes that a TensorDict may lose at any time. Its cache can hold what a vmap left behind."""
-    return ("_cache", "_last_op") if type(value).__module__.startswith("tensordict.") else ()
+    is_tensordict = type(value).__module__.startswith("tensordict.")
+    return ("_cache", "_last_op", "_validate_value_cached") if is_tensordict else ()
 
 
 def is_record(value: object) -> bool:

@@ -101,7 +101,9 @@ def lowered(target, region):
 
 
 @pytest.mark.parametrize(("target", "region"), CASES)
-def test_a_region_closes_in_every_copy(target, region, tmp_path):
+def test_a_region_closes_in_every_copy(target, region, tmp_path, request):
+    if "vmap" in request.node.name and torch.__version__ < "2.10":
+        pytest.skip("this torch cannot pickle a graph that calls a method of its C classes as a function")
     module, model = lowered(target, region)
     assert list(module.state_dict()) == list(model.state_dict())
     reloaded = pickle.loads(pickle.dumps(module))

@@ -304,6 +304,6 @@ def test_what_saving_would_change_is_refused():
 
 
 def test_a_folder_keeps_the_mode(tmp_path):
-    model, x = nn.Sequential(nn.BatchNorm1d(2)).eval(), torch.randn(3, 2)
+    model, x = nn.Sequential(collections.OrderedDict(norm=nn.BatchNorm1d(2))).eval(), torch.randn(3, 2)
     lower_guards(fx_passes.trace(model, (x,))).to_folder(tmp_path, "Saved")
     assert torch.equal(runpy.run_path(str(tmp_path / "module.py"))["Saved"]()(x), model(x))

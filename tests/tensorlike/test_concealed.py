@@ -75,6 +75,7 @@ def test_a_plain_attribute_of_a_module_can_be_an_alias():
             module(pair.online.mean[:1])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="its dynamo cannot list the attributes of an object")
 def test_a_carried_value_does_not_stop_the_compiler():
     tree = {"x": torch.ones(2), "settings": types.SimpleNamespace(rate=0.1), "device": torch.device("cpu")}
     plan = tl.TensorVisitorPlan(tree)
