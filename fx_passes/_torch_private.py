@@ -12,6 +12,8 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tensorlike._torch_private import inline_only
+
 _CONTAINERS: tuple[type[torch.nn.Module], ...] = (
     torch.nn.Sequential,
     torch.nn.ModuleList,
@@ -146,6 +148,8 @@ class SharesState(torch.fx.GraphModule):
     def _is_held_by_model(self) -> bool:
         raise NotImplementedError
 
+    # As a frame of its own, all traced modules would share its limit of recompilations.
+    @functools.partial(inline_only, callees_too=False)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Without hooks or a tracer it goes straight to `forward`, which pays for the look at the hooks."""
         own, is_compiling = self.__dict__, is_dynamo_compiling()

@@ -183,8 +183,6 @@ def test_what_a_script_would_compute_otherwise_is_refused(body):
     ],
 )
 def test_where_export_would_differ_from_python(body, strict):
-    if strict and "//" in body and torch.__version__ < "2.10":
-        pytest.skip("this torch writes a check of the input that raises NameError")
     function = function_of(body)
     module = exported(fx_passes.trace(function, EXAMPLE), strict)
     for x in XS[:1] if "//" in body else XS:

@@ -91,3 +91,10 @@ def test_a_gradient_hook_of_a_deep_copy_reads_that_copy():
     copied.strength = 0.5
     copied(X).sum().backward()
     assert_close(copied.fc.bias.grad, torch.full((6,), len(X) / 2))
+
+
+def test_traced_modules_share_no_limit_of_recompilations():
+    torch.compiler.reset()
+    for power in range(10):
+        traced = trace(Net(lambda self, x: self.fc(x) ** self.power, power=power), (X,))
+        assert_close(torch.compile(traced, backend="eager", fullgraph=True)(X), traced(X))
