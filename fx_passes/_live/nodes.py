@@ -73,7 +73,7 @@ def _has_own_operations(kind: type[Any]) -> bool:
     names = (
         {name for base in bases for name in vars(base)}
         - set(dir(object))
-        - {"__module__", "__dict__", "__annotations__"}
+        - {"__module__", "__dict__", "__annotations__", "__firstlineno__", "__static_attributes__"}
     )
     return any(hasattr(Tensor, name) for name in names)
 

@@ -47,11 +47,7 @@ class Interrupt:
         if _set_for_all is None:
             _set_for_others(self)
         else:
-            own: Any = sys.gettrace()
-            default: Any = threading.gettrace()
-            _set_for_all(self)
-            sys.settrace(own)
-            threading.settrace(default)
+            _set_for_all_others(self)
         marked: dict[int, FrameType] = {}
         for _ in range(_ATTEMPTS):  # a thread may go on to another frame before its mark is set
             frames = sys._current_frames()
@@ -64,6 +60,13 @@ class Interrupt:
                 frame.f_trace, frame.f_trace_opcodes = self, _STOPS_WITHIN_LINES
             if not moved:
                 break
+
+    def withdraw(self) -> None:
+        """From Python 3.12, one sleeping thread with a trace function slows all the code of the process."""
+        if _set_for_all is not None and _stopped_at:
+            for ident in list(_stopped_at):
+                _unmark(ident)
+            _set_for_all_others(threading.gettrace())
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
         self.__contains__(frame)
@@ -89,6 +92,14 @@ def _unmark(ident: int) -> tuple[FrameType, int, Any] | None:
     if mark is not None:
         mark[0].f_trace, mark[0].f_trace_opcodes = mark[2], False
     return mark
+
+
+def _set_for_all_others(function: Any) -> None:
+    own: Any = sys.gettrace()
+    default: Any = threading.gettrace()
+    _set_for_all(function)
+    sys.settrace(own)
+    threading.settrace(default)
 
 
 def _set_for_others(interrupt: Interrupt) -> None:

@@ -47,6 +47,7 @@ class Turns:
             with self._changing:
                 self._tracer = None
                 self._open()
+                self._interrupt.withdraw()
             interrupts.forget_trace()
 
     @contextlib.contextmanager

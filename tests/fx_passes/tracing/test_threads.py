@@ -336,3 +336,16 @@ def test_a_lazy_layer_out_of_sight_is_whole_afterwards():
     with pytest.raises(TraceError):
         trace(Net(lambda self, x: layers[0](x)), (X,))
     assert layers[0].has_uninitialized_params() and layers[0](torch.ones(3)).shape == (2,)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="there, a trace function costs only its own thread")
+def test_a_thread_that_slept_through_a_trace_is_left_without_a_trace_function():
+    done = threading.Event()
+    sleeper = threading.Thread(target=done.wait)
+    sleeper.start()
+    try:
+        trace(lambda x: x + 1, (torch.ones(2),))
+        assert sys._current_frames()[sleeper.ident].f_trace is None
+    finally:
+        done.set()
+        sleeper.join()
