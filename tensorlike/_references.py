@@ -37,7 +37,7 @@ class _Names(NamedTuple):
     parameters: frozenset[str]
     as_given: dict[str, int]  # for each parameter, the offset up to which it is what the call was given
     starred: tuple[str, ...]
-    repacking: frozenset[int]  # the offsets of calls like `f(a, *args)`, which keep a new tuple before 3.12
+    repacking: frozenset[int]  # the offsets of calls like `f(a, *args)`, which may keep a new tuple
 
 
 def _per_code(read: Callable[[CodeType], _T]) -> Callable[[CodeType], _T]:
@@ -73,7 +73,10 @@ def _names_of(code: CodeType) -> _Names:
 
 
 def _follows_a_new_tuple(steps: list[dis.Instruction], index: int) -> bool:
-    before = [step.opname for step in steps[max(index - 4, 0) : index]]
+    before = [
+        "LIST_TO_TUPLE" if step.argrepr == "INTRINSIC_LIST_TO_TUPLE" else step.opname
+        for step in steps[max(index - 4, 0) : index]
+    ]
     with_keywords = ["LIST_TO_TUPLE", "BUILD_MAP", "LOAD_FAST", "DICT_MERGE"]
     return before[-1:] == ["LIST_TO_TUPLE"] or before == with_keywords
 
@@ -159,7 +162,8 @@ def tally(box: list[object], start: FrameType, known: int, with_globals: bool = 
 
 def _keeps_arguments(caller: FrameType, by_default: bool) -> bool:
     if is_unpacking(caller):
-        return caller.f_lasti in _names_of(caller.f_code).repacking
+        is_kept = by_default or sys.version_info < (3, 12)
+        return is_kept and caller.f_lasti in _names_of(caller.f_code).repacking
     return by_default
 
 
