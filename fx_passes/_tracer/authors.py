@@ -4,16 +4,21 @@ import collections
 from collections.abc import Iterable
 from typing import Any
 
-from fx_passes._live.places import ATTRIBUTE, ITEM, child
+from fx_passes._live.places import ATTRIBUTE, ITEM, Place, child
 from fx_passes._tracer.entries import Change
 from fx_passes._tracer.objects import items_of, own_attribute, same_items
 
 Slot = tuple[int, Any]  # the id of a holder and a key, which is None for all of a list
-_UNKEYED: tuple[type[Any], ...] = (list, collections.deque, set)
+UNKEYED: tuple[type[Any], ...] = (list, collections.deque, set)
 
 
 def slot_of(holder: object, key: Any) -> Slot:
-    return id(holder), None if isinstance(holder, _UNKEYED) else key
+    return id(holder), None if isinstance(holder, UNKEYED) else key
+
+
+def changed_place(owner: Place, change: Change) -> Place:
+    """`owner` is that of the holder. A list or a set changes as a whole."""
+    return owner if isinstance(change.holder, UNKEYED) else owner.step(change.how, change.key)
 
 
 class Authors:
@@ -54,6 +59,6 @@ class Authors:
 
 def _contents(change: Change) -> dict[Any, Any]:
     holder, how, key = change.holder, change.how, change.key
-    if isinstance(holder, _UNKEYED) and how == ITEM:
+    if isinstance(holder, UNKEYED) and how == ITEM:
         return items_of(holder)
     return {key: own_attribute(holder, key) if how == ATTRIBUTE else child(holder, how, key)}

@@ -14,7 +14,7 @@ from fx_passes._live.facts import Fact, fact_about
 from fx_passes._live.module import FollowingModule
 from fx_passes._live.places import ATTRIBUTE, MISSING, MODEL, Place, child
 from fx_passes._live.state import module_place
-from fx_passes._tracer.authors import Authors, slot_of
+from fx_passes._tracer.authors import Authors, changed_place
 from fx_passes._tracer.entries import Change
 from fx_passes._tracer.findings import PASS_IT_IN
 from fx_passes._tracer.ledger import Ledger
@@ -54,7 +54,7 @@ class Known:
         # For each call of code that may change the state, the facts that hold only from then on.
         self.after: dict[Step, dict[tuple[Place, str], Fact]] = {}
         self.has_others = False  # whether any of it is the user's
-        self._changed: list[Place] = []  # by such code
+        self._changed: set[Place] = set()  # by such code
         self.whole: set[Place] = set()  # where the graph reads an object in order to pass it on
         self.snapshot = snapshot
         self._facts: dict[tuple[Place, str], Fact] = {}
@@ -83,7 +83,7 @@ class Known:
 
     def assume(self, place: Place, test: str, value: Any) -> None:
         """That the place goes on to meet the test as `value` does. For KEYS, the keys will do."""
-        is_late = bool(self._changed) and any(place.is_within(changed) for changed in self._changed)
+        is_late = any(map(place.is_within, self._changed))
         table = self.after[next(reversed(self.after))] if is_late else self._facts
         if (place, test) not in table and (place.steps or test not in (facts.IS, facts.CLASS)):
             value = dict.fromkeys(value) if test == facts.KEYS else value
@@ -100,10 +100,9 @@ class Known:
         self.after[call] = {}
         self._reads.clear()
         for change in changes:
-            if (owner := self.place_of(change.holder)) is not None:
-                is_keyed = slot_of(change.holder, change.key)[1] is not None
-                place = owner.step(change.how, change.key) if is_keyed else owner
-                self._changed += [place] * (place not in self._changed)
+            owner = self.place_of(change.holder)
+            if owner is not None:
+                self._changed.add(changed_place(owner, change))
 
     def assume_apart(self, place: Place, others: list[Place]) -> None:
         """That the place never comes to hold the object that one of the others does."""

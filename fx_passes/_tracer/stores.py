@@ -10,14 +10,12 @@ from torch import Tensor, nn
 from fx_passes._live import nodes
 from fx_passes._live.places import ATTRIBUTE, MISSING, TARGET, Place, child, is_plain
 from fx_passes._torch_private import BUFFERS, MEMBER_TABLES, UNSAVED_BUFFERS
-from fx_passes._tracer.authors import slot_of
+from fx_passes._tracer.authors import UNKEYED, changed_place, slot_of
 from fx_passes._tracer.known import Known
 from fx_passes._tracer.objects import is_traced, own_attribute
 from fx_passes._tracer.state import WHOLE, Change
 from fx_passes._tracer.structures import Builder
 from fx_passes._tracer.tape import READ, Role, Step, Tape
-
-_LISTS: tuple[type[Any], ...] = (list, collections.deque, set)
 
 
 class Stores(NamedTuple):
@@ -43,7 +41,7 @@ def recorded_stores(known: Known, changes: list[Change], builder: Builder, end: 
 
     for holder, how, key in known.assignments.values():  # also where the value is the same
         owner, value = known.place_of(holder), _held(holder, how, key)
-        if owner is not None and not isinstance(holder, _LISTS) and not _is_new_member(known, value):
+        if owner is not None and not isinstance(holder, UNKEYED) and not _is_new_member(known, value):
             want(owner, holder, how, key, value)
     for owner, flag in known.flags_set.items():
         wanted[owner.attribute("training")] = _Store(owner, nodes.SET, "training", flag)
@@ -57,9 +55,9 @@ def recorded_stores(known: Known, changes: list[Change], builder: Builder, end: 
         elif owner is None or change.keeper is not None or not _can_store(change):
             left_over.append(change)
         else:
-            place = owner if isinstance(change.holder, _LISTS) else owner.step(change.how, change.key)
+            place = changed_place(owner, change)
             moments[place] = authors.ours.get(slot_of(change.holder, change.key), end)
-            if isinstance(change.holder, _LISTS):
+            if isinstance(change.holder, UNKEYED):
                 wanted.setdefault(owner, _for_list(known, owner, change))
             else:
                 want(owner, change.holder, change.how, change.key, change.after)

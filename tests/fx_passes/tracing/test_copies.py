@@ -1,7 +1,6 @@
 """What copying, saving and compiling make of the state that a traced module shares."""
 
 import copy
-import pickle
 
 import pytest
 import torch
@@ -10,13 +9,9 @@ from torch.testing import assert_close
 
 import tensorlike as tl
 from fx_passes import trace
-from tests.fx_passes.tracing.support import Net
+from tests.fx_passes.tracing.support import Net, reloaded
 
 X = torch.linspace(-2, 2, 24).reshape(4, 6)
-
-
-def reloaded(value):
-    return pickle.loads(pickle.dumps(value))
 
 
 class Explorer(nn.Module):

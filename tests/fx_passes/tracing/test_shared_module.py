@@ -2,7 +2,6 @@
 
 import copy
 import datetime
-import pickle
 import threading
 
 import pytest
@@ -16,12 +15,9 @@ from torch.testing import assert_close
 import fx_passes
 import tensorlike as tl
 from fx_passes import trace
+from tests.fx_passes.tracing.support import reloaded
 
 X = torch.linspace(-2, 2, 12).reshape(4, 3)
-
-
-def reloaded(module):
-    return pickle.loads(pickle.dumps(module))
 
 
 class Affine(nn.Module):
