@@ -1,18 +1,27 @@
 """What a release saved opens whole in every later one. Never regenerate these files: add new ones."""
 
+import io
+import pickle
+import pkgutil
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from tensordict import TensorDict
+from torch import fx, nn
 
 import fx_passes
 from tensorlike import GuardError
+from tensorlike.tensordict.errors import SchemaError
+from tests.fixtures import belongings
 from tests.fixtures.agent import Agent, Trainer, good
 from tests.fixtures.learner import Actor, Learner
 
 FIXTURES = Path(__file__).parent / "fixtures"
+STORED_NAMES = (FIXTURES / "stored_names.txt").read_text().split()
 MODELS = {"stock": Trainer, "traced": Trainer, "optimized": Agent, "reused": Agent}
 
 
@@ -93,6 +102,92 @@ def test_an_exported_program():
     for bad, words in [(state / 0, "expected finite"), (-state, "no signal")]:
         with pytest.raises(GuardError, match=words):
             module(bad, limit)
+
+
+def test_an_exported_graph_of_operators():
+    program = torch.export.load(FIXTURES / "operators_v1.pt2")
+    torch.testing.assert_close(program.module()(torch.ones(5, 3)), torch.full((5, 3), 2.0))
+    (node,) = program.graph.find_nodes(op="call_function", target=torch.ops.tensorlike.check_metadata.default)
+    with pytest.raises(GuardError, match=r"(?s)x: expected \[batch, 3\].*belongings\.py"):
+        node.target([torch.ones(5, 4)], *node.args[1:])
+
+
+@pytest.fixture
+def stored():
+    return loaded("belongings")
+
+
+def test_saved_values_equal_those_made_today(stored):
+    today = belongings.objects()
+    for name in ("spec", "schema", "guards"):
+        assert stored[name] == today[name]
+    assert [failure[:2] for failure in stored["failures"]] == [failure[:2] for failure in today["failures"]]
+    for name in ("adapter", "guard error", "spec error", "pandera errors"):
+        assert type(stored[name]) is type(today[name])
+    assert stored["pandera errors"].error_counts == today["pandera errors"].error_counts
+    assert stored["dims"]["batch"] == 4
+    torch.testing.assert_close(stored["owned"].tensor, torch.ones(2))
+
+
+def test_saved_plans(stored):
+    doubled = belongings.doubled(belongings.tree())
+    torch.testing.assert_close(stored["plan"].map(belongings.tree(), lambda tensor: tensor * 2), doubled)
+    torch.testing.assert_close(stored["plan graph"](belongings.tree()), doubled)
+    assert stored["plan of a module"].keys_ending("weight", owner=nn.Linear) == [True, False, False, False]
+    assert stored["plan of a module"].first_index("1") == 2
+    with pytest.raises(GuardError, match="missing"):
+        stored["plan graph"]({"a": torch.ones(2)})
+
+
+def test_saved_schemas(stored):
+    assert stored["coercing graph"]({"action": torch.tensor([2.0])}).dtype == torch.int64
+    with pytest.raises(GuardError, match="action"):
+        stored["coercing graph"]({"action": torch.tensor([2.5])})
+    schema = stored["pandera schema"]
+    assert schema.validate(TensorDict({"chance": torch.tensor([0.5])}, batch_size=[1]))["chance"] == 0.5
+    with pytest.raises(SchemaError, match="too sure"):
+        schema.validate(TensorDict({"chance": torch.tensor([0.95])}, batch_size=[1]))
+
+
+@pytest.mark.parametrize("name", ["counter", "proved"])
+def test_a_saved_write_to_a_buffer_outlives_dead_code_elimination(stored, name):
+    module = stored[name]
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    module(torch.ones(2, 3))
+    assert module.total == 6
+
+
+@pytest.mark.parametrize("name", STORED_NAMES)
+def test_a_stored_name_leads_to_what_is_saved_under_it(name):
+    found = pkgutil.resolve_name(name)
+    assert f"{found.__module__}:{found.__qualname__}" == name
+
+
+def names_in(data):
+    """What a pickle takes from us, spelt as in FX's code, which is one of the places where it may stand."""
+    names = {name.decode() for name in re.findall(rb"(\w+)\(", data)}
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.add(f"{module}.{name}".replace(".", "_"))
+            return super().find_class(module, name)
+
+    Reader(io.BytesIO(data)).load()
+    return {name for name in names if name.startswith(("tensorlike_", "fx_passes_"))}
+
+
+def test_new_files_hold_only_stored_names():
+    saved = [
+        *belongings.objects().values(),
+        fx.symbolic_trace(Trainer()),
+        fx_passes.trace(Learner(), (torch.ones(2, 3),)),
+        fx_passes.optimize(fx.symbolic_trace(Agent())),
+        fx_passes.reuse_storage(fx_passes.trace(Agent().eval(), good()[:2])),
+    ]
+    names = names_in(pickle.dumps(saved))
+    assert len(names) > 40
+    assert names - {re.sub(r"\W", "_", name) for name in STORED_NAMES} == set()
 
 
 def test_loading_needs_no_import_beforehand():
