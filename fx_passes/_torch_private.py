@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tensorlike._torch_private import inline_only
+from tensorlike._internal import inline_only
 
 _CONTAINERS: tuple[type[torch.nn.Module], ...] = (
     torch.nn.Sequential,

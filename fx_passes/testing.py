@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.fx import GraphModule, Tracer, symbolic_trace
 
-from fx_passes._tracer.annotations import example_from_annotations
+from fx_passes._sandbox.annotations import example_from_annotations
+from fx_passes._sandbox.harness import Call, Harness, compare, summary
 from fx_passes._tracer.api import trace
-from fx_passes._trials import Call, Trial, compare, summary
 from tensorlike import SpecError
 
 __all__ = ["assert_traceable"]
@@ -32,7 +32,7 @@ def assert_traceable(
     __tracebackhide__ = True
     calls = [_as_call(example, "each example") for example in examples] or [example_from_annotations(model)]
     refused = [_as_call(example, "each of rejects") for example in rejects]
-    trial = Trial(model)
+    trial = Harness(model)
     trial.history(calls, None)  # a bad example gets the model's own error
     for position, call in enumerate(refused):
         if trial.accepts(call):

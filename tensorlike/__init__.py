@@ -3,11 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from tensorlike import _captures, _elimination  # noqa: F401  # importing them tells torch of the guards
-from tensorlike._checked import checked
-from tensorlike._dims import Dims
-from tensorlike._errors import GuardError, SpecError
-from tensorlike._guards import (
+from tensorlike import storage  # noqa: F401  # stored files name a member of it by another path
+from tensorlike._base.errors import GuardError, SpecError
+from tensorlike._base.level import set_level
+from tensorlike._base.recording import is_tracing
+from tensorlike._guards.asserts import (
     assert_broadcastable,
     assert_device,
     assert_dtype,
@@ -24,23 +24,23 @@ from tensorlike._guards import (
     check,
     is_tensor_like,
 )
-from tensorlike._level import set_level
-from tensorlike._recording import is_tracing
-from tensorlike._spec import Spec
+from tensorlike._guards.checked import checked
+from tensorlike._guards.dims import Dims
+from tensorlike._guards.trees import assert_all_finite, assert_same_structure
+from tensorlike._nodes import elimination  # noqa: F401  # importing them tells torch of the guards
+from tensorlike._proxies import captures  # noqa: F401  # importing them tells torch of the guards
+from tensorlike._spec.spec import Spec
 
 _ON_FIRST_USE = {
     "Schema": "_schemas.schema",
     "SchemaModel": "_schemas.model",
     "TensorVisitorPlan": "_plan",
-    "assert_all_finite": "_tree_guards",
-    "assert_same_structure": "_tree_guards",
 }
 
 if TYPE_CHECKING:
-    from tensorlike._plan import TensorVisitorPlan
+    from tensorlike._plan.plan import TensorVisitorPlan
     from tensorlike._schemas.model import SchemaModel
     from tensorlike._schemas.schema import Schema
-    from tensorlike._tree_guards import assert_all_finite, assert_same_structure
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,4 +1,4 @@
-"""Imports run one way, as docs/architecture.md lays out."""
+"""Imports run one way: a folder imports only from those that stand before it in `LAYERS`."""
 
 import ast
 import graphlib
@@ -8,6 +8,16 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+# The parts of each folder that has subfolders. Those that are not listed come last.
+LAYERS = {
+    "": "tensorlike fx_passes",
+    "tensorlike": "_base adapters _spec _trees _match _nodes _proxies _guards _plan storage _schemas "
+    "tensordict _internal",
+    "fx_passes": "_torch_private _live _runtime _graph _sandbox _tracer _analysis _passes _lowering _display "
+    "_doctor _fix _cli testing",
+    "fx_passes._tracer": "values rewriting recording following",
+    "fx_passes._analysis": "sizes fake",
+}
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
     for package in ("tensorlike", "fx_passes")
@@ -31,22 +41,33 @@ def module_of(name):
 IMPORTS = {module: set(map(module_of, imports_of(file))) - {""} for module, file in FILES.items()}
 
 
-def documented_layers():
-    layers = {}
-    section = (ROOT / "docs/architecture.md").read_text().split("## Layers")[1]
-    for package, rows in re.findall(r"^\| `(\w+)` \| Job \|\n.*\n((?:\|.*\n)+)", section, re.MULTILINE):
-        for row in rows.splitlines():
-            names = [f"{package}.{name}" for name in re.findall(r"`(\w+)`", row.split("|")[1])]
-            layers.update(dict.fromkeys(names, len(layers)))
-        layers[package] = len(layers)
-    return layers
+def rank(module):
+    parts, found = module.split("."), []
+    for depth, part in enumerate([*parts, "__init__"]):
+        order = LAYERS.get(".".join(parts[:depth]), "").split()
+        found += [order.index(part) if part in order else len(order)] if order else []
+    return found
 
 
-def test_imports_follow_the_documented_layers():
-    layers, parts = documented_layers(), {module: ".".join(module.split(".")[:2]) for module in FILES}
-    assert layers.keys() == set(parts.values())
-    pairs = [(module, used) for module in FILES for used in IMPORTS[module]]
-    assert [(module, used) for module, used in pairs if layers[parts[used]] > layers[parts[module]]] == []
+def test_every_part_of_the_two_packages_has_its_place():
+    for package in ("tensorlike", "fx_passes"):
+        parts = {module.split(".")[1] for module in FILES if module.startswith(package + ".")}
+        assert parts == set(LAYERS[package].split())
+
+
+def test_imports_follow_the_layers():
+    assert [(module, used) for module in FILES for used in IMPORTS[module] if rank(used) > rank(module)] == []
+
+
+def test_fx_passes_reaches_tensorlike_through_its_public_names_and_one_interface():
+    used = {used for module in FILES if module.startswith("fx_passes") for used in IMPORTS[module]}
+    assert {module for module in used if re.match(r"tensorlike.*\._", module)} == {"tensorlike._internal"}
+
+
+def test_each_private_folder_says_what_it_does_and_what_it_imports():
+    folders = [file for module, file in FILES.items() if file.name == "__init__.py" and "._" in module]
+    paragraphs = {file: ast.get_docstring(ast.parse(file.read_text())) for file in folders}
+    assert [file for file, paragraph in paragraphs.items() if "import" not in paragraph] == []
 
 
 def test_there_is_no_cycle():
@@ -61,9 +82,9 @@ def test_private_torch_modules_are_used_only_in_the_files_meant_for_them():
 
     users = {module for module, file in FILES.items() if private_names(file)}
     assert users == {
-        "tensorlike._torch_private",
+        "tensorlike._base.torch_private",
         "fx_passes._torch_private",
-        "fx_passes._analysis.torch_private",
+        "fx_passes._analysis.sizes.torch_private",
         "fx_passes._lowering.torch_private",
     }
 

@@ -24,7 +24,7 @@ import torch
 import zoo
 
 import fx_passes
-from fx_passes._differences import flattened
+from fx_passes._sandbox.differences import flattened
 
 # Each package, with the prefix of its models in the zoo.
 LIBRARIES = {"torchrl": "torchrl/", "stable_baselines3": "sb3/", "timm": "timm/"}

@@ -21,7 +21,7 @@ import zoo_vision
 from zoo_cases import Builder
 
 import fx_passes
-from fx_passes._trials import Trial, compare
+from fx_passes._sandbox.harness import Harness, compare
 
 CASES: dict[str, Builder] = {**zoo_rl.CASES, **zoo_vision.CASES, **zoo_text.CASES}
 
@@ -32,7 +32,7 @@ def verdict(build: Builder, tracer: Callable[..., torch.fx.GraphModule]) -> tupl
     """ "correct", "refused", "raises" on a valid input, or "WRONG"; with the reason."""
     model, inputs = build()
     calls = [inputs(*size) for size in SIZES]
-    trial = Trial(model)
+    trial = Harness(model)
     try:
         with trial.isolated():
             traced = tracer(model, *calls[0])

@@ -20,8 +20,8 @@ from zoo import CASES, SIZES
 from zoo_cases import Call
 
 import fx_passes
-from fx_passes._differences import flattened
-from fx_passes._trials import Trial
+from fx_passes._sandbox.differences import flattened
+from fx_passes._sandbox.harness import Harness
 from tensorlike import SpecError
 
 
@@ -60,7 +60,7 @@ def verdicts(name: str) -> tuple[str, str, int]:
             traced = fx_passes.trace(model, *calls[0])
         except TraceError:
             return "not traced", "not traced", 0
-        calls = list(filter(Trial(traced).accepts, calls))
+        calls = list(filter(Harness(traced).accepts, calls))
     assert calls, "the traced model accepts none of its inputs"
     expected = observed(traced, calls)
 

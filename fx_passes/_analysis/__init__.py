@@ -1,1 +1,4 @@
-"""What a graph computes, as far as guards and fake tensors can tell without data."""
+"""What a graph computes, as far as guards and fake tensors can tell without data.
+
+It imports the folders up to `_graph`.
+"""

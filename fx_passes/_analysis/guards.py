@@ -6,17 +6,15 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fx_passes._analysis.algebra import sympy
-from fx_passes._analysis.facts import Dtypes, Facts, Kind, leaves, mapped
-from fx_passes._analysis.judge import CATEGORY, DTYPE, Judge, Subject, Verdict
-from fx_passes._analysis.shape_match import UNSURE, Names, Run, given_names
-from fx_passes._analysis.sizes import is_size, is_symbolic
-from fx_passes._analysis.symbols import Symbols
-from fx_passes._guards import arguments_of, names_mentioned
-from tensorlike import Spec, SpecError, _nodes
-from tensorlike._origin import Origin
-from tensorlike._spec import ranks_shape
-from tensorlike._values import filled
+from fx_passes._analysis.shape_match import UNSURE, Names, VariadicSizes, given_names
+from fx_passes._analysis.sizes.algebra import sympy
+from fx_passes._analysis.sizes.expressions import is_size, is_symbolic
+from fx_passes._analysis.sizes.facts import Dtypes, Kind, TensorFacts, leaves, mapped
+from fx_passes._analysis.sizes.symbols import Symbols
+from fx_passes._analysis.spec_check import CATEGORY, DTYPE, GuardedValue, SpecChecker, Verdict
+from fx_passes._graph.guards import arguments_of, names_mentioned
+from tensorlike import Spec, SpecError
+from tensorlike._internal import NOT_NONE, Origin, _nodes, filled, ranks_shape
 
 
 class Scope:
@@ -30,11 +28,11 @@ class Scope:
         found = next(
             (self.names[key] for key in (name, "*" + name, "{" + name + "}") if key in self.names), None
         )
-        return found.exact if isinstance(found, Run) else None if found is UNSURE else found
+        return found.exact if isinstance(found, VariadicSizes) else None if found is UNSURE else found
 
 
 class Guards:
-    def __init__(self, judge: Judge, symbols: Symbols, inputs: Collection[Node]) -> None:
+    def __init__(self, judge: SpecChecker, symbols: Symbols, inputs: Collection[Node]) -> None:
         self._judge = judge
         self._symbols = symbols
         self._inputs = inputs
@@ -69,9 +67,9 @@ class Guards:
         self._passed.add(question)
         return value, verdict
 
-    def _subject(self, value: Any, source: Any, origin: Any, guard: Node, clause: int | None) -> Subject:
+    def _subject(self, value: Any, source: Any, origin: Any, guard: Node, clause: int | None) -> GuardedValue:
         node = source if isinstance(source, Node) else None
-        return Subject(value, Origin(*origin), node, guard, clause, node in self._inputs)
+        return GuardedValue(value, Origin(*origin), node, guard, clause, node in self._inputs)
 
     def _match(self, node: Node, verdict: Verdict, values: Any, clauses: Any, scope: Any, sizes: Any) -> Any:
         given = given_names(sizes or {})
@@ -84,11 +82,11 @@ class Guards:
         for index, (value, source, clause) in enumerate(zip(values, sources, clauses, strict=True)):
             subject = self._subject(value, source, clause[1:], node, index)
             names = self._judge.pattern(subject, clause[0], names, verdict)
-        return Scope(names) if is_sure else Facts()
+        return Scope(names) if is_sure else TensorFacts()
 
     def _match_options(self, node: Node, verdict: Verdict, value: Any, options: Any, origin: Any) -> None:
         options = dict(options)
-        if isinstance(value, Facts) and options.get("dtype") is value.dtypes:
+        if isinstance(value, TensorFacts) and options.get("dtype") is value.dtypes:
             del options["dtype"]
             verdict.reads |= {DTYPE, CATEGORY}
         options = mapped(options, lambda part: (part.only or part) if isinstance(part, Dtypes) else part)
@@ -122,9 +120,9 @@ class Guards:
             verdict.problems.append((Origin(*origin), filled(template, shown)))
 
     def _has_type(self, node: Node, verdict: Verdict, value: Any, kind: str, origin: Any) -> None:
-        wanted = Kind.NOT_NONE if kind == _nodes.NOT_NONE else Kind.TENSOR
+        wanted = Kind.NOT_NONE if kind == NOT_NONE else Kind.TENSOR
         admits_none = kind.endswith("?")
-        if isinstance(value, Facts):
+        if isinstance(value, TensorFacts):
             verdict.is_open = value.kind < wanted
             if not admits_none or value.kind >= Kind.NOT_NONE:
                 value.kind = max(value.kind, wanted)

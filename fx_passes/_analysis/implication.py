@@ -1,13 +1,9 @@
 """Whether one Spec implies a part of another, for a tensor of which nothing else is known."""
 
-from tensorlike._arrays import device_fits
-from tensorlike._limits import SIDES
-from tensorlike._rules import Rules
-from tensorlike._shapes import ANY, NAME, Axis, Shape, names_in
-from tensorlike._spec import Statement
+from tensorlike._internal import ANY, NAME, SIDES, Axis, ParsedSpec, Rules, Shape, device_fits, names_in
 
 
-def implies_device(met: Statement, wanted: str) -> bool:
+def implies_device(met: ParsedSpec, wanted: str) -> bool:
     return (
         met.device is not None
         and device_fits(met.device, wanted)
@@ -38,7 +34,7 @@ def _implies_rule(name: str, met: Rules, wanted: Rules) -> bool:
     return bool(inner == outer or (keeps_order and SIDES[name].admits(inner, outer)))
 
 
-def implies_shape(met: Statement, wanted: Statement, bound: set[str]) -> bool:
+def implies_shape(met: ParsedSpec, wanted: ParsedSpec, bound: set[str]) -> bool:
     """`bound` holds the names that already have a size, about which `met` says nothing."""
     return all(any(_covers(shape, other, bound) for other in wanted.shapes) for shape in met.shapes) and (
         len(wanted.shapes) == 1 or all(_is_unrelated(other, bound) for other in wanted.shapes)

@@ -12,25 +12,32 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from fx_passes._analysis import scalars
-from fx_passes._analysis.facts import FLOATS, Dtypes, Facts, Kind, SomeFloat, leaves, mapped, token
+from fx_passes._analysis.fake.operations import Operation, can_rehearse, gives_a_tensor, is_known
 from fx_passes._analysis.guards import Guards, Scope
-from fx_passes._analysis.judge import CATEGORY, DEVICE, DTYPE, Judge, Subject, Verdict
 from fx_passes._analysis.memory import ELEMENTS, MEMBERS, SHAPES, Memory
-from fx_passes._analysis.operations import Operation, can_rehearse, gives_a_tensor, is_known
 from fx_passes._analysis.scalars import UNKNOWN
 from fx_passes._analysis.settings import used_as_sizes
-from fx_passes._analysis.sizes import Condition, Size
-from fx_passes._analysis.symbols import Symbols
-from fx_passes._calls import Call
-from fx_passes._effects import Effect, effect_of, torch_call
-from fx_passes._guards import input_nodes, is_guard, is_unconditional, metadata_nodes
+from fx_passes._analysis.sizes.expressions import Condition, Size
+from fx_passes._analysis.sizes.facts import (
+    FLOATS,
+    Dtypes,
+    Kind,
+    SomeFloat,
+    TensorFacts,
+    leaves,
+    mapped,
+    token,
+)
+from fx_passes._analysis.sizes.symbols import Symbols
+from fx_passes._analysis.spec_check import CATEGORY, DEVICE, DTYPE, GuardedValue, SpecChecker, Verdict
+from fx_passes._graph.calls import TorchCall
+from fx_passes._graph.effects import Effect, effect_of, torch_call
+from fx_passes._graph.guards import input_nodes, is_guard, is_unconditional, metadata_nodes
 from fx_passes._live.facts import EQUALS, INSTANCE, NUMBER, SHAPE, Fact, fact_about, is_number
 from fx_passes._live.places import Place
 from fx_passes._live.state import module_place
-from fx_passes._state_nodes import read_by, value_at, value_read_by
-from tensorlike import _nodes
-from tensorlike._origin import Origin
-from tensorlike._patterns import Pattern
+from fx_passes._live.state_nodes import read_by, value_at, value_read_by
+from tensorlike._internal import Origin, Pattern, _nodes
 
 _DIVISIONS: tuple[Any, ...] = (
     operator.floordiv,
@@ -82,8 +89,10 @@ class Analysis:
         self.reliance: dict[Node, Reliance] = {}
         self.infallible: set[Node] = set()  # cannot raise, or only where an earlier node has
         self.symbols = Symbols(scenario.ones)
-        self.judge = Judge(self.symbols, scenario.proving, scenario.run_lengths)
-        self.calls: dict[Node, Call | None] = {node: torch_call(node, module) for node in module.graph.nodes}
+        self.judge = SpecChecker(self.symbols, scenario.proving, scenario.run_lengths)
+        self.calls: dict[Node, TorchCall | None] = {
+            node: torch_call(node, module) for node in module.graph.nodes
+        }
         self._module = module
         self.scenario = scenario
         self._effects: dict[Node, Effect] = {
@@ -104,15 +113,17 @@ class Analysis:
             self.reliance[node] = Reliance(reads=self._reads(node))
             value = self._visit(node) if node in needed else UNKNOWN
             self._follow_effects(node)
-            self.values[node] = value = Facts() if value is UNKNOWN else value
+            self.values[node] = value = TensorFacts() if value is UNKNOWN else value
             self._memory.store(node, value)
-            if self._reshapes_its_first_operand(node) and isinstance(value, Facts):
+            if self._reshapes_its_first_operand(node) and isinstance(value, TensorFacts):
                 self._memory.store(node.all_input_nodes[0], dataclasses.replace(value, shares_dtypes=True))
         self.symbols.forget_numbers()
 
     def absorbs(self, node: Node, number: Node) -> bool:
         """Whether it is arithmetic with a floating tensor, whose dtype no kind of real number changes."""
-        tensors = [value for value in map(self.values.get, node.all_input_nodes) if isinstance(value, Facts)]
+        tensors = [
+            value for value in map(self.values.get, node.all_input_nodes) if isinstance(value, TensorFacts)
+        ]
         return (
             node.target in _ARITHMETIC
             and isinstance(self.values[number], SomeFloat)
@@ -158,7 +169,7 @@ class Analysis:
             if not isinstance(part, Node):
                 return part
             value = self._memory.read(part)
-            holds_tensors = any(isinstance(leaf, Facts) for leaf in leaves(value))
+            holds_tensors = any(isinstance(leaf, TensorFacts) for leaf in leaves(value))
             return value if holds_tensors else self._derivations.get(part, part)
 
         return token(mapped(argument, key))
@@ -193,14 +204,14 @@ class Analysis:
         except (TypeError, ValueError):
             return UNKNOWN
         may_divide_by_zero = not all(type(a) in (int, float) for a in args[-1:]) and node.target in _DIVISIONS
-        if value is not UNKNOWN and not isinstance(value, Facts) and not may_divide_by_zero:
+        if value is not UNKNOWN and not isinstance(value, TensorFacts) and not may_divide_by_zero:
             self.infallible.add(node)
         is_new = value is UNKNOWN
         value = self._operation(node, args, kwargs) if is_new else value
         if not self._is_repeatable(node):
             return value
         key = (node.target, self._token((node.args, node.kwargs)), self._regions)
-        if not isinstance(value, Facts):
+        if not isinstance(value, TensorFacts):
             self._derivations[node] = self._identities.setdefault(key, object())
         else:
             if key in self._identities:
@@ -224,11 +235,11 @@ class Analysis:
     def _input(self, node: Node) -> Any:
         if node.type is float and not self.scenario.proving:
             return SomeFloat()
-        facts = Facts()
+        facts = TensorFacts()
         facts.dtypes.source = node
         if node in self.scenario.specs:
             origin, verdict = Origin(str(node.target)), Verdict()
-            subject = Subject(facts, origin, node, None, None, True)
+            subject = GuardedValue(facts, origin, node, None, None, True)
             self._spec_names = self.judge.pattern(
                 subject, self.scenario.specs[node], self._spec_names, verdict
             )
@@ -250,7 +261,7 @@ class Analysis:
         self.reliance[node].dtypes = self.reliance[node].devices = (path,)
         self.reliance[node].facts = (fact_about(module_place(path), SHAPE, tensor),)
         device = tensor.device.type if self.scenario.proving else None  # it may be moved before it is run
-        return Facts(Kind.TENSOR, tuple(tensor.shape), Dtypes(frozenset([tensor.dtype])), device=device)
+        return TensorFacts(Kind.TENSOR, tuple(tensor.shape), Dtypes(frozenset([tensor.dtype])), device=device)
 
     def _setting(self, node: Node, place: Place, value: Any) -> Any:
         """A number, a tensor or an object that the graph reads from the model."""
@@ -258,8 +269,8 @@ class Analysis:
         if isinstance(value, Tensor):
             reliance.facts = (Fact(place, INSTANCE, Tensor),)
             if proving or self._exposed is not None:
-                return Facts(Kind.TENSOR)
-            return Facts(Kind.TENSOR, tuple(value.shape), Dtypes(frozenset([value.dtype])))
+                return TensorFacts(Kind.TENSOR)
+            return TensorFacts(Kind.TENSOR, tuple(value.shape), Dtypes(frozenset([value.dtype])))
         if not is_number(value):
             return UNKNOWN
         is_whole = isinstance(value, numbers.Integral)
@@ -276,7 +287,7 @@ class Analysis:
         first, is_attribute = args[0] if args else None, node.target is getattr and len(args) == 2
         if node.op == "call_module":
             return UNKNOWN
-        if not isinstance(first, Facts):
+        if not isinstance(first, TensorFacts):
             return UNKNOWN if kwargs else scalars.computed(node.target, args)
         name = str(args[1] if is_attribute else getattr(node.target, "__name__", node.target))
         is_read = node.target is len or self.calls[node] is not None
@@ -291,7 +302,7 @@ class Analysis:
             return member
         return UNKNOWN
 
-    def _are_tensors(self, node: Node, operands: Sequence[Facts]) -> bool:
+    def _are_tensors(self, node: Node, operands: Sequence[TensorFacts]) -> bool:
         """A guard admits any library's arrays. A proof by torch's rules needs it to admit torch's alone."""
         if any(met.library not in (None, "torch") for facts in operands for met in facts.met):
             return False
@@ -302,15 +313,15 @@ class Analysis:
     def _operation(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         call = self.calls[node]
         if call is None:
-            return Facts()
+            return TensorFacts()
         if self._follows_torchs_rules(node, call, args, kwargs):
             value = self._rehearsed(node, call, args, kwargs)
             if value is not None:
                 return value
-        return Facts(Kind.TENSOR if gives_a_tensor(node, call, args, self._module) else Kind.ANYTHING)
+        return TensorFacts(Kind.TENSOR if gives_a_tensor(node, call, args, self._module) else Kind.ANYTHING)
 
     def _follows_torchs_rules(
-        self, node: Node, call: Call, args: Sequence[Any], kwargs: dict[str, Any]
+        self, node: Node, call: TorchCall, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> bool:
         if not (is_known((args, kwargs)) and can_rehearse(call)):
             return False
@@ -318,11 +329,11 @@ class Analysis:
             return False
         if call.space not in ("operator", "Tensor") and call.name not in _PASS_ANYTHING_ON:
             return True  # it would reject another library's array
-        operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Facts)]
+        operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, TensorFacts)]
         joins_containers = call.space == "operator" and isinstance(args[0], (tuple, list))
         return bool(operands) and not joins_containers and self._are_tensors(node, operands)
 
-    def _rehearsed(self, node: Node, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _rehearsed(self, node: Node, call: TorchCall, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         weights: dict[str, Tensor] = {}
         if call.space == "nn":
             layer, path = self._module.get_submodule(str(node.target)), str(node.target)
@@ -371,18 +382,18 @@ class Analysis:
         if effect is Effect.WRITES and self.scenario.proving:
             self._memory.change(operands, ELEMENTS, outside_too=node.op == "call_module")
 
-    def _may_change_members(self, node: Node, call: Call) -> bool:
+    def _may_change_members(self, node: Node, call: TorchCall) -> bool:
         """A method with the name of a tensor's may be a container's, such as a batch's `to`."""
         receiver = self._read(call.args[0])
-        is_tensor = isinstance(receiver, Facts) and receiver.kind >= Kind.ARRAY
+        is_tensor = isinstance(receiver, TensorFacts) and receiver.kind >= Kind.ARRAY
         is_method = node.op == "call_method" and not self._is_repeatable(node) and self.scenario.proving
         return not is_tensor and (is_method or self._effects[node] is Effect.WRITES)
 
 
-def _reads_dtype_as_shape(call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def _reads_dtype_as_shape(call: TorchCall, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """An index may turn out to be a mask, and `view(dtype)` changes sizes with the width of the elements."""
     rest = leaves((args[1:], kwargs))
     if call.name.strip("_") in ("getitem", "index"):
         masks = {torch.bool, torch.uint8}
-        return any(isinstance(part, Facts) and part.dtypes.options & masks for part in rest)
+        return any(isinstance(part, TensorFacts) and part.dtypes.options & masks for part in rest)
     return call.name == "view" and any(isinstance(part, (torch.dtype, Dtypes)) for part in rest)

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from fx_passes._aliases import Aliases
-from fx_passes._analysis.facts import Facts, Items, Kind, mapped
+from fx_passes._analysis.sizes.facts import Items, Kind, TensorFacts, mapped
+from fx_passes._graph.aliases import Aliases
 
 # What a change may reach, each with those before it.
 ELEMENTS = 0
@@ -44,14 +44,14 @@ class Memory(Aliases):
         if now != then:
             reach = max(level for level in (ELEMENTS, MEMBERS, SHAPES) if now[level] != then[level])
             is_list = isinstance(value, Items) and reach >= MEMBERS
-            value = Facts() if is_list else mapped(value, lambda part: _left_of(part, reach))
+            value = TensorFacts() if is_list else mapped(value, lambda part: _left_of(part, reach))
             self.store(node, value)
         return value
 
 
 def _left_of(value: Any, reach: int) -> Any:
-    if not isinstance(value, Facts):
+    if not isinstance(value, TensorFacts):
         return value
     if reach == SHAPES:
-        return Facts(Kind.TENSOR if value.kind is Kind.TENSOR else min(value.kind, Kind.NOT_NONE))
+        return TensorFacts(Kind.TENSOR if value.kind is Kind.TENSOR else min(value.kind, Kind.NOT_NONE))
     return value.written(members_too=reach == MEMBERS)

@@ -7,10 +7,26 @@ from typing import Any
 
 import torch
 
-from fx_passes._analysis.algebra import sympy
-from fx_passes._analysis.facts import FLOATS, Device, Dtypes, Facts, Items, Kind, SomeFloat, leaves
-from fx_passes._analysis.sizes import PYTHON, SYMPY, InexpressibleError, is_size, is_symbolic, plain
-from fx_passes._effects import IN_PLACE_OPERATORS
+from fx_passes._analysis.sizes.algebra import sympy
+from fx_passes._analysis.sizes.expressions import (
+    PYTHON,
+    SYMPY,
+    InexpressibleError,
+    is_size,
+    is_symbolic,
+    plain,
+)
+from fx_passes._analysis.sizes.facts import (
+    FLOATS,
+    Device,
+    Dtypes,
+    Items,
+    Kind,
+    SomeFloat,
+    TensorFacts,
+    leaves,
+)
+from fx_passes._graph.effects import IN_PLACE_OPERATORS
 
 UNKNOWN = object()
 
@@ -47,7 +63,7 @@ _TO_FLOAT += [math.sqrt, math.log, math.pow, float, torch.sym_float]
 _ON_CONSTANTS: list[Any] = [*_ON_SIZES, *_ON_CONDITIONS, *_TO_FLOAT, math.floor, math.ceil, round, abs]
 
 
-def metadata(name: str, tensor: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def metadata(name: str, tensor: TensorFacts, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """What an attribute or method says of a tensor; UNKNOWN if it reads something else."""
     if name in _OF_SHAPE and tensor.shape is not None:
         is_plain = all(type(value) is int for value in [*args, *kwargs.values()])

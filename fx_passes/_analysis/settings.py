@@ -7,14 +7,13 @@ from collections.abc import Collection, Mapping
 
 from torch.fx import Node
 
-from fx_passes._analysis.facts import leaves
-from fx_passes._calls import Call
-from fx_passes._guards import arguments_of
-from fx_passes._in_place import FORMS
+from fx_passes._analysis.sizes.facts import leaves
+from fx_passes._graph.calls import TorchCall
+from fx_passes._graph.guards import arguments_of
 from fx_passes._live.nodes import store
-from fx_passes._state_nodes import reads_number
-from tensorlike import _nodes
-from tensorlike._rules import Rules
+from fx_passes._live.state_nodes import reads_number
+from fx_passes._runtime.in_place import FORMS
+from tensorlike._internal import Rules, _nodes
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ELEMENTWISE: frozenset[str] = frozenset(
@@ -22,7 +21,7 @@ _ELEMENTWISE: frozenset[str] = frozenset(
 )
 
 
-def used_as_sizes(calls: Mapping[Node, Call | None], metadata: Collection[Node]) -> set[Node]:
+def used_as_sizes(calls: Mapping[Node, TorchCall | None], metadata: Collection[Node]) -> set[Node]:
     """The reads that may decide a shape. The others, such as a counter, can change under a proof."""
     shaping: set[Node] = set()
     for node in reversed(list(calls)):
@@ -34,7 +33,9 @@ def used_as_sizes(calls: Mapping[Node, Call | None], metadata: Collection[Node])
     return set(filter(reads_number, shaping))
 
 
-def _shapes(user: Node, call: Call | None, metadata: Collection[Node], shaping: Collection[Node]) -> bool:
+def _shapes(
+    user: Node, call: TorchCall | None, metadata: Collection[Node], shaping: Collection[Node]
+) -> bool:
     if user in metadata:
         is_arithmetic = getattr(user.target, "__module__", "") in (
             operator.add.__module__,

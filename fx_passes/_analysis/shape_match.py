@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from fx_passes._analysis.algebra import sympy
-from fx_passes._analysis.knowledge import Knowledge
-from fx_passes._analysis.sizes import SYMPY, Condition, InexpressibleError, Size, is_size, plain
-from tensorlike._shapes import NAME, OPERATORS, Axis, Expression, Shape
+from fx_passes._analysis.sizes.algebra import sympy
+from fx_passes._analysis.sizes.expressions import SYMPY, Condition, InexpressibleError, Size, is_size, plain
+from fx_passes._analysis.sizes.solver import SizeSolver
+from tensorlike._internal import NAME, OPERATORS, Axis, Expression, Shape
 
 # A name maps to its size, and `*name` to a Run. UNSURE marks what may or may not be bound, to any size.
 Names: TypeAlias = dict[str, Any]
@@ -21,7 +21,7 @@ _FUNCTIONS: dict[str, Any] = {
 _FUNCTIONS |= {"min": SYMPY["Min"], "max": SYMPY["Max"]}
 
 
-class Run(NamedTuple):
+class VariadicSizes(NamedTuple):
     """The sizes of a `*name` once a tensor has fixed them, and until then the shapes that broadcast to it."""
 
     exact: tuple[Size, ...] | None = None
@@ -35,7 +35,7 @@ def given_names(sizes: dict[str, Any]) -> Names:
         if is_size(size) and name == bare:
             names[name] = size
         elif isinstance(size, (tuple, list)) and all(map(is_size, size)) and "#" not in name:
-            names["*" + bare] = Run(tuple(size))
+            names["*" + bare] = VariadicSizes(tuple(size))
         else:
             names[bare] = names["*" + bare] = UNSURE
     return names
@@ -65,7 +65,7 @@ def size_of(expression: Expression, names: Names) -> Size:
 class ShapeMatch:
     """The shape fits exactly if all `conditions` hold. A None among them is one that cannot be stated."""
 
-    def __init__(self, shape: Shape, sizes: Sequence[Size], names: Names, knowledge: Knowledge) -> None:
+    def __init__(self, shape: Shape, sizes: Sequence[Size], names: Names, knowledge: SizeSolver) -> None:
         self.names: Names = dict(names)
         self.conditions: list[Condition | None] = []
         self._knowledge = knowledge
@@ -93,7 +93,7 @@ class ShapeMatch:
 
     def _variadic(self, axis: Axis, sizes: tuple[Size, ...]) -> None:
         key = f"*{axis.value}"
-        known: Any = self.names.get(key, UNSURE if key.startswith("*{") else Run())
+        known: Any = self.names.get(key, UNSURE if key.startswith("*{") else VariadicSizes())
         loose: tuple[tuple[Size, ...], ...] = () if known is UNSURE else known.loose
         if known is UNSURE:
             self.conditions.append(None)
@@ -103,9 +103,9 @@ class ShapeMatch:
             for earlier in loose:
                 self._compare(sizes, axis.broadcasts, earlier, True)
         if not axis.broadcasts:
-            self.names[key] = Run(sizes) if known is UNSURE or known.exact is None else known
+            self.names[key] = VariadicSizes(sizes) if known is UNSURE or known.exact is None else known
         elif known is not UNSURE and known.exact is None:
-            self.names[key] = Run(None, (*loose, sizes))
+            self.names[key] = VariadicSizes(None, (*loose, sizes))
 
     def _compare(
         self, one: tuple[Size, ...], grows: bool, other: tuple[Size, ...], other_grows: bool

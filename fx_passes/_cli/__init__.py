@@ -1,4 +1,7 @@
-"""The `tensorlike` command."""
+"""The `tensorlike` command.
+
+It reads arguments, loads targets and prints, a file for each command. It may import every folder.
+"""
 
 import argparse
 import functools
@@ -11,8 +14,6 @@ from pathlib import Path
 from fx_passes._cli.terminal import FINDINGS, MISUSE, UsageError, note
 
 _INTERRUPTED = 130
-_COMMANDS = {"doctor": f"{__name__}.doctor", "fix": f"{__name__}.fix.command", "show": f"{__name__}.show"}
-
 _EXIT_CODES = "exit status: 0 clean, 1 findings, 2 misuse"
 _TARGETS = """\
 TARGET is package.module:name or file.py:name. It names a torch.nn.Module, or a class or function
@@ -42,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     command = options.pop("command")
     try:
-        run: Callable[..., int] = importlib.import_module(_COMMANDS[command]).run
+        run: Callable[..., int] = importlib.import_module(f"{__name__}.{command}").run
         return run(**options)
     except UsageError as error:
         note(f"tensorlike {command}: error: {' '.join(str(error).splitlines())}")

@@ -11,16 +11,16 @@ from typing import NamedTuple
 from torch.fx.proxy import TraceError
 
 from fx_passes._cli import terminal
-from fx_passes._cli.fix.layout import Style, statement_text
-from fx_passes._cli.fix.planning import GuardCall
-from fx_passes._cli.fix.survey import plans_in
 from fx_passes._cli.graphs import Graph, graph_by_example, graph_without_data, own_failure
 from fx_passes._cli.inputs import inputs_for
 from fx_passes._cli.targets import load
 from fx_passes._cli.terminal import counted, one_line, painted, shown_path
-from fx_passes._tracer.doctor import diagnose
-from fx_passes._tracer.sites import Site, is_users, site_of_error
-from fx_passes._verify import findings
+from fx_passes._doctor.diagnose import diagnose
+from fx_passes._fix.find_checks import plans_in
+from fx_passes._fix.formatting import Style, statement_text
+from fx_passes._fix.planning import GuardCall
+from fx_passes._passes.verify import findings
+from fx_passes._sandbox.sites import Site, is_users, site_of_error
 
 # The colour and the label of each effect.
 _EFFECTS: dict[str, tuple[str, str]] = {

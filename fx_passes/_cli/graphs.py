@@ -10,12 +10,12 @@ from torch.fx.proxy import TraceError
 from fx_passes._cli.inputs import Inputs, by_name
 from fx_passes._cli.targets import failure_text
 from fx_passes._cli.terminal import UsageError
-from fx_passes._guards import input_nodes
+from fx_passes._graph.guards import input_nodes
+from fx_passes._passes.verify import findings
+from fx_passes._sandbox.harness import Harness
 from fx_passes._tracer.api import trace
-from fx_passes._trials import Trial
-from fx_passes._verify import findings
 from tensorlike import Spec
-from tensorlike._source_lines import record_source_lines
+from tensorlike._internal import record_source_lines
 
 
 class Graph(NamedTuple):
@@ -29,7 +29,7 @@ def own_failure(model: nn.Module, inputs: Inputs) -> Exception | None:
     try:
         if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
             model(*args, **kwargs)
-        with Trial(model).isolated():
+        with Harness(model).isolated():
             model(*args, **kwargs)
     except Exception as error:
         if inputs.are_annotated or _fails_at_every_size(model, inputs):

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 
 from fx_passes._cli.targets import Call
 from fx_passes._cli.terminal import UsageError
-from fx_passes._tracer.annotations import example_from_annotations
+from fx_passes._sandbox.annotations import example_from_annotations
 from tensorlike import Schema, Spec, SpecError, checked
-from tensorlike._checked import contract_of
-from tensorlike._dtypes import parse_dtypes
+from tensorlike._internal import contract_of, parse_dtypes
 
 
 class Inputs(NamedTuple):

@@ -12,10 +12,10 @@ from fx_passes._cli.graphs import Graph, graph_by_example, graph_without_data, o
 from fx_passes._cli.inputs import NoExampleError, inputs_for
 from fx_passes._cli.targets import failure_text, load
 from fx_passes._cli.terminal import UsageError, note
-from fx_passes._draw import draw
-from fx_passes._guards import list_guards
-from fx_passes._summary import summary
-from fx_passes._verify import findings
+from fx_passes._display.draw import draw
+from fx_passes._display.summary import summary
+from fx_passes._graph.guards import list_guards
+from fx_passes._passes.verify import findings
 from tensorlike import SpecError
 
 

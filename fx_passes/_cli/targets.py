@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from fx_passes._cli.terminal import UsageError, one_line, shown_path
-from fx_passes._tracer.sites import is_users, site_of_error
+from fx_passes._sandbox.sites import is_users, site_of_error
 
 
 class Call(NamedTuple):

@@ -14,7 +14,7 @@ from fx_passes._live.nodes import unchanged
 from fx_passes._live.places import MODEL
 from fx_passes._live.watch import Watch
 from fx_passes._torch_private import GLOBAL_HOOKS, MEMBER_TABLES
-from tensorlike._level import detours
+from tensorlike._internal import slow_path_reasons
 
 _LOOKUP: re.Pattern[str] = re.compile(
     r'^    (\w+) = (?:getattr\()*self(?:\.\w+|, "[^"]*"\))+(?=[(;\n])', re.MULTILINE
@@ -27,7 +27,7 @@ _HAS_THE_MODELS_LAYERS: str = f"self.{MEMBER_TABLES[2]}.__class__ is dict"  # an
 
 def _is_unobserved() -> bool:
     """Whether no tracer and no global hook needs to see the calls."""
-    return not (is_dynamo_compiling() or detours or any(GLOBAL_HOOKS.values()))
+    return not (is_dynamo_compiling() or slow_path_reasons or any(GLOBAL_HOOKS.values()))
 
 
 def quickened(run: Any, source: str, graph: Graph) -> Any:

@@ -19,7 +19,14 @@ STATE_METHODS: tuple[str, ...] = (
     *("train", "eval", "apply", APPLY, "requires_grad_", "zero_grad", "share_memory"),
     *("to", "to_empty", "type", "float", "double", "half", "bfloat16", "cpu", "cuda", "ipu", "xpu", "mtia"),
 )
-_RELAYS = ("fx_passes._live.", "fx_passes._tracer.", "fx_passes._torch_private", "torch.nn.modules.module")
+_RELAYS = (
+    "fx_passes._live.",
+    "fx_passes._sandbox.",
+    "fx_passes._tracer.",
+    "fx_passes._doctor.",
+    "fx_passes._torch_private",
+    "torch.nn.modules.module",
+)
 
 
 class Overlay(collections.ChainMap[str, Any]):

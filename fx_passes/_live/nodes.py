@@ -15,12 +15,18 @@ from fx_passes._live.places import ATTRIBUTE, MISSING, put, put_buffer
 from fx_passes._live.state import Tie
 from fx_passes._live.watch import Reader, Watch, quicken_for_dynamo
 from fx_passes._torch_private import BUFFERS, is_fake, is_faking
-from tensorlike._compilers import guard
-from tensorlike._level import OFF, current_level, detours
-from tensorlike._nodes import guard_target
-from tensorlike._origin import Origin, failure
-from tensorlike._recording import ProxyRecorder, recorder_for
-from tensorlike._torch_private import compile_time
+from tensorlike._internal import (
+    OFF,
+    Origin,
+    ProxyRecorder,
+    compile_time,
+    current_level,
+    failure,
+    guard,
+    guard_target,
+    recorder_for,
+    slow_path_reasons,
+)
 
 # Besides the steps of a place, a graph can add to a list, refill one, or register a buffer.
 EXTEND, REFILL, BUFFER, UNSAVED_BUFFER = "extend", "refill", "buffer", "unsaved buffer"
@@ -42,7 +48,7 @@ def unchanged(
     """
     if is_dynamo_compiling():
         quicken_for_dynamo(watch.key)
-    elif detours or isinstance(anchor, Proxy):
+    elif slow_path_reasons or isinstance(anchor, Proxy):
         keywords = {"assumed": assumed, "inputs": inputs} if inputs else {"assumed": assumed}
         if _recorded(unchanged, (watch, anchor, words, origin), keywords)[0]:
             return
@@ -83,7 +89,7 @@ def current_values(reader: Reader, anchor: Any) -> Any:
     """The numbers, tensors and objects of the model that the graph uses, by name."""
     if is_dynamo_compiling():
         quicken_for_dynamo(reader.key)
-    elif detours or isinstance(anchor, Proxy):
+    elif slow_path_reasons or isinstance(anchor, Proxy):
         is_recorded, result = _recorded(current_values, (reader, anchor), {})
         if is_recorded:
             return result
@@ -94,7 +100,7 @@ def current_values(reader: Reader, anchor: Any) -> Any:
 @guard
 def store(holder: Any, how: str, key: Any, *value: Any) -> None:
     """Does to a module or another object what `forward` did. Without a value, it deletes."""
-    may_be_traced = isinstance(holder, Proxy) or (not is_dynamo_compiling() and detours)
+    may_be_traced = isinstance(holder, Proxy) or (not is_dynamo_compiling() and slow_path_reasons)
     if may_be_traced and _recorded(store, (holder, how, key, *value), {})[0]:
         return
     if _is_rehearsal():

@@ -29,7 +29,7 @@ from fx_passes._live.facts import (
 from fx_passes._live.places import ITEM, MISSING, Place, is_plain
 from fx_passes._live.state import State, Tie
 from fx_passes._torch_private import refresh_recurrent_layers
-from tensorlike._torch_private import compile_time
+from tensorlike._internal import compile_time
 
 Facts = tuple[Fact, ...]
 

@@ -1,11 +1,14 @@
-"""`lower_guards`: rewrites guards into plain torch operations, for a machine that lacks this library."""
+"""`lower_guards`: rewrites guards into plain torch operations, for a machine that lacks this library.
+
+It imports the folders up to `_passes`.
+"""
 
 import warnings
 from typing import Literal
 
 from torch.fx import GraphModule, Node
 
-from fx_passes._guards import Guard, guards_in, require_graph_module
+from fx_passes._graph.guards import Guard, guards_in, require_graph_module
 from fx_passes._lowering.containers import open_containers
 from fx_passes._lowering.dialects import respell, type_inputs
 from fx_passes._lowering.emitter import TARGETS, Emitter, NotLowerableError
@@ -28,8 +31,9 @@ from fx_passes._lowering.state import (
     take_out_watches,
     watch_number_types,
 )
-from fx_passes._traced_module import TracedModule
-from tensorlike import SpecError, _nodes
+from fx_passes._runtime.traced_module import TracedModule
+from tensorlike import SpecError
+from tensorlike._internal import _nodes
 
 
 def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] = "fx") -> GraphModule:

@@ -8,13 +8,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from fx_passes._guards import arguments_of
+from fx_passes._graph.guards import arguments_of
 from fx_passes._lowering.emitter import Emitter, NotLowerableError, replace_uses
-from tensorlike import _nodes
-from tensorlike._origin import Origin
-from tensorlike._schemas.failures import origin_of
-from tensorlike._schemas.outline import Keys
-from tensorlike._schemas.structure import Frame, has_entries, values_at
+from tensorlike._internal import Keys, KeyTree, Origin, _nodes, has_entries, origin_of, values_at
 
 _REMEDY = "; trace with fx_passes.trace, which sees the container"
 
@@ -50,7 +46,7 @@ class _Reader:
             replace_uses(item, values[paths[index]].node)
             self._emit.graph.erase_node(item)
 
-    def check(self, value: Any, frame: Frame, path: Keys, origin: Origin, excused: Any = False) -> None:
+    def check(self, value: Any, frame: KeyTree, path: Keys, origin: Origin, excused: Any = False) -> None:
         """`excused` is true where an optional container above is absent."""
         emit, (optional, keys, strict, batch_size) = self._emit, frame
 

@@ -15,7 +15,7 @@ from fx_passes._lowering.export_arithmetic import ExportArithmetic
 from fx_passes._lowering.number_types import NumberTypes
 from fx_passes._lowering.script_arithmetic import ScriptArithmetic
 from fx_passes._lowering.script_source import keep_regions_apart, keep_text_loadable, require_nested_regions
-from tensorlike import _nodes
+from tensorlike._internal import TENSOR, _nodes
 
 _SCALARS: dict[str, type[Any]] = {kind.__name__: kind for kind in (bool, int, float, str)}
 # The regions that a target would drop without a word, or cannot compile.
@@ -47,7 +47,7 @@ def type_inputs(emit: Emitter) -> None:
                 node.type = Tensor | None
             elif node.type is None and user.target is operator.is_ and isinstance(user.args[1], bool):
                 node.type = bool
-            elif user.target is _nodes.has_type and user.args[1] == _nodes.TENSOR and node.type is None:
+            elif user.target is _nodes.has_type and user.args[1] == TENSOR and node.type is None:
                 node.args = ()  # a default is no tensor, so it would be rejected
 
 

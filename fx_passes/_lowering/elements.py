@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fx_passes._lowering.emitter import Emitter
-from tensorlike._limits import FLOATS, Bound, Side, held_by, limit_for, mapped
+from tensorlike._internal import FLOATS, Bound, Side, held_by, limit_for, mapped
 
 _LARGEST: float = sys.float_info.max
 _LOW_HALF = 0xFFFFFFFF

@@ -18,8 +18,7 @@ from torch.fx.proxy import GraphAppendingTracer
 from fx_passes._lowering import scriptable
 from fx_passes._lowering.regions import opens_level
 from fx_passes._torch_private import ASSERT, ASSERT_SCALAR, ASSERT_TENSOR
-from tensorlike._origin import Origin, failure, location
-from tensorlike._torch_private import assert_metadata
+from tensorlike._internal import Origin, assert_metadata, failure, location
 
 TARGETS = ("fx", "script", "export")
 

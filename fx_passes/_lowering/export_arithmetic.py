@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from fx_passes._lowering.emitter import Emitter, NotLowerableError
 from fx_passes._lowering.number_types import BITWISE, BOOL, FLOAT, NumberTypes, function_of, is_math
-from tensorlike._symbolic import is_dynamic
+from tensorlike._internal import is_dynamic
 
 # torch leaves these untyped.
 _CHOOSE: Callable[..., Any] = torch.sym_ite

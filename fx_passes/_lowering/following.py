@@ -8,7 +8,6 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
-from fx_passes._entry_point import entry_point, runner
 from fx_passes._live.module import FollowingModule, follower_of
 from fx_passes._live.nodes import store, unchanged
 from fx_passes._live.places import Place
@@ -16,6 +15,7 @@ from fx_passes._live.state import State, module_place
 from fx_passes._lowering.module import for_compiler, prepare_code
 from fx_passes._lowering.standalone import ATTRIBUTE_PATH, make_reloadable
 from fx_passes._lowering.state import ELSEWHERE, PLACE, STORE, drop_stores, freeze_settings
+from fx_passes._runtime.entry_point import entry_point, runner
 from fx_passes._torch_private import forget_tracer
 
 

@@ -9,19 +9,29 @@ import torch
 from torch.fx import Node, Proxy
 from torch.fx.node import map_aggregate, map_arg
 
-from fx_passes._guards import arguments_of, expression_text, metadata_nodes
+from fx_passes._graph.guards import arguments_of, expression_text, metadata_nodes
 from fx_passes._lowering import values as value_rules
 from fx_passes._lowering.emitter import Emitter, NotLowerableError, replace_uses
 from fx_passes._lowering.shapes import Names, ShapeMatch, given, merged, rank_fits
-from fx_passes._premises import ADVICE, premises
-from tensorlike import Spec, _nodes, _patterns
-from tensorlike._arrays import sizes_text
-from tensorlike._dtypes import TORCH_NAMES, parse_dtypes, torch_dtypes
-from tensorlike._origin import Origin
-from tensorlike._patterns import Pattern
-from tensorlike._rules import Rules
-from tensorlike._spec import ANY_SHAPE, Statement, ranks_shape, statement
-from tensorlike._values import filled
+from fx_passes._runtime.premises import ADVICE, premises
+from tensorlike import Spec
+from tensorlike._internal import (
+    ANY_SHAPE,
+    NOT_NONE,
+    TORCH_NAMES,
+    Origin,
+    ParsedSpec,
+    Pattern,
+    Rules,
+    _nodes,
+    filled,
+    parse_dtypes,
+    parsed_spec,
+    patterns,
+    ranks_shape,
+    sizes_text,
+    torch_dtypes,
+)
 
 _GIVE_A_BOOL: tuple[object, ...] = (bool, operator.not_, operator.is_, operator.is_not)
 _COMPARISONS: tuple[object, ...] = (
@@ -95,17 +105,17 @@ class Lowering:
 
     def _pattern(self, value: Any, pattern: Pattern, names: Names, origin: Origin) -> Names:
         if isinstance(pattern, str):
-            spec = statement(pattern)
+            spec = parsed_spec(pattern)
             return self._spec(value, [spec], spec.rules, names, origin)
         tag, *parts = pattern
-        tag = _patterns.OPTIONAL if tag == _patterns.IF_SET else tag  # `get` gives None for an absent key
-        if tag == _patterns.OWN_NAMES:
-            sizes = {name: _patterns.braced_value(name, value, {"self": value}) for name in parts[1:]}
+        tag = patterns.OPTIONAL if tag == patterns.IF_SET else tag  # `get` gives None for an absent key
+        if tag == patterns.OWN_NAMES:
+            sizes = {name: patterns.braced_value(name, value, {"self": value}) for name in parts[1:]}
             self._pattern(value, parts[0], given(sizes), origin)
             return names
-        if tag in (_patterns.EITHER, _patterns.OPTIONAL) and all(isinstance(part, str) for part in parts):
-            specs = [statement(part) for part in parts]
-            if tag == _patterns.OPTIONAL:
+        if tag in (patterns.EITHER, patterns.OPTIONAL) and all(isinstance(part, str) for part in parts):
+            specs = [parsed_spec(part) for part in parts]
+            if tag == patterns.OPTIONAL:
                 return self._spec(value, [specs[0]._replace(optional=True)], specs[0].rules, names, origin)
             if all(spec.rules == specs[0].rules for spec in specs):
                 return self._spec(value, specs, specs[0].rules, names, origin)
@@ -116,13 +126,13 @@ class Lowering:
 
     def _children(self, value: Any, tag: str, parts: list[Any], origin: Origin) -> list[tuple[str, Any, Any]]:
         emit = self.emit
-        if tag == _patterns.ALL:
+        if tag == patterns.ALL:
             return [("", value, part) for part in parts]
-        if tag == _patterns.FIELDS:
+        if tag == patterns.FIELDS:
             return [("." + name, emit.call(getattr, value, name), part) for name, part in parts]
-        if tag == _patterns.KEYS:
+        if tag == patterns.KEYS:
             return [(f"[{key!r}]", value.get(key), part) for key, part in parts]
-        if tag == _patterns.ITEMS:
+        if tag == patterns.ITEMS:
             expected = f"a tuple of {len(parts)}"
             if emit.target != "script":  # a tensor has a length and items too
                 self._expect(emit.negated(emit.call(torch.is_tensor, value)), origin, expected)
@@ -134,7 +144,7 @@ class Lowering:
         )
 
     def _spec(
-        self, value: Any, specs: list[Statement], rules: Rules | None, names: Names, origin: Origin
+        self, value: Any, specs: list[ParsedSpec], rules: Rules | None, names: Names, origin: Origin
     ) -> Names:
         """The first of `specs` that fits binds the names."""
         emit = self.emit
@@ -164,7 +174,9 @@ class Lowering:
             self._rules(tensor, absent, rules, origin, known)
         return bound if absent is False else merged(emit, absent, names, bound)
 
-    def _shapes(self, tensor: Any, spec: Statement, names: Names, origin: Origin | None) -> tuple[Any, Names]:
+    def _shapes(
+        self, tensor: Any, spec: ParsedSpec, names: Names, origin: Origin | None
+    ) -> tuple[Any, Names]:
         """With an `origin` a wrong rank is an error at once, which makes the sizes simpler to read."""
         self.emit.pin(tensor, rank=spec.shapes != ANY_SHAPE)
         attempts = []
@@ -227,7 +239,7 @@ class Lowering:
         fixed = {name: option for name, option in options.items() if name not in (*traced, *Rules._fields)}
         if "rank" in fixed:
             fixed["shape"] = ranks_shape(fixed.pop("rank"))
-        spec = statement(str(Spec(**fixed)))
+        spec = parsed_spec(str(Spec(**fixed)))
         self._spec(value, [spec], None, {}, where)
         if not isinstance(value, Proxy):
             return
@@ -285,7 +297,7 @@ class Lowering:
             self._expect(is_default, where, f"the default dtype {TORCH_NAMES[default_dtype]}")
 
     def _has_type(self, value: Any, kind: str, origin: tuple[Any, ...]) -> None:
-        if kind != _nodes.NOT_NONE:
+        if kind != NOT_NONE:
             self._pattern(value, "[...] optional" if kind.endswith("?") else "[...]", {}, Origin(*origin))
         else:
             self._expect(self.emit.negated(self.emit.is_none(value)), Origin(*origin), "a value, got None")
@@ -311,7 +323,7 @@ def _text(value: Any) -> str:
     return expression_text(value.node) if isinstance(value, Proxy) else str(value)
 
 
-def _shapes_text(spec: Statement, names: Names) -> str:
+def _shapes_text(spec: ParsedSpec, names: Names) -> str:
     """A size that was given, such as `{0}` for a traced entry of a tuple, shows as what it was."""
 
     def axis_text(text: str) -> str:

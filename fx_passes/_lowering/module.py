@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph, GraphModule
 
-from fx_passes._graph_data import NodeData, from_data, to_data
 from fx_passes._lowering.regions import has_regions
 from fx_passes._lowering.script_source import write_for_script
 from fx_passes._lowering.standalone import make_reloadable, plain_copy
 from fx_passes._lowering.torch_private import hide_from_dynamo
+from fx_passes._runtime.graph_data import NodeData, from_data, to_data
 from fx_passes._torch_private import GRAPH
 
 

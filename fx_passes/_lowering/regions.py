@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fx_passes._lowering.torch_private import SET_GRAD_MODE, within
 from fx_passes._torch_private import ASSERT_SCALAR, ASSERT_TENSOR, TRANSFORM_LEVELS
-from tensorlike._torch_private import assert_metadata
+from tensorlike._internal import assert_metadata
 
 _SWITCHES: tuple[object, ...] = (torch.set_grad_enabled, SET_GRAD_MODE)
 

@@ -10,7 +10,7 @@ from fx_passes._lowering import scriptable
 from fx_passes._lowering.emitter import Emitter, NotLowerableError
 from fx_passes._lowering.number_types import NumberTypes
 from fx_passes._lowering.regions import is_entry, is_exit
-from fx_passes._runtime import keep
+from fx_passes._runtime.targets import keep
 
 _ENTER: re.Pattern[str] = re.compile(r"\w+ = (\w+)\.__enter__\(\)")
 _EXIT: re.Pattern[str] = re.compile(r"\w+ = \w+\.__exit__\(")

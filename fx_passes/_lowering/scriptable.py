@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import SymBool, SymFloat, SymInt, Tensor, sym_not
 
-from tensorlike._symbolic import is_dynamic
+from tensorlike._internal import is_dynamic
 
 
 def is_none(value: Tensor | None) -> bool:

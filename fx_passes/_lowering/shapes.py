@@ -4,7 +4,7 @@ import operator
 from typing import Any, NamedTuple, TypeAlias
 
 from fx_passes._lowering.emitter import Emitter, NotLowerableError
-from tensorlike._shapes import NAME, OPERATORS, Axis, Expression, Shape
+from tensorlike._internal import NAME, OPERATORS, Axis, Expression, Shape
 
 
 class Name(NamedTuple):

@@ -22,11 +22,11 @@ from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.graph import magic_methods
 from torch.fx.node import map_arg
 
-from fx_passes._guards import is_guard
+from fx_passes._graph.guards import is_guard
 from fx_passes._live.module import follower_of
 from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._lowering.regions import enclose_regions, has_regions
-from fx_passes._runtime import keep, numpy_number
+from fx_passes._runtime.targets import keep, numpy_number
 from fx_passes._torch_private import (
     ASSERT,
     BUFFERS,
@@ -34,7 +34,8 @@ from fx_passes._torch_private import (
     qualified_name,
     spare_from_elimination,
 )
-from tensorlike import SpecError, _nodes
+from tensorlike import SpecError
+from tensorlike._internal import _nodes
 
 _HOLDER = "lowered"
 _VALUES: tuple[type[Any], ...] = (numbers.Number, torch.Tensor)

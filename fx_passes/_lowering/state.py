@@ -8,20 +8,19 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
-from fx_passes._guards import metadata_nodes
+from fx_passes._graph.guards import metadata_nodes
 from fx_passes._live.facts import INSTANCE, Fact, is_number
 from fx_passes._live.module import FollowingModule
 from fx_passes._live.nodes import BUFFER, EXTEND, REFILL, UNSAVED_BUFFER, current_values, store, unchanged
 from fx_passes._live.places import ATTRIBUTE, ITEM, MODEL, Place, is_plain
 from fx_passes._live.state import State
+from fx_passes._live.state_nodes import read_by, reads_number, value_read_by, watch_of
 from fx_passes._live.watch import Watch
 from fx_passes._lowering.emitter import NotLowerableError, replace_uses
 from fx_passes._lowering.number_types import NUMBER_TYPE
-from fx_passes._runtime import keep
-from fx_passes._state_nodes import read_by, reads_number, value_read_by, watch_of
+from fx_passes._runtime.targets import keep
 from fx_passes._torch_private import BUFFERS
-from tensorlike._origin import Origin
-from tensorlike._overwrite import writable
+from tensorlike._internal import Origin, writable
 
 # An attribute of this name and a number gives a value that no chain of attributes leads to, such as a global.
 ELSEWHERE = "_model_value"

@@ -8,15 +8,19 @@ from torch.fx import Proxy
 
 from fx_passes._lowering.elements import Elements, as_tensor
 from fx_passes._lowering.emitter import Emitter
-from tensorlike._dtypes import TORCH_DTYPES
-from tensorlike._limits import SIDES, extent, mapped, read_bound, read_tolerance
-from tensorlike._rules import (
+from tensorlike._internal import (
     ANY_AXIS_DRIFT,
     LOOSEST,
     PARTIAL_SUMS,
+    SIDES,
     TIGHTEST,
+    TORCH_DTYPES,
     Rules,
+    extent,
     log_roundings,
+    mapped,
+    read_bound,
+    read_tolerance,
     row_errors,
 )
 

@@ -9,16 +9,16 @@ from typing import Any
 from torch import nn
 from torch.fx import GraphModule
 
-from fx_passes._collector import without_collections
+from fx_passes._sandbox.annotations import example_from_annotations
+from fx_passes._sandbox.arguments import Example
+from fx_passes._sandbox.collector import without_collections
+from fx_passes._sandbox.model import ModelInfo
+from fx_passes._sandbox.turns import turns
 from fx_passes._torch_private import uncompiled, without_compiling
-from fx_passes._tracer import isolation, patching
-from fx_passes._tracer.annotations import example_from_annotations
-from fx_passes._tracer.arguments import Example
 from fx_passes._tracer.capture import Capture
-from fx_passes._tracer.modes import Tracing
-from fx_passes._tracer.rewriting import Rewriter
-from fx_passes._tracer.subject import Subject
-from fx_passes._tracer.turns import turns
+from fx_passes._tracer.modes import ModeTracer
+from fx_passes._tracer.recording import isolation, patching
+from fx_passes._tracer.rewriting.functions import Rewriter
 
 Leaves = Iterable[type[nn.Module] | nn.Module | str]
 
@@ -32,7 +32,7 @@ def capturing(
 ) -> Iterator[Capture]:
     with _one_at_a_time, without_collections(), turns.taken(), without_compiling():
         model = uncompiled(model)
-        subject, rewriter = Subject(model, leaves), Rewriter()
+        subject, rewriter = ModelInfo(model, leaves), Rewriter()
         if args is None and kwargs is None:
             args, kwargs = example_from_annotations(model)
         example = Example(subject, () if args is None else args, {} if kwargs is None else kwargs)
@@ -60,7 +60,7 @@ def trace(
     of `torch.nn` do. What a graph cannot express raises `torch.fx.proxy.TraceError`, with the line.
     """
     with capturing(model, args, kwargs, leaves) as capture:
-        tracing = Tracing(capture)
+        tracing = ModeTracer(capture)
         traced = tracing.run()
     pins = {
         site: pin

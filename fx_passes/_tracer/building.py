@@ -13,19 +13,19 @@ from fx_passes._live.facts import Fact
 from fx_passes._live.nodes import current_values, unchanged
 from fx_passes._live.places import Place
 from fx_passes._live.watch import Reader, Watch
+from fx_passes._runtime.traced_module import TracedModule, blank
+from fx_passes._sandbox.findings import refusal
+from fx_passes._sandbox.model import ModelInfo, has_extra_state
+from fx_passes._sandbox.sites import Site
 from fx_passes._torch_private import MEMBER_TABLES
-from fx_passes._traced_module import TracedModule, blank
-from fx_passes._tracer.capture import Record
-from fx_passes._tracer.findings import refusal
-from fx_passes._tracer.sites import Site
-from fx_passes._tracer.subject import Subject, has_extra_state
-from fx_passes._tracer.tape import READ, Role, Step, substituted
-from tensorlike._origin import Origin
+from fx_passes._tracer.capture import Recording
+from fx_passes._tracer.values.steps import READ, Role, Step, substituted
+from tensorlike._internal import Origin
 
 _ADVICE = "the model has changed since it was traced; trace it again"
 
 
-def graph_of(subject: Subject, record: Record) -> Graph:
+def graph_of(subject: ModelInfo, record: Recording) -> Graph:
     graph = Graph()
     nodes: dict[Step, Node] = {}
     stack_trace = functools.cache(_stack_trace)
@@ -54,7 +54,7 @@ def _require_writable(step: Step) -> None:
         raise refusal(step.site, f"FX cannot write the name {step.target!r} into code", "Rename it.")
 
 
-def _with_state(subject: Subject, record: Record) -> tuple[list[Step], dict[Step, tuple[Any, str]]]:
+def _with_state(subject: ModelInfo, record: Recording) -> tuple[list[Step], dict[Step, tuple[Any, str]]]:
     """The steps, with those that check and read the model's state, and where each read finds its value."""
     inputs: list[Step] = [step for step in record.steps if step.op == "placeholder"]
     steps: list[Step] = list(inputs)
@@ -82,7 +82,7 @@ def _with_state(subject: Subject, record: Record) -> tuple[list[Step], dict[Step
     return steps, keys
 
 
-def _stretches(record: Record) -> list[tuple[list[list[Fact]], list[Step]]]:
+def _stretches(record: Recording) -> list[tuple[list[list[Fact]], list[Step]]]:
     """The facts to check, and the steps that follow, up to each leaf or hook that may change the state."""
     after = record.recorder.known.after
     stretches: list[tuple[list[list[Fact]], list[Step]]] = [(record.cases, [])]
@@ -110,7 +110,7 @@ def _stack_trace(site: Site) -> str:
     return f'  File "{site.file}", line {site.line}, in {site.function}\n    {site.source}\n'
 
 
-def module_for(subject: Subject, signature: inspect.Signature, graphs: list[Graph]) -> TracedModule:
+def module_for(subject: ModelInfo, signature: inspect.Signature, graphs: list[Graph]) -> TracedModule:
     """It has the model's own tables of submodules and tensors, and holds the constants of these graphs."""
     traced = blank(subject.name, signature)
     for table in MEMBER_TABLES:

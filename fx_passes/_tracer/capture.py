@@ -11,29 +11,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fx_passes._differences import flattened
-from fx_passes._entry_point import STARS
 from fx_passes._live import facts
 from fx_passes._live.facts import Fact
 from fx_passes._live.places import MISSING, Place, put
+from fx_passes._runtime.entry_point import STARS
+from fx_passes._sandbox.arguments import Example
+from fx_passes._sandbox.differences import flattened
+from fx_passes._sandbox.findings import PASS_IT_IN, Finding, refusal
+from fx_passes._sandbox.model import Flags, ModelInfo
+from fx_passes._sandbox.randomness import Generators
+from fx_passes._sandbox.runs import Run, rewind, sandbox
+from fx_passes._sandbox.sites import Site, current_site, is_users, site_of_error
+from fx_passes._sandbox.snapshot import Change, Snapshot
+from fx_passes._sandbox.usage import following
 from fx_passes._torch_private import GLOBAL_HOOKS, inside_autograd_function
-from fx_passes._tracer import outside, patches, patching, settings
-from fx_passes._tracer.arguments import Example
-from fx_passes._tracer.findings import PASS_IT_IN, Finding, refusal
-from fx_passes._tracer.following import Follower
-from fx_passes._tracer.identities import identity_lines
-from fx_passes._tracer.operations import Operations
-from fx_passes._tracer.randomness import Generators
-from fx_passes._tracer.recorder import Recorder
-from fx_passes._tracer.rewriting import Rewriter
-from fx_passes._tracer.runs import Run, rewind, sandbox
-from fx_passes._tracer.sites import Site, current_site, is_users, site_of_error
-from fx_passes._tracer.state import Change, Snapshot
-from fx_passes._tracer.stores import recorded_stores
-from fx_passes._tracer.structures import Builder, Intake
-from fx_passes._tracer.subject import Flags, Subject
-from fx_passes._tracer.tape import OUTSIDE, Step
-from fx_passes._tracer.usage import following
+from fx_passes._tracer.following.identities import identity_lines
+from fx_passes._tracer.following.routing import Follower
+from fx_passes._tracer.following.stores import recorded_stores
+from fx_passes._tracer.recording import outside, patches, patching, settings
+from fx_passes._tracer.recording.operations import Operations
+from fx_passes._tracer.recording.recorder import Recorder
+from fx_passes._tracer.rewriting.functions import Rewriter
+from fx_passes._tracer.values.steps import OUTSIDE, Step
+from fx_passes._tracer.values.structures import InputUnpacker, OutputBuilder
 
 Outcome = dict[str, Any]  # what a call returned and left in its arguments, by path
 
@@ -41,7 +41,7 @@ _SEEDERS = ("manual_seed", "seed", "set_rng_state")
 
 
 @dataclasses.dataclass
-class Record:
+class Recording:
     steps: list[Step]
     recorder: Recorder
     changes: list[Change]  # all that it did to the model's Python objects
@@ -50,7 +50,7 @@ class Record:
     cases: list[list[Fact]]  # the graph holds while those of any one do
     lasting: list[Fact]  # the decisions that must still hold once the last leaf or hook has run
 
-    def without(self, places: Collection[Place]) -> "Record":
+    def without(self, places: Collection[Place]) -> "Recording":
         """The same, but for these stores."""
         steps = self.recorder.tape.finish(self.steps[-1], {self.stores[place] for place in places})
         stores = {place: step for place, step in self.stores.items() if place not in places}
@@ -60,7 +60,7 @@ class Record:
 class Capture:
     """Each run starts from the state that the model is in, and leaves it so."""
 
-    def __init__(self, subject: Subject, example: Example, rewriter: Rewriter) -> None:
+    def __init__(self, subject: ModelInfo, example: Example, rewriter: Rewriter) -> None:
         self.subject = subject
         self.example = example
         self.rewriter = rewriter
@@ -91,7 +91,7 @@ class Capture:
 
     def watched(self, run: Run, state: Snapshot) -> "contextlib.AbstractContextManager[None, Any]":
         """Notes which code a plain run goes through."""
-        subject: Subject = self.subject
+        subject: ModelInfo = self.subject
 
         def on_new(frame: FrameType) -> None:
             code = frame.f_code
@@ -144,7 +144,7 @@ class Capture:
         return not was_literal
 
     @contextlib.contextmanager
-    def recorded(self, flags: Flags, state: Snapshot, kind: type[Recorder] = Recorder) -> Iterator[Record]:
+    def recorded(self, flags: Flags, state: Snapshot, kind: type[Recorder] = Recorder) -> Iterator[Recording]:
         """Records until no code is left to rewrite. The model stays as the run left it, until the exit."""
         while True:
             with sandbox(self.subject, state) as effects:
@@ -165,7 +165,7 @@ class Capture:
                     yield record
                     return
 
-    def record_after(self, earlier: Run, flags: Flags) -> Record:
+    def record_after(self, earlier: Run, flags: Flags) -> Recording:
         """Records the next call, inside the sandbox of the earlier one, with the same inputs and draws."""
         rewind(self.subject, earlier.effects, earlier.generators)
         recorder = Recorder(self.subject, earlier.effects, flags, self.subject.snapshot(), self.rewriter)
@@ -176,9 +176,9 @@ class Capture:
         except _StandInError as failure:
             raise failure.args[0] from failure.__cause__
 
-    def record_with(self, recorder: Recorder) -> Record:
+    def record_with(self, recorder: Recorder) -> Recording:
         tape, usage = recorder.tape, self.subject.usage
-        intake = Intake(recorder, usage=usage if recorder.follows_state else None)
+        intake = InputUnpacker(recorder, usage=usage if recorder.follows_state else None)
         applied = patches.for_recording(self.subject, recorder.follows_state)
         follower = Follower(recorder, intake, patching.originals(applied))
         if recorder.follows_state:
@@ -198,8 +198,12 @@ class Capture:
         finally:
             recorder.closed = True
 
-    def _finish(self, recorder: Recorder, intake: Intake, result: Any) -> Record:
-        tape, builder, changes = recorder.tape, Builder(recorder, intake.steps), recorder.state.changes()
+    def _finish(self, recorder: Recorder, intake: InputUnpacker, result: Any) -> Recording:
+        tape, builder, changes = (
+            recorder.tape,
+            OutputBuilder(recorder, intake.steps),
+            recorder.state.changes(),
+        )
         end = len(tape.steps)
         intake.write_back(builder)
         output = builder.build(result)
@@ -210,7 +214,7 @@ class Capture:
         steps = tape.finish(tape.add("output", "output", (output,)))
         recorder.refusals += self._hidden_inputs(recorder, steps)
         known = recorder.known
-        return Record(steps, recorder, changes, stores, left_over, [known.facts()], known.lasting(stores))
+        return Recording(steps, recorder, changes, stores, left_over, [known.facts()], known.lasting(stores))
 
     def _hidden_inputs(self, recorder: Recorder, steps: list[Step]) -> Iterator[Finding]:
         site, known = self.subject.site, recorder.known
@@ -224,7 +228,9 @@ class Capture:
         if recorder.follows_state and any(map(facts.users_hooks, GLOBAL_HOOKS.values())):
             yield Finding(site, "a graph cannot hold a global module hook", "Register it on each module.")
 
-    def _take_inputs(self, recorder: Recorder, intake: Intake) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _take_inputs(
+        self, recorder: Recorder, intake: InputUnpacker
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         tape, root = recorder.tape, self.subject.root
         values = self.example.copy(same_tensor_twice=self._minds_identity)
         inputs = [

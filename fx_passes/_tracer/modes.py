@@ -8,28 +8,28 @@ from typing import Any
 from torch import Tensor
 from torch.fx.proxy import TraceError
 
-from fx_passes._differences import first_difference
 from fx_passes._live.facts import is_number
 from fx_passes._live.places import MISSING, Place, is_plain
-from fx_passes._traced_module import Modes, TracedModule, Variant, install
-from fx_passes._tracer import tape
+from fx_passes._runtime.traced_module import Modes, TracedModule, Variant, install
+from fx_passes._sandbox.differences import first_difference
+from fx_passes._sandbox.findings import refusal
+from fx_passes._sandbox.model import Flags, ModelInfo
+from fx_passes._sandbox.runs import Run, sandbox
+from fx_passes._sandbox.snapshot import Snapshot
 from fx_passes._tracer.building import graph_of, module_for
-from fx_passes._tracer.capture import Capture, Record
-from fx_passes._tracer.findings import refusal
+from fx_passes._tracer.capture import Capture, Recording
 from fx_passes._tracer.repetition import is_served, repeatable_record
-from fx_passes._tracer.runs import Run, sandbox
-from fx_passes._tracer.state import Snapshot
-from fx_passes._tracer.subject import Flags, Subject
+from fx_passes._tracer.values import steps
 
 
-class Tracing:
+class ModeTracer:
     """A mode is True for `train()`, False for `eval()`, and None for the flags that the model came with."""
 
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
-        self.subject: Subject = capture.subject
+        self.subject: ModelInfo = capture.subject
         self.state: Snapshot = self.subject.snapshot()
-        self.records: dict[bool | None, Record] = {}
+        self.records: dict[bool | None, Recording] = {}
         self._variants: dict[bool | None, Variant] = {}
         self._lines: dict[bool | None, dict[CodeType, set[int]]] = {}  # that a call in each mode goes through
         self._refusals: dict[bool, str] = {}
@@ -165,6 +165,6 @@ class Tracing:
                 self.subject.usage.lines = dict(self._lines[then])
                 record = capture.record_after(run, self._flags[then])
         if not is_served(self.records[then], record):
-            step = tape.first_difference(self.records[then].steps, record.steps)
+            step = steps.first_difference(self.records[then].steps, record.steps)
             site = self.subject.site if step is None else step.site
             raise refusal(site, f"this depends on {changes[0].label}, which the other mode changes")

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from fx_passes._live import facts
 from fx_passes._live.facts import Fact, fact_about
 from fx_passes._live.places import Place, is_plain
-from fx_passes._tracer.capture import Capture, Record
-from fx_passes._tracer.findings import AS_LEAF, DRAW_WITH_TORCH, refusal
-from fx_passes._tracer.randomness import is_generator
-from fx_passes._tracer.state import Change, Snapshot
-from fx_passes._tracer.subject import Flags
-from fx_passes._tracer.tape import READ, Step, first_difference, same_use_of_inputs
+from fx_passes._sandbox.findings import AS_LEAF, DRAW_WITH_TORCH, refusal
+from fx_passes._sandbox.model import Flags
+from fx_passes._sandbox.randomness import is_generator
+from fx_passes._sandbox.snapshot import Change, Snapshot
+from fx_passes._tracer.capture import Capture, Recording
+from fx_passes._tracer.values.steps import READ, Step, first_difference, same_use_of_inputs
 
 _STATE: tuple[str, ...] = ("get_attr", READ)
 _STATE_OR_CACHE = "For a cache or an initialisation, call the model once first."
@@ -22,7 +22,7 @@ class _UnrepeatableError(Exception):
     """It holds the change that is to blame, or None for a draw."""
 
 
-def repeatable_record(capture: Capture, flags: Flags, state: Snapshot) -> Record:
+def repeatable_record(capture: Capture, flags: Flags, state: Snapshot) -> Recording:
     try:
         with capture.recorded(flags, state) as record:
             recorder = record.recorder
@@ -45,7 +45,7 @@ def repeatable_record(capture: Capture, flags: Flags, state: Snapshot) -> Record
     )
 
 
-def _forbid_new_parameters(record: Record) -> None:
+def _forbid_new_parameters(record: Recording) -> None:
     """Only a leaf itself may replace a parameter or a layer that it holds."""
     for change in record.left_over:
         if change.keeper is None:
@@ -55,7 +55,7 @@ def _forbid_new_parameters(record: Record) -> None:
             raise _UnrepeatableError(change)
 
 
-def _for_every_call(capture: Capture, first: Record) -> Record:
+def _for_every_call(capture: Capture, first: Recording) -> Recording:
     """Records further calls. The first may differ from the later ones only by filling a cache."""
     second = _next_call(capture, first, first)
     if _is_same(first, second):
@@ -80,7 +80,7 @@ def _for_every_call(capture: Capture, first: Record) -> Record:
     )
 
 
-def _next_call(capture: Capture, first: Record, latest: Record) -> Record:
+def _next_call(capture: Capture, first: Recording, latest: Recording) -> Recording:
     try:
         record = capture.record_after(latest.recorder, latest.recorder.flags)
     except Exception:
@@ -97,7 +97,7 @@ def _next_call(capture: Capture, first: Record, latest: Record) -> Record:
     return record
 
 
-def _to_blame(first: Record, second: Record) -> Change | None:
+def _to_blame(first: Recording, second: Recording) -> Change | None:
     """Best a change of something that the model went on to decide by."""
     decided = {fact.place.label for fact in _differing(first.cases[0], second.cases[0])}
     own = [change for change in first.changes if change.keeper is None]
@@ -117,7 +117,7 @@ def _equal(one: object, other: object) -> bool:
     return one is other or (type(one) is type(other) and not isinstance(one, Tensor) and bool(one == other))
 
 
-def _is_same(one: Record, other: Record) -> bool:
+def _is_same(one: Recording, other: Recording) -> bool:
     return (
         not one.recorder.used_after_closing
         and first_difference(one.steps, other.steps) is None
@@ -125,13 +125,13 @@ def _is_same(one: Record, other: Record) -> bool:
     )
 
 
-def is_served(graph: Record, call: Record) -> bool:
+def is_served(graph: Recording, call: Recording) -> bool:
     """Whether the graph of one record does what another call has done."""
     is_known = any(not _differing(call.cases[0], case) for case in graph.cases)
     return is_known and (len(graph.cases) > 1 or first_difference(graph.steps, call.steps) is None)
 
 
-def _cached_tensors(first: Record, second: Record) -> dict[Step, Tensor]:
+def _cached_tensors(first: Recording, second: Recording) -> dict[Step, Tensor]:
     """The steps by which the second call reads tensors that the first has computed from no input."""
     steps = set(second.steps)
     made = {id(t) for step, t in first.recorder.live_tensors() if not step.varies and step.op not in _STATE}
@@ -139,7 +139,7 @@ def _cached_tensors(first: Record, second: Record) -> dict[Step, Tensor]:
     return {step: t for step, t in reads if step.op in _STATE and step in steps and id(t) in made}
 
 
-def _sources(first: Record, tensors: list[Tensor]) -> set[Step]:
+def _sources(first: Recording, tensors: list[Tensor]) -> set[Step]:
     """The steps that these tensors, or the stores that only the first call makes, were computed from."""
     found = {step for step, tensor in first.recorder.live_tensors() if any(tensor is t for t in tensors)}
     for step in reversed(first.steps):
@@ -148,7 +148,7 @@ def _sources(first: Record, tensors: list[Tensor]) -> set[Step]:
     return found
 
 
-def _only_fills_a_cache(first: Record, lean: Record, second: Record) -> bool:
+def _only_fills_a_cache(first: Recording, lean: Recording, second: Recording) -> bool:
     """Whether the second call merely reuses what the first computed from no input.
 
     The graph computes that each time. From parameters, that is right only if `train()` drops the cache.
@@ -168,7 +168,7 @@ def _only_fills_a_cache(first: Record, lean: Record, second: Record) -> bool:
     return same_use_of_inputs(first.steps, second.steps, values, stored, repeated)
 
 
-def _is_from_tensors(first: Record, cached: dict[Step, Tensor]) -> bool:
+def _is_from_tensors(first: Recording, cached: dict[Step, Tensor]) -> bool:
     numbers = first.recorder.known.numbers
     sources = _sources(first, list(cached.values()))
     return any(
@@ -177,11 +177,11 @@ def _is_from_tensors(first: Record, cached: dict[Step, Tensor]) -> bool:
     )
 
 
-def _is_constant(record: Record, step: Step) -> bool:
+def _is_constant(record: Recording, step: Step) -> bool:
     return step.op == "get_attr" and step.target in record.recorder.subject.constants.values
 
 
-def _with_both_cases(first: Record, lean: Record, second: Record) -> Record:
+def _with_both_cases(first: Recording, lean: Recording, second: Recording) -> Recording:
     """The first call's graph also serves a model whose cache is filled, as long as with these very values."""
     cached, known = _cached_tensors(first, second), second.recorder.known
     once: dict[Place, Step] = {

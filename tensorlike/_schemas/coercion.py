@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from tensorlike._arrays import as_tensor, describe, device_fits
-from tensorlike._containers import LAZY_STACK, kind_of
-from tensorlike._dtypes import TORCH_DTYPES, TORCH_NAMES, admits
-from tensorlike._errors import GuardError, SpecError
-from tensorlike._layout import record
-from tensorlike._nodes import require
-from tensorlike._origin import Origin
-from tensorlike._recording import recorder_for
+from tensorlike._base.errors import GuardError, SpecError
+from tensorlike._base.origin import Origin
+from tensorlike._base.recording import recorder_for
+from tensorlike._base.torch_private import compile_time
+from tensorlike._nodes.targets import require
 from tensorlike._schemas.entries import text_key
 from tensorlike._schemas.failures import Failure, origin_of
-from tensorlike._schemas.outline import Keys, Slot
-from tensorlike._spec import Spec, Statement, statement
-from tensorlike._torch_private import compile_time
+from tensorlike._schemas.outline import Keys, TensorEntry
+from tensorlike._spec.arrays import as_tensor, describe, device_fits
+from tensorlike._spec.dtypes import TORCH_DTYPES, TORCH_NAMES, admits
+from tensorlike._spec.spec import ParsedSpec, Spec, parsed_spec
+from tensorlike._trees.containers import LAZY_STACK, kind_of
+from tensorlike._trees.layout import record
 
 # The text of a Spec for a tensor, or ((key, casts), ...) for a container.
 Casts = str | tuple[tuple[str, Any], ...]
@@ -36,11 +36,11 @@ def _admits(allowed: tuple[str, ...], name: str) -> bool:
     return admits(allowed, name)
 
 
-def casts_of(slots: list[Slot], depth: int = 0) -> Casts:
+def casts_of(slots: list[TensorEntry], depth: int = 0) -> Casts:
     if slots and len(slots[0].path) == depth:
-        stated = statement(slots[0].spec)
+        stated = parsed_spec(slots[0].spec)
         return str(Spec(dtype=stated.dtypes or None, device=stated.device, library=stated.library))
-    groups: dict[str, list[Slot]] = {}
+    groups: dict[str, list[TensorEntry]] = {}
     for slot in slots:
         groups.setdefault(slot.path[depth], []).append(slot)
     return tuple((key, casts_of(group, depth + 1)) for key, group in groups.items())
@@ -63,9 +63,9 @@ def coerce(
         return record(coerce, node, casts, path, tuple(origin))
     if isinstance(casts, str):
         if failures is None:
-            return _cast(node, statement(casts), origin_of(path, Origin(*origin)))
+            return _cast(node, parsed_spec(casts), origin_of(path, Origin(*origin)))
         try:
-            return _cast(node, statement(casts), origin_of(path, Origin()))
+            return _cast(node, parsed_spec(casts), origin_of(path, Origin()))
         except GuardError as error:
             failures.append(Failure(path, "coercion", str(error)))
             return node
@@ -85,7 +85,7 @@ def coerce(
     return kind.rebuild(node, changed) if changed else node
 
 
-def _cast(value: Any, spec: Statement, origin: Origin) -> Any:
+def _cast(value: Any, spec: ParsedSpec, origin: Origin) -> Any:
     if type(value) in _NUMBERS and (type(value) is not int or abs(value) < 2**63):
         value = torch.tensor(value, dtype=_NUMBERS[type(value)])
     found = describe(value)

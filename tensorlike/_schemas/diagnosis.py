@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorlike._arrays import describe
-from tensorlike._errors import GuardError, SpecError
-from tensorlike._level import VALUES, current_level
-from tensorlike._match import Scope, match_value, value_text
-from tensorlike._nodes import require
-from tensorlike._origin import Origin
-from tensorlike._rules import first_places
-from tensorlike._schemas.entries import Piece, Stack, are_alike, joined, pieces
+from tensorlike._base.errors import GuardError, SpecError
+from tensorlike._base.level import VALUES, current_level
+from tensorlike._base.origin import Origin
+from tensorlike._match.matcher import Scope, match_value, value_text
+from tensorlike._nodes.targets import require
+from tensorlike._schemas.entries import Stack, StackMember, are_alike, joined, pieces
 from tensorlike._schemas.failures import Failure, label_of
-from tensorlike._schemas.outline import CustomCheck, Keys, Slot
-from tensorlike._spec import Spec, Statement, statement
+from tensorlike._schemas.outline import CustomCheck, Keys, TensorEntry
+from tensorlike._spec.arrays import describe
+from tensorlike._spec.rules import first_places
+from tensorlike._spec.spec import ParsedSpec, Spec, parsed_spec
 
 # Each part of a Spec: the kind of its failures, the options that state it, and those that qualify it.
 _PARTS: list[tuple[str, list[str], list[str]]] = [
@@ -29,16 +29,16 @@ _PARTS: list[tuple[str, list[str], list[str]]] = [
 
 
 @functools.lru_cache(maxsize=1024)
-def _parts(text: str) -> list[tuple[str, Statement]]:
+def _parts(text: str) -> list[tuple[str, ParsedSpec]]:
     """The kind of failure and the statement for each part of a Spec."""
-    options = statement(text).options()
+    options = parsed_spec(text).options()
     parts = [("type", Spec(library=options.get("library")))]
     for kind, stating, qualifying in _PARTS:
         if any(name in options for name in stating):
             parts.append(
                 (kind, Spec(**{name: options[name] for name in stating + qualifying if name in options}))
             )
-    return [(kind, statement(str(spec))) for kind, spec in parts]
+    return [(kind, parsed_spec(str(spec))) for kind, spec in parts]
 
 
 class Diagnosis:
@@ -52,24 +52,24 @@ class Diagnosis:
             failure.path[:n] for failure in failures for n in range(len(failure.path) + 1)
         }
 
-    def tensor(self, slot: Slot, node: Any) -> None:
+    def tensor(self, slot: TensorEntry, node: Any) -> None:
         if self._reported.get(slot.path) == "coercion":
             return
         parts = pieces(node)
         if type(node) is Stack and are_alike(parts):
             # The members are copied into one tensor only if its values are to be read.
-            reads = statement(slot.spec).rules is not None and current_level() >= VALUES
+            reads = parsed_spec(slot.spec).rules is not None and current_level() >= VALUES
             whole = joined(node)[0] if reads else parts[0].stacked
-            parts = [Piece((), whole, whole)]
+            parts = [StackMember((), whole, whole)]
         for piece in parts:
             if piece.value is not None or not slot.optional:
                 self._piece(slot, piece)
 
-    def _piece(self, slot: Slot, piece: Piece) -> None:
+    def _piece(self, slot: TensorEntry, piece: StackMember) -> None:
         leading = [shape for owner, shape in slot.leading if self._reported.get(owner) != "batch_size"]
         is_tensor, *rest = _parts(slot.spec)
         broken: list[str] = []
-        for kind, stated in [is_tensor, *(("batch_size", statement(shape)) for shape in leading), *rest]:
+        for kind, stated in [is_tensor, *(("batch_size", parsed_spec(shape)) for shape in leading), *rest]:
             value = piece.value if kind == "values" else piece.stacked
             try:
                 self.scope = match_value(value, stated, self.scope, Origin(label_of(slot.path, piece.member)))

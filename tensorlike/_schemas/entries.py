@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tensorlike._containers import LAZY_STACK, TENSORCLASS, TENSORDICT, kind_of
+from tensorlike._trees.containers import LAZY_STACK, TENSORCLASS, TENSORDICT, kind_of
 
 
 class Stack(NamedTuple):
@@ -16,7 +16,7 @@ class Stack(NamedTuple):
     dim: int
 
 
-class Piece(NamedTuple):
+class StackMember(NamedTuple):
     """One member's tensor in a stack whose members differ."""
 
     member: tuple[int, ...]
@@ -55,18 +55,20 @@ def batch_size_of(node: Any) -> tuple[int, ...] | None:
     return tuple(node.batch_size) if kind is TENSORDICT or kind is TENSORCLASS or kind is LAZY_STACK else None
 
 
-def pieces(node: Any) -> list[Piece]:
+def pieces(node: Any) -> list[StackMember]:
     """A piece for each member of a stack, and one for any other value. Nothing is copied."""
     if type(node) is not Stack:
-        return [Piece((), node, node)]
+        return [StackMember((), node, node)]
     return [
-        Piece((index, *piece.member), piece.value, _repeated(piece.stacked, node.dim, len(node.members)))
+        StackMember(
+            (index, *piece.member), piece.value, _repeated(piece.stacked, node.dim, len(node.members))
+        )
         for index, member in enumerate(node.members)
         for piece in pieces(member)
     ]
 
 
-def are_alike(parts: list[Piece]) -> bool:
+def are_alike(parts: list[StackMember]) -> bool:
     """Whether stacking would neither fail nor change a dtype."""
     first = parts[0].stacked
     return all(

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorlike._errors import SpecError
-from tensorlike._limits import held_by, require_ordered
-from tensorlike._rules import Rules, rules_hold
+from tensorlike._base.errors import SpecError
 from tensorlike._schemas.coercion import preferred_dtype
-from tensorlike._schemas.outline import Keys, Outline, Slot, slots
-from tensorlike._shapes import ANY, NAME, Axis, evaluate, names_in
-from tensorlike._spec import Statement, statement, whole_number
+from tensorlike._schemas.outline import Keys, Outline, TensorEntry, slots
+from tensorlike._spec.bounds import held_by, require_ordered
+from tensorlike._spec.rules import Rules, rules_hold
+from tensorlike._spec.shapes import ANY, NAME, Axis, evaluate, names_in
+from tensorlike._spec.spec import ParsedSpec, parsed_spec, whole_number
 from tensorlike.adapters import adapter_for
 
 Sizes = dict[str, Any]
@@ -28,7 +28,7 @@ def example(outline: Outline, given: Mapping[str, int | Sequence[int]], seed: in
     generator = torch.Generator().manual_seed(seed)
     tensors = {}
     for slot, shape in _shapes(list(slots(outline)), given):
-        tensors[slot.path] = _tensor(statement(slot.spec), shape, generator)
+        tensors[slot.path] = _tensor(parsed_spec(slot.spec), shape, generator)
     return _assemble(outline, (), tensors)
 
 
@@ -39,13 +39,15 @@ def _assemble(outline: Outline, at: Keys, tensors: dict[Keys, Any]) -> Any:
     return tuple(parts.values()) if outline.space == "Tuple" else parts
 
 
-def _shapes(wanted: list[Slot], given: Mapping[str, int | Sequence[int]]) -> list[tuple[Slot, list[int]]]:
-    runs = [statement(slot.spec).shapes[0].variadic for slot in wanted]
+def _shapes(
+    wanted: list[TensorEntry], given: Mapping[str, int | Sequence[int]]
+) -> list[tuple[TensorEntry, list[int]]]:
+    runs = [parsed_spec(slot.spec).shapes[0].variadic for slot in wanted]
     variadic = {axis.value for axis in runs if axis is not None}
     ranks = {str(name): 1 for name in variadic}
-    leading = {slot.path: [statement(text).shapes[0].head for _, text in slot.leading] for slot in wanted}
+    leading = {slot.path: [parsed_spec(text).shapes[0].head for _, text in slot.leading] for slot in wanted}
     for slot in wanted:
-        shape = statement(slot.spec).shapes[0]
+        shape = parsed_spec(slot.spec).shapes[0]
         if shape.variadic and slot.leading:
             ranks[str(shape.variadic.value)] = max(len(head) - len(shape.head) for head in leading[slot.path])
     sizes: Sizes = {}
@@ -80,9 +82,9 @@ def _size(size: object, name: str) -> int:
     return number
 
 
-def _single_axes(slot: Slot, ranks: dict[str, int], leading: list[tuple[Axis, ...]]) -> list[Axis]:
+def _single_axes(slot: TensorEntry, ranks: dict[str, int], leading: list[tuple[Axis, ...]]) -> list[Axis]:
     """The first shape that the slot allows, spelt out as one named or computed size per axis."""
-    shape = statement(slot.spec).shapes[0]
+    shape = parsed_spec(slot.spec).shapes[0]
     middle: list[Axis] = []
     if shape.variadic and shape.variadic.value:
         name = str(shape.variadic.value)
@@ -104,7 +106,7 @@ def _propagate(pairs: list[tuple[Axis, Axis]], sizes: Sizes) -> None:
                     sizes.setdefault(str(axis.value), evaluate(other.value, sizes))
 
 
-def _tensor(stated: Statement, shape: list[int], generator: torch.Generator) -> Any:
+def _tensor(stated: ParsedSpec, shape: list[int], generator: torch.Generator) -> Any:
     dtype, rules = preferred_dtype(stated.dtypes), stated.rules or Rules()
     if rules.one_hot or rules.probabilities:
         scores = torch.rand(shape, dtype=torch.float64, generator=generator, device="cpu")

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from tensorlike._origin import Origin
+from tensorlike._base.origin import Origin
 from tensorlike._schemas.outline import Keys
 
 

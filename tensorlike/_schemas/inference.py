@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from tensorlike._arrays import as_tensor, describe
-from tensorlike._containers import MODULE, kind_of
-from tensorlike._errors import SpecError
-from tensorlike._reading import readable
+from tensorlike._base.errors import SpecError
 from tensorlike._schemas.entries import batch_size_of, entries, pieces
 from tensorlike._schemas.outline import Keys, Outline, make_outline, parse_path, path_text
-from tensorlike._spec import Spec
-from tensorlike._tree import require_tree, walk
+from tensorlike._spec.arrays import as_tensor, describe
+from tensorlike._spec.reading import readable
+from tensorlike._spec.spec import Spec
+from tensorlike._trees.containers import MODULE, kind_of
+from tensorlike._trees.walks import require_tree, walk
 
 
 def infer(batches: Sequence[object], ranges: bool, free_batch: bool = True) -> Outline:

@@ -9,9 +9,10 @@ from typing import Any, ClassVar, TypeVar, cast
 import torch
 from typing_extensions import dataclass_transform
 
-from tensorlike._annotations.names import KEPT_LOCALS, defining_frame, named_locals, visible_locals
-from tensorlike._dims import Dims
-from tensorlike._errors import SpecError
+from tensorlike._base.errors import SpecError
+from tensorlike._base.stored import stored_in
+from tensorlike._guards.annotations.names import KEPT_LOCALS, defining_frame, named_locals, visible_locals
+from tensorlike._guards.dims import Dims
 from tensorlike._schemas.records import fields_outline, instance_of
 from tensorlike._schemas.schema import Schema, schema_of
 
@@ -19,6 +20,7 @@ Batch = TypeVar("Batch")
 Model = TypeVar("Model", bound="SchemaModel")
 
 
+@stored_in("tensorlike")
 @dataclass_transform(kw_only_default=True, eq_default=False)
 class SchemaModel:
     """A subclass is a keyword-only dataclass that validates itself when made, and a schema for other batches.
@@ -89,6 +91,3 @@ class SchemaModel:
         """An instance with random tensors; see `Schema.example`."""
         instance: Model = instance_of(cls, cls._schema.example(seed, **sizes))
         return instance
-
-
-SchemaModel.__module__ = "tensorlike"

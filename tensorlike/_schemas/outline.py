@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorlike._dtypes import FAMILIES, TORCH_DTYPES
-from tensorlike._errors import SpecError
-from tensorlike._shapes import parse_shape, shape_text
-from tensorlike._spec import Spec, split_shape, statement
+from tensorlike._base.errors import SpecError
+from tensorlike._spec.dtypes import FAMILIES, TORCH_DTYPES
+from tensorlike._spec.shapes import parse_shape, shape_text
+from tensorlike._spec.spec import Spec, parsed_spec, split_shape
 
 Keys = tuple[str, ...]
 CustomCheck = Callable[[Any], Any]
@@ -45,11 +45,11 @@ class Outline(NamedTuple):
 
     def may_be_absent(self) -> bool:
         if self.spec is not None:
-            return statement(str(self.spec)).optional
+            return parsed_spec(str(self.spec)).optional
         return self.optional or (bool(self.keys) and all(key.may_be_absent() for key in self.keys.values()))
 
 
-class Slot(NamedTuple):
+class TensorEntry(NamedTuple):
     """A tensor of an outline, with what the containers above it add."""
 
     path: Keys = ()
@@ -59,8 +59,10 @@ class Slot(NamedTuple):
     optional: bool = False
 
 
-def slots(outline: Outline, above: Slot | None = None, device: str | None = None) -> Iterator[Slot]:
-    path, _, inherited, coerce, optional = above or Slot()
+def slots(
+    outline: Outline, above: TensorEntry | None = None, device: str | None = None
+) -> Iterator[TensorEntry]:
+    path, _, inherited, coerce, optional = above or TensorEntry()
     leading = list(inherited)
     device, coerce = outline.device or device, outline.coerce or coerce
     optional = optional or outline.may_be_absent()
@@ -70,9 +72,9 @@ def slots(outline: Outline, above: Slot | None = None, device: str | None = None
         spec = outline.spec.replace(optional=True) if optional else outline.spec
         spec = spec.replace(device=spec.options.get("device", device)) if device else spec
         clauses = tuple((owner, shape + " optional" * optional) for owner, shape in leading)
-        yield Slot(path, str(spec), clauses, coerce, optional)
+        yield TensorEntry(path, str(spec), clauses, coerce, optional)
     for key, child in outline.keys.items():
-        yield from slots(child, Slot((*path, key), "", tuple(leading), coerce, optional), device)
+        yield from slots(child, TensorEntry((*path, key), "", tuple(leading), coerce, optional), device)
 
 
 def _named_batch_axes(batch_size: str, at: Keys) -> str:
@@ -122,7 +124,7 @@ def _require_fitting_space(space: object, spec: Spec | None) -> None:
     if space not in (None, *kinds):
         what = "container" if spec is None else "tensor"
         raise SpecError(f"the space of a {what} must be one of {', '.join(kinds)}, got {space!r:.80}")
-    dtypes = () if spec is None else statement(str(spec)).dtypes
+    dtypes = () if spec is None else parsed_spec(str(spec)).dtypes
     if space is not None and spec is not None and (len(dtypes) != 1 or dtypes[0] in FAMILIES):
         raise SpecError(f"a {space} space needs a Spec with one dtype, got {spec}")
 
@@ -132,7 +134,7 @@ def _tensor_outline(draft: Outline, spec: Spec) -> Outline:
         raise SpecError(
             "strict and an empty batch_size apply to containers, and this schema is of one tensor"
         )
-    braced = statement(str(spec)).braced_names()
+    braced = parsed_spec(str(spec)).braced_names()
     if braced:
         raise SpecError(f"a schema has no arguments to read {braced[0]} from; use a plain name or a number")
     return draft._replace(spec=spec.replace(optional=True) if draft.optional else spec, optional=False)

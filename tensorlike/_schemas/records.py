@@ -5,14 +5,14 @@ from typing import Annotated, Any
 import torch
 import typing_extensions
 
-from tensorlike._annotations.hints import NONE, Hint, Unresolved, is_spec
-from tensorlike._annotations.names import Names
-from tensorlike._annotations.opening import Field, has_declared_fields
-from tensorlike._annotations.reader import Reader
-from tensorlike._arrays import library_of
-from tensorlike._errors import SpecError
+from tensorlike._base.errors import SpecError
+from tensorlike._guards.annotations.hints import NONE, Hint, Unresolved, is_spec
+from tensorlike._guards.annotations.names import Names
+from tensorlike._guards.annotations.opening import Field, has_declared_fields
+from tensorlike._guards.annotations.reader import Reader
 from tensorlike._schemas.outline import Outline, make_outline
-from tensorlike._spec import Spec
+from tensorlike._spec.arrays import library_of
+from tensorlike._spec.spec import Spec
 
 
 def outline_of_class(cls: type[Any]) -> Outline:

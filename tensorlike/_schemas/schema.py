@@ -6,13 +6,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from tensorlike._bindings import Bindings
-from tensorlike._dims import Dims, bindings_of
-from tensorlike._errors import SpecError
-from tensorlike._origin import caller, failure
-from tensorlike._schemas import examples, files, inference, records, spaces
-from tensorlike._schemas.documents import located, require_known
+from tensorlike._base.errors import SpecError
+from tensorlike._base.origin import caller, failure
+from tensorlike._base.stored import stored_in
+from tensorlike._base.torch_private import inline_only
+from tensorlike._guards.bindings import Bindings
+from tensorlike._guards.dims import Dims, bindings_of
+from tensorlike._schemas import examples, inference, records, spaces
 from tensorlike._schemas.failures import Failure
+from tensorlike._schemas.formats import files
+from tensorlike._schemas.formats.documents import located, require_known
 from tensorlike._schemas.outline import (
     MAX_NESTING,
     Outline,
@@ -23,13 +26,13 @@ from tensorlike._schemas.outline import (
     slots,
 )
 from tensorlike._schemas.validation import Validator
-from tensorlike._spec import Spec
-from tensorlike._torch_private import inline_only
+from tensorlike._spec.spec import Spec
 
 Batch = TypeVar("Batch")
 Check = Callable[[Any], object]
 
 
+@stored_in("tensorlike")
 class Schema:
     """Maps paths to Specs, for dicts, lists, tuples, dataclasses, Modules, TensorDicts and pytree nodes.
 
@@ -157,9 +160,6 @@ class Schema:
 
     def __reduce__(self) -> tuple[Callable[[Outline], "Schema"], tuple[Outline]]:
         return schema_of, (self._outline,)
-
-
-Schema.__module__ = "tensorlike"
 
 
 def schema_of(outline: Outline) -> Schema:

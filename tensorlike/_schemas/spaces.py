@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch.fx import Proxy
 
-from tensorlike._arrays import as_tensor, describe
-from tensorlike._dtypes import TORCH_DTYPES
-from tensorlike._errors import GuardError, SpecError
-from tensorlike._match import value_text
-from tensorlike._nodes import require
-from tensorlike._origin import Origin
+from tensorlike._base.errors import GuardError, SpecError
+from tensorlike._base.origin import Origin
+from tensorlike._base.torch_private import compile_time
+from tensorlike._match.matcher import value_text
+from tensorlike._nodes.targets import require
 from tensorlike._schemas.entries import Stack, entries, text_key
 from tensorlike._schemas.failures import Failure, label_of
 from tensorlike._schemas.outline import ARRAY_SPACES, CONTAINER_SPACES, Keys, Outline, make_outline, path_text
-from tensorlike._spec import Spec, statement
-from tensorlike._torch_private import compile_time
+from tensorlike._spec.arrays import as_tensor, describe
+from tensorlike._spec.dtypes import TORCH_DTYPES
+from tensorlike._spec.spec import Spec, parsed_spec
 from tensorlike.adapters._convert import to_numpy
 
 
@@ -109,7 +109,7 @@ class SampleReader:
 def _spaces_in(outline: Outline, at: Keys) -> Iterator[tuple[Keys, tuple[str, Any]]]:
     """The kind of each space, with the dtype of an array or the keys of a container."""
     if outline.space is not None:
-        detail = tuple(outline.keys) if outline.spec is None else statement(str(outline.spec)).dtypes[0]
+        detail = tuple(outline.keys) if outline.spec is None else parsed_spec(str(outline.spec)).dtypes[0]
         yield at, (outline.space, detail)
     for key, child in outline.keys.items():
         yield from _spaces_in(child, (*at, key))

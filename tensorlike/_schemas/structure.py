@@ -9,25 +9,25 @@ from typing import Any
 
 from torch.fx import Proxy
 
-from tensorlike._arrays import sizes_text
-from tensorlike._layout import key_list, record
-from tensorlike._level import OFF, current_level
-from tensorlike._match import value_text
-from tensorlike._nodes import guard_target, recorded
-from tensorlike._origin import Origin, failure
+from tensorlike._base.level import OFF, current_level
+from tensorlike._base.origin import Origin, failure
+from tensorlike._match.matcher import value_text
+from tensorlike._nodes.targets import guard_target, recorded
 from tensorlike._schemas.entries import Stack, are_alike, batch_size_of, entries, joined, pieces
 from tensorlike._schemas.failures import Failure, label_of, origin_of
 from tensorlike._schemas.outline import Keys, Outline
+from tensorlike._spec.arrays import sizes_text
+from tensorlike._trees.layout import key_list, record
 
 # (optional, keys, strict, batch_size), as plain data for a node to hold. `keys` is ((key, frame), ...), or
 # None for a tensor; `batch_size` has text for a size that is free or named.
-Frame = tuple[bool, Any, bool, Any]
+KeyTree = tuple[bool, Any, bool, Any]
 Found = dict[Keys, Any]
 # Given a node, its path, whether it is strict and the failures so far, returns what to check in its place.
 Reader = Callable[[Any, Keys, bool, list[Failure]], Any]
 
 
-def frame_of(outline: Outline, strict: bool = False) -> Frame:
+def frame_of(outline: Outline, strict: bool = False) -> KeyTree:
     if outline.spec is not None:
         return outline.may_be_absent(), None, False, None
     strict, axes = strict or outline.strict, outline.batch_size
@@ -48,7 +48,7 @@ def batch_size_fits(sizes: Any, wanted: tuple[int | str, ...]) -> bool:
 
 
 def find(
-    node: Any, frame: Frame, path: Keys, found: Found, failures: list[Failure], read: Reader | None = None
+    node: Any, frame: KeyTree, path: Keys, found: Found, failures: list[Failure], read: Reader | None = None
 ) -> None:
     """Notes the value at each path of `frame`, as far as containers are real, and where they fall short."""
     optional, keys, strict, batch_size = frame
@@ -93,7 +93,7 @@ def raise_first(failures: list[Failure], origin: Origin, assumed: bool = False) 
         raise failure(origin.named(""), failures[0].message, assumed)
 
 
-def open_proxies(frame: Frame, path: Keys, found: Found, origin: Origin) -> list[Keys]:
+def open_proxies(frame: KeyTree, path: Keys, found: Found, origin: Origin) -> list[Keys]:
     """Adds the values inside each Proxy that stands for a container, and returns those Proxies' paths."""
     node = found.get(path)
     if frame[1] is None:
@@ -107,12 +107,14 @@ def open_proxies(frame: Frame, path: Keys, found: Found, origin: Origin) -> list
     return [path]
 
 
-def _paths(frame: Frame, at: Keys) -> list[Keys]:
+def _paths(frame: KeyTree, at: Keys) -> list[Keys]:
     return [at, *(path for key, child in frame[1] or () for path in _paths(child, (*at, key)))]
 
 
 @guard_target("type")
-def has_entries(tree: Any, frame: Frame, path: Keys, origin: tuple[Any, ...], assumed: bool = False) -> None:
+def has_entries(
+    tree: Any, frame: KeyTree, path: Keys, origin: tuple[Any, ...], assumed: bool = False
+) -> None:
     """Raises unless the containers in `tree` fit `frame`."""
     if isinstance(tree, Proxy) and recorded(has_entries, (tree, frame, path), origin, assumed):
         return

@@ -7,25 +7,25 @@ from typing import Any, NamedTuple
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-from tensorlike._bindings import Bindings
-from tensorlike._containers import LAZY_STACK, kind_of
-from tensorlike._errors import SpecError
-from tensorlike._fast import Entry, generate
-from tensorlike._level import OFF, VALUES, current_level, detours
-from tensorlike._nodes import require
-from tensorlike._origin import Origin, caller, location
-from tensorlike._patterns import Leaf
-from tensorlike._recording import is_tracing, recorder_for
+from tensorlike._base.errors import SpecError
+from tensorlike._base.level import OFF, VALUES, current_level, slow_path_reasons
+from tensorlike._base.origin import Origin, caller, location
+from tensorlike._base.recording import is_tracing, recorder_for
+from tensorlike._base.torch_private import is_recording_operators
+from tensorlike._guards.bindings import Bindings
+from tensorlike._match.fast import Entry, generate
+from tensorlike._match.patterns import Leaf
+from tensorlike._nodes.targets import require
 from tensorlike._schemas.coercion import casts_of, coerce
 from tensorlike._schemas.diagnosis import Diagnosis, failed_text, verdict
 from tensorlike._schemas.entries import batch_size_of, entries, joined
 from tensorlike._schemas.failures import Failure, label_of, origin_of
-from tensorlike._schemas.followed import Follower
-from tensorlike._schemas.outline import CustomCheck, Keys, Outline, Slot, slots
+from tensorlike._schemas.outline import CustomCheck, Keys, Outline, TensorEntry, slots
+from tensorlike._schemas.proxy_entries import Follower
 from tensorlike._schemas.spaces import SampleReader
 from tensorlike._schemas.structure import (
     Found,
-    Frame,
+    KeyTree,
     Reader,
     batch_size_fits,
     find,
@@ -34,9 +34,9 @@ from tensorlike._schemas.structure import (
     raise_first,
     uneven_stacks,
 )
-from tensorlike._shapes import ANY, SIZE, names_in
-from tensorlike._spec import Statement, statement
-from tensorlike._torch_private import is_recording_operators
+from tensorlike._spec.shapes import ANY, SIZE, names_in
+from tensorlike._spec.spec import ParsedSpec, parsed_spec
+from tensorlike._trees.containers import LAZY_STACK, kind_of
 
 
 class _Custom(NamedTuple):
@@ -49,12 +49,12 @@ class Validator:
     """An outline, prepared for checking batches."""
 
     def __init__(self, outline: Outline) -> None:
-        self._frame: Frame = frame_of(outline)
+        self._frame: KeyTree = frame_of(outline)
         declared = [_without_implied_leading(slot) for slot in slots(outline)]
         self._order: list[int] = sorted(
             range(len(declared)), key=lambda n: _needs_other_keys(declared[n].spec)
         )
-        self._slots: list[Slot] = [declared[index] for index in self._order]
+        self._slots: list[TensorEntry] = [declared[index] for index in self._order]
         self._customs: list[_Custom] = list(_customs(outline, (), False))
         self._casts: Any = casts_of([slot for slot in self._slots if slot.coerce])
         self._samples = SampleReader(outline)
@@ -66,7 +66,7 @@ class Validator:
         if is_dynamo_compiling():
             return self._capture(batch, lazy, bindings), ()
         fine = False
-        if not detours and bindings is None:
+        if not slow_path_reasons and bindings is None:
             values: list[Any] = []
             fine = _gather(batch, self._frame, values) and self._fast(values) is not None
             fine = fine and (self._read is None or self._samples.has_plain_containers(batch))
@@ -140,13 +140,13 @@ class Validator:
         return self._fast(values)
 
 
-def _clauses(slot: Slot) -> list[str]:
+def _clauses(slot: TensorEntry) -> list[str]:
     return [*[shape for _, shape in slot.leading], slot.spec]
 
 
-def _fewest_statements(slot: Slot) -> list[Statement]:
+def _fewest_statements(slot: TensorEntry) -> list[ParsedSpec]:
     """`[batch ...]` and `[_ 4]` say the same as `[batch 4]`, which is quicker to check."""
-    *leading, own = [statement(spec) for spec in _clauses(slot)]
+    *leading, own = [parsed_spec(spec) for spec in _clauses(slot)]
     if len(leading) == 1 and len(own.shapes) == 1:
         axes, head = leading[0].shapes[0].head, own.shapes[0].head
         if len(axes) <= len(head) and all(axis.kind == ANY for axis in head[: len(axes)]):
@@ -156,17 +156,17 @@ def _fewest_statements(slot: Slot) -> list[Statement]:
 
 def _needs_other_keys(spec: str) -> bool:
     """Whether a size such as `n+1` uses a name that this Spec does not bind, so that others must go first."""
-    axes = [axis for shape in statement(spec).shapes for axis in shape.axes()]
+    axes = [axis for shape in parsed_spec(spec).shapes for axis in shape.axes()]
     used = {name for axis in axes if axis.kind == SIZE for name in names_in(axis.value)}
     return bool(used - {axis.text for axis in axes})
 
 
-def _without_implied_leading(slot: Slot) -> Slot:
+def _without_implied_leading(slot: TensorEntry) -> TensorEntry:
     """Drops the batch sizes with which the slot's own shape starts anyway."""
 
     def implied(text: str) -> bool:
-        axes = statement(text).shapes[0].head
-        return all(shape.head[: len(axes)] == axes for shape in statement(slot.spec).shapes)
+        axes = parsed_spec(text).shapes[0].head
+        return all(shape.head[: len(axes)] == axes for shape in parsed_spec(slot.spec).shapes)
 
     return slot._replace(leading=tuple(pair for pair in slot.leading if not implied(pair[1])))
 
@@ -191,7 +191,7 @@ def _capture_custom(custom: _Custom, node: Any, origin: Origin) -> None:
         require(condition, failed_text(custom.check), (), origin_of(custom.path, origin))
 
 
-def _gather(node: Any, frame: Frame, values: list[Any]) -> bool:
+def _gather(node: Any, frame: KeyTree, values: list[Any]) -> bool:
     """Appends what stands at each tensor's place. False leaves it to `find` to say if that is a fault."""
     _, keys, strict, batch_size = frame
     if keys is None:
@@ -225,5 +225,5 @@ def _gather(node: Any, frame: Frame, values: list[Any]) -> bool:
     return not strict or present == len(table)
 
 
-def _tensor_count(frame: Frame) -> int:
+def _tensor_count(frame: KeyTree) -> int:
     return 1 if frame[1] is None else sum(_tensor_count(child) for _, child in frame[1])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tensorlike._errors import SpecError
+from tensorlike._base.errors import SpecError
 
 if TYPE_CHECKING:
     from numpy import ndarray

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tensorlike._errors import SpecError
+from tensorlike._base.errors import SpecError
 from tensorlike.adapters._base import TensorAdapter
 from tensorlike.adapters._convert import (
     fill_value_for,

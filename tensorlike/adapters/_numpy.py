@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from tensorlike._errors import SpecError
+from tensorlike._base.errors import SpecError
 from tensorlike.adapters._base import TensorAdapter
 from tensorlike.adapters._convert import (
     fill_value_for,

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar, cast, overload
 from torch import Tensor
 from torch.fx import Proxy
 
-from tensorlike._errors import SpecError
+from tensorlike._base.errors import SpecError
 from tensorlike.adapters._base import TensorAdapter
 from tensorlike.adapters._jax import JAXTensorAdapter
 from tensorlike.adapters._mlx import MLXTensorAdapter

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 
 import torch
 
-from tensorlike._errors import GuardError, SpecError
-from tensorlike._nodes import match
-from tensorlike._origin import caller
-from tensorlike._recording import is_tracing
-from tensorlike._schemas.pandera_terms import Options, rules_of
-from tensorlike._spec import Spec
+from tensorlike._base.errors import GuardError, SpecError
+from tensorlike._base.origin import caller
+from tensorlike._base.recording import is_tracing
+from tensorlike._nodes.targets import match
+from tensorlike._schemas.formats.pandera_terms import Options, rules_of
+from tensorlike._spec.spec import Spec
 from tensorlike.tensordict.errors import SchemaWarning
 
 # Options of pandera's that mean nothing here, with the one value that asks for nothing.

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from tensorlike._errors import SpecError
-from tensorlike._schemas import documents, files, limits
+from tensorlike._base.errors import SpecError
+from tensorlike._schemas.formats import documents, files, limits
 from tensorlike.tensordict._schema import TensorDictSchema, from_outline, write
 
 

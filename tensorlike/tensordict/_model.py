@@ -10,8 +10,8 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from tensorlike._errors import SpecError
-from tensorlike._schemas.documents import require_known
+from tensorlike._base.errors import SpecError
+from tensorlike._schemas.formats.documents import require_known
 from tensorlike.tensordict._checks import Check, as_checks, built_in, refuse_options
 from tensorlike.tensordict._schema import DataType, Key, Tensor, TensorDictSchema
 

@@ -8,17 +8,18 @@ from typing import Any, TypeVar
 
 import torch
 
-from tensorlike._containers import kind_of
-from tensorlike._dtypes import TORCH_DTYPES
-from tensorlike._errors import SpecError
-from tensorlike._schemas import files, inference
+from tensorlike._base.errors import SpecError
+from tensorlike._schemas import inference
 from tensorlike._schemas.entries import batch_size_of
 from tensorlike._schemas.failures import Failure
+from tensorlike._schemas.formats import files
+from tensorlike._schemas.formats.pandera_terms import keys_of, spec_of, torch_dtype
 from tensorlike._schemas.outline import Keys, Outline, make_outline
-from tensorlike._schemas.pandera_terms import keys_of, spec_of, torch_dtype
 from tensorlike._schemas.schema import Schema, schema_of
-from tensorlike._spec import Spec
-from tensorlike._tree import is_leaf
+from tensorlike._spec.dtypes import TORCH_DTYPES
+from tensorlike._spec.spec import Spec
+from tensorlike._trees.containers import kind_of
+from tensorlike._trees.walks import is_leaf
 from tensorlike.tensordict._checks import Check, as_checks, refuse_options
 from tensorlike.tensordict.errors import SchemaError, SchemaErrorReason, SchemaErrors
 

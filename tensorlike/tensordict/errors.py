@@ -5,7 +5,7 @@ import enum
 from collections.abc import Sequence
 from typing import Any
 
-from tensorlike._errors import GuardError, SpecError
+from tensorlike._base.errors import GuardError, SpecError
 
 __all__ = [
     "SchemaDefinitionError",

@@ -1,0 +1,94 @@
+"""Works out the dtypes of a call's results, by running it with each that its operands may have."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from fx_passes._analysis.fake.run import MIXED_PRODUCT, Example, FakeCall, Setting, plain_run
+from fx_passes._analysis.sizes.facts import ALL_DTYPES
+from tensorlike._internal import TORCH_DTYPES
+
+Options: TypeAlias = tuple[frozenset[torch.dtype], ...]  # of each variable of a question
+_Dtypes: TypeAlias = tuple[torch.dtype, ...]
+
+# The others, such as float8, are taken to be passed on or rejected, as torch computes little with them.
+_COMMON: list[torch.dtype] = [
+    TORCH_DTYPES[name]
+    for name in ("f32", "i64", "bool", "f64", "bf16", "f16", "u8", "i32", "i16", "i8", "c64", "c128")
+]
+_MOST_SETTINGS = 24
+
+
+class Promotion(NamedTuple):
+    """For each result: its possible dtypes, and the variable that it always follows, if any."""
+
+    options: tuple[frozenset[torch.dtype], ...]
+    follows: tuple[int | None, ...]
+    changes_shapes: bool  # as for `view(dtype)`
+
+
+def _candidates(options: Options) -> list[list[torch.dtype]]:
+    return [
+        [dtype for dtype in _COMMON if dtype in allowed] or [min(allowed, key=str)] for allowed in options
+    ]
+
+
+def likely_dtypes(options: Options) -> Iterator[tuple[torch.dtype, ...]]:
+    """A dtype for each variable: first all alike as far as they can be, then mixed."""
+    candidates = _candidates(options)
+    alike = (tuple(dtype if dtype in own else own[0] for own in candidates) for dtype in _COMMON)
+    mixed = itertools.islice(itertools.product(*(own[:3] for own in candidates)), _MOST_SETTINGS)
+    return iter(dict.fromkeys(itertools.chain(alike, mixed)))
+
+
+@functools.lru_cache(maxsize=4096)
+def promotion(
+    question: FakeCall,
+    options: Options,
+    examples: tuple[Example, ...],
+    count: int,
+    proving: bool,
+    weights: torch.dtype | None = None,
+) -> Promotion:
+    """`count` is the number of results. If no dtypes fit, each result has no options.
+
+    A proof does not count on a dtype's being rejected, since many kernels check nothing of an empty tensor.
+    """
+    candidates = _candidates(options)
+    is_complete = math.prod(map(len, candidates)) <= _MOST_SETTINGS
+    results: list[tuple[_Dtypes, _Dtypes]] = []
+    has_gaps = changes_shapes = False
+    for example in examples if is_complete else examples[:1]:
+        tried = itertools.product(*candidates) if is_complete else likely_dtypes(options)
+        runs = {dtypes: plain_run(question, Setting(dtypes, weights), example) for dtypes in tried}
+        fitting = {dtypes: run.outputs for dtypes, run in runs.items() if len(run.outputs) == count}
+        results += [(dtypes, tuple(output.dtype for output in fitting[dtypes])) for dtypes in fitting]
+        changes_shapes |= len({tuple(output.shape for output in outputs) for outputs in fitting.values()}) > 1
+        has_gaps |= any(
+            not (run.problem or "").startswith(MIXED_PRODUCT) for d, run in runs.items() if d not in fitting
+        )
+        if has_gaps:
+            break
+    if not is_complete or (proving and has_gaps):
+        return Promotion((ALL_DTYPES,) * count, (None,) * count, changes_shapes)
+    columns = [[(dtypes, result[index]) for dtypes, result in results] for index in range(count)]
+    return Promotion(
+        tuple(_possible({dtype for _, dtype in column}, options) for column in columns),
+        tuple(_followed(column, len(options)) for column in columns),
+        changes_shapes,
+    )
+
+
+def _possible(seen: set[torch.dtype], options: Options) -> frozenset[torch.dtype]:
+    return frozenset(seen).union(*(allowed.difference(_COMMON) for allowed in options if len(seen) > 1))
+
+
+def _followed(column: list[tuple[_Dtypes, torch.dtype]], variables: int) -> int | None:
+    followed = (
+        index for index in range(variables) if all(dtypes[index] is dtype for dtypes, dtype in column)
+    )
+    return next(followed, None) if len({dtype for _, dtype in column}) > 1 else None

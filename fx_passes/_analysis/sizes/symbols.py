@@ -1,0 +1,110 @@
+"""The symbols of one analysis: where each came from, and what the user calls it."""
+
+import re
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from fx_passes._analysis.sizes.expressions import Size, is_size, is_symbolic, symbol, symbols_in, text_of
+from fx_passes._analysis.sizes.facts import Dtypes, Items, Kind, TensorFacts
+from fx_passes._analysis.sizes.inferred import Inferred
+from fx_passes._analysis.sizes.solver import SizeSolver
+
+UNKNOWN_SIZE = "?"
+
+
+class Source(NamedTuple):
+    """The axis of a guarded value that a symbol stands for."""
+
+    node: Node | None
+    guard: Node | None
+    label: str
+    axis: int
+    run: tuple[int, int] | None = None  # its place among the axes of a `*name`, and how many those are
+
+
+class Symbols:
+    def __init__(self, ones: frozenset[Size]) -> None:
+        self.knowledge = SizeSolver()
+        self.sources: dict[Any, Source] = {}
+        self.names: dict[Any, str] = {}
+        self.ones = ones
+        self._count = 0
+        self._shown: dict[Any, str] = {}
+        self._uses: dict[str, int] = {}
+
+    def new(self, source: Source | None = None, name: str | None = None) -> Size:
+        self._count += 1
+        made = symbol(f"n{self._count}")
+        if made in self.ones:
+            return 1
+        if source is not None:
+            self.sources[made] = source
+        if name is not None:
+            self.names[made] = name
+        return made
+
+    def call_it(self, size: Size, name: str) -> None:
+        """Gives a name to a size that had none."""
+        size = self.knowledge.simplified(size)
+        if is_symbolic(size) and size.is_Symbol:
+            self.names.setdefault(size, name)
+
+    def _name(self, size: Any) -> str:
+        """Sizes that merely have the same name may differ, so the later ones get a number."""
+        if size not in self.names:
+            return f"{self.sources[size].label}.shape[{self.sources[size].axis}]"
+        if size not in self._shown:
+            name = self.names[size]
+            count = self._uses[name] = self._uses.get(name, 0) + 1
+            self._shown[size] = name if count == 1 else f"{name}_{count}"
+        return self._shown[size]
+
+    def forget_numbers(self) -> None:
+        """Numbers the names afresh, now that more sizes are known to be equal."""
+        self._shown, self._uses = {}, {}
+
+    def text(self, expression: Any) -> str:
+        expression = self.knowledge.simplified(expression)
+        sources = [self.sources.get(size) for size in symbols_in(expression)]
+        if any(source is not None and source.run is not None for source in sources):
+            return UNKNOWN_SIZE
+        is_named = all(size in self.names or size in self.sources for size in symbols_in(expression))
+        return text_of(expression, self._name) if is_named else UNKNOWN_SIZE
+
+    def shape(self, sizes: tuple[Size, ...]) -> tuple[int | str, ...] | None:
+        """None if an operation took the axes of a `*name` apart, since their number was only a guess."""
+        sizes = tuple(map(self.knowledge.simplified, sizes))
+        runs = [source.run if (source := self.sources.get(size)) else None for size in sizes]
+        shown: list[int | str] = []
+        for axis, (size, run) in enumerate(zip(sizes, runs, strict=True)):
+            if run is None:
+                shown.append(size if type(size) is int else self.text(size))
+            elif axis < run[0] or runs[axis - run[0] : axis - run[0] + run[1]] != [
+                (i, run[1]) for i in range(run[1])
+            ]:
+                return None
+            elif run[0] == 0:
+                shown.append(self.names[size])
+        return tuple(shown)
+
+    def inferred(self, value: Any) -> Inferred:
+        if isinstance(value, TensorFacts):
+            shape = None if value.shape is None else self.shape(value.shape)
+            return Inferred(value.dtypes.only if value.kind >= Kind.ARRAY else None, shape)
+        if isinstance(value, (tuple, list, dict)):
+            parts = value.values() if isinstance(value, dict) else value
+            is_shape = not isinstance(value, (Items, dict)) and all(map(is_size, parts))
+            if is_shape and value:
+                shape = self.shape(tuple(value))
+                return Inferred(value=None if shape is None else str(Inferred(shape=shape)))
+            return Inferred(items=tuple(map(self.inferred, parts)))
+        if isinstance(value, Dtypes):
+            return Inferred(value=None if value.only is None else str(value.only))
+        if is_symbolic(value):
+            return Inferred(value=self.text(value))
+        is_constant = isinstance(value, (int, float, str))
+        return Inferred(value="" if value is None else repr(value) if is_constant else None)
+
+    def is_batch(self, size: Any) -> bool:
+        return re.fullmatch(r"b|bs|\w*batch\w*", self.names.get(size, ""), re.IGNORECASE) is not None

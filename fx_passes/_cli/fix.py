@@ -1,0 +1,128 @@
+"""Walks the paths, shows the diff or writes the files, and says what was left."""
+
+import difflib
+import importlib.util
+import os
+import stat
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from fx_passes._cli import terminal
+from fx_passes._cli.terminal import UsageError, counted, note
+from fx_passes._fix.program.files import python_files_under
+from fx_passes._fix.program.project import Project
+from fx_passes._sandbox.collector import without_collections
+from tensorlike._internal import write_atomically
+
+_LARGE_TREE = 100
+_DIFF_COLOURS: dict[bytes, str] = {b"+": terminal.GREEN, b"-": terminal.RED, b"@": terminal.CYAN}
+
+
+@without_collections()
+def run(paths: Sequence[Path], write: bool) -> int:
+    if importlib.util.find_spec("libcst") is None:
+        raise UsageError("fix needs LibCST: pip install 'tensorlike[fix]'")
+    from fx_passes._fix.convert import convert
+
+    changes: dict[Path, bytes] = {}
+    diff: list[bytes] = []
+    remarks: list[str] = []
+    failures: list[str] = []
+    converted: dict[Path, int] = {}
+    files = _python_files(paths)
+    project = Project.around(files)
+    if project.size >= _LARGE_TREE:
+        note(f"The project has {project.size} files; what they do with each check may take minutes to follow")
+    for file in _with_progress(files):
+        try:
+            old = file.read_bytes()
+            result = convert(old, project, file)
+        except (SyntaxError, ValueError, OSError, RecursionError) as error:
+            failures.append(_skipped(file, error))
+            continue
+        remarks += [f"{file}:{line}: left alone: {reason}" for line, reason in result.left_alone]
+        if result.converted:
+            changes[file], converted[file] = result.source, result.converted
+            diff += _diff(file, old, result.source)
+    # Nothing is written until every file has been read, so an interrupt until then changes nothing.
+    for file, source in changes.items() if write else ():
+        try:
+            _replace(file, source)
+        except OSError as error:
+            failures.append(_skipped(file, error))
+            del converted[file]
+    if not write:
+        _print_diff(diff)
+    for line in remarks + failures:
+        note(line)
+    note(
+        f"{'Converted' if write else 'Would convert'} {counted(sum(converted.values()), 'check')} "
+        f"in {len(converted)} of {counted(len(files), 'file')}; "
+        f"{len(remarks)} left alone, {counted(len(failures), 'file')} skipped."
+        + (" Apply with --write." if changes and not write else "")
+    )
+    return terminal.FINDINGS if failures or (changes and not write) else terminal.CLEAN
+
+
+def _python_files(paths: Sequence[Path]) -> list[Path]:
+    found: dict[Path, Path] = {}
+    for path in paths:
+        if not (path.is_dir() or path.is_file()):
+            raise UsageError(f"no such file or directory: {path}")
+        for file in _under(path) if path.is_dir() else [path]:
+            found.setdefault(file.resolve(), file)
+    if not found:
+        raise UsageError(f"no Python files in {', '.join(map(str, paths))}")
+    return list(found.values())
+
+
+def _under(root: Path) -> list[Path]:
+    errors: list[OSError] = []
+    files = list(python_files_under(root, errors))
+    for error in errors:
+        raise UsageError(f"cannot read {error.filename}: {error.strerror}")
+    return files
+
+
+def _with_progress(files: list[Path]) -> Iterator[Path]:
+    """A counter on a terminal; in a log, a line for each tenth of a large tree."""
+    is_live = sys.stderr.isatty()
+    for done, file in enumerate(files):
+        if is_live:
+            print(f"\rRead {done} of {len(files)} files", end="", file=sys.stderr, flush=True)
+        elif len(files) >= _LARGE_TREE and done and done % (len(files) // 10) == 0:
+            note(f"Read {done} of {len(files)} files")
+        yield file
+    if is_live:
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _skipped(file: Path, error: Exception) -> str:
+    if isinstance(error, SyntaxError):
+        return f"{file}:{error.lineno or 1}: skipped, since it does not parse: {error.msg}"
+    return f"{file}: skipped: {getattr(error, 'strerror', None) or error}"
+
+
+def _replace(file: Path, source: bytes) -> None:
+    if not file.stat().st_mode & stat.S_IWUSR:  # replacing it would succeed all the same
+        raise PermissionError("it is read-only")
+    write_atomically(file, lambda stream: stream.write(source))
+
+
+def _diff(file: Path, old: bytes, new: bytes) -> Iterator[bytes]:
+    """In the file's own bytes, so that `git apply` and `patch -p1` take it."""
+    name = os.fsencode(Path(os.path.relpath(file)).as_posix())
+    before, after = (source.splitlines(keepends=True) for source in (old, new))
+    for line in difflib.diff_bytes(difflib.unified_diff, before, after, b"a/" + name, b"b/" + name):
+        yield line if line.endswith((b"\n", b"\r")) else line + b"\n\\ No newline at end of file\n"
+
+
+def _print_diff(lines: list[bytes]) -> None:
+    if not terminal.has_colour(sys.stdout):
+        sys.stdout.buffer.writelines(lines)
+    else:
+        for line in lines:
+            text = line.decode(errors="replace").rstrip("\r\n")
+            print(terminal.painted(text, _DIFF_COLOURS[line[:1]]) if line[:1] in _DIFF_COLOURS else text)
+    sys.stdout.flush()

@@ -1,1 +1,0 @@
-"""`tensorlike fix`: Python's own parser decides what to convert, and LibCST makes the edit."""

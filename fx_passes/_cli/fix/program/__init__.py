@@ -1,1 +1,0 @@
-"""Reads the whole program around a check, without running it, to see what depends on that check as it is."""

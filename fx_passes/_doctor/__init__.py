@@ -1,0 +1,4 @@
+"""Finds each line that stops torch's own tracer, or that it would get wrong.
+
+It records a run with our tracer and replays it with torch's Proxies. It imports the folders up to `_display`.
+"""

@@ -1,0 +1,241 @@
+"""A recorded run that assumes nothing, and notes on its tape each thing that may trouble the stock tracer."""
+
+import ast
+import contextlib
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Proxy
+from torch.fx.proxy import GraphAppendingTracer
+
+from fx_passes._sandbox import bytecode, source
+from fx_passes._sandbox.findings import AS_LEAF
+from fx_passes._sandbox.objects import is_traced
+from fx_passes._sandbox.sites import (
+    calling_frame,
+    current_site,
+    is_tensor_iteration,
+    is_users,
+    relays,
+    site_of,
+)
+from fx_passes._sandbox.structures import LITERALS, base_of
+from fx_passes._sandbox.undo_log import CallEffects, address_of
+from fx_passes._torch_private import stock_wrapped_functions, unobserved
+from fx_passes._tracer.recording import operations
+from fx_passes._tracer.recording.recorder import Recorder
+from fx_passes._tracer.rewriting import traced_builtins
+from fx_passes._tracer.values.assumptions import Assumptions
+from fx_passes._tracer.values.protocol import Integers
+from fx_passes._tracer.values.steps import Step
+
+NOTE = "note"  # the `op` of a note; its target is the kind of trouble
+
+_A_PROXY = Proxy(Graph().placeholder("value"), GraphAppendingTracer(Graph()))
+_UNREADABLE = object()
+
+
+class _NoAssumptions(Assumptions):
+    """What one line settles must stay open for the next, since every line is to be listed."""
+
+    def equal(self, step: Step, value: Any) -> None:
+        pass
+
+    def require(self, condition: Step, expected: str | None = None) -> None:
+        pass
+
+    def has_type(self, step: Step, kind: str) -> None:
+        pass
+
+    def metadata(self, tensor: Step, name: str, value: Any, withdrawable: bool) -> Callable[[], bool]:
+        self.tape.add(NOTE, "metadata", (self.tape.lookup(getattr, tensor, name), name))
+        return lambda: False
+
+
+class DoctorRecorder(Recorder):
+    follows_state = False  # to the stock tracer, the model's Python values are constants
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.assumptions = _NoAssumptions(self.tape)
+        self.on_line: Callable[[FrameType, str, Any], Any] | None = self._follow
+        self._wrapped: set[object] = {getattr(each, "__code__", None) for each in stock_wrapped_functions()}
+        self._has_left_torch = False
+        self.tensors: dict[Step, Tensor] = {}
+        self.conduct: dict[Step, CallEffects] = {}
+        self._structures: dict[int, tuple[Any, Step]] = {}  # each is a single Proxy to the stock tracer
+        self._literals: dict[str, tuple[Any, Step]] = {}  # the inputs that are None, flags or text, by name
+        self._starred: dict[str, Step] = {}  # the call makes `*args` and `**kwargs` anew
+
+    def note(self, kind: str, *about: Any) -> None:
+        frame = calling_frame()
+        if (self.paused and about) or self._is_wrapped() or _is_harmless(kind, frame):
+            return
+        note = self.tape.add(NOTE, kind, about)
+        if frame.f_code.co_filename not in (note.site.file, torch.__file__):
+            note.name = frame.f_globals.get("__name__")  # the library that the line has called
+
+    def refuse(self, detail: str, remedy: str = AS_LEAF, kind: str = "leaves torch") -> None:
+        if not self._is_wrapped():
+            super().refuse(detail, remedy, kind)
+        self._has_left_torch |= kind == "leaves torch"
+
+    def constant(self, value: Any, key: Any = None) -> Step:
+        """What comes back into torch would be traced, once that fault is cured."""
+        comes_back = self._has_left_torch and key is not None
+        return self.tape.add("placeholder", "") if comes_back else super().constant(value, key)
+
+    def _is_wrapped(self) -> bool:
+        """Whether a function is running that `torch.fx.wrap` hides from the stock tracer."""
+        return bool(self._wrapped) and any(
+            frame.f_code in self._wrapped for frame, _ in traceback.walk_stack(None)
+        )
+
+    def pin(self, step: Step, value: Any) -> None:
+        self.rewriter.wants(
+            calling_frame(), traced_builtins.CONVERTERS
+        )  # which know what the stock tracer wraps
+        self.decide(step, True, None, "size as int")
+
+    def decide(
+        self, step: Step, outcome: bool, integers: Integers | None, kind: str = "size decision"
+    ) -> None:
+        if _is_asked_by_model():
+            self.note(kind if self.assumptions.is_size(step) else "value decision", step)
+
+    def is_fixed_parameter(self, tensor: Tensor) -> bool:
+        return False
+
+    def bind(self, tensor: Tensor, step: Step) -> None:
+        super().bind(tensor, step)
+        self.tensors[step] = tensor
+
+    def took_in(self, value: Any, step: Step) -> None:
+        if step.op == "placeholder" and step.target.startswith("*"):
+            self._starred[step.target.lstrip("*")] = step
+        elif base_of(value) is not None:
+            self._structures[id(value)] = (value, step)
+        elif type(value) in LITERALS and step.op == "placeholder":
+            self._literals[step.target] = (value, step)
+
+    def adopt(self, value: Any, step: Step, conduct: CallEffects, fixed_length: bool = True) -> Any:
+        if not self._is_wrapped():
+            self.conduct.setdefault(step, conduct)
+        result = super().adopt(value, step, conduct, fixed_length)
+        frame = calling_frame()
+        if isinstance(result, Tensor) and conduct.written and step.op != "call_module":
+            consumer = bytecode.consumer(frame.f_code, frame.f_lasti)
+            if bytecode.running(frame).startswith(("BINARY_OP", "INPLACE_")):
+                names = sum(local is value for local in frame.f_locals.values())
+                self.note("in-place operator", step, names > 1)
+            elif consumer is not None and consumer.name == "POP_TOP":
+                self.note("unused in-place result", step)
+        elif isinstance(result, (tuple, list)):
+            self._structures[id(result)] = (result, step)
+            name = getattr(step.target, "__name__", step.target)
+            for use in source.uses_at(frame.f_code.co_filename, frame.f_lineno):
+                if use.how == source.ITERATES and source.name_of(use.expression) == name:
+                    self.note("iteration", step)
+        return result
+
+    def shares_memory(self, one: Step, other: Step) -> bool:
+        addresses = [address_of(self.tensors[step]) for step in (one, other) if step in self.tensors]
+        return len(addresses) == 2 and addresses[0] == addresses[1] != 0
+
+    def _follow(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """For `sys.settrace`. Python asks nobody before it answers `x is None` or walks a dict."""
+        file = frame.f_code.co_filename
+        if self.paused or (event == "call" and not is_users(file) and not _is_all_torchs(frame)):
+            return None
+        if event == "line":
+            with self.tape.at(site_of(frame)):
+                for use in source.uses_at(file, frame.f_lineno):
+                    self._judge(use, frame)
+        return self._follow
+
+    def _judge(self, use: source.Use, frame: FrameType) -> None:
+        expression = use.expression
+        if use.how == source.ASKS_TYPE and isinstance(expression, ast.Call):
+            self._judge_type(expression, use.raises, frame)
+            return
+        value = self._read(expression, frame)
+        step = self._step_of_input(expression, value, frame)
+        if use.how == source.ASKS_IDENTITY and value is not None:
+            step = step or (self._step_of_root(expression, frame) if isinstance(value, torch.dtype) else None)
+        kinds = {source.ASKS_IDENTITY: "identity test", source.TESTS: "flag", source.ITERATES: "iteration"}
+        if (
+            step is not None
+            and use.how in kinds
+            and (use.how != source.ASKS_IDENTITY or base_of(value) is None)
+        ):
+            self.note(
+                "None test" if use.how == source.ASKS_IDENTITY and value is None else kinds[use.how], step
+            )
+
+    def _judge_type(self, call: ast.Call, raises: bool, frame: FrameType) -> None:
+        value, second = self._read(call.args[0], frame), self._read(call.args[-1], frame)
+        asks = {"isinstance": isinstance, "hasattr": hasattr, "is_tensor": lambda x, _: isinstance(x, Tensor)}
+        ask: Any = asks.get(source.name_of(call), lambda x, _: type(x))
+        if (
+            value is not _UNREADABLE
+            and second is not _UNREADABLE
+            and ask(value, second) != ask(_A_PROXY, second)
+        ):
+            step = self._step_of_input(call.args[0], value, frame)
+            step = self.split(value)[1] if isinstance(value, Tensor) or is_traced(value) else step
+            if step := step or self._step_of_root(call.args[0], frame):
+                check = "type check" if isinstance(value, Tensor) else "class check"
+                self.note(check if raises else "isinstance", step)
+
+    def _step_of_root(self, expression: ast.expr, frame: FrameType) -> Step | None:
+        """That of `x` in `x.shape[0]`."""
+        while isinstance(expression, (ast.Attribute, ast.Subscript, ast.Call)):
+            expression = expression.func if isinstance(expression, ast.Call) else expression.value
+            if isinstance(value := self._read(expression, frame), Tensor):
+                return self.step_of(value)
+        return None
+
+    def _step_of_input(self, expression: ast.expr, value: Any, frame: FrameType) -> Step | None:
+        """None and flags have no identity. So a variable counts as the input that has its name and value."""
+        if id(value) in self._structures and not is_traced(value):
+            return self._structures[id(value)][1]
+        if type(value) in (tuple, dict) and site_of(frame).function == self.subject.site.function:
+            return self._starred.get(source.name_of(expression))
+        if type(value) not in LITERALS:
+            return None
+        if isinstance(expression, (ast.Attribute, ast.Subscript)):
+            return self._structures.get(id(self._read(expression.value, frame)), (None, None))[1]
+        given, step = self._literals.get(source.name_of(expression), (_UNREADABLE, None))
+        return step if given is value else None
+
+    def _read(self, expression: ast.expr, frame: FrameType) -> Any:
+        """The value of an expression that has no effect, just before its line runs."""
+        if source.has_no_effect(expression):
+            code = compile(ast.Expression(expression), "<tensorlike>", "eval")
+            with self.pause(), unobserved(), contextlib.suppress(Exception):  # such as a name not yet bound
+                return eval(code, frame.f_globals, frame.f_locals)
+        return _UNREADABLE
+
+
+def _is_all_torchs(frame: FrameType) -> bool:
+    """Whether this is one of torch's layers, and the model has no line of its own to blame."""
+    return frame.f_globals.get("__name__", "").startswith("torch.nn.") and not is_users(
+        current_site(frame).file
+    )
+
+
+def _is_asked_by_model() -> bool:
+    """Not by the tracer itself, nor by `Tensor.__iter__`: the stock tracer never gets that far."""
+    return not any(frame.f_globals is vars(operations) or is_tensor_iteration(frame) for frame in relays())
+
+
+def _is_harmless(kind: str, frame: FrameType) -> bool:
+    """A Proxy has a text and a hash, and takes part in `b, n = x.shape` and in `(1,) * n`."""
+    if kind != "size as key" and any(relay.f_code.co_name in ("_shown", "__hash__") for relay in relays()):
+        return True
+    harmless = {"iteration": ("UNPACK_SEQUENCE",), "size as int": ("BINARY_OP", "BINARY_MULTIPLY")}
+    return bytecode.running(frame) in harmless.get(kind, ())

@@ -1,0 +1,69 @@
+"""Which attributes an object surely has when one of its methods runs, so that a message may read them."""
+
+import ast
+import functools
+from collections.abc import Iterator
+
+from fx_passes._fix.names import path_of
+
+
+def constructor_of(owner: ast.ClassDef) -> ast.FunctionDef | None:
+    methods = (node for node in owner.body if isinstance(node, ast.FunctionDef))
+    return next((method for method in methods if method.name == "__init__"), None)
+
+
+def always_set(lineage: list[ast.ClassDef], method: str, module: list[ast.stmt]) -> set[str]:
+    """`lineage` is a class after its bases. What is set after `self` was handed on comes too late."""
+    if not lineage or (method.startswith("__") and method != "__call__"):
+        return set()
+    names = {member.name for member in lineage}
+    classes = [node for node in module if isinstance(node, ast.ClassDef)]
+    for other in classes:
+        names.update([other.name] if names.intersection(map(path_of, other.bases)) else [])
+    family = [member for member in classes if member.name in names]
+    methods = {node.name for member in family for node in member.body if isinstance(node, ast.FunctionDef)}
+    constructors = {member: constructor_of(member) for member in family}
+    bases = {path_of(base).rpartition(".")[2] for member in lineage for base in member.bases}
+    # A library's constructor may call any method but `forward`.
+    calls_back = method != "forward" and not bases <= names | {"Module", "ABC", "object"}
+    found: set[str] = set()
+    for member in lineage:
+        heirs = [
+            each for other, each in constructors.items() if each and member.name in map(path_of, other.bases)
+        ]
+        if not all("__init__" in map(_method_of, ast.walk(heir)) for heir in heirs):
+            continue
+        constructor = constructors.get(member)
+        for statement in constructor.body if constructor else ():
+            if any(_hands_on(node, methods, calls_back) for node in ast.walk(statement)):
+                return found - _unsteady(tuple(family), frozenset(methods))
+            found.update(_set_by(statement))
+    return found - _unsteady(tuple(family), frozenset(methods))
+
+
+def _method_of(node: ast.AST) -> str:
+    return getattr(node.func, "attr", "") if isinstance(node, ast.Call) else ""
+
+
+def _hands_on(node: ast.AST, methods: set[str], calls_back: bool) -> bool:
+    if not isinstance(node, ast.Call):
+        return isinstance(node, ast.Return)
+    if _method_of(node) == "__init__" or path_of(node.func) == "super":
+        return calls_back
+    used = map(path_of, [node.func, *node.args, *(word.value for word in node.keywords)])
+    return any(path == "self" or (path.startswith("self.") and path[5:] in methods) for path in used)
+
+
+def _set_by(statement: ast.stmt) -> Iterator[str]:
+    if isinstance(statement, (ast.Assign, ast.AnnAssign)) and statement.value is not None:
+        stored = (part for part in ast.walk(statement) if isinstance(getattr(part, "ctx", None), ast.Store))
+        yield from (path for path in map(path_of, stored) if path.startswith("self."))
+
+
+@functools.lru_cache(maxsize=8)  # each method of a class asks
+def _unsteady(family: tuple[ast.ClassDef, ...], methods: frozenset[str]) -> set[str]:
+    """The properties, and what is deleted or may be left out of a copy."""
+    nodes = [node for member in family for node in ast.walk(member)]
+    deleted = {path_of(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Del)}
+    spelled = {node.value for node in nodes if isinstance(node, ast.Constant) and "__getstate__" in methods}
+    return deleted | {f"self.{name!s}" for name in [*methods, *spelled]}

@@ -1,0 +1,83 @@
+"""Finds the checks in a module, and which of them may be touched at all."""
+
+import ast
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from fx_passes._fix.flow import Check, scopes_in, statements_with_facts
+from fx_passes._fix.kinds import ExprKind
+from fx_passes._fix.names import bindings, own_nodes
+from fx_passes._fix.planning import GuardCall, Plan, Step, plan_for
+from fx_passes._fix.program.project import Project
+
+_SUPPRESSION: re.Pattern[str] = re.compile(r"#\s*((type|pyright|pyrefly): *ignore|pyre-(ignore|fixme))")
+_KEEP: re.Pattern[str] = re.compile(r"#.*\btensorlike: *keep\b")
+
+
+def torch_import(module: ast.Module) -> ast.stmt | None:
+    """The first statement that imports torch whatever happens."""
+    for statement in module.body:
+        if any(meaning.partition(".")[0] == "torch" for _, meaning in bindings(statement)):
+            return statement
+    return None
+
+
+def has_star_import(module: ast.Module) -> bool:
+    return any(name == "*" for node in own_nodes(module) for name, _ in bindings(node))
+
+
+def plans_in(
+    module: ast.Module, lines: list[str], project: Project | None = None, file: Path = Path()
+) -> Iterator[tuple[Check, Plan]]:
+    """A plan for each tensor check. `lines` is the module's source, and `file` its place in `project`."""
+    imported = torch_import(module)
+    starred = project.star_sources(file) if project and has_star_import(module) else []
+    for scope in scopes_in(module, starred):
+        for check, facts in statements_with_facts(scope):
+            plan = plan_for(check, facts, scope)
+            text = _text_with_comments(check, lines) if plan else ""
+            if plan is None or _KEEP.search(text):
+                continue
+            if imported is None or imported.lineno >= check.lineno:
+                plan = Plan([], {}, "the file does not import torch at its top level, as tensorlike would")
+            elif _SUPPRESSION.search(text):
+                plan = Plan([], {}, "it carries a type checker's suppression")
+            elif _shares_its_line(check, lines) and not _fits_in_a_line(check, plan):
+                plan = Plan([], {}, "it needs a line of its own")
+            elif project and (plan.steps or plan.type_tests):
+                declared = {name for name, kind in facts.kinds.items() if kind is ExprKind.DECLARED}
+                is_named = any(_is_named(step) for step in plan.steps)
+                believed = declared & _believed_by(check, is_named)
+                if objection := project.objection(file, check, believed, is_named):
+                    plan = Plan([], {}, objection)
+            yield check, plan
+
+
+def _is_named(step: Step) -> bool:
+    """Whether this is a guard that reads a whole tensor's metadata, whatever the check asked."""
+    return isinstance(step, GuardCall) and step.guard not in ("check", "assert_is_tensor_like")
+
+
+def _believed_by(check: Check, is_named: bool) -> set[str]:
+    """The names of which the new code asks more than the old did: that they have a shape, or be arrays."""
+    has_len = any(getattr(node, "id", "") == "len" for node in ast.walk(check.test))
+    return {node.id for node in ast.walk(check.test) if isinstance(node, ast.Name) and (has_len or is_named)}
+
+
+def _text_with_comments(check: Check, lines: list[str]) -> str:
+    start = check.lineno - 1
+    while start > 0 and lines[start - 1].lstrip().startswith("#"):
+        start -= 1
+    return "\n".join(lines[start : (check.body[-1] if isinstance(check, ast.If) else check).end_lineno])
+
+
+def _shares_its_line(check: Check, lines: list[str]) -> bool:
+    before = lines[check.lineno - 1].encode()[: check.col_offset]
+    after = lines[(check.end_lineno or 0) - 1].encode()[check.end_col_offset :]
+    return bool(before.strip()) or after.lstrip().startswith(b";")
+
+
+def _fits_in_a_line(check: Check, plan: Plan) -> bool:
+    is_simple = all(isinstance(step, GuardCall) and step.gate is None for step in plan.steps)
+    return is_simple and len(plan.steps) <= 1 and check.lineno == check.end_lineno

@@ -1,0 +1,88 @@
+"""`infer_shapes`: a dtype and a symbolic shape for every node, without data."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from torch.fx import GraphModule, Node
+
+from fx_passes._analysis.interpreter import Analysis, Scenario
+from fx_passes._analysis.sizes.inferred import Inferred
+from fx_passes._graph.guards import is_guard, require_graph_module
+from tensorlike import Schema, Spec, SpecError
+from tensorlike._internal import KEYS, Pattern, ShapeLike
+
+_Given: TypeAlias = "Spec | ShapeLike | Mapping[str, Any] | None"
+Specs: TypeAlias = "Mapping[str, _Given] | Sequence[_Given]"
+_Traced = TypeVar("_Traced", bound=GraphModule)
+
+# How many axes a `*name` is taken to have, the likeliest to show a shape clearly first.
+_RUN_LENGTHS = (2, 1, 0, 3, 4, 5)
+_MOST_RUNS = 2
+
+
+def infer_shapes(traced: _Traced, specs: "Specs | None" = None) -> _Traced:
+    """Puts an `Inferred` into every node's `meta["inferred"]`, and returns `traced`.
+
+    Shapes come from the guards, and from `specs`: a Spec or a shape for each input, by name or by position,
+    which share their names; for a dict, a mapping of them. The shapes hold for sizes from 2 up.
+    What cannot be told is "unknown".
+    """
+    for node, inferred in inferences(analyses(traced, specs)[0]).items():
+        node.meta["inferred"] = inferred
+    return traced
+
+
+def inferences(analysis: Analysis) -> dict[Node, Inferred]:
+    values = analysis.values.items()
+    return {node: analysis.symbols.inferred(None if is_guard(node) else value) for node, value in values}
+
+
+def failing(analysis: Analysis) -> set[Node]:
+    return {*analysis.problems, *(node for node, verdict in analysis.verdicts.items() if verdict.problems)}
+
+
+def analyses(traced: GraphModule, specs: "Specs | None") -> list[Analysis]:
+    """One analysis in which nothing fails, or else one for each number of axes that a `*name` may have."""
+    given = _by_input(require_graph_module(traced), specs)
+    found = [Analysis(traced, Scenario(specs=given, run_lengths=_RUN_LENGTHS[:1]))]
+    for lengths in _run_lengths(found[0].judge.runs)[1:]:
+        if not failing(found[-1]):
+            break
+        found.append(Analysis(traced, Scenario(specs=given, run_lengths=lengths)))
+    return sorted(found, key=lambda analysis: len(failing(analysis))) if failing(found[-1]) else found[-1:]
+
+
+def _run_lengths(runs: int) -> list[tuple[int, ...]]:
+    """Where there are too many combinations to try, the last attempt guesses no length at all."""
+    tried = list(itertools.product(_RUN_LENGTHS, repeat=min(runs, _MOST_RUNS)))
+    return tried if runs <= _MOST_RUNS else [*tried, ()]
+
+
+def _by_input(traced: GraphModule, specs: Any) -> dict[Node, Pattern]:
+    inputs = {str(node.target): node for node in traced.graph.find_nodes(op="placeholder")}
+    listed = ", ".join(inputs) or "none"
+    if isinstance(specs, (str, Spec)):
+        specs = [specs]
+    if isinstance(specs, Sequence):
+        if len(specs) > len(inputs):
+            raise SpecError(f"got {len(specs)} Specs, but the inputs are: {listed}")
+        specs = dict(zip(inputs, specs, strict=False))
+    if not isinstance(specs, Mapping | None):
+        raise SpecError(
+            f"specs must map the inputs' names to Specs, or list them, got {type(specs).__name__}"
+        )
+    for name in specs or ():
+        if name not in inputs:
+            raise SpecError(f"there is no input {name!r}; the inputs are: {listed}")
+    return {inputs[name]: _pattern(spec) for name, spec in (specs or {}).items() if spec is not None}
+
+
+def _pattern(spec: Any) -> Pattern:
+    if isinstance(spec, Schema):
+        raise SpecError("specs takes a mapping of keys to Specs in place of a Schema, such as schema.specs")
+    if isinstance(spec, Mapping):
+        return (KEYS, *((key, _pattern(part)) for key, part in spec.items()))
+    if isinstance(spec, str) and "[" in spec:
+        return str(Spec.parse(spec))
+    return str(spec if isinstance(spec, Spec) else Spec(spec))

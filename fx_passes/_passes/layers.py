@@ -1,0 +1,123 @@
+"""Makes a pass's result raise once a layer is no longer what the pass took it for."""
+
+import functools
+import inspect
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.fx import Graph, Node
+
+from fx_passes._live import facts
+from fx_passes._live.facts import Fact, fact_about
+from fx_passes._live.module import FollowingModule
+from fx_passes._live.nodes import unchanged
+from fx_passes._live.places import MISSING, Place, is_plain
+from fx_passes._live.state import State, module_place
+from fx_passes._live.state_nodes import watch_of
+from fx_passes._live.watch import Watch
+from fx_passes._torch_private import GLOBAL_HOOKS, MEMBER_TABLES
+from tensorlike._internal import Origin
+
+
+def layer_facts(module: FollowingModule, call: Node, with_shapes: bool) -> Iterator[Fact]:
+    """All that the passes read from the layer which a node calls."""
+    path = str(call.target)
+    layer, state = module.get_submodule(path), module._followed_state
+    place = module_place(path)
+    if state.at(place) is not layer:  # it was added for the graph alone
+        place = _outside(state, layer, place.label)
+    yield from _facts_of(layer, place, with_shapes)
+    for name, table in GLOBAL_HOOKS.items():
+        if "forward" in name:
+            place = _outside(state, table, f"the global{name.replace('_', ' ')}")
+            yield fact_about(place, facts.GLOBAL_HOOKS, table)
+
+
+def _outside(state: State, root: object, label: str) -> Place:
+    state.roots[name := f"{label} {id(root)}"] = root
+    return Place(name, (), label)
+
+
+def _facts_of(layer: nn.Module, place: Place, with_shapes: bool) -> Iterator[Fact]:
+    yield fact_about(place, facts.CLASS, layer)
+    yield fact_about(place, facts.HOOKS, layer)
+    if "forward" not in vars(layer):
+        yield Fact(place.member("__dict__", "forward"), facts.IS, MISSING)
+    kind: Any = type(layer)
+    for name, value in vars(layer).items():
+        if not name.startswith("_") and name not in _IDLE_SETTINGS and name in _settings_of(kind):
+            if is_plain(value) or type(value) is list:
+                yield Fact(place.attribute(name), facts.EQUALS, value if is_plain(value) else list(value))
+            elif callable(value):
+                yield Fact(place.attribute(name), facts.IS, value)
+    for table in MEMBER_TABLES[:2] if with_shapes else ():
+        for name, tensor in vars(layer)[table].items():
+            # A bias has no say in the result's shape, and `fuse` adds one.
+            if tensor is not None and name != "bias" and not nn.parameter.is_lazy(tensor):
+                yield fact_about(place.attribute(name), facts.SHAPE, tensor)
+    for name, part in layer.named_children():
+        yield from _facts_of(part, place.attribute(name), with_shapes)
+
+
+@functools.lru_cache(maxsize=256)
+def _settings_of(kind: type[Any]) -> frozenset[str]:
+    """The names that torch's code for this layer mentions. The passes look into no other code."""
+    bases = [base for base in kind.__mro__ if base is not nn.Module and base.__module__.startswith("torch.")]
+    members = [getattr(member, "fget", member) for base in bases for member in vars(base).values()]
+    codes = [inspect.unwrap(member).__code__ for member in members if inspect.isfunction(member)]
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+    texts = {value for code in codes for value in code.co_consts if type(value) is str}
+    return frozenset(texts.union(*(code.co_names for code in codes)))
+
+
+# No shape, dtype or alias depends on these. People anneal the rates, and the widths only repeat the weights'.
+_IDLE_SETTINGS = ("training", "momentum", "eps", "p", "in_features", "out_features")
+
+
+def _kinds_assumed_by(graph: Graph) -> dict[Any, Any]:
+    """The graph's own watch has checked that a value is a number or a tensor."""
+    nodes = graph.find_nodes(op="call_function", target=unchanged)
+    watches = [watch_of(node) for node in nodes if node.kwargs.get("assumed")]
+    cases = [watch.cases[0] for watch in watches if watch is not None and len(watch.cases) == 1]
+    return {f[:2]: f.expected for case in cases for f in case if f.test in (facts.NUMBER, facts.INSTANCE)}
+
+
+def expire_with(
+    module: FollowingModule,
+    relied_on: Iterable[Fact],
+    name: str,
+    assumed: bool,
+    inputs: Collection[Node] = (),
+) -> None:
+    """Guards these facts from the start of the graph, and that `inputs` compute as torch's tensors do.
+
+    `name` is what rests on that.
+    """
+    graph: Graph = module.graph
+    assumptions = _kinds_assumed_by(graph)
+    unique = {
+        fact[:2]: fact
+        for fact in relied_on
+        if fact[:2] not in assumptions or assumptions[fact[:2]] is not fact.expected
+    }
+    placeholders: list[Node] = graph.find_nodes(op="placeholder")
+    origin: tuple[Any, ...] = tuple(
+        Origin(message="run the pass again, or use the module that it was given")
+    )[:6]
+
+    def add(before: Node, known: Collection[Fact], values: list[Node]) -> None:
+        keywords: dict[str, Any] = {"assumed": assumed, **({"inputs": tuple(values)} if values else {})}
+        with graph.inserting_before(before):
+            path = module._hold_constant("premises", Watch(module._followed_state, [known]))
+            arguments = (graph.create_node("get_attr", path), next(iter(placeholders), None))
+            graph.call_function(
+                unchanged, (*arguments, f"{name} has expired: it holds only if {{}}", origin), keywords
+            )
+
+    whole = [node for node in placeholders if node in inputs]
+    if unique or whole:
+        add(next(node for node in graph.nodes if node.op != "placeholder"), unique.values(), whole)
+    for field in sorted(node for node in inputs if node.op != "placeholder"):
+        add(field.next, (), [field])

@@ -1,0 +1,86 @@
+"""`reuse_storage`: lets elementwise operations write into memory that nothing will read again."""
+
+import dataclasses
+
+from torch.fx import GraphModule, Node
+
+from fx_passes._graph.aliases import Aliases
+from fx_passes._graph.rewrite import rewritten
+from fx_passes._live.facts import NUMBER, Fact
+from fx_passes._live.module import FollowingModule
+from fx_passes._live.state import Tie
+from fx_passes._live.state_nodes import read_by, reads_number
+from fx_passes._passes.layers import expire_with, layer_facts
+from fx_passes._runtime.in_place import FORMS, in_place, no_gradients
+from tensorlike._internal import stored_in
+
+
+@stored_in("fx_passes._reuse_storage")
+@dataclasses.dataclass(frozen=True)
+class ReuseReport:
+    """`rewritten` maps each changed node's name to the operands that it may overwrite, best first."""
+
+    rewritten: dict[str, tuple[str, ...]]
+
+    def __str__(self) -> str:
+        lines = [f"{node} overwrites {' or '.join(operands)}" for node, operands in self.rewritten.items()]
+        return "\n".join(lines) or "no operation has a dead operand"
+
+
+def reuse_storage(traced: GraphModule) -> GraphModule:
+    """A module for inference, with the same results bit for bit, that computes into dead operands' memory.
+
+    Inputs, parameters, buffers, outputs and whatever unknown code has seen are never overwritten. Each call
+    checks that an operand has the result's shape, dtype and strides, and allocates if none has. Calling the
+    module where gradients are needed raises `GuardError`. Run this pass last. `meta["reuse_storage"]` says
+    what changed.
+    """
+    return rewritten(traced, _edit)
+
+
+def _edit(module: FollowingModule) -> None:
+    aliases = Aliases(module)
+    layers = [node for node, call in aliases.calls.items() if node.op == "call_module" and call is not None]
+    relied_on = [fact for node in layers for fact in layer_facts(module, node, with_shapes=False)]
+    numbers = [read_by(node) for node in aliases.calls if reads_number(node)]
+    relied_on += [Fact(found[1], NUMBER, None) for found in numbers if found is not None]
+    changes = {}
+    for node, call in aliases.calls.items():
+        if call is None or call.writes or (form := f"{call.space}.{call.name}") not in FORMS:
+            continue
+        dead = {
+            position: operand.name
+            for position, operand in enumerate(call.args[: FORMS[form].operands])
+            if isinstance(operand, Node) and _is_free(operand, node, aliases)
+        }
+        if dead:
+            node.op, node.target = "call_function", in_place
+            node.args = (form, tuple(dead), *call.args)
+            node.kwargs = {
+                name: value for name, value in call.kwargs.items() if name not in ("inplace", "out")
+            }
+            changes[node.name] = tuple(dict.fromkeys(dead.values()))
+    _refuse_gradients(module)
+    expire_with(module, relied_on if changes else (), "the reuse of storage", assumed=True)
+    module.meta["reuse_storage"] = ReuseReport(changes)
+
+
+def _is_free(operand: Node, node: Node, aliases: Aliases) -> bool:
+    """Elements are written while others are still to be read, so no other operand may be a view of it."""
+    others = [other for other in node.all_input_nodes if other is not operand]
+    return aliases.dies_at(operand, node) and not any(aliases.may_alias(operand, other) for other in others)
+
+
+def _refuse_gradients(module: GraphModule) -> None:
+    graph = module.graph
+    if graph.find_nodes(op="call_function", target=no_gradients):
+        return
+    inputs = [(str(node.target).lstrip("*"), node) for node in graph.find_nodes(op="placeholder")]
+    state = [
+        str(node.target).partition(".")[0] for node in graph.nodes if node.op in ("get_attr", "call_module")
+    ]
+    state = [name for name in state if not isinstance(getattr(module, name), Tie)]
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        # Whole submodules, which are only walked when autograd is on, rather than a node for each parameter.
+        owners = [(name, graph.create_node("get_attr", name)) for name in dict.fromkeys(state)]
+        graph.call_function(no_gradients, (tuple(inputs + owners), ()), {"assumed": True})

@@ -1,0 +1,246 @@
+"""The nodes that `reuse_storage` writes. Saved modules name these functions, so they are a stored format.
+
+The pass proves that an operand is dead. Whether it has the result's shape, dtype and strides is settled here,
+on each call: no guard states strides, and they decide which kernels later operations take, and so their bits.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from tensorlike import GuardError, is_tracing
+from tensorlike._internal import (
+    Labelled,
+    ProxyRecorder,
+    dotted,
+    guard_target,
+    is_ordinary,
+    is_view,
+    leaves,
+    recorder_for,
+    stored_in,
+)
+
+NAMESPACES: dict[str, Any] = {
+    "operator": operator,
+    "torch": torch,
+    "Tensor": Tensor,
+    "F": nn.functional,
+    "aten": torch.ops.aten,
+}
+
+_UNARY = """abs acos acosh asin asinh atan atanh bitwise_not ceil clamp clamp_max clamp_min clip cos cosh erf
+erfc exp exp2 expm1 floor frac log log10 log1p log2 neg negative reciprocal round rsqrt sigmoid sign sin sinh
+sqrt square tan tanh trunc"""
+_BINARY = """add addcdiv addcmul atan2 bitwise_and bitwise_or bitwise_xor div divide floor_divide fmod hypot
+lerp maximum minimum mul multiply pow remainder sub subtract true_divide"""
+_WITH_INPLACE_OPTION = (
+    "celu elu hardsigmoid hardswish hardtanh leaky_relu mish relu relu6 selu silu threshold"
+)
+_OPERATORS = {
+    "abs": "abs",
+    "add": "add",
+    "and_": "bitwise_and",
+    "floordiv": "floor_divide",
+    "invert": "bitwise_not",
+    "mod": "remainder",
+    "mul": "mul",
+    "neg": "neg",
+    "or_": "bitwise_or",
+    "pow": "pow",
+    "sub": "sub",
+    "truediv": "div",
+    "xor": "bitwise_xor",
+}
+# What torch computes for `number + tensor` and the like, in place.
+_REFLECTED: dict[str, Callable[[Tensor, Any], Tensor]] = {
+    "operator.add": Tensor.add_,
+    "operator.mul": Tensor.mul_,
+    "operator.sub": lambda tensor, number: torch.sub(number, tensor, out=tensor),
+    "operator.truediv": lambda tensor, number: tensor.reciprocal_().mul_(number),
+}
+
+
+class Form(NamedTuple):
+    """How one spelling of an operation works in place."""
+
+    write: Callable[[Tensor, tuple[Any, ...], dict[str, Any]], object]  # takes the operand, args and kwargs
+    operands: int  # how many of the leading arguments it can overwrite
+
+
+def _through_out(function: Callable[..., Any], operands: int) -> Form:
+    # `out=` keeps the operands' order; swapping them for an in-place method could change strides or bits.
+    return Form(lambda operand, args, kwargs: function(*args, **kwargs, out=operand), operands)
+
+
+def _first_only(function: Callable[..., Any], **options: bool) -> Form:
+    return Form(lambda _, args, kwargs: function(*args, **kwargs, **options), 1)
+
+
+def _forms() -> dict[str, Form]:
+    forms = {f"operator.{key}": _through_out(getattr(torch, name), 2) for key, name in _OPERATORS.items()}
+    for space in ("torch", "Tensor"):
+        for names, operands in ((_UNARY, 1), (_BINARY, 2)):
+            forms |= {
+                f"{space}.{name}": _through_out(getattr(torch, name), operands) for name in names.split()
+            }
+        forms |= {
+            f"{space}.{name}": _first_only(getattr(Tensor, name + "_")) for name in ("relu", "masked_fill")
+        }
+    for name in _WITH_INPLACE_OPTION.split():
+        forms[f"F.{name}"] = _first_only(getattr(functional, name), inplace=True)
+    for name, module in (("gelu", functional), ("softplus", functional), ("sigmoid", torch), ("tanh", torch)):
+        forms[f"F.{name}"] = _through_out(getattr(module, name), 1)
+    return forms | {"torch.where": _through_out(torch.where, 3)}
+
+
+FORMS: dict[str, Form] = _forms()
+_ALLOCATING: dict[str, Callable[..., Any]] = {
+    form: getattr(NAMESPACES[form.partition(".")[0]], form.partition(".")[2]) for form in FORMS
+}
+_is_jit_tracing: Callable[[], bool] = vars(torch.jit)["is_tracing"]  # public, but not declared so
+_PLAIN: frozenset[type[Any]] = frozenset({bool, int, float, str, type(None)})
+
+
+@stored_in("fx_passes._in_place")
+def in_place(form: str, dead: tuple[int, ...], /, *args: Any, **kwargs: Any) -> Any:
+    """Computes `form(*args, **kwargs)` into the first `dead` argument that is laid out as the result."""
+    values = args + tuple(kwargs.values())
+    if is_tracing():
+        if isinstance(recorder := recorder_for(values), ProxyRecorder):
+            return recorder.record(in_place, (form, dead, *args), kwargs)
+    elif (position := _position(form, dead, values, tuple(kwargs))) is not None:
+        operand = args[position]
+        is_whole = operand.untyped_storage().nbytes() == operand.nbytes  # else the rest would stay alive
+        if (
+            is_whole
+            and not operand.requires_grad
+            and operand.is_inference() == torch.is_inference_mode_enabled()
+        ):
+            _write(form, operand, args, kwargs)
+            return operand.detach() if is_view(operand) else operand  # a new tensor would have no base
+    if form.startswith("Tensor."):  # the receiver may override the method, or be no tensor
+        return getattr(args[0], form.removeprefix("Tensor."))(*args[1:], **kwargs)
+    return _ALLOCATING[form](*args, **kwargs)
+
+
+def _write(form: str, operand: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if isinstance(args[0], Tensor):
+        FORMS[form].write(operand, args, kwargs)
+    else:
+        _REFLECTED[form](operand, args[0])
+
+
+def _position(
+    form: str, dead: tuple[int, ...], values: tuple[Any, ...], names: tuple[str, ...]
+) -> int | None:
+    if torch.compiler.is_compiling() or _is_jit_tracing():  # compilers plan their own memory
+        return None
+    described = []
+    for value in values:
+        if type(value) in _PLAIN:
+            described.append(value)
+        elif is_ordinary(value) and not (value.requires_grad and torch.is_grad_enabled()):
+            described.append((value.shape, value.stride(), value.dtype, value.device))
+        else:
+            return None
+    position, device = _rehearse(form, dead, names, *described)
+    return None if position is None or torch.is_autocast_enabled(device) else position
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _rehearse(
+    form: str, dead: tuple[int, ...], names: tuple[str, ...], *described: Any
+) -> tuple[int | None, str]:
+    """Finds the operand that fits by running the operation on miniatures, so that torch's rules decide."""
+    layouts = [value for value in described if isinstance(value, tuple)]
+    if not all(_can_shrink(shape, strides) for shape, strides, _, _ in layouts):
+        return None, ""
+    if not isinstance(described[0], tuple) and form not in _REFLECTED:
+        return None, ""
+    count = len(described) - len(names)
+    try:
+        small = [_miniature(*value) if isinstance(value, tuple) else value for value in described]
+        args, kwargs = tuple(small[:count]), dict(zip(names, small[count:], strict=True))
+        result = _ALLOCATING[form](*args, **kwargs)
+        for position in dead:
+            operand = args[position]
+            if (
+                isinstance(operand, Tensor)
+                and _layout(operand) == _layout(result)
+                and _is_usable(*described[position])
+            ):
+                _write(form, operand, args, kwargs)  # some overloads have no in-place form
+                return position, operand.device.type
+    except (RuntimeError, TypeError):  # if the operation itself is wrong, the real call will say so
+        pass
+    return None, ""
+
+
+def _is_usable(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> bool:
+    """Whether a new tensor could have these very strides. A complex one might carry a lazy conjugation."""
+    known = torch.amp.is_autocast_available(device.type)
+    return known and not dtype.is_complex and set(strides) <= _steps(shape, strides)
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def _long_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[int, int]]:
+    return sorted((stride, size) for stride, size in zip(strides, shape, strict=True) if size > 1 and stride)
+
+
+def _steps(shape: tuple[int, ...], strides: tuple[int, ...]) -> set[int]:
+    """The running products of the sizes, from the innermost axis out; empty if the elements leave gaps."""
+    steps = [1]
+    for stride, size in _long_axes(shape, strides):
+        if stride != steps[-1]:
+            return set()
+        steps.append(stride * size)
+    return set(steps)
+
+
+def _can_shrink(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """Whether a miniature can order its axes as the tensor does, ties included."""
+    steps, axes = _steps(shape, strides), _long_axes(shape, strides)
+    if steps:
+        return 0 not in shape and all(
+            not stride or stride in steps or stride > max(steps) for stride in strides
+        )
+    return 0 not in shape and len(dict(axes)) == len(axes)
+
+
+def _miniature(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Ones, at most two along an axis, with strides in the same order and gaps if the original has any."""
+    steps = _steps(shape, strides)
+    order = sorted({*steps, *strides} - {0})
+    small_strides = [stride and 2 ** (order.index(stride) + (not steps)) for stride in strides]
+    ones = torch.ones(sum(small_strides) + 1, dtype=dtype, device=device)
+    return ones.as_strided([min(size, 2) for size in shape], small_strides)
+
+
+@stored_in("fx_passes._in_place")
+@guard_target("storage")
+def no_gradients(values: Labelled, origin: tuple[Any, ...], assumed: bool = True) -> None:
+    """Raises if autograd is on and a tensor among the labelled inputs and submodules needs gradients."""
+    if is_tracing() and isinstance(recorder := recorder_for(values), ProxyRecorder):
+        recorder.record(no_gradients, (values, origin), {"assumed": assumed})
+    elif torch.is_grad_enabled():
+        for label, value in values:
+            for path, tensor in leaves(value, (label,)):
+                if getattr(tensor, "requires_grad", False):
+                    raise GuardError(
+                        f"{dotted(path)} needs gradients, but reuse_storage made this module for inference: "
+                        "it overwrites what backward would read. Call it under torch.no_grad() or "
+                        "torch.inference_mode(), and train the original"
+                    )

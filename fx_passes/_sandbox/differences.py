@@ -1,0 +1,78 @@
+"""Says where two results differ."""
+
+import collections
+import enum
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fx_passes._sandbox.objects import attributes_of, is_record
+
+
+def flattened(value: Any, path: str, inside: tuple[int, ...] = ()) -> dict[str, Any]:
+    """Every part of a value by its path. A structure appears as its type."""
+    if (
+        isinstance(value, (Tensor, nn.Module, enum.Enum, torch.Size))
+        or id(value) in inside
+        or callable(value)
+    ):
+        return {path: value if isinstance(value, (Tensor, enum.Enum, torch.Size)) else type(value).__name__}
+    if isinstance(value, Mapping):
+        children = {f"{path}[{key!r}]": child for key, child in value.items()}
+    elif isinstance(value, (list, tuple, collections.deque)):
+        children = {f"{path}[{index}]": child for index, child in enumerate(value)}
+    elif is_record(value) and not isinstance(value, torch.fx.Proxy):
+        children = {f"{path}.{name}": child for name, child in attributes_of(value).items()}
+    else:
+        return {path: value}
+    parts: dict[str, Any] = {f"the type of {path}": type(value).__name__.removeprefix("immutable_")}
+    for name, child in children.items():
+        parts.update(flattened(child, name, (*inside, id(value))))
+    return parts
+
+
+def first_difference(eager: dict[str, Any], traced: dict[str, Any]) -> str | None:
+    """Compares two flattened values."""
+    for path in {**eager, **traced}:
+        if path not in eager or path not in traced:
+            return f"{path} is missing {'eagerly' if path in traced else 'when traced'}"
+        if problem := _difference(eager[path], traced[path]):
+            return f"{path} {problem}"
+    return None
+
+
+def _difference(eager: Any, traced: Any) -> str | None:
+    if isinstance(eager, Tensor) and isinstance(traced, Tensor):
+        return _tensor_difference(eager, traced)
+    if isinstance(eager, float) and isinstance(traced, float):
+        same = math.isclose(eager, traced, rel_tol=1e-4) or (math.isnan(eager) and math.isnan(traced))
+    elif isinstance(eager, (Tensor, torch.fx.Proxy)) or isinstance(traced, (Tensor, torch.fx.Proxy)):
+        return f"is a {type(eager).__name__} eagerly and a {type(traced).__name__} when traced"
+    else:
+        equal: Any = eager is traced or eager == traced
+        same = bool(equal.all() if hasattr(equal, "all") else equal)
+    return None if same else f"is {eager!r} eagerly and {traced!r} when traced"
+
+
+def _tensor_difference(eager: Tensor, traced: Tensor) -> str | None:
+    if eager.is_nested and traced.is_nested:
+        return next(filter(None, map(_tensor_difference, eager.unbind(), traced.unbind())), None)
+    for name in ("shape", "dtype", "device", "layout", "requires_grad"):
+        if getattr(eager, name) != getattr(traced, name):
+            return f"has {name} {getattr(eager, name)} eagerly and {getattr(traced, name)} when traced"
+    if eager.is_floating_point() and eager.element_size() == 1:  # which torch cannot compare
+        eager, traced = eager.float(), traced.float()
+    if eager.is_meta or (eager.layout is torch.strided and torch.equal(eager, traced)):
+        return None
+    # Some kernels add in another order each time.
+    tolerance = max(1e-4, 4 * torch.finfo(eager.dtype).eps) if eager.is_floating_point() else None
+    try:
+        torch.testing.assert_close(
+            traced, eager, rtol=tolerance, atol=tolerance and tolerance / 10, equal_nan=True
+        )
+    except AssertionError as error:
+        return "differs: " + "; ".join(line for line in str(error).splitlines()[1:] if line)
+    return None

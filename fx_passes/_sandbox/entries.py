@@ -1,0 +1,154 @@
+"""One holder in a snapshot: how to read it, compare it and put it back."""
+
+import collections
+import functools
+import itertools
+import random
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fx_passes._live.places import ATOMS, ATTRIBUTE, ITEM, MISSING, put
+from fx_passes._sandbox.objects import alike, same_items
+
+WHOLE = "whole"  # the `how` of a change in what is compared by value: a generator's state, an array
+
+
+class Change(NamedTuple):
+    label: str  # such as "self.block.steps"
+    holder: Any  # the module, container or object that changed
+    how: str
+    key: Any
+    before: Any
+    after: Any
+    keeper: Any  # the leaf or hook whose own business this state is; None if it is the model's
+    is_global: bool = False  # whether only a global or a class leads to it
+
+    def involves(self, kind: type[Any]) -> bool:
+        return isinstance(self.before, kind) or isinstance(self.after, kind)
+
+    def is_assignment_of(self, kind: type[Any]) -> bool:
+        """Whether only values of this type and None come and go."""
+        values = [value for value in (self.before, self.after) if value is not None and value is not MISSING]
+        return self.after is not MISSING and bool(values) and all(isinstance(value, kind) for value in values)
+
+    def is_lasting(self) -> bool:
+        """Whether the model now holds something else, and not just other tensors or an equal copy."""
+        return self.keeper is None and not alike(self.before, self.after)
+
+
+class Way(NamedTuple):
+    """How an object was reached."""
+
+    label: str
+    keeper: Any = None
+    is_global: bool = False
+
+
+class Entry(NamedTuple):
+    way: Way
+    holder: Any
+    how: str
+    read: Callable[[], dict[Any, Any]]
+    write: Callable[[dict[Any, Any]], object]
+    saved: dict[Any, Any]
+
+    def label(self, key: Any) -> str:
+        if self.how == ATTRIBUTE or (self.how == ITEM and not self.way.label):
+            return f"{self.way.label}.{key}".lstrip(".")
+        is_keyed = self.how == ITEM and isinstance(self.holder, dict)
+        return self.way.label + (f"[{key if type(key) in ATOMS else ...!r}]" if is_keyed else "")
+
+    def changes(self, old: dict[Any, Any], new: dict[Any, Any]) -> list[Change] | None:
+        """Between two readings. None if they are the same, and empty if only their order is not."""
+        if alike(old, new) if self.how == WHOLE else same_items(new, old):
+            return None
+        pairs = ((key, old.get(key, MISSING), new.get(key, MISSING)) for key in {**old, **new})
+        return [
+            Change(self.label(key), self.holder, self.how, key, before, after, *self.way[1:])
+            for key, before, after in pairs
+            if before is not after
+        ]
+
+    def accept(self, change: Change) -> None:
+        self.saved[change.key] = change.after
+        if change.after is MISSING and not isinstance(self.holder, types.CellType):
+            del self.saved[change.key]
+
+    def merge(self, old: dict[Any, Any], new: dict[Any, Any]) -> list[Change]:
+        """Saves what has happened between two readings, but not what had happened before the first."""
+        changes = self.changes(old, new)
+        if changes is None:
+            return []
+        if self.changes(self.saved, old) is None:
+            merged = new
+        elif self.how == ITEM and not isinstance(self.holder, dict):
+            merged = dict(enumerate(_merged(*([*each.values()] for each in (self.saved, old, new)))))
+        else:
+            for change in changes:
+                self.accept(change)
+            return changes
+        self.saved.clear()
+        self.saved.update(merged)
+        return changes
+
+
+def refill(container: Any, saved: dict[Any, Any]) -> None:
+    """Uses the base type's methods, and never empties a dict that another thread may be reading."""
+    if isinstance(container, dict):
+        base = collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict
+        keys = [key for key in base.keys(container) if key in saved]
+        for key in list(base.keys(container)):
+            if key not in saved or keys != list(saved)[: len(keys)]:
+                base.__delitem__(container, key)
+        for key, value in saved.items():
+            base.__setitem__(container, key, value)
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(saved.values())
+
+
+def reassign(holder: Any, how: str, read: Callable[[], dict[Any, Any]], saved: dict[Any, Any]) -> None:
+    now = read()
+    for key in now.keys() | saved.keys():
+        if now.get(key, MISSING) is not saved.get(key, MISSING):
+            put(holder, how, key, saved.get(key, MISSING))
+
+
+def by_value(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return value.getstate, value.setstate
+    if type(value) is itertools.count:
+        return value.__repr__, lambda saved: None  # nothing sets it back
+    numpy = sys.modules.get("numpy")
+    if numpy is None or not type(value).__module__.startswith("numpy"):
+        return None
+    if isinstance(value, numpy.ndarray) and value.flags.writeable:
+        return value.copy, functools.partial(numpy.copyto, value)
+    if isinstance(value, numpy.random.RandomState):
+        return value.get_state, value.set_state
+    if isinstance(value, numpy.random.Generator):
+        bits = value.bit_generator
+        return (lambda: bits.state), functools.partial(setattr, bits, "state")
+    return None
+
+
+def _merged(saved: list[Any], old: list[Any], new: list[Any]) -> list[Any]:
+    """`saved` with the edits that lead from `old` to `new`."""
+    if len(saved) == len(old) == len(new):
+        return [
+            kept if before is after else after for kept, before, after in zip(saved, old, new, strict=True)
+        ]
+    gone = _only_in(_only_in(old, new), _only_in(old, saved))
+    return _only_in(saved, gone) + _only_in(new, old)
+
+
+def _only_in(items: list[Any], others: list[Any]) -> list[Any]:
+    """Each of `others` takes out the first item that it is."""
+    left, found = collections.Counter(map(id, others)), []
+    for item in items:
+        left[id(item)] -= 1
+        if left[id(item)] < 0:
+            found.append(item)
+    return found

@@ -1,0 +1,293 @@
+"""What is being traced: the callable, the modules that it owns, and which of them are leaves."""
+
+import functools
+import inspect
+import itertools
+import operator
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fx_passes._live.facts import hooks_of
+from fx_passes._live.places import MODEL, OWNER, Place
+from fx_passes._live.state import State, Tie, module_place
+from fx_passes._sandbox.objects import attributes_of, modules_in
+from fx_passes._sandbox.randomness import Generators, is_generator
+from fx_passes._sandbox.sites import Site, definition_of
+from fx_passes._sandbox.snapshot import Change, Snapshot
+from fx_passes._sandbox.threads import OtherThreads
+from fx_passes._sandbox.usage import Usage
+from fx_passes._torch_private import (
+    MEMBER_TABLES,
+    forward_hook_tables,
+    has_backward_hooks,
+    is_torchs_own,
+    source_of,
+)
+from tensorlike import SpecError
+from tensorlike._internal import contract_of
+
+_FUNCTIONS: tuple[type[Any], ...] = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
+
+Flags = dict[int, bool]  # `training`, by the id of a module
+
+
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+class ModelInfo:
+    def __init__(self, model: Callable[..., Any], leaves: Iterable[object]) -> None:
+        if isinstance(model, type) or not callable(model):
+            raise SpecError(f"trace takes a module, a bound method or a function, got {model!r}")
+        owner = getattr(model, "__self__", model)
+        self.call = model
+        self.root: nn.Module = owner if isinstance(owner, nn.Module) else _holder_of(model)
+        function = model.forward if isinstance(model, nn.Module) else model
+        self.name: str = (
+            type(model).__name__ if isinstance(model, nn.Module) else getattr(model, "__name__", "")
+        )
+        contract = contract_of(function)
+        self.site: Site = definition_of(inspect.unwrap(contract.function if contract else function))
+        self.function: Callable[..., Any] = function
+        named = {  # but for the graphs of it that the model holds
+            path: module
+            for path, module in self.root.named_modules()
+            if not path or source_of(module) is not source_of(self.root)
+        }
+        self.modules: dict[str, nn.Module] = {path: source_of(module) for path, module in named.items()}
+        self.paths: dict[int, str] = {
+            id(module): path for modules in (named, self.modules) for path, module in modules.items()
+        }
+        self.chosen: set[int] = self._chosen(leaves)  # leaves that hold the user's own code
+        self.leaves: set[int] = self.chosen | {
+            id(module) for path, module in self.modules.items() if path and is_torchs_own(module)
+        }
+        for name, tensor in itertools.chain(self.root.named_parameters(), self.root.named_buffers()):
+            if nn.parameter.is_lazy(tensor):
+                raise SpecError(f"{name} is not initialised yet; call the lazy module once before tracing it")
+        self.constants = Constants(self.root)
+        self.settings: dict[int, list[Any]] = {
+            leaf: settings_of(self.modules[self.paths[leaf]]) for leaf in self.leaves
+        }
+        self.state = State(self.root)
+        self.state.leaves = {self.paths[leaf] for leaf in self.leaves}
+        if owner is not self.root and not isinstance(owner, (*_FUNCTIONS, types.ModuleType, type)):
+            self.state.roots[OWNER] = owner
+        # Whether the traced module can run the model's hooks, since the graph holds none.
+        self.shares_hooks: bool = model is self.root and not hooks_of(self.root)
+        self.usage = Usage()
+        self.threads = OtherThreads(self.usage)
+        self.generators = Generators(is_fixed=True)  # every run draws as the next call would
+        self.sets_default_dtype = False
+        self.seeds = False  # whether the model sets torch's random state
+        self.is_literal = False  # whether it must get real conditions, and the real numbers of its state
+        self.keeps_identity = False  # whether it must see which results are one object
+        self.assigned: dict[tuple[int, Any], Change] = {}  # what it changes, by the id of the holder and key
+        self.watchers: dict[int, Any] = {}  # the hooks that keep what they see, which the graph must call
+        self._generators: dict[str, Any] = {}  # those that its code names as globals
+        self._globals: list[tuple[dict[str, Any], tuple[str, ...]]] = []
+        self._root_names: dict[int, str] = {}
+
+    def _chosen(self, leaves: Iterable[object]) -> set[int]:
+        if isinstance(leaves, (str, type, nn.Module)) or not isinstance(leaves, Iterable):
+            leaves = (leaves,)
+        below_root = {path: module for path, module in self.modules.items() if path}
+        chosen = {
+            id(module)
+            for module in below_root.values()
+            # Backward hooks, extra state and TorchScript work only with the module itself.
+            if (has_backward_hooks(module) and not is_torchs_own(module))
+            or has_extra_state(module)
+            or isinstance(module, torch.jit.ScriptModule)
+        }
+        for leaf in leaves:
+            if isinstance(leaf, type) and issubclass(leaf, nn.Module):
+                found = [
+                    module for path, module in self.root.named_modules() if path and isinstance(module, leaf)
+                ]
+            elif isinstance(leaf, (str, nn.Module)):
+                named = self.root.named_modules(remove_duplicate=False)
+                found = [module for path, module in named if path and (module is leaf or path == leaf)]
+            else:
+                raise SpecError(
+                    f"leaves= takes module classes, submodules and their qualified names, got {leaf!r}"
+                )
+            if not found:
+                shown = f"this {type(leaf).__name__}" if isinstance(leaf, nn.Module) else repr(leaf)
+                raise SpecError(f"leaves= names {shown}, which is not among the submodules of {self.name}")
+            chosen.update(map(id, found))
+        return chosen
+
+    def is_leaf(self, module: nn.Module) -> bool:
+        return id(module) in self.leaves
+
+    def overrides_train(self) -> bool:
+        return any(
+            ("train" in vars(module) or type(module).train is not nn.Module.train)
+            and not self.is_leaf(module)
+            for module in self.modules.values()
+        )
+
+    def flags(self) -> Flags:
+        return {id(module): module.training for module in self.modules.values()}
+
+    def snapshot(self) -> Snapshot:
+        roots = [("self", self.root), (self.name, self.call), *self._generators.items()]
+        snapshot = Snapshot(roots, self.is_leaf)
+        self.threads.share(snapshot)
+        for namespace, names in self._globals:
+            snapshot.include_globals(namespace, names)
+        return snapshot
+
+    def find_generators(self, frame: types.FrameType, state: Snapshot) -> None:
+        """Adds to the state the global generators that a function may draw from, before it runs."""
+        self.seeds |= "default_generator" in frame.f_code.co_names
+        for name in frame.f_code.co_names:
+            value = frame.f_globals.get(name)
+            if is_generator(value):
+                self._generators[name] = value
+                state.include([(name, value)])
+
+    def find_globals(self, frame: types.FrameType, state: Snapshot) -> None:
+        """Adds to the state the globals that a function may change, before it runs."""
+        self._globals.append((frame.f_globals, frame.f_code.co_names))
+        state.include_globals(*self._globals[-1])
+
+    def find_watchers(self, changes: list[Change]) -> bool:
+        """Says whether these changes show any that were not known."""
+        keepers = {id(c.keeper): c.keeper for c in changes if not isinstance(c.keeper, nn.Module | None)}
+        is_new = not keepers.keys() <= self.watchers.keys()
+        self.watchers |= keepers
+        return is_new
+
+    def watchers_code(self) -> list[object]:
+        return [getattr(hook, "__code__", None) for hook in self.watchers.values()]
+
+    def starting_points(self) -> list[tuple[Place, Any]]:
+        """What the model has before it reads anything."""
+        roots = self.state.roots
+        if self.call is self.root or getattr(self.call, "__self__", None) is self.root:
+            return [(Place(MODEL, (), "self"), self.root)]
+        if OWNER in roots:
+            return [(Place(OWNER, (), "self"), roots[OWNER])]
+        return [(Place(self.root_name(self.call), (), self.name), self.call)]
+
+    def root_name(self, root: object) -> str:
+        if id(root) not in self._root_names:
+            self._root_names[id(root)] = f"outside {len(self._root_names)}"
+            self.state.roots[self._root_names[id(root)]] = root
+        return self._root_names[id(root)]
+
+    def link(self, place: Place, value: object) -> None:
+        """Notes where a function finds a module or parameter that the root holds for it."""
+        if place.root != MODEL and len(place.steps) == 1 and self.starting_points()[0][1] is not self.root:
+            for table in MEMBER_TABLES:
+                for name in [name for name, member in vars(self.root)[table].items() if member is value]:
+                    self.state.links.setdefault(name, place)
+
+    def places_of_tensors(
+        self, modules: Iterable[nn.Module] | None = None
+    ) -> Iterator[tuple[Place, torch.Tensor]]:
+        for module in self.modules.values() if modules is None else modules:
+            place = None
+            for table in (*MEMBER_TABLES[:2], "__dict__"):
+                for name, value in getattr(module, table).items():
+                    if isinstance(value, torch.Tensor) and id(module) in self.paths:
+                        place = place or module_place(self.paths[id(module)])
+                        yield place.member(table, name) if "." in name else place.attribute(name), value
+
+    def slots(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each parameter, buffer and tensor attribute, under its qualified name."""
+        for place, tensor in self.places_of_tensors():
+            yield ".".join(key for _, key in place.steps if key not in MEMBER_TABLES), tensor
+
+
+def has_extra_state(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state
+
+
+def settings_of(leaf: nn.Module) -> list[Any]:
+    """Everything that a leaf holds. If a model swaps any of it, calling the leaf by name would be wrong."""
+    held: list[Any] = []
+    for module in modules_in(leaf) if vars(leaf)[MEMBER_TABLES[2]] else (leaf,):
+        attributes = vars(module)
+        held += attributes.values()
+        for table in (*map(attributes.__getitem__, MEMBER_TABLES), *forward_hook_tables(module)):
+            if type(table) in (dict, OrderedDict) and table:  # TorchScript has its own
+                held += table.values()
+    return held
+
+
+def same_settings(ours: list[Any], theirs: list[Any]) -> bool:
+    return len(ours) == len(theirs) and all(map(operator.is_, ours, theirs))
+
+
+def _holder_of(function: Callable[..., Any]) -> nn.Module:
+    """A root for something that is no module, holding the modules and parameters that it names."""
+    holder = nn.Module()
+    for name, value in _names_in(function).items():
+        if isinstance(value, (nn.Module, nn.Parameter)) and name.isidentifier():
+            setattr(
+                holder, name + "_" * (hasattr(torch.fx.GraphModule, name) or name in ("self", "meta")), value
+            )
+    holder.training = all(module.training for module in holder.children())
+    return holder
+
+
+def _names_in(function: Any) -> dict[str, Any]:
+    if isinstance(function, functools.partial):
+        given = {f"argument_{index}": value for index, value in enumerate(function.args)}
+        return {**_names_in(function.func), **given, **function.keywords}
+    if isinstance(function, types.MethodType):
+        owner = function.__self__
+        return {"module": owner} if isinstance(owner, nn.Module) else attributes_of(owner)
+    function = inspect.unwrap(function)
+    if not isinstance(function, types.FunctionType):
+        return attributes_of(function)
+    names = inspect.getclosurevars(function)
+    return {**names.globals, **names.nonlocals}
+
+
+class Constants:
+    """The objects that a graph uses and that are neither literals nor state. They become attributes."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._root = root
+        self._names: dict[Any, str] = {}
+        self.values: dict[str, Any] = {}
+
+    def name_of(self, value: Any, key: Any = None) -> str:
+        """Runs that pass equal keys get the same name; by default only the same object does."""
+        key = key or _key_of(value)
+        if key not in self._names:
+            word = (
+                value.__name__
+                if isinstance(value, type)
+                else type(value).__name__.lower()
+                if isinstance(value, Tie)
+                else "constant"
+            )
+            candidates = (f"_{word}{number}" for number in itertools.count(len(self.values)))
+            self._names[key] = next(name for name in candidates if not hasattr(self._root, name))
+            self.values[self._names[key]] = value
+        return self._names[key]
+
+
+def _key_of(value: Any, depth: int = 4) -> Any:
+    """A lambda or a bound method is a new object in each run, but the same constant."""
+    if type(value) in (bool, int, float, str, range):
+        return type(value), value
+    if depth and isinstance(value, types.MethodType):
+        return id(value.__self__), value.__func__
+    if depth and isinstance(value, types.FunctionType) and "<locals>" in value.__qualname__:
+        parts = [*inspect.getclosurevars(value).nonlocals.values(), *(value.__defaults__ or ())]
+        return value.__code__, *(_key_of(part, depth - 1) for part in parts)
+    if depth and isinstance(value, functools.partial):
+        parts = [value.func, *value.args, *value.keywords, *value.keywords.values()]
+        return tuple(_key_of(part, depth - 1) for part in parts)
+    return id(value)

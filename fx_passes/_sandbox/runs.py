@@ -1,0 +1,138 @@
+"""One call of a model that leaves no mark, and that other threads do not notice."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fx_passes._sandbox.findings import AS_LEAF, Finding
+from fx_passes._sandbox.model import Flags, ModelInfo, same_settings, settings_of
+from fx_passes._sandbox.objects import modules_in
+from fx_passes._sandbox.randomness import Draws, Generators
+from fx_passes._sandbox.sites import Site, current_site, enter_model
+from fx_passes._sandbox.snapshot import Snapshot
+from fx_passes._sandbox.undo_log import UndoLog
+from tensorlike._internal import _nodes, recording
+
+
+class _Thread(threading.local):
+    run: "Run | None" = None
+
+
+thread = _Thread()
+
+
+@contextlib.contextmanager
+def sandbox(subject: ModelInfo, state: Snapshot) -> Iterator[UndoLog]:
+    """Undoes whatever the runs inside it do to the model, its inputs and the random generators."""
+    effects = UndoLog(None if subject.seeds else Draws(subject.generators))
+    generators, default_dtype = Generators(), torch.get_default_dtype()
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield effects
+    finally:
+        effects.undo()
+        state.restore()
+        rewind(subject, effects, generators)
+        if subject.sets_default_dtype:
+            torch.set_default_dtype(default_dtype)
+
+
+def rewind(subject: ModelInfo, effects: UndoLog, generators: Generators) -> None:
+    """Sets the shared generators back, if it is the run that has drawn from them."""
+    generators.restore(of_torch=subject.seeds or effects.draws is None)
+
+
+@contextlib.contextmanager
+def unwatched_sandbox(subject: ModelInfo, state: Snapshot) -> Iterator[None]:
+    """For another tracer, which a dispatch mode would disturb. So this copies all the tensors beforehand."""
+    with sandbox(subject, state) as effects:
+        effects.draws = None
+        for value in state.seen.values():
+            if isinstance(value, (torch.Tensor, torch.Generator)):
+                with contextlib.suppress(RuntimeError):  # a tensor that a vmap has left behind
+                    effects.preserve(value)
+        yield
+
+
+class Run:
+    """A plain call. It has `training` flags of its own, so that trying a mode changes nothing."""
+
+    def __init__(self, subject: ModelInfo, effects: UndoLog, flags: Flags) -> None:
+        self.subject = subject
+        self.effects = effects
+        self.generators = Generators()  # as they are before the call
+        self.flags: Flags = dict(flags)
+        self.flags_written: set[int] = set()
+        self.altered: set[int] = set()  # the modules on which the run has set a flag or another attribute
+        self.refusals: list[Finding] = []
+        self.inside_leaf: nn.Module | None = None
+        self.settings: dict[int, list[Any]] = dict(subject.settings)
+
+    def execute(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer, thread.run = thread.run, self
+        try:
+            with self.effects, recording(self):
+                return enter_model(function, args, kwargs)
+        finally:
+            thread.run = outer
+
+    @property
+    def module_path(self) -> str:
+        return ""
+
+    def record(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs a guard. Who else holds a tensor's memory is a question for the graph, as a run holds some."""
+        with recording(None):
+            return None if target is _nodes.mutable else target(*args, **kwargs)
+
+    def site(self) -> Site:
+        return current_site()
+
+    def refuse(self, detail: str, remedy: str = AS_LEAF, kind: str = "leaves torch") -> None:
+        """The run goes on, since the model might catch an exception."""
+        self.refusals.append(Finding(self.site(), detail, remedy, kind))
+
+    def read_flag(self, module: nn.Module, actual: bool) -> bool:
+        leaf = self.inside_leaf
+        # torch's own layers fit the same graph in either mode, and in their own they accept the example.
+        if leaf is not None and id(leaf) not in self.subject.chosen:
+            return actual
+        return self.flags.get(id(module), actual)
+
+    def write_flag(self, module: nn.Module, value: bool) -> None:
+        self.flags[id(module)] = value
+        if self.inside_leaf is None:
+            self.flags_written.add(id(module))
+            self.altered.add(id(module))
+
+    def is_intact_leaf(self, module: nn.Module) -> bool:
+        return (
+            id(module) in self.settings
+            and same_settings(self.settings[id(module)], settings_of(module))
+            and not (self.altered and self.altered.intersection(map(id, modules_in(module))))
+        )
+
+    def changed_from_outside(self, keeper: object) -> bool:
+        """Whether the model, and not the leaf itself, has changed what a leaf holds."""
+        return (
+            isinstance(keeper, nn.Module) and id(keeper) in self.settings and not self.is_intact_leaf(keeper)
+        )
+
+    def call_module(
+        self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        if self.inside_leaf is None and self.is_intact_leaf(module):
+            return self.call_leaf(module, call, args, kwargs)
+        return call(*args, **kwargs)
+
+    def call_leaf(self, leaf: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        self.inside_leaf = leaf
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self.inside_leaf = None
+            self.settings[id(leaf)] = settings_of(leaf)  # what it does to itself, it will do in the graph too

@@ -1,0 +1,308 @@
+"""A snapshot of the Python objects that a model can reach: it says what a run changed, and puts it back."""
+
+import collections
+import contextlib
+import functools
+import types
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fx_passes._live.places import ATOMS, ATTRIBUTE, ITEM, MISSING, TARGET, child, put
+from fx_passes._sandbox.entries import WHOLE, Change, Entry, Way, by_value, reassign, refill
+from fx_passes._sandbox.objects import (
+    attributes_of,
+    behind,
+    is_record,
+    is_traced,
+    items_of,
+    same_items,
+    scratch_of,
+    set_attribute,
+    users_classes,
+)
+from fx_passes._sandbox.sites import is_users_module
+from fx_passes._torch_private import HOOK_TABLES, MEMBER_TABLES, SharesState
+
+__all__ = ["WHOLE", "Change", "Snapshot"]
+
+
+class _TensorState(NamedTuple):
+    memory: tuple[Any, ...] | None
+    requires_grad: bool
+    is_leaf: bool
+    grad: int | None
+
+
+def _tensor_state(tensor: Tensor) -> _TensorState:
+    is_plain = (
+        type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
+    )
+    memory = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if is_plain else None
+    return _TensorState(
+        memory, tensor.requires_grad, tensor.is_leaf, id(tensor.grad) if tensor.is_leaf else None
+    )
+
+
+def _saved(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor | None, _TensorState]:
+    return tensor, tensor.detach(), tensor.grad if tensor.is_leaf else None, _tensor_state(tensor)
+
+
+class Snapshot:
+    """Everything that can be reached from `roots`, through attributes, containers, closures and classes."""
+
+    def __init__(self, roots: Iterable[tuple[str, Any]], is_leaf: Callable[[nn.Module], bool]) -> None:
+        self.seen: dict[int, Any] = {}
+        self.owns_gradients: Callable[[], bool] = lambda: True
+        self._is_leaf = is_leaf
+        self._entries: list[Entry] = []
+        self._empty: list[tuple[Way, Any]] = []  # most are a module's tables of hooks
+        self._classes: list[tuple[Any, type[Any]]] = []  # a lazy module or tensor changes its own
+        self._tensors: list[tuple[Tensor, Tensor, Tensor | None, _TensorState]] = []
+        self._carried: list[tuple[dict[str, Any], dict[str, Any]]] = []  # the attributes of tensors
+        self._named: set[tuple[int, str]] = set()
+        # What the model itself can reach is its own, even if a leaf or a hook reaches it too.
+        self._queue: collections.deque[tuple[Way, Any]] = collections.deque()
+        self._later: collections.deque[tuple[Way, Any]] = collections.deque()
+        self.include(roots)
+
+    def include(self, roots: Iterable[tuple[str, Any]], is_global: bool = False) -> None:
+        for label, value in roots:
+            self._follow(Way(label, None, is_global), {None: value})
+        while self._queue or self._later:
+            way, value = (self._queue or self._later).popleft()
+            if id(value) not in self.seen:
+                self.seen[id(value)] = value
+                self._visit(way, value)
+
+    def include_globals(self, namespace: dict[str, Any], names: Collection[str]) -> None:
+        """Also takes those attributes of the user's modules among them."""
+        new: list[str] = [name for name in names if (id(namespace), name) not in self._named]
+        self._named.update((id(namespace), name) for name in new)
+
+        def read() -> dict[str, Any]:
+            return {name: namespace[name] for name in new if name in namespace}
+
+        if new:
+            self._track_keys(Way("", None, True), namespace, ITEM, read)
+            self.include(())
+        for name in names:
+            module: Any = namespace.get(name)
+            if is_users_module(module) and any(
+                (id(vars(module)), other) not in self._named for other in names
+            ):
+                self.include_globals(module.__dict__, names)
+
+    def _follow(self, way: Way, children: dict[Any, Any], entry: Entry | None = None) -> None:
+        queue = self._queue if way.keeper is None else self._later
+        for key, part in children.items():
+            if type(part) not in ATOMS and id(part) not in self.seen and not is_traced(part):
+                queue.append((way if entry is None else Way(entry.label(key), *way[1:]), part))
+
+    def _track(self, entry: Entry) -> None:
+        self._entries.append(entry)
+        self._follow(entry.way, entry.saved, entry)
+
+    def _track_keys(self, way: Way, holder: Any, how: str, read: Callable[[], dict[Any, Any]]) -> None:
+        self._track(Entry(way, holder, how, read, functools.partial(reassign, holder, how, read), read()))
+
+    def _visit(self, way: Way, value: Any) -> None:
+        if type(value) in weakref.ProxyTypes or behind(value) is not MISSING:
+            self._follow(way, {None: behind(value)})
+        elif isinstance(value, Tensor):
+            self._visit_tensor(value)
+            self._follow(way, vars(value))
+        elif isinstance(value, nn.Module):
+            is_keeper = way.keeper is None and self._is_leaf(value)
+            self._visit_module(way._replace(keeper=value) if is_keeper else way, value)
+        elif isinstance(value, type):
+            for kind in users_classes(value):
+                if kind is value:
+                    self._track_keys(Way(kind.__name__, way.keeper, True), kind, ATTRIBUTE, vars(kind).copy)
+                self._follow(way, {None: kind})
+        elif isinstance(value, types.FunctionType):
+            self._visit_function(way, value)
+        elif isinstance(value, (types.MethodType, staticmethod, classmethod, property, functools.partial)):
+            parts = ("__self__", "__func__", "fget", "func", "args", "keywords")
+            self._follow(way, {name: getattr(value, name, None) for name in parts})
+        elif type(value) is types.CellType:
+            self._track_keys(way, value, TARGET, lambda: {None: child(value, TARGET, None)})
+        elif access := by_value(value):
+            get, assign = access
+            self._entries.append(
+                Entry(way, value, WHOLE, lambda: {0: get()}, lambda s: assign(s[0]), {0: get()})
+            )
+        else:
+            self._visit_structure(way, value)
+
+    def _visit_structure(self, way: Way, value: Any) -> None:
+        if isinstance(value, (dict, list, set, collections.deque)):
+            read = functools.partial(items_of, value)
+            self._track(Entry(way, value, ITEM, read, functools.partial(refill, value), read()))
+        elif isinstance(value, (tuple, frozenset)):
+            self._follow(way, dict(enumerate(value)))
+        if is_record(value):
+            self._track_keys(way, value, ATTRIBUTE, functools.partial(attributes_of, value))
+            self._follow(way, {None: type(value)})
+
+    def _visit_tensor(self, tensor: Any) -> None:
+        if nn.parameter.is_lazy(tensor):
+            self._classes.append((tensor, type(tensor)))
+            self._entries.append(
+                Entry(
+                    Way("a lazy tensor"),
+                    tensor,
+                    WHOLE,
+                    lambda: {0: tensor.data.shape},
+                    _empty(tensor),
+                    {0: tensor.data.shape},
+                )
+            )
+            return
+        self._carried.append((tensor.__dict__, dict(tensor.__dict__)))
+        with contextlib.suppress(RuntimeError):  # one that a vmap has left behind allows nothing
+            self._tensors.append(_saved(tensor))
+
+    def _visit_function(self, way: Way, function: types.FunctionType) -> None:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if name != "__class__":
+                self._follow(way._replace(label=name), {None: cell})
+        self._follow(way, {0: function.__defaults__, 1: function.__kwdefaults__})
+        if vars(function):
+            self._track_keys(way, function, ATTRIBUTE, vars(function).copy)
+        if way.keeper is not None and not way.is_global:  # a hook often keeps what it sees in a global
+            for name in function.__code__.co_names:
+                if isinstance(value := function.__globals__.get(name), (dict, list)):
+                    self._follow(way._replace(label=name), {None: value})
+
+    def _visit_module(self, way: Way, module: nn.Module) -> None:
+        if isinstance(module, SharesState) and module._followed_model is not None:  # whose tables these are
+            self._follow(way, {None: module._followed_model})
+            return
+        attributes = vars(module)
+        self._classes.append((module, type(module)))
+        for name, table in attributes.items():
+            if isinstance(table, (dict, set)) and (name in MEMBER_TABLES or name in HOOK_TABLES):
+                self.seen[id(table)] = table
+                if not table and name not in MEMBER_TABLES:
+                    self._empty.append((way, table))
+                    continue
+                read = table.copy if type(table) is dict else functools.partial(items_of, table)
+                entry = Entry(way, module, ATTRIBUTE, read, functools.partial(refill, table), read())
+                if name in MEMBER_TABLES:
+                    self._track(entry)
+                    continue
+                hooks = way._replace(label=f"the hooks of {way.label}")
+                self._entries.append(entry._replace(way=hooks, holder=table, how=TARGET))
+                for hook in entry.saved.values():
+                    self._follow(Way(f"a hook of {way.label}", way.keeper or hook), {None: hook})
+        write = functools.partial(refill, attributes)
+        self._track(Entry(way, module, ATTRIBUTE, attributes.copy, write, dict(attributes)))
+        self._follow(way, {None: type(module)})
+
+    def _differences(self) -> Iterator[tuple[Entry, list[Change]]]:
+        for entry in self._entries:
+            if (changes := entry.changes(entry.saved, entry.read())) is not None:
+                yield entry, changes
+
+    @contextlib.contextmanager
+    def lent(self, changes: list[Change]) -> Iterator[None]:
+        """To other threads, who find no stand-in. What they change is accepted, and added to `changes`."""
+        readings = [(entry, entry.read()) for entry in self._entries]
+        lifted = [
+            (entry, key, value)
+            for entry, old in readings
+            for key, value in old.items()
+            if is_traced(value) and child(entry.holder, entry.how, key) is value
+        ]
+        for entry, key, value in lifted:
+            put(entry.holder, entry.how, key, value.value)
+        readings = [(entry, entry.read()) for entry, _ in readings] if lifted else readings
+        tensors = [_tensor_state(tensor) for tensor, *_ in self._tensors]
+        carried = [dict(attributes) for attributes, _ in self._carried]
+        empty = {id(table) for _, table in self._empty if not table}
+        kinds = [type(value) for value, _ in self._classes]
+        yield
+        for entry, old in readings:
+            changes += entry.merge(old, entry.read())
+        for entry, key, value in lifted:
+            if child(entry.holder, entry.how, key) is value.value:
+                put(entry.holder, entry.how, key, value)
+        for index, state in enumerate(tensors):
+            if _tensor_state(tensor := self._tensors[index][0]) != state:
+                self._tensors[index] = _saved(tensor)
+        for (attributes, saved), old in zip(self._carried, carried, strict=False):
+            if not same_items(attributes, old):
+                refill(saved, attributes)
+        self._empty = [(way, table) for way, table in self._empty if not (table and id(table) in empty)]
+        for index, kind in enumerate(kinds):
+            if type(value := self._classes[index][0]) is not kind:
+                self._classes[index] = value, type(value)
+
+    def accept(self, is_accepted: Callable[[Change], bool]) -> list[Change]:
+        """Makes some changes part of the snapshot, so that they are neither reported nor undone."""
+        accepted = []
+        for entry, changes in list(self._differences()):
+            for change in filter(is_accepted, changes):
+                accepted.append(change)
+                entry.accept(change)
+        return accepted
+
+    def changes(self) -> list[Change]:
+        found = [change for _, changes in self._differences() for change in changes if _counts(change)]
+        for way, table in self._empty:
+            if table:
+                found.append(
+                    Change(f"the hooks of {way.label}", table, TARGET, None, MISSING, table, way.keeper)
+                )
+        return found
+
+    def drop_scratch(self) -> None:
+        for entry in self._entries:
+            for name in scratch_of(entry.holder):
+                if entry.saved.get(name) is not None:
+                    set_attribute(entry.holder, name, None)
+
+    def has_changed(self, label: str) -> bool:
+        return any(change.label == label for change in self.changes())
+
+    def changed_tensors(self) -> bool:
+        """Whether a tensor has other memory or another place in autograd."""
+        return any(_tensor_state(tensor) != state for tensor, _, _, state in self._tensors)
+
+    def restore(self) -> None:
+        for entry, _ in list(self._differences()):
+            entry.write(entry.saved)
+        for _, table in self._empty:
+            if table:
+                table.clear()
+        for attributes, before in self._carried:
+            if not same_items(attributes, before):
+                refill(attributes, before)
+        for value, kind in self._classes:
+            if type(value) is not kind:
+                value.__class__ = kind
+        for tensor, data, grad, saved in self._tensors:
+            if (now := _tensor_state(tensor)) != saved:
+                if now.memory != saved.memory:
+                    tensor.data = data
+                if saved.is_leaf:
+                    (tensor if now.is_leaf else tensor.detach_()).requires_grad_(saved.requires_grad)
+                if saved.is_leaf and now.grad != saved.grad and self.owns_gradients():
+                    tensor.grad = grad
+
+
+def _empty(tensor: Any) -> Callable[[Any], None]:
+    return functools.partial(lambda data, _: setattr(tensor, "data", data), tensor.data)
+
+
+def _counts(change: Change) -> bool:
+    """Not an equal copy, a TensorDict's scratch, or what Python and imports add to classes and modules."""
+    before, after = change.before, change.after
+    if change.key in scratch_of(change.holder) or (type(before) is type(after) in ATOMS and before == after):
+        return False
+    is_special = isinstance(change.key, str) and change.key.startswith("__") and change.key.endswith("__")
+    return not (change.is_global and (is_special or isinstance(after, types.ModuleType)))

@@ -1,0 +1,59 @@
+"""What other threads do in their turns is theirs to keep."""
+
+import collections
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+
+from fx_passes._live.facts import Fact
+from fx_passes._live.places import Place
+from fx_passes._sandbox import interrupts
+from fx_passes._sandbox.entries import Change
+from fx_passes._sandbox.randomness import Generators
+from fx_passes._sandbox.snapshot import Snapshot
+from fx_passes._sandbox.usage import Usage, names_in
+from fx_passes._torch_private import unobserved
+
+_MAKES_GRADIENTS: frozenset[str] = frozenset({"grad", "backward", "zero_grad"})
+
+
+class OtherThreads:
+    def __init__(self, usage: Usage) -> None:
+        self._usage = usage
+        self._snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
+        self.changes: list[Change] = []
+
+    def share(self, snapshot: Snapshot) -> None:
+        self._snapshots.add(snapshot)
+        snapshot.owns_gradients = self._owns_gradients
+
+    def _owns_gradients(self) -> bool:
+        """A `backward` that another thread has begun goes on in C, out of turn."""
+        names = map(names_in, self._usage.others_code())
+        return interrupts.is_alone() or not all(map(_MAKES_GRADIENTS.isdisjoint, names))
+
+    def changes_among(
+        self, facts: Callable[[], list[Fact]], place_of: Callable[[object], Place | None]
+    ) -> Iterator[Change]:
+        """Those that a recorded run may have read."""
+        places = [fact.place for fact in facts()] if self.changes else []
+        labels = {place.label for place in places}
+        entries = {(place.root, place.steps[:-1], place.steps[-1][1]) for place in places if place.steps}
+        holders = {entry[:2] for entry in entries}
+        for change in self.changes:
+            at = (place_of(change.holder) or Place("", (), ""))[:2]
+            is_shifted = isinstance(change.holder, (list, collections.deque)) and at in holders
+            if change.label in labels or (*at, change.key) in entries or is_shifted:
+                yield change
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Makes what changes meanwhile part of each snapshot, so that it is neither reported nor undone."""
+        with contextlib.ExitStack() as loans:
+            with unobserved():
+                loans.enter_context(Generators.lent())
+                for snapshot in list(self._snapshots):
+                    loans.enter_context(snapshot.lent(self.changes))
+            yield
+            with unobserved():
+                loans.close()

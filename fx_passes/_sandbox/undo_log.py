@@ -1,0 +1,147 @@
+"""Watches ATen operators for what they do besides returning a result, and can undo it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from fx_passes._sandbox.randomness import Draws
+from fx_passes._torch_private import EagerDispatchMode, operator_arguments, unobserved, version_restorer
+
+_UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+
+
+class _Traits(NamedTuple):
+    writes: tuple[tuple[int, str], ...]  # the position and name of each argument that it changes
+    only_if: int | None  # the position of batch norm's `training`
+    reshapes: bool
+    draws: bool
+    uninitialised: bool
+
+
+@functools.cache
+def _traits(operator: Any) -> _Traits:
+    arguments = operator_arguments(operator)
+    names = [name for name, _ in arguments]
+    # Batch norm's schema does not admit that it updates its statistics.
+    is_norm = "running_mean" in names and "training" in names
+    return _Traits(
+        writes=tuple(
+            (position, name)
+            for position, (name, written) in enumerate(arguments)
+            if written or (is_norm and name.startswith("running_"))
+        ),
+        only_if=names.index("training") if is_norm else None,
+        reshapes=torch.Tag.inplace_view in operator.tags or ("out", True) in arguments,
+        draws=torch.Tag.nondeterministic_seeded in operator.tags,
+        uninitialised=operator.overloadpacket.__name__ in _UNINITIALISED,
+    )
+
+
+@dataclasses.dataclass
+class CallEffects:
+    """What the operators of one recorded call did."""
+
+    written: set[int] = dataclasses.field(default_factory=set)  # ids of tensors
+    memory: dict[int, int] = dataclasses.field(default_factory=dict)  # its bytes by address
+    reshaped: bool = False
+    drew: bool = False
+    on_read: Callable[[Tensor], None] | None = None
+
+
+def address_of(tensor: Tensor) -> int:
+    """Where its memory is; 0 if it has none that we can reach."""
+    try:
+        return tensor.untyped_storage().data_ptr() if type(tensor) in (Tensor, torch.nn.Parameter) else 0
+    except (RuntimeError, NotImplementedError):  # sparse, or wrapped by torch.func
+        return 0
+
+
+class UndoLog(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's class is
+    """Copies memory just before its first change, so a model's size does not add to the cost of a trace."""
+
+    def __init__(self, draws: Draws | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]  # likewise
+        self.draws = draws  # None if the run uses the shared generators
+        self.conduct = CallEffects()
+        self.is_running_operator = False
+        self.drew = False
+        self.wrote = False  # to memory that was there before
+        self._expendable: set[int] = set()  # memory that was allocated since we began, or has been copied
+        self._refills: dict[int, Callable[[], object]] = {}
+        self._undo: list[Callable[[], object]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        traits, conduct = _traits(func), self.conduct
+        if (on_read := conduct.on_read) is not None:
+            torch.fx.node.map_aggregate(args, lambda x: on_read(x) if isinstance(x, Tensor) else None)
+        if traits.writes and (traits.only_if is None or args[traits.only_if]):
+            conduct.reshaped |= traits.reshapes
+            for position, name in traits.writes:
+                target = args[position] if position < len(args) else kwargs.get(name)
+                for tensor in target if isinstance(target, (list, tuple)) else (target,):
+                    if isinstance(tensor, Tensor):
+                        conduct.written.add(id(tensor))
+                        self.preserve(tensor)
+        if traits.draws:
+            conduct.drew = self.drew = True
+            for generator in [*args, *kwargs.values()]:
+                if isinstance(generator, torch.Generator):
+                    self.preserve(generator)
+        was_running, self.is_running_operator = self.is_running_operator, True
+        try:
+            if traits.draws and (draws := self.draws) is not None:
+                with unobserved():
+                    result = draws.run(func, args, kwargs, bool(types))
+            else:
+                result = func(*args, **kwargs)
+        finally:
+            self.is_running_operator = was_running
+        if type(result) is Tensor and not traits.writes and not func.is_view:
+            with unobserved():
+                address = address_of(result)
+                if traits.uninitialised and address and not result.is_quantized:
+                    cast(Any, result.untyped_storage()).fill_(0)  # so that two runs can be compared
+                if not (args and isinstance(args[0], Tensor) and address_of(args[0]) == address):
+                    self._expendable.add(address or -1)
+        return result
+
+    def preserve(self, tensor: Tensor | torch.Generator) -> None:
+        if isinstance(tensor, torch.Generator):
+            self._undo.append(functools.partial(tensor.set_state, tensor.get_state()))
+            return
+        with unobserved():
+            address = address_of(tensor)
+            if address:
+                self.conduct.memory[address] = tensor.untyped_storage().nbytes()
+            if address in self._expendable or tensor.is_meta:
+                return
+            self.wrote = True
+            self._undo.append(version_restorer(tensor))
+            if address:
+                self._expendable.add(address)
+                storage: Any = tensor.untyped_storage()
+                self._undo.append(functools.partial(_refill, storage, storage.clone()))
+                self._refills.setdefault(address, self._undo[-1])
+            elif tensor.numel():
+                self._undo.append(functools.partial(tensor.detach().copy_, tensor.detach().clone()))
+
+    def begin_again(self, inputs: list[Tensor]) -> None:
+        """Prepares for a second call: the inputs are as they were, and all memory counts as old."""
+        self._expendable.clear()
+        if self.draws is not None:
+            self.draws.begin_again()
+        for address in self._refills.keys() & set(map(address_of, inputs)):
+            self._refills[address]()
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+
+def _refill(storage: torch.UntypedStorage, saved: torch.UntypedStorage) -> None:
+    storage[: saved.nbytes()].copy_(saved)  # a resize may have made it longer

@@ -1,0 +1,65 @@
+"""Follows the Python attributes and the class of a tensor in a recorded run."""
+
+import functools
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from fx_passes._live.places import MISSING
+from fx_passes._sandbox import bytecode
+from fx_passes._sandbox.objects import class_attribute
+from fx_passes._sandbox.sites import is_users
+from fx_passes._sandbox.structures import mapped
+from fx_passes._sandbox.undo_log import CallEffects
+from fx_passes._tracer.values.assumptions import describe
+from fx_passes._tracer.values.protocol import RecorderProtocol
+from fx_passes._tracer.values.steps import Role
+from fx_passes._tracer.values.structures import InputUnpacker
+
+# The function mode sees these.
+TORCHS_NAMES: frozenset[str] = frozenset(dir(Tensor)) - {"__class__", "__dict__"}
+
+
+class Carried:
+    def __init__(self, recorder: RecorderProtocol) -> None:
+        self._recorder = recorder
+        self._assigned: dict[tuple[int, str], Tensor] = {}
+
+    def read(self, tensor: Tensor, name: str, read: Callable[[Any, str], Any], frame: types.FrameType) -> Any:
+        recorder, tape = self._recorder, self._recorder.tape
+        is_asked = is_users(frame.f_code.co_filename) or frame.f_globals is vars(functools)
+        if not is_asked or (id(tensor), name) in self._assigned:
+            return read(tensor, name)
+        if name == "__class__":
+            if bytecode.asks_for_class(frame):
+                recorder.assume_class(tensor)
+            return read(tensor, name)
+        if name == "__dict__":
+            step = recorder.step_of(tensor)
+            recorder.assumptions.equal(tape.lookup(len, tape.lookup(vars, step)), 0)
+            if read(tensor, name):
+                recorder.refuse(f"this reads all the attributes of {describe(step)}", "Read them by name.")
+        if name.startswith("__") or hasattr(type(class_attribute(tensor, name)), "__get__"):
+            return read(tensor, name)
+        step = recorder.step_of(tensor)
+        try:
+            value = read(tensor, name)
+        except AttributeError:
+            lacks = tape.lookup(operator.not_, tape.call(hasattr, step, name, role=Role.LOOKUP))
+            recorder.assumptions.require(lacks, f"{describe(step)} has no attribute {name}")
+            raise
+        has_it = tape.call(hasattr, step, name, role=Role.LOOKUP)
+        recorder.assumptions.require(has_it, f"{describe(step)} has the attribute {name}")
+        part = tape.call(getattr, step, name, role=Role.LOOKUP)
+        return InputUnpacker(recorder, CallEffects()).adopt(mapped(value, lambda leaf: leaf, {}), part)
+
+    def wrote(self, tensor: Tensor, name: str) -> None:
+        recorder, value = self._recorder, vars(tensor).get(name, MISSING)
+        self._assigned[id(tensor), name] = tensor
+        values = () if value is MISSING else (recorder.split(value)[1],)
+        recorder.tape.call(
+            setattr if values else delattr, recorder.step_of(tensor), name, *values, role=Role.EFFECT
+        )

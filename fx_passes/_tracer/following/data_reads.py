@@ -1,0 +1,233 @@
+"""Follows the data that a run reads. A number becomes a stand-in, and anything else a fact."""
+
+import abc
+import collections
+import contextvars
+import enum
+import io
+import logging
+import os
+import queue
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from fx_passes._live import facts
+from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, Place, is_plain
+from fx_passes._live.state import Tie
+from fx_passes._sandbox.objects import behind, can_be_patched, has_dict, is_traced, items_of, users_classes
+from fx_passes._sandbox.randomness import is_generator
+from fx_passes._sandbox.structures import tuple_like
+from fx_passes._sandbox.usage import ANY_USE, Use
+from fx_passes._tracer.following.planting import Planting
+from fx_passes._tracer.recording import outside
+from fx_passes._tracer.values.known import Known
+
+# Above this, a container of plain values is compared as a whole, which is quicker than reading each.
+_MOST_ENTRIES = 256
+_ROOM = 16  # with less than this left in a deque, we could not tell which entries a run has added
+_GROWS = ("append", "extend")
+# What these hold decides nothing that a graph computes.
+_BESIDE_THE_POINT: tuple[type[Any], ...] = (
+    Tie,
+    logging.Logger,
+    logging.LoggerAdapter,
+    type(threading.Lock()),
+    type(threading.RLock()),
+    threading.Condition,
+    threading.Thread,
+    type(os.environ),  # which has a patch of its own
+)
+_MACHINERY = ("torch", "concurrent", "queue", "_queue", "_abc", "_thread", "re", "typing")
+
+
+class DataReads(Planting):
+    def __init__(
+        self, known: Known, watch_attributes: Callable[[type[Any]], None], twins: dict[int, Any]
+    ) -> None:
+        super().__init__(known)
+        self._twins = twins  # of the functions that are patched, for code that has imported them by name
+        self._watch_attributes = watch_attributes
+        self._lengths: dict[int, int] = {}  # of lists, before the run adds to them
+        self._context: contextvars.Context = contextvars.copy_context()  # before the run sets any variable
+
+    @abc.abstractmethod
+    def _code(self, place: Place, value: Any, use: Use) -> bool:
+        """Follows a module, a class or something to call. False if it is none of these."""
+
+    @abc.abstractmethod
+    def follow_class(self, kind: type[Any]) -> None:
+        """Follows what the class gives its instances."""
+
+    def follow(self, place: Place, value: Any, use: Use = ANY_USE) -> Any:
+        known = self.known
+        if is_traced(value):
+            if value.recorder is known.recorder:
+                return value
+            value = value.value  # an earlier run has left it
+        if (shown := behind(value)) is not MISSING:
+            known.assume(place, facts.IS, value)
+            self.follow(known.outside(shown, place.label), shown)
+            return value
+        if facts.is_number(value) and not isinstance(value, enum.Enum):
+            return known.number(place, value, self._can_replace)
+        if value is MISSING or value is None or isinstance(value, (bool, enum.Enum)):
+            known.assume(place, facts.IS, value)
+        elif isinstance(value, Tensor):
+            return known.tensor(place, value, self._can_replace)
+        elif isinstance(value, tuple) and type(value).__module__ != "torch":
+            return self._tuple(place, value)
+        elif is_plain(value) or (type(value) is slice and is_plain((value.start, value.stop, value.step))):
+            known.assume(place, facts.EQUALS, value)
+        elif id(value) in self._twins and self._can_replace:
+            return self._twins[id(value)]
+        elif not self._code(place, value, use):
+            self._object(place, value, use)
+        return value
+
+    def _tuple(self, place: Place, value: tuple[Any, ...]) -> Any:
+        if is_plain(value) and (len(value) > _MOST_ENTRIES or all(type(part) is str for part in value)):
+            self.known.assume(place, facts.EQUALS, value)
+            return value
+        self.known.assume(place, facts.CLASS, value)
+        self.known.assume(place, facts.LENGTH, value)
+        parts = [self.follow(place.item(index), part) for index, part in enumerate(value)]
+        return value if all(a is b for a, b in zip(parts, value, strict=True)) else tuple_like(value, parts)
+
+    def _object(self, place: Place, value: Any, use: Use) -> None:
+        known, kind = self.known, type(value)
+        if outside.may_be_read_back(value, use, known.subject.usage.names):
+            known.refuse_state(place, value)
+        if isinstance(value, (weakref.ref, contextvars.ContextVar)):
+            target = value() if isinstance(value, weakref.ref) else self._context.get(value, MISSING)
+            with self._replacing(False):
+                self.follow(place.target(), target)
+        elif isinstance(value, (set, frozenset)):
+            if not known.is_librarys(place):
+                known.assume(known.holder(place, value), facts.EQUALS, value.copy())
+        elif _is_array(value):
+            known.array(place, value)
+        elif isinstance(
+            value, (nn.Module, dict, list, collections.deque, types.SimpleNamespace, threading.local)
+        ):
+            self._holder(known.holder(place, value), value, use)
+        elif _is_stream(value, use):
+            known.refuse_state(place, value)
+        elif isinstance(value, (*_BESIDE_THE_POINT, io.IOBase)) or is_generator(value):
+            pass
+        elif _is_value(value):
+            known.assume(place, facts.EQUALS if kind.__module__ == "numpy" else facts.EQUIVALENT, value)
+        elif can_be_patched(kind) and (has_dict(value) or hasattr(kind, "__slots__")):
+            if kind.__module__.partition(".")[0] not in _MACHINERY[1:]:
+                self._holder(known.holder(place, value), value, use)
+        elif kind is object or kind.__module__.partition(".")[0] in _MACHINERY:
+            known.assume(place, facts.IS, value)
+        else:
+            known.refuse_state(place, value)
+
+    def _holder(self, place: Place, value: Any, use: Use) -> None:
+        kind = type(value)
+        if isinstance(value, dict):
+            is_item = use.first(ATTRIBUTE) and not hasattr(kind, use.steps[0][1]) and use.steps[0][1] in value
+            use = Use(((ITEM, use.steps[0][1]), *use.steps[1:]), use.assigns) if is_item else use
+            self.follow_dict(place, value, use, place.item)
+        elif isinstance(value, (list, collections.deque)):
+            self._list(place, value, use)
+        elif kind is types.SimpleNamespace or kind is threading.local:
+            self._namespace(place, value, use, self.known.subject.usage.is_dynamic)
+        if can_be_patched(kind) and kind is not threading.local:
+            self._watch_attributes(kind)
+            self.follow_class(kind)
+
+    def _names(self, attributes: Iterable[str], use: Use, may_be_any: bool) -> list[str]:
+        usage = self.known.subject.usage
+        if use.first(ATTRIBUTE) and use.steps[0][1] != "__dict__":
+            return [use.steps[0][1]]
+        is_any = may_be_any and usage.is_dynamic
+        return [name for name in attributes if (is_any or name in usage.names) and not name.startswith("__")]
+
+    def _namespace(self, place: Place, value: Any, use: Use, may_be_any: bool) -> None:
+        is_one = use.first(ATTRIBUTE) and use.steps[0][1] != "__dict__"
+        if may_be_any and not is_one:
+            self.known.assume(
+                place.attribute("__dict__")._replace(label=place.label), facts.KEYS, vars(value)
+            )
+        for name in self._names(vars(value), use, may_be_any):
+            self._entry(place.attribute(name), value, ATTRIBUTE, name, use.rest() if is_one else ANY_USE)
+
+    def follow_dict(
+        self, place: Place, value: dict[Any, Any], use: Use, entry: Callable[[Any], Place | None]
+    ) -> None:
+        """`entry` gives the place of a key, or None to pass over it."""
+        known = self.known
+        if use.first(ITEM) and (use.rest().is_assignment or not known.is_wholly_read(value)):
+            key = use.steps[0][1]
+            if (at := entry(key)) is not None:
+                self._entry(at, value, ITEM, key, use.rest())
+        elif known.is_first_whole(value):
+            items = items_of(value)
+            if len(items) > _MOST_ENTRIES and all(map(is_plain, items.values())):
+                known.assume(place, facts.EQUALS, value.copy())
+                return
+            if not known.is_librarys(place):  # whose registries and caches grow with unrelated work
+                known.assume(place, facts.KEYS, [key for key in items if not known.is_added(entry(key))])
+            for key in items:
+                if (at := entry(key)) is not None:
+                    self._entry(at, value, ITEM, key, ANY_USE)
+
+    def _list(self, place: Place, value: Any, use: Use) -> None:
+        known, length = self.known, self._lengths.setdefault(id(value), len(value))
+        ways = known.list_uses.setdefault(id(value), set())
+        has_room = length + _ROOM < (getattr(value, "maxlen", None) or sys.maxsize)
+        grows = use.first(ATTRIBUTE) and use.steps[0][1] in _GROWS and has_room
+        is_index = use.first(ITEM) and type(use.steps[0][1]) is int and not use.rest().is_assignment
+        ways.add("grows" if grows else "index" if is_index else "whole")
+        if ways == {"index"}:
+            index = use.steps[0][1]
+            self._entry(
+                place.item(index),
+                value,
+                ITEM,
+                index % length if -length <= index < length else index,
+                use.rest(),
+            )
+        elif ways != {"grows"} and known.is_first_whole(value):
+            if length > _MOST_ENTRIES and all(map(is_plain, value)):
+                known.assume(place, facts.EQUALS, value.copy())
+                return
+            known.assume(place, facts.LENGTH, range(length))
+            for index in range(length):
+                self._entry(place.item(index), value, ITEM, index, ANY_USE)
+
+
+def _is_array(value: Any) -> bool:
+    if type(value).__module__ == "numpy":
+        return hasattr(value, "__len__") and hasattr(value, "tobytes") and not isinstance(value, Hashable)
+    try:
+        memoryview(value).release()
+    except TypeError:
+        return False
+    return True
+
+
+def _is_value(value: object) -> bool:
+    """Whether it is one of the standard library's or NumPy's immutable values, such as a path or a date."""
+    kind: Any = type(value)
+    return kind.__hash__ not in (None, object.__hash__) and not users_classes(kind)
+
+
+def _is_stream(value: object, use: Use) -> bool:
+    if isinstance(value, (queue.Queue, queue.SimpleQueue)):
+        return use.first(ATTRIBUTE)
+    return isinstance(value, Iterator) and not is_generator(value) and _gives_data(value)
+
+
+def _gives_data(iterator: object) -> bool:
+    return not isinstance(iterator, io.IOBase) or (
+        not iterator.closed and iterator.readable() and not iterator.writable()
+    )

@@ -1,0 +1,111 @@
+"""Hands each attribute that a recorded run reads or sets to whoever follows its holder."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from fx_passes._live.places import Place
+from fx_passes._live.state import module_place
+from fx_passes._sandbox.turns import turns
+from fx_passes._sandbox.usage import following
+from fx_passes._tracer.following.attributes import Hooks, StateAttributes
+from fx_passes._tracer.following.carried import Carried
+from fx_passes._tracer.following.identities import Identities
+from fx_passes._tracer.following.reads import Reads
+from fx_passes._tracer.recording.recorder import Recorder
+from fx_passes._tracer.values.structures import InputUnpacker
+
+
+class Follower:
+    """`twins` maps the id of each patched function to its patch."""
+
+    def __init__(self, recorder: Recorder, intake: InputUnpacker, twins: dict[int, Any]) -> None:
+        self._recorder = recorder
+        self._intake = intake
+        self._hooks = Hooks(recorder, self)
+        self.reads = Reads(recorder.known, recorder.rewriter, self._hooks.watch, twins)
+        self.identities = Identities(recorder, recorder.subject.usage)
+        self._state = StateAttributes(recorder.known, self.reads)
+        self._carried = Carried(recorder)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        recorder = self._recorder
+        recorder.follower = self
+        try:
+            self._hooks.watch(Tensor)
+            for tensor, _ in self._intake.tensors:
+                self._hooks.watch(type(tensor))
+            self._watch_records()
+            with recorder.tape.at(recorder.subject.site):
+                self.reads.start()
+            lines = following(self.identities.on_event) if self.identities else contextlib.nullcontext()
+            with turns.lending(self.reads.lifted), lines:
+                yield
+        finally:
+            self._hooks.remove()
+            self.reads.uproot()
+
+    def _watch_records(self) -> None:
+        for record in self._intake.records.values():
+            if type(record.value) is not types.SimpleNamespace:
+                self._hooks.watch(type(record.value))
+
+    def lent(self) -> "contextlib.AbstractContextManager[None, Any]":
+        return self.reads.lent()
+
+    def renew(self) -> None:
+        self.reads.renew()
+
+    def saw(self, value: object) -> None:
+        self.identities.saw(value)
+
+    def passed_on(self, value: object) -> None:
+        self._intake.read_whole(value)
+
+    def read_attribute(
+        self, holder: Any, name: str, read: Callable[[Any, str], Any], frame: types.FrameType
+    ) -> Any:
+        recorder = self._recorder
+        place = recorder.known.place_of(holder)
+        if recorder.paused:
+            known = recorder.known
+            if place is not None and recorder.runs_users_code and known.is_assigned(place.attribute(name)):
+                known.shown.setdefault(place.attribute(name), (len(known.tape.steps), recorder.site()))
+            return read(holder, name)
+        if place is None and recorder.is_models(holder) and not issubclass(type(holder), Tensor):
+            place = self._meet(holder)
+        if place is not None:
+            value = self._state.read(holder, place, name, read, frame)
+        elif id(holder) in self._intake.records:
+            value = self._intake.read(holder, name, read)
+            self._watch_records()
+        elif issubclass(type(holder), Tensor):
+            value = self._carried.read(holder, name, read, frame)
+        else:
+            return read(holder, name)
+        self.identities.saw(value)
+        return value
+
+    def _meet(self, holder: object) -> Place | None:
+        """Follows an object that the model has come to by a way that we did not see."""
+        known = self._recorder.known
+        path = known.subject.paths.get(id(holder))
+        self.reads.follow(
+            known.outside(holder, type(holder).__name__) if path is None else module_place(path), holder
+        )
+        return known.place_of(holder)
+
+    def wrote_attribute(self, holder: Any, name: str) -> None:
+        recorder = self._recorder
+        if (place := recorder.known.place_of(holder)) is not None:
+            self._state.wrote(holder, place, name)
+            if isinstance(holder, nn.Module):
+                recorder.altered.add(id(holder))
+        elif id(holder) in self._intake.records:
+            self._intake.wrote(holder, name)
+        elif isinstance(holder, Tensor) and recorder.bound_step(holder) is not None:
+            self._carried.wrote(holder, name)

@@ -1,0 +1,153 @@
+"""Makes the graph do to the model's objects what the run did."""
+
+import collections
+import itertools
+import types
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fx_passes._live import nodes
+from fx_passes._live.places import ATTRIBUTE, MISSING, TARGET, Place, child, is_plain
+from fx_passes._sandbox.objects import is_traced, own_attribute
+from fx_passes._sandbox.snapshot import WHOLE, Change
+from fx_passes._torch_private import BUFFERS, MEMBER_TABLES, UNSAVED_BUFFERS
+from fx_passes._tracer.values.authors import UNKEYED, changed_place, slot_of
+from fx_passes._tracer.values.known import Known
+from fx_passes._tracer.values.steps import READ, Role, Step, StepLog
+from fx_passes._tracer.values.structures import OutputBuilder
+
+
+class Stores(NamedTuple):
+    steps: dict[Place, Step]
+    left_over: list[Change]  # what the graph does not do
+
+
+class _Store(NamedTuple):
+    holder: Place
+    how: str
+    key: Any
+    value: Any
+
+
+def recorded_stores(known: Known, changes: list[Change], builder: OutputBuilder, end: int) -> Stores:
+    """`end` is the length that the tape had when the model returned."""
+    tape, authors = known.tape, known.authors
+    wanted: dict[Place, _Store] = {}
+    authors.end(False, end)
+
+    def want(owner: Place, holder: Any, how: str, key: Any, value: Any) -> None:
+        wanted[owner.step(how, key)] = _Store(owner, _how(known, holder, how, key), key, value)
+
+    for holder, how, key in known.assignments.values():  # also where the value is the same
+        owner, value = known.place_of(holder), _held(holder, how, key)
+        if owner is not None and not isinstance(holder, UNKEYED) and not _is_new_member(known, value):
+            want(owner, holder, how, key, value)
+    for owner, flag in known.flags_set.items():
+        wanted[owner.attribute("training")] = _Store(owner, nodes.SET, "training", flag)
+    left_over, moments = [], dict(known.moments)
+    for change in changes:
+        owner = known.place_of(change.holder)
+        if owner is not None and owner.step(change.how, change.key) in wanted:
+            continue
+        if authors.is_theirs(change):
+            left_over.append(change._replace(keeper=authors))
+        elif owner is None or change.keeper is not None or not _can_store(change):
+            left_over.append(change)
+        else:
+            place = changed_place(owner, change)
+            moments[place] = authors.ours.get(slot_of(change.holder, change.key), end)
+            if isinstance(change.holder, UNKEYED):
+                wanted.setdefault(owner, _for_list(known, owner, change))
+            else:
+                want(owner, change.holder, change.how, change.key, change.after)
+    parts = {}
+    for place, (owner, how, key, value) in sorted(wanted.items(), key=lambda pair: moments.get(pair[0], end)):
+        if not _is_still_there(known, place, value):
+            first = len(tape.steps)
+            layer = known.place_of(value) if isinstance(value, nn.Module) else None
+            values = () if value is MISSING else (known.read(layer) if layer else builder.build(value),)
+            tape.call(nodes.store, known.read(owner), how, builder.build(key), *values, role=Role.GUARD)
+            parts[place] = tape.steps[first:]
+    _refuse_what_others_would_miss(known, _move_into_place(tape, parts, moments, end))
+    return Stores({place: steps[-1] for place, steps in parts.items()}, left_over)
+
+
+def _move_into_place(
+    tape: StepLog, parts: dict[Place, list[Step]], moments: dict[Place, int], end: int
+) -> dict[Place, float]:
+    """Each store goes where the model made it, for the sake of hooks and of errors. Says where that is.
+
+    Only the last value is stored: a graph has no `finally` that would take a temporary one back.
+    """
+    rank: dict[Step, tuple[float, int]] = {step: (index, 0) for index, step in enumerate(tape.steps)}
+    reads: dict[tuple[Any, ...], list[Step]] = collections.defaultdict(list)
+    for step in tape.steps if parts else ():
+        for length in range(len(step.target.steps) + 1) if step.op == READ else ():
+            reads[step.target.root, step.target.steps[:length]].append(step)
+    count = itertools.count(1)
+    for place, steps in parts.items():
+        needed = {*reads[place[:2]], *(source for step in steps for source in step.inputs())}
+        lookups = [step for step in steps[-1].inputs() if step.op == READ and rank[step][0] >= end]
+        moved = dict.fromkeys([*lookups, *steps])
+        position = max([moments.get(place, end) - 0.5, *(rank[step][0] for step in needed - moved.keys())])
+        if position < end:
+            rank.update({step: (position, next(count)) for step in moved})
+    tape.steps.sort(key=rank.__getitem__)
+    return {place: rank[steps[-1]][0] for place, steps in parts.items()}
+
+
+def _refuse_what_others_would_miss(known: Known, positions: dict[Place, float]) -> None:
+    for place, (moment, site) in known.shown.items():
+        if positions.get(place, moment) >= moment:
+            with known.tape.at(site):
+                problem = f"this reads {place.label}, which the graph would set only afterwards"
+                known.recorder.refuse(problem, "Pass it as an argument.")
+    for change in known.authors.contested():
+        problem = f"both the model and a leaf or hook that it calls change {change.label}"
+        known.recorder.refuse(problem, "Let one of them keep it, or make a leaf of the module around both.")
+
+
+def _is_still_there(known: Known, place: Place, value: Any) -> bool:
+    """As after `self.total += 1` on a tensor, or after a number was put back."""
+    if isinstance(value, Tensor):
+        return known.place_of_tensor(value) == place and known.recorder.original_of(value) is value
+    return is_traced(value) and value.argument() is known.read_before(place)
+
+
+def _held(holder: Any, how: str, key: Any) -> Any:
+    if how != ATTRIBUTE or isinstance(getattr(type(holder), key, None), types.MemberDescriptorType):
+        return child(holder, how, key)
+    return own_attribute(holder, key)
+
+
+def _can_store(change: Change) -> bool:
+    """A graph shares parameters and layers with the model, and makes none."""
+    is_hook = change.how == TARGET and not isinstance(change.holder, types.CellType)
+    has_objects = isinstance(change.holder, set) and not all(map(is_plain, _members(change.holder)))
+    if change.how == WHOLE or is_hook or has_objects:
+        return False
+    return not (change.involves(nn.Parameter) or change.involves(nn.Module))
+
+
+def _is_new_member(known: Known, value: object) -> bool:
+    return isinstance(value, nn.Parameter) or (isinstance(value, nn.Module) and known.place_of(value) is None)
+
+
+def _how(known: Known, holder: Any, how: str, key: Any) -> str:
+    may_be_new = "register_buffer" in known.subject.usage.names and isinstance(holder, nn.Module)
+    if may_be_new and key in vars(holder)[BUFFERS]:
+        return nodes.UNSAVED_BUFFER if key in vars(holder)[UNSAVED_BUFFERS] else nodes.BUFFER
+    return nodes.SET if isinstance(holder, nn.Module) and key in vars(holder)[MEMBER_TABLES[2]] else how
+
+
+def _for_list(known: Known, place: Place, first: Change) -> _Store:
+    if known.list_uses.get(id(first.holder)) == {"grows"}:
+        return _Store(place, nodes.EXTEND, None, list(first.holder)[first.key :])
+    holder = first.holder
+    return _Store(place, nodes.REFILL, None, _members(holder) if isinstance(holder, set) else list(holder))
+
+
+def _members(holder: set[Any]) -> list[Any]:
+    """In an order that runs agree on. Hashing a stand-in has pinned it."""
+    return sorted((member.value if is_traced(member) else member for member in holder), key=repr)

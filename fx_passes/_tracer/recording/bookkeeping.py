@@ -1,0 +1,326 @@
+"""What a recorded run knows of its values. Tensors stay real, and are matched to steps by identity."""
+
+import contextlib
+import dataclasses
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from fx_passes._live import facts
+from fx_passes._live.state import module_place
+from fx_passes._sandbox import bytecode, structures
+from fx_passes._sandbox.model import Flags, ModelInfo, joined
+from fx_passes._sandbox.objects import is_traced
+from fx_passes._sandbox.randomness import Generators
+from fx_passes._sandbox.runs import Run
+from fx_passes._sandbox.sites import Site, calling_frame, is_ours
+from fx_passes._sandbox.snapshot import Snapshot
+from fx_passes._sandbox.undo_log import CallEffects, UndoLog
+from fx_passes._torch_private import (
+    unobserved,
+)
+from fx_passes._tracer.rewriting import traced_builtins
+from fx_passes._tracer.rewriting.functions import Rewriter
+from fx_passes._tracer.values.arrays import SharedArrays
+from fx_passes._tracer.values.assumptions import Assumptions, describe
+from fx_passes._tracer.values.known import Known
+from fx_passes._tracer.values.protocol import Integers
+from fx_passes._tracer.values.scalars import Scalar
+from fx_passes._tracer.values.steps import READ, Role, Step, StepLog
+from fx_passes._tracer.values.structures import OutputBuilder
+
+
+@dataclasses.dataclass(eq=False)
+class Handle:
+    """An object that is passed on as it is, such as the names that a `match` has bound."""
+
+    value: Any
+    step: Step
+
+
+class FollowsState(Protocol):
+    """What the recorder tells whoever follows the Python values of its run."""
+
+    def lent(self) -> "contextlib.AbstractContextManager[None, Any]":
+        """Takes the stand-ins out of the model's containers."""
+        raise NotImplementedError
+
+    def renew(self) -> None:
+        """Follows the containers again, since other code may have changed what they hold."""
+
+    def saw(self, value: object) -> None:
+        """The model gets this from an operation."""
+
+    def passed_on(self, value: object) -> None:
+        """The graph needs all of this object."""
+
+
+class Bookkeeper(Run):
+    """`Ledger` describes the part that stand-ins and structures use."""
+
+    follows_state = True
+
+    def __init__(
+        self, subject: ModelInfo, effects: UndoLog, flags: Flags, state: Snapshot, rewriter: Rewriter
+    ) -> None:
+        super().__init__(subject, effects, flags)
+        self.state = state
+        self.tape = StepLog()
+        self.assumptions = Assumptions(self.tape)
+        self.paused = False  # inside a call that is recorded as a whole
+        self.closed = False
+        self.used_after_closing = False  # a later run came upon a stand-in that this one left in the model
+        self.uses_constants = False
+        self.is_literal: bool = subject.is_literal
+        self.unused: dict[int, tuple[Callable[[], object], Site]] = {}
+        self.converted: Callable[[Any, Tensor], Any] = lambda kind, tensor: kind(tensor)
+        self.on_line: Callable[[FrameType, str, Any], Any] | None = None  # for a survey
+        self.item_dtypes: dict[Step, torch.dtype] = {}
+        self.ranks: dict[Step, Step] = {}
+        self.objects: dict[int, tuple[object, Step]] = {}
+        self.flags_read: dict[str, bool] = {}
+        self.rewriter = rewriter
+        self._generators: Generators = self.generators
+        self._has_drawn = False
+        self._tensors: dict[int, tuple[weakref.ref[Tensor], Step]] = {}
+        self._originals: dict[int, tuple[Tensor, Tensor]] = {}  # for an alias, itself and what it stands for
+        self._thread: int = threading.get_ident()
+        self.known = Known(self, subject, state)
+        self.follower: FollowsState | None = None
+        self.arrays = SharedArrays()
+        self.runs_users_code = False  # in a call that is recorded as a whole
+        self._has_called = False
+
+    def is_open(self) -> bool:
+        """To another thread, a stand-in is a plain number."""
+        self.used_after_closing |= self.closed
+        return not self.closed and threading.get_ident() == self._thread
+
+    def site(self) -> Site:
+        return self.tape.site()
+
+    def has_drawn_in_python(self) -> bool:
+        """Whether the model has drawn from `random` or NumPy, other than in calls that the graph makes."""
+        self._has_drawn = self._has_drawn or bool(self._generators.advanced())
+        return self._has_drawn
+
+    def note(self, kind: str, *about: Any) -> None:
+        pass
+
+    def took_in(self, value: Any, step: Step) -> None:
+        pass
+
+    # Decisions
+
+    def pin(self, step: Step, value: Any) -> None:
+        assumptions = self.assumptions
+        if self.rewriter.wants(calling_frame(), traced_builtins.CONVERTERS):
+            return  # this run will be repeated
+        if step.op == READ:
+            self.known.assume(step.target, facts.EQUALS, value)
+            assumptions.known[step] = value
+            return
+        if not step.is_typed:  # 3 equals 3.0
+            self._assume_type(step, value)
+        if step.varies and not assumptions.is_of_ranks(step) and not assumptions.is_written_out(step, value):
+            assumptions.pins.setdefault(self.tape.site(), f"{describe(step)} to {value!r}")
+        assumptions.equal(step, value)
+
+    def decide(self, step: Step, outcome: bool, integers: Integers | None) -> None:
+        self.wants_twin_of(min, max)
+        if integers is None:
+            self.assumptions.decided(step, outcome)
+        else:
+            self.assumptions.compared(*integers, outcome)
+        self.assumptions.known[step] = outcome
+
+    def assume_class(self, value: Any, may_be_subclass: bool = False) -> None:
+        if isinstance(value, Tensor):
+            if (place := self.known.place_of_tensor(self.original_of(value))) is None:
+                self.assumptions.has_class(self.step_of(value), type(value))
+            elif self.follows_state:
+                self.known.assume(place, facts.CLASS, value)
+        elif issubclass(type(value), Scalar):
+            if not value.is_typed and value.recorder is self:
+                self._assume_type(value.step, value.value, may_be_subclass)
+        elif (place := self.known.place_of(value)) is not None:
+            self.known.assume(place, facts.CLASS, value)
+
+    def _assume_type(self, step: Step, value: Any, may_be_subclass: bool = False) -> None:
+        if step.op == READ:
+            base = next((base for base in (int, float) if may_be_subclass and isinstance(value, base)), None)
+            self.known.assume(step.target, facts.INSTANCE if base else facts.CLASS, base or value)
+        elif step.target == "item" and step in self.item_dtypes:  # unlike a class, export can check that
+            self.assumptions.metadata(step.args[0], "dtype", self.item_dtypes[step], False)
+        else:
+            self.assumptions.has_class(step, type(value))
+
+    def class_was_read(self, number: Any, frame: FrameType) -> None:
+        while frame.f_back is not None and frame.f_code.co_name == "__instancecheck__":
+            frame = frame.f_back
+        if self.paused or self.closed or is_ours(frame.f_code.co_filename) or not self.is_open():
+            return
+        has_twin = self.rewriter.wants(frame, traced_builtins.of(isinstance))
+        if bytecode.asks_for_class(frame) or (not has_twin and self.rewriter.may_call(frame, isinstance)):
+            self.assume_class(number)
+
+    def wants_twin_of(self, *functions: object) -> None:
+        self.rewriter.wants(calling_frame(), traced_builtins.of(*functions))
+
+    def read_flag(self, module: nn.Module, actual: bool) -> bool:
+        value = super().read_flag(module, actual)
+        if self.inside_leaf is None and id(module) not in self.flags_written:
+            self.assume_flag(module, value)
+        return value
+
+    def write_flag(self, module: nn.Module, value: bool) -> None:
+        super().write_flag(module, value)
+        path = self.subject.paths.get(id(module))
+        place = self.known.place_of(module) if path is None else module_place(path)
+        if place is not None and self.inside_leaf is None:
+            self.known.flags_set[place] = value
+
+    def assume_flag(self, module: nn.Module, value: bool) -> None:
+        path = self.subject.paths.get(id(module))
+        if path is None:
+            if (place := self.known.place_of(module)) is not None:
+                self.known.assume(place.attribute("training"), facts.IS, value)
+            return
+        self.note("training flag")
+        if path in self.flags_read and not self.paused:
+            return
+        self.flags_read[path] = value
+        if self.paused and not self.subject.is_leaf(module):  # this code will run on the original module
+            flag = self.tape.lookup(getattr, self.constant(module), "training")
+            flag.name = f"the original {path or 'model'}, which this call uses, has training"
+            self.assumptions.equal(flag, value)
+        else:
+            flag = self.tape.add("get_attr", joined(path, "training"))
+            self.assumptions.require(flag if value else self.tape.lookup(operator.not_, flag))
+
+    # Tensors and their steps
+
+    def bind(self, tensor: Tensor, step: Step) -> None:
+        self._tensors[id(tensor)] = (weakref.ref(tensor), step)
+
+    def bound_step(self, tensor: Tensor) -> Step | None:
+        reference, step = self._tensors.get(id(tensor), (None, None))
+        return step if reference is not None and reference() is tensor else None
+
+    def live_tensors(self) -> list[tuple[Step, Tensor]]:
+        pairs = [(step, reference()) for reference, step in self._tensors.values()]
+        return [(step, tensor) for step, tensor in pairs if tensor is not None]
+
+    def step_of(self, tensor: Tensor) -> Step:
+        step = self.bound_step(tensor)
+        if step is None:
+            step = self.known.step_of_tensor(tensor) or self.constant(tensor)
+            self.bind(tensor, step)
+        return step
+
+    def is_fixed_parameter(self, tensor: Tensor) -> bool:
+        """If so, Python gets its real sizes, which from now on are assumed."""
+        place = self.known.place_of_tensor(tensor) if isinstance(tensor, nn.Parameter) else None
+        if place is not None:
+            self.known.assume(place, facts.SHAPE, tensor)
+        return place is not None
+
+    def alias_of(self, tensor: Tensor) -> Tensor:
+        with self.pause(), unobserved(), torch.enable_grad():
+            is_viewable = tensor.layout is torch.strided and not tensor.is_nested
+            alias = tensor.view_as(tensor) if is_viewable else tensor.clone()
+            alias = (
+                alias
+                if type(alias) is type(tensor) or type(tensor) is nn.Parameter
+                else alias.as_subclass(type(tensor))
+            )
+        vars(alias).update(vars(tensor))
+        self._originals[id(alias)] = alias, self.original_of(tensor)
+        return alias
+
+    def original_of(self, tensor: Tensor) -> Tensor:
+        return self._originals[id(tensor)][1] if id(tensor) in self._originals else tensor
+
+    def whole(self, value: Any) -> Step | None:
+        if self.follower is not None:
+            self.follower.passed_on(value)
+        if hasattr(type(value), "__array_interface__"):
+            self.arrays.lend(value)
+            return self.known.step_of_array(value)
+        place = None if callable(value) else self.known.place_of(value)
+        if place is not None:
+            self.known.whole.add(place)
+        return None if place is None else self.known.read(place)
+
+    def is_models(self, value: Any) -> bool:
+        return id(value) in self.state.seen
+
+    def is_state(self, tensor_id: int) -> bool:
+        return self.known.is_state(tensor_id)
+
+    def constant(self, value: Any, key: Any = None) -> Step:
+        self.uses_constants |= not isinstance(value, type) and key is None
+        return self.tape.add("get_attr", self.subject.constants.name_of(value, key), role=Role.LOOKUP)
+
+    def split(self, value: Any) -> tuple[Any, Any]:
+        kind = type(value)
+        if kind in structures.LITERALS:
+            return value, value
+        if isinstance(value, Tensor):
+            return value, self.step_of(value)
+        if kind is Handle:
+            return value.value, value.step
+        if is_traced(value):
+            return value.value, value.argument()
+        if kind is tuple or kind is list or kind is torch.Size:
+            pairs = [self.split(part) for part in value]
+            plain = [real for real, _ in pairs]
+            unchanged = all(map(operator.is_, plain, value))
+            return value if unchanged else kind(plain), (list if kind is list else tuple)(
+                arg for _, arg in pairs
+            )
+        if kind is slice:
+            real, argument = self.split((value.start, value.stop, value.step))
+            return slice(*real), slice(*argument)
+        if kind is dict and all(type(key) in (str, int) for key in value):
+            real, argument = self.split(list(value.values()))
+            unchanged = all(map(operator.is_, real, value.values()))
+            return value if unchanged else dict(zip(value, real, strict=True)), dict(
+                zip(value, argument, strict=True)
+            )
+        if kind.__module__ == "numpy" and value.ndim == 0 and kind.__name__ != "ndarray":
+            return value, value.item()
+        return value, OutputBuilder(self).build(value)
+
+    @contextlib.contextmanager
+    def pause(self, on_read: Callable[[Tensor], None] | None = None) -> Iterator[CallEffects]:
+        """Runs code for its result, without recording its insides."""
+        was_paused, self.paused = self.paused, True
+        self.effects.conduct = conduct = CallEffects(on_read=on_read)
+        try:
+            yield conduct
+        finally:
+            self.paused, self.effects.conduct = was_paused, CallEffects()
+
+    def adopt_tensor(self, tensor: Tensor, step: Step, conduct: CallEffects | None) -> Tensor:
+        if conduct is None:
+            if self.bound_step(tensor) is None:
+                self.bind(tensor, step)
+            return tensor
+        is_old = self.bound_step(tensor) is not None or self.is_models(tensor)
+        if is_old and id(tensor) not in conduct.written:
+            if self.subject.keeps_identity:
+                self.assumptions.require(self.tape.lookup(operator.is_, step, self.step_of(tensor)))
+                return tensor
+            # Such as `x.float()`: the same object for this example, but for other inputs another.
+            tensor = self.alias_of(tensor)
+        self.bind(tensor, step)
+        if self.follower is not None:
+            self.follower.saw(tensor)
+        return tensor

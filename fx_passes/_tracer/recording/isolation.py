@@ -1,0 +1,114 @@
+"""The patches that give every run its own flags, draws and settings, and other threads their turns."""
+
+import contextlib
+import functools
+import sys
+import threading
+import time
+import types
+from typing import Any
+
+import torch
+from torch import nn
+
+from fx_passes import _torch_private
+from fx_passes._sandbox import randomness
+from fx_passes._sandbox.findings import DRAW_WITH_TORCH
+from fx_passes._sandbox.interrupts import is_alone
+from fx_passes._sandbox.runs import thread
+from fx_passes._sandbox.sites import is_users
+from fx_passes._sandbox.turns import turns
+from fx_passes._tracer.recording.patching import Patch, recorder
+
+_SETTERS = (
+    "set_autocast_dtype",
+    "set_autocast_enabled",
+    "set_default_device",
+    "set_default_tensor_type",
+    "set_float32_matmul_precision",
+    "set_flush_denormal",
+    "use_deterministic_algorithms",
+)
+_WAITS: tuple[tuple[Any, str], ...] = (
+    (threading.Thread, "start"),
+    (threading.Thread, "join"),
+    (threading.Condition, "wait"),
+    (time, "sleep"),
+)
+
+
+class _TrainingFlag:
+    def __get__(self, module: nn.Module | None, owner: type[Any] | None = None) -> bool:
+        if module is None or "training" not in vars(module):
+            raise AttributeError("training")
+        actual: bool = vars(module)["training"]
+        return actual if thread.run is None else thread.run.read_flag(module, actual)
+
+    def __set__(self, module: nn.Module, value: bool) -> None:
+        if thread.run is not None and id(module) in thread.run.subject.paths:
+            thread.run.write_flag(module, value)
+        else:
+            vars(module)["training"] = value
+
+
+def _refusing_draws(library: types.ModuleType, name: str) -> Patch:
+    original: Any = getattr(library, name)
+
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        if (active := recorder()) is not None:
+            active.refuse(
+                f"{library.__name__}.{name}() would be drawn once and for all",
+                DRAW_WITH_TORCH,
+                "Python random",
+            )
+        draws = None if thread.run is None else thread.run.effects.draws
+        return (original if draws is None else getattr(draws.generator_of(library), name))(*args, **kwargs)
+
+    draw.__self__ = original.__self__  # type: ignore[attr-defined]  # so that a nested trace finds it too
+    return library, name, draw
+
+
+def _refusing_setter(name: str) -> Patch:
+    """The model's own call has no effect, since it could not be undone."""
+    original: Any = getattr(torch, name)
+
+    @functools.wraps(original)
+    def setter(*args: Any, **kwargs: Any) -> Any:
+        run = thread.run
+        if run is None or run.inside_leaf is not None or not is_users(sys._getframe(1).f_code.co_filename):
+            return original(*args, **kwargs)
+        return run.refuse(f"a graph cannot call torch.{name}", "Call it around the model.")
+
+    return torch, name, setter
+
+
+def _giving_a_turn(owner: Any, name: str) -> Patch:
+    original: Any = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wait(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if name != "start" and is_alone() else turns.given():
+            return original(*args, **kwargs)
+
+    return owner, name, wait
+
+
+def for_every_run() -> list[Patch]:
+    call: Any = getattr(nn.Module, _torch_private.MODULE_CALL)
+
+    def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if thread.run is None:
+            return call(module, *args, **kwargs)
+        return thread.run.call_module(module, functools.partial(call, module), args, kwargs)
+
+    return [
+        (nn.Module, _torch_private.MODULE_CALL, call_module),
+        (nn.Module, "training", _TrainingFlag()),
+        *map(_refusing_setter, _SETTERS),
+        *(_giving_a_turn(*each) for each in _WAITS),
+        *(
+            _refusing_draws(library, name)
+            for library in randomness.libraries()
+            for name in randomness.drawing_functions(library)
+        ),
+    ]

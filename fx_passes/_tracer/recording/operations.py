@@ -1,0 +1,311 @@
+"""Sees every torch function and tensor method that the model calls, and records it."""
+
+import operator
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fx_passes._sandbox import bytecode
+from fx_passes._sandbox.objects import is_traced
+from fx_passes._sandbox.sites import calling_frame, is_report, is_tensor_iteration, relays
+from fx_passes._torch_private import (
+    ASSERT,
+    LIFT_FRESH,
+    UNSEEN_CONSTRUCTORS,
+    inside_autograd_function,
+    unobserved,
+)
+from fx_passes._tracer.recording.bookkeeping import Handle
+from fx_passes._tracer.recording.recorder import Recorder
+from fx_passes._tracer.values.assumptions import describe
+from fx_passes._tracer.values.scalars import Traced, compute, stand_in
+from fx_passes._tracer.values.shapes import shape_of
+from fx_passes._tracer.values.steps import Role, Step
+
+# The stock tracer spells these as operators, and so do the patterns that people search graphs for.
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(operator, name)
+        for name in ("add", "sub", "mul", "matmul", "lt", "le", "gt", "ge", "pow")
+    },
+    **{
+        f"__{name}__": getattr(operator, f"__{name}__")
+        for name in ("eq", "floordiv", "and", "or", "xor", "getitem")
+    },
+    "div": operator.truediv,
+}
+_FACTORIES: frozenset[object] = frozenset({torch.zeros, torch.ones, torch.empty, torch.rand, torch.randn})
+_LEAVE_TORCH: frozenset[str] = frozenset(
+    {"numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "__reduce_ex__"}
+    | {"data_ptr", "storage", "untyped_storage"}
+)
+# How many results these have depends on the input.
+_SPLITTERS = (
+    "split",
+    "chunk",
+    "unbind",
+    "where",
+    "nonzero",
+    "gradient",
+    "unravel",
+    "histogramdd",
+    "stride",
+    "dim_order",
+)
+_SETTINGS: frozenset[str] = frozenset(
+    {"backward", "register_hook", "retain_grad", "requires_grad_", "detach_", "share_memory_"}
+)
+_LARGEST_LIST = 4096
+_default_dtype: Callable[[], torch.dtype] = torch.get_default_dtype  # a recorded run patches that name
+
+
+class _Passed(NamedTuple):
+    """A dtype or device that a frame has read, in order to pass it to the call at `offsets`."""
+
+    frame: FrameType
+    offsets: range
+    value: Any
+    tensor: Step
+    name: str
+    withdraw: Callable[[], bool]
+
+
+class Operations(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+        self._passed: list[_Passed] = []
+        self._special: dict[str, Callable[..., Any]] = {
+            **dict.fromkeys(("size", "shape"), self._size),
+            **dict.fromkeys(("dim", "ndim", "ndimension"), self._rank),
+            **dict.fromkeys(("numel", "nelement"), self._numel),
+            **dict.fromkeys(("__repr__", "__format__"), self._text),
+            "dtype": lambda x: self._metadata(x, "dtype"),
+            "device": lambda x: self._metadata(x, "device"),
+            "__len__": self._length,
+            "__bool__": self._truth,
+            "__contains__": lambda x, item: self._truth(self._method("any", self._method("eq", x, item))),
+            "__int__": lambda x: int(self.converted(int, x)),
+            "__index__": lambda x: int(self.converted(operator.index, x)),
+            "__float__": lambda x: float(self.converted(float, x)),
+            "__deepcopy__": self._deep_copy,
+            "tolist": self._list,
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.recorder.paused:
+            return func(*args, **kwargs)
+        if inside_autograd_function():
+            self.recorder.refuse(
+                "this autograd.Function is defined while the model runs", "Define it once, outside forward."
+            )
+        for kind in types:
+            if not issubclass(kind, (Tensor, Traced)):  # such as TensorDict, which then calls torch itself
+                with self:
+                    return kind.__torch_function__(func, types, args, kwargs)
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__", "__delete__"):
+            return self._attribute(func, args)
+        is_method = bool(args) and isinstance(args[0], Tensor) and _is_method(func, name)
+        if name in self._special and (is_method or func is torch.numel):
+            return self._special[name](*args, **kwargs)
+        if is_method:
+            return self._call_method(func, name, args, kwargs)
+        return self._call_function(func, name, args, kwargs)
+
+    def _call_function(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder = self.recorder
+        if func is ASSERT:
+            return self._assert(*args, **kwargs)
+        if func in (torch.sym_max, torch.sym_min, torch.sym_float, torch.sym_int, torch.sym_not):
+            return compute(func, *args)
+        if func is LIFT_FRESH:
+            return self._fresh_constant(args[0])
+        if recorder.effects.is_running_operator and func not in UNSEEN_CONSTRUCTORS:  # not called by Python
+            recorder.refuse(
+                f"{func} runs inside TorchScript or an extension, whose decisions no tracer can see"
+            )
+        if func is UNSEEN_CONSTRUCTORS[0]:
+            _assume_if_default(kwargs.get("dtype"))
+        if func in _FACTORIES and args and isinstance(args[0], int):
+            if len(args) > 1 and is_traced(args[0]):
+                recorder.note("factory", recorder.split(args[0])[1])
+            args = (tuple(args),)  # the form that the stock tracer accepts
+        return self._record("call_function", func, func, name, args, kwargs)
+
+    def _call_method(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder = self.recorder
+        if name in _LEAVE_TORCH:
+            recorder.refuse(f"{name.strip('_')}() takes a value out of torch, where no graph can follow it")
+            with recorder.pause():
+                return func(*args, **kwargs)
+        if name == "__setitem__":
+            return self._record("call_function", operator.setitem, func, name, args, kwargs)
+        if name in _OPERATORS and len(args) == 2 and not kwargs:
+            return self._record("call_function", _OPERATORS[name], func, name, args, kwargs)
+        if name == "new" and len(args) == 2 and type(args[1]) is torch.Size:
+            return self._method("new_empty", *args, **kwargs)  # as a plain tuple, the size would be the data
+        return self._record("call_method", name, func, name, args, kwargs)
+
+    def _method(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        return self._record("call_method", name, getattr(Tensor, name), name, args, kwargs)
+
+    def _record(self, op: str, target: Any, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder = self.recorder
+        if self._passed:
+            args, kwargs = self._with_passed_metadata(func, args, kwargs)
+        result, step, conduct = recorder.call(op, target, func, args, kwargs)
+        if name in _SETTINGS or result is None or (name.endswith("_") and not name.endswith("__")):
+            step.role = Role.EFFECT
+            conduct.written.update(id(arg) for arg in args[:1])
+            recorder.tape.epoch += name in _SETTINGS
+        if name in ("item", "tolist"):  # an int or a float, as the tensor has it
+            with unobserved():
+                step.is_typed, recorder.item_dtypes[step] = False, args[0].dtype
+        is_fixed = not isinstance(result, (tuple, list)) or not any(word in name for word in _SPLITTERS)
+        if not is_fixed and name == "unbind":
+            axis = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+            if any(map(is_tensor_iteration, relays())):
+                recorder.note("iteration", recorder.step_of(args[0]))
+            int(self._size(args[0], axis))
+            is_fixed = True
+        return recorder.adopt(result, step, conduct, is_fixed)
+
+    def _attribute(self, func: Any, args: Any) -> Any:
+        recorder, descriptor = self.recorder, func.__self__
+        name = getattr(descriptor, "fget", descriptor).__name__
+        if func.__name__ != "__get__":
+            value = args[1] if len(args) > 1 else None
+            step = recorder.call("call_function", setattr, setattr, (args[0], name, value), {})[1]
+            step.role = Role.EFFECT
+            recorder.tape.epoch += 1
+            return None
+        if name in self._special:
+            return self._special[name](args[0])
+        return self._read(args[0], name)
+
+    def _read(self, tensor: Tensor, name: str) -> Any:
+        recorder = self.recorder
+        result, step, conduct = recorder.call("call_function", getattr, getattr, (tensor, name), {})
+        if result is None:
+            recorder.assumptions.equal(step, None)
+        elif not isinstance(result, Tensor):
+            step.role = Role.LOOKUP
+        return recorder.adopt(result, step, conduct)
+
+    def _size(self, tensor: Tensor, dim: Any = None) -> Any:
+        recorder = self.recorder
+        if recorder.is_fixed_parameter(tensor):
+            return tensor.shape if dim is None else tensor.shape[dim]
+        shape = shape_of(recorder, tensor.shape, recorder.step_of(tensor))
+        return shape if dim is None else shape[dim]
+
+    def _rank(self, tensor: Tensor) -> Any:
+        recorder = self.recorder
+        if recorder.is_fixed_parameter(tensor):
+            return tensor.dim()
+        return stand_in(recorder, tensor.dim(), recorder.assumptions.rank_step(recorder.step_of(tensor)))
+
+    def _numel(self, input: Tensor) -> Any:  # torch.numel's name for it
+        recorder = self.recorder
+        if recorder.is_fixed_parameter(input):
+            return input.numel()
+        return stand_in(recorder, input.numel(), recorder.tape.lookup("numel", recorder.step_of(input)))
+
+    def _length(self, tensor: Tensor) -> Any:
+        if not tensor.dim():
+            int(self._rank(tensor))
+            raise TypeError("len() of a 0-d tensor")
+        self.recorder.note("len", self.recorder.step_of(tensor))
+        return self._size(tensor, 0)
+
+    def _metadata(self, tensor: Tensor, name: str) -> Any:
+        """Python gets the real value. So that is assumed, unless it goes straight into an operation."""
+        value, step, frame = getattr(tensor, name), self.recorder.step_of(tensor), calling_frame()
+        use = (
+            bytecode.consumer(frame.f_code, frame.f_lasti) if bytecode.running(frame) == "LOAD_ATTR" else None
+        )
+        is_argument = use is not None and use.takes_it_as_argument()
+        withdraw = self.recorder.assumptions.metadata(step, name, value, is_argument)
+        if use is not None and is_argument:
+            self._passed.append(_Passed(frame, use.offsets, value, step, name, withdraw))
+        return value
+
+    def _with_passed_metadata(
+        self, func: Any, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
+        """Makes `y.to(x.dtype)` read the dtype when the graph runs."""
+        frame: Any = calling_frame()
+        frame = frame.f_back if frame.f_code is getattr(func, "__code__", None) else frame
+        arguments: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
+        for passed in [passed for passed in self._passed if passed.frame is frame]:
+            places = [key for key, value in arguments.items() if type(value) is type(passed.value)]
+            if frame.f_lasti in passed.offsets and len(places) == 1 and passed.withdraw():
+                read = self.recorder.tape.lookup(getattr, passed.tensor, passed.name)
+                arguments[places[0]] = Handle(passed.value, read)
+        self._passed = [p for p in self._passed if p.frame is frame and frame.f_lasti < p.offsets.start]
+        return [arguments.pop(position) for position in range(len(args))], arguments
+
+    def _truth(self, tensor: Tensor) -> bool:
+        return bool(self.converted(bool, tensor))
+
+    def converted(self, kind: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+        """The stand-in for `int(tensor)` and the like."""
+        if self.recorder.paused:
+            return kind(tensor)
+        result, step, conduct = self.recorder.call("call_function", kind, kind, (tensor,), {})
+        return self.recorder.adopt(result, step, conduct)
+
+    def _list(self, tensor: Tensor) -> Any:
+        receiver = bytecode.receiver(calling_frame())
+        if (receiver is any or receiver is all) and self._rank(tensor) == 1:  # then the length is no matter
+            return [self._truth(self._method("any" if receiver is any else "all", tensor))]
+        if tensor.numel() > _LARGEST_LIST:
+            self.recorder.refuse(f"tolist() takes {tensor.numel()} values out of torch")
+            return tensor.tolist()
+        for size in self._size(tensor):
+            int(size)
+        return self._method("tolist", tensor)
+
+    def _text(self, tensor: Tensor, *args: Any, **kwargs: Any) -> str:
+        if args and not tensor.dim():  # torch formats it as its number
+            return format(self._method("item", tensor), *args)
+        if not is_report(self.recorder.tape.site()):
+            self.recorder.refuse(
+                f"the text of {describe(self.recorder.step_of(tensor))} takes values out of torch"
+            )
+        with self.recorder.pause():
+            return format(tensor, *args) if args else repr(tensor)
+
+    def _deep_copy(self, tensor: Tensor, memo: dict[int, Any]) -> Any:
+        copy = self._method("clone", self._method("detach", tensor))
+        return self._method("requires_grad_", copy, self._read(tensor, "requires_grad"))
+
+    def _assert(self, condition: Any, message: str) -> None:
+        if not (self._truth(condition) if isinstance(condition, Tensor) else condition):
+            raise AssertionError(message)
+
+    def _fresh_constant(self, tensor: Tensor) -> Tensor:
+        """Such as `torch.from_numpy(table)` and `torch.Tensor([1, 2])`, which are not seen as calls."""
+        recorder = self.recorder
+        with recorder.pause(), unobserved():
+            data = tensor.clone(memory_format=torch.contiguous_format)
+            key = (data.dtype, data.shape, repr(data.flatten().tolist()))
+        _assume_if_default(key[0])
+        recorder.bind(tensor, recorder.tape.call("clone", recorder.constant(data, key)))
+        return tensor
+
+
+def _assume_if_default(dtype: torch.dtype | None) -> None:
+    """`torch.Tensor(...)` looks the default up in C. Asking for it through the patch makes it a fact."""
+    if dtype is _default_dtype():
+        torch.get_default_dtype()
+
+
+def _is_method(func: Any, name: str) -> bool:
+    return getattr(func, "__qualname__", "").startswith(("Tensor.", "TensorBase.")) and hasattr(Tensor, name)

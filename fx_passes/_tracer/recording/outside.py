@@ -1,0 +1,173 @@
+"""What reaches a model from outside its objects: clocks, files, the environment and other threads."""
+
+import builtins
+import io
+import os
+import pathlib
+import queue
+import sys
+import threading
+import time
+import types
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from torch import Tensor
+
+from fx_passes._live import facts
+from fx_passes._live.places import ATTRIBUTE, MISSING
+from fx_passes._sandbox import bytecode
+from fx_passes._sandbox.findings import PASS_IT_IN
+from fx_passes._sandbox.sites import Site, is_only_shown, is_users, shows_only
+from fx_passes._sandbox.snapshot import Snapshot
+from fx_passes._sandbox.usage import Use
+from fx_passes._tracer.recording.recorder import Recorder
+from fx_passes._tracer.values.scalars import stand_in
+from fx_passes._tracer.values.steps import OUTSIDE, Role
+
+Handler = Callable[..., Any]
+
+_CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
+_PARSES_DATES: frozenset[str] = frozenset({"datetime64", "Timestamp", "to_datetime"})
+_READS_FILES: frozenset[str] = frozenset(
+    {"read", "readline", "readlines", "readinto", "getvalue", "getbuffer", "tell", "load", "loadtxt", "next"}
+)
+_WRITES_FILES = ("write", "writelines", "writerow", "print", "dump", "save", "savetxt")
+# These read clocks and files for their own purposes, whoever calls them.
+_HOUSEKEEPING: frozenset[str] = frozenset(
+    {
+        "logging",
+        "warnings",
+        "linecache",
+        "importlib",
+        "_frozen_importlib",
+        "traceback",
+        "inspect",
+        "threading",
+    }
+    | {
+        "queue",
+        "concurrent",
+        "tqdm",
+        "torch",
+        "tensordict",
+        "fx_passes",
+        "tensorlike",
+        "beartype",
+        "jaxtyping",
+    }
+)
+
+
+def _is_for_the_model(active: Recorder) -> bool:
+    frame: Any = sys._getframe(3)  # past the handler and its patch
+    while frame is not None:
+        name = frame.f_globals.get("__name__", "")
+        if name.partition(".")[0] in _HOUSEKEEPING and name != "torch.serialization":
+            return False
+        if is_users(frame.f_code.co_filename):
+            return not is_only_shown(frame)
+        frame = frame.f_back
+    return False
+
+
+def _clock(active: Recorder, original: Handler, *args: Any) -> Any:
+    """Timing a call is no reason to refuse it, so this is a step, which is refused if the graph needs it."""
+    now = original(*args)
+    if not _is_for_the_model(active):
+        return now
+    step = active.tape.add(OUTSIDE, f"the clock, time.{original.__name__}()", role=Role.LOOKUP)
+    return stand_in(active, now, step)
+
+
+def is_clock(value: object) -> bool:
+    """One without its patch, such as the default of an argument."""
+    if type(value) is not types.BuiltinFunctionType or value.__self__ is not time:
+        return False
+    return value.__name__.removesuffix("_ns") in _CLOCKS
+
+
+def may_be_read_back(value: Any, use: Use, names: set[str]) -> bool:
+    """Whether it is a file for both reading and writing, which is not just written to."""
+    if not issubclass(type(value), io.IOBase) or value.closed or not (value.readable() and value.writable()):
+        return False
+    if use.first(ATTRIBUTE):
+        return use.steps[0][1] in _READS_FILES
+    is_console = value is sys.stdout or value is sys.stderr
+    return not is_console and (not _READS_FILES.isdisjoint(names) or names.isdisjoint(_WRITES_FILES))
+
+
+def refuse_dates(active: Recorder) -> None:
+    """`numpy.datetime64("now")` and its like ask the clock in C."""
+    for code, ran in active.subject.usage.lines.items():
+        if not _PARSES_DATES.isdisjoint(code.co_names):
+            for each, line in bytecode.with_lines(code):
+                is_now = each.opname == "LOAD_CONST" and each.argval in ("now", "today")
+                if is_now and line is not None and line in ran and not shows_only(code, line):
+                    with active.tape.at(Site(code.co_filename, line, code.co_name)):
+                        active.refuse("the clock would be read once and for all", PASS_IT_IN)
+
+
+def _refused(active: Recorder, original: Handler, *args: Any, **kwargs: Any) -> Any:
+    if _is_for_the_model(active):
+        active.refuse(f"what {original.__name__}() gives would be read once and for all", PASS_IT_IN)
+    return original(*args, **kwargs)
+
+
+def _open(active: Recorder, original: Handler, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    if ("r" in mode or {"a", "+"} <= set(mode)) and _is_for_the_model(active):
+        active.refuse("a file would be read once and for all", PASS_IT_IN)
+    return original(file, mode, *args, **kwargs)
+
+
+def _environment(active: Recorder, original: Handler, environ: Any, name: Any) -> Any:
+    if environ is os.environ and _is_for_the_model(active):
+        with active.pause():
+            value = environ.get(name, MISSING)
+        place = active.known.outside(environ, "os.environ").item(name)
+        active.known.assume(place, facts.IS if value is MISSING else facts.EQUALS, value)
+    return original(environ, name)
+
+
+def _refuse_thread(active: Recorder) -> None:
+    active.refuse("this works with another thread, whose operations no tracer can see")
+
+
+def _hands_over(active: Recorder, original: Handler, receiver: Any, *args: Any, **kwargs: Any) -> Any:
+    """Work on what the call has made could come back through it."""
+    work = [*args, *kwargs.values()]
+    if isinstance(receiver, threading.Thread):
+        own = vars(threading.Thread()).keys() - {"_target", "_args", "_kwargs"}
+        work = [value for name, value in vars(receiver).items() if name not in own and value != {}]
+    with active.pause():
+        reached = Snapshot([("", work)], lambda module: False)
+    for value in reached.seen.values():
+        is_new = value is not work and not active.is_models(value)
+        if is_new and isinstance(value, (Tensor, types.CellType, list, dict)):
+            _refuse_thread(active)
+            break
+    return original(receiver, *args, **kwargs)
+
+
+def _takes_back(active: Recorder, original: Handler, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    if result is not None:
+        _refuse_thread(active)
+    return result
+
+
+HANDLERS: list[tuple[Any, str, Handler]] = [
+    *((time, name + unit, _clock) for name in _CLOCKS for unit in ("", "_ns") if hasattr(time, name)),
+    *((time, name, _refused) for name in ("localtime", "gmtime", "strftime", "ctime", "asctime")),
+    *((os, name, _refused) for name in ("urandom", "getpid", "stat", "listdir", "scandir", "times", "read")),
+    (builtins, "input", _refused),
+    (builtins, "open", _open),
+    (io, "open", _open),
+    (pathlib.Path, "open", _open),  # which on Python 3.10 has its own name for `io.open`
+    (type(os.environ), "__getitem__", _environment),
+    (threading.Thread, "start", _hands_over),
+    (ThreadPoolExecutor, "submit", _hands_over),
+    (Future, "result", _takes_back),
+    (queue.Queue, "get", _takes_back),
+]

@@ -1,0 +1,281 @@
+"""What a torch function mode cannot see of a recorded run."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import random
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from fx_passes import _torch_private
+from fx_passes._sandbox.findings import DRAW_WITH_TORCH
+from fx_passes._sandbox.model import ModelInfo
+from fx_passes._sandbox.sites import is_users_module
+from fx_passes._sandbox.usage import Usage
+from fx_passes._tracer.recording import outside, settings
+from fx_passes._tracer.recording.bookkeeping import Handle
+from fx_passes._tracer.recording.patching import Patch, as_step, originals, recorder, static, while_recording
+from fx_passes._tracer.recording.recorder import Recorder
+from fx_passes._tracer.values.scalars import stand_in
+from fx_passes._tracer.values.steps import Role, Step
+from fx_passes._tracer.values.structures import InputUnpacker
+
+
+def _open_region(active: Recorder, manager: object, kind: Any, arguments: tuple[Any, ...]) -> Step:
+    if id(manager) not in active.objects:
+        step = active.tape.call(kind, *active.split(arguments)[1], role=Role.EFFECT)
+        active.objects[id(manager)] = (manager, step)
+    return active.objects[id(manager)][1]
+
+
+def _region(kind: type[Any], arguments_of: Callable[[Any], tuple[Any, ...]]) -> list[Patch]:
+    """Makes the graph enter and leave a context manager where the model does."""
+
+    def enter(active: Recorder, original: Callable[..., Any], manager: object) -> Any:
+        if kind is not torch.enable_grad:  # which usually changes nothing
+            active.note("grad or autocast region")
+        active.tape.call(
+            "__enter__", _open_region(active, manager, kind, arguments_of(manager)), role=Role.EFFECT
+        )
+        with active.pause():
+            return original(manager)
+
+    def leave(active: Recorder, original: Callable[..., Any], manager: object, *error: Any) -> Any:
+        if id(manager) in active.objects:
+            active.tape.call(
+                "__exit__", active.objects.pop(id(manager))[1], None, None, None, role=Role.EFFECT
+            )
+        with active.pause():
+            return original(manager, *error)
+
+    return [while_recording(kind, "__enter__", enter), while_recording(kind, "__exit__", leave)]
+
+
+def _autocast(
+    active: Recorder, original: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any
+) -> None:
+    """What it is not given, it takes from the region around it, which may be the caller's."""
+    given = inspect.signature(original).bind(manager, *args, **kwargs)
+    given.apply_defaults()
+    _open_region(active, manager, torch.autocast, given.args[1:])
+    args, kwargs = active.split((args, kwargs))[0]
+    with active.pause():
+        original(manager, *args, **kwargs)
+
+
+def _set_grad_enabled(active: Recorder, original: Callable[..., Any], manager: Any, mode: Any) -> None:
+    """This one acts when it is made, and need never be entered."""
+    active.note("grad or autocast region")
+    _open_region(active, manager, torch.set_grad_enabled, (mode,))
+    mode = active.split(mode)[0]
+    with active.pause():
+        original(manager, mode)
+
+
+@contextlib.contextmanager
+def _transform_level(active: Recorder, original: Callable[..., Any], *args: Any) -> Iterator[Any]:
+    active.note("vmap")
+    manager, step, _ = active.call("call_function", original, original, args, {})
+    with manager as level:
+        entered = active.tape.call("__enter__", step, role=Role.EFFECT)
+        yield None if level is None else stand_in(active, level, entered)
+    active.tape.call("__exit__", step, None, None, None, role=Role.EFFECT)
+
+
+def _new_parameter(
+    active: Recorder, original: Callable[..., Any], kind: type[Any], *args: Any, **kwargs: Any
+) -> Any:
+    result, step, conduct = active.call(
+        "call_function", kind, functools.partial(original, kind), args, kwargs
+    )
+    return active.adopt(result, step, conduct)
+
+
+def _autograd_function(kind: Any) -> list[Patch]:
+    """Users bind `apply` at import, but torch looks `forward` up at each call."""
+    takes_context: bool = kind.setup_context is torch.autograd.Function.setup_context
+
+    def forward(active: Recorder, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        active.note("autograd.Function")
+        context, given = args[:takes_context], args[takes_context:]
+        result, step, conduct = active.call(
+            "call_method",
+            "apply",
+            lambda _, *a, **k: original(*context, *a, **k),
+            (kind, *given),
+            kwargs,
+            foreign=True,
+        )
+        if isinstance(result, torch.Tensor):
+            return active.adopt(result, step, conduct)
+        return InputUnpacker(active, conduct).adopt(result, step)
+
+    def setup_context(active: Recorder, original: Callable[..., Any], context: Any, *args: Any) -> Any:
+        args = active.split(args)[0]
+        with active.pause():
+            return original(context, *args)
+
+    patches = [static(while_recording(kind, "forward", forward))]
+    return (
+        patches
+        if takes_context
+        else [*patches, static(while_recording(kind, "setup_context", setup_context))]
+    )
+
+
+def _subclasses(kind: Any) -> Iterator[Any]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def _without_checkpoint(
+    active: Recorder, original: Any, function: Callable[..., Any], _: bool, *args: Any
+) -> Any:
+    return function(*args)
+
+
+def _nothing_to_recompute(active: Recorder, original: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+    yield
+
+
+def _validate_sample(active: Recorder, original: Callable[..., Any], distribution: Any, value: Any) -> None:
+    """torch tests an axis in three steps, and assuming the example's way would reject batch 1."""
+    if isinstance(value, torch.Tensor):
+        expected = distribution.batch_shape + distribution.event_shape
+        pairs = zip(reversed(value.size()), reversed(expected), strict=False)
+        if all((size == other) | (size == 1) | (other == 1) for size, other in pairs):
+            distribution = copy.copy(distribution)
+            setattr(distribution, _torch_private.BATCH_SHAPE, torch.Size())
+    original(distribution, value)
+
+
+def _fresh_entropy(active: Recorder, original: Callable[..., Any], *args: Any) -> Any:
+    active.refuse(
+        "a generator without a seed would be drawn from once and for all", DRAW_WITH_TORCH, "Python random"
+    )
+    return original(*args)
+
+
+def _seed(
+    active: Recorder, original: Callable[..., Any], generator: Any, a: Any = None, version: int = 2
+) -> Any:
+    return _fresh_entropy(active, original, generator) if a is None else original(generator, a, version)
+
+
+def _remove_hook(active: Recorder, original: Callable[..., Any], handle: RemovableHandle) -> None:
+    if id(handle) in active.objects:
+        active.tape.call("remove", active.objects[id(handle)][1], role=Role.EFFECT)
+    original(handle)
+
+
+def _scripted(
+    active: Recorder, original: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """No mode sees what TorchScript decides, so this traces the function that it was compiled from."""
+    source = _torch_private.python_source_of(script)
+    if source is not None:
+        return source(*args, **kwargs)
+    active.refuse("this calls TorchScript, whose decisions no tracer can see")
+    args, kwargs = active.split((args, kwargs))[0]
+    with active.pause():
+        return original(script, *args, **kwargs)
+
+
+def _as_subclass(active: Recorder, original: Callable[..., Any], *args: Any) -> Any:
+    result, step, conduct = active.call("call_method", "as_subclass", original, args, {})
+    return active.adopt(result, step, conduct)
+
+
+def _unrecorded(active: Recorder, original: Callable[..., Any], *args: Any) -> Any:
+    with active.pause():
+        return original(*args)
+
+
+def _watcher(table: dict[int, Any], key: int) -> Patch:
+    """Makes the graph call a hook, since tracing through it would lose what it keeps."""
+    hook: Any = table[key]
+
+    def recorded(*args: Any) -> Any:
+        active = recorder()
+        if active is None:
+            return hook(*args)
+        args = (Handle(hook, active.constant(hook)), *args)
+        result, step, conduct = active.call(
+            "call_method", "__call__", lambda f, *a: f(*a), args, {}, foreign=True
+        )
+        return InputUnpacker(active, conduct).adopt(result, step)
+
+    return table, key, recorded
+
+
+def _under_other_names(usage: Usage, twins: dict[int, Any]) -> list[Patch]:
+    """Such as `timeit.default_timer`. What the user's own modules hold is followed as it is read."""
+    found = {}
+    for code in usage.lines:
+        named = [namespace.get(name) for namespace in usage.globals_of(code) for name in code.co_names]
+        for module in [*named, *usage.imports(code)]:
+            if type(module) is types.ModuleType and not is_users_module(module):
+                for name in code.co_names:
+                    twin = twins.get(id(vars(module).get(name)))
+                    if twin is not None and (twin.__module__, twin.__name__) != (module.__name__, name):
+                        found[module, name] = module, name, twin
+    return list(found.values())
+
+
+def for_recording(subject: ModelInfo, follows_state: bool) -> list[Patch]:
+    executed = subject.usage.executed
+    patches = [
+        while_recording(torch.autocast, "__init__", _autocast),
+        while_recording(torch.set_grad_enabled, "__init__", _set_grad_enabled),
+        static(while_recording(nn.Parameter, "__new__", _new_parameter)),
+        while_recording(RemovableHandle, "remove", _remove_hook),
+        while_recording(random.Random, "seed", _seed),
+        while_recording(torch.distributions.Distribution, _torch_private.VALIDATE_SAMPLE, _validate_sample),
+        *(
+            while_recording(kind, "__call__", _scripted)
+            for kind in (torch.jit.ScriptFunction, torch.ScriptMethod)
+        ),
+        *(
+            while_recording(torch.profiler.record_function, name, _unrecorded)
+            for name in ("__enter__", "__exit__")
+        ),
+    ]
+    if hasattr(random, "_urandom"):  # where SystemRandom, and so NumPy, gets its entropy
+        patches.append(while_recording(random, "_urandom", _fresh_entropy))
+    for module in subject.modules.values() if subject.watchers else ():
+        for table in () if subject.is_leaf(module) else _torch_private.forward_hook_tables(module):
+            patches += [_watcher(table, key) for key, hook in table.items() if id(hook) in subject.watchers]
+    for kind, arguments_of in _torch_private.REGIONS.items():
+        patches += _region(kind, arguments_of)
+    patches += settings.patches(subject.usage, follows_state)
+    if follows_state:
+        patches += [while_recording(*each) for each in outside.HANDLERS]
+        patches.append(while_recording(torch, "from_numpy", as_step(Role.OPERATION)))
+        patches.append(while_recording(torch.Tensor, "as_subclass", _as_subclass))
+    for owner in (torch, torch.random):
+        patches += [
+            while_recording(owner, name, as_step(Role.EFFECT)) for name in ("manual_seed", "set_rng_state")
+        ]
+    for namespace in {id(namespace): namespace for namespace in executed.values()}.values():
+        for names, handler in (
+            (_torch_private.TRANSFORM_LEVELS, _transform_level),
+            (_torch_private.TRANSFORM_WRAPPERS, as_step(Role.OPERATION)),
+        ):
+            patches += [while_recording(namespace, name, handler) for name in names if name in namespace]
+    checkpoint = sys.modules.get("torch.utils.checkpoint")
+    if checkpoint is not None:  # a graph keeps its activations, and its gradients are the same
+        patches.append(static(while_recording(checkpoint.CheckpointFunction, "apply", _without_checkpoint)))
+        for name in vars(checkpoint).keys() & _torch_private.CHECKPOINT_STEPS:
+            patches.append(while_recording(checkpoint, name, _nothing_to_recompute))
+    for kind in set(_subclasses(torch.autograd.Function)):
+        if getattr(kind.forward, "__code__", None) in executed:
+            patches += _autograd_function(kind)
+    return patches + _under_other_names(subject.usage, originals(patches))

@@ -1,0 +1,229 @@
+"""A run that writes down the calls which the model makes."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from fx_passes._live import facts
+from fx_passes._live.nodes import current_values, store
+from fx_passes._live.state import module_place
+from fx_passes._sandbox import structures
+from fx_passes._sandbox.entries import Change
+from fx_passes._sandbox.objects import modules_in
+from fx_passes._sandbox.randomness import Generators
+from fx_passes._sandbox.undo_log import CallEffects
+from fx_passes._torch_private import (
+    GLOBAL_HOOKS,
+    forward_hook_tables,
+    has_backward_hooks,
+    is_torchs_own,
+)
+from fx_passes._tracer.recording.bookkeeping import Bookkeeper, Handle
+from fx_passes._tracer.values.assumptions import describe
+from fx_passes._tracer.values.scalars import stand_in
+from fx_passes._tracer.values.shapes import TracedShape
+from fx_passes._tracer.values.steps import Role, Step
+from fx_passes._tracer.values.structures import InputUnpacker
+from tensorlike._internal import GUARD_TARGETS
+
+
+class Recorder(Bookkeeper):
+    def call(
+        self,
+        op: str,
+        target: Any,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
+        foreign: bool = False,
+        hooked: bool = False,
+    ) -> tuple[Any, Step, CallEffects]:
+        """Runs and records one call. `foreign` code may do anything, and hooks may change the state."""
+        first_new = len(self.tape.steps)
+        (args, arguments), (kwargs, keywords) = self.split(tuple(args)), self.split(kwargs)
+        watch = self._watch_for_side_doors((arguments, keywords), first_new) if foreign else None
+        if foreign:
+            self.has_drawn_in_python()
+        changes: list[Change] = []
+        try:
+            if foreign or hooked:
+                self.known.before_others()
+                with self.pause(watch) as conduct, self._as_written(changes):
+                    result = function(*args, **kwargs)
+            else:
+                with self.pause() as conduct:
+                    result = function(*args, **kwargs)
+        except Exception as error:
+            self.refuse(
+                f"the model catches {type(error).__name__} ({str(error).partition(chr(10))[0]}), "
+                "and a graph cannot choose its path by an exception",
+                kind="caught exception",
+            )
+            raise
+        if foreign:
+            self._generators, self.known.has_others = Generators(), True
+        if conduct.memory and self.arrays.is_visible(conduct.memory):
+            self.refuse("this writes to a NumPy array, and so values leave torch")
+        has_effect = foreign or op == "call_module" or conduct.written or conduct.drew
+        step = self.tape.add(op, target, arguments, keywords, Role.EFFECT if has_effect else Role.OPERATION)
+        step.varies |= conduct.drew
+        self.tape.epoch += conduct.reshaped
+        if (foreign or hooked) and (follower := self.follower) is not None:
+            self.known.after_others(step, changes)
+            follower.renew()
+        return result, step, conduct
+
+    @contextlib.contextmanager
+    def _as_written(self, changes: list[Change]) -> Iterator[None]:
+        """Adds to `changes` what the code inside does to the model's state."""
+        authors, moment = self.known.authors, len(self.tape.steps)
+        with contextlib.nullcontext() if self.follower is None else self.follower.lent():
+            authors.end(False, moment)
+            self.runs_users_code = True
+            try:
+                yield
+            finally:
+                self.runs_users_code = False
+                changes += authors.end(True, moment)
+
+    def _watch_for_side_doors(self, arguments: Any, first_new: int) -> Callable[[Tensor], None]:
+        holder = Step("", None, arguments, {}, Role.LOOKUP, self.tape.site())
+        given: set[Step] = {step for user in (holder, *self.tape.steps[first_new:]) for step in user.inputs()}
+
+        def on_read(tensor: Tensor) -> None:
+            step = self.bound_step(tensor)
+            if (
+                step is not None
+                and step not in given
+                and not (self.is_models(tensor) or self.is_state(id(tensor)))
+            ):
+                self.refuse(
+                    f"this call uses {describe(step)}, which reaches it through an attribute or a closure",
+                    "Pass the tensor as an argument.",
+                )
+
+        return on_read
+
+    def adopt(self, value: Any, step: Step, conduct: CallEffects, fixed_length: bool = True) -> Any:
+        """What the model gets as the result of a torch operation."""
+        if isinstance(value, Tensor):
+            return self.adopt_tensor(value, step, conduct)
+        if type(value) is torch.Size:
+            return TracedShape(self, value, step)
+        if isinstance(value, (tuple, list)):
+            if not fixed_length:
+                self.assumptions.equal(self.tape.lookup(len, step), len(value))
+            parts = []
+            for index, part in enumerate(value):
+                item = self.tape.item(step, index)
+                item.is_typed = step.is_typed
+                if part is None and step.op != "call_module":  # such as the gradient of an unused input
+                    self.assumptions.equal(item, None)
+                parts.append(self.adopt(part, item, conduct, fixed_length))
+            return value if all(map(operator.is_, parts, value)) else structures.tuple_like(value, parts)
+        if value is None or value is NotImplemented:
+            return value
+        if type(value) in structures.LITERALS or facts.is_number(value):
+            return stand_in(self, value, step)
+        if isinstance(value, RemovableHandle):
+            self.objects[id(value)] = (value, step)
+            return value
+        self.refuse(f"{describe(step)} gives a {type(value).__name__}, and so a value leaves torch")
+        return value
+
+    def call_module(
+        self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        if self.paused:
+            return super().call_module(module, call, args, kwargs)
+        path, outer = self.subject.paths.get(id(module)), self.tape.modules
+        if path is None:
+            if is_torchs_own(module):
+                self.note("module built in forward")
+        elif path:
+            self.tape.modules = (*outer, (path, type(module)))
+        try:
+            if path and self.is_intact_leaf(module):
+                return self._record_leaf(path, module, call, args, kwargs)
+            if id(module) in self.subject.chosen:
+                self.refuse(
+                    f"the model changes the leaf {path} before calling it, which a graph cannot do",
+                    "Pass what changes as an argument, or leave it out of leaves=.",
+                )
+            elif has_backward_hooks(module):
+                self.refuse(
+                    f"{path or 'the model'} has a backward hook", "Register the hook on the traced module."
+                )
+            self._assume_hooks(module, is_outermost=module is self.subject.call and not self._has_called)
+            return call(*args, **kwargs)
+        finally:
+            self.tape.modules = outer
+
+    def _assume_hooks(self, module: nn.Module, is_outermost: bool) -> None:
+        """The graph holds the steps of this module, and so runs no hook that it gains."""
+        known, self._has_called = self.known, True
+        if not self.follows_state or (is_outermost and self.subject.shares_hooks):
+            return
+        if (place := known.place_of(module)) is not None:
+            known.assume(place, facts.CLASS, module)
+            known.assume(place, facts.HOOKS, module)
+        for name, table in GLOBAL_HOOKS.items():
+            known.assume(
+                known.outside(table, f"the global{name.replace('_', ' ')}"), facts.GLOBAL_HOOKS, table
+            )
+
+    def _record_leaf(
+        self, path: str, leaf: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        is_foreign = id(leaf) in self.subject.chosen
+        may_rebind = is_foreign or any(map(structures.has_hooks, modules_in(leaf)))
+        if may_rebind:  # read them now, since afterwards their names may mean other tensors
+            for _, tensor in self.subject.places_of_tensors(modules_in(leaf)):
+                self.step_of(tensor)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            return self.call_leaf(leaf, call, args, kwargs)
+
+        result, step, conduct = self.call("call_module", path, run, args, kwargs, is_foreign, may_rebind)
+        if may_rebind:
+            tables = [table for each in modules_in(leaf) for table in forward_hook_tables(each)]
+            self.known.has_others |= any(map(facts.users_hooks, tables))
+            self.known.note_slots(self.subject.places_of_tensors(modules_in(leaf)))
+        if is_foreign:
+            self.known.called.add(module_place(path))
+        if may_rebind and not isinstance(result, Tensor):
+            return InputUnpacker(self, conduct).adopt(result, step)
+        return self.adopt(result, step, conduct)
+
+    # What `tensorlike` asks of a tracer
+
+    @property
+    def module_path(self) -> str:
+        return self.tape.modules[-1][0] if self.tape.modules else ""
+
+    def record(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        run = super().record
+        if self.paused:
+            return run(target, args, kwargs)
+        result, step, conduct = self.call(
+            "call_function", target, lambda *a, **k: run(target, a, k), args, kwargs, hooked=target is store
+        )
+        if target is current_values:  # of a module that was traced earlier
+            items = {name: self.tape.item(step, name) for name in result}
+            for item in items.values():
+                item.is_typed = False
+            return {
+                name: self.adopt(value, items[name], conduct)
+                if isinstance(value, Tensor) or facts.is_number(value)
+                else Handle(value, items[name])
+                for name, value in result.items()
+            }
+        if target not in GUARD_TARGETS and target is not store:
+            return self.adopt(result, step, conduct)
+        step.role = Role.GUARD
+        return None if result is None else Handle(result, step)

@@ -1,0 +1,180 @@
+"""Twins of the builtins that insist on plain numbers. For all but traced values, each is the original."""
+
+import functools
+import math
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fx_passes._sandbox.objects import is_traced
+from fx_passes._sandbox.runs import thread
+from fx_passes._tracer.values.scalars import compute, is_number, through_numpy
+from fx_passes._tracer.values.shapes import TracedShape
+
+
+def _recorder() -> Any:
+    run: Any = thread.run
+    return None if getattr(run, "paused", True) else run
+
+
+def _numeric(function: Callable[..., Any]) -> Callable[..., Any]:
+    def twin(*args: Any, **kwargs: Any) -> Any:
+        if function is math.prod and args and type(args[0]) is TracedShape and not kwargs:
+            return args[0].numel()
+        is_listed = function in (min, max) and len(args) == 1 and isinstance(args[0], (tuple, list))
+        numbers = args[0] if is_listed else args
+        if not kwargs and any(map(is_traced, numbers)) and all(map(is_number, numbers)):
+            if function.__module__ == "builtins":  # the stock tracer wraps only `math`
+                traced = next(filter(is_traced, numbers))
+                traced.recorder.note("size as int", traced.argument())
+            return numbers[0] if is_listed and len(numbers) == 1 else compute(function, *numbers)
+        if function in (int, float) and len(args) == 1 and isinstance(args[0], Tensor) and _recorder():
+            return _recorder().converted(function, args[0])
+        return function(*args, **kwargs)
+
+    return twin
+
+
+def _length(value: Any) -> Any:
+    if type(value) is TracedShape:
+        return value.traced_length()
+    method = getattr(type(value), "__len__", None)
+    if isinstance(method, types.FunctionType) and is_traced(length := method(value)):
+        return length
+    return len(value)
+
+
+def _numel(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A real `torch.Size` can hold traced sizes, but not multiply them."""
+    return math.prod(value) if type(value) is torch.Size else value.numel(*args, **kwargs)
+
+
+def _type(*args: Any, **kwargs: Any) -> Any:
+    if len(args) != 1:
+        return type(*args, **kwargs)
+    if recorder := _recorder():
+        recorder.assume_class(args[0])
+    return type(args[0].value if is_traced(args[0]) else args[0])
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    """Assumes the class of a value only if another one that could take its place would answer otherwise."""
+    recorder = _recorder()
+    if not recorder or not (isinstance(value, (Tensor, nn.Module)) or is_traced(value)):
+        return isinstance(value, kinds)
+    if isinstance(value, Tensor) and sys._getframe(1).f_globals is vars(nn.modules.module):
+        return isinstance(value, kinds)  # it only chooses the table for an attribute, as a store does again
+    members = _members(kinds)
+    if is_traced(value):
+        if len({isinstance(number, kinds) for number in (1, 0.5, value.value)}) > 1:
+            recorder.assume_class(value, may_be_subclass=members <= {int, float})
+        return isinstance(value.value, kinds)
+    if isinstance(value, Tensor) and any(type(kind) is type(torch.FloatTensor) for kind in members):
+        value.type()  # such a class asks for a dtype and a device
+    base = Tensor if isinstance(value, Tensor) else nn.Module
+    if any(isinstance(kind, type) and kind is not base and base in kind.__mro__ for kind in members):
+        recorder.assume_class(value)
+    elif base is Tensor and (step := recorder.bound_step(value)) is not None and step.op == "call_module":
+        recorder.assumptions.has_type(step, "tensor")  # the layer may be swapped for one that gives a tuple
+    return isinstance(value, kinds)
+
+
+def _members(kinds: Any) -> set[Any]:
+    parts = kinds if isinstance(kinds, tuple) else getattr(kinds, "__args__", None)
+    return set().union(*map(_members, parts)) if isinstance(parts, tuple) else {kinds}
+
+
+def _uncached(cached: Any) -> Callable[..., Any]:
+    """A cache would need the sizes as keys. A function that gives only numbers can do without it."""
+
+    def twin(*args: Any, **kwargs: Any) -> Any:
+        recorder = _recorder()
+        if recorder and not kwargs and _are_numbers(args) and _are_numbers(cached(*recorder.split(args)[0])):
+            return cached.__wrapped__(*args)
+        return cached(*args, **kwargs)
+
+    return twin
+
+
+def _are_numbers(value: Any) -> bool:
+    parts = value.value if type(value) is TracedShape else value
+    return all(map(_are_numbers, parts)) if isinstance(parts, (tuple, list)) else is_number(parts)
+
+
+def _of_numpy(function: Any) -> Callable[..., Any]:
+    def twin(*args: Any, **kwargs: Any) -> Any:
+        result = through_numpy(function, args, kwargs) if _recorder() and not is_ufunc else None
+        return function(*args, **kwargs) if result is None else result
+
+    is_ufunc: bool = type(function).__name__ == "ufunc"  # which asks its operands anyway
+    return twin
+
+
+def _legacy(kind: Any) -> Callable[..., Any]:
+    """`torch.FloatTensor([rate])` reads its numbers in C, and `torch.tensor` shows them to the tracer."""
+
+    def twin(*args: Any, **kwargs: Any) -> Any:
+        parts: list[Any] = []
+        if len(args) == 1 and type(args[0]) in (list, tuple) and not kwargs and _recorder():
+            torch.fx.node.map_aggregate(args[0], parts.append)
+        if not any(map(is_traced, parts)) or not all(map(is_number, parts)):
+            return kind(*args, **kwargs)
+        dtype = torch.get_default_dtype() if kind is Tensor else kind.dtype
+        return torch.tensor(args[0], dtype=dtype, device="cpu")
+
+    return twin
+
+
+def _of_library(function: Any) -> Callable[..., Any] | None:
+    if function is Tensor or (type(function) is type(torch.FloatTensor) and function.__module__ == "torch"):
+        return _legacy(function)
+    numpy = vars(sys.modules.get("numpy", math))
+    is_numpys = "ndarray" in numpy and type(function).__module__.partition(".")[0] in ("builtins", "numpy")
+    if is_numpys and callable(function) and numpy.get(getattr(function, "__name__", "")) is function:
+        return _of_numpy(function)
+    return None
+
+
+def holder_of_twin(module: Any, name: str) -> Any:
+    """What takes the place of `np` in a call of `np.mean`. None if that has no twin."""
+    is_library = module is torch or (module is not None and module is sys.modules.get("numpy"))
+    twin = _of_library(vars(module).get(name)) if is_library else None
+    return None if twin is None else type(name, (), {name: staticmethod(twin)})
+
+
+_MATH: dict[str, Any] = {
+    name: value for name, value in vars(math).items() if name[0] != "_" and callable(value)
+}
+_math = types.ModuleType("math")
+vars(_math).update(vars(math), **{name: _numeric(function) for name, function in _MATH.items()})
+_CACHE: type[Any] = type(functools.cache(len))
+
+METHODS: dict[str, Any] = {"numel": _numel}
+# By the id of the original.
+CONVERTERS: dict[int, Any] = {
+    id(len): _length,
+    **{id(function): _numeric(function) for function in (int, float, *_MATH.values())},
+    id(math): _math,
+}
+ALL: dict[int, Any] = {
+    **CONVERTERS,
+    id(min): _numeric(min),
+    id(max): _numeric(max),
+    id(type): _type,
+    id(isinstance): _isinstance,
+}
+
+
+def of(*functions: object) -> dict[int, Any]:
+    return {id(function): ALL[id(function)] for function in functions}
+
+
+def twin_of(original: Any, twins: dict[int, Any]) -> Any:
+    """None if it has none among these."""
+    if type(original) is _CACHE and id(int) in twins:
+        return _uncached(original)
+    return twins.get(id(original)) or (_of_library(original) if id(int) in twins else None)

@@ -1,0 +1,64 @@
+"""Tells what the model's own code changes from what the leaves and hooks that it calls do."""
+
+import collections
+from collections.abc import Iterable
+from typing import Any
+
+from fx_passes._live.places import ATTRIBUTE, ITEM, Place, child
+from fx_passes._sandbox.entries import Change
+from fx_passes._sandbox.objects import items_of, own_attribute, same_items
+
+Slot = tuple[int, Any]  # the id of a holder and a key, which is None for all of a list
+UNKEYED: tuple[type[Any], ...] = (list, collections.deque, set)
+
+
+def slot_of(holder: object, key: Any) -> Slot:
+    return id(holder), None if isinstance(holder, UNKEYED) else key
+
+
+def changed_place(owner: Place, change: Change) -> Place:
+    """`owner` is that of the holder. A list or a set changes as a whole."""
+    return owner if isinstance(change.holder, UNKEYED) else owner.step(change.how, change.key)
+
+
+class Authors:
+    """The two take turns. It looks only at what a plain run has changed, so that a turn costs little."""
+
+    def __init__(self, changes: Iterable[Change]) -> None:
+        self.changes: dict[Slot, Change] = {
+            slot_of(change.holder, change.key): change
+            for change in changes
+            if change.keeper is None and change.how in (ATTRIBUTE, ITEM)
+        }
+        self.ours: dict[Slot, int] = {}  # the length of the tape when the model had last changed it
+        self.theirs: dict[Slot, int] = {}
+        self._values: dict[Slot, dict[Any, Any]] = self._now()
+
+    def _now(self) -> dict[Slot, dict[Any, Any]]:
+        return {slot: _contents(change) for slot, change in self.changes.items()}
+
+    def end(self, is_theirs: bool, moment: int) -> list[Change]:
+        """Gives what has changed in this turn."""
+        before, self._values = self._values, self._now()
+        changed = [slot for slot, value in self._values.items() if not same_items(value, before[slot])]
+        (self.theirs if is_theirs else self.ours).update(dict.fromkeys(changed, moment))
+        return [self.changes[slot] for slot in changed]
+
+    def is_theirs(self, change: Change) -> bool:
+        slot = slot_of(change.holder, change.key)
+        return slot in self.theirs and slot not in self.ours
+
+    def contested(self) -> list[Change]:
+        """What both change, so that one assignment by the graph would lose something."""
+        return [
+            self.changes[slot]
+            for slot in self.ours.keys() & self.theirs.keys()
+            if slot[1] is None or self.ours[slot] <= self.theirs[slot]
+        ]
+
+
+def _contents(change: Change) -> dict[Any, Any]:
+    holder, how, key = change.holder, change.how, change.key
+    if isinstance(holder, UNKEYED) and how == ITEM:
+        return items_of(holder)
+    return {key: own_attribute(holder, key) if how == ATTRIBUTE else child(holder, how, key)}

@@ -1,0 +1,93 @@
+"""What stand-ins and structures ask of the recorder, which in turn hands them out."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from fx_passes._sandbox.sites import Site
+from fx_passes._sandbox.undo_log import CallEffects
+from fx_passes._tracer.values.assumptions import Assumptions, Comparison
+from fx_passes._tracer.values.steps import Step, StepLog
+
+Integers = tuple[Comparison, Step, Any]  # a comparison of two integers: how, and which
+
+
+class RecorderProtocol(Protocol):
+    tape: StepLog
+    assumptions: Assumptions
+    is_literal: bool
+    paused: bool
+    # By id, how to pin the stand-ins that we have not seen used: C code may have looked at them.
+    unused: dict[int, tuple[Callable[[], object], Site]]
+    ranks: dict[Step, Step]  # for the step of a shape, that of its length
+    objects: dict[int, tuple[object, Step]]  # by id: context managers, and the handles of hooks
+
+    def is_open(self) -> bool:
+        """False once the run is over. A stand-in that outlives it is a plain number."""
+        raise NotImplementedError
+
+    def pause(self) -> "AbstractContextManager[CallEffects, Any]":
+        """Runs code without recording it."""
+        raise NotImplementedError
+
+    def pin(self, step: Step, value: Any) -> None:
+        """Python needs this number as a plain one."""
+
+    def decide(self, step: Step, outcome: bool, integers: Integers | None) -> None:
+        """Python asks for the truth of this condition."""
+
+    def assume_class(self, value: Any, may_be_subclass: bool = False) -> None:
+        """Python asks for the class of a tensor, a module or a number."""
+
+    def class_was_read(self, number: Any, frame: FrameType) -> None:
+        """Something in this frame has read `__class__` of a number that may be an int or a float."""
+
+    def wants_twin_of(self, *functions: object) -> None:
+        """Asks for another run, in which the calling line has twins of these, if it calls them."""
+
+    def note(self, kind: str, *about: Any) -> None:
+        """Tells a survey of something that may trouble the stock tracer."""
+
+    def took_in(self, value: Any, step: Step) -> None:
+        """Tells a survey of a value that comes from outside, such as a part of an input."""
+
+    def refuse(self, detail: str, remedy: str) -> None:
+        """The trace will fail, once the run is over."""
+
+    def split(self, value: Any) -> tuple[Any, Any]:
+        """A value as real code needs it, and as the argument of a step."""
+        raise NotImplementedError
+
+    def constant(self, value: Any, key: Any = None) -> Step:
+        """Reads an object that the traced module holds. Equal keys mean the same object."""
+        raise NotImplementedError
+
+    def is_models(self, value: Any) -> bool:
+        """Whether the model held this object before the run."""
+        raise NotImplementedError
+
+    def whole(self, value: Any) -> Step | None:
+        """The run passes on an object as it is. If it is one of the model's, this gives the step for it."""
+        raise NotImplementedError
+
+    def step_of(self, tensor: Tensor) -> Step:
+        raise NotImplementedError
+
+    def bound_step(self, tensor: Tensor) -> Step | None:
+        """The same, if the run has made or used the tensor already."""
+        raise NotImplementedError
+
+    def alias_of(self, tensor: Tensor) -> Tensor:
+        """Another object for the same tensor, so that it can have a step of its own."""
+        raise NotImplementedError
+
+    def original_of(self, tensor: Tensor) -> Tensor:
+        """The reverse of that."""
+        raise NotImplementedError
+
+    def adopt_tensor(self, tensor: Tensor, step: Step, conduct: CallEffects | None) -> Tensor:
+        """What the model gets for the result of a call or, without a conduct, for an input."""
+        raise NotImplementedError

@@ -1,0 +1,189 @@
+"""The record of one run: steps that become FX nodes once the run has proved faithful."""
+
+import contextlib
+import enum
+import operator
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from fx_passes._runtime.targets import keep
+from fx_passes._sandbox.sites import Site, current_site
+
+# Besides FX's opcodes: a read of the model's state, whose target is a place, and of what no graph can read.
+READ, OUTSIDE = "read", "outside"
+
+
+class Role(enum.Enum):
+    LOOKUP = enum.auto()  # reads a size or computes with one; left out unless something uses it
+    OPERATION = enum.auto()
+    EFFECT = enum.auto()  # must run even if nothing uses its result
+    GUARD = enum.auto()
+
+
+class Step:
+    """A future node. Its arguments are nests of literals and other steps."""
+
+    __slots__ = ("args", "is_typed", "kwargs", "modules", "name", "op", "role", "site", "target", "varies")
+
+    def __init__(
+        self, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], role: Role, site: Site
+    ) -> None:
+        self.op = op
+        self.target: Any = target
+        self.args = args
+        self.kwargs = kwargs
+        self.role = role
+        self.site = site
+        self.name: str | None = None  # how messages refer to it
+        self.is_typed = True  # whether, as a number, it is an int on every call or a float on every call
+        self.modules: tuple[tuple[str, type[Any]], ...] = ()
+        self.varies: bool = op == "placeholder" or any(step.varies for step in self.inputs())  # between calls
+
+    def inputs(self) -> Iterator["Step"]:
+        pending = [*self.args, *self.kwargs.values()]
+        while pending:
+            value = pending.pop()
+            kind = type(value)
+            if kind is Step:
+                yield value
+            elif kind is tuple or kind is list:
+                pending += value
+            elif kind is dict:
+                pending += value.values()
+            elif kind is slice:
+                pending += (value.start, value.stop, value.step)
+
+
+def substituted(value: Any, table: Any) -> Any:
+    kind = type(value)
+    if kind is Step:
+        return table[value]
+    if kind is tuple or kind is list:
+        return kind([substituted(part, table) for part in value])
+    if kind is dict:
+        return {key: substituted(part, table) for key, part in value.items()}
+    if kind is slice:
+        return slice(*substituted((value.start, value.stop, value.step), table))
+    return value
+
+
+class StepLog:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.modules: tuple[tuple[str, type[Any]], ...] = ()  # the submodules now running, outermost first
+        self._site: Site | None = None
+        self.epoch = 0  # how often a tensor's shape or type has been changed in place
+        self._lookups: dict[tuple[Any, ...], Step] = {}
+
+    def site(self) -> Site:
+        return self._site or current_site()
+
+    @contextlib.contextmanager
+    def at(self, site: Site) -> Iterator[None]:
+        """For the steps that no running line causes, such as those before and after the model runs."""
+        outer, self._site = self._site, site
+        try:
+            yield
+        finally:
+            self._site = outer
+
+    def add(
+        self,
+        op: str,
+        target: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+        role: Role = Role.OPERATION,
+    ) -> Step:
+        step = Step(op, target, args, kwargs or {}, role, self.site())
+        step.modules = self.modules
+        self.steps.append(step)
+        return step
+
+    def call(self, target: Any, *args: Any, role: Role = Role.OPERATION) -> Step:
+        """Adds a call of a function, or of the method that `target` names."""
+        return self.add(
+            "call_method" if isinstance(target, str) else "call_function", target, args, None, role
+        )
+
+    def item(self, container: Step, key: Any) -> Step:
+        return self.call(operator.getitem, container, key, role=Role.LOOKUP)
+
+    def lookup(self, target: Any, *args: Any) -> Step:
+        """Like `call`, for a result that is the same whenever it is asked for."""
+        key = (self.epoch, target, *[arg if type(arg) is Step else _identity(arg) for arg in args])
+        if key not in self._lookups:
+            self._lookups[key] = self.call(target, *args, role=Role.LOOKUP)
+        return self._lookups[key]
+
+    def finish(self, output: Step, without: Collection[Step] = ()) -> list[Step]:
+        """The steps of the graph: without unused lookups, and safe from dead-code elimination."""
+        used: set[Step] = set()
+        feeds_output = {output}  # not through guards, which a pass may remove
+        backwards = []
+        for step in reversed([*(step for step in self.steps if step is not output), output]):
+            if (step.role is Role.LOOKUP and step not in used) or step in without:
+                continue
+            if step.role is Role.EFFECT and step not in feeds_output:
+                backwards.append(Step("call_function", keep, (step,), {}, Role.GUARD, step.site))
+                backwards[-1].modules = step.modules
+                feeds_output.add(step)
+            backwards.append(step)
+            inputs = list(step.inputs())
+            used.update(inputs)
+            if step in feeds_output:
+                feeds_output.update(inputs)
+        return backwards[::-1]
+
+
+def _identity(value: Any) -> Any:
+    """A key that tells 1 from 1.0 and True."""
+    if type(value) in (tuple, list):
+        return (type(value), *map(_identity, value))
+    return value if type(value) is Step else repr(value)
+
+
+def _meanings(
+    steps: list[Step], given: dict[Step, Any], table: dict[Any, int], known: dict[Step, Any]
+) -> dict[Step, Any]:
+    """Equal for steps that compute the same, in any tape that uses this `table`."""
+    meanings: dict[Step, Any] = {}
+    for step in steps:
+        content = given.get(step) or (
+            step.op,
+            step.target,
+            repr(substituted((step.args, step.kwargs), meanings)),
+        )
+        meanings[step] = known[step] if step in known else (Ellipsis, table.setdefault(content, len(table)))
+    return meanings
+
+
+def first_difference(ours: list[Step], theirs: list[Step]) -> Step | None:
+    """The first step at which two runs did something else."""
+    positions: dict[Step, Any] = {
+        step: (Ellipsis, index) for steps in (ours, theirs) for index, step in enumerate(steps)
+    }
+
+    def content(step: Step) -> tuple[Any, ...]:
+        return step.op, step.target, repr(substituted((step.args, step.kwargs), positions))
+
+    # Both end with the output, so lists of different lengths differ before the shorter one ends.
+    pairs = zip(ours, theirs, strict=False)
+    return next((other for one, other in pairs if content(one) != content(other)), None)
+
+
+def same_use_of_inputs(
+    ours: list[Step], theirs: list[Step], values: dict[Step, int], stored: dict[Step, Any], kept: set[Step]
+) -> bool:
+    """Whether two runs agree in all that depends on an input, and in the steps that are `kept`.
+
+    Steps with equal `values` count as one. `stored` maps their reads to the arguments that we stored there.
+    """
+    table: dict[Any, int] = {}
+    first = _meanings(ours, values, table, {})
+    second = _meanings(theirs, values, table, {step: substituted(arg, first) for step, arg in stored.items()})
+    one, other = (
+        [meaning for step, meaning in meanings.items() if step.varies or step.op == "output" or step in kept]
+        for meanings in (first, second)
+    )
+    return one == other

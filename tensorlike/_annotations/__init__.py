@@ -1,1 +1,0 @@
-"""Reads annotations, ours and jaxtyping's, into patterns."""

@@ -1,0 +1,171 @@
+"""Where a guard stands in the user's code, and the error that it raises from there."""
+
+import ast
+import functools
+import linecache
+import os
+import pkgutil
+import sys
+import weakref
+from types import CodeType, FrameType
+from typing import NamedTuple, TypeAlias
+
+from torch.compiler import is_dynamo_compiling
+
+from tensorlike._base.errors import GuardError, SpecError
+from tensorlike._base.torch_private import compile_time, dynamo_stack
+
+# A call that has not been looked up in the source yet: the caller's code and instruction offset.
+CallSite: TypeAlias = tuple[CodeType, int]
+
+_PACKAGE: str = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_UNNAMED = "value"
+_LONGEST_LABEL = 60
+_error_classes: weakref.WeakValueDictionary[str, type[BaseException]] = weakref.WeakValueDictionary()
+
+
+class Origin(NamedTuple):
+    """Nodes hold this as a plain tuple, so the order of the fields is a stored format."""
+
+    label: str = ""  # the guarded value, as the user wrote it
+    file: str = ""
+    line: int = 0
+    function: str = ""
+    module: str = ""  # the qualified name of the submodule that was running when it was traced
+    message: str | None = None
+    error: str | None = None  # "module:qualified.name" of the class to raise
+
+    def named(self, label: str) -> "Origin":
+        return Origin(label, *self[1:])
+
+
+def failure(origin: Origin, problem: str, assumed: bool = False) -> BaseException:
+    """The exception for a guard that failed."""
+    lines = [origin.label + ": " + problem if origin.label else problem]
+    if origin.message is not None:
+        lines.append("  " + origin.message)
+    if origin.file:
+        lines.append(
+            ("  assumed at " if assumed else "  guard at ")
+            + location(origin.file, origin.line, origin.function)
+        )
+    error = GuardError if origin.error is None else error_class(origin.error)
+    return error("\n".join(lines))
+
+
+@compile_time()
+def location(file: str, line: int, function: str) -> str:
+    return f"{file.removeprefix(os.getcwd() + os.sep)}:{line} in {function}"
+
+
+@compile_time()
+def error_name(error: object) -> str:
+    """The text under which a node stores an exception class."""
+    if not (isinstance(error, type) and issubclass(error, BaseException)):
+        raise SpecError(f"error must be an exception class, got {error!r}")
+    name = f"{error.__module__}:{error.__qualname__}"
+    if _error_classes.setdefault(name, error) is not error:  # defined again, as in a function or notebook
+        name += f"#{id(error)}"
+        _error_classes[name] = error
+    return name
+
+
+@compile_time()
+def error_class(name: str) -> type[BaseException]:
+    """The class behind `error_name`. The guard still rejects, as GuardError, if the class is gone."""
+    if name in _error_classes:
+        return _error_classes[name]
+    try:
+        found = pkgutil.resolve_name(name.partition("#")[0])
+    except (ImportError, AttributeError, ValueError):
+        return GuardError
+    return found if isinstance(found, type) and issubclass(found, BaseException) else GuardError
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_PACKAGE)
+
+
+def caller(
+    guard: str,
+    argument: int | None,
+    message: str | None = None,
+    error: object = None,
+    start: FrameType | None = None,
+) -> Origin:
+    """The origin of the running call to `guard`, labelled with the source of one of its arguments."""
+    if message is not None and not isinstance(message, str):
+        raise SpecError(f"message must be text, got {type(message).__name__}")
+    if is_dynamo_compiling():
+        label, file, line, function = _compiled_site(guard, argument)
+    else:
+        frame = start or sys._getframe(1)
+        while frame.f_back is not None and is_ours(frame.f_code.co_filename):
+            frame = frame.f_back
+        code = frame.f_code
+        label, file, line, function = _site(code.co_filename, code, frame.f_lasti, guard, argument)
+    return Origin(label, file, line, function, "", message, None if error is None else error_name(error))
+
+
+def label_of(who: str | CallSite) -> str:
+    """The label of whatever bound a name. `Dims.check` looks its own up only when a message needs it."""
+    return who if isinstance(who, str) else _site(who[0].co_filename, *who, "check", 0)[0]
+
+
+@compile_time()
+def _compiled_site(guard: str, argument: int | None) -> tuple[str, str, int, str]:
+    frames = [frame for frame in dynamo_stack() if not is_ours(frame.filename)]
+    file, line, function = (
+        (frames[-1].filename, frames[-1].lineno or 0, frames[-1].name) if frames else ("", 0, "")
+    )
+    return _label(file, line, None, guard, argument), file, line, function
+
+
+# The file is part of the key because equal code objects can come from different files.
+@functools.lru_cache(maxsize=4096)
+def _site(
+    file: str, code: CodeType, offset: int, guard: str, argument: int | None
+) -> tuple[str, str, int, str]:
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None) or 0
+    end, function = None, code.co_name
+    if sys.version_info >= (3, 11):
+        _, end_line, _, end_column = list(code.co_positions())[offset // 2]
+        end, function = None if end_column is None else (end_line, end_column), code.co_qualname
+    return _label(file, line, end, guard, argument), file, line, function
+
+
+def _label(file: str, line: int, end: tuple[int | None, int] | None, guard: str, argument: int | None) -> str:
+    if argument is None:
+        return ""
+    calls = [
+        call
+        for call in _calls_by_line("".join(linecache.getlines(file))).get(line, ())
+        if ((call.end_lineno, call.end_col_offset) == end if end else ast.unparse(call.func).endswith(guard))
+    ]
+    if len(calls) != 1:
+        return _UNNAMED
+    first_keywords = [word.value for word in calls[0].keywords if word.arg in ("x", "something")]
+    written = calls[0].args or first_keywords
+    if argument >= len(written) or any(isinstance(node, ast.Starred) for node in written[: argument + 1]):
+        return f"argument {argument + 1}"
+    text = ast.unparse(written[argument])
+    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 3] + "..."
+
+
+def calls_at(file: str, line: int) -> list[ast.Call]:
+    """The calls in the source that reach over a line."""
+    return _calls_by_line("".join(linecache.getlines(file))).get(line, [])
+
+
+@functools.lru_cache(maxsize=8)
+def _calls_by_line(source: str) -> dict[int, list[ast.Call]]:
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:  # the file was edited after it was imported
+        return {}
+    calls: dict[int, list[ast.Call]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call):
+            for line in range(node.lineno, (node.end_lineno or node.lineno) + 1):
+                calls.setdefault(line, []).append(node)
+    return calls

@@ -1,0 +1,65 @@
+"""Conditions on sizes, which are symbolic under compile, export and make_fx."""
+
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from tensorlike._base.torch_private import is_jit_tracing
+
+# torch's module for symbolic shapes imports sympy, so it is imported only once something is symbolic.
+
+
+def may_be_symbolic(condition: object) -> bool:
+    """Dynamo presents symbolic values as plain ones."""
+    return is_dynamo_compiling() or isinstance(condition, torch.SymBool)
+
+
+def refuted(condition: Any) -> bool:
+    """Whether the condition is false for the sizes at hand. One that depends on data is not."""
+    if not may_be_symbolic(condition):
+        return not condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+    return not guard_or_true(condition)
+
+
+def confirmed(condition: Any) -> bool:
+    """Whether the condition is true for the sizes at hand. One that depends on data is not."""
+    if not may_be_symbolic(condition):
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def is_dynamic(value: object) -> bool:
+    """Whether `value` is a symbolic integer that can still vary."""
+    if not (isinstance(value, torch.SymInt) or (is_dynamo_compiling() and isinstance(value, int))):
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return not has_static_value(value)
+
+
+def is_decided(condition: Any) -> bool:
+    """Whether the condition is a constant to whatever is capturing."""
+    if not may_be_symbolic(condition):
+        return True
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return has_static_value(condition)
+
+
+def is_jit_size(value: object) -> bool:
+    """Whether `value` is a size under `jit.trace`, which hands each out as a tensor."""
+    return isinstance(value, torch.Tensor) and not is_dynamo_compiling() and is_jit_tracing()
+
+
+def specialized(value: Any) -> Any:
+    """Under dynamo, `value` with each number in it made a constant of the compiled code."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    if isinstance(value, (tuple, list)):
+        return tuple([specialized(part) for part in value])
+    return guard_scalar(value) if isinstance(value, (int, float)) and not isinstance(value, bool) else value

@@ -1,0 +1,34 @@
+"""`@checked`: enforces the annotations of a function, or of a class's fields and methods.
+
+Of `_guards` it imports `annotations`, `bindings` and `dims`.
+"""
+
+import sys
+from typing import TypeVar, cast
+
+from tensorlike._guards.annotations.names import visible_locals
+from tensorlike._guards.checked.classes import checked_class
+from tensorlike._guards.checked.contract import contract_of
+from tensorlike._guards.checked.decorated import checked_callable, replace_in_dispatchers
+from tensorlike._guards.checked.pydantic_fields import teach_pydantic
+
+__all__ = ["checked", "contract_of"]
+
+_Checked = TypeVar("_Checked")
+
+teach_pydantic()
+
+
+def checked(target: _Checked) -> _Checked:
+    """Enforces `Annotated[Tensor, Spec(...)]` and jaxtyping annotations on every call.
+
+    Arguments and the result share their names. It may stand above or below other decorators. On a class,
+    it checks the fields of each new instance and the methods that have Specs, those of subclasses too.
+    """
+    frame = sys._getframe(1)
+    locals_ = visible_locals(frame)
+    if isinstance(target, type):
+        return cast(_Checked, checked_class(target, frame, locals_))
+    result = checked_callable(target, locals_)
+    replace_in_dispatchers(target, result, [*locals_.values(), *frame.f_globals.values()])
+    return cast(_Checked, result)

@@ -1,0 +1,213 @@
+"""`@checked` on a class: each new instance is held to the Specs of its fields."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from types import FrameType, MethodType
+from typing import Any, NamedTuple, TypeAlias
+
+import typing_extensions
+
+from tensorlike._base.errors import SpecError
+from tensorlike._base.origin import Origin
+from tensorlike._base.torch_private import compile_time, inline_only
+from tensorlike._guards.annotations.hints import Hint
+from tensorlike._guards.annotations.names import (
+    KEPT_LOCALS,
+    Names,
+    defining_frame,
+    named_locals,
+    visible_locals,
+)
+from tensorlike._guards.annotations.opening import has_declared_fields, is_record
+from tensorlike._guards.annotations.reader import Reader, braced_names
+from tensorlike._guards.bindings import Bindings
+from tensorlike._guards.checked.contract import refuse_inner_streams
+from tensorlike._guards.checked.methods import check_methods
+from tensorlike._guards.checked.pydantic_fields import is_validated_by_pydantic, validate_after
+from tensorlike._match.patterns import OWN_NAMES, Pattern, braced_value
+
+# On an `__init__` that checks, since a tracer may put the old one back. Holds the class; a copy is another.
+_ADOPTED = "_tensorlike_adopted"
+_Check: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class _Demands(NamedTuple):
+    fields: "Pattern | None"
+    init_only: tuple[tuple[str, Pattern], ...]
+    braced: tuple[str, ...]
+    parameters: tuple[str, ...]  # those of `__init__` that can be given by position
+    origin: Origin
+
+
+def _read(cls: type[Any], file: str, line: int, final: bool) -> _Demands:
+    reader = Reader(Names({}, {}, {}), final)
+    pattern = reader.pattern(Hint(cls))
+    init_only = [
+        (field.name, part)
+        for field in reader.hints.fields(Hint(cls)) or ()
+        if field.is_init_only and (part := reader.field_pattern(field)) is not None
+    ]
+    fields = pattern[1] if pattern is not None and pattern[0] == OWN_NAMES else pattern
+    parts = [part for part in (fields, *dict(init_only).values()) if part is not None]
+    for part in parts:
+        refuse_inner_streams(part, cls.__name__, is_outermost=False)
+    return _Demands(
+        fields,
+        tuple(init_only),
+        tuple(dict.fromkeys(name for part in parts for name in braced_names(part))),
+        tuple(inspect.signature(cls.__init__).parameters)[1:] if init_only else (),
+        Origin(cls.__name__, file, line, cls.__qualname__.rpartition("<locals>.")[2]),
+    )
+
+
+def _checker(file: str, line: int) -> _Check:
+    """A check for a class and its subclasses. Dynamo lets an `__init__` close over functions, not objects."""
+    known: dict[type[Any], _Demands] = {}
+
+    @compile_time()
+    def demands(cls: type[Any]) -> _Demands:
+        return known.get(cls) or known.setdefault(cls, _read(cls, file, line, final=True))
+
+    @inline_only
+    def check(instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        fields, init_only, braced, parameters, origin = demands(type(instance))
+        bindings = Bindings({})
+        if braced:
+            bindings.give({name: braced_value(name, instance, {"self": instance}) for name in braced})
+        for name, pattern in init_only:
+            given = {**dict(zip(parameters, args, strict=False)), **kwargs}
+            if name in given or hasattr(instance, name):  # the class holds the default
+                value = given[name] if name in given else getattr(instance, name)
+                bindings.enforce(value, pattern, origin.named(f"{origin.label}.{name}"))
+        if fields is not None:
+            bindings.enforce(instance, fields, origin)
+        return instance
+
+    return check
+
+
+def checked_class(cls: Any, frame: FrameType, locals_: dict[str, Any]) -> Any:
+    # Dynamo may make a named tuple without running any of its code.
+    if typing_extensions.is_typeddict(cls) or typing_extensions.is_protocol(cls) or issubclass(cls, tuple):
+        raise SpecError(
+            f"{cls.__name__} has no constructor that could check it; "
+            "make it a dataclass, or put @checked on the functions that take it"
+        )
+    reader = Reader(Names(frame.f_globals, {**locals_, cls.__name__: cls}, dict(vars(cls))), final=False)
+    has_methods = check_methods(cls, locals_)
+    has_fields = is_record(cls) or reader.may_hold_specs(inspect.get_annotations(cls).values())
+    if not has_fields and not has_methods:
+        raise SpecError(f"{cls.__name__} is not a dataclass, and no field or method of its own has a Spec")
+    if not has_fields:
+        _on_subclass(cls, None)
+        return cls
+    setattr(cls, KEPT_LOCALS, named_locals([inspect.get_annotations(base) for base in cls.__mro__], locals_))
+    with contextlib.suppress(NameError):  # so that a malformed Spec is reported where it is written
+        _read(cls, "", 0, final=False)
+    check = _checker(frame.f_code.co_filename, frame.f_lineno)
+    if is_validated_by_pydantic(cls):
+        _on_subclass(cls, None)
+        validate_after(cls, lambda instance: check(instance, (), {}))
+    else:
+        _check_constructors(cls, check)
+    return cls
+
+
+def _on_subclass(cls: Any, check: _Check | None) -> None:
+    """Checks the methods of each later subclass, and with `check` its constructor."""
+    announce: Any = vars(cls).get("__init_subclass__")
+
+    def __init_subclass__(subclass: Any, /, **options: Any) -> None:
+        if announce is None:
+            is_heir = cls in subclass.__mro__
+            holder: Any = cls if is_heir else _holder(subclass, __init_subclass__, "__init_subclass__")
+            super(holder, subclass).__init_subclass__(**options)
+        else:
+            announce.__get__(None, subclass)(**options)
+        locals_ = visible_locals(defining_frame())
+        check_methods(subclass, locals_)
+        if check is not None:
+            found = named_locals(inspect.get_annotations(subclass), locals_)
+            setattr(subclass, KEPT_LOCALS, {**vars(subclass).get(KEPT_LOCALS, {}), **found})
+            _adopt_at_first_use(subclass, check)
+
+    cls.__init_subclass__ = classmethod(__init_subclass__)
+
+
+def _check_constructors(cls: Any, check: _Check) -> None:
+    """`@dataclass` gives a class its `__init__` after any hook has run, so that is wrapped at first use."""
+    _on_subclass(cls, check)
+    if "__init__" in vars(cls) and has_declared_fields(cls):
+        _adopt(cls, check)
+    else:
+        _adopt_at_first_use(cls, check)
+
+
+def _holder(cls: type[Any], function: object, name: str) -> type[Any]:
+    """The base that has `function`. It is looked up, since `slots=True` replaces a class with a copy."""
+    return next(base for base in cls.__mro__ if getattr(vars(base).get(name), "__func__", None) is function)
+
+
+def _adopt_at_first_use(cls: Any, check: _Check) -> None:
+    own: Any = vars(cls).get("__new__")
+    if hasattr(getattr(own, "__func__", None), "_tensorlike_adopts_only"):  # a copy, made for `slots=True`
+        return
+    adopt: Callable[[type[Any]], bool] = compile_time()(lambda kind: _adopt(kind, check))
+
+    @compile_time()
+    def next_new(kind: type[Any]) -> Any:
+        return _next_new(kind, vars(cls)["__new__"].__func__)
+
+    def __new__(kind: type[Any], *args: Any, **kwargs: Any) -> Any:
+        adopt(kind)
+        create = next_new(kind) if own is None else own.__func__
+        return object.__new__(kind) if create is None else create(kind, *args, **kwargs)
+
+    vars(__new__)["_tensorlike_adopts_only"] = own is None
+    cls.__new__ = staticmethod(inline_only(__new__, callees_too=False))
+    if own is None and not hasattr(cls, "__signature__"):
+        cls.__signature__ = _SignatureOfInit()
+
+
+def _next_new(cls: type[Any], after: object) -> Any:
+    """The `__new__` that would have run without ours; None for that of `object`."""
+    for base in cls.__mro__[cls.__mro__.index(_holder(cls, after, "__new__")) + 1 : -1]:
+        if "__new__" in vars(base) and not getattr(base.__new__, "_tensorlike_adopts_only", False):
+            return base.__new__
+    return None
+
+
+class _SignatureOfInit:
+    """Or `inspect.signature` would show that of the `__new__` that we added."""
+
+    def __get__(self, instance: object, owner: type[Any]) -> inspect.Signature:
+        if instance is not None:
+            raise AttributeError("__signature__")
+        return inspect.signature(MethodType(owner.__init__, owner))
+
+
+def _adopt(cls: Any, check: _Check) -> bool:
+    if _is_adopted(cls):
+        return False
+    own: Any = vars(cls).get("__init__")
+
+    @functools.wraps(cls.__init__)
+    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        if own is None:
+            super(cls, self).__init__(*args, **kwargs)
+        else:
+            own(self, *args, **kwargs)
+        # The `__init__` of a subclass may set further fields, so the check is left to it.
+        if type(self) is cls or not _is_adopted(type(self)):
+            check(self, args, kwargs)
+
+    setattr(__init__, _ADOPTED, cls)
+    cls.__init__ = inline_only(__init__, callees_too=False)
+    return True
+
+
+@compile_time()
+def _is_adopted(cls: type[Any]) -> bool:
+    return getattr(vars(cls).get("__init__"), _ADOPTED, None) is cls

@@ -1,0 +1,270 @@
+"""What the annotations of one function demand, and how a call is held to that."""
+
+import contextlib
+import inspect
+import re
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+import typing_extensions
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
+from typing_extensions import Unpack
+
+from tensorlike._base.errors import SpecError
+from tensorlike._base.origin import Origin
+from tensorlike._base.torch_private import compile_time, inline_only, with_all_arguments_positional
+from tensorlike._guards.annotations.hints import Hint, is_spec
+from tensorlike._guards.annotations.names import Names, named_locals, type_parameters
+from tensorlike._guards.annotations.reader import Reader, braced_names, optional
+from tensorlike._guards.bindings import Bindings
+from tensorlike._guards.checked.streams import admitted
+from tensorlike._guards.dims import Dims, bindings_of, dims_of, thread
+from tensorlike._match.fast import Entry, generate, never
+from tensorlike._match.matcher import Scope
+from tensorlike._match.patterns import (
+    ALL,
+    EITHER,
+    ITERABLE,
+    OPTIONAL,
+    OWN_NAMES,
+    STREAM,
+    Pattern,
+    braced_value,
+    has_specs,
+    subpatterns,
+    with_subpatterns,
+)
+from tensorlike._spec.spec import parsed_spec
+
+RESULT = "return"
+# Kinds of parameter by name, because dynamo would make their numbers symbolic.
+VAR_POSITIONAL, KEYWORD_ONLY, VAR_KEYWORD = "VAR_POSITIONAL", "KEYWORD_ONLY", "VAR_KEYWORD"
+
+
+class _Demands(NamedTuple):
+    """Dynamo takes this as a constant: so it holds no dict, and its line numbers do not turn symbolic."""
+
+    patterns: tuple[tuple[str, Pattern, Origin], ...]
+    braced: tuple[str, ...]
+
+
+class Contract:
+    """What the annotations of one function demand. Names that do not exist yet are read at the first call."""
+
+    def __init__(self, function: FunctionType, locals_: dict[str, Any]) -> None:
+        self.function = function
+        self.signature: inspect.Signature = inspect.signature(function)
+        self._inner: Any = inspect.unwrap(function)
+        code = self._inner.__code__
+        self._site: tuple[str, int, str] = (
+            code.co_filename,
+            code.co_firstlineno,
+            function.__qualname__.rpartition("<locals>.")[2],
+        )
+        self._parameters: tuple[tuple[str, str], ...] = tuple(
+            (name, parameter.kind.name) for name, parameter in self.signature.parameters.items()
+        )
+        self._locals: dict[str, Any] = {
+            **named_locals([f.__annotations__ for f in (self._inner, *self._overloads())], locals_),
+            **type_parameters(self._inner),
+        }
+        # A method's quoted annotations may name the type parameters of its class.
+        self._spare: dict[str, Any] = {p.__name__: p for p in locals_.get("__type_params__", ())}
+        self._asks_for_dims: bool = "current" in _names_in(code)
+        self._read: _Demands | None = None
+        # Not a method, since older dynamo passes only constants to a function that it runs while compiling.
+        self._demands: Callable[[], _Demands] = compile_time()(
+            lambda: self._read or self._resolve(final=True)
+        )
+        self.bind: Callable[..., Scope | None] = never
+        self.accepts: Callable[..., Any] = never
+        with contextlib.suppress(NameError):
+            self._resolve(final=False)
+
+    def patterns(self) -> dict[str, Pattern]:
+        """The pattern of each checked argument, and of the result under RESULT."""
+        return {name: pattern for name, pattern, _ in self._demands().patterns}
+
+    def _resolve(self, final: bool) -> _Demands:
+        reader = Reader(Names(self._inner.__globals__, self._locals, self._spare), final)
+        patterns = _patterns_of(self.signature, reader)
+        for overload in self._overloads():
+            self._refuse_lost_specs(overload, patterns, reader)
+        for pattern in patterns.values():
+            refuse_inner_streams(pattern, self._site[2], is_outermost=True)
+        # The items of an iterable come last, so that they see the names of all other arguments.
+        order = sorted(patterns, key=lambda name: name == RESULT or _has_tag(patterns[name], ITERABLE))
+        patterns = _sharing_a_lone_record({name: patterns[name] for name in order})
+        braced = tuple(dict.fromkeys(name for pattern in patterns.values() for name in braced_names(pattern)))
+        for name in braced:
+            if re.split(r"[{.}]", name)[1] not in self.signature.parameters:
+                raise SpecError(f"{name} does not start with an argument of {self._site[2]}")
+        self._generate(patterns, braced)
+        origins = {name: Origin("result" if name == RESULT else name, *self._site) for name in patterns}
+        self._read = _Demands(tuple((name, patterns[name], origins[name]) for name in patterns), braced)
+        return self._read
+
+    def _overloads(self) -> list[Any]:
+        found = [
+            inspect.unwrap(getattr(f, "__func__", f)) for f in typing_extensions.get_overloads(self._inner)
+        ]
+        return [
+            f if (contract := contract_of(f)) is None else contract.function
+            for f in found
+            if f is not self._inner
+        ]
+
+    def _refuse_lost_specs(self, overload: Any, patterns: dict[str, Pattern], reader: Reader) -> None:
+        """Python never runs an overload, and only a type checker can tell which of them a call means."""
+        for name, annotation in overload.__annotations__.items():
+            is_covered = name in patterns or (
+                name != RESULT and name not in self.signature.parameters and bool(patterns.keys() - {RESULT})
+            )
+            if not is_covered and any(
+                map(is_spec, reader.hints.reachable([reader.hints.of(annotation)], False))
+            ):
+                raise SpecError(
+                    f"only an overload of {self._site[2]} has a Spec for {name!r}, and @checked reads the "
+                    "implementation; annotate that too, with the union of what the overloads say"
+                )
+
+    def _generate(self, patterns: dict[str, Pattern], braced: tuple[str, ...]) -> None:
+        variables = {name: f"a{index}" for index, name in enumerate(self.signature.parameters)}
+        specs = {name: parsed_spec(pattern) for name, pattern in patterns.items() if isinstance(pattern, str)}
+        if specs.keys() - {RESULT} == patterns.keys() - {RESULT}:
+            entries = [Entry(variables[name], spec, name) for name, spec in specs.items() if name != RESULT]
+            paths = {name: name.strip("{}").partition(".") for name in braced}
+            givens = {name: variables[first] + dot + rest for name, (first, dot, rest) in paths.items()}
+            self.bind = generate(list(variables.values()), entries, binds=True, givens=givens)
+        if RESULT in specs:
+            self.accepts = generate(("scope", "result"), [Entry("result", specs[RESULT])], scoped=True)
+
+    def call(self, values: tuple[Any, ...]) -> Any:
+        """The general path, for when the generated one is not sure."""
+        dims = Dims()
+        return self.finish(dims, self.start(values, dims))
+
+    def start(self, values: tuple[Any, ...], dims: Dims) -> Any:
+        """Checks the arguments and calls the function."""
+        patterns, braced = self._demands()
+        arguments = {name: value for (name, _), value in zip(self._parameters, values, strict=True)}
+        bindings_of(dims).give({name: braced_value(name, None, arguments) for name in braced})
+        for name, pattern, origin in patterns:
+            if name != RESULT:
+                arguments[name] = admitted(arguments[name], pattern, origin, dims)
+        values = tuple(arguments.values())
+        if not self.needs_current_dims():
+            return self._run(values)
+        thread.calls.append(dims)
+        try:
+            return self._run(values)
+        finally:
+            thread.calls.pop()
+
+    @inline_only
+    def needs_current_dims(self) -> bool:
+        """Compiled code may not change outside state inside a checkpoint, so it does so only if it must."""
+        return not is_dynamo_compiling() or self._asks_for_dims or len(thread.calls) > 0
+
+    def _run(self, values: tuple[Any, ...]) -> Any:
+        args: list[Any] = []
+        kwargs: dict[str, Any] = {}
+        for (name, kind), value in zip(self._parameters, values, strict=True):
+            if kind in (VAR_POSITIONAL, VAR_KEYWORD) and isinstance(value, Proxy):
+                return self._run_as_root(values)
+            if kind == VAR_POSITIONAL:
+                args.extend(value)
+            elif kind == VAR_KEYWORD:
+                kwargs.update(value)
+            elif kind == KEYWORD_ONLY:
+                kwargs[name] = value
+            else:
+                args.append(value)
+        return self.function(*args, **kwargs)
+
+    def _run_as_root(self, values: tuple[Any, ...]) -> Any:
+        """One Proxy stands for all of `*args` or `**kwargs`, which a code object lists last."""
+        starred = [kind in (VAR_POSITIONAL, VAR_KEYWORD) for _, kind in self._parameters]
+        order = sorted(range(len(values)), key=lambda index: starred[index])
+        return with_all_arguments_positional(self.function, len(values))(*(values[index] for index in order))
+
+    @inline_only
+    def finish(self, call: "Scope | Dims", result: object) -> Any:
+        for name, pattern, origin in self._demands().patterns:
+            if name == RESULT:
+                return admitted(result, pattern, origin, dims_of(call))
+        return result
+
+
+inline_only(Contract.call, callees_too=False)
+inline_only(Contract.start, callees_too=False)
+inline_only(Contract._run, callees_too=False)
+inline_only(admitted)
+inline_only(bindings_of)
+inline_only(Bindings.enforce)
+inline_only(Bindings.give)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    nested = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*nested)
+
+
+def _patterns_of(signature: inspect.Signature, reader: Reader) -> dict[str, Pattern]:
+    patterns = {}
+    for name, parameter in signature.parameters.items():
+        hint = reader.hints.of(parameter.annotation)
+        if parameter.kind.name in (VAR_POSITIONAL, VAR_KEYWORD):
+            hint = _gathered(hint, parameter.kind.name, reader)
+        pattern = reader.pattern(hint)
+        if pattern is not None:
+            patterns[name] = optional(pattern) if parameter.default is None else pattern
+    result = reader.pattern(reader.hints.of(signature.return_annotation))
+    return patterns if result is None else {**patterns, RESULT: result}
+
+
+def _gathered(hint: Hint, kind: str, reader: Reader) -> Hint:
+    """The type of all of `*args` or `**kwargs`."""
+    inner = reader.hints.layers(hint)[-1]
+    if inner.origin is Unpack:
+        return inner.arguments[0]
+    return Hint(tuple, (hint, Hint(...))) if kind == VAR_POSITIONAL else Hint(dict, (Hint(str), hint))
+
+
+def _has_tag(pattern: Pattern, tag: str) -> bool:
+    return pattern[0] == tag or any(_has_tag(part, tag) for part in subpatterns(pattern))
+
+
+def refuse_inner_streams(pattern: Pattern, owner: str, is_outermost: bool) -> None:
+    """An iterator is checked by a stand-in, which cannot be put inside the user's container."""
+    if pattern[0] == STREAM and not is_outermost:
+        raise SpecError(
+            f"{owner}: @checked follows an iterator that is an argument or a result by itself, but "
+            "not inside a container or a record; write a plain Tensor there, "
+            "and guard the items where they are used"
+        )
+    for part in subpatterns(pattern):
+        refuse_inner_streams(part, owner, is_outermost and pattern[0] in (OPTIONAL, EITHER))
+
+
+def _sharing_a_lone_record(patterns: dict[str, Pattern]) -> dict[str, Pattern]:
+    """Lets a record share the call's names if it is the only one; two batches may differ in size."""
+
+    def count(pattern: Pattern) -> int:
+        return int(has_specs(pattern)) if pattern[0] == OWN_NAMES else sum(map(count, subpatterns(pattern)))
+
+    def shared(pattern: Pattern) -> Pattern:
+        if pattern[0] in (OPTIONAL, EITHER, ALL):
+            return with_subpatterns(tuple(pattern), shared)
+        return pattern[1] if pattern[0] == OWN_NAMES and len(pattern) == 2 else pattern
+
+    lone = sum(map(count, patterns.values())) == 1
+    return {name: shared(pattern) for name, pattern in patterns.items()} if lone else patterns
+
+
+def contract_of(function: object) -> Contract | None:
+    """The contract behind a `@checked` function or method."""
+    contract: Contract | None = getattr(function, "_tensorlike_contract", None)
+    return contract

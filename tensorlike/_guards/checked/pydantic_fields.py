@@ -1,0 +1,102 @@
+"""Has pydantic enforce Specs, wherever it validates: in models, dataclasses, adapters and calls."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Annotated, Any
+
+from tensorlike._base.errors import SpecError
+from tensorlike._base.level import set_level
+from tensorlike._base.origin import Origin
+from tensorlike._guards.annotations.hints import Hint
+from tensorlike._guards.annotations.names import Names
+from tensorlike._guards.annotations.reader import Reader, braced_names
+from tensorlike._guards.bindings import Bindings
+from tensorlike._match.patterns import Pattern, braced_value
+from tensorlike._spec.spec import Spec
+
+
+def teach_pydantic() -> None:
+    """Pydantic asks each item of an `Annotated` for this method. `Spec` itself lies below the reader."""
+    setattr(Spec, "__get_pydantic_core_schema__", _core_schema)  # noqa: B010 (checkers forbid `=`)
+
+
+def _schemas() -> Any:
+    return importlib.import_module("pydantic_core").core_schema
+
+
+def _reader() -> Reader:
+    return Reader(Names({}, {}, {}), final=True)
+
+
+def _core_schema(spec: Spec, source: object, handler: Any) -> Any:
+    reader = _reader()
+    pattern = reader.pattern(Hint(Annotated, (reader.hints.of(source), Hint(spec))))
+    assert pattern is not None
+    # Pydantic has no public way to ask which class it is building.
+    owner = handler._generate_schema.model_type_stack.get()
+    return _schemas().with_info_after_validator_function(_Validator(pattern, owner), handler(source))
+
+
+class _Validator:
+    """Holds a value to its Spec, with the names that the fields before it have bound."""
+
+    def __init__(self, pattern: Pattern, owner: type[Any] | None) -> None:
+        self._pattern = pattern
+        self._braced: list[str] = braced_names(pattern)
+        self._owner = owner
+
+    @functools.cached_property
+    def _fields(self) -> dict[str, "Pattern | None"]:
+        if self._owner is None or issubclass(self._owner, tuple):  # pydantic shows no tuple's other fields
+            return {}
+        reader = _reader()
+        return {
+            field.name: reader.field_pattern(field) for field in reader.hints.fields(Hint(self._owner)) or ()
+        }
+
+    def __call__(self, value: Any, info: Any) -> Any:
+        names, data = list(self._fields), info.data or {}
+        before = names[: names.index(info.field_name)] if info.field_name in names else []
+        earlier = {name: part for name in before if name in data and (part := self._fields[name]) is not None}
+        braced = [*self._braced, *(name for part in earlier.values() for name in braced_names(part))]
+        fields = SimpleNamespace(**data)
+        bindings = Bindings({})
+        bindings.give({name: _size(name, fields, self._owner) for name in braced})
+        if earlier:
+            with set_level("off"):  # they have been checked, and are here for their names
+                for name, part in earlier.items():
+                    bindings.enforce(data[name], part, Origin(name))
+        bindings.enforce(value, self._pattern, Origin(info.field_name or ""))
+        return value
+
+
+def _size(name: str, fields: SimpleNamespace, owner: type[Any] | None) -> Any:
+    first = name.strip("{}").removeprefix("self.").partition(".")[0]
+    source = fields if hasattr(fields, first) else owner
+    if not hasattr(source, first) or first in vars(source).get("__pydantic_fields__", ()):
+        raise SpecError(
+            f"pydantic validates fields in order, so {name} needs a valid field {first!r} before it"
+        )
+    return braced_value(name, source, {"self": source})
+
+
+def is_validated_by_pydantic(cls: type[Any]) -> bool:
+    return hasattr(cls, "__pydantic_fields__")
+
+
+def validate_after(cls: Any, check: Callable[[Any], Any]) -> None:
+    """Has pydantic call `check` on each instance that it validates, of subclasses too."""
+    own: Any = vars(cls).get("__get_pydantic_core_schema__")
+
+    def core_schema(kind: type[Any], source: object, handler: Any) -> Any:
+        schema = handler(source) if own is None else own.__get__(None, kind)(source, handler)
+        return _schemas().no_info_after_validator_function(check, schema)
+
+    cls.__get_pydantic_core_schema__ = classmethod(core_schema)
+    if hasattr(cls, "model_rebuild"):
+        cls.model_rebuild(force=True, raise_errors=False)
+    else:
+        sys.modules["pydantic.dataclasses"].rebuild_dataclass(cls, force=True, raise_errors=False)

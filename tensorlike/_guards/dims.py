@@ -1,0 +1,126 @@
+"""`Dims`: size names that several checks share."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from tensorlike._base.errors import SpecError
+from tensorlike._base.level import slow_path_reasons
+from tensorlike._base.origin import caller
+from tensorlike._base.stored import stored_in
+from tensorlike._base.torch_private import inline_only
+from tensorlike._guards.bindings import Bindings
+from tensorlike._match.fast import Entry, generate, remembered
+from tensorlike._match.matcher import Scope
+from tensorlike._match.patterns import Leaf
+from tensorlike._spec.spec import ShapeLike, Spec, parsed_spec, required, spec_parts
+
+_T = TypeVar("_T")
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        # The running @checked calls. One stays a bare scope until somebody asks for its Dims.
+        self.calls: list[Scope | Dims] = []
+
+
+thread = _Thread()
+
+
+_fast_checks: dict[object, Callable[..., Any]] = {}
+
+
+def _fast_check(spec: "Spec | ShapeLike") -> Callable[..., Any]:
+    text, sizes = spec_parts(spec)
+    if sizes or (isinstance(spec, tuple) and any(isinstance(size, Tensor) for size in spec)):
+        raise TypeError("traced sizes must stay out of the cache")
+    entry = Entry("x", parsed_spec(text), who="who")
+    return generate(("scope", "x", "who"), [entry], scoped=True, binds=True)
+
+
+@stored_in("tensorlike")
+class Dims:
+    """Size names that stay bound from one check to the next. Keywords give sizes in advance.
+
+    Make one per call: a `Dims` that is kept remembers the first batch size that it saw.
+    """
+
+    __slots__ = ("_bindings",)
+
+    def __init__(self, /, **sizes: int | tuple[int, ...]) -> None:
+        self._bindings = Bindings({})
+        if sizes:
+            self._bindings.give(sizes)
+
+    @inline_only
+    def check(
+        self,
+        x: _T,
+        spec: "Spec | ShapeLike",
+        *,
+        optional: bool = False,
+        message: str | None = None,
+        error: type[BaseException] | None = None,
+    ) -> _T:
+        """Holds `x` against a shape or a Spec, binds its names here, and returns `x`."""
+        bindings = self._bindings
+        if not is_dynamo_compiling() and not slow_path_reasons and bindings.is_real:
+            try:
+                fast = _fast_checks[spec]
+            except (KeyError, TypeError):
+                fast = remembered(_fast_checks, spec, _fast_check)
+            frame = sys._getframe(1)
+            scope = fast(bindings.scope, x, (frame.f_code, frame.f_lasti))
+            if scope is not None:
+                bindings.scope = scope
+                return x
+        spec = spec if isinstance(spec, Spec) else Spec(required(spec, "a shape or a Spec"))
+        text, sizes = spec_parts(spec.replace(optional=True) if optional else spec)
+        bindings.match([Leaf(x, text, caller("check", 0, message, error))], sizes)
+        return x
+
+    @inline_only
+    def __getitem__(self, name: str) -> Any:
+        """The size bound to `name`: an int, a tuple for `*name`, or a traced value under a tracer."""
+        return self._bindings.size(name)
+
+    __iter__: None = None  # or Python would iterate by index, since there is a __getitem__
+
+    @staticmethod
+    @inline_only
+    def current() -> "Dims":
+        """The names of the innermost running `@checked` call."""
+        if not thread.calls:
+            raise SpecError(
+                "Dims.current() needs a running @checked function; "
+                "under torch.compile, that function must call it in its own body"
+            )
+        innermost = thread.calls[-1]
+        if not isinstance(innermost, Dims):
+            innermost = thread.calls[-1] = dims_of(innermost)
+        return innermost
+
+    def __repr__(self) -> str:
+        sizes = (f"{name.lstrip('*#')}={binding[0]}" for name, binding in self._bindings.scope.items())
+        return f"Dims({', '.join(sizes)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        sizes = {name: binding[0] for name, binding in self._bindings.scope.items()}
+        return functools.partial(Dims, **sizes), ()
+
+
+def bindings_of(dims: Dims) -> Bindings:
+    return dims._bindings
+
+
+def dims_of(call: "Scope | Dims") -> Dims:
+    if isinstance(call, Dims):
+        return call
+    dims = Dims()
+    dims._bindings.scope = call
+    return dims

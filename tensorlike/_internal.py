@@ -1,0 +1,149 @@
+"""All that `fx_passes` may use of this package, besides its public names. It is not for users."""
+
+from tensorlike import _nodes
+from tensorlike._base.compilers import guard
+from tensorlike._base.level import OFF, current_level, slow_path_reasons
+from tensorlike._base.origin import Origin, failure, location
+from tensorlike._base.recording import ProxyRecorder, recorder_for, recording
+from tensorlike._base.source_lines import record_source_lines
+from tensorlike._base.stored import stored_in
+from tensorlike._base.symbolic import is_dynamic
+from tensorlike._base.torch_private import assert_metadata, compile_time, inline_only, is_view
+from tensorlike._guards.annotations.opening import has_declared_fields
+from tensorlike._guards.bindings import Bindings
+from tensorlike._guards.checked import contract_of
+from tensorlike._match import patterns
+from tensorlike._match.patterns import (
+    EITHER,
+    KEYS,
+    OWN_NAMES,
+    Leaf,
+    Pattern,
+    braced_value,
+    subpatterns,
+    with_subpatterns,
+)
+from tensorlike._match.values import filled
+from tensorlike._nodes.targets import GUARD_TARGETS, NOT_NONE, TENSOR, Clause, guard_target, recorded
+from tensorlike._plan.overwrite import writable
+from tensorlike._proxies.predictions import _reshapes_in_place
+from tensorlike._schemas.failures import origin_of
+from tensorlike._schemas.formats.documents import write_atomically
+from tensorlike._schemas.outline import Keys
+from tensorlike._schemas.structure import KeyTree, has_entries, values_at
+from tensorlike._spec.arrays import device_fits, sizes_text
+from tensorlike._spec.bounds import (
+    FLOATS,
+    SIDES,
+    Bound,
+    Side,
+    extent,
+    held_by,
+    limit_for,
+    mapped,
+    read_bound,
+    read_tolerance,
+)
+from tensorlike._spec.dtypes import TORCH_DTYPES, TORCH_NAMES, admits, parse_dtypes, torch_dtypes
+from tensorlike._spec.rules import (
+    ANY_AXIS_DRIFT,
+    LOOSEST,
+    PARTIAL_SUMS,
+    TIGHTEST,
+    Rules,
+    log_roundings,
+    row_errors,
+)
+from tensorlike._spec.shapes import ANY, NAME, OPERATORS, SIZE, Axis, Expression, Shape, names_in
+from tensorlike._spec.spec import ANY_SHAPE, ParsedSpec, ShapeLike, parsed_spec, ranks_shape
+from tensorlike._trees.memory import Labelled, is_ordinary
+from tensorlike._trees.walks import dotted, leaves
+
+__all__ = [
+    "ANY",
+    "ANY_AXIS_DRIFT",
+    "ANY_SHAPE",
+    "EITHER",
+    "FLOATS",
+    "GUARD_TARGETS",
+    "KEYS",
+    "LOOSEST",
+    "NAME",
+    "NOT_NONE",
+    "OFF",
+    "OPERATORS",
+    "OWN_NAMES",
+    "PARTIAL_SUMS",
+    "SIDES",
+    "SIZE",
+    "TENSOR",
+    "TIGHTEST",
+    "TORCH_DTYPES",
+    "TORCH_NAMES",
+    "Axis",
+    "Bindings",
+    "Bound",
+    "Clause",
+    "Expression",
+    "KeyTree",
+    "Keys",
+    "Labelled",
+    "Leaf",
+    "Origin",
+    "ParsedSpec",
+    "Pattern",
+    "ProxyRecorder",
+    "Rules",
+    "Shape",
+    "ShapeLike",
+    "Side",
+    "_nodes",
+    "_reshapes_in_place",
+    "admits",
+    "assert_metadata",
+    "braced_value",
+    "compile_time",
+    "contract_of",
+    "current_level",
+    "device_fits",
+    "dotted",
+    "extent",
+    "failure",
+    "filled",
+    "guard",
+    "guard_target",
+    "has_declared_fields",
+    "has_entries",
+    "held_by",
+    "inline_only",
+    "is_dynamic",
+    "is_ordinary",
+    "is_view",
+    "leaves",
+    "limit_for",
+    "location",
+    "log_roundings",
+    "mapped",
+    "names_in",
+    "origin_of",
+    "parse_dtypes",
+    "parsed_spec",
+    "patterns",
+    "ranks_shape",
+    "read_bound",
+    "read_tolerance",
+    "record_source_lines",
+    "recorded",
+    "recorder_for",
+    "recording",
+    "row_errors",
+    "sizes_text",
+    "slow_path_reasons",
+    "stored_in",
+    "subpatterns",
+    "torch_dtypes",
+    "values_at",
+    "with_subpatterns",
+    "writable",
+    "write_atomically",
+]

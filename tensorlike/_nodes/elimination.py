@@ -1,0 +1,52 @@
+"""Makes dead-code elimination keep the call of a submodule that holds a guard, as after `split_module`."""
+
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from torch import nn
+from torch.fx import GraphModule, Node
+
+from tensorlike._base.torch_private import ASSERT, answer_for_purity, is_impure
+from tensorlike._nodes.targets import GUARD_TARGETS
+
+_PACKAGE = "tensorlike"
+
+
+def holds_a_guard(module: nn.Module) -> bool:
+    """To say yes too often only keeps a call whose result is unused."""
+    if isinstance(module, GraphModule):
+        return any(_is_guard(node, module) for node in module.graph.nodes)
+    return _uses_guards(getattr(type(module), "forward", None)) or any(map(is_impure, module.children()))
+
+
+def _is_guard(node: Node, owner: GraphModule) -> bool:
+    if node.op == "call_module":
+        return is_impure(owner.get_submodule(str(node.target)))
+    is_operator = getattr(node.target, "namespace", None) == _PACKAGE
+    return node.op == "call_function" and (
+        node.target in GUARD_TARGETS or node.target is ASSERT or is_operator
+    )
+
+
+def _uses_guards(forward: object) -> bool:
+    """For a layer that was kept as one call: whether its `forward` is `@checked`, or names this library."""
+    if not isinstance(forward, FunctionType):
+        return False
+    named = [forward.__globals__.get(name) for name in _names_in(forward.__code__)]
+    return hasattr(forward, "_tensorlike_contract") or any(map(_is_ours, named))
+
+
+def _names_in(code: CodeType) -> set[str]:
+    nested = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*nested)
+
+
+def _is_ours(value: Any) -> bool:
+    is_named = isinstance(value, (FunctionType, type))
+    home = (
+        value.__name__ if isinstance(value, ModuleType) else (value if is_named else type(value)).__module__
+    )
+    return str(home).partition(".")[0] == _PACKAGE
+
+
+answer_for_purity(holds_a_guard)

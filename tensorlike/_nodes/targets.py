@@ -1,0 +1,283 @@
+"""The functions that guard nodes call. Given a traced value, each records itself instead.
+
+Saved modules name these functions and hold their arguments, so both are a stored format: only add to them.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType
+from typing import Any, TypeAlias
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
+from torch.fx.node import has_side_effect, map_aggregate
+
+from tensorlike._base.compilers import guard
+from tensorlike._base.errors import SpecError
+from tensorlike._base.level import METADATA, VALUES, current_level, set_level, slow_path_reasons
+from tensorlike._base.origin import Origin, caller, failure
+from tensorlike._base.recording import recorder_for, stored_origin, warn_if_frozen
+from tensorlike._base.stored import stored_in
+from tensorlike._base.symbolic import is_decided, may_be_symbolic, refuted
+from tensorlike._base.torch_private import (
+    Decorator,
+    Function,
+    assert_symbolic,
+    for_dynamo,
+    is_fake,
+    is_jit_tracing,
+)
+from tensorlike._match.aten import keep_in_graph, keep_inputs_alike
+from tensorlike._match.fast import Entry, generate, never
+from tensorlike._match.matcher import Scope, match_value, size_in, static_message, value_text, with_sizes
+from tensorlike._match.patterns import match_pattern
+from tensorlike._match.values import check_all, filled
+from tensorlike._spec.arrays import as_tensor, describe
+from tensorlike._spec.spec import Spec, parsed_spec, ranks_shape
+from tensorlike._spec.tensor_bounds import outside, varies
+from tensorlike._trees.memory import Labelled, alias_problem, outside_compilers, why_not_mutable
+
+Clause: TypeAlias = tuple[Any, ...]  # (pattern, *origin)
+
+TENSOR, NOT_NONE = "tensor", "not None"
+_REAL_NAMES = "_tensorlike_real_names"
+# Python takes these as true whatever they hold or return.
+_NO_CONDITIONS: tuple[Any, ...] = (list, tuple, GeneratorType, FunctionType, MethodType, BuiltinMethodType)
+
+# What `list_guards` looks for, with the kind of guard that each is; None where that depends on the arguments.
+GUARD_TARGETS: dict[Callable[..., Any], str | None] = {}
+
+
+def guard_target(kind: str | None) -> Decorator:
+    """Registers a node target. It must take `assumed`, and either `origin` or `clauses`."""
+
+    def register(target: Function) -> Function:
+        GUARD_TARGETS[target] = kind
+        has_side_effect(target)
+        return guard(target)
+
+    return register
+
+
+def _keywords(**keywords: Any) -> dict[str, Any]:
+    """Leaves defaults out, to keep the generated code readable."""
+    return {name: value for name, value in keywords.items() if value is not None and value is not False}
+
+
+def recorded(
+    target: Callable[..., Any], args: tuple[Any, ...], origin: tuple[Any, ...], assumed: bool
+) -> bool:
+    """Records `target(*args, origin)` and says so, if a tracer is at work on `args`."""
+    recorder = recorder_for(args)
+    if recorder is not None:
+        recorder.record(target, (*args, stored_origin(recorder, origin)), _keywords(assumed=assumed))
+    return recorder is not None
+
+
+@functools.lru_cache(maxsize=4096)
+def _fast_match(
+    clauses: tuple[Clause, ...], scoped: bool, given: tuple[str, ...], assumed: bool
+) -> Callable[..., Any]:
+    if not all(isinstance(clause[0], str) for clause in clauses):
+        return never
+    entries = [Entry(f"v{index}", parsed_spec(clause[0]), clause[1]) for index, clause in enumerate(clauses)]
+    givens = {name: f"g{index}" for index, name in enumerate(given)}
+    parameters = ["scope", *(entry.value for entry in entries), *givens.values()]
+    return generate(parameters, entries, scoped=scoped, binds=True, givens=givens, assumed=assumed)
+
+
+@stored_in("tensorlike._nodes")
+@guard_target(None)
+def match(
+    values: tuple[Any, ...],
+    clauses: tuple[Clause, ...],
+    scope: Any = None,
+    sizes: dict[str, Any] | None = None,
+    assumed: bool = False,
+) -> Any:
+    """Holds each value against its clause. Names start from `scope` and `sizes`; the result is a scope."""
+    if not is_dynamo_compiling() and not slow_path_reasons and (scope is None or type(scope) is dict):
+        if sizes:
+            result = _fast_match(clauses, scope is not None, tuple(sizes), assumed)(
+                scope, *values, *sizes.values()
+            )
+        else:
+            result = _fast_match(clauses, scope is not None, (), assumed)(scope, *values)
+        if result is not None:
+            return result
+    recorder = recorder_for(values, sizes, scope if isinstance(scope, Proxy) else None)
+    if recorder is not None:
+        stored = tuple((clause[0], *stored_origin(recorder, clause[1:])) for clause in clauses)
+        result = recorder.record(
+            match, (values, stored), _keywords(scope=scope, sizes=sizes or None, assumed=assumed)
+        )
+        if isinstance(result, Proxy):
+            vars(result)[_REAL_NAMES] = _real_names(values, clauses, scope, sizes)
+        return result
+    names = with_sizes(scope, sizes)
+    for value, clause in zip(values, clauses, strict=True):
+        names = match_pattern(value, clause[0], names, Origin(*clause[1:]), assumed)
+    return names
+
+
+def _real_names(
+    values: tuple[Any, ...], clauses: tuple[Clause, ...], scope: Any, sizes: dict[str, Any] | None
+) -> Scope:
+    """The names that buffers bind before any traced value has, which the model may use as plain ints."""
+    known: Scope = vars(scope).get(_REAL_NAMES, {}) if isinstance(scope, Proxy) else {}
+    is_real = all([isinstance(value, torch.Tensor) for value in values])
+    is_real = is_real and all([isinstance(size, int) for size in (sizes or {}).values()])
+    if not is_real or (scope is not None and not known):
+        return known
+    with set_level("off"), contextlib.suppress(SpecError):  # the graph gives the verdict
+        known = with_sizes(known, sizes)
+        for value, clause in zip(values, clauses, strict=True):
+            known = match_pattern(value, clause[0], known, Origin(*clause[1:]), False)
+    return known
+
+
+@stored_in("tensorlike._nodes")
+@guard_target(None)
+def match_options(
+    value: Any, options: dict[str, Any], origin: tuple[Any, ...], assumed: bool = False
+) -> None:
+    """Like `match`, for `Spec(**options)` where an option is known only at run time. `rank` is one too."""
+    if recorded(match_options, (value, options), origin, assumed):
+        return
+    options = dict(options)
+    if "rank" in options:
+        options["shape"] = ranks_shape(options.pop("rank"))
+    low, high = options.get("low"), options.get("high")
+    if (low is None and high is None) or not any([varies(part) for part in (low, high, options.get("atol"))]):
+        match_pattern(value, str(Spec(**options)), {}, Origin(*origin), assumed)
+        return
+    match_value(
+        value, parsed_spec(str(Spec(optional=options.get("optional", False)))), {}, Origin(*origin), assumed
+    )
+    if value is not None and (assumed or current_level() >= VALUES):
+        inside = ~outside(as_tensor(value), low, high, options.get("atol"))
+        check_all(inside, "expected values between {} and {}", (low, high), Origin(*origin), assumed)
+
+
+@stored_in("tensorlike._nodes")
+@guard_target(None)
+def require(
+    condition: Any, template: str, values: tuple[Any, ...], origin: tuple[Any, ...], assumed: bool = False
+) -> None:
+    """Raises `template.format(*values)` unless `condition` is true; for a tensor, true everywhere."""
+    if not is_dynamo_compiling() and condition is True and not slow_path_reasons:
+        return
+    if recorder_for(condition, values) is not None:
+        recorded(require, (condition, template, map_aggregate(values, _storable)), origin, assumed)
+        warn_if_frozen(template, Origin(*origin))
+        return
+    level = VALUES if assumed else current_level()
+    if describe(condition) is not None:
+        if level >= VALUES:
+            check_all(as_tensor(condition), template, values, Origin(*origin), assumed)
+    elif level >= METADATA:
+        if isinstance(condition, (int, torch.SymInt)) and not isinstance(condition, bool):
+            condition = condition != 0
+        elif not isinstance(condition, (bool, torch.SymBool)):
+            if not assumed and isinstance(condition, _NO_CONDITIONS):
+                kind = type(condition).__name__
+                raise SpecError(f"a {kind} is no condition for check; use all(...), len(...) or a call")
+            condition = bool(condition)
+        if refuted(condition):
+            raise failure(Origin(*origin), filled(template, values), assumed)
+        if may_be_symbolic(condition):
+            assert_symbolic(condition, static_message(Origin(*origin), template))
+        if is_decided(condition):
+            keep_inputs_alike(Origin(*origin), template, assumed)
+
+
+def _storable(value: Any) -> Any:
+    """What a graph cannot hold, such as an Enum or a Path, is only a word in the message anyway."""
+    traced = isinstance(value, (Proxy, torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool))
+    plain = value is None or type(value) in (bool, int, float, str, torch.dtype, torch.device)
+    return value if traced or plain else f"{value}"
+
+
+@stored_in("tensorlike._nodes")
+@guard_target("type")
+def has_type(value: Any, kind: str, origin: tuple[Any, ...], assumed: bool = False) -> None:
+    """Raises, at every level, unless `value` is a torch tensor or is not None. `"tensor?"` admits None."""
+    if not isinstance(value, torch.Tensor) or slow_path_reasons:
+        _has_type(value, kind, origin, assumed)
+
+
+def _has_type(value: Any, kind: str, origin: tuple[Any, ...], assumed: bool = False) -> None:
+    # A container of Proxies is a real value: no tensor, and not None.
+    may_be_traced = isinstance(value, (Proxy, torch.Tensor)) or recorder_for() is not None
+    if may_be_traced and recorded(has_type, (value, kind), origin, assumed):
+        return
+    present = value is not None and (kind == NOT_NONE or isinstance(value, torch.Tensor))
+    if not present and not (value is None and kind == TENSOR + "?"):
+        expected = "a value" if kind == NOT_NONE else "a tensor"
+        raise failure(Origin(*origin), f"expected {expected}, got {value_text(value)}", assumed)
+    if is_dynamo_compiling() or not is_jit_tracing():  # which takes nothing but tensors
+        keep_in_graph(value, parsed_spec("[...]"), {}, Origin(*origin), assumed=True)
+
+
+for_dynamo(has_type, _has_type)
+
+
+@stored_in("tensorlike._nodes")
+@guard_target("storage")
+def mutable(value: Any, optional: bool, origin: tuple[Any, ...], assumed: bool = False) -> None:
+    """Raises if a write to `value` might be seen through anything else."""
+    if recorded(mutable, (value, optional), origin, assumed) or (value is None and optional):
+        return
+    if assumed or current_level() >= METADATA:
+        if not isinstance(value, torch.Tensor):
+            raise failure(Origin(*origin), f"expected a tensor, got {value_text(value)}", assumed)
+        reason = outside_compilers(why_not_mutable, "assert_can_mut")(value)
+        if reason is not None and not is_fake(value):
+            raise failure(Origin(*origin), f"{value_text(value)} cannot be overwritten: {reason}", assumed)
+
+
+@stored_in("tensorlike._nodes")
+@guard_target("storage")
+def no_alias(
+    left: Labelled, right: Labelled, optional: bool, origin: tuple[Any, ...], assumed: bool = False
+) -> None:
+    """Raises if the two sides share storage. Each is a tuple of (label, tensor or tree)."""
+    if recorded(no_alias, (left, right, optional), origin, assumed):
+        return
+    if assumed or current_level() >= METADATA:
+        problem = outside_compilers(alias_problem, "assert_no_alias")(left, right, optional)
+        if problem is not None:
+            raise failure(Origin(*origin), problem, assumed)
+
+
+@stored_in("tensorlike._nodes")
+@guard
+def bound(scope: Any, name: str) -> Any:
+    """The size that `name` has in the result of a `match`. This is no guard."""
+    recorder = recorder_for(scope if isinstance(scope, Proxy) else None)
+    if recorder is None:
+        return bound_size(scope, name)
+    size = recorder.record(bound, (scope, name), {})
+    real = size_in(vars(scope).get(_REAL_NAMES, {}), name) if isinstance(scope, Proxy) else None
+    if real is None:
+        return size
+    words = f"{name} is {{}}, but the graph was traced for {real}"
+    require(size == real, words, (size,), caller("", None), assumed=True)
+    return real
+
+
+def bound_size(scope: Scope, name: str) -> Any:
+    size = size_in(scope, name)
+    if size is None:
+        names = ", ".join([key.lstrip("*#") for key in scope]) or "none"
+        raise UnboundNameError(f"no check has bound {name!r}; the bound names are: {names}")
+    return size
+
+
+class UnboundNameError(SpecError, KeyError):
+    """Misuse, and also what Python expects of a failed lookup."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would put it in quotes

@@ -1,0 +1,133 @@
+"""JSON and YAML text to plain data and back, within limits, and files that are never half-written."""
+
+import contextlib
+import difflib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from tensorlike._base.errors import SpecError
+from tensorlike._schemas.formats.limits import MAX_BYTES, MAX_DEPTH, MAX_VALUES
+from tensorlike._schemas.outline import Keys, path_text
+
+_TOO_DEEP = f"the text nests more than {MAX_DEPTH} levels deep"
+_SUFFIXES = {".json": "json", ".yaml": "yaml", ".yml": "yaml"}
+
+
+def syntax_of(path: str | os.PathLike[str]) -> str:
+    syntax = _SUFFIXES.get(Path(path).suffix.lower())
+    if syntax is None:
+        raise SpecError(f"{path}: the name of a schema file ends in .json, .yaml or .yml")
+    return syntax
+
+
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(MAX_BYTES + 1)  # enough for `parse` to refuse it
+
+
+def parse(text: str | bytes, syntax: str) -> Any:
+    if not isinstance(text, (str, bytes)):
+        raise SpecError(f"expected the text of a schema, got {type(text).__name__}; Schema.load reads a file")
+    data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
+    if len(data) > MAX_BYTES:
+        raise SpecError(f"a schema file can have at most {MAX_BYTES // 2**20} MiB")
+    try:
+        document = json.loads(data, object_pairs_hook=unique) if syntax == "json" else _yaml().load(data)
+    except RecursionError:
+        raise SpecError(_TOO_DEEP) from None
+    except UnicodeDecodeError as error:
+        raise SpecError(f"not UTF-8 or UTF-16 text (byte {error.start}); save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        near = error.doc[error.pos : error.pos + 30]
+        found = f"at {near!r}" if near else "at the end" if error.doc.strip() else "the text is empty"
+        raise SpecError(f"not valid JSON: {error} ({found})") from None
+    except SpecError:
+        raise
+    except ValueError as error:
+        raise SpecError(f"not valid {syntax.upper()}: {error}") from None
+    _require_limits(document)
+    return document
+
+
+def dump(document: object, syntax: str, ensure_ascii: bool = False, **json_options: Any) -> str:
+    if syntax != "json":
+        return str(_yaml().dump(document, ensure_ascii))
+    text = json.dumps(document, ensure_ascii=ensure_ascii, **{"indent": 2, **json_options}) + "\n"
+    return text.encode(errors="backslashreplace").decode()  # half a surrogate pair fits no encoding
+
+
+def write_atomically(path: str | os.PathLike[str], write: Callable[[Any], object]) -> None:
+    """Has `write` fill a binary file, which then takes the place of `path` in one step."""
+    target = Path(path).resolve()  # a link stays a link
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror or str(error), str(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    mapping = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise SpecError(f"the key {key!r} appears twice")
+        mapping[key] = value
+    return mapping
+
+
+def _require_limits(document: object) -> None:
+    """Counts a value once for each YAML alias that leads to it, as every later step will."""
+    level, total = [document], 0
+    for _ in range(MAX_DEPTH + 1):
+        containers = [value for value in level if isinstance(value, (dict, list))]
+        if not containers:
+            return
+        total += sum(map(len, containers))
+        if total > MAX_VALUES:
+            raise SpecError(f"the text holds more than {MAX_VALUES:,} values")
+        level = [
+            child for value in containers for child in (value.values() if isinstance(value, dict) else value)
+        ]
+    raise SpecError(_TOO_DEEP)
+
+
+def _yaml() -> Any:
+    try:
+        from tensorlike._schemas.formats import yaml_text
+    except ImportError as error:
+        raise ImportError("YAML schemas need PyYAML: pip install 'tensorlike[yaml]'") from error
+    return yaml_text
+
+
+def require_known(given: Collection[Any], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(str(name).lower(), known, 1)
+            hint = f"did you mean {close[0]!r}?" if close else "the options are " + ", ".join(known)
+            raise SpecError(f"unknown option {name!r}; {hint}")
+
+
+def brief(value: object) -> str:
+    return "nothing" if value is None else f"{value!r:.80}"
+
+
+@contextlib.contextmanager
+def located(at: Keys) -> Iterator[None]:
+    """Puts the key in front of a complaint about it."""
+    try:
+        yield
+    except SpecError as error:
+        raise SpecError(f"{path_text(at)}: {error}" if at else str(error)) from None

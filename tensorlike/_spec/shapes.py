@@ -1,0 +1,188 @@
+"""The shape grammar: text in, axes out. Nothing here is ever passed to `eval`."""
+
+import ast
+import keyword
+import operator
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from tensorlike._base.errors import SpecError
+
+# A number, a name, or (operator, left, right). A name in braces stands for a size given from outside.
+Expression: TypeAlias = "int | str | tuple[str, Expression, Expression]"
+
+ANY, NAME, SIZE, VARIADIC = "any", "name", "size", "variadic"
+_LONGEST_AXIS = 200
+_EXPECTED = "expected a size, a name, '_', '...' or arithmetic without spaces, such as 'n+1'"
+
+
+class Axis(NamedTuple):
+    """One token of a shape. A NAME binds when first seen, whereas a SIZE must be computable."""
+
+    text: str
+    kind: str
+    value: Expression = ""
+    broadcasts: bool = False
+
+
+class Shape(NamedTuple):
+    """One alternative: the axes before the variadic one, that one if any, and the axes after it."""
+
+    head: tuple[Axis, ...]
+    variadic: Axis | None = None
+    tail: tuple[Axis, ...] = ()
+
+    def axes(self) -> tuple[Axis, ...]:
+        middle = () if self.variadic is None else (self.variadic,)
+        return self.head + middle + self.tail
+
+    def allows_rank(self, rank: int) -> bool:
+        fixed = len(self.head) + len(self.tail)
+        return rank == fixed if self.variadic is None else rank >= fixed
+
+    def positions(self) -> list[tuple[int, Axis]]:
+        """Each single axis with its index, names first, so that `"n+1 n"` knows `n` in time."""
+        indices = [*range(len(self.head)), *range(-len(self.tail), 0)]
+        pairs = list(zip(indices, self.head + self.tail, strict=True))
+        return [pair for kind in (NAME, SIZE) for pair in pairs if pair[1].kind == kind]
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if exponent > 64 or base > 2**64:
+        raise OverflowError("no tensor is that large")
+    return base**exponent
+
+
+OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "**": _power,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+}
+_SYMBOLS: dict[type[ast.AST], str] = {
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.Div: "/",
+    ast.FloorDiv: "//",
+    ast.Mod: "%",
+    ast.Pow: "**",
+}
+
+
+def names_in(expression: Expression) -> list[str]:
+    if isinstance(expression, tuple):
+        return names_in(expression[1]) + names_in(expression[2])
+    return [expression] if isinstance(expression, str) and expression else []
+
+
+def evaluate(expression: Expression, sizes: dict[str, Any]) -> Any:
+    if isinstance(expression, tuple):
+        symbol, left, right = expression
+        return OPERATORS[symbol](evaluate(left, sizes), evaluate(right, sizes))
+    return sizes[expression] if isinstance(expression, str) else expression
+
+
+def shape_text(alternatives: tuple[Shape, ...]) -> str:
+    return " | ".join(" ".join(axis.text for axis in shape.axes()) for shape in alternatives).strip()
+
+
+def parse_shape(text: str) -> tuple[Shape, ...]:
+    """The alternatives that `text` allows, in order."""
+    groups: list[list[Axis]] = [[]]
+    for token in re.finditer(r"\||(?:\{[^{}]*\}|[^\s|])+", text):
+        if token[0] == "|":
+            groups.append([])
+            continue
+        try:
+            axis = _parse_axis(token[0])
+            if axis.kind == VARIADIC and any(other.kind == VARIADIC for other in groups[-1]):
+                raise SpecError("a shape can have only one '...' or '*name'")
+        except SpecError as cause:
+            shown = re.sub(r"\s", " ", text)
+            pointer = " " * token.start() + "^" * len(token[0])
+            raise SpecError(f"bad axis {token[0]!r}: {cause}\n  {shown}\n  {pointer}") from None
+        groups[-1].append(axis)
+    return tuple(_split(axes) for axes in groups)
+
+
+def _split(axes: list[Axis]) -> Shape:
+    for index, axis in enumerate(axes):
+        if axis.kind == VARIADIC:
+            return Shape(tuple(axes[:index]), axis, tuple(axes[index + 1 :]))
+    return Shape(tuple(axes))
+
+
+def _parse_axis(token: str) -> Axis:
+    if len(token) > _LONGEST_AXIS:
+        raise SpecError(f"an axis can have at most {_LONGEST_AXIS} characters")
+    if "," in token and "(" not in token:
+        raise SpecError("axes are separated by spaces, not commas")
+    if token == "...":
+        return Axis("...", VARIADIC)
+    token = re.sub(r"^([#*]*)\w+=(?=.)", r"\1", token)  # "rows=4" only documents the axis
+    body = token.lstrip("#*")
+    marks = token[: len(token) - len(body)]
+    if len(set(marks)) < len(marks):
+        raise SpecError("'#' and '*' can each be used once")
+    broadcasts = "#" in marks
+    anonymous = body.startswith("_") and body.isidentifier()
+    if anonymous:
+        if broadcasts:
+            raise SpecError("an unnamed axis has nothing to broadcast with")
+        return Axis("...", VARIADIC) if "*" in marks else Axis("_", ANY)
+    value, text = (body, body) if body.isidentifier() else _parse_expression(body)
+    text = "#" * broadcasts + text
+    if "*" not in marks:
+        return Axis(text, NAME if body.isidentifier() else SIZE, value, broadcasts)
+    if not isinstance(value, str):
+        raise SpecError("'*' must be followed by a name")
+    return Axis("*" + text, VARIADIC, value, broadcasts)
+
+
+def _parse_expression(body: str) -> tuple[Expression, str]:
+    """The expression and its canonical text. Python parses it, with each name swapped for a safe one."""
+    names: list[str] = []
+
+    def swap(found: re.Match[str]) -> str:
+        names.append(_parse_given(found[0]) if found[0].startswith("{") else found[0])
+        return f"n{len(names) - 1}"
+
+    def convert(node: ast.expr) -> Expression:
+        match node:
+            case ast.Constant(value=int(number)):
+                return number
+            case ast.Name(id=swapped) if re.fullmatch(r"n\d+", swapped) and int(swapped[1:]) < len(names):
+                return names[int(swapped[1:])]
+            case ast.BinOp(left, op, right) if type(op) in _SYMBOLS:
+                return _SYMBOLS[type(op)], convert(left), convert(right)
+            case ast.Call(callee, [left, right], []) if ast.unparse(callee) in ("min", "max"):
+                return ast.unparse(callee), convert(left), convert(right)
+        raise SpecError(_EXPECTED)
+
+    if re.fullmatch(r"-\d+", body):
+        raise SpecError("a size cannot be negative; '_' stands for any size")
+    swapped = re.sub(r"(?<![\w}])(?:\{[^{}]*\}(?!\w)|(?!m(?:in|ax)\()[^\W\d]\w*)", swap, body)
+    try:
+        tree = ast.parse(swapped.replace("#", "?"), mode="eval").body  # '#' would start a comment
+    except (SyntaxError, ValueError):
+        raise SpecError(_EXPECTED) from None
+    expression = convert(tree)
+    text = re.sub(r"n(\d+)", lambda found: names[int(found[1])], ast.unparse(tree).replace(" ", ""))
+    return expression, text
+
+
+def _parse_given(braced: str) -> str:
+    path = braced[1:-1].strip()
+    is_path = all(part.isidentifier() and not keyword.iskeyword(part) for part in path.split("."))
+    if not is_path and not path.isdecimal():
+        raise SpecError("braces can hold only an argument's name or an attribute path, such as {self.width}")
+    return f"{{{path}}}"

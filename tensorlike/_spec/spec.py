@@ -1,0 +1,316 @@
+"""`Spec`: an immutable statement about one tensor, and its canonical text."""
+
+import json
+import operator
+import re
+from collections.abc import Callable, Sequence
+from types import EllipsisType
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
+
+from tensorlike._base.errors import SpecError
+from tensorlike._base.stored import stored_in
+from tensorlike._base.symbolic import is_jit_size, specialized
+from tensorlike._base.torch_private import compile_time
+from tensorlike._spec.bounds import SIDES, read_bound, read_number, read_tolerance
+from tensorlike._spec.dtypes import parse_dtypes
+from tensorlike._spec.rules import Rules
+from tensorlike._spec.shapes import Shape, names_in, parse_shape, shape_text
+
+ShapeLike: TypeAlias = "str | Sequence[int | str | torch.SymInt | EllipsisType | None]"
+BoundLike: TypeAlias = "float | Sequence[BoundLike]"
+
+ANY_SHAPE: tuple[Shape, ...] = parse_shape("...")
+_NO_RULES = Rules()
+
+
+class ParsedSpec(NamedTuple):
+    """What a Spec says, in the form that the matcher and the passes read."""
+
+    text: str
+    shapes: tuple[Shape, ...]
+    dtypes: tuple[str, ...]
+    device: str | None
+    library: str | None
+    optional: bool
+    rules: Rules | None
+
+    def says_shape(self) -> bool:
+        """`shapes != ANY_SHAPE`, which the dynamo of torch 2.9 cannot work out."""
+        return "[...]" not in self.text
+
+    def braced_names(self) -> list[str]:
+        """The sizes that must be given from outside, such as `{self.width}`."""
+        names = (name for shape in self.shapes for axis in shape.axes() for name in names_in(axis.value))
+        return list(dict.fromkeys(name for name in names if name.startswith("{")))
+
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments of `Spec` that say the same, without those at their default."""
+        rules = (self.rules or _NO_RULES)._asdict()
+        others = {
+            "dtype": self.dtypes,
+            "device": self.device,
+            "library": self.library,
+            "optional": self.optional,
+        }
+        return {
+            "shape": shape_text(self.shapes),
+            **{name: value for name, value in others.items() if value},
+            **{name: value for name, value in rules.items() if value != getattr(_NO_RULES, name)},
+        }
+
+
+@stored_in("tensorlike")
+class Spec:
+    """An immutable statement about one tensor. Whatever is left out is not checked.
+
+    `shape` is shape text or a tuple; `dtype` a dtype, a family or several; `device` a type such as
+    `"cuda"` or one device; `library` the only array library to accept. `optional` lets None through.
+
+    The rest are rules about values. `low` and `high` include their ends, and `above` and `below` exclude
+    theirs; each may be a nested sequence with a bound per element. `one_hot` and `probabilities` look along
+    `dim`. `atol` is the tolerance of those two, and of `low` and `high`.
+    """
+
+    __slots__ = ("_sizes", "_text")
+    _text: str  # pyre-ignore[13]: set through object.__setattr__, as is the next
+    # The traced sizes in a tuple shape, which the text names {0}, {1} and so on.
+    _sizes: dict[str, Any]  # pyre-ignore[13]
+
+    def __init__(
+        self,
+        shape: "ShapeLike | None" = None,
+        *,
+        dtype: object = None,
+        device: str | torch.device | None = None,
+        library: str | None = None,
+        optional: bool = False,
+        finite: bool = False,
+        low: "BoundLike | None" = None,
+        high: "BoundLike | None" = None,
+        above: "BoundLike | None" = None,
+        below: "BoundLike | None" = None,
+        one_of: Sequence[float] | None = None,
+        none_of: Sequence[float] | None = None,
+        one_hot: bool = False,
+        probabilities: bool = False,
+        dim: int = -1,
+        atol: float | None = None,
+    ) -> None:
+        text, sizes = split_shape("..." if shape is None else shape)
+        rules = (finite, low, high, above, below, one_of, none_of, one_hot, probabilities, dim, atol)
+        if is_dynamo_compiling():
+            rules = specialized(rules)
+        object.__setattr__(self, "_text", _canonical(text, dtype, device, library, optional, rules))
+        object.__setattr__(self, "_sizes", sizes)
+
+    @staticmethod
+    @stored_in("tensorlike._spec")
+    def parse(text: str) -> "Spec":
+        """The Spec whose `str` is `text`, such as `"f32[batch 4] low=0 optional"`."""
+        return Spec(**_options_in(text))
+
+    def replace(self, **changes: Any) -> "Spec":
+        """A copy with some of the constructor's arguments changed."""
+        spec = Spec(**{**parsed_spec(self._text).options(), **changes})
+        if "shape" not in changes:
+            object.__setattr__(spec, "_sizes", self._sizes)
+        return spec
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments in canonical form, without those at their default."""
+        return parsed_spec(self._text).options()
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __repr__(self) -> str:
+        return f"Spec.parse({self._text!r})"
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Spec):
+            return NotImplemented
+        return self is other or (self._text == other._text and not self._sizes and not other._sizes)
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError("a Spec is immutable; use replace()")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError("a Spec is immutable; use replace()")
+
+    def __reduce__(self) -> tuple[Callable[[str], "Spec"], tuple[str]]:
+        return Spec.parse, (self._text,)
+
+
+def split_shape(shape: object) -> tuple[str, dict[str, Any]]:
+    """Shape text for either form of shape, and the traced sizes to which that text refers."""
+    if isinstance(shape, str):
+        return shape, {}
+    if isinstance(shape, Proxy):
+        return "*{0}", {"{0}": shape}
+    if isinstance(shape, Spec):
+        raise SpecError(f"expected a shape, got {shape!r}; assert_matches takes a whole Spec")
+    if not isinstance(shape, (tuple, list)):
+        raise SpecError(f"a shape is text such as 'batch 4' or a tuple such as ('batch', 4), got {shape!r}")
+    tokens: list[str] = []
+    sizes: dict[str, Any] = {}
+    for size in shape:
+        if size is None or size is Ellipsis:
+            tokens.append("_" if size is None else "...")
+        elif isinstance(size, str):
+            if len(size.split()) != 1 or "|" in size:
+                raise SpecError(f"each entry of a tuple shape is one axis, got {size!r}")
+            tokens.append(size)
+        elif (
+            isinstance(size, (Proxy, torch.SymInt))
+            or is_jit_size(size)
+            or (is_dynamo_compiling() and isinstance(size, int))
+        ):
+            tokens.append("{" + str(len(sizes)) + "}")  # dynamo shows symbolic sizes as ints
+            sizes[tokens[-1]] = size
+        else:
+            tokens.append(str(whole_number(size, "a size")))
+    return " ".join(tokens), sizes
+
+
+def ranks_shape(ranks: Any) -> str:
+    """Shape text for one rank or a collection of them."""
+    ranks = specialized(ranks) if is_dynamo_compiling() else ranks
+    several = isinstance(ranks, (tuple, list, set, frozenset, range))
+    counts = sorted([whole_number(rank, "a rank") for rank in (ranks if several else (ranks,))])
+    if not counts or counts[0] < 0:
+        raise SpecError(f"expected one or more ranks of at least 0, got {ranks!r}")
+    return " | ".join([" ".join(["_"] * count) for count in counts])
+
+
+def spec_parts(spec: "Spec | ShapeLike") -> tuple[str, dict[str, Any]]:
+    """The text of a Spec or of a shape, and the traced sizes to which it refers."""
+    spec = spec if isinstance(spec, Spec) else Spec(required(spec, "a shape or a Spec"))
+    return spec._text, spec._sizes
+
+
+def required(option: Any, what: str) -> Any:
+    if option is None:
+        raise SpecError(f"expected {what}, got None, which would check nothing")
+    return option
+
+
+def whole_number(value: Any, what: str) -> int:
+    if isinstance(value, bool) or not hasattr(type(value), "__index__"):
+        raise SpecError(f"{what} must be an integer, got {value!r}")
+    return operator.index(value)
+
+
+@compile_time(cache=4096)
+def parsed_spec(text: str) -> ParsedSpec:
+    """The meaning of a Spec's text."""
+    options = _options_in(text)
+    metadata = [options.pop(name, None) for name in ("shape", "dtype", "device", "library", "optional")]
+    return _normalized(*metadata, rules=Rules(**options))
+
+
+@compile_time()
+def _canonical(
+    shape: str, dtype: Any, device: Any, library: Any, optional: Any, rules: tuple[Any, ...]
+) -> str:
+    return _normalized(shape, dtype, device, library, optional, rules=Rules(*rules)).text
+
+
+def _normalized(
+    shape: str, dtype: Any, device: Any, library: Any, optional: Any, *, rules: Rules
+) -> ParsedSpec:
+    if any(isinstance(option, Proxy) for option in (dtype, device, *rules)):
+        raise SpecError(
+            "only the sizes of a Spec can be traced values; "
+            "assert_dtype, assert_device and assert_in_range take traced arguments"
+        )
+    if library is not None and not (isinstance(library, str) and re.fullmatch(r"[\w.-]+", library)):
+        raise SpecError(f"library must be a name such as 'torch' or 'numpy', got {library!r}")
+    rules = _normalized_rules(rules)
+    draft = ParsedSpec(
+        text="",
+        shapes=tuple(dict.fromkeys(parse_shape(shape))),
+        dtypes=() if dtype is None else parse_dtypes(dtype),
+        device=None if device is None else _device_name(device),
+        library=library,
+        optional=_flag(optional or False, "optional"),
+        rules=None if rules == _NO_RULES else rules,
+    )
+    options = draft.options()
+    words = [f"{'|'.join(options.pop('dtype', ()))}[{options.pop('shape')}]"]
+    for name, value in options.items():
+        written = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+        words.append(name if value is True else f"{name}={written}")
+    return draft._replace(text=" ".join(words))
+
+
+def _options_in(text: str) -> dict[str, Any]:
+    parts = (
+        re.fullmatch(r"\s*([\w|.]*)\[([^\[\]]*)\](.*)", text, re.DOTALL) if isinstance(text, str) else None
+    )
+    if parts is None:
+        raise SpecError(f"expected a Spec such as 'f32[batch 4] finite', got {text!r}")
+    options: dict[str, Any] = {"dtype": parts[1] or None, "shape": parts[2]}
+    for word in re.findall(r"(?:\[[^a-df-z]*\]|\S)+", parts[3].replace("Infinity", "1E999")):
+        name, assigned, written = word.partition("=")
+        if name not in ("device", "library", "optional", *Rules._fields) or name in options:
+            raise SpecError(f"{'repeated' if name in options else 'unknown'} option {word!r} in {text!r}")
+        try:
+            options[name] = (
+                written if name in ("device", "library") else json.loads(written) if assigned else True
+            )
+        except json.JSONDecodeError:
+            raise SpecError(f"cannot read the value of {word!r} in {text!r}") from None
+    return options
+
+
+def _device_name(device: object) -> str:
+    try:
+        return str(torch.device(str(device)))
+    except RuntimeError:
+        raise SpecError(f"unknown device {device!r}; give one such as 'cpu', 'cuda' or 'cuda:1'") from None
+
+
+def _flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise SpecError(f"{name} must be True or False, got {value!r}")
+    return value
+
+
+def _members(values: Any, name: str) -> tuple[float, ...]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(values, str) or not hasattr(values, "__iter__"):
+        raise SpecError(f"{name} must be a collection of numbers, got {values!r}")
+    return tuple(sorted({read_number(value, f"each of {name}") for value in values}))
+
+
+_READERS: dict[str, Callable[[Any, str], Any]] = {
+    **dict.fromkeys(("finite", "one_hot", "probabilities"), _flag),
+    **dict.fromkeys(SIDES, read_bound),
+    "atol": read_tolerance,
+    **dict.fromkeys(("one_of", "none_of"), _members),
+    "dim": whole_number,
+}
+
+
+def _normalized_rules(given: Rules) -> Rules:
+    present = {
+        name: value for name, value in given._asdict().items() if value is not getattr(_NO_RULES, name)
+    }
+    rules = Rules(**{name: _READERS[name](value, name) for name, value in present.items()})
+    by_row = rules.one_hot or rules.probabilities
+    if rules.dim != -1 and not by_row:
+        raise SpecError("dim applies only to one_hot and probabilities")
+    if rules.atol is not None and not by_row and rules.low is None and rules.high is None:
+        raise SpecError("atol applies only to low, high, one_hot and probabilities")
+    ends: list[Any] = [end for end in (rules.low, rules.high) if isinstance(end, (int, float))]
+    if ends != sorted(ends):
+        raise SpecError(f"the range is empty: low={rules.low} is above high={rules.high}")
+    return rules

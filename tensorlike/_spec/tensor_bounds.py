@@ -1,0 +1,143 @@
+"""Ranges with an end that is known only at run time: a tensor, or a symbolic size.
+
+A captured graph compares in an operator, since a compiler would skip the rounding that a bound needs.
+Exported programs store its name and arguments, so both are a stored format.
+"""
+
+import json
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from tensorlike._base.errors import SpecError
+from tensorlike._base.symbolic import is_dynamic, specialized
+from tensorlike._base.torch_private import compile_time
+from tensorlike._spec.arrays import as_tensor, describe, library_of
+from tensorlike._spec.bounds import (
+    SIDES,
+    misfit,
+    read_bound,
+    read_tolerance,
+    require_ordered,
+    within,
+    within_tensor,
+)
+from tensorlike._spec.reading import is_captured, readable
+from tensorlike.adapters import adapter_for
+
+
+def varies(option: object) -> bool:
+    """Whether a bound or a tolerance is known only at run time."""
+    return isinstance(option, (Tensor, torch.SymInt, torch.SymFloat)) or is_dynamic(option)
+
+
+def is_mutable(option: object) -> bool:
+    """Whether it holds an array that can change and yet be hashed, as MLX's can."""
+    if isinstance(option, tuple):
+        return any(map(is_mutable, option))
+    return library_of(type(option)) not in (None, "numpy")
+
+
+def as_option(option: Any) -> Any:
+    """Another library's array in a form that a graph can hold: Python's numbers, or for dynamo a tensor."""
+    if isinstance(option, (tuple, list)):
+        return tuple([as_option(part) for part in option])
+    if isinstance(option, (Tensor, int, float, str)) or library_of(type(option)) is None:
+        return option
+    return as_tensor(option) if is_dynamo_compiling() else as_option(adapter_for(option).to_list(option))
+
+
+def outside(tensor: Tensor, low: Any, high: Any, atol: Any) -> Tensor:
+    """Marks what is not between `low` and `high`, of which one may be None."""
+    tensor, atol = _operand(tensor), _operand(atol)
+    compare = _record if is_captured(tensor) or tensor.is_meta else _inside
+    if low is None or high is None:
+        name, end = ("high", high) if low is None else ("low", low)
+        return ~compare(tensor, name, _operand(end), atol)
+    return ~(compare(tensor, "low", _operand(low), atol) & compare(tensor, "high", _operand(high), atol))
+
+
+def _operand(option: Any) -> Any:
+    """A tensor for whatever may differ from call to call."""
+    if option is None:
+        return None
+    if isinstance(option, Tensor):
+        return readable(option.detach() if option.requires_grad else option)
+    if isinstance(option, torch.SymInt) or is_dynamic(option):
+        return torch.full((), option, dtype=torch.int64, device="cpu")
+    if isinstance(option, torch.SymFloat):
+        return torch.full((), cast(float, option), dtype=torch.float64, device="cpu")
+    if isinstance(option, (int, float, tuple, list)) or describe(option) is None:
+        return option
+    return as_tensor(option)
+
+
+def _inside(tensor: Tensor, name: str, bound: Any, atol: Any) -> Tensor:
+    require_ordered(tensor.dtype)
+    atol = None if atol is None else read_tolerance(atol, "atol")
+    if not isinstance(bound, Tensor):
+        return within(tensor, read_bound(bound, name), SIDES[name], atol)
+    if bound.is_complex():
+        raise SpecError(f"{name} must be real, got a tensor of {bound.dtype}")
+    require_ordered(bound.dtype)
+    if bound.ndim and bound.shape != tensor.shape[-bound.ndim :]:
+        sizes = zip(reversed(bound.shape), reversed(tensor.shape), strict=False)
+        broadcasts = all(size == actual or 1 in (size, actual) for size, actual in sizes)
+        if not broadcasts or (tensor.numel() and not bound.numel()):
+            raise misfit(bound, tensor)
+    return within_tensor(tensor, bound, SIDES[name], atol)
+
+
+def _record(tensor: Tensor, name: str, bound: Any, atol: Any) -> Tensor:
+    operands = [option if isinstance(option, Tensor) else None for option in (bound, atol)]
+    constants = [None if isinstance(option, Tensor) else specialized(option) for option in (bound, atol)]
+    marks: Tensor = torch.ops.tensorlike.inside(tensor, *operands, _encoded(name, *constants))
+    return marks
+
+
+@compile_time()
+def _encoded(name: str, bound: Any, atol: Any) -> str:
+    bound = None if bound is None else read_bound(bound, name)
+    return json.dumps([name, bound, None if atol is None else read_tolerance(atol, "atol")])
+
+
+def _run(tensor: Tensor, bound: Tensor | None, atol: Tensor | None, text: str) -> Tensor:
+    name, fixed_bound, fixed_atol = json.loads(text)
+    marks = _inside(
+        tensor, name, fixed_bound if bound is None else bound, fixed_atol if atol is None else atol
+    )
+    return marks.contiguous()  # as `_without_data` promises
+
+
+def _without_data(tensor: Tensor, bound: Tensor | None, atol: Tensor | None, text: str) -> Tensor:
+    shape = tensor.shape if bound is None else cast(Any, torch).broadcast_shapes(tensor.shape, bound.shape)
+    return tensor.new_empty(shape, dtype=torch.bool)
+
+
+def _batched(
+    _: object,
+    axes: tuple[int | None, ...],
+    tensor: Tensor,
+    bound: Tensor | None,
+    atol: Tensor | None,
+    text: str,
+) -> tuple[Tensor, int]:
+    if axes[2] is not None:
+        raise SpecError("atol must be one number for all the samples of a vmap; widen the bounds instead")
+    pairs = [(part, axis) for part, axis in zip((tensor, bound), axes, strict=False) if part is not None]
+    fronted = [part[None] if axis is None else part.movedim(axis, 0) for part, axis in pairs]
+    rank = max(part.ndim for part in fronted)
+    aligned = [part[(slice(None), *[None] * (rank - part.ndim))] for part in fronted]
+    return torch.ops.tensorlike.inside(aligned[0], None if bound is None else aligned[1], atol, text), 0
+
+
+_library: Any = cast(Any, torch.library).Library("tensorlike", "FRAGMENT")
+_library.define(
+    "inside(Tensor tensor, Tensor? bound, Tensor? atol, str text) -> Tensor",
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+_library.impl("inside", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("tensorlike::inside", _without_data, lib=_library)
+torch.library.register_vmap("tensorlike::inside", _batched, lib=_library)

@@ -1,0 +1,163 @@
+"""Walking a tree of containers to its tensors."""
+
+import enum
+import logging
+from collections.abc import Iterable, Set
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, cast
+
+import torch
+from torch import fx, nn
+from torch.compiler import is_dynamo_compiling
+
+from tensorlike._base.errors import SpecError
+from tensorlike._base.torch_private import compile_time
+from tensorlike._spec.arrays import library_of
+from tensorlike._trees.containers import kind_of
+
+Path = tuple[Any, ...]
+
+MAX_DEPTH = 100
+# Code, and what leads to the whole program: none of it is data of the tree.
+_NO_DATA: tuple[type[object], ...] = (
+    *(int, float, complex, str, bytes, type(None), enum.Enum),
+    *(type, FunctionType, MethodType, ModuleType, logging.Logger, fx.Graph),
+)
+_OF_EVERY_MODULE: frozenset[str] = frozenset(vars(nn.Module()))
+
+
+def is_leaf(value: object) -> bool:
+    """Whether `value` is a tensor, a Proxy or another library's array."""
+    return isinstance(value, (torch.Tensor, fx.Proxy)) or library_of(type(value)) is not None
+
+
+def dotted(path: Path, root: str = "") -> str:
+    """The path as users write it, after the name of its root if there is one."""
+    return ".".join([str(key) for key in ((root, *path) if root else path)])
+
+
+def walk(tree: object, at: Path = ()) -> list[tuple[Path, Any]]:
+    """Every value in `tree` with its path, depth first: containers, tensors and anything else.
+
+    A cycle raises `SpecError`.
+    """
+    found: list[tuple[Path, Any]] = []
+    _walk(tree, at, (), found)
+    return found
+
+
+def leaves(tree: object, at: Path = (), attributes: bool = False) -> list[tuple[Path, Any]]:
+    """Every tensor in `tree` with its path, depth first, and then those that are `concealed`.
+
+    A tied weight appears under each of its paths.
+    """
+    everything = walk(tree, at)
+    return [(path, value) for path, value in everything if is_leaf(value)] + concealed(everything, attributes)
+
+
+def require_tree(tree: object, name: str) -> None:
+    """Refuses an object that cannot be walked, which would otherwise count as a tree without tensors."""
+    if not is_leaf(tree) and kind_of(tree) is None:
+        raise SpecError(
+            f"{name}: cannot look inside {type(tree).__name__}; pass a dict, list, tuple, dataclass, Module "
+            "or TensorDict, or register the class as a pytree node"
+        )
+
+
+def _walk(node: object, path: Path, ancestors: tuple[object, ...], found: list[tuple[Path, Any]]) -> None:
+    found.append((path, node))
+    kind = kind_of(node)
+    if kind is None:
+        return
+    lineage: Any = (*ancestors, node)
+    # Looking for a cycle only at the limit keeps identity tests, which torch.compile lacks, off good trees.
+    if len(lineage) > MAX_DEPTH:
+        raise SpecError(_why_so_deep(path, lineage))
+    for key, child in kind.children(node).items():
+        _walk(child, (*path, key), lineage, found)
+
+
+def _why_so_deep(path: Path, ancestors: tuple[object, ...]) -> str:
+    first_seen: dict[int, Path] = {}
+    for depth, node in enumerate(ancestors, start=len(path) + 1 - len(ancestors)):
+        if id(node) in first_seen:
+            earlier = dotted(first_seen[id(node)]) or "the root"
+            return f"the tree has a cycle: {dotted(path[:depth])} leads back to {earlier}"
+        first_seen[id(node)] = path[:depth]
+    return f"the tree is nested more than {MAX_DEPTH} deep, under {dotted(path[:5])}"
+
+
+def concealed(everything: list[tuple[Path, object]], attributes: bool = False) -> list[tuple[Path, object]]:
+    """The tensors in the sets and unregistered objects that `walk` has listed and not entered, each once.
+
+    With `attributes`, also the torch tensors that modules have besides their parameters and buffers.
+    """
+    closed = [(path, value, False) for path, value in everything if is_closed(value)]
+    for path, module in everything if attributes else ():
+        if isinstance(module, nn.Module):
+            closed += [((*path, name), value, True) for name, value in _plain_attributes(module)]
+    if not closed:
+        return []
+    seen = {id(value): value for _, value in everything if _has_identity(value) and not is_closed(value)}
+    found: list[tuple[Path, object]] = []
+    closed.reverse()
+    while closed:
+        path, value, only_torch = closed.pop()
+        if isinstance(value, _NO_DATA):
+            continue
+        if _has_identity(value):
+            if id(value) in seen:
+                continue
+            seen[id(value)] = value
+        if not is_leaf(value):
+            closed += [((*path, key), part, only_torch) for key, part in _parts(value)][::-1]
+        elif isinstance(value, (torch.Tensor, fx.Proxy)) or not only_torch:
+            found.append((path, value))
+    return found
+
+
+def _has_identity(value: object) -> bool:
+    """The dynamo of torch 2.9 gives no `id` of a built-in container or a constant."""
+    return not (is_dynamo_compiling() and isinstance(value, (dict, list, tuple, set, *_NO_DATA)))
+
+
+def refuse_concealed(tree: object, name: str) -> None:
+    """For what pairs or rebuilds tensors, which needs each container's structure."""
+    everything = walk(tree)
+    for path, _ in concealed(everything)[:1]:
+        holder = next(
+            value for start, value in everything if is_closed(value) and path[: len(start)] == start
+        )
+        raise SpecError(
+            f"{dotted(path, name)}: this tensor would be passed over, since it is inside a "
+            f"{type(holder).__name__}; use a list, dict or dataclass, or register the class as a pytree node"
+        )
+
+
+def is_closed(value: object) -> bool:
+    """Whether `value` is no container of a tree, and yet might hold a tensor."""
+    return not isinstance(value, _NO_DATA) and not is_leaf(value) and kind_of(value) is None
+
+
+def _plain_attributes(module: nn.Module) -> list[tuple[str, object]]:
+    own = vars(module).items()
+    is_graph = isinstance(module, fx.GraphModule)  # whose `meta` describes examples
+    return [(k, v) for k, v in own if k not in _OF_EVERY_MODULE and not (is_graph and k == "meta")]
+
+
+def _parts(value: object) -> Iterable[tuple[object, object]]:
+    if isinstance(value, Set):
+        return list(enumerate(value))
+    if (kind := kind_of(value)) is not None:
+        more = _plain_attributes(value) if isinstance(value, nn.Module) else []
+        return [*kind.children(value).items(), *more]
+    if type(value).__name__ == "NonTensorData":  # of a TensorDict; torch 2.9 cannot compile the general way
+        return [("data", cast(Any, value).data)]
+    slots = _slots_of(type(value))
+    return [*getattr(value, "__dict__", {}).items(), *((name, getattr(value, name, None)) for name in slots)]
+
+
+@compile_time()
+def _slots_of(kind: type[object]) -> tuple[str, ...]:
+    members = [pair for base in kind.__mro__ if "__slots__" in vars(base) for pair in vars(base).items()]
+    return tuple(name for name, member in members if isinstance(member, MemberDescriptorType))
