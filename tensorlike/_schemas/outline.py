@@ -11,7 +11,7 @@ import torch
 from tensorlike._base.errors import SpecError
 from tensorlike._spec.dtypes import FAMILIES, TORCH_DTYPES
 from tensorlike._spec.shapes import parse_shape, shape_text
-from tensorlike._spec.spec import Spec, parsed_spec, split_shape
+from tensorlike._spec.spec import ShapeLike, Spec, parsed_spec, split_shape
 
 Keys = tuple[str, ...]
 CustomCheck = Callable[[Any], Any]
@@ -195,11 +195,18 @@ def path_text(path: Keys) -> str:
     return ".".join([key.replace("\\", "\\\\").replace(".", "\\.") for key in path])
 
 
+def as_spec(given: "Spec | ShapeLike") -> Spec:
+    """A Spec as it is, or one made from its text or from a bare shape."""
+    if isinstance(given, Spec):
+        return given
+    return Spec.parse(given) if isinstance(given, str) and "[" in given else Spec(given)
+
+
 def parse_spec(text: str) -> Spec:
-    """A Spec from its full text, or from a shape alone."""
+    """`as_spec` for the text in a schema, which may come from a file or be meant as a dtype."""
     steps = (1 if bracket == "[" else -1 for bracket in re.findall(r"[\[\]]", text))
     if max(itertools.accumulate(steps, lambda depth, step: max(depth + step, 0), initial=0)) > MAX_NESTING:
         raise SpecError(f"a Spec can nest at most {MAX_NESTING} brackets deep")
     if text in TORCH_DTYPES or isinstance(vars(torch).get(text), torch.dtype):
         raise SpecError(f"{text!r} would be the name of an axis; for the dtype, write '{text}[...]'")
-    return Spec.parse(text) if "[" in text else Spec(text)
+    return as_spec(text)

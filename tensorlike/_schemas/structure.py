@@ -5,7 +5,7 @@ Traced graphs call `has_entries` and `values_at`, so their names and arguments a
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch.fx import Proxy
 
@@ -21,7 +21,7 @@ from tensorlike._trees.layout import key_list, record
 
 # (optional, keys, strict, batch_size), as plain data for a node to hold. `keys` is ((key, frame), ...), or
 # None for a tensor; `batch_size` has text for a size that is free or named.
-KeyTree = tuple[bool, Any, bool, Any]
+KeyTree: TypeAlias = tuple[bool, "tuple[tuple[str, KeyTree], ...] | None", bool, tuple[int | str, ...] | None]
 Found = dict[Keys, Any]
 # Given a node, its path, whether it is strict and the failures so far, returns what to check in its place.
 Reader = Callable[[Any, Keys, bool, list[Failure]], Any]
@@ -66,10 +66,10 @@ def find(
             failures.append(Failure(path, "type", f"{label_of(path)}: expected a container, got {got}"))
         return
     found[path] = node
-    if children is None:
+    if children is None or keys is None:
         return
     sizes = None if batch_size is None else batch_size_of(node)
-    if sizes is not None and not batch_size_fits(sizes, batch_size):
+    if sizes is not None and batch_size is not None and not batch_size_fits(sizes, batch_size):
         problem = f"{label_of(path)}: expected batch_size {sizes_text(batch_size)}, got {sizes_text(sizes)}"
         failures.append(Failure(path, "batch_size", problem))
     for key, child in keys:

@@ -2,7 +2,7 @@
 
 import enum
 import logging
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, cast
 
@@ -53,6 +53,14 @@ def leaves(tree: object, at: Path = (), attributes: bool = False) -> list[tuple[
     """
     everything = walk(tree, at)
     return [(path, value) for path, value in everything if is_leaf(value)] + concealed(everything, attributes)
+
+
+def first_path(tree: object, root: str, is_wanted: Callable[[object], bool]) -> str | None:
+    """The dotted path, starting at `root`, of the first tensor in `tree` that is wanted."""
+    for path, tensor in leaves(tree, (root,)):
+        if is_wanted(tensor):
+            return dotted(path)
+    return None
 
 
 def require_tree(tree: object, name: str) -> None:

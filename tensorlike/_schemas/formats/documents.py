@@ -8,7 +8,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from tensorlike._base.errors import SpecError
 from tensorlike._schemas.formats.limits import MAX_BYTES, MAX_DEPTH, MAX_VALUES
@@ -61,7 +61,7 @@ def dump(document: object, syntax: str, ensure_ascii: bool = False, **json_optio
     return text.encode(errors="backslashreplace").decode()  # half a surrogate pair fits no encoding
 
 
-def write_atomically(path: str | os.PathLike[str], write: Callable[[Any], object]) -> None:
+def write_atomically(path: str | os.PathLike[str], write: Callable[[BinaryIO], object]) -> None:
     """Has `write` fill a binary file, which then takes the place of `path` in one step."""
     target = Path(path).resolve()  # a link stays a link
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
