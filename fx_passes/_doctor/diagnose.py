@@ -222,7 +222,7 @@ def _foreseen(capture: Capture, flags: Flags, state: Snapshot) -> list[StockFaul
     assert isinstance(survey, DoctorRecorder)
     with unwatched_sandbox(subject, state):
         faults = [_fault(t.kind, t.site, t.detail) for t in Rehearsal(survey, record.steps).troubles]
-    faults += [_fault(found.kind, found.site, found.detail) for found in record.recorder.refusals]
+    faults += [_fault(found.kind, found.site, found.problem) for found in record.recorder.refusals]
     for change in {change.label: change for change in record.changes if change.keeper is None}.values():
         is_store = capture.is_store(change)
         if is_store or change.label in lasting:

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from fx_passes._sandbox.objects import attributes_of, is_record
 
+Observation = dict[str, object]  # the parts of what a call gave, by words that say where each is
 
-def flattened(value: Any, path: str, inside: tuple[int, ...] = ()) -> dict[str, Any]:
+
+def flattened(value: Any, path: str, inside: tuple[int, ...] = ()) -> Observation:
     """Every part of a value by its path. A structure appears as its type."""
     if (
         isinstance(value, (Tensor, nn.Module, enum.Enum, torch.Size))
@@ -28,13 +30,13 @@ def flattened(value: Any, path: str, inside: tuple[int, ...] = ()) -> dict[str, 
         children = {f"{path}.{name}": child for name, child in attributes_of(value).items()}
     else:
         return {path: value}
-    parts: dict[str, Any] = {f"the type of {path}": type(value).__name__.removeprefix("immutable_")}
+    parts: Observation = {f"the type of {path}": type(value).__name__.removeprefix("immutable_")}
     for name, child in children.items():
         parts.update(flattened(child, name, (*inside, id(value))))
     return parts
 
 
-def first_difference(eager: dict[str, Any], traced: dict[str, Any]) -> str | None:
+def first_difference(eager: Observation, traced: Observation) -> str | None:
     """Compares two flattened values."""
     for path in {**eager, **traced}:
         if path not in eager or path not in traced:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fx_passes._sandbox.findings import AS_LEAF, Finding
+from fx_passes._sandbox.diagnostics import AS_LEAF, LEAVES_TORCH, Diagnostic, obstacle
 from fx_passes._sandbox.model import Flags, ModelInfo, same_settings, settings_of
 from fx_passes._sandbox.objects import modules_in
 from fx_passes._sandbox.randomness import Draws, Generators
@@ -68,7 +68,7 @@ class Run:
         self.flags: Flags = dict(flags)
         self.flags_written: set[int] = set()
         self.altered: set[int] = set()  # the modules on which the run has set a flag or another attribute
-        self.refusals: list[Finding] = []
+        self.refusals: list[Diagnostic] = []
         self.inside_leaf: nn.Module | None = None
         self.settings: dict[int, list[Any]] = dict(subject.settings)
 
@@ -92,9 +92,9 @@ class Run:
     def site(self) -> Site:
         return current_site()
 
-    def refuse(self, detail: str, remedy: str = AS_LEAF, kind: str = "leaves torch") -> None:
+    def refuse(self, detail: str, remedy: str = AS_LEAF, kind: str = LEAVES_TORCH) -> None:
         """The run goes on, since the model might catch an exception."""
-        self.refusals.append(Finding(self.site(), detail, remedy, kind))
+        self.refusals.append(obstacle(self.site(), detail, remedy, kind))
 
     def read_flag(self, module: nn.Module, actual: bool) -> bool:
         leaf = self.inside_leaf

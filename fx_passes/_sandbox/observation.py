@@ -1,0 +1,58 @@
+"""The one way to call a model or its graph on an example, and to compare the two."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+from torch.fx import GraphModule, Tracer
+
+from fx_passes._sandbox.arguments import Example
+from fx_passes._sandbox.differences import Observation, first_difference, flattened
+from fx_passes._sandbox.model import Flags, ModelInfo
+from fx_passes._sandbox.runs import Run, sandbox
+from fx_passes._sandbox.snapshot import Snapshot
+from tensorlike._internal import record_source_lines
+
+
+def observe(function: Callable[..., object], example: Example, run: Run) -> Observation:
+    """Calls a function on a copy of the example, and gives its result and what it left in its arguments."""
+    values = example.copy(same_tensor_twice=True)
+    parts = flattened(run.execute(function, *example.as_call(values)), "result")
+    parts |= flattened(values, "arguments")
+    return frozen(parts) if run.effects.wrote else parts  # the sandbox is about to undo those writes
+
+
+def frozen(parts: Observation) -> Observation:
+    """The same with copies of the tensors, which later writes leave alone."""
+    return {
+        path: part.detach().clone().requires_grad_(part.requires_grad) if isinstance(part, Tensor) else part
+        for path, part in parts.items()
+    }
+
+
+def difference_from(
+    expected: Observation,
+    function: Callable[..., object],
+    example: Example,
+    subject: ModelInfo,
+    flags: Flags,
+    state: Snapshot,
+    called: str = "it",
+) -> str | None:
+    """Observes a function in a sandbox, and says where it first departs from what the model did."""
+    with sandbox(subject, state) as effects:
+        try:
+            found = observe(function, example, Run(subject, effects, flags))
+        except Exception as error:  # noqa: BLE001  # that is the difference
+            return f"{called} raises {error!r}"
+        return first_difference(expected, found)
+
+
+def stock_trace(model: Callable[..., object], tracer: Tracer | None = None) -> GraphModule:
+    """Traces with torch's own tracer. The default one notes source lines, and takes a module's methods."""
+    if tracer is None:
+        tracer = Tracer()
+        record_source_lines(tracer)
+        if isinstance(owner := getattr(model, "__self__", None), nn.Module):
+            model, tracer.traced_func_name = owner, model.__name__
+    graph = tracer.trace(model)
+    return GraphModule(tracer.root, graph)
