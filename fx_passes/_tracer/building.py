@@ -18,7 +18,7 @@ from fx_passes._sandbox.findings import refusal
 from fx_passes._sandbox.model import ModelInfo, has_extra_state
 from fx_passes._sandbox.sites import Site
 from fx_passes._torch_private import MEMBER_TABLES
-from fx_passes._tracer.capture import Recording
+from fx_passes._tracer.recorded_run import Recording
 from fx_passes._tracer.values.steps import READ, Role, Step, substituted
 from tensorlike._internal import Origin
 

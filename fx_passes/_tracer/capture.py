@@ -1,60 +1,30 @@
-"""The runs of one trace: plain ones, and those that are recorded."""
+"""What the runs of one trace share, and the plain runs, which show what the model does and needs."""
 
 import contextlib
-import dataclasses
-import itertools
-import operator
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fx_passes._live import facts
-from fx_passes._live.facts import Fact
-from fx_passes._live.places import MISSING, Place, put
-from fx_passes._runtime.entry_point import STARS
+from fx_passes._live.places import MISSING, put
 from fx_passes._sandbox.arguments import Example
 from fx_passes._sandbox.differences import flattened
-from fx_passes._sandbox.findings import PASS_IT_IN, Finding, refusal
 from fx_passes._sandbox.model import Flags, ModelInfo
 from fx_passes._sandbox.randomness import Generators
-from fx_passes._sandbox.runs import Run, rewind, sandbox
-from fx_passes._sandbox.sites import Site, current_site, is_users, site_of_error
+from fx_passes._sandbox.runs import Run, sandbox
+from fx_passes._sandbox.sites import Site, current_site, is_users
 from fx_passes._sandbox.snapshot import Change, Snapshot
 from fx_passes._sandbox.usage import following
-from fx_passes._torch_private import GLOBAL_HOOKS, inside_autograd_function
+from fx_passes._torch_private import inside_autograd_function
 from fx_passes._tracer.following.identities import identity_lines
-from fx_passes._tracer.following.routing import Follower
-from fx_passes._tracer.following.stores import recorded_stores
-from fx_passes._tracer.recording import outside, patches, patching, settings
-from fx_passes._tracer.recording.operations import Operations
-from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.rewriting.functions import Rewriter
-from fx_passes._tracer.values.steps import OUTSIDE, Step
-from fx_passes._tracer.values.structures import InputUnpacker, OutputBuilder
+from fx_passes._tracer.values.strategy import Strategy
 
 Outcome = dict[str, Any]  # what a call returned and left in its arguments, by path
 
 _SEEDERS = ("manual_seed", "seed", "set_rng_state")
-
-
-@dataclasses.dataclass
-class Recording:
-    steps: list[Step]
-    recorder: Recorder
-    changes: list[Change]  # all that it did to the model's Python objects
-    stores: dict[Place, Step]  # by which the graph does the same
-    left_over: list[Change]  # what it does not
-    cases: list[list[Fact]]  # the graph holds while those of any one do
-    lasting: list[Fact]  # the decisions that must still hold once the last leaf or hook has run
-
-    def without(self, places: Collection[Place]) -> "Recording":
-        """The same, but for these stores."""
-        steps = self.recorder.tape.finish(self.steps[-1], {self.stores[place] for place in places})
-        stores = {place: step for place, step in self.stores.items() if place not in places}
-        return dataclasses.replace(self, steps=steps, stores=stores)
 
 
 class Capture:
@@ -64,9 +34,7 @@ class Capture:
         self.subject = subject
         self.example = example
         self.rewriter = rewriter
-        self.mode_changes_state = False  # whether `train()` does more than set flags
-        self._minds_identity = False
-        self._is_misled = False  # whether the latest run took one tensor for two
+        self.strategy = Strategy()
         self._not_initialised: set[tuple[int, Any]] = set()  # the globals that change on every call
 
     def eagerly(self, flags: Flags, state: Snapshot) -> Outcome:
@@ -78,12 +46,12 @@ class Capture:
                 with self.watched(run := Run(subject, effects, flags), state):
                     result = self.call(subject.call, run)
                 changes = state.changes()
-                subject.assigned |= {(id(change.holder), change.key): change for change in changes}
+                self.strategy.assigned |= {(id(change.holder), change.key): change for change in changes}
                 is_settled = not self._keep_initialisation(state, changes, kept)
             if is_settled and seeded == subject.seeds:
                 break
         for code, namespace in subject.usage.users_code():
-            self._minds_identity |= bool(identity_lines(code, namespace))
+            self.strategy.compares_identity |= bool(identity_lines(code, namespace))
             if code in subject.usage.lines:
                 self.rewriter.wants_classes(code, namespace)
         self.rewriter.rewrite(state.seen.values())
@@ -137,131 +105,16 @@ class Capture:
                 parts[path] = part.detach().clone().requires_grad_(part.requires_grad)
         return parts
 
-    def become_literal(self) -> bool:
-        """A last resort, for code that can tell stand-ins from what they stand for. False if it was tried."""
-        was_literal = self.subject.is_literal
-        self.subject.is_literal = self.subject.keeps_identity = True
-        return not was_literal
-
     @contextlib.contextmanager
-    def recorded(self, flags: Flags, state: Snapshot, kind: type[Recorder] = Recorder) -> Iterator[Recording]:
-        """Records until no code is left to rewrite. The model stays as the run left it, until the exit."""
-        while True:
-            with sandbox(self.subject, state) as effects:
-                recorder = kind(self.subject, effects, flags, state, self.rewriter)
-                try:
-                    record = self.record_with(recorder)
-                except _StandInError as failure:
-                    if self.rewriter.rewrite(state.seen.values()) or self.become_literal():
-                        continue
-                    raise failure.args[0] from failure.__cause__
-                is_misled, self._is_misled = self._is_misled and not self.subject.keeps_identity, False
-                self.subject.keeps_identity |= is_misled
-                if not (
-                    self.rewriter.rewrite(state.seen.values())
-                    or self.subject.find_watchers(record.changes)
-                    or is_misled
-                ):
-                    yield record
-                    return
+    def recorded(self, flags: Flags, state: Snapshot, kind: Any) -> Iterator[Any]:  # TEMPORARY
+        from fx_passes._tracer.driver import drive
+        from fx_passes._tracer.recorded_run import record_run
 
-    def record_after(self, earlier: Run, flags: Flags) -> Recording:
-        """Records the next call, inside the sandbox of the earlier one, with the same inputs and draws."""
-        rewind(self.subject, earlier.effects, earlier.generators)
-        recorder = Recorder(self.subject, earlier.effects, flags, self.subject.snapshot(), self.rewriter)
-        recorder.settings = earlier.settings
-        earlier.effects.begin_again(self.example.tensors())
-        try:
-            return self.record_with(recorder)
-        except _StandInError as failure:
-            raise failure.args[0] from failure.__cause__
-
-    def record_with(self, recorder: Recorder) -> Recording:
-        tape, usage = recorder.tape, self.subject.usage
-        intake = InputUnpacker(recorder, usage=usage if recorder.follows_state else None)
-        applied = patches.for_recording(self.subject, recorder.follows_state)
-        follower = Follower(recorder, intake, patching.originals(applied))
-        if recorder.follows_state:
-            applied += follower.identities.patches()
-            settings.assume_flags(recorder)
-            outside.refuse_dates(recorder)
-        recorder.state.drop_scratch()
-        self.subject.threads.changes.clear()
-        with tape.at(self.subject.site):
-            args, kwargs = self._take_inputs(recorder, intake)
-        try:
-            with follower.active() if recorder.follows_state else contextlib.nullcontext():
-                result = self._execute(recorder, applied, args, kwargs)
-            self._is_misled = follower.identities.is_misled
-            with tape.at(self.subject.site):
-                return self._finish(recorder, intake, result)
-        finally:
-            recorder.closed = True
-
-    def _finish(self, recorder: Recorder, intake: InputUnpacker, result: Any) -> Recording:
-        tape, builder, changes = (
-            recorder.tape,
-            OutputBuilder(recorder, intake.steps),
-            recorder.state.changes(),
-        )
-        end = len(tape.steps)
-        intake.write_back(builder)
-        output = builder.build(result)
-        stores, left_over = recorded_stores(recorder.known, changes, builder, end)
-        for pin, site in list(recorder.unused.values()):
-            with tape.at(site):
-                pin()
-        steps = tape.finish(tape.add("output", "output", (output,)))
-        recorder.refusals += self._hidden_inputs(recorder, steps)
-        known = recorder.known
-        return Recording(steps, recorder, changes, stores, left_over, [known.facts()], known.lasting(stores))
-
-    def _hidden_inputs(self, recorder: Recorder, steps: list[Step]) -> Iterator[Finding]:
-        site, known = self.subject.site, recorder.known
-        for step in steps:
-            if step.op == OUTSIDE:
-                yield Finding(step.site, f"{step.target}, would be read once and for all", PASS_IT_IN)
-        if recorder.arrays.has_written_to(a.value for a in known.arrays.values() if a.unexplained):
-            yield Finding(site, "the model writes to a tensor, and reads its memory as a NumPy array")
-        for change in self.subject.threads.changes_among(known.facts, known.place_of):
-            yield Finding(site, f"the model waits for another thread, which sets {change.label}")
-        if recorder.follows_state and any(map(facts.users_hooks, GLOBAL_HOOKS.values())):
-            yield Finding(site, "a graph cannot hold a global module hook", "Register it on each module.")
-
-    def _take_inputs(
-        self, recorder: Recorder, intake: InputUnpacker
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        tape, root = recorder.tape, self.subject.root
-        values = self.example.copy(same_tensor_twice=self._minds_identity)
-        inputs = [
-            (p.parameter, tape.add("placeholder", p.target, p.default)) for p in self.example.placeholders()
-        ]
-        for parameter, step in inputs:
-            values[parameter.name] = intake.adopt(values[parameter.name], step, parameter.kind not in STARS)
-        if self._minds_identity:
-            for (one, first), (other, second) in itertools.combinations(intake.tensors, 2):
-                relation = operator.is_ if one is other else operator.is_not
-                recorder.assumptions.require(tape.lookup(relation, first, second))
-        if self.mode_changes_state:
-            recorder.assume_flag(root, recorder.flags[id(root)])
-        return self.example.as_call(values)
-
-    def _execute(
-        self, recorder: Recorder, applied: list[patching.Patch], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        operations = Operations(recorder)
-        recorder.converted = operations.converted
-        lines = contextlib.nullcontext() if recorder.on_line is None else following(recorder.on_line)
-        try:
-            with patching.applied(applied), operations, lines:
-                return recorder.execute(self.subject.call, args, kwargs)
-        except Exception as error:
-            refusals = recorder.refusals
-            if refusals and refusals[-1].kind != "caught exception":
-                raise _StandInError(refusals[0].error()) from None
-            site = site_of_error(error.__traceback__) or self.subject.site
-            problem = refusal(site, f"this runs eagerly, but with traced sizes it raises {error!r}")
-            raise _StandInError(problem) from error
+        drive(self, flags, state, lambda recording: None, kind=kind)
+        with sandbox(self.subject, state) as effects:
+            yield record_run(
+                self.example, kind(self.subject, effects, flags, state, self.rewriter, self.strategy)
+            )
 
     def is_store(self, change: Change) -> bool:
         """Whether it assigns a buffer or a tensor attribute."""
@@ -297,7 +150,3 @@ def _is_first_value(change: Change) -> bool:
     return (
         change.is_global and change.keeper is None and is_unset and not isinstance(change.holder, (list, set))
     )
-
-
-class _StandInError(Exception):
-    """The model raised in a recorded run, which may go better after a rewrite. It holds the refusal."""

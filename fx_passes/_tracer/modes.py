@@ -17,7 +17,8 @@ from fx_passes._sandbox.model import Flags, ModelInfo
 from fx_passes._sandbox.runs import Run, sandbox
 from fx_passes._sandbox.snapshot import Snapshot
 from fx_passes._tracer.building import graph_of, module_for
-from fx_passes._tracer.capture import Capture, Recording
+from fx_passes._tracer.capture import Capture
+from fx_passes._tracer.recorded_run import MismatchError, Recording, record_next_run
 from fx_passes._tracer.repetition import is_served, repeatable_record
 from fx_passes._tracer.values import steps
 
@@ -97,7 +98,7 @@ class ModeTracer:
             if effects.wrote or state.changed_tensors():
                 raise TraceError("the model's own train() changes tensors. Trace it again in that mode.")
             changed = bool(state.changes())
-            self.capture.mode_changes_state |= changed
+            self.capture.strategy.mode_changes_state |= changed
             yield self.subject.snapshot() if changed else state
 
     def _trace(self, mode: bool | None) -> TracedModule:
@@ -106,20 +107,21 @@ class ModeTracer:
             flags = self._flags[mode]
             expected = capture.eagerly(flags, state)
             self._lines[mode] = dict(self.subject.usage.lines)
-            while True:
-                record = repeatable_record(capture, flags, state)
+            built: list[tuple[Variant, TracedModule]] = []
+
+            def confirm(record: Recording) -> None:
                 variant = Variant(record.recorder.flags_read, graph_of(self.subject, record))
-                traced = self._module([variant])
+                built.append((variant, traced := self._module([variant])))
                 install(traced, Modes([variant], {}, {}))
-                problem = self._difference(traced, expected, flags, state)
-                if problem is None:
-                    break
-                if not capture.become_literal():
-                    raise refusal(
-                        self.subject.site,
+                if (problem := self._difference(traced, expected, flags, state)) is not None:
+                    detail = (
                         f"on the example, the graph does not do what the model does: {problem}. "
-                        "The model may use state that no tracer can see, such as that of an extension",
+                        "The model may use state that no tracer can see, such as that of an extension"
                     )
+                    raise MismatchError(refusal(self.subject.site, detail))
+
+            record = repeatable_record(capture, flags, state, confirm)
+        variant, traced = built[-1]
         self.records[mode], self._variants[mode] = record, variant
         return traced
 
@@ -129,7 +131,7 @@ class ModeTracer:
     def _settings(self) -> dict[bool, dict[Place, Any]]:
         """The values that the graphs use, and that the model's own `train` sets differently for each mode."""
         state, values = self.subject.state, {}
-        for mode in {True, False} - self._refusals.keys() if self.capture.mode_changes_state else ():
+        for mode in {True, False} - self._refusals.keys() if self.capture.strategy.mode_changes_state else ():
             with self._in_mode(mode):
                 values[mode] = {place: state.at(place) for place in state.needed if place.is_models}
         differing = [
@@ -163,7 +165,7 @@ class ModeTracer:
             capture.call(self.subject.call, run)
             with self._in_mode(then, self.subject.snapshot()):
                 self.subject.usage.lines = dict(self._lines[then])
-                record = capture.record_after(run, self._flags[then])
+                record = record_next_run(capture, run, self._flags[then])
         if not is_served(self.records[then], record):
             step = steps.first_difference(self.records[then].steps, record.steps)
             site = self.subject.site if step is None else step.site

@@ -1,6 +1,8 @@
 """A graph does the same on every call, whatever it stores. This refuses a model that would not."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 from torch import Tensor, nn
 
@@ -11,7 +13,9 @@ from fx_passes._sandbox.findings import AS_LEAF, DRAW_WITH_TORCH, refusal
 from fx_passes._sandbox.model import Flags
 from fx_passes._sandbox.randomness import is_generator
 from fx_passes._sandbox.snapshot import Change, Snapshot
-from fx_passes._tracer.capture import Capture, Recording
+from fx_passes._tracer.capture import Capture
+from fx_passes._tracer.driver import drive
+from fx_passes._tracer.recorded_run import Recording, record_next_run
 from fx_passes._tracer.values.steps import READ, Step, first_difference, same_use_of_inputs
 
 _STATE: tuple[str, ...] = ("get_attr", READ)
@@ -22,17 +26,11 @@ class _UnrepeatableError(Exception):
     """It holds the change that is to blame, or None for a draw."""
 
 
-def repeatable_record(capture: Capture, flags: Flags, state: Snapshot) -> Recording:
+def repeatable_record(
+    capture: Capture, flags: Flags, state: Snapshot, confirm: Callable[[Recording], object]
+) -> Recording:
     try:
-        with capture.recorded(flags, state) as record:
-            recorder = record.recorder
-            if recorder.refusals:
-                raise recorder.refusals[0].error()
-            if recorder.has_drawn_in_python():
-                raise _UnrepeatableError(None)
-            _forbid_new_parameters(record)
-            is_idle = not (record.changes or recorder.uses_constants or recorder.flags_written)
-            return record if is_idle else _for_every_call(capture, record)
+        return drive(capture, flags, state, functools.partial(_repeatable, capture), confirm)
     except _UnrepeatableError as error:
         (change,) = error.args
     site = capture.line_where(change, flags)
@@ -43,6 +41,17 @@ def repeatable_record(capture: Capture, flags: Flags, state: Snapshot) -> Record
     raise refusal(
         site, f"the model changes {change.label} in a way that a graph cannot follow", f"{hint} Or: {AS_LEAF}"
     )
+
+
+def _repeatable(capture: Capture, record: Recording) -> Recording:
+    recorder = record.recorder
+    if recorder.refusals:
+        raise recorder.refusals[0].error()
+    if recorder.has_drawn_in_python():
+        raise _UnrepeatableError(None)
+    _forbid_new_parameters(record)
+    is_idle = not (record.changes or recorder.uses_constants or recorder.flags_written)
+    return record if is_idle else _for_every_call(capture, record)
 
 
 def _forbid_new_parameters(record: Recording) -> None:
@@ -82,7 +91,7 @@ def _for_every_call(capture: Capture, first: Recording) -> Recording:
 
 def _next_call(capture: Capture, first: Recording, latest: Recording) -> Recording:
     try:
-        record = capture.record_after(latest.recorder, latest.recorder.flags)
+        record = record_next_run(capture, latest.recorder, latest.recorder.flags)
     except Exception:
         if blamed := _to_blame(first, latest):
             raise _UnrepeatableError(blamed) from None

@@ -52,7 +52,7 @@ class Reads(DataReads):
             self.follow(place, value)
         self._function(subject.function)
         usage = subject.usage
-        for code in [code for code in usage.lines if code not in subject.watchers_code()]:
+        for code in [code for code in usage.lines if not self.known.recorder.strategy.is_stateful_hook(code)]:
             for namespace in usage.globals_of(code):
                 self._globals_of(code, namespace)
             for module in usage.imports(code):
@@ -72,14 +72,14 @@ class Reads(DataReads):
     def _find_the_rest(self) -> None:
         """What has run, or may be read, by a way that we do not see, as a hook does."""
         usage, seen = self.known.subject.usage, list(self.known.snapshot.seen.values())
-        functions, watchers = list(filter(_is_function, seen)), self.known.subject.watchers_code()
+        functions, is_hook = list(filter(_is_function, seen)), self.known.recorder.strategy.is_stateful_hook
         reached = set(map(self._rewriter.original_of, functions))
         made = {inner for code in usage.executed for inner in nested(code) if inner is not code}
         closures = [code for code in usage.lines if set(code.co_freevars) - {"__class__"}]
         # Few are out of the snapshot's reach, and the search for those is slow.
         functions += functions_of([code for code in closures if code not in made and code not in reached])
         for function in functions:
-            if function.__closure__ and function.__code__ not in watchers and self._has_run(function):
+            if function.__closure__ and not is_hook(function.__code__) and self._has_run(function):
                 self._function(function)
         for kind in {type(value) for value in seen if is_record(value)}:
             if any(self._has_run(member) for base in users_classes(kind) for member in vars(base).values()):

@@ -29,10 +29,12 @@ from fx_passes._tracer.rewriting import traced_builtins
 from fx_passes._tracer.rewriting.functions import Rewriter
 from fx_passes._tracer.values.arrays import SharedArrays
 from fx_passes._tracer.values.assumptions import Assumptions, describe
+from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.known import Known
 from fx_passes._tracer.values.protocol import Integers
 from fx_passes._tracer.values.scalars import Scalar
 from fx_passes._tracer.values.steps import READ, Role, Step, StepLog
+from fx_passes._tracer.values.strategy import Strategy
 from fx_passes._tracer.values.structures import OutputBuilder
 
 
@@ -67,7 +69,13 @@ class Bookkeeper(Run):
     follows_state = True
 
     def __init__(
-        self, subject: ModelInfo, effects: UndoLog, flags: Flags, state: Snapshot, rewriter: Rewriter
+        self,
+        subject: ModelInfo,
+        effects: UndoLog,
+        flags: Flags,
+        state: Snapshot,
+        rewriter: Rewriter,
+        strategy: Strategy,
     ) -> None:
         super().__init__(subject, effects, flags)
         self.state = state
@@ -77,10 +85,8 @@ class Bookkeeper(Run):
         self.closed = False
         self.used_after_closing = False  # a later run came upon a stand-in that this one left in the model
         self.uses_constants = False
-        self.is_literal: bool = subject.is_literal
+        self.strategy = strategy
         self.unused: dict[int, tuple[Callable[[], object], Site]] = {}
-        self.converted: Callable[[Any, Tensor], Any] = lambda kind, tensor: kind(tensor)
-        self.on_line: Callable[[FrameType, str, Any], Any] | None = None  # for a survey
         self.item_dtypes: dict[Step, torch.dtype] = {}
         self.ranks: dict[Step, Step] = {}
         self.objects: dict[int, tuple[object, Step]] = {}
@@ -109,6 +115,25 @@ class Bookkeeper(Run):
         """Whether the model has drawn from `random` or NumPy, other than in calls that the graph makes."""
         self._has_drawn = self._has_drawn or bool(self._generators.advanced())
         return self._has_drawn
+
+    def notify(self, event: Event, *about: Any) -> None:  # TEMPORARY body
+        kinds = {
+            "LENGTH": "len",
+            "SIZES_ONE_BY_ONE": "factory",
+            "LAYER_OUTSIDE_MODEL": "module built in forward",
+            "REGION": "grad or autocast region",
+            "AUTOGRAD_FUNCTION": "autograd.Function",
+        }
+        self.took_in(*about) if event is Event.INPUT else self.note(
+            kinds.get(event.name, event.name.lower().replace("_", " ")), *about
+        )
+
+    def execute(self, function: Any, args: Any, kwargs: Any) -> Any:  # TEMPORARY
+        from fx_passes._sandbox.usage import following
+
+        on_line = getattr(self, "on_line", None)
+        with following(on_line) if on_line else contextlib.nullcontext():
+            return super().execute(function, args, kwargs)
 
     def note(self, kind: str, *about: Any) -> None:
         pass
@@ -192,7 +217,7 @@ class Bookkeeper(Run):
             if (place := self.known.place_of(module)) is not None:
                 self.known.assume(place.attribute("training"), facts.IS, value)
             return
-        self.note("training flag")
+        self.notify(Event.TRAINING_FLAG)
         if path in self.flags_read and not self.paused:
             return
         self.flags_read[path] = value
@@ -315,7 +340,7 @@ class Bookkeeper(Run):
             return tensor
         is_old = self.bound_step(tensor) is not None or self.is_models(tensor)
         if is_old and id(tensor) not in conduct.written:
-            if self.subject.keeps_identity:
+            if self.strategy.keeps_identity:
                 self.assumptions.require(self.tape.lookup(operator.is_, step, self.step_of(tensor)))
                 return tensor
             # Such as `x.float()`: the same object for this example, but for other inputs another.

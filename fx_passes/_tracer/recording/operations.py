@@ -22,6 +22,7 @@ from fx_passes._torch_private import (
 from fx_passes._tracer.recording.bookkeeping import Handle
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.assumptions import describe
+from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.scalars import Traced, compute, stand_in
 from fx_passes._tracer.values.shapes import shape_of
 from fx_passes._tracer.values.steps import Role, Step
@@ -89,9 +90,9 @@ class Operations(TorchFunctionMode):
             "__len__": self._length,
             "__bool__": self._truth,
             "__contains__": lambda x, item: self._truth(self._method("any", self._method("eq", x, item))),
-            "__int__": lambda x: int(self.converted(int, x)),
-            "__index__": lambda x: int(self.converted(operator.index, x)),
-            "__float__": lambda x: float(self.converted(float, x)),
+            "__int__": lambda x: int(recorder.converted(int, x)),
+            "__index__": lambda x: int(recorder.converted(operator.index, x)),
+            "__float__": lambda x: float(recorder.converted(float, x)),
             "__deepcopy__": self._deep_copy,
             "tolist": self._list,
         }
@@ -134,7 +135,7 @@ class Operations(TorchFunctionMode):
             _assume_if_default(kwargs.get("dtype"))
         if func in _FACTORIES and args and isinstance(args[0], int):
             if len(args) > 1 and is_traced(args[0]):
-                recorder.note("factory", recorder.split(args[0])[1])
+                recorder.notify(Event.SIZES_ONE_BY_ONE, recorder.split(args[0])[1])
             args = (tuple(args),)  # the form that the stock tracer accepts
         return self._record("call_function", func, func, name, args, kwargs)
 
@@ -171,7 +172,7 @@ class Operations(TorchFunctionMode):
         if not is_fixed and name == "unbind":
             axis = args[1] if len(args) > 1 else kwargs.get("dim", 0)
             if any(map(is_tensor_iteration, relays())):
-                recorder.note("iteration", recorder.step_of(args[0]))
+                recorder.notify(Event.ITERATION, recorder.step_of(args[0]))
             int(self._size(args[0], axis))
             is_fixed = True
         return recorder.adopt(result, step, conduct, is_fixed)
@@ -221,7 +222,7 @@ class Operations(TorchFunctionMode):
         if not tensor.dim():
             int(self._rank(tensor))
             raise TypeError("len() of a 0-d tensor")
-        self.recorder.note("len", self.recorder.step_of(tensor))
+        self.recorder.notify(Event.LENGTH, self.recorder.step_of(tensor))
         return self._size(tensor, 0)
 
     def _metadata(self, tensor: Tensor, name: str) -> Any:
@@ -252,14 +253,7 @@ class Operations(TorchFunctionMode):
         return [arguments.pop(position) for position in range(len(args))], arguments
 
     def _truth(self, tensor: Tensor) -> bool:
-        return bool(self.converted(bool, tensor))
-
-    def converted(self, kind: Callable[[Tensor], Any], tensor: Tensor) -> Any:
-        """The stand-in for `int(tensor)` and the like."""
-        if self.recorder.paused:
-            return kind(tensor)
-        result, step, conduct = self.recorder.call("call_function", kind, kind, (tensor,), {})
-        return self.recorder.adopt(result, step, conduct)
+        return bool(self.recorder.converted(bool, tensor))
 
     def _list(self, tensor: Tensor) -> Any:
         receiver = bytecode.receiver(calling_frame())

@@ -16,13 +16,13 @@ from torch.utils.hooks import RemovableHandle
 
 from fx_passes import _torch_private
 from fx_passes._sandbox.findings import DRAW_WITH_TORCH
-from fx_passes._sandbox.model import ModelInfo
 from fx_passes._sandbox.sites import is_users_module
 from fx_passes._sandbox.usage import Usage
 from fx_passes._tracer.recording import outside, settings
 from fx_passes._tracer.recording.bookkeeping import Handle
 from fx_passes._tracer.recording.patching import Patch, as_step, originals, recorder, static, while_recording
 from fx_passes._tracer.recording.recorder import Recorder
+from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.scalars import stand_in
 from fx_passes._tracer.values.steps import Role, Step
 from fx_passes._tracer.values.structures import InputUnpacker
@@ -40,7 +40,7 @@ def _region(kind: type[Any], arguments_of: Callable[[Any], tuple[Any, ...]]) -> 
 
     def enter(active: Recorder, original: Callable[..., Any], manager: object) -> Any:
         if kind is not torch.enable_grad:  # which usually changes nothing
-            active.note("grad or autocast region")
+            active.notify(Event.REGION)
         active.tape.call(
             "__enter__", _open_region(active, manager, kind, arguments_of(manager)), role=Role.EFFECT
         )
@@ -72,7 +72,7 @@ def _autocast(
 
 def _set_grad_enabled(active: Recorder, original: Callable[..., Any], manager: Any, mode: Any) -> None:
     """This one acts when it is made, and need never be entered."""
-    active.note("grad or autocast region")
+    active.notify(Event.REGION)
     _open_region(active, manager, torch.set_grad_enabled, (mode,))
     mode = active.split(mode)[0]
     with active.pause():
@@ -81,7 +81,7 @@ def _set_grad_enabled(active: Recorder, original: Callable[..., Any], manager: A
 
 @contextlib.contextmanager
 def _transform_level(active: Recorder, original: Callable[..., Any], *args: Any) -> Iterator[Any]:
-    active.note("vmap")
+    active.notify(Event.VMAP)
     manager, step, _ = active.call("call_function", original, original, args, {})
     with manager as level:
         entered = active.tape.call("__enter__", step, role=Role.EFFECT)
@@ -103,7 +103,7 @@ def _autograd_function(kind: Any) -> list[Patch]:
     takes_context: bool = kind.setup_context is torch.autograd.Function.setup_context
 
     def forward(active: Recorder, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        active.note("autograd.Function")
+        active.notify(Event.AUTOGRAD_FUNCTION)
         context, given = args[:takes_context], args[takes_context:]
         result, step, conduct = active.call(
             "call_method",
@@ -199,7 +199,7 @@ def _unrecorded(active: Recorder, original: Callable[..., Any], *args: Any) -> A
         return original(*args)
 
 
-def _watcher(table: dict[int, Any], key: int) -> Patch:
+def _stateful_hook(table: dict[int, Any], key: int) -> Patch:
     """Makes the graph call a hook, since tracing through it would lose what it keeps."""
     hook: Any = table[key]
 
@@ -230,7 +230,8 @@ def _under_other_names(usage: Usage, twins: dict[int, Any]) -> list[Patch]:
     return list(found.values())
 
 
-def for_recording(subject: ModelInfo, follows_state: bool) -> list[Patch]:
+def for_recording(active: Recorder) -> list[Patch]:
+    subject, follows_state, hooks = active.subject, active.follows_state, active.strategy.stateful_hooks
     executed = subject.usage.executed
     patches = [
         while_recording(torch.autocast, "__init__", _autocast),
@@ -250,9 +251,9 @@ def for_recording(subject: ModelInfo, follows_state: bool) -> list[Patch]:
     ]
     if hasattr(random, "_urandom"):  # where SystemRandom, and so NumPy, gets its entropy
         patches.append(while_recording(random, "_urandom", _fresh_entropy))
-    for module in subject.modules.values() if subject.watchers else ():
+    for module in subject.modules.values() if hooks else ():
         for table in () if subject.is_leaf(module) else _torch_private.forward_hook_tables(module):
-            patches += [_watcher(table, key) for key, hook in table.items() if id(hook) in subject.watchers]
+            patches += [_stateful_hook(table, key) for key, hook in table.items() if id(hook) in hooks]
     for kind, arguments_of in _torch_private.REGIONS.items():
         patches += _region(kind, arguments_of)
     patches += settings.patches(subject.usage, follows_state)

@@ -25,6 +25,7 @@ from fx_passes._torch_private import (
 )
 from fx_passes._tracer.recording.bookkeeping import Bookkeeper, Handle
 from fx_passes._tracer.values.assumptions import describe
+from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.scalars import stand_in
 from fx_passes._tracer.values.shapes import TracedShape
 from fx_passes._tracer.values.steps import Role, Step
@@ -136,6 +137,13 @@ class Recorder(Bookkeeper):
         self.refuse(f"{describe(step)} gives a {type(value).__name__}, and so a value leaves torch")
         return value
 
+    def converted(self, kind: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+        """The stand-in for `int(tensor)` and the like."""
+        if self.paused:
+            return kind(tensor)
+        result, step, conduct = self.call("call_function", kind, kind, (tensor,), {})
+        return self.adopt(result, step, conduct)
+
     def call_module(
         self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
@@ -144,7 +152,7 @@ class Recorder(Bookkeeper):
         path, outer = self.subject.paths.get(id(module)), self.tape.modules
         if path is None:
             if is_torchs_own(module):
-                self.note("module built in forward")
+                self.notify(Event.LAYER_OUTSIDE_MODEL)
         elif path:
             self.tape.modules = (*outer, (path, type(module)))
         try:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fx_passes._sandbox.objects import is_traced
 from fx_passes._sandbox.runs import thread
+from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.scalars import compute, is_number, through_numpy
 from fx_passes._tracer.values.shapes import TracedShape
 
@@ -30,7 +31,7 @@ def _numeric(function: Callable[..., Any]) -> Callable[..., Any]:
         if not kwargs and any(map(is_traced, numbers)) and all(map(is_number, numbers)):
             if function.__module__ == "builtins":  # the stock tracer wraps only `math`
                 traced = next(filter(is_traced, numbers))
-                traced.recorder.note("size as int", traced.argument())
+                traced.recorder.notify(Event.SIZE_AS_INT, traced.argument())
             return numbers[0] if is_listed and len(numbers) == 1 else compute(function, *numbers)
         if function in (int, float) and len(args) == 1 and isinstance(args[0], Tensor) and _recorder():
             return _recorder().converted(function, args[0])

@@ -48,7 +48,7 @@ class Known:
         self.numbers: dict[Step, Any] = {}  # the values of those that were read
         self.arrays: dict[int, _Array] = {}
         self.called: set[Place] = set()  # the leaves with the user's own code that have run
-        self.authors = Authors(subject.assigned.values())
+        self.authors = Authors(recorder.strategy.assigned.values())
         self.moments: dict[Place, int] = {}  # the length of the tape at the latest assignment
         self.shown: dict[Place, tuple[int, Site]] = {}  # when a leaf or hook first read what the run assigned
         # For each call of code that may change the state, the facts that hold only from then on.
@@ -192,7 +192,7 @@ class Known:
         return self._reads.get(place)
 
     def number(self, place: Place, value: Any, can_replace: bool) -> Any:
-        if not can_replace or self.subject.is_literal:
+        if not can_replace or self.recorder.strategy.uses_real_bools:
             self.assume(place, facts.EQUALS, value)
             return value
         self.assume(place, facts.NUMBER, value)
@@ -236,7 +236,7 @@ class Known:
         first = self._tensors.setdefault(id(tensor), (tensor, place))[1]
         if first[:2] == place[:2]:
             return tensor
-        if type(tensor) is not Tensor or not can_replace or self.subject.keeps_identity:
+        if type(tensor) is not Tensor or not can_replace or self.recorder.strategy.keeps_identity:
             self.subject.link(place, tensor)
             self.assume(place, facts.SAME, first)
             return tensor
@@ -267,7 +267,7 @@ class Known:
             return None
         *owner, name = names = [key for _, key in place.steps]
         module = self.subject.modules.get(".".join(owner))
-        if module is None or (id(module), name) in self.subject.assigned:
+        if module is None or (id(module), name) in self.recorder.strategy.assigned:
             return None
         is_writable = all(
             word.isdigit() or (word.isidentifier() and not keyword.iskeyword(word)) for word in names

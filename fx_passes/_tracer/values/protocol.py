@@ -10,7 +10,9 @@ from torch import Tensor
 from fx_passes._sandbox.sites import Site
 from fx_passes._sandbox.undo_log import CallEffects
 from fx_passes._tracer.values.assumptions import Assumptions, Comparison
+from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.steps import Step, StepLog
+from fx_passes._tracer.values.strategy import Strategy
 
 Integers = tuple[Comparison, Step, Any]  # a comparison of two integers: how, and which
 
@@ -18,7 +20,7 @@ Integers = tuple[Comparison, Step, Any]  # a comparison of two integers: how, an
 class RecorderProtocol(Protocol):
     tape: StepLog
     assumptions: Assumptions
-    is_literal: bool
+    strategy: Strategy
     paused: bool
     # By id, how to pin the stand-ins that we have not seen used: C code may have looked at them.
     unused: dict[int, tuple[Callable[[], object], Site]]
@@ -48,11 +50,8 @@ class RecorderProtocol(Protocol):
     def wants_twin_of(self, *functions: object) -> None:
         """Asks for another run, in which the calling line has twins of these, if it calls them."""
 
-    def note(self, kind: str, *about: Any) -> None:
-        """Tells a survey of something that may trouble the stock tracer."""
-
-    def took_in(self, value: Any, step: Step) -> None:
-        """Tells a survey of a value that comes from outside, such as a part of an input."""
+    def notify(self, event: Event, *about: object) -> None:
+        """Python has done something with a traced value that leaves no step."""
 
     def refuse(self, detail: str, remedy: str) -> None:
         """The trace will fail, once the run is over."""

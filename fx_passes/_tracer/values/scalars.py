@@ -19,6 +19,7 @@ from fx_passes._sandbox.objects import StandIn, is_traced
 from fx_passes._sandbox.sites import calling_frame, is_report
 from fx_passes._torch_private import SymNodeOf
 from fx_passes._tracer.values.assumptions import MIRRORED
+from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.protocol import Integers, RecorderProtocol
 from fx_passes._tracer.values.steps import Step
 
@@ -78,7 +79,7 @@ class Traced(StandIn):
         # einops works around its cache for sizes that cannot be hashed, and so keeps them dynamic.
         if calling_frame().f_globals.get("__name__", "").startswith("einops."):
             raise TypeError("unhashable type: traced size")
-        self.recorder.note("size as key", self.argument())
+        self.recorder.notify(Event.SIZE_AS_KEY, self.argument())
         return hash(self.pinned())
 
     def __copy__(self) -> "Traced":
@@ -170,7 +171,7 @@ class Scalar(Traced):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         name = ufunc.__name__
-        self.recorder.note("size as int", self.argument())
+        self.recorder.notify(Event.SIZE_AS_INT, self.argument())
         if method == "__call__" and not options and all(map(is_number, inputs)):
             is_defined = self.value > 0 or not name.startswith(("sqrt", "log"))  # or else only math raises
             if name in _NUMPY_MATH and is_defined:
@@ -238,7 +239,7 @@ def stand_in(recorder: RecorderProtocol, value: Any, step: Step, integers: Integ
         return value
     condition = TracedBool(recorder, value, step)
     condition.integers = integers
-    if recorder.is_literal or asks_is_true(calling_frame().f_code):
+    if recorder.strategy.uses_real_bools or asks_is_true(calling_frame().f_code):
         return condition.pinned()
     recorder.unused[id(condition)] = (condition.pinned, recorder.tape.site())
     return condition

@@ -12,6 +12,7 @@ import torch
 from fx_passes._sandbox.objects import is_traced
 from fx_passes._sandbox.sites import calling_frame, is_users
 from fx_passes._tracer.values.assumptions import Assumptions
+from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.protocol import RecorderProtocol
 from fx_passes._tracer.values.scalars import Traced, TracedInt, plain, stand_in
 from fx_passes._tracer.values.steps import Step
@@ -77,7 +78,7 @@ class TracedShape(Traced, tuple[Any, ...]):
         return torch.Size(list(map(plain, self)))
 
     def __len__(self) -> int:
-        self.recorder.note("len", self.step)
+        self.recorder.notify(Event.LENGTH, self.step)
         if self._is_live() and not self._has_known_rank() and _is_users_call():
             self.recorder.wants_twin_of(len)
         return self._length()
@@ -86,7 +87,7 @@ class TracedShape(Traced, tuple[Any, ...]):
         recorder = self.recorder
         if not self._is_live() or not _is_users_call():
             return len(self)
-        recorder.note("len", self.step)
+        recorder.notify(Event.LENGTH, self.step)
         return stand_in(
             recorder, len(self.value), recorder.ranks.get(self.step) or recorder.tape.lookup(len, self.step)
         )
@@ -103,7 +104,7 @@ class TracedShape(Traced, tuple[Any, ...]):
         if for_a_guard:  # which may only be looking for Proxies, so nothing is assumed before one is used
             return list(_TUPLE.__iter__(self))
         if self._is_live():
-            self.recorder.note("iteration", self.step)
+            self.recorder.notify(Event.ITERATION, self.step)
             if _is_users_call():
                 self.recorder.wants_twin_of(math, math.prod)
         return [self[index] for index in range(self._length())]

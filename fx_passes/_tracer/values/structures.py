@@ -35,6 +35,7 @@ from fx_passes._sandbox.structures import (
 from fx_passes._sandbox.undo_log import CallEffects
 from fx_passes._sandbox.usage import Usage
 from fx_passes._tracer.values.assumptions import describe
+from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.protocol import RecorderProtocol
 from fx_passes._tracer.values.scalars import stand_in
 from fx_passes._tracer.values.shapes import TracedShape
@@ -68,7 +69,7 @@ class InputUnpacker:
         """What the model gets in place of `value`. Mutable structures are changed in place."""
         recorder, tape, assumptions = self.recorder, self.recorder.tape, self.recorder.assumptions
         kind = type(value)
-        recorder.took_in(value, step)
+        recorder.notify(Event.INPUT, value, step)
         if isinstance(value, Tensor):
             assumptions.has_type(step, "tensor")
             self.tensors.append((value, step))
@@ -129,7 +130,7 @@ class InputUnpacker:
             self.records[id(value)] = record
         if base is tuple:
             value = tuple_like(value, list(items.values()))
-            recorder.took_in(value, step)
+            recorder.notify(Event.INPUT, value, step)
             return value
         self._mutable.append((value, step, items, attributes))
         return value

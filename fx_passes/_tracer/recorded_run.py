@@ -1,0 +1,151 @@
+"""One recorded call of a model, from taking its inputs apart to storing what it changed."""
+
+import contextlib
+import dataclasses
+import itertools
+import operator
+from collections.abc import Collection, Iterator
+
+from torch.fx.proxy import TraceError
+
+from fx_passes._live import facts
+from fx_passes._live.facts import Fact
+from fx_passes._live.places import Place
+from fx_passes._runtime.entry_point import STARS
+from fx_passes._sandbox.arguments import Example
+from fx_passes._sandbox.findings import PASS_IT_IN, Finding, refusal
+from fx_passes._sandbox.model import Flags
+from fx_passes._sandbox.runs import Run, rewind
+from fx_passes._sandbox.sites import site_of_error
+from fx_passes._sandbox.snapshot import Change
+from fx_passes._torch_private import GLOBAL_HOOKS
+from fx_passes._tracer.capture import Capture
+from fx_passes._tracer.following.routing import Follower
+from fx_passes._tracer.following.stores import recorded_stores
+from fx_passes._tracer.recording import outside, patches, patching, settings
+from fx_passes._tracer.recording.operations import Operations
+from fx_passes._tracer.recording.recorder import Recorder
+from fx_passes._tracer.values.steps import OUTSIDE, Step
+from fx_passes._tracer.values.structures import InputUnpacker, OutputBuilder
+
+
+@dataclasses.dataclass
+class Recording:
+    """The steps of one recorded call, and what that call did to the model."""
+
+    steps: list[Step]
+    recorder: Recorder
+    changes: list[Change]  # all that it did to the model's Python objects
+    stores: dict[Place, Step]  # by which the graph does the same
+    left_over: list[Change]  # what the graph does not do
+    cases: list[list[Fact]]  # the graph holds while the facts of any one case do
+    lasting: list[Fact]  # the decisions that must still hold once the last leaf or hook has run
+    compared_aliases: bool = False  # whether the model compared a tensor with our alias of it
+
+    def without(self, places: Collection[Place]) -> "Recording":
+        """The recording without its stores to these places."""
+        steps = self.recorder.tape.finish(self.steps[-1], {self.stores[place] for place in places})
+        stores = {place: step for place, step in self.stores.items() if place not in places}
+        return dataclasses.replace(self, steps=steps, stores=stores)
+
+
+class MismatchError(Exception):
+    """A recorded run, or its graph, did not do what the model does. Another way of recording may."""
+
+    def __init__(self, refusal: TraceError) -> None:
+        super().__init__(refusal)
+        self.refusal = refusal
+
+
+def record_run(example: Example, recorder: Recorder) -> Recording:
+    tape, subject, follows_state = recorder.tape, recorder.subject, recorder.follows_state
+    inputs = InputUnpacker(recorder, usage=subject.usage if follows_state else None)
+    applied = patches.for_recording(recorder)
+    follower = Follower(recorder, inputs, patching.originals(applied))
+    if follows_state:
+        applied += follower.identities.patches()
+        settings.assume_flags(recorder)
+        outside.refuse_dates(recorder)
+    recorder.state.drop_scratch()
+    subject.threads.changes.clear()
+    with tape.at(subject.site):
+        args, kwargs = example.as_call(_take_inputs(example, recorder, inputs))
+    try:
+        with follower.active() if follows_state else contextlib.nullcontext():
+            result = _execute(recorder, applied, args, kwargs)
+        with tape.at(subject.site):
+            recording = _finish(recorder, inputs, result)
+        recording.compared_aliases = follower.identities.is_misled
+        return recording
+    finally:
+        recorder.closed = True
+
+
+def record_next_run(capture: Capture, earlier: Run, flags: Flags) -> Recording:
+    """Records the next call, inside the sandbox of the earlier one, with the same inputs and draws."""
+    subject, effects = capture.subject, earlier.effects
+    rewind(subject, effects, earlier.generators)
+    recorder = Recorder(subject, effects, flags, subject.snapshot(), capture.rewriter, capture.strategy)
+    recorder.settings = earlier.settings
+    effects.begin_again(capture.example.tensors())
+    try:
+        return record_run(capture.example, recorder)
+    except MismatchError as mismatch:
+        raise mismatch.refusal from mismatch.__cause__
+
+
+def _take_inputs(example: Example, recorder: Recorder, inputs: InputUnpacker) -> dict[str, object]:
+    tape, root, strategy = recorder.tape, recorder.subject.root, recorder.strategy
+    values = example.copy(same_tensor_twice=strategy.compares_identity)
+    steps = [(p.parameter, tape.add("placeholder", p.target, p.default)) for p in example.placeholders()]
+    for parameter, step in steps:
+        values[parameter.name] = inputs.adopt(values[parameter.name], step, parameter.kind not in STARS)
+    if strategy.compares_identity:
+        for (one, first), (other, second) in itertools.combinations(inputs.tensors, 2):
+            relation = operator.is_ if one is other else operator.is_not
+            recorder.assumptions.require(tape.lookup(relation, first, second))
+    if strategy.mode_changes_state:
+        recorder.assume_flag(root, recorder.flags[id(root)])
+    return values
+
+
+def _execute(
+    recorder: Recorder, applied: list[patching.Patch], args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
+    try:
+        with patching.applied(applied), Operations(recorder):
+            return recorder.execute(recorder.subject.call, args, kwargs)
+    except Exception as error:
+        refusals = recorder.refusals
+        if refusals and refusals[-1].kind != "caught exception":
+            raise MismatchError(refusals[0].error()) from None
+        site = site_of_error(error.__traceback__) or recorder.subject.site
+        problem = refusal(site, f"this runs eagerly, but with traced sizes it raises {error!r}")
+        raise MismatchError(problem) from error
+
+
+def _finish(recorder: Recorder, inputs: InputUnpacker, result: object) -> Recording:
+    tape, known, changes = recorder.tape, recorder.known, recorder.state.changes()
+    builder, end = OutputBuilder(recorder, inputs.steps), len(tape.steps)
+    inputs.write_back(builder)
+    output = builder.build(result)
+    stores, left_over = recorded_stores(known, changes, builder, end)
+    for pin, site in list(recorder.unused.values()):
+        with tape.at(site):
+            pin()
+    steps = tape.finish(tape.add("output", "output", (output,)))
+    recorder.refusals += _hidden_inputs(recorder, steps)
+    return Recording(steps, recorder, changes, stores, left_over, [known.facts()], known.lasting(stores))
+
+
+def _hidden_inputs(recorder: Recorder, steps: list[Step]) -> Iterator[Finding]:
+    site, known = recorder.subject.site, recorder.known
+    for step in steps:
+        if step.op == OUTSIDE:
+            yield Finding(step.site, f"{step.target}, would be read once and for all", PASS_IT_IN)
+    if recorder.arrays.has_written_to(a.value for a in known.arrays.values() if a.unexplained):
+        yield Finding(site, "the model writes to a tensor, and reads its memory as a NumPy array")
+    for change in recorder.subject.threads.changes_among(known.facts, known.place_of):
+        yield Finding(site, f"the model waits for another thread, which sets {change.label}")
+    if recorder.follows_state and any(map(facts.users_hooks, GLOBAL_HOOKS.values())):
+        yield Finding(site, "a graph cannot hold a global module hook", "Register it on each module.")
