@@ -30,8 +30,8 @@ from fx_passes._analysis.sizes.facts import (
 )
 from fx_passes._analysis.sizes.symbols import Symbols
 from fx_passes._analysis.spec_check import CATEGORY, DEVICE, DTYPE, GuardedValue, SpecChecker, Verdict
-from fx_passes._graph.calls import TorchCall
-from fx_passes._graph.effects import Effect, effect_of, torch_call
+from fx_passes._graph.calls import TorchCall, torch_call
+from fx_passes._graph.effects import Effect, effect_of
 from fx_passes._graph.guards import input_nodes, is_guard, is_unconditional, metadata_nodes
 from fx_passes._live.facts import EQUALS, INSTANCE, NUMBER, SHAPE, Fact, fact_about, is_number
 from fx_passes._live.places import Place
@@ -95,9 +95,7 @@ class Analysis:
         }
         self._module = module
         self.scenario = scenario
-        self._effects: dict[Node, Effect] = {
-            node: effect_of(node, call, module) for node, call in self.calls.items()
-        }
+        self._effects: dict[Node, Effect] = {node: effect_of(node, call) for node, call in self.calls.items()}
         self._memory = Memory(module, scenario.proving)
         self._guards = Guards(self.judge, self.symbols, input_nodes(module.graph))
         self._metadata: set[Node] = metadata_nodes(module.graph)

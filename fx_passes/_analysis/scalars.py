@@ -26,7 +26,7 @@ from fx_passes._analysis.sizes.facts import (
     TensorFacts,
     leaves,
 )
-from fx_passes._graph.effects import IN_PLACE_OPERATORS
+from fx_passes._graph.operations import IN_PLACE_OPERATORS
 
 UNKNOWN = object()
 

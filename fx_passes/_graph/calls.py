@@ -1,13 +1,19 @@
 """Which of torch's operations a node calls, however it is spelt."""
 
 import inspect
-from typing import Any, NamedTuple
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, fx, nn
+from torch.fx.node import Argument
 
-from fx_passes._runtime.in_place import NAMESPACES
-from fx_passes._torch_private import has_forward_hooks
+from fx_passes._graph.operations import Traits, traits_of
+from fx_passes._runtime.in_place import FORMS, NAMESPACES
+from fx_passes._torch_private import OPERATOR_TYPES, has_forward_hooks
 
+_OTHER_NAMESPACES: tuple[object, ...] = (torch.fft, torch.linalg, torch.special)
 # The function that an activation module calls, and the attributes that it passes.
 _ACTIVATIONS: dict[type[nn.Module], tuple[str, ...]] = {
     nn.CELU: ("F.celu", "alpha", "inplace"),
@@ -30,25 +36,50 @@ _ACTIVATIONS: dict[type[nn.Module], tuple[str, ...]] = {
 
 
 class TorchCall(NamedTuple):
-    space: str  # a key of NAMESPACES, or "nn" for a layer
+    """A call of one of torch's functions, methods, operators or layers, or of Python's `operator`."""
+
+    space: (
+        str  # a key of NAMESPACES, "nn" for a layer, or "other", as for `torch.fft` and custom operators
+    )
     name: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[Argument, ...]
+    kwargs: Mapping[str, Argument]
+    layer: nn.Module | None = None
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.name, self.space == "nn")
+
+    @property
+    def form(self) -> str | None:
+        """Its key in `FORMS`, if it is elementwise and can write into an operand."""
+        return form if (form := f"{self.space}.{self.name}") in FORMS else None
 
     @property
     def writes(self) -> bool:
         """Whether an option asks for the result in an argument's memory."""
-        return bool(self.kwargs.get("inplace")) or self.kwargs.get("out") is not None
+        in_place = self.kwargs.get("inplace") or getattr(self.layer, "inplace", False)
+        return bool(in_place) or self.kwargs.get("out") is not None
+
+    def as_function(self) -> "TorchCall":
+        """For an activation layer, the call that its `forward` makes. Any other call stays as it is."""
+        if self.layer is None or type(self.layer) not in _ACTIVATIONS:
+            return self
+        function, *options = _ACTIVATIONS[type(self.layer)]
+        space, name = function.split(".")
+        settings = {option: getattr(self.layer, option) for option in options}
+        return TorchCall(space, name, self.args, {**self.kwargs, **settings})
 
 
-def call_of(node: fx.Node, root: nn.Module) -> TorchCall | None:
-    """The operation of torch or Python's `operator` that `node` calls; None if it runs anyone else's code."""
-    target: Any = node.target
-    args, kwargs = node.args, dict(node.kwargs)
-    if node.op == "call_method":
-        return TorchCall("Tensor", target, args, kwargs) if hasattr(Tensor, target) else None
+def torch_call(node: fx.Node, root: nn.Module) -> TorchCall | None:
+    """The operation that `node` calls; None if it calls none, or may run anyone else's code."""
+    target, args, kwargs = node.target, node.args, dict(node.kwargs)
     if node.op == "call_module":
-        return _layer_call(root.get_submodule(target), args, kwargs)
+        layer = root.get_submodule(str(target))
+        is_stock = all(map(_runs_only_torch, layer.modules()))
+        return TorchCall("nn", type(layer).__name__.lower(), args, kwargs, layer) if is_stock else None
+    if node.op == "call_method":
+        return TorchCall("Tensor", str(target), args, kwargs) if hasattr(Tensor, str(target)) else None
     if node.op != "call_function":
         return None
     if target is getattr:
@@ -58,7 +89,13 @@ def call_of(node: fx.Node, root: nn.Module) -> TorchCall | None:
     name = getattr(target, "__name__", "")
     space = next((key for key, space in NAMESPACES.items() if getattr(space, name, None) is target), None)
     if space is None:
-        return None
+        short = re.sub(r"^(fft|linalg|special)_", "", name)
+        is_torchs = any(vars(other).get(short) is target for other in _OTHER_NAMESPACES)
+        return (
+            TorchCall("other", name, args, kwargs)
+            if is_torchs or isinstance(target, OPERATOR_TYPES)
+            else None
+        )
     if len(args) > 1 and inspect.isfunction(target):
         parameters = list(inspect.signature(target).parameters)
         if "inplace" in parameters:  # which may have been given by position
@@ -66,16 +103,12 @@ def call_of(node: fx.Node, root: nn.Module) -> TorchCall | None:
     return TorchCall(space, name, args, kwargs)
 
 
-def _layer_call(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TorchCall | None:
-    kind = type(layer)
-    if getattr(nn, kind.__name__, None) is not kind or "forward" in vars(layer) or has_forward_hooks(layer):
-        return None
-    if kind in _ACTIVATIONS:
-        function, *options = _ACTIVATIONS[kind]
-        space, name = function.split(".")
-        return TorchCall(space, name, args, kwargs | {option: getattr(layer, option) for option in options})
-    if next(layer.children(), None) is not None:  # which may be anyone's
-        return None
-    return TorchCall(
-        "nn", kind.__name__.lower(), args, kwargs | {"inplace": getattr(layer, "inplace", False)}
+def _runs_only_torch(layer: nn.Module) -> bool:
+    """Whether calling it runs none of the user's code: a hook, a subclass or a function that it holds."""
+    homes = [f"{getattr(value, '__module__', '')}." for value in vars(layer).values() if callable(value)]
+    return (
+        type(layer).__module__.startswith("torch.nn.modules.")
+        and not has_forward_hooks(layer)
+        and "forward" not in vars(layer)
+        and all(home.startswith("torch.") for home in homes)
     )

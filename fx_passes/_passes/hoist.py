@@ -11,7 +11,8 @@ from fx_passes._analysis.sizes.expressions import PYTHON, Condition, fold, symbo
 from fx_passes._analysis.sizes.solver import SizeSolver
 from fx_passes._analysis.sizes.symbols import Source, Symbols
 from fx_passes._analysis.spec_check import Verdict
-from fx_passes._graph.effects import Effect, effect_of, torch_call
+from fx_passes._graph.calls import torch_call
+from fx_passes._graph.effects import Effect, effect_of
 from fx_passes._graph.guards import (
     Guard,
     arguments_of,
@@ -83,7 +84,7 @@ def _move_input_guards_up(module: GraphModule) -> set[Node]:
     later = list(graph.nodes)[len(start) :]
     used: set[Node] = set()  # these may have other entries afterwards, or need gradients
     for node in later:
-        if effect_of(node, torch_call(node, module), module) >= Effect.UNKNOWN:
+        if effect_of(node, torch_call(node, module)) >= Effect.UNKNOWN:
             break
         is_read = node in metadata or node in inputs or node in guards
         is_current = _reads_what_lasts(node) or used.isdisjoint(node.all_input_nodes)

@@ -40,13 +40,13 @@ def reuse_storage(traced: GraphModule) -> GraphModule:
 
 def _edit(module: FollowingModule) -> None:
     aliases = Aliases(module)
-    layers = [node for node, call in aliases.calls.items() if node.op == "call_module" and call is not None]
+    layers = [node for node in aliases.operations if node.op == "call_module"]
     relied_on = [fact for node in layers for fact in layer_facts(module, node, with_shapes=False)]
     numbers = [read_by(node) for node in aliases.calls if reads_number(node)]
     relied_on += [Fact(found[1], NUMBER, None) for found in numbers if found is not None]
     changes = {}
-    for node, call in aliases.calls.items():
-        if call is None or call.writes or (form := f"{call.space}.{call.name}") not in FORMS:
+    for node, call in aliases.operations.items():
+        if call.writes or (form := call.form) is None:
             continue
         dead = {
             position: operand.name

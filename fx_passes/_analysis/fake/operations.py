@@ -264,7 +264,7 @@ def gives_a_tensor(node: Node, call: TorchCall, args: Sequence[Any], root: nn.Mo
         return False
     if inspect.isfunction(node.target):
         return on_tensor and inspect.signature(node.target).return_annotation in (Tensor, "Tensor")
-    return call.space != "aten" and result_types(call.name) == {("Tensor",)}
+    return call.space not in ("aten", "other") and result_types(call.name) == {("Tensor",)}
 
 
 def _is_number(value: Any) -> bool:

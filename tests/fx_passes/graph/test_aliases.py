@@ -8,7 +8,7 @@ from torch import fx, nn
 
 import fx_passes
 import tensorlike as tl
-from fx_passes._graph import aliases
+from fx_passes._graph import operations
 from tensorlike.storage import shares_storage
 from tests.fx_passes.writes import writes
 
@@ -118,7 +118,7 @@ def test_what_unknown_code_has_seen_or_returned():
 
 def test_the_listed_operations_exist():
     spaces = (torch, torch.Tensor, F)
-    for name in aliases._ALLOCATES:
+    for name in [name for name in operations.RESULTS if operations.traits_of(name).allocates]:
         assert any(hasattr(space, name + suffix) for space in (*spaces, operator) for suffix in ("", "2d"))
 
 

@@ -1,0 +1,361 @@
+"""A typed view of each kind of guard node. No other file knows how a node holds its arguments.
+
+A view's fields are the arguments of the node's target, in their order. A new kind of guard needs a class
+here and a place in `GuardNode`. Until a pass is taught more, it keeps such a guard in place or refuses it.
+"""
+
+import dataclasses
+import functools
+import inspect
+import typing
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import ClassVar, NamedTuple, TypeAlias
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import Argument
+
+from fx_passes._graph.nodes import expression_text
+from fx_passes._live.state_nodes import watch_of
+from fx_passes._runtime.premises import premises
+from tensorlike._internal import (
+    GUARD_TARGETS,
+    NOT_NONE,
+    OWN_NAMES,
+    TENSOR,
+    TORCH_NAMES,
+    Keys,
+    KeyTree,
+    Origin,
+    Pattern,
+    Rules,
+    _nodes,
+    names_in,
+    parsed_spec,
+    subpatterns,
+)
+
+KINDS = ("type", "metadata", "value", "storage")
+
+
+class Clause(NamedTuple):
+    """One value of a `match`, and what it must meet: the text of a Spec, or the pattern of a container."""
+
+    value: Argument
+    pattern: Pattern
+    origin: Origin
+
+
+@dataclasses.dataclass(frozen=True)
+class _View:
+    node: Node
+    origin: Origin
+    assumed: bool
+
+    name: ClassVar[str]  # of the node's target
+    usual_kind: ClassVar[str] = "metadata"
+    may_move: ClassVar[bool] = False  # whether it gives the same verdict wherever its operands are the same
+
+    def kind(self, metadata: Collection[Node]) -> str:
+        """One of `KINDS`. `metadata` holds the graph's `metadata_nodes`."""
+        return self.usual_kind
+
+    @property
+    def is_unconditional(self) -> bool:
+        """Whether it runs at every level, as assumptions and type guards do."""
+        return self.assumed or self.usual_kind == "type"
+
+    @property
+    def values(self) -> tuple[Argument, ...]:
+        """What it guards."""
+        return self.node.args[:1]
+
+    @property
+    def description(self) -> str:
+        return f"{self.origin.label}: {self._detail()}" if self.origin.label else self._detail()
+
+    def _detail(self) -> str:
+        return self.name.replace("_", " ")
+
+
+@dataclasses.dataclass(frozen=True)
+class Match(_View):
+    """Holds values against their clauses. Names start from `scope`, an earlier `match`, and from `sizes`."""
+
+    name, may_move = "match", True
+    clauses: tuple[Clause, ...]
+    scope: Argument
+    sizes: Mapping[str, Argument]
+
+    def kind(self, metadata: Collection[Node]) -> str:
+        return "value" if any(_reads_values(clause.pattern) for clause in self.clauses) else "metadata"
+
+    @property
+    def values(self) -> tuple[Argument, ...]:
+        return tuple(clause.value for clause in self.clauses)
+
+    @property
+    def description(self) -> str:
+        return ", ".join(f"{clause.origin.label}: {clause.pattern}" for clause in self.clauses)
+
+    @property
+    def names(self) -> set[str]:
+        """The names of sizes that its clauses mention."""
+        return {name for clause in self.clauses for name in names_mentioned(clause.pattern)}
+
+    @property
+    def has_only_specs(self) -> bool:
+        return all(isinstance(clause.pattern, str) for clause in self.clauses)
+
+    def write(self) -> None:
+        """Makes the node what this view says, after `dataclasses.replace`."""
+        self.node.args = _stored(self.clauses)
+        self.node.kwargs = _keywords(scope=self.scope, sizes=self.sizes, assumed=self.assumed)
+
+
+@dataclasses.dataclass(frozen=True)
+class MatchOptions(_View):
+    """Holds a value against `Spec(**options)`, where some option is a node. `rank` is an option too."""
+
+    name, may_move = "match_options", True
+    value: Argument
+    options: Mapping[str, Argument]
+
+    def kind(self, metadata: Collection[Node]) -> str:
+        return "metadata" if self._given().keys().isdisjoint(Rules._fields) else "value"
+
+    def _given(self) -> dict[str, Argument]:
+        return {name: option for name, option in self.options.items() if option is not False}
+
+    def _detail(self) -> str:
+        return " ".join(f"{name}={expression_text(option)}" for name, option in self._given().items())
+
+
+@dataclasses.dataclass(frozen=True)
+class Require(_View):
+    """Raises `template.format(*shown)` unless `condition` is true; for a tensor, true everywhere."""
+
+    name, may_move = "require", True
+    condition: Argument
+    template: str
+    shown: tuple[Argument, ...]
+
+    def kind(self, metadata: Collection[Node]) -> str:
+        return "value" if isinstance(self.condition, Node) and self.condition not in metadata else "metadata"
+
+    def _detail(self) -> str:
+        return expression_text(self.condition)
+
+
+@dataclasses.dataclass(frozen=True)
+class HasType(_View):
+    """Requires a torch tensor, a tensor or None, or anything but None."""
+
+    name, usual_kind, may_move = "has_type", "type", True
+    value: Argument
+    expected: str
+
+    @property
+    def wants_tensor(self) -> bool:
+        return self.expected != NOT_NONE
+
+    @property
+    def admits_none(self) -> bool:
+        return self.expected not in (TENSOR, NOT_NONE)
+
+    def _detail(self) -> str:
+        return self.expected
+
+
+@dataclasses.dataclass(frozen=True)
+class Mutable(_View):
+    """Requires that nothing else can see a write to `value`."""
+
+    name, usual_kind = "mutable", "storage"
+    value: Argument
+    optional: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class NoAlias(_View):
+    """Requires that two sides, each of labelled tensors or trees, share no storage."""
+
+    name, usual_kind = "no_alias", "storage"
+    left: Sequence[tuple[str, Argument]]
+    right: Sequence[tuple[str, Argument]]
+    optional: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class SameStructure(_View):
+    """Requires that two trees have the same containers and shapes."""
+
+    name = "same_structure"
+    first: Argument
+    second: Argument
+    second_label: str
+
+
+@dataclasses.dataclass(frozen=True)
+class AllFinite(_View):
+    """Requires that every tensor of a tree is finite."""
+
+    name, usual_kind = "all_finite", "value"
+    tree: Argument
+    optional: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class HasEntries(_View):
+    """Requires the containers and keys of a schema in `tree`, which stands at `path` of the batch."""
+
+    name, usual_kind = "has_entries", "type"
+    tree: Argument
+    keys: KeyTree
+    path: Keys
+
+
+@dataclasses.dataclass(frozen=True)
+class Writable(_View):
+    """Requires that a plan's update reaches each of `targets` exactly once."""
+
+    name, usual_kind = "writable", "storage"
+    targets: Sequence[Argument]
+    read_again: Sequence[Argument]
+    paths: Sequence[Argument]
+
+
+@dataclasses.dataclass(frozen=True)
+class NoGradients(_View):
+    """Requires that autograd is off, or that none of the labelled inputs and submodules needs gradients."""
+
+    name, usual_kind = "no_gradients", "storage"
+    labelled: Sequence[tuple[str, Argument]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Premises(_View):
+    """What proofs rest on: clauses about the module's tensors and, with a default dtype, no autocast."""
+
+    name = "premises"
+    anchor: Argument
+    default_dtype: torch.dtype | None
+    clauses: tuple[Clause, ...]
+
+    @property
+    def statements(self) -> list[str]:
+        dtype = self.default_dtype
+        precision = [] if dtype is None else ["no autocast", f"the default dtype is {TORCH_NAMES[dtype]}"]
+        return precision + [f"{clause.origin.label} is {clause.pattern}" for clause in self.clauses]
+
+    def _detail(self) -> str:
+        return "that the proofs hold: " + ", ".join(self.statements)
+
+
+@dataclasses.dataclass(frozen=True)
+class Unchanged(_View):
+    """Requires a watch's facts about the model's Python state, and that `inputs` compute as tensors do."""
+
+    name = "unchanged"
+    watch: Argument
+    anchor: Argument
+    words: str
+    inputs: tuple[Argument, ...]
+
+    def _detail(self) -> str:
+        """The decisions that the trace took. How the model is put together is not listed."""
+        watch = watch_of(self.node)
+        return self.name if watch is None else ", ".join(str(f) for f in watch.cases[0] if f.is_decision)
+
+
+GuardNode: TypeAlias = (
+    Match
+    | MatchOptions
+    | Require
+    | HasType
+    | Mutable
+    | NoAlias
+    | SameStructure
+    | AllFinite
+    | HasEntries
+    | Writable
+    | NoGradients
+    | Premises
+    | Unchanged
+)
+VIEWS: dict[str, type[GuardNode]] = {kind.name: kind for kind in typing.get_args(GuardNode)}
+_signature = functools.cache(inspect.signature)
+
+
+def is_guard(node: Node) -> bool:
+    return node.op == "call_function" and node.target in GUARD_TARGETS
+
+
+def view(node: Node) -> GuardNode | None:
+    """The typed view of a guard node as it is now; None for any other node."""
+    if isinstance(node.target, str) or not is_guard(node):
+        return None
+    bound = _signature(node.target).bind(*node.args, **node.kwargs)
+    bound.apply_defaults()
+    fields, kind = bound.arguments, VIEWS[node.target.__name__]
+    if "clauses" in fields:
+        pairs = zip(fields.pop("values" if kind is Match else "state"), fields["clauses"], strict=True)
+        fields["clauses"] = tuple(Clause(value, first, Origin(*rest)) for value, (first, *rest) in pairs)
+    if "sizes" in fields:
+        fields["sizes"] = fields["sizes"] or {}
+    origin = Origin(*fields.pop("origin")) if "origin" in fields else fields["clauses"][0].origin
+    return kind(node, origin, bool(fields.pop("assumed")), *fields.values())
+
+
+def views_in(graph: Graph) -> dict[Node, GuardNode]:
+    return {node: found for node in graph.nodes if (found := view(node)) is not None}
+
+
+def add_match(
+    graph: Graph, clauses: Sequence[Clause], assumed: bool, sizes: Mapping[str, Argument] | None = None
+) -> Node:
+    return graph.call_function(_nodes.match, _stored(clauses), _keywords(sizes=sizes, assumed=assumed))
+
+
+def add_require(
+    graph: Graph, condition: Argument, template: str, shown: Iterable[Argument], origin: Origin, assumed: bool
+) -> Node:
+    arguments = (condition, template, tuple(shown), _trimmed(origin))
+    return graph.call_function(_nodes.require, arguments, _keywords(assumed=assumed))
+
+
+def add_premises(
+    graph: Graph, default_dtype: torch.dtype | None, clauses: Sequence[Clause], origin: Origin, assumed: bool
+) -> Premises:
+    anchor = next(iter(graph.find_nodes(op="placeholder")), None)
+    arguments = (anchor, default_dtype, *_stored(clauses), _trimmed(origin))
+    node = graph.call_function(premises, arguments, _keywords(assumed=assumed))
+    return Premises(node, origin, assumed, anchor, default_dtype, tuple(clauses))
+
+
+def _stored(clauses: Sequence[Clause]) -> tuple[Argument, Argument]:
+    values = tuple(clause.value for clause in clauses)
+    return values, tuple((clause.pattern, *_trimmed(clause.origin)) for clause in clauses)
+
+
+def _trimmed(origin: Origin) -> tuple[Argument, ...]:
+    length = max((index for index, default in enumerate(Origin()) if origin[index] != default), default=0)
+    return origin[: length + 1]
+
+
+def _keywords(**keywords: Argument) -> dict[str, Argument]:
+    """Leaves defaults out, to keep the generated code readable."""
+    return {name: value for name, value in keywords.items() if value}
+
+
+def names_mentioned(pattern: Pattern) -> set[str]:
+    if not isinstance(pattern, str):
+        return set() if pattern[0] == OWN_NAMES else set().union(*map(names_mentioned, subpatterns(pattern)))
+    axes = (axis for shape in parsed_spec(pattern).shapes for axis in shape.axes())
+    return {name for axis in axes for name in names_in(axis.value)}
+
+
+def _reads_values(pattern: Pattern) -> bool:
+    if isinstance(pattern, str):
+        return parsed_spec(pattern).rules is not None
+    return any(map(_reads_values, subpatterns(pattern)))
