@@ -28,7 +28,7 @@ class UnknownSize:
         return id(self)
 
 
-class Record:
+class ObjectStandIn:
     """A value of which some attributes are known."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Record:
         return self.attributes[name]
 
 
-class TensorStandIn(Record):
+class TensorStandIn(ObjectStandIn):
     """`head` holds the leading sizes; `tail` the trailing ones, or None if `head` is all of them."""
 
     def __init__(self, proxy: Proxy, label: str, changes: int) -> None:

@@ -6,13 +6,13 @@ import sys
 import types
 import typing
 from collections import abc
-from typing import Annotated, Any, NamedTuple, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, TypeGuard, TypeVar, Union, get_args, get_origin
 
 import torch
 import typing_extensions
-from typing_extensions import Unpack
+from typing_extensions import TypeAliasType, Unpack
 
-from tensorlike._guards.annotations.names import Names
+from tensorlike._guards.annotations.namespaces import HintNamespace
 from tensorlike._spec.spec import Spec
 
 SCHEMA = "a Schema"  # the origin that stands for any
@@ -24,7 +24,7 @@ class Hint(NamedTuple):
     `Annotated` has its base and then its metadata as arguments, and a Spec is the origin of its own Hint.
     """
 
-    origin: Any
+    origin: object
     arguments: "tuple[Hint, ...]" = ()
 
 
@@ -35,24 +35,30 @@ Variables = tuple[tuple[object, Hint], ...]  # what each type variable stands fo
 
 @dataclasses.dataclass(frozen=True)
 class Quoted:
+    """The origin of an annotation that is still text."""
+
     text: str
     variables: Variables
     module: int  # tells the same text in two modules apart
-    names: Names = dataclasses.field(compare=False)
+    namespace: HintNamespace = dataclasses.field(compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Unresolved:
+    """The origin of an annotation that could not be evaluated."""
+
     text: str
     cause: str
 
 
-def is_standard(cls: object) -> bool:
-    return isinstance(cls, type) and cls.__module__ in ("builtins", "collections", "collections.abc")
+def is_standard(cls: object, base: type[object] = object) -> bool:
+    """Whether it is a subclass of `base` among the built-in classes and the standard collections."""
+    modules = ("builtins", "collections", "collections.abc")
+    return isinstance(cls, type) and cls.__module__ in modules and issubclass(cls, base)
 
 
-def is_alias(origin: object) -> bool:
-    """`typing` and `typing_extensions` each have their own classes for these."""
+def is_alias(origin: object) -> TypeGuard[TypeAliasType]:
+    """Whether it is a type alias or a NewType. `typing` and `typing_extensions` each have their own."""
     return type(origin).__name__ in ("TypeAliasType", "NewType")
 
 
@@ -62,7 +68,7 @@ def is_jaxtyping(origin: object, base: str) -> bool:
 
 
 def is_pytree(origin: object) -> bool:
-    """By name, since asking jaxtyping for the class would import JAX."""
+    """Whether it is jaxtyping's PyTree. It goes by name, since asking for the class would import JAX."""
     return isinstance(origin, type) and type(origin).__name__ == "_MetaPyTree"
 
 
@@ -70,35 +76,35 @@ def is_spec(hint: Hint) -> bool:
     """Whether it is a statement about tensors, ours or jaxtyping's, well formed or not."""
     origin = hint.origin
     return (
-        _is_statement(origin)
+        _is_spec_or_schema(origin)
         or is_jaxtyping(origin, "AbstractArray")
         or is_jaxtyping(origin, "AbstractDtype")
         or (is_pytree(origin) and getattr(origin, "structure", None) is not None)
     )
 
 
-def _is_statement(value: object) -> bool:
-    """A Spec, or a Schema that was written in its place."""
+def _is_spec_or_schema(value: object) -> bool:
     is_schema = (type(value).__module__.partition(".")[0], type(value).__name__) == ("tensorlike", "Schema")
     return isinstance(value, Spec) or value is SCHEMA or is_schema
 
 
-def hint_of(annotation: Any, names: Names, variables: Variables) -> Hint:
-    def hints(parts: abc.Iterable[Any]) -> tuple[Hint, ...]:
-        found = [hint_of(part, names, variables) for part in parts]
-        return tuple(item for hint in found for item in _spliced(hint))
+def hint_of(annotation: object, namespace: HintNamespace, variables: Variables = ()) -> Hint:
+    def hints(parts: abc.Iterable[object]) -> tuple[Hint, ...]:
+        return tuple(item for part in parts for item in _spliced(hint_of(part, namespace, variables)))
 
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin: object = get_origin(annotation)
+    arguments = get_args(annotation)
     if annotation is None:
         return NONE
     if isinstance(annotation, typing.ForwardRef):
         module = sys.modules.get(annotation.__forward_module__ or "")
-        home = names if module is None else names._replace(globals_=vars(module))
+        home = namespace if module is None else namespace._replace(globals_=vars(module))
         return hint_of(annotation.__forward_arg__, home, variables)
     if isinstance(annotation, str):
-        return Hint(Quoted(annotation, variables, id(names.globals_), names))
-    if type(annotation) is TypeVar:  # the backports of `Unpack` and `TypeVarTuple` fool `isinstance`
-        return _variable(annotation, names, variables)
+        return Hint(Quoted(annotation, variables, id(namespace.globals_), namespace))
+    # The backports of `Unpack` and `TypeVarTuple` fool `isinstance`.
+    if isinstance(annotation, TypeVar) and type(annotation) is TypeVar:
+        return _variable(annotation, namespace.inside(annotation), dict(variables[::-1]).get(annotation))
     if isinstance(annotation, dataclasses.InitVar):
         return Hint(dataclasses.InitVar, hints([annotation.type]))
     if origin is Annotated:
@@ -107,26 +113,26 @@ def hint_of(annotation: Any, names: Names, variables: Variables) -> Hint:
         return Hint(Union, hints(dict.fromkeys(type(value) for value in arguments)))
     if origin is not None:
         is_unpack = origin in (Unpack, getattr(typing, "Unpack", Unpack))
-        origin = Union if origin is types.UnionType else Unpack if is_unpack else origin
-        hint = Hint(origin, hints(arguments))
+        hint = Hint(Union if origin is types.UnionType else Unpack if is_unpack else origin, hints(arguments))
         return Hint(Unpack, (hint,)) if getattr(annotation, "__unpacked__", False) is True else hint
     if isinstance(annotation, (list, tuple, set, dict)):  # no type, but Specs inside must not go unseen
         parts = annotation.values() if isinstance(annotation, dict) else annotation
-        return Hint(Any, hints(part for part in parts if not isinstance(part, str)))
+        return Hint(ANY.origin, hints(part for part in parts if not isinstance(part, str)))
     if is_pytree(annotation) and hasattr(annotation, "leaftype"):
         return Hint(annotation, hints([annotation.leaftype]))
-    if annotation is inspect.Parameter.empty or annotation is Any:
+    if annotation is inspect.Parameter.empty or annotation is ANY.origin:
         return ANY
-    is_known = isinstance(annotation, (type, torch.dtype)) or annotation is ... or is_alias(annotation)
-    if is_known or _is_statement(annotation):
-        return Hint(annotation if is_known or isinstance(annotation, Spec) else SCHEMA)
+    if isinstance(annotation, (type, torch.dtype, Spec)) or annotation is ... or is_alias(annotation):
+        return Hint(annotation)
+    if _is_spec_or_schema(annotation):
+        return Hint(SCHEMA)
     return next((hint for variable, hint in variables if variable is annotation), ANY)  # a TypeVarTuple
 
 
 def _may_hold_specs(metadata: object) -> bool:
     if isinstance(metadata, (list, tuple, set, dict)):
         return any(map(_may_hold_specs, metadata.values() if isinstance(metadata, dict) else metadata))
-    return _is_statement(metadata) or get_origin(metadata) is not None or isinstance(metadata, type)
+    return _is_spec_or_schema(metadata) or get_origin(metadata) is not None or isinstance(metadata, type)
 
 
 def _spliced(hint: Hint) -> tuple[Hint, ...]:
@@ -136,29 +142,30 @@ def _spliced(hint: Hint) -> tuple[Hint, ...]:
     return inner.arguments if is_fixed else (hint,)
 
 
-def _variable(variable: TypeVar, names: Names, variables: Variables) -> Hint:
-    given = next((hint for known, hint in variables if known is variable), None)
+def _variable(variable: TypeVar, namespace: HintNamespace, given: Hint | None) -> Hint:
+    """What a type variable stands for: the argument `given` for it, within its bound."""
     if variable.__bound__ is None:
-        options = tuple(hint_of(option, names.inside(variable), ()) for option in variable.__constraints__)
+        options = tuple(hint_of(option, namespace) for option in variable.__constraints__)
         return given or (Hint(Union, options) if options else ANY)
-    bound = hint_of(variable.__bound__, names.inside(variable), ())
+    bound = hint_of(variable.__bound__, namespace)
     if given is None or given == bound or (given.origin is Annotated and bound in given.arguments):
         return given or bound
     return Hint(Annotated, (given, bound)) if bound.origin is Annotated or is_spec(bound) else given
 
 
-def bound_variables(parameters: abc.Sequence[Any], arguments: tuple[Hint, ...], names: Names) -> Variables:
-    """Pairs the parameters of a generic with its arguments, or else with their defaults."""
-    pending = list(arguments)
+def bound_variables(parameters: object, generic: Hint, namespace: HintNamespace) -> Variables:
+    """Pairs the `parameters` of a generic with its arguments, or else with their defaults."""
+    pending = list(generic.arguments)
     variables: Variables = ()
+    parameters = parameters if isinstance(parameters, tuple) else ()
     for index, parameter in enumerate(parameters):
-        if type(parameter).__name__ == "TypeVarTuple" and arguments:
-            count = max(len(arguments) - len(parameters) + 1, 0)
+        if type(parameter).__name__ == "TypeVarTuple" and generic.arguments:
+            count = max(len(generic.arguments) - len(parameters) + 1, 0)
             pending[index : index + count] = [Hint(tuple, tuple(pending[index : index + count]))]
         if index < len(pending):
             variables += ((parameter, pending[index]),)
         elif getattr(parameter, "has_default", bool)():
-            variables += ((parameter, hint_of(parameter.__default__, names, variables)),)
+            variables += ((parameter, hint_of(parameter.__default__, namespace, variables)),)
     return variables
 
 

@@ -6,13 +6,13 @@ Of `_guards` it imports `annotations`, `bindings` and `dims`.
 import sys
 from typing import TypeVar, cast
 
-from tensorlike._guards.annotations.names import visible_locals
+from tensorlike._guards.annotations.namespaces import visible_locals
 from tensorlike._guards.checked.classes import checked_class
-from tensorlike._guards.checked.contract import contract_of
+from tensorlike._guards.checked.contract import Contract, contract_of
 from tensorlike._guards.checked.decorated import checked_callable, replace_in_dispatchers
 from tensorlike._guards.checked.pydantic_fields import teach_pydantic
 
-__all__ = ["checked", "contract_of"]
+__all__ = ["Contract", "checked", "contract_of"]
 
 _Checked = TypeVar("_Checked")
 

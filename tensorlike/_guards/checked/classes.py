@@ -13,15 +13,14 @@ from tensorlike._base.errors import SpecError
 from tensorlike._base.origin import Origin
 from tensorlike._base.torch_private import compile_time, inline_only
 from tensorlike._guards.annotations.hints import Hint
-from tensorlike._guards.annotations.names import (
-    KEPT_LOCALS,
-    Names,
-    defining_frame,
-    named_locals,
-    visible_locals,
+from tensorlike._guards.annotations.namespaces import (
+    HintNamespace,
+    Locals,
+    class_statement_locals,
+    keep_locals,
 )
-from tensorlike._guards.annotations.opening import has_declared_fields, is_record
-from tensorlike._guards.annotations.reader import Reader, braced_names
+from tensorlike._guards.annotations.reader import PatternReader, braced_names
+from tensorlike._guards.annotations.resolver import has_declared_fields, is_record
 from tensorlike._guards.bindings import Bindings
 from tensorlike._guards.checked.contract import refuse_inner_streams
 from tensorlike._guards.checked.methods import check_methods
@@ -42,11 +41,11 @@ class _Demands(NamedTuple):
 
 
 def _read(cls: type[Any], file: str, line: int, final: bool) -> _Demands:
-    reader = Reader(Names({}, {}, {}), final)
+    reader = PatternReader(final=final)
     pattern = reader.pattern(Hint(cls))
     init_only = [
         (field.name, part)
-        for field in reader.hints.fields(Hint(cls)) or ()
+        for field in reader.fields(Hint(cls))
         if field.is_init_only and (part := reader.field_pattern(field)) is not None
     ]
     fields = pattern[1] if pattern is not None and pattern[0] == OWN_NAMES else pattern
@@ -88,14 +87,16 @@ def _checker(file: str, line: int) -> _Check:
     return check
 
 
-def checked_class(cls: Any, frame: FrameType, locals_: dict[str, Any]) -> Any:
+def checked_class(cls: Any, frame: FrameType, locals_: Locals) -> Any:
     # Dynamo may make a named tuple without running any of its code.
     if typing_extensions.is_typeddict(cls) or typing_extensions.is_protocol(cls) or issubclass(cls, tuple):
         raise SpecError(
             f"{cls.__name__} has no constructor that could check it; "
             "make it a dataclass, or put @checked on the functions that take it"
         )
-    reader = Reader(Names(frame.f_globals, {**locals_, cls.__name__: cls}, dict(vars(cls))), final=False)
+    reader = PatternReader(
+        HintNamespace(frame.f_globals, {**locals_, cls.__name__: cls}, dict(vars(cls))), final=False
+    )
     has_methods = check_methods(cls, locals_)
     has_fields = is_record(cls) or reader.may_hold_specs(inspect.get_annotations(cls).values())
     if not has_fields and not has_methods:
@@ -103,7 +104,7 @@ def checked_class(cls: Any, frame: FrameType, locals_: dict[str, Any]) -> Any:
     if not has_fields:
         _on_subclass(cls, None)
         return cls
-    setattr(cls, KEPT_LOCALS, named_locals([inspect.get_annotations(base) for base in cls.__mro__], locals_))
+    keep_locals(cls, locals_)
     with contextlib.suppress(NameError):  # so that a malformed Spec is reported where it is written
         _read(cls, "", 0, final=False)
     check = _checker(frame.f_code.co_filename, frame.f_lineno)
@@ -126,11 +127,10 @@ def _on_subclass(cls: Any, check: _Check | None) -> None:
             super(holder, subclass).__init_subclass__(**options)
         else:
             announce.__get__(None, subclass)(**options)
-        locals_ = visible_locals(defining_frame())
+        locals_ = class_statement_locals()
         check_methods(subclass, locals_)
         if check is not None:
-            found = named_locals(inspect.get_annotations(subclass), locals_)
-            setattr(subclass, KEPT_LOCALS, {**vars(subclass).get(KEPT_LOCALS, {}), **found})
+            keep_locals(subclass, locals_)
             _adopt_at_first_use(subclass, check)
 
     cls.__init_subclass__ = classmethod(__init_subclass__)

@@ -15,9 +15,14 @@ from typing_extensions import Unpack
 from tensorlike._base.errors import SpecError
 from tensorlike._base.origin import Origin
 from tensorlike._base.torch_private import compile_time, inline_only, with_all_arguments_positional
-from tensorlike._guards.annotations.hints import Hint, is_spec
-from tensorlike._guards.annotations.names import Names, named_locals, type_parameters
-from tensorlike._guards.annotations.reader import Reader, braced_names, optional
+from tensorlike._guards.annotations.hints import Hint
+from tensorlike._guards.annotations.namespaces import (
+    HintNamespace,
+    Locals,
+    named_locals,
+    type_parameters,
+)
+from tensorlike._guards.annotations.reader import PatternReader, braced_names, optional, record_key
 from tensorlike._guards.bindings import Bindings
 from tensorlike._guards.checked.streams import admitted
 from tensorlike._guards.dims import Dims, bindings_of, dims_of, thread
@@ -53,7 +58,7 @@ class _Demands(NamedTuple):
 class Contract:
     """What the annotations of one function demand. Names that do not exist yet are read at the first call."""
 
-    def __init__(self, function: FunctionType, locals_: dict[str, Any]) -> None:
+    def __init__(self, function: FunctionType, locals_: Locals) -> None:
         self.function = function
         self.signature: inspect.Signature = inspect.signature(function)
         self._inner: Any = inspect.unwrap(function)
@@ -73,6 +78,7 @@ class Contract:
         # A method's quoted annotations may name the type parameters of its class.
         self._spare: dict[str, Any] = {p.__name__: p for p in locals_.get("__type_params__", ())}
         self._asks_for_dims: bool = "current" in _names_in(code)
+        self._record_classes: dict[str, dict[object, type[object]]] = {}
         self._read: _Demands | None = None
         # Not a method, since older dynamo passes only constants to a function that it runs while compiling.
         self._demands: Callable[[], _Demands] = compile_time()(
@@ -87,9 +93,13 @@ class Contract:
         """The pattern of each checked argument, and of the result under RESULT."""
         return {name: pattern for name, pattern, _ in self._demands().patterns}
 
+    def record_class(self, argument: str, fields: Pattern) -> type[object] | None:
+        """The class behind a FIELDS pattern of an argument; None if it declares no fields, as a Protocol."""
+        return self._record_classes[argument].get(record_key(fields))
+
     def _resolve(self, final: bool) -> _Demands:
-        reader = Reader(Names(self._inner.__globals__, self._locals, self._spare), final)
-        patterns = _patterns_of(self.signature, reader)
+        reader = PatternReader(HintNamespace(self._inner.__globals__, self._locals, self._spare), final)
+        patterns = self._read_patterns(reader)
         for overload in self._overloads():
             self._refuse_lost_specs(overload, patterns, reader)
         for pattern in patterns.values():
@@ -106,6 +116,19 @@ class Contract:
         self._read = _Demands(tuple((name, patterns[name], origins[name]) for name in patterns), braced)
         return self._read
 
+    def _read_patterns(self, reader: PatternReader) -> dict[str, Pattern]:
+        patterns = {}
+        for name, parameter in self.signature.parameters.items():
+            hint = reader.hint(parameter.annotation)
+            if parameter.kind.name in (VAR_POSITIONAL, VAR_KEYWORD):
+                hint = _gathered(hint, parameter.kind.name, reader)
+            reader.record_classes = self._record_classes[name] = {}  # two arguments may look alike
+            pattern = reader.pattern(hint)
+            if pattern is not None:
+                patterns[name] = optional(pattern) if parameter.default is None else pattern
+        result = reader.pattern(reader.hint(self.signature.return_annotation))
+        return patterns if result is None else {**patterns, RESULT: result}
+
     def _overloads(self) -> list[Any]:
         found = [
             inspect.unwrap(getattr(f, "__func__", f)) for f in typing_extensions.get_overloads(self._inner)
@@ -116,15 +139,13 @@ class Contract:
             if f is not self._inner
         ]
 
-    def _refuse_lost_specs(self, overload: Any, patterns: dict[str, Pattern], reader: Reader) -> None:
+    def _refuse_lost_specs(self, overload: Any, patterns: dict[str, Pattern], reader: PatternReader) -> None:
         """Python never runs an overload, and only a type checker can tell which of them a call means."""
         for name, annotation in overload.__annotations__.items():
             is_covered = name in patterns or (
                 name != RESULT and name not in self.signature.parameters and bool(patterns.keys() - {RESULT})
             )
-            if not is_covered and any(
-                map(is_spec, reader.hints.reachable([reader.hints.of(annotation)], False))
-            ):
+            if not is_covered and reader.has_written_spec([annotation]):
                 raise SpecError(
                     f"only an overload of {self._site[2]} has a Spec for {name!r}, and @checked reads the "
                     "implementation; annotate that too, with the union of what the overloads say"
@@ -212,22 +233,9 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*nested)
 
 
-def _patterns_of(signature: inspect.Signature, reader: Reader) -> dict[str, Pattern]:
-    patterns = {}
-    for name, parameter in signature.parameters.items():
-        hint = reader.hints.of(parameter.annotation)
-        if parameter.kind.name in (VAR_POSITIONAL, VAR_KEYWORD):
-            hint = _gathered(hint, parameter.kind.name, reader)
-        pattern = reader.pattern(hint)
-        if pattern is not None:
-            patterns[name] = optional(pattern) if parameter.default is None else pattern
-    result = reader.pattern(reader.hints.of(signature.return_annotation))
-    return patterns if result is None else {**patterns, RESULT: result}
-
-
-def _gathered(hint: Hint, kind: str, reader: Reader) -> Hint:
+def _gathered(hint: Hint, kind: str, reader: PatternReader) -> Hint:
     """The type of all of `*args` or `**kwargs`."""
-    inner = reader.hints.layers(hint)[-1]
+    inner = reader.layers(hint)[-1]
     if inner.origin is Unpack:
         return inner.arguments[0]
     return Hint(tuple, (hint, Hint(...))) if kind == VAR_POSITIONAL else Hint(dict, (Hint(str), hint))

@@ -14,8 +14,8 @@ from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from tensorlike._base.errors import SpecError
-from tensorlike._guards.annotations.names import Names
-from tensorlike._guards.annotations.reader import Reader
+from tensorlike._guards.annotations.namespaces import HintNamespace, Locals
+from tensorlike._guards.annotations.reader import PatternReader
 from tensorlike._guards.checked.contract import contract_of
 from tensorlike._guards.checked.wrapper import checked_function
 
@@ -23,7 +23,7 @@ from tensorlike._guards.checked.wrapper import checked_function
 _FORWARDING_MODULES = ("torch._dynamo", "jaxtyping", "typeguard")
 
 
-def checked_callable(target: Any, locals_: dict[str, Any]) -> Any:
+def checked_callable(target: Any, locals_: Locals) -> Any:
     """A copy of `target` that calls a checked function. The original stays as it is."""
 
     def check(inner: Any) -> Any:
@@ -66,7 +66,7 @@ def _swap_them(target: Any) -> SpecError:
     )
 
 
-def _checked_through(function: FunctionType, locals_: dict[str, Any]) -> FunctionType:
+def _checked_through(function: FunctionType, locals_: Locals) -> FunctionType:
     if not hasattr(function, "__wrapped__"):
         hidden = _hidden_function(function, locals_)
         return checked_function(function if hidden is None else _rebuilt(function, hidden, locals_), locals_)
@@ -87,7 +87,7 @@ def _can_swap(wrapper: FunctionType, inner: object) -> bool:
     return any(value is inner for value in _held(wrapper)) and not _leads_to(others, inner)
 
 
-def _rebuilt(wrapper: FunctionType, inner: Any, locals_: dict[str, Any]) -> FunctionType:
+def _rebuilt(wrapper: FunctionType, inner: Any, locals_: Locals) -> FunctionType:
     """What the decorator would have made of the checked function."""
     if not _can_swap(wrapper, inner):
         raise _swap_them(wrapper)
@@ -128,7 +128,7 @@ def _takes_the_same(wrapper: FunctionType, inner: object) -> bool:
     return isinstance(inner, FunctionType) and parameters(wrapper) == parameters(inspect.unwrap(inner))
 
 
-def _hidden_function(wrapper: FunctionType, locals_: dict[str, Any], depth: int = 8) -> FunctionType | None:
+def _hidden_function(wrapper: FunctionType, locals_: Locals, depth: int = 8) -> FunctionType | None:
     """The function with Specs inside a decorator that does without `functools.wraps`."""
     code = wrapper.__code__
     if wrapper.__annotations__.keys() & code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
@@ -136,7 +136,7 @@ def _hidden_function(wrapper: FunctionType, locals_: dict[str, Any], depth: int 
     for inner in map(_content, wrapper.__closure__ or ()):
         if not isinstance(inner, FunctionType) or inner is wrapper or contract_of(inner):
             continue
-        reader = Reader(Names(inspect.unwrap(inner).__globals__, locals_, {}), final=False)
+        reader = PatternReader(HintNamespace(inspect.unwrap(inner).__globals__, locals_, {}), final=False)
         # One that was defined beside the wrapper is its helper.
         if _home(inner) != _home(wrapper) and reader.may_hold_specs(inner.__annotations__.values()):
             return inner
@@ -219,7 +219,7 @@ def _is_dispatcher(value: object) -> bool:
 _DISPATCHER_CODE: Any = vars(functools)["singledispatch"](len).__code__
 
 
-def _checked_dispatcher(dispatcher: Any, locals_: dict[str, Any]) -> Any:
+def _checked_dispatcher(dispatcher: Any, locals_: Locals) -> Any:
     """Every implementation is checked by its own annotations, those that are registered later too."""
     rebuilt: Any = functools.singledispatch(checked_callable(dispatcher.__wrapped__, locals_))
     enter: Callable[..., Any] = rebuilt.register

@@ -6,10 +6,9 @@ from types import FunctionType
 from typing import Any
 
 from tensorlike._base.errors import SpecError
-from tensorlike._guards.annotations.hints import is_spec
-from tensorlike._guards.annotations.names import Names
-from tensorlike._guards.annotations.opening import has_declared_fields
-from tensorlike._guards.annotations.reader import Reader
+from tensorlike._guards.annotations.namespaces import HintNamespace, Locals
+from tensorlike._guards.annotations.reader import PatternReader
+from tensorlike._guards.annotations.resolver import has_declared_fields
 from tensorlike._guards.checked.decorated import checked_callable
 
 # On a class whose methods are checked: the names of those that it holds as checked copies of a base's.
@@ -17,7 +16,7 @@ _COPIED = "_tensorlike_copied"
 _WITHOUT_SPECS = ("builtins", "torch", "pydantic", "tensordict")
 
 
-def check_methods(cls: type[Any], locals_: dict[str, Any]) -> bool:
+def check_methods(cls: type[Any], locals_: Locals) -> bool:
     """Checks the methods in whose annotations the user wrote a Spec, and says whether there are any."""
     _refuse_hidden_overrides(cls)
     owners = {name: base for base in reversed(cls.__mro__) for name in vars(base)}
@@ -47,14 +46,16 @@ def _package(cls: type[Any]) -> str:
     return cls.__module__.partition(".")[0]
 
 
-def _has_specs(member: Any, owner: type[Any], locals_: dict[str, Any], is_foreign: bool) -> bool:
+def _has_specs(member: Any, owner: type[Any], locals_: Locals, is_foreign: bool) -> bool:
     def holds_specs(function: FunctionType) -> bool:
-        reader = Reader(Names(function.__globals__, locals_, dict(vars(owner))), final=is_foreign)
+        reader = PatternReader(
+            HintNamespace(function.__globals__, locals_, dict(vars(owner))), final=is_foreign
+        )
         written = function.__annotations__.values()
         if not is_foreign:
             return reader.may_hold_specs(written, through_records=False)
         # Another package's names that do not resolve are not the user's to mend.
-        return any(map(is_spec, reader.hints.reachable([reader.hints.of(part) for part in written], False)))
+        return reader.has_written_spec(written)
 
     accessors: list[Any] = [member.fget, member.fset] if isinstance(member, property) else [member]
     functions = [getattr(f, "func", f) if type(f).__module__ == "functools" else f for f in accessors]

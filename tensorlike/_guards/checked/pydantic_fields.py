@@ -11,8 +11,7 @@ from tensorlike._base.errors import SpecError
 from tensorlike._base.level import set_level
 from tensorlike._base.origin import Origin
 from tensorlike._guards.annotations.hints import Hint
-from tensorlike._guards.annotations.names import Names
-from tensorlike._guards.annotations.reader import Reader, braced_names
+from tensorlike._guards.annotations.reader import PatternReader, braced_names
 from tensorlike._guards.bindings import Bindings
 from tensorlike._match.patterns import Pattern, braced_value
 from tensorlike._spec.spec import Spec
@@ -27,13 +26,9 @@ def _schemas() -> Any:
     return importlib.import_module("pydantic_core").core_schema
 
 
-def _reader() -> Reader:
-    return Reader(Names({}, {}, {}), final=True)
-
-
 def _core_schema(spec: Spec, source: object, handler: Any) -> Any:
-    reader = _reader()
-    pattern = reader.pattern(Hint(Annotated, (reader.hints.of(source), Hint(spec))))
+    reader = PatternReader()
+    pattern = reader.pattern(Hint(Annotated, (reader.hint(source), Hint(spec))))
     assert pattern is not None
     # Pydantic has no public way to ask which class it is building.
     owner = handler._generate_schema.model_type_stack.get()
@@ -52,10 +47,8 @@ class _Validator:
     def _fields(self) -> dict[str, "Pattern | None"]:
         if self._owner is None or issubclass(self._owner, tuple):  # pydantic shows no tuple's other fields
             return {}
-        reader = _reader()
-        return {
-            field.name: reader.field_pattern(field) for field in reader.hints.fields(Hint(self._owner)) or ()
-        }
+        reader = PatternReader()
+        return {field.name: reader.field_pattern(field) for field in reader.fields(Hint(self._owner))}
 
     def __call__(self, value: Any, info: Any) -> Any:
         names, data = list(self._fields), info.data or {}

@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from tensorlike._base import level
 from tensorlike._base.compilers import unscriptable
 from tensorlike._guards import dims
+from tensorlike._guards.annotations.namespaces import Locals
 from tensorlike._guards.checked import streams
 from tensorlike._guards.checked.contract import KEYWORD_ONLY, RESULT, VAR_KEYWORD, VAR_POSITIONAL, Contract
 
@@ -103,7 +104,7 @@ def _template(function: FunctionType) -> str:
     return _COROUTINE if inspect.iscoroutinefunction(function) else _FUNCTION
 
 
-def checked_function(function: FunctionType, locals_: dict[str, Any]) -> FunctionType:
+def checked_function(function: FunctionType, locals_: Locals) -> FunctionType:
     """`function` must take the arguments, and give the result, that its signature speaks of."""
     contract = Contract(function, locals_)
     parameters = list(contract.signature.parameters.values())
