@@ -11,7 +11,7 @@ from tensorlike._base.origin import Origin
 from tensorlike._base.recording import ProxyRecorder, Recorder, is_tracing, recorder_for
 from tensorlike._match.matcher import Scope, size_in, with_sizes
 from tensorlike._match.patterns import Leaf, Pattern, flatten
-from tensorlike._nodes.targets import bound_size
+from tensorlike._nodes.targets import Clause, bound_size
 from tensorlike._proxies.predictions import attach, attach_guarded, changes_to, stand_in_of
 from tensorlike._proxies.stand_ins import TensorStandIn, UnknownError
 from tensorlike._spec.spec import parsed_spec
@@ -67,10 +67,14 @@ class Bindings:
         return copy
 
     def match(self, leaves: Sequence[Leaf], sizes: dict[str, Any]) -> None:
-        if not leaves:
-            return
-        values = tuple([leaf.value for leaf in leaves])
-        clauses = tuple([(leaf.pattern, *leaf.origin) for leaf in leaves])
+        if leaves:
+            values = tuple([leaf.value for leaf in leaves])
+            self.match_clauses(values, tuple([(leaf.pattern, *leaf.origin) for leaf in leaves]), sizes)
+
+    def match_clauses(
+        self, values: tuple[object, ...], clauses: tuple[Clause, ...], sizes: dict[str, Any]
+    ) -> None:
+        """Checks or records what a `match` node with these arguments would."""
         trace = self._running_trace(values)
         if trace is None:
             sizes = {**(self._traced_sizes or {}), **sizes}
@@ -82,7 +86,7 @@ class Bindings:
             sizes = {**{name: binding[0] for name, binding in self.scope.items()}, **sizes}
         self.trace = trace._replace(scope=_nodes.match(values, clauses, trace.scope, sizes))
         self.is_real = False
-        _predict(leaves, sizes, trace.known)
+        _predict(values, clauses, sizes, trace.known)
 
     def size(self, name: str) -> Any:
         trace = self._running_trace(())
@@ -105,20 +109,22 @@ class Bindings:
         return self.trace
 
 
-def _predict(leaves: Sequence[Leaf], sizes: dict[str, Any], known: dict[str, Any]) -> None:
+def _predict(
+    values: tuple[object, ...], clauses: tuple[Clause, ...], sizes: dict[str, Any], known: dict[str, Any]
+) -> None:
     for name, size in sizes.items():
         known.pop(name, None)
         with contextlib.suppress(UnknownError):
             stand_in = stand_in_of(size)
             stand_in = getattr(stand_in, "sizes", stand_in)
             known["*" + name.lstrip("*") if isinstance(stand_in, tuple) else name] = stand_in
-    for value, pattern, origin in leaves:
+    for value, (pattern, label, *_) in zip(values, clauses, strict=True):
         if isinstance(value, Proxy) and isinstance(pattern, str):
             stand_in = None
             with contextlib.suppress(UnknownError):
                 stand_in = stand_in_of(value)
             if not isinstance(stand_in, TensorStandIn):
-                stand_in = TensorStandIn(value, origin.label, changes_to(value))
+                stand_in = TensorStandIn(value, str(label), changes_to(value))
             spec = parsed_spec(pattern)
             # What may be None says nothing about the other tensors' sizes.
             stand_in.learn(spec, dict(known) if spec.optional else known)

@@ -10,19 +10,14 @@ import re
 import sys
 from collections import ChainMap
 from types import FrameType
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
+
+from typing_extensions import TypeAliasType
 
 Locals: TypeAlias = dict[str, object]
 # The attribute in which a class keeps the locals that its annotations name.
 KEPT_LOCALS = "_tensorlike_locals"
 _TYPING_MODULES = ("typing", "typing_extensions", "types")
-
-
-class Definition(Protocol):
-    """A class, a type alias or a type variable."""
-
-    @property
-    def __name__(self) -> str: ...
 
 
 class HintNamespace(NamedTuple):
@@ -46,7 +41,7 @@ class HintNamespace(NamedTuple):
                     raise
                 found[name] = self.spare[name] if name in self.spare else _imported(name, self.globals_)
 
-    def inside(self, owner: Definition) -> "HintNamespace":
+    def inside(self, owner: "type[object] | TypeAliasType | TypeVar") -> "HintNamespace":
         """The namespace of the annotations that `owner` holds."""
         module = sys.modules.get(owner.__module__)
         is_here = module is None or self.globals_.get("__name__") == owner.__module__

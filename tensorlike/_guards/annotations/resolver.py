@@ -169,9 +169,7 @@ class HintResolver:
             if is_keyed:  # `__optional_keys__` does not see through quotes
                 is_set = Required in marks or not (NotRequired in marks or name in cls.__optional_keys__)
             is_init_only, may_be_absent = InitVar in marks, not is_set or ClassVar in marks
-            fields += [
-                RecordField(name, inner, is_declared, InitVar in marks, may_be_absent, default is None)
-            ]
+            fields.append(RecordField(name, inner, is_declared, is_init_only, may_be_absent, default is None))
         return fields
 
     def _qualifiers(self, hint: Hint) -> tuple[object, ...]:

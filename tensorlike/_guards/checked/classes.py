@@ -94,9 +94,8 @@ def checked_class(cls: Any, frame: FrameType, locals_: Locals) -> Any:
             f"{cls.__name__} has no constructor that could check it; "
             "make it a dataclass, or put @checked on the functions that take it"
         )
-    reader = PatternReader(
-        HintNamespace(frame.f_globals, {**locals_, cls.__name__: cls}, dict(vars(cls))), final=False
-    )
+    namespace = HintNamespace(frame.f_globals, {**locals_, cls.__name__: cls}, dict(vars(cls)))
+    reader = PatternReader(namespace, final=False)
     has_methods = check_methods(cls, locals_)
     has_fields = is_record(cls) or reader.may_hold_specs(inspect.get_annotations(cls).values())
     if not has_fields and not has_methods:

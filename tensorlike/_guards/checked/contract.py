@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -52,7 +52,7 @@ class _Demands(NamedTuple):
     """Dynamo takes this as a constant: so it holds no dict, and its line numbers do not turn symbolic."""
 
     patterns: tuple[tuple[str, Pattern, Origin], ...]
-    braced: tuple[str, ...]
+    braced: tuple[tuple[str, str], ...]  # each `{...}`, and the argument that it starts with
 
 
 class Contract:
@@ -97,6 +97,11 @@ class Contract:
         """The class behind a FIELDS pattern of an argument; None if it declares no fields, as a Protocol."""
         return self._record_classes[argument].get(record_key(fields))
 
+    def braced_sizes(self, arguments: Mapping[str, object]) -> dict[str, object]:
+        """The value of each `{...}` in the annotations that starts with one of the `arguments`."""
+        braced = [name for name, first in self._demands().braced if first in arguments]
+        return {name: braced_value(name, None, arguments) for name in braced}
+
     def _resolve(self, final: bool) -> _Demands:
         reader = PatternReader(HintNamespace(self._inner.__globals__, self._locals, self._spare), final)
         patterns = self._read_patterns(reader)
@@ -107,13 +112,15 @@ class Contract:
         # The items of an iterable come last, so that they see the names of all other arguments.
         order = sorted(patterns, key=lambda name: name == RESULT or _has_tag(patterns[name], ITERABLE))
         patterns = _sharing_a_lone_record({name: patterns[name] for name in order})
-        braced = tuple(dict.fromkeys(name for pattern in patterns.values() for name in braced_names(pattern)))
-        for name in braced:
-            if re.split(r"[{.}]", name)[1] not in self.signature.parameters:
+        names = (name for pattern in patterns.values() for name in braced_names(pattern))
+        braced = {name: re.split(r"[{.}]", name)[1] for name in names}
+        for name, first in braced.items():
+            if first not in self.signature.parameters:
                 raise SpecError(f"{name} does not start with an argument of {self._site[2]}")
         self._generate(patterns, braced)
-        origins = {name: Origin("result" if name == RESULT else name, *self._site) for name in patterns}
-        self._read = _Demands(tuple((name, patterns[name], origins[name]) for name in patterns), braced)
+        labels = {name: "result" if name == RESULT else name for name in patterns}
+        places = tuple((name, patterns[name], Origin(labels[name], *self._site)) for name in patterns)
+        self._read = _Demands(places, tuple(braced.items()))
         return self._read
 
     def _read_patterns(self, reader: PatternReader) -> dict[str, Pattern]:
@@ -151,13 +158,12 @@ class Contract:
                     "implementation; annotate that too, with the union of what the overloads say"
                 )
 
-    def _generate(self, patterns: dict[str, Pattern], braced: tuple[str, ...]) -> None:
+    def _generate(self, patterns: dict[str, Pattern], braced: dict[str, str]) -> None:
         variables = {name: f"a{index}" for index, name in enumerate(self.signature.parameters)}
         specs = {name: parsed_spec(pattern) for name, pattern in patterns.items() if isinstance(pattern, str)}
         if specs.keys() - {RESULT} == patterns.keys() - {RESULT}:
             entries = [Entry(variables[name], spec, name) for name, spec in specs.items() if name != RESULT]
-            paths = {name: name.strip("{}").partition(".") for name in braced}
-            givens = {name: variables[first] + dot + rest for name, (first, dot, rest) in paths.items()}
+            givens = {name: name[1:-1].replace(first, variables[first], 1) for name, first in braced.items()}
             self.bind = generate(list(variables.values()), entries, binds=True, givens=givens)
         if RESULT in specs:
             self.accepts = generate(("scope", "result"), [Entry("result", specs[RESULT])], scoped=True)
@@ -171,7 +177,7 @@ class Contract:
         """Checks the arguments and calls the function."""
         patterns, braced = self._demands()
         arguments = {name: value for (name, _), value in zip(self._parameters, values, strict=True)}
-        bindings_of(dims).give({name: braced_value(name, None, arguments) for name in braced})
+        bindings_of(dims).give({name: braced_value(name, None, arguments) for name, _ in braced})
         for name, pattern, origin in patterns:
             if name != RESULT:
                 arguments[name] = admitted(arguments[name], pattern, origin, dims)

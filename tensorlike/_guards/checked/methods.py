@@ -48,9 +48,7 @@ def _package(cls: type[Any]) -> str:
 
 def _has_specs(member: Any, owner: type[Any], locals_: Locals, is_foreign: bool) -> bool:
     def holds_specs(function: FunctionType) -> bool:
-        reader = PatternReader(
-            HintNamespace(function.__globals__, locals_, dict(vars(owner))), final=is_foreign
-        )
+        reader = PatternReader(HintNamespace(function.__globals__, locals_, dict(vars(owner))), is_foreign)
         written = function.__annotations__.values()
         if not is_foreign:
             return reader.may_hold_specs(written, through_records=False)
