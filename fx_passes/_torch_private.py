@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -14,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tensorlike._internal import inline_only
 
+Hook = Callable[..., object]
+_Model = TypeVar("_Model")
 _CONTAINERS: tuple[type[torch.nn.Module], ...] = (
     torch.nn.Sequential,
     torch.nn.ModuleList,
@@ -34,8 +36,8 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 # The assertions that survive saving. TorchScript drops `_assert_async`, and export cannot read a tensor
 # for `_assert` or keep a condition on sizes without `_assert_scalar`. None has a public name.
 ASSERT: Callable[..., None] = torch._assert
-ASSERT_SCALAR: Any = torch.ops.aten._assert_scalar.default
-ASSERT_TENSOR: Any = torch.ops.aten._assert_async.msg
+ASSERT_SCALAR: Callable[..., None] = torch.ops.aten._assert_scalar.default
+ASSERT_TENSOR: Callable[..., None] = torch.ops.aten._assert_async.msg
 
 
 def spare_from_elimination(module: torch.nn.Module) -> None:
@@ -50,8 +52,8 @@ def forget_tracer(module: torch.fx.GraphModule) -> None:
 
 # The tables in which a module keeps what it holds. Reading `__dict__` is the only way to see, copy and put
 # back their exact contents without running a subclass's code.
-BUFFERS = "_buffers"
-MEMBER_TABLES: tuple[str, str, str] = ("_parameters", BUFFERS, "_modules")
+PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
+MEMBER_TABLES: tuple[str, str, str] = (PARAMETERS, BUFFERS, MODULES)
 UNSAVED_BUFFERS = "_non_persistent_buffers_set"
 HOOK_TABLES: frozenset[str] = frozenset(
     name for name in vars(torch.nn.Module()) if "_hooks" in name or name == UNSAVED_BUFFERS
@@ -71,7 +73,7 @@ MODULE_MACHINERY: tuple[str, ...] = (
 VALIDATE_SAMPLE, BATCH_SHAPE = "_validate_sample", "_batch_shape"
 # The hooks that a call of a module runs, and where torch keeps those that it runs for every module.
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-GLOBAL_HOOKS: dict[str, dict[int, Any]] = {
+GLOBAL_HOOKS: dict[str, dict[int, Hook]] = {
     name: getattr(torch.nn.modules.module, f"_global{name}") for name in CALL_HOOKS
 }
 # Where a GraphModule keeps its graph, whose public setter generates the code again, and that code.
@@ -83,7 +85,7 @@ CHECKPOINT_STEPS = ("_checkpoint_without_reentrant_generator", "_checkpoint_with
 LIFT_FRESH: object = torch.ops.aten.lift_fresh.default
 UNSEEN_CONSTRUCTORS: tuple[object, ...] = (torch.ops.aten.empty.memory_format, torch.ops.aten.detach.default)
 # The context managers that change what operations do, and the arguments that make one again.
-REGIONS: dict[type[Any], Callable[[Any], tuple[Any, ...]]] = {
+REGIONS: dict[type[object], Callable[[Any], tuple[object, ...]]] = {
     torch.no_grad: lambda manager: (),
     torch.enable_grad: lambda manager: (),
     torch.set_grad_enabled: lambda manager: (manager.mode,),
@@ -93,7 +95,7 @@ REGIONS: dict[type[Any], Callable[[Any], tuple[Any, ...]]] = {
 }
 
 
-def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Hook], dict[int, Hook]]:
     """A module's own hooks, before and after `forward`."""
     return module._forward_pre_hooks, module._forward_hooks
 
@@ -110,7 +112,7 @@ def is_torchs_own(module: torch.nn.Module) -> bool:
 
 _Module: Any = torch.nn.Module
 _STOCK_CALL: object = _Module._call_impl
-_ANY_GLOBAL_HOOKS: tuple[dict[int, Any], ...] = tuple(GLOBAL_HOOKS.values())
+_ANY_GLOBAL_HOOKS: tuple[dict[int, Hook], ...] = tuple(GLOBAL_HOOKS.values())
 _is_jit_tracing: Callable[[], object] = torch._C._get_tracing_state
 FULL_BACKWARD = "_is_full_backward_hook"  # one flag for all of a module's backward hooks
 APPLY = "_apply"  # what a parent casts and moves its submodules with
@@ -234,15 +236,15 @@ class EagerDispatchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]  # 
         return False
 
 
-def uncompiled(model: Any) -> Any:
+def uncompiled(model: _Model) -> _Model:
     """The module under the wrapper that `torch.compile` has made. Nothing public gives it."""
-    wrapper: Any = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
+    wrapper = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
     while isinstance(model, wrapper):
         model = model._orig_mod
     return model
 
 
-def without_compiling() -> "AbstractContextManager[object, Any]":
+def without_compiling() -> "AbstractContextManager[object, bool | None]":
     """Compiled code runs as it is written. The public switch would import dynamo, which is slow."""
     is_loaded = "torch._dynamo" in sys.modules and not torch.compiler.is_compiling()
     return torch.compiler.set_stance("force_eager") if is_loaded else nullcontext()
@@ -253,7 +255,7 @@ def operator_arguments(operator: Any) -> list[tuple[str, bool]]:
     return [(argument.name, argument.is_write) for argument in operator._schema.arguments]
 
 
-def unobserved() -> "AbstractContextManager[object, Any]":
+def unobserved() -> "AbstractContextManager[object, None]":
     """Hides the tracer's own use of tensors from every torch function mode."""
     return torch._C.DisableTorchFunction()
 
@@ -273,15 +275,14 @@ def inside_autograd_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not _in_inference_mode()
 
 
-def qualified_name(target: Callable[..., Any]) -> str:
+def qualified_name(target: Callable[..., object]) -> str:
     """The name under which generated code calls a node's target."""
     return torch.fx.node._get_qualified_name(target)
 
 
-def python_source_of(script: object) -> Callable[..., Any] | None:
+def python_source_of(script: object) -> Callable[..., object] | None:
     """The function that `torch.jit.script` compiled, which it keeps for dynamo."""
-    source: Callable[..., Any] | None = getattr(script, "_torchdynamo_inline", None)
-    return source
+    return getattr(script, "_torchdynamo_inline", None)
 
 
 def stock_wrapped_functions() -> list[object]:
@@ -304,7 +305,7 @@ class SymNodeOf:
         self._kind: str = f"is_{type(example).__name__}"
         self._pin = pin
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name in ("expr", "hint"):
             return self._pin()
         if name.startswith("is_"):
@@ -315,7 +316,8 @@ class SymNodeOf:
 
 
 # The classes of ATen's and custom operators have no public name.
-OPERATOR_TYPES: tuple[type[Any], ...] = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+Operator: TypeAlias = torch._ops.OpOverload
+OPERATOR_TYPES: tuple[type[object], ...] = (Operator, torch._ops.OpOverloadPacket)
 
 
 def definition_site(graph: torch.fx.Graph) -> tuple[str, int, str]:

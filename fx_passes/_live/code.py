@@ -93,7 +93,7 @@ def _bare_layers(watch: Watch) -> set[str]:
     facts = [fact for fact in watch.cases[0] if fact.place.root == MODEL] if len(watch.cases) == 1 else []
     unhooked = {fact.place for fact in facts if fact.test == HOOKS and not fact.expected}
     return {
-        ".".join(str(key) for _, key in fact.place.steps)
+        fact.place.path
         for fact in facts
         if fact.test == CLASS and fact.place in unhooked and fact.expected.__module__.startswith("torch.nn.")
     }

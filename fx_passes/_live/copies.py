@@ -1,8 +1,7 @@
-"""A deep copy of a model shares its functions, so a closure or a global still leads to the original."""
+"""Closures in a deep copy of a model. The copy shares the functions, whose cells lead to the original."""
 
 import types
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -17,30 +16,32 @@ _OPERATIONS: frozenset[str] = frozenset({"torch", "nn", "F", *dir(torch.Tensor),
 
 
 def facts_for_copy(state: State, facts: Sequence[Fact]) -> Iterator[Fact]:
-    """The graph reads such an object at one place. That is right for as long as the two objects agree."""
+    """The facts that an object of the copy agrees with the original, which a closure or a global reads.
+
+    The graph reads both at one place, since they were one object when it was traced.
+    """
     if type(state.model) is nn.Module and OWNER not in state.roots:
         return  # a function's modules are copied for the graph, and the function is not called again
     yield from (fact for fact in facts if fact.test == AGREES)
-    for tie in (
-        fact for fact in facts if fact.test == SAME and fact.place.is_models != fact.expected.is_models
-    ):
-        read, other = tie.expected, tie.place
-        names, depth = _names_read_through(state, other), len(read.steps)
-        used = [*state.needed, *map(module_place, sorted(state.leaves))]
-        used += [fact.place for fact in facts if fact.test not in BETWEEN_PLACES]
+    used = [*state.needed, *map(module_place, sorted(state.leaves))]
+    used += [fact.place for fact in facts if fact.test not in BETWEEN_PLACES]
+    for tie in facts:
+        if tie.test != SAME or tie.place.is_models == tie.other.is_models:
+            continue
+        names = _names_read_through(state, tie.place)
         for place in dict.fromkeys(used):
-            rest = place.steps[depth:]
-            is_inside = place.root == read.root and place.steps[:depth] == read.steps and bool(rest)
-            is_value = (
-                state.needed.get(place)
-                or not isinstance(state.at(place), nn.Module)
-                or _is_leaf(state, place)
-            )
-            if is_inside and is_value and (names is None or rest[0][0] != ATTRIBUTE or rest[0][1] in names):
-                yield Fact(place, AGREES, other._replace(steps=other.steps + rest), tie.where)
+            rest = place.steps[len(tie.other.steps) :]
+            if not (rest and place.is_within(tie.other)):
+                continue
+            is_holder = isinstance(state.at(place), nn.Module) and place.path not in state.leaves
+            is_read = names is None or rest[0][0] != ATTRIBUTE or rest[0][1] in names
+            if is_read and (state.needed.get(place) or not is_holder):
+                yield Fact(place, AGREES, tie.place._replace(steps=tie.place.steps + rest), tie.where)
 
 
-def closures_for_copy(state: State, attributes: dict[str, Any], memo: dict[int, Any]) -> dict[str, Any]:
+def closures_for_copy(
+    state: State, attributes: Mapping[str, object], memo: dict[int, object]
+) -> dict[str, types.FunctionType]:
     """The functions that `forward` has made, such as gradient hooks, as the copy's `forward` would."""
     kept = {id(value) for module in state.model.modules() for value in vars(module).values()}
     remade = {}
@@ -53,10 +54,6 @@ def closures_for_copy(state: State, attributes: dict[str, Any], memo: dict[int, 
             )
             remade[name].__kwdefaults__ = value.__kwdefaults__
     return remade
-
-
-def _is_leaf(state: State, place: Place) -> bool:
-    return ".".join(str(key) for _, key in place.steps) in state.leaves
 
 
 def _names_read_through(state: State, place: Place) -> set[str] | None:

@@ -1,8 +1,8 @@
-"""What a graph takes for granted about a place. The names of the tests are a stored format."""
+"""`Fact`: what a graph takes for granted about a place. The names of the tests are a stored format."""
 
 import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +20,24 @@ APART = "apart"  # and this, what is at several
 
 
 class Fact(NamedTuple):
+    """The value at `place` passes `test`, a key of `TESTS`, against `expected`."""
+
     place: Place
     test: str
-    expected: Any  # or another place
+    expected: object
     where: tuple[str, int, str] = ("", 0, "")  # the file, line and function that relied on it
+
+    @property
+    def other(self) -> Place:
+        """What a test in `BETWEEN_PLACES` expects."""
+        assert isinstance(self.expected, Place)
+        return self.expected
+
+    @property
+    def others(self) -> tuple[Place, ...]:
+        """What `APART` expects."""
+        assert isinstance(self.expected, tuple)
+        return self.expected
 
     @property
     def is_decision(self) -> bool:
@@ -39,13 +53,16 @@ class Fact(NamedTuple):
 
 
 class Test(NamedTuple):
+    """How one kind of fact is checked and worded. Each kind expects a value of its own type."""
+
     passes: Callable[[Any, Any], bool]  # takes the value and what is expected
     surely: str  # Python for `{value}`, its `{own}` attributes and `{expected}`, which may wrongly say no
     says: Callable[[Any], str]
-    measure: Callable[[Any], Any] = lambda value: value  # the expectation that a value meets
+    measure: Callable[[Any], object] = lambda value: value  # the expectation that a value meets
 
 
 def shown(value: object) -> str:
+    """A short text for a value in a message."""
     if value is MISSING:
         return "not set"
     if isinstance(value, (type, str)) or hasattr(value, "__code__"):
@@ -58,26 +75,26 @@ def shown(value: object) -> str:
 
 
 def is_number(value: object) -> bool:
-    kind: Any = type(value)
-    return kind is float or kind is int or (issubclass(kind, numbers.Real) and kind is not bool)
+    kind = type(value)
+    return kind is float or kind is int or (kind is not bool and issubclass(kind, numbers.Real))
 
 
-def _equals(value: Any, expected: Any) -> bool:
+def _equals(value: object, expected: object) -> bool:
     return type(value) is type(expected) and bool(
         value == expected or (value != value and expected != expected)
     )
 
 
-def _is_equivalent(value: Any, expected: Any) -> bool:
+def _is_equivalent(value: object, expected: object) -> bool:
     """Equal dates may be in two time zones, and equal decimals have other digits."""
     return value is expected or (_equals(value, expected) and repr(value) == repr(expected))
 
 
-def _agrees(value: Any, other: Any) -> bool:
+def _agrees(value: object, other: object) -> bool:
     """Whether an object and its copy still give the same results."""
     if type(value) is not type(other):
         return False
-    if isinstance(value, nn.Module):
+    if isinstance(value, nn.Module) and isinstance(other, nn.Module):
         ours, theirs = (
             [module.training, *module.parameters(), *module.buffers()] for module in (value, other)
         )
@@ -89,7 +106,7 @@ def _agrees(value: Any, other: Any) -> bool:
     return not is_plain(value) or _equals(value, other)
 
 
-def contents_of(value: Any) -> Any:
+def contents_of(value: Any) -> object:
     """A copy of the data of a tensor, an array or another buffer."""
     if isinstance(value, Tensor):
         return value.detach().clone()
@@ -98,49 +115,55 @@ def contents_of(value: Any) -> Any:
     return bytes(value)
 
 
-def _has_contents(value: Any, expected: Any) -> bool:
+def _has_contents(value: object, expected: object) -> bool:
     if isinstance(expected, Tensor):
         return isinstance(value, Tensor) and torch.equal(value, expected.to(value))
     return bool(contents_of(value) == expected)
 
 
-def hooks_of(module: Any) -> tuple[int, ...]:
+def hooks_of(module: object) -> tuple[int, ...]:
     return tuple([key for table in CALL_HOOKS for key in getattr(module, table, ())])
 
 
-def users_hooks(table: Any) -> tuple[int, ...]:
+def users_hooks(table: Mapping[int, object]) -> tuple[int, ...]:
     """torch's own global hooks, such as those that count operations, only watch."""
     return tuple([key for key in table if not str(table[key].__module__).startswith("torch.")])
 
 
-def _measured(measure: Callable[[Any], Any], surely: str, says: Callable[[Any], str]) -> Test:
+def _measured(measure: Callable[[Any], object], surely: str, says: Callable[[Any], str]) -> Test:
+    """A test that passes while `measure` gives what it gave at first."""
     return Test(lambda value, expected: measure(value) == expected, surely, says, measure)
 
 
-def _keys_of(value: Any) -> tuple[Any, ...] | None:
+def _keys_of(value: Mapping[object, object]) -> tuple[object, ...] | None:
     return tuple(value) if hasattr(value, "keys") else None
 
 
-def _length_of(value: Any) -> int | None:
+def _length_of(value: Sized) -> int | None:
     return len(value) if hasattr(value, "__len__") else None
 
 
-def _shape_of(value: Any) -> tuple[int, ...] | None:
+def _shape_of(value: object) -> tuple[int, ...] | None:
     return tuple(value.shape) if isinstance(value, Tensor) else None
 
 
+def _is(expected: object) -> str:
+    return f"is {shown(expected)}"
+
+
+_IDENTICAL = "{value} is {expected}"
 _NO_HOOKS: str = " or ".join(f"{{own}}[{table!r}]" for table in CALL_HOOKS)
 
 TESTS: dict[str, Test] = {
-    IS: Test(operator.is_, "{value} is {expected}", lambda expected: f"is {shown(expected)}"),
-    EQUALS: Test(_equals, "{value} is {expected}", lambda expected: f"is {shown(expected)}"),
+    IS: Test(operator.is_, _IDENTICAL, _is),
+    EQUALS: Test(_equals, _IDENTICAL, _is),
     NUMBER: Test(
         lambda value, _: is_number(value), "type({value}) is float", lambda _: "is a number", lambda _: None
     ),
     INSTANCE: Test(isinstance, "isinstance({value}, {expected})", lambda kind: f"is a {shown(kind)}"),
     CLASS: _measured(type, "type({value}) is {expected}", lambda kind: f"is of class {shown(kind)}"),
-    SAME: Test(operator.is_, "{value} is {expected}", lambda other: f"and {other.label} are one object"),
-    EQUIVALENT: Test(_is_equivalent, "{value} is {expected}", lambda expected: f"is {shown(expected)}"),
+    SAME: Test(operator.is_, _IDENTICAL, lambda other: f"and {other.label} are one object"),
+    EQUIVALENT: Test(_is_equivalent, _IDENTICAL, _is),
     AGREES: Test(
         _agrees, "False", lambda _: "is as in the model that this one was copied from, which its code reads"
     ),

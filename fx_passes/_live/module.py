@@ -5,7 +5,7 @@ import itertools
 import pathlib
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.fx import Graph, GraphModule
@@ -77,10 +77,7 @@ class FollowingModule(SharingModule):
             setattr(self, FULL_BACKWARD, attributes[FULL_BACKWARD])
 
     def _copied_with(self, duplicate: Callable[[dict[str, Any]], dict[str, Any]]) -> "FollowingModule":
-        result = type(self)(nn.Module(), Graph(), type(self).__name__)
-        result._adopt_attributes(duplicate(self._own_attributes()))
-        result.graph = copy.deepcopy(self.graph)
-        return result
+        return _assembled(type(self), self, duplicate(self._own_attributes()))
 
     def __copy__(self) -> "FollowingModule":
         return self._copied_with(with_own_containers)
@@ -145,23 +142,39 @@ def with_own_containers(attributes: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def follower_of(module: GraphModule) -> FollowingModule:
-    """A module with a copy of the graph, and the very same state."""
+_Follower = TypeVar("_Follower", bound=FollowingModule)
+
+
+def shallow_copy(module: GraphModule, kind: type[_Follower]) -> _Follower:
+    """A module of class `kind` with the very same state, and a copy of the current graph and of `meta`."""
     if isinstance(module, FollowingModule):
-        return copy.copy(module)
-    state = State(module)
-    state.note_uses((node.op, node.target) for node in module.graph.nodes)
-    result = FollowingModule(nn.Module(), Graph(), type(module).__name__)
-    fxs = {name: value for name, value in vars(module).items() if name in FXS_OWN - TABLES - {GRAPH}}
-    result._adopt_attributes({**with_own_containers(fxs), "_tied_state": state})
-    result.graph = copy.deepcopy(module.graph)
+        attributes = module._own_attributes()
+    else:
+        state = State(module)
+        state.note_uses((node.op, node.target) for node in module.graph.nodes)
+        attributes = {
+            name: value for name, value in vars(module).items() if name in FXS_OWN - TABLES - {GRAPH}
+        }
+        attributes["_tied_state"] = state
+    return _assembled(kind, module, with_own_containers(attributes))
+
+
+def _assembled(kind: type[_Follower], original: GraphModule, attributes: dict[str, object]) -> _Follower:
+    result = kind(nn.Module(), Graph(), type(original).__name__)
+    result._adopt_attributes(attributes)
+    result.graph = copy.deepcopy(original.graph)
     return result
+
+
+def follower_of(module: GraphModule) -> FollowingModule:
+    """A shallow copy that keeps the class of a module which follows its model already."""
+    return copy.copy(module) if isinstance(module, FollowingModule) else shallow_copy(module, FollowingModule)
 
 
 def reloaded(plain: GraphModule) -> FollowingModule:
     """FX has given the loaded module new holders, which its watches must look at. Saved modules name this."""
     result = follower_of(plain)
     for name, value in vars(plain).items():
-        if isinstance(value, Watch) and result._tied_state is not None:
-            vars(result)[name] = value.on(result._tied_state)
+        if isinstance(value, Watch):
+            vars(result)[name] = Watch(result._followed_state, value.cases)
     return result

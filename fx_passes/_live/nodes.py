@@ -36,11 +36,11 @@ SET = "set"  # by `Module.__setattr__`, for a layer or the `training` flag
 @guard_target("metadata")
 def unchanged(
     watch: Watch,
-    anchor: Any,
+    anchor: object,
     words: str,
     origin: tuple[Any, ...],
     assumed: bool = False,
-    inputs: tuple[Any, ...] = (),
+    inputs: tuple[object, ...] = (),
 ) -> None:
     """Raises `words`, filled with the fact, unless the facts of `watch` hold. `origin` has the advice.
 
@@ -71,7 +71,7 @@ def unchanged(
 
 
 @compile_time(cache=256)
-def _has_own_operations(kind: type[Any]) -> bool:
+def _has_own_operations(kind: type[object]) -> bool:
     """The subclasses of torch's own libraries keep to its rules for shapes."""
     bases = [
         base for base in kind.__mro__ if issubclass(base, Tensor) and not base.__module__.startswith("torch")
@@ -85,7 +85,7 @@ def _has_own_operations(kind: type[Any]) -> bool:
 
 
 @guard
-def current_values(reader: Reader, anchor: Any) -> Any:
+def current_values(reader: Reader, anchor: object) -> object:
     """The numbers, tensors and objects of the model that the graph uses, by name."""
     if is_dynamo_compiling():
         quicken_for_dynamo(reader.key)
@@ -129,7 +129,7 @@ def _is_exporting() -> bool:
     return is_exporting()
 
 
-def _is_lent_buffer(holder: Any, how: str, key: Any) -> bool:
+def _is_lent_buffer(holder: object, how: str, key: str) -> bool:
     """Whether the tool has put its own tensor there, as export does. It will take that back."""
     is_buffer = how in (ATTRIBUTE, BUFFER, UNSAVED_BUFFER) and key in getattr(holder, BUFFERS, ())
     return is_buffer and (is_dynamo_compiling() or is_fake(getattr(holder, key)))

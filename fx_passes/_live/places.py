@@ -1,11 +1,11 @@
-"""A place that holds a Python value, named by the way to it, so that it outlives whatever it holds."""
+"""`Place`: the path to one of the model's Python values, such as `self.config["rate"]`."""
 
 import collections
 import contextvars
 import enum
 import types
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import torch
 from torch import nn
@@ -21,22 +21,25 @@ ATOMS: frozenset[type[object]] = frozenset(
     {type(None), types.EllipsisType, bool, int, float, complex, str, bytes, range}
     | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, torch.qscheme}
 )
-
-
 # Descriptors that only keep a value, unlike a property.
 STORAGE = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
 class Missing(enum.Enum):
+    """What is found at a place that holds nothing."""
+
     MISSING = "missing"
 
 
-MISSING: Any = Missing.MISSING
+MISSING: Final = Missing.MISSING
+Steps = tuple[tuple[str, object], ...]  # how to take each, and with which key
 
 
 class Place(NamedTuple):
-    root: str
-    steps: tuple[tuple[str, Any], ...]
+    """It names the way to a value and not the value, so it stays valid when that is replaced."""
+
+    root: str  # a key of `State.roots`
+    steps: Steps
     label: str  # as the model's code would write it
 
     def attribute(self, name: str) -> "Place":
@@ -55,14 +58,23 @@ class Place(NamedTuple):
     def target(self) -> "Place":
         return Place(self.root, (*self.steps, (TARGET, None)), self.label)
 
-    def step(self, how: str, key: Any) -> "Place":
+    def step(self, how: str, key: object) -> "Place":
         if how == TARGET:
             return self.target()
-        place = self.attribute(key) if how == ATTRIBUTE else self.item(key)
+        place = self.attribute(key) if how == ATTRIBUTE and isinstance(key, str) else self.item(key)
         return place if self.label else place._replace(label=str(key))
 
     def is_within(self, other: "Place") -> bool:
         return self.root == other.root and self.steps[: len(other.steps)] == other.steps
+
+    @property
+    def names(self) -> list[str]:
+        return [str(key) for _, key in self.steps]
+
+    @property
+    def path(self) -> str:
+        """The qualified name, for the place of a submodule or of one of its attributes."""
+        return ".".join(self.names)
 
     @property
     def is_models(self) -> bool:
@@ -74,11 +86,11 @@ def is_plain(value: object) -> bool:
     return type(value) in ATOMS or (type(value) is tuple and all(map(is_plain, value)))
 
 
-def child(holder: Any, how: str, key: Any) -> Any:
+def child(holder: Any, how: str, key: object) -> object:
     """What one step reaches, or MISSING. It never makes an entry, as indexing a defaultdict would."""
     if holder is MISSING or holder is None:
         return MISSING
-    if how == ATTRIBUTE:
+    if how == ATTRIBUTE and isinstance(key, str):
         return getattr(holder, key, MISSING)
     if how == TARGET:
         return _target_of(holder)
@@ -86,11 +98,13 @@ def child(holder: Any, how: str, key: Any) -> Any:
         return holder.get(key, MISSING)
     if isinstance(holder, Mapping):
         return holder[key] if key in holder else MISSING  # noqa: SIM401  # a subclass's `get` may differ
-    is_sequence = hasattr(holder, "__len__") and hasattr(holder, "__getitem__") and isinstance(key, int)
-    return holder[key] if is_sequence and -len(holder) <= key < len(holder) else MISSING
+    is_sequence = hasattr(holder, "__len__") and hasattr(holder, "__getitem__")
+    return (
+        holder[key] if is_sequence and isinstance(key, int) and -len(holder) <= key < len(holder) else MISSING
+    )
 
 
-def _target_of(holder: Any) -> Any:
+def _target_of(holder: object) -> object:
     if callable(holder):
         return holder()
     if isinstance(holder, contextvars.ContextVar):
@@ -101,20 +115,20 @@ def _target_of(holder: Any) -> Any:
         return MISSING
 
 
-def put(holder: Any, how: str, key: Any, value: Any) -> None:
+def put(holder: Any, how: str, key: object, value: object) -> None:
     """Assigns or, given MISSING, deletes. It runs none of the holder's own code, which has had its turn."""
     if how == TARGET:
         if value is MISSING:
             del holder.cell_contents
         else:
             holder.cell_contents = value
-    elif how == ITEM:
-        _put_item(holder, key, value)
-    else:
+    elif how == ATTRIBUTE and isinstance(key, str):
         _put_attribute(holder, key, value)
+    else:
+        _put_item(holder, key, value)
 
 
-def _put_item(holder: Any, key: Any, value: Any) -> None:
+def _put_item(holder: Any, key: object, value: object) -> None:
     base: Any = dict if isinstance(holder, dict) else list if isinstance(holder, list) else type(holder)
     base = collections.OrderedDict if isinstance(holder, collections.OrderedDict) else base
     if value is MISSING:
@@ -126,7 +140,7 @@ def _put_item(holder: Any, key: Any, value: Any) -> None:
         base.__setitem__(holder, key, value)
 
 
-def _put_attribute(holder: Any, name: str, value: Any) -> None:
+def _put_attribute(holder: object, name: str, value: object) -> None:
     while isinstance(holder, SharesState) and holder._followed_model is not None:
         if name != "training" and name in holder.__dict__:
             break
@@ -145,11 +159,11 @@ def _put_attribute(holder: Any, name: str, value: Any) -> None:
     base.__delattr__(holder, name) if value is MISSING else base.__setattr__(holder, name, value)
 
 
-def _is_native(kind: type[Any]) -> bool:
+def _is_native(kind: type[object]) -> bool:
     return isinstance(vars(kind).get("__setattr__"), types.WrapperDescriptorType)
 
 
-def put_buffer(module: nn.Module, name: str, value: Any, persistent: bool) -> None:
+def put_buffer(module: nn.Module, name: str, value: object, persistent: bool) -> None:
     vars(module).pop(name, None)
     vars(module)[BUFFERS][name] = value
     (vars(module)[UNSAVED_BUFFERS].discard if persistent else vars(module)[UNSAVED_BUFFERS].add)(name)

@@ -1,4 +1,4 @@
-"""Generated Python that walks to places. Where it cannot be sure, it answers None."""
+"""Generates the fast paths of `Watch` and `Reader`. Where one cannot be sure, it answers None."""
 
 import collections
 import functools
@@ -25,18 +25,19 @@ def checker(state: State, facts: Iterable[Fact]) -> Callable[[], bool | None]:
     writer = _Writer(state)
     for fact in facts:
         test, value = TESTS[fact.test], writer.variable(fact.place)
-        expected = (
-            writer.variable(fact.expected) if fact.test in BETWEEN_PLACES else writer.name(fact.expected)
-        )
         if fact.test == APART:
-            expected = f"[{', '.join(map(writer.variable, fact.expected))}]"
+            expected = f"[{', '.join(map(writer.variable, fact.others))}]"
+        else:
+            expected = (
+                writer.variable(fact.other) if fact.test in BETWEEN_PLACES else writer.name(fact.expected)
+            )
         own = writer.variable(fact.place.attribute("__dict__")) if "{own}" in test.surely else None
         surely = test.surely.format(value=value, own=own, expected=expected)
         writer.lines.append(f"if not ({surely} or {writer.name(test.passes)}({value}, {expected})): return")
     return writer.function("True")
 
 
-def reader(state: State, places: dict[str, Place]) -> Callable[[], dict[str, Any] | None]:
+def reader(state: State, places: dict[str, Place]) -> Callable[[], dict[str, object] | None]:
     writer = _Writer(state)
     entries = [f"{writer.name(key)}: {writer.variable(place)}" for key, place in places.items()]
     return writer.function("{" + ", ".join(entries) + "}")

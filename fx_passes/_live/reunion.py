@@ -1,18 +1,17 @@
 """Gives traced modules one state again if they were saved together, or with their model.
 
-Each is saved with a likeness of its model, since it must load without the model's code. It also saves a
+Each is saved with a skeleton of its model, since it must load without the model's code. It also saves a
 *marker*: a set that only that model holds. Pickle keeps identities, so the marker shows who came along.
 """
 
 import gc
 import weakref
-from typing import Any
 
 from torch import nn
 
 from fx_passes._live.facts import CLASS, HOOKS, IS, KEYS, Fact, fact_about
 from fx_passes._live.module import FollowingModule
-from fx_passes._live.places import MISSING, MODEL, child, put
+from fx_passes._live.places import MODEL
 from fx_passes._live.state import State
 from fx_passes._live.watch import Watch
 from fx_passes._torch_private import UNSAVED_BUFFERS
@@ -21,7 +20,7 @@ _by_marker: "weakref.WeakValueDictionary[int, Reunion]" = weakref.WeakValueDicti
 
 
 class Reunion:
-    """Only the unpickler holds one, so its end is that of the loading. Saved modules name this."""
+    """Unites the modules of one marker when it is freed: only the unpickler holds it, until loading ends."""
 
     _marker: "weakref.ref[set[str]] | None" = None
     _modules: tuple[FollowingModule, ...] = ()
@@ -57,7 +56,7 @@ def _unite(modules: tuple[FollowingModule, ...], states: list[State], model: nn.
     attributes = [module._own_attributes() for module in modules]
     for state in states:
         if model is None:
-            _add_needs(state, states[0].model)
+            state.add_needs_to(states[0].model)
         state.roots[MODEL], state.is_skeleton = states[0].model if model is None else model, model is None
     for module, own in zip(modules, attributes, strict=True):
         module._adopt_attributes(own)
@@ -67,20 +66,7 @@ def _unite(modules: tuple[FollowingModule, ...], states: list[State], model: nn.
 
 
 def _restated(watch: Watch, fact: Fact) -> Fact:
-    """A likeness had other classes, fewer keys and no functions."""
+    """A skeleton had other classes, fewer keys and no functions."""
     if fact.test not in (CLASS, HOOKS, IS, KEYS) or watch.holds(fact):
         return fact
     return fact_about(fact.place, fact.test, watch.state.at(fact.place))._replace(where=fact.where)
-
-
-def _add_needs(state: State, likeness: nn.Module) -> None:
-    for place in (place for place in state.needed if place.root == MODEL):
-        ours: Any = state.model
-        theirs: Any = likeness
-        for how, key in place.steps:
-            ours = child(ours, how, key)
-            if ours is MISSING:
-                break
-            if child(theirs, how, key) is MISSING or (type(theirs) is list and theirs[key] is None):
-                put(theirs, how, key, ours)
-            theirs = child(theirs, how, key)

@@ -1,31 +1,37 @@
-"""The objects that a graph follows, and what becomes of them when it is copied or saved."""
+"""`State`: the objects that a graph follows, and what becomes of them when it is copied or saved.
+
+A saved module must load without the model's code. So it holds a *skeleton*: the model's tensors, leaves and
+needed values, in plain holders that stand where the model's own objects stood.
+"""
 
 import collections
 import contextlib
 import copy
 import functools
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, MODEL, OWNER, Place, child, is_plain, put
-from fx_passes._torch_private import MEMBER_TABLES, UNSAVED_BUFFERS, is_torchs_own, source_of
+from fx_passes._torch_private import MEMBER_TABLES, MODULES, UNSAVED_BUFFERS, is_torchs_own, source_of
+
+_TABLES: tuple[str, ...] = ("__dict__", *MEMBER_TABLES)  # in which an object keeps its attributes
 
 
 class Tie:
-    """Part of what ties a graph to its model. A tracer hands it on as it is."""
+    """The base of the objects that tie a graph to its model. A tracer hands them on as they are."""
 
 
 class State(Tie):
-    """`roots` has the model, and the globals, cells and classes that its code reads."""
+    """Where places begin: `roots` has the model, and the globals, cells and classes that its code reads."""
 
     lost_properties: frozenset[str] = frozenset()  # of the model's class, which a skeleton lacks
 
     def __init__(self, model: nn.Module) -> None:
-        self.roots: dict[str, Any] = {MODEL: model}
+        self.roots: dict[str, object] = {MODEL: model}
         self.leaves: set[str] = set()  # the submodules that the graph calls as they are
         # The places that a saved module needs, and whether it needs all of what is there or only a holder.
         self.needed: dict[Place, bool] = {}
@@ -35,10 +41,11 @@ class State(Tie):
 
     @property
     def model(self) -> nn.Module:
-        model: nn.Module = self.roots[MODEL]
+        model = self.roots[MODEL]
+        assert isinstance(model, nn.Module)
         return model
 
-    def at(self, place: Place) -> Any:
+    def at(self, place: Place) -> object:
         value = self.roots.get(place.root, MISSING)
         for how, key in place.steps:
             value = child(value, how, key)
@@ -53,19 +60,17 @@ class State(Tie):
     def needing(self, places: Iterable[Place]) -> "State":
         """The same objects, for a graph that needs only these."""
         values = {place: self.at(place) for place in places}
-        return _restored(
-            {
-                **vars(self),
-                "needed": {place: True for place, value in values.items() if _is_data(place, value)},
-            }
-        )
+        return self._with(needed={place: True for place, value in values.items() if _is_data(place, value)})
 
-    def note_uses(self, nodes: Iterable[tuple[str, Any]]) -> None:
+    def _with(self, **changes: object) -> "State":
+        return _restored({**vars(self), **changes})
+
+    def note_uses(self, nodes: Iterable[tuple[str, object]]) -> None:
         """Takes the opcode and the target of each node of a graph."""
         for op, target in nodes:
             if op == "call_module":
-                self.leaves.add(target)
-            elif op == "get_attr" and _is_data(place := module_place(target), self.at(place)):
+                self.leaves.add(str(target))
+            elif op == "get_attr" and _is_data(place := module_place(str(target)), self.at(place)):
                 self.need(place, True)
 
     def follow_links(self) -> None:
@@ -73,7 +78,7 @@ class State(Tie):
             if isinstance(value := self.at(place), (nn.Module, nn.Parameter)):
                 setattr(self.model, name, value)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "State":
+    def __deepcopy__(self, memo: dict[int, object]) -> "State":
         """A copy of a model has its own attributes, and shares the globals."""
         roots = {name: self.roots[name] for name in self.roots.keys() & {MODEL, OWNER}}
         is_under_way = id(self.model) in memo and not vars(memo[id(self.model)])  # the model holds its graph
@@ -86,7 +91,7 @@ class State(Tie):
                     tables = {name: vars(self.model)[name] for name in vars(nn.Module())}
                     own[MODEL].__dict__.update(copy.deepcopy(tables, trial))
                 links = {name: place for name, place in self.links.items() if place.is_models}
-                result = _restored({**vars(self), "roots": {**self.roots, **own}, "links": links})
+                result = self._with(roots={**self.roots, **own}, links=links)
                 # A copy of some objects is not quite the same, as that of a locked TensorDict is unlocked.
                 if is_under_way or all(_is_copy(self.at(place), result.at(place)) for place in self.needed):
                     memo.update(trial)
@@ -94,7 +99,7 @@ class State(Tie):
         with _Detaching():
             return _restored(copy.deepcopy(vars(self.skeleton()), memo))
 
-    def _uncopyable(self) -> dict[int, Any]:
+    def _uncopyable(self) -> dict[int, object]:
         """The attributes that cannot be copied, such as a lock, and of which the graph needs nothing."""
         ways = {
             place._replace(steps=place.steps[:n]) for place in self.needed for n in range(len(place.steps))
@@ -114,27 +119,39 @@ class State(Tie):
                         found[id(value)] = value
         return found
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _restored, (vars(self.skeleton()),)
 
     def skeleton(self) -> "State":
         """The same tensors, leaves and needed values, in holders that need none of the model's classes."""
         builder = _Skeleton(self)
-        result = _restored({**vars(self), "roots": {MODEL: builder.module(self.model)}, "links": {}})
-        result.is_skeleton = True
+        result = self._with(roots={MODEL: builder.module(self.model)}, links={}, is_skeleton=True)
         members = [pair for kind in type(self.model).__mro__ for pair in vars(kind).items()]
         result.lost_properties |= {name for name, member in members if isinstance(member, property)}
         for place, is_whole in self.needed.items():
             if place.root not in result.roots:
                 result.roots[place.root] = builder.holder(self.roots[place.root])
-            builder.graft(self.roots[place.root], result.roots[place.root], place.steps, is_whole)
+            builder.graft(place, result.roots[place.root], is_whole)
         return result
+
+    def add_needs_to(self, skeleton: nn.Module) -> None:
+        """Gives another skeleton of the same model the needed values that it lacks."""
+        builder = _Skeleton(self)
+        for place, is_whole in self.needed.items():
+            if place.root == MODEL:
+                builder.graft(place, skeleton, is_whole, overwrites=False)
 
 
 class _Detaching(TorchFunctionMode):
     """torch copies no tensor that has a history, as one that `forward` has stored does."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if func is Tensor.__deepcopy__ and not args[0].is_leaf:
             return copy.deepcopy(args[0].detach(), args[1])
         return func(*args, **(kwargs or {}))
@@ -149,42 +166,47 @@ def _is_data(place: Place, value: object) -> bool:
     return value is not MISSING and not isinstance(value, nn.Module) and place.steps[-1][1] != "training"
 
 
-def _restored(attributes: dict[str, Any]) -> State:
+def _restored(attributes: Mapping[str, object]) -> State:
     state = State.__new__(State)
     vars(state).update(attributes)
     return state
 
 
 class _Skeleton:
+    """Builds a skeleton, with one holder for each of the model's objects."""
+
     def __init__(self, state: State) -> None:
-        self._model: nn.Module = state.model
+        self._state = state
         named = state.model.named_modules(remove_duplicate=False)
         self._leaves: set[int] = {id(module) for path, module in named if path in state.leaves}
-        self._holders: dict[int, tuple[object, Any]] = {}
+        self._modules: dict[int, tuple[nn.Module, nn.Module]] = {}  # the original keeps its id in use
+        self._holders: dict[int, tuple[object, object]] = {}
 
     def module(self, original: nn.Module) -> nn.Module:
-        if original is not self._model and (id(original) in self._leaves or is_torchs_own(original)):
+        """A leaf as it is, and for any other module a plain one with the same members."""
+        model = self._state.model
+        if original is not model and (id(original) in self._leaves or is_torchs_own(original)):
             return original
-        if id(original) not in self._holders:
+        if id(original) not in self._modules:
             holder = nn.Module()
-            self._holders[id(original)] = original, holder
+            self._modules[id(original)] = original, holder
             holder.training = original.training
             for table in (*MEMBER_TABLES, UNSAVED_BUFFERS):
                 vars(holder)[table].update(vars(original)[table])
-            children = vars(holder)[MEMBER_TABLES[2]]
+            children = vars(holder)[MODULES]
             for name, part in list(children.items()):
-                if part is not None and source_of(part) is self._model:  # the model holds its graph
+                if part is not None and source_of(part) is model:  # the model holds its graph
                     del children[name]
-            children.update({name: self.module(part) for name, part in children.items() if part is not None})
-        module: nn.Module = self._holders[id(original)][1]
-        return module
+                elif part is not None:
+                    children[name] = self.module(part)
+        return self._modules[id(original)][1]
 
-    def holder(self, original: Any) -> Any:
-        """An empty likeness."""
+    def holder(self, original: object) -> object:
+        """An empty object that takes the same attributes or items."""
         if isinstance(original, nn.Module):
             return self.module(original)
         if id(original) not in self._holders:
-            holder: Any = types.SimpleNamespace()
+            holder: object = types.SimpleNamespace()
             if isinstance(original, Mapping):
                 holder = {} if type(original) is dict else collections.OrderedDict()  # which takes attributes
             elif isinstance(original, collections.deque):
@@ -194,27 +216,33 @@ class _Skeleton:
             self._holders[id(original)] = original, holder
         return self._holders[id(original)][1]
 
-    def graft(self, original: Any, holder: Any, steps: tuple[tuple[str, Any], ...], is_whole: bool) -> None:
-        for position, (how, key) in enumerate(steps):
+    def graft(self, place: Place, holder: object, is_whole: bool, overwrites: bool = True) -> None:
+        """Makes `place` reach its value from `holder` too, which stands for its root."""
+        original = self._state.roots[place.root]
+        for position, (how, key) in enumerate(place.steps, 1):
             is_shared, original = holder is original, child(original, how, key)
             if is_shared or original is MISSING:
                 return
-            if how == ATTRIBUTE and key in ("__dict__", *MEMBER_TABLES) and hasattr(holder, key):
-                holder = getattr(holder, key)
-                continue
-            is_value = position == len(steps) - 1 and (is_whole or is_plain(original))
-            part = original if is_value or isinstance(original, Tensor) else self.holder(original)
-            if child(holder, how, key) is not original:
-                put(holder, how, key, part)
+            present = child(holder, how, key)
+            is_table = how == ATTRIBUTE and key in _TABLES and present is not MISSING
+            is_vacant = present is MISSING or (present is None and type(holder) is list)
+            if present is not original and not is_table and (overwrites or is_vacant):
+                is_value = position == len(place.steps) and (is_whole or is_plain(original))
+                put(
+                    holder,
+                    how,
+                    key,
+                    original if is_value or isinstance(original, Tensor) else self.holder(original),
+                )
             holder = child(holder, how, key)
 
 
 def module_place(path: str) -> Place:
-    """Of a submodule, or of one of its attributes."""
+    """The place of a submodule or of one of its attributes, given by qualified name."""
     return functools.reduce(Place.attribute, filter(None, path.split(".")), Place(MODEL, (), "self"))
 
 
 def first_name(place: Place) -> str | None:
     """The attribute of the model with which a place begins."""
-    keys = [key for how, key in place.steps[:2] if how == ITEM or key not in ("__dict__", *MEMBER_TABLES)]
+    keys = [key for how, key in place.steps[:2] if how == ITEM or key not in _TABLES]
     return keys[0] if place.is_models and keys and isinstance(keys[0], str) else None

@@ -4,20 +4,19 @@ import contextlib
 import contextvars
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from torch.fx import Node
 
 from fx_passes._live.facts import is_number
 from fx_passes._live.nodes import current_values, unchanged
-from fx_passes._live.places import Place
+from fx_passes._live.places import Place, Steps
 from fx_passes._live.watch import Reader, Watch
 
-_supposed: contextvars.ContextVar[Mapping[Any, Any]] = contextvars.ContextVar("supposed")
+_supposed: contextvars.ContextVar[Mapping[tuple[str, Steps], object]] = contextvars.ContextVar("supposed")
 
 
 @contextlib.contextmanager
-def supposing(values: Mapping[Place, Any]) -> Iterator[None]:
+def supposing(values: Mapping[Place, object]) -> Iterator[None]:
     """Has the passes take these for the model's values. The model stays as it is, for other threads."""
     token = _supposed.set({place[:2]: value for place, value in values.items()})
     try:
@@ -26,18 +25,23 @@ def supposing(values: Mapping[Place, Any]) -> Iterator[None]:
         _supposed.reset(token)
 
 
-def value_at(place: Place, actual: Any) -> Any:
+def value_at(place: Place, actual: object) -> object:
+    """The value that is supposed for a place, or else the actual one."""
     return _supposed.get({}).get(place[:2], actual)
 
 
-def _held_by(node: Node) -> Any:
-    holder: Any = node.args[0]
-    return operator.attrgetter(holder.target)(node.graph.owning_module) if holder.op == "get_attr" else None
+def _tie_given_to(node: object, target: object) -> object:
+    """If `node` calls `target`, the attribute of the module that is its first argument."""
+    source = node.args[0] if isinstance(node, Node) and node.target is target else None
+    if isinstance(source, Node) and source.op == "get_attr":
+        return operator.attrgetter(str(source.target))(source.graph.owning_module)
+    return None
 
 
 def watch_of(node: Node) -> Watch | None:
-    watch: Watch | None = _held_by(node) if node.target is unchanged else None
-    return watch
+    """For a node that checks the model's values, what it checks."""
+    watch = _tie_given_to(node, unchanged)
+    return watch if isinstance(watch, Watch) else None
 
 
 def read_by(node: object) -> tuple[Reader, Place] | None:
@@ -45,11 +49,11 @@ def read_by(node: object) -> tuple[Reader, Place] | None:
     if not isinstance(node, Node) or node.target is not operator.getitem:
         return None
     values, name = node.args
-    reader = _held_by(values) if isinstance(values, Node) and values.target is current_values else None
-    return None if reader is None else (reader, reader.places[name])
+    reader = _tie_given_to(values, current_values)
+    return (reader, reader.places[str(name)]) if isinstance(reader, Reader) else None
 
 
-def value_read_by(node: Node) -> Any:
+def value_read_by(node: Node) -> object:
     """What such a node would give now; None for any other."""
     found = read_by(node)
     return None if found is None else value_at(found[1], found[0].state.at(found[1]))

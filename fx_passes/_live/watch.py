@@ -1,9 +1,9 @@
-"""The facts that a graph checks, and the values that it reads, at the start of each call."""
+"""`Watch` checks the facts that a graph rests on, and `Reader` gets the model's values, on each call."""
 
 import copy
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Generic, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
@@ -31,23 +31,24 @@ from fx_passes._live.state import State, Tie
 from fx_passes._torch_private import refresh_recurrent_layers
 from tensorlike._internal import compile_time
 
-Facts = tuple[Fact, ...]
+_Answer = TypeVar("_Answer", covariant=True)
+_by_key: "weakref.WeakValueDictionary[str, _Quickened[object]]" = weakref.WeakValueDictionary()
 
 
-_by_key: "weakref.WeakValueDictionary[str, _Quickened]" = weakref.WeakValueDictionary()
+class _Quickened(Tie, Generic[_Answer]):
+    """Has a fast path, `surely`, which answers None where it cannot be sure.
 
-
-class _Quickened(Tie):
-    """`surely` is generated on the second use: tracing calls a graph once, and should not pay for that."""
+    That is generated on the second use: tracing calls a graph once, and should not pay for it.
+    """
 
     def __init__(self, state: State) -> None:
         self.state = state
-        self.surely: Callable[[], Any] = quick.unsure
+        self.surely: Callable[[], _Answer | None] = quick.unsure
         self.key = str(id(self))
         self._was_used = False
         _by_key[self.key] = self
 
-    def generated(self) -> Callable[[], Any]:
+    def generated(self) -> Callable[[], _Answer | None]:
         raise NotImplementedError
 
     def quicken(self) -> None:
@@ -67,25 +68,25 @@ def quicken_for_dynamo(key: str) -> bool:
     return True
 
 
-class Watch(_Quickened):
+class Watch(_Quickened[bool]):
     """The graph holds while the facts of any one of the `cases` do, as before and after a cache is filled."""
 
     def __init__(self, state: State, cases: Iterable[Iterable[Fact]]) -> None:
         super().__init__(state)
-        self.cases: list[Facts] = [tuple(facts) for facts in cases]
+        self.cases: list[tuple[Fact, ...]] = [tuple(facts) for facts in cases]
         for facts in self.cases:
             for fact in facts:
                 if fact.place.is_models and _has_plain_keys(fact.place):
                     _note_needs(state, fact)
 
-    def generated(self) -> Callable[[], Any]:
+    def generated(self) -> Callable[[], bool | None]:
         holding = (facts for facts in self.cases if self._first_failure(facts) is None)
         return quick.checker(self.state, next(holding, self.cases[0]))
 
     def holds(self, fact: Fact) -> bool:
-        expected = self.state.at(fact.expected) if fact.test in BETWEEN_PLACES else fact.expected
+        expected = self.state.at(fact.other) if fact.test in BETWEEN_PLACES else fact.expected
         if fact.test == APART:
-            expected = [self.state.at(place) for place in fact.expected]
+            expected = [self.state.at(place) for place in fact.others]
         return TESTS[fact.test].passes(self.state.at(fact.place), expected)
 
     def broken(self) -> Fact | None:
@@ -103,7 +104,7 @@ class Watch(_Quickened):
             return self.broken()
         return failures[0] if failures else None
 
-    def _first_failure(self, facts: Facts) -> Fact | None:
+    def _first_failure(self, facts: Iterable[Fact]) -> Fact | None:
         for fact in facts:
             if not self.holds(fact):
                 return fact
@@ -116,10 +117,7 @@ class Watch(_Quickened):
         is_about_value = fact.test in (IS, EQUALS, EQUIVALENT, NUMBER, INSTANCE, CLASS)
         return f"{fact}, but it is {now}" if is_about_value else str(fact)
 
-    def on(self, state: State) -> "Watch":
-        return Watch(state, self.cases)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Watch":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Watch":
         state = copy.deepcopy(self.state, memo)
         if state.is_skeleton and not self.state.is_skeleton:
             return Watch(state, self._for_skeleton())
@@ -131,11 +129,11 @@ class Watch(_Quickened):
             ],
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Watch, (self.state, self._for_skeleton())
 
     def _for_skeleton(self) -> list[list[Fact]]:
-        """A skeleton has other classes and no functions. What it lacks must not be given to it later."""
+        """The cases for a skeleton, which has other classes and no functions, and must not gain any."""
         skeleton: State = self.state.skeleton()
 
         def restated(fact: Fact) -> Fact:
@@ -149,11 +147,8 @@ class Watch(_Quickened):
                 return fact._replace(test=BROKEN, expected=f"{self.problem(fact)} (when it was saved)")
             if is_about_holder:
                 return fact._replace(expected=TESTS[fact.test].measure(value))
-            return (
-                fact._replace(test=IS, expected=MISSING)
-                if value is MISSING
-                else fact._replace(test=CLASS, expected=type(value))
-            )
+            test = IS if value is MISSING else CLASS
+            return fact._replace(test=test, expected=TESTS[test].measure(value))
 
         return [
             [restated(f) for f in facts if f.place.is_models and _stays(f) and _has_plain_keys(f.place)]
@@ -181,32 +176,32 @@ def _has_plain_keys(place: Place) -> bool:
 
 
 def _stays(fact: Fact) -> bool:
-    """A copy of the model no longer shares an object with a global."""
+    """Whether a fact applies to a copy of the model, which shares no object with a global."""
     if fact.test == APART:
-        return all(place.is_models and _has_plain_keys(place) for place in (fact.place, *fact.expected))
-    return fact.test not in BETWEEN_PLACES or fact.place.is_models == fact.expected.is_models
+        return all(place.is_models and _has_plain_keys(place) for place in (fact.place, *fact.others))
+    return fact.test not in BETWEEN_PLACES or fact.place.is_models == fact.other.is_models
 
 
-def _copied(fact: Fact, memo: dict[int, Any]) -> Fact:
+def _copied(fact: Fact, memo: dict[int, object]) -> Fact:
     """What the copy of the model has copied, the fact must name in that copy."""
     if not fact.place.is_models:
         return fact
     return fact._replace(expected=memo.get(id(fact.expected), fact.expected))
 
 
-class Reader(_Quickened):
+class Reader(_Quickened[dict[str, object]]):
     """Gives the values at some places, under the names by which the graph asks for them."""
 
     def __init__(self, state: State, places: dict[str, Place]) -> None:
         super().__init__(state)
         self.places = places
 
-    def generated(self) -> Callable[[], Any]:
+    def generated(self) -> Callable[[], dict[str, object] | None]:
         return quick.reader(self.state, self.places)
 
-    def read(self) -> dict[str, Any]:
+    def read(self) -> dict[str, object]:
         self.quicken()
         return {name: self.state.at(place) for name, place in self.places.items()}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Reader, (self.state, self.places)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.fx import Graph, Node, Proxy
 from torch.fx.node import map_arg
 
-STARS: dict[Any, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
+STARS: dict[int, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
 _RUN = """\
 def run(self, {names}):
     if {is_traced}:

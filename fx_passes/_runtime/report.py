@@ -1,4 +1,4 @@
-"""`GuardReport`: what a pass did with each guard."""
+"""The reports that passes leave in the `meta` of their results. Saved modules hold them."""
 
 import dataclasses
 
@@ -8,9 +8,15 @@ from tensorlike._internal import stored_in
 @stored_in("fx_passes._report")
 @dataclasses.dataclass(frozen=True)
 class GuardReport:
-    """The guards that were `proved` and removed, `hoisted` to the inputs, or `merged` into one.
+    """What a pass did with each guard: `proved` and removed, `hoisted` to the inputs, or `merged` into one.
 
     `kept` lists those of the result, and `rests_on` what the proofs take for granted.
+
+    >>> def double(x):
+    ...     return tl.assert_rank(tl.assert_shape(x, "batch 4") * 2, 2)
+    >>> report = fx_passes.prove_guards(torch.fx.symbolic_trace(double)).meta["prove_guards"]
+    >>> len(report.proved), len(report.kept)
+    (1, 1)
     """
 
     proved: tuple[str, ...] = ()
@@ -25,3 +31,15 @@ class GuardReport:
             if entries:
                 lines += [f"{name.replace('_', ' ')}:", *(f"  {entry}" for entry in entries)]
         return "\n".join(lines) or "there are no guards"
+
+
+@stored_in("fx_passes._reuse_storage")
+@dataclasses.dataclass(frozen=True)
+class ReuseReport:
+    """`rewritten` maps each changed node's name to the operands that it may overwrite, best first."""
+
+    rewritten: dict[str, tuple[str, ...]]
+
+    def __str__(self) -> str:
+        lines = [f"{node} overwrites {' or '.join(operands)}" for node, operands in self.rewritten.items()]
+        return "\n".join(lines) or "no operation has a dead operand"

@@ -33,8 +33,8 @@ class Variant:
     graph: Graph
     edits: int = 0  # how many an outsider has made, not counting the removal of dead code
     fingerprint: int | None = None
-    run: Callable[..., Any] | None = None
-    generated: dict[str, Any] = dataclasses.field(default_factory=dict)  # what FX keeps of its code
+    run: Callable[..., object] | None = None
+    generated: dict[str, object] = dataclasses.field(default_factory=dict)  # what FX keeps of its code
 
 
 @dataclasses.dataclass
@@ -44,7 +44,7 @@ class Modes:
     refusals: dict[bool, str]  # why a mode has no graph
     active: int = 0  # the graph that was last looked at
     # What else the model's own `train` sets, for a saved module, which lacks that method.
-    settings: dict[bool, dict[Place, Any]] = dataclasses.field(default_factory=dict)
+    settings: dict[bool, dict[Place, object]] = dataclasses.field(default_factory=dict)
 
 
 class TracedModule(FollowingModule):
