@@ -3,7 +3,6 @@
 It imports the folders up to `_guards`, and loads on first use. Stored files name what it exports.
 """
 
-from tensorlike._plan.overwrite import writable
 from tensorlike._plan.plan import TensorVisitorPlan
 
-__all__ = ["TensorVisitorPlan", "writable"]
+__all__ = ["TensorVisitorPlan"]

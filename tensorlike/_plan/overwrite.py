@@ -1,17 +1,17 @@
 """Copying results into a tree's tensors: all of them, exactly once each, or none."""
 
-import sys
 from collections.abc import Hashable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from tensorlike._base.errors import GuardError, SpecError
 from tensorlike._base.origin import caller
 from tensorlike._base.stored import stored_in
 from tensorlike._nodes.targets import guard_target, recorded, require
 from tensorlike._spec.arrays import library_of
+from tensorlike._trees.memory import is_ndarray
 from tensorlike._trees.walks import Path, dotted, is_leaf
 
 _MISFIT = "fn returned {} for {}"
@@ -20,8 +20,8 @@ _MISFIT = "fn returned {} for {}"
 @stored_in("tensorlike._plan")
 @guard_target("storage")
 def writable(
-    targets: Sequence[Any],
-    read_again: Sequence[Any],
+    targets: Sequence[Tensor],
+    read_again: Sequence[Tensor],
     paths: Sequence[Path],
     origin: tuple[Any, ...],
     assumed: bool = True,
@@ -43,7 +43,8 @@ def writable(
             )
 
 
-def overwrite(targets: Sequence[Any], results: Sequence[Any], paths: Sequence[Path]) -> None:
+def overwrite(targets: Sequence[Tensor], results: Sequence[Tensor | None], paths: Sequence[Path]) -> None:
+    """Copies each result into its target, once all of them are known to fit."""
     writes = [
         (target, result, path)
         for target, result, path in zip(targets, results, paths, strict=True)
@@ -55,13 +56,13 @@ def overwrite(targets: Sequence[Any], results: Sequence[Any], paths: Sequence[Pa
         if isinstance(target, fx.Proxy) or isinstance(result, fx.Proxy):
             # A graph does not remember no_grad, and dead-code elimination keeps only the operator's spelling.
             torch.ops.aten.copy_.default(target.detach(), result.detach())
-        elif isinstance(target, torch.Tensor):
+        elif isinstance(target, Tensor):
             target.copy_(result)
         else:
             target[...] = result
 
 
-def _require_fit(target: Any, result: Any, path: Path) -> None:
+def _require_fit(target: Tensor, result: Tensor, path: Path) -> None:
     if isinstance(target, fx.Proxy) or isinstance(result, fx.Proxy):
         # copy_ would broadcast and truncate, so the graph relies on these.
         origin = caller("map_tensors", None).named(dotted(path, "a"))
@@ -90,14 +91,12 @@ def _generality(dtype: object) -> int:
     return max([rank for rank, word in enumerate(("", "int", "float", "complex")) if word in str(dtype)])
 
 
-def _address(value: Any) -> Hashable:
+def _address(value: Tensor) -> Hashable:
     if torch.compiler.is_compiling():  # which knows tensors apart, but has no addresses
-        return cast(Hashable, value)
-    if type(value) in (torch.Tensor, torch.nn.Parameter):
+        return value
+    if type(value) in (Tensor, torch.nn.Parameter):
         try:
             return (value.device, value.data_ptr() or id(value))
         except RuntimeError:  # sparse tensors and those of torch.func have no storage
             return id(value)
-    if "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray):
-        return (torch.device("cpu"), value.ctypes.data)
-    return id(value)
+    return (torch.device("cpu"), value.ctypes.data) if is_ndarray(value) else id(value)

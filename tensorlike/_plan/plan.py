@@ -1,7 +1,7 @@
 """`TensorVisitorPlan`: the tensors of a nested object, found once and visited many times."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -14,11 +14,11 @@ from tensorlike._base.stored import stored_in
 from tensorlike._plan.overwrite import overwrite, writable
 from tensorlike._plan.readers import Reader, generate_reader
 from tensorlike._trees.containers import MODULE, kind_of
-from tensorlike._trees.layout import layout_of, rebuild, tensors_of
+from tensorlike._trees.layout import Layout, layout_of, rebuild, tensors_of
 from tensorlike._trees.walks import Path, dotted, is_leaf, require_tree, walk
 
 Tree = TypeVar("Tree")
-KeyPath = str | int | tuple[Any, ...]
+KeyPath = str | int | tuple[object, ...]
 
 _MAX_READERS = 4
 
@@ -30,6 +30,9 @@ class TensorVisitorPlan:
     Two trees have the same structure when their tensors sit at the same paths, in containers of the same
     types. A weight that modules share counts once, at its first path. Another structure raises `GuardError`
     before anything is modified. The plan keeps no tensor alive.
+
+    >>> tl.TensorVisitorPlan({"actor": nn.Linear(4, 2), "log_std": torch.zeros(2)}).all_tensor_key_paths
+    ['actor.weight', 'actor.bias', 'log_std']
     """
 
     def __init__(self, tree: object) -> None:
@@ -37,10 +40,10 @@ class TensorVisitorPlan:
         if isinstance(tree, fx.Proxy):
             raise SpecError("a Proxy does not show its structure; build the plan beforehand, from an example")
         layout, paths = layout_of(tree)
-        self._layout: Any = layout
+        self._layout: Layout = layout
         self._paths: list[Path] = paths
-        self._readers: dict[type[Any], Reader] = {}
-        self._types: dict[Path, type[Any]] = {}
+        self._readers: dict[type[object], Reader] = {}
+        self._types: dict[Path, type[object]] = {}
         # Each place in the tree, with the number of tensors that come before it.
         self._starts: dict[Path, int] = {}
         ends: list[Path] = []
@@ -64,11 +67,21 @@ class TensorVisitorPlan:
         return [dotted(path) for path in self._paths]
 
     def all_tensors(self, tree: object) -> list[Tensor]:
-        """The tensors of `tree`, in the plan's order."""
+        """The tensors of `tree`, in the plan's order.
+
+        >>> plan = tl.TensorVisitorPlan({"a": torch.zeros(1), "b": torch.zeros(1)})
+        >>> plan.all_tensors({"b": torch.tensor([2]), "a": torch.tensor([1])})
+        [tensor([1]), tensor([2])]
+        """
         return self._read(tree, "tree")
 
     def map(self, tree: Tree, fn: Callable[..., Tensor], *others: object) -> Tree:
-        """A new tree like `tree` that holds `fn(tensor, *tensors_of_others)` in place of each tensor."""
+        """A new tree like `tree` that holds `fn(tensor, *tensors_of_others)` in place of each tensor.
+
+        >>> state = {"hidden": torch.ones(2), "steps": 3}
+        >>> tl.TensorVisitorPlan(state).map(state, torch.neg)
+        {'hidden': tensor([-1., -1.]), 'steps': 3}
+        """
         columns = [self._read(other, f"others[{n}]") for n, other in enumerate(others)]
         results = {}
         for index, tensor in enumerate(self._read(tree, "tree")):
@@ -76,14 +89,17 @@ class TensorVisitorPlan:
             if not is_leaf(results[index]):
                 got = type(results[index]).__name__
                 raise SpecError(f"{dotted(self._paths[index], 'tree')}: fn must return a tensor, got {got}")
-        mapped: Tree = rebuild(tree, self._layout, results)
-        return mapped
+        return cast(Tree, rebuild(tree, self._layout, results))
 
     def map_tensors(self, a: object, b: object, fn: Callable[[Tensor, Tensor, int], Tensor | None]) -> int:
         """Calls `fn(tensor_of_a, tensor_of_b, index)` for each tensor, and returns how many there are.
 
         A result other than None is copied into `a`'s tensor, so Parameters keep their identity. The copies
         are made once every call has returned, and no gradient is recorded.
+
+        >>> online, target = nn.Linear(4, 2), nn.Linear(4, 2)
+        >>> tl.TensorVisitorPlan(online).map_tensors(target, online, lambda old, new, _: old.lerp(new, 0.01))
+        2
         """
         targets, sources = self._read(a, "a"), self._read(b, "b")
         origin = tuple(caller("map_tensors", None)) if is_tracing() else ()
@@ -94,9 +110,14 @@ class TensorVisitorPlan:
         return len(targets)
 
     def keys_ending(
-        self, suffix: KeyPath, owner: type[Any] | tuple[type[Any], ...] | None = None
+        self, suffix: KeyPath, owner: type[object] | tuple[type[object], ...] | None = None
     ) -> list[bool]:
-        """For each tensor, whether its path ends with the keys of `suffix`, inside an `owner` if given."""
+        """For each tensor, whether its path ends with the keys of `suffix`, inside an `owner` if given.
+
+        >>> plan = tl.TensorVisitorPlan(nn.Sequential(nn.Linear(4, 2), nn.LayerNorm(2)))
+        >>> plan.keys_ending("weight", owner=nn.Linear)
+        [True, False, False, False]
+        """
         wanted = _keys(suffix, suffix)
         return [
             _keys(path, suffix)[::-1][: len(wanted)] == wanted[::-1]
@@ -113,7 +134,11 @@ class TensorVisitorPlan:
         raise SpecError(f"the plan has no path that starts with {prefix!r}")
 
     def all_keys_between(self, lower: KeyPath, upper: KeyPath) -> list[bool]:
-        """For each tensor, whether it comes at or after the prefix `lower` and before the prefix `upper`."""
+        """For each tensor, whether it comes at or after the prefix `lower` and before the prefix `upper`.
+
+        >>> tl.TensorVisitorPlan({"layers": [torch.ones(1)] * 3}).all_keys_between("layers.1", "layers.3")
+        [False, True, True]
+        """
         start, stop = self.first_index(lower), self.first_index(upper)
         if start > stop:
             raise SpecError(f"lower ({lower!r}) comes after upper ({upper!r})")
@@ -125,10 +150,10 @@ class TensorVisitorPlan:
     def __repr__(self) -> str:
         return f"<TensorVisitorPlan of {len(self)} tensors>"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_readers": {}}
 
-    def _read(self, tree: object, name: str) -> list[Any]:
+    def _read(self, tree: object, name: str) -> list[Tensor]:
         if is_compiling():
             return tensors_of(tree, self._layout, len(self._paths), name)
         reader = self._readers.get(type(tree))

@@ -4,7 +4,7 @@ Traced graphs call `coerce`, so its name and arguments are a stored format.
 """
 
 import sys
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,9 +25,10 @@ from tensorlike._trees.containers import LAZY_STACK, kind_of
 from tensorlike._trees.layout import record
 
 # The text of a Spec for a tensor, or ((key, casts), ...) for a container.
-Casts = str | tuple[tuple[str, Any], ...]
+Casts: TypeAlias = "str | tuple[tuple[str, Casts], ...]"
+Batch = TypeVar("Batch")
 
-_NUMBERS: dict[type[Any], torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_NUMBERS: dict[type[object], torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _PREFERRED = ("f32", "i64", "u8", "c64")
 
 
@@ -36,13 +37,13 @@ def _admits(allowed: tuple[str, ...], name: str) -> bool:
     return admits(allowed, name)
 
 
-def casts_of(slots: list[TensorEntry], depth: int = 0) -> Casts:
-    if slots and len(slots[0].path) == depth:
-        stated = parsed_spec(slots[0].spec)
-        return str(Spec(dtype=stated.dtypes or None, device=stated.device, library=stated.library))
+def casts_of(tensors: list[TensorEntry], depth: int = 0) -> Casts:
+    if tensors and len(tensors[0].path) == depth:
+        spec = parsed_spec(tensors[0].spec)
+        return str(Spec(dtype=spec.dtypes or None, device=spec.device, library=spec.library))
     groups: dict[str, list[TensorEntry]] = {}
-    for slot in slots:
-        groups.setdefault(slot.path[depth], []).append(slot)
+    for entry in tensors:
+        groups.setdefault(entry.path[depth], []).append(entry)
     return tuple((key, casts_of(group, depth + 1)) for key, group in groups.items())
 
 
@@ -56,7 +57,7 @@ def preferred_dtype(allowed: tuple[str, ...]) -> torch.dtype:
 
 
 def coerce(
-    node: Any, casts: Casts, path: Keys, origin: tuple[Any, ...], failures: list[Failure] | None = None
+    node: object, casts: Casts, path: Keys, origin: tuple[Any, ...], failures: list[Failure] | None = None
 ) -> Any:
     """`node` itself if nothing needs a cast, else a new tree. A refusal raises, or goes to `failures`."""
     if isinstance(node, Proxy):
@@ -72,12 +73,12 @@ def coerce(
     kind = kind_of(node)
     if kind is None:
         return node
-    wanted, changed = dict(casts), {}
+    wanted, changed, is_stack = dict(casts), {}, kind is LAZY_STACK
     for key, child in kind.children(node).items():
-        if kind is LAZY_STACK:
+        if is_stack:
             new = coerce(child, casts, path, origin, failures)
-        elif text_key(key) in wanted:
-            new = coerce(child, wanted[text_key(key)], (*path, text_key(key)), origin, failures)
+        elif isinstance(name := text_key(key), str) and name in wanted:
+            new = coerce(child, wanted[name], (*path, name), origin, failures)
         else:
             continue
         if new is not child:
@@ -85,7 +86,7 @@ def coerce(
     return kind.rebuild(node, changed) if changed else node
 
 
-def _cast(value: Any, spec: ParsedSpec, origin: Origin) -> Any:
+def _cast(value: object, spec: ParsedSpec, origin: Origin) -> object:
     if type(value) in _NUMBERS and (type(value) is not int or abs(value) < 2**63):
         value = torch.tensor(value, dtype=_NUMBERS[type(value)])
     found = describe(value)
@@ -101,29 +102,20 @@ def _cast(value: Any, spec: ParsedSpec, origin: Origin) -> Any:
         require(_survives(source.detach(), result.detach()), problem, (), origin, assumed=True)
         value = result if isinstance(value, Tensor) else _cast_natively(value, found.library, dtype)
     elif spec.dtypes and isinstance(value, Tensor) and recorder_for() is not None:
-        require(
-            value.dtype == TORCH_DTYPES[found.dtype],
-            "traced without a cast from {}",
-            (value.dtype,),
-            origin,
-            True,
-        )
-    if (
-        spec.device is not None
-        and isinstance(value, Tensor)
-        and not device_fits(str(value.device), spec.device)
-    ):
+        is_same = value.dtype == TORCH_DTYPES[found.dtype]
+        require(is_same, "traced without a cast from {}", (value.dtype,), origin, assumed=True)
+    if spec.device and isinstance(value, Tensor) and not device_fits(str(value.device), spec.device):
         value = value.to(spec.device)
     return value
 
 
-def _is_dense(value: Any) -> bool:
-    return not isinstance(value, Tensor) or not (
-        value.layout != torch.strided or value.is_nested or value.is_quantized
-    )
+def _is_dense(value: object) -> bool:
+    if not isinstance(value, Tensor):
+        return True
+    return value.layout == torch.strided and not value.is_nested and not value.is_quantized
 
 
-def _cast_natively(array: Any, library: str, dtype: torch.dtype) -> Any:
+def _cast_natively(array: Any, library: str, dtype: torch.dtype) -> object:
     name = str(dtype).removeprefix("torch.")
     return array.astype(
         getattr(sys.modules["mlx.core"], name.replace("bool", "bool_")) if library == "mlx" else name

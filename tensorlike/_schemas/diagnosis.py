@@ -1,7 +1,6 @@
 """Asks the matcher about each part of a Spec in turn, so that one fault does not hide another."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from tensorlike._base.level import VALUES, current_level
 from tensorlike._base.origin import Origin
 from tensorlike._match.matcher import Scope, match_value, value_text
 from tensorlike._nodes.targets import require
-from tensorlike._schemas.entries import Stack, StackMember, are_alike, joined, pieces
+from tensorlike._schemas.entries import Stack, StackMember, are_alike, joined, stack_members
 from tensorlike._schemas.failures import Failure, label_of
 from tensorlike._schemas.outline import CustomCheck, Keys, TensorEntry
 from tensorlike._spec.arrays import describe
@@ -30,7 +29,7 @@ _PARTS: list[tuple[str, list[str], list[str]]] = [
 
 @functools.lru_cache(maxsize=1024)
 def _parts(text: str) -> list[tuple[str, ParsedSpec]]:
-    """The kind of failure and the statement for each part of a Spec."""
+    """The kind of failure and a Spec of its own for each part of a Spec."""
     options = parsed_spec(text).options()
     parts = [("type", Spec(library=options.get("library")))]
     for kind, stating, qualifying in _PARTS:
@@ -52,30 +51,32 @@ class Diagnosis:
             failure.path[:n] for failure in failures for n in range(len(failure.path) + 1)
         }
 
-    def tensor(self, slot: TensorEntry, node: Any) -> None:
-        if self._reported.get(slot.path) == "coercion":
+    def tensor(self, entry: TensorEntry, node: object) -> None:
+        if self._reported.get(entry.path) == "coercion":
             return
-        parts = pieces(node)
-        if type(node) is Stack and are_alike(parts):
+        members = stack_members(node)
+        if type(node) is Stack and are_alike(members):
             # The members are copied into one tensor only if its values are to be read.
-            reads = parsed_spec(slot.spec).rules is not None and current_level() >= VALUES
-            whole = joined(node)[0] if reads else parts[0].stacked
-            parts = [StackMember((), whole, whole)]
-        for piece in parts:
-            if piece.value is not None or not slot.optional:
-                self._piece(slot, piece)
+            reads = parsed_spec(entry.spec).rules is not None and current_level() >= VALUES
+            whole = joined(node)[0] if reads else members[0].stacked
+            members = stack_members(whole)
+        for member in members:
+            if member.value is not None or not entry.optional:
+                self._member(entry, member)
 
-    def _piece(self, slot: TensorEntry, piece: StackMember) -> None:
-        leading = [shape for owner, shape in slot.leading if self._reported.get(owner) != "batch_size"]
-        is_tensor, *rest = _parts(slot.spec)
+    def _member(self, entry: TensorEntry, member: StackMember) -> None:
+        leading = [shape for owner, shape in entry.leading if self._reported.get(owner) != "batch_size"]
+        is_tensor, *rest = _parts(entry.spec)
         broken: list[str] = []
-        for kind, stated in [is_tensor, *(("batch_size", parsed_spec(shape)) for shape in leading), *rest]:
-            value = piece.value if kind == "values" else piece.stacked
+        for kind, spec in [is_tensor, *(("batch_size", parsed_spec(shape)) for shape in leading), *rest]:
+            value = member.value if kind == "values" else member.stacked
             try:
-                self.scope = match_value(value, stated, self.scope, Origin(label_of(slot.path, piece.member)))
+                self.scope = match_value(
+                    value, spec, self.scope, Origin(label_of(entry.path, member.position))
+                )
             except GuardError as error:
                 details = vars(error).get("_bad_elements", ())
-                self.failures.append(Failure(slot.path, kind, str(error), *details))
+                self.failures.append(Failure(entry.path, kind, str(error), *details))
                 broken.append(kind)
                 if kind == "type":
                     break
@@ -84,10 +85,10 @@ class Diagnosis:
                 if not self.failures:
                     raise
         if set(broken) - {"values"}:
-            self._unsound.update(slot.path[:n] for n in range(len(slot.path) + 1))
+            self._unsound.update(entry.path[:n] for n in range(len(entry.path) + 1))
 
-    def custom(self, path: Keys, check: CustomCheck, node: Any) -> None:
-        """A check runs only on what has the keys, shapes and dtypes that it was written for."""
+    def custom(self, path: Keys, check: CustomCheck, node: object) -> None:
+        """Runs a custom check, but only on what has the keys, shapes and dtypes that it was written for."""
         for value in [] if path in self._unsound else joined(node):
             condition = None
             try:
@@ -98,37 +99,33 @@ class Diagnosis:
                     details = vars(error).get("_bad_elements", ())
                     self.failures.append(Failure(path, "check", f"{label_of(path)}: {error}", *details))
                 else:
-                    self.failures.append(Failure(path, "check", str(error), *_false_places(condition, value)))
+                    failure = Failure(path, "check", str(error))
+                    self.failures.append(_with_false_places(failure, condition, value))
 
 
-def verdict(check: CustomCheck, value: Any, path: Keys) -> Any:
+def verdict(check: CustomCheck, value: object, path: Keys) -> object:
+    """The result of a custom check, which must be a bool, a bool tensor or a traced value."""
     condition = check(value)
     found = describe(condition)
-    if not (
-        isinstance(condition, (bool, torch.SymBool, torch.fx.Proxy)) or (found and found.dtype == "bool")
-    ):
-        problem = (
-            f"the check {check_name(check)} must return a bool or a bool tensor, got {value_text(condition)}"
-        )
-        raise SpecError(f"{label_of(path)}: {problem}")
-    return condition
+    if isinstance(condition, (bool, torch.SymBool, torch.fx.Proxy)) or (found and found.dtype == "bool"):
+        return condition
+    problem = f"must return a bool or a bool tensor, got {value_text(condition)}"
+    raise SpecError(f"{label_of(path)}: the check {_name_of(check)} {problem}")
 
 
-def check_name(check: CustomCheck) -> str:
+def _name_of(check: CustomCheck) -> str:
     return getattr(check, "__name__", type(check).__name__)
 
 
 def failed_text(check: CustomCheck) -> str:
-    return "failed the check " + check_name(check)
+    return "failed the check " + _name_of(check)
 
 
-def _false_places(condition: Any, value: Any) -> tuple[Any, ...]:
+def _with_false_places(failure: Failure, condition: object, value: object) -> Failure:
     if not isinstance(condition, Tensor) or condition.ndim == 0:
-        return ()
-    aligned = isinstance(value, Tensor) and value.shape[: condition.ndim] == condition.shape
-    return _places(~condition, value if aligned else None)
-
-
-def _places(broken: Tensor, shown: Tensor | None) -> tuple[Any, ...]:
-    count, places = first_places(broken)
-    return count, tuple(places), () if shown is None else tuple(shown[place].tolist() for place in places)
+        return failure
+    count, places = first_places(~condition)
+    failure = failure._replace(bad_count=count, bad_indices=tuple(places))
+    if isinstance(value, Tensor) and value.shape[: condition.ndim] == condition.shape:
+        return failure._replace(bad_values=tuple(value[place].tolist() for place in places))
+    return failure

@@ -3,36 +3,34 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from tensorlike._base.errors import SpecError
 from tensorlike._schemas.coercion import preferred_dtype
-from tensorlike._schemas.outline import Keys, Outline, TensorEntry, slots
-from tensorlike._spec.bounds import held_by, require_ordered
+from tensorlike._schemas.outline import Keys, Outline, TensorEntry, tensor_entries
+from tensorlike._spec.bounds import Bound, held_by, require_ordered
 from tensorlike._spec.rules import Rules, rules_hold
 from tensorlike._spec.shapes import ANY, NAME, Axis, evaluate, names_in
 from tensorlike._spec.spec import ParsedSpec, parsed_spec, whole_number
 from tensorlike.adapters import adapter_for
 
-Sizes = dict[str, Any]
+Sizes = dict[str, int]
 
 _UNNAMED_SIZE = 2
 _REDRAWS = 200
 
 
-def example(outline: Outline, given: Mapping[str, int | Sequence[int]], seed: int) -> Any:
+def example(outline: Outline, given: Mapping[str, int | Sequence[int]], seed: int) -> object:
     """Nested dicts of tensors. A generator of its own leaves the global random state alone."""
     generator = torch.Generator().manual_seed(seed)
-    tensors = {}
-    for slot, shape in _shapes(list(slots(outline)), given):
-        tensors[slot.path] = _tensor(parsed_spec(slot.spec), shape, generator)
+    shapes = _shapes(list(tensor_entries(outline)), given)
+    tensors = {entry.path: _tensor(parsed_spec(entry.spec), shape, generator) for entry, shape in shapes}
     return _assemble(outline, (), tensors)
 
 
-def _assemble(outline: Outline, at: Keys, tensors: dict[Keys, Any]) -> Any:
+def _assemble(outline: Outline, at: Keys, tensors: dict[Keys, object]) -> object:
     if outline.spec is not None:
         return tensors[at]
     parts = {key: _assemble(child, (*at, key), tensors) for key, child in outline.keys.items()}
@@ -42,14 +40,19 @@ def _assemble(outline: Outline, at: Keys, tensors: dict[Keys, Any]) -> Any:
 def _shapes(
     wanted: list[TensorEntry], given: Mapping[str, int | Sequence[int]]
 ) -> list[tuple[TensorEntry, list[int]]]:
-    runs = [parsed_spec(slot.spec).shapes[0].variadic for slot in wanted]
+    """A shape for each entry, such that all of them agree with each other and with the `given` sizes."""
+    runs = [parsed_spec(entry.spec).shapes[0].variadic for entry in wanted]
     variadic = {axis.value for axis in runs if axis is not None}
     ranks = {str(name): 1 for name in variadic}
-    leading = {slot.path: [parsed_spec(text).shapes[0].head for _, text in slot.leading] for slot in wanted}
-    for slot in wanted:
-        shape = parsed_spec(slot.spec).shapes[0]
-        if shape.variadic and slot.leading:
-            ranks[str(shape.variadic.value)] = max(len(head) - len(shape.head) for head in leading[slot.path])
+    leading = {
+        entry.path: [parsed_spec(text).shapes[0].head for _, text in entry.leading] for entry in wanted
+    }
+    for entry in wanted:
+        shape = parsed_spec(entry.spec).shapes[0]
+        if shape.variadic and entry.leading:
+            ranks[str(shape.variadic.value)] = max(
+                len(head) - len(shape.head) for head in leading[entry.path]
+            )
     sizes: Sizes = {}
     for name, size in given.items():
         if name in variadic:
@@ -58,7 +61,7 @@ def _shapes(
             sizes.update({f"{name}.{n}": _size(part, name) for n, part in enumerate(run)})
         else:
             sizes[name] = _size(size, name)
-    axes = {slot.path: _single_axes(slot, ranks, leading[slot.path]) for slot in wanted}
+    axes = {entry.path: _single_axes(entry, ranks, leading[entry.path]) for entry in wanted}
     pairs = [pair for path in axes for head in leading[path] for pair in zip(head, axes[path], strict=False)]
     every = [axis for pair in pairs for axis in pair] + [axis for run in axes.values() for axis in run]
     names = dict.fromkeys(name for axis in every for name in names_in(axis.value))
@@ -72,7 +75,9 @@ def _shapes(
         if name not in sizes:
             sizes[name] = _UNNAMED_SIZE if name.startswith("_") else next(fresh)
             _propagate(pairs, sizes)
-    return [(slot, [max(0, int(evaluate(axis.value, sizes))) for axis in axes[slot.path]]) for slot in wanted]
+    return [
+        (entry, [max(0, int(evaluate(axis.value, sizes))) for axis in axes[entry.path]]) for entry in wanted
+    ]
 
 
 def _size(size: object, name: str) -> int:
@@ -82,9 +87,9 @@ def _size(size: object, name: str) -> int:
     return number
 
 
-def _single_axes(slot: TensorEntry, ranks: dict[str, int], leading: list[tuple[Axis, ...]]) -> list[Axis]:
-    """The first shape that the slot allows, spelt out as one named or computed size per axis."""
-    shape = parsed_spec(slot.spec).shapes[0]
+def _single_axes(entry: TensorEntry, ranks: dict[str, int], leading: list[tuple[Axis, ...]]) -> list[Axis]:
+    """The first shape that the entry allows, spelt out as one named or computed size per axis."""
+    shape = parsed_spec(entry.spec).shapes[0]
     middle: list[Axis] = []
     if shape.variadic and shape.variadic.value:
         name = str(shape.variadic.value)
@@ -92,7 +97,7 @@ def _single_axes(slot: TensorEntry, ranks: dict[str, int], leading: list[tuple[A
     elif shape.variadic:
         middle = [Axis("", ANY)] * (max(map(len, leading), default=1) - len(shape.head))
     axes = enumerate([*shape.head, *middle, *shape.tail])
-    return [Axis("", NAME, f"_{n}{slot.path}") if axis.kind == ANY else axis for n, axis in axes]
+    return [Axis("", NAME, f"_{n}{entry.path}") if axis.kind == ANY else axis for n, axis in axes]
 
 
 def _propagate(pairs: list[tuple[Axis, Axis]], sizes: Sizes) -> None:
@@ -106,8 +111,8 @@ def _propagate(pairs: list[tuple[Axis, Axis]], sizes: Sizes) -> None:
                     sizes.setdefault(str(axis.value), evaluate(other.value, sizes))
 
 
-def _tensor(stated: ParsedSpec, shape: list[int], generator: torch.Generator) -> Any:
-    dtype, rules = preferred_dtype(stated.dtypes), stated.rules or Rules()
+def _tensor(spec: ParsedSpec, shape: list[int], generator: torch.Generator) -> object:
+    dtype, rules = preferred_dtype(spec.dtypes), spec.rules or Rules()
     if rules.one_hot or rules.probabilities:
         scores = torch.rand(shape, dtype=torch.float64, generator=generator, device="cpu")
         hard = rules.one_hot or not dtype.is_floating_point
@@ -120,10 +125,10 @@ def _tensor(stated: ParsedSpec, shape: list[int], generator: torch.Generator) ->
         values = choices[torch.randint(len(choices), shape, generator=generator, device="cpu")]
     else:
         values = _in_range(rules, shape, dtype, generator)
-    tensor = values.to(stated.device, dtype)
-    if stated.library in (None, "torch"):
+    tensor = values.to(spec.device, dtype)
+    if spec.library in (None, "torch"):
         return tensor
-    adapter: Any = adapter_for(stated.library)
+    adapter = adapter_for(spec.library)
     return adapter.squeeze(adapter.concatenate([tensor[None]]))
 
 
@@ -155,8 +160,8 @@ def _in_range(rules: Rules, shape: list[int], dtype: torch.dtype, generator: tor
     return values
 
 
-def _numbers(stated: Any, default: float) -> Tensor:
-    return torch.tensor(default if stated is None else stated, dtype=torch.float64, device="cpu")
+def _numbers(bound: "Bound | None", default: float) -> Tensor:
+    return torch.tensor(default if bound is None else bound, dtype=torch.float64, device="cpu")
 
 
 def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
-"""What validation reports."""
+"""The record of one failed check of a schema, and how its message names a path."""
 
 from typing import Any, NamedTuple
 

@@ -1,12 +1,11 @@
-"""Outlines drawn from data."""
+"""Infers an outline from example batches."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from tensorlike._base.errors import SpecError
-from tensorlike._schemas.entries import batch_size_of, entries, pieces
+from tensorlike._schemas.entries import batch_size_of, entries, stack_members
 from tensorlike._schemas.outline import Keys, Outline, make_outline, parse_path, path_text
 from tensorlike._spec.arrays import as_tensor, describe
 from tensorlike._spec.reading import readable
@@ -28,7 +27,7 @@ def infer(batches: Sequence[object], ranges: bool, free_batch: bool = True) -> O
 
 
 def _batch_rank(batch: object) -> int:
-    """A TensorDict says what it is. Other containers have one batch axis if all their tensors share it."""
+    """The number of batch axes: a TensorDict's own, or else one if all the tensors share their first."""
     batch_size = batch_size_of(batch)
     if batch_size is not None:
         return len(batch_size)
@@ -42,24 +41,23 @@ def _shapes(node: object) -> list[Sequence[int]]:
     children = entries(node)
     if children is not None:
         return [shape for child in children.values() for shape in _shapes(child)]
-    found = [describe(piece.stacked) for piece in pieces(node)]
+    found = [describe(member.stacked) for member in stack_members(node)]
     return [description.shape or () for description in found if description is not None]
 
 
-def _infer(nodes: Sequence[Any], at: Keys, batch: list[str], ranges: bool) -> Outline | None:
+def _infer(nodes: Sequence[object], at: Keys, batch: list[str], ranges: bool) -> Outline | None:
     groups = [children for node in nodes if (children := entries(node)) is not None]
-    parts = [piece for node in nodes if entries(node) is None for piece in pieces(node)]
-    tensors = [piece for piece in parts if describe(piece.value) is not None]
-    optional = any(piece.value is None for piece in parts)
+    parts = [member for node in nodes if entries(node) is None for member in stack_members(node)]
+    tensors = [member for member in parts if describe(member.value) is not None]
+    optional = any(member.value is None for member in parts)
     if not groups and not tensors:
         return None
-    if len(tensors) < sum(piece.value is not None for piece in parts) or (groups and tensors):
+    if len(tensors) < sum(member.value is not None for member in parts) or (groups and tensors):
         raise SpecError(f"{path_text(at) or 'batch'} is not the same kind of thing in every batch")
     if tensors:
-        seen = _value_range([piece.value for piece in tensors]) if ranges else {}
-        return make_outline(
-            Spec(**_metadata([piece.stacked for piece in tensors], batch), **seen, optional=optional)
-        )
+        low, high = _value_range([member.value for member in tensors]) if ranges else (None, None)
+        shape, dtypes = _shape_and_dtypes([member.stacked for member in tensors], batch)
+        return make_outline(Spec(shape, dtype=dtypes, low=low, high=high, optional=optional))
     keys = {key: None for children in groups for key in children}
     inferred = [
         ((key,), _infer([group.get(key) for group in groups], (*at, str(key)), batch, ranges)) for key in keys
@@ -68,33 +66,33 @@ def _infer(nodes: Sequence[Any], at: Keys, batch: list[str], ranges: bool) -> Ou
     return make_outline(placed, optional=optional) if placed else None
 
 
-def _metadata(values: list[Any], batch: list[str]) -> dict[str, Any]:
+def _shape_and_dtypes(values: list[object], batch: list[str]) -> tuple[str, set[str]]:
     descriptions = [description for value in values if (description := describe(value)) is not None]
     dtypes = {description.dtype for description in descriptions}
     by_rank: dict[int, list[Sequence[int]]] = {}
     for description in descriptions:
         if description.shape is None:
-            return {"dtype": dtypes}
+            return "...", dtypes
         by_rank.setdefault(len(description.shape), []).append(description.shape[len(batch) :])
     alternatives = [
         " ".join(batch + [str(sizes[0]) if _agree(sizes) else "_" for sizes in zip(*shapes, strict=True)])
         for shapes in by_rank.values()
     ]
-    return {"shape": " | ".join(alternatives), "dtype": dtypes}
+    return " | ".join(alternatives), dtypes
 
 
 def _agree(sizes: Sequence[object]) -> bool:
     return all(isinstance(size, int) and size == sizes[0] for size in sizes)
 
 
-def _value_range(values: list[Any]) -> dict[str, Any]:
+def _value_range(values: list[object]) -> tuple[float | None, float | None]:
     """The `low` and `high` that were seen; nothing where torch finds none, or there is NaN."""
     tensors = [readable(tensor.detach()) for value in values if (tensor := as_tensor(value)).numel()]
     if not tensors or any(
         tensor.is_complex() or tensor.is_meta or tensor.dtype == torch.uint64 for tensor in tensors
     ):
-        return {}
+        return None, None
     wide = [tensor.double() if tensor.is_floating_point() else tensor.long() for tensor in tensors]
     if any(tensor.isnan().any() for tensor in wide):
-        return {}
-    return {"low": min(t.min().item() for t in wide), "high": max(t.max().item() for t in wide)}
+        return None, None
+    return min(t.min().item() for t in wide), max(t.max().item() for t in wide)

@@ -11,12 +11,15 @@ from typing_extensions import dataclass_transform
 
 from tensorlike._base.errors import SpecError
 from tensorlike._base.stored import stored_in
-from tensorlike._guards.annotations.names import KEPT_LOCALS, defining_frame, named_locals, visible_locals
+from tensorlike._guards.annotations.hints import Hint
+from tensorlike._guards.annotations.namespaces import class_statement_locals, keep_locals
+from tensorlike._guards.annotations.reader import PatternReader
 from tensorlike._guards.dims import Dims
+from tensorlike._schemas.coercion import Batch
+from tensorlike._schemas.outline import CustomCheck
 from tensorlike._schemas.records import fields_outline, instance_of
 from tensorlike._schemas.schema import Schema, schema_of
 
-Batch = TypeVar("Batch")
 Model = TypeVar("Model", bound="SchemaModel")
 
 
@@ -27,10 +30,15 @@ class SchemaModel:
 
     Annotate fields as `Annotated[Tensor, Spec(...)]` or with a nested model. Class keywords are `Schema`'s
     options, and are inherited: `class Step(SchemaModel, batch_size="batch", strict=True)`.
+
+    >>> class Step(tl.SchemaModel):
+    ...     obs: Annotated[Tensor, tl.Spec("batch 4")]
+    >>> Step(obs=torch.zeros(8, 4)).obs.shape
+    torch.Size([8, 4])
     """
 
     _schema: ClassVar[Schema] = Schema({})
-    _options: ClassVar[dict[str, Any]] = {}
+    _options: ClassVar[dict[str, object]] = {}
 
     def __init_subclass__(
         cls,
@@ -39,7 +47,7 @@ class SchemaModel:
         device: str | torch.device | None = None,
         strict: bool | None = None,
         coerce: bool | None = None,
-        checks: Callable[[Any], object] | Sequence[Callable[[Any], object]] = (),
+        checks: CustomCheck | Sequence[CustomCheck] = (),
     ) -> None:
         super().__init_subclass__()
         if "_schema" in vars(cls):  # a copy of a model, as `@dataclass(slots=True)` makes
@@ -57,15 +65,13 @@ class SchemaModel:
             raise SpecError(
                 "a SchemaModel has no Config; give options as class keywords, such as strict=True"
             )
-        setattr(
-            cls, KEPT_LOCALS, named_locals(inspect.get_annotations(cls), visible_locals(defining_frame()))
-        )
+        keep_locals(cls, class_statement_locals())
         dataclasses.dataclass(kw_only=True, eq=False)(cls)
-        cls._schema = schema_of(fields_outline(cls, cls._options))
-        initialise: Any = cls.__init__
+        cls._schema = schema_of(fields_outline(Hint(cls), PatternReader(), cls._options))
+        initialise: Callable[..., None] = cls.__init__
         depth: int = len(cls.__mro__)
 
-        def __init__(self: SchemaModel, /, *args: Any, **fields: Any) -> None:
+        def __init__(self: SchemaModel, /, *args: object, **fields: object) -> None:
             initialise(self, *args, **fields)
             # The `__init__` of a subclass may set further fields, so the validation is left to it.
             if len(type(self).__mro__) == depth:
@@ -84,10 +90,11 @@ class SchemaModel:
 
     @classmethod
     def to_schema(cls) -> Schema:
+        """The `Schema` that the annotations and the class keywords describe."""
         return cls._schema
 
     @classmethod
     def example(cls: type[Model], seed: int = 0, /, **sizes: int | Sequence[int]) -> Model:
         """An instance with random tensors; see `Schema.example`."""
-        instance: Model = instance_of(cls, cls._schema.example(seed, **sizes))
+        instance: Model = instance_of(Hint(cls), PatternReader(), cls._schema.example(seed, **sizes))
         return instance

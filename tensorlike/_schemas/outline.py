@@ -14,9 +14,15 @@ from tensorlike._spec.shapes import parse_shape, shape_text
 from tensorlike._spec.spec import ShapeLike, Spec, parsed_spec, split_shape
 
 Keys = tuple[str, ...]
-CustomCheck = Callable[[Any], Any]
+CustomCheck = Callable[[Any], object]
 
+# How much a schema and its file may hold: far more than real use, and little enough to refuse quickly.
 MAX_NESTING = 32
+MAX_FILE_BYTES: int = 8 * 2**20
+MAX_FILE_DEPTH = 100
+MAX_FILE_VALUES = 1_000_000
+TOO_DEEP = f"a schema can nest at most {MAX_NESTING} keys deep"
+
 ARRAY_SPACES = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
 CONTAINER_SPACES = ("Dict", "Tuple")
 
@@ -35,10 +41,10 @@ class Outline(NamedTuple):
     name: str | None = None
     title: str | None = None
     description: str | None = None
-    metadata: Mapping[str, Any] | None = None
+    metadata: Mapping[str, object] | None = None
     space: str | None = None  # the kind of Gymnasium space whose way of reading a sample applies
 
-    def options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, object]:
         """The options that are not at their default."""
         pairs = list(zip(self._fields, self, Outline(), strict=True))[2:]
         return {name: value for name, value, default in pairs if value != default}
@@ -59,9 +65,10 @@ class TensorEntry(NamedTuple):
     optional: bool = False
 
 
-def slots(
+def tensor_entries(
     outline: Outline, above: TensorEntry | None = None, device: str | None = None
 ) -> Iterator[TensorEntry]:
+    """Each tensor of `outline`, depth first. `above` and `device` are what its containers hand down."""
     path, _, inherited, coerce, optional = above or TensorEntry()
     leading = list(inherited)
     device, coerce = outline.device or device, outline.coerce or coerce
@@ -74,7 +81,9 @@ def slots(
         clauses = tuple((owner, shape + " optional" * optional) for owner, shape in leading)
         yield TensorEntry(path, str(spec), clauses, coerce, optional)
     for key, child in outline.keys.items():
-        yield from slots(child, TensorEntry((*path, key), "", tuple(leading), coerce, optional), device)
+        yield from tensor_entries(
+            child, TensorEntry((*path, key), "", tuple(leading), coerce, optional), device
+        )
 
 
 def _named_batch_axes(batch_size: str, at: Keys) -> str:
@@ -107,12 +116,11 @@ def make_outline(contents: Spec | Iterable[tuple[Keys, Outline]], **options: Any
         return _tensor_outline(draft, contents)
     outline = draft._replace(keys=_nested(list(contents), ()))
     if _depth(outline) > MAX_NESTING:
-        raise SpecError(_TOO_DEEP)
+        raise SpecError(TOO_DEEP)
     return outline
 
 
-_TOO_DEEP = f"a schema can nest at most {MAX_NESTING} keys deep"
-_OPTION_TYPES: dict[str, tuple[Any, str]] = {
+_OPTION_TYPES: dict[str, tuple[type[object] | tuple[type[object], ...], str]] = {
     **dict.fromkeys(("strict", "coerce", "optional"), (bool, "true or false")),
     **dict.fromkeys(("name", "title", "description"), ((str, type(None)), "text")),
     "metadata": ((Mapping, type(None)), "a mapping"),
@@ -157,7 +165,7 @@ def _nested(placed: list[tuple[Keys, Outline]], at: Keys) -> dict[str, Outline]:
         if not path:
             raise SpecError("a path needs at least one key")
         if len(path) > MAX_NESTING:
-            raise SpecError(_TOO_DEEP)
+            raise SpecError(TOO_DEEP)
         groups.setdefault(path[0], []).append((path[1:], outline))
     keys = {}
     for key, group in groups.items():
@@ -176,7 +184,7 @@ def _depth(outline: Outline) -> int:
 
 
 def parse_path(path: object) -> Keys:
-    """Text is split at its dots, but for those after a backslash; a tuple lists the keys as they are."""
+    """The keys of a path. Text is split at each dot without a backslash; a tuple lists keys as they are."""
     if isinstance(path, str):
         keys = [""]
         for token in re.findall(r"\\[\\.]|\.|[^\\.]+|\\", path):

@@ -4,10 +4,8 @@ The stock tracer makes a new node for each `batch["obs"]`, which no pass would c
 the schema checked. Guarding that node too lets passes, and Python's branches, see its shape and dtype.
 """
 
-import functools
 import operator
 import sys
-from typing import Any
 
 from torch.fx import Proxy
 
@@ -16,6 +14,7 @@ from tensorlike._base.torch_private import has_no_node_yet
 from tensorlike._guards.bindings import Bindings
 from tensorlike._match.patterns import Leaf
 from tensorlike._nodes.targets import GUARD_TARGETS
+from tensorlike._proxies.overrides import Method, Overrides
 from tensorlike._proxies.predictions import changes_to
 from tensorlike._schemas.entries import text_key
 from tensorlike._schemas.failures import origin_of
@@ -31,9 +30,9 @@ _READS: tuple[object, ...] = (operator.getitem, getattr, values_at)
 class Follower:
     """Follows the reads of one validated batch, for as long as nothing can have changed it."""
 
-    def __init__(self, slots: list[TensorEntry], bindings: Bindings, origin: Origin) -> None:
-        self._specs: dict[Keys, str] = {slot.path: slot.spec for slot in slots}
-        self._containers: set[Keys] = {slot.path[:n] for slot in slots for n in range(len(slot.path))}
+    def __init__(self, tensors: list[TensorEntry], bindings: Bindings, origin: Origin) -> None:
+        self._specs: dict[Keys, str] = {entry.path: entry.spec for entry in tensors}
+        self._containers: set[Keys] = {entry.path[:n] for entry in tensors for n in range(len(entry.path))}
         self._bindings = bindings
         self._origin = origin
         self._followed: list[Proxy] = []
@@ -42,11 +41,11 @@ class Follower:
     def follow(self, container: Proxy, path: Keys) -> None:
         self._followed.append(container)
         if _PLACE not in vars(container):
-            base: Any = type(container)
-            container.__class__ = _following(base)
+            _FOLLOWING.apply(container)
         vars(container)[_PLACE] = (self, path)
 
     def read(self, path: Keys, value: Proxy) -> None:
+        """Follows or guards `value`, which the model has just read from `path`."""
         if path in self._containers and self._is_unchanged():
             self.follow(value, path)
         elif path in self._specs and self._is_unchanged():
@@ -57,31 +56,27 @@ class Follower:
                 self._bindings.match([Leaf(value, str(metadata), origin_of(path, self._origin))], {})
 
     def _is_unchanged(self) -> bool:
-        """Any use but a read or a guard, such as `batch.set(...)`, may have replaced entries."""
+        """Whether the batch was only read and guarded. Another use, such as `set`, may replace entries."""
         users = [user for proxy in self._followed if not has_no_node_yet(proxy) for user in proxy.node.users]
         return all(user.target in _READS or user.target in GUARD_TARGETS for user in users)
 
 
-@functools.lru_cache(maxsize=64)
-def _following(base: Any) -> type[Any]:
-    def getitem(self: Proxy, key: Any) -> Any:
-        value = base.__getitem__(self, key)
-        follower, path = vars(self)[_PLACE]
-        keys = [text_key(part) for part in (key if isinstance(key, tuple) else (key,))]
-        if keys and all(isinstance(part, str) for part in keys):
-            follower.read(path + tuple(keys), value)
-        return value
+def _getitem(self: Proxy, inherited: Method, key: object) -> object:
+    value = inherited(self, key)
+    follower, path = vars(self)[_PLACE]
+    keys = [text_key(part) for part in (key if isinstance(key, tuple) else (key,))]
+    if keys and all(isinstance(part, str) for part in keys):
+        follower.read(path + tuple(keys), value)
+    return value
 
-    def attribute(self: Proxy, name: str) -> Any:
-        value = base.__getattr__(self, name)
-        follower, path = vars(self)[_PLACE]
-        # `batch.values` may be a field, but it may just as well be the container's own method.
-        if not hasattr(getattr(sys.modules.get("tensordict"), "TensorDict", dict), name):
-            follower.read((*path, name), value)
-        return value
 
-    return type(
-        base.__name__,
-        (base,),
-        {"__getitem__": getitem, "__getattr__": attribute, "__module__": base.__module__},
-    )
+def _getattr(self: Proxy, inherited: Method, name: str) -> object:
+    value = inherited(self, name)
+    follower, path = vars(self)[_PLACE]
+    # `batch.values` may be a field, but it may just as well be the container's own method.
+    if not hasattr(getattr(sys.modules.get("tensordict"), "TensorDict", dict), name):
+        follower.read((*path, name), value)
+    return value
+
+
+_FOLLOWING = Overrides("entries", {"__getitem__": _getitem, "__getattr__": _getattr})

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -13,23 +13,24 @@ from tensorlike._base.torch_private import inline_only
 from tensorlike._guards.bindings import Bindings
 from tensorlike._guards.dims import Dims, bindings_of
 from tensorlike._schemas import examples, inference, records, spaces
+from tensorlike._schemas.coercion import Batch
 from tensorlike._schemas.failures import Failure
 from tensorlike._schemas.formats import files
-from tensorlike._schemas.formats.documents import located, require_known
+from tensorlike._schemas.formats.documents import located, require_known, syntax_of
 from tensorlike._schemas.outline import (
     MAX_NESTING,
+    TOO_DEEP,
+    CustomCheck,
+    Keys,
     Outline,
     make_outline,
     parse_path,
     parse_spec,
     path_text,
-    slots,
+    tensor_entries,
 )
 from tensorlike._schemas.validation import Validator
 from tensorlike._spec.spec import Spec
-
-Batch = TypeVar("Batch")
-Check = Callable[[Any], object]
 
 
 @stored_in("tensorlike")
@@ -44,24 +45,27 @@ class Schema:
     value changes. `optional` lets the whole be absent. Each of `checks` takes the whole and returns a bool or
     a bool tensor. `space` names a kind of Gymnasium space, such as `"Box"`, and so takes what that takes for
     its array or container. The other arguments are notes, which files keep.
+
+    >>> schema = tl.Schema({"obs": "f32[batch 4]", "next.reward": "[batch] finite"})
+    >>> batch = schema.validate({"obs": torch.zeros(8, 4), "next": {"reward": torch.ones(8)}})
     """
 
     __slots__ = ("_outline", "_validator")
 
     def __init__(
         self,
-        keys: "Mapping[Any, Any] | Spec | str",
+        keys: "Mapping[Any, object] | Spec | str",
         *,
         batch_size: int | str | Sequence[int | str | None] | None = None,
         device: str | torch.device | None = None,
         strict: bool = False,
         coerce: bool = False,
         optional: bool = False,
-        checks: Check | Sequence[Check] = (),
+        checks: CustomCheck | Sequence[CustomCheck] = (),
         name: str | None = None,
         title: str | None = None,
         description: str | None = None,
-        metadata: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, object] | None = None,
         space: str | None = None,
     ) -> None:
         options = {"batch_size": batch_size, "device": device, "strict": strict, "coerce": coerce}
@@ -76,23 +80,33 @@ class Schema:
         """Returns `batch`, or a new one if coercion cast something. Raises `GuardError` if it does not fit.
 
         With `lazy` the error lists every failure. With `dims` the names bind there instead of afresh.
+
+        >>> tl.Schema({"obs": "batch 4"}).validate({"obs": torch.zeros(8, 3)})
+        Traceback (most recent call last):
+        tensorlike.GuardError: obs: expected [batch, 4], got f32[8, 3]
+          guard at ...
         """
         result, failures = self._validator.run(batch, lazy, None if dims is None else _bindings(dims))
         if failures:
-            raise rejection(failures)
-        checked: Batch = result
-        return checked
+            heading = [f"{len(failures)} failures"] if len(failures) > 1 else []
+            lines = heading + [entry.message for entry in failures]
+            raise failure(caller("validate", None), "\n".join(lines))
+        return result
 
     def failures(self, batch: object) -> list[Failure]:
-        """Everything that is wrong with `batch`, each with its `path`, `kind` and `message`."""
+        """Everything that is wrong with `batch`, each with its `path`, `kind` and `message`.
+
+        >>> [failure.kind for failure in tl.Schema({"a": "n", "b": "i64[n]"}).failures({"b": torch.ones(2)})]
+        ['missing', 'dtype']
+        """
         return list(self._validator.run(batch, True, None)[1])
 
     @property
     def specs(self) -> dict[str, Spec]:
         """The Spec of each tensor by path, with the device and optionality that it inherits."""
-        return {path_text(slot.path): Spec.parse(slot.spec) for slot in slots(self._outline)}
+        return {path_text(entry.path): Spec.parse(entry.spec) for entry in tensor_entries(self._outline)}
 
-    def replace(self, **changes: Any) -> "Schema":
+    def replace(self, **changes: object) -> "Schema":
         """A copy with some of the constructor's options changed."""
         outline = self._outline
         require_known(changes, Outline._fields[2:])
@@ -100,7 +114,11 @@ class Schema:
         return schema_of(make_outline(contents, **{**outline.options(), **changes}))
 
     def example(self, seed: int = 0, /, **sizes: int | Sequence[int]) -> Any:
-        """A random batch that fits, as nested dicts. Keywords give named sizes, such as `batch=32`."""
+        """A random batch that fits, as nested dicts. Keywords give named sizes, such as `batch=32`.
+
+        >>> tl.Schema({"obs": "f32[batch 4]"}).example(batch=32)["obs"].shape
+        torch.Size([32, 4])
+        """
         batch = examples.example(self._outline, sizes, seed)
         failures = self.failures(batch)
         if failures:
@@ -109,17 +127,31 @@ class Schema:
 
     @staticmethod
     def infer(batch: object, /, *more: object, ranges: bool = False) -> "Schema":
-        """The keys, dtypes and shapes of these batches, at any batch size. `ranges` adds their extremes."""
+        """The keys, dtypes and shapes of these batches, at any batch size. `ranges` adds their extremes.
+
+        >>> tl.Schema.infer({"obs": torch.zeros(8, 4)})
+        Schema({'obs': 'f32[batch 4]'}, batch_size='batch')
+        """
         return schema_of(inference.infer((batch, *more), ranges))
 
     @staticmethod
-    def from_class(cls: type[Any]) -> "Schema":
-        """From the annotations of a dataclass, NamedTuple, TypedDict or tensorclass."""
+    def from_class(cls: type[object]) -> "Schema":
+        """From the annotations of a dataclass, NamedTuple, TypedDict or tensorclass.
+
+        >>> from typing import TypedDict
+        >>> tl.Schema.from_class(TypedDict("Step", {"obs": Annotated[Tensor, tl.Spec("batch 4")]}))
+        Schema({'obs': '[batch 4] library=torch'})
+        """
         return schema_of(records.outline_of_class(cls))
 
     @staticmethod
     def from_gymnasium(space: object, batch: str = "*batch") -> "Schema":
-        """Accepts what a space, or a dict of spaces, contains, with the axes in `batch` before each shape."""
+        """Accepts what a space, or a dict of spaces, contains, with the axes in `batch` before each shape.
+
+        >>> from gymnasium.spaces import Discrete
+        >>> tl.Schema.from_gymnasium(Discrete(3))
+        Schema('i64[*batch] low=0 high=2', space='Discrete')
+        """
         return schema_of(spaces.from_space(space, batch))
 
     def to_json(self) -> str:
@@ -131,8 +163,13 @@ class Schema:
         return files.to_text(self._outline, "yaml")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a `.json`, `.yaml` or `.yml` file, completely or not at all."""
-        files.save(self._outline, path)
+        """Writes a `.json`, `.yaml` or `.yml` file, completely or not at all.
+
+        >>> tl.Schema({"obs": "f32[batch 4]"}).save("step.json")
+        >>> tl.Schema.load("step.json")
+        Schema({'obs': 'f32[batch 4]'})
+        """
+        files.save(files.to_text(self._outline, syntax_of(path)), path)
 
     @staticmethod
     def from_json(text: str | bytes) -> "Schema":
@@ -163,19 +200,20 @@ class Schema:
 
 
 def schema_of(outline: Outline) -> Schema:
+    """The Schema that says `outline`. Pickles name this function."""
     schema = object.__new__(Schema)
     schema._outline, schema._validator = outline, Validator(outline)
     return schema
 
 
-def _contents(keys: object, at: tuple[str, ...]) -> Any:
+def _contents(keys: object, at: Keys) -> Spec | list[tuple[Keys, Outline]]:
     if isinstance(keys, Spec):
         return keys
     if isinstance(keys, (str, tuple)):
         with located(at):
             return parse_spec(keys) if isinstance(keys, str) else Spec(keys)
     if len(at) > MAX_NESTING:
-        raise SpecError(f"a schema can nest at most {MAX_NESTING} keys deep")
+        raise SpecError(TOO_DEEP)
     if not isinstance(keys, Mapping):
         raise SpecError(
             f"{path_text(at) or 'keys'}: expected a Spec, a shape, a dict or a Schema, got {keys!r:.80}"
@@ -191,12 +229,6 @@ def _bindings(dims: object) -> Bindings:
     if not isinstance(dims, Dims):
         raise SpecError(f"dims must be a Dims, got {type(dims).__name__}")
     return bindings_of(dims)
-
-
-def rejection(failures: Sequence[Failure]) -> BaseException:
-    lines = [entry.message for entry in failures]
-    heading = [f"{len(lines)} failures"] if len(lines) > 1 else []
-    return failure(caller("validate", None), "\n".join(heading + lines))
 
 
 def _source(outline: Outline, whole: bool = False) -> str:

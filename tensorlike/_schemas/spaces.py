@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.fx import Proxy
@@ -20,6 +20,9 @@ from tensorlike._spec.dtypes import TORCH_DTYPES
 from tensorlike._spec.spec import Spec, parsed_spec
 from tensorlike.adapters._convert import to_numpy
 
+if TYPE_CHECKING:
+    from numpy import dtype as NumpyDtype
+
 
 def from_space(space: Any, batch: str, at: Keys = (), is_inside: bool = False) -> Outline:
     """The outline of samples of a space, or of a dict of spaces, with the axes `batch` in front."""
@@ -33,14 +36,14 @@ def from_space(space: Any, batch: str, at: Keys = (), is_inside: bool = False) -
             for key, part in parts
         ]
         return make_outline(placed, space=kind, strict=kind is not None and not is_inside)
-    low: Any = 0
-    high: Any = 1
     if kind == "Box":
         low, high = space.low, space.high
     elif kind == "Discrete":
         low, high = int(space.start), int(space.start) + int(space.n) - 1
     elif kind == "MultiDiscrete":
         low, high = space.start, space.start + (space.nvec - 1)
+    else:
+        low, high = 0, 1
     shape = " ".join([batch, *map(str, space.shape or ())])
     return make_outline(Spec(shape, dtype=space.dtype, low=_compact(low), high=_compact(high)), space=kind)
 
@@ -50,7 +53,7 @@ def _kind_of(space: object, where: str) -> str | None:
     try:
         from gymnasium import spaces
     except ImportError as error:
-        raise ImportError("from_gymnasium needs Gymnasium: pip install 'tensorlike[gymnasium]'") from error
+        raise ImportError("from_gymnasium needs Gymnasium: pip install gymnasium") from error
     name = type(space).__name__
     for kind in (*ARRAY_SPACES, *CONTAINER_SPACES):
         if isinstance(space, base := getattr(spaces, kind)):
@@ -80,15 +83,15 @@ class SampleReader:
 
     def __init__(self, outline: Outline) -> None:
         self._outline = outline
-        self._spaces: dict[Keys, tuple[str, Any]] = dict(_spaces_in(outline, ()))
+        self._spaces: dict[Keys, tuple[str, tuple[str, ...]]] = dict(_spaces_in(outline, ()))
         self.has_spaces: bool = bool(self._spaces)
         self._has_containers: bool = any(kind in CONTAINER_SPACES for kind, _ in self._spaces.values())
 
-    def has_plain_containers(self, batch: Any) -> bool:
+    def has_plain_containers(self, batch: object) -> bool:
         """For a batch that has the right keys: whether `read` is sure to find no fault with a container."""
         return not self._has_containers or _is_plain(batch, self._outline)
 
-    def read(self, node: Any, path: Keys, strict: bool, failures: list[Failure]) -> Any:
+    def read(self, node: Any, path: Keys, strict: bool, failures: list[Failure]) -> object:
         if path not in self._spaces or node is None or isinstance(node, Proxy):
             return node
         kind, detail = self._spaces[path]
@@ -100,33 +103,36 @@ class SampleReader:
             members = [self.read(member, path, strict, failures) for member in node.members]
             return Stack(tuple(members), node.dim)
         try:
-            return _as_array(node, kind, detail, path)
+            return _as_array(node, kind, detail[0], path)
         except GuardError as error:
             failures.append(Failure(path, "values", str(error)))
             return node
 
 
-def _spaces_in(outline: Outline, at: Keys) -> Iterator[tuple[Keys, tuple[str, Any]]]:
-    """The kind of each space, with the dtype of an array or the keys of a container."""
+def _spaces_in(outline: Outline, at: Keys) -> Iterator[tuple[Keys, tuple[str, tuple[str, ...]]]]:
+    """The kind of each space, with the one dtype of an array or the keys of a container."""
     if outline.space is not None:
-        detail = tuple(outline.keys) if outline.spec is None else parsed_spec(str(outline.spec)).dtypes[0]
+        detail = tuple(outline.keys) if outline.spec is None else parsed_spec(str(outline.spec)).dtypes
         yield at, (outline.space, detail)
     for key, child in outline.keys.items():
         yield from _spaces_in(child, (*at, key))
 
 
-def _is_plain(node: Any, outline: Outline) -> bool:
-    is_built_in = outline.space is not None and isinstance(node, (dict, tuple, list))
-    if is_built_in and (isinstance(node, dict), len(node)) != (outline.space == "Dict", len(outline.keys)):
+def _is_plain(node: object, outline: Outline) -> bool:
+    if (
+        outline.space is not None
+        and isinstance(node, (dict, tuple, list))
+        and (isinstance(node, dict), len(node)) != (outline.space == "Dict", len(outline.keys))
+    ):
         return False
     inner = [(key, child) for key, child in outline.keys.items() if child.spec is None]
     children = (entries(node) or {}) if inner else {}
     return all(_is_plain(children.get(key), child) for key, child in inner)
 
 
-def _container_failures(node: Any, kind: str, only_keys: Keys | None, path: Keys) -> list[Failure]:
-    """Other containers, such as a TensorDict, may stand for either kind, and their None is an absence."""
-    if not (isinstance(node, dict) or type(node) in (tuple, list)):
+def _container_failures(node: object, kind: str, only_keys: Keys | None, path: Keys) -> list[Failure]:
+    """The faults of a dict, tuple or list. Other containers, such as a TensorDict, stand for either kind."""
+    if not (isinstance(node, dict) or type(node) is tuple or type(node) is list):
         return []
     if isinstance(node, dict) != (kind == "Dict"):
         return [Failure(path, "type", f"{label_of(path)}: expected a {kind.lower()}, got {value_text(node)}")]
@@ -139,7 +145,7 @@ def _container_failures(node: Any, kind: str, only_keys: Keys | None, path: Keys
     ]
 
 
-def _as_array(value: Any, kind: str, dtype: str, path: Keys) -> Any:
+def _as_array(value: object, kind: str, dtype: str, path: Keys) -> object:
     """`value` in the space's dtype if the space takes it for that; else the Spec will refuse it."""
     if dtype not in TORCH_DTYPES:
         return value
@@ -158,7 +164,7 @@ def _as_array(value: Any, kind: str, dtype: str, path: Keys) -> Any:
     return as_tensor(value).to(TORCH_DTYPES[dtype]) if is_taken else value
 
 
-def _from_python(value: Any, kind: str, dtype: torch.dtype) -> Any:
+def _from_python(value: object, kind: str, dtype: torch.dtype) -> object:
     """The array that a space makes of a number or a list."""
     import numpy as np
 
@@ -177,10 +183,10 @@ def _casts_safely(source: str, target: str) -> bool:
     import numpy as np
 
     try:
-        return bool(np.can_cast(*(_numpy_dtype(TORCH_DTYPES[name]) for name in (source, target))))
+        return bool(np.can_cast(_numpy_dtype(TORCH_DTYPES[source]), _numpy_dtype(TORCH_DTYPES[target])))
     except (TypeError, RuntimeError):  # a dtype such as qint8, which has no likeness in NumPy
         return False
 
 
-def _numpy_dtype(dtype: torch.dtype) -> Any:
+def _numpy_dtype(dtype: torch.dtype) -> "NumpyDtype":
     return to_numpy(torch.empty(0, dtype=dtype, device="cpu")).dtype

@@ -1,4 +1,4 @@
-"""Whether autograd may keep a tensor through Python: on a `ctx`, in a hook, or as a pack hook returned it."""
+"""Finds out whether autograd may keep a tensor through Python: on a `ctx`, in a hook or by a pack hook."""
 
 import gc
 import inspect
@@ -27,9 +27,9 @@ _INTERPRETERS: tuple[type[object], ...] = (CellType, Iterator, ModuleType, nn.Mo
 
 
 def why_kept(box: list[object], start: FrameType, search: bool, known: int = 0) -> str | None:
-    """None if only running code can reach `box[0]`, besides through `known` references.
+    """Why `box[0]` may be kept elsewhere; None if, `known` references aside, only running code reaches it.
 
-    Without `search`, only variables are looked at.
+    Without `search`, only variables are looked at, and not the containers that they hold.
     """
     count = tally(box, start, known)
     if count.has_second_name:
@@ -80,7 +80,7 @@ class _Search:
         return False
 
     def _holders_of(self, layer: list[object]) -> list[object]:
-        """Without this search's own lists, and without what the count of the running calls covers."""
+        """What refers to `layer`, less this search's own lists and what `tally` has counted."""
         wanted = tuple(layer)
         found = gc.get_referrers(*wanted)
         starred = [each for frame in self._frames if is_function(frame) for each in starred_in(frame)]
@@ -109,7 +109,7 @@ class _Search:
         )
 
     def _is_next(self, holder: object, layer: list[object]) -> bool:
-        """A function has all of its module's globals, but holds only those that it reads."""
+        """Whether the search climbs on from `holder`. A function holds only the globals that it reads."""
         if isinstance(holder, dict) and _is_namespace(holder):
             names = {name for name, value in holder.items() if any(value is each for each in layer)}
             is_new = not names <= self._globals.setdefault(id(holder), set())

@@ -1,10 +1,10 @@
 """The structure of a tree as plain data, and reading or rebuilding another tree by it."""
 
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Hashable
+from typing import Any, TypeAlias
 
-from torch import fx
+from torch import Tensor, fx
 
 from tensorlike._base.errors import GuardError
 from tensorlike._base.recording import ProxyRecorder
@@ -14,8 +14,8 @@ from tensorlike._trees.walks import Path, dotted, is_leaf, leaves, refuse_concea
 
 # A tensor is its index in the plan; tied weights repeat an index. A container is `(label, ((key, layout),
 # ...))`, with only the children that lead to a tensor. Being plain, a layout can be a graph node's argument.
-Layout = int | tuple[str, tuple[tuple[Any, Any], ...]]
-Found = dict[int, Any]
+Layout: TypeAlias = "int | tuple[str, tuple[tuple[Hashable, Layout], ...]]"
+Tensors = dict[int, Tensor]  # by index in the plan
 
 
 def layout_of(tree: object, ties: bool = True) -> tuple[Layout, list[Path]]:
@@ -45,45 +45,46 @@ def _layout(
     return kind.label(node), tuple(children)
 
 
-def indices(layout: Layout) -> list[int]:
+def _indices(layout: Layout) -> list[int]:
     if isinstance(layout, int):
         return [layout]
-    return [index for _, child in layout[1] for index in indices(child)]
+    return [index for _, child in layout[1] for index in _indices(child)]
 
 
 @stored_in("tensorlike._layout")
-def read(tree: Any, layout: Layout, at: Path) -> Any:
+def read(tree: object, layout: Layout, at: Path) -> Tensors | fx.Proxy:
     """The tensors of `tree` by index, or a `GuardError` where it departs from `layout`.
 
     `at` names the root in messages. Traced graphs call this function, so its name and arguments are fixed.
     """
     if isinstance(tree, fx.Proxy):
         return record(read, tree, layout, at)  # the graph is being traced again
-    found: Found = {}
+    found: Tensors = {}
     _read(tree, layout, at, found)
     return found
 
 
 @stored_in("tensorlike._layout")
-def rebuild(tree: Any, layout: Layout, tensors: Found) -> Any:
+def rebuild(tree: object, layout: Layout, tensors: Tensors) -> object:
     """A new tree like `tree`, which `read` has accepted, that holds `tensors`. Traced graphs call it too."""
     if isinstance(layout, int):
         return tensors[layout]
     if isinstance(tree, fx.Proxy):
-        return record(rebuild, tree, layout, {index: tensors[index] for index in indices(layout)})
+        return record(rebuild, tree, layout, {index: tensors[index] for index in _indices(layout)})
     kind = kind_of(tree)
     assert kind is not None
     children = kind.children(tree)
     return kind.rebuild(tree, {key: rebuild(children[key], child, tensors) for key, child in layout[1]})
 
 
-def tensors_of(tree: object, layout: Layout, count: int, name: str) -> list[Any]:
-    found: Found = {}
+def tensors_of(tree: object, layout: Layout, count: int, name: str) -> list[Tensor]:
+    """`read` as a list of all `count` tensors, for a tree that is called `name` in messages."""
+    found: Tensors = {}
     _read(tree, layout, (name,), found)
     return [found[index] for index in range(count)]
 
 
-def _read(node: Any, layout: Layout, path: Path, found: Found) -> None:
+def _read(node: object, layout: Layout, path: Path, found: Tensors) -> None:
     if isinstance(layout, int):
         if not is_leaf(node):
             raise GuardError(f"{dotted(path)}: expected a tensor, got {_name(node)}")
@@ -95,14 +96,13 @@ def _read(node: Any, layout: Layout, path: Path, found: Found) -> None:
         return
     if isinstance(node, fx.Proxy):
         traced = record(read, node, layout, path)
-        found.update({index: traced[index] for index in indices(layout) if index not in found})
+        found.update({index: traced[index] for index in _indices(layout) if index not in found})
         return
     label, expected = layout
     kind = kind_of(node)
+    name = None if kind is None else kind.label(node)
     # Tracing turns the modules that only hold others into plain ones.
-    if kind is None or not (
-        kind.label(node) == label or (kind is MODULE and "Module" in (label, kind.label(node)))
-    ):
+    if kind is None or not (name == label or (kind is MODULE and "Module" in (label, name))):
         raise GuardError(f"{dotted(path)}: expected {label}, got {_name(node)}")
     children = kind.children(node)
     for key, child in expected:
@@ -111,13 +111,13 @@ def _read(node: Any, layout: Layout, path: Path, found: Found) -> None:
         _read(children[key], child, (*path, key), found)
     if len(children) > len(expected):
         known = dict(expected)
-        for key, child in children.items():
-            extra = [] if key in known else leaves(child, (*path, key))
+        for key, value in children.items():
+            extra = [] if key in known else leaves(value, (*path, key))
             if extra:
                 raise GuardError(f"{dotted(extra[0][0])}: unexpected tensor")
 
 
-def key_list(keys: Any) -> str:
+def key_list(keys: Collection[Hashable]) -> str:
     shown = [repr(key) for key in itertools.islice(keys, 10)]
     return ", ".join(shown + ["..."] * (len(keys) > 10)) or "no keys"
 

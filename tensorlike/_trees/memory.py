@@ -1,8 +1,8 @@
-"""Who can see a tensor's memory."""
+"""Questions about a tensor's memory: what else can see it, and whether it overlaps another's."""
 
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,12 +19,15 @@ from tensorlike._base.torch_private import (
 from tensorlike._trees.holders import why_kept
 from tensorlike._trees.walks import Path, dotted, leaves, require_tree
 
+if TYPE_CHECKING:
+    from numpy import ndarray
+
 # An address space, the first byte, and the byte after the last.
 Extent: TypeAlias = tuple[Hashable, int, int]
-Labelled: TypeAlias = tuple[tuple[str, Any], ...]
+Labelled: TypeAlias = tuple[tuple[str, object], ...]  # tensors or trees, each under its name in messages
 _T = TypeVar("_T")
 
-_unpack_dual: Callable[[Tensor], Any] = forward_ad.unpack_dual  # which torch leaves untyped
+_unpack_dual: Callable[[Tensor], tuple[Tensor, Tensor | None]] = forward_ad.unpack_dual  # untyped in torch
 _HOST: Hashable = torch.device("cpu")
 
 
@@ -47,7 +50,7 @@ def why_shared(tensor: Tensor) -> str | None:
     """What could see a write to `tensor` by another way than through this Python object."""
     if not is_ordinary(tensor):
         return "the memory of a subclass, or of a sparse, nested or torch.func tensor, cannot be inspected"
-    if tensor.requires_grad or _unpack_dual(tensor).tangent is not None:
+    if tensor.requires_grad or _unpack_dual(tensor)[1] is not None:
         return "autograd tracks it"
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         return "it is an inference tensor, which torch lets change only in inference mode"
@@ -69,7 +72,7 @@ def why_shared(tensor: Tensor) -> str | None:
 
 
 def _storage_references(tensor: Tensor) -> int:
-    """torch hands out one Python object for a storage, so its own count does not tell who has that."""
+    """The references to the one Python object that torch has for a storage, which its own count misses."""
     return sys.getrefcount(tensor.untyped_storage())
 
 
@@ -98,14 +101,13 @@ def outside_compilers(question: Callable[..., _T], name: str) -> Callable[..., _
         raise SpecError(f"an exported program cannot keep {name}; export inside `with set_level('off'):`")
     if not torch.compiler.is_dynamo_compiling():
         return question
-    uncompiled: Any = torch.compiler.disable
-    eager: Callable[..., _T] = uncompiled(question)
-    return eager
+    uncompiled: Callable[[Callable[..., _T]], Callable[..., _T]] = torch.compiler.disable
+    return uncompiled(question)
 
 
 def alias_problem(left: Labelled, right: Labelled, optional: bool) -> str | None:
     """Names a pair of paths, one on each side, that share storage; None if there is none."""
-    sides: list[list[tuple[Path, Any]]] = [[], []]
+    sides: list[list[tuple[Path, Tensor]]] = [[], []]
     for found, trees in zip(sides, (left, right), strict=True):
         for label, tree in trees:
             if tree is not None:
@@ -121,7 +123,7 @@ def alias_problem(left: Labelled, right: Labelled, optional: bool) -> str | None
     return f"{dotted(first_path)} {relation} {dotted(second_path)}"
 
 
-def first_alias(left: Sequence[Any], right: Sequence[Any]) -> tuple[int, int] | None:
+def first_alias(left: Sequence[object], right: Sequence[object]) -> tuple[int, int] | None:
     """The indices of a value in `left` and one in `right` whose storage overlaps. One sort, no pairs."""
     spaces: dict[Hashable, list[tuple[int, int, int, int]]] = {}
     for side, values in enumerate((left, right)):
@@ -141,17 +143,20 @@ def first_alias(left: Sequence[Any], right: Sequence[Any]) -> tuple[int, int] | 
     return min(pairs, default=None)
 
 
-def _extents(value: Any) -> Iterator[Extent]:
+def _extents(value: object) -> Iterator[Extent]:
     if isinstance(value, Tensor):
         yield from _tensor_extents(torch.func.debug_unwrap(value))
-        return
-    numpy = sys.modules.get("numpy")
-    if numpy is None or not isinstance(value, (numpy.ndarray, numpy.generic)):
-        raise SpecError(f"only torch's and NumPy's memory can be compared, got {type(value).__name__}")
-    if isinstance(value, numpy.ndarray) and value.size:  # a NumPy scalar cannot change
+    elif is_ndarray(value):
         steps = [stride * (size - 1) for stride, size in zip(value.strides, value.shape, strict=True)]
         lowest = value.ctypes.data + sum(step for step in steps if step < 0)
-        yield _HOST, lowest, lowest + sum(abs(step) for step in steps) + value.itemsize
+        if value.size:
+            yield _HOST, lowest, lowest + sum(abs(step) for step in steps) + value.itemsize
+    elif not isinstance(value, getattr(sys.modules.get("numpy"), "generic", ())):  # a scalar cannot change
+        raise SpecError(f"only torch's and NumPy's memory can be compared, got {type(value).__name__}")
+
+
+def is_ndarray(value: object) -> "TypeGuard[ndarray]":
+    return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
 def _tensor_extents(tensor: Tensor) -> Iterator[Extent]:

@@ -28,11 +28,11 @@ _MODULES: tuple[str, str] = (nn.Module.__module__, _GRAPH_MODULE)
 
 
 class Tally(NamedTuple):
-    unexplained: int
-    has_second_name: bool  # in one function
+    unexplained: int  # the references that no running call accounts for
+    has_second_name: bool  # two variables of one function are the object
 
 
-class _Names(NamedTuple):
+class _Variables(NamedTuple):
     variables: frozenset[str]  # without those that closures share
     parameters: frozenset[str]
     as_given: dict[str, int]  # for each parameter, the offset up to which it is what the call was given
@@ -56,14 +56,14 @@ def _per_code(read: Callable[[CodeType], _T]) -> Callable[[CodeType], _T]:
 
 
 @_per_code
-def _names_of(code: CodeType) -> _Names:
+def _names_of(code: CodeType) -> _Variables:
     count = code.co_argcount + code.co_kwonlyargcount
     stars = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
     steps = list(dis.get_instructions(code))
     loops = any(step.opcode in _JUMPS and step.argval <= step.offset for step in steps)
     stored = {step.argval: 0 if loops else step.offset for step in steps[::-1] if step.opname == "STORE_FAST"}
     parameters = frozenset(code.co_varnames[:count])
-    return _Names(
+    return _Variables(
         frozenset(code.co_varnames) - frozenset(code.co_cellvars),
         parameters,
         {} if code.co_flags & _RESUMABLE else {name: stored.get(name, sys.maxsize) for name in parameters},
@@ -88,7 +88,7 @@ def globals_read_by(code: CodeType) -> frozenset[str]:
 
 @_per_code
 def _globals_read_under(code: CodeType) -> frozenset[str]:
-    """By the functions and classes that `code` defines."""
+    """The globals that the functions and classes defined by `code` read."""
     inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
     return frozenset(name for each in inner for name in globals_read_by(each))
 
@@ -168,7 +168,7 @@ def _keeps_arguments(caller: FrameType, by_default: bool) -> bool:
 
 
 def _callers_keep_arguments() -> bool:
-    """On their stacks, during a call: they do before Python 3.11, and inside `torch.compile`."""
+    """Whether a caller's stack holds the arguments during a call, as before 3.11 and in `torch.compile`."""
     return _references_to(object()) > _references_within()
 
 
@@ -254,7 +254,7 @@ def _unexplained(box: list[object], frame: FrameType) -> int:
 
 @functools.cache
 def _held_by_module_call(entry: str | None, is_keyword: bool, has_keywords: bool) -> int:
-    """It depends on the versions of Python and torch, so it is measured on a call of the same form."""
+    """The hidden references of one form of module call. They vary by version, so a probe measures them."""
     probe: Callable[..., int] = _Probe() if entry in _MODULES else _Relay()
     if entry == _GRAPH_MODULE:
         graph = fx.Graph()

@@ -2,12 +2,11 @@
 
 import enum
 import logging
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Hashable, Iterable, Set
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, cast
+from typing import Any, TypeGuard, cast
 
-import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.compiler import is_dynamo_compiling
 
 from tensorlike._base.errors import SpecError
@@ -15,7 +14,8 @@ from tensorlike._base.torch_private import compile_time
 from tensorlike._spec.arrays import library_of
 from tensorlike._trees.containers import kind_of
 
-Path = tuple[Any, ...]
+Path = tuple[Hashable, ...]
+Placed = list[tuple[Path, object]]  # values, each with its path
 
 MAX_DEPTH = 100
 # Code, and what leads to the whole program: none of it is data of the tree.
@@ -26,9 +26,9 @@ _NO_DATA: tuple[type[object], ...] = (
 _OF_EVERY_MODULE: frozenset[str] = frozenset(vars(nn.Module()))
 
 
-def is_leaf(value: object) -> bool:
-    """Whether `value` is a tensor, a Proxy or another library's array."""
-    return isinstance(value, (torch.Tensor, fx.Proxy)) or library_of(type(value)) is not None
+def is_leaf(value: object) -> TypeGuard[Tensor]:
+    """Whether `value` is a tensor, a Proxy or another library's array, all of which are typed as a tensor."""
+    return isinstance(value, (Tensor, fx.Proxy)) or library_of(type(value)) is not None
 
 
 def dotted(path: Path, root: str = "") -> str:
@@ -36,17 +36,17 @@ def dotted(path: Path, root: str = "") -> str:
     return ".".join([str(key) for key in ((root, *path) if root else path)])
 
 
-def walk(tree: object, at: Path = ()) -> list[tuple[Path, Any]]:
+def walk(tree: object, at: Path = ()) -> Placed:
     """Every value in `tree` with its path, depth first: containers, tensors and anything else.
 
     A cycle raises `SpecError`.
     """
-    found: list[tuple[Path, Any]] = []
+    found: Placed = []
     _walk(tree, at, (), found)
     return found
 
 
-def leaves(tree: object, at: Path = (), attributes: bool = False) -> list[tuple[Path, Any]]:
+def leaves(tree: object, at: Path = (), attributes: bool = False) -> list[tuple[Path, Tensor]]:
     """Every tensor in `tree` with its path, depth first, and then those that are `concealed`.
 
     A tied weight appears under each of its paths.
@@ -55,7 +55,7 @@ def leaves(tree: object, at: Path = (), attributes: bool = False) -> list[tuple[
     return [(path, value) for path, value in everything if is_leaf(value)] + concealed(everything, attributes)
 
 
-def first_path(tree: object, root: str, is_wanted: Callable[[object], bool]) -> str | None:
+def first_path(tree: object, root: str, is_wanted: Callable[[Tensor], bool]) -> str | None:
     """The dotted path, starting at `root`, of the first tensor in `tree` that is wanted."""
     for path, tensor in leaves(tree, (root,)):
         if is_wanted(tensor):
@@ -72,12 +72,12 @@ def require_tree(tree: object, name: str) -> None:
         )
 
 
-def _walk(node: object, path: Path, ancestors: tuple[object, ...], found: list[tuple[Path, Any]]) -> None:
+def _walk(node: object, path: Path, ancestors: tuple[object, ...], found: Placed) -> None:
     found.append((path, node))
     kind = kind_of(node)
     if kind is None:
         return
-    lineage: Any = (*ancestors, node)
+    lineage: tuple[object, ...] = (*ancestors, node)
     # Looking for a cycle only at the limit keeps identity tests, which torch.compile lacks, off good trees.
     if len(lineage) > MAX_DEPTH:
         raise SpecError(_why_so_deep(path, lineage))
@@ -95,7 +95,7 @@ def _why_so_deep(path: Path, ancestors: tuple[object, ...]) -> str:
     return f"the tree is nested more than {MAX_DEPTH} deep, under {dotted(path[:5])}"
 
 
-def concealed(everything: list[tuple[Path, object]], attributes: bool = False) -> list[tuple[Path, object]]:
+def concealed(everything: Placed, attributes: bool = False) -> list[tuple[Path, Tensor]]:
     """The tensors in the sets and unregistered objects that `walk` has listed and not entered, each once.
 
     With `attributes`, also the torch tensors that modules have besides their parameters and buffers.
@@ -107,7 +107,7 @@ def concealed(everything: list[tuple[Path, object]], attributes: bool = False) -
     if not closed:
         return []
     seen = {id(value): value for _, value in everything if _has_identity(value) and not is_closed(value)}
-    found: list[tuple[Path, object]] = []
+    found: list[tuple[Path, Tensor]] = []
     closed.reverse()
     while closed:
         path, value, only_torch = closed.pop()
@@ -119,18 +119,18 @@ def concealed(everything: list[tuple[Path, object]], attributes: bool = False) -
             seen[id(value)] = value
         if not is_leaf(value):
             closed += [((*path, key), part, only_torch) for key, part in _parts(value)][::-1]
-        elif isinstance(value, (torch.Tensor, fx.Proxy)) or not only_torch:
+        elif isinstance(value, (Tensor, fx.Proxy)) or not only_torch:
             found.append((path, value))
     return found
 
 
 def _has_identity(value: object) -> bool:
-    """The dynamo of torch 2.9 gives no `id` of a built-in container or a constant."""
+    """Whether `id` works: the dynamo of torch 2.9 gives none for a built-in container or a constant."""
     return not (is_dynamo_compiling() and isinstance(value, (dict, list, tuple, set, *_NO_DATA)))
 
 
 def refuse_concealed(tree: object, name: str) -> None:
-    """For what pairs or rebuilds tensors, which needs each container's structure."""
+    """Raises if a tensor is `concealed`: to pair or rebuild tensors takes each container's structure."""
     everything = walk(tree)
     for path, _ in concealed(everything)[:1]:
         holder = next(
@@ -153,7 +153,7 @@ def _plain_attributes(module: nn.Module) -> list[tuple[str, object]]:
     return [(k, v) for k, v in own if k not in _OF_EVERY_MODULE and not (is_graph and k == "meta")]
 
 
-def _parts(value: object) -> Iterable[tuple[object, object]]:
+def _parts(value: object) -> Iterable[tuple[Hashable, object]]:
     if isinstance(value, Set):
         return list(enumerate(value))
     if (kind := kind_of(value)) is not None:

@@ -17,6 +17,11 @@ class TensorAdapter(ABC, Generic[Array]):
 
     A subclass sets `library_name` and implements the twelve abstract methods. Guards also call `dtype_name`
     and `to_torch`, whose defaults suit most libraries.
+
+    >>> def best(adapter: tl.adapters.TensorAdapter, scores):
+    ...     return adapter.to_list(adapter.argsort_descending(scores))[0]
+    >>> best(tl.adapters.adapter_for("torch"), torch.tensor([0.1, 0.7, 0.2]))
+    1
     """
 
     library_name: str = ""

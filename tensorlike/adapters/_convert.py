@@ -1,9 +1,9 @@
 """What the adapters share: dtypes, fill values and data on their way from or to torch."""
 
 import functools
-import importlib.util
+from collections.abc import Hashable
 from numbers import Number
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,13 +11,10 @@ from torch import Tensor
 from tensorlike._base.errors import SpecError
 
 if TYPE_CHECKING:
+    from jax import Array
     from numpy import ndarray
 
-
-def require_installed(package: str) -> None:
-    """Fails as importing `package` would if it is missing, without importing it."""
-    if importlib.util.find_spec(package) is None:
-        raise ModuleNotFoundError(f"this adapter needs {package}, which is not installed", name=package)
+_Array = TypeVar("_Array", "ndarray", "Array")
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -29,12 +26,12 @@ def torch_dtype(name: str) -> torch.dtype:
 
 
 @functools.lru_cache(maxsize=128)
-def name_of(dtype: Any) -> str:
+def name_of(dtype: Hashable) -> str:
     """The name of a NumPy, JAX or MLX dtype, whatever its byte order. NumPy takes microseconds to make it."""
     return str(getattr(dtype, "name", dtype)).removeprefix("mlx.core.")
 
 
-def widened(array: Any) -> Any:
+def widened(array: _Array) -> _Array:
     """A NumPy or JAX array of integers that have less than a byte each, which torch cannot read, as int8."""
     return (
         array.astype("int8") if name_of(array.dtype).removeprefix("u") in ("int1", "int2", "int4") else array
@@ -48,18 +45,17 @@ def to_numpy(tensor: Tensor) -> "ndarray":
     return tensor.numpy(force=True)
 
 
-def fill_value_for(value: Any, dtype: Any) -> Any:
+def fill_value_for(value: object, dtype: Hashable) -> Any:
     """A number as torch would store it in `dtype`; anything else unchanged.
 
     Left alone, each library has its own answer to 300 in uint8 or -inf in int32, mostly a silent one.
     """
     # Zero fits everywhere, and a cache would confuse its two signs. NumPy's scalars count as `Number`.
-    is_number = isinstance(value, (float, int, Number))
-    return _stored(value, dtype) if is_number and value else value
+    return _stored(value, dtype) if isinstance(value, (float, int, Number)) and value else value
 
 
 @functools.lru_cache(maxsize=256, typed=True)
-def _stored(value: Any, dtype: Any) -> Any:
+def _stored(value: float, dtype: Hashable) -> float:
     name = name_of(dtype)
     twin = getattr(torch, name, None)
     if not isinstance(twin, torch.dtype):
@@ -69,9 +65,3 @@ def _stored(value: Any, dtype: Any) -> Any:
     except (RuntimeError, OverflowError) as error:
         raise ValueError(f"{value!r} does not fit in {name}") from error
     return stored[0].item()
-
-
-def require_cpu(library: str, device: object) -> None:
-    """For libraries whose arrays cannot move. None is what outlines' own adapters call their device."""
-    if device is not None and str(device) not in ("cpu", "cpu:0"):
-        raise ValueError(f"{library} arrays cannot move to {device}: their device is always cpu")

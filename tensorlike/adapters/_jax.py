@@ -8,30 +8,22 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from tensorlike._base.errors import SpecError
-from tensorlike.adapters._base import TensorAdapter
-from tensorlike.adapters._convert import (
-    fill_value_for,
-    name_of,
-    require_installed,
-    to_numpy,
-    torch_dtype,
-    widened,
-)
+from tensorlike.adapters._convert import fill_value_for, name_of, to_numpy, torch_dtype, widened
+from tensorlike.adapters._numpy_style import _NumpyStyleAdapter
 
 if TYPE_CHECKING:
     from jax import Array
 
 
-class JAXTensorAdapter(TensorAdapter["Array"]):
-    """Operates on JAX arrays and on the tracers that stand for them under `jit`, `vmap` and `grad`."""
+class JAXTensorAdapter(_NumpyStyleAdapter["Array"]):
+    """Operates on JAX arrays and on the tracers that stand for them under `jit`, `vmap` and `grad`.
+
+    >>> tl.adapters.JAXTensorAdapter().full_like(torch.zeros(2), 7)
+    Array([7., 7.], dtype=float32)
+    """
 
     library_name: str = "jax"
-
-    def __init__(self) -> None:
-        require_installed("jax")
-
-    def shape(self, tensor: "Array") -> list[int]:
-        return [*tensor.shape]
+    _title: str = "JAX"
 
     def unsqueeze(self, tensor: "Array") -> "Array":
         import jax
@@ -40,13 +32,6 @@ class JAXTensorAdapter(TensorAdapter["Array"]):
 
     def squeeze(self, tensor: "Array") -> "Array":
         return tensor.squeeze(0) if tensor.shape else tensor
-
-    def to_list(self, tensor: "Array") -> list[Any]:
-        values: list[Any] = tensor.tolist()
-        return values
-
-    def to_scalar(self, tensor: "Array") -> Any:
-        return tensor.item()
 
     def full_like(self, tensor: "Array | Tensor", fill_value: Any) -> "Array":
         import jax

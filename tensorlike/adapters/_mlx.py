@@ -7,45 +7,29 @@ import torch
 from torch import Tensor
 
 from tensorlike._base.errors import SpecError
-from tensorlike.adapters._base import TensorAdapter
-from tensorlike.adapters._convert import (
-    fill_value_for,
-    name_of,
-    require_cpu,
-    require_installed,
-    to_numpy,
-    torch_dtype,
-)
+from tensorlike.adapters._convert import fill_value_for, to_numpy, torch_dtype
 from tensorlike.adapters._numpy import NumpyTensorAdapter
+from tensorlike.adapters._numpy_style import _NumpyStyleAdapter
 
 if TYPE_CHECKING:
     from mlx.core import Dtype, array
 
 
-class MLXTensorAdapter(TensorAdapter["array"]):
-    """Operates on MLX arrays. They live in memory that the CPU can read, so their device is always "cpu"."""
+class MLXTensorAdapter(_NumpyStyleAdapter["array"]):
+    """Operates on MLX arrays. They live in memory that the CPU can read, so their device is always "cpu".
+
+    >>> tl.adapters.MLXTensorAdapter().full_like(torch.zeros(2), 7)
+    array([7, 7], dtype=float32)
+    """
 
     library_name: str = "mlx"
-
-    def __init__(self) -> None:
-        require_installed("mlx")
-
-    def shape(self, tensor: "array") -> list[int]:
-        return [*tensor.shape]
+    _title: str = "MLX"
 
     def unsqueeze(self, tensor: "array") -> "array":
         return tensor[None]
 
     def squeeze(self, tensor: "array") -> "array":
         return tensor.squeeze(0) if tensor.ndim and tensor.shape[0] == 1 else tensor
-
-    def to_list(self, tensor: "array") -> list[Any]:
-        values: Any = tensor.tolist()
-        nested: list[Any] = values
-        return nested
-
-    def to_scalar(self, tensor: "array") -> Any:
-        return tensor.item()
 
     def full_like(self, tensor: "array | Tensor", fill_value: Any) -> "array":
         import mlx.core as mx
@@ -59,13 +43,6 @@ class MLXTensorAdapter(TensorAdapter["array"]):
         return mx.concatenate(
             [t if isinstance(t, mx.array) else _from_torch(torch.as_tensor(t)) for t in tensors]
         )
-
-    def get_device(self, tensor: "array") -> str:
-        return "cpu"
-
-    def to_device(self, tensor: "array", device: str) -> "array":
-        require_cpu("MLX", device)
-        return tensor
 
     def boolean_ones_like(self, tensor: "array") -> "array":
         import mlx.core as mx
@@ -85,9 +62,6 @@ class MLXTensorAdapter(TensorAdapter["array"]):
         # Negating fails on bool and wraps integers. Sorting the mirror image keeps ties in order.
         return tensor.shape[-1] - 1 - mx.argsort(tensor[..., ::-1], axis=-1)[..., ::-1]
 
-    def dtype_name(self, tensor: "array") -> str:
-        return name_of(tensor.dtype)
-
     def to_torch(self, tensor: "array") -> Tensor:
         """Evaluates the array and shares its memory."""
         import mlx.core as mx
@@ -105,13 +79,13 @@ class MLXTensorAdapter(TensorAdapter["array"]):
         return NumpyTensorAdapter().to_torch(np.asarray(bits)).view(dtype)
 
 
-def _scalar(value: Any, dtype: "Dtype") -> "array":
+def _scalar(value: object, dtype: "Dtype") -> "array":
     import mlx.core as mx
 
-    value = fill_value_for(value, dtype)
-    if isinstance(value, int) and value >= 2**63:  # MLX reads a Python int as int64; the cast wraps it back
-        return mx.array(value - 2**64, mx.int64).astype(dtype)
-    return mx.array(value, dtype)
+    fill = fill_value_for(value, dtype)
+    if isinstance(fill, int) and fill >= 2**63:  # MLX reads a Python int as int64; the cast wraps it back
+        return mx.array(fill - 2**64, mx.int64).astype(dtype)
+    return mx.array(fill, dtype)
 
 
 def _from_torch(tensor: Tensor) -> "array":
@@ -122,5 +96,4 @@ def _from_torch(tensor: Tensor) -> "array":
     dtype = mx.bool_ if name == "bool" else getattr(mx, name, None)
     if dtype is None:
         raise TypeError(f"MLX has no dtype {name}")
-    values: Any = to_numpy(tensor)
-    return mx.array(values, dtype)
+    return mx.array(to_numpy(tensor), dtype)

@@ -1,6 +1,6 @@
 """The adapter for NumPy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -8,44 +8,28 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from tensorlike._base.errors import SpecError
-from tensorlike.adapters._base import TensorAdapter
-from tensorlike.adapters._convert import (
-    fill_value_for,
-    name_of,
-    require_cpu,
-    require_installed,
-    to_numpy,
-    torch_dtype,
-    widened,
-)
+from tensorlike.adapters._convert import fill_value_for, to_numpy, torch_dtype, widened
+from tensorlike.adapters._numpy_style import _NumpyStyleAdapter
 
 if TYPE_CHECKING:
     from numpy import ndarray
 
 
-class NumpyTensorAdapter(TensorAdapter["ndarray"]):
-    """Operates on NumPy arrays. A NumPy scalar counts as a 0-d array."""
+class NumpyTensorAdapter(_NumpyStyleAdapter["ndarray"]):
+    """Operates on NumPy arrays. A NumPy scalar counts as a 0-d array.
+
+    >>> tl.adapters.NumpyTensorAdapter().full_like(torch.zeros(2), 7)
+    array([7., 7.], dtype=float32)
+    """
 
     library_name: str = "numpy"
-
-    def __init__(self) -> None:
-        require_installed("numpy")
-
-    def shape(self, tensor: "ndarray") -> list[int]:
-        return [*tensor.shape]
+    _title: str = "NumPy"
 
     def unsqueeze(self, tensor: "ndarray") -> "ndarray":
         return tensor[None]
 
     def squeeze(self, tensor: "ndarray") -> "ndarray":
         return tensor.squeeze(0)
-
-    def to_list(self, tensor: "ndarray") -> list[Any]:
-        values: list[Any] = tensor.tolist()
-        return values
-
-    def to_scalar(self, tensor: "ndarray") -> Any:
-        return tensor.item()
 
     def full_like(self, tensor: "ndarray | Tensor", fill_value: Any) -> "ndarray":
         import numpy as np
@@ -62,13 +46,6 @@ class NumpyTensorAdapter(TensorAdapter["ndarray"]):
             [t if type(t) is np.ndarray or not isinstance(t, Tensor) else to_numpy(t) for t in tensors]
         )
 
-    def get_device(self, tensor: "ndarray") -> str:
-        return "cpu"
-
-    def to_device(self, tensor: "ndarray", device: str) -> "ndarray":
-        require_cpu("NumPy", device)
-        return tensor
-
     def boolean_ones_like(self, tensor: "ndarray") -> "ndarray":
         import numpy as np
 
@@ -78,9 +55,8 @@ class NumpyTensorAdapter(TensorAdapter["ndarray"]):
         import numpy as np
 
         typed = np.asarray(fill_value_for(value, tensor.dtype), tensor.dtype)
-        where: Any = np.where  # pyre cannot read its overloads
-        masked: ndarray = where(mask, typed, tensor)
-        return masked
+        where: Callable[..., ndarray] = np.where  # pyre cannot read its overloads
+        return where(mask, typed, tensor)
 
     def argsort_descending(self, tensor: "ndarray") -> "ndarray":
         import numpy as np
@@ -90,9 +66,6 @@ class NumpyTensorAdapter(TensorAdapter["ndarray"]):
         # Negating fails on bool and wraps integers. Sorting the mirror image keeps ties in order.
         order: ndarray = tensor.shape[-1] - 1 - tensor[..., ::-1].argsort(kind="stable")[..., ::-1]
         return order
-
-    def dtype_name(self, tensor: "ndarray") -> str:
-        return name_of(tensor.dtype)
 
     def to_torch(self, tensor: "ndarray") -> Tensor:
         """Shares memory, unless a stride or the byte order is one that torch cannot express."""

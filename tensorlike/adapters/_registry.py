@@ -9,13 +9,12 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from tensorlike._base.errors import SpecError
-from tensorlike.adapters._base import TensorAdapter
+from tensorlike.adapters._base import Array, TensorAdapter
 from tensorlike.adapters._jax import JAXTensorAdapter
 from tensorlike.adapters._mlx import MLXTensorAdapter
 from tensorlike.adapters._numpy import NumpyTensorAdapter
 from tensorlike.adapters._torch import TorchTensorAdapter
 
-Array = TypeVar("Array")
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 
@@ -36,13 +35,20 @@ _OPTIONAL_TYPES: dict[tuple[str, str], str] = {
     ("jax.core", "Tracer"): "jax",
     ("mlx.core", "array"): "mlx",
 }
-_registered_types: dict[type[Any], str] = {}
+_registered_types: dict[type[object], str] = {}
 
 
-def register_adapter(adapter: type[TensorAdapter[Any]], *array_types: type[Any]) -> None:
+def register_adapter(adapter: type[TensorAdapter[Any]], *array_types: type[object]) -> None:
     """Makes `adapter` the one for its `library_name` and for instances of `array_types`, in guards too.
 
     The class must take no constructor arguments. Registering a name again replaces the earlier adapter.
+
+    >>> class WrapperAdapter(tl.adapters.NumpyTensorAdapter):
+    ...     library_name = "wrapper"
+    >>> class Wrapper: ...
+    >>> tl.adapters.register_adapter(WrapperAdapter, Wrapper)
+    >>> tl.adapters.adapter_for(Wrapper()).library_name
+    'wrapper'
     """
     if not (isinstance(adapter, type) and issubclass(adapter, TensorAdapter)):
         raise SpecError(f"register_adapter takes a subclass of TensorAdapter, got {adapter!r}")
@@ -69,7 +75,7 @@ def _instance(make: Callable[[], TensorAdapter[Any]]) -> TensorAdapter[Any]:
 
 
 @_cached
-def adapter_for_type(kind: type[Any]) -> TensorAdapter[Any] | None:
+def adapter_for_type(kind: type[object]) -> TensorAdapter[Any] | None:
     """The adapter for the instances of a class that is not torch's, or None if they are no arrays."""
     for base in kind.__mro__:
         if base in _registered_types:
@@ -93,7 +99,12 @@ def adapter_for(value_or_name: str) -> TensorAdapter[Any]: ...
 @overload
 def adapter_for(value_or_name: Array) -> TensorAdapter[Array]: ...
 def adapter_for(value_or_name: object) -> TensorAdapter[Any]:
-    """The adapter for an array, a Proxy or a library's name. It imports no library."""
+    """The adapter for an array, a Proxy or a library's name. It imports no library.
+
+    >>> import numpy as np
+    >>> tl.adapters.adapter_for(np.ones((2, 3))).library_name
+    'numpy'
+    """
     if isinstance(value_or_name, (Tensor, Proxy)):
         return _TORCH
     if isinstance(value_or_name, str):

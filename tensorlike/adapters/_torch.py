@@ -19,7 +19,11 @@ _SIGNED: dict[torch.dtype, torch.dtype] = {
 
 
 class TorchTensorAdapter(TensorAdapter[Tensor]):
-    """Operates on torch tensors and FX Proxies."""
+    """Operates on torch tensors and FX Proxies.
+
+    >>> tl.adapters.TorchTensorAdapter().apply_mask(torch.ones(2), torch.tensor([True, False]), -torch.inf)
+    tensor([-inf, 1.])
+    """
 
     library_name: str = "torch"
 
@@ -51,9 +55,8 @@ class TorchTensorAdapter(TensorAdapter[Tensor]):
 
     def get_device(self, tensor: Tensor) -> str:
         """The device's name; for a Proxy, the traced device."""
-        device: Any = tensor.device
-        name: str = str(device) if isinstance(device, torch.device) else device
-        return name
+        device = tensor.device
+        return str(device) if isinstance(device, torch.device) else device
 
     def to_device(self, tensor: Tensor, device: str) -> Tensor:
         return tensor.to(device)

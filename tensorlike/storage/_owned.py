@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +20,11 @@ class OwnedTensor:
     Every handle, and every tensor that a handle gives out, is an alias of its own, so torch's count of a
     storage's users is the count of owners. `unary_ops` and `binary_ops_tensor` consume their handles, and any
     later use raises `SpecError`. A tensor that needs gradients keeps them, and is never overwritten.
+
+    >>> handle = tl.storage.OwnedTensor(torch.ones(2))
+    >>> second = handle.clone()
+    >>> handle.can_mut()
+    False
     """
 
     __slots__ = ("_consumed_by", "_held")
@@ -41,7 +45,7 @@ class OwnedTensor:
 
     @classmethod
     def from_data(
-        cls, data: Any, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None
+        cls, data: object, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None
     ) -> "OwnedTensor":
         """A handle on a copy of nested lists, a NumPy array or anything else that `torch.tensor` takes."""
         tensor = data.detach() if isinstance(data, Tensor) else torch.tensor(data, dtype=dtype, device=device)
@@ -95,14 +99,17 @@ class OwnedTensor:
 
     @property
     def dtype(self) -> torch.dtype:
+        """The type of the elements."""
         return _live(self).dtype
 
     @property
     def shape(self) -> torch.Size:
+        """The size of each axis."""
         return _live(self).shape
 
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return _live(self).ndim
 
     @property
@@ -122,13 +129,20 @@ class OwnedTensor:
         """If `can_mut()`, runs `fn` in place and returns a handle on its result; otherwise returns None.
 
         This handle is not consumed: it sees the change, and shares the storage with the new one.
+
+        >>> tl.storage.OwnedTensor(torch.ones(2)).mut_ops(Tensor.zero_).tensor
+        tensor([0., 0.])
         """
         return self._after(fn, self.tensor) if self.can_mut() else None
 
     def unary_ops(
         self, owned: Callable[[Tensor], Tensor | None], borrowed: Callable[[Tensor], Tensor]
     ) -> "OwnedTensor":
-        """Consumes this handle. Runs `owned`, which may work in place, if `can_mut()`; else `borrowed`."""
+        """Consumes this handle. Runs `owned`, which may work in place, if `can_mut()`; else `borrowed`.
+
+        >>> tl.storage.OwnedTensor(torch.ones(2)).unary_ops(owned=Tensor.neg_, borrowed=Tensor.neg).tensor
+        tensor([-1., -1.])
+        """
         if self.can_mut():
             return self._overwrite(owned, "unary_ops")
         result = _require_tensor(borrowed(self.tensor), "borrowed must return")
@@ -146,6 +160,10 @@ class OwnedTensor:
 
         `left` may overwrite `lhs`, and runs if that `can_mut()` and has the result's shape and dtype. Failing
         that, `right` runs on the same terms for `rhs`, and failing that `borrowed`, which overwrites neither.
+
+        >>> a, b = tl.storage.OwnedTensor(torch.ones(1)), tl.storage.OwnedTensor(torch.ones(2))
+        >>> a.binary_ops_tensor(b, Tensor.add_, lambda a, b: b.add_(a), torch.add).tensor  # reuses b's memory
+        tensor([2., 2.])
         """
         if lhs is rhs:
             raise SpecError("binary_ops_tensor consumes both handles, so pass handle.clone() as one of them")

@@ -33,11 +33,16 @@ def refuse_options(owner: str, given: Mapping[str, object], inert: Mapping[str, 
 
 
 class Check:
-    """A function of a tensor, or of the whole batch, that returns a bool or a bool tensor."""
+    """A function of a tensor, or of the whole batch, that returns a bool or a bool tensor.
+
+    >>> import tensorlike.tensordict as pa
+    >>> pa.Tensor(checks=[pa.Check.ge(0), pa.Check(lambda x: x.sum() == 1, name="total")]).checks
+    (<Check greater_than_or_equal_to(0)>, <Check total()>)
+    """
 
     def __init__(
         self,
-        check_fn: Callable[..., Any],
+        check_fn: Callable[..., object],
         *,
         element_wise: bool = False,
         name: str | None = None,
@@ -45,7 +50,7 @@ class Check:
         raise_warning: bool = False,
         title: str | None = None,
         description: str | None = None,
-        **check_kwargs: Any,
+        **check_kwargs: object,
     ) -> None:
         if not callable(check_fn):
             raise SpecError(f"a Check needs a function, got {check_fn!r}")
@@ -62,7 +67,7 @@ class Check:
         self.title = title
         self.description = description
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: object) -> Any:
         if not self.raise_warning:
             return self._verdict(value)
         if is_tracing():
@@ -77,7 +82,7 @@ class Check:
             warnings.warn(f"the check {self.__name__} failed", SchemaWarning, stacklevel=2)
         return True
 
-    def _verdict(self, value: Any) -> Any:
+    def _verdict(self, value: Any) -> object:
         try:
             return self._each(value) if self.element_wise else self._function(value, **self.statistics)
         except Exception as error:
@@ -89,7 +94,7 @@ class Check:
     def __repr__(self) -> str:
         return f"<Check {self.name}({', '.join(map(repr, self.statistics.values()))})>"
 
-    def _each(self, tensor: torch.Tensor) -> Any:
+    def _each(self, tensor: torch.Tensor) -> object:
         try:
             return self._function(tensor, **self.statistics)
         except (RuntimeError, ValueError):  # written for one number, like `0 < x < 1`
@@ -97,47 +102,60 @@ class Check:
             return torch.tensor(verdicts, dtype=torch.bool).view(tensor.shape)
 
     @classmethod
-    def equal_to(cls, value: Any, **options: Any) -> "Check":
+    def equal_to(cls, value: object, **options: object) -> "Check":
+        """Every element is `value`. Also called `eq`."""
         return built_in("equal_to", {"value": value}, options)
 
     @classmethod
-    def not_equal_to(cls, value: Any, **options: Any) -> "Check":
+    def not_equal_to(cls, value: object, **options: object) -> "Check":
+        """No element is `value`. Also called `ne`."""
         return built_in("not_equal_to", {"value": value}, options)
 
     @classmethod
-    def greater_than(cls, min_value: Any, **options: Any) -> "Check":
+    def greater_than(cls, min_value: object, **options: object) -> "Check":
+        """Every element is above `min_value`. Also called `gt`."""
         return built_in("greater_than", {"min_value": min_value}, options)
 
     @classmethod
-    def greater_than_or_equal_to(cls, min_value: Any, **options: Any) -> "Check":
+    def greater_than_or_equal_to(cls, min_value: object, **options: object) -> "Check":
+        """Every element is at least `min_value`. Also called `ge`."""
         return built_in("greater_than_or_equal_to", {"min_value": min_value}, options)
 
     @classmethod
-    def less_than(cls, max_value: Any, **options: Any) -> "Check":
+    def less_than(cls, max_value: object, **options: object) -> "Check":
+        """Every element is below `max_value`. Also called `lt`."""
         return built_in("less_than", {"max_value": max_value}, options)
 
     @classmethod
-    def less_than_or_equal_to(cls, max_value: Any, **options: Any) -> "Check":
+    def less_than_or_equal_to(cls, max_value: object, **options: object) -> "Check":
+        """Every element is at most `max_value`. Also called `le`."""
         return built_in("less_than_or_equal_to", {"max_value": max_value}, options)
 
     @classmethod
     def in_range(
         cls,
-        min_value: Any,
-        max_value: Any,
+        min_value: object,
+        max_value: object,
         include_min: bool = True,
         include_max: bool = True,
-        **options: Any,
+        **options: object,
     ) -> "Check":
+        """Every element lies between the two values. Also called `between`."""
         ends = {"min_value": min_value, "max_value": max_value}
         return built_in("in_range", {**ends, "include_min": include_min, "include_max": include_max}, options)
 
     @classmethod
-    def isin(cls, *values: Any, allowed_values: Iterable[Any] | None = None, **options: Any) -> "Check":
+    def isin(
+        cls, *values: object, allowed_values: Iterable[object] | None = None, **options: object
+    ) -> "Check":
+        """Every element is among the values, given as one collection or as separate arguments."""
         return built_in("isin", {"allowed_values": _members(values, allowed_values)}, options)
 
     @classmethod
-    def notin(cls, *values: Any, forbidden_values: Iterable[Any] | None = None, **options: Any) -> "Check":
+    def notin(
+        cls, *values: object, forbidden_values: Iterable[object] | None = None, **options: object
+    ) -> "Check":
+        """No element is among the values, given as one collection or as separate arguments."""
         return built_in("notin", {"forbidden_values": _members(values, forbidden_values)}, options)
 
     eq: ClassVar[Callable[..., "Check"]] = equal_to
@@ -149,7 +167,7 @@ class Check:
     between: ClassVar[Callable[..., "Check"]] = in_range
 
 
-def _members(values: tuple[Any, ...], named: Iterable[Any] | None) -> list[Any]:
+def _members(values: tuple[object, ...], named: Iterable[object] | None) -> list[object]:
     if bool(values) == (named is not None):
         raise SpecError("give the values once: as one collection, or as separate arguments")
     if named is not None:
@@ -157,12 +175,13 @@ def _members(values: tuple[Any, ...], named: Iterable[Any] | None) -> list[Any]:
     return list(values[0] if len(values) == 1 and isinstance(values[0], Iterable) else values)
 
 
-def _meets(spec: str, words: str, tensor: Any, **_statistics: Any) -> bool:
+def _meets(spec: str, words: str, tensor: object, **_statistics: object) -> bool:
+    """The function of a built-in check that runs alone. Pickles name it."""
     match((tensor,), ((spec, *caller("validate", None, words)),))
     return True
 
 
-def built_in(name: str, statistics: Mapping[str, Any], options: Mapping[str, Any]) -> Check:
+def built_in(name: str, statistics: Mapping[str, object], options: Mapping[str, Any]) -> Check:
     rules = rules_of(name, statistics)
     words = options.get("error") or f"failed the check {options.get('name') or name}"
     check = Check(functools.partial(_meets, str(Spec(**rules)), words), **{"name": name, **options})
@@ -174,7 +193,7 @@ def built_in(name: str, statistics: Mapping[str, Any], options: Mapping[str, Any
     return check
 
 
-def as_checks(checks: Any) -> list[Check]:
+def as_checks(checks: object) -> list[Check]:
     given = [] if checks is None else checks if isinstance(checks, (list, tuple)) else [checks]
     return [_as_check(check) for check in given]
 

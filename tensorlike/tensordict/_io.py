@@ -9,34 +9,59 @@ from typing import Any
 import torch
 
 from tensorlike._base.errors import SpecError
-from tensorlike._schemas.formats import documents, files, limits
+from tensorlike._schemas.formats import documents, files
+from tensorlike._schemas.outline import MAX_FILE_BYTES
 from tensorlike.tensordict._schema import TensorDictSchema, from_outline, write
 
 
-def from_yaml(yaml_schema: Any) -> TensorDictSchema:
-    """Reads a path, an open file or YAML text."""
+def from_yaml(yaml_schema: object) -> TensorDictSchema:
+    """Reads a path, an open file or YAML text.
+
+    >>> import tensorlike.tensordict as pa
+    >>> pa.from_yaml("{keys: {obs: {shape: [null, 4]}}}").keys["obs"].shape
+    (None, 4)
+    """
     return _read(yaml_schema, "yaml")
 
 
-def from_json(source: Any) -> TensorDictSchema:
-    """Reads a path, an open file or JSON text."""
+def from_json(source: object) -> TensorDictSchema:
+    """Reads a path, an open file or JSON text.
+
+    >>> import tensorlike.tensordict as pa
+    >>> pa.from_json('{"keys": {"obs": {"dtype": "float32"}}}').keys["obs"].dtype
+    DataType(torch.float32)
+    """
     return _read(source, "json")
 
 
-def to_yaml(dataframe_schema: TensorDictSchema, stream: Any = None, *, minimal: bool = True) -> str | None:
-    """Writes to a path or an open file; with neither, returns the text."""
+def to_yaml(dataframe_schema: TensorDictSchema, stream: object = None, *, minimal: bool = True) -> str | None:
+    """Writes to a path or an open file; with neither, returns the text.
+
+    >>> import tensorlike.tensordict as pa
+    >>> pa.to_yaml(pa.TensorDictSchema({"obs": pa.Tensor("float32", (None, 4))})).splitlines()
+    ['format: tensorlike-schema', 'version: 1', 'keys:', '  obs: f32[_ 4]']
+    """
     return write(dataframe_schema, stream, "yaml", minimal)
 
 
 def to_json(
-    dataframe_schema: TensorDictSchema, target: Any = None, *, minimal: bool = True, **kwargs: Any
+    dataframe_schema: TensorDictSchema, target: object = None, *, minimal: bool = True, **kwargs: object
 ) -> str | None:
-    """Writes to a path or an open file; with neither, returns the text. `kwargs` go to `json.dumps`."""
+    """Writes to a path or an open file; with neither, returns the text. `kwargs` go to `json.dumps`.
+
+    >>> import tensorlike.tensordict as pa
+    >>> print(pa.to_json(pa.TensorDictSchema({"obs": pa.Tensor("float32")}), indent=None), end="")
+    {"format": "tensorlike-schema", "version": 1, "keys": {"obs": "f32[...]"}}
+    """
     return write(dataframe_schema, target, "json", minimal, **kwargs)
 
 
-def save(dataframe_schema: TensorDictSchema, tensor_dict: Any, path: str | os.PathLike[str]) -> None:
-    """Saves a batch together with its schema."""
+def save(dataframe_schema: TensorDictSchema, tensor_dict: object, path: str | os.PathLike[str]) -> None:
+    """Saves a batch together with its schema.
+
+    >>> import tensorlike.tensordict as pa
+    >>> pa.save(pa.TensorDictSchema(["obs"]), {"obs": torch.ones(2)}, "batch.pt")
+    """
     if isinstance(tensor_dict, dict):
         from tensordict import TensorDict
 
@@ -48,7 +73,13 @@ def save(dataframe_schema: TensorDictSchema, tensor_dict: Any, path: str | os.Pa
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """The batch that `save`, ours or pandera's, wrote, validated by the schema saved with it."""
+    """The batch that `save`, ours or pandera's, wrote, validated by the schema saved with it.
+
+    >>> import tensorlike.tensordict as pa
+    >>> pa.save(pa.TensorDictSchema(["obs"]), {"obs": torch.ones(2)}, "batch.pt")
+    >>> pa.load("batch.pt")["obs"]
+    tensor([1., 1.])
+    """
     import tensordict  # noqa: F401  (tells torch.load that a TensorDict is safe)
 
     contents = torch.load(path, weights_only=True)
@@ -61,7 +92,7 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 def _read(source: Any, syntax: str) -> TensorDictSchema:
     if hasattr(source, "read"):
-        source = source.read(limits.MAX_BYTES + 1)
+        source = source.read(MAX_FILE_BYTES + 1)
     elif isinstance(source, os.PathLike) or (isinstance(source, str) and _is_path(source)):
         return from_outline(files.load(source, syntax))
     return from_outline(files.from_text(source, syntax))

@@ -6,16 +6,15 @@ import re
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 
 from tensorlike._base.errors import SpecError
+from tensorlike._schemas.coercion import Batch
 from tensorlike._schemas.formats.documents import require_known
 from tensorlike.tensordict._checks import Check, as_checks, built_in, refuse_options
 from tensorlike.tensordict._schema import DataType, Key, Tensor, TensorDictSchema
-
-Batch = TypeVar("Batch")
 
 # Where pandera's own decorators leave their marks too, so methods that still use those are honoured.
 _FIELD_MARK, _BATCH_MARK = "__check_config__", "__dataframe_check_config__"
@@ -33,18 +32,18 @@ class _Field:
     tensor: Tensor
     key: Key | None = None
 
-    def __set_name__(self, owner: type[Any], name: str) -> None:
+    def __set_name__(self, owner: type[object], name: str) -> None:
         self.key = self.key or name
 
-    def __get__(self, instance: object, owner: type[Any]) -> Key | None:
+    def __get__(self, instance: object, owner: type[object]) -> Key | None:
         return self.key
 
 
 def Field(
     *,
-    dtype: Any = None,
-    shape: Any = None,
-    checks: Any = None,
+    dtype: object = None,
+    shape: object = None,
+    checks: object = None,
     no_nan: bool = False,
     no_inf: bool = False,
     nullable: bool = False,
@@ -54,10 +53,17 @@ def Field(
     alias: Key | None = None,
     title: str | None = None,
     description: str | None = None,
-    metadata: Mapping[str, Any] | None = None,
-    **comparisons: Any,
+    metadata: Mapping[str, object] | None = None,
+    **comparisons: object,
 ) -> Any:
-    """One entry of a model. `comparisons` are named as `Check`'s are: `ge`, `in_range`, `isin` and so on."""
+    """One entry of a model. `comparisons` are named as `Check`'s are: `ge`, `in_range`, `isin` and so on.
+
+    >>> import tensorlike.tensordict as pa
+    >>> class Step(pa.TensorDictModel):
+    ...     action: torch.int64 = pa.Field(shape=(None,), ge=0)
+    >>> Step.to_schema().schema
+    Schema({'action': 'i64[_] low=0'})
+    """
     refuse_options("Field", {k: v for k, v in comparisons.items() if k not in _COMPARISONS}, _INERT)
     options = {"raise_warning": raise_warning}
     stated = [built_in(name, {}, options) for name, on in (("no_nan", no_nan), ("no_inf", no_inf)) if on]
@@ -75,33 +81,56 @@ def Field(
 
 @dataclasses.dataclass
 class _Method:
-    check_fn: Callable[..., Any]
+    check_fn: Callable[..., object]
     check_kwargs: dict[str, Any]
-    fields: tuple[Any, ...] = ()
+    fields: tuple[object, ...] = ()
     regex: bool = False
 
 
-def check(*fields: Any, regex: bool = False, **check_kwargs: Any) -> Callable[[Any], Any]:
-    """Makes a method `(cls, tensor)` a check of the named fields."""
+def check(*fields: object, regex: bool = False, **check_kwargs: object) -> Callable[[object], Any]:
+    """Makes a method `(cls, tensor)` a check of the named fields.
+
+    >>> import tensorlike.tensordict as pa
+    >>> class Step(pa.TensorDictModel):
+    ...     reward: torch.float32
+    ...     @pa.check("reward")
+    ...     def is_clipped(cls, reward):
+    ...         return reward.abs() <= 1
+    """
     return lambda method: _marked(method, _FIELD_MARK, check_kwargs, fields, regex)
 
 
-def dataframe_check(method: Any = None, **check_kwargs: Any) -> Any:
-    """Makes a method `(cls, batch)` a check of the whole batch."""
+def dataframe_check(method: object = None, **check_kwargs: object) -> Any:
+    """Makes a method `(cls, batch)` a check of the whole batch.
+
+    >>> import tensorlike.tensordict as pa
+    >>> class Interval(pa.TensorDictModel):
+    ...     @pa.dataframe_check
+    ...     def is_ordered(cls, batch):
+    ...         return batch["low"] <= batch["high"]
+    """
     if method is None:
         return lambda later: dataframe_check(later, **check_kwargs)
     return _marked(method, _BATCH_MARK, check_kwargs, (), False)
 
 
-def _marked(method: Any, mark: str, options: dict[str, Any], fields: tuple[Any, ...], regex: bool) -> Any:
+def _marked(
+    method: Any, mark: str, options: dict[str, object], fields: tuple[object, ...], regex: bool
+) -> object:
     function = getattr(method, "__func__", method)
-    marked: Any = classmethod(function)
+    marked: object = classmethod(function)
     setattr(marked, mark, _Method(function, options, fields, regex))
     return marked
 
 
 class TensorDictModel:
-    """A schema written as a class: `observation: torch.float32 = Field(shape=(None, 10))`."""
+    """A schema written as a class, with a dtype for each annotation.
+
+    >>> import tensorlike.tensordict as pa
+    >>> class Step(pa.TensorDictModel):
+    ...     obs: torch.float32 = pa.Field(shape=(None, 4))
+    >>> batch = Step.validate({"obs": torch.zeros(8, 4)})
+    """
 
     _schema: ClassVar[TensorDictSchema] = TensorDictSchema()
 
@@ -120,6 +149,7 @@ class TensorDictModel:
 
     @classmethod
     def to_schema(cls) -> TensorDictSchema:
+        """The schema that the fields, the checks and `Config` describe."""
         return cls._schema
 
     @classmethod
@@ -128,13 +158,14 @@ class TensorDictModel:
         return cls._schema.validate(check_obj, *args, **kwargs)
 
     @classmethod
-    def to_yaml(cls, stream: Any = None) -> str | None:
+    def to_yaml(cls, stream: object = None) -> str | None:
+        """As `TensorDictSchema.to_yaml`."""
         return cls._schema.to_yaml(stream)
 
 
-def _build(model: type[Any]) -> TensorDictSchema:
-    attributes: dict[str, Any] = {}
-    annotations: dict[str, Any] = {}
+def _build(model: type[object]) -> TensorDictSchema:
+    attributes: dict[str, object] = {}
+    annotations: dict[str, object] = {}
     config: dict[str, Any] = {}
     for base in reversed(model.__mro__[:-1]):
         attributes.update(vars(base))
@@ -142,10 +173,10 @@ def _build(model: type[Any]) -> TensorDictSchema:
         for layer in reversed(vars(base).get("Config", object).__mro__[:-1]):
             config.update({name: value for name, value in vars(layer).items() if not name.startswith("_")})
     require_known(config, _CONFIG)
-    keys: dict[Any, Tensor] = {}
+    keys: dict[Key, Tensor] = {}
     for name, value in attributes.items():
         if isinstance(value, _Field):
-            keys[value.key] = _annotated(value.tensor, annotations.get(name, Any), name)
+            keys[value.key or name] = _annotated(value.tensor, annotations.get(name, torch.Tensor), name)
         elif any(hasattr(value, mark) for mark in _PARSER_MARKS):
             raise SpecError(f"{name}: parsers are not supported")
         elif not (name.startswith("_") or name == "Config" or inspect.isroutine(value)):
@@ -161,7 +192,7 @@ def _build(model: type[Any]) -> TensorDictSchema:
     return TensorDictSchema(keys, checks=whole, **config)
 
 
-def _annotated(tensor: Tensor, annotation: Any, name: str) -> Tensor:
+def _annotated(tensor: Tensor, annotation: object, name: str) -> Tensor:
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
         others = [option for option in typing.get_args(annotation) if option is not type(None)]
         if len(others) == 1:
@@ -173,7 +204,7 @@ def _annotated(tensor: Tensor, annotation: Any, name: str) -> Tensor:
     return dataclasses.replace(tensor, dtype=annotation)
 
 
-def _check(model: type[Any], method: _Method) -> Check:
+def _check(model: type[object], method: _Method) -> Check:
     return Check(types.MethodType(method.check_fn, model), **method.check_kwargs)
 
 

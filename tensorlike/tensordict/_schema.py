@@ -4,12 +4,13 @@ import codecs
 import dataclasses
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from tensorlike._base.errors import SpecError
 from tensorlike._schemas import inference
+from tensorlike._schemas.coercion import Batch
 from tensorlike._schemas.entries import batch_size_of
 from tensorlike._schemas.failures import Failure
 from tensorlike._schemas.formats import files
@@ -23,7 +24,6 @@ from tensorlike._trees.walks import is_leaf
 from tensorlike.tensordict._checks import Check, as_checks, refuse_options
 from tensorlike.tensordict.errors import SchemaError, SchemaErrorReason, SchemaErrors
 
-Batch = TypeVar("Batch")
 Key = str | tuple[str, ...]
 
 _REASONS: dict[str, SchemaErrorReason] = {
@@ -33,13 +33,19 @@ _REASONS: dict[str, SchemaErrorReason] = {
     "values": SchemaErrorReason.CHECK_ERROR,
     "check": SchemaErrorReason.CHECK_ERROR,
 }
+_ENTRY_OPTIONS = ("coerce", "title", "description", "metadata")  # which Tensor and Outline name alike
 _RULE_CHECKS = {"low": "ge", "high": "le", "above": "gt", "below": "lt", "one_of": "isin", "none_of": "notin"}
 
 
 class DataType:
-    """A torch dtype, as `Tensor.dtype` holds it."""
+    """A torch dtype, as `Tensor.dtype` holds it.
 
-    def __init__(self, dtype: Any) -> None:
+    >>> import tensorlike.tensordict as pa
+    >>> pa.DataType("float") == torch.float32
+    True
+    """
+
+    def __init__(self, dtype: object) -> None:
         resolved = torch_dtype(dtype)
         if not isinstance(resolved, torch.dtype):
             raise SpecError(f"expected a torch dtype or its name, got {dtype!r}")
@@ -60,7 +66,12 @@ class DataType:
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """One entry. `nullable=True` and `required=False` both let it be absent. `shape` may be shape text."""
+    """One entry. `nullable=True` and `required=False` both let it be absent. `shape` may be shape text.
+
+    >>> import tensorlike.tensordict as pa
+    >>> pa.Tensor(dtype="float32", shape=(None, 4), checks=pa.Check.in_range(-1, 1)).dtype
+    DataType(torch.float32)
+    """
 
     dtype: Any = None
     shape: Any = None
@@ -82,7 +93,7 @@ class Tensor:
 def _outline(tensor: Tensor, shared_dtype: DataType | None) -> Outline:
     rules = [check._rules for check in tensor.checks if check._rules is not None]
     spec = spec_of(shared_dtype or tensor.dtype, tensor.shape, tensor.nullable or not tensor.required, rules)
-    notes = {name: getattr(tensor, name) for name in ("coerce", "title", "description", "metadata")}
+    notes = {name: getattr(tensor, name) for name in _ENTRY_OPTIONS}
     return make_outline(spec, checks=[check for check in tensor.checks if check._rules is None], **notes)
 
 
@@ -90,14 +101,18 @@ class TensorDictSchema:
     """The entries that a TensorDict must have. `dtype` overrides theirs, and `checks` get the whole batch.
 
     It cannot be changed once it is made. `schema` is the `Schema` that does the work.
+
+    >>> import tensorlike.tensordict as pa
+    >>> pa.TensorDictSchema({"action": pa.Tensor(torch.int64)}, coerce=True)({"action": torch.ones(2)})
+    {'action': tensor([1, 1])}
     """
 
     def __init__(
         self,
         keys: Mapping[Any, Tensor] | Sequence[Key] | None = None,
         batch_size: Sequence[int | str | None] | None = None,
-        dtype: Any = None,
-        checks: Any = None,
+        dtype: object = None,
+        checks: object = None,
         coerce: bool = False,
         name: str | None = None,
         title: str | None = None,
@@ -137,6 +152,7 @@ class TensorDictSchema:
 
     @property
     def keys(self) -> Mapping[Key, Tensor]:
+        """The entries by key, read-only."""
         return types.MappingProxyType(self._keys)
 
     def validate(
@@ -160,18 +176,18 @@ class TensorDictSchema:
         if inplace and result is not check_obj:
             _adopt(check_obj, result)
             return check_obj
-        checked: Batch = result
-        return checked
+        return result
 
     def __call__(self, check_obj: Batch, *args: Any, **kwargs: Any) -> Batch:
         return self.validate(check_obj, *args, **kwargs)
 
-    def to_yaml(self, stream: Any = None) -> str | None:
+    def to_yaml(self, stream: object = None) -> str | None:
+        """Writes to a path or an open file; with neither, returns the text."""
         return write(self, stream, "yaml", minimal=True)
 
     def _error(self, failure: Failure, data: object) -> SchemaError:
         key = _key(failure.path) if failure.path else None
-        cases: dict[str, Any] | None = {"failure_case": [key]} if failure.kind == "missing" else None
+        cases: dict[str, object] | None = {"failure_case": [key]} if failure.kind == "missing" else None
         if failure.bad_count:
             indices = [index[0] if len(index) == 1 else index for index in failure.bad_indices]
             cases = {
@@ -199,11 +215,12 @@ class TensorDictSchema:
         return f"TensorDictSchema(keys={list(self.keys)}, batch_size={self.batch_size})"
 
 
-def _key(path: Keys) -> Any:
+def _key(path: Keys) -> Key:
     return path[0] if len(path) == 1 else path
 
 
-def _adopt(batch: Any, coerced: Any) -> None:
+def _adopt(batch: Any, coerced: object) -> None:
+    """Puts the tensors that coercion has cast into `batch` itself."""
     kind = kind_of(batch)
     if kind is None:
         raise SpecError("a traced batch cannot be coerced in place; use the result of validate instead")
@@ -214,18 +231,15 @@ def _adopt(batch: Any, coerced: Any) -> None:
         elif new is not old and is_leaf(new):
             if hasattr(batch, "set"):
                 batch.set(key, new)
-            elif isinstance(batch, (dict, list)):
+            elif issubclass(type(batch), (dict, list)):
                 batch[key] = new
             else:
-                setattr(batch, key, new)
+                setattr(batch, str(key), new)
 
 
 def from_outline(outline: Outline) -> TensorDictSchema:
-    """It validates by the whole outline; its `keys` show as much of that as pandera has words for."""
-    notes = {
-        name: getattr(outline, name)
-        for name in ("coerce", "strict", "name", "title", "description", "metadata")
-    }
+    """A schema that validates by the whole outline, and whose `keys` show what pandera has words for."""
+    notes = {name: getattr(outline, name) for name in (*_ENTRY_OPTIONS, "strict", "name")}
     batch_size = None if outline.batch_size is None else _sizes(outline.batch_size)
     wrapper = TensorDictSchema(_tensors(outline, ()), batch_size, **notes)
     vars(wrapper)["schema"] = schema_of(outline)
@@ -244,25 +258,26 @@ def _tensors(outline: Outline, at: Keys) -> dict[Key, Tensor]:
             getattr(Check, check)(options[rule]) for rule, check in _RULE_CHECKS.items() if rule in options
         ],
         required=not outline.may_be_absent(),
-        **{name: getattr(outline, name) for name in ("coerce", "title", "description", "metadata")},
+        **{name: getattr(outline, name) for name in _ENTRY_OPTIONS},
     )
     return {_key(at): tensor}
 
 
-def _sizes(shape: str) -> Any:
+def _sizes(shape: str) -> Sequence[int | str | None]:
     axes = [None if axis == "_" else int(axis) if axis.isdecimal() else axis for axis in shape.split()]
     return shape if "|" in shape else tuple(axes)
 
 
-def infer_schema(tensordict: Any) -> TensorDictSchema:
-    """pandera's inference: exact sizes, the ranges seen in floating entries, and coercion."""
-    batch_size = batch_size_of(tensordict)
+def infer_schema(tensordict: object) -> TensorDictSchema:
+    """pandera's inference: exact sizes, the ranges seen in floating entries, and coercion.
+
+    >>> import tensorlike.tensordict as pa
+    >>> pa.infer_schema({"reward": torch.tensor([-1.0, 2.0])}).schema
+    Schema({'reward': 'f32[2] low=-1 high=2'}, coerce=True)
+    """
+    batch_size = " ".join(map(str, batch_size_of(tensordict) or ())) or None
     outline = inference.infer([tensordict], ranges=True, free_batch=False)
-    return from_outline(_floating_ranges(outline)._replace(coerce=True, batch_size=_text(batch_size)))
-
-
-def _text(batch_size: tuple[int, ...] | None) -> str | None:
-    return " ".join(map(str, batch_size)) if batch_size else None
+    return from_outline(_floating_ranges(outline)._replace(coerce=True, batch_size=batch_size))
 
 
 def _floating_ranges(outline: Outline) -> Outline:
@@ -274,22 +289,19 @@ def _floating_ranges(outline: Outline) -> Outline:
     )
 
 
-def write(
-    schema: TensorDictSchema, target: Any, syntax: str, minimal: bool, **json_options: Any
-) -> str | None:
-    """To a path or an open file; with neither, returns the text."""
+def write(schema: TensorDictSchema, target: Any, syntax: str, minimal: bool, **options: object) -> str | None:
+    """Writes to a path or an open file; with neither, returns the text. `options` are `json.dumps`'s."""
     if not minimal:
         raise SpecError(
             "minimal=False is not supported: files leave out the options that are at their default"
         )
+    # Files are read as Unicode, so a stream in another encoding gets escapes.
+    escapes = not codecs.lookup(getattr(target, "encoding", None) or "utf-8").name.startswith("utf-")
+    text = files.to_text(schema.schema._outline, syntax, **{"ensure_ascii": escapes, **options})
     if target is None:
-        return files.to_text(schema.schema._outline, syntax, **json_options)
+        return text
     if hasattr(target, "write"):
-        # Files are read as Unicode, so a stream in another encoding gets escapes.
-        escapes = not codecs.lookup(getattr(target, "encoding", None) or "utf-8").name.startswith("utf-")
-        target.write(
-            files.to_text(schema.schema._outline, syntax, **{"ensure_ascii": escapes, **json_options})
-        )
+        target.write(text)
     else:
-        files.save(schema.schema._outline, target, syntax, **json_options)
+        files.save(text, target)
     return None

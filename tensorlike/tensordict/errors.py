@@ -25,7 +25,12 @@ class SchemaWarning(UserWarning):
 
 
 class SchemaErrorReason(enum.Enum):
-    """Why validation failed. As in pandera, a wrong shape or batch size is `WRONG_DATATYPE` too."""
+    """Why validation failed. As in pandera, a wrong shape or batch size is `WRONG_DATATYPE` too.
+
+    >>> import tensorlike.tensordict as pa
+    >>> pa.errors.SchemaErrorReason("wrong_dtype").name
+    'WRONG_DATATYPE'
+    """
 
     CHECK_ERROR = "check_error"
     COLUMN_NOT_IN_DATAFRAME = "column_not_in_dataframe"
@@ -38,13 +43,13 @@ class _Failed(GuardError):
     schema: Any = None
     data: Any = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Leaves out the batch and the schema, whose checks may not pickle, so that it can leave a worker."""
         state = {name: value for name, value in vars(self).items() if name not in ("schema", "data")}
         return _restored, (type(self), self.args), state
 
 
-def _restored(cls: type[_Failed], args: tuple[Any, ...]) -> _Failed:
+def _restored(cls: type[_Failed], args: tuple[object, ...]) -> _Failed:
     return cls.__new__(cls, *args)
 
 
@@ -53,8 +58,8 @@ class SchemaError(_Failed):
 
     def __init__(
         self,
-        schema: Any,
-        data: Any,
+        schema: object,
+        data: object,
         message: str,
         *,
         failure_cases: dict[str, Any] | None = None,
@@ -72,7 +77,7 @@ class SchemaError(_Failed):
 class SchemaErrors(_Failed):
     """Every failure of a lazy validation."""
 
-    def __init__(self, schema: Any, schema_errors: Sequence[SchemaError], data: Any) -> None:
+    def __init__(self, schema: object, schema_errors: Sequence[SchemaError], data: object) -> None:
         super().__init__("\n".join(str(error) for error in schema_errors))
         self.schema = schema
         self.data = data
@@ -82,14 +87,11 @@ class SchemaErrors(_Failed):
         )
         self.failure_cases: list[dict[str, Any]] = [e.failure_cases for e in schema_errors if e.failure_cases]
         self.message: dict[str, dict[str, list[dict[str, Any]]]] = {}
+        name = getattr(schema, "name", None)
         for error in schema_errors:
             reason = error.reason_code.name
             group = self.message.setdefault("DATA" if reason in _ABOUT_DATA else "SCHEMA", {})
-            entry = {
-                "schema": getattr(schema, "name", None),
-                "column": error.column_name,
-                "error": str(error),
-            }
+            entry = {"schema": name, "column": error.column_name, "error": str(error)}
             group.setdefault(reason, []).append(entry)
 
 

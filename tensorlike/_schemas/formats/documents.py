@@ -6,15 +6,15 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any, BinaryIO
 
 from tensorlike._base.errors import SpecError
-from tensorlike._schemas.formats.limits import MAX_BYTES, MAX_DEPTH, MAX_VALUES
-from tensorlike._schemas.outline import Keys, path_text
+from tensorlike._schemas.outline import MAX_FILE_BYTES, MAX_FILE_DEPTH, MAX_FILE_VALUES, Keys, path_text
 
-_TOO_DEEP = f"the text nests more than {MAX_DEPTH} levels deep"
+_TOO_DEEP = f"the text nests more than {MAX_FILE_DEPTH} levels deep"
 _SUFFIXES = {".json": "json", ".yaml": "yaml", ".yml": "yaml"}
 
 
@@ -25,19 +25,14 @@ def syntax_of(path: str | os.PathLike[str]) -> str:
     return syntax
 
 
-def read_bytes(path: str | os.PathLike[str]) -> bytes:
-    with open(path, "rb") as file:
-        return file.read(MAX_BYTES + 1)  # enough for `parse` to refuse it
-
-
-def parse(text: str | bytes, syntax: str) -> Any:
+def parse(text: str | bytes, syntax: str) -> object:
     if not isinstance(text, (str, bytes)):
         raise SpecError(f"expected the text of a schema, got {type(text).__name__}; Schema.load reads a file")
     data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
-    if len(data) > MAX_BYTES:
-        raise SpecError(f"a schema file can have at most {MAX_BYTES // 2**20} MiB")
+    if len(data) > MAX_FILE_BYTES:
+        raise SpecError(f"a schema file can have at most {MAX_FILE_BYTES // 2**20} MiB")
     try:
-        document = json.loads(data, object_pairs_hook=unique) if syntax == "json" else _yaml().load(data)
+        document = json.loads(data, object_pairs_hook=_unique) if syntax == "json" else _yaml().load(data)
     except RecursionError:
         raise SpecError(_TOO_DEEP) from None
     except UnicodeDecodeError as error:
@@ -54,10 +49,12 @@ def parse(text: str | bytes, syntax: str) -> Any:
     return document
 
 
-def dump(document: object, syntax: str, ensure_ascii: bool = False, **json_options: Any) -> str:
+def dump(document: object, syntax: str, json_options: Mapping[str, Any]) -> str:
+    """The text of a document. Of the options of `json.dumps`, YAML heeds `ensure_ascii`."""
+    options = {"ensure_ascii": False, "indent": 2, **json_options}
     if syntax != "json":
-        return str(_yaml().dump(document, ensure_ascii))
-    text = json.dumps(document, ensure_ascii=ensure_ascii, **{"indent": 2, **json_options}) + "\n"
+        return str(_yaml().dump(document, options["ensure_ascii"]))
+    text = json.dumps(document, **options) + "\n"
     return text.encode(errors="backslashreplace").decode()  # half a surrogate pair fits no encoding
 
 
@@ -79,7 +76,7 @@ def write_atomically(path: str | os.PathLike[str], write: Callable[[BinaryIO], o
         draft.unlink(missing_ok=True)
 
 
-def unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
     mapping = {}
     for key, value in pairs:
         if key in mapping:
@@ -91,33 +88,40 @@ def unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 def _require_limits(document: object) -> None:
     """Counts a value once for each YAML alias that leads to it, as every later step will."""
     level, total = [document], 0
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(MAX_FILE_DEPTH + 1):
         containers = [value for value in level if isinstance(value, (dict, list))]
         if not containers:
             return
         total += sum(map(len, containers))
-        if total > MAX_VALUES:
-            raise SpecError(f"the text holds more than {MAX_VALUES:,} values")
+        if total > MAX_FILE_VALUES:
+            raise SpecError(f"the text holds more than {MAX_FILE_VALUES:,} values")
         level = [
             child for value in containers for child in (value.values() if isinstance(value, dict) else value)
         ]
     raise SpecError(_TOO_DEEP)
 
 
-def _yaml() -> Any:
+def _yaml() -> ModuleType:
     try:
         from tensorlike._schemas.formats import yaml_text
     except ImportError as error:
-        raise ImportError("YAML schemas need PyYAML: pip install 'tensorlike[yaml]'") from error
+        raise ImportError("YAML schemas need PyYAML: pip install PyYAML") from error
     return yaml_text
 
 
-def require_known(given: Collection[Any], known: Collection[str]) -> None:
+def require_known(given: Collection[object], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
             close = difflib.get_close_matches(str(name).lower(), known, 1)
             hint = f"did you mean {close[0]!r}?" if close else "the options are " + ", ".join(known)
             raise SpecError(f"unknown option {name!r}; {hint}")
+
+
+def keys_in(container: Mapping[str, object]) -> dict[object, object]:
+    keys = container.get("keys")
+    if not isinstance(keys, dict):
+        raise SpecError(f"keys must be a mapping, got {brief(keys)}")
+    return keys
 
 
 def brief(value: object) -> str:

@@ -3,13 +3,20 @@
 import contextlib
 import json
 import os
-from typing import Any
 
 from tensorlike._base.errors import SpecError
 from tensorlike._schemas.formats import documents
-from tensorlike._schemas.formats.documents import brief, located, require_known
+from tensorlike._schemas.formats.documents import brief, keys_in, located, require_known
 from tensorlike._schemas.formats.pandera_terms import from_pandera_document
-from tensorlike._schemas.outline import Keys, Outline, make_outline, parse_path, parse_spec, path_text
+from tensorlike._schemas.outline import (
+    MAX_FILE_BYTES,
+    Keys,
+    Outline,
+    make_outline,
+    parse_path,
+    parse_spec,
+    path_text,
+)
 from tensorlike._spec.spec import Spec
 
 FORMAT, VERSION = "tensorlike-schema", 1
@@ -17,24 +24,23 @@ FORMAT, VERSION = "tensorlike-schema", 1
 _FIELDS: list[str] = [field for field in Outline._fields if field != "checks"]
 
 
-def to_text(outline: Outline, syntax: str, **json_options: Any) -> str:
+def to_text(outline: Outline, syntax: str, **json_options: object) -> str:
     document = {"format": FORMAT, "version": VERSION, **_fields(outline, ())}
-    text = documents.dump(document, syntax, **json_options)
+    text = documents.dump(document, syntax, json_options)
     documents.parse(text, syntax)  # never write what is beyond the limits for reading
     return text
 
 
-def save(
-    outline: Outline, path: str | os.PathLike[str], syntax: str | None = None, **json_options: Any
-) -> None:
-    data = to_text(outline, syntax or documents.syntax_of(path), **json_options).encode()
-    documents.write_atomically(path, lambda file: file.write(data))
+def save(text: str, path: str | os.PathLike[str]) -> None:
+    documents.write_atomically(path, lambda file: file.write(text.encode()))
 
 
 def load(path: str | os.PathLike[str], syntax: str | None = None) -> Outline:
     syntax = syntax or documents.syntax_of(path)
+    with open(path, "rb") as file:
+        text = file.read(MAX_FILE_BYTES + 1)  # enough for `parse` to refuse it
     try:
-        return from_text(documents.read_bytes(path), syntax)
+        return from_text(text, syntax)
     except SpecError as error:
         raise SpecError(f"{path}: {error}") from None
 
@@ -65,7 +71,7 @@ def from_document(document: object) -> Outline:
     )
 
 
-def _fields(outline: Outline, at: Keys) -> dict[str, Any]:
+def _fields(outline: Outline, at: Keys) -> dict[str, object]:
     where = path_text(at) or "the schema"
     if outline.checks:
         name = getattr(outline.checks[0], "__name__", repr(outline.checks[0]))
@@ -82,7 +88,7 @@ def _fields(outline: Outline, at: Keys) -> dict[str, Any]:
     }
 
 
-def _plain(metadata: dict[str, Any], where: str) -> Any:
+def _plain(metadata: dict[str, object], where: str) -> object:
     with contextlib.suppress(TypeError, ValueError):
         reread = json.loads(json.dumps(metadata, allow_nan=False))
         if reread == metadata:
@@ -93,7 +99,7 @@ def _plain(metadata: dict[str, Any], where: str) -> Any:
 
 
 def _spec(text: object) -> Spec:
-    """A bare shape is refused: YAML would take the end of `batch #n` for a comment, and nobody would know."""
+    """A Spec in a file, which cannot be a bare shape: YAML would silently cut `batch #n` at the `#`."""
     if not (isinstance(text, str) and "]" in text):
         raise SpecError(
             f"expected a Spec such as 'f32[batch 4]', got {brief(text)}; "
@@ -112,9 +118,8 @@ def _outline(entry: object, at: Keys) -> Outline:
             raise SpecError("expected either 'spec', for a tensor, or 'keys', for a container")
         if "spec" in entry:
             return make_outline(_spec(entry["spec"]), **options)
-        if not isinstance(entry["keys"], dict):
-            raise SpecError(f"keys must be a mapping, got {brief(entry['keys'])}")
-    paths = [(parse_path(key), child) for key, child in entry["keys"].items()]
+        keys = keys_in(entry)
+    paths = [(parse_path(key), child) for key, child in keys.items()]
     placed = [(path, _outline(child, at + path)) for path, child in paths]
     with located(at):
         return make_outline(placed, **options)

@@ -8,21 +8,23 @@ from typing import Any
 import torch
 
 from tensorlike._base.errors import SpecError
-from tensorlike._schemas.formats.documents import brief, located, require_known
+from tensorlike._schemas.formats.documents import brief, keys_in, located, require_known
 from tensorlike._schemas.outline import Keys, Outline, make_outline, parse_path
-from tensorlike._spec.bounds import extent, read_bound, read_number
-from tensorlike._spec.spec import Spec
+from tensorlike._spec.bounds import Bound, extent, read_bound, read_number
+from tensorlike._spec.spec import ShapeLike, Spec
 
 Options = dict[str, Any]
 
 
-def _in_range(min_value: Any, max_value: Any, include_min: bool = True, include_max: bool = True) -> Options:
+def _in_range(
+    min_value: object, max_value: object, include_min: bool = True, include_max: bool = True
+) -> Options:
     if not (isinstance(include_min, bool) and isinstance(include_max, bool)):
         raise SpecError("include_min and include_max must be true or false")
     return {"low" if include_min else "above": min_value, "high" if include_max else "below": max_value}
 
 
-def _equal_to(value: Any) -> Options:
+def _equal_to(value: object) -> Options:
     value = read_bound(value, "the value of equal_to")
     return {"low": value, "high": value} if isinstance(value, tuple) else {"one_of": [value]}
 
@@ -40,7 +42,7 @@ BUILT_IN: dict[str, Callable[..., Options]] = {
     "no_nan": lambda: {"low": -torch.inf},
     "no_inf": lambda: {"none_of": [-torch.inf, torch.inf]},
 }
-_COMBINED: dict[str, Callable[[Any, Any], Any]] = {
+_COMBINED: dict[str, Callable[..., object]] = {
     **dict.fromkeys(("low", "above"), lambda a, b: _elementwise(max, a, b)),
     **dict.fromkeys(("high", "below"), lambda a, b: _elementwise(min, a, b)),
     "one_of": lambda a, b: set(a) & set(b),
@@ -48,7 +50,7 @@ _COMBINED: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def rules_of(name: object, statistics: Mapping[str, Any]) -> Options:
+def rules_of(name: object, statistics: Mapping[str, object]) -> Options:
     """The options of a Spec that say what one of pandera's built-in checks says."""
     if not isinstance(name, str) or name not in BUILT_IN:
         raise SpecError(f"the check {name!r} is not built in; those that are: {', '.join(BUILT_IN)}")
@@ -64,7 +66,8 @@ def rules_of(name: object, statistics: Mapping[str, Any]) -> Options:
     return {option: canonical[option] for option in stated}
 
 
-def spec_of(dtype: object, shape: Any, optional: bool, rules: Iterable[Options]) -> Spec:
+def spec_of(dtype: object, shape: "ShapeLike | None", optional: bool, rules: Iterable[Options]) -> Spec:
+    """The Spec of one of pandera's entries. Where two checks state the same rule, both must hold."""
     merged: Options = {}
     for options in rules:
         for option, value in options.items():
@@ -74,8 +77,8 @@ def spec_of(dtype: object, shape: Any, optional: bool, rules: Iterable[Options])
     return Spec(shape, dtype=torch_dtype(dtype), optional=optional, **merged)
 
 
-def torch_dtype(dtype: object) -> Any:
-    """pandera reads a name as torch does, so its "float" is float32; its DataType boxes a dtype."""
+def torch_dtype(dtype: object) -> object:
+    """The dtype in a DataType, or behind a name: as in torch, "float" is float32. Others stay as they are."""
     named = (
         vars(torch).get(dtype.removeprefix("torch."))
         if isinstance(dtype, str)
@@ -85,19 +88,17 @@ def torch_dtype(dtype: object) -> Any:
 
 
 def keys_of(key: object) -> Keys:
-    """To pandera, text is always one key."""
+    """The path that a key means to pandera, for which text is always one key, dots and all."""
     return (key,) if isinstance(key, str) else parse_path(key)
 
 
-def from_pandera_document(document: dict[str, Any]) -> Outline:
+def from_pandera_document(document: dict[str, object]) -> Outline:
     if document["schema_type"] != "tensordict":
         raise SpecError(f"schema_type must be 'tensordict', got {brief(document['schema_type'])}")
     options = ("batch_size", "coerce", "strict", "name", "title", "description", "metadata")
     require_known(document, ("schema_type", "version", "keys", "dtype", *options))
-    if not isinstance(document.get("keys"), dict):
-        raise SpecError(f"keys must be a mapping, got {brief(document.get('keys'))}")
     placed = []
-    for key, entry in document["keys"].items():
+    for key, entry in keys_in(document).items():
         with located(keys_of(key)):
             placed.append((keys_of(key), _tensor(entry, document.get("dtype"))))
     return make_outline(
@@ -118,7 +119,7 @@ def _tensor(entry: object, shared_dtype: object) -> Outline:
     return make_outline(spec, **{name: entry[name] for name in options if name in entry})
 
 
-def _checks(checks: object) -> list[tuple[Any, Options]]:
+def _checks(checks: object) -> list[tuple[object, dict[str, object]]]:
     if isinstance(checks, dict) and all(isinstance(statistics, dict) for statistics in checks.values()):
         checks = [{**statistics, "options": {"check_name": name}} for name, statistics in checks.items()]
     if not isinstance(checks, list):
@@ -143,12 +144,12 @@ def _numbers(value: object) -> object:
     return [_numbers(item) for item in value] if isinstance(value, list) else value
 
 
-def _elementwise(pick: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+def _elementwise(pick: Callable[..., float], a: Bound, b: Bound) -> Bound:
     """Broadcasts in Python, since no tensor holds both large integers and fractions exactly."""
     deeper = len(extent(a)) - len(extent(b))
     if deeper:
         return _elementwise(pick, a, (b,)) if deeper > 0 else _elementwise(pick, (a,), b)
-    if not isinstance(a, tuple):
+    if not (isinstance(a, tuple) and isinstance(b, tuple)):
         return pick(a, b)
     if len(a) != len(b) and 1 not in (len(a), len(b)):
         raise SpecError(f"bounds of shapes {list(extent(a))} and {list(extent(b))} cannot fit one tensor")

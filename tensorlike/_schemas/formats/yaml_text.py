@@ -1,27 +1,27 @@
 """Safe YAML in which keys are always text and may not repeat."""
 
-from typing import Any
+from collections.abc import Hashable
 
 import yaml
 
 from tensorlike._base.errors import SpecError
-from tensorlike._schemas.formats.limits import MAX_DEPTH, MAX_VALUES
+from tensorlike._schemas.outline import MAX_FILE_DEPTH, MAX_FILE_VALUES
 
 
 class _Loader(yaml.SafeLoader):
     merged = 0
 
-    def fetch_flow_collection_start(self, TokenClass: Any) -> None:
+    def fetch_flow_collection_start(self, TokenClass: type[yaml.Token]) -> None:
         # The scanner takes quadratic time over a run of brackets, so this cannot wait for the result.
-        if self.flow_level >= MAX_DEPTH:
+        if self.flow_level >= MAX_FILE_DEPTH:
             raise RecursionError
         super().fetch_flow_collection_start(TokenClass)
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, object]:
         if not isinstance(node, yaml.MappingNode):
             return super().construct_mapping(node, deep)
-        inherited: dict[Any, Any] = {}
-        own: dict[Any, Any] = {}
+        inherited: dict[Hashable, object] = {}
+        own: dict[Hashable, object] = {}
         for key_node, value_node in node.value:
             value = self.construct_object(value_node, deep=True)
             if key_node.tag == "tag:yaml.org,2002:merge":
@@ -30,8 +30,8 @@ class _Loader(yaml.SafeLoader):
                         raise SpecError(f"line {key_node.start_mark.line + 1}: '<<' merges only mappings")
                     inherited.update(base)
                     self.merged += len(base)
-                    if self.merged > MAX_VALUES:
-                        raise SpecError(f"the text holds more than {MAX_VALUES:,} values")
+                    if self.merged > MAX_FILE_VALUES:
+                        raise SpecError(f"the text holds more than {MAX_FILE_VALUES:,} values")
             elif (key := _key(key_node)) in own:
                 raise SpecError(f"line {key_node.start_mark.line + 1}: the key {key!r} appears twice")
             else:
@@ -47,7 +47,7 @@ def _key(node: yaml.Node) -> str | tuple[str, ...]:
     return tuple(part.value for part in parts) if isinstance(node, yaml.SequenceNode) else str(node.value)
 
 
-def load(data: bytes) -> Any:
+def load(data: bytes) -> object:
     try:
         return yaml.load(data, _Loader)
     except yaml.reader.ReaderError as error:

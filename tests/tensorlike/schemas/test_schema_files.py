@@ -209,7 +209,7 @@ for use in (schema.to_yaml, lambda: schema.from_gymnasium(None)):
         print(error)
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert "tensorlike[yaml]" in output and "tensorlike[gymnasium]" in output
+    assert "pip install PyYAML" in output and "pip install gymnasium" in output
 
 
 @pytest.mark.parametrize("suffix", ["json", "yaml"])
