@@ -1,4 +1,4 @@
-"""Makes an example from the annotations of a `@checked` function."""
+"""Makes example inputs from Specs, and from the annotations of a `@checked` function."""
 
 import inspect
 import re
@@ -7,18 +7,31 @@ from collections.abc import Callable, Mapping
 from inspect import Parameter
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from tensorlike import Schema, SpecError
-from tensorlike._internal import Pattern, admits, braced_value, contract_of, has_declared_fields, parsed_spec
+from fx_passes._sandbox.arguments import Call
+from tensorlike import Schema, Spec, SpecError
+from tensorlike._internal import Pattern, torch_dtypes, braced_value, contract_of, has_declared_fields, parsed_spec
 from tensorlike._internal import patterns as tags
 
 # Given the tensors by key, this gives a value.
-Recipe = Callable[[Mapping[str, Any]], Any]
+Recipe = Callable[[Mapping[str, Tensor]], object]
 
 
-def example_from_annotations(model: Callable[..., Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The `args` and `kwargs` of a call. Arguments that have a default are left out."""
+def example_tensors(specs: Mapping[str, Spec]) -> Mapping[str, Tensor]:
+    """A tensor for each Spec. Axes of the same name get the same size."""
+    return Schema({key: _fit_for_indexing(spec) for key, spec in specs.items()}).example() if specs else {}
+
+
+def _fit_for_indexing(spec: Spec) -> Spec:
+    """Integers are often indices, and 0 and 1 are within nearly every table."""
+    parsed = parsed_spec(str(spec))
+    is_whole = parsed.dtypes and not any(d.is_floating_point or d.is_complex for d in torch_dtypes(parsed.dtypes))
+    return spec.replace(low=0, high=1) if is_whole and parsed.rules is None else spec
+
+
+def example_from_annotations(model: Callable[..., object]) -> Call:
+    """A call that the model's annotations admit. Arguments that have a default are left out."""
     function = model.forward if isinstance(model, nn.Module) else model
     contract = contract_of(function)
     patterns = {} if contract is None else contract.patterns()
@@ -26,22 +39,22 @@ def example_from_annotations(model: Callable[..., Any]) -> tuple[tuple[Any, ...]
     known = {name: p.default for name, p in parameters.items() if p.default is not Parameter.empty}
     if contract is not None and inspect.ismethod(function):
         known[next(iter(contract.signature.parameters))] = function.__self__
-    specs: dict[str, str] = {}
+    specs: dict[str, Spec] = {}
     recipes = {}
     for name, parameter in parameters.items():
         if name not in known and parameter.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
             classes = _record_classes(parameter.annotation, vars(inspect.getmodule(function) or typing))
             recipes[name] = _Planner(name, specs, known, classes).recipe(patterns.get(name))
-    tensors = Schema(specs).example() if specs else {}
+    tensors = example_tensors(specs)
     values = {name: recipe(tensors) for name, recipe in recipes.items()}
     by_position = [name for name in values if parameters[name].kind is not Parameter.KEYWORD_ONLY]
-    return tuple(values.pop(name) for name in by_position), values
+    return Call(tuple(values.pop(name) for name in by_position), values)
 
 
 class _Planner:
     """Adds the tensors of one argument to `specs`, where they share their names with all the others."""
 
-    def __init__(self, name: str, specs: dict[str, str], known: dict[str, Any], classes: list[Any]) -> None:
+    def __init__(self, name: str, specs: dict[str, Spec], known: dict[str, object], classes: list[type[object]]) -> None:
         self._name = name
         self._specs = specs
         self._known = known
@@ -52,7 +65,7 @@ class _Planner:
             raise self._unknown("no @checked annotation describes it")
         if isinstance(pattern, str):
             key = f"{self._name}_{len(self._specs)}"
-            self._specs[key] = _fit_for_indexing(re.sub(r"(\*?)(\{[^{}]*\})", self._given_sizes, pattern))
+            self._specs[key] = Spec.parse(re.sub(r"(\*?)(\{[^{}]*\})", self._given_sizes, pattern))
             return lambda tensors: tensors[key]
         tag, parts = pattern[0], pattern[1:]
         if tag in (tags.OPTIONAL, tags.IF_SET, tags.OWN_NAMES, tags.EITHER, tags.ALL):
@@ -74,7 +87,7 @@ class _Planner:
         value = braced_value(braced[2], None, self._known)
         return " ".join(map(str, value)) if braced[1] else str(value)
 
-    def _class_with(self, fields: set[str]) -> Any:
+    def _class_with(self, fields: set[str]) -> Callable[..., object]:
         for kind in self._classes:
             parameters = inspect.signature(kind).parameters
             if fields <= parameters.keys():
@@ -88,17 +101,6 @@ class _Planner:
         return SpecError(
             f"cannot make an example of the argument {self._name!r}: {reason}; pass example inputs"
         )
-
-
-def _fit_for_indexing(text: str) -> str:
-    """Integers are often indices, and 0 and 1 are within nearly every table."""
-    stated = parsed_spec(text)
-    is_free = (
-        stated.rules is None
-        and bool(stated.dtypes)
-        and not any(admits(stated.dtypes, name) for name in ("f32", "f64", "f16", "bf16", "c64"))
-    )
-    return f"{text} low=0 high=1" if is_free else text
 
 
 def _record_classes(annotation: Any, namespace: dict[str, Any]) -> list[Any]:

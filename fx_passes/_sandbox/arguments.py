@@ -1,8 +1,9 @@
 """The example inputs: bound to the model's signature, and copied for each run."""
 
 import inspect
+from collections.abc import Callable
 from inspect import Parameter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,25 +14,62 @@ from fx_passes._sandbox.structures import LITERALS, mapped, tensors_in
 from tensorlike import SpecError
 
 
+class Call(NamedTuple):
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+
+    def by_name(self, function: Callable[..., object]) -> dict[str, object]:
+        """Raises TypeError if the function does not take these arguments."""
+        return dict(inspect.signature(function).bind(*self.args, **self.kwargs).arguments)
+
+
 class Placeholder(NamedTuple):
     parameter: Parameter
     target: str
-    default: tuple[Any, ...]  # empty if the graph's own code has none
+    default: tuple[object, ...]  # empty if the graph's own code has none
+
+
+def copier(
+    same_tensor_twice: bool = True, own_memory: bool = False, with_gradients: bool = False
+) -> Callable[[object], object]:
+    """A function that copies the arguments of one call: new structures, with new tensor objects in them.
+
+    Without `own_memory` those use the example's memory, whose changes a sandbox undoes.
+    `with_gradients` makes all floating-point tensors require them.
+    """
+    tensors: dict[int, Tensor] = {}
+    structures: dict[int, object] = {}
+
+    def fresh(value: object) -> object:
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in tensors or not same_tensor_twice:
+            copy = value.detach()
+            copy = copy if type(copy) is type(value) else copy.as_subclass(type(value))
+            copy.requires_grad_(value.requires_grad or (with_gradients and value.is_floating_point()))
+            with torch.enable_grad():
+                copy = tensors[id(value)] = copy.clone() if own_memory or not value.is_leaf else copy
+            copy.__dict__.update(value.__dict__ | copy.__dict__)
+        return tensors[id(value)]
+
+    return lambda value: mapped(value, fresh, structures)
 
 
 class Example:
-    def __init__(self, subject: ModelInfo, args: Any, kwargs: Any) -> None:
+    """The arguments of one call, by the name of the parameter and with the defaults filled in."""
+
+    def __init__(self, subject: ModelInfo, args: object, kwargs: object) -> None:
         if not isinstance(args, (tuple, list)) or hasattr(args, "_fields"):
             raise SpecError(f"args must be a tuple of arguments, such as (x,), got {type(args).__name__}")
         if not isinstance(kwargs, dict):
             raise SpecError(f"kwargs must be a dict of keyword arguments, got {type(kwargs).__name__}")
-        signature, bound = _bound(subject, args, kwargs)
+        signature, bound = _bound(subject, Call(tuple(args), kwargs))
         if "self" in signature.parameters:
             raise SpecError(f"{subject.name} has an argument called self; pass a module or a bound method")
         self._positional: int = len(args)
         self._given: set[str] = set(bound.arguments)
         bound.apply_defaults()
-        self.values: dict[str, Any] = dict(bound.arguments)
+        self.values: dict[str, object] = dict(bound.arguments)
         self.signature: inspect.Signature = inspect.Signature(
             [parameter.replace(annotation=Parameter.empty) for parameter in signature.parameters.values()]
         )
@@ -47,36 +85,21 @@ class Example:
             found.append(Placeholder(parameter, stars + parameter.name, default))
         return found[::-1]
 
-    def copy(self, same_tensor_twice: bool) -> dict[str, Any]:
-        """New structures and tensor objects over the same memory, whose changes a sandbox undoes."""
-        copies: dict[int, Tensor] = {}
-
-        def fresh(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            if id(value) not in copies or not same_tensor_twice:
-                copy = value.detach()
-                copy = copy if type(copy) is type(value) else copy.as_subclass(type(value))
-                copy.requires_grad_(value.requires_grad)
-                with torch.enable_grad():
-                    copy = copies[id(value)] = copy if value.is_leaf else copy.clone()
-                copy.__dict__.update(value.__dict__ | copy.__dict__)
-            return copies[id(value)]
-
-        return dict(mapped(self.values, fresh, {}))
+    def copy(self, same_tensor_twice: bool) -> dict[str, object]:
+        return dict(zip(self.values, map(copier(same_tensor_twice), self.values.values()), strict=True))
 
     def tensors(self) -> list[Tensor]:
         return tensors_in(self.values)
 
-    def as_call(self, values: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def as_call(self, values: dict[str, object]) -> Call:
         """Passes each value as the example did, since a decorator may care."""
-        args: list[Any] = []
-        kwargs: dict[str, Any] = {}
+        args: list[object] = []
+        kwargs: dict[str, object] = {}
         for position, (name, parameter) in enumerate(self.signature.parameters.items()):
             value = values[name]
-            if parameter.kind is Parameter.VAR_POSITIONAL:
+            if parameter.kind is Parameter.VAR_POSITIONAL and isinstance(value, tuple):
                 args += value
-            elif parameter.kind is Parameter.VAR_KEYWORD:
+            elif parameter.kind is Parameter.VAR_KEYWORD and isinstance(value, dict):
                 kwargs.update(value)
             elif parameter.kind is Parameter.POSITIONAL_ONLY or (
                 parameter.kind is Parameter.POSITIONAL_OR_KEYWORD and position < self._positional
@@ -84,12 +107,10 @@ class Example:
                 args.append(value)
             elif name in self._given or value is not parameter.default:
                 kwargs[name] = value
-        return tuple(args), kwargs
+        return Call(tuple(args), kwargs)
 
 
-def _bound(
-    subject: ModelInfo, args: Any, kwargs: dict[str, Any]
-) -> tuple[inspect.Signature, inspect.BoundArguments]:
+def _bound(subject: ModelInfo, call: Call) -> tuple[inspect.Signature, inspect.BoundArguments]:
     problem = None
     for follow_wrapped in (True, False):  # a decorator may take arguments of its own
         try:
@@ -97,7 +118,7 @@ def _bound(
         except ValueError:  # a builtin
             signature = inspect.signature(lambda *args, **kwargs: None)
         try:
-            return signature, signature.bind(*args, **kwargs)
+            return signature, signature.bind(*call.args, **call.kwargs)
         except TypeError as error:
             problem = problem or f"the example does not fit {subject.name}{signature}: {error}"
     raise SpecError(problem)

@@ -29,8 +29,8 @@ class Diagnostic(NamedTuple):
     node: Node | None = None  # if it was found in a graph
 
     def __str__(self) -> str:
-        place = self.site if self.site.file else self.node and f"the node {self.node.name}"
-        return "\n  ".join(filter(None, [self.problem, place and f"at {place}", self.remedy]))
+        place = str(self.site) if self.site.file else self.node and f"the node {self.node.name}"
+        return self.problem + (f"\n  at {place}" if place else "") + (self.remedy and f"\n  {self.remedy}")
 
     def error(self) -> TraceError:
         return TraceError(f"cannot trace: {self}")

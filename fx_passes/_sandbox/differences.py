@@ -1,43 +1,50 @@
-"""Says where two results differ."""
+"""Takes results apart, and says where two of them differ."""
 
-import collections
 import enum
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.fx import Proxy
 
-from fx_passes._sandbox.objects import attributes_of, is_record
+from fx_passes._live.places import ITEM
+from fx_passes._sandbox.objects import children
 
 Observation = dict[str, object]  # the parts of what a call gave, by words that say where each is
 
 
-def flattened(value: Any, path: str, inside: tuple[int, ...] = ()) -> Observation:
+def observed(**values: object) -> Observation:
+    """Every part of some values, by a path that starts with the keyword."""
+    return {path: part for name, value in values.items() for path, part in flattened(value, name).items()}
+
+
+def flattened(value: object, path: str, inside: tuple[int, ...] = ()) -> Observation:
     """Every part of a value by its path. A structure appears as its type."""
-    if (
-        isinstance(value, (Tensor, nn.Module, enum.Enum, torch.Size))
-        or id(value) in inside
-        or callable(value)
-    ):
-        return {path: value if isinstance(value, (Tensor, enum.Enum, torch.Size)) else type(value).__name__}
-    if isinstance(value, Mapping):
-        children = {f"{path}[{key!r}]": child for key, child in value.items()}
-    elif isinstance(value, (list, tuple, collections.deque)):
-        children = {f"{path}[{index}]": child for index, child in enumerate(value)}
-    elif is_record(value) and not isinstance(value, torch.fx.Proxy):
-        children = {f"{path}.{name}": child for name, child in attributes_of(value).items()}
-    else:
+    if isinstance(value, (Tensor, enum.Enum, torch.Size)):
+        return {path: value}
+    if id(value) in inside or callable(value):
+        return {path: type(value).__name__}
+    found = (ITEM, dict(value.items())) if isinstance(value, Mapping) else children(value)
+    if found is None:
         return {path: value}
     parts: Observation = {f"the type of {path}": type(value).__name__.removeprefix("immutable_")}
-    for name, child in children.items():
+    for key, child in found[1].items():
+        name = f"{path}[{key!r}]" if found[0] == ITEM else f"{path}.{key}"
         parts.update(flattened(child, name, (*inside, id(value))))
     return parts
 
 
+def frozen(parts: Observation) -> Observation:
+    """The same with copies of the tensors, which later writes leave alone."""
+    return {
+        path: part.detach().clone().requires_grad_(part.requires_grad) if isinstance(part, Tensor) else part
+        for path, part in parts.items()
+    }
+
+
 def first_difference(eager: Observation, traced: Observation) -> str | None:
-    """Compares two flattened values."""
+    """Says which part is the first to differ, and how. None if all agree."""
     for path in {**eager, **traced}:
         if path not in eager or path not in traced:
             return f"{path} is missing {'eagerly' if path in traced else 'when traced'}"
@@ -46,15 +53,15 @@ def first_difference(eager: Observation, traced: Observation) -> str | None:
     return None
 
 
-def _difference(eager: Any, traced: Any) -> str | None:
+def _difference(eager: object, traced: object) -> str | None:
     if isinstance(eager, Tensor) and isinstance(traced, Tensor):
         return _tensor_difference(eager, traced)
     if isinstance(eager, float) and isinstance(traced, float):
         same = math.isclose(eager, traced, rel_tol=1e-4) or (math.isnan(eager) and math.isnan(traced))
-    elif isinstance(eager, (Tensor, torch.fx.Proxy)) or isinstance(traced, (Tensor, torch.fx.Proxy)):
+    elif isinstance(eager, (Tensor, Proxy)) or isinstance(traced, (Tensor, Proxy)):
         return f"is a {type(eager).__name__} eagerly and a {type(traced).__name__} when traced"
     else:
-        equal: Any = eager is traced or eager == traced
+        equal: object = eager is traced or eager == traced
         same = bool(equal.all() if hasattr(equal, "all") else equal)
     return None if same else f"is {eager!r} eagerly and {traced!r} when traced"
 

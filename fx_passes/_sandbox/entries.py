@@ -7,28 +7,32 @@ import random
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fx_passes._live.places import ATOMS, ATTRIBUTE, ITEM, MISSING, put
-from fx_passes._sandbox.objects import alike, same_items
+from fx_passes._sandbox.objects import Items, alike, same_items
+
+Mutable = Items | list[object] | set[object] | collections.deque[object]
 
 WHOLE = "whole"  # the `how` of a change in what is compared by value: a generator's state, an array
 
 
 class Change(NamedTuple):
+    """One item or attribute that differs from what a snapshot has saved."""
+
     label: str  # such as "self.block.steps"
-    holder: Any  # the module, container or object that changed
+    holder: object  # the module, container or object that changed
     how: str
-    key: Any
-    before: Any
-    after: Any
-    keeper: Any  # the leaf or hook whose own business this state is; None if it is the model's
+    key: object
+    before: object
+    after: object
+    keeper: object  # the leaf or hook whose own business this state is; None if it is the model's
     is_global: bool = False  # whether only a global or a class leads to it
 
-    def involves(self, kind: type[Any]) -> bool:
+    def involves(self, kind: type[object]) -> bool:
         return isinstance(self.before, kind) or isinstance(self.after, kind)
 
-    def is_assignment_of(self, kind: type[Any]) -> bool:
+    def is_assignment_of(self, kind: type[object]) -> bool:
         """Whether only values of this type and None come and go."""
         values = [value for value in (self.before, self.after) if value is not None and value is not MISSING]
         return self.after is not MISSING and bool(values) and all(isinstance(value, kind) for value in values)
@@ -39,29 +43,31 @@ class Change(NamedTuple):
 
 
 class Way(NamedTuple):
-    """How an object was reached."""
+    """How an object was reached. The fields are those of a `Change`."""
 
     label: str
-    keeper: Any = None
+    keeper: object = None
     is_global: bool = False
 
 
 class Entry(NamedTuple):
-    way: Way
-    holder: Any
-    how: str
-    read: Callable[[], dict[Any, Any]]
-    write: Callable[[dict[Any, Any]], object]
-    saved: dict[Any, Any]
+    """What one holder held when the snapshot was taken, and how to read and write it."""
 
-    def label(self, key: Any) -> str:
+    way: Way
+    holder: object
+    how: str  # ATTRIBUTE, ITEM, TARGET or WHOLE
+    read: Callable[[], Items]
+    write: Callable[[Items], object]
+    saved: Items
+
+    def label(self, key: object) -> str:
         if self.how == ATTRIBUTE or (self.how == ITEM and not self.way.label):
             return f"{self.way.label}.{key}".lstrip(".")
         is_keyed = self.how == ITEM and isinstance(self.holder, dict)
         return self.way.label + (f"[{key if type(key) in ATOMS else ...!r}]" if is_keyed else "")
 
-    def changes(self, old: dict[Any, Any], new: dict[Any, Any]) -> list[Change] | None:
-        """Between two readings. None if they are the same, and empty if only their order is not."""
+    def changes(self, old: Items, new: Items) -> list[Change] | None:
+        """The changes between two readings. None if they are the same, and empty if only their order is not."""
         if alike(old, new) if self.how == WHOLE else same_items(new, old):
             return None
         pairs = ((key, old.get(key, MISSING), new.get(key, MISSING)) for key in {**old, **new})
@@ -76,7 +82,7 @@ class Entry(NamedTuple):
         if change.after is MISSING and not isinstance(self.holder, types.CellType):
             del self.saved[change.key]
 
-    def merge(self, old: dict[Any, Any], new: dict[Any, Any]) -> list[Change]:
+    def merge(self, old: Items, new: Items) -> list[Change]:
         """Saves what has happened between two readings, but not what had happened before the first."""
         changes = self.changes(old, new)
         if changes is None:
@@ -94,8 +100,8 @@ class Entry(NamedTuple):
         return changes
 
 
-def refill(container: Any, saved: dict[Any, Any]) -> None:
-    """Uses the base type's methods, and never empties a dict that another thread may be reading."""
+def refill(container: Mutable, saved: Items) -> None:
+    """Puts back what a container held. It never empties a dict, which another thread may be reading."""
     if isinstance(container, dict):
         base = collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict
         keys = [key for key in base.keys(container) if key in saved]
@@ -109,14 +115,16 @@ def refill(container: Any, saved: dict[Any, Any]) -> None:
         (container.update if isinstance(container, set) else container.extend)(saved.values())
 
 
-def reassign(holder: Any, how: str, read: Callable[[], dict[Any, Any]], saved: dict[Any, Any]) -> None:
+def reassign(holder: object, how: str, read: Callable[[], Items], saved: Items) -> None:
+    """Puts back, one by one, the items or attributes that have changed."""
     now = read()
     for key in now.keys() | saved.keys():
         if now.get(key, MISSING) is not saved.get(key, MISSING):
             put(holder, how, key, saved.get(key, MISSING))
 
 
-def by_value(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+def by_value(value: object) -> tuple[Callable[[], object], Callable[..., object]] | None:
+    """How to get and set the state of an object that keeps it in C. None for any other."""
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return value.getstate, value.setstate
     if type(value) is itertools.count:
@@ -134,7 +142,7 @@ def by_value(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | 
     return None
 
 
-def _merged(saved: list[Any], old: list[Any], new: list[Any]) -> list[Any]:
+def _merged(saved: list[object], old: list[object], new: list[object]) -> list[object]:
     """`saved` with the edits that lead from `old` to `new`."""
     if len(saved) == len(old) == len(new):
         return [
@@ -144,8 +152,8 @@ def _merged(saved: list[Any], old: list[Any], new: list[Any]) -> list[Any]:
     return _only_in(saved, gone) + _only_in(new, old)
 
 
-def _only_in(items: list[Any], others: list[Any]) -> list[Any]:
-    """Each of `others` takes out the first item that it is."""
+def _only_in(items: list[object], others: list[object]) -> list[object]:
+    """The items that are left when each of `others` cancels one that is the same object."""
     left, found = collections.Counter(map(id, others)), []
     for item in items:
         left[id(item)] -= 1

@@ -2,31 +2,27 @@
 
 import contextlib
 import pickle
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from fx_passes._sandbox.differences import first_difference, flattened
+from fx_passes._sandbox.arguments import Call, copier
+from fx_passes._sandbox.differences import Observation, first_difference, frozen, observed
 from fx_passes._sandbox.model import ModelInfo
 from fx_passes._sandbox.randomness import seed_all
 from fx_passes._sandbox.runs import sandbox, unwatched_sandbox
 from fx_passes._sandbox.sites import site_of_error
-from fx_passes._sandbox.structures import mapped
 from tensorlike import GuardError
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]
-History = dict[str, Any]  # what was seen, under words that say where
 
 _MODES: dict[bool | None, str] = {None: "", True: " in train()", False: " in eval()"}
 
 
 class Harness:
-    """A graph is given the trial of its `original`, whose names for the state it then uses."""
+    """Calls one model or graph. A graph uses the names that its `original` has for the state."""
 
-    def __init__(self, model: Callable[..., Any], original: "Harness | None" = None) -> None:
+    def __init__(self, model: Callable[..., object], original: "Harness | None" = None) -> None:
         self.model = model
         self._subject = ModelInfo(model, ())
         self._subject.seeds = True
@@ -35,25 +31,25 @@ class Harness:
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
-        """For tracing the model."""
+        """A sandbox in which any tracer can run the model."""
         with unwatched_sandbox(self._subject, self._subject.snapshot()):
             yield
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for trial in {self._original: None, self: None}:  # a graph may still reach the model
-                effects = stack.enter_context(sandbox(trial._subject, trial._subject.snapshot()))
+            for harness in {self._original: None, self: None}:  # a graph may still reach the model
+                effects = stack.enter_context(sandbox(harness._subject, harness._subject.snapshot()))
                 stack.enter_context(effects)
             yield
 
     def modes(self) -> list[bool | None]:
-        """None stands for the flags that the model has, and for a mode that would set just those."""
+        """The arguments of `train` to try. None leaves the flags as they are, as one of the others may too."""
         flags = set(self._subject.flags().values())
         return [None, *(mode for mode in (True, False) if flags != {mode} or self._subject.overrides_train())]
 
     def survives_pickling(self) -> bool:
-        """A tensor that the model has computed from its parameters, and kept, would lose its gradient."""
+        """Not if it keeps a tensor that it has computed from its parameters, which would lose its gradient."""
         return all(
             value.is_leaf for value in self._subject.snapshot().seen.values() if isinstance(value, Tensor)
         )
@@ -67,9 +63,9 @@ class Harness:
                 return False
         return True
 
-    def history(self, calls: list[Call], mode: bool | None, with_gradients: bool = False) -> History:
-        """Makes each call twice. `with_gradients` makes the inputs require them too."""
-        seen: History = {}
+    def history(self, calls: list[Call], mode: bool | None, with_gradients: bool = False) -> Observation:
+        """All that is seen when each call is made twice. `with_gradients` makes the inputs require them."""
+        seen: Observation = {}
         with self._undone():
             if mode is not None:
                 self._subject.root.train(mode)
@@ -77,22 +73,20 @@ class Harness:
             for count, call in enumerate(calls * 2):
                 where = f"on call {count + 1}" + f" (example {count % len(calls) + 1})" * (len(calls) > 1)
                 seed_all(count)
-                parts = self._observed(call, with_gradients, before)
-                seen.update({f"{where}, {path}": _frozen(part) for path, part in parts.items()})
+                parts = frozen(self._observed(call, with_gradients, before))
+                seen.update({f"{where}, {path}": part for path, part in parts.items()})
         return seen
 
-    def _observed(self, call: Call, with_gradients: bool, before: dict[str, Tensor]) -> History:
+    def _observed(self, call: Call, with_gradients: bool, before: dict[str, Tensor]) -> Observation:
         args, kwargs = _copied(call, with_gradients)
-        arguments = {**flattened(args, "args"), **flattened(kwargs, "kwargs")}
-        parts = flattened(self.model(*args, **kwargs), "result")
-        parts |= {**flattened(args, "args"), **flattened(kwargs, "kwargs")}
+        arguments = observed(args=args, kwargs=kwargs) if with_gradients else {}
+        parts = observed(result=self.model(*args, **kwargs), args=args, kwargs=kwargs)
         state = self._state(before)
-        sources = {**(arguments if with_gradients else {}), **state}
-        buffers = {name: tensor.detach() for name, tensor in state.items() if not tensor.requires_grad}
-        return {**parts, **_gradients(parts, sources), **{f"self.{name}": t for name, t in buffers.items()}}
+        buffers = {f"self.{name}": t.detach() for name, t in state.items() if not t.requires_grad}
+        return {**parts, **_gradients(parts, {**arguments, **state}), **buffers}
 
     def _state(self, before: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The stock tracer keeps only the tensors that its graph reads, each under one of its names."""
+        """The tensors by their first name. The stock tracer keeps only those that it reads, under any name."""
         names: dict[int, list[str]] = {}
         for name, tensor in before.items():
             names.setdefault(id(tensor), []).append(name)
@@ -104,26 +98,15 @@ class Harness:
 
 
 def _copied(call: Call, with_gradients: bool) -> Call:
-    def fresh(value: Any) -> Any:
-        if isinstance(value, Tensor) and id(value) not in copies:
-            wanted = value.requires_grad or (with_gradients and value.is_floating_point())
-            copies[id(value)] = value.detach().requires_grad_(wanted).clone()
-        return copies.get(id(value), value)
-
-    copies: dict[int, Tensor] = {}
-    copy: Call = mapped(call, fresh, {})
-    return copy
+    (args, kwargs), copy = call, copier(own_memory=True, with_gradients=with_gradients)
+    return Call(tuple(map(copy, args)), {name: copy(value) for name, value in kwargs.items()})
 
 
-def _frozen(part: Any) -> Any:
-    return part.detach().clone().requires_grad_(part.requires_grad) if isinstance(part, Tensor) else part
-
-
-def _differentiable(parts: dict[str, Any]) -> dict[str, Tensor]:
+def _differentiable(parts: Mapping[str, object]) -> dict[str, Tensor]:
     return {path: part for path, part in parts.items() if isinstance(part, Tensor) and part.requires_grad}
 
 
-def _gradients(parts: History, candidates: dict[str, Any]) -> dict[str, Tensor]:
+def _gradients(parts: Observation, candidates: Mapping[str, object]) -> dict[str, Tensor]:
     outputs, sources = list(_differentiable(parts).values()), _differentiable(candidates)
     if not outputs or not sources:
         return {}
@@ -142,18 +125,18 @@ def _gradients(parts: History, candidates: dict[str, Any]) -> dict[str, Tensor]:
     }
 
 
-def compare(trial: Harness, traced: GraphModule, calls: list[Call], refused: list[Call]) -> None:
+def compare(harness: Harness, traced: GraphModule, calls: list[Call], refused: list[Call]) -> None:
     """Raises AssertionError at the first difference. It removes the dead code of `traced`."""
     __tracebackhide__ = True
     expected = {}
-    for mode in trial.modes():
+    for mode in harness.modes():
         for with_gradients in (False, True):
             with contextlib.suppress(Exception):  # what the model cannot do, the graph need not
-                expected[mode, with_gradients] = trial.history(calls, mode, with_gradients)
-    for stage, form in _forms(trial, traced):
-        other = Harness(form, original=trial)
+                expected[mode, with_gradients] = harness.history(calls, mode, with_gradients)
+    for stage, form in _forms(harness, traced):
+        other = Harness(form, original=harness)
         for (mode, with_gradients), history in expected.items():
-            what = f"the traced {trial.name}{stage}{_MODES[mode]}"
+            what = f"the traced {harness.name}{stage}{_MODES[mode]}"
             try:
                 difference = first_difference(history, other.history(calls, mode, with_gradients))
             except Exception as error:
@@ -164,10 +147,11 @@ def compare(trial: Harness, traced: GraphModule, calls: list[Call], refused: lis
                 raise AssertionError(f"{what} differs from the model: {difference}")
         for position, call in enumerate(refused):
             if other.accepts(call):
-                raise AssertionError(f"the traced {trial.name}{stage} accepts rejects[{position}]")
+                raise AssertionError(f"the traced {harness.name}{stage} accepts rejects[{position}]")
 
 
-def _forms(trial: Harness, traced: GraphModule) -> Iterator[tuple[str, GraphModule]]:
+def _forms(harness: Harness, traced: GraphModule) -> Iterator[tuple[str, GraphModule]]:
+    """The graph as it is, and after the usual things that are done to one."""
     yield "", traced
     if traced.graph.eliminate_dead_code():
         traced.recompile()
@@ -175,18 +159,19 @@ def _forms(trial: Harness, traced: GraphModule) -> Iterator[tuple[str, GraphModu
     if not Harness(traced).survives_pickling():
         return
     try:
-        with trial.isolated():
+        with harness.isolated():
             loaded = pickle.loads(pickle.dumps(traced))
     except Exception as error:
         try:
-            pickle.dumps(trial.model)
+            pickle.dumps(harness.model)
         except Exception:  # noqa: BLE001  # nor can the model, as for a class defined in a function
             return
-        raise AssertionError(f"the traced {trial.name} cannot be pickled: {summary(error)}") from error
+        raise AssertionError(f"the traced {harness.name} cannot be pickled: {summary(error)}") from error
     yield " after pickling", loaded
 
 
 def summary(error: Exception) -> str:
+    """An error with its place, unless its text may already give that."""
     site = site_of_error(error.__traceback__)
     is_own = site is None or not site.source or "\n" in str(error)
     return f"{type(error).__name__}: {error}" + ("" if is_own else f"\n  at {site}")

@@ -1,25 +1,38 @@
-"""Makes each other thread call a function before its next instruction, as an attaching debugger does."""
+"""All use of Python's trace functions: to follow the code of this thread, and to interrupt the others."""
 
+import contextlib
 import ctypes
 import itertools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+TraceFunction = Callable[[FrameType, str, object], "TraceFunction | None"]
+_Mark = tuple[FrameType, int, TraceFunction | None]  # a frame, its line, and its own trace function
+
 # By thread: its own trace function, where we know it. The others get back the one that they started with.
-_trace_functions: dict[int, Any] = {}
-# By thread: the frame that it was in, the line, and the frame's own trace function.
-_stopped_at: dict[int, tuple[FrameType, int, Any]] = {}
+_trace_functions: dict[int, TraceFunction | None] = {}
+_stopped_at: dict[int, _Mark] = {}  # by thread
 _in_handler: dict[int, None] = {}
 _ATTEMPTS = 8
 # Python 3.12 crashes on a frame that asks for each instruction in a thread without a trace function.
 _STOPS_WITHIN_LINES: bool = sys.version_info[:2] != (3, 12)
-_set_for_all: Any = vars(threading).get("settrace_all_threads")  # from Python 3.12
 
 
-def set_trace(function: Any) -> None:
+@contextlib.contextmanager
+def following(on_event: TraceFunction) -> Iterator[None]:
+    """Shows `on_event` the code that this thread runs meanwhile, in place of any debugger."""
+    before = sys.gettrace()
+    set_trace(on_event)
+    try:
+        yield
+    finally:
+        set_trace(before)
+
+
+def set_trace(function: TraceFunction | None) -> None:
     """As `sys.settrace`, for a function that must outlast an interrupt."""
     _trace_functions[threading.get_ident()] = function
     sys.settrace(function)
@@ -38,16 +51,16 @@ def is_another_in_handler() -> bool:
 
 
 class Interrupt:
-    """A trace function that removes itself. It costs a sleeping thread nothing until that wakes."""
+    """Makes each other thread call a handler before its next instruction, as an attaching debugger does.
+
+    It is a trace function that removes itself, and so costs a sleeping thread nothing until that wakes.
+    """
 
     def __init__(self, handler: Callable[[], None]) -> None:
         self._handler = handler
 
     def send(self) -> None:
-        if _set_for_all is None:
-            _set_for_others(self)
-        else:
-            _set_for_all_others(self)
+        _set_for_others(self)
         marked: dict[int, FrameType] = {}
         for _ in range(_ATTEMPTS):  # a thread may go on to another frame before its mark is set
             frames = sys._current_frames()
@@ -63,16 +76,16 @@ class Interrupt:
 
     def withdraw(self) -> None:
         """From Python 3.12, one sleeping thread with a trace function slows all the code of the process."""
-        if _set_for_all is not None and _stopped_at:
+        if sys.version_info >= (3, 12) and _stopped_at:
             for ident in list(_stopped_at):
                 _unmark(ident)
-            _set_for_all_others(threading.gettrace())
+            _set_for_others(threading.gettrace())
 
-    def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
+    def __call__(self, frame: FrameType, event: str, argument: object) -> None:
         self.__contains__(frame)
 
     def __contains__(self, frame: FrameType) -> bool:
-        """The way in for `_set_for_others`."""
+        """The way in for `_set_through_c`."""
         ident = threading.get_ident()
         _in_handler[ident] = None
         try:
@@ -87,30 +100,32 @@ class Interrupt:
         return False
 
 
-def _unmark(ident: int) -> tuple[FrameType, int, Any] | None:
+def _unmark(ident: int) -> _Mark | None:
     mark = _stopped_at.pop(ident, None)
     if mark is not None:
         mark[0].f_trace, mark[0].f_trace_opcodes = mark[2], False
     return mark
 
 
-def _set_for_all_others(function: Any) -> None:
-    own: Any = sys.gettrace()
-    default: Any = threading.gettrace()
-    _set_for_all(function)
-    sys.settrace(own)
-    threading.settrace(default)
+def _set_for_others(function: TraceFunction | None) -> None:
+    if sys.version_info >= (3, 12):
+        own, default = sys.gettrace(), threading.gettrace()
+        threading.settrace_all_threads(function)
+        sys.settrace(own)
+        threading.settrace(default)
+    else:
+        _set_through_c(function)
 
 
-def _set_for_others(interrupt: Interrupt) -> None:
+def _set_through_c(interrupt: object) -> None:
     """What `threading.settrace_all_threads` does, for Python 3.10 and 3.11, which offer it only to C.
 
     They call a C function with an object and a frame, and expect 0, or -1 on an error. A ctypes callback
     would swallow a KeyboardInterrupt, so this gives them `PySequence_Contains`.
     """
-    pointer: Any = ctypes.c_void_p
+    pointer = ctypes.c_void_p
 
-    def function(name: str, *arguments: Any, result: Any = pointer) -> Any:
+    def function(name: str, *arguments: Any, result: Any = pointer) -> Callable[..., int]:
         return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
     own, interpreter = function("PyThreadState_Get")(), function("PyInterpreterState_Get")()

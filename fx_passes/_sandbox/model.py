@@ -6,8 +6,7 @@ import itertools
 import operator
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 import torch
 from torch import nn
@@ -18,7 +17,7 @@ from fx_passes._live.state import State, Tie, module_place
 from fx_passes._sandbox.objects import attributes_of, modules_in
 from fx_passes._sandbox.randomness import Generators, is_generator
 from fx_passes._sandbox.sites import Site, definition_of
-from fx_passes._sandbox.snapshot import Change, Snapshot
+from fx_passes._sandbox.snapshot import Snapshot
 from fx_passes._sandbox.threads import OtherThreads
 from fx_passes._sandbox.usage import Usage
 from fx_passes._torch_private import (
@@ -31,7 +30,7 @@ from fx_passes._torch_private import (
 from tensorlike import SpecError
 from tensorlike._internal import contract_of
 
-_FUNCTIONS: tuple[type[Any], ...] = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
+_FUNCTIONS: tuple[type[object], ...] = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
 
 Flags = dict[int, bool]  # `training`, by the id of a module
 
@@ -41,7 +40,9 @@ def joined(path: str, name: str) -> str:
 
 
 class ModelInfo:
-    def __init__(self, model: Callable[..., Any], leaves: Iterable[object]) -> None:
+    """What is known of a model before any run, and what plain runs add to that."""
+
+    def __init__(self, model: Callable[..., object], leaves: Iterable[object]) -> None:
         if isinstance(model, type) or not callable(model):
             raise SpecError(f"trace takes a module, a bound method or a function, got {model!r}")
         owner = getattr(model, "__self__", model)
@@ -53,7 +54,7 @@ class ModelInfo:
         )
         contract = contract_of(function)
         self.site: Site = definition_of(inspect.unwrap(contract.function if contract else function))
-        self.function: Callable[..., Any] = function
+        self.function: Callable[..., object] = function
         named = {  # but for the graphs of it that the model holds
             path: module
             for path, module in self.root.named_modules()
@@ -71,7 +72,7 @@ class ModelInfo:
             if nn.parameter.is_lazy(tensor):
                 raise SpecError(f"{name} is not initialised yet; call the lazy module once before tracing it")
         self.constants = Constants(self.root)
-        self.settings: dict[int, list[Any]] = {
+        self.settings: dict[int, list[object]] = {
             leaf: settings_of(self.modules[self.paths[leaf]]) for leaf in self.leaves
         }
         self.state = State(self.root)
@@ -85,12 +86,8 @@ class ModelInfo:
         self.generators = Generators(is_fixed=True)  # every run draws as the next call would
         self.sets_default_dtype = False
         self.seeds = False  # whether the model sets torch's random state
-        self.is_literal = False  # whether it must get real conditions, and the real numbers of its state
-        self.keeps_identity = False  # whether it must see which results are one object
-        self.assigned: dict[tuple[int, Any], Change] = {}  # what it changes, by the id of the holder and key
-        self.watchers: dict[int, Any] = {}  # the hooks that keep what they see, which the graph must call
-        self._generators: dict[str, Any] = {}  # those that its code names as globals
-        self._globals: list[tuple[dict[str, Any], tuple[str, ...]]] = []
+        self._generators: dict[str, object] = {}  # those that its code names as globals
+        self._globals: list[tuple[dict[str, object], tuple[str, ...]]] = []
         self._root_names: dict[int, str] = {}
 
     def _chosen(self, leaves: Iterable[object]) -> set[int]:
@@ -158,18 +155,8 @@ class ModelInfo:
         self._globals.append((frame.f_globals, frame.f_code.co_names))
         state.include_globals(*self._globals[-1])
 
-    def find_watchers(self, changes: list[Change]) -> bool:
-        """Says whether these changes show any that were not known."""
-        keepers = {id(c.keeper): c.keeper for c in changes if not isinstance(c.keeper, nn.Module | None)}
-        is_new = not keepers.keys() <= self.watchers.keys()
-        self.watchers |= keepers
-        return is_new
-
-    def watchers_code(self) -> list[object]:
-        return [getattr(hook, "__code__", None) for hook in self.watchers.values()]
-
-    def starting_points(self) -> list[tuple[Place, Any]]:
-        """What the model has before it reads anything."""
+    def starting_points(self) -> list[tuple[Place, object]]:
+        """The object that the model has in hand before it reads anything, with its place."""
         roots = self.state.roots
         if self.call is self.root or getattr(self.call, "__self__", None) is self.root:
             return [(Place(MODEL, (), "self"), self.root)]
@@ -178,6 +165,7 @@ class ModelInfo:
         return [(Place(self.root_name(self.call), (), self.name), self.call)]
 
     def root_name(self, root: object) -> str:
+        """The name under which the traced module keeps an object that is not part of the model."""
         if id(root) not in self._root_names:
             self._root_names[id(root)] = f"outside {len(self._root_names)}"
             self.state.roots[self._root_names[id(root)]] = root
@@ -211,9 +199,9 @@ def has_extra_state(module: nn.Module) -> bool:
     return type(module).get_extra_state is not nn.Module.get_extra_state
 
 
-def settings_of(leaf: nn.Module) -> list[Any]:
+def settings_of(leaf: nn.Module) -> list[object]:
     """Everything that a leaf holds. If a model swaps any of it, calling the leaf by name would be wrong."""
-    held: list[Any] = []
+    held: list[object] = []
     for module in modules_in(leaf) if vars(leaf)[MEMBER_TABLES[2]] else (leaf,):
         attributes = vars(module)
         held += attributes.values()
@@ -223,23 +211,22 @@ def settings_of(leaf: nn.Module) -> list[Any]:
     return held
 
 
-def same_settings(ours: list[Any], theirs: list[Any]) -> bool:
+def same_settings(ours: list[object], theirs: list[object]) -> bool:
     return len(ours) == len(theirs) and all(map(operator.is_, ours, theirs))
 
 
-def _holder_of(function: Callable[..., Any]) -> nn.Module:
+def _holder_of(function: Callable[..., object]) -> nn.Module:
     """A root for something that is no module, holding the modules and parameters that it names."""
     holder = nn.Module()
     for name, value in _names_in(function).items():
         if isinstance(value, (nn.Module, nn.Parameter)) and name.isidentifier():
-            setattr(
-                holder, name + "_" * (hasattr(torch.fx.GraphModule, name) or name in ("self", "meta")), value
-            )
+            is_taken = hasattr(torch.fx.GraphModule, name) or name in ("self", "meta")
+            setattr(holder, name + "_" * is_taken, value)
     holder.training = all(module.training for module in holder.children())
     return holder
 
 
-def _names_in(function: Any) -> dict[str, Any]:
+def _names_in(function: Callable[..., object]) -> dict[str, object]:
     if isinstance(function, functools.partial):
         given = {f"argument_{index}": value for index, value in enumerate(function.args)}
         return {**_names_in(function.func), **given, **function.keywords}
@@ -258,27 +245,22 @@ class Constants:
 
     def __init__(self, root: nn.Module) -> None:
         self._root = root
-        self._names: dict[Any, str] = {}
-        self.values: dict[str, Any] = {}
+        self._names: dict[Hashable, str] = {}
+        self.values: dict[str, object] = {}
 
-    def name_of(self, value: Any, key: Any = None) -> str:
+    def name_of(self, value: object, key: Hashable = None) -> str:
         """Runs that pass equal keys get the same name; by default only the same object does."""
         key = key or _key_of(value)
         if key not in self._names:
-            word = (
-                value.__name__
-                if isinstance(value, type)
-                else type(value).__name__.lower()
-                if isinstance(value, Tie)
-                else "constant"
-            )
+            word = type(value).__name__.lower() if isinstance(value, Tie) else "constant"
+            word = value.__name__ if isinstance(value, type) else word
             candidates = (f"_{word}{number}" for number in itertools.count(len(self.values)))
             self._names[key] = next(name for name in candidates if not hasattr(self._root, name))
             self.values[self._names[key]] = value
         return self._names[key]
 
 
-def _key_of(value: Any, depth: int = 4) -> Any:
+def _key_of(value: object, depth: int = 4) -> Hashable:
     """A lambda or a bound method is a new object in each run, but the same constant."""
     if type(value) in (bool, int, float, str, range):
         return type(value), value

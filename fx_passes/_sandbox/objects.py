@@ -9,17 +9,22 @@ import operator
 import sys
 import types
 import weakref
-from typing import Any, cast
+from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor, nn
+from typing_extensions import TypeIs
 
-from fx_passes._live.places import ATOMS, MISSING
+from fx_passes._live.places import ATOMS, ATTRIBUTE, ITEM, MISSING
 from fx_passes._live.state import Tie
 from fx_passes._sandbox.sites import is_users_module
 from fx_passes._torch_private import MEMBER_TABLES, SharesState
 
+# What one object holds, by name, index or key. The type of a dict's keys admits no subtype.
+Items = dict[Any, object]
+
 _PLAIN_LIBRARY_TYPES = ("types", "argparse", "collections", "queue", "__main__")
-_VIEWS: tuple[type[Any], ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type[object], ...] = (types.MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items())))
 _IMMUTABLE_TYPE = 1 << 8  # in the flags of a class
 
 
@@ -30,11 +35,11 @@ class StandIn:
         self.value = value
 
 
-def is_traced(value: object) -> bool:
+def is_traced(value: object) -> TypeIs[StandIn]:
     return issubclass(type(value), StandIn)  # unlike isinstance, this never asks an object for its class
 
 
-def can_be_patched(kind: type[Any]) -> bool:
+def can_be_patched(kind: type[object]) -> bool:
     return not kind.__flags__ & _IMMUTABLE_TYPE
 
 
@@ -43,20 +48,35 @@ def has_dict(value: object) -> bool:
     return type(value).__dictoffset__ != 0
 
 
-def behind(value: Any) -> Any:
-    """The object that a proxy or a view shows; MISSING for anything else."""
+def behind(value: object) -> object:
+    """The object that a weak proxy or a dict's view shows; MISSING for anything else."""
     if type(value) in _VIEWS:
         return next(iter(gc.get_referents(value)), MISSING)
     if type(value) in weakref.ProxyTypes:
-        with contextlib.suppress(ReferenceError, AttributeError):
-            return value.__repr__.__self__
+        with contextlib.suppress(ReferenceError):
+            return getattr(value.__repr__, "__self__", MISSING)
     return MISSING
 
 
-def attributes_of(value: object) -> dict[str, Any]:
+def children(value: object) -> tuple[str, Items] | None:
+    """The items of a dict or a sequence, or else the attributes of a record, with which of the two it is."""
+    if isinstance(value, (dict, list, tuple, collections.deque)):
+        return ITEM, items_of(value)
+    return (ATTRIBUTE, attributes_of(value)) if is_record(value) else None
+
+
+def items_of(container: Iterable[object]) -> Items:
+    """A copy of a dict's items, or the members of another container by position."""
+    if isinstance(container, dict):
+        base = collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict
+        return dict(base.items(container))
+    return dict(enumerate(container))
+
+
+def attributes_of(value: object) -> dict[str, object]:
     """What an object holds in its `__dict__` and its slots."""
     found = dict(vars(value)) if has_dict(value) else {}
-    for slot in _slots(cast(Any, type(value))):
+    for slot in _slots(type(value)):
         try:
             found[slot.__name__] = slot.__get__(value)
         except AttributeError:
@@ -65,29 +85,29 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _slots(kind: Any) -> list[types.MemberDescriptorType]:
+def _slots(kind: type[object]) -> list[types.MemberDescriptorType]:
     members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
     return [member for member in members if isinstance(member, types.MemberDescriptorType)]
 
 
-def class_attribute(holder: object, name: str) -> Any:
-    """What the class has, without calling a descriptor."""
+def class_attribute(holder: object, name: str) -> object:
+    """What an object's class has under this name, without calling a descriptor; else MISSING."""
     for base in type(holder).__mro__:
         if name in vars(base):
             return vars(base)[name]
     return MISSING
 
 
-def own_attribute(holder: Any, name: str) -> Any:
-    """What the object itself holds under this name."""
+def own_attribute(holder: object, name: str) -> object:
+    """What the object itself holds under this name; else MISSING."""
     attributes = vars(holder) if has_dict(holder) else {}
     if name in attributes or not isinstance(holder, nn.Module):
         return attributes.get(name, MISSING)
     for table in MEMBER_TABLES:
         if name in attributes[table]:
             return attributes[table][name]
-    is_forwarded = isinstance(holder, SharesState) and holder._followed_model is not None
-    return own_attribute(holder._followed_model, name) if is_forwarded else MISSING
+    model = holder._followed_model if isinstance(holder, SharesState) else None
+    return MISSING if model is None else own_attribute(model, name)
 
 
 def modules_in(module: nn.Module) -> list[nn.Module]:
@@ -101,14 +121,10 @@ def modules_in(module: nn.Module) -> list[nn.Module]:
     return list(found.values())
 
 
-def set_attribute(value: object, name: str, attribute: Any) -> None:
-    """Sets or, given MISSING, deletes an attribute without running the class's own code."""
+def set_attribute(value: object, name: str, attribute: object) -> None:
+    """Sets an attribute in a slot or in `__dict__`, without running the class's own code."""
     if isinstance(getattr(type(value), name, None), types.MemberDescriptorType):
-        object.__delattr__(value, name) if attribute is MISSING else object.__setattr__(
-            value, name, attribute
-        )
-    elif attribute is MISSING:
-        del vars(value)[name]
+        object.__setattr__(value, name, attribute)
     else:
         vars(value)[name] = attribute
 
@@ -121,14 +137,14 @@ def scratch_of(value: object) -> tuple[str, ...]:
 
 def is_record(value: object) -> bool:
     """Whether an object is its attributes, unlike a class, a function, a lock or a logger."""
-    kind: Any = type(value)
+    kind = type(value)
     package = kind.__module__.partition(".")[0]
     if package in sys.stdlib_module_names and package not in _PLAIN_LIBRARY_TYPES:
         return False
     return not isinstance(value, (type, types.ModuleType, Tie)) and (has_dict(value) or bool(_slots(kind)))
 
 
-def users_classes(kind: Any) -> list[type[Any]]:
+def users_classes(kind: type[object]) -> list[type[object]]:
     """The class and its bases, but for those of Python, torch and the like."""
     bases = [] if issubclass(kind, enum.Enum) else kind.__mro__
     return [
@@ -139,37 +155,28 @@ def users_classes(kind: Any) -> list[type[Any]]:
     ]
 
 
-def same_items(ours: dict[Any, Any], theirs: dict[Any, Any]) -> bool:
+def same_items(ours: Items, theirs: Items) -> bool:
+    """Whether two dicts hold the very same objects, in the same order."""
     if len(ours) != len(theirs):
         return False
     return not ours or (all(map(operator.is_, ours.values(), theirs.values())) and [*ours] == [*theirs])
 
 
-def items_of(container: Any) -> dict[Any, Any]:
-    if isinstance(container, dict):
-        return dict(
-            (collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict).items(
-                container
-            )
-        )
-    return dict(enumerate(container))
-
-
-def alike(before: Any, after: Any, depth: int = 12) -> bool:
+def alike(before: object, after: object, depth: int = 12) -> bool:
     """Whether two pieces of state are the same but for the tensors in them."""
     before, after = (value.value if is_traced(value) else value for value in (before, after))
-    if before is after or not depth or (isinstance(before, Tensor) and isinstance(after, Tensor)):
+    if before is after or depth <= 0 or (isinstance(before, Tensor) and isinstance(after, Tensor)):
         return True
     if type(before) is not type(after):
         return False
-    if isinstance(before, dict):
-        return list(before) == list(after) and alike(list(before.values()), list(after.values()), depth)
-    if isinstance(before, (list, tuple, collections.deque)):
-        return len(before) == len(after) and all(
-            alike(*pair, depth - 1) for pair in zip(before, after, strict=True)
-        )
     if type(before).__module__ == "numpy":
-        return bool(before.shape == after.shape and before.tobytes() == after.tobytes())
+        one, other = map(sys.modules["numpy"].asarray, (before, after))
+        return bool(one.shape == other.shape and one.tobytes() == other.tobytes())
     if type(before) in ATOMS or isinstance(before, (set, frozenset)):
         return bool(before == after or (before != before and after != after))
-    return not is_record(before) or alike(attributes_of(before), attributes_of(after), depth - 1)
+    if (ours := children(before)) is None or (theirs := children(after)) is None:
+        return True
+    depth -= 2 if ours[0] == ATTRIBUTE else 1  # records are what forms cycles
+    return [*ours[1]] == [*theirs[1]] and all(
+        alike(*pair, depth) for pair in zip(ours[1].values(), theirs[1].values(), strict=True)
+    )

@@ -1,12 +1,13 @@
 """The one way to call a model or its graph on an example, and to compare the two."""
 
+import inspect
 from collections.abc import Callable
 
-from torch import Tensor, nn
+from torch import nn
 from torch.fx import GraphModule, Tracer
 
 from fx_passes._sandbox.arguments import Example
-from fx_passes._sandbox.differences import Observation, first_difference, flattened
+from fx_passes._sandbox.differences import Observation, first_difference, frozen, observed
 from fx_passes._sandbox.model import Flags, ModelInfo
 from fx_passes._sandbox.runs import Run, sandbox
 from fx_passes._sandbox.snapshot import Snapshot
@@ -16,17 +17,8 @@ from tensorlike._internal import record_source_lines
 def observe(function: Callable[..., object], example: Example, run: Run) -> Observation:
     """Calls a function on a copy of the example, and gives its result and what it left in its arguments."""
     values = example.copy(same_tensor_twice=True)
-    parts = flattened(run.execute(function, *example.as_call(values)), "result")
-    parts |= flattened(values, "arguments")
+    parts = observed(result=run.execute(function, *example.as_call(values)), arguments=values)
     return frozen(parts) if run.effects.wrote else parts  # the sandbox is about to undo those writes
-
-
-def frozen(parts: Observation) -> Observation:
-    """The same with copies of the tensors, which later writes leave alone."""
-    return {
-        path: part.detach().clone().requires_grad_(part.requires_grad) if isinstance(part, Tensor) else part
-        for path, part in parts.items()
-    }
 
 
 def difference_from(
@@ -52,7 +44,7 @@ def stock_trace(model: Callable[..., object], tracer: Tracer | None = None) -> G
     if tracer is None:
         tracer = Tracer()
         record_source_lines(tracer)
-        if isinstance(owner := getattr(model, "__self__", None), nn.Module):
-            model, tracer.traced_func_name = owner, model.__name__
+        if inspect.ismethod(model) and isinstance(model.__self__, nn.Module):
+            tracer.traced_func_name, model = model.__name__, model.__self__
     graph = tracer.trace(model)
     return GraphModule(tracer.root, graph)

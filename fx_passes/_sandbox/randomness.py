@@ -5,14 +5,14 @@ import functools
 import random
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, ClassVar
 
 import torch
 
 from fx_passes._sandbox.objects import alike
-from fx_passes._torch_private import operator_arguments
+from fx_passes._torch_private import Operator, operator_arguments
 
 _NOT_DRAWS = ("getstate", "get_state")
 _CPU = torch.device("cpu")
@@ -20,7 +20,7 @@ _uses_cuda: Callable[[], bool] = torch.cuda.is_initialized
 
 
 def libraries() -> list[ModuleType]:
-    """Those whose draws a graph would freeze. Another thread may be halfway through importing NumPy's."""
+    """`random` and, once loaded, `numpy.random`. Another thread may be halfway through importing that."""
     numpys = sys.modules.get("numpy.random")
     is_loading = getattr(getattr(numpys, "__spec__", None), "_initializing", False)
     return [random] if numpys is None or is_loading else [random, numpys]
@@ -37,7 +37,7 @@ def drawing_functions(library: ModuleType) -> list[str]:
 
 
 def seed_all(seed: int) -> None:
-    """Those that `Generators` can restore. `torch.manual_seed` would also seed devices not yet in use."""
+    """Seeds all that `Generators` can restore. `torch.manual_seed` would also seed devices not yet in use."""
     torch.default_generator.manual_seed(seed)
     if _uses_cuda():
         torch.cuda.manual_seed_all(seed)
@@ -50,7 +50,7 @@ def is_generator(value: object) -> bool:
 
 
 class Generators:
-    """A snapshot of the shared generators."""
+    """A snapshot of the shared random generators."""
 
     _live: ClassVar["weakref.WeakSet[Generators]"] = weakref.WeakSet()
 
@@ -59,7 +59,7 @@ class Generators:
         self.torchs: dict[torch.device, torch.Tensor] = {_CPU: _shared(_CPU)}
         for index, state in enumerate(torch.cuda.get_rng_state_all() if _uses_cuda() else ()):
             self.torchs[torch.device("cuda", index)] = state
-        self.others: dict[ModuleType, Any] = {library: _state_of(library) for library in libraries()}
+        self.others: dict[ModuleType, object] = {library: _state_of(library) for library in libraries()}
         self._drawn_from: set[ModuleType] = set()  # by this thread, before another did
         if not is_fixed:
             self._live.add(self)
@@ -67,7 +67,7 @@ class Generators:
     @classmethod
     @contextlib.contextmanager
     def lent(cls) -> Iterator[None]:
-        """To other threads, whose draws are neither the model's nor ours to undo."""
+        """Lets other threads run, whose draws are neither the model's nor ours to undo."""
         before = Generators(is_fixed=True)
         yield
         for device, state in before.torchs.items():
@@ -76,7 +76,7 @@ class Generators:
                     each.torchs[device] = now
         for library in before.advanced():
             for each in cls._live:
-                if library in each.others and not _same(each.others[library], before.others[library]):
+                if library in each.others and not _same(library, each.others[library], before.others[library]):
                     each._drawn_from.add(library)
                 each.others[library] = _state_of(library)
 
@@ -85,7 +85,7 @@ class Generators:
         return [
             library
             for library, state in self.others.items()
-            if library in self._drawn_from or not _same(state, _state_of(library))
+            if library in self._drawn_from or not _same(library, state, _state_of(library))
         ]
 
     def restore(self, of_torch: bool) -> None:
@@ -100,31 +100,31 @@ class Draws:
 
     def __init__(self, start: Generators) -> None:
         self._start = start
-        self._private: dict[object, Any] = {}
+        self._torchs: dict[torch.device, torch.Generator] = {}
+        self._others: dict[ModuleType, object] = {}
 
     def begin_again(self) -> None:
-        self._private.clear()
+        self._torchs.clear()
+        self._others.clear()
 
-    def generator_of(self, library: ModuleType) -> Any:
-        if library not in self._private:
-            self._private[library] = random.Random(0) if library is random else library.RandomState(0)
-            _set_state(self._private[library], self._start.others.get(library) or _state_of(library))
-        return self._private[library]
+    def generator_of(self, library: ModuleType) -> object:
+        if library not in self._others:
+            self._others[library] = random.Random(0) if library is random else library.RandomState(0)
+            _set_state(self._others[library], self._start.others.get(library) or _state_of(library))
+        return self._others[library]
 
     def _generator_on(self, device: torch.device) -> torch.Generator:
-        if device not in self._private:
+        if device not in self._torchs:
             state = self._start.torchs.get(device)
-            self._private[device] = torch.Generator(device).set_state(
-                _shared(device) if state is None else state
-            )
-        generator: torch.Generator = self._private[device]
-        return generator
+            self._torchs[device] = torch.Generator(device).set_state(_shared(device) if state is None else state)
+        return self._torchs[device]
 
-    def run(self, operator: Any, args: Any, kwargs: dict[str, Any], has_subclass: bool) -> Any:
+    def run(self, operator: Operator, args: Sequence[object], kwargs: dict[str, object], has_subclass: bool) -> object:
         """Calls an ATen operator that may draw."""
         given = dict(zip((name for name, _ in operator_arguments(operator)), args, strict=False)) | kwargs
         tensors = (value for value in given.values() if isinstance(value, torch.Tensor))
-        device = given.get("device") or next((tensor.device for tensor in tensors), _CPU)
+        if not isinstance(device := given.get("device"), torch.device):
+            device = next((tensor.device for tensor in tensors), _CPU)
         is_idle = any(not given.get(name) for name in _switches(operator))
         if is_idle or given.get("generator") is not None or device.type == "meta":
             return operator(*args, **kwargs)
@@ -141,13 +141,13 @@ class Draws:
 
 
 @functools.cache
-def _switches(operator: Any) -> list[str]:
+def _switches(operator: Operator) -> list[str]:
     """The arguments without which attention and recurrent layers draw nothing."""
     return [name for name, _ in operator_arguments(operator) if name in ("dropout_p", "dropout")]
 
 
 @functools.cache
-def _with_generator(operator: Any) -> tuple[Any, int] | None:
+def _with_generator(operator: Operator) -> tuple[Operator, int] | None:
     """The overload that takes the same arguments and a generator, with the position of that."""
     names = [name for name, _ in operator_arguments(operator) if name != "generator"]
     packet = operator.overloadpacket
@@ -172,13 +172,13 @@ def _set_shared(device: torch.device, state: torch.Tensor) -> None:
         getattr(torch, device.type).set_rng_state(state, device)
 
 
-def _state_of(library: ModuleType) -> Any:
+def _state_of(library: ModuleType) -> object:
     return random.getstate() if library is random else library.get_state()
 
 
-def _set_state(owner: Any, state: Any) -> None:
+def _set_state(owner: Any, state: object) -> None:
     (owner.setstate if hasattr(owner, "setstate") else owner.set_state)(state)
 
 
-def _same(before: Any, after: Any) -> bool:
-    return bool(before == after) if isinstance(before[0], int) else alike(before, after)
+def _same(library: ModuleType, before: object, after: object) -> bool:
+    return before == after if library is random else alike(before, after)  # NumPy's state holds an array

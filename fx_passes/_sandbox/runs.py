@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -48,7 +47,7 @@ def rewind(subject: ModelInfo, effects: UndoLog, generators: Generators) -> None
 
 @contextlib.contextmanager
 def unwatched_sandbox(subject: ModelInfo, state: Snapshot) -> Iterator[None]:
-    """For another tracer, which a dispatch mode would disturb. So this copies all the tensors beforehand."""
+    """A sandbox for another tracer. A dispatch mode would disturb that, so this copies all tensors beforehand."""
     with sandbox(subject, state) as effects:
         effects.draws = None
         for value in state.seen.values():
@@ -59,7 +58,7 @@ def unwatched_sandbox(subject: ModelInfo, state: Snapshot) -> Iterator[None]:
 
 
 class Run:
-    """A plain call. It has `training` flags of its own, so that trying a mode changes nothing."""
+    """One call of a model. It has `training` flags of its own, so that trying a mode changes nothing."""
 
     def __init__(self, subject: ModelInfo, effects: UndoLog, flags: Flags) -> None:
         self.subject = subject
@@ -70,9 +69,9 @@ class Run:
         self.altered: set[int] = set()  # the modules on which the run has set a flag or another attribute
         self.refusals: list[Diagnostic] = []
         self.inside_leaf: nn.Module | None = None
-        self.settings: dict[int, list[Any]] = dict(subject.settings)
+        self.settings: dict[int, list[object]] = dict(subject.settings)
 
-    def execute(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def execute(self, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         outer, thread.run = thread.run, self
         try:
             with self.effects, recording(self):
@@ -84,7 +83,7 @@ class Run:
     def module_path(self) -> str:
         return ""
 
-    def record(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def record(self, target: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         """Runs a guard. Who else holds a tensor's memory is a question for the graph, as a run holds some."""
         with recording(None):
             return None if target is _nodes.mutable else target(*args, **kwargs)
@@ -92,9 +91,9 @@ class Run:
     def site(self) -> Site:
         return current_site()
 
-    def refuse(self, detail: str, remedy: str = AS_LEAF, kind: str = LEAVES_TORCH) -> None:
-        """The run goes on, since the model might catch an exception."""
-        self.refusals.append(obstacle(self.site(), detail, remedy, kind))
+    def refuse(self, problem: str, remedy: str = AS_LEAF, kind: str = LEAVES_TORCH) -> None:
+        """Notes what a graph cannot express. The run goes on, since the model might catch an exception."""
+        self.refusals.append(obstacle(self.site(), problem, remedy, kind))
 
     def read_flag(self, module: nn.Module, actual: bool) -> bool:
         leaf = self.inside_leaf
@@ -110,6 +109,7 @@ class Run:
             self.altered.add(id(module))
 
     def is_intact_leaf(self, module: nn.Module) -> bool:
+        """Whether this is a leaf that the model has not changed, so that a graph may call it by name."""
         return (
             id(module) in self.settings
             and same_settings(self.settings[id(module)], settings_of(module))
@@ -123,13 +123,13 @@ class Run:
         )
 
     def call_module(
-        self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
-    ) -> Any:
+        self, module: nn.Module, call: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
         if self.inside_leaf is None and self.is_intact_leaf(module):
             return self.call_leaf(module, call, args, kwargs)
         return call(*args, **kwargs)
 
-    def call_leaf(self, leaf: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def call_leaf(self, leaf: nn.Module, call: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         self.inside_leaf = leaf
         try:
             return call(*args, **kwargs)

@@ -6,7 +6,7 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fx_passes._live.places import ATOMS, ATTRIBUTE, ITEM, MISSING, TARGET, child, put
 from fx_passes._sandbox.entries import WHOLE, Change, Entry, Way, by_value, reassign, refill
 from fx_passes._sandbox.objects import (
+    Items,
     attributes_of,
     behind,
     is_record,
@@ -31,7 +32,7 @@ __all__ = ["WHOLE", "Change", "Snapshot"]
 
 
 class _TensorState(NamedTuple):
-    memory: tuple[Any, ...] | None
+    memory: tuple[int, torch.Size, tuple[int, ...], torch.dtype] | None
     requires_grad: bool
     is_leaf: bool
     grad: int | None
@@ -47,56 +48,59 @@ def _tensor_state(tensor: Tensor) -> _TensorState:
     )
 
 
-def _saved(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor | None, _TensorState]:
+_SavedTensor = tuple[Tensor, Tensor, Tensor | None, _TensorState]  # with its data and its gradient
+
+
+def _saved(tensor: Tensor) -> _SavedTensor:
     return tensor, tensor.detach(), tensor.grad if tensor.is_leaf else None, _tensor_state(tensor)
 
 
 class Snapshot:
     """Everything that can be reached from `roots`, through attributes, containers, closures and classes."""
 
-    def __init__(self, roots: Iterable[tuple[str, Any]], is_leaf: Callable[[nn.Module], bool]) -> None:
-        self.seen: dict[int, Any] = {}
+    def __init__(self, roots: Iterable[tuple[str, object]], is_leaf: Callable[[nn.Module], bool]) -> None:
+        self.seen: dict[int, object] = {}  # all that was reached, by id
         self.owns_gradients: Callable[[], bool] = lambda: True
         self._is_leaf = is_leaf
         self._entries: list[Entry] = []
-        self._empty: list[tuple[Way, Any]] = []  # most are a module's tables of hooks
-        self._classes: list[tuple[Any, type[Any]]] = []  # a lazy module or tensor changes its own
-        self._tensors: list[tuple[Tensor, Tensor, Tensor | None, _TensorState]] = []
-        self._carried: list[tuple[dict[str, Any], dict[str, Any]]] = []  # the attributes of tensors
+        self._empty: list[tuple[Way, Items | set[object]]] = []  # the modules' tables of hooks
+        self._classes: list[tuple[object, type[object]]] = []  # a lazy module or tensor changes its own
+        self._tensors: list[_SavedTensor] = []
+        self._carried: list[tuple[Items, Items]] = []  # the attributes of tensors
         self._named: set[tuple[int, str]] = set()
         # What the model itself can reach is its own, even if a leaf or a hook reaches it too.
-        self._queue: collections.deque[tuple[Way, Any]] = collections.deque()
-        self._later: collections.deque[tuple[Way, Any]] = collections.deque()
+        self._queue: collections.deque[tuple[Way, object]] = collections.deque()
+        self._later: collections.deque[tuple[Way, object]] = collections.deque()
         self.include(roots)
 
-    def include(self, roots: Iterable[tuple[str, Any]], is_global: bool = False) -> None:
+    def include(self, roots: Iterable[tuple[str, object]]) -> None:
         for label, value in roots:
-            self._follow(Way(label, None, is_global), {None: value})
+            self._follow(Way(label), {None: value})
         while self._queue or self._later:
             way, value = (self._queue or self._later).popleft()
             if id(value) not in self.seen:
                 self.seen[id(value)] = value
                 self._visit(way, value)
 
-    def include_globals(self, namespace: dict[str, Any], names: Collection[str]) -> None:
-        """Also takes those attributes of the user's modules among them."""
+    def include_globals(self, namespace: dict[str, object], names: Collection[str]) -> None:
+        """Adds the globals of these names, and the attributes so named of the user's modules among them."""
         new: list[str] = [name for name in names if (id(namespace), name) not in self._named]
         self._named.update((id(namespace), name) for name in new)
 
-        def read() -> dict[str, Any]:
+        def read() -> dict[str, object]:
             return {name: namespace[name] for name in new if name in namespace}
 
         if new:
             self._track_keys(Way("", None, True), namespace, ITEM, read)
             self.include(())
         for name in names:
-            module: Any = namespace.get(name)
+            module = namespace.get(name)
             if is_users_module(module) and any(
                 (id(vars(module)), other) not in self._named for other in names
             ):
                 self.include_globals(module.__dict__, names)
 
-    def _follow(self, way: Way, children: dict[Any, Any], entry: Entry | None = None) -> None:
+    def _follow(self, way: Way, children: Items, entry: Entry | None = None) -> None:
         queue = self._queue if way.keeper is None else self._later
         for key, part in children.items():
             if type(part) not in ATOMS and id(part) not in self.seen and not is_traced(part):
@@ -106,10 +110,13 @@ class Snapshot:
         self._entries.append(entry)
         self._follow(entry.way, entry.saved, entry)
 
-    def _track_keys(self, way: Way, holder: Any, how: str, read: Callable[[], dict[Any, Any]]) -> None:
+    def _track_keys(self, way: Way, holder: object, how: str, read: Callable[[], Items]) -> None:
         self._track(Entry(way, holder, how, read, functools.partial(reassign, holder, how, read), read()))
 
-    def _visit(self, way: Way, value: Any) -> None:
+    def _track_whole(self, way: Way, holder: object, get: Callable[[], object], assign: Callable[..., object]) -> None:
+        self._entries.append(Entry(way, holder, WHOLE, lambda: {0: get()}, lambda s: assign(s[0]), {0: get()}))
+
+    def _visit(self, way: Way, value: object) -> None:
         if type(value) in weakref.ProxyTypes or behind(value) is not MISSING:
             self._follow(way, {None: behind(value)})
         elif isinstance(value, Tensor):
@@ -131,14 +138,11 @@ class Snapshot:
         elif type(value) is types.CellType:
             self._track_keys(way, value, TARGET, lambda: {None: child(value, TARGET, None)})
         elif access := by_value(value):
-            get, assign = access
-            self._entries.append(
-                Entry(way, value, WHOLE, lambda: {0: get()}, lambda s: assign(s[0]), {0: get()})
-            )
+            self._track_whole(way, value, *access)
         else:
             self._visit_structure(way, value)
 
-    def _visit_structure(self, way: Way, value: Any) -> None:
+    def _visit_structure(self, way: Way, value: object) -> None:
         if isinstance(value, (dict, list, set, collections.deque)):
             read = functools.partial(items_of, value)
             self._track(Entry(way, value, ITEM, read, functools.partial(refill, value), read()))
@@ -148,19 +152,11 @@ class Snapshot:
             self._track_keys(way, value, ATTRIBUTE, functools.partial(attributes_of, value))
             self._follow(way, {None: type(value)})
 
-    def _visit_tensor(self, tensor: Any) -> None:
+    def _visit_tensor(self, tensor: Tensor) -> None:
         if nn.parameter.is_lazy(tensor):
             self._classes.append((tensor, type(tensor)))
-            self._entries.append(
-                Entry(
-                    Way("a lazy tensor"),
-                    tensor,
-                    WHOLE,
-                    lambda: {0: tensor.data.shape},
-                    _empty(tensor),
-                    {0: tensor.data.shape},
-                )
-            )
+            empty = functools.partial(setattr, tensor, "data", tensor.data)
+            self._track_whole(Way("a lazy tensor"), tensor, lambda: tensor.data.shape, lambda _: empty())
             return
         self._carried.append((tensor.__dict__, dict(tensor.__dict__)))
         with contextlib.suppress(RuntimeError):  # one that a vmap has left behind allows nothing
@@ -210,7 +206,7 @@ class Snapshot:
 
     @contextlib.contextmanager
     def lent(self, changes: list[Change]) -> Iterator[None]:
-        """To other threads, who find no stand-in. What they change is accepted, and added to `changes`."""
+        """Lets other threads run, who find no stand-in. What they change is accepted, and added to `changes`."""
         readings = [(entry, entry.read()) for entry in self._entries]
         lifted = [
             (entry, key, value)
@@ -261,6 +257,7 @@ class Snapshot:
         return found
 
     def drop_scratch(self) -> None:
+        """Empties the caches of the TensorDicts."""
         for entry in self._entries:
             for name in scratch_of(entry.holder):
                 if entry.saved.get(name) is not None:
@@ -295,12 +292,8 @@ class Snapshot:
                     tensor.grad = grad
 
 
-def _empty(tensor: Any) -> Callable[[Any], None]:
-    return functools.partial(lambda data, _: setattr(tensor, "data", data), tensor.data)
-
-
 def _counts(change: Change) -> bool:
-    """Not an equal copy, a TensorDict's scratch, or what Python and imports add to classes and modules."""
+    """An equal copy is no change. Nor is a TensorDict's scratch, or what Python and imports add by themselves."""
     before, after = change.before, change.after
     if change.key in scratch_of(change.holder) or (type(before) is type(after) in ATOMS and before == after):
         return False

@@ -1,4 +1,4 @@
-"""What other threads do in their turns is theirs to keep."""
+"""Keeps what other threads do in their turns apart from what the model does."""
 
 import collections
 import contextlib
@@ -28,14 +28,14 @@ class OtherThreads:
         snapshot.owns_gradients = self._owns_gradients
 
     def _owns_gradients(self) -> bool:
-        """A `backward` that another thread has begun goes on in C, out of turn."""
+        """Whether new gradients are the model's. A `backward` of another thread goes on in C, out of turn."""
         names = map(names_in, self._usage.others_code())
         return interrupts.is_alone() or not all(map(_MAKES_GRADIENTS.isdisjoint, names))
 
     def changes_among(
         self, facts: Callable[[], list[Fact]], place_of: Callable[[object], Place | None]
     ) -> Iterator[Change]:
-        """Those that a recorded run may have read."""
+        """The changes of other threads that a recorded run may have read."""
         places = [fact.place for fact in facts()] if self.changes else []
         labels = {place.label for place in places}
         entries = {(place.root, place.steps[:-1], place.steps[-1][1]) for place in places if place.steps}

@@ -8,12 +8,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from time import monotonic, sleep  # by name, as a trace patches them
-from typing import Any
 
 from fx_passes._sandbox import interrupts
 from fx_passes._sandbox.sites import is_ours
 
-Loan = Callable[[], "contextlib.AbstractContextManager[None, Any]"]
+Loan = Callable[[], "contextlib.AbstractContextManager[None, bool | None]"]
 
 # In seconds: how often a waiting thread looks at the trace, and how long it bears with one that stands in one
 # function of the model, with one that stands in one of our instructions, and with one that moves on.
@@ -29,12 +28,12 @@ class Turns:
         self._is_closed = False
         self._tracer: int | None = None
         self._loans: list[Loan] = []
-        self._lent: contextlib.ExitStack[Any] = contextlib.ExitStack()
+        self._lent: contextlib.ExitStack[bool | None] = contextlib.ExitStack()
         self._is_waiting = False
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
-        """For one thread at a time."""
+        """Stops the other threads while this one traces. Only one thread at a time may do so."""
         if self._tracer is not None:
             yield
             return
@@ -61,7 +60,7 @@ class Turns:
 
     @contextlib.contextmanager
     def given(self) -> Iterator[None]:
-        """For a call that waits."""
+        """Gives the other threads a turn, around a call that waits."""
         if threading.get_ident() != self._tracer or self._is_waiting:
             yield
             return
@@ -106,7 +105,7 @@ class Turns:
             self._take()
 
     def _wait(self) -> None:
-        """No patch sees the trace wait for a lock, a socket or a flag. But then it stays where it is."""
+        """Waits for a turn, and takes one if the trace stands still: no patch sees it wait for a lock or a flag."""
         start = since = monotonic()
         position = None
         while self._is_closed:

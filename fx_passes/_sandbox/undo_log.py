@@ -2,19 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fx_passes._sandbox.randomness import Draws
-from fx_passes._torch_private import EagerDispatchMode, operator_arguments, unobserved, version_restorer
+from fx_passes._torch_private import EagerDispatchMode, Operator, operator_arguments, unobserved, version_restorer
 
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
 
 class _Traits(NamedTuple):
+    """What an ATen operator does, as its schema and tags say."""
+
     writes: tuple[tuple[int, str], ...]  # the position and name of each argument that it changes
     only_if: int | None  # the position of batch norm's `training`
     reshapes: bool
@@ -23,7 +25,7 @@ class _Traits(NamedTuple):
 
 
 @functools.cache
-def _traits(operator: Any) -> _Traits:
+def _traits(operator: Operator) -> _Traits:
     arguments = operator_arguments(operator)
     names = [name for name, _ in arguments]
     # Batch norm's schema does not admit that it updates its statistics.
@@ -53,7 +55,7 @@ class CallEffects:
 
 
 def address_of(tensor: Tensor) -> int:
-    """Where its memory is; 0 if it has none that we can reach."""
+    """The address of a tensor's memory; 0 if it has none that we can reach."""
     try:
         return tensor.untyped_storage().data_ptr() if type(tensor) in (Tensor, torch.nn.Parameter) else 0
     except (RuntimeError, NotImplementedError):  # sparse, or wrapped by torch.func
@@ -74,7 +76,7 @@ class UndoLog(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's
         self._refills: dict[int, Callable[[], object]] = {}
         self._undo: list[Callable[[], object]] = []
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Operator, types: Sequence[type[object]], args: Sequence[object] = (), kwargs: dict[str, object] | None = None) -> object:
         kwargs = kwargs or {}
         traits, conduct = _traits(func), self.conduct
         if (on_read := conduct.on_read) is not None:
@@ -105,12 +107,13 @@ class UndoLog(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's
             with unobserved():
                 address = address_of(result)
                 if traits.uninitialised and address and not result.is_quantized:
-                    cast(Any, result.untyped_storage()).fill_(0)  # so that two runs can be compared
+                    result.untyped_storage().fill_(0)  # so that two runs can be compared
                 if not (args and isinstance(args[0], Tensor) and address_of(args[0]) == address):
                     self._expendable.add(address or -1)
         return result
 
     def preserve(self, tensor: Tensor | torch.Generator) -> None:
+        """Saves what is about to be changed."""
         if isinstance(tensor, torch.Generator):
             self._undo.append(functools.partial(tensor.set_state, tensor.get_state()))
             return
@@ -124,7 +127,7 @@ class UndoLog(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's
             self._undo.append(version_restorer(tensor))
             if address:
                 self._expendable.add(address)
-                storage: Any = tensor.untyped_storage()
+                storage = tensor.untyped_storage()
                 self._undo.append(functools.partial(_refill, storage, storage.clone()))
                 self._refills.setdefault(address, self._undo[-1])
             elif tensor.numel():

@@ -5,11 +5,12 @@ import dis
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from types import CodeType, FrameType, ModuleType
+from typing import NamedTuple
 
 from fx_passes._live.places import ATTRIBUTE, ITEM
-from fx_passes._sandbox import bytecode, interrupts
+from fx_passes._sandbox import bytecode
+from fx_passes._sandbox.interrupts import TraceFunction, following
 from fx_passes._sandbox.sites import Site, is_installed, is_ours, is_users
 
 # With these, code can reach an attribute without naming it.
@@ -23,7 +24,7 @@ _STORES: dict[str, bool] = {"STORE_GLOBAL": True, "DELETE_GLOBAL": True, "STORE_
 class Use(NamedTuple):
     """What code does with a value at once: it takes these steps, and then reads, or else assigns."""
 
-    steps: tuple[tuple[str, Any], ...] = ()
+    steps: tuple[tuple[str, str | int], ...] = ()
     assigns: bool = False
 
     def first(self, how: str) -> bool:
@@ -41,7 +42,7 @@ ANY_USE = Use()
 
 
 class Access(NamedTuple):
-    """Of a global, a variable of a closure or, for an import inside a function, a module."""
+    """A use of a global, a variable of a closure or, for an import inside a function, a module."""
 
     name: str
     is_global: bool
@@ -49,21 +50,13 @@ class Access(NamedTuple):
     site: Site
 
 
-@contextlib.contextmanager
-def following(on_event: Callable[[FrameType, str, Any], Any]) -> Iterator[None]:
-    before = sys.gettrace()
-    interrupts.set_trace(on_event)
-    try:
-        yield
-    finally:
-        interrupts.set_trace(before)
-
-
 class Usage:
+    """The code and the lines that the plain runs of a model have gone through."""
+
     def __init__(self) -> None:
-        self.executed: dict[CodeType, dict[str, Any]] = {}  # with its globals, whoever wrote it
+        self.executed: dict[CodeType, dict[str, object]] = {}  # with its globals, whoever wrote it
         # Code is compared by value, so one key may stand for functions of several files.
-        self._other_globals: dict[CodeType, dict[int, dict[str, Any]]] = {}
+        self._other_globals: dict[CodeType, dict[int, dict[str, object]]] = {}
         self.lines: dict[CodeType, set[int]] = {}  # of the user's code that the graph will replace
         self.names: set[str] = set()  # that this code mentions
         self.asked: set[str] = set()  # of those, what the user's own code may ask an object for by name
@@ -73,16 +66,16 @@ class Usage:
         self, on_new: Callable[[FrameType], None], is_replaced: Callable[[FrameType], bool]
     ) -> Iterator[None]:
         """`on_new` sees the first frame of each code, and `is_replaced` each frame of the user's."""
-        executed: dict[CodeType, dict[str, Any]] = self.executed
+        executed: dict[CodeType, dict[str, object]] = self.executed
         lines: dict[CodeType, set[int]] = self.lines
         users: set[CodeType] = {code for code, namespace in executed.items() if _is_written(code, namespace)}
         lines.clear()
 
-        def on_line(frame: FrameType, event: str, argument: Any) -> Any:
+        def on_line(frame: FrameType, event: str, argument: object) -> TraceFunction | None:
             lines[frame.f_code].add(frame.f_lineno)
             return on_line
 
-        def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+        def on_call(frame: FrameType, event: str, argument: object) -> TraceFunction | None:
             code = frame.f_code
             if code not in executed:
                 executed[code] = frame.f_globals
@@ -102,11 +95,11 @@ class Usage:
         with following(on_call):
             yield
 
-    def users_code(self) -> list[tuple[CodeType, dict[str, Any]]]:
+    def users_code(self) -> list[tuple[CodeType, dict[str, object]]]:
         written = [code for code, namespace in self.executed.items() if _is_written(code, namespace)]
         return [(code, namespace) for code in written for namespace in self.globals_of(code)]
 
-    def globals_of(self, code: CodeType) -> list[dict[str, Any]]:
+    def globals_of(self, code: CodeType) -> list[dict[str, object]]:
         return [self.executed[code], *self._other_globals.get(code, {}).values()]
 
     def others_code(self) -> list[CodeType]:
@@ -120,7 +113,7 @@ class Usage:
         lines = self.lines.get(code)
         return [access for access in _accesses(code) if access.site.line in lines] if lines else []
 
-    def imports(self, code: CodeType) -> Iterator[Any]:
+    def imports(self, code: CodeType) -> Iterator[ModuleType]:
         """The modules that the lines which ran have imported. A relative name may be that of any parent's."""
         if not _IMPORTERS.isdisjoint(code.co_names):
             texts = [self.executed[code].get("__name__"), *code.co_consts]
@@ -135,8 +128,8 @@ class Usage:
                     yield from filter(None, map(sys.modules.get, names))
 
 
-def _is_written(code: CodeType, namespace: dict[str, Any]) -> bool:
-    """By a user, which the constructor of a named tuple is not."""
+def _is_written(code: CodeType, namespace: dict[str, object]) -> bool:
+    """Whether a user wrote this code. The constructor of a named tuple only looks so."""
     return is_users(code.co_filename) and not str(namespace.get("__name__")).startswith("namedtuple_")
 
 
@@ -179,7 +172,7 @@ def _use_after(code: CodeType, position: int) -> Use:
     ahead = [
         each for each in bytecode.instructions(code)[position + 1 : position + 24] if not _is_inert(each)
     ]
-    steps: list[tuple[str, Any]] = []
+    steps: list[tuple[str, str | int]] = []
     while len(ahead) >= 2:
         first, second = ahead[:2]
         if first.opname in ("COPY", "DUP_TOP") and first.arg in (1, None) and second.opname == "LOAD_ATTR":
