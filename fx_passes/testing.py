@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from torch.fx import GraphModule, Tracer, symbolic_trace
 
 from fx_passes._sandbox.annotations import example_from_annotations
-from fx_passes._sandbox.harness import Call, Harness, compare, summary
+from fx_passes._sandbox.arguments import Call
+from fx_passes._sandbox.harness import Harness, compare, summary
+from fx_passes._sandbox.observation import stock_trace
 from fx_passes._tracer.api import trace
 from tensorlike import SpecError
 
@@ -15,9 +16,9 @@ __all__ = ["assert_traceable"]
 
 
 def assert_traceable(
-    model: Callable[..., Any],
-    *examples: tuple[Any, ...],
-    rejects: Iterable[tuple[Any, ...]] = (),
+    model: Callable[..., object],
+    *examples: tuple[object, ...],
+    rejects: Iterable[tuple[object, ...]] = (),
     tracer: Callable[..., GraphModule] | Tracer | type[Tracer] = symbolic_trace,
 ) -> None:
     """Traces `model`, and raises AssertionError at the first difference between the result and the model.
@@ -28,37 +29,42 @@ def assert_traceable(
 
     `tracer` is a `torch.fx.Tracer`, a function of the model, or one of the model and the first example,
     such as `fx_passes.trace`. The model, the examples and the random generators are left as they were.
+
+    >>> from fx_passes.testing import assert_traceable
+    >>> assert_traceable(nn.Linear(3, 2), (torch.ones(4, 3),), rejects=[(torch.ones(4, 5),)])
+    >>> assert_traceable(lambda x: x + 1 if isinstance(x, Tensor) else x, (torch.ones(2),))
+    Traceback (most recent call last):
+    AssertionError: the traced <lambda> differs from the model: on call 1, result differs: ...
     """
     __tracebackhide__ = True
     calls = [_as_call(example, "each example") for example in examples] or [example_from_annotations(model)]
     refused = [_as_call(example, "each of rejects") for example in rejects]
-    trial = Harness(model)
-    trial.history(calls, None)  # a bad example gets the model's own error
+    harness = Harness(model)
+    harness.history(calls, None)  # a bad example gets the model's own error
     for position, call in enumerate(refused):
-        if trial.accepts(call):
+        if harness.accepts(call):
             raise AssertionError(f"rejects[{position}] is accepted by the model itself")
     try:
-        with trial.isolated():
+        with harness.isolated():
             traced = _traced(model, tracer, calls[0])
     except SpecError:
         raise
     except Exception as error:
-        raise AssertionError(f"{trial.name} cannot be traced: {summary(error)}") from error
-    compare(trial, traced, calls, refused)
+        raise AssertionError(f"{harness.name} cannot be traced: {summary(error)}") from error
+    compare(harness, traced, calls, refused)
 
 
 def _as_call(example: object, what: str) -> Call:
     if type(example) is not tuple:
         raise SpecError(f"{what} must be a tuple of arguments, such as (x,), got {type(example).__name__}")
-    return example, {}
+    return Call(example, {})
 
 
-def _traced(model: Any, tracer: Any, call: Call) -> GraphModule:
+def _traced(model: Callable[..., object], tracer: object, call: Call) -> GraphModule:
     if isinstance(tracer, type) and issubclass(tracer, Tracer):
         tracer = tracer()
     if isinstance(tracer, Tracer):
-        graph = tracer.trace(model)
-        return GraphModule(vars(tracer)["root"], graph)
+        return stock_trace(model, tracer)
     if not callable(tracer):
         raise SpecError(f"tracer must be a torch.fx.Tracer or a function, got {tracer!r}")
     if getattr(tracer, "func", tracer) is trace:

@@ -1,4 +1,4 @@
-"""Walks the paths, shows the diff or writes the files, and says what was left."""
+"""`tensorlike fix`: walks the paths, shows the diff or writes the files, and says what was left."""
 
 import difflib
 import importlib.util
@@ -22,7 +22,7 @@ _DIFF_COLOURS: dict[bytes, str] = {b"+": terminal.GREEN, b"-": terminal.RED, b"@
 @without_collections()
 def run(paths: Sequence[Path], write: bool) -> int:
     if importlib.util.find_spec("libcst") is None:
-        raise UsageError("fix needs LibCST: pip install 'tensorlike[fix]'")
+        raise UsageError("fix needs LibCST: pip install libcst")
     from fx_passes._fix.convert import convert
 
     changes: dict[Path, bytes] = {}

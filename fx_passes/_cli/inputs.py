@@ -4,22 +4,17 @@ import inspect
 import re
 import types
 import warnings
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
-from fx_passes._cli.targets import Call
+from fx_passes._cli.targets import failure_text
 from fx_passes._cli.terminal import UsageError
-from fx_passes._sandbox.annotations import example_from_annotations
-from tensorlike import Schema, Spec, SpecError, checked
+from fx_passes._doctor.examination import Inputs, fails_at_every_size, failure_on
+from fx_passes._sandbox.annotations import example_from_annotations, example_tensors
+from fx_passes._sandbox.arguments import Call
+from tensorlike import Spec, SpecError, checked
 from tensorlike._internal import contract_of, parse_dtypes
-
-
-class Inputs(NamedTuple):
-    call: Call
-    specs: dict[str, Spec]  # by parameter: what the passes cannot read off the model's own guards
-    are_annotated: bool = False
 
 
 class NoExampleError(UsageError):
@@ -32,26 +27,35 @@ def inputs_for(model: nn.Module, texts: Sequence[str], built: Call | None) -> In
     if texts:
         return _from_texts(model, texts)
     if built is not None:
-        return Inputs(built, _specs_of(by_name(model, built)))
+        return Inputs(built, _specs_of(_by_name(model, built)))
     return _from_annotations(model)
 
 
+def own_failure(model: nn.Module, inputs: Inputs) -> Exception | None:
+    """What the model raises through a fault of its own. If the inputs are to blame, that is misuse."""
+    error = failure_on(model, inputs.call)
+    if error is None or inputs.are_annotated or fails_at_every_size(model, inputs):
+        return error
+    given = ", ".join(f"{name}={spec}" for name, spec in inputs.specs.items()) or "its example"
+    raise UsageError(f"the model fails on {given}: {failure_text(error)}") from error
+
+
 def _from_annotations(model: nn.Module) -> Inputs:
-    forward: Any = model.forward
+    forward: Callable[..., object] = model.forward
     is_checked = contract_of(forward) is not None
     try:
         if not is_checked and inspect.ismethod(forward):
             forward = types.MethodType(checked(forward.__func__), model)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about annotations that cannot be read; the error covers those
-            call = Call(*example_from_annotations(forward))
+            call = example_from_annotations(forward)
     except SpecError as error:
         reason = str(error).partition("\n")[0].removesuffix("; pass example inputs").replace("@checked ", "")
         raise NoExampleError(f'{reason}; give each input\'s shape, as in --input "4 8"') from None
     contract = contract_of(forward)
     if is_checked or contract is None:
         return Inputs(call, {}, are_annotated=True)
-    specs = _specs_of(by_name(model, call))
+    specs = _specs_of(_by_name(model, call))
     written = {name: contract.patterns().get(name) for name in specs}
     if not any("{" in str(text) for text in written.values()):  # their names say more than the sizes drawn
         specs.update({name: Spec.parse(text) for name, text in written.items() if isinstance(text, str)})
@@ -69,7 +73,7 @@ def _from_texts(model: nn.Module, texts: Sequence[str]) -> Inputs:
         except SpecError as error:
             raise UsageError(f"--input {text!r}: {str(error).splitlines()[0]}") from None
     try:
-        tensors = Schema({key: _with_small_integers(spec) for key, spec in specs.items()}).example()
+        tensors = example_tensors(specs)
     except (SpecError, RuntimeError, AssertionError) as error:  # torch's, for a missing device or memory
         raise UsageError(f"cannot make the inputs: {str(error).splitlines()[0]}") from None
     call = Call(
@@ -77,7 +81,7 @@ def _from_texts(model: nn.Module, texts: Sequence[str]) -> Inputs:
         {key: tensors[key] for key in specs if not key.isdecimal()},
     )
     spec_of = {id(tensors[key]): spec for key, spec in specs.items()}
-    given = by_name(model, call).items()
+    given = _by_name(model, call).items()
     return Inputs(call, {name: spec_of[id(value)] for name, value in given if id(value) in spec_of})
 
 
@@ -94,15 +98,6 @@ def _spec(text: str) -> Spec:
     return spec if "dtype" in spec.options else spec.replace(dtype="f32")
 
 
-def _with_small_integers(spec: Spec) -> Spec:
-    """Indices of 0 and 1 fit nearly every embedding and gather."""
-    options = spec.options
-    is_whole = all(name.startswith(("i", "u", "signed")) and name != "inexact" for name in options["dtype"])
-    return (
-        spec.replace(low=0, high=1) if is_whole and options.keys() <= {"shape", "dtype", "device"} else spec
-    )
-
-
 def _is_dtype(word: str) -> bool:
     try:
         parse_dtypes(word)
@@ -113,16 +108,14 @@ def _is_dtype(word: str) -> bool:
     return True
 
 
-def by_name(model: nn.Module, call: Call) -> dict[str, Any]:
-    signature = inspect.signature(model.forward)
+def _by_name(model: nn.Module, call: Call) -> dict[str, object]:
     try:
-        return dict(signature.bind(*call.args, **call.kwargs).arguments)
+        return call.by_name(model.forward)
     except TypeError as error:
-        raise UsageError(
-            f"the inputs do not fit forward({', '.join(signature.parameters)}): {error}"
-        ) from None
+        names = ", ".join(inspect.signature(model.forward).parameters)
+        raise UsageError(f"the inputs do not fit forward({names}): {error}") from None
 
 
-def _specs_of(values: dict[str, Any]) -> dict[str, Spec]:
+def _specs_of(values: dict[str, object]) -> dict[str, Spec]:
     tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
     return {name: Spec(tuple(tensor.shape), dtype=tensor.dtype) for name, tensor in tensors.items()}

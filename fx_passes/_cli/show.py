@@ -8,12 +8,12 @@ from pathlib import Path
 from torch.fx.proxy import TraceError
 
 from fx_passes._cli import terminal
-from fx_passes._cli.graphs import Graph, graph_by_example, graph_without_data, own_failure
-from fx_passes._cli.inputs import NoExampleError, inputs_for
+from fx_passes._cli.inputs import NoExampleError, inputs_for, own_failure
 from fx_passes._cli.targets import failure_text, load
 from fx_passes._cli.terminal import UsageError, note
 from fx_passes._display.draw import draw
 from fx_passes._display.summary import summary
+from fx_passes._doctor.examination import Graph, graph_by_example, graph_without_data
 from fx_passes._graph.guards import list_guards
 from fx_passes._passes.verify import findings
 from tensorlike import SpecError
@@ -31,7 +31,7 @@ def run(target: str, texts: Sequence[str], output: Path | None) -> int:
             reason = getattr(error, "strerror", None)
             raise UsageError(f"cannot write {output}: {reason}" if reason else str(error)) from error
         note(f"Wrote {output}")
-    has_errors = any(found.severity == "error" for found in findings(traced, specs))
+    has_errors = any(found.effect == "error" for found in findings(traced, specs))
     return terminal.FINDINGS if has_errors else terminal.CLEAN
 
 

@@ -8,21 +8,17 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from fx_passes._cli.terminal import UsageError, one_line, shown_path
+from fx_passes._cli.terminal import UsageError, shown_path
+from fx_passes._sandbox.arguments import Call
+from fx_passes._sandbox.diagnostics import one_line
 from fx_passes._sandbox.sites import is_users, site_of_error
-
-
-class Call(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
 
 
 def load(target: str) -> tuple[nn.Module, Call | None]:
@@ -30,7 +26,7 @@ def load(target: str) -> tuple[nn.Module, Call | None]:
     source, _, name = target.rpartition(":")
     if not source or not all(part.isidentifier() for part in name.split(".")):
         raise UsageError(f"a target is package.module:name or file.py:name, got {target!r}")
-    found: Any = _imported(source)
+    found: object = _imported(source)
     for part in name.split("."):
         if not hasattr(found, part):
             close = difflib.get_close_matches(part, dir(found), n=1)
@@ -38,11 +34,9 @@ def load(target: str) -> tuple[nn.Module, Call | None]:
                 f"{source} has no {name!r}" + "".join(f"; did you mean {each!r}?" for each in close)
             )
         found = getattr(found, part)
-    is_builder = callable(found) and not isinstance(found, nn.Module)
-    if is_builder:
-        _require_no_arguments(found, name)
-        with _blamed_on(f"{name}() failed"):
-            found = found()
+    verb = "is"
+    if callable(found) and not isinstance(found, nn.Module):
+        found, verb = _built_by(found, name), "returns"
     match found:
         case nn.Module():
             return _written_in_python(found, name), None
@@ -51,7 +45,7 @@ def load(target: str) -> tuple[nn.Module, Call | None]:
         case (nn.Module() as model, tuple(args), dict(kwargs)):
             return _written_in_python(model, name), Call(args, kwargs)
     raise UsageError(
-        f"{name} {'returns' if is_builder else 'is'} an object of type {type(found).__name__}, "
+        f"{name} {verb} an object of type {type(found).__name__}, "
         "not a torch.nn.Module or a tuple (model, args) with args a tuple"
     )
 
@@ -80,7 +74,7 @@ def _blamed_on(what: str) -> Iterator[None]:
         raise UsageError(f"{what}: {failure_text(error)}") from error
 
 
-def _require_no_arguments(builder: Any, name: str) -> None:
+def _built_by(builder: Callable[..., object], name: str) -> object:
     try:
         inspect.signature(builder).bind()
     except ValueError:
@@ -89,6 +83,8 @@ def _require_no_arguments(builder: Any, name: str) -> None:
         raise UsageError(
             f"{name} cannot be called as it is ({error}); name a function that builds the model"
         ) from None
+    with _blamed_on(f"{name}() failed"):
+        return builder()
 
 
 def _imported(source: str) -> ModuleType:

@@ -32,7 +32,3 @@ def counted(number: int, noun: str) -> str:
 
 def shown_path(file: str) -> str:
     return file.removeprefix(os.getcwd() + os.sep)
-
-
-def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")

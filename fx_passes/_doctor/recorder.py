@@ -3,7 +3,7 @@
 import ast
 import contextlib
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import FrameType
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch.fx import Graph, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
 from fx_passes._sandbox import bytecode, source
-from fx_passes._sandbox.findings import AS_LEAF
+from fx_passes._sandbox.diagnostics import AS_LEAF, LEAVES_TORCH
+from fx_passes._sandbox.interrupts import TraceFunction, following
 from fx_passes._sandbox.objects import is_traced
 from fx_passes._sandbox.sites import (
     calling_frame,
@@ -30,11 +31,26 @@ from fx_passes._tracer.recording import operations
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.rewriting import traced_builtins
 from fx_passes._tracer.values.assumptions import Assumptions
+from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.protocol import Integers
+from fx_passes._tracer.values.scalars import Traced
 from fx_passes._tracer.values.steps import Step
 
-NOTE = "note"  # the `op` of a note; its target is the kind of trouble
+NOTE = "note"  # the `op` of a note; its target is the kind of fault
 
+_KINDS: dict[Event, str] = {
+    Event.LENGTH: "len",
+    Event.ITERATION: "iteration",
+    Event.SIZE_AS_INT: "size as int",
+    Event.SIZE_AS_KEY: "size as key",
+    Event.SIZES_ONE_BY_ONE: "factory",
+    Event.TRAINING_FLAG: "training flag",
+    Event.LAYER_OUTSIDE_MODEL: "module built in forward",
+    Event.REGION: "grad or autocast region",
+    Event.VMAP: "vmap",
+    Event.AUTOGRAD_FUNCTION: "autograd.Function",
+}
+_TEXT_AND_HASH: tuple[object, ...] = (Traced._shown.__code__, Traced.__hash__.__code__)
 _A_PROXY = Proxy(Graph().placeholder("value"), GraphAppendingTracer(Graph()))
 _UNREADABLE = object()
 
@@ -42,7 +58,7 @@ _UNREADABLE = object()
 class _NoAssumptions(Assumptions):
     """What one line settles must stay open for the next, since every line is to be listed."""
 
-    def equal(self, step: Step, value: Any) -> None:
+    def equal(self, step: Step, value: object) -> None:
         pass
 
     def require(self, condition: Step, expected: str | None = None) -> None:
@@ -51,7 +67,7 @@ class _NoAssumptions(Assumptions):
     def has_type(self, step: Step, kind: str) -> None:
         pass
 
-    def metadata(self, tensor: Step, name: str, value: Any, withdrawable: bool) -> Callable[[], bool]:
+    def metadata(self, tensor: Step, name: str, value: object, withdrawable: bool) -> Callable[[], bool]:
         self.tape.add(NOTE, "metadata", (self.tape.lookup(getattr, tensor, name), name))
         return lambda: False
 
@@ -62,16 +78,29 @@ class DoctorRecorder(Recorder):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.assumptions = _NoAssumptions(self.tape)
-        self.on_line: Callable[[FrameType, str, Any], Any] | None = self._follow
         self._wrapped: set[object] = {getattr(each, "__code__", None) for each in stock_wrapped_functions()}
         self._has_left_torch = False
         self.tensors: dict[Step, Tensor] = {}
         self.conduct: dict[Step, CallEffects] = {}
-        self._structures: dict[int, tuple[Any, Step]] = {}  # each is a single Proxy to the stock tracer
-        self._literals: dict[str, tuple[Any, Step]] = {}  # the inputs that are None, flags or text, by name
+        self._structures: dict[int, tuple[object, Step]] = {}  # each is a single Proxy to the stock tracer
+        self._literals: dict[
+            str, tuple[object, Step]
+        ] = {}  # the inputs that are None, flags or text, by name
         self._starred: dict[str, Step] = {}  # the call makes `*args` and `**kwargs` anew
 
-    def note(self, kind: str, *about: Any) -> None:
+    def execute(
+        self, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        with following(self._follow):
+            return super().execute(function, args, kwargs)
+
+    def notify(self, event: Event, *about: object) -> None:
+        if event is not Event.INPUT:
+            self._note(_KINDS[event], *about)
+        elif isinstance(step := about[1], Step):
+            self._take_input(about[0], step)
+
+    def _note(self, kind: str, *about: object) -> None:
         frame = calling_frame()
         if (self.paused and about) or self._is_wrapped() or _is_harmless(kind, frame):
             return
@@ -79,13 +108,13 @@ class DoctorRecorder(Recorder):
         if frame.f_code.co_filename not in (note.site.file, torch.__file__):
             note.name = frame.f_globals.get("__name__")  # the library that the line has called
 
-    def refuse(self, detail: str, remedy: str = AS_LEAF, kind: str = "leaves torch") -> None:
+    def refuse(self, problem: str, remedy: str = AS_LEAF, kind: str = LEAVES_TORCH) -> None:
         if not self._is_wrapped():
-            super().refuse(detail, remedy, kind)
-        self._has_left_torch |= kind == "leaves torch"
+            super().refuse(problem, remedy, kind)
+        self._has_left_torch |= kind == LEAVES_TORCH
 
-    def constant(self, value: Any, key: Any = None) -> Step:
-        """What comes back into torch would be traced, once that fault is cured."""
+    def constant(self, value: object, key: Hashable = None) -> Step:
+        """A value that has left torch and comes back counts as an input, as it will be once that is cured."""
         comes_back = self._has_left_torch and key is not None
         return self.tape.add("placeholder", "") if comes_back else super().constant(value, key)
 
@@ -95,17 +124,16 @@ class DoctorRecorder(Recorder):
             frame.f_code in self._wrapped for frame, _ in traceback.walk_stack(None)
         )
 
-    def pin(self, step: Step, value: Any) -> None:
-        self.rewriter.wants(
-            calling_frame(), traced_builtins.CONVERTERS
-        )  # which know what the stock tracer wraps
+    def pin(self, step: Step, value: object) -> None:
+        # The traced builtins know which of them the stock tracer wraps.
+        self.rewriter.wants(calling_frame(), traced_builtins.CONVERTERS)
         self.decide(step, True, None, "size as int")
 
     def decide(
         self, step: Step, outcome: bool, integers: Integers | None, kind: str = "size decision"
     ) -> None:
         if _is_asked_by_model():
-            self.note(kind if self.assumptions.is_size(step) else "value decision", step)
+            self._note(kind if self.assumptions.is_size(step) else "value decision", step)
 
     def is_fixed_parameter(self, tensor: Tensor) -> bool:
         return False
@@ -114,7 +142,7 @@ class DoctorRecorder(Recorder):
         super().bind(tensor, step)
         self.tensors[step] = tensor
 
-    def took_in(self, value: Any, step: Step) -> None:
+    def _take_input(self, value: object, step: Step) -> None:
         if step.op == "placeholder" and step.target.startswith("*"):
             self._starred[step.target.lstrip("*")] = step
         elif base_of(value) is not None:
@@ -122,7 +150,7 @@ class DoctorRecorder(Recorder):
         elif type(value) in LITERALS and step.op == "placeholder":
             self._literals[step.target] = (value, step)
 
-    def adopt(self, value: Any, step: Step, conduct: CallEffects, fixed_length: bool = True) -> Any:
+    def adopt(self, value: object, step: Step, conduct: CallEffects, fixed_length: bool = True) -> object:
         if not self._is_wrapped():
             self.conduct.setdefault(step, conduct)
         result = super().adopt(value, step, conduct, fixed_length)
@@ -131,23 +159,23 @@ class DoctorRecorder(Recorder):
             consumer = bytecode.consumer(frame.f_code, frame.f_lasti)
             if bytecode.running(frame).startswith(("BINARY_OP", "INPLACE_")):
                 names = sum(local is value for local in frame.f_locals.values())
-                self.note("in-place operator", step, names > 1)
+                self._note("in-place operator", step, names > 1)
             elif consumer is not None and consumer.name == "POP_TOP":
-                self.note("unused in-place result", step)
+                self._note("unused in-place result", step)
         elif isinstance(result, (tuple, list)):
             self._structures[id(result)] = (result, step)
             name = getattr(step.target, "__name__", step.target)
             for use in source.uses_at(frame.f_code.co_filename, frame.f_lineno):
                 if use.how == source.ITERATES and source.name_of(use.expression) == name:
-                    self.note("iteration", step)
+                    self._note("iteration", step)
         return result
 
     def shares_memory(self, one: Step, other: Step) -> bool:
         addresses = [address_of(self.tensors[step]) for step in (one, other) if step in self.tensors]
         return len(addresses) == 2 and addresses[0] == addresses[1] != 0
 
-    def _follow(self, frame: FrameType, event: str, argument: Any) -> Any:
-        """For `sys.settrace`. Python asks nobody before it answers `x is None` or walks a dict."""
+    def _follow(self, frame: FrameType, event: str, argument: object) -> TraceFunction | None:
+        """Reads each line before it runs: Python asks nobody before it answers `x is None` or walks a dict."""
         file = frame.f_code.co_filename
         if self.paused or (event == "call" and not is_users(file) and not _is_all_torchs(frame)):
             return None
@@ -164,42 +192,39 @@ class DoctorRecorder(Recorder):
             return
         value = self._read(expression, frame)
         step = self._step_of_input(expression, value, frame)
-        if use.how == source.ASKS_IDENTITY and value is not None:
-            step = step or (self._step_of_root(expression, frame) if isinstance(value, torch.dtype) else None)
-        kinds = {source.ASKS_IDENTITY: "identity test", source.TESTS: "flag", source.ITERATES: "iteration"}
-        if (
-            step is not None
-            and use.how in kinds
-            and (use.how != source.ASKS_IDENTITY or base_of(value) is None)
-        ):
-            self.note(
-                "None test" if use.how == source.ASKS_IDENTITY and value is None else kinds[use.how], step
-            )
+        if use.how == source.ASKS_IDENTITY:
+            if step is None and isinstance(value, torch.dtype):
+                step = self._step_of_root(expression, frame)
+            if step is not None and base_of(value) is None:
+                self._note("None test" if value is None else "identity test", step)
+        elif step is not None and use.how in (source.TESTS, source.ITERATES):
+            self._note("flag" if use.how == source.TESTS else "iteration", step)
 
     def _judge_type(self, call: ast.Call, raises: bool, frame: FrameType) -> None:
         value, second = self._read(call.args[0], frame), self._read(call.args[-1], frame)
-        asks = {"isinstance": isinstance, "hasattr": hasattr, "is_tensor": lambda x, _: isinstance(x, Tensor)}
-        ask: Any = asks.get(source.name_of(call), lambda x, _: type(x))
-        if (
-            value is not _UNREADABLE
-            and second is not _UNREADABLE
-            and ask(value, second) != ask(_A_PROXY, second)
-        ):
+        asks: dict[str, Callable[..., object]] = {
+            "isinstance": isinstance,
+            "hasattr": hasattr,
+            "is_tensor": lambda x, _: isinstance(x, Tensor),
+        }
+        ask = asks.get(source.name_of(call), lambda x, _: type(x))
+        is_readable = value is not _UNREADABLE and second is not _UNREADABLE
+        if is_readable and ask(value, second) != ask(_A_PROXY, second):
             step = self._step_of_input(call.args[0], value, frame)
             step = self.split(value)[1] if isinstance(value, Tensor) or is_traced(value) else step
             if step := step or self._step_of_root(call.args[0], frame):
                 check = "type check" if isinstance(value, Tensor) else "class check"
-                self.note(check if raises else "isinstance", step)
+                self._note(check if raises else "isinstance", step)
 
     def _step_of_root(self, expression: ast.expr, frame: FrameType) -> Step | None:
-        """That of `x` in `x.shape[0]`."""
+        """The step of `x` in `x.shape[0]`."""
         while isinstance(expression, (ast.Attribute, ast.Subscript, ast.Call)):
             expression = expression.func if isinstance(expression, ast.Call) else expression.value
             if isinstance(value := self._read(expression, frame), Tensor):
                 return self.step_of(value)
         return None
 
-    def _step_of_input(self, expression: ast.expr, value: Any, frame: FrameType) -> Step | None:
+    def _step_of_input(self, expression: ast.expr, value: object, frame: FrameType) -> Step | None:
         """None and flags have no identity. So a variable counts as the input that has its name and value."""
         if id(value) in self._structures and not is_traced(value):
             return self._structures[id(value)][1]
@@ -212,7 +237,7 @@ class DoctorRecorder(Recorder):
         given, step = self._literals.get(source.name_of(expression), (_UNREADABLE, None))
         return step if given is value else None
 
-    def _read(self, expression: ast.expr, frame: FrameType) -> Any:
+    def _read(self, expression: ast.expr, frame: FrameType) -> object:
         """The value of an expression that has no effect, just before its line runs."""
         if source.has_no_effect(expression):
             code = compile(ast.Expression(expression), "<tensorlike>", "eval")
@@ -229,13 +254,13 @@ def _is_all_torchs(frame: FrameType) -> bool:
 
 
 def _is_asked_by_model() -> bool:
-    """Not by the tracer itself, nor by `Tensor.__iter__`: the stock tracer never gets that far."""
+    """Whether it is neither our tracer that asks nor `Tensor.__iter__`, which the stock one never reaches."""
     return not any(frame.f_globals is vars(operations) or is_tensor_iteration(frame) for frame in relays())
 
 
 def _is_harmless(kind: str, frame: FrameType) -> bool:
     """A Proxy has a text and a hash, and takes part in `b, n = x.shape` and in `(1,) * n`."""
-    if kind != "size as key" and any(relay.f_code.co_name in ("_shown", "__hash__") for relay in relays()):
+    if kind != "size as key" and any(relay.f_code in _TEXT_AND_HASH for relay in relays()):
         return True
     harmless = {"iteration": ("UNPACK_SEQUENCE",), "size as int": ("BINARY_OP", "BINARY_MULTIPLY")}
     return bytecode.running(frame) in harmless.get(kind, ())

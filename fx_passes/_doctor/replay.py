@@ -1,21 +1,23 @@
-"""Plays a survey's tape with the stock tracer's Proxies, and goes on where that tracer would stop."""
+"""Plays a recorded run with the stock tracer's Proxies, and goes on where that tracer would stop."""
 
 import ast
 import contextlib
 import operator
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 from torch.fx import Proxy, Tracer
 
+from fx_passes._doctor.faults import fault
 from fx_passes._doctor.recorder import NOTE, DoctorRecorder
+from fx_passes._sandbox.diagnostics import Diagnostic
 from fx_passes._sandbox.sites import Site
 from fx_passes._sandbox.source import TESTS, uses_at
 from fx_passes._tracer.values.steps import READ, Role, Step, substituted
-from tensorlike._internal import Bindings, Leaf, Origin, _nodes
+from tensorlike._internal import Bindings, Clause, _nodes
 
 # What Python does with the value in a note. A guard may have told the Proxy enough to answer.
 _QUESTIONS: dict[str, Callable[[Any], object]] = {
@@ -26,28 +28,22 @@ _QUESTIONS: dict[str, Callable[[Any], object]] = {
     "iteration": lambda value: [*value],
     "factory": lambda size: torch.empty(size, 0),
 }
-_FAILED_CALLS: dict[Any, str] = {
+_FAILED_CALLS: dict[object, str] = {
     **dict.fromkeys((bool, int, float, operator.index), "value decision"),
     operator.setitem: "setitem",
 }
 
 
-class Trouble(NamedTuple):
-    """A step that raises, or whose meaning the graph would lose."""
+class Replay:
+    """Its `faults` are the steps that raise, and those whose meaning the graph would lose."""
 
-    kind: str
-    site: Site
-    detail: str = ""
-
-
-class Rehearsal:
-    def __init__(self, survey: DoctorRecorder, steps: list[Step]) -> None:
-        self.troubles: list[Trouble] = []
-        self._survey = survey
+    def __init__(self, recorder: DoctorRecorder, steps: list[Step]) -> None:
+        self.faults: list[Diagnostic] = []
+        self._recorder = recorder
         self._steps = steps
         self._tracer = Tracer()
-        self._values: dict[Step, Any] = {}
-        self._metadata: dict[tuple[Site, str], Any] = {}  # the dtype and the device that a line has read
+        self._values: dict[Step, object] = {}
+        self._metadata: dict[tuple[Site, str], object] = {}  # the dtype and the device that a line has read
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self._tracer.trace(lambda: self._play())  # so that guards know that they are traced
@@ -59,12 +55,12 @@ class Rehearsal:
             elif step.role is not Role.LOOKUP and step.op != "output":
                 self._values[step] = self._operation(step)
 
-    def __getitem__(self, step: Step) -> Any:
+    def __getitem__(self, step: Step) -> object:
         """Sizes are read afresh for each use, as the model did, since a guard may have come between."""
         if step in self._values:
             return self._values[step]
         if step.op in ("get_attr", READ):
-            tensor = self._survey.tensors.get(step)
+            tensor = self._recorder.tensors.get(step)
             return self._proxy() if isinstance(tensor, nn.Parameter) else tensor
         with contextlib.suppress(Exception):  # a note reports it, at the line that asked
             return self._call(step, *substituted((step.args, step.kwargs), self))
@@ -73,51 +69,43 @@ class Rehearsal:
     def _proxy(self) -> Proxy:
         return self._tracer.create_proxy("get_attr", "value", (), {})
 
-    def _call(self, step: Step, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call(self, step: Step, args: Any, kwargs: dict[str, object]) -> object:
         if step.op == "call_method":
             return getattr(args[0], step.target)(*args[1:], **kwargs)
         if step.target is operator.getitem:
             return args[0][args[1]]  # a guarded size is an index in a subscript, but not in a call
         return step.target(*args, **kwargs)
 
-    def _operation(self, step: Step) -> Any:
+    def _operation(self, step: Step) -> object:
         if step.op in ("placeholder", "call_module"):
             return self._proxy()
         args, kwargs = substituted((step.args, step.kwargs), self)
         if step.target is _nodes.match:
-            return self._match(*args, **kwargs)
+            return _match(*args, **kwargs)
         if step.target is _nodes.bound:
             return args[0].size(args[1])
         args, kwargs = torch.fx.node.map_aggregate((args, kwargs), lambda x: self._as_read(x, step.site))
-        conduct = self._survey.conduct.get(step)
+        conduct = self._recorder.conduct.get(step)
         if not _holds_proxy((args, kwargs)):
             if conduct is not None and conduct.drew:
-                self.troubles.append(Trouble("random draw", step.site))
-            elif conduct is not None and any(map(self._survey.is_state, conduct.written)):
-                self.troubles.append(Trouble("state update", step.site))
-            return self._survey.tensors.get(step)
+                self.faults.append(fault("random draw", step.site))
+            elif conduct is not None and any(map(self._recorder.is_state, conduct.written)):
+                self.faults.append(fault("state update", step.site))
+            return self._recorder.tensors.get(step)
         if conduct is None or (step.op == "call_method" and args[0] is None):  # no operation of torch's
             return self._proxy()
         try:
             result = self._call(step, args, kwargs)
         except Exception:  # noqa: BLE001  # that is the finding
-            self.troubles.append(Trouble(_FAILED_CALLS.get(step.target, "traced argument"), step.site))
+            self.faults.append(fault(_FAILED_CALLS.get(step.target, "traced argument"), step.site))
             return self._proxy()
-        if args and id(args[0]) in conduct.written and not self._survey.is_state(id(args[0])):
-            self.troubles.append(Trouble("constant overwritten", step.site))
+        if args and id(args[0]) in conduct.written and not self._recorder.is_state(id(args[0])):
+            self.faults.append(fault("constant overwritten", step.site))
         return result
 
-    def _as_read(self, value: Any, site: Site) -> Any:
+    def _as_read(self, value: object, site: Site) -> object:
         is_metadata = isinstance(value, (torch.dtype, torch.device))
         return self._metadata.get((site, type(value).__name__), value) if is_metadata else value
-
-    def _match(
-        self, values: Any, clauses: Any, scope: Any = None, sizes: Any = None, assumed: bool = False
-    ) -> Any:
-        bindings = scope if isinstance(scope, Bindings) else Bindings({})
-        pairs = zip(values, clauses, strict=True)
-        bindings.match([Leaf(value, clause[0], Origin(*clause[1:])) for value, clause in pairs], sizes or {})
-        return bindings
 
     def _note(self, kind: str, note: Step) -> None:
         about = substituted(note.args, self)
@@ -126,25 +114,25 @@ class Rehearsal:
             tests = [use.expression for use in uses_at(note.site.file, note.site.line) if use.how == TESTS]
             if any(f".{about[1]}" in ast.unparse(test) for test in tests):
                 self._note("dtype or device decision", note)
-        elif self.troubles[-1:] == [Trouble("size as key", note.site)]:
+        elif self.faults[-1:] == [fault("size as key", note.site)]:
             return  # the dict compares the keys, but a Proxy's hash never gets it that far
         elif kind in _QUESTIONS:
             try:
                 _QUESTIONS[kind](about[0])
             except Exception:  # noqa: BLE001  # that is the finding
                 detail = f"{note.name} needs real values, and gets Proxies"
-                self.troubles.append(
-                    Trouble("library", note.site, detail) if note.name else Trouble(kind, note.site)
+                self.faults.append(
+                    fault("library", note.site, detail) if note.name else fault(kind, note.site)
                 )
         elif kind == "in-place operator":
             update = note.args[0]
             if isinstance(self[update.args[0]], Proxy) and (about[1] or self._is_seen_elsewhere(update)):
-                self.troubles.append(Trouble(kind, note.site))
+                self.faults.append(fault(kind, note.site))
         elif kind == "unused in-place result":
             if isinstance(about[0], Proxy) and not about[0].node.is_impure():
-                self.troubles.append(Trouble(kind, note.site))
+                self.faults.append(fault(kind, note.site))
         elif not about or _holds_proxy(about):
-            self.troubles.append(Trouble(kind, note.site))
+            self.faults.append(fault(kind, note.site))
 
     def _is_seen_elsewhere(self, update: Step) -> bool:
         """Whether `x += y` changes an input, a parameter, or a view that is used afterwards."""
@@ -152,12 +140,25 @@ class Rehearsal:
         used_later = {source for step in self._steps[position + 1 :] for source in step.inputs()}
         return any(
             (step.op in ("placeholder", "get_attr") or step in used_later)
-            and self._survey.shares_memory(step, update)
+            and self._recorder.shares_memory(step, update)
             for step in self._steps[:position]
         )
 
 
-def _holds_proxy(value: Any) -> bool:
-    parts: list[Any] = []
+def _match(
+    values: tuple[object, ...],
+    clauses: tuple[Clause, ...],
+    scope: object = None,
+    sizes: dict[str, object] | None = None,
+    assumed: bool = False,
+) -> Bindings:
+    """Does what the guard behind a `match` node does, so that its Proxies learn their shapes."""
+    bindings = scope if isinstance(scope, Bindings) else Bindings({})
+    bindings.match_clauses(values, clauses, sizes or {})
+    return bindings
+
+
+def _holds_proxy(value: object) -> bool:
+    parts: list[object] = []
     torch.fx.node.map_aggregate(value, parts.append)
     return any(isinstance(part, Proxy) for part in parts)

@@ -11,7 +11,14 @@ from torch import Tensor, nn
 
 from fx_passes._sandbox.arguments import Call
 from tensorlike import Schema, Spec, SpecError
-from tensorlike._internal import Pattern, torch_dtypes, braced_value, contract_of, has_declared_fields, parsed_spec
+from tensorlike._internal import (
+    Pattern,
+    braced_value,
+    contract_of,
+    has_declared_fields,
+    parsed_spec,
+    torch_dtypes,
+)
 from tensorlike._internal import patterns as tags
 
 # Given the tensors by key, this gives a value.
@@ -26,7 +33,9 @@ def example_tensors(specs: Mapping[str, Spec]) -> Mapping[str, Tensor]:
 def _fit_for_indexing(spec: Spec) -> Spec:
     """Integers are often indices, and 0 and 1 are within nearly every table."""
     parsed = parsed_spec(str(spec))
-    is_whole = parsed.dtypes and not any(d.is_floating_point or d.is_complex for d in torch_dtypes(parsed.dtypes))
+    is_whole = parsed.dtypes and not any(
+        d.is_floating_point or d.is_complex for d in torch_dtypes(parsed.dtypes)
+    )
     return spec.replace(low=0, high=1) if is_whole and parsed.rules is None else spec
 
 
@@ -54,7 +63,9 @@ def example_from_annotations(model: Callable[..., object]) -> Call:
 class _Planner:
     """Adds the tensors of one argument to `specs`, where they share their names with all the others."""
 
-    def __init__(self, name: str, specs: dict[str, Spec], known: dict[str, object], classes: list[type[object]]) -> None:
+    def __init__(
+        self, name: str, specs: dict[str, Spec], known: dict[str, object], classes: list[type[object]]
+    ) -> None:
         self._name = name
         self._specs = specs
         self._known = known

@@ -44,3 +44,7 @@ def obstacle(site: Site, problem: str, remedy: str = AS_LEAF, kind: str = LEAVES
 def refusal(site: Site, problem: str, remedy: str = AS_LEAF) -> TraceError:
     """The error for something that a graph cannot express."""
     return obstacle(site, problem, remedy).error()
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")

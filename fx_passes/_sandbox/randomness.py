@@ -76,7 +76,9 @@ class Generators:
                     each.torchs[device] = now
         for library in before.advanced():
             for each in cls._live:
-                if library in each.others and not _same(library, each.others[library], before.others[library]):
+                if library in each.others and not _same(
+                    library, each.others[library], before.others[library]
+                ):
                     each._drawn_from.add(library)
                 each.others[library] = _state_of(library)
 
@@ -116,10 +118,14 @@ class Draws:
     def _generator_on(self, device: torch.device) -> torch.Generator:
         if device not in self._torchs:
             state = self._start.torchs.get(device)
-            self._torchs[device] = torch.Generator(device).set_state(_shared(device) if state is None else state)
+            self._torchs[device] = torch.Generator(device).set_state(
+                _shared(device) if state is None else state
+            )
         return self._torchs[device]
 
-    def run(self, operator: Operator, args: Sequence[object], kwargs: dict[str, object], has_subclass: bool) -> object:
+    def run(
+        self, operator: Operator, args: Sequence[object], kwargs: dict[str, object], has_subclass: bool
+    ) -> object:
         """Calls an ATen operator that may draw."""
         given = dict(zip((name for name, _ in operator_arguments(operator)), args, strict=False)) | kwargs
         tensors = (value for value in given.values() if isinstance(value, torch.Tensor))

@@ -71,7 +71,9 @@ class Run:
         self.inside_leaf: nn.Module | None = None
         self.settings: dict[int, list[object]] = dict(subject.settings)
 
-    def execute(self, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    def execute(
+        self, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
         outer, thread.run = thread.run, self
         try:
             with self.effects, recording(self):
@@ -83,7 +85,9 @@ class Run:
     def module_path(self) -> str:
         return ""
 
-    def record(self, target: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    def record(
+        self, target: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
         """Runs a guard. Who else holds a tensor's memory is a question for the graph, as a run holds some."""
         with recording(None):
             return None if target is _nodes.mutable else target(*args, **kwargs)
@@ -123,13 +127,23 @@ class Run:
         )
 
     def call_module(
-        self, module: nn.Module, call: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+        self,
+        module: nn.Module,
+        call: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
     ) -> object:
         if self.inside_leaf is None and self.is_intact_leaf(module):
             return self.call_leaf(module, call, args, kwargs)
         return call(*args, **kwargs)
 
-    def call_leaf(self, leaf: nn.Module, call: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    def call_leaf(
+        self,
+        leaf: nn.Module,
+        call: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
         self.inside_leaf = leaf
         try:
             return call(*args, **kwargs)

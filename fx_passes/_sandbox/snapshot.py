@@ -73,9 +73,9 @@ class Snapshot:
         self._later: collections.deque[tuple[Way, object]] = collections.deque()
         self.include(roots)
 
-    def include(self, roots: Iterable[tuple[str, object]]) -> None:
+    def include(self, roots: Iterable[tuple[str, object]], is_global: bool = False) -> None:
         for label, value in roots:
-            self._follow(Way(label), {None: value})
+            self._follow(Way(label, None, is_global), {None: value})
         while self._queue or self._later:
             way, value = (self._queue or self._later).popleft()
             if id(value) not in self.seen:
@@ -113,8 +113,12 @@ class Snapshot:
     def _track_keys(self, way: Way, holder: object, how: str, read: Callable[[], Items]) -> None:
         self._track(Entry(way, holder, how, read, functools.partial(reassign, holder, how, read), read()))
 
-    def _track_whole(self, way: Way, holder: object, get: Callable[[], object], assign: Callable[..., object]) -> None:
-        self._entries.append(Entry(way, holder, WHOLE, lambda: {0: get()}, lambda s: assign(s[0]), {0: get()}))
+    def _track_whole(
+        self, way: Way, holder: object, get: Callable[[], object], assign: Callable[..., object]
+    ) -> None:
+        self._entries.append(
+            Entry(way, holder, WHOLE, lambda: {0: get()}, lambda s: assign(s[0]), {0: get()})
+        )
 
     def _visit(self, way: Way, value: object) -> None:
         if type(value) in weakref.ProxyTypes or behind(value) is not MISSING:

@@ -3,44 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fx_passes._graph.operations import schema_traits
 from fx_passes._sandbox.randomness import Draws
-from fx_passes._torch_private import EagerDispatchMode, Operator, operator_arguments, unobserved, version_restorer
-
-_UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
-
-
-class _Traits(NamedTuple):
-    """What an ATen operator does, as its schema and tags say."""
-
-    writes: tuple[tuple[int, str], ...]  # the position and name of each argument that it changes
-    only_if: int | None  # the position of batch norm's `training`
-    reshapes: bool
-    draws: bool
-    uninitialised: bool
-
-
-@functools.cache
-def _traits(operator: Operator) -> _Traits:
-    arguments = operator_arguments(operator)
-    names = [name for name, _ in arguments]
-    # Batch norm's schema does not admit that it updates its statistics.
-    is_norm = "running_mean" in names and "training" in names
-    return _Traits(
-        writes=tuple(
-            (position, name)
-            for position, (name, written) in enumerate(arguments)
-            if written or (is_norm and name.startswith("running_"))
-        ),
-        only_if=names.index("training") if is_norm else None,
-        reshapes=torch.Tag.inplace_view in operator.tags or ("out", True) in arguments,
-        draws=torch.Tag.nondeterministic_seeded in operator.tags,
-        uninitialised=operator.overloadpacket.__name__ in _UNINITIALISED,
-    )
+from fx_passes._torch_private import EagerDispatchMode, Operator, unobserved, version_restorer
 
 
 @dataclasses.dataclass
@@ -76,9 +45,15 @@ class UndoLog(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's
         self._refills: dict[int, Callable[[], object]] = {}
         self._undo: list[Callable[[], object]] = []
 
-    def __torch_dispatch__(self, func: Operator, types: Sequence[type[object]], args: Sequence[object] = (), kwargs: dict[str, object] | None = None) -> object:
+    def __torch_dispatch__(
+        self,
+        func: Operator,
+        types: Sequence[type[object]],
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
-        traits, conduct = _traits(func), self.conduct
+        traits, conduct = schema_traits(func), self.conduct
         if (on_read := conduct.on_read) is not None:
             torch.fx.node.map_aggregate(args, lambda x: on_read(x) if isinstance(x, Tensor) else None)
         if traits.writes and (traits.only_if is None or args[traits.only_if]):

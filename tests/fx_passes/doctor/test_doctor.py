@@ -70,11 +70,11 @@ def test_one_run_lists_every_line_and_no_other():
     with open(__file__) as file:
         marks = {n: line.partition("  # ")[2].strip() for n, line in enumerate(file, 1) if line[:8].isspace()}
     faults = diagnose(Troubled(None), (X, {"a": X}))
-    assert {fault.line: f"{fault.effect}: {fault.kind}" for fault in faults} == {
+    assert {fault.site.line: f"{fault.effect}: {fault.kind}" for fault in faults} == {
         line: mark for line, mark in marks.items() if mark.startswith(("stops:", "silent:"))
     }
-    assert all(fault.file == __file__ and fault.kind in fault.source for fault in faults)
-    assert all(fault.problem and fault.cure and fault.function.endswith("forward") for fault in faults)
+    assert all(fault.site.file == __file__ and fault.kind in fault.site.source for fault in faults)
+    assert all(fault.problem and fault.remedy and fault.site.function.endswith("forward") for fault in faults)
 
 
 @torch.fx.wrap

@@ -134,7 +134,7 @@ def test_without_libcst(command, monkeypatch):
     assert command("fix", ".") == (
         2,
         "",
-        "tensorlike fix: error: fix needs LibCST: pip install 'tensorlike[fix]'\n",
+        "tensorlike fix: error: fix needs LibCST: pip install libcst\n",
     )
 
 
