@@ -43,7 +43,10 @@ def diagnose(
         try:
             faults += _foreseen(capture, flags, state)
         except TraceError as error:
-            site = site_of_error(error.__cause__ and error.__cause__.__traceback__) or subject.site
+            site = (
+                site_of_error(None if error.__cause__ is None else error.__cause__.__traceback__)
+                or subject.site
+            )
             faults.append(fault("error", site, str(error).partition("\n")[0]))
         actual = _tried(capture, flags, state, expected)
     strays = any(each.kind in _STRAYS for each in faults)

@@ -175,7 +175,7 @@ class DoctorRecorder(Recorder):
         return len(addresses) == 2 and addresses[0] == addresses[1] != 0
 
     def _follow(self, frame: FrameType, event: str, argument: object) -> TraceFunction | None:
-        """Reads each line before it runs: Python asks nobody before it answers `x is None` or walks a dict."""
+        """Reads each line before it runs, as Python asks nobody to answer `x is None` or to walk a dict."""
         file = frame.f_code.co_filename
         if self.paused or (event == "call" and not is_users(file) and not _is_all_torchs(frame)):
             return None
@@ -207,7 +207,7 @@ class DoctorRecorder(Recorder):
             "hasattr": hasattr,
             "is_tensor": lambda x, _: isinstance(x, Tensor),
         }
-        ask = asks.get(source.name_of(call), lambda x, _: type(x))
+        ask: Callable[..., object] = asks.get(source.name_of(call), lambda x, _: type(x))
         is_readable = value is not _UNREADABLE and second is not _UNREADABLE
         if is_readable and ask(value, second) != ask(_A_PROXY, second):
             step = self._step_of_input(call.args[0], value, frame)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.fx import Proxy, Tracer
+from torch.fx.node import Argument, map_aggregate
 
 from fx_passes._doctor.faults import fault
 from fx_passes._doctor.recorder import NOTE, DoctorRecorder
@@ -43,7 +44,7 @@ class Replay:
         self._steps = steps
         self._tracer = Tracer()
         self._values: dict[Step, object] = {}
-        self._metadata: dict[tuple[Site, str], object] = {}  # the dtype and the device that a line has read
+        self._metadata: dict[tuple[Site, str], Argument] = {}  # the dtype and the device that a line has read
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self._tracer.trace(lambda: self._play())  # so that guards know that they are traced
@@ -84,7 +85,7 @@ class Replay:
             return _match(*args, **kwargs)
         if step.target is _nodes.bound:
             return args[0].size(args[1])
-        args, kwargs = torch.fx.node.map_aggregate((args, kwargs), lambda x: self._as_read(x, step.site))
+        args, kwargs = map_aggregate((args, kwargs), lambda x: self._as_read(x, step.site))
         conduct = self._recorder.conduct.get(step)
         if not _holds_proxy((args, kwargs)):
             if conduct is not None and conduct.drew:
@@ -103,7 +104,7 @@ class Replay:
             self.faults.append(fault("constant overwritten", step.site))
         return result
 
-    def _as_read(self, value: object, site: Site) -> object:
+    def _as_read(self, value: Argument, site: Site) -> Argument:
         is_metadata = isinstance(value, (torch.dtype, torch.device))
         return self._metadata.get((site, type(value).__name__), value) if is_metadata else value
 
@@ -158,7 +159,7 @@ def _match(
     return bindings
 
 
-def _holds_proxy(value: object) -> bool:
+def _holds_proxy(value: Argument) -> bool:
     parts: list[object] = []
-    torch.fx.node.map_aggregate(value, parts.append)
+    map_aggregate(value, parts.append)
     return any(isinstance(part, Proxy) for part in parts)

@@ -67,7 +67,7 @@ class Entry(NamedTuple):
         return self.way.label + (f"[{key if type(key) in ATOMS else ...!r}]" if is_keyed else "")
 
     def changes(self, old: Items, new: Items) -> list[Change] | None:
-        """The changes between two readings. None if they are the same, and empty if only their order is not."""
+        """The changes between two readings. None if they are the same; empty if only their order is not."""
         if alike(old, new) if self.how == WHOLE else same_items(new, old):
             return None
         pairs = ((key, old.get(key, MISSING), new.get(key, MISSING)) for key in {**old, **new})

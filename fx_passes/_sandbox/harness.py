@@ -44,12 +44,12 @@ class Harness:
             yield
 
     def modes(self) -> list[bool | None]:
-        """The arguments of `train` to try. None leaves the flags as they are, as one of the others may too."""
+        """The arguments of `train` to try. None leaves the flags as they are, as one of the others may."""
         flags = set(self._subject.flags().values())
         return [None, *(mode for mode in (True, False) if flags != {mode} or self._subject.overrides_train())]
 
     def survives_pickling(self) -> bool:
-        """Not if it keeps a tensor that it has computed from its parameters, which would lose its gradient."""
+        """Not if it keeps a tensor that is computed from its parameters, which would lose its gradient."""
         return all(
             value.is_leaf for value in self._subject.snapshot().seen.values() if isinstance(value, Tensor)
         )
@@ -86,7 +86,7 @@ class Harness:
         return {**parts, **_gradients(parts, {**arguments, **state}), **buffers}
 
     def _state(self, before: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The tensors by their first name. The stock tracer keeps only those that it reads, under any name."""
+        """The tensors by first name. The stock tracer keeps only those that it reads, under any name."""
         names: dict[int, list[str]] = {}
         for name, tensor in before.items():
             names.setdefault(id(tensor), []).append(name)

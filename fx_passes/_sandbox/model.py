@@ -21,7 +21,10 @@ from fx_passes._sandbox.snapshot import Snapshot
 from fx_passes._sandbox.threads import OtherThreads
 from fx_passes._sandbox.usage import Usage
 from fx_passes._torch_private import (
+    BUFFERS,
     MEMBER_TABLES,
+    MODULES,
+    PARAMETERS,
     forward_hook_tables,
     has_backward_hooks,
     is_torchs_own,
@@ -183,7 +186,7 @@ class ModelInfo:
     ) -> Iterator[tuple[Place, torch.Tensor]]:
         for module in self.modules.values() if modules is None else modules:
             place = None
-            for table in (*MEMBER_TABLES[:2], "__dict__"):
+            for table in (PARAMETERS, BUFFERS, "__dict__"):
                 for name, value in getattr(module, table).items():
                     if isinstance(value, torch.Tensor) and id(module) in self.paths:
                         place = place or module_place(self.paths[id(module)])
@@ -192,7 +195,7 @@ class ModelInfo:
     def slots(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Each parameter, buffer and tensor attribute, under its qualified name."""
         for place, tensor in self.places_of_tensors():
-            yield ".".join(key for _, key in place.steps if key not in MEMBER_TABLES), tensor
+            yield ".".join(name for name in place.names if name not in MEMBER_TABLES), tensor
 
 
 def has_extra_state(module: nn.Module) -> bool:
@@ -202,7 +205,7 @@ def has_extra_state(module: nn.Module) -> bool:
 def settings_of(leaf: nn.Module) -> list[object]:
     """Everything that a leaf holds. If a model swaps any of it, calling the leaf by name would be wrong."""
     held: list[object] = []
-    for module in modules_in(leaf) if vars(leaf)[MEMBER_TABLES[2]] else (leaf,):
+    for module in modules_in(leaf) if vars(leaf)[MODULES] else (leaf,):
         attributes = vars(module)
         held += attributes.values()
         for table in (*map(attributes.__getitem__, MEMBER_TABLES), *forward_hook_tables(module)):

@@ -18,7 +18,7 @@ from typing_extensions import TypeIs
 from fx_passes._live.places import ATOMS, ATTRIBUTE, ITEM, MISSING
 from fx_passes._live.state import Tie
 from fx_passes._sandbox.sites import is_users_module
-from fx_passes._torch_private import MEMBER_TABLES, SharesState
+from fx_passes._torch_private import MEMBER_TABLES, MODULES, SharesState
 
 # What one object holds, by name, index or key. The type of a dict's keys admits no subtype.
 Items = dict[Any, object]
@@ -76,7 +76,8 @@ def items_of(container: Iterable[object]) -> Items:
 def attributes_of(value: object) -> dict[str, object]:
     """What an object holds in its `__dict__` and its slots."""
     found = dict(vars(value)) if has_dict(value) else {}
-    for slot in _slots(type(value)):
+    kind: Any = type(value)  # mypy takes a class for unhashable
+    for slot in _slots(kind):
         try:
             found[slot.__name__] = slot.__get__(value)
         except AttributeError:
@@ -117,7 +118,7 @@ def modules_in(module: nn.Module) -> list[nn.Module]:
         each = pending.pop()
         if each is not None and id(each) not in found:
             found[id(each)] = each
-            pending += [part for _, part in vars(each)[MEMBER_TABLES[2]].items()]
+            pending += [part for _, part in vars(each)[MODULES].items()]
     return list(found.values())
 
 
@@ -137,7 +138,7 @@ def scratch_of(value: object) -> tuple[str, ...]:
 
 def is_record(value: object) -> bool:
     """Whether an object is its attributes, unlike a class, a function, a lock or a logger."""
-    kind = type(value)
+    kind: Any = type(value)
     package = kind.__module__.partition(".")[0]
     if package in sys.stdlib_module_names and package not in _PLAIN_LIBRARY_TYPES:
         return False

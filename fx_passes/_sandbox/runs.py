@@ -47,7 +47,7 @@ def rewind(subject: ModelInfo, effects: UndoLog, generators: Generators) -> None
 
 @contextlib.contextmanager
 def unwatched_sandbox(subject: ModelInfo, state: Snapshot) -> Iterator[None]:
-    """A sandbox for another tracer. A dispatch mode would disturb that, so this copies all tensors beforehand."""
+    """A sandbox that copies all tensors beforehand, since a dispatch mode would disturb another tracer."""
     with sandbox(subject, state) as effects:
         effects.draws = None
         for value in state.seen.values():

@@ -210,7 +210,7 @@ class Snapshot:
 
     @contextlib.contextmanager
     def lent(self, changes: list[Change]) -> Iterator[None]:
-        """Lets other threads run, who find no stand-in. What they change is accepted, and added to `changes`."""
+        """Hides the stand-ins from other threads. What those change is accepted, and added to `changes`."""
         readings = [(entry, entry.read()) for entry in self._entries]
         lifted = [
             (entry, key, value)
@@ -239,8 +239,8 @@ class Snapshot:
                 refill(saved, attributes)
         self._empty = [(way, table) for way, table in self._empty if not (table and id(table) in empty)]
         for index, kind in enumerate(kinds):
-            if type(value := self._classes[index][0]) is not kind:
-                self._classes[index] = value, type(value)
+            if type(held := self._classes[index][0]) is not kind:
+                self._classes[index] = held, type(held)
 
     def accept(self, is_accepted: Callable[[Change], bool]) -> list[Change]:
         """Makes some changes part of the snapshot, so that they are neither reported nor undone."""
@@ -297,7 +297,7 @@ class Snapshot:
 
 
 def _counts(change: Change) -> bool:
-    """An equal copy is no change. Nor is a TensorDict's scratch, or what Python and imports add by themselves."""
+    """An equal copy is no change. Nor is a TensorDict's scratch, or what Python and imports add."""
     before, after = change.before, change.after
     if change.key in scratch_of(change.holder) or (type(before) is type(after) in ATOMS and before == after):
         return False

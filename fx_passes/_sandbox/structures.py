@@ -29,8 +29,8 @@ def has_hooks(module: nn.Module) -> bool:
     return any(forward_hook_tables(module))
 
 
-def base_of(value: object) -> type[Any] | None:
-    """The built-in type that stores this structure; None if it is no structure."""
+def base_of(value: object) -> Any:
+    """The built-in class that stores this structure, to call its methods on; None for no structure."""
     if isinstance(value, (Tensor, nn.Module, enum.Enum, torch.Size, types.FunctionType, types.MethodType)):
         return None
     base = next((base for base in BASES if isinstance(value, base)), None)

@@ -105,7 +105,7 @@ class Turns:
             self._take()
 
     def _wait(self) -> None:
-        """Waits for a turn, and takes one if the trace stands still: no patch sees it wait for a lock or a flag."""
+        """Takes a turn if the trace stands still, as no patch sees it wait for a lock, socket or flag."""
         start = since = monotonic()
         position = None
         while self._is_closed:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -49,7 +50,7 @@ class UndoLog(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's
         self,
         func: Operator,
         types: Sequence[type[object]],
-        args: Sequence[object] = (),
+        args: tuple[Any, ...] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
@@ -82,7 +83,7 @@ class UndoLog(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's
             with unobserved():
                 address = address_of(result)
                 if traits.uninitialised and address and not result.is_quantized:
-                    result.untyped_storage().fill_(0)  # so that two runs can be compared
+                    cast(Any, result.untyped_storage()).fill_(0)  # so that two runs can be compared
                 if not (args and isinstance(args[0], Tensor) and address_of(args[0]) == address):
                     self._expendable.add(address or -1)
         return result
@@ -102,7 +103,7 @@ class UndoLog(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's
             self._undo.append(version_restorer(tensor))
             if address:
                 self._expendable.add(address)
-                storage = tensor.untyped_storage()
+                storage: Any = tensor.untyped_storage()
                 self._undo.append(functools.partial(_refill, storage, storage.clone()))
                 self._refills.setdefault(address, self._undo[-1])
             elif tensor.numel():

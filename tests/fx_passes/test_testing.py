@@ -118,3 +118,9 @@ def test_a_check_that_tracing_drops_is_caught():
 def test_misuse(examples, options, message):
     with pytest.raises(tl.SpecError, match=message):
         assert_traceable(nn.Tanh(), *examples, **options)
+
+
+def test_an_example_keeps_the_attributes_of_its_tensors():
+    x = torch.ones(2)
+    x.offset = torch.full((2,), 3.0)
+    assert_traceable(lambda x: x + x.offset, (x,))
