@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint types bench zoo test-versions test-install
+.PHONY: demo test lint types bench reference zoo test-versions test-install
 
 demo: .venv/.ready
 	$(BIN)/python examples/dqn.py
@@ -19,6 +19,10 @@ types: .venv/.ready
 
 bench: .venv/.ready
 	for benchmark in tools/bench_*.py; do echo "$$benchmark"; $(BIN)/python "$$benchmark" || exit; done
+
+# Writes docs/reference.md from the docstrings.
+reference: .venv/.ready
+	$(BIN)/python tools/make_reference.py
 
 # Real models held against eager. Two of them are downloaded.
 zoo: .venv-zoo/.ready
