@@ -1,13 +1,16 @@
 """All that `fx_passes` may use of this package, besides its public names. It is not for users."""
 
 from tensorlike import _nodes
+from tensorlike._base.bytecode import Bytecode
+from tensorlike._base.codegen import CodeWriter, with_signature
 from tensorlike._base.compilers import guard
-from tensorlike._base.level import OFF, current_level, slow_path_reasons
-from tensorlike._base.origin import Origin, failure, location
-from tensorlike._base.recording import ProxyRecorder, recorder_for, recording
-from tensorlike._base.source_lines import record_source_lines
+from tensorlike._base.level import OFF, current_level, is_enforced, slow_path_reasons
+from tensorlike._base.origin import Origin, StoredOrigin, failure, location
+from tensorlike._base.recording import ProxyRecorder, record_source_lines, recorder_for, recording
+from tensorlike._base.sites import Site, author_of, frame_outside
 from tensorlike._base.stored import stored_in
 from tensorlike._base.symbolic import is_dynamic
+from tensorlike._base.targets import NodeTarget
 from tensorlike._base.torch_private import assert_metadata, compile_time, inline_only, is_view
 from tensorlike._guards.annotations.opening import has_declared_fields
 from tensorlike._guards.bindings import Bindings
@@ -83,12 +86,15 @@ __all__ = [
     "Axis",
     "Bindings",
     "Bound",
+    "Bytecode",
     "Clause",
+    "CodeWriter",
     "Expression",
     "KeyTree",
     "Keys",
     "Labelled",
     "Leaf",
+    "NodeTarget",
     "Origin",
     "ParsedSpec",
     "Pattern",
@@ -97,10 +103,13 @@ __all__ = [
     "Shape",
     "ShapeLike",
     "Side",
+    "Site",
+    "StoredOrigin",
     "_nodes",
     "_reshapes_in_place",
     "admits",
     "assert_metadata",
+    "author_of",
     "braced_value",
     "compile_time",
     "contract_of",
@@ -110,6 +119,7 @@ __all__ = [
     "extent",
     "failure",
     "filled",
+    "frame_outside",
     "guard",
     "guard_target",
     "has_declared_fields",
@@ -117,6 +127,7 @@ __all__ = [
     "held_by",
     "inline_only",
     "is_dynamic",
+    "is_enforced",
     "is_ordinary",
     "is_view",
     "leaves",
@@ -143,6 +154,7 @@ __all__ = [
     "subpatterns",
     "torch_dtypes",
     "values_at",
+    "with_signature",
     "with_subpatterns",
     "writable",
     "write_atomically",

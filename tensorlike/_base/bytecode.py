@@ -3,24 +3,40 @@
 Every answer errs towards "no", and each caller treats "no" as the cautious case.
 """
 
+import bisect
 import builtins
 import dis
 import functools
 from types import CodeType, FrameType
 
 
-@functools.lru_cache(maxsize=64)
-def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return list(dis.get_instructions(code))
+class Bytecode:
+    """The instructions of a code object."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.instructions: list[dis.Instruction] = list(dis.get_instructions(code))
+        self._offsets: list[int] = [each.offset for each in self.instructions]
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def of(code: CodeType) -> "Bytecode":
+        return Bytecode(code)
+
+    def position(self, offset: int) -> int:
+        """The index of the instruction that is running at this offset."""
+        index = bisect.bisect_right(self._offsets, offset) - 1
+        # Python 3.11 splits a call in two, and may run it in the first half.
+        return index + (self.instructions[index].opname == "PRECALL")
+
+    def at(self, offset: int) -> dis.Instruction:
+        return self.instructions[self.position(offset)]
 
 
 def _around(frame: FrameType) -> tuple[list[dis.Instruction], list[dis.Instruction]]:
     """The instructions up to the running one, and those after it."""
-    instructions = _instructions(frame.f_code)
-    done = sum(instruction.offset <= frame.f_lasti for instruction in instructions)
-    # Python 3.11 splits a call in two, and may run it in the first half.
-    done += instructions[done - 1].opname == "PRECALL"
-    return instructions[:done], instructions[done:]
+    bytecode = Bytecode.of(frame.f_code)
+    done = bytecode.position(frame.f_lasti) + 1
+    return bytecode.instructions[:done], bytecode.instructions[done:]
 
 
 def opens_with_block(frame: FrameType) -> bool:

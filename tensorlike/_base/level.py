@@ -54,6 +54,11 @@ def current_level() -> int:
     return _process.level if level is None else level
 
 
+def is_enforced(assumed: bool, level: int = METADATA) -> bool:
+    """Whether a guard that belongs to `level` runs. An assumption always does."""
+    return assumed or current_level() >= level
+
+
 class LevelChange:
     """What `set_level` returns, so that it can be used in a `with` statement."""
 
@@ -78,7 +83,15 @@ class LevelChange:
 
 
 def set_level(level: Literal["off", "metadata", "values"]) -> LevelChange:
-    """Sets how much the checks do: for the process as a call, for this thread in a `with` statement."""
+    """Sets how much the checks do: for the process as a call, for this thread in a `with` statement.
+
+    "values" runs every check, "metadata" skips those that read a tensor's elements, and "off" skips all but
+    type guards and a traced graph's assumptions. `TENSORLIKE_LEVEL` gives the level at the start.
+
+    >>> with tl.set_level("metadata"):
+    ...     tl.assert_finite(torch.tensor([torch.nan]))
+    tensor([nan])
+    """
     parsed = _parse(level, "the level")
     # `with set_level("off")` must not switch other threads off, even for a moment.
     scoped = opens_with_block(sys._getframe(1))

@@ -2,30 +2,31 @@
 
 import ast
 import functools
-import linecache
-import os
 import pkgutil
 import sys
 import weakref
 from types import CodeType, FrameType
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 from torch.compiler import is_dynamo_compiling
 
 from tensorlike._base.errors import GuardError, SpecError
+from tensorlike._base.sites import Site, frame_outside, is_ours, location
 from tensorlike._base.torch_private import compile_time, dynamo_stack
 
 # A call that has not been looked up in the source yet: the caller's code and instruction offset.
 CallSite: TypeAlias = tuple[CodeType, int]
+# An `Origin` as a node holds it: a plain tuple, which may lack the fields that are at their default.
+StoredOrigin: TypeAlias = tuple[str | int | None, ...]
+__all__ = ["CallSite", "Origin", "caller", "calls_at", "failure", "is_ours", "label_of", "location"]
 
-_PACKAGE: str = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _UNNAMED = "value"
 _LONGEST_LABEL = 60
 _error_classes: weakref.WeakValueDictionary[str, type[BaseException]] = weakref.WeakValueDictionary()
 
 
 class Origin(NamedTuple):
-    """Nodes hold this as a plain tuple, so the order of the fields is a stored format."""
+    """Where a guard stands, and how it fails. The order of the fields is a stored format."""
 
     label: str = ""  # the guarded value, as the user wrote it
     file: str = ""
@@ -35,27 +36,35 @@ class Origin(NamedTuple):
     message: str | None = None
     error: str | None = None  # "module:qualified.name" of the class to raise
 
+    @staticmethod
+    def of(stored: StoredOrigin) -> "Origin":
+        return Origin(*cast(Origin, stored))
+
+    @staticmethod
+    def at(site: Site, label: str = "", message: str | None = None) -> "Origin":
+        return Origin(label, site.file, site.line, site.function, "", message)
+
+    @property
+    def site(self) -> Site:
+        return Site(self.file, self.line, self.function)
+
     def named(self, label: str) -> "Origin":
         return Origin(label, *self[1:])
 
+    def failure(self, problem: str, assumed: bool = False) -> BaseException:
+        """The exception to raise when the guard fails."""
+        lines = [self.label + ": " + problem if self.label else problem]
+        if self.message is not None:
+            lines.append("  " + self.message)
+        if self.file:
+            where = location(self.file, self.line, self.function)
+            lines.append(("  assumed at " if assumed else "  guard at ") + where)
+        error = GuardError if self.error is None else error_class(self.error)
+        return error("\n".join(lines))
+
 
 def failure(origin: Origin, problem: str, assumed: bool = False) -> BaseException:
-    """The exception for a guard that failed."""
-    lines = [origin.label + ": " + problem if origin.label else problem]
-    if origin.message is not None:
-        lines.append("  " + origin.message)
-    if origin.file:
-        lines.append(
-            ("  assumed at " if assumed else "  guard at ")
-            + location(origin.file, origin.line, origin.function)
-        )
-    error = GuardError if origin.error is None else error_class(origin.error)
-    return error("\n".join(lines))
-
-
-@compile_time()
-def location(file: str, line: int, function: str) -> str:
-    return f"{file.removeprefix(os.getcwd() + os.sep)}:{line} in {function}"
+    return origin.failure(problem, assumed)
 
 
 @compile_time()
@@ -82,10 +91,6 @@ def error_class(name: str) -> type[BaseException]:
     return found if isinstance(found, type) and issubclass(found, BaseException) else GuardError
 
 
-def is_ours(file: str) -> bool:
-    return file.startswith(_PACKAGE)
-
-
 def caller(
     guard: str,
     argument: int | None,
@@ -99,9 +104,7 @@ def caller(
     if is_dynamo_compiling():
         label, file, line, function = _compiled_site(guard, argument)
     else:
-        frame = start or sys._getframe(1)
-        while frame.f_back is not None and is_ours(frame.f_code.co_filename):
-            frame = frame.f_back
+        frame = frame_outside(start or sys._getframe(1), is_ours)
         code = frame.f_code
         label, file, line, function = _site(code.co_filename, code, frame.f_lasti, guard, argument)
     return Origin(label, file, line, function, "", message, None if error is None else error_name(error))
@@ -115,10 +118,8 @@ def label_of(who: str | CallSite) -> str:
 @compile_time()
 def _compiled_site(guard: str, argument: int | None) -> tuple[str, str, int, str]:
     frames = [frame for frame in dynamo_stack() if not is_ours(frame.filename)]
-    file, line, function = (
-        (frames[-1].filename, frames[-1].lineno or 0, frames[-1].name) if frames else ("", 0, "")
-    )
-    return _label(file, line, None, guard, argument), file, line, function
+    site = Site(frames[-1].filename, frames[-1].lineno or 0, frames[-1].name) if frames else Site()
+    return _label(site, None, guard, argument), site.file, site.line, site.function
 
 
 # The file is part of the key because equal code objects can come from different files.
@@ -126,20 +127,20 @@ def _compiled_site(guard: str, argument: int | None) -> tuple[str, str, int, str
 def _site(
     file: str, code: CodeType, offset: int, guard: str, argument: int | None
 ) -> tuple[str, str, int, str]:
-    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None) or 0
-    end, function = None, code.co_name
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+    site, end = Site.of_code(code, line), None
     if sys.version_info >= (3, 11):
         _, end_line, _, end_column = list(code.co_positions())[offset // 2]
-        end, function = None if end_column is None else (end_line, end_column), code.co_qualname
-    return _label(file, line, end, guard, argument), file, line, function
+        end = None if end_column is None else (end_line, end_column)
+    return _label(site, end, guard, argument), file, site.line, site.function
 
 
-def _label(file: str, line: int, end: tuple[int | None, int] | None, guard: str, argument: int | None) -> str:
+def _label(site: Site, end: tuple[int | None, int] | None, guard: str, argument: int | None) -> str:
     if argument is None:
         return ""
     calls = [
         call
-        for call in _calls_by_line("".join(linecache.getlines(file))).get(line, ())
+        for call in site.calls()
         if ((call.end_lineno, call.end_col_offset) == end if end else ast.unparse(call.func).endswith(guard))
     ]
     if len(calls) != 1:
@@ -153,19 +154,4 @@ def _label(file: str, line: int, end: tuple[int | None, int] | None, guard: str,
 
 
 def calls_at(file: str, line: int) -> list[ast.Call]:
-    """The calls in the source that reach over a line."""
-    return _calls_by_line("".join(linecache.getlines(file))).get(line, [])
-
-
-@functools.lru_cache(maxsize=8)
-def _calls_by_line(source: str) -> dict[int, list[ast.Call]]:
-    try:
-        tree = ast.parse(source)
-    except SyntaxError:  # the file was edited after it was imported
-        return {}
-    calls: dict[int, list[ast.Call]] = {}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Call):
-            for line in range(node.lineno, (node.end_lineno or node.lineno) + 1):
-                calls.setdefault(line, []).append(node)
-    return calls
+    return Site(file, line).calls()

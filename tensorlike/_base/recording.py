@@ -1,20 +1,23 @@
 """Finds out who is tracing, and hands a guard to them as a node."""
 
+import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, ParamSpec, Protocol, cast
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.fx import Proxy, Tracer
+from torch.fx import Node, Proxy, Tracer
 from torch.fx.proxy import Attribute, TracerBase
 
 from tensorlike._base.level import slow_path_reasons
-from tensorlike._base.origin import Origin
-from tensorlike._base.source_lines import record_source_lines
+from tensorlike._base.origin import Origin, StoredOrigin
+from tensorlike._base.sites import Site, author_of, frame_outside
 from tensorlike._base.torch_private import has_no_node_yet, is_intercepted, is_stock_tracing
+
+_Arguments = ParamSpec("_Arguments")
 
 
 class Recorder(Protocol):
@@ -25,7 +28,9 @@ class Recorder(Protocol):
         """The qualified name of the submodule that is running."""
         raise NotImplementedError
 
-    def record(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def record(
+        self, target: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
         """Adds a call of `target` to the graph, and returns what stands for its result."""
 
 
@@ -38,7 +43,7 @@ class RealTensors(Protocol):
         """Whether the tensor may hold other values when the graph runs."""
         raise NotImplementedError
 
-    def traced(self, value: Any) -> Any:
+    def traced(self, value: object) -> object:
         """A Proxy for a tensor that is followed; anything else as it is."""
 
 
@@ -51,25 +56,53 @@ class ProxyRecorder(NamedTuple):
     def module_path(self) -> str:
         return str(getattr(getattr(self.tracer, "scope", None), "module_path", ""))
 
-    def record(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Proxy:
+    def record(
+        self, target: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Proxy:
         record_source_lines(self.tracer)
         real = _thread.real_tensors
         if real is not None and real.tracer is self.tracer:
-            args, kwargs = _mapped((args, kwargs), real.traced)
-        return self.tracer.create_proxy("call_function", target, _leaving_attributes_unread(args), kwargs)
+            args = tuple(_mapped(part, real.traced) for part in args)
+            kwargs = {name: _mapped(part, real.traced) for name, part in kwargs.items()}
+        args = tuple(map(_leaving_attributes_unread, args))
+        return self.tracer.create_proxy("call_function", target, args, kwargs)
 
 
-def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+def record_source_lines(tracer: TracerBase) -> None:
+    """Makes a tracer put the user's line on each node, so that `verify` can name it.
+
+    torch's `record_stack_traces` would import dynamo, and works only below a frame called `forward`.
+    """
+    if "create_node" not in vars(tracer):
+        vars(tracer)["create_node"] = _with_source_line(tracer.create_node)
+
+
+def _with_source_line(create: Callable[_Arguments, Node]) -> Callable[_Arguments, Node]:
+    def create_node(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Node:
+        node = create(*args, **kwargs)
+        if node.op != "output" and not node.stack_trace:
+            node.stack_trace = Site.of_frame(frame_outside(sys._getframe(1), _only_relays)).stack_trace
+        return node
+
+    return create_node
+
+
+def _only_relays(file: str) -> bool:
+    return author_of(file) in ("tensorlike", "torch", "checked", "graph")
+
+
+def _mapped(value: object, function: Callable[[object], object]) -> object:
     if type(value) is dict:
         return {key: _mapped(part, function) for key, part in value.items()}
-    is_sequence = type(value) in (tuple, list)
-    return type(value)(_mapped(part, function) for part in value) if is_sequence else function(value)
+    if type(value) is tuple or type(value) is list:
+        return type(value)(_mapped(part, function) for part in value)
+    return function(value)
 
 
-def _leaving_attributes_unread(value: Any) -> Any:
+def _leaving_attributes_unread(value: object) -> object:
     """A guard gets its own node for `batch.state`, so that the user's stays where it would be without it."""
-    if has_no_node_yet(value):
-        return Attribute(_leaving_attributes_unread(value.root), value.attr)
+    if isinstance(value, Attribute) and has_no_node_yet(value):
+        return Attribute(cast(Proxy, _leaving_attributes_unread(value.root)), value.attr)
     return tuple(map(_leaving_attributes_unread, value)) if type(value) is tuple else value
 
 
@@ -124,7 +157,7 @@ def recorder_for(*values: object) -> Recorder | None:
     return _thread.recorder if tracer is None else ProxyRecorder(tracer)
 
 
-def _tracer_of(values: Any, real: RealTensors | None) -> TracerBase | None:
+def _tracer_of(values: Iterable[object], real: RealTensors | None) -> TracerBase | None:
     for value in values:
         if isinstance(value, Proxy):
             return value.tracer
@@ -138,13 +171,18 @@ def _tracer_of(values: Any, real: RealTensors | None) -> TracerBase | None:
 
 
 def is_tracing() -> bool:
-    """Whether an FX tracer is running this code. It is False under `torch.compile` and export."""
+    """Whether an FX tracer is running this code. It is False under `torch.compile` and export.
+
+    >>> traced = torch.fx.symbolic_trace(lambda x: x + tl.is_tracing())
+    >>> traced(0), tl.is_tracing()
+    (1, False)
+    """
     return not is_dynamo_compiling() and (_thread.recorder is not None or is_stock_tracing())
 
 
-def stored_origin(recorder: Recorder, origin: tuple[Any, ...]) -> tuple[Any, ...]:
+def stored_origin(recorder: Recorder, origin: StoredOrigin) -> StoredOrigin:
     """`origin` as a node holds it: with the running submodule, and without trailing defaults."""
-    full = Origin(*origin)
+    full = Origin.of(origin)
     warn_if_frozen(full.message, full)
     fields = list(full._replace(module=".".join(filter(None, (recorder.module_path, full.module)))))
     while len(fields) > 1 and fields[-1] == Origin()[len(fields) - 1]:

@@ -12,18 +12,16 @@ from typing import Any, TypeAlias
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
-from torch.fx.node import has_side_effect, map_aggregate
+from torch.fx.node import map_aggregate
 
-from tensorlike._base.compilers import guard
 from tensorlike._base.errors import SpecError
 from tensorlike._base.level import METADATA, VALUES, current_level, set_level, slow_path_reasons
 from tensorlike._base.origin import Origin, caller, failure
 from tensorlike._base.recording import recorder_for, stored_origin, warn_if_frozen
 from tensorlike._base.stored import stored_in
 from tensorlike._base.symbolic import is_decided, may_be_symbolic, refuted
+from tensorlike._base.targets import GUARD_TARGETS, NodeTarget, recorded
 from tensorlike._base.torch_private import (
-    Decorator,
-    Function,
     assert_symbolic,
     for_dynamo,
     is_fake,
@@ -46,34 +44,17 @@ _REAL_NAMES = "_tensorlike_real_names"
 # Python takes these as true whatever they hold or return.
 _NO_CONDITIONS: tuple[Any, ...] = (list, tuple, GeneratorType, FunctionType, MethodType, BuiltinMethodType)
 
-# What `list_guards` looks for, with the kind of guard that each is; None where that depends on the arguments.
-GUARD_TARGETS: dict[Callable[..., Any], str | None] = {}
+__all__ = ["GUARD_TARGETS", "NOT_NONE", "TENSOR", "Clause", "bound_size", "guard_target", "recorded"]
+__all__ += ["bound", "has_type", "match", "match_options", "mutable", "no_alias", "require"]
 
 
-def guard_target(kind: str | None) -> Decorator:
-    """Registers a node target. It must take `assumed`, and either `origin` or `clauses`."""
-
-    def register(target: Function) -> Function:
-        GUARD_TARGETS[target] = kind
-        has_side_effect(target)
-        return guard(target)
-
-    return register
+def guard_target(kind: Any) -> NodeTarget:
+    return NodeTarget(kind or "varies")
 
 
 def _keywords(**keywords: Any) -> dict[str, Any]:
     """Leaves defaults out, to keep the generated code readable."""
     return {name: value for name, value in keywords.items() if value is not None and value is not False}
-
-
-def recorded(
-    target: Callable[..., Any], args: tuple[Any, ...], origin: tuple[Any, ...], assumed: bool
-) -> bool:
-    """Records `target(*args, origin)` and says so, if a tracer is at work on `args`."""
-    recorder = recorder_for(args)
-    if recorder is not None:
-        recorder.record(target, (*args, stored_origin(recorder, origin)), _keywords(assumed=assumed))
-    return recorder is not None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -253,7 +234,7 @@ def no_alias(
 
 
 @stored_in("tensorlike._nodes")
-@guard
+@NodeTarget(only_reads=True, inlined=True)
 def bound(scope: Any, name: str) -> Any:
     """The size that `name` has in the result of a `match`. This is no guard."""
     recorder = recorder_for(scope if isinstance(scope, Proxy) else None)
