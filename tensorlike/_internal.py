@@ -32,7 +32,7 @@ from tensorlike._plan.overwrite import writable
 from tensorlike._proxies.predictions import _reshapes_in_place
 from tensorlike._schemas.failures import origin_of
 from tensorlike._schemas.formats.documents import write_atomically
-from tensorlike._schemas.outline import Keys
+from tensorlike._schemas.outline import Keys, as_spec
 from tensorlike._schemas.structure import KeyTree, has_entries, values_at
 from tensorlike._spec.arrays import device_fits, sizes_text
 from tensorlike._spec.bounds import (
@@ -60,7 +60,7 @@ from tensorlike._spec.rules import (
 from tensorlike._spec.shapes import ANY, NAME, OPERATORS, SIZE, Axis, Expression, Shape, names_in
 from tensorlike._spec.spec import ANY_SHAPE, ParsedSpec, ShapeLike, parsed_spec, ranks_shape
 from tensorlike._trees.memory import Labelled, is_ordinary
-from tensorlike._trees.walks import dotted, leaves
+from tensorlike._trees.walks import dotted, first_path, leaves
 
 __all__ = [
     "ANY",
@@ -108,6 +108,7 @@ __all__ = [
     "_nodes",
     "_reshapes_in_place",
     "admits",
+    "as_spec",
     "assert_metadata",
     "author_of",
     "braced_value",
@@ -119,6 +120,7 @@ __all__ = [
     "extent",
     "failure",
     "filled",
+    "first_path",
     "frame_outside",
     "guard",
     "guard_target",

@@ -16,6 +16,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import _symbolic_trace
 from torch.fx.proxy import Attribute
 
+from tensorlike._base.stored import stored_in
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -145,6 +147,7 @@ def assert_symbolic(condition: Any, message: str) -> None:
     cast(Any, torch)._check(condition)
 
 
+@stored_in("tensorlike._torch_private")  # a module that is lowered for export calls it
 def assert_metadata(tensor: torch.Tensor, rank: bool, dtype: bool, device: bool) -> None:
     """Makes a graph of ATen operators reject what differs from `tensor`, which it otherwise would not."""
     torch.ops.aten._assert_tensor_metadata.default(
