@@ -21,6 +21,7 @@ from tensorlike._match.patterns import (
     KEYS,
     OWN_NAMES,
     Leaf,
+    ParsedPattern,
     Pattern,
     braced_value,
     subpatterns,
@@ -39,6 +40,7 @@ from tensorlike._spec.bounds import (
     FLOATS,
     SIDES,
     Bound,
+    End,
     Side,
     extent,
     held_by,
@@ -48,6 +50,7 @@ from tensorlike._spec.bounds import (
     read_tolerance,
 )
 from tensorlike._spec.dtypes import TORCH_DTYPES, TORCH_NAMES, admits, parse_dtypes, torch_dtypes
+from tensorlike._spec.precision import Precision
 from tensorlike._spec.rules import (
     ANY_AXIS_DRIFT,
     LOOSEST,
@@ -89,6 +92,7 @@ __all__ = [
     "Bytecode",
     "Clause",
     "CodeWriter",
+    "End",
     "Expression",
     "KeyTree",
     "Keys",
@@ -96,8 +100,10 @@ __all__ = [
     "Leaf",
     "NodeTarget",
     "Origin",
+    "ParsedPattern",
     "ParsedSpec",
     "Pattern",
+    "Precision",
     "ProxyRecorder",
     "Rules",
     "Shape",

@@ -9,12 +9,29 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 from torch.fx.node import has_side_effect
 
 from tensorlike._base.symbolic import is_jit_size, specialized
 from tensorlike._base.torch_private import compile_time, keep_under_inductor
+from tensorlike._base.types import Size
 
 _library: Any = cast(Any, torch.library).Library("tensorlike", "DEF")
+
+
+def declare(
+    schema: str, kernel: Callable[..., object], fake: Callable[..., object], batched: Callable[..., object]
+) -> None:
+    """Adds an operator, with its kernel, its form for tensors without data, and its rule for vmap."""
+    name = schema.partition("(")[0]
+    analysis = "CONSERVATIVE" if schema.endswith("()") else ""  # TorchScript drops a call without a result
+    _library.define(schema, analysis, tags=(torch.Tag.cudagraph_unsafe,))
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    if analysis:
+        _library.impl(name, fake, "Meta")
+    else:
+        torch.library.register_fake(f"tensorlike::{name}", fake, lib=_library)
+    torch.library.register_vmap(f"tensorlike::{name}", batched, lib=_library)
 
 
 def define(name: str, kernel: Callable[..., None], reads_values: bool) -> None:
@@ -27,21 +44,16 @@ def define(name: str, kernel: Callable[..., None], reads_values: bool) -> None:
         layout, constants = json.loads(text)
         kernel(_unpacked(tensors, sizes, layout), *constants)
 
-    def batched(_: object, axes: tuple[Any, ...], tensors: list[Tensor], *rest: Any) -> tuple[None, None]:
+    def batched(
+        _: object, axes: tuple[list[int | None], ...], tensors: list[Tensor], *rest: object
+    ) -> tuple[None, None]:
         unbatched = torch.movedim if reads_values else torch.select
         pairs = zip(tensors, axes[0], strict=True)
         operator = getattr(torch.ops.tensorlike, name)
         operator([tensor if axis is None else unbatched(tensor, axis, 0) for tensor, axis in pairs], *rest)
         return None, None
 
-    _library.define(
-        f"{name}(Tensor[] tensors, SymInt[] sizes, str text) -> ()",
-        "CONSERVATIVE",  # or TorchScript would drop a call that has no result
-        tags=(torch.Tag.cudagraph_unsafe,),
-    )
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    _library.impl(name, lambda *_: None, "Meta")
-    torch.library.register_vmap(f"tensorlike::{name}", batched, lib=_library)
+    declare(f"{name}(Tensor[] tensors, SymInt[] sizes, str text) -> ()", run, lambda *_: None, batched)
     packet = getattr(torch.ops.tensorlike, name)
     has_side_effect(packet)
     has_side_effect(packet.default)
@@ -49,11 +61,11 @@ def define(name: str, kernel: Callable[..., None], reads_values: bool) -> None:
         keep_under_inductor(packet.default)
 
 
-def call(name: str, values: Sequence[Any], constants: tuple[Any, ...]) -> None:
+def call(name: str, values: Sequence[object], constants: tuple[object, ...]) -> None:
     """Tensors and sizes among the `values` become operands; the rest travels as text."""
     tensors: list[Tensor] = []
-    sizes: list[Any] = []
-    layout: list[tuple[str, Any]] = []
+    sizes: list[Size] = []
+    layout: list[tuple[str, object]] = []
     for value in values:
         if isinstance(value, Tensor):
             tensors.append(value.detach())
@@ -72,7 +84,7 @@ def call(name: str, values: Sequence[Any], constants: tuple[Any, ...]) -> None:
     getattr(torch.ops.tensorlike, name)(tensors, sizes, _encoded(tuple(layout), constants))
 
 
-def call_on_node(name: str, tensor: Any, constants: tuple[Any, ...]) -> Any:
+def call_on_node(name: str, tensor: Proxy, constants: tuple[object, ...]) -> Proxy:
     """`call`, for a tensor that is known only as a Proxy of the graph of operators."""
     operator = getattr(torch.ops.tensorlike, name).default
     text = _encoded((("tensor", None),), constants)
@@ -84,9 +96,9 @@ def _encoded(*parts: object) -> str:
     return json.dumps(parts)
 
 
-def _unpacked(tensors: list[Tensor], sizes: list[int], layout: list[tuple[str, Any]]) -> list[Any]:
+def _unpacked(tensors: list[Tensor], sizes: list[int], layout: list[tuple[str, Any]]) -> list[object]:
     next_tensor, next_size = iter(tensors).__next__, iter(sizes).__next__
-    readers: dict[str, Callable[[Any], object]] = {
+    readers: dict[str, Callable[[int], object]] = {
         "tensor": lambda _: next_tensor(),
         "size": lambda _: next_size(),
         "shape": lambda rank: torch.Size(next_size() for _ in range(rank)),

@@ -1,11 +1,10 @@
 """Conditions on sizes, which are symbolic under compile, export and make_fx."""
 
-from typing import Any
-
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from tensorlike._base.torch_private import is_jit_tracing
+from tensorlike._base.types import Truth
 
 # torch's module for symbolic shapes imports sympy, so it is imported only once something is symbolic.
 
@@ -15,7 +14,7 @@ def may_be_symbolic(condition: object) -> bool:
     return is_dynamo_compiling() or isinstance(condition, torch.SymBool)
 
 
-def refuted(condition: Any) -> bool:
+def refuted(condition: Truth) -> bool:
     """Whether the condition is false for the sizes at hand. One that depends on data is not."""
     if not may_be_symbolic(condition):
         return not condition
@@ -24,7 +23,7 @@ def refuted(condition: Any) -> bool:
     return not guard_or_true(condition)
 
 
-def confirmed(condition: Any) -> bool:
+def confirmed(condition: Truth) -> bool:
     """Whether the condition is true for the sizes at hand. One that depends on data is not."""
     if not may_be_symbolic(condition):
         return bool(condition)
@@ -42,7 +41,7 @@ def is_dynamic(value: object) -> bool:
     return not has_static_value(value)
 
 
-def is_decided(condition: Any) -> bool:
+def is_decided(condition: Truth) -> bool:
     """Whether the condition is a constant to whatever is capturing."""
     if not may_be_symbolic(condition):
         return True
@@ -56,7 +55,7 @@ def is_jit_size(value: object) -> bool:
     return isinstance(value, torch.Tensor) and not is_dynamo_compiling() and is_jit_tracing()
 
 
-def specialized(value: Any) -> Any:
+def specialized(value: object) -> object:
     """Under dynamo, `value` with each number in it made a constant of the compiled code."""
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 

@@ -3,14 +3,14 @@
 `torch.compile` needs none of this: it recompiles, and so runs the guard again, when metadata changes.
 """
 
-from typing import Any
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from tensorlike._base import operators
-from tensorlike._base.level import OFF, current_level
-from tensorlike._base.origin import Origin
+from tensorlike._base.level import is_enforced
+from tensorlike._base.origin import Origin, StoredOrigin
 from tensorlike._base.symbolic import is_jit_size
 from tensorlike._base.torch_private import (
     assert_metadata,
@@ -22,24 +22,39 @@ from tensorlike._base.torch_private import (
     is_recording_operators,
     jit_trace_inputs,
 )
-from tensorlike._match.matcher import HISTORY, Scope, match_value, with_sizes
+from tensorlike._base.types import Sizes
+from tensorlike._match.matcher import Binding, Scope, match_value, with_sizes
 from tensorlike._spec.reading import is_distributed
 from tensorlike._spec.spec import ParsedSpec, Spec, parsed_spec
 
 _KEPT_ALIKE = "tensorlike_kept_alike"
+# What the operator is told of one check: the Spec, the names of the given sizes, the origin, and `assumed`.
+_Constants: TypeAlias = tuple[str, tuple[str, ...], StoredOrigin, bool]
 
 
-def keep_in_graph(value: Any, spec: ParsedSpec, scope: Scope, origin: Origin, assumed: bool) -> Scope:
+class _Check(NamedTuple):
+    operands: list[object]  # the tensor and the given sizes
+    constants: _Constants
+
+
+class _RecordedScope(dict[str, Binding]):
+    """A scope while make_fx is recording, with the checks that led to it."""
+
+    def __init__(self, scope: Scope, history: list[_Check]) -> None:
+        super().__init__(scope)
+        self.history = history
+
+    def copy(self) -> "_RecordedScope":
+        return _RecordedScope(self, self.history)
+
+
+def keep_in_graph(value: object, spec: ParsedSpec, scope: Scope, origin: Origin, assumed: bool) -> Scope:
     """Records that `value` met `spec`, if such a graph is being built. Returns the scope to go on with."""
     if not (is_exporting() if is_dynamo_compiling() else is_recording_operators()):
         return scope
-    plain = isinstance(value, torch.Tensor) and not is_distributed(value)
-    if (
-        not plain
-        or value.is_nested
-        or value.layout != torch.strided
-        or (current_level() == OFF and not assumed)
-    ):
+    if not isinstance(value, torch.Tensor) or is_distributed(value):
+        return scope
+    if value.is_nested or value.layout != torch.strided or not is_enforced(assumed):
         return scope
     if is_exporting():
         # Export checks the sizes of its inputs itself. Its programs get torch's operators only.
@@ -49,11 +64,12 @@ def keep_in_graph(value: Any, spec: ParsedSpec, scope: Scope, origin: Origin, as
         return scope
     # make_fx and AOTAutograd forget each size that a model or a guard fixes, so run the matcher again,
     # on this tensor and on those that bound its names.
-    given = {name: binding[0] for name, binding in scope.items() if binding[1] is None and name != HISTORY}
-    steps = (*scope.get(HISTORY, ((),))[0], (value, given, (spec.text, tuple(given), tuple(origin), assumed)))
-    operands = [part for tensor, sizes, _ in steps for part in (tensor, *map(_operand, sizes.values()))]
-    operators.call("check_metadata", operands, tuple(constants for _, _, constants in steps))
-    return {**scope, HISTORY: (steps, None, None, None)}
+    given = {name: _operand(binding[0]) for name, binding in scope.items() if binding[1] is None}
+    check = _Check([value, *given.values()], (spec.text, tuple(given), tuple(origin), assumed))
+    history = [*scope.history, check] if isinstance(scope, _RecordedScope) else [check]
+    operands = [operand for each in history for operand in each.operands]
+    operators.call("check_metadata", operands, tuple(each.constants for each in history))
+    return _RecordedScope(scope, history)
 
 
 def keep_inputs_alike(origin: Origin, template: str, assumed: bool) -> None:
@@ -83,9 +99,10 @@ def _keep_alike(by_dynamo: bool, origin: Origin | None, assumed: bool) -> None:
     inputs, key = captured_inputs(by_dynamo)
     for proxy in inputs:
         node = proxy.node
-        example: Any = node.meta.get(key)
-        is_plain = isinstance(example, torch.Tensor) and is_fake(example) and example.layout == torch.strided
-        if is_plain and not node.meta.get(_KEPT_ALIKE) and not node.name.startswith("tangents"):
+        example = node.meta.get(key)
+        if not (isinstance(example, torch.Tensor) and is_fake(example) and example.layout == torch.strided):
+            continue
+        if not node.meta.get(_KEPT_ALIKE) and not node.name.startswith("tangents"):
             node.meta[_KEPT_ALIKE] = True
             if origin is None:
                 assert_rank_and_dtype(proxy, example, key)
@@ -94,22 +111,26 @@ def _keep_alike(by_dynamo: bool, origin: Origin | None, assumed: bool) -> None:
                 kept.node.meta[key] = None
 
 
-def _like(example: torch.Tensor, origin: Origin, assumed: bool) -> tuple[Any, ...]:
+def _like(example: torch.Tensor, origin: Origin, assumed: bool) -> tuple[_Constants]:
     spec = Spec([size if type(size) is int else None for size in example.shape], dtype=example.dtype)
     return ((str(spec), (), tuple(origin), assumed),)
 
 
-def _operand(size: Any) -> Any:
-    return torch.Size(size) if isinstance(size, tuple) and not any(map(is_jit_size, size)) else size
+def _operand(size: Sizes) -> Sizes:
+    return (
+        torch.Size(cast("tuple[int, ...]", size))
+        if isinstance(size, tuple) and not any(map(is_jit_size, size))
+        else size
+    )
 
 
-def _check_metadata(values: list[Any], *steps: list[Any]) -> None:
+def _check_metadata(values: list[object], *checks: _Constants) -> None:
     operands = iter(values)
     scope: Scope = {}
-    for text, names, origin, assumed in steps:
+    for text, names, origin, assumed in checks:
         tensor = next(operands)
         scope = with_sizes(scope, {name: next(operands) for name in names})
-        scope = match_value(tensor, parsed_spec(text)._replace(rules=None), scope, Origin(*origin), assumed)
+        scope = match_value(tensor, parsed_spec(text)._replace(rules=None), scope, Origin.of(origin), assumed)
 
 
 operators.define("check_metadata", _check_metadata, reads_values=False)

@@ -1,24 +1,28 @@
 """Generated code for the common case. It answers "surely fine", or None to leave it to the matcher."""
 
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
+from tensorlike._base.codegen import CodeWriter
 from tensorlike._base.errors import SpecError
 from tensorlike._base.level import VALUES, current_level
 from tensorlike._base.torch_private import is_intercepted
+from tensorlike._match.matcher import Scope
 from tensorlike._spec.arrays import ArrayAsTensor, as_tensor, device_fits
-from tensorlike._spec.dtypes import torch_dtypes
 from tensorlike._spec.rules import Rules, rules_hold
 from tensorlike._spec.shapes import NAME, Axis, Expression, Shape
-from tensorlike._spec.spec import ANY_SHAPE, ParsedSpec
+from tensorlike._spec.spec import ParsedSpec
 
 _INLINE_OPERATORS = ("+", "-", "*", "/", "//", "%")
 _LARGEST_CACHE = 1024
+# A wrong rank fails to unpack, a nested tensor has no shape, and so on: the matcher says which.
+_MISFITS = (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError)
+
+_Key = TypeVar("_Key")
+_Verdict = TypeVar("_Verdict")
 
 
 class Entry(NamedTuple):
@@ -34,7 +38,11 @@ def never(*_: object) -> None:
     """The fast path of what has none."""
 
 
-def remembered(cache: dict[Any, Callable[..., Any]], key: object, make: Callable[[Any], Any]) -> Any:
+def remembered(
+    cache: dict[object, Callable[..., _Verdict | None]],
+    key: _Key,
+    make: Callable[[_Key], Callable[..., _Verdict | None]],
+) -> Callable[..., _Verdict | None]:
     """Fills a plain dict, which the hottest guards read in half the time that `lru_cache` takes."""
     try:
         hash(key)
@@ -55,7 +63,7 @@ def generate(
     binds: bool = False,
     givens: Mapping[str, str] | None = None,
     assumed: bool = False,
-) -> Callable[..., Any]:
+) -> Callable[..., Scope | None]:
     """A function of `parameters` that checks the `entries` in order.
 
     If `scoped`, it starts from the names in a parameter called `scope`. It returns the resulting scope if
@@ -70,29 +78,10 @@ def generate(
             writer.check(entry)
     except _NoFastPathError:
         return never
-    source = "\n".join(
-        [
-            f"def fast({', '.join(parameters)}):",
-            " try:",
-            *writer.prologue(),
-            *writer.lines,
-            f"  return {'scope' if binds else 'True'}",
-            # A wrong rank fails to unpack, a nested tensor has no shape, and so on: the matcher says which.
-            " except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError):",
-            "  return None",
-        ]
+    writer.lines[:0] = writer.prologue()
+    return writer.function(
+        "fast", parameters, "scope" if binds else "True", "<tensorlike fast path>", _MISFITS
     )
-    exec(_compiled(source), writer.constants)
-    function: FunctionType = writer.constants.pop("fast")
-    # The interpreter tunes a code object to one set of globals, so each function needs its own.
-    function.__code__ = function.__code__.replace()
-    return function
-
-
-@functools.lru_cache(maxsize=512)
-def _compiled(source: str) -> CodeType:
-    """Sizes and names are constants outside the source, so similar Specs share their code."""
-    return compile(source, "<tensorlike fast path>", "exec")
 
 
 def _values_fit(value: torch.Tensor | ArrayAsTensor, rules: Rules, assumed: bool) -> bool:
@@ -101,53 +90,50 @@ def _values_fit(value: torch.Tensor | ArrayAsTensor, rules: Rules, assumed: bool
     tensor = as_tensor(value.array) if isinstance(value, ArrayAsTensor) else value
     special = tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized
     special = special or is_intercepted()
-    lacks_rows = (rules.one_hot or rules.probabilities) and not -tensor.ndim <= rules.dim < tensor.ndim
-    return not special and not lacks_rows and rules_hold(tensor, rules)
+    return not special and rules.fits_rank(tensor.ndim) and rules_hold(tensor, rules)
 
 
 class _NoFastPathError(Exception):
     pass
 
 
-class _Writer:
+class _Writer(CodeWriter):
     """Keeps each name's size in a local variable, which is None while the name is unbound."""
 
     def __init__(self, scoped: bool, binds: bool, assumed: bool) -> None:
-        self.lines: list[str] = []
-        self.constants: dict[str, Any] = {"Tensor": torch.Tensor, "Parameter": torch.nn.Parameter}
+        super().__init__(Tensor=torch.Tensor, Parameter=torch.nn.Parameter)
         self._scoped = scoped
         self._binds = binds
         self._assumed = assumed
-        self._depth = 2
         self._variables: dict[str, str] = {}
         self._bound: set[str] = set()  # surely bound at this point of the code
         self._loaded: set[str] = set()  # read while perhaps unbound, so they need a first value
 
     def prologue(self) -> list[str]:
-        lines = ["  scope = scope.copy()" if self._scoped else "  scope = {}"] if self._binds else []
+        lines = ["scope = scope.copy()" if self._scoped else "scope = {}"] if self._binds else []
         for name in sorted(self._loaded):
             variable = self._variables[name]
             if self._scoped:
-                lines += [f"  b = scope.get({self._constant(name)})", f"  {variable} = b and b[0]"]
+                lines += [f"b = scope.get({self.constant(name)})", f"{variable} = b and b[0]"]
             else:
-                lines.append(f"  {variable} = None")
+                lines.append(f"{variable} = None")
         return lines
 
     def give(self, name: str, code: str) -> None:
         variable = self._variable(name)
-        self._emit(f"{variable} = {code}")
+        self.line(f"{variable} = {code}")
         if self._binds:
-            self._reject(f"type({variable}) is not int")
-            self._emit(f"scope[{self._constant(name)}] = ({variable}, None, None, None)")
+            self.reject(f"type({variable}) is not int")
+            self.line(f"scope[{self.constant(name)}] = ({variable}, None, None, None)")
         self._bound.add(name)
 
     def check(self, entry: Entry) -> None:
         value = entry.value
         if not value.isidentifier():
-            self._emit(f"v = {value}")
+            self.line(f"v = {value}")
             value = "v"
         if entry.spec.optional:
-            with self._block(f"if {value} is not None:"):
+            with self._branch(f"if {value} is not None:"):
                 self._check_tensor(value, entry)
         else:
             self._check_tensor(value, entry)
@@ -156,31 +142,31 @@ class _Writer:
         spec = entry.spec
         foreign = f"type({value}) is not Tensor and type({value}) is not Parameter"
         if spec.library == "torch":
-            self._reject(foreign)
+            self.reject(foreign)
         else:
-            disguise = f"{value} = {self._constant(ArrayAsTensor)}({value}, {self._constant(spec.library)})"
-            self._emit(f"if {foreign}: {disguise}" if spec.library is None else disguise)
+            disguise = f"{value} = {self.constant(ArrayAsTensor)}({value}, {self.constant(spec.library)})"
+            self.line(f"if {foreign}: {disguise}" if spec.library is None else disguise)
         dtype = f"{value}.dtype"
         if spec.dtypes:
-            self._emit(f"t = {dtype}")
-            dtype, allowed = "t", torch_dtypes(spec.dtypes)
-            self._reject(
-                f"t is not {self._constant(*allowed)}"
+            self.line(f"t = {dtype}")
+            dtype, allowed = "t", spec.torch_dtypes()
+            self.reject(
+                f"t is not {self.constant(*allowed)}"
                 if len(allowed) == 1
-                else f"t not in {self._constant(allowed)}"
+                else f"t not in {self.constant(allowed)}"
             )
         if spec.device == "cpu":
-            self._reject(f"not {value}.is_cpu")
+            self.reject(f"not {value}.is_cpu")
         elif spec.device is not None:
-            self._reject(
-                f"not {self._constant(device_fits)}(str({value}.device), {self._constant(spec.device)})"
+            self.reject(
+                f"not {self.constant(device_fits)}(str({value}.device), {self.constant(spec.device)})"
             )
-        if spec.shapes != ANY_SHAPE:
-            self._emit(f"s = {value}.shape")
-            self._check_shapes(spec.shapes, f"{entry.who or self._constant(entry.label)}, {dtype}, s")
+        if spec.says_shape():
+            self.line(f"s = {value}.shape")
+            self._check_shapes(spec.shapes, f"{entry.who or self.constant(entry.label)}, {dtype}, s")
         if spec.rules is not None:
-            self._reject(
-                f"not {self._constant(_values_fit)}({value}, {self._constant(spec.rules)}, {self._assumed})"
+            self.reject(
+                f"not {self.constant(_values_fit)}({value}, {self.constant(spec.rules)}, {self._assumed})"
             )
 
     def _check_shapes(self, shapes: tuple[Shape, ...], source: str) -> None:
@@ -189,19 +175,19 @@ class _Writer:
             return
         for index, shape in enumerate(shapes):
             relation = "==" if shape.variadic is None else ">="
-            with self._block(
+            with self._branch(
                 f"{'elif' if index else 'if'} len(s) {relation} {len(shape.head) + len(shape.tail)}:"
             ):
                 self._check_shape(shape, source)
-        self._emit("else: return None")
+        self.line("else: return None")
 
     def _check_shape(self, shape: Shape, source: str) -> None:
         sizes = {index: f"d{index}".replace("-", "_") for index in range(-len(shape.tail), len(shape.head))}
         head, tail = ([sizes[index] for index in sizes if (index >= 0) == side] for side in (True, False))
-        self._emit(f"[{', '.join([*head, *(['*rest'] if shape.variadic else []), *tail])}] = s")
+        self.line(f"[{', '.join([*head, *(['*rest'] if shape.variadic else []), *tail])}] = s")
         for index, axis in shape.positions():
             if axis.broadcasts:
-                with self._block(f"if {sizes[index]} != 1:"):
+                with self._branch(f"if {sizes[index]} != 1:"):
                     self._check_axis(axis, sizes[index], source)
             else:
                 self._check_axis(axis, sizes[index], source)
@@ -210,35 +196,35 @@ class _Writer:
             if variadic.broadcasts or variadic.text.startswith("*{"):
                 raise _NoFastPathError
             if self._scoped:
-                self._reject(f"{self._constant(f'*#{variadic.value}')} in scope")
+                self.reject(f"{self.constant(f'*#{variadic.value}')} in scope")
             self._check_name(variadic.text, "tuple(rest)", source)
 
     def _check_axis(self, axis: Axis, size: str, source: str) -> None:
         if axis.kind == NAME:
             self._check_name(str(axis.value), size, source)
         else:
-            self._reject(f"{size} != {self._expression(axis.value)}")
+            self.reject(f"{size} != {self._expression(axis.value)}")
 
     def _check_name(self, name: str, size: str, source: str) -> None:
         fresh = not self._scoped and name not in self._variables
         variable = self._variable(name)
         bind = f"{variable} = {size}"
         if self._binds:
-            bind += f"; scope[{self._constant(name)}] = ({variable}, {source})"
+            bind += f"; scope[{self.constant(name)}] = ({variable}, {source})"
         if name in self._bound:
-            self._reject(f"{variable} != {size}")
+            self.reject(f"{variable} != {size}")
         elif fresh:
-            self._emit(bind)
+            self.line(bind)
         else:
             self._loaded.add(name)
-            self._emit(f"if {variable} is None: {bind}")
-            self._emit(f"elif {variable} != {size}: return None")
+            self.line(f"if {variable} is None: {bind}")
+            self.line(f"elif {variable} != {size}: return None")
         self._bound.add(name)
 
     def _expression(self, expression: Expression) -> str:
         """An unbound name is None here, which fails arithmetic and equals no size."""
         if isinstance(expression, int):
-            return self._constant(expression)
+            return self.constant(expression)
         if isinstance(expression, str):
             if expression not in self._bound:
                 self._loaded.add(expression)
@@ -249,22 +235,11 @@ class _Writer:
         return f"({self._expression(left)} {symbol} {self._expression(right)})"
 
     @contextmanager
-    def _block(self, header: str) -> Iterator[None]:
-        self._emit(header)
-        bound, self._depth = set(self._bound), self._depth + 1
-        yield
-        self._bound, self._depth = bound, self._depth - 1
+    def _branch(self, header: str) -> Iterator[None]:
+        bound = set(self._bound)
+        with self.block(header):
+            yield
+        self._bound = bound
 
     def _variable(self, name: str) -> str:
         return self._variables.setdefault(name, f"n{len(self._variables)}")
-
-    def _constant(self, value: object) -> str:
-        name = f"c{len(self.constants)}"
-        self.constants[name] = value
-        return name
-
-    def _reject(self, condition: str) -> None:
-        self._emit(f"if {condition}: return None")
-
-    def _emit(self, line: str) -> None:
-        self.lines.append(" " * self._depth + line)

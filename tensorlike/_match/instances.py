@@ -3,7 +3,6 @@
 import numbers
 import sys
 import weakref
-from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -13,9 +12,9 @@ from tensorlike._spec.arrays import library_of
 from tensorlike._trees.containers import MODULE, kind_of
 from tensorlike._trees.walks import is_leaf
 
-_classes: weakref.WeakValueDictionary[str, type[Any]] = weakref.WeakValueDictionary()
+_classes: weakref.WeakValueDictionary[str, type[object]] = weakref.WeakValueDictionary()
 # As for a type checker, an int is a float. NumPy's scalars and traced numbers count too.
-_NUMBERS: dict[str, tuple[type[Any], ...]] = {
+_NUMBERS: dict[str, tuple[type[object], ...]] = {
     "builtins:bool": (bool, torch.SymBool),
     "builtins:int": (numbers.Integral, torch.SymBool, torch.SymInt),
     "builtins:float": (numbers.Real, torch.SymBool, torch.SymInt, torch.SymFloat),
@@ -23,13 +22,13 @@ _NUMBERS: dict[str, tuple[type[Any], ...]] = {
 }
 
 
-def class_name(cls: type[Any]) -> str:
+def class_name(cls: type[object]) -> str:
     """The text under which a pattern holds a class."""
     _classes[_name(cls)] = cls
     return _name(cls)
 
 
-def _name(cls: type[Any]) -> str:
+def _name(cls: type[object]) -> str:
     return f"{cls.__module__}:{cls.__qualname__}"
 
 
@@ -45,7 +44,7 @@ def is_instance(value: object, name: str) -> bool:
 
 
 @compile_time()
-def _is_subclass(kind: type[Any], name: str) -> bool:
+def _is_subclass(kind: type[object], name: str) -> bool:
     if name in _NUMBERS:
         return issubclass(kind, _NUMBERS[name]) or _name(kind) in ("numpy:bool", "numpy:bool_")
     if any(_name(base) == name for base in kind.__mro__):
@@ -54,7 +53,7 @@ def _is_subclass(kind: type[Any], name: str) -> bool:
     return cls is not None and library_of(kind) is None and issubclass(kind, cls)
 
 
-def _class_named(name: str) -> type[Any] | None:
+def _class_named(name: str) -> type[object] | None:
     """It imports nothing: a class whose module is not loaded has no instances."""
     module, _, path = name.partition(":")
     found = _classes.get(name) or getattr(sys.modules.get(module), path, None)

@@ -1,27 +1,30 @@
 """The one matcher: holds a value against a Spec, binds names, and says what is wrong."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
 
 from tensorlike._base.errors import SpecError
 from tensorlike._base.level import OFF, VALUES, current_level
-from tensorlike._base.origin import CallSite, Origin, failure, label_of
+from tensorlike._base.origin import CallSite, Origin, label_of
 from tensorlike._base.symbolic import confirmed, is_jit_size, may_be_symbolic, refuted
 from tensorlike._base.torch_private import assert_symbolic, compile_time
+from tensorlike._base.types import Size, Sizes, Truth
 from tensorlike._match.values import check_values
-from tensorlike._spec.arrays import Description, as_tensor, describe, device_fits, sizes_text, summary
+from tensorlike._spec.arrays import Description, as_tensor, describe, sizes_text, summary
 from tensorlike._spec.dtypes import TORCH_NAMES, admits
-from tensorlike._spec.shapes import ANY, NAME, VARIADIC, Axis, Shape, evaluate, names_in
+from tensorlike._spec.shapes import ANY, NAME, VARIADIC, Axis, Shape
 from tensorlike._spec.spec import ParsedSpec
 
 # (size, who, dtype, shape): a size or sizes, and the tensor that they came from; `who` is None for a given
 # size. It is a plain tuple because the fast paths build one per name, and a class costs 10 times more.
-Binding: TypeAlias = tuple[Any, "str | CallSite | None", Any, Any]
-# Keys are `n`, `{self.n}`, `*batch`, and `*#batch` while that has only been broadcast. Never mutated.
+Binding: TypeAlias = tuple[Sizes, str | CallSite | None, torch.dtype | str | None, Sequence[Size] | None]
+# Keys are `n`, `{self.n}`, `*batch`, and `*#batch` while that has only been broadcast. It is never mutated,
+# and a copy is made with `copy`, since under make_fx it is of a subclass.
 Scope: TypeAlias = dict[str, Binding]
-HISTORY = ""  # the key of the earlier checks, which a scope holds only while make_fx is recording
+_Source: TypeAlias = tuple[str, str, Sequence[Size]]  # the last three of a binding
+_Condition: TypeAlias = tuple[Truth, list[str]]  # with the names in it
 
 _admits: Callable[[tuple[str, ...], str], bool] = compile_time(cache=1024)(admits)
 
@@ -31,28 +34,30 @@ class _Attempt(NamedTuple):
 
     scope: Scope
     fits: bool
-    undecided: list[Any]  # symbolic conditions that a captured graph has to keep
+    undecided: list[Truth]  # symbolic conditions that a captured graph has to keep
     conflicts: list[str]  # the names in the axes that do not fit
 
 
-def with_sizes(scope: Scope | None, sizes: Mapping[str, Any] | None) -> Scope:
+def with_sizes(scope: Scope | None, sizes: Mapping[str, object] | None) -> Scope:
     """`scope` with sizes that were given rather than read off a tensor."""
-    extended = dict(scope or {})
+    extended = {} if scope is None else scope.copy()
     for name, size in (sizes or {}).items():
-        several = isinstance(size, (tuple, list))
-        parts = [_given_size(name, part) for part in (size if several else (size,))]
-        key = "*" + name if several and not name.startswith("*") else name
-        extended[key] = (tuple(parts) if several else parts[0], None, None, None)
+        if isinstance(size, (tuple, list)):
+            key = name if name.startswith("*") else "*" + name
+            extended[key] = (tuple([_given_size(name, part) for part in size]), None, None, None)
+        else:
+            extended[name] = (_given_size(name, size), None, None, None)
     return extended
 
 
-def _given_size(name: str, size: Any) -> Any:
+def _given_size(name: str, size: object) -> Size:
     if isinstance(size, bool) or not hasattr(type(size), "__index__"):
         raise SpecError(f"the size {name} must be an integer or a tuple of integers, got {size!r}")
-    return size if isinstance(size, (int, torch.SymInt)) or is_jit_size(size) else size.__index__()
+    whole = cast(int, size)
+    return whole if isinstance(size, (int, torch.SymInt)) or is_jit_size(size) else whole.__index__()
 
 
-def size_in(scope: Scope, name: str) -> Any:
+def size_in(scope: Scope, name: str) -> Sizes | None:
     """The size, or tuple of sizes, that `name` is bound to; None if it is not."""
     for key in (name, "*" + name, "*#" + name, "{" + name + "}"):
         if key in scope:
@@ -60,7 +65,9 @@ def size_in(scope: Scope, name: str) -> Any:
     return None
 
 
-def match_value(value: Any, spec: ParsedSpec, scope: Scope, origin: Origin, assumed: bool = False) -> Scope:
+def match_value(
+    value: object, spec: ParsedSpec, scope: Scope, origin: Origin, assumed: bool = False
+) -> Scope:
     """Raises unless `value` meets `spec`, and returns `scope` with the names that it binds.
 
     At level "off" nothing is rejected, but names still bind, since code may compute with them.
@@ -72,16 +79,16 @@ def match_value(value: Any, spec: ParsedSpec, scope: Scope, origin: Origin, assu
     if found is None or spec.library not in (None, found.library):
         if level == OFF:
             return scope
-        raise failure(origin, f"expected {_kind_of_array(spec.library)}, got {value_text(value)}", assumed)
+        raise origin.failure(f"expected {_kind_of_array(spec.library)}, got {value_text(value)}", assumed)
     attempt = _best_attempt(spec, found, scope, origin.label)
     if level == OFF:
         return attempt.scope
     dtype_fits = not spec.dtypes or _admits(spec.dtypes, found.dtype)
     if not attempt.fits or not dtype_fits:
-        raise failure(origin, _mismatch(spec, found, attempt, dtype_fits), assumed)
-    if spec.device is not None and not device_fits(found.device, spec.device):
-        raise failure(
-            origin, f"expected device {spec.device}, got {value_text(value)} on {found.device}", assumed
+        raise origin.failure(_mismatch(spec, found, attempt, dtype_fits), assumed)
+    if not spec.admits_device(found.device):
+        raise origin.failure(
+            f"expected device {spec.device}, got {value_text(value)} on {found.device}", assumed
         )
     for condition in attempt.undecided:
         assert_symbolic(condition, static_message(origin, "expected " + _shapes_text(spec.shapes, None)))
@@ -117,11 +124,11 @@ def _best_attempt(spec: ParsedSpec, found: Description, scope: Scope, label: str
     return misses[0] if misses else _Attempt(scope, False, [], [])
 
 
-def _attempt(shape: Shape, sizes: Sequence[Any], scope: Scope, source: tuple[Any, Any, Any]) -> _Attempt:
-    scope = dict(scope)
-    conditions: list[tuple[Any, list[str]]] = []
+def _attempt(shape: Shape, sizes: Sequence[Size], scope: Scope, source: _Source) -> _Attempt:
+    scope = scope.copy()
+    conditions: list[_Condition] = []
     for index, axis in shape.positions():
-        size, names = sizes[index], names_in(axis.value)
+        size, names = sizes[index], axis.names()
         if axis.kind == NAME and names[0] not in scope:
             if not (axis.broadcasts and confirmed(size == 1)):
                 scope[names[0]] = (size, *source)
@@ -136,16 +143,16 @@ def _attempt(shape: Shape, sizes: Sequence[Any], scope: Scope, source: tuple[Any
     return _Attempt(scope, len(failed) == 0, undecided, [name for names in failed for name in names])
 
 
-def _expected_size(axis: Axis, scope: Scope) -> Any:
+def _expected_size(axis: Axis, scope: Scope) -> Sizes:
     sizes = {}
-    for name in names_in(axis.value):
+    for name in axis.names():
         # `Dims(width=8)` also answers for `{width}`.
         binding = scope.get(name) or scope.get(name.strip("{}"))
         if binding is None:
             raise _unbound(name, axis)
         sizes[name] = binding[0]
     try:
-        return evaluate(axis.value, sizes)
+        return axis.evaluate(lambda name: sizes[name])
     except ArithmeticError:
         return -1  # no size equals n // 0
 
@@ -159,9 +166,7 @@ def _unbound(name: str, axis: Axis) -> SpecError:
     return SpecError(f"cannot work out {axis.text!r}: nothing has bound {name!r} yet")
 
 
-def _match_variadic(
-    axis: Axis, sizes: tuple[Any, ...], scope: Scope, source: tuple[Any, Any, Any]
-) -> list[tuple[Any, list[str]]]:
+def _match_variadic(axis: Axis, sizes: tuple[Size, ...], scope: Scope, source: _Source) -> list[_Condition]:
     """Binds `*name` in `scope`, and returns the conditions for `sizes` to agree with it."""
     exact_key, loose_key = f"*{axis.value}", f"*#{axis.value}"
     key = exact_key if exact_key in scope else loose_key
@@ -170,7 +175,7 @@ def _match_variadic(
             raise _unbound(exact_key[1:], axis)
         scope[loose_key if axis.broadcasts else exact_key] = (sizes, *source)
         return []
-    known, known_broadcasts = scope[key][0], key == loose_key
+    known, known_broadcasts = cast("tuple[Size, ...]", scope[key][0]), key == loose_key
     extra = len(sizes) - len(known)
     if (extra > 0 and not known_broadcasts) or (extra < 0 and not axis.broadcasts):
         return [(False, [key])]
@@ -217,10 +222,11 @@ def _is_placeholder(name: str) -> bool:
 
 def _binding_text(name: str, binding: Binding) -> str:
     size, who, dtype, shape = binding
-    text = f"{name.lstrip('*#')} is {sizes_text(size) if name.startswith('*') else size}"
+    text = f"{name.lstrip('*#')} is {sizes_text(size) if isinstance(size, tuple) else size}"
     if who is None:
         return text
-    return f"{text}, set by {label_of(who)} ({summary(TORCH_NAMES.get(dtype, str(dtype)), shape)})"
+    dtype = TORCH_NAMES[dtype] if isinstance(dtype, torch.dtype) else str(dtype)
+    return f"{text}, set by {label_of(who)} ({summary(dtype, shape)})"
 
 
 def _shapes_text(shapes: tuple[Shape, ...], scope: Scope | None) -> str:
@@ -232,7 +238,7 @@ def _shape_text(axes: tuple[Axis, ...], scope: Scope) -> str:
         return f"rank {len(axes)}"
     if len(axes) == 1 and axes[0].kind == VARIADIC and axes[0].broadcasts:
         return f"sizes that broadcast with {axes[0].value}"
-    parts: list[Any] = []
+    parts: list[object] = []
     for axis in axes:
         given = scope[axis.text][0] if _is_placeholder(axis.text) and axis.text in scope else axis.text
         parts.extend(given if isinstance(given, tuple) else [given])

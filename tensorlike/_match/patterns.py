@@ -4,26 +4,38 @@ A pattern is plain data, since a node holds one when a single Proxy stands for t
 a Spec's text, or a tuple that starts with one of the tags below.
 """
 
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-from tensorlike._base.errors import GuardError, SpecError
+from tensorlike._base.errors import SpecError
 from tensorlike._base.level import OFF, current_level
-from tensorlike._base.origin import Origin, failure
+from tensorlike._base.origin import Origin
 from tensorlike._base.recording import is_tracing
 from tensorlike._base.torch_private import compile_time
-from tensorlike._match.aten import keep_in_graph
 from tensorlike._match.instances import holds_arrays, is_instance
-from tensorlike._match.matcher import Scope, match_value, value_text, with_sizes
+from tensorlike._match.matcher import value_text
 from tensorlike._spec.arrays import describe
-from tensorlike._spec.spec import parsed_spec
+from tensorlike._spec.spec import ParsedSpec, parsed_spec
 
-Pattern: TypeAlias = "str | tuple[Any, ...]"
-_Child: TypeAlias = tuple[str, Any, Pattern]  # the step to it, its value and its pattern
+Pattern: TypeAlias = str | tuple["Pattern | None", ...]
+_Part: TypeAlias = tuple[str, object, Pattern]  # a part of a value: the step to it, itself, and its pattern
+Form: TypeAlias = Literal[
+    "spec",
+    "all",
+    "optional",
+    "either",
+    "own names",
+    "fields",
+    "keys",
+    "items",
+    "instance",
+    "unresolved",
+    "open",
+]
 
 OPTIONAL = "optional"  # (tag, pattern)
 EACH = "each"  # (tag, pattern), for a list, a set, a tuple of any length and the like
@@ -37,9 +49,7 @@ ALL = "all"  # (tag, pattern, ...)
 EITHER = "either"  # (tag, pattern, ...)
 NO_ARRAY = "no array"  # (tag,), for a union's member that admits whatever the others do not claim
 INSTANCE = "instance"  # (tag, class name), for a union's member
-SPREAD = (
-    "spread"  # (tag, ITEMS pattern, pattern or None, ITEMS pattern): first items, any more, and last items
-)
+SPREAD = "spread"  # (tag, ITEMS pattern, pattern or None, ITEMS pattern): first items, any more, last items
 ITERABLE = "iterable"  # (tag, pattern): each item sees the names so far, and binds further ones for itself
 STREAM = "stream"  # (tag, yielded, sent, returned), each a pattern or None; only `@checked` can follow one
 RECURSIVE = "recursive"  # (tag, pattern, name)
@@ -47,12 +57,15 @@ AGAIN = "again"  # (tag, name), for the RECURSIVE pattern of that name around it
 UNRESOLVED = "unresolved"  # (tag, complaint): a Spec may hide in this annotation, so it admits no tensor
 
 # How many of a pattern's parts are patterns, where not all are.
-_SUBPATTERNS: dict[str, int] = {OWN_NAMES: 1, RECURSIVE: 1, INSTANCE: 0, AGAIN: 0, UNRESOLVED: 0}
+_SUBPATTERNS: dict[object, int] = {OWN_NAMES: 1, RECURSIVE: 1, INSTANCE: 0, AGAIN: 0, UNRESOLVED: 0}
+_FORMS: dict[object, Form] = {**{tag: tag for tag in get_args(Form)}, IF_SET: "optional"}
 _OPENED_ON_A_PROXY: tuple[str, ...] = (FIELDS, OWN_NAMES, ALL)
 
 
 class Leaf(NamedTuple):
-    value: Any
+    """A value that is not opened: it has a Spec, is a Proxy, or may fit several members of a union."""
+
+    value: object
     pattern: Pattern
     origin: Origin
 
@@ -61,25 +74,79 @@ class Group(NamedTuple):
     """Leaves that share their names."""
 
     leaves: list[Leaf]
-    sizes: dict[str, Any]
+    sizes: dict[str, object]
     parent: int | None = None  # the earlier group whose names it starts from
+
+
+class Child(NamedTuple):
+    key: str | int | None  # the attribute, key or index under which its value is found
+    step: str  # the same, as it is added to a label
+    pattern: Pattern
+
+
+class ParsedPattern:
+    """A pattern as the passes read it. Its form is "open" if it does not say how many values there are."""
+
+    def __init__(self, pattern: Pattern) -> None:
+        self.pattern = pattern
+        self.spec: ParsedSpec | None = parsed_spec(pattern) if isinstance(pattern, str) else None
+        self.form: Form = "spec" if isinstance(pattern, str) else _FORMS.get(pattern[0], "open")
+        self.length: int = len(pattern) - 1 if self.form == "items" else 0
+        # The braced names of "own names", or the complaint of "unresolved".
+        words = {"own names": pattern[2:], "unresolved": pattern[1:]}.get(self.form, ())
+        self.words: tuple[str, ...] = tuple(map(str, words))
+
+    @staticmethod
+    def for_keys(patterns: Mapping[str, Pattern]) -> Pattern:
+        return KEYS, *patterns.items()
+
+    def children(self) -> list[Child]:
+        if self.form not in ("fields", "keys", "items"):
+            return [Child(None, "", part) for part in subpatterns(self.pattern)]
+        parts: Any = self.pattern[1:]
+        return [
+            Child(key, f".{key}" if self.form == "fields" else f"[{key!r}]", part)
+            for key, part in (enumerate(parts) if self.form == "items" else parts)
+            if part is not None
+        ]
+
+    def braced_sizes(self, value: object) -> dict[str, object]:
+        return _braced_sizes(self.words, value)
+
+    def specs(self) -> list[ParsedSpec]:
+        inner = [spec for part in subpatterns(self.pattern) for spec in ParsedPattern(part).specs()]
+        return inner if self.spec is None else [self.spec]
+
+    def names(self) -> set[str]:
+        """The size names that it shares with its surroundings."""
+        if self.spec is not None:
+            return {name for shape in self.spec.shapes for axis in shape.axes() for name in axis.names()}
+        parts = [] if self.form == "own names" else subpatterns(self.pattern)
+        return {name for part in parts for name in ParsedPattern(part).names()}
+
+    def map_specs(self, change: Callable[[str], str]) -> Pattern:
+        """Changes each Spec's text. A union stays whole, since any part may decide which member binds."""
+        if isinstance(self.pattern, str):
+            return change(self.pattern)
+        if self.form == "either":
+            return self.pattern
+        return with_subpatterns(self.pattern, lambda part: ParsedPattern(part).map_specs(change))
 
 
 def subpatterns(pattern: Pattern) -> list[Pattern]:
     if isinstance(pattern, str):
         return []
-    parts = pattern[1:][: _SUBPATTERNS.get(pattern[0])]
+    parts: tuple[Any, ...] = pattern[1:][: _SUBPATTERNS.get(pattern[0])]
     return [part[1] if pattern[0] in (FIELDS, KEYS) else part for part in parts if part is not None]
 
 
-def with_subpatterns(pattern: tuple[Any, ...], change: Callable[[Any], Pattern]) -> Pattern:
+def with_subpatterns(pattern: tuple[Any, ...], change: Callable[[Pattern], Pattern]) -> Pattern:
     """`pattern` with `change` applied to each of its subpatterns."""
     tag, parts = pattern[0], pattern[1:]
     if tag in (FIELDS, KEYS):
         return (tag, *[(key, change(part)) for key, part in parts])
     count = _SUBPATTERNS.get(tag, len(parts))
-    changed: list[Any] = [None if part is None else change(part) for part in parts[:count]]
-    return (tag, *changed + list(parts[count:]))
+    return (tag, *[None if part is None else change(part) for part in parts[:count]], *parts[count:])
 
 
 @compile_time(cache=256)
@@ -100,13 +167,13 @@ def has_specs(pattern: Pattern) -> bool:
     return isinstance(pattern, str) or any([has_specs(part) for part in subpatterns(pattern)])
 
 
-def flatten(value: Any, pattern: Pattern, origin: Origin) -> list[Group]:
+def flatten(value: object, pattern: Pattern, origin: Origin) -> list[Group]:
     """Opens containers as far as they are real. The first group is the one that shares the caller's names."""
     if isinstance(pattern, str):
         return [Group([Leaf(value, pattern, origin)], {})]
     groups = [Group([], {})]
     pending = [(Leaf(value, pattern, origin), 0)]
-    visited: dict[tuple[int, Pattern], Any] = {}
+    visited: dict[tuple[int, Pattern], object] = {}
     while pending:
         leaf, group = pending.pop()
         value, pattern, origin = leaf
@@ -121,9 +188,7 @@ def flatten(value: Any, pattern: Pattern, origin: Origin) -> list[Group]:
         found = []
         for step, child, part in children:
             if pattern[0] == OWN_NAMES:
-                groups.append(
-                    Group([], {name: braced_value(name, value, {"self": value}) for name in pattern[2:]})
-                )
+                groups.append(Group([], _braced_sizes(pattern[2:], value)))
             elif pattern[0] == ITERABLE:
                 groups.append(Group([], {}, group))
             place = len(groups) - 1 if pattern[0] in (OWN_NAMES, ITERABLE) else group
@@ -132,7 +197,7 @@ def flatten(value: Any, pattern: Pattern, origin: Origin) -> list[Group]:
     return groups
 
 
-def _opened(value: Any, pattern: tuple[Any, ...], origin: Origin) -> list[_Child] | None:
+def _opened(value: object, pattern: tuple[Any, ...], origin: Origin) -> list[_Part] | None:
     """None if the value has to meet the pattern as a whole."""
     tag = pattern[0]
     if isinstance(value, Proxy) and tag not in _OPENED_ON_A_PROXY:
@@ -153,9 +218,9 @@ def _opened(value: Any, pattern: tuple[Any, ...], origin: Origin) -> list[_Child
                 "that needs it to be an argument or a result by itself, outside a graph, "
                 "that only one member of a union can describe. Give a list instead"
             )
-    children = _children(value, tuple(pattern))
+    children = _children(value, pattern)
     if isinstance(children, str) and current_level() != OFF:
-        raise failure(origin, f"expected {children}, got {_container_text(value)}")
+        raise origin.failure(f"expected {children}, got {_container_text(value)}")
     return [] if isinstance(children, str) else children
 
 
@@ -180,7 +245,7 @@ def claimants(value: object, union: tuple[Any, ...]) -> list[Pattern]:
     return members or [part for part in union[1:] if part[0] == NO_ARRAY and _has_form(value, part)]
 
 
-def _class_of(member: Pattern) -> "Pattern | None":
+def _class_of(member: Sequence[Any]) -> Pattern | None:
     """The INSTANCE pattern of a union's member that is a record."""
     return member[1] if member[0] == ALL and member[1][0] == INSTANCE else None
 
@@ -191,15 +256,15 @@ def _has_form(value: object, pattern: Pattern) -> bool:
     if isinstance(pattern, str):
         return describe(value) is not None or (value is None and parsed_spec(pattern).optional)
     if pattern[0] == EITHER:
-        return len(claimants(value, pattern)) > 0
-    if pattern[0] in (ITERABLE, STREAM) and is_lazy(value, pattern[0]):
+        return len(claimants(value, tuple(pattern))) > 0
+    if pattern[0] in (ITERABLE, STREAM) and is_lazy(value, str(pattern[0])):
         return True
     # A record is known by its class, so that a field of the wrong kind is reported as such.
     children = _children(value, tuple(_class_of(pattern) or pattern))
     return not isinstance(children, str) and all([_has_form(child, part) for _, child, part in children])
 
 
-def _children(value: Any, pattern: tuple[Any, ...]) -> list[_Child] | str:
+def _children(value: object, pattern: tuple[Any, ...]) -> list[_Part] | str:
     """Each child with the step to it and its pattern, or else words for what was expected."""
     tag, parts = pattern[0], pattern[1:]
     if tag == ALL:
@@ -231,10 +296,10 @@ def _children(value: Any, pattern: tuple[Any, ...]) -> list[_Child] | str:
 
 
 def _once_set(pattern: Pattern) -> Pattern:
-    return pattern[1] if pattern[0] == IF_SET else pattern
+    return (pattern[1] or pattern) if pattern[0] == IF_SET else pattern
 
 
-def _items(value: Any, tag: str, parts: tuple[Any, ...]) -> list[_Child] | str:
+def _items(value: Any, tag: str, parts: tuple[Any, ...]) -> list[_Part] | str:
     if tag == ITERABLE:
         found = describe(value)
         if not (_is_collection(value) if found is None else len(found.shape or ()) > 0):
@@ -261,7 +326,7 @@ def _container_text(value: object) -> str:
     )
 
 
-def braced_value(name: str, owner: object, variables: Mapping[str, Any]) -> Any:
+def braced_value(name: str, owner: object, variables: Mapping[str, object]) -> object:
     """The value of `{a.b}`, where `a` is among the `variables` or else an attribute of `owner`."""
     first, *path = name.strip("{}").split(".")
     value = variables.get(first, owner)
@@ -272,37 +337,5 @@ def braced_value(name: str, owner: object, variables: Mapping[str, Any]) -> Any:
     return value
 
 
-def match_pattern(value: Any, pattern: Pattern, scope: Scope, origin: Origin, assumed: bool = False) -> Scope:
-    """`match_value` for any pattern."""
-    if isinstance(value, Proxy):
-        raise SpecError(
-            "cannot tell which member of a union a record of traced values is; "
-            "give the members different classes, or pass the record by itself"
-        )
-    if isinstance(pattern, str):
-        spec = parsed_spec(pattern)
-        return keep_in_graph(value, spec, match_value(value, spec, scope, origin, assumed), origin, assumed)
-    scopes: list[Scope] = []
-    for group in flatten(value, pattern, origin):
-        outer = scope if not scopes else None if group.parent is None else scopes[group.parent]
-        names = with_sizes(outer, group.sizes)
-        for leaf in group.leaves:
-            if leaf.pattern[0] != EITHER or isinstance(leaf.value, Proxy):
-                names = match_pattern(leaf.value, leaf.pattern, names, leaf.origin, assumed)
-            else:
-                names = _match_either(leaf.value, tuple(leaf.pattern), names, leaf.origin)
-        scopes.append(names)
-    return scopes[0]
-
-
-def _match_either(value: Any, union: tuple[Any, ...], scope: Scope, origin: Origin) -> Scope:
-    problems = []
-    for pattern in claimants(value, union) or union[1:]:
-        try:
-            # Assumed, so that the same member binds the names at every level.
-            return match_pattern(value, pattern, scope, Origin(), assumed=current_level() == OFF)
-        except GuardError as error:
-            problems.append(error.args[0])
-    if current_level() == OFF:
-        return scope
-    raise failure(origin, "fits no member of its union:\n  " + "\n  ".join(problems))
+def _braced_sizes(names: Iterable[object], value: object) -> dict[str, object]:
+    return {str(name): braced_value(str(name), value, {"self": value}) for name in names}

@@ -2,29 +2,30 @@
 
 import string
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import cast
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tensorlike._base import operators
-from tensorlike._base.level import VALUES, current_level
-from tensorlike._base.origin import Origin, failure
+from tensorlike._base.errors import GuardError
+from tensorlike._base.level import VALUES, is_enforced
+from tensorlike._base.origin import Origin, StoredOrigin
 from tensorlike._base.symbolic import is_dynamic
 from tensorlike._spec.arrays import as_tensor, describe
 from tensorlike._spec.reading import is_captured, readable
 from tensorlike._spec.rules import first_places, violation
 from tensorlike._spec.spec import ParsedSpec, parsed_spec
 
-_CONVERSIONS: dict[str, Callable[[Any], object]] = {"tuple": tuple, "list": list}
+_CONVERSIONS: dict[str, Callable[..., object]] = {"tuple": tuple, "list": list}
 
 
 def check_values(tensor: Tensor, spec: ParsedSpec, origin: Origin, assumed: bool) -> None:
     """Raises unless the value rules of `spec` hold."""
     assert spec.rules is not None
     dim = spec.rules.dim
-    if (spec.rules.one_hot or spec.rules.probabilities) and not -tensor.ndim <= dim < tensor.ndim:
-        raise failure(origin, f"expected rows along axis {dim}, got a tensor of rank {tensor.ndim}", assumed)
+    if not spec.rules.fits_rank(tensor.ndim):
+        raise origin.failure(f"expected rows along axis {dim}, got a tensor of rank {tensor.ndim}", assumed)
     # Counted from the end, an axis keeps its number when vmap adds one in front.
     constants = (spec.text, dim - tensor.ndim if dim >= 0 else dim, tuple(origin), assumed)
     if is_captured(tensor):
@@ -33,7 +34,9 @@ def check_values(tensor: Tensor, spec: ParsedSpec, origin: Origin, assumed: bool
         _check_values([readable(tensor)], *constants)
 
 
-def check_all(condition: Tensor, template: str, values: Sequence[Any], origin: Origin, assumed: bool) -> None:
+def check_all(
+    condition: Tensor, template: str, values: Sequence[object], origin: Origin, assumed: bool
+) -> None:
     """Raises unless every element of `condition` is true."""
     constants = (template, tuple(origin), assumed)
     if is_captured(condition):
@@ -42,7 +45,7 @@ def check_all(condition: Tensor, template: str, values: Sequence[Any], origin: O
         _check_all([readable(condition), *values], *constants)
 
 
-def _operand(value: Any) -> Any:
+def _operand(value: object) -> object:
     """What an operator can carry of a value for a message."""
     if isinstance(value, Tensor) or (is_dynamo_compiling() and describe(value) is not None):
         return readable(as_tensor(value))
@@ -50,37 +53,38 @@ def _operand(value: Any) -> Any:
     return f"{value}" if is_huge else value
 
 
-def _check_values(values: list[Tensor], spec: str, dim: int, origin: Sequence[Any], assumed: bool) -> None:
+def _check_values(values: list[Tensor], spec: str, dim: int, origin: StoredOrigin, assumed: bool) -> None:
     (tensor,), rules = values, parsed_spec(spec).rules
-    if rules is not None and not tensor.is_meta and (assumed or current_level() >= VALUES):
+    if rules is not None and not tensor.is_meta and is_enforced(assumed, VALUES):
         found = violation(tensor, rules._replace(dim=dim))
         if found is not None:
-            error = failure(Origin(*origin), found[0], assumed)
-            vars(error)["_bad_elements"] = found[1]  # for a schema's report
+            error = Origin.of(origin).failure(found[0], assumed)
+            if isinstance(error, GuardError):
+                error._bad_elements = found[1]
             raise error
 
 
-def _check_all(values: list[Any], template: str, origin: Sequence[Any], assumed: bool) -> None:
-    condition, *shown = values
-    if condition.is_meta or not (assumed or current_level() >= VALUES) or condition.all():
+def _check_all(values: list[object], template: str, origin: StoredOrigin, assumed: bool) -> None:
+    condition, shown = cast(Tensor, values[0]), values[1:]
+    if condition.is_meta or not is_enforced(assumed, VALUES) or condition.all():
         return
     problem = filled(template, shown)
     if condition.numel() > 1:
         count, places = first_places(~condition.bool())
         first = ", ".join(str(list(place)) for place in places)
         problem += f"\n  false at {count} of {condition.numel()} elements, first at {first}"
-    raise failure(Origin(*origin), problem, assumed)
+    raise Origin.of(origin).failure(problem, assumed)
 
 
 class _Formatter(string.Formatter):
     """Adds `{:tuple}` and `{:list}`, since `tuple(x.shape)` would stop the stock tracer."""
 
-    def format_field(self, value: Any, format_spec: str) -> str:
+    def format_field(self, value: object, format_spec: str) -> str:
         convert = _CONVERSIONS.get(format_spec)
         return format(value, format_spec) if convert is None else str(convert(value))
 
 
-def filled(template: str, values: Sequence[Any]) -> str:
+def filled(template: str, values: Sequence[object]) -> str:
     """The message of a failed `check`. With no values the template is plain text, braces and all."""
     if not values:
         return template

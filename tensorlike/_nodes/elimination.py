@@ -1,13 +1,12 @@
 """Makes dead-code elimination keep the call of a submodule that holds a guard, as after `split_module`."""
 
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
 
 from torch import nn
 from torch.fx import GraphModule, Node
 
+from tensorlike._base.targets import NodeTarget
 from tensorlike._base.torch_private import ASSERT, answer_for_purity, is_impure
-from tensorlike._nodes.targets import GUARD_TARGETS
 
 _PACKAGE = "tensorlike"
 
@@ -24,7 +23,7 @@ def _is_guard(node: Node, owner: GraphModule) -> bool:
         return is_impure(owner.get_submodule(str(node.target)))
     is_operator = getattr(node.target, "namespace", None) == _PACKAGE
     return node.op == "call_function" and (
-        node.target in GUARD_TARGETS or node.target is ASSERT or is_operator
+        NodeTarget.of(node.target).is_guard or node.target is ASSERT or is_operator
     )
 
 
@@ -41,7 +40,7 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*nested)
 
 
-def _is_ours(value: Any) -> bool:
+def _is_ours(value: object) -> bool:
     is_named = isinstance(value, (FunctionType, type))
     home = (
         value.__name__ if isinstance(value, ModuleType) else (value if is_named else type(value)).__module__

@@ -5,18 +5,19 @@ Saved modules name these functions and hold their arguments, so both are a store
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
-from torch.fx.node import map_aggregate
+from torch.fx.node import Argument, map_aggregate
+from typing_extensions import Unpack
 
 from tensorlike._base.errors import SpecError
-from tensorlike._base.level import METADATA, VALUES, current_level, set_level, slow_path_reasons
-from tensorlike._base.origin import Origin, caller, failure
+from tensorlike._base.level import VALUES, is_enforced, set_level, slow_path_reasons
+from tensorlike._base.origin import Origin, StoredOrigin, caller
 from tensorlike._base.recording import recorder_for, stored_origin, warn_if_frozen
 from tensorlike._base.stored import stored_in
 from tensorlike._base.symbolic import is_decided, may_be_symbolic, refuted
@@ -27,22 +28,24 @@ from tensorlike._base.torch_private import (
     is_fake,
     is_jit_tracing,
 )
+from tensorlike._base.types import Sizes
 from tensorlike._match.aten import keep_in_graph, keep_inputs_alike
 from tensorlike._match.fast import Entry, generate, never
 from tensorlike._match.matcher import Scope, match_value, size_in, static_message, value_text, with_sizes
-from tensorlike._match.patterns import match_pattern
+from tensorlike._match.pattern_matcher import match_pattern
+from tensorlike._match.patterns import Pattern
 from tensorlike._match.values import check_all, filled
 from tensorlike._spec.arrays import as_tensor, describe
-from tensorlike._spec.spec import Spec, parsed_spec, ranks_shape
+from tensorlike._spec.spec import ParsedSpec, parsed_spec
 from tensorlike._spec.tensor_bounds import outside, varies
 from tensorlike._trees.memory import Labelled, alias_problem, outside_compilers, why_not_mutable
 
-Clause: TypeAlias = tuple[Any, ...]  # (pattern, *origin)
+Clause: TypeAlias = tuple[Pattern, Unpack[tuple[str | int | None, ...]]]  # a pattern and a stored origin
 
 TENSOR, NOT_NONE = "tensor", "not None"
 _REAL_NAMES = "_tensorlike_real_names"
 # Python takes these as true whatever they hold or return.
-_NO_CONDITIONS: tuple[Any, ...] = (list, tuple, GeneratorType, FunctionType, MethodType, BuiltinMethodType)
+_NO_CONDITIONS = (list, tuple, GeneratorType, FunctionType, MethodType, BuiltinMethodType)
 
 __all__ = ["GUARD_TARGETS", "NOT_NONE", "TENSOR", "Clause", "bound_size", "guard_target", "recorded"]
 __all__ += ["bound", "has_type", "match", "match_options", "mutable", "no_alias", "require"]
@@ -52,33 +55,33 @@ def guard_target(kind: Any) -> NodeTarget:
     return NodeTarget(kind or "varies")
 
 
-def _keywords(**keywords: Any) -> dict[str, Any]:
-    """Leaves defaults out, to keep the generated code readable."""
-    return {name: value for name, value in keywords.items() if value is not None and value is not False}
-
-
 @functools.lru_cache(maxsize=4096)
 def _fast_match(
     clauses: tuple[Clause, ...], scoped: bool, given: tuple[str, ...], assumed: bool
-) -> Callable[..., Any]:
-    if not all(isinstance(clause[0], str) for clause in clauses):
-        return never
-    entries = [Entry(f"v{index}", parsed_spec(clause[0]), clause[1]) for index, clause in enumerate(clauses)]
+) -> Callable[..., Scope | None]:
+    entries = []
+    for index, clause in enumerate(clauses):
+        if not isinstance(clause[0], str):
+            return never
+        entries.append(Entry(f"v{index}", parsed_spec(clause[0]), Origin.of(clause[1:]).label))
     givens = {name: f"g{index}" for index, name in enumerate(given)}
     parameters = ["scope", *(entry.value for entry in entries), *givens.values()]
     return generate(parameters, entries, scoped=scoped, binds=True, givens=givens, assumed=assumed)
 
 
 @stored_in("tensorlike._nodes")
-@guard_target(None)
+@NodeTarget("varies")
 def match(
-    values: tuple[Any, ...],
+    values: tuple[object, ...],
     clauses: tuple[Clause, ...],
-    scope: Any = None,
-    sizes: dict[str, Any] | None = None,
+    scope: Scope | None = None,
+    sizes: Mapping[str, object] | None = None,
     assumed: bool = False,
-) -> Any:
-    """Holds each value against its clause. Names start from `scope` and `sizes`; the result is a scope."""
+) -> Scope:
+    """Holds each value against its clause. Names start from `scope` and `sizes`; the result is a scope.
+
+    Under a tracer, a traced value stands for each scope.
+    """
     if not is_dynamo_compiling() and not slow_path_reasons and (scope is None or type(scope) is dict):
         if sizes:
             result = _fast_match(clauses, scope is not None, tuple(sizes), assumed)(
@@ -89,22 +92,25 @@ def match(
         if result is not None:
             return result
     recorder = recorder_for(values, sizes, scope if isinstance(scope, Proxy) else None)
-    if recorder is not None:
-        stored = tuple((clause[0], *stored_origin(recorder, clause[1:])) for clause in clauses)
-        result = recorder.record(
-            match, (values, stored), _keywords(scope=scope, sizes=sizes or None, assumed=assumed)
-        )
-        if isinstance(result, Proxy):
-            vars(result)[_REAL_NAMES] = _real_names(values, clauses, scope, sizes)
-        return result
-    names = with_sizes(scope, sizes)
+    if recorder is None:
+        return _match_all(values, clauses, with_sizes(scope, sizes), assumed)
+    stored = tuple((clause[0], *stored_origin(recorder, clause[1:])) for clause in clauses)
+    # Defaults are left out, to keep the generated code readable.
+    keywords = {"scope": scope, "sizes": sizes or None, "assumed": assumed or None}
+    traced = recorder.record(match, (values, stored), {k: v for k, v in keywords.items() if v is not None})
+    if isinstance(traced, Proxy):
+        vars(traced)[_REAL_NAMES] = _real_names(values, clauses, scope, sizes)
+    return cast(Scope, traced)
+
+
+def _match_all(values: tuple[object, ...], clauses: tuple[Clause, ...], scope: Scope, assumed: bool) -> Scope:
     for value, clause in zip(values, clauses, strict=True):
-        names = match_pattern(value, clause[0], names, Origin(*clause[1:]), assumed)
-    return names
+        scope = match_pattern(value, clause[0], scope, Origin.of(clause[1:]), assumed)
+    return scope
 
 
 def _real_names(
-    values: tuple[Any, ...], clauses: tuple[Clause, ...], scope: Any, sizes: dict[str, Any] | None
+    values: tuple[object, ...], clauses: tuple[Clause, ...], scope: object, sizes: Mapping[str, object] | None
 ) -> Scope:
     """The names that buffers bind before any traced value has, which the model may use as plain ints."""
     known: Scope = vars(scope).get(_REAL_NAMES, {}) if isinstance(scope, Proxy) else {}
@@ -115,50 +121,47 @@ def _real_names(
     with set_level("off"), contextlib.suppress(SpecError):  # the graph gives the verdict
         known = with_sizes(known, sizes)
         for value, clause in zip(values, clauses, strict=True):
-            known = match_pattern(value, clause[0], known, Origin(*clause[1:]), False)
+            known = match_pattern(value, clause[0], known, Origin.of(clause[1:]), False)
     return known
 
 
 @stored_in("tensorlike._nodes")
-@guard_target(None)
+@NodeTarget("varies")
 def match_options(
-    value: Any, options: dict[str, Any], origin: tuple[Any, ...], assumed: bool = False
+    value: object, options: dict[str, object], origin: StoredOrigin, assumed: bool = False
 ) -> None:
     """Like `match`, for `Spec(**options)` where an option is known only at run time. `rank` is one too."""
     if recorded(match_options, (value, options), origin, assumed):
         return
-    options = dict(options)
-    if "rank" in options:
-        options["shape"] = ranks_shape(options.pop("rank"))
     low, high = options.get("low"), options.get("high")
     if (low is None and high is None) or not any([varies(part) for part in (low, high, options.get("atol"))]):
-        match_pattern(value, str(Spec(**options)), {}, Origin(*origin), assumed)
+        match_pattern(value, ParsedSpec.from_options(options).text, {}, Origin.of(origin), assumed)
         return
-    match_value(
-        value, parsed_spec(str(Spec(optional=options.get("optional", False)))), {}, Origin(*origin), assumed
-    )
-    if value is not None and (assumed or current_level() >= VALUES):
+    present = ParsedSpec.from_options({"optional": options.get("optional", False)})
+    match_value(value, present, {}, Origin.of(origin), assumed)
+    if value is not None and is_enforced(assumed, VALUES):
         inside = ~outside(as_tensor(value), low, high, options.get("atol"))
-        check_all(inside, "expected values between {} and {}", (low, high), Origin(*origin), assumed)
+        check_all(inside, "expected values between {} and {}", (low, high), Origin.of(origin), assumed)
 
 
 @stored_in("tensorlike._nodes")
-@guard_target(None)
+@NodeTarget("varies")
 def require(
-    condition: Any, template: str, values: tuple[Any, ...], origin: tuple[Any, ...], assumed: bool = False
+    condition: object, template: str, values: tuple[object, ...], origin: StoredOrigin, assumed: bool = False
 ) -> None:
     """Raises `template.format(*values)` unless `condition` is true; for a tensor, true everywhere."""
     if not is_dynamo_compiling() and condition is True and not slow_path_reasons:
         return
     if recorder_for(condition, values) is not None:
-        recorded(require, (condition, template, map_aggregate(values, _storable)), origin, assumed)
-        warn_if_frozen(template, Origin(*origin))
+        recorded(
+            require, (condition, template, map_aggregate(cast(Argument, values), _storable)), origin, assumed
+        )
+        warn_if_frozen(template, Origin.of(origin))
         return
-    level = VALUES if assumed else current_level()
     if describe(condition) is not None:
-        if level >= VALUES:
-            check_all(as_tensor(condition), template, values, Origin(*origin), assumed)
-    elif level >= METADATA:
+        if is_enforced(assumed, VALUES):
+            check_all(as_tensor(condition), template, values, Origin.of(origin), assumed)
+    elif is_enforced(assumed):
         if isinstance(condition, (int, torch.SymInt)) and not isinstance(condition, bool):
             condition = condition != 0
         elif not isinstance(condition, (bool, torch.SymBool)):
@@ -167,14 +170,14 @@ def require(
                 raise SpecError(f"a {kind} is no condition for check; use all(...), len(...) or a call")
             condition = bool(condition)
         if refuted(condition):
-            raise failure(Origin(*origin), filled(template, values), assumed)
+            raise Origin.of(origin).failure(filled(template, values), assumed)
         if may_be_symbolic(condition):
-            assert_symbolic(condition, static_message(Origin(*origin), template))
+            assert_symbolic(condition, static_message(Origin.of(origin), template))
         if is_decided(condition):
-            keep_inputs_alike(Origin(*origin), template, assumed)
+            keep_inputs_alike(Origin.of(origin), template, assumed)
 
 
-def _storable(value: Any) -> Any:
+def _storable(value: Argument) -> Argument:
     """What a graph cannot hold, such as an Enum or a Path, is only a word in the message anyway."""
     traced = isinstance(value, (Proxy, torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool))
     plain = value is None or type(value) in (bool, int, float, str, torch.dtype, torch.device)
@@ -182,14 +185,14 @@ def _storable(value: Any) -> Any:
 
 
 @stored_in("tensorlike._nodes")
-@guard_target("type")
-def has_type(value: Any, kind: str, origin: tuple[Any, ...], assumed: bool = False) -> None:
+@NodeTarget("type")
+def has_type(value: object, kind: str, origin: StoredOrigin, assumed: bool = False) -> None:
     """Raises, at every level, unless `value` is a torch tensor or is not None. `"tensor?"` admits None."""
     if not isinstance(value, torch.Tensor) or slow_path_reasons:
         _has_type(value, kind, origin, assumed)
 
 
-def _has_type(value: Any, kind: str, origin: tuple[Any, ...], assumed: bool = False) -> None:
+def _has_type(value: object, kind: str, origin: StoredOrigin, assumed: bool = False) -> None:
     # A container of Proxies is a real value: no tensor, and not None.
     may_be_traced = isinstance(value, (Proxy, torch.Tensor)) or recorder_for() is not None
     if may_be_traced and recorded(has_type, (value, kind), origin, assumed):
@@ -197,50 +200,50 @@ def _has_type(value: Any, kind: str, origin: tuple[Any, ...], assumed: bool = Fa
     present = value is not None and (kind == NOT_NONE or isinstance(value, torch.Tensor))
     if not present and not (value is None and kind == TENSOR + "?"):
         expected = "a value" if kind == NOT_NONE else "a tensor"
-        raise failure(Origin(*origin), f"expected {expected}, got {value_text(value)}", assumed)
+        raise Origin.of(origin).failure(f"expected {expected}, got {value_text(value)}", assumed)
     if is_dynamo_compiling() or not is_jit_tracing():  # which takes nothing but tensors
-        keep_in_graph(value, parsed_spec("[...]"), {}, Origin(*origin), assumed=True)
+        keep_in_graph(value, parsed_spec("[...]"), {}, Origin.of(origin), assumed=True)
 
 
 for_dynamo(has_type, _has_type)
 
 
 @stored_in("tensorlike._nodes")
-@guard_target("storage")
-def mutable(value: Any, optional: bool, origin: tuple[Any, ...], assumed: bool = False) -> None:
+@NodeTarget("storage")
+def mutable(value: object, optional: bool, origin: StoredOrigin, assumed: bool = False) -> None:
     """Raises if a write to `value` might be seen through anything else."""
     if recorded(mutable, (value, optional), origin, assumed) or (value is None and optional):
         return
-    if assumed or current_level() >= METADATA:
+    if is_enforced(assumed):
         if not isinstance(value, torch.Tensor):
-            raise failure(Origin(*origin), f"expected a tensor, got {value_text(value)}", assumed)
+            raise Origin.of(origin).failure(f"expected a tensor, got {value_text(value)}", assumed)
         reason = outside_compilers(why_not_mutable, "assert_can_mut")(value)
         if reason is not None and not is_fake(value):
-            raise failure(Origin(*origin), f"{value_text(value)} cannot be overwritten: {reason}", assumed)
+            raise Origin.of(origin).failure(f"{value_text(value)} cannot be overwritten: {reason}", assumed)
 
 
 @stored_in("tensorlike._nodes")
-@guard_target("storage")
+@NodeTarget("storage")
 def no_alias(
-    left: Labelled, right: Labelled, optional: bool, origin: tuple[Any, ...], assumed: bool = False
+    left: Labelled, right: Labelled, optional: bool, origin: StoredOrigin, assumed: bool = False
 ) -> None:
     """Raises if the two sides share storage. Each is a tuple of (label, tensor or tree)."""
     if recorded(no_alias, (left, right, optional), origin, assumed):
         return
-    if assumed or current_level() >= METADATA:
+    if is_enforced(assumed):
         problem = outside_compilers(alias_problem, "assert_no_alias")(left, right, optional)
         if problem is not None:
-            raise failure(Origin(*origin), problem, assumed)
+            raise Origin.of(origin).failure(problem, assumed)
 
 
 @stored_in("tensorlike._nodes")
 @NodeTarget(only_reads=True, inlined=True)
-def bound(scope: Any, name: str) -> Any:
+def bound(scope: Scope, name: str) -> Sizes:
     """The size that `name` has in the result of a `match`. This is no guard."""
-    recorder = recorder_for(scope if isinstance(scope, Proxy) else None)
-    if recorder is None:
+    call = recorded(bound, (scope, name), deciding=(scope,) if isinstance(scope, Proxy) else ())
+    if call is None:
         return bound_size(scope, name)
-    size = recorder.record(bound, (scope, name), {})
+    size = call.result
     real = size_in(vars(scope).get(_REAL_NAMES, {}), name) if isinstance(scope, Proxy) else None
     if real is None:
         return size
@@ -249,7 +252,7 @@ def bound(scope: Any, name: str) -> Any:
     return real
 
 
-def bound_size(scope: Scope, name: str) -> Any:
+def bound_size(scope: Scope, name: str) -> Sizes:
     size = size_in(scope, name)
     if size is None:
         names = ", ".join([key.lstrip("*#") for key in scope]) or "none"

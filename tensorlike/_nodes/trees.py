@@ -3,8 +3,7 @@
 A graph calls them where a Proxy stands for a whole tree. Otherwise each tensor gets an ordinary guard.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,32 +11,34 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from tensorlike._base.errors import GuardError
-from tensorlike._base.level import METADATA, VALUES, current_level, slow_path_reasons
-from tensorlike._base.origin import Origin, failure
+from tensorlike._base.level import METADATA, VALUES, is_enforced, slow_path_reasons
+from tensorlike._base.origin import Origin, StoredOrigin
 from tensorlike._base.recording import is_tracing, recorder_for
 from tensorlike._base.stored import stored_in
+from tensorlike._base.targets import NodeTarget, recorded
+from tensorlike._base.types import Size
 from tensorlike._match.fast import Entry, generate
-from tensorlike._nodes.targets import guard_target, match, recorded
+from tensorlike._nodes.targets import match
 from tensorlike._spec.spec import parsed_spec
 from tensorlike._trees.layout import layout_of, tensors_of
 from tensorlike._trees.walks import dotted, leaves, require_tree
 
 
 def _is_switched_off(level: int, assumed: bool) -> bool:
-    return not assumed and current_level() < level and not is_tracing()
+    return not is_enforced(assumed, level) and not is_tracing()
 
 
 @stored_in("tensorlike._tree_guards")
-@guard_target("metadata")
+@NodeTarget("metadata")
 def same_structure(
-    first: Any, second: Any, other: str, origin: tuple[Any, ...], assumed: bool = False
+    first: object, second: object, other: str, origin: StoredOrigin, assumed: bool = False
 ) -> None:
     if isinstance(first, Proxy) and isinstance(second, Proxy):
         recorded(same_structure, (first, second, other), origin, assumed)
         return
     if _is_switched_off(METADATA, assumed):
         return
-    where = Origin(*origin)
+    where = Origin.of(origin)
     known, name = (second, other) if isinstance(first, Proxy) else (first, where.label)
     require_tree(known, name)
     layout, paths = layout_of(known, ties=False)
@@ -47,40 +48,39 @@ def same_structure(
             for tree, label in ((first, where.label), (second, other))
         )
     except GuardError as difference:
-        raise failure(where.named(""), difference.args[0], assumed) from None
+        raise where.named("").failure(difference.args[0], assumed) from None
     for a, b, path in zip(left, right, paths, strict=True):
         if is_dynamo_compiling() or recorder_for(a, b) is not None or _may_differ(a.shape, b.shape):
             labels = (dotted(path, where.label), dotted(path, other))
             match((a, b), tuple([("[*shape]", label, *where[1:]) for label in labels]), assumed=assumed)
 
 
-def _may_differ(a: Any, b: Any) -> bool:
+def _may_differ(a: Sequence[Size], b: Sequence[Size]) -> bool:
     """Symbolic sizes are left to the matcher, which keeps the comparison in a captured graph."""
     return not all([type(size) is int for size in [*a, *b]]) or tuple(a) != tuple(b)
 
 
 @stored_in("tensorlike._tree_guards")
-@guard_target("value")
-def all_finite(tree: Any, optional: bool, origin: tuple[Any, ...], assumed: bool = False) -> None:
+@NodeTarget("value")
+def all_finite(tree: object, optional: bool, origin: StoredOrigin, assumed: bool = False) -> None:
     if isinstance(tree, Proxy):
         recorded(all_finite, (tree, optional), origin, assumed)
         return
     if _is_switched_off(VALUES, assumed) or (tree is None and optional):
         return
-    where = Origin(*origin)
+    where = Origin.of(origin)
     if tree is None:
-        raise failure(where, "expected a tree of tensors, got None", assumed)
+        raise where.failure("expected a tree of tensors, got None", assumed)
     require_tree(tree, where.label)
     for path, tensor in leaves(tree):
         if isinstance(tensor, Tensor) and (tensor.layout != torch.strided or tensor.is_nested):
-            stored = (
-                tensor.detach().coalesce() if tensor.is_sparse else tensor
-            )  # as an Embedding's gradient is
+            # An Embedding's sparse gradient is not coalesced.
+            stored = tensor.detach().coalesce() if tensor.is_sparse else tensor
             path, tensor = (*path, "values()"), stored.values()
         if is_dynamo_compiling() or slow_path_reasons or not _is_finite(tensor):
             match((tensor,), (("[...] finite", dotted(path, where.label), *where[1:]),), assumed=assumed)
 
 
-_is_finite: Callable[[Any], object] = generate(
+_is_finite: Callable[[object], object] = generate(
     ("x",), [Entry("x", parsed_spec("[...] finite"))], assumed=True
 )

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from tensorlike._base.torch_private import compile_time
+from tensorlike._base.types import Size
 from tensorlike._spec.dtypes import TORCH_DTYPES, TORCH_NAMES, short_name
 from tensorlike.adapters._base import TensorAdapter
 from tensorlike.adapters._registry import adapter_for, adapter_for_type
@@ -15,7 +16,7 @@ from tensorlike.adapters._registry import adapter_for, adapter_for_type
 
 class Description(NamedTuple):
     library: str
-    shape: Sequence[Any] | None  # None where there is no such thing: a strided nested tensor
+    shape: Sequence[Size] | None  # None where there is no such thing: a strided nested tensor
     dtype: str
     device: str
 
@@ -40,7 +41,7 @@ def describe(value: object) -> Description | None:
 
 
 @compile_time()
-def library_of(array_type: type[Any]) -> str | None:
+def library_of(array_type: type[object]) -> str | None:
     """The library whose arrays an annotation names; None if it names no array type."""
     if issubclass(array_type, torch.Tensor):
         return "torch"
@@ -48,7 +49,7 @@ def library_of(array_type: type[Any]) -> str | None:
     return None if adapter is None else adapter.library_name
 
 
-def as_tensor(value: Any) -> torch.Tensor:
+def as_tensor(value: object) -> torch.Tensor:
     """A torch tensor with the values of something that `describe` knows, for the value rules to read."""
     if isinstance(value, torch.Tensor):
         return value
@@ -63,12 +64,12 @@ class ArrayAsTensor:
 
     __slots__ = ("_adapter", "array", "shape")
 
-    def __init__(self, array: Any, library: str | None) -> None:
+    def __init__(self, array: object, library: str | None) -> None:
         adapter = adapter_for_type(type(array))
         if adapter is None or library not in (None, adapter.library_name):
             raise TypeError
-        self._adapter: TensorAdapter[Any] = adapter
-        self.array: Any = array
+        self._adapter: TensorAdapter[object] = adapter
+        self.array: object = array
         self.shape: tuple[int, ...] = tuple(adapter.shape(array))
 
     @property
@@ -92,10 +93,10 @@ def device_fits(device: str, wanted: str) -> bool:
     return kind == wanted_kind and wanted_index in ("", index or "0")
 
 
-def summary(dtype: str, shape: Sequence[Any] | None) -> str:
+def summary(dtype: str, shape: Sequence[Size] | None) -> str:
     """For instance `f32[32, 8]`."""
     return f"nested {dtype}" if shape is None else dtype + sizes_text(shape)
 
 
-def sizes_text(sizes: Sequence[Any]) -> str:
+def sizes_text(sizes: Sequence[object]) -> str:
     return "[" + ", ".join([f"{size}" for size in sizes]) + "]"

@@ -7,56 +7,109 @@ their dtype, unless it is out of that dtype's range, so that `x.clamp(max=0.1)` 
 import functools
 import math
 import numbers
+import operator
 import re
 import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, cast
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias, cast, overload
 
 import torch
 from torch import Tensor
 
 from tensorlike._base.errors import SpecError
 from tensorlike._spec.dtypes import TORCH_NAMES
+from tensorlike._spec.precision import Precision
 
 # One number, or nested tuples of numbers that broadcast against the tensor.
 Bound: TypeAlias = "float | tuple[Bound, ...]"
+Nest: TypeAlias = "float | list[Nest]"
 
-# torch names some dtypes, such as `int4` and `bits8`, whose elements it cannot read.
-FLOATS: tuple[torch.dtype, ...] = tuple(
-    dtype for dtype, name in TORCH_NAMES.items() if re.fullmatch(r"b?f\d+|float8_\w+", name)
-)
-_READABLE: frozenset[torch.dtype] = frozenset(FLOATS).union(
+_READABLE: frozenset[torch.dtype] = frozenset(Precision.FLOATS).union(
     dtype for dtype, name in TORCH_NAMES.items() if re.fullmatch(r"bool|[iu](8|16|32|64)|c\d+", name)
 )
 _FIT_INT64: frozenset[torch.dtype] = frozenset(
     dtype for dtype in _READABLE if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.uint64)
 )
 _UINT64_OFFSET: int = 2**63
-
-
-class Side(NamedTuple):
-    """How a bound admits values. `inward` is 1 for a lower bound, else -1."""
-
-    inward: int
-    strict: bool
-    words: str
-
-    def admits(self, value: Any, limit: Any) -> Any:
-        if self.inward > 0:
-            return value > limit if self.strict else value >= limit
-        return value < limit if self.strict else value <= limit
-
-
-SIDES: dict[str, Side] = {
-    "low": Side(1, False, "of at least"),
-    "high": Side(-1, False, "of at most"),
-    "above": Side(1, True, "above"),
-    "below": Side(-1, True, "below"),
+_ADMITS: dict[str, Callable[..., bool | Tensor]] = {
+    "low": operator.ge,
+    "high": operator.le,
+    "above": operator.gt,
+    "below": operator.lt,
 }
 
 
-def read_number(value: Any, name: str) -> float:
-    value = value.tolist() if hasattr(value, "tolist") else value
+class End(NamedTuple):
+    """One end of a range: the option of a Spec that states it, and the bound."""
+
+    name: str
+    bound: Bound = 0
+
+    @property
+    def inward(self) -> int:
+        """1 for a lower end, else -1."""
+        return 1 if self.name in ("low", "above") else -1
+
+    @property
+    def strict(self) -> bool:
+        return self.name in ("above", "below")
+
+    @property
+    def words(self) -> str:
+        return {"low": "of at least", "high": "of at most"}.get(self.name, self.name)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return extent(self.bound)
+
+    @overload
+    def admits(self, value: float, limit: float) -> bool: ...
+    @overload
+    def admits(self, value: Tensor, limit: float | Tensor) -> Tensor: ...
+    def admits(self, value: float | Tensor, limit: float | Tensor) -> bool | Tensor:
+        return _ADMITS[self.name](value, limit)
+
+    def mapped(self, convert: Callable[[float], Nest]) -> Nest:
+        """The bound as nested lists, with each number converted."""
+        if isinstance(self.bound, tuple):
+            return [End(self.name, part).mapped(convert) for part in self.bound]
+        return convert(self.bound)
+
+
+# TEMPORARY
+Side = End
+SIDES = {name: End(name) for name in _ADMITS}
+FLOATS = Precision.FLOATS
+
+
+def mapped(bound: Any, convert: Any) -> Any:
+    return End("", bound).mapped(convert)
+
+
+def limit_for(bound: float, dtype: torch.dtype, slack: float = 0) -> float:
+    return Precision.of(dtype).limit(bound, slack)
+
+
+def held_by(dtype: torch.dtype, members: tuple[float, ...]) -> tuple[float, ...]:
+    return Precision.of(dtype).held(members)
+
+
+# END
+
+
+def _listed(value: object) -> object:
+    """Python's numbers for any library's array."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def whole_number(value: object, what: str) -> int:
+    if isinstance(value, bool) or not hasattr(type(value), "__index__"):
+        raise SpecError(f"{what} must be an integer, got {value!r}")
+    return operator.index(cast(int, value))
+
+
+def read_number(given: object, name: str) -> float:
+    value = cast(float, _listed(given))
     if not issubclass(type(value), numbers.Real) or value != value:
         raise SpecError(f"{name} must be a real number, got {value!r}")
     # 1 and 1.0 are the same bound, so they get the same text.
@@ -64,8 +117,8 @@ def read_number(value: Any, name: str) -> float:
     return int(value) if fits and value == int(value) else float(value)
 
 
-def read_bound(value: Any, name: str) -> Bound:
-    value = value.tolist() if hasattr(value, "tolist") else value
+def read_bound(value: object, name: str) -> Bound:
+    value = _listed(value)
     if not isinstance(value, (tuple, list)):
         return read_number(value, name)
     parts = tuple(read_bound(part, name) for part in value)
@@ -74,24 +127,33 @@ def read_bound(value: Any, name: str) -> Bound:
     return parts
 
 
-def read_tolerance(value: Any, name: str) -> float:
+def read_tolerance(value: object, name: str) -> float:
     atol = read_number(value, name)
     if not 0 <= atol <= sys.float_info.max:
         raise SpecError(f"{name} must be finite and at least 0, got {atol}")
     return atol
 
 
-def extent(bound: Any) -> tuple[int, ...]:
+def read_members(values: object, name: str) -> tuple[float, ...]:
+    values = _listed(values)
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise SpecError(f"{name} must be a collection of numbers, got {values!r}")
+    return tuple(sorted({read_number(value, f"each of {name}") for value in values}))
+
+
+def read_flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise SpecError(f"{name} must be True or False, got {value!r}")
+    return value
+
+
+def extent(bound: Bound) -> tuple[int, ...]:
     """The shape of a nest of numbers."""
     sizes = []
     while isinstance(bound, tuple):
         sizes.append(len(bound))
         bound = bound[0]
     return tuple(sizes)
-
-
-def mapped(bound: Any, convert: Callable[[Any], Any]) -> Any:
-    return [mapped(part, convert) for part in bound] if isinstance(bound, tuple) else convert(bound)
 
 
 def require_readable(dtype: torch.dtype) -> None:
@@ -117,32 +179,18 @@ def comparable(tensor: Tensor) -> Tensor:
     return tensor.long() if dtype in (torch.uint16, torch.uint32) else tensor
 
 
-def whole_range(dtype: torch.dtype) -> tuple[int, int]:
-    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-
-
-def limit_for(bound: float, dtype: torch.dtype, slack: float = 0) -> float:
-    """The number with which values of `dtype` are compared. `slack` is a tolerance, with its sign."""
-    if abs(bound) > sys.float_info.max:  # infinite, or an integer that no float holds
-        return bound
-    if not dtype.is_floating_point:
-        return int(bound) + int(slack) if bound == int(bound) else bound + slack
-    limit, info = float(bound) + slack, torch.finfo(dtype)
-    return float(torch.tensor(limit, dtype=dtype, device="cpu")) if info.min <= limit <= info.max else limit
-
-
-def outermost(bound: float, dtype: torch.dtype, side: Side, atol: float | None = None) -> float | None:
+def outermost(bound: float, dtype: torch.dtype, end: End, atol: float | None = None) -> float | None:
     """The last integer of `dtype`, or the last double, that a bound admits; None if it admits none."""
-    limit = limit_for(bound, dtype, 0 if side.strict else -side.inward * (atol or 0))
+    limit = Precision.of(dtype).limit(bound, 0 if end.strict else -end.inward * (atol or 0))
     edge: float
     if dtype.is_floating_point:
         edge = min(max(limit, -sys.float_info.max), sys.float_info.max) if isinstance(limit, int) else limit
-        edge = edge if side.admits(edge, limit) else math.nextafter(edge, side.inward * math.inf)
-        return edge if side.admits(edge, limit) else None
-    least, most = whole_range(dtype)
+        edge = edge if end.admits(edge, limit) else math.nextafter(edge, end.inward * math.inf)
+        return edge if end.admits(edge, limit) else None
+    least, most = Precision.of(dtype).whole_range()
     edge = int(min(max(limit, least), most))
-    edge = edge if side.admits(edge, limit) else edge + side.inward
-    return edge if side.admits(edge, limit) and least <= edge <= most else None
+    edge = edge if end.admits(edge, limit) else edge + end.inward
+    return edge if end.admits(edge, limit) and least <= edge <= most else None
 
 
 def as_compared(number: float, dtype: torch.dtype) -> float:
@@ -150,16 +198,16 @@ def as_compared(number: float, dtype: torch.dtype) -> float:
     return number - _UINT64_OFFSET if dtype == torch.uint64 else number
 
 
-def within(tensor: Tensor, bound: Bound, side: Side, atol: float | None = None) -> Tensor:
+def within(tensor: Tensor, end: End, atol: float | None = None) -> Tensor:
     """Marks the values that a number, or a nest of numbers, admits."""
-    limits, possible = _limit_tensors(bound, tensor.dtype, side, atol)
-    if isinstance(bound, tuple):
+    limits, possible = _limit_tensors(end, tensor.dtype, atol)
+    if isinstance(end.bound, tuple):
         sizes = zip(reversed(limits.shape), reversed(tensor.shape), strict=False)
         if limits.ndim > tensor.ndim or any(size not in (1, actual) for size, actual in sizes):
             raise misfit(limits, tensor)
     values = comparable(tensor)
     limits = limits if values.is_cpu else limits.to(values.device, non_blocking=True)
-    marks = values >= limits if side.inward > 0 else values <= limits
+    marks = values >= limits if end.inward > 0 else values <= limits
     return marks if possible is None else marks & possible.to(values.device, non_blocking=True)
 
 
@@ -168,42 +216,40 @@ def misfit(bound: Tensor, tensor: Tensor) -> SpecError:
 
 
 @functools.lru_cache(maxsize=256)
-def _limit_tensors(
-    bound: Bound, dtype: torch.dtype, side: Side, atol: float | None
-) -> tuple[Tensor, Tensor | None]:
+def _limit_tensors(end: End, dtype: torch.dtype, atol: float | None) -> tuple[Tensor, Tensor | None]:
     """The last value that each bound admits, in the dtype that is compared; if some admit none, which do."""
     compared = comparable(torch.empty(0, dtype=dtype, device="cpu")).dtype
-    edge = functools.cache(lambda part: outermost(part, dtype, side, atol))
-    has_edge = torch.tensor(mapped(bound, lambda part: edge(part) is not None), device="cpu")
+    edge = functools.cache(lambda part: outermost(part, dtype, end, atol))
+    has_edge = torch.tensor(end.mapped(lambda part: edge(part) is not None), device="cpu")
     possible = None if has_edge.all() else has_edge
-    edges = mapped(bound, lambda part: as_compared(edge(part) or 0, dtype))
+    edges = end.mapped(lambda part: as_compared(edge(part) or 0, dtype))
     if not dtype.is_floating_point:
         return torch.tensor(edges, dtype=compared, device="cpu"), possible
     exact = torch.tensor(edges, dtype=torch.float64, device="cpu")
     nearest = exact.to(compared)
-    inner = nearest.nextafter(torch.full_like(nearest, side.inward * math.inf))
-    return nearest.where(side.inward * nearest.double() >= side.inward * exact, inner), possible
+    inner = nearest.nextafter(torch.full_like(nearest, end.inward * math.inf))
+    return nearest.where(end.inward * nearest.double() >= end.inward * exact, inner), possible
 
 
-def within_tensor(tensor: Tensor, bound: Tensor, side: Side, atol: float | None = None) -> Tensor:
+def within_tensor(tensor: Tensor, bound: Tensor, end: End, atol: float | None = None) -> Tensor:
     """`within`, for bounds that are the elements of a tensor."""
-    dtype, slack = tensor.dtype, -side.inward * float(atol or 0)
+    dtype, slack = tensor.dtype, -end.inward * float(atol or 0)
     if not slack and (bound.dtype == dtype or {dtype, bound.dtype} <= _FIT_INT64):
         if bound.dtype != dtype:
             tensor, bound = tensor.long(), bound.long()
-        return cast(Tensor, side.admits(comparable(tensor), comparable(bound.to(tensor.device))))
+        return end.admits(comparable(tensor), comparable(bound.to(tensor.device)))
     device = torch.device("cpu") if tensor.is_mps else tensor.device  # which has no doubles
     values, bound = tensor.to(device), bound.to(device)
     if dtype.is_floating_point:
         limit, info = bound.double() + slack, torch.finfo(dtype)
         limit = limit.to(dtype).double().where((limit >= info.min) & (limit <= info.max), limit)
-        marks = side.admits(values.double(), limit)
+        marks = end.admits(values.double(), limit)
     else:
         (value, value_rest), (limit, limit_rest) = _in_two_parts(values), _in_two_parts(bound)
         whole = limit == limit.floor()
         gap = torch.where(whole, value - limit - math.modf(slack)[1], value - (limit + slack))
-        marks = side.admits(gap, limit_rest - value_rest)
-    return cast(Tensor, marks).to(tensor.device)
+        marks = end.admits(gap, limit_rest - value_rest)
+    return marks.to(tensor.device)
 
 
 def _in_two_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
@@ -218,18 +264,12 @@ def _in_two_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 def among(tensor: Tensor, members: tuple[float, ...]) -> Tensor:
     values = comparable(tensor)
-    held = [as_compared(member, tensor.dtype) for member in held_by(tensor.dtype, members)]
+    held = _compared_members(tensor.dtype, members)
     listed = torch.tensor(held, dtype=values.dtype, device="cpu").to(values.device, non_blocking=True)
     # `torch.isin` sorts when there are many members, which reads an accelerator.
     return torch.isin(values, listed) if values.is_cpu else (values.unsqueeze(-1) == listed).any(-1)
 
 
 @functools.lru_cache(maxsize=256)
-def held_by(dtype: torch.dtype, members: tuple[float, ...]) -> tuple[float, ...]:
-    """The values of `dtype` that count as one of `members`."""
-    if not dtype.is_floating_point:
-        least, most = whole_range(dtype)
-        return tuple(int(member) for member in members if least <= member <= most and member == int(member))
-    info = torch.finfo(dtype)
-    held = [member for member in members if info.min <= member <= info.max or abs(member) == math.inf]
-    return tuple(limit_for(member, dtype) for member in held)
+def _compared_members(dtype: torch.dtype, members: tuple[float, ...]) -> list[float]:
+    return [as_compared(member, dtype) for member in Precision.of(dtype).held(members)]

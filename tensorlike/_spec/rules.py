@@ -3,38 +3,34 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
+from tensorlike._base.errors import BadElements, SpecError
+from tensorlike._spec import bounds
 from tensorlike._spec.arrays import summary
-from tensorlike._spec.bounds import (
-    SIDES,
-    Bound,
-    among,
-    as_compared,
-    comparable,
-    outermost,
-    require_ordered,
-    require_readable,
-    within,
-)
+from tensorlike._spec.bounds import Bound, End, among, as_compared, comparable, outermost, within
 from tensorlike._spec.dtypes import TORCH_NAMES
+from tensorlike._spec.precision import Precision
 
 _SHOWN = 5
-_SMALLEST = 1e-30
-# The default tolerance of a row's sum grows with its length, between these two.
-TIGHTEST = 1e-5
-LOOSEST = 0.25
-# Along the last axis, softmax keeps this many partial sums or more, and drifts that much less. Up to the
-# drift of 131,072 classes, a row is still allowed to have been summed along another axis, and transposed.
-PARTIAL_SUMS = 8
-ANY_AXIS_DRIFT: float = 2**-7
+_ENDS = ("low", "high", "above", "below")
+_READERS: dict[str, Callable[[object, str], Any]] = {
+    **dict.fromkeys(("finite", "one_hot", "probabilities"), bounds.read_flag),
+    **dict.fromkeys(_ENDS, bounds.read_bound),
+    **dict.fromkeys(("one_of", "none_of"), bounds.read_members),
+    "dim": bounds.whole_number,
+    "atol": bounds.read_tolerance,
+}
 
 
 class Rules(NamedTuple):
+    """The options of a Spec that are about values."""
+
     finite: bool = False
     low: "Bound | None" = None
     high: "Bound | None" = None
@@ -47,8 +43,37 @@ class Rules(NamedTuple):
     dim: int = -1
     atol: float | None = None
 
+    @staticmethod
+    def read(options: Mapping[str, object]) -> "Rules":
+        """Validates each option and puts it in canonical form. A Proxy stays as it is."""
+        given: dict[str, Any] = {
+            name: value for name, value in options.items() if value is not Rules._field_defaults[name]
+        }
+        read = {name: _READERS[name](v, name) for name, v in given.items() if not isinstance(v, Proxy)}
+        return Rules(**{**given, **read})
 
-class _Finding(NamedTuple):
+    def require_consistent(self) -> None:
+        by_row = self.one_hot or self.probabilities
+        if self.dim != -1 and not by_row:
+            raise SpecError("dim applies only to one_hot and probabilities")
+        if self.atol is not None and not by_row and self.low is None and self.high is None:
+            raise SpecError("atol applies only to low, high, one_hot and probabilities")
+        if (
+            isinstance(self.low, (int, float))
+            and isinstance(self.high, (int, float))
+            and self.low > self.high
+        ):
+            raise SpecError(f"the range is empty: low={self.low} is above high={self.high}")
+
+    def ends(self) -> list[End]:
+        return [End(name, bound) for name in _ENDS if (bound := getattr(self, name)) is not None]
+
+    def fits_rank(self, rank: int) -> bool:
+        """Whether the axis along which rows are read, if any are, exists."""
+        return not (self.one_hot or self.probabilities) or -rank <= self.dim < rank
+
+
+class _Breach(NamedTuple):
     """Where one rule is broken, and the numbers to show for those places."""
 
     expected: str
@@ -65,7 +90,7 @@ def rules_hold(tensor: Tensor, rules: Rules) -> bool:
     limits = limits if tensor.numel() else None
     numbers = list(torch.aminmax(comparable(tensor))) if limits else []
     if needs_masks:
-        flags = [finding.broken.any() for finding in _mask_findings(tensor, rules)]
+        flags = [breach.broken.any() for breach in _mask_breaches(tensor, rules)]
         numbers += [flag.to(numbers[0].dtype) for flag in flags] if limits else flags
     if not numbers:
         return True
@@ -74,13 +99,13 @@ def rules_hold(tensor: Tensor, rules: Rules) -> bool:
     return limits[0] <= read[0] and read[1] <= limits[1] and not any(read[2:]) if limits else not any(read)
 
 
-def violation(tensor: Tensor, rules: Rules) -> tuple[str, tuple[Any, ...]] | None:
+def violation(tensor: Tensor, rules: Rules) -> tuple[str, BadElements] | None:
     """Words for the first rule that is broken, and the count, first indices and first values as data."""
     if rules_hold(tensor, rules):
         return None
     tensor = tensor.detach()
-    findings = itertools.chain(_limit_findings(tensor, rules), _mask_findings(tensor, rules))
-    expected, broken, shown, unit, verb = next(found for found in findings if found.broken.count_nonzero())
+    breaches = itertools.chain(_limit_breaches(tensor, rules), _mask_breaches(tensor, rules))
+    expected, broken, shown, unit, verb = next(found for found in breaches if found.broken.count_nonzero())
     count, places = first_places(broken)
     examples = ", ".join(f"{list(place)} {verb} {_number_text(shown[place])}" for place in places)
     words = (
@@ -116,7 +141,7 @@ def _scalar_limits(rules: Rules, dtype: torch.dtype) -> Iterator[tuple[str, floa
         return
     if rules.finite and dtype.is_floating_point:
         yield "finite values", torch.finfo(dtype).min, torch.finfo(dtype).max
-    ends = {name: end for name in SIDES if isinstance(end := getattr(rules, name), (int, float))}
+    ends = {name: bound for name, bound in rules.ends() if not isinstance(bound, tuple)}
     if "low" in ends or "high" in ends:
         both = {"low": ends.get("low", -math.inf), "high": ends.get("high", math.inf)}
         yield f"values in [{both['low']}, {both['high']}]", *_interval(both, dtype, rules.atol)
@@ -126,7 +151,7 @@ def _scalar_limits(rules: Rules, dtype: torch.dtype) -> Iterator[tuple[str, floa
 
 
 def _interval(ends: dict[str, float], dtype: torch.dtype, atol: float | None) -> tuple[float, float]:
-    edges = {SIDES[name].inward: outermost(end, dtype, SIDES[name], atol) for name, end in ends.items()}
+    edges = {End(name).inward: outermost(bound, dtype, End(name), atol) for name, bound in ends.items()}
     first, last = edges[1], edges[-1]
     return (1, 0) if first is None or last is None else (as_compared(first, dtype), as_compared(last, dtype))
 
@@ -134,35 +159,36 @@ def _interval(ends: dict[str, float], dtype: torch.dtype, atol: float | None) ->
 @functools.lru_cache(maxsize=1024)
 def _plan(rules: Rules, dtype: torch.dtype) -> tuple[tuple[float, float] | None, bool]:
     """The interval in which the extremes must lie, and whether some rule needs more than those."""
-    (require_readable if rules == Rules(finite=True) else require_ordered)(dtype)
+    (bounds.require_readable if rules == Rules(finite=True) else bounds.require_ordered)(dtype)
     found = list(_scalar_limits(rules, dtype))
     limits = (max(low for _, low, _ in found), min(high for _, _, high in found)) if found else None
     listed = any(isinstance(part, tuple) for part in rules)
     return limits, listed or rules.one_hot or rules.probabilities or dtype.is_complex
 
 
-def _limit_findings(tensor: Tensor, rules: Rules) -> Iterator[_Finding]:
+def _limit_breaches(tensor: Tensor, rules: Rules) -> Iterator[_Breach]:
     for expected, low, high in _scalar_limits(rules, tensor.dtype):
         values = comparable(tensor)
         if values.is_floating_point():
             values = values.cpu().double()  # the limits are exact only in double precision
-        yield _Finding(expected, ~((values >= low) & (values <= high)), tensor)
+        yield _Breach(expected, ~((values >= low) & (values <= high)), tensor)
 
 
-def _mask_findings(tensor: Tensor, rules: Rules) -> Iterator[_Finding]:
+def _mask_breaches(tensor: Tensor, rules: Rules) -> Iterator[_Breach]:
     if tensor.is_complex():
-        yield _Finding("finite values", ~tensor.isfinite(), tensor)
+        yield _Breach("finite values", ~tensor.isfinite(), tensor)
         return
-    for name, side in SIDES.items():
-        if isinstance(bound := getattr(rules, name), tuple):
-            broken = ~within(tensor, bound, side, rules.atol)
-            yield _Finding(f"values {side.words} {_listed(bound)}", broken, tensor)
+    for end in rules.ends():
+        if isinstance(end.bound, tuple):
+            yield _Breach(
+                f"values {end.words} {_listed(end.bound)}", ~within(tensor, end, rules.atol), tensor
+            )
     if rules.one_of is not None:
-        yield _Finding(f"values among {_listed(rules.one_of)}", ~among(tensor, rules.one_of), tensor)
+        yield _Breach(f"values among {_listed(rules.one_of)}", ~among(tensor, rules.one_of), tensor)
     if rules.none_of is not None:
-        yield _Finding(f"values other than {_listed(rules.none_of)}", among(tensor, rules.none_of), tensor)
+        yield _Breach(f"values other than {_listed(rules.none_of)}", among(tensor, rules.none_of), tensor)
     if rules.one_hot or rules.probabilities:
-        yield from _row_findings(tensor, rules)
+        yield from _row_breaches(tensor, rules)
 
 
 def _listed(numbers: tuple[Bound, ...]) -> str:
@@ -170,70 +196,32 @@ def _listed(numbers: tuple[Bound, ...]) -> str:
     return text if len(text) <= 80 else text[:76] + " ..."
 
 
-class RowErrors(NamedTuple):
-    """How far torch's own arithmetic in one dtype may leave a row from what it should be."""
-
-    element: float = 0.0  # for each 0 and 1 of a one-hot row
-    total: float = 0.0  # for a sum, however short
-    addition: float = 0.0  # for each term of softmax's denominator
-    underflow: float = 0.0  # for each probability that is too small for the dtype
-    logarithms: float = 0.0  # for each of `log_roundings`
+# TEMPORARY
+TIGHTEST, LOOSEST = Precision.TIGHTEST, Precision.LOOSEST
+PARTIAL_SUMS, ANY_AXIS_DRIFT = Precision.PARTIAL_SUMS, Precision.ANY_AXIS_DRIFT
+row_errors, log_roundings = Precision.of, Precision.log_roundings
+# END
 
 
-@functools.cache
-def row_errors(dtype: torch.dtype) -> RowErrors:
-    if not dtype.is_floating_point:
-        return RowErrors()
-    info = torch.finfo(dtype)
-    # Nothing is computed in 8 bits, so such values have been rounded just once, by an eighth at most.
-    element, total = (TIGHTEST, 0.125) if dtype.itemsize == 1 else (max(TIGHTEST, 2 * info.eps), 2 * info.eps)
-    addition = torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).eps / 2
-    underflow = 0.0 if dtype.itemsize > 2 else info.tiny * info.eps / 2
-    return RowErrors(element, total, addition, underflow, info.eps if dtype.itemsize == 2 else 0.0)
-
-
-def log_roundings(values: Any, dim: Any) -> Any:
-    """By how many epsilons rounding can move the sum of each row of `log_softmax().exp()`.
-
-    Each log p is off by half a unit in its last place, and p by that share of itself. The log of the
-    denominator, which is at most -log(sum(p * p)), is rounded too and moves every p alike. Rounding the
-    denominator and each p makes one epsilon more.
-    """
-    each = (values * _last_place_of_log(values)).sum(dim)
-    return (each + _last_place_of_log((values * values).sum(dim))) / 2 + 1
-
-
-def _last_place_of_log(values: Any) -> Any:
-    """In epsilons. The margin is for a logarithm that was a power of two before p was rounded."""
-    size = (values.clamp(min=_SMALLEST).log() * -1.01).clamp(min=_SMALLEST)
-    return ((size.log() / math.log(2)).floor() * math.log(2)).exp()
-
-
-@functools.lru_cache(maxsize=256)
-def _sum_tolerance(dtype: torch.dtype, length: int, is_last_axis: bool) -> float:
-    errors = row_errors(dtype)
-    drift = length * errors.addition
-    if is_last_axis:
-        drift = min(drift, max(drift / PARTIAL_SUMS, ANY_AXIS_DRIFT))
-    return min(max(errors.total + drift + length * errors.underflow, TIGHTEST), LOOSEST)
-
-
-def _row_findings(tensor: Tensor, rules: Rules) -> Iterator[_Finding]:
-    dtype, dim = tensor.dtype, rules.dim
-    values = tensor if dtype == torch.float64 else tensor.float()
+def _row_breaches(tensor: Tensor, rules: Rules) -> Iterator[_Breach]:
+    precision, dim = Precision.of(tensor.dtype), rules.dim
+    values = tensor if tensor.dtype == torch.float64 else tensor.float()
     if rules.one_hot:
-        atol = row_errors(dtype).element if rules.atol is None else float(rules.atol)
+        atol = precision.element if rules.atol is None else float(rules.atol)
         hot = (values - 1).abs() <= atol
-        yield _Finding("one-hot rows of zeros and ones", ~(hot | (values.abs() <= atol)), tensor)
+        yield _Breach("one-hot rows of zeros and ones", ~(hot | (values.abs() <= atol)), tensor)
         counts = hot.sum(dim)
-        yield _Finding("one-hot rows with a single 1", counts != 1, counts, "rows", "has")
+        yield _Breach("one-hot rows with a single 1", counts != 1, counts, "rows", "has")
     if rules.probabilities:
-        yield _Finding("probabilities of at least 0", ~(values >= 0), tensor)
+        yield _Breach("probabilities of at least 0", ~(values >= 0), tensor)
         sums = values.sum(dim)
-        default = _sum_tolerance(dtype, tensor.shape[dim], dim in (-1, tensor.ndim - 1))
+        default = precision.sum_tolerance(tensor.shape[dim], dim in (-1, tensor.ndim - 1))
         atol = default if rules.atol is None else float(rules.atol)
         expected = f"probabilities that sum to 1 within {atol:.3g}"
-        slack, epsilon = atol, row_errors(dtype).logarithms
+        slack: float | Tensor = atol
+        epsilon = precision.logarithms
         if epsilon and rules.atol is None:
-            slack = (log_roundings(values, dim) * epsilon).clamp(min=atol).clamp(max=LOOSEST)
-        yield _Finding(expected, ~((sums - 1).abs() <= slack), sums, "rows", "sums to")
+            slack = (
+                (precision.log_roundings(values, dim) * epsilon).clamp(min=atol).clamp(max=precision.LOOSEST)
+            )
+        yield _Breach(expected, ~((sums - 1).abs() <= slack), sums, "rows", "sums to")

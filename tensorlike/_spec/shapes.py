@@ -4,8 +4,8 @@ import ast
 import keyword
 import operator
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, Final, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
@@ -14,7 +14,12 @@ from tensorlike._base.errors import SpecError
 # A number, a name, or (operator, left, right). A name in braces stands for a size given from outside.
 Expression: TypeAlias = "int | str | tuple[str, Expression, Expression]"
 
-ANY, NAME, SIZE, VARIADIC = "any", "name", "size", "variadic"
+_Size = TypeVar("_Size")
+
+ANY: Final = "any"
+NAME: Final = "name"
+SIZE: Final = "size"
+VARIADIC: Final = "variadic"
 _LONGEST_AXIS = 200
 _EXPECTED = "expected a size, a name, '_', '...' or arithmetic without spaces, such as 'n+1'"
 
@@ -23,9 +28,20 @@ class Axis(NamedTuple):
     """One token of a shape. A NAME binds when first seen, whereas a SIZE must be computable."""
 
     text: str
-    kind: str
+    kind: Literal["any", "name", "size", "variadic"]
     value: Expression = ""
     broadcasts: bool = False
+
+    def names(self) -> list[str]:
+        return names_in(self.value)
+
+    def evaluate(
+        self,
+        size_of: Callable[[str], _Size],
+        operators: Mapping[str, Callable[..., _Size | int]] | None = None,
+    ) -> _Size | int:
+        """The size that the axis must have. `operators` replaces Python's arithmetic for some symbols."""
+        return _evaluated(self.value, size_of, {**OPERATORS, **(operators or {})})
 
 
 class Shape(NamedTuple):
@@ -49,14 +65,18 @@ class Shape(NamedTuple):
         pairs = list(zip(indices, self.head + self.tail, strict=True))
         return [pair for kind in (NAME, SIZE) for pair in pairs if pair[1].kind == kind]
 
+    def text(self, word_for: Callable[[Axis], str]) -> str:
+        """For a message, such as `[batch, 4]`."""
+        return "[" + ", ".join([word_for(axis) for axis in self.axes()]) + "]"
 
-def _power(base: Any, exponent: Any) -> Any:
+
+def _power(base: float, exponent: float) -> object:
     if exponent > 64 or base > 2**64:
         raise OverflowError("no tensor is that large")
     return base**exponent
 
 
-OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+OPERATORS: dict[str, Callable[..., Any]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -84,11 +104,19 @@ def names_in(expression: Expression) -> list[str]:
     return [expression] if isinstance(expression, str) and expression else []
 
 
-def evaluate(expression: Expression, sizes: dict[str, Any]) -> Any:
+def _evaluated(
+    expression: Expression,
+    size_of: Callable[[str], _Size],
+    operators: Mapping[str, Callable[..., _Size | int]],
+) -> _Size | int:
     if isinstance(expression, tuple):
         symbol, left, right = expression
-        return OPERATORS[symbol](evaluate(left, sizes), evaluate(right, sizes))
-    return sizes[expression] if isinstance(expression, str) else expression
+        return operators[symbol](_evaluated(left, size_of, operators), _evaluated(right, size_of, operators))
+    return size_of(expression) if isinstance(expression, str) else expression
+
+
+def evaluate(expression: Expression, sizes: dict[str, Any]) -> Any:  # TEMPORARY
+    return _evaluated(expression, lambda name: sizes[name], OPERATORS)
 
 
 def shape_text(alternatives: tuple[Shape, ...]) -> str:

@@ -1,11 +1,10 @@
 """`Spec`: an immutable statement about one tensor, and its canonical text."""
 
 import json
-import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import EllipsisType
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -15,16 +14,20 @@ from tensorlike._base.errors import SpecError
 from tensorlike._base.stored import stored_in
 from tensorlike._base.symbolic import is_jit_size, specialized
 from tensorlike._base.torch_private import compile_time
-from tensorlike._spec.bounds import SIDES, read_bound, read_number, read_tolerance
-from tensorlike._spec.dtypes import parse_dtypes
+from tensorlike._spec.arrays import device_fits
+from tensorlike._spec.bounds import read_flag
+from tensorlike._spec.bounds import whole_number as whole_number
+from tensorlike._spec.dtypes import parse_dtypes, torch_dtypes
 from tensorlike._spec.rules import Rules
-from tensorlike._spec.shapes import Shape, names_in, parse_shape, shape_text
+from tensorlike._spec.shapes import Shape, parse_shape, shape_text
 
 ShapeLike: TypeAlias = "str | Sequence[int | str | torch.SymInt | EllipsisType | None]"
 BoundLike: TypeAlias = "float | Sequence[BoundLike]"
+_Option = TypeVar("_Option")
 
 ANY_SHAPE: tuple[Shape, ...] = parse_shape("...")
 _NO_RULES = Rules()
+_METADATA = ("dtype", "device", "library", "optional")
 
 
 class ParsedSpec(NamedTuple):
@@ -38,24 +41,34 @@ class ParsedSpec(NamedTuple):
     optional: bool
     rules: Rules | None
 
+    @staticmethod
+    def from_options(options: Mapping[str, object]) -> "ParsedSpec":
+        """For the keyword arguments of `Spec`, among which `rank` may stand for the shape."""
+        given: dict[str, Any] = dict(options)
+        if "rank" in given:
+            given["shape"] = ranks_shape(given.pop("rank"))
+        return parsed_spec(str(Spec(**given)))
+
     def says_shape(self) -> bool:
-        """`shapes != ANY_SHAPE`, which the dynamo of torch 2.9 cannot work out."""
+        """It asks the text, since the dynamo of torch 2.9 cannot compare `shapes`."""
         return "[...]" not in self.text
+
+    def torch_dtypes(self) -> frozenset[torch.dtype]:
+        """Those that `dtypes` names, so none if it says nothing."""
+        return torch_dtypes(self.dtypes)
+
+    def admits_device(self, device: str) -> bool:
+        return self.device is None or device_fits(device, self.device)
 
     def braced_names(self) -> list[str]:
         """The sizes that must be given from outside, such as `{self.width}`."""
-        names = (name for shape in self.shapes for axis in shape.axes() for name in names_in(axis.value))
+        names = (name for shape in self.shapes for axis in shape.axes() for name in axis.names())
         return list(dict.fromkeys(name for name in names if name.startswith("{")))
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments of `Spec` that say the same, without those at their default."""
         rules = (self.rules or _NO_RULES)._asdict()
-        others = {
-            "dtype": self.dtypes,
-            "device": self.device,
-            "library": self.library,
-            "optional": self.optional,
-        }
+        others = dict(zip(_METADATA, (self.dtypes, self.device, self.library, self.optional), strict=True))
         return {
             "shape": shape_text(self.shapes),
             **{name: value for name, value in others.items() if value},
@@ -73,12 +86,18 @@ class Spec:
     The rest are rules about values. `low` and `high` include their ends, and `above` and `below` exclude
     theirs; each may be a nested sequence with a bound per element. `one_hot` and `probabilities` look along
     `dim`. `atol` is the tolerance of those two, and of `low` and `high`.
+
+    >>> actions = tl.Spec("batch 2", dtype=torch.float32, low=-1, high=1)
+    >>> str(actions)
+    'f32[batch 2] low=-1 high=1'
+    >>> tl.assert_matches(torch.zeros(1, 2), actions)
+    tensor([[0., 0.]])
     """
 
     __slots__ = ("_sizes", "_text")
     _text: str  # pyre-ignore[13]: set through object.__setattr__, as is the next
     # The traced sizes in a tuple shape, which the text names {0}, {1} and so on.
-    _sizes: dict[str, Any]  # pyre-ignore[13]
+    _sizes: dict[str, object]  # pyre-ignore[13]
 
     def __init__(
         self,
@@ -101,20 +120,40 @@ class Spec:
         atol: float | None = None,
     ) -> None:
         text, sizes = split_shape("..." if shape is None else shape)
-        rules = (finite, low, high, above, below, one_of, none_of, one_hot, probabilities, dim, atol)
+        rules: tuple[object, ...] = (
+            finite,
+            low,
+            high,
+            above,
+            below,
+            one_of,
+            none_of,
+            one_hot,
+            probabilities,
+            dim,
+            atol,
+        )
         if is_dynamo_compiling():
-            rules = specialized(rules)
+            rules = tuple([specialized(rule) for rule in rules])
         object.__setattr__(self, "_text", _canonical(text, dtype, device, library, optional, rules))
         object.__setattr__(self, "_sizes", sizes)
 
     @staticmethod
     @stored_in("tensorlike._spec")
     def parse(text: str) -> "Spec":
-        """The Spec whose `str` is `text`, such as `"f32[batch 4] low=0 optional"`."""
+        """The Spec whose `str` is `text`, such as `"f32[batch 4] low=0 optional"`.
+
+        >>> tl.Spec.parse("f32[n] finite") == tl.Spec("n", dtype=torch.float32, finite=True)
+        True
+        """
         return Spec(**_options_in(text))
 
     def replace(self, **changes: Any) -> "Spec":
-        """A copy with some of the constructor's arguments changed."""
+        """A copy with some of the constructor's arguments changed.
+
+        >>> tl.Spec("n", low=0).replace(shape="n 2", optional=True)
+        Spec.parse('[n 2] optional low=0')
+        """
         spec = Spec(**{**parsed_spec(self._text).options(), **changes})
         if "shape" not in changes:
             object.__setattr__(spec, "_sizes", self._sizes)
@@ -122,7 +161,11 @@ class Spec:
 
     @property
     def options(self) -> dict[str, Any]:
-        """The constructor's arguments in canonical form, without those at their default."""
+        """The constructor's arguments in canonical form, without those at their default.
+
+        >>> tl.Spec(("n", 4), dtype=torch.int64).options
+        {'shape': 'n 4', 'dtype': ('i64',)}
+        """
         return parsed_spec(self._text).options()
 
     def __str__(self) -> str:
@@ -149,7 +192,7 @@ class Spec:
         return Spec.parse, (self._text,)
 
 
-def split_shape(shape: object) -> tuple[str, dict[str, Any]]:
+def split_shape(shape: object) -> tuple[str, dict[str, object]]:
     """Shape text for either form of shape, and the traced sizes to which that text refers."""
     if isinstance(shape, str):
         return shape, {}
@@ -160,7 +203,7 @@ def split_shape(shape: object) -> tuple[str, dict[str, Any]]:
     if not isinstance(shape, (tuple, list)):
         raise SpecError(f"a shape is text such as 'batch 4' or a tuple such as ('batch', 4), got {shape!r}")
     tokens: list[str] = []
-    sizes: dict[str, Any] = {}
+    sizes: dict[str, object] = {}
     for size in shape:
         if size is None or size is Ellipsis:
             tokens.append("_" if size is None else "...")
@@ -180,67 +223,65 @@ def split_shape(shape: object) -> tuple[str, dict[str, Any]]:
     return " ".join(tokens), sizes
 
 
-def ranks_shape(ranks: Any) -> str:
+def ranks_shape(ranks: object) -> str:
     """Shape text for one rank or a collection of them."""
     ranks = specialized(ranks) if is_dynamo_compiling() else ranks
-    several = isinstance(ranks, (tuple, list, set, frozenset, range))
-    counts = sorted([whole_number(rank, "a rank") for rank in (ranks if several else (ranks,))])
+    several = ranks if isinstance(ranks, (tuple, list, set, frozenset, range)) else (ranks,)
+    counts = sorted([whole_number(rank, "a rank") for rank in several])
     if not counts or counts[0] < 0:
         raise SpecError(f"expected one or more ranks of at least 0, got {ranks!r}")
     return " | ".join([" ".join(["_"] * count) for count in counts])
 
 
-def spec_parts(spec: "Spec | ShapeLike") -> tuple[str, dict[str, Any]]:
+def spec_parts(spec: "Spec | ShapeLike") -> tuple[str, dict[str, object]]:
     """The text of a Spec or of a shape, and the traced sizes to which it refers."""
     spec = spec if isinstance(spec, Spec) else Spec(required(spec, "a shape or a Spec"))
     return spec._text, spec._sizes
 
 
-def required(option: Any, what: str) -> Any:
+def required(option: _Option | None, what: str) -> _Option:
     if option is None:
         raise SpecError(f"expected {what}, got None, which would check nothing")
     return option
-
-
-def whole_number(value: Any, what: str) -> int:
-    if isinstance(value, bool) or not hasattr(type(value), "__index__"):
-        raise SpecError(f"{what} must be an integer, got {value!r}")
-    return operator.index(value)
 
 
 @compile_time(cache=4096)
 def parsed_spec(text: str) -> ParsedSpec:
     """The meaning of a Spec's text."""
     options = _options_in(text)
-    metadata = [options.pop(name, None) for name in ("shape", "dtype", "device", "library", "optional")]
-    return _normalized(*metadata, rules=Rules(**options))
+    shape = options.pop("shape")
+    dtype, device, library, optional = (options.pop(name, None) for name in _METADATA)
+    return _normalized(shape, dtype, device, library, optional, {**_NO_RULES._asdict(), **options})
 
 
 @compile_time()
 def _canonical(
-    shape: str, dtype: Any, device: Any, library: Any, optional: Any, rules: tuple[Any, ...]
+    shape: str, dtype: object, device: object, library: object, optional: object, rules: tuple[object, ...]
 ) -> str:
-    return _normalized(shape, dtype, device, library, optional, rules=Rules(*rules)).text
+    return _normalized(
+        shape, dtype, device, library, optional, dict(zip(Rules._fields, rules, strict=True))
+    ).text
 
 
 def _normalized(
-    shape: str, dtype: Any, device: Any, library: Any, optional: Any, *, rules: Rules
+    shape: str, dtype: object, device: object, library: object, optional: object, given: dict[str, object]
 ) -> ParsedSpec:
-    if any(isinstance(option, Proxy) for option in (dtype, device, *rules)):
+    if any(isinstance(option, Proxy) for option in (dtype, device, *given.values())):
         raise SpecError(
             "only the sizes of a Spec can be traced values; "
             "assert_dtype, assert_device and assert_in_range take traced arguments"
         )
     if library is not None and not (isinstance(library, str) and re.fullmatch(r"[\w.-]+", library)):
         raise SpecError(f"library must be a name such as 'torch' or 'numpy', got {library!r}")
-    rules = _normalized_rules(rules)
+    rules = Rules.read(given)
+    rules.require_consistent()
     draft = ParsedSpec(
         text="",
         shapes=tuple(dict.fromkeys(parse_shape(shape))),
         dtypes=() if dtype is None else parse_dtypes(dtype),
         device=None if device is None else _device_name(device),
         library=library,
-        optional=_flag(optional or False, "optional"),
+        optional=read_flag(optional or False, "optional"),
         rules=None if rules == _NO_RULES else rules,
     )
     options = draft.options()
@@ -257,7 +298,7 @@ def _options_in(text: str) -> dict[str, Any]:
     )
     if parts is None:
         raise SpecError(f"expected a Spec such as 'f32[batch 4] finite', got {text!r}")
-    options: dict[str, Any] = {"dtype": parts[1] or None, "shape": parts[2]}
+    options: dict[str, object] = {"dtype": parts[1] or None, "shape": parts[2]}
     for word in re.findall(r"(?:\[[^a-df-z]*\]|\S)+", parts[3].replace("Infinity", "1E999")):
         name, assigned, written = word.partition("=")
         if name not in ("device", "library", "optional", *Rules._fields) or name in options:
@@ -276,41 +317,3 @@ def _device_name(device: object) -> str:
         return str(torch.device(str(device)))
     except RuntimeError:
         raise SpecError(f"unknown device {device!r}; give one such as 'cpu', 'cuda' or 'cuda:1'") from None
-
-
-def _flag(value: object, name: str) -> bool:
-    if not isinstance(value, bool):
-        raise SpecError(f"{name} must be True or False, got {value!r}")
-    return value
-
-
-def _members(values: Any, name: str) -> tuple[float, ...]:
-    values = values.tolist() if hasattr(values, "tolist") else values
-    if isinstance(values, str) or not hasattr(values, "__iter__"):
-        raise SpecError(f"{name} must be a collection of numbers, got {values!r}")
-    return tuple(sorted({read_number(value, f"each of {name}") for value in values}))
-
-
-_READERS: dict[str, Callable[[Any, str], Any]] = {
-    **dict.fromkeys(("finite", "one_hot", "probabilities"), _flag),
-    **dict.fromkeys(SIDES, read_bound),
-    "atol": read_tolerance,
-    **dict.fromkeys(("one_of", "none_of"), _members),
-    "dim": whole_number,
-}
-
-
-def _normalized_rules(given: Rules) -> Rules:
-    present = {
-        name: value for name, value in given._asdict().items() if value is not getattr(_NO_RULES, name)
-    }
-    rules = Rules(**{name: _READERS[name](value, name) for name, value in present.items()})
-    by_row = rules.one_hot or rules.probabilities
-    if rules.dim != -1 and not by_row:
-        raise SpecError("dim applies only to one_hot and probabilities")
-    if rules.atol is not None and not by_row and rules.low is None and rules.high is None:
-        raise SpecError("atol applies only to low, high, one_hot and probabilities")
-    ends: list[Any] = [end for end in (rules.low, rules.high) if isinstance(end, (int, float))]
-    if ends != sorted(ends):
-        raise SpecError(f"the range is empty: low={rules.low} is above high={rules.high}")
-    return rules

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from tensorlike._base import operators
 from tensorlike._base.errors import SpecError
 from tensorlike._base.symbolic import is_dynamic, specialized
 from tensorlike._base.torch_private import compile_time
 from tensorlike._spec.arrays import as_tensor, describe, library_of
 from tensorlike._spec.bounds import (
-    SIDES,
+    End,
     misfit,
     read_bound,
     read_tolerance,
@@ -40,7 +41,7 @@ def is_mutable(option: object) -> bool:
     return library_of(type(option)) not in (None, "numpy")
 
 
-def as_option(option: Any) -> Any:
+def as_option(option: object) -> object:
     """Another library's array in a form that a graph can hold: Python's numbers, or for dynamo a tensor."""
     if isinstance(option, (tuple, list)):
         return tuple([as_option(part) for part in option])
@@ -49,9 +50,9 @@ def as_option(option: Any) -> Any:
     return as_tensor(option) if is_dynamo_compiling() else as_option(adapter_for(option).to_list(option))
 
 
-def outside(tensor: Tensor, low: Any, high: Any, atol: Any) -> Tensor:
+def outside(tensor: Tensor, low: object, high: object, atol: object) -> Tensor:
     """Marks what is not between `low` and `high`, of which one may be None."""
-    tensor, atol = _operand(tensor), _operand(atol)
+    tensor, atol = _detached(tensor), _operand(atol)
     compare = _record if is_captured(tensor) or tensor.is_meta else _inside
     if low is None or high is None:
         name, end = ("high", high) if low is None else ("low", low)
@@ -59,26 +60,28 @@ def outside(tensor: Tensor, low: Any, high: Any, atol: Any) -> Tensor:
     return ~(compare(tensor, "low", _operand(low), atol) & compare(tensor, "high", _operand(high), atol))
 
 
-def _operand(option: Any) -> Any:
+def _detached(tensor: Tensor) -> Tensor:
+    return readable(tensor.detach() if tensor.requires_grad else tensor)
+
+
+def _operand(option: object) -> object:
     """A tensor for whatever may differ from call to call."""
-    if option is None:
-        return None
     if isinstance(option, Tensor):
-        return readable(option.detach() if option.requires_grad else option)
+        return _detached(option)
     if isinstance(option, torch.SymInt) or is_dynamic(option):
-        return torch.full((), option, dtype=torch.int64, device="cpu")
+        return torch.full((), cast(int, option), dtype=torch.int64, device="cpu")
     if isinstance(option, torch.SymFloat):
         return torch.full((), cast(float, option), dtype=torch.float64, device="cpu")
-    if isinstance(option, (int, float, tuple, list)) or describe(option) is None:
+    if option is None or isinstance(option, (int, float, tuple, list)) or describe(option) is None:
         return option
     return as_tensor(option)
 
 
-def _inside(tensor: Tensor, name: str, bound: Any, atol: Any) -> Tensor:
+def _inside(tensor: Tensor, name: str, bound: object, atol: object) -> Tensor:
     require_ordered(tensor.dtype)
-    atol = None if atol is None else read_tolerance(atol, "atol")
+    tolerance = None if atol is None else read_tolerance(atol, "atol")
     if not isinstance(bound, Tensor):
-        return within(tensor, read_bound(bound, name), SIDES[name], atol)
+        return within(tensor, End(name, read_bound(bound, name)), tolerance)
     if bound.is_complex():
         raise SpecError(f"{name} must be real, got a tensor of {bound.dtype}")
     require_ordered(bound.dtype)
@@ -87,10 +90,10 @@ def _inside(tensor: Tensor, name: str, bound: Any, atol: Any) -> Tensor:
         broadcasts = all(size == actual or 1 in (size, actual) for size, actual in sizes)
         if not broadcasts or (tensor.numel() and not bound.numel()):
             raise misfit(bound, tensor)
-    return within_tensor(tensor, bound, SIDES[name], atol)
+    return within_tensor(tensor, bound, End(name), tolerance)
 
 
-def _record(tensor: Tensor, name: str, bound: Any, atol: Any) -> Tensor:
+def _record(tensor: Tensor, name: str, bound: object, atol: object) -> Tensor:
     operands = [option if isinstance(option, Tensor) else None for option in (bound, atol)]
     constants = [None if isinstance(option, Tensor) else specialized(option) for option in (bound, atol)]
     marks: Tensor = torch.ops.tensorlike.inside(tensor, *operands, _encoded(name, *constants))
@@ -98,7 +101,7 @@ def _record(tensor: Tensor, name: str, bound: Any, atol: Any) -> Tensor:
 
 
 @compile_time()
-def _encoded(name: str, bound: Any, atol: Any) -> str:
+def _encoded(name: str, bound: object, atol: object) -> str:
     bound = None if bound is None else read_bound(bound, name)
     return json.dumps([name, bound, None if atol is None else read_tolerance(atol, "atol")])
 
@@ -133,11 +136,6 @@ def _batched(
     return torch.ops.tensorlike.inside(aligned[0], None if bound is None else aligned[1], atol, text), 0
 
 
-_library: Any = cast(Any, torch.library).Library("tensorlike", "FRAGMENT")
-_library.define(
-    "inside(Tensor tensor, Tensor? bound, Tensor? atol, str text) -> Tensor",
-    tags=(torch.Tag.cudagraph_unsafe,),
+operators.declare(
+    "inside(Tensor tensor, Tensor? bound, Tensor? atol, str text) -> Tensor", _run, _without_data, _batched
 )
-_library.impl("inside", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("tensorlike::inside", _without_data, lib=_library)
-torch.library.register_vmap("tensorlike::inside", _batched, lib=_library)
