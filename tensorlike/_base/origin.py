@@ -48,6 +48,13 @@ class Origin(NamedTuple):
     def site(self) -> Site:
         return Site(self.file, self.line, self.function)
 
+    def stored(self) -> StoredOrigin:
+        """Without the trailing fields that are at their default."""
+        fields, defaults = list(self), Origin()
+        while len(fields) > 1 and fields[-1] == defaults[len(fields) - 1]:
+            fields.pop()
+        return tuple(fields)
+
     def named(self, label: str) -> "Origin":
         return Origin(label, *self[1:])
 

@@ -181,13 +181,10 @@ def is_tracing() -> bool:
 
 
 def stored_origin(recorder: Recorder, origin: StoredOrigin) -> StoredOrigin:
-    """`origin` as a node holds it: with the running submodule, and without trailing defaults."""
+    """`origin` as a node holds it, with the running submodule."""
     full = Origin.of(origin)
     warn_if_frozen(full.message, full)
-    fields = list(full._replace(module=".".join(filter(None, (recorder.module_path, full.module)))))
-    while len(fields) > 1 and fields[-1] == Origin()[len(fields) - 1]:
-        fields.pop()
-    return tuple(fields)
+    return full._replace(module=".".join(filter(None, (recorder.module_path, full.module)))).stored()
 
 
 def warn_if_frozen(message: str | None, origin: Origin) -> None:

@@ -152,7 +152,7 @@ def _expected_size(axis: Axis, scope: Scope) -> Sizes:
             raise _unbound(name, axis)
         sizes[name] = binding[0]
     try:
-        return axis.evaluate(lambda name: sizes[name])
+        return axis.evaluate(lambda name: sizes[name], None)  # dynamo cannot read a constant's defaults
     except ArithmeticError:
         return -1  # no size equals n // 0
 

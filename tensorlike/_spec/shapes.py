@@ -41,7 +41,7 @@ class Axis(NamedTuple):
         operators: Mapping[str, Callable[..., _Size | int]] | None = None,
     ) -> _Size | int:
         """The size that the axis must have. `operators` replaces Python's arithmetic for some symbols."""
-        return _evaluated(self.value, size_of, {**OPERATORS, **(operators or {})})
+        return _evaluated(self.value, size_of, OPERATORS if operators is None else {**OPERATORS, **operators})
 
 
 class Shape(NamedTuple):
