@@ -14,7 +14,7 @@ from fx_passes._doctor.examination import Inputs, fails_at_every_size, failure_o
 from fx_passes._sandbox.annotations import example_from_annotations, example_tensors
 from fx_passes._sandbox.arguments import Call
 from tensorlike import Spec, SpecError, checked
-from tensorlike._internal import contract_of, parse_dtypes
+from tensorlike._internal import contract_of
 
 
 class NoExampleError(UsageError):
@@ -100,7 +100,7 @@ def _spec(text: str) -> Spec:
 
 def _is_dtype(word: str) -> bool:
     try:
-        parse_dtypes(word)
+        Spec(dtype=word)
     except SpecError:
         if re.fullmatch(r"(torch\.)?(b?float|u?int|complex)\d*", word):  # meant as one, not as an axis
             raise

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.fx import Graph, GraphModule
 from torch.fx.proxy import TraceError
 
-from fx_passes._doctor.faults import SILENT, STOPS, fault
+from fx_passes._doctor.faults import fault
 from fx_passes._doctor.recorder import DoctorRecorder
 from fx_passes._doctor.replay import Replay
 from fx_passes._sandbox.diagnostics import Diagnostic
@@ -50,15 +50,15 @@ def diagnose(
             faults.append(fault("error", site, str(error).partition("\n")[0]))
         actual = _tried(capture, flags, state, expected)
     strays = any(each.kind in _STRAYS for each in faults)
-    if actual is None or actual.effect == SILENT:
-        faults = [each for each in faults if each.effect == SILENT or strays]
+    if actual is None or actual.effect == "silent":
+        faults = [each for each in faults if each.effect == "silent" or strays]
     if actual is not None:
         is_explained = any(each.effect == actual.effect for each in faults)
-        faults += [] if is_explained and (strays or actual.effect == SILENT) else [actual]
+        faults += [] if is_explained and (strays or actual.effect == "silent") else [actual]
     unique: dict[tuple[str, int, str], Diagnostic] = {}
     for each in faults:
         unique.setdefault(
-            (each.site.file, each.site.line, each.kind if each.effect == SILENT else STOPS), each
+            (each.site.file, each.site.line, each.kind if each.effect == "silent" else "stops"), each
         )
     return list(unique.values())
 

@@ -14,9 +14,10 @@ from fx_passes._sandbox.arguments import Call
 from fx_passes._sandbox.diagnostics import Diagnostic, one_line
 from fx_passes._sandbox.harness import Harness
 from fx_passes._sandbox.observation import stock_trace
-from fx_passes._sandbox.sites import Site, site_of_error
+from fx_passes._sandbox.sites import site_of_error
 from fx_passes._tracer.api import trace
 from tensorlike import Spec
+from tensorlike._internal import Site
 
 
 class Inputs(NamedTuple):

@@ -1,139 +1,103 @@
 """The kinds of fault that the stock tracer has, each with its effect and its cure."""
 
-from fx_passes._sandbox.diagnostics import CAUGHT_EXCEPTION, LEAVES_TORCH, Diagnostic, Effect
-from fx_passes._sandbox.sites import Site
-
-STOPS: Effect = "stops"
-SILENT: Effect = "silent"
+from fx_passes._sandbox.diagnostics import CAUGHT_EXCEPTION, LEAVES_TORCH, Diagnostic
+from tensorlike._internal import Site
 
 _TRACE = "Trace with fx_passes.trace, which keeps it."
 _OR_TRACE = " Or trace with fx_passes.trace."
 _OUTSIDE = "Move it into a submodule, and trace with fx_passes.trace(..., leaves=[that module])."
 
-# For each kind: its effect, the problem, and the cure.
-_KINDS: dict[str, tuple[Effect, str, str]] = {
+# The problem and the cure, for each kind of fault that stops the tracer and each that it keeps quiet about.
+_STOPPING: dict[str, tuple[str, str]] = {
     "size decision": (
-        STOPS,
         "Python decides on a traced rank, size or other property",
         "Make a check tl.assert_shape, tl.assert_rank or tl.check(condition, message). "
         "Before a branch, fix the rank or size with one of the first two.",
     ),
     "value decision": (
-        STOPS,
         "Python reads the values of a traced tensor",
         "Make a check tl.assert_finite, tl.assert_in_range or tl.check(condition, message), "
         "and a branch torch.where.",
     ),
     "dtype or device decision": (
-        STOPS,
         "Python decides on a traced dtype or device",
         "Make a check tl.assert_dtype or tl.assert_device. Before a branch, fix the dtype with the first.",
     ),
-    "type check": (STOPS, "a Proxy fails this check of its type", "Use tl.assert_is_tensor_like(x)."),
+    "type check": ("a Proxy fails this check of its type", "Use tl.assert_is_tensor_like(x)."),
     "class check": (
-        STOPS,
         "a Proxy fails this check of a class that is not Tensor",
         "Skip it under `if not tl.is_tracing():`, and check a container's entries with a tl.Schema."
         + _OR_TRACE,
     ),
-    "flag": (
-        STOPS,
-        "Python decides on an argument, which is a Proxy",
-        "Fix it with concrete_args." + _OR_TRACE,
-    ),
+    "flag": ("Python decides on an argument, which is a Proxy", "Fix it with concrete_args." + _OR_TRACE),
     "size as int": (
-        STOPS,
         "Python needs a traced size as a plain number",
         "Fix that size with tl.assert_shape, or hand it to torch as it is.",
     ),
-    "len": (STOPS, "len() of a traced value", "Use x.size(0) or x.dim(), or fix it with tl.assert_shape."),
+    "len": ("len() of a traced value", "Use x.size(0) or x.dim(), or fix it with tl.assert_shape."),
     "iteration": (
-        STOPS,
         "Python walks through a traced tensor, shape or container",
         "Index it, or fix the rank of a shape with tl.assert_rank." + _OR_TRACE,
     ),
-    "factory": (
-        STOPS,
-        "a factory gets traced sizes one by one",
-        "Pass them as a tuple: torch.zeros((n, 2)).",
-    ),
+    "factory": ("a factory gets traced sizes one by one", "Pass them as a tuple: torch.zeros((n, 2))."),
     "traced argument": (
-        STOPS,
         "this torch function takes no Proxy in that place",
         "Use a method of a traced tensor, such as x.new_zeros or x.new_tensor." + _OR_TRACE,
     ),
-    "setitem": (STOPS, "a Proxy has no item assignment", "Use torch.where or torch.cat." + _OR_TRACE),
-    "module built in forward": (STOPS, "this layer is not a submodule", "Build it in __init__."),
-    "annotation": (
-        STOPS,
-        "FX cannot write this annotation into code",
-        "Decorate the function with @tl.checked.",
-    ),
-    "vmap": (STOPS, "vmap takes no Proxy", _TRACE),
-    "library": (STOPS, "", "Call it from a function marked with torch.fx.wrap." + _OR_TRACE),
-    LEAVES_TORCH: (STOPS, "", _OUTSIDE),
+    "setitem": ("a Proxy has no item assignment", "Use torch.where or torch.cat." + _OR_TRACE),
+    "module built in forward": ("this layer is not a submodule", "Build it in __init__."),
+    "annotation": ("FX cannot write this annotation into code", "Decorate the function with @tl.checked."),
+    "vmap": ("vmap takes no Proxy", _TRACE),
+    "library": ("", "Call it from a function marked with torch.fx.wrap." + _OR_TRACE),
+    LEAVES_TORCH: ("", _OUTSIDE),
+    "error": ("", "Trace with fx_passes.trace."),
+}
+_SILENT: dict[str, tuple[str, str]] = {
     "isinstance": (
-        SILENT,
         "a Proxy gives another answer, so the other branch is traced",
         "For a tensor use tl.is_tensor_like(x)." + _OR_TRACE,
     ),
     "None test": (
-        SILENT,
         "a Proxy is never None, so the other branch is traced",
         "Fix the argument with concrete_args." + _OR_TRACE,
     ),
-    "identity test": (
-        SILENT,
-        "a Proxy is never that very object",
-        "Compare with ==, after a guard." + _OR_TRACE,
-    ),
-    "size as key": (
-        SILENT,
-        "a Proxy is found in no dict or set",
-        "Fix that size with tl.assert_shape." + _OR_TRACE,
-    ),
+    "identity test": ("a Proxy is never that very object", "Compare with ==, after a guard." + _OR_TRACE),
+    "size as key": ("a Proxy is found in no dict or set", "Fix that size with tl.assert_shape." + _OR_TRACE),
     "in-place operator": (
-        SILENT,
         "this is traced as a new tensor, so what shares the old one's memory does not change",
         "Call the method, such as x.add_(y)." + _OR_TRACE,
     ),
     "unused in-place result": (
-        SILENT,
         "dead-code elimination deletes this update, since nothing uses its result",
         "Use the result: x = x.clamp_(0, 1)." + _OR_TRACE,
     ),
     "constant overwritten": (
-        SILENT,
         "this tensor depends on no input, so every call would update one and the same constant",
         "Make it from an input, as with x.new_zeros." + _OR_TRACE,
     ),
-    "state update": (SILENT, "this changes the model once, while tracing, and never again", _TRACE),
-    "Python state": (SILENT, "", "Trace with fx_passes.trace, which follows a number."),
+    "state update": ("this changes the model once, while tracing, and never again", _TRACE),
+    "Python state": ("", "Trace with fx_passes.trace, which follows a number."),
     "random draw": (
-        SILENT,
         "this depends on no input, so it is drawn once and for all",
         "Draw like an input, as with torch.randn_like(x)." + _OR_TRACE,
     ),
-    "Python random": (SILENT, "", "Draw with torch, as with torch.rand_like(x)."),
-    CAUGHT_EXCEPTION: (SILENT, "", "Use an operation that does not raise. Or: " + _OUTSIDE),
+    "Python random": ("", "Draw with torch, as with torch.rand_like(x)."),
+    CAUGHT_EXCEPTION: ("", "Use an operation that does not raise. Or: " + _OUTSIDE),
     "training flag": (
-        SILENT,
         "the mode is frozen, so train() and eval() stop working here",
         "Use a layer, such as nn.Dropout." + _OR_TRACE,
     ),
-    "grad or autocast region": (SILENT, "the region vanishes", "For no_grad use detach()." + _OR_TRACE),
+    "grad or autocast region": ("the region vanishes", "For no_grad use detach()." + _OR_TRACE),
     "autograd.Function": (
-        SILENT,
         "only its forward is traced, so its backward is lost",
         "Call it from a function marked with torch.fx.wrap." + _OR_TRACE,
     ),
-    "hook": (SILENT, "the hooks of the root module are dropped", _TRACE),
-    "error": (STOPS, "", "Trace with fx_passes.trace."),
-    "wrong result": (SILENT, "", "Trace with fx_passes.trace."),
+    "hook": ("the hooks of the root module are dropped", _TRACE),
+    "wrong result": ("", "Trace with fx_passes.trace."),
 }
 
 
 def fault(kind: str, site: Site, detail: str = "") -> Diagnostic:
     """`detail` says what the problem is, in place of the kind's own words."""
-    effect, problem, cure = _KINDS[kind]
-    return Diagnostic(site, detail or problem, kind, effect, cure)
+    problem, cure = _SILENT.get(kind) or _STOPPING[kind]
+    return Diagnostic(site, detail or problem, kind, "silent" if kind in _SILENT else "stops", cure)

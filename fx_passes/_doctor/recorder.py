@@ -16,14 +16,7 @@ from fx_passes._sandbox import bytecode, source
 from fx_passes._sandbox.diagnostics import AS_LEAF, LEAVES_TORCH
 from fx_passes._sandbox.interrupts import TraceFunction, following
 from fx_passes._sandbox.objects import is_traced
-from fx_passes._sandbox.sites import (
-    calling_frame,
-    current_site,
-    is_tensor_iteration,
-    is_users,
-    relays,
-    site_of,
-)
+from fx_passes._sandbox.sites import calling_frame, current_site, is_tensor_iteration, is_users, relays
 from fx_passes._sandbox.structures import LITERALS, base_of
 from fx_passes._sandbox.undo_log import CallEffects, address_of
 from fx_passes._torch_private import stock_wrapped_functions, unobserved
@@ -35,6 +28,7 @@ from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.protocol import Integers
 from fx_passes._tracer.values.scalars import Traced
 from fx_passes._tracer.values.steps import Step
+from tensorlike._internal import Site
 
 NOTE = "note"  # the `op` of a note; its target is the kind of fault
 
@@ -165,8 +159,8 @@ class DoctorRecorder(Recorder):
         elif isinstance(result, (tuple, list)):
             self._structures[id(result)] = (result, step)
             name = getattr(step.target, "__name__", step.target)
-            for use in source.uses_at(frame.f_code.co_filename, frame.f_lineno):
-                if use.how == source.ITERATES and source.name_of(use.expression) == name:
+            for use in source.uses_at(Site.of_frame(frame)):
+                if use.how == "iterates" and source.name_of(use.expression) == name:
                     self._note("iteration", step)
         return result
 
@@ -180,25 +174,25 @@ class DoctorRecorder(Recorder):
         if self.paused or (event == "call" and not is_users(file) and not _is_all_torchs(frame)):
             return None
         if event == "line":
-            with self.tape.at(site_of(frame)):
-                for use in source.uses_at(file, frame.f_lineno):
+            with self.tape.at(site := Site.of_frame(frame)):
+                for use in source.uses_at(site):
                     self._judge(use, frame)
         return self._follow
 
-    def _judge(self, use: source.Use, frame: FrameType) -> None:
+    def _judge(self, use: source.ExpressionUse, frame: FrameType) -> None:
         expression = use.expression
-        if use.how == source.ASKS_TYPE and isinstance(expression, ast.Call):
+        if use.how == "asks type" and isinstance(expression, ast.Call):
             self._judge_type(expression, use.raises, frame)
             return
         value = self._read(expression, frame)
         step = self._step_of_input(expression, value, frame)
-        if use.how == source.ASKS_IDENTITY:
+        if use.how == "asks identity":
             if step is None and isinstance(value, torch.dtype):
                 step = self._step_of_root(expression, frame)
             if step is not None and base_of(value) is None:
                 self._note("None test" if value is None else "identity test", step)
-        elif step is not None and use.how in (source.TESTS, source.ITERATES):
-            self._note("flag" if use.how == source.TESTS else "iteration", step)
+        elif step is not None and use.how in ("tests", "iterates"):
+            self._note("flag" if use.how == "tests" else "iteration", step)
 
     def _judge_type(self, call: ast.Call, raises: bool, frame: FrameType) -> None:
         value, second = self._read(call.args[0], frame), self._read(call.args[-1], frame)
@@ -228,7 +222,7 @@ class DoctorRecorder(Recorder):
         """None and flags have no identity. So a variable counts as the input that has its name and value."""
         if id(value) in self._structures and not is_traced(value):
             return self._structures[id(value)][1]
-        if type(value) in (tuple, dict) and site_of(frame).function == self.subject.site.function:
+        if type(value) in (tuple, dict) and Site.of_frame(frame).function == self.subject.site.function:
             return self._starred.get(source.name_of(expression))
         if type(value) not in LITERALS:
             return None

@@ -15,10 +15,9 @@ from torch.fx.node import Argument, map_aggregate
 from fx_passes._doctor.faults import fault
 from fx_passes._doctor.recorder import NOTE, DoctorRecorder
 from fx_passes._sandbox.diagnostics import Diagnostic
-from fx_passes._sandbox.sites import Site
-from fx_passes._sandbox.source import TESTS, uses_at
+from fx_passes._sandbox.source import uses_at
 from fx_passes._tracer.values.steps import READ, Role, Step, substituted
-from tensorlike._internal import Bindings, Clause, _nodes
+from tensorlike._internal import Bindings, Clause, Site, _nodes
 
 # What Python does with the value in a note. A guard may have told the Proxy enough to answer.
 _QUESTIONS: dict[str, Callable[[Any], object]] = {
@@ -112,7 +111,7 @@ class Replay:
         about = substituted(note.args, self)
         if kind == "metadata":
             self._metadata[note.site, about[1]] = about[0]
-            tests = [use.expression for use in uses_at(note.site.file, note.site.line) if use.how == TESTS]
+            tests = [use.expression for use in uses_at(note.site) if use.how == "tests"]
             if any(f".{about[1]}" in ast.unparse(test) for test in tests):
                 self._note("dtype or device decision", note)
         elif self.faults[-1:] == [fault("size as key", note.site)]:

@@ -1,25 +1,18 @@
 """Makes example inputs from Specs, and from the annotations of a `@checked` function."""
 
+import functools
 import inspect
 import re
-import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from inspect import Parameter
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from fx_passes._runtime.entry_point import STARS
 from fx_passes._sandbox.arguments import Call
 from tensorlike import Schema, Spec, SpecError
-from tensorlike._internal import (
-    Pattern,
-    braced_value,
-    contract_of,
-    has_declared_fields,
-    parsed_spec,
-    torch_dtypes,
-)
-from tensorlike._internal import patterns as tags
+from tensorlike._internal import ParsedPattern, ParsedSpec, Pattern, contract_of
 
 # Given the tensors by key, this gives a value.
 Recipe = Callable[[Mapping[str, Tensor]], object]
@@ -32,101 +25,81 @@ def example_tensors(specs: Mapping[str, Spec]) -> Mapping[str, Tensor]:
 
 def _fit_for_indexing(spec: Spec) -> Spec:
     """Integers are often indices, and 0 and 1 are within nearly every table."""
-    parsed = parsed_spec(str(spec))
-    is_whole = parsed.dtypes and not any(
-        d.is_floating_point or d.is_complex for d in torch_dtypes(parsed.dtypes)
-    )
-    return spec.replace(low=0, high=1) if is_whole and parsed.rules is None else spec
+    parsed = ParsedSpec.of(str(spec))
+    is_inexact = any(dtype.is_floating_point or dtype.is_complex for dtype in parsed.torch_dtypes())
+    return spec.replace(low=0, high=1) if parsed.dtypes and not is_inexact and parsed.rules is None else spec
 
 
 def example_from_annotations(model: Callable[..., object]) -> Call:
     """A call that the model's annotations admit. Arguments that have a default are left out."""
     function = model.forward if isinstance(model, nn.Module) else model
-    contract = contract_of(function)
-    patterns = {} if contract is None else contract.patterns()
-    parameters = inspect.signature(function).parameters
+    contract, parameters = contract_of(function), inspect.signature(function).parameters
     known = {name: p.default for name, p in parameters.items() if p.default is not Parameter.empty}
     if contract is not None and inspect.ismethod(function):
         known[next(iter(contract.signature.parameters))] = function.__self__
     specs: dict[str, Spec] = {}
     recipes = {}
-    for name, parameter in parameters.items():
-        if name not in known and parameter.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
-            classes = _record_classes(parameter.annotation, vars(inspect.getmodule(function) or typing))
-            recipes[name] = _Planner(name, specs, known, classes).recipe(patterns.get(name))
+    for name in [name for name, p in parameters.items() if name not in known and p.kind not in STARS]:
+        if contract is None:
+            raise _unknown(name)
+        planner = _Planner(
+            name, specs, contract.braced_sizes(known), functools.partial(contract.record_class, name)
+        )
+        recipes[name] = planner.recipe(contract.patterns().get(name))
     tensors = example_tensors(specs)
     values = {name: recipe(tensors) for name, recipe in recipes.items()}
     by_position = [name for name in values if parameters[name].kind is not Parameter.KEYWORD_ONLY]
     return Call(tuple(values.pop(name) for name in by_position), values)
 
 
-class _Planner:
+class _Planner(NamedTuple):
     """Adds the tensors of one argument to `specs`, where they share their names with all the others."""
 
-    def __init__(
-        self, name: str, specs: dict[str, Spec], known: dict[str, object], classes: list[type[object]]
-    ) -> None:
-        self._name = name
-        self._specs = specs
-        self._known = known
-        self._classes = classes
+    argument: str
+    specs: dict[str, Spec]
+    braced_sizes: dict[str, object]
+    record_class: Callable[[Pattern], type[object] | None]
 
-    def recipe(self, pattern: "Pattern | None") -> Recipe:
+    def recipe(self, pattern: Pattern | None) -> Recipe:
         if pattern is None:
-            raise self._unknown("no @checked annotation describes it")
+            raise _unknown(self.argument)
         if isinstance(pattern, str):
-            key = f"{self._name}_{len(self._specs)}"
-            self._specs[key] = Spec.parse(re.sub(r"(\*?)(\{[^{}]*\})", self._given_sizes, pattern))
+            key = f"{self.argument}_{len(self.specs)}"
+            self.specs[key] = Spec.parse(re.sub(r"(\*?)(\{[^{}]*\})", self._sizes_text, pattern))
             return lambda tensors: tensors[key]
-        tag, parts = pattern[0], pattern[1:]
-        if tag in (tags.OPTIONAL, tags.IF_SET, tags.OWN_NAMES, tags.EITHER, tags.ALL):
-            return self.recipe(next((part for part in parts if part[0] != tags.INSTANCE), None))
-        if tag == tags.UNRESOLVED:
-            raise self._unknown(parts[0])
-        if tag == tags.ITEMS:
-            items = [self.recipe(part) for part in parts]
+        parsed = ParsedPattern(pattern)
+        parts = {child.key: child.pattern for child in parsed.children()}
+        if parsed.form in ("optional", "own names", "either", "all"):
+            choices = (child.pattern for child in parsed.children())
+            return self.recipe(
+                next((each for each in choices if ParsedPattern(each).form != "instance"), None)
+            )
+        if parsed.form == "unresolved":
+            raise _unknown(self.argument, parsed.words[0])
+        if parsed.form == "items":
+            items = [self.recipe(parts.get(index)) for index in range(parsed.length)]
             return lambda tensors: tuple(item(tensors) for item in items)
-        if tag not in (tags.KEYS, tags.FIELDS):
-            raise self._unknown("its annotation does not say how many tensors it holds")
-        members = {key: self.recipe(part) for key, part in parts}
-        kind = dict if tag == tags.KEYS else self._class_with(set(members))
+        if parsed.form not in ("keys", "fields"):
+            raise _unknown(self.argument, "its annotation does not say how many tensors it holds")
+        members = {str(key): self.recipe(part) for key, part in parts.items()}
+        kind = dict if parsed.form == "keys" else self._constructor(pattern, set(members))
         return lambda tensors: kind(**{key: member(tensors) for key, member in members.items()})
 
-    def _given_sizes(self, braced: re.Match[str]) -> str:
-        if re.split(r"[{.}]", braced[2])[1] not in self._known:
-            raise self._unknown(f"its shape depends on {braced[2]}")
-        value = braced_value(braced[2], None, self._known)
-        return " ".join(map(str, value)) if braced[1] else str(value)
+    def _sizes_text(self, braced: re.Match[str]) -> str:
+        if braced[2] not in self.braced_sizes:
+            raise _unknown(self.argument, f"its shape depends on {braced[2]}")
+        value = self.braced_sizes[braced[2]]
+        return " ".join(map(str, value)) if braced[1] and isinstance(value, Iterable) else str(value)
 
-    def _class_with(self, fields: set[str]) -> Callable[..., object]:
-        for kind in self._classes:
-            parameters = inspect.signature(kind).parameters
-            if fields <= parameters.keys():
-                for name, parameter in parameters.items():
-                    if name not in fields and parameter.default is Parameter.empty:
-                        raise self._unknown(f"no annotation describes the field {kind.__name__}.{name}")
-                return kind
-        raise self._unknown("its class cannot be found")
-
-    def _unknown(self, reason: str) -> SpecError:
-        return SpecError(
-            f"cannot make an example of the argument {self._name!r}: {reason}; pass example inputs"
-        )
+    def _constructor(self, pattern: Pattern, fields: set[str]) -> Callable[..., object]:
+        kind = self.record_class(pattern)
+        if kind is None or not fields <= (parameters := inspect.signature(kind).parameters).keys():
+            raise _unknown(self.argument, "its class cannot be found")
+        for name, parameter in parameters.items():
+            if name not in fields and parameter.default is Parameter.empty:
+                raise _unknown(self.argument, f"no annotation describes the field {kind.__name__}.{name}")
+        return kind
 
 
-def _record_classes(annotation: Any, namespace: dict[str, Any]) -> list[Any]:
-    """The records that an annotation mentions. Its pattern holds no classes."""
-    found: list[Any] = []
-    pending = [annotation]
-    while pending:
-        part = pending.pop()
-        if isinstance(part, (str, typing.ForwardRef)):
-            words = re.findall(r"\w+", getattr(part, "__forward_arg__", str(part)))
-            pending += [namespace[word] for word in words if isinstance(namespace.get(word), type)]
-        elif isinstance(part, type) and part not in found and typing.get_origin(part) is None:
-            if has_declared_fields(part):
-                found.append(part)
-                pending += [p.annotation for p in inspect.signature(found[-1]).parameters.values()]
-        else:
-            pending += typing.get_args(part)
-    return found
+def _unknown(argument: str, reason: str = "no @checked annotation describes it") -> SpecError:
+    return SpecError(f"cannot make an example of the argument {argument!r}: {reason}; pass example inputs")

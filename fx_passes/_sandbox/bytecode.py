@@ -1,18 +1,19 @@
 """Reads what CPython's instructions do with a value. Where it cannot tell, the tracer assumes more."""
 
-import bisect
 import dis
 import functools
 import itertools
-import operator
 import sys
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from tensorlike._internal import Bytecode
+
 MARKS_CALLEES: bool = sys.version_info >= (3, 11)
 _PUSHES = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
-_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _INERT = ("KW_NAMES", "EXTENDED_ARG", "NOP")
+_JUMPS: list[int] = [*dis.hasjabs, *dis.hasjrel]
 _CALLS = ("PRECALL", "CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD")
 
 
@@ -27,9 +28,8 @@ class Consumer(NamedTuple):
         return self.name in _CALLS and not self.is_first_operand
 
 
-@functools.lru_cache(maxsize=1024)
 def instructions(code: CodeType) -> list[dis.Instruction]:
-    return list(dis.get_instructions(code))
+    return Bytecode.of(code).instructions
 
 
 def with_lines(code: CodeType) -> list[tuple[dis.Instruction, int | None]]:
@@ -37,34 +37,24 @@ def with_lines(code: CodeType) -> list[tuple[dis.Instruction, int | None]]:
     return [(each, lines.get(each.offset)) for each in instructions(code)]
 
 
-@functools.lru_cache(maxsize=16384)
-def position(code: CodeType, offset: int) -> int:
-    """Of the instruction that is running at this offset."""
-    index = bisect.bisect_right(instructions(code), offset, key=operator.attrgetter("offset")) - 1
-    return index + (instructions(code)[index].opname == "PRECALL")  # Python 3.11 calls in two steps
-
-
 def running(frame: FrameType) -> str:
-    """The name of the instruction that a frame is in."""
-    return instructions(frame.f_code)[position(frame.f_code, frame.f_lasti)].opname
+    """The name of the instruction that a frame is in. From Python 3.14, a subscript is a BINARY_OP."""
+    each = Bytecode.of(frame.f_code).at(frame.f_lasti)
+    return "BINARY_SUBSCR" if (each.opname, each.argrepr) == ("BINARY_OP", "[]") else each.opname
 
 
 @functools.lru_cache(maxsize=4096)
 def consumer(code: CodeType, offset: int) -> Consumer | None:
     """What becomes of the result of the instruction at `offset`. None if a jump comes first."""
     above = 0
-    for each in itertools.islice(instructions(code), position(code, offset) + 1, None):
-        if (
-            each.opcode in dis.hasjabs
-            or each.opcode in dis.hasjrel
-            or each.opname.startswith(("SWAP", "ROT"))
-        ):
+    for each in itertools.islice(instructions(code), Bytecode.of(code).position(offset) + 1, None):
+        if each.opcode in _JUMPS or each.opname.startswith(("SWAP", "ROT")):
             break
         if each.opname not in _INERT:
             is_on_top, above = above == 0, above + dis.stack_effect(each.opcode, each.arg)
             if above <= 0 or (is_on_top and not each.opname.startswith(_PUSHES)):
                 offsets = [later.offset for later in instructions(code)] + [len(code.co_code)]
-                end = offsets[position(code, each.offset) + 1]
+                end = offsets[Bytecode.of(code).position(each.offset) + 1]
                 return Consumer(each.opname, range(each.offset, end), above >= 0)
     return None
 
@@ -81,10 +71,10 @@ def loads_global_callee(code: CodeType, load: dis.Instruction) -> bool:
 def called_attribute(code: CodeType, index: int) -> str | None:
     """`mean`, if the instruction at this index begins `np.mean(...)` with a global."""
     load, *ahead = instructions(code)[index : index + 3]
-    if load.opname != "LOAD_GLOBAL" or len(ahead) < 2 or ahead[0].opname not in _ATTRIBUTES:
+    if load.opname != "LOAD_GLOBAL" or len(ahead) < 2 or ahead[0].opname not in ATTRIBUTE_LOADS:
         return None
     is_method = ahead[0].opname == "LOAD_METHOD" or "NULL|self" in ahead[0].argrepr
-    is_marked = MARKS_CALLEES and (load.arg or 0) & 1 and ahead[1].opname not in _ATTRIBUTES
+    is_marked = MARKS_CALLEES and (load.arg or 0) & 1 and ahead[1].opname not in ATTRIBUTE_LOADS
     is_followed_by_mark = sys.version_info >= (3, 13) and ahead[1].opname == "PUSH_NULL"
     return ahead[0].argval if is_method or is_marked or is_followed_by_mark else None
 
@@ -92,16 +82,18 @@ def called_attribute(code: CodeType, index: int) -> str | None:
 def receiver(frame: FrameType) -> object:
     """The global function that gets the result of the running instruction as an argument, if one does."""
     code, use = frame.f_code, consumer(frame.f_code, frame.f_lasti)
-    for each in instructions(code) if use is not None and use.takes_it_as_argument() else ():
+    if use is None or not use.takes_it_as_argument():
+        return None
+    for each in instructions(code):
         call = consumer(code, each.offset) if loads_global_callee(code, each) else None
-        if call is not None and use is not None and call.offsets == use.offsets:
+        if call is not None and call.offsets == use.offsets:
             return frame.f_globals.get(each.argval, frame.f_builtins.get(each.argval))
     return None
 
 
 def asks_for_class(frame: FrameType) -> bool:
     """Whether a read of `__class__` is the frame's own. torch's argument parser reads it too."""
-    return running(frame) in ("LOAD_ATTR", "LOAD_METHOD", "MATCH_CLASS")
+    return running(frame) in (*ATTRIBUTE_LOADS, "MATCH_CLASS")
 
 
 def identity_operands(code: CodeType) -> list[dis.Instruction]:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from torch.fx import Node
 from torch.fx.proxy import TraceError
 
-from fx_passes._sandbox.sites import Site
+from tensorlike._internal import Site
 
 # The first two say what a line does to a tracer, and the others how sure `verify` is that it fails.
 Effect = Literal["stops", "silent", "error", "warning"]

@@ -16,7 +16,6 @@ from fx_passes._live.places import MODEL, OWNER, Place
 from fx_passes._live.state import State, Tie, module_place
 from fx_passes._sandbox.objects import attributes_of, modules_in
 from fx_passes._sandbox.randomness import Generators, is_generator
-from fx_passes._sandbox.sites import Site, definition_of
 from fx_passes._sandbox.snapshot import Snapshot
 from fx_passes._sandbox.threads import OtherThreads
 from fx_passes._sandbox.usage import Usage
@@ -31,7 +30,7 @@ from fx_passes._torch_private import (
     source_of,
 )
 from tensorlike import SpecError
-from tensorlike._internal import contract_of
+from tensorlike._internal import Site, contract_of
 
 _FUNCTIONS: tuple[type[object], ...] = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
 
@@ -56,7 +55,8 @@ class ModelInfo:
             type(model).__name__ if isinstance(model, nn.Module) else getattr(model, "__name__", "")
         )
         contract = contract_of(function)
-        self.site: Site = definition_of(inspect.unwrap(contract.function if contract else function))
+        code = getattr(inspect.unwrap(contract.function if contract else function), "__code__", None)
+        self.site: Site = Site() if code is None else Site.of_code(code)
         self.function: Callable[..., object] = function
         named = {  # but for the graphs of it that the model holds
             path: module

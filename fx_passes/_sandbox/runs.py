@@ -11,10 +11,10 @@ from fx_passes._sandbox.diagnostics import AS_LEAF, LEAVES_TORCH, Diagnostic, ob
 from fx_passes._sandbox.model import Flags, ModelInfo, same_settings, settings_of
 from fx_passes._sandbox.objects import modules_in
 from fx_passes._sandbox.randomness import Draws, Generators
-from fx_passes._sandbox.sites import Site, current_site, enter_model
+from fx_passes._sandbox.sites import current_site, enter_model
 from fx_passes._sandbox.snapshot import Snapshot
 from fx_passes._sandbox.undo_log import UndoLog
-from tensorlike._internal import _nodes, recording
+from tensorlike._internal import Site, _nodes, recording
 
 
 class _Thread(threading.local):

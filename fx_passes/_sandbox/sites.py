@@ -2,95 +2,61 @@
 
 import functools
 import itertools
-import linecache
 import os
 import sys
-import sysconfig
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType, ModuleType, TracebackType
-from typing import Any, NamedTuple, cast
 
 import torch
 
-import tensorlike
-from fx_passes._sandbox.source import REPORTS, SHOWERS, name_of, uses_at
-from tensorlike._internal import location
+from fx_passes._sandbox.source import SHOWERS, name_of, uses_at
+from tensorlike._internal import Site, author_of, frame_outside
 
 _TORCH: str = os.path.dirname(torch.__file__) + os.sep
-_OURS: tuple[str, ...] = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    os.path.dirname(tensorlike.__file__) + os.sep,
-)
-# Frames that only pass a call on to the tracer.
-_RELAYS: tuple[str, ...] = (*_OURS, _TORCH + "_tensor.py", _TORCH + "overrides.py")
-# People want to hear which of their lines called these, not what happened inside.
-_TOOLKITS: frozenset[str] = frozenset(
-    {"torch", "numpy", "einops", "jaxtyping", "beartype", "typeguard", "tensordict"}
-)
-_STANDARD_LIBRARY: str = sysconfig.get_path("stdlib")
+site_of = Site.of_frame
 
 
-class Site(NamedTuple):
-    file: str = ""
-    line: int = 0
-    function: str = ""
-
-    @property
-    def source(self) -> str:
-        return linecache.getline(self.file, self.line).strip()
-
-    def __str__(self) -> str:
-        return location(*self) + (f"\n    {self.source}" if self.source else "")
-
-
-def site_of(frame: FrameType, line: int | None = None) -> Site:
-    code = frame.f_code
-    return Site(code.co_filename, line or frame.f_lineno or 0, getattr(code, "co_qualname", code.co_name))
-
-
-def definition_of(function: Callable[..., Any]) -> Site:
-    code = getattr(function, "__code__", None)
-    return (
-        Site()
-        if code is None
-        else Site(code.co_filename, code.co_firstlineno, getattr(code, "co_qualname", code.co_name))
-    )
-
-
-def enter_model(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def enter_model(
+    function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
     """Calls the model. The search for a site ends at this frame."""
     return function(*args, **kwargs)
 
 
-_ENTRY: object = cast(Any, enter_model).__code__
+_ENTRY: object = enter_model.__code__
 
 
 @functools.lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
-    if file.startswith((*_OURS, _TORCH, "<frozen", "<@beartype", "<tensorlike", "<checked ")):
-        return False
-    _, installed, path = file.rpartition("-packages" + os.sep)
-    return path.partition(os.sep)[0] not in _TOOLKITS if installed else not file.startswith(_STANDARD_LIBRARY)
+    return author_of(file) in ("user", "graph")
 
 
 def is_ours(file: str) -> bool:
-    return file.startswith((*_OURS, "<tensorlike"))
+    return author_of(file) in ("tensorlike", "fx_passes", "generated")
 
 
-def is_installed(namespace: dict[str, Any]) -> bool:
+@functools.lru_cache(maxsize=4096)
+def _is_relay(file: str) -> bool:
+    """Whether its frames only pass a call on to the tracer."""
+    is_torchs = file in (_TORCH + "_tensor.py", _TORCH + "overrides.py")
+    return is_torchs or author_of(file) in ("tensorlike", "fx_passes")
+
+
+def is_installed(namespace: Mapping[str, object]) -> bool:
     """Whether these are the globals of a library."""
     return "-packages" + os.sep in str(namespace.get("__file__"))
 
 
 def is_users_module(value: object) -> bool:
+    """A module without a file, such as one inside an extension, goes by its package."""
     if not issubclass(type(value), ModuleType):
         return False
-    file, name = vars(value).get("__file__"), vars(value).get("__name__", "")
-    if file:
+    if file := vars(value).get("__file__"):
         return is_users(file) and not file.endswith((".so", ".pyd"))
-    package = name.partition(".")[0]
-    return package not in sys.stdlib_module_names and package not in _TOOLKITS
+    package = vars(value).get("__name__", "").partition(".")[0]
+    file = getattr(sys.modules.get(package), "__dict__", {}).get("__file__")
+    return package not in sys.stdlib_module_names and (not file or is_users(file))
 
 
 def current_site(frame: FrameType | None = None) -> Site:
@@ -100,46 +66,39 @@ def current_site(frame: FrameType | None = None) -> Site:
     while frame is not None and frame.f_code is not _ENTRY:
         file = frame.f_code.co_filename
         if is_users(file):
-            return site_of(frame)
-        if fallback is None and not file.startswith(_RELAYS):
+            return Site.of_frame(frame)
+        if fallback is None and not _is_relay(file):
             fallback = frame
         frame = frame.f_back
-    return Site() if fallback is None else site_of(fallback)
+    return Site() if fallback is None else Site.of_frame(fallback)
 
 
 def site_of_error(trail: TracebackType | None) -> Site | None:
-    frames = []
-    while trail is not None:
-        frames.append(site_of(trail.tb_frame, trail.tb_lineno))
-        trail = trail.tb_next
-    outside = [
-        site for site in frames if not site.file.startswith((*_RELAYS, _TORCH + "fx", "<eval_with_key>"))
-    ]
+    """The innermost line of the user's in a traceback, or else the innermost one outside the tracers."""
+    sites = [Site.of_frame(*place) for place in traceback.walk_tb(trail)]
+    sites = [site for site in sites if not site.file.startswith((_TORCH + "fx", "<eval_with_key>"))]
+    outside = [site for site in sites if not _is_relay(site.file)]
     return next(reversed([site for site in outside if is_users(site.file)] or outside), None)
 
 
 def calling_frame() -> FrameType:
     """The frame whose instruction reached the tracer, whoever wrote it."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_RELAYS):
-        frame = frame.f_back
-    return frame
+    return frame_outside(sys._getframe(1), _is_relay)
 
 
 def relays() -> Iterator[FrameType]:
     """The frames through which that instruction has come here."""
-    outside = calling_frame()
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return itertools.takewhile(lambda frame: frame is not outside, frames)
+    return itertools.takewhile(lambda frame: _is_relay(frame.f_code.co_filename), frames)
 
 
 def is_tensor_iteration(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "__iter__" and frame.f_code.co_filename.startswith(_TORCH)
+    return frame.f_code.co_name == "__iter__" and author_of(frame.f_code.co_filename) == "torch"
 
 
 def is_report(site: Site) -> bool:
     """Whether the text that this line formats is only shown to a person, and so decides nothing."""
-    return any(use.how == REPORTS for use in uses_at(site.file, site.line))
+    return any(use.how == "reports" for use in uses_at(site))
 
 
 def is_only_shown(frame: FrameType) -> bool:
@@ -150,6 +109,5 @@ def shows_only(code: CodeType, line: int) -> bool:
     """Whether this line prints or logs, so that nothing which it reads decides anything."""
     if SHOWERS.isdisjoint(code.co_names):  # which spares parsing the file
         return False
-    return any(
-        use.how == REPORTS and name_of(use.expression) in SHOWERS for use in uses_at(code.co_filename, line)
-    )
+    uses = uses_at(Site.of_code(code, line))
+    return any(use.how == "reports" and name_of(use.expression) in SHOWERS for use in uses)

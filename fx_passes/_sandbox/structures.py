@@ -10,16 +10,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fx_passes._live.places import ATOMS
 from fx_passes._sandbox.objects import Items, attributes_of, is_record, items_of, scratch_of, set_attribute
 from fx_passes._torch_private import forward_hook_tables
 
 _Sequence = TypeVar("_Sequence", bound=tuple[object, ...] | list[object])
 
 # What FX can write into code as it is.
-LITERALS: frozenset[type[object]] = frozenset(
-    {type(None), types.EllipsisType, bool, int, float, complex, str, bytes}
-    | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme}
-)
+LITERALS: frozenset[type[object]] = ATOMS - {range, torch.Size}
 # C code answers these from the whole of `__dict__`.
 READS_ALL = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__")
 BASES: tuple[type[object], ...] = (collections.OrderedDict, dict, list, tuple)

@@ -11,11 +11,13 @@ from typing import NamedTuple
 from fx_passes._live.places import ATTRIBUTE, ITEM
 from fx_passes._sandbox import bytecode
 from fx_passes._sandbox.interrupts import TraceFunction, following
-from fx_passes._sandbox.sites import Site, is_installed, is_ours, is_users
+from fx_passes._sandbox.sites import is_installed, is_ours, is_users
+from tensorlike._internal import Bytecode, Site
 
 # With these, code can reach an attribute without naming it.
 _DYNAMIC: frozenset[str] = frozenset({"getattr", "hasattr", "vars", "globals", "__dict__", "attrgetter"})
 _IMPORTERS: frozenset[str] = frozenset({"modules", "import_module", "__import__"})
+_INERT = ("EXTENDED_ARG", "NOP", "PRECALL")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _LOADS: dict[str, bool] = {"LOAD_GLOBAL": True, "LOAD_NAME": True, "LOAD_DEREF": False}  # whether a global
 _STORES: dict[str, bool] = {"STORE_GLOBAL": True, "DELETE_GLOBAL": True, "STORE_DEREF": False}
@@ -150,28 +152,26 @@ def _accesses(code: CodeType) -> list[Access]:
     found = []
     for position, (each, line) in enumerate(pairs):
         is_global = _LOADS.get(each.opname, _STORES.get(each.opname))
-        if is_global is not None:
+        if is_global is not None and line is not None:
             use = _use_after(code, position) if each.opname in _LOADS else Use(assigns=True)
             if use.assigns and line in branching:  # it may not have come to that
                 use = use._replace(assigns=False)
-            site = Site(code.co_filename, line or 0, getattr(code, "co_qualname", code.co_name))
-            found.append(Access(each.argval, is_global, use, site))
+            found.append(Access(each.argval, is_global, use, Site.of_code(code, line)))
     return found
 
 
 def use_of_attribute(frame: FrameType, name: str) -> Use:
     """What a frame, which is reading this attribute, does with it."""
-    position = bytecode.position(frame.f_code, frame.f_lasti)
-    running = bytecode.instructions(frame.f_code)[position]
-    is_plain = running.opname in ("LOAD_ATTR", "LOAD_METHOD") and running.argval == name
+    code = Bytecode.of(frame.f_code)
+    running = code.instructions[position := code.position(frame.f_lasti)]
+    is_plain = running.opname in bytecode.ATTRIBUTE_LOADS and running.argval == name
     return _use_after(frame.f_code, position) if is_plain else ANY_USE
 
 
 @functools.lru_cache(maxsize=16384)
 def _use_after(code: CodeType, position: int) -> Use:
-    ahead = [
-        each for each in bytecode.instructions(code)[position + 1 : position + 24] if not _is_inert(each)
-    ]
+    nearby = Bytecode.of(code).instructions[position + 1 : position + 24]
+    ahead = [each for each in nearby if each.opname not in _INERT]
     steps: list[tuple[str, str | int]] = []
     while len(ahead) >= 2:
         first, second = ahead[:2]
@@ -180,7 +180,7 @@ def _use_after(code: CodeType, position: int) -> Use:
             return Use((*steps, (ATTRIBUTE, second.argval))) if is_augmented else Use(tuple(steps))
         if first.opname in ("STORE_ATTR", "DELETE_ATTR"):
             return Use((*steps, (ATTRIBUTE, first.argval)), assigns=True)
-        if first.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        if first.opname in bytecode.ATTRIBUTE_LOADS:
             if first.argval == "get" and _is_call_with_key(ahead[1:4]):
                 return Use((*steps, (ITEM, second.argval)))
             steps.append((ATTRIBUTE, first.argval))
@@ -197,10 +197,6 @@ def _use_after(code: CodeType, position: int) -> Use:
         else:
             break
     return Use(tuple(steps))
-
-
-def _is_inert(instruction: dis.Instruction) -> bool:
-    return instruction.opname in ("EXTENDED_ARG", "NOP", "PRECALL")
 
 
 def _is_call_with_key(ahead: list[dis.Instruction]) -> bool:
