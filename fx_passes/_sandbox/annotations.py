@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fx_passes._runtime.entry_point import STARS
 from fx_passes._sandbox.arguments import Call
 from tensorlike import Schema, Spec, SpecError
-from tensorlike._internal import ParsedPattern, ParsedSpec, Pattern, contract_of
+from tensorlike._internal import ParsedPattern, Pattern, contract_of, parsed_spec
 
 # Given the tensors by key, this gives a value.
 Recipe = Callable[[Mapping[str, Tensor]], object]
@@ -25,7 +25,7 @@ def example_tensors(specs: Mapping[str, Spec]) -> Mapping[str, Tensor]:
 
 def _fit_for_indexing(spec: Spec) -> Spec:
     """Integers are often indices, and 0 and 1 are within nearly every table."""
-    parsed = ParsedSpec.of(str(spec))
+    parsed = parsed_spec(str(spec))
     is_inexact = any(dtype.is_floating_point or dtype.is_complex for dtype in parsed.torch_dtypes())
     return spec.replace(low=0, high=1) if parsed.dtypes and not is_inexact and parsed.rules is None else spec
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-TraceFunction = Callable[[FrameType, str, Any], "TraceFunction | None"]
+TraceFunction = Callable[[FrameType, str, Any], Any]  # which gives the one for that frame, or None
 _Mark = tuple[FrameType, int, TraceFunction | None]  # a frame, its line, and its own trace function
 
 # By thread: its own trace function, where we know it. The others get back the one that they started with.
