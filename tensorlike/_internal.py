@@ -30,7 +30,6 @@ from tensorlike._match.patterns import (
 from tensorlike._match.values import filled
 from tensorlike._nodes.targets import GUARD_TARGETS, NOT_NONE, TENSOR, Clause, guard_target, recorded
 from tensorlike._plan.overwrite import writable
-from tensorlike._proxies.predictions import _reshapes_in_place
 from tensorlike._schemas.failures import origin_of
 from tensorlike._schemas.formats.documents import write_atomically
 from tensorlike._schemas.outline import Keys, as_spec
@@ -112,7 +111,6 @@ __all__ = [
     "Site",
     "StoredOrigin",
     "_nodes",
-    "_reshapes_in_place",
     "admits",
     "as_spec",
     "assert_metadata",

@@ -1,8 +1,7 @@
-"""The guards that model code calls. Each tries a fast path, then hands over to the nodes' functions."""
+"""The guards on single values that model code calls."""
 
-import functools
 from collections.abc import Callable, Collection
-from typing import Any, Literal, TypeAlias, TypeVar, cast, overload
+from typing import Literal, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
@@ -17,104 +16,19 @@ from tensorlike._base.level import OFF, current_level, slow_path_reasons
 from tensorlike._base.origin import caller
 from tensorlike._base.recording import recorder_for
 from tensorlike._base.stored import stored_in
-from tensorlike._base.torch_private import for_dynamo
-from tensorlike._guards.bindings import Bindings
-from tensorlike._match.fast import Entry, generate, remembered
-from tensorlike._match.patterns import Leaf
+from tensorlike._base.torch_private import Function, for_dynamo
+from tensorlike._guards.enforcing import Error, enforce, enforce_options, fast_shape, fast_spec
+from tensorlike._match.fast import remembered
 from tensorlike._nodes.targets import NOT_NONE, TENSOR
 from tensorlike._proxies.predictions import is_known_not_to_be_a_tensor
-from tensorlike._spec.spec import BoundLike, ShapeLike, Spec, parsed_spec, ranks_shape, required, spec_parts
-from tensorlike._spec.tensor_bounds import as_option, is_mutable, varies
+from tensorlike._spec.spec import BoundLike, ShapeLike, Spec, required, spec_parts
 
 _T = TypeVar("_T")
-Error: TypeAlias = "type[BaseException] | None"
+_fast_shapes: dict[object, Callable[..., object]] = {}
 
 
-def _spec_from(options: dict[str, Any]) -> Spec:
-    if "rank" in options:
-        return Spec(ranks_shape(options["rank"]), optional=options.get("optional", False))
-    return Spec(**options)
-
-
-def _acceptor(spec: Spec, count: int = 1) -> Callable[..., Any]:
-    text, sizes = spec_parts(spec)
-    if sizes:
-        raise TypeError("traced sizes must stay out of the cache")
-    entries = [Entry(f"v{index}", parsed_spec(text)) for index in range(count)]
-    return generate([entry.value for entry in entries], entries)
-
-
-def _is_traced(option: object) -> bool:
-    """Whether an option's value is known only at run time, so that a Spec's text cannot hold it."""
-    if isinstance(option, (tuple, list)):
-        return any([_is_traced(part) for part in option])
-    return isinstance(option, Proxy) or varies(option)
-
-
-_fast_shapes: dict[ShapeLike, Callable[..., Any]] = {}
-
-
-def _fast_shape(shape: ShapeLike) -> Callable[..., Any]:
-    """A function of a value and `shape`."""
-    if isinstance(shape, str):
-        return generate(("x", "shape"), [Entry("x", parsed_spec(str(Spec(shape))))])
-    # Sizes vary without end, as sequence lengths do, so the code reads them from the tuple.
-    if not isinstance(shape, tuple) or _is_traced(shape):
-        raise TypeError("traced sizes must stay out of the cache")
-    return _fast_sizes(tuple(int if type(size) is int else size for size in shape))
-
-
-@functools.lru_cache(maxsize=1024)
-def _fast_sizes(form: tuple[Any, ...]) -> Callable[..., Any]:
-    """`_fast_shape` for a tuple that has `int` in place of each size."""
-    givens = {f"{{{index}}}": f"shape[{index}]" for index, size in enumerate(form) if size is int}
-    axes = [f"{{{index}}}" if size is int else size for index, size in enumerate(form)]
-    return generate(("x", "shape"), [Entry("x", parsed_spec(str(Spec(axes))))], givens=givens)
-
-
-@functools.lru_cache(maxsize=1024)
-def _fast_spec(spec: Spec, count: int = 1) -> Callable[..., Any]:
-    return _acceptor(spec, count)
-
-
-@functools.lru_cache(maxsize=1024, typed=True)
-def _fast_options(**options: Any) -> Callable[..., Any]:
-    if any(_is_traced(option) or is_mutable(option) for option in options.values()):
-        raise TypeError("traced values and arrays must stay out of the cache")
-    return _acceptor(_spec_from(options))
-
-
-def _enforce(name: str, values: tuple[Any, ...], spec: Spec, message: str | None, error: Error) -> None:
-    text, sizes = spec_parts(spec)
-    if current_level() != OFF or recorder_for(values, sizes) is not None:
-        leaves = [
-            Leaf(value, text, caller(name, index, message, error)) for index, value in enumerate(values)
-        ]
-        Bindings({}).match(leaves, sizes)
-
-
-def _guard_options(
-    name: str, x: object, optional: bool, message: str | None, error: Error, **options: Any
-) -> None:
-    if not is_dynamo_compiling():
-        if slow_path_reasons:
-            if current_level() == OFF and recorder_for(x, options) is None:
-                return
-        elif not isinstance(x, Proxy):
-            try:
-                if _fast_options(**options)(x):
-                    return
-            except TypeError:
-                pass
-    options = {
-        key: as_option(value) if key in ("low", "high", "atol") else value
-        for key, value in {**options, "optional": optional}.items()
-        if value is not None
-    }
-    if any([_is_traced(option) for option in options.values()]):
-        _nodes.match_options(x, options, caller(name, 0, message, error))
-    else:
-        _enforce(name, (x,), _spec_from(options), message, error)
+def _public(function: Function) -> Function:
+    return stored_in("tensorlike._guards")(guard(function))
 
 
 @overload
@@ -127,32 +41,38 @@ def assert_is_tensor_like(
 ) -> Tensor | None: ...
 def assert_is_tensor_like(  # Keyword-only defaults would make each call a third slower.
     something: object, optional: bool = False, message: str | None = None, error: Error = None
-) -> Any:
-    """Returns `something` typed as a `Tensor`, if it is one or a Proxy. This holds at every level."""
+) -> object:
+    """Checks, at every level, that `something` is a tensor or an FX Proxy, and returns it as a `Tensor`.
+
+    Use it in place of `assert isinstance(x, Tensor)`, which fails under the tracer.
+
+    >>> tl.assert_is_tensor_like(nn.Identity()(torch.ones(2)))  # type checkers see a Tensor
+    tensor([1., 1.])
+    """
     if isinstance(something, Tensor) and not slow_path_reasons:
         return something
     return _tensor_like(something, optional, message, error)
 
 
-stored_in("tensorlike._guards")(assert_is_tensor_like)  # as a decorator, pyre wants it on the overloads too
-
-
 def _tensor_like(
     something: object, optional: bool = False, message: str | None = None, error: Error = None
-) -> Any:
+) -> object:
     kind = TENSOR + "?" if optional else TENSOR
     _nodes.has_type(something, kind, caller("assert_is_tensor_like", 0, message, error))
     return something
 
 
-guard(assert_is_tensor_like)  # pyre wants no decorator on an overloaded function
+_public(assert_is_tensor_like)  # pyre wants no decorator on an overloaded function
 for_dynamo(assert_is_tensor_like, _tensor_like)
 
 
-@stored_in("tensorlike._guards")
-@guard
+@_public
 def is_tensor_like(something: object) -> TypeIs[Tensor]:
-    """Whether `something` is a tensor or a Proxy. The graph then assumes that the Proxy is a tensor."""
+    """Whether `something` is a tensor or an FX Proxy. The graph then assumes that the Proxy is a tensor.
+
+    >>> tl.is_tensor_like(torch.ones(2)), tl.is_tensor_like([1.0, 1.0])
+    (True, False)
+    """
     if isinstance(something, Tensor):
         return True
     if not isinstance(something, Proxy) or is_known_not_to_be_a_tensor(something):
@@ -161,53 +81,67 @@ def is_tensor_like(something: object) -> TypeIs[Tensor]:
     return True
 
 
-@stored_in("tensorlike._guards")
-@guard
+@_public
 def assert_not_none(x: _T | None, *, message: str | None = None, error: Error = None) -> _T:
-    """Returns `x` without None in its type. This holds at every level."""
+    """Checks, at every level, that `x` is not None, and returns it without None in its type.
+
+    >>> tl.assert_not_none(nn.Linear(4, 2).bias).shape
+    torch.Size([2])
+    """
     if x is None or isinstance(x, Proxy) or (isinstance(x, Tensor) and slow_path_reasons):
         _nodes.has_type(x, NOT_NONE, caller("assert_not_none", 0, message, error))
     return cast(_T, x)
 
 
-@stored_in("tensorlike._guards")
-@guard
+@_public
 def assert_shape(
     x: _T, shape: ShapeLike, *, optional: bool = False, message: str | None = None, error: Error = None
 ) -> _T:
-    """Checks `x` against shape text such as `"batch 4"`, or a tuple such as `("batch", n, None)`.
+    """Checks the shape of `x`, and returns `x`.
 
-    Names bind within this one call; use `Dims` to share them.
+    `shape` is text such as `"batch 4"`, or a tuple such as `("batch", n, None)`. A name holds within this one
+    call; `Dims` and `@checked` share names. As for the other guards, `optional=True` lets None through,
+    `message` adds your words to the error, and `error` names another exception class to raise.
+
+    >>> state = tl.assert_shape(torch.zeros(32, 8), "batch 8")
+    >>> tl.assert_shape(state, "batch 4")
+    Traceback (most recent call last):
+    tensorlike.GuardError: state: expected [batch, 4], got f32[32, 8]
+      guard at ...
     """
     if not is_dynamo_compiling():
         if not slow_path_reasons:
             try:
                 fast = _fast_shapes[shape]
             except (KeyError, TypeError):
-                fast = remembered(_fast_shapes, shape, _fast_shape)
+                fast = remembered(_fast_shapes, shape, fast_shape)
             if fast(x, shape):
                 return x
         elif current_level() == OFF and recorder_for(x, shape) is None:
             return x
-    _enforce("assert_shape", (x,), Spec(required(shape, "a shape"), optional=optional), message, error)
+    enforce("assert_shape", (x,), Spec(required(shape, "a shape"), optional=optional), message, error)
     return x
 
 
-@stored_in("tensorlike._guards")
-@guard
+@_public
 def assert_matches(
     x: _T, spec: Spec, *, optional: bool = False, message: str | None = None, error: Error = None
 ) -> _T:
-    """Checks everything that `spec` says."""
+    """Checks everything that `spec` says about `x`, and returns `x`.
+
+    >>> actions = torch.tensor([0, 3, 1])
+    >>> tl.assert_matches(actions, tl.Spec("batch", dtype="integer", low=0, below=4))
+    tensor([0, 3, 1])
+    """
     if not isinstance(spec, Spec):
         raise SpecError(f"assert_matches takes a Spec, got {spec!r}; assert_shape takes a bare shape")
-    if is_dynamo_compiling() or slow_path_reasons or spec_parts(spec)[1] or not _fast_spec(spec)(x):
-        _enforce("assert_matches", (x,), spec.replace(optional=True) if optional else spec, message, error)
+    text, sizes = spec_parts(spec)
+    if is_dynamo_compiling() or slow_path_reasons or sizes or not fast_spec(text)(x):
+        enforce("assert_matches", (x,), spec.replace(optional=True) if optional else spec, message, error)
     return x
 
 
-@stored_in("tensorlike._guards")
-@guard
+@_public
 def assert_rank(
     x: _T,
     rank: int | Collection[int],
@@ -216,23 +150,31 @@ def assert_rank(
     message: str | None = None,
     error: Error = None,
 ) -> _T:
-    """Checks that `x` has this many axes, or one of these numbers."""
-    _guard_options("assert_rank", x, optional, message, error, rank=required(rank, "a rank"))
+    """Checks that `x` has `rank` axes, or one of several such numbers, and returns `x`.
+
+    >>> images = tl.assert_rank(torch.zeros(3, 64, 64), (3, 4))  # with or without a batch axis
+    """
+    enforce_options("assert_rank", x, optional, message, error, rank=required(rank, "a rank"))
     return x
 
 
-@stored_in("tensorlike._guards")
-@guard
+@_public
 def assert_dtype(
     x: _T, dtype: object, *, optional: bool = False, message: str | None = None, error: Error = None
 ) -> _T:
-    """Checks `x` against a dtype, a family such as `"floating"`, or a collection of these."""
-    _guard_options("assert_dtype", x, optional, message, error, dtype=required(dtype, "a dtype"))
+    """Checks `x` against a dtype, a family such as `"floating"` or a collection of these, and returns it.
+
+    >>> reward = tl.assert_dtype(torch.zeros(32, dtype=torch.float64), "floating")
+    >>> tl.assert_dtype(reward, torch.float32)
+    Traceback (most recent call last):
+    tensorlike.GuardError: reward: expected dtype f32, got f64[32]
+      guard at ...
+    """
+    enforce_options("assert_dtype", x, optional, message, error, dtype=required(dtype, "a dtype"))
     return x
 
 
-@stored_in("tensorlike._guards")
-@guard
+@_public
 def assert_device(
     x: _T,
     device: str | torch.device,
@@ -241,16 +183,15 @@ def assert_device(
     message: str | None = None,
     error: Error = None,
 ) -> _T:
-    """Checks that `x` is on `device`. A type without an index, such as `"cuda"`, admits every index."""
-    _guard_options("assert_device", x, optional, message, error, device=required(device, "a device"))
+    """Checks that `x` is on `device`, and returns `x`. A bare type, such as `"cuda"`, admits every index.
+
+    >>> state = tl.assert_device(torch.zeros(32, 8), nn.Linear(8, 2).weight.device)
+    """
+    enforce_options("assert_device", x, optional, message, error, device=required(device, "a device"))
     return x
 
 
-_SAME = Spec("*shape")
-
-
-@stored_in("tensorlike._guards")
-@guard
+@_public
 def assert_same_shape(
     first: object,
     second: object,
@@ -260,14 +201,21 @@ def assert_same_shape(
     message: str | None = None,
     error: Error = None,
 ) -> None:
-    """Checks that all the tensors have one shape. With `optional`, those that are None are left out."""
+    """Checks that all the tensors have one shape. With `optional`, those that are None are left out.
+
+    >>> q, target = torch.zeros(32, 1), torch.zeros(32)  # `q - target` would silently be [32, 32]
+    >>> tl.assert_same_shape(q, target)
+    Traceback (most recent call last):
+    tensorlike.GuardError: target: expected [*shape], got f32[32]
+      shape is [32, 1], set by q (f32[32, 1])
+      guard at ...
+    """
     values = [first, second, *more]
-    if is_dynamo_compiling() or slow_path_reasons or not _fast_spec(_SAME, len(values))(*values):
-        _enforce("assert_same_shape", tuple(values), Spec("*shape", optional=optional), message, error)
+    if is_dynamo_compiling() or slow_path_reasons or not fast_spec("[*shape]", len(values))(*values):
+        enforce("assert_same_shape", values, Spec("*shape", optional=optional), message, error)
 
 
-@stored_in("tensorlike._guards")
-@guard
+@_public
 def assert_broadcastable(
     first: object,
     second: object,
@@ -277,22 +225,32 @@ def assert_broadcastable(
     message: str | None = None,
     error: Error = None,
 ) -> None:
-    """Checks that all the tensors broadcast together. With `optional`, those that are None are left out."""
-    _enforce(
+    """Checks that all the tensors broadcast together. With `optional`, those that are None are left out.
+
+    >>> scores, mask = torch.zeros(32, 4, 10), torch.ones(32, 1, 10)
+    >>> tl.assert_broadcastable(scores, mask)
+    """
+    enforce(
         "assert_broadcastable", (first, second, *more), Spec("*#shape", optional=optional), message, error
     )
 
 
-@stored_in("tensorlike._guards")
-@guard
+@_public
 def assert_finite(x: _T, *, optional: bool = False, message: str | None = None, error: Error = None) -> _T:
-    """Checks that `x` holds no NaN and no infinity."""
-    _guard_options("assert_finite", x, optional, message, error, finite=True)
+    """Checks that `x` holds no NaN and no infinity, and returns `x`.
+
+    >>> log_p = torch.tensor([0.5, 0.0]).log()
+    >>> tl.assert_finite(log_p)
+    Traceback (most recent call last):
+    tensorlike.GuardError: log_p: expected finite values, got 1 of 2 bad values in f32[2]
+      first at [1] = -inf
+      guard at ...
+    """
+    enforce_options("assert_finite", x, optional, message, error, finite=True)
     return x
 
 
-@stored_in("tensorlike._guards")
-@guard
+@_public
 def assert_in_range(
     x: _T,
     low: "BoundLike | Tensor | None" = None,
@@ -303,14 +261,19 @@ def assert_in_range(
     message: str | None = None,
     error: Error = None,
 ) -> _T:
-    """Checks `low <= x <= high` everywhere; NaN is in no range. A bound may be None, or a tensor."""
+    """Checks that `low <= x <= high` everywhere, to within `atol`, and returns `x`. NaN is in no range.
+
+    A bound is a number, a nested list or a tensor that broadcasts with `x`, or None for an open end.
+
+    >>> tl.assert_in_range(torch.tensor([0.5, -2.0]), low=[-1, -2], high=1)
+    tensor([ 0.5000, -2.0000])
+    """
     required(high if low is None else low, "a low or a high bound")
-    _guard_options("assert_in_range", x, optional, message, error, low=low, high=high, atol=atol)
+    enforce_options("assert_in_range", x, optional, message, error, low=low, high=high, atol=atol)
     return x
 
 
-@stored_in("tensorlike._guards")
-@guard
+@_public
 def assert_one_hot(
     x: _T,
     *,
@@ -320,13 +283,15 @@ def assert_one_hot(
     message: str | None = None,
     error: Error = None,
 ) -> _T:
-    """Checks that along `dim` there is a single 1 and otherwise 0."""
-    _guard_options("assert_one_hot", x, optional, message, error, one_hot=True, dim=dim, atol=atol)
+    """Checks that each row of `x` along `dim` has a single 1 and otherwise 0, and returns `x`.
+
+    >>> action = tl.assert_one_hot(nn.functional.one_hot(torch.tensor([2, 0]), 3))
+    """
+    enforce_options("assert_one_hot", x, optional, message, error, one_hot=True, dim=dim, atol=atol)
     return x
 
 
-@stored_in("tensorlike._guards")
-@guard
+@_public
 def assert_probabilities(
     x: _T,
     *,
@@ -336,15 +301,19 @@ def assert_probabilities(
     message: str | None = None,
     error: Error = None,
 ) -> _T:
-    """Checks that no value is negative and that they sum to 1 along `dim`."""
-    _guard_options(
+    """Checks that no value is negative and that each row along `dim` sums to 1, and returns `x`.
+
+    By default, `atol` allows for the rounding of a softmax of that length and dtype.
+
+    >>> policy = tl.assert_probabilities(torch.randn(32, 4).softmax(-1))
+    """
+    enforce_options(
         "assert_probabilities", x, optional, message, error, probabilities=True, dim=dim, atol=atol
     )
     return x
 
 
-@stored_in("tensorlike._guards")
-@guard
+@_public
 def check(
     condition: object,
     template: str = "check failed",
@@ -352,9 +321,15 @@ def check(
     message: str | None = None,
     error: Error = None,
 ) -> None:
-    """`assert`, for conditions that may be traced. A tensor must be true everywhere.
+    """An `assert` that stays in a traced graph. A tensor as `condition` must be true everywhere.
 
     On failure the message is `template.format(*values)`; an f-string would be filled in while tracing.
+
+    >>> x = torch.zeros(32, 5)
+    >>> tl.check(x.shape[1] % 2 == 0, "expected an even width, got {}", x.shape[1])
+    Traceback (most recent call last):
+    tensorlike.GuardError: expected an even width, got 5
+      guard at ...
     """
     if is_dynamo_compiling() or condition is not True or slow_path_reasons:
         if not isinstance(template, str):

@@ -1,26 +1,28 @@
 """The names that a run of guards shares, whether those guards are being checked or recorded."""
 
-import contextlib
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from torch.fx import Proxy
 
 from tensorlike import _nodes
 from tensorlike._base.origin import Origin
 from tensorlike._base.recording import ProxyRecorder, Recorder, is_tracing, recorder_for
+from tensorlike._base.torch_private import inline_only
+from tensorlike._base.types import Sizes
 from tensorlike._match.matcher import Scope, size_in, with_sizes
 from tensorlike._match.patterns import Leaf, Pattern, flatten
 from tensorlike._nodes.targets import Clause, bound_size
-from tensorlike._proxies.predictions import attach, attach_guarded, changes_to, stand_in_of
-from tensorlike._proxies.stand_ins import TensorStandIn, UnknownError
+from tensorlike._proxies.predictions import attach, learn, learn_sizes
 from tensorlike._spec.spec import parsed_spec
 
 
 class _Trace(NamedTuple):
+    """The chain of `match` nodes that the guards so far have recorded."""
+
     recorder: Recorder
-    scope: Any  # what stands for the result of the last `match` node
-    known: dict[str, Any]  # stand-ins for the names
+    scope: Scope  # what stands for the result of the last node
+    known: dict[str, object]  # stand-ins for the names
 
     def is_running(self) -> bool:
         if not isinstance(self.recorder, ProxyRecorder):
@@ -29,25 +31,26 @@ class _Trace(NamedTuple):
 
 
 class Bindings:
-    """`scope` holds real sizes. Once a guard has been recorded, later ones chain on its node instead."""
+    """The names bound so far. `scope` holds real sizes; once a guard is recorded, `trace` takes over."""
 
     __slots__ = ("_traced_sizes", "is_real", "scope", "trace")
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.trace: _Trace | None = None
-        self._traced_sizes: dict[str, Any] | None = None
+        self._traced_sizes: dict[str, object] | None = None
         self.is_real = True  # while neither of those is set; the fast paths cannot afford a property
 
-    def give(self, sizes: dict[str, Any]) -> None:
+    @inline_only
+    def give(self, sizes: Mapping[str, object]) -> None:
+        """Binds names to sizes that do not come from a tensor."""
         traced = {name: size for name, size in sizes.items() if isinstance(recorder_for(size), ProxyRecorder)}
-        self.scope = with_sizes(
-            self.scope, {name: size for name, size in sizes.items() if name not in traced}
-        )
+        self.scope = with_sizes(self.scope, {name: sizes[name] for name in sizes if name not in traced})
         self._traced_sizes = traced or None
         self.is_real = self.trace is None and not traced
 
-    def enforce(self, value: Any, pattern: Pattern, origin: Origin) -> None:
+    @inline_only
+    def enforce(self, value: object, pattern: Pattern, origin: Origin) -> None:
         """Holds a value, which may be a container, against a pattern."""
         shared, *others = flatten(value, pattern, origin)
         self.match(shared.leaves, {})
@@ -66,40 +69,47 @@ class Bindings:
             copy.trace = self.trace._replace(known=dict(self.trace.known))
         return copy
 
-    def match(self, leaves: Sequence[Leaf], sizes: dict[str, Any]) -> None:
+    def match(self, leaves: Sequence[Leaf], sizes: Mapping[str, object]) -> None:
         if leaves:
             values = tuple([leaf.value for leaf in leaves])
             self.match_clauses(values, tuple([(leaf.pattern, *leaf.origin) for leaf in leaves]), sizes)
 
     def match_clauses(
-        self, values: tuple[object, ...], clauses: tuple[Clause, ...], sizes: dict[str, Any]
+        self, values: tuple[object, ...], clauses: tuple[Clause, ...], sizes: Mapping[str, object]
     ) -> None:
         """Checks or records what a `match` node with these arguments would."""
         trace = self._running_trace(values)
-        if trace is None:
+        if trace is not None:
+            trace = trace._replace(scope=_nodes.match(values, clauses, trace.scope, sizes))
+        else:
             sizes = {**(self._traced_sizes or {}), **sizes}
             recorder = recorder_for(values, sizes)
             if recorder is None:
                 self.scope = _nodes.match(values, clauses, self.scope, sizes)
                 return
-            trace = _Trace(recorder, None, {})
-            sizes = {**{name: binding[0] for name, binding in self.scope.items()}, **sizes}
-        self.trace = trace._replace(scope=_nodes.match(values, clauses, trace.scope, sizes))
-        self.is_real = False
-        _predict(values, clauses, sizes, trace.known)
+            sizes = {**self.real_sizes(), **sizes}
+            trace = _Trace(recorder, _nodes.match(values, clauses, None, sizes), {})
+        self.trace, self.is_real = trace, False
+        learn_sizes(sizes, trace.known)
+        for value, clause in zip(values, clauses, strict=True):
+            if isinstance(value, Proxy) and isinstance(text := clause[0], str):
+                learn(value, parsed_spec(text), Origin.of(clause[1:]).label, trace.known)
 
-    def size(self, name: str) -> Any:
+    def real_sizes(self) -> dict[str, Sizes]:
+        return {name: binding[0] for name, binding in self.scope.items()}
+
+    def size(self, name: str) -> object:
         trace = self._running_trace(())
         if self._traced_sizes is not None and name in self._traced_sizes:
             return self._traced_sizes[name]
         if trace is None or size_in(self.scope, name) is not None:
             return bound_size(self.scope, name)
-        size = _nodes.bound(trace.scope, name)
+        size: object = _nodes.bound(trace.scope, name)
         if isinstance(size, Proxy) and name in trace.known:
             attach(size, trace.known[name])
         return size
 
-    def _running_trace(self, values: tuple[Any, ...]) -> _Trace | None:
+    def _running_trace(self, values: tuple[object, ...]) -> _Trace | None:
         """Forgets a trace that has ended, since a `Dims` kept on a module outlives it."""
         trace = self.trace
         if trace is not None:
@@ -107,25 +117,3 @@ class Bindings:
             if not (trace.is_running() if recorder is None else recorder == trace.recorder):
                 self.trace, self.is_real = None, self._traced_sizes is None
         return self.trace
-
-
-def _predict(
-    values: tuple[object, ...], clauses: tuple[Clause, ...], sizes: dict[str, Any], known: dict[str, Any]
-) -> None:
-    for name, size in sizes.items():
-        known.pop(name, None)
-        with contextlib.suppress(UnknownError):
-            stand_in = stand_in_of(size)
-            stand_in = getattr(stand_in, "sizes", stand_in)
-            known["*" + name.lstrip("*") if isinstance(stand_in, tuple) else name] = stand_in
-    for value, (pattern, label, *_) in zip(values, clauses, strict=True):
-        if isinstance(value, Proxy) and isinstance(pattern, str):
-            stand_in = None
-            with contextlib.suppress(UnknownError):
-                stand_in = stand_in_of(value)
-            if not isinstance(stand_in, TensorStandIn):
-                stand_in = TensorStandIn(value, str(label), changes_to(value))
-            spec = parsed_spec(pattern)
-            # What may be None says nothing about the other tensors' sizes.
-            stand_in.learn(spec, dict(known) if spec.optional else known)
-            attach_guarded(value, stand_in)

@@ -30,12 +30,10 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+_fast_checks: dict[object, Callable[..., Scope | None]] = {}
 
 
-_fast_checks: dict[object, Callable[..., Any]] = {}
-
-
-def _fast_check(spec: "Spec | ShapeLike") -> Callable[..., Any]:
+def _fast_check(spec: "Spec | ShapeLike") -> Callable[..., Scope | None]:
     text, sizes = spec_parts(spec)
     if sizes or (isinstance(spec, tuple) and any(isinstance(size, Tensor) for size in spec)):
         raise TypeError("traced sizes must stay out of the cache")
@@ -48,6 +46,11 @@ class Dims:
     """Size names that stay bound from one check to the next. Keywords give sizes in advance.
 
     Make one per call: a `Dims` that is kept remembers the first batch size that it saw.
+
+    >>> dims = tl.Dims(obs=8)
+    >>> state = dims.check(torch.zeros(32, 8), "batch obs")
+    >>> dims["batch"]
+    32
     """
 
     __slots__ = ("_bindings",)
@@ -67,7 +70,16 @@ class Dims:
         message: str | None = None,
         error: type[BaseException] | None = None,
     ) -> _T:
-        """Holds `x` against a shape or a Spec, binds its names here, and returns `x`."""
+        """Checks `x` against a shape or a Spec, keeps the names that this binds, and returns `x`.
+
+        >>> dims, state, action = tl.Dims(), torch.zeros(32, 8), torch.zeros(16, 2)
+        >>> state = dims.check(state, "batch obs")
+        >>> dims.check(action, "batch actions")
+        Traceback (most recent call last):
+        tensorlike.GuardError: action: expected [batch, actions], got f32[16, 2]
+          batch is 32, set by state (f32[32, 8])
+          guard at ...
+        """
         bindings = self._bindings
         if not is_dynamo_compiling() and not slow_path_reasons and bindings.is_real:
             try:
@@ -94,7 +106,14 @@ class Dims:
     @staticmethod
     @inline_only
     def current() -> "Dims":
-        """The names of the innermost running `@checked` call."""
+        """The names of the innermost running `@checked` call.
+
+        >>> @tl.checked
+        ... def width(x: Annotated[Tensor, tl.Spec("batch obs")]) -> int:
+        ...     return tl.Dims.current()["obs"]
+        >>> width(torch.zeros(32, 8))
+        8
+        """
         if not thread.calls:
             raise SpecError(
                 "Dims.current() needs a running @checked function; "
@@ -106,19 +125,21 @@ class Dims:
         return innermost
 
     def __repr__(self) -> str:
-        sizes = (f"{name.lstrip('*#')}={binding[0]}" for name, binding in self._bindings.scope.items())
+        sizes = (f"{name.lstrip('*#')}={size}" for name, size in self._bindings.real_sizes().items())
         return f"Dims({', '.join(sizes)})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        sizes = {name: binding[0] for name, binding in self._bindings.scope.items()}
-        return functools.partial(Dims, **sizes), ()
+    def __reduce__(self) -> tuple[object, ...]:
+        make: Callable[..., Dims] = Dims
+        return functools.partial(make, **self._bindings.real_sizes()), ()
 
 
+@inline_only
 def bindings_of(dims: Dims) -> Bindings:
     return dims._bindings
 
 
 def dims_of(call: "Scope | Dims") -> Dims:
+    """The `Dims` of one of `thread.calls`."""
     if isinstance(call, Dims):
         return call
     dims = Dims()

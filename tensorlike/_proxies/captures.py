@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from types import FunctionType
@@ -29,16 +30,10 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _running_tracer() -> Tracer | None:
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code is not _TRACE:
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals["self"]
-
-
 def _fx_trace_starts() -> None:
     """make_fx, export and AOTAutograd run an FX tracer too, and see real tensors for themselves."""
-    tracer = _running_tracer()
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is _TRACE)
+    tracer: Tracer | None = next((frame.f_locals["self"] for frame in frames), None)
     if tracer is None:
         return
     stack = contextlib.ExitStack()

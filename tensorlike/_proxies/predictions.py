@@ -8,12 +8,10 @@ So a wrong prediction can make a graph raise, but never give a wrong result.
 
 import contextlib
 import functools
-import linecache
 import operator
 import sys
-from collections.abc import Callable, Iterator
-from types import FrameType
-from typing import Any, cast
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch.fx import Proxy
@@ -21,20 +19,23 @@ from torch.fx.proxy import Attribute
 
 from tensorlike import _nodes
 from tensorlike._base.bytecode import calls_a_library, unpack_count
-from tensorlike._base.origin import Origin, caller, is_ours
+from tensorlike._base.origin import Origin, caller
+from tensorlike._base.sites import is_ours
 from tensorlike._base.torch_private import has_no_node_yet
 from tensorlike._proxies.overrides import Method, Overrides
 from tensorlike._proxies.stand_ins import ObjectStandIn, ShapeStandIn, TensorStandIn, UnknownError
+from tensorlike._spec.spec import ParsedSpec
 
 _STAND_IN = "_tensorlike_stand_in"
 _RELIED = "_tensorlike_relied"
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _BINARY: list[str] = [*_ARITHMETIC, "and", "or", "xor", "lshift", "rshift"]
+_SYM_NOT: Callable[[object], object] = torch.sym_not  # torch leaves it untyped
 _OPERATORS: list[str] = [*_COMPARISONS, *_BINARY, *("r" + name for name in _BINARY), "neg", "pos", "abs"]
 
 
-def stand_in_of(value: Any) -> Any:
+def stand_in_of(value: object) -> object:
     """What is known of `value`: a real value stands for itself. Raises UnknownError if nothing is."""
     if isinstance(value, Proxy):
         stand_in = vars(value).get(_STAND_IN)
@@ -54,11 +55,11 @@ def changes_to(proxy: Proxy) -> int:
     """How many operations so far have changed the Proxy's shape in place, as `unsqueeze_` does."""
     if has_no_node_yet(proxy):
         return 0
-    return sum(user.op == "call_method" and reshapes_in_place(str(user.target)) for user in proxy.node.users)
+    return sum(user.op == "call_method" and _reshapes_in_place(str(user.target)) for user in proxy.node.users)
 
 
 @functools.lru_cache(maxsize=1024)
-def reshapes_in_place(method: str) -> bool:
+def _reshapes_in_place(method: str) -> bool:
     """Whether the Tensor method of this name changes its tensor's shape or strides."""
     packet = getattr(torch.ops.aten, method, None) if method.endswith("_") else None
     return packet is not None and any(torch.Tag.inplace_view in getattr(packet, name).tags for name in packet)
@@ -70,14 +71,33 @@ def attach(proxy: Proxy, stand_in: object) -> None:
     vars(proxy)[_STAND_IN] = stand_in
 
 
-def attach_guarded(proxy: Proxy, stand_in: ObjectStandIn) -> None:
+def learn_sizes(sizes: Mapping[str, object], names: dict[str, object]) -> None:
+    """Puts in `names` what is known of the sizes that a guard was given."""
+    for name, size in sizes.items():
+        names.pop(name, None)
+        with contextlib.suppress(UnknownError):
+            known = _as_operand(stand_in_of(size))
+            names["*" + name.lstrip("*") if isinstance(known, tuple) else name] = known
+
+
+def learn(proxy: Proxy, spec: ParsedSpec, label: str, names: dict[str, object]) -> None:
+    """Makes `proxy` predict what a guard has fixed, and adds to `names` what that binds."""
+    stand_in = vars(proxy).get(_STAND_IN)
+    if not isinstance(stand_in, TensorStandIn) or stand_in.changes != changes_to(proxy):
+        stand_in = TensorStandIn(proxy, label, changes_to(proxy))
+    # What may be None says nothing about the other tensors' sizes.
+    stand_in.learn(spec, dict(names) if spec.optional else names)
+    _attach_with_owners(proxy, stand_in)
+
+
+def _attach_with_owners(proxy: Proxy, stand_in: ObjectStandIn) -> None:
     """`attach`, and for `batch.state` also tells `batch`, since each access makes a new Proxy."""
     attach(proxy, stand_in)
     if isinstance(proxy, Attribute):
         parent = vars(proxy.root).get(_STAND_IN)
         parent = parent if isinstance(parent, ObjectStandIn) else ObjectStandIn()
         parent.attributes[proxy.attr] = stand_in
-        attach_guarded(proxy.root, parent)
+        _attach_with_owners(proxy.root, parent)
 
 
 def _recorded_and_predicted(name: str) -> Method:
@@ -86,22 +106,21 @@ def _recorded_and_predicted(name: str) -> Method:
         if isinstance(result, Proxy) and not (name == "getattr" and str(args[0]).startswith("_")):
             # Otherwise it is an ordinary Proxy; if the operation is wrong, running the graph will say so.
             with contextlib.suppress(UnknownError, ArithmeticError, LookupError, TypeError):
-                attach(result, _predict(name, stand_in_of(self), stand_in_of(args), kwargs))
+                attach(result, _predict(name, stand_in_of(self), [*map(stand_in_of, args)], kwargs))
         return result
 
     return method
 
 
-def _predict(name: str, stand_in: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+def _predict(name: str, stand_in: Any, args: list[object], kwargs: dict[str, object]) -> object:
+    """The stand-in for the result of an operation."""
     if name == "getattr":
         return stand_in.attribute(*args)
     if name == "call":
         return stand_in(*args, **{key: stand_in_of(value) for key, value in kwargs.items()})
     if name == "getitem":
         return stand_in[args[0]]
-    operands = [
-        operand.sizes if isinstance(operand, ShapeStandIn) else operand for operand in (stand_in, *args)
-    ]
+    operands = [_as_operand(each) for each in (stand_in, *args)]
     if not hasattr(operator, f"__{name}__"):  # reflected
         name, operands = name[1:], operands[::-1]
     result = getattr(operator, f"__{name}__")(*operands)
@@ -110,10 +129,13 @@ def _predict(name: str, stand_in: Any, args: tuple[object, ...], kwargs: dict[st
     return result
 
 
+def _as_operand(stand_in: object) -> object:
+    return stand_in.sizes if isinstance(stand_in, ShapeStandIn) else stand_in
+
+
 def _users_line() -> Origin:
     origin = caller("", None)
-    source = linecache.getline(origin.file, origin.line).strip()
-    return origin._replace(message=source or None)
+    return origin._replace(message=origin.site.source or None)
 
 
 def _first_reliance(proxy: Proxy, on: object) -> bool:
@@ -123,27 +145,17 @@ def _first_reliance(proxy: Proxy, on: object) -> bool:
     return first
 
 
-def _rely_on_value(proxy: Proxy) -> float:
+def _rely_on_value(proxy: Any) -> float:
+    """The predicted number or truth value. The graph then assumes it."""
     value: float = vars(proxy)[_STAND_IN]
     if _first_reliance(proxy, "value"):
-        condition = (
-            proxy if value is True else cast(Any, torch).sym_not(proxy) if value is False else proxy == value
-        )
-        words = "this line would go the other way" if isinstance(value, bool) else "this line would get {}"
-        template = f"{words}, but the graph was traced for {value}"
-        _nodes.require(
-            condition, template, () if isinstance(value, bool) else (proxy,), _users_line(), assumed=True
-        )
+        if isinstance(value, bool):
+            condition, words, shown = proxy if value else _SYM_NOT(proxy), "go the other way", []
+        else:
+            condition, words, shown = proxy == value, "get {}", [proxy]
+        template = f"this line would {words}, but the graph was traced for {value}"
+        _nodes.require(condition, template, tuple(shown), _users_line(), assumed=True)
     return value
-
-
-def _rely_on_length(shape: ShapeStandIn) -> int:
-    tensor = shape.tensor
-    length = len(shape.sizes)
-    if _first_reliance(tensor.proxy, ("rank", tensor.changes)):
-        origin = _users_line().named(tensor.label)
-        _nodes.match((tensor.proxy,), ((f"[{' '.join('_' * tensor.rank())}]", *origin),), assumed=True)
-    return length
 
 
 def _conversion(convert: Callable[[float], object]) -> Method:
@@ -152,7 +164,7 @@ def _conversion(convert: Callable[[float], object]) -> Method:
 
 def _index(self: Proxy, _inherited: Method) -> int:
     # torch tries __index__ first, and `torch.randperm(n)` would then be drawn once, while tracing.
-    frame: FrameType = sys._getframe(1)
+    frame = sys._getframe(1)
     while frame.f_globals.get("__name__") == "tensorlike._proxies.stock_tracing" and frame.f_back:  # a relay
         frame = frame.f_back
     if calls_a_library(frame):
@@ -167,26 +179,31 @@ def _hash(self: Proxy, _inherited: Method) -> int:
 
 
 def _length(proxy: Any) -> int:
+    """The predicted `len` of a tensor or a shape. The graph then assumes it."""
     stand_in = stand_in_of(proxy)
-    if isinstance(stand_in, ShapeStandIn):
-        return _rely_on_length(stand_in)
-    if not isinstance(stand_in.shape()[0], int):
+    if isinstance(stand_in, TensorStandIn) and isinstance(stand_in.size(0), int):
+        return int(proxy.shape[0])
+    if not isinstance(stand_in, ShapeStandIn):
         raise UnknownError
-    return int(proxy.shape[0])
+    tensor, length = stand_in.tensor, len(stand_in.sizes)
+    if _first_reliance(tensor.proxy, ("rank", tensor.changes)):
+        origin = _users_line().named(tensor.label)
+        _nodes.match((tensor.proxy,), ((f"[{' '.join('_' * tensor.rank())}]", *origin),), assumed=True)
+    return length
 
 
 def _len(self: Proxy, inherited: Method) -> object:
     try:
         return _length(self)
-    except (UnknownError, IndexError):
+    except (UnknownError, LookupError):
         return inherited(self)
 
 
-def _iter(self: Any, _inherited: Method) -> Iterator[object]:
+def _iter(self: Any, _inherited: Method) -> object:
     try:
         # `a, b = x.shape` needs no assumption: the stock tracer handles it too.
         count = unpack_count(sys._getframe(1)) or _length(self)
-    except (UnknownError, IndexError):
+    except (UnknownError, LookupError):
         return iter(self.tracer.iter(self))
     return (self[index] for index in range(count))
 
@@ -211,7 +228,6 @@ _OVERRIDES: list[tuple[type[object], Overrides]] = [
     (functools.partial, _predicting("call")),
     (object, _predicting("eq", "ne")),
 ]
-_reshapes_in_place = reshapes_in_place
 
 
 def is_known_not_to_be_a_tensor(proxy: Proxy) -> bool:

@@ -1,19 +1,19 @@
 """What the guards so far have fixed about traced values, as objects that behave like those values."""
 
+import contextlib
 import functools
-from collections.abc import Mapping
-from typing import Any
+import operator
 
 from torch import Tensor
 from torch.fx import Proxy
 
 from tensorlike._spec.dtypes import TORCH_DTYPES
-from tensorlike._spec.shapes import ANY, NAME, Axis, Shape, evaluate
+from tensorlike._spec.shapes import Shape
 from tensorlike._spec.spec import ParsedSpec
 
 
 class UnknownError(Exception):
-    """No guard has fixed this."""
+    """A stand-in was asked for something that no guard has fixed."""
 
 
 class UnknownSize:
@@ -32,124 +32,100 @@ class ObjectStandIn:
     """A value of which some attributes are known."""
 
     def __init__(self) -> None:
-        self.attributes: dict[str, Any] = {}
+        self.attributes: dict[str, object] = {}
 
-    def attribute(self, name: str) -> Any:
+    def attribute(self, name: str) -> object:
         return self.attributes[name]
 
 
 class TensorStandIn(ObjectStandIn):
-    """`head` holds the leading sizes; `tail` the trailing ones, or None if `head` is all of them."""
+    """What is known of a traced tensor, after `changes` changes of its shape in place."""
 
-    def __init__(self, proxy: Proxy, label: str, changes: int) -> None:
+    def __init__(self, proxy: Proxy, label: str, changes: int, real: Tensor | None = None) -> None:
         super().__init__()
         self.proxy = proxy
         self.label = label
         self.changes = changes
-        self.head: tuple[Any, ...] = ()
-        self.tail: tuple[Any, ...] | None = ()
+        self._rank: int | None = None
+        self._sizes: dict[int, object] = {}  # by axis; counted from the end only while the rank is unknown
+        if real is not None:  # the Proxy stands for a real tensor, such as a buffer
+            self._rank, self._sizes = real.ndim, dict(enumerate(real.shape))
+            self.attributes["dtype"] = real.dtype
 
     def rank(self) -> int:
-        if self.tail is not None:
+        if self._rank is None:
             raise UnknownError
-        return len(self.head)
+        return self._rank
 
-    def shape(self) -> "ShapeStandIn":
-        return ShapeStandIn(self)
+    def sizes(self) -> tuple[object, ...]:
+        return tuple(self._sizes[index] for index in range(self.rank()))
 
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape() if dim is None else self.shape()[dim]
+    def size(self, dim: int | None = None) -> object:
+        if dim is None:
+            return ShapeStandIn(self)
+        return self._sizes[dim] if self._rank is None else self.sizes()[dim]
 
-    def attribute(self, name: str) -> Any:
+    def attribute(self, name: str) -> object:
         if name in ("dim", "ndimension", "size"):
             return functools.partial(self.size if name == "size" else self.rank)
         if name in ("ndim", "shape"):
-            return self.rank() if name == "ndim" else self.shape()
+            return self.rank() if name == "ndim" else self.size()
         return super().attribute(name)
 
-    def learn(self, spec: ParsedSpec, names: dict[str, Any]) -> None:
+    def learn(self, spec: ParsedSpec, names: dict[str, object]) -> None:
         """Takes in what `spec` says, and adds to `names` what it binds."""
         if len(spec.dtypes) == 1 and spec.dtypes[0] in TORCH_DTYPES:
             self.attributes["dtype"] = TORCH_DTYPES[spec.dtypes[0]]
-        shapes = [
-            shape for shape in spec.shapes if self.tail is not None or shape.allows_rank(len(self.head))
-        ]
+        shapes = [shape for shape in spec.shapes if self._rank is None or shape.allows_rank(self._rank)]
+        ranks = {len(shape.head) if shape.variadic is None else None for shape in shapes}
         if len(shapes) == 1:
             self._learn_shape(shapes[0], names)
-        elif shapes and all(
-            shape.variadic is None and len(shape.head) == len(shapes[0].head) for shape in shapes
-        ):
-            self._set_rank(len(shapes[0].head))
+        elif len(ranks) == 1 and (rank := ranks.pop()) is not None:
+            self._set_rank(rank)
 
-    def _learn_shape(self, shape: Shape, names: dict[str, Any]) -> None:
-        variadic = shape.variadic
-        named = variadic is not None and variadic.value != "" and not variadic.broadcasts
-        key = variadic.text if variadic is not None and named else ""
+    def _learn_shape(self, shape: Shape, names: dict[str, object]) -> None:
+        head, variadic, tail = len(shape.head), shape.variadic, len(shape.tail)
+        key = variadic.text if variadic and variadic.value != "" and not variadic.broadcasts else ""
         middle = () if variadic is None else names.get(key)
-        if middle is not None:
-            self._set_rank(len(shape.head) + len(middle) + len(shape.tail))
-            for index, size in enumerate(middle, len(shape.head)):
+        if isinstance(middle, tuple):
+            self._set_rank(head + len(middle) + tail)
+            for index, size in enumerate(middle, head):
                 self._set_size(index, size)
-        elif (tail := self.tail) is not None:
-            self.head += tuple(UnknownSize() for _ in shape.head[len(self.head) :])
-            self.tail = tuple(UnknownSize() for _ in shape.tail[len(tail) :]) + tail
+        elif self._rank is None:
+            self._sizes = {index: UnknownSize() for index in range(-tail, head)} | self._sizes
         elif key:
-            names[key] = self.head[len(shape.head) : len(self.head) - len(shape.tail)]
+            names[key] = self.sizes()[head : self.rank() - tail]
         for index, axis in shape.positions():
-            if not axis.broadcasts and axis.kind != ANY:
-                self._set_size(index, _size_of(axis, names))
-                if axis.kind == NAME and not isinstance(names.get(axis.text), int):
+            if not axis.broadcasts:
+                with contextlib.suppress(ArithmeticError, KeyError, TypeError, AssertionError):
+                    self._set_size(index, axis.evaluate(names.__getitem__))
+                if axis.kind == "name" and not isinstance(names.get(axis.text), int):
                     names[axis.text] = self.size(index)
 
     def _set_rank(self, rank: int) -> None:
-        head, tail = self.head, self.tail
-        if tail is not None or len(head) != rank:
-            self.head, self.tail = tuple(UnknownSize() for _ in range(rank)), None
-            for index, size in [*enumerate(head), *enumerate(tail or (), -len(tail or ()))]:
-                if -rank <= index < rank:
-                    self._set_size(index, size)
+        if rank != self._rank:
+            known = self._sizes
+            self._rank, self._sizes = rank, {index: UnknownSize() for index in range(rank)}
+            for index in [*range(rank), *range(-rank, 0)]:
+                self._set_size(index, known.get(index))
 
-    def _set_size(self, index: int, size: Any) -> None:
-        if size is None or isinstance(self.size(index), int):
-            return
-        sizes = list(self.head if index >= 0 or self.tail is None else self.tail)
-        sizes[index] = size
-        if index >= 0 or self.tail is None:
-            self.head = tuple(sizes)
-        else:
-            self.tail = tuple(sizes)
-
-
-def _size_of(axis: Axis, names: Mapping[str, Any]) -> Any:
-    try:
-        return evaluate(axis.value, dict(names))
-    except (ArithmeticError, KeyError, TypeError, AssertionError):
-        return None
+    def _set_size(self, index: int, size: object) -> None:
+        if size is not None and not isinstance(self.size(index), int):
+            self._sizes[index % self._rank if self._rank else index] = size
 
 
 class ShapeStandIn:
     """A tensor's shape, or the `part` of it that slicing took."""
 
-    def __init__(self, tensor: TensorStandIn, part: tuple[Any, ...] | None = None) -> None:
+    def __init__(self, tensor: TensorStandIn, part: tuple[object, ...] | None = None) -> None:
         self.tensor = tensor
         self._part = part
 
     @property
-    def sizes(self) -> tuple[Any, ...]:
-        self.tensor.rank()  # raises while it is unknown
-        return self.tensor.head if self._part is None else self._part
+    def sizes(self) -> tuple[object, ...]:
+        return self.tensor.sizes() if self._part is None else self._part
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> object:
         if isinstance(index, slice):
             return ShapeStandIn(self.tensor, self.sizes[index])
-        if self.tensor.tail is None:
-            return self.sizes[index]
-        return (self.tensor.head if index >= 0 else self.tensor.tail)[index]
-
-
-def known_in_full(proxy: Proxy, example: Tensor, changes: int) -> TensorStandIn:
-    """For a Proxy that stands for a real tensor, such as a buffer."""
-    stand_in = TensorStandIn(proxy, "buffer", changes)
-    stand_in.head, stand_in.tail = tuple(example.shape), None
-    stand_in.attributes["dtype"] = example.dtype
-    return stand_in
+        return self.tensor.size(operator.index(index)) if self._part is None else self._part[index]

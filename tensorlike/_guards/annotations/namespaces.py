@@ -14,6 +14,8 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from typing_extensions import TypeAliasType
 
+from tensorlike._base.sites import Site
+
 Locals: TypeAlias = dict[str, object]
 # The attribute in which a class keeps the locals that its annotations name.
 KEPT_LOCALS = "_tensorlike_locals"
@@ -43,19 +45,21 @@ class HintNamespace(NamedTuple):
 
     def inside(self, owner: "type[object] | TypeAliasType | TypeVar") -> "HintNamespace":
         """The namespace of the annotations that `owner` holds."""
-        module = sys.modules.get(owner.__module__)
+        module = sys.modules.get(owner.__module__ or "")
         is_here = module is None or self.globals_.get("__name__") == owner.__module__
         is_local = is_here and "<locals>" in getattr(owner, "__qualname__", "<locals>")
         body = dict(vars(owner)) if isinstance(owner, type) else {}
+        parameters = type_parameters(getattr(owner, "__type_params__", ()))
         return HintNamespace(
             self.globals_ if is_here else vars(module),
-            {**body.get(KEPT_LOCALS, self.locals_ if is_local else {}), **type_parameters(owner)},
+            {**body.get(KEPT_LOCALS, self.locals_ if is_local else {}), **parameters},
             {**self.spare, **self.locals_, **body, owner.__name__: owner},
         )
 
 
-def type_parameters(owner: object) -> Locals:
-    return {parameter.__name__: parameter for parameter in getattr(owner, "__type_params__", ())}
+def type_parameters(parameters: object) -> Locals:
+    """The contents of a `__type_params__`, by name."""
+    return {each.__name__: each for each in parameters} if isinstance(parameters, tuple) else {}
 
 
 def visible_locals(frame: FrameType | None) -> Locals:
@@ -97,9 +101,10 @@ def named_locals(annotations: object, locals_: Locals) -> Locals:
 
 def _imported(name: str, globals_: dict[str, object]) -> object:
     """What an import under `if TYPE_CHECKING` would bind, if that loads no package that is not loaded yet."""
-    source = "".join(linecache.getlines(str(globals_.get("__file__") or ""), globals_))
+    file = str(globals_.get("__file__") or "")
+    linecache.lazycache(file, globals_)  # only its loader can read a module in an archive
     script = getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", None)
-    for written, alias, statement in _guarded_imports(source):
+    for written, alias, statement in _guarded_imports(Site(file).syntax_tree()):
         if name == (alias.asname or alias.name.partition(".")[0]):
             with contextlib.suppress(ImportError):
                 module = importlib.util.resolve_name(written, str(globals_.get("__package__") or ""))
@@ -112,16 +117,15 @@ def _imported(name: str, globals_: dict[str, object]) -> object:
 
 
 @functools.lru_cache(maxsize=16)
-def _guarded_imports(source: str) -> list[tuple[str, ast.alias, str]]:
+def _guarded_imports(tree: ast.Module) -> list[tuple[str, ast.alias, str]]:
     """For each name imported under `if TYPE_CHECKING`: its module, the name, and an import of it alone."""
     imports = []
-    with contextlib.suppress(SyntaxError):  # the file was edited after it was imported
-        for block in ast.walk(ast.parse(source)):
-            if isinstance(block, ast.If) and ast.unparse(block.test).endswith("TYPE_CHECKING"):
-                for node in block.body:
-                    if isinstance(node, ast.Import):
-                        imports += [(each.name, each, f"import {ast.unparse(each)}") for each in node.names]
-                    elif isinstance(node, ast.ImportFrom):
-                        path = "." * node.level + (node.module or "")
-                        imports += [(path, a, f"from {path} import {ast.unparse(a)}") for a in node.names]
+    for block in ast.walk(tree):
+        if isinstance(block, ast.If) and ast.unparse(block.test).endswith("TYPE_CHECKING"):
+            for node in block.body:
+                if isinstance(node, ast.Import):
+                    imports += [(each.name, each, f"import {ast.unparse(each)}") for each in node.names]
+                elif isinstance(node, ast.ImportFrom):
+                    path = "." * node.level + (node.module or "")
+                    imports += [(path, one, f"from {path} import {ast.unparse(one)}") for one in node.names]
     return imports

@@ -4,8 +4,6 @@ from typing_extensions import is_typeddict
 
 from tensorlike._guards.annotations import resolver
 
-Field = resolver.RecordField
-
 
 def has_declared_fields(cls: object) -> bool:
     return resolver.has_declared_fields(cls) and not is_typeddict(cls)

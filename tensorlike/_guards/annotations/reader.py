@@ -16,7 +16,7 @@ from tensorlike._guards.annotations.namespaces import HintNamespace
 from tensorlike._guards.annotations.resolver import HintResolver, RecordField, has_declared_fields, is_record
 from tensorlike._match import patterns as tags
 from tensorlike._match.instances import class_name
-from tensorlike._match.patterns import Pattern, subpatterns, unrolled
+from tensorlike._match.patterns import ParsedPattern, Pattern, subpatterns, unrolled
 from tensorlike._spec.arrays import library_of
 from tensorlike._spec.dtypes import FAMILIES, admits, short_name
 from tensorlike._spec.spec import Spec, parsed_spec
@@ -133,7 +133,7 @@ class PatternReader(HintResolver):
         return tags.ITEMS, *map(read, items)
 
     def _record(self, hint: Hint) -> "Pattern | None":
-        members = []
+        members: list[Pattern] = []
         for field in self.fields(hint):
             # An instance does not keep an InitVar, so only a checked constructor can see it.
             pattern = None if field.is_init_only else self.field_pattern(field)
@@ -143,7 +143,7 @@ class PatternReader(HintResolver):
             return None
         if is_typeddict(hint.origin):
             return tags.KEYS, *members
-        fields = (tags.FIELDS, *members)
+        fields: Pattern = (tags.FIELDS, *members)
         if has_declared_fields(cls := hint.origin):
             self.record_classes.setdefault(record_key(fields), cls)
         return tags.OWN_NAMES, fields, *braced_names(fields)
@@ -304,7 +304,7 @@ def _from_jaxtyping(origin: Any) -> str:
 
 def record_key(fields: Pattern) -> object:
     """What tells a FIELDS pattern from others, however far a recursion in it has been unrolled."""
-    return tuple((name, part if isinstance(part, str) else None) for name, part in fields[1:])
+    return tuple((key, isinstance(part, str) and part) for key, _, part in ParsedPattern(fields).children())
 
 
 def optional(pattern: Pattern) -> Pattern:
@@ -319,9 +319,3 @@ def braced_names(pattern: Pattern) -> list[str]:
         return parsed_spec(pattern).braced_names()
     inner = [] if pattern[0] == tags.OWN_NAMES else subpatterns(pattern)
     return list(dict.fromkeys(name for part in inner for name in braced_names(part)))
-
-
-class Reader(PatternReader):
-    @property
-    def hints(self) -> "Reader":
-        return self

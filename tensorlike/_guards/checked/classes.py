@@ -7,18 +7,14 @@ from collections.abc import Callable
 from types import FrameType, MethodType
 from typing import Any, NamedTuple, TypeAlias
 
-import typing_extensions
+from typing_extensions import is_protocol, is_typeddict
 
 from tensorlike._base.errors import SpecError
 from tensorlike._base.origin import Origin
 from tensorlike._base.torch_private import compile_time, inline_only
+from tensorlike._guards.annotations import namespaces
 from tensorlike._guards.annotations.hints import Hint
-from tensorlike._guards.annotations.namespaces import (
-    HintNamespace,
-    Locals,
-    class_statement_locals,
-    keep_locals,
-)
+from tensorlike._guards.annotations.namespaces import HintNamespace, Locals, keep_locals
 from tensorlike._guards.annotations.reader import PatternReader, braced_names
 from tensorlike._guards.annotations.resolver import has_declared_fields, is_record
 from tensorlike._guards.bindings import Bindings
@@ -29,10 +25,12 @@ from tensorlike._match.patterns import OWN_NAMES, Pattern, braced_value
 
 # On an `__init__` that checks, since a tracer may put the old one back. Holds the class; a copy is another.
 _ADOPTED = "_tensorlike_adopted"
-_Check: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+_Check: TypeAlias = Callable[[object, tuple[object, ...], dict[str, object]], object]
 
 
-class _Demands(NamedTuple):
+class _InstanceDemands(NamedTuple):
+    """What the annotations of a class demand of each new instance."""
+
     fields: "Pattern | None"
     init_only: tuple[tuple[str, Pattern], ...]
     braced: tuple[str, ...]
@@ -40,7 +38,7 @@ class _Demands(NamedTuple):
     origin: Origin
 
 
-def _read(cls: type[Any], file: str, line: int, final: bool) -> _Demands:
+def _read(cls: type[object], file: str, line: int, final: bool) -> _InstanceDemands:
     reader = PatternReader(final=final)
     pattern = reader.pattern(Hint(cls))
     init_only = [
@@ -52,7 +50,7 @@ def _read(cls: type[Any], file: str, line: int, final: bool) -> _Demands:
     parts = [part for part in (fields, *dict(init_only).values()) if part is not None]
     for part in parts:
         refuse_inner_streams(part, cls.__name__, is_outermost=False)
-    return _Demands(
+    return _InstanceDemands(
         fields,
         tuple(init_only),
         tuple(dict.fromkeys(name for part in parts for name in braced_names(part))),
@@ -63,14 +61,14 @@ def _read(cls: type[Any], file: str, line: int, final: bool) -> _Demands:
 
 def _checker(file: str, line: int) -> _Check:
     """A check for a class and its subclasses. Dynamo lets an `__init__` close over functions, not objects."""
-    known: dict[type[Any], _Demands] = {}
+    known: dict[type[object], _InstanceDemands] = {}
 
     @compile_time()
-    def demands(cls: type[Any]) -> _Demands:
+    def demands(cls: type[object]) -> _InstanceDemands:
         return known.get(cls) or known.setdefault(cls, _read(cls, file, line, final=True))
 
     @inline_only
-    def check(instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def check(instance: object, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         fields, init_only, braced, parameters, origin = demands(type(instance))
         bindings = Bindings({})
         if braced:
@@ -87,9 +85,10 @@ def _checker(file: str, line: int) -> _Check:
     return check
 
 
-def checked_class(cls: Any, frame: FrameType, locals_: Locals) -> Any:
+def check_class(cls: type[object], frame: FrameType, locals_: Locals) -> None:
+    """Changes `cls` in place. `frame` is the one that applies the decorator."""
     # Dynamo may make a named tuple without running any of its code.
-    if typing_extensions.is_typeddict(cls) or typing_extensions.is_protocol(cls) or issubclass(cls, tuple):
+    if is_typeddict(cls) or is_protocol(cls) or issubclass(cls, tuple):
         raise SpecError(
             f"{cls.__name__} has no constructor that could check it; "
             "make it a dataclass, or put @checked on the functions that take it"
@@ -102,7 +101,7 @@ def checked_class(cls: Any, frame: FrameType, locals_: Locals) -> Any:
         raise SpecError(f"{cls.__name__} is not a dataclass, and no field or method of its own has a Spec")
     if not has_fields:
         _on_subclass(cls, None)
-        return cls
+        return
     keep_locals(cls, locals_)
     with contextlib.suppress(NameError):  # so that a malformed Spec is reported where it is written
         _read(cls, "", 0, final=False)
@@ -110,23 +109,26 @@ def checked_class(cls: Any, frame: FrameType, locals_: Locals) -> Any:
     if is_validated_by_pydantic(cls):
         _on_subclass(cls, None)
         validate_after(cls, lambda instance: check(instance, (), {}))
+        return
+    _on_subclass(cls, check)
+    if "__init__" in vars(cls) and has_declared_fields(cls):
+        _adopt(cls, check)
     else:
-        _check_constructors(cls, check)
-    return cls
+        _adopt_at_first_use(cls, check)
 
 
 def _on_subclass(cls: Any, check: _Check | None) -> None:
     """Checks the methods of each later subclass, and with `check` its constructor."""
-    announce: Any = vars(cls).get("__init_subclass__")
+    announce: classmethod[object, ..., None] | None = vars(cls).get("__init_subclass__")
 
-    def __init_subclass__(subclass: Any, /, **options: Any) -> None:
+    def __init_subclass__(subclass: type[object], /, **options: object) -> None:
         if announce is None:
             is_heir = cls in subclass.__mro__
             holder: Any = cls if is_heir else _holder(subclass, __init_subclass__, "__init_subclass__")
             super(holder, subclass).__init_subclass__(**options)
         else:
             announce.__get__(None, subclass)(**options)
-        locals_ = class_statement_locals()
+        locals_ = namespaces.class_statement_locals()
         check_methods(subclass, locals_)
         if check is not None:
             keep_locals(subclass, locals_)
@@ -135,31 +137,23 @@ def _on_subclass(cls: Any, check: _Check | None) -> None:
     cls.__init_subclass__ = classmethod(__init_subclass__)
 
 
-def _check_constructors(cls: Any, check: _Check) -> None:
-    """`@dataclass` gives a class its `__init__` after any hook has run, so that is wrapped at first use."""
-    _on_subclass(cls, check)
-    if "__init__" in vars(cls) and has_declared_fields(cls):
-        _adopt(cls, check)
-    else:
-        _adopt_at_first_use(cls, check)
-
-
-def _holder(cls: type[Any], function: object, name: str) -> type[Any]:
+def _holder(cls: type[object], function: object, name: str) -> type[object]:
     """The base that has `function`. It is looked up, since `slots=True` replaces a class with a copy."""
     return next(base for base in cls.__mro__ if getattr(vars(base).get(name), "__func__", None) is function)
 
 
 def _adopt_at_first_use(cls: Any, check: _Check) -> None:
-    own: Any = vars(cls).get("__new__")
+    """`@dataclass` gives a class its `__init__` after any hook has run, so `__new__` wraps that."""
+    own: staticmethod[..., object] | None = vars(cls).get("__new__")
     if hasattr(getattr(own, "__func__", None), "_tensorlike_adopts_only"):  # a copy, made for `slots=True`
         return
-    adopt: Callable[[type[Any]], bool] = compile_time()(lambda kind: _adopt(kind, check))
+    adopt: Callable[[type[object]], bool] = compile_time()(lambda kind: _adopt(kind, check))
 
     @compile_time()
-    def next_new(kind: type[Any]) -> Any:
+    def next_new(kind: type[object]) -> Callable[..., object] | None:
         return _next_new(kind, vars(cls)["__new__"].__func__)
 
-    def __new__(kind: type[Any], *args: Any, **kwargs: Any) -> Any:
+    def __new__(kind: type[object], *args: object, **kwargs: object) -> object:
         adopt(kind)
         create = next_new(kind) if own is None else own.__func__
         return object.__new__(kind) if create is None else create(kind, *args, **kwargs)
@@ -170,7 +164,7 @@ def _adopt_at_first_use(cls: Any, check: _Check) -> None:
         cls.__signature__ = _SignatureOfInit()
 
 
-def _next_new(cls: type[Any], after: object) -> Any:
+def _next_new(cls: type[object], after: object) -> Callable[..., object] | None:
     """The `__new__` that would have run without ours; None for that of `object`."""
     for base in cls.__mro__[cls.__mro__.index(_holder(cls, after, "__new__")) + 1 : -1]:
         if "__new__" in vars(base) and not getattr(base.__new__, "_tensorlike_adopts_only", False):
@@ -181,19 +175,20 @@ def _next_new(cls: type[Any], after: object) -> Any:
 class _SignatureOfInit:
     """Or `inspect.signature` would show that of the `__new__` that we added."""
 
-    def __get__(self, instance: object, owner: type[Any]) -> inspect.Signature:
+    def __get__(self, instance: object, owner: type[object]) -> inspect.Signature:
         if instance is not None:
             raise AttributeError("__signature__")
         return inspect.signature(MethodType(owner.__init__, owner))
 
 
 def _adopt(cls: Any, check: _Check) -> bool:
+    """Makes the `__init__` of `cls` end with `check`, unless it does already."""
     if _is_adopted(cls):
         return False
-    own: Any = vars(cls).get("__init__")
+    own: Callable[..., None] | None = vars(cls).get("__init__")
 
     @functools.wraps(cls.__init__)
-    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: object, /, *args: object, **kwargs: object) -> None:
         if own is None:
             super(cls, self).__init__(*args, **kwargs)
         else:
@@ -208,5 +203,5 @@ def _adopt(cls: Any, check: _Check) -> bool:
 
 
 @compile_time()
-def _is_adopted(cls: type[Any]) -> bool:
+def _is_adopted(cls: type[object]) -> bool:
     return getattr(vars(cls).get("__init__"), _ADOPTED, None) is cls

@@ -3,44 +3,27 @@
 import contextlib
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-import typing_extensions
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
-from typing_extensions import Unpack
+from typing_extensions import Unpack, get_overloads
 
 from tensorlike._base.errors import SpecError
 from tensorlike._base.origin import Origin
+from tensorlike._base.sites import Site
 from tensorlike._base.torch_private import compile_time, inline_only, with_all_arguments_positional
 from tensorlike._guards.annotations.hints import Hint
-from tensorlike._guards.annotations.namespaces import (
-    HintNamespace,
-    Locals,
-    named_locals,
-    type_parameters,
-)
+from tensorlike._guards.annotations.namespaces import HintNamespace, Locals, named_locals, type_parameters
 from tensorlike._guards.annotations.reader import PatternReader, braced_names, optional, record_key
-from tensorlike._guards.bindings import Bindings
 from tensorlike._guards.checked.streams import admitted
 from tensorlike._guards.dims import Dims, bindings_of, dims_of, thread
+from tensorlike._match import patterns as tags
 from tensorlike._match.fast import Entry, generate, never
 from tensorlike._match.matcher import Scope
-from tensorlike._match.patterns import (
-    ALL,
-    EITHER,
-    ITERABLE,
-    OPTIONAL,
-    OWN_NAMES,
-    STREAM,
-    Pattern,
-    braced_value,
-    has_specs,
-    subpatterns,
-    with_subpatterns,
-)
+from tensorlike._match.patterns import Pattern, braced_value, has_specs, subpatterns, with_subpatterns
 from tensorlike._spec.spec import parsed_spec
 
 RESULT = "return"
@@ -48,8 +31,8 @@ RESULT = "return"
 VAR_POSITIONAL, KEYWORD_ONLY, VAR_KEYWORD = "VAR_POSITIONAL", "KEYWORD_ONLY", "VAR_KEYWORD"
 
 
-class _Demands(NamedTuple):
-    """Dynamo takes this as a constant: so it holds no dict, and its line numbers do not turn symbolic."""
+class _CallDemands(NamedTuple):
+    """The annotations, read. Dynamo takes it as a constant, so its lines stay plain; it can hold no dict."""
 
     patterns: tuple[tuple[str, Pattern, Origin], ...]
     braced: tuple[tuple[str, str], ...]  # each `{...}`, and the argument that it starts with
@@ -61,31 +44,25 @@ class Contract:
     def __init__(self, function: FunctionType, locals_: Locals) -> None:
         self.function = function
         self.signature: inspect.Signature = inspect.signature(function)
-        self._inner: Any = inspect.unwrap(function)
-        code = self._inner.__code__
-        self._site: tuple[str, int, str] = (
-            code.co_filename,
-            code.co_firstlineno,
-            function.__qualname__.rpartition("<locals>.")[2],
-        )
+        self._inner: FunctionType = inspect.unwrap(function)
+        code, name = self._inner.__code__, function.__qualname__.rpartition("<locals>.")[2]
+        self._site = Site(code.co_filename, code.co_firstlineno, name)
         self._parameters: tuple[tuple[str, str], ...] = tuple(
             (name, parameter.kind.name) for name, parameter in self.signature.parameters.items()
         )
-        self._locals: dict[str, Any] = {
-            **named_locals([f.__annotations__ for f in (self._inner, *self._overloads())], locals_),
-            **type_parameters(self._inner),
-        }
+        named = named_locals([f.__annotations__ for f in (self._inner, *self._overloads())], locals_)
+        self._locals: Locals = {**named, **type_parameters(getattr(self._inner, "__type_params__", ()))}
         # A method's quoted annotations may name the type parameters of its class.
-        self._spare: dict[str, Any] = {p.__name__: p for p in locals_.get("__type_params__", ())}
+        self._spare: Locals = type_parameters(locals_.get("__type_params__"))
         self._asks_for_dims: bool = "current" in _names_in(code)
         self._record_classes: dict[str, dict[object, type[object]]] = {}
-        self._read: _Demands | None = None
+        self._read: _CallDemands | None = None
         # Not a method, since older dynamo passes only constants to a function that it runs while compiling.
-        self._demands: Callable[[], _Demands] = compile_time()(
+        self._demands: Callable[[], _CallDemands] = compile_time()(
             lambda: self._read or self._resolve(final=True)
         )
         self.bind: Callable[..., Scope | None] = never
-        self.accepts: Callable[..., Any] = never
+        self.accepts: Callable[..., object] = never
         with contextlib.suppress(NameError):
             self._resolve(final=False)
 
@@ -97,30 +74,30 @@ class Contract:
         """The class behind a FIELDS pattern of an argument; None if it declares no fields, as a Protocol."""
         return self._record_classes[argument].get(record_key(fields))
 
+    @inline_only
     def braced_sizes(self, arguments: Mapping[str, object]) -> dict[str, object]:
         """The value of each `{...}` in the annotations that starts with one of the `arguments`."""
         braced = [name for name, first in self._demands().braced if first in arguments]
         return {name: braced_value(name, None, arguments) for name in braced}
 
-    def _resolve(self, final: bool) -> _Demands:
+    def _resolve(self, final: bool) -> _CallDemands:
         reader = PatternReader(HintNamespace(self._inner.__globals__, self._locals, self._spare), final)
         patterns = self._read_patterns(reader)
-        for overload in self._overloads():
-            self._refuse_lost_specs(overload, patterns, reader)
+        self._refuse_lost_specs(patterns.keys(), reader)
         for pattern in patterns.values():
-            refuse_inner_streams(pattern, self._site[2], is_outermost=True)
+            refuse_inner_streams(pattern, self._site.function, is_outermost=True)
         # The items of an iterable come last, so that they see the names of all other arguments.
-        order = sorted(patterns, key=lambda name: name == RESULT or _has_tag(patterns[name], ITERABLE))
+        order = sorted(patterns, key=lambda name: name == RESULT or _has_tag(patterns[name], tags.ITERABLE))
         patterns = _sharing_a_lone_record({name: patterns[name] for name in order})
         names = (name for pattern in patterns.values() for name in braced_names(pattern))
         braced = {name: re.split(r"[{.}]", name)[1] for name in names}
         for name, first in braced.items():
             if first not in self.signature.parameters:
-                raise SpecError(f"{name} does not start with an argument of {self._site[2]}")
+                raise SpecError(f"{name} does not start with an argument of {self._site.function}")
         self._generate(patterns, braced)
         labels = {name: "result" if name == RESULT else name for name in patterns}
-        places = tuple((name, patterns[name], Origin(labels[name], *self._site)) for name in patterns)
-        self._read = _Demands(places, tuple(braced.items()))
+        places = tuple((name, patterns[name], Origin.at(self._site, labels[name])) for name in patterns)
+        self._read = _CallDemands(places, tuple(braced.items()))
         return self._read
 
     def _read_patterns(self, reader: PatternReader) -> dict[str, Pattern]:
@@ -136,29 +113,24 @@ class Contract:
         result = reader.pattern(reader.hint(self.signature.return_annotation))
         return patterns if result is None else {**patterns, RESULT: result}
 
-    def _overloads(self) -> list[Any]:
-        found = [
-            inspect.unwrap(getattr(f, "__func__", f)) for f in typing_extensions.get_overloads(self._inner)
-        ]
-        return [
-            f if (contract := contract_of(f)) is None else contract.function
-            for f in found
-            if f is not self._inner
-        ]
+    def _overloads(self) -> list[FunctionType]:
+        found = (inspect.unwrap(getattr(f, "__func__", f)) for f in get_overloads(self._inner))
+        others = [function for function in found if function is not self._inner]
+        return [f if (contract := contract_of(f)) is None else contract.function for f in others]
 
-    def _refuse_lost_specs(self, overload: Any, patterns: dict[str, Pattern], reader: PatternReader) -> None:
+    def _refuse_lost_specs(self, checked: Set[str], reader: PatternReader) -> None:
         """Python never runs an overload, and only a type checker can tell which of them a call means."""
-        for name, annotation in overload.__annotations__.items():
-            is_covered = name in patterns or (
-                name != RESULT and name not in self.signature.parameters and bool(patterns.keys() - {RESULT})
-            )
+        for name, annotation in (item for f in self._overloads() for item in f.__annotations__.items()):
+            is_starred = name != RESULT and name not in self.signature.parameters
+            is_covered = name in checked or (is_starred and bool(checked - {RESULT}))
             if not is_covered and reader.has_written_spec([annotation]):
                 raise SpecError(
-                    f"only an overload of {self._site[2]} has a Spec for {name!r}, and @checked reads the "
-                    "implementation; annotate that too, with the union of what the overloads say"
+                    f"only an overload of {self._site.function} has a Spec for {name!r}, and @checked reads "
+                    "the implementation; annotate that too, with the union of what the overloads say"
                 )
 
     def _generate(self, patterns: dict[str, Pattern], braced: dict[str, str]) -> None:
+        """Makes the fast paths: `bind` for the arguments, and `accepts` for the result."""
         variables = {name: f"a{index}" for index, name in enumerate(self.signature.parameters)}
         specs = {name: parsed_spec(pattern) for name, pattern in patterns.items() if isinstance(pattern, str)}
         if specs.keys() - {RESULT} == patterns.keys() - {RESULT}:
@@ -168,17 +140,16 @@ class Contract:
         if RESULT in specs:
             self.accepts = generate(("scope", "result"), [Entry("result", specs[RESULT])], scoped=True)
 
-    def call(self, values: tuple[Any, ...]) -> Any:
+    def call(self, values: tuple[object, ...]) -> object:
         """The general path, for when the generated one is not sure."""
         dims = Dims()
         return self.finish(dims, self.start(values, dims))
 
-    def start(self, values: tuple[Any, ...], dims: Dims) -> Any:
+    def start(self, values: tuple[object, ...], dims: Dims) -> object:
         """Checks the arguments and calls the function."""
-        patterns, braced = self._demands()
         arguments = {name: value for (name, _), value in zip(self._parameters, values, strict=True)}
-        bindings_of(dims).give({name: braced_value(name, None, arguments) for name, _ in braced})
-        for name, pattern, origin in patterns:
+        bindings_of(dims).give(self.braced_sizes(arguments))
+        for name, pattern, origin in self._demands().patterns:
             if name != RESULT:
                 arguments[name] = admitted(arguments[name], pattern, origin, dims)
         values = tuple(arguments.values())
@@ -195,9 +166,9 @@ class Contract:
         """Compiled code may not change outside state inside a checkpoint, so it does so only if it must."""
         return not is_dynamo_compiling() or self._asks_for_dims or len(thread.calls) > 0
 
-    def _run(self, values: tuple[Any, ...]) -> Any:
-        args: list[Any] = []
-        kwargs: dict[str, Any] = {}
+    def _run(self, values: tuple[Any, ...]) -> object:
+        args: list[object] = []
+        kwargs: dict[str, object] = {}
         for (name, kind), value in zip(self._parameters, values, strict=True):
             if kind in (VAR_POSITIONAL, VAR_KEYWORD) and isinstance(value, Proxy):
                 return self._run_as_root(values)
@@ -211,14 +182,15 @@ class Contract:
                 args.append(value)
         return self.function(*args, **kwargs)
 
-    def _run_as_root(self, values: tuple[Any, ...]) -> Any:
+    def _run_as_root(self, values: tuple[object, ...]) -> object:
         """One Proxy stands for all of `*args` or `**kwargs`, which a code object lists last."""
         starred = [kind in (VAR_POSITIONAL, VAR_KEYWORD) for _, kind in self._parameters]
         order = sorted(range(len(values)), key=lambda index: starred[index])
         return with_all_arguments_positional(self.function, len(values))(*(values[index] for index in order))
 
     @inline_only
-    def finish(self, call: "Scope | Dims", result: object) -> Any:
+    def finish(self, call: "Scope | Dims", result: object) -> object:
+        """Checks the result, and returns what the caller is to get."""
         for name, pattern, origin in self._demands().patterns:
             if name == RESULT:
                 return admitted(result, pattern, origin, dims_of(call))
@@ -228,10 +200,6 @@ class Contract:
 inline_only(Contract.call, callees_too=False)
 inline_only(Contract.start, callees_too=False)
 inline_only(Contract._run, callees_too=False)
-inline_only(admitted)
-inline_only(bindings_of)
-inline_only(Bindings.enforce)
-inline_only(Bindings.give)
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -253,26 +221,28 @@ def _has_tag(pattern: Pattern, tag: str) -> bool:
 
 def refuse_inner_streams(pattern: Pattern, owner: str, is_outermost: bool) -> None:
     """An iterator is checked by a stand-in, which cannot be put inside the user's container."""
-    if pattern[0] == STREAM and not is_outermost:
+    if pattern[0] == tags.STREAM and not is_outermost:
         raise SpecError(
             f"{owner}: @checked follows an iterator that is an argument or a result by itself, but "
             "not inside a container or a record; write a plain Tensor there, "
             "and guard the items where they are used"
         )
     for part in subpatterns(pattern):
-        refuse_inner_streams(part, owner, is_outermost and pattern[0] in (OPTIONAL, EITHER))
+        refuse_inner_streams(part, owner, is_outermost and pattern[0] in (tags.OPTIONAL, tags.EITHER))
 
 
 def _sharing_a_lone_record(patterns: dict[str, Pattern]) -> dict[str, Pattern]:
     """Lets a record share the call's names if it is the only one; two batches may differ in size."""
 
     def count(pattern: Pattern) -> int:
-        return int(has_specs(pattern)) if pattern[0] == OWN_NAMES else sum(map(count, subpatterns(pattern)))
+        return (
+            int(has_specs(pattern)) if pattern[0] == tags.OWN_NAMES else sum(map(count, subpatterns(pattern)))
+        )
 
     def shared(pattern: Pattern) -> Pattern:
-        if pattern[0] in (OPTIONAL, EITHER, ALL):
+        if pattern[0] in (tags.OPTIONAL, tags.EITHER, tags.ALL):
             return with_subpatterns(tuple(pattern), shared)
-        return pattern[1] if pattern[0] == OWN_NAMES and len(pattern) == 2 else pattern
+        return subpatterns(pattern)[0] if pattern[0] == tags.OWN_NAMES and len(pattern) == 2 else pattern
 
     lone = sum(map(count, patterns.values())) == 1
     return {name: shared(pattern) for name, pattern in patterns.items()} if lone else patterns

@@ -23,10 +23,10 @@ from tensorlike._guards.checked.wrapper import checked_function
 _FORWARDING_MODULES = ("torch._dynamo", "jaxtyping", "typeguard")
 
 
-def checked_callable(target: Any, locals_: Locals) -> Any:
+def checked_callable(target: object, locals_: Locals) -> Any:
     """A copy of `target` that calls a checked function. The original stays as it is."""
 
-    def check(inner: Any) -> Any:
+    def check(inner: object) -> Any:
         return None if inner is None else checked_callable(inner, locals_)
 
     if isinstance(target, (staticmethod, classmethod)):
@@ -58,7 +58,7 @@ def checked_callable(target: Any, locals_: Locals) -> Any:
     raise SpecError(f"@checked takes a function, a method or a class, got {type(target).__name__}")
 
 
-def _swap_them(target: Any) -> SpecError:
+def _swap_them(target: object) -> SpecError:
     name = getattr(target, "__name__", "its function")
     return SpecError(
         f"@checked cannot tell what the decorator below it passes to {name}; "
@@ -76,7 +76,7 @@ def _checked_through(function: FunctionType, locals_: Locals) -> FunctionType:
     return _rebuilt(function, inner, locals_)
 
 
-def _held(function: FunctionType) -> list[Any]:
+def _held(function: FunctionType) -> list[object]:
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     return [*map(_content, function.__closure__ or ()), *defaults]
 
@@ -87,15 +87,15 @@ def _can_swap(wrapper: FunctionType, inner: object) -> bool:
     return any(value is inner for value in _held(wrapper)) and not _leads_to(others, inner)
 
 
-def _rebuilt(wrapper: FunctionType, inner: Any, locals_: Locals) -> FunctionType:
+def _rebuilt(wrapper: FunctionType, inner: object, locals_: Locals) -> FunctionType:
     """What the decorator would have made of the checked function."""
     if not _can_swap(wrapper, inner):
         raise _swap_them(wrapper)
-    replacement: Any = checked_callable(inner, locals_)
+    replacement: object = checked_callable(inner, locals_)
     itself = CellType()
     cells = {id(inner): CellType(replacement), id(wrapper): itself}
 
-    def swapped(value: Any) -> Any:
+    def swapped(value: object) -> object:
         return replacement if value is inner else value
 
     closure = tuple(cells.get(id(_content(cell)), cell) for cell in wrapper.__closure__ or ())
@@ -116,7 +116,7 @@ def _rebuilt(wrapper: FunctionType, inner: Any, locals_: Locals) -> FunctionType
     return rebuilt
 
 
-def _content(cell: CellType) -> Any:
+def _content(cell: CellType) -> object:
     return next(iter(gc.get_referents(cell)), None)  # `cell_contents` raises if it is empty
 
 
@@ -149,7 +149,7 @@ def _home(function: FunctionType) -> str:
     return function.__qualname__.rpartition(".")[0]
 
 
-def _leads_to(values: list[Any], target: object, depth: int = 4) -> bool:
+def _leads_to(values: list[object], target: object, depth: int = 4) -> bool:
     if any(value is target for value in values):
         return True
     further = [
@@ -161,7 +161,7 @@ def _leads_to(values: list[Any], target: object, depth: int = 4) -> bool:
     return depth > 0 and _leads_to(further, target, depth - 1)
 
 
-def _only_forwards(wrapper: Any) -> bool:
+def _only_forwards(wrapper: object) -> bool:
     """Whether every layer hands on its arguments and returns the result, so that the checks can go outside.
 
     That is the better place: the stock tracer cannot take keyword-only arguments through a `*args` wrapper.
@@ -189,12 +189,13 @@ def _only_forwards(wrapper: Any) -> bool:
 def _forwards_to(definition: ast.FunctionDef, callee: str) -> bool:
     """Whether it uses its parameters for nothing but `callee(*args, **kwargs)`, and returns just that."""
     nodes = [node for statement in definition.body for node in ast.walk(statement)]
-    taken: Any = definition.args
-    if taken.vararg is None or taken.kwarg is None or taken.kwonlyargs or taken.defaults:
+    taken = definition.args
+    vararg, kwarg = taken.vararg, taken.kwarg
+    if vararg is None or kwarg is None or taken.kwonlyargs or taken.defaults:
         return False
     named = [node.arg for node in taken.posonlyargs + taken.args]
-    parameters = [*named, taken.vararg.arg, taken.kwarg.arg]
-    call = f"{callee}({', '.join([*named, '*' + taken.vararg.arg, '**' + taken.kwarg.arg])})"
+    parameters = [*named, vararg.arg, kwarg.arg]
+    call = f"{callee}({', '.join([*named, '*' + vararg.arg, '**' + kwarg.arg])})"
     calls = [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == callee]
     words = [node.id for node in nodes if isinstance(node, ast.Name)]
     results = [
@@ -216,25 +217,22 @@ def _is_dispatcher(value: object) -> bool:
     return type(value) is FunctionType and value.__code__ is _DISPATCHER_CODE
 
 
-_DISPATCHER_CODE: Any = vars(functools)["singledispatch"](len).__code__
+_DISPATCHER_CODE: object = vars(functools)["singledispatch"](len).__code__
 
 
-def _checked_dispatcher(dispatcher: Any, locals_: Locals) -> Any:
+def _checked_dispatcher(dispatcher: Any, locals_: Locals) -> object:
     """Every implementation is checked by its own annotations, those that are registered later too."""
     rebuilt: Any = functools.singledispatch(checked_callable(dispatcher.__wrapped__, locals_))
-    enter: Callable[..., Any] = rebuilt.register
+    enter: Callable[..., object] = rebuilt.register
 
-    def register(*arguments: Any, **keywords: Any) -> Any:
+    def register(*arguments: object, **keywords: object) -> object:
         before = dict(rebuilt.registry)
         result = enter(*arguments, **keywords)
         if len(arguments) + len(keywords) == 1 and result is not next(iter(arguments), None):
             return functools.partial(register, *arguments, *keywords.values())  # given only the class
         for cls, function in list(rebuilt.registry.items()):
-            if (
-                function is not before.get(cls)
-                and hasattr(function, "__annotations__")
-                and not isinstance(function, type)
-            ):
+            is_annotated = hasattr(function, "__annotations__") and not isinstance(function, type)
+            if is_annotated and function is not before.get(cls):
                 enter(cls, checked_callable(function, locals_))
         return result
 
@@ -244,7 +242,9 @@ def _checked_dispatcher(dispatcher: Any, locals_: Locals) -> Any:
     return rebuilt
 
 
-def replace_in_dispatchers(original: object, replacement: Any, values: Iterable[Any]) -> None:
+def replace_in_dispatchers(
+    original: object, replacement: Callable[..., object], values: Iterable[Any]
+) -> None:
     """`@f.register` has given `f` the function already when a `@checked` above it gets its turn."""
     for value in values:
         dispatcher = value.dispatcher if type(value) is functools.singledispatchmethod else value

@@ -16,7 +16,7 @@ _COPIED = "_tensorlike_copied"
 _WITHOUT_SPECS = ("builtins", "torch", "pydantic", "tensordict")
 
 
-def check_methods(cls: type[Any], locals_: Locals) -> bool:
+def check_methods(cls: type[object], locals_: Locals) -> bool:
     """Checks the methods in whose annotations the user wrote a Spec, and says whether there are any."""
     _refuse_hidden_overrides(cls)
     owners = {name: base for base in reversed(cls.__mro__) for name in vars(base)}
@@ -42,11 +42,11 @@ def check_methods(cls: type[Any], locals_: Locals) -> bool:
     return found
 
 
-def _package(cls: type[Any]) -> str:
+def _package(cls: type[object]) -> str:
     return cls.__module__.partition(".")[0]
 
 
-def _has_specs(member: Any, owner: type[Any], locals_: Locals, is_foreign: bool) -> bool:
+def _has_specs(member: object, owner: type[object], locals_: Locals, is_foreign: bool) -> bool:
     def holds_specs(function: FunctionType) -> bool:
         reader = PatternReader(HintNamespace(function.__globals__, locals_, dict(vars(owner))), is_foreign)
         written = function.__annotations__.values()
@@ -65,7 +65,7 @@ def _has_specs(member: Any, owner: type[Any], locals_: Locals, is_foreign: bool)
     )
 
 
-def _is_generated(function: FunctionType, cls: type[Any]) -> bool:
+def _is_generated(function: FunctionType, cls: type[object]) -> bool:
     file = function.__code__.co_filename
     home = function.__globals__.get("__name__", "").partition(".")[0]
     is_foreign = home in ("pydantic", "tensordict", "tensorlike") or home.startswith("namedtuple_")
@@ -73,7 +73,7 @@ def _is_generated(function: FunctionType, cls: type[Any]) -> bool:
     return has_declared_fields(cls) and (is_foreign or (is_compiled and function.__name__.startswith("__")))
 
 
-def _refuse_hidden_overrides(cls: type[Any]) -> None:
+def _refuse_hidden_overrides(cls: type[object]) -> None:
     """A checked copy stands earlier in the order of bases than its original, and must not pass another."""
     for holder in cls.__mro__[1:]:
         for name in vars(holder).get(_COPIED, ()):
@@ -85,7 +85,7 @@ def _refuse_hidden_overrides(cls: type[Any]) -> None:
                 )
 
 
-def _next_owner(cls: type[Any], after: type[Any], name: str) -> type[Any]:
+def _next_owner(cls: type[object], after: type[object], name: str) -> type[object]:
     later = cls.__mro__[cls.__mro__.index(after) + 1 :]
     owners = (base for base in later if name in vars(base) and name not in vars(base).get(_COPIED, ()))
     return next(owners, after)

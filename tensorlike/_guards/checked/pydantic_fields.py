@@ -1,11 +1,10 @@
 """Has pydantic enforce Specs, wherever it validates: in models, dataclasses, adapters and calls."""
 
 import functools
-import importlib
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from tensorlike._base.errors import SpecError
 from tensorlike._base.level import set_level
@@ -16,29 +15,31 @@ from tensorlike._guards.bindings import Bindings
 from tensorlike._match.patterns import Pattern, braced_value
 from tensorlike._spec.spec import Spec
 
+if TYPE_CHECKING:
+    from pydantic import GetCoreSchemaHandler, ValidationInfo
+
+_SCHEMAS = "pydantic_core.core_schema"  # loaded by the time that pydantic asks for a schema
+
 
 def teach_pydantic() -> None:
     """Pydantic asks each item of an `Annotated` for this method. `Spec` itself lies below the reader."""
     setattr(Spec, "__get_pydantic_core_schema__", _core_schema)  # noqa: B010 (checkers forbid `=`)
 
 
-def _schemas() -> Any:
-    return importlib.import_module("pydantic_core").core_schema
-
-
-def _core_schema(spec: Spec, source: object, handler: Any) -> Any:
+def _core_schema(spec: Spec, source: object, handler: Any) -> object:
     reader = PatternReader()
     pattern = reader.pattern(Hint(Annotated, (reader.hint(source), Hint(spec))))
     assert pattern is not None
     # Pydantic has no public way to ask which class it is building.
     owner = handler._generate_schema.model_type_stack.get()
-    return _schemas().with_info_after_validator_function(_Validator(pattern, owner), handler(source))
+    schemas = sys.modules[_SCHEMAS]
+    return schemas.with_info_after_validator_function(_Validator(pattern, owner), handler(source))
 
 
 class _Validator:
     """Holds a value to its Spec, with the names that the fields before it have bound."""
 
-    def __init__(self, pattern: Pattern, owner: type[Any] | None) -> None:
+    def __init__(self, pattern: Pattern, owner: type[object] | None) -> None:
         self._pattern = pattern
         self._braced: list[str] = braced_names(pattern)
         self._owner = owner
@@ -50,7 +51,7 @@ class _Validator:
         reader = PatternReader()
         return {field.name: reader.field_pattern(field) for field in reader.fields(Hint(self._owner))}
 
-    def __call__(self, value: Any, info: Any) -> Any:
+    def __call__(self, value: object, info: "ValidationInfo") -> object:
         names, data = list(self._fields), info.data or {}
         before = names[: names.index(info.field_name)] if info.field_name in names else []
         earlier = {name: part for name in before if name in data and (part := self._fields[name]) is not None}
@@ -66,7 +67,7 @@ class _Validator:
         return value
 
 
-def _size(name: str, fields: SimpleNamespace, owner: type[Any] | None) -> Any:
+def _size(name: str, fields: SimpleNamespace, owner: type[object] | None) -> object:
     first = name.strip("{}").removeprefix("self.").partition(".")[0]
     source = fields if hasattr(fields, first) else owner
     if not hasattr(source, first) or first in vars(source).get("__pydantic_fields__", ()):
@@ -76,17 +77,17 @@ def _size(name: str, fields: SimpleNamespace, owner: type[Any] | None) -> Any:
     return braced_value(name, source, {"self": source})
 
 
-def is_validated_by_pydantic(cls: type[Any]) -> bool:
+def is_validated_by_pydantic(cls: type[object]) -> bool:
     return hasattr(cls, "__pydantic_fields__")
 
 
-def validate_after(cls: Any, check: Callable[[Any], Any]) -> None:
+def validate_after(cls: Any, check: Callable[[object], object]) -> None:
     """Has pydantic call `check` on each instance that it validates, of subclasses too."""
-    own: Any = vars(cls).get("__get_pydantic_core_schema__")
+    own: classmethod[object, ..., object] | None = vars(cls).get("__get_pydantic_core_schema__")
 
-    def core_schema(kind: type[Any], source: object, handler: Any) -> Any:
+    def core_schema(kind: type[object], source: object, handler: "GetCoreSchemaHandler") -> object:
         schema = handler(source) if own is None else own.__get__(None, kind)(source, handler)
-        return _schemas().no_info_after_validator_function(check, schema)
+        return sys.modules[_SCHEMAS].no_info_after_validator_function(check, schema)
 
     cls.__get_pydantic_core_schema__ = classmethod(core_schema)
     if hasattr(cls, "model_rebuild"):

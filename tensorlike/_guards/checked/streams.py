@@ -1,22 +1,26 @@
 """Follows what runs or arrives later: iterators, generators and coroutines."""
 
-from collections.abc import AsyncIterator, Awaitable, Generator
-from typing import Any, NamedTuple
+from collections import abc
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from tensorlike._base.origin import Origin
 from tensorlike._base.torch_private import inline_only
 from tensorlike._guards.dims import Dims, bindings_of, thread
 from tensorlike._match.patterns import EITHER, ITERABLE, OPTIONAL, STREAM, Pattern, claimants, is_lazy
 
+_Source = TypeVar("_Source")
+_Body: TypeAlias = abc.Generator[object, object, object]
 
-def admitted(value: Any, pattern: Pattern, origin: Origin, dims: Dims) -> Any:
+
+@inline_only
+def admitted(value: Any, pattern: Pattern, origin: Origin, dims: Dims) -> object:
     """Checks `value` and returns it, or else a stand-in that checks its items as they come."""
     stream = _stream_for(value, pattern)
     if stream is None:
         bindings_of(dims).enforce(value, pattern, origin)
         return value
-    demands = [_Demand((*stream[1:], None, None)[:3], origin, dims)]
-    if isinstance(value, _StandIn):  # or one that a loop passes in and gets back would nest without end
+    demands = [_ItemDemand((*stream[1:], None, None)[:3], origin, dims)]
+    if isinstance(value, _CheckedStream):  # or one that a loop passes in and gets back would nest without end
         demands += [demand for demand in value._tl_items.demands if demand.origin != origin]
         value = value._tl_source
     items = _Items(demands)
@@ -30,51 +34,53 @@ def admitted(value: Any, pattern: Pattern, origin: Origin, dims: Dims) -> Any:
 
 
 def _stream_for(value: object, pattern: Pattern) -> "Pattern | None":
-    if pattern[0] == OPTIONAL:
-        return _stream_for(value, pattern[1])
+    if pattern[0] == OPTIONAL and (inner := pattern[1]) is not None:
+        return _stream_for(value, inner)
     if pattern[0] == EITHER and is_lazy(value, STREAM):
         members = claimants(value, tuple(pattern))
         return _stream_for(value, members[0]) if len(members) == 1 else None
     return pattern if pattern[0] in (ITERABLE, STREAM) and is_lazy(value, pattern[0]) else None
 
 
-class _Demand(NamedTuple):
+class _ItemDemand(NamedTuple):
+    """What one `@checked` call demands of the items of a stream."""
+
     patterns: "tuple[Pattern | None, ...]"  # for what is yielded, sent and returned
     origin: Origin
     dims: Dims
 
 
 class _Items:
-    """Each item sees the call's names, and binds others for itself, since a last batch may be smaller."""
+    """Checks items. Each sees the call's names and binds others for itself: a last batch may be smaller."""
 
-    def __init__(self, demands: list[_Demand]) -> None:
+    def __init__(self, demands: list[_ItemDemand]) -> None:
         self.demands = demands
 
-    def yielded(self, value: Any) -> Any:
+    def yielded(self, value: object) -> object:
         return self._held(value, 0, "an item of ")
 
-    def sent(self, value: Any) -> Any:
+    def sent(self, value: object) -> object:
         return None if value is None else self._held(value, 1, "a value sent to ")
 
-    def returned(self, value: Any) -> Any:
+    def returned(self, value: object) -> object:
         return self._held(value, 2, "the last value of ")
 
     @inline_only
-    def _held(self, value: Any, index: int, role: str) -> Any:
+    def _held(self, value: object, index: int, role: str) -> object:
         for patterns, origin, dims in self.demands:
             if (pattern := patterns[index]) is not None:
                 bindings_of(dims).fork().enforce(value, pattern, origin.named(role + origin.label))
         return value
 
 
-class _StandIn:
-    """Has the attributes of its source, such as a loader's `dataset`."""
+class _CheckedStream(Generic[_Source]):
+    """Takes the place of a stream. It has the attributes of its source, such as a loader's `dataset`."""
 
-    def __init__(self, source: Any, items: _Items) -> None:
+    def __init__(self, source: _Source, items: _Items) -> None:
         self._tl_source = source
         self._tl_items = items
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith(("_tl_", "__")):
             raise AttributeError(name)
         return getattr(self._tl_source, name)
@@ -86,43 +92,48 @@ class _StandIn:
             setattr(self._tl_source, name, value)
 
 
-class _Iterable(_StandIn):
+class _Iterable(_CheckedStream[abc.Iterable[object]]):
     def __iter__(self) -> "_Iterator":
         return _Iterator(iter(self._tl_source), self._tl_items)
 
 
 class _SizedIterable(_Iterable):
+    _tl_source: abc.Sequence[object]
+
     def __len__(self) -> int:
         return len(self._tl_source)
 
-    def __getitem__(self, index: object) -> Any:
+    def __getitem__(self, index: int) -> object:
         return self._tl_source[index]
 
 
-class _Iterator(_StandIn):
-    """No generator, which would close its source when it is dropped half used."""
+class _Iterator(_CheckedStream[abc.Iterator[object]]):
+    """This is a class, since a generator would close its source when it is dropped half used."""
 
     def __iter__(self) -> "_Iterator":
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         return self._tl_items.yielded(next(self._tl_source))
 
 
 class _Generator(_Iterator):
-    def __next__(self) -> Any:
+    _tl_source: _Body
+
+    def __next__(self) -> object:
         return self._step(next, self._tl_source)
 
-    def send(self, value: object) -> Any:
+    def send(self, value: object) -> object:
         return self._step(self._tl_source.send, self._tl_items.sent(value))
 
-    def throw(self, *error: Any) -> Any:
+    def throw(self, *error: object) -> object:
         return self._step(self._tl_source.throw, *error)
 
-    def close(self) -> Any:
-        return self._tl_source.close()
+    def close(self) -> object:
+        close: abc.Callable[[], object] = self._tl_source.close  # it has a result from Python 3.13 on
+        return close()
 
-    def _step(self, resume: Any, *arguments: Any) -> Any:
+    def _step(self, resume: abc.Callable[..., object], *arguments: object) -> object:
         try:
             item = resume(*arguments)
         except StopIteration as stop:
@@ -131,51 +142,51 @@ class _Generator(_Iterator):
         return self._tl_items.yielded(item)
 
 
-class _AsyncIterable(_StandIn):
-    def __aiter__(self) -> AsyncIterator[Any]:
+class _AsyncIterable(_CheckedStream[abc.AsyncIterable[object]]):
+    def __aiter__(self) -> "_AsyncIterator":
         return _AsyncIterator(aiter(self._tl_source), self._tl_items)
 
 
-class _AsyncIterator(_StandIn):
+class _AsyncIterator(_CheckedStream[Any]):
     def __aiter__(self) -> "_AsyncIterator":
         return self
 
-    async def __anext__(self) -> Any:
+    async def __anext__(self) -> object:
         return self._tl_items.yielded(await anext(self._tl_source))
 
-    async def asend(self, value: object) -> Any:
+    async def asend(self, value: object) -> object:
         return self._tl_items.yielded(await self._tl_source.asend(self._tl_items.sent(value)))
 
-    async def athrow(self, *error: Any) -> Any:
+    async def athrow(self, *error: object) -> object:
         return self._tl_items.yielded(await self._tl_source.athrow(*error))
 
 
 class Resumed:
     """Runs a generator's or a coroutine's body with its call's names as the current ones, step by step."""
 
-    def __init__(self, body: Any, dims: Dims) -> None:
+    def __init__(self, body: _Body, dims: Dims) -> None:
         self._body = body
         self._dims = dims
 
     def __iter__(self) -> "Resumed":
         return self
 
-    def __await__(self) -> Generator[Any, Any, Any]:
+    def __await__(self) -> _Body:
         return (yield from self)
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         return self._step(next, self._body)
 
-    def send(self, value: object) -> Any:
+    def send(self, value: object) -> object:
         return self._step(self._body.send, value)
 
-    def throw(self, *error: Any) -> Any:
+    def throw(self, *error: object) -> object:
         return self._step(self._body.throw, *error)
 
-    def close(self) -> Any:
+    def close(self) -> object:
         return self._step(self._body.close)
 
-    def _step(self, resume: Any, *arguments: Any) -> Any:
+    def _step(self, resume: abc.Callable[..., object], *arguments: object) -> object:
         thread.calls.append(self._dims)
         try:
             return resume(*arguments)
@@ -183,5 +194,5 @@ class Resumed:
             thread.calls.pop()
 
 
-def resumed(step: Awaitable[Any], dims: Dims) -> Awaitable[Any]:
+def resumed(step: abc.Awaitable[object], dims: Dims) -> abc.Awaitable[object]:
     return Resumed(step.__await__(), dims)

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import linecache
 import re
 from inspect import Parameter
 from types import FunctionType
@@ -12,127 +11,112 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from tensorlike._base import level
+from tensorlike._base.codegen import with_signature
 from tensorlike._base.compilers import unscriptable
 from tensorlike._guards import dims
 from tensorlike._guards.annotations.namespaces import Locals
 from tensorlike._guards.checked import streams
-from tensorlike._guards.checked.contract import KEYWORD_ONLY, RESULT, VAR_KEYWORD, VAR_POSITIONAL, Contract
+from tensorlike._guards.checked.contract import RESULT, Contract
 
 # The stock tracer reads a root's code object and annotations, and fails on `*args` wrappers with
 # keyword-only arguments. So the wrapper is generated with the very signature of the function.
-# It reaches shared state through modules, which cloudpickle saves by name where it would copy the state.
-_MAKER = """\
-def make(_tl_contract, _tl_function, _tl_compiling, _tl_level, _tl_dims, _tl_streams):
-{wrapper}
-    return wrapper
-"""
 _FUNCTION = """\
-    def wrapper{signature}:
-        _tl_scope = None if _tl_compiling() or _tl_level.slow_path_reasons else _tl_contract.bind({names})
-        if _tl_scope is None:
-            return _tl_contract.call(({names}))
-        _tl_calls = _tl_dims.thread.calls
-        _tl_calls.append(_tl_scope)
-        try:
-            _tl_result = _tl_function({call})
-        finally:
-            _tl_scope = _tl_calls.pop()
-        {finish}
-        return _tl_result"""
-_FINISH = (
-    "if not _tl_contract.accepts(_tl_scope, _tl_result): return _tl_contract.finish(_tl_scope, _tl_result)"
-)
+def wrapper{signature}:
+    _tl_scope = None if _tl_compiling() or _tl_level.slow_path_reasons else _tl_contract.bind({names})
+    if _tl_scope is None:
+        return _tl_contract.call(({names}))
+    _tl_calls = _tl_dims.thread.calls
+    _tl_calls.append(_tl_scope)
+    try:
+        _tl_result = _tl_function({call})
+    finally:
+        _tl_scope = _tl_calls.pop()
+    if not _tl_contract.accepts(_tl_scope, _tl_result): return _tl_contract.finish(_tl_scope, _tl_result)
+    return _tl_result"""
+_WITHOUT_RESULT: str = re.sub(r".*accepts.*\n", "", _FUNCTION)
 # Decorators such as `torch.no_grad()` ask what kind of function they get, so the wrapper is of the same kind.
 _GENERATOR = """\
-    def wrapper{signature}:
-        _tl_call = _tl_dims.Dims()
-        _tl_body = _tl_contract.start(({names}), _tl_call)
-        if _tl_contract.needs_current_dims():
-            _tl_body = _tl_streams.Resumed(_tl_body, _tl_call)
-        return (yield from _tl_contract.finish(_tl_call, _tl_body))"""
+def wrapper{signature}:
+    _tl_call = _tl_dims.Dims()
+    _tl_body = _tl_contract.start(({names}), _tl_call)
+    if _tl_contract.needs_current_dims():
+        _tl_body = _tl_streams.Resumed(_tl_body, _tl_call)
+    return (yield from _tl_contract.finish(_tl_call, _tl_body))"""
 _COROUTINE = """\
-    async def wrapper{signature}:
-        _tl_call = _tl_dims.Dims()
-        _tl_result = await _tl_streams.resumed(_tl_contract.start(({names}), _tl_call), _tl_call)
-        return _tl_contract.finish(_tl_call, _tl_result)"""
+async def wrapper{signature}:
+    _tl_call = _tl_dims.Dims()
+    _tl_result = await _tl_streams.resumed(_tl_contract.start(({names}), _tl_call), _tl_call)
+    return _tl_contract.finish(_tl_call, _tl_result)"""
 _ASYNC_GENERATOR = """\
-    async def wrapper{signature}:
-        _tl_call = _tl_dims.Dims()
-        _tl_body = _tl_contract.finish(_tl_call, _tl_contract.start(({names}), _tl_call))
-        _tl_step = _tl_body.asend(None)
-        try:
-            while True:
-                try:
-                    _tl_item = await _tl_streams.resumed(_tl_step, _tl_call)
-                except StopAsyncIteration:
-                    return
-                try:
-                    _tl_step = _tl_body.asend((yield _tl_item))
-                except GeneratorExit:
-                    raise
-                except BaseException as _tl_error:
-                    _tl_step = _tl_body.athrow(_tl_error)
-        finally:
-            await _tl_streams.resumed(_tl_body.aclose(), _tl_call)"""
+async def wrapper{signature}:
+    _tl_call = _tl_dims.Dims()
+    _tl_body = _tl_contract.finish(_tl_call, _tl_contract.start(({names}), _tl_call))
+    _tl_step = _tl_body.asend(None)
+    try:
+        while True:
+            try:
+                _tl_item = await _tl_streams.resumed(_tl_step, _tl_call)
+            except StopAsyncIteration:
+                return
+            try:
+                _tl_step = _tl_body.asend((yield _tl_item))
+            except GeneratorExit:
+                raise
+            except BaseException as _tl_error:
+                _tl_step = _tl_body.athrow(_tl_error)
+    finally:
+        await _tl_streams.resumed(_tl_body.aclose(), _tl_call)"""
 
 
-class _Annotations(dict[str, Any]):
+class _Annotations(dict[str, object]):
     """Other decorators, such as `singledispatch`, need the annotations of all arguments.
 
     The stock tracer asks with `get`, and writes the answer into generated code, where most would not work.
     """
 
-    def get(self, name: str, default: Any = None, /) -> Any:  # pyre-ignore[14]: one form for dict's overloads
+    def get(self, name: str, default: object = None, /) -> Any:  # pyre-ignore[14]: one form for all overloads
         annotation = super().get(name)
         base = get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
         return base if any(base is plain for plain in (torch.Tensor, int, float, bool)) else default
 
 
 def _shown_annotations(function: FunctionType) -> _Annotations:
-    """The tracer reads that of the result from a plain copy."""
+    """The wrapper's annotations. The tracer reads the result's from a plain copy, so that one is cut down."""
     shown = _Annotations(function.__annotations__)
     result = shown.get(RESULT)
     shown.pop(RESULT, None)
     return shown if result is None else _Annotations({**shown, RESULT: result})
 
 
-def _template(function: FunctionType) -> str:
+def _template(function: FunctionType, result: object) -> str:
     if inspect.isgeneratorfunction(function):
         return _GENERATOR
     if inspect.isasyncgenfunction(function):
         return _ASYNC_GENERATOR
-    return _COROUTINE if inspect.iscoroutinefunction(function) else _FUNCTION
+    if inspect.iscoroutinefunction(function):
+        return _COROUTINE
+    return _WITHOUT_RESULT if result in (None, "None", Parameter.empty) else _FUNCTION
 
 
 def checked_function(function: FunctionType, locals_: Locals) -> FunctionType:
-    """`function` must take the arguments, and give the result, that its signature speaks of."""
+    """A wrapper that checks each call. `function` must take and give what its signature speaks of."""
     contract = Contract(function, locals_)
-    parameters = list(contract.signature.parameters.values())
-    stars = {VAR_POSITIONAL: "*{0}", KEYWORD_ONLY: "{0}={0}", VAR_KEYWORD: "**{0}"}
-    text = _template(inspect.unwrap(function)).format(
-        signature=inspect.Signature([Parameter(parameter.name, parameter.kind) for parameter in parameters]),
-        names="".join(f"{parameter.name}, " for parameter in parameters),
-        call=", ".join(
-            stars.get(parameter.kind.name, "{0}").format(parameter.name) for parameter in parameters
-        ),
-        finish="" if contract.signature.return_annotation in (None, "None", Parameter.empty) else _FINISH,
+    inner = inspect.unwrap(function)
+    # It reaches shared state through modules, which cloudpickle saves by name where it would copy the state.
+    shared = {"_tl_level": level, "_tl_dims": dims, "_tl_streams": streams}
+    wrapper = with_signature(
+        _template(inner, contract.signature.return_annotation),
+        list(contract.signature.parameters.values()),
+        f"<checked {function.__module__}.{function.__qualname__}>",
+        {"_tl_contract": contract, "_tl_function": function, "_tl_compiling": is_dynamo_compiling, **shared},
+        inner.__globals__,  # so that the stock tracer finds the same `math` functions to wrap
     )
-    source = _MAKER.format(wrapper=text)
-    file = f"<checked {function.__module__}.{function.__qualname__}>"
-    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    made: dict[str, Any] = {}
-    # With the function's globals, the stock tracer finds the same `math` functions to wrap.
-    exec(compile(source, file, "exec"), inspect.unwrap(function).__globals__, made)
-    wrapper: FunctionType = made["make"](contract, function, is_dynamo_compiling, level, dims, streams)
     # Dynamo's marks on a compiled function would let an outer `torch.compile` go round the wrapper.
     functools.update_wrapper(wrapper, function, updated=())
     vars(wrapper).update(
         {name: value for name, value in vars(function).items() if not re.search("dynamo|compile", name)}
     )
     del vars(wrapper)["__wrapped__"]  # or TorchScript would compile the function without its checks
-    defaults = [parameter for parameter in parameters if parameter.default is not Parameter.empty]
-    wrapper.__defaults__ = tuple(p.default for p in defaults if p.kind != Parameter.KEYWORD_ONLY) or None
-    wrapper.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind == Parameter.KEYWORD_ONLY} or None
     wrapper.__annotations__ = _shown_annotations(function)
     wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
     vars(wrapper).update(__signature__=contract.signature, _tensorlike_contract=contract)

@@ -18,6 +18,7 @@ from torch.fx import symbolic_trace
 import fx_passes
 import tensorlike as tl
 from tensorlike import GuardError, Spec, SpecError
+from tests.tensorlike.captures import reloaded
 
 N = Annotated[Tensor, Spec("n")]
 ONE, TWO = ones(1), ones(2)
@@ -99,10 +100,6 @@ class Parent(nn.Module):
 
     def forward(self, x, second, third, scale):
         return self.child(x, second, scale=scale, third=third)
-
-
-def reloaded(model):
-    return pickle.loads(pickle.dumps(model))
 
 
 @pytest.mark.parametrize("prepare", [reloaded, symbolic_trace, lambda model: reloaded(symbolic_trace(model))])

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import enum
-import pickle
 import sys
 import types
 import typing
@@ -24,7 +23,7 @@ from typing_extensions import NotRequired, Required, TypeAliasType, TypedDict, T
 import fx_passes
 import tensorlike as tl
 from tensorlike import GuardError, Spec, SpecError
-from tests.tensorlike.captures import CAPTURES, captured
+from tests.tensorlike.captures import CAPTURES, captured, reloaded
 
 N = Annotated[Tensor, Spec("n")]
 Square = Annotated[Tensor, Spec("n n")]
@@ -167,7 +166,7 @@ def taking(annotation):
 
 
 def saved(function):
-    return pickle.loads(pickle.dumps(symbolic_trace(function)))
+    return reloaded(symbolic_trace(function))
 
 
 @pytest.mark.parametrize("prepare", [lambda function: function, saved], ids=["eager", "saved"])

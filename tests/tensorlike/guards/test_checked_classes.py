@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import inspect
-import pickle
 from typing import Annotated, ClassVar, Generic, NamedTuple, TypedDict, TypeVar
 
 import attrs
@@ -15,7 +14,7 @@ from torch.fx import symbolic_trace
 
 import tensorlike as tl
 from tensorlike import GuardError, Spec, SpecError
-from tests.tensorlike.captures import CAPTURES, captured
+from tests.tensorlike.captures import CAPTURES, captured, reloaded
 
 N = Annotated[Tensor, Spec("n")]
 ONE, TWO = ones(1), ones(2)
@@ -122,7 +121,7 @@ RECORDS += [Converted, ConvertedChild, Frozen, Ordinary]
 @pytest.mark.parametrize("cls", RECORDS)
 def test_each_new_instance_is_checked(cls):
     made = cls(TWO, TWO)
-    assert type(pickle.loads(pickle.dumps(made))) is type(copy.copy(made)) is cls
+    assert type(reloaded(made)) is type(copy.copy(made)) is cls
     assert next(iter(inspect.signature(cls).parameters)) == "a"
     for a, b in [(ONE, TWO), (ones(2, 2), TWO)]:
         with pytest.raises(GuardError, match=rf"{cls.__name__}\.a"):

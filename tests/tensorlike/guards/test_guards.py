@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import tensorlike as tl
 from tensorlike import GuardError, Spec, SpecError
-from tensorlike._guards import asserts
+from tensorlike._guards import asserts, enforcing
 
 
 class Subclass(Tensor):
@@ -173,10 +173,10 @@ def test_a_size_in_a_tensor_is_read_at_each_call():
 
 
 def test_ever_new_sizes_share_one_fast_path_and_a_bounded_cache():
-    generated = asserts._fast_sizes.cache_info().misses
+    generated = enforcing._fast_sizes.cache_info().misses
     for length in range(3000):
         tl.assert_shape(torch.empty(length, 0), (length, "rest"))
-    assert asserts._fast_sizes.cache_info().misses == generated + 1
+    assert enforcing._fast_sizes.cache_info().misses == generated + 1
     assert len(asserts._fast_shapes) <= 1024
 
 

@@ -1,5 +1,4 @@
 import copy
-import pickle
 import runpy
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from tensorlike import (
     assert_same_structure,
     set_level,
 )
+from tests.tensorlike.captures import reloaded
 
 
 def tree(value=1.0, size=3):
@@ -32,7 +32,7 @@ def compiled(function, _example):
 
 
 def stock(function, _example):
-    return pickle.loads(pickle.dumps(fx.symbolic_trace(function)))
+    return reloaded(fx.symbolic_trace(function))
 
 
 every_capture = pytest.mark.parametrize("capture", [stock, fx_passes.trace, compiled])

@@ -1,7 +1,6 @@
 """What a guard has fixed, Python may branch and loop on under the stock tracer."""
 
 import math
-import pickle
 from typing import Annotated
 
 import pytest
@@ -13,6 +12,7 @@ from torch.fx.proxy import TraceError
 import fx_passes
 import tensorlike as tl
 from tensorlike import GuardError, Spec
+from tests.tensorlike.captures import reloaded
 
 
 def starred(x):
@@ -51,7 +51,7 @@ def test_it_traces_only_with_the_guard_and_keeps_the_batch_dynamic(body):
     with pytest.raises((TraceError, TypeError, RuntimeError)):
         symbolic_trace(lambda x: body(x))
     traced = symbolic_trace(forward)
-    for module in (traced, pickle.loads(pickle.dumps(traced))):
+    for module in (traced, reloaded(traced)):
         for batch in (1, 5):
             x = torch.randn(batch, 2, 4)
             torch.testing.assert_close(module(x), body(x))

@@ -1,7 +1,6 @@
 """Guards on buffers and other tensors that the stock tracer does not turn into Proxies."""
 
 import math
-import pickle
 import threading
 from typing import Annotated
 
@@ -15,6 +14,7 @@ import fx_passes
 import tensorlike as tl
 from tensorlike import GuardError, Spec, storage
 from tensorlike._base.level import slow_path_reasons
+from tests.tensorlike.captures import reloaded
 
 X = torch.ones(2, 3)
 POSITIVE = tl.Schema({"std": Spec("3", low=0)})
@@ -97,7 +97,7 @@ GUARDS = {
 @pytest.mark.parametrize("guard", GUARDS)
 def test_a_guard_sees_the_present_values(guard, as_buffer):
     traced = symbolic_trace(nn.Sequential(Scaled(GUARDS[guard], as_buffer)))
-    for module in (pickle.loads(pickle.dumps(traced)), traced):
+    for module in (reloaded(traced), traced):
         holder = module.get_submodule("0")
         holder.std.fill_(2)
         assert torch.equal(module(X), X * 2) and holder.std.tolist() == [2, 2, 2]
@@ -127,7 +127,7 @@ def test_a_guard_sees_the_present_values(guard, as_buffer):
 def test_a_guard_sees_another_tensor_in_the_buffers_place(guard, other):
     with tl.set_level("off"):
         traced = symbolic_trace(Scaled(guard))
-    for module in (pickle.loads(pickle.dumps(traced)), traced):
+    for module in (reloaded(traced), traced):
         assert torch.equal(module(X), X)
         module.std = other
         with pytest.raises(GuardError):
@@ -185,7 +185,7 @@ def test_a_number_that_python_took_for_a_guard_must_not_change(guard):
 @pytest.mark.parametrize("other", [-torch.ones(3), torch.ones(1)])
 def test_values_that_left_torch_for_a_guard_must_not_change(guard, other):
     traced = symbolic_trace(Scaled(guard))
-    for module in (pickle.loads(pickle.dumps(traced)), traced):
+    for module in (reloaded(traced), traced):
         assert torch.equal(module(X), X)
         module.std = other
         with pytest.raises(GuardError, match="the stock tracer fixed"):

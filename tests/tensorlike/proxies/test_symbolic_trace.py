@@ -1,7 +1,6 @@
 """Guards under the stock tracer."""
 
 import copy
-import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +15,7 @@ from torch.fx import symbolic_trace
 import fx_passes
 import tensorlike as tl
 from tensorlike import GuardError, Spec
+from tests.tensorlike.captures import reloaded
 
 
 class Plain(nn.Module):
@@ -58,7 +58,7 @@ def without_dead_code(traced):
 
 @pytest.mark.parametrize(
     "treat",
-    [without_dead_code, copy.deepcopy, symbolic_trace, lambda traced: pickle.loads(pickle.dumps(traced))],
+    [without_dead_code, copy.deepcopy, symbolic_trace, reloaded],
 )
 def test_guards_survive(treat):
     traced = symbolic_trace(Guarded())
@@ -202,7 +202,7 @@ def test_values_in_a_message():
     def forward(x):
         tl.check(x.ndim == 1, "{:tuple} {:list} {:.1f} in {}", x.shape, x.shape, x.sum(), Path("runs"))
 
-    for run in (forward, pickle.loads(pickle.dumps(symbolic_trace(forward)))):
+    for run in (forward, reloaded(symbolic_trace(forward))):
         with pytest.raises(GuardError, match=r"^\(2, 3\) \[2, 3\] 6.0 in runs"):
             run(ones(2, 3))
 
@@ -214,7 +214,7 @@ def test_nodes_after_a_guard_know_their_line():
 
 def test_users_text_stays_text():
     text = "\"'\n)\\ {0} {x!r} é"
-    traced = pickle.loads(pickle.dumps(symbolic_trace(lambda x: tl.assert_rank(x, 2, message=text))))
+    traced = reloaded(symbolic_trace(lambda x: tl.assert_rank(x, 2, message=text)))
     with pytest.raises(GuardError) as caught:
         traced(ones(1))
     assert text in str(caught.value)

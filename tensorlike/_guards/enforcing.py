@@ -1,0 +1,92 @@
+"""How a guard is enforced: by generated code if that is sure, and otherwise by the nodes' functions."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
+
+from tensorlike import _nodes
+from tensorlike._base.level import OFF, current_level, slow_path_reasons
+from tensorlike._base.origin import caller
+from tensorlike._base.recording import recorder_for
+from tensorlike._guards.bindings import Bindings
+from tensorlike._match.fast import Entry, generate
+from tensorlike._match.patterns import Leaf
+from tensorlike._spec.spec import ParsedSpec, ShapeLike, Spec, parsed_spec, spec_parts
+from tensorlike._spec.tensor_bounds import as_option, is_mutable, varies
+
+Error: TypeAlias = "type[BaseException] | None"
+
+
+def enforce(name: str, values: Sequence[object], spec: Spec | str, message: str | None, error: Error) -> None:
+    """The general path of the guard called `name`. The `values` share the names in a Spec, or its text."""
+    text, sizes = (spec, {}) if isinstance(spec, str) else spec_parts(spec)
+    if current_level() != OFF or recorder_for(values, sizes) is not None:
+        leaves = [Leaf(each, text, caller(name, index, message, error)) for index, each in enumerate(values)]
+        Bindings({}).match(leaves, sizes)
+
+
+def enforce_options(
+    name: str, x: object, optional: bool, message: str | None, error: Error, **options: object
+) -> None:
+    """Both paths of a guard that stands for `Spec(**options)`. `rank` is an option too."""
+    if not is_dynamo_compiling():
+        if slow_path_reasons:
+            if current_level() == OFF and recorder_for(x, options) is None:
+                return
+        elif not isinstance(x, Proxy):
+            try:
+                if _fast_options(**options)(x):
+                    return
+            except TypeError:
+                pass
+    options = {
+        key: as_option(value) if key in ("low", "high", "atol") else value
+        for key, value in {**options, "optional": optional}.items()
+        if value is not None
+    }
+    if any([_is_traced(option) for option in options.values()]):
+        _nodes.match_options(x, options, caller(name, 0, message, error))
+    else:
+        enforce(name, (x,), ParsedSpec.from_options(options).text, message, error)
+
+
+def _is_traced(option: object) -> bool:
+    """Whether an option's value is known only at run time, so that a Spec's text cannot hold it."""
+    if isinstance(option, (tuple, list)):
+        return any([_is_traced(part) for part in option])
+    return isinstance(option, Proxy) or varies(option)
+
+
+@functools.lru_cache(maxsize=1024)
+def fast_spec(text: str, count: int = 1) -> Callable[..., object]:
+    """The fast path that holds `count` values against a Spec's text."""
+    entries = [Entry(f"v{index}", parsed_spec(text)) for index in range(count)]
+    return generate([entry.value for entry in entries], entries)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _fast_options(**options: object) -> Callable[..., object]:
+    if any(_is_traced(option) or is_mutable(option) for option in options.values()):
+        raise TypeError("traced values and arrays must stay out of the cache")
+    return fast_spec(ParsedSpec.from_options(options).text)
+
+
+def fast_shape(shape: ShapeLike) -> Callable[..., object]:
+    """The fast path for a shape. It takes the value and `shape` itself."""
+    if isinstance(shape, str):
+        return generate(("x", "shape"), [Entry("x", parsed_spec(str(Spec(shape))))])
+    if not isinstance(shape, tuple) or _is_traced(shape):
+        raise TypeError("traced sizes must stay out of the cache")
+    # Sizes vary without end, as sequence lengths do, so the code reads them from the tuple.
+    return _fast_sizes(tuple(int if type(size) is int else size for size in shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _fast_sizes(form: tuple[Any, ...]) -> Callable[..., object]:
+    """`fast_shape` for a tuple that has `int` in place of each size."""
+    givens = {f"{{{index}}}": f"shape[{index}]" for index, size in enumerate(form) if size is int}
+    axes = [f"{{{index}}}" if size is int else size for index, size in enumerate(form)]
+    return generate(("x", "shape"), [Entry("x", parsed_spec(str(Spec(axes))))], givens=givens)
