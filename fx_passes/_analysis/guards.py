@@ -1,91 +1,91 @@
-"""Gives each kind of guard node a verdict."""
+"""Gives each kind of guard node a verdict. That of a kind which is not named here stays open."""
 
 from collections.abc import Callable, Collection
-from typing import Any
 
 import torch
 from torch.fx import Node
 
-from fx_passes._analysis.shape_match import UNSURE, Names, VariadicSizes, given_names
-from fx_passes._analysis.sizes.algebra import sympy
-from fx_passes._analysis.sizes.expressions import is_size, is_symbolic
-from fx_passes._analysis.sizes.facts import Dtypes, Kind, TensorFacts, leaves, mapped
-from fx_passes._analysis.sizes.symbols import Symbols
+from fx_passes._analysis.memory import Memory
+from fx_passes._analysis.shape_match import BoundSizes, VariadicSizes, given_names
+from fx_passes._analysis.sizes.algebra import Boolean, Ne
+from fx_passes._analysis.sizes.expressions import is_size
+from fx_passes._analysis.sizes.facts import Dtypes, KnownType, TensorFacts, leaves, mapped
 from fx_passes._analysis.spec_check import CATEGORY, DTYPE, GuardedValue, SpecChecker, Verdict
-from fx_passes._graph.guards import arguments_of, names_mentioned
-from tensorlike import Spec, SpecError
-from tensorlike._internal import NOT_NONE, Origin, _nodes, filled, ranks_shape
+from fx_passes._graph.guard_nodes import Clause, GuardNode, HasType, Match, MatchOptions, Require
+from tensorlike import SpecError
+from tensorlike._internal import ParsedSpec, filled
 
 
-class Scope:
-    """The value of a `match` node."""
+class MatchResult:
+    """The value of a `match` node: the names that it has bound."""
 
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: BoundSizes) -> None:
         self.names = names
 
-    def size(self, name: str) -> Any:
+    def size(self, name: str) -> object:
         """What `bound` gives, or None if that is not known."""
         found = next(
-            (self.names[key] for key in (name, "*" + name, "{" + name + "}") if key in self.names), None
+            (self.names[key] for key in (name, f"*{name}", f"{{{name}}}") if key in self.names), None
         )
-        return found.exact if isinstance(found, VariadicSizes) else None if found is UNSURE else found
+        return found.exact if isinstance(found, VariadicSizes) else found
 
 
-class Guards:
-    def __init__(self, judge: SpecChecker, symbols: Symbols, inputs: Collection[Node]) -> None:
-        self._judge = judge
-        self._symbols = symbols
+class GuardChecker:
+    """Visits the guards in their order, and learns from each what holds once it has passed."""
+
+    def __init__(self, checker: SpecChecker, memory: Memory, inputs: Collection[Node]) -> None:
+        self._checker = checker
+        self._memory = memory
         self._inputs = inputs
         self._passed: set[object] = set()
 
-    def visit(
-        self, node: Node, read: Callable[[Any], Any], token: Callable[[Any], object]
-    ) -> tuple[Any, Verdict]:
-        """The node's value and its verdict. `read` and `token` give the value and the key of an argument."""
-        visitors: dict[object, Callable[..., Any]] = {
-            _nodes.match: self._match,
-            _nodes.match_options: self._match_options,
-            _nodes.require: self._require,
-            _nodes.has_type: self._has_type,
-        }
-        if node.target not in visitors:
+    def visit(self, guard: GuardNode, token: Callable[[object], object]) -> tuple[object, Verdict]:
+        """The node's value and its verdict. `token` gives arguments a key that only equal ones share."""
+        verdict, value = Verdict(), None
+        claim: object
+        if isinstance(guard, Match):
+            value = self._match(guard, verdict)
+            claim = ([(clause.value, clause.pattern) for clause in guard.clauses], guard.scope, guard.sizes)
+        elif isinstance(guard, MatchOptions):
+            self._match_options(guard, verdict)
+            claim = (guard.value, guard.options)
+        elif isinstance(guard, Require):
+            self._require(guard, verdict)
+            claim = guard.condition
+        elif isinstance(guard, HasType):
+            self._has_type(guard, verdict)
+            claim = (guard.value, guard.expected)
+        else:
             return None, Verdict(is_open=True)
-        arguments = {name: read(value) for name, value in arguments_of(node).items() if name != "assumed"}
-        verdict = Verdict()
-        value = visitors[node.target](node, verdict, **arguments)
-        # The same question about the same values has the same answer, whatever we make of it.
-        asked = {
-            k: part for k, part in arguments_of(node).items() if k not in ("origin", "template", "assumed")
-        }
-        if node.target is _nodes.match:
-            asked["clauses"] = [clause[0] for clause in asked["clauses"]]
-        elif node.target is _nodes.require:
-            del asked["values"]
-        question = (node.target, token(asked))
-        if question in self._passed and not verdict.problems:
+        # The same claim about the same values has the same answer, whatever we make of it.
+        key = (type(guard), token(claim))
+        if key in self._passed and not verdict.problems:
             return value, Verdict(is_repeat=True)
-        self._passed.add(question)
+        self._passed.add(key)
         return value, verdict
 
-    def _subject(self, value: Any, source: Any, origin: Any, guard: Node, clause: int | None) -> GuardedValue:
-        node = source if isinstance(source, Node) else None
-        return GuardedValue(value, Origin(*origin), node, guard, clause, node in self._inputs)
+    def _guarded(self, guard: GuardNode, clause: Clause, index: int | None, verdict: Verdict) -> GuardedValue:
+        value, node = (
+            self._memory.read(clause.value),
+            clause.value if isinstance(clause.value, Node) else None,
+        )
+        return GuardedValue(value, verdict, clause.origin, node, guard.node, index, node in self._inputs)
 
-    def _match(self, node: Node, verdict: Verdict, values: Any, clauses: Any, scope: Any, sizes: Any) -> Any:
-        given = given_names(sizes or {})
-        mentioned = [name for clause in clauses for name in names_mentioned(clause[0])]
-        is_sure = scope is None or isinstance(scope, Scope)
-        inherited = {key: UNSURE for name in mentioned for key in (name, "*" + name)}
-        names = {**(scope.names if isinstance(scope, Scope) else {} if is_sure else inherited), **given}
-        verdict.is_open = UNSURE in given.values()
-        sources = arguments_of(node)["values"]
-        for index, (value, source, clause) in enumerate(zip(values, sources, clauses, strict=True)):
-            subject = self._subject(value, source, clause[1:], node, index)
-            names = self._judge.pattern(subject, clause[0], names, verdict)
-        return Scope(names) if is_sure else TensorFacts()
+    def _match(self, guard: Match, verdict: Verdict) -> object:
+        scope, given = self._memory.read(guard.scope), given_names(self._memory.read(guard.sizes))
+        names: BoundSizes = {}
+        if isinstance(scope, MatchResult):
+            names = scope.names
+        elif scope is not None:  # from outside the graph, so it may have bound any of them
+            names = {key: None for name in guard.names for key in (name, "*" + name)}
+        names = {**names, **given}
+        verdict.is_open = None in given.values()
+        for index, clause in enumerate(guard.clauses):
+            names = self._checker.check(self._guarded(guard, clause, index, verdict), clause.pattern, names)
+        return MatchResult(names) if scope is None or isinstance(scope, MatchResult) else TensorFacts()
 
-    def _match_options(self, node: Node, verdict: Verdict, value: Any, options: Any, origin: Any) -> None:
-        options = dict(options)
+    def _match_options(self, guard: MatchOptions, verdict: Verdict) -> None:
+        value, options = self._memory.read((guard.value, guard.options))
         if isinstance(value, TensorFacts) and options.get("dtype") is value.dtypes:
             del options["dtype"]
             verdict.reads |= {DTYPE, CATEGORY}
@@ -98,35 +98,29 @@ class Guards:
         }
         verdict.is_open = len(constant) < len(options)
         try:
-            shape = ranks_shape(constant.pop("rank")) if "rank" in constant else None
-            text = str(Spec(shape, **constant))
+            clause = Clause(guard.value, ParsedSpec.from_options(constant).text, guard.origin)
         except SpecError:  # which the guard will raise too
             verdict.is_open = True
         else:
-            self._judge.pattern(self._subject(value, node.args[0], origin, node, None), text, {}, verdict)
+            self._checker.check(self._guarded(guard, clause, None, verdict), clause.pattern, {})
 
-    def _require(
-        self, node: Node, verdict: Verdict, condition: Any, template: str, values: Any, origin: Any
-    ) -> None:
-        condition = sympy.Ne(condition, 0) if is_size(condition) else condition
-        if type(condition) is not bool and not is_symbolic(condition):
+    def _require(self, guard: Require, verdict: Verdict) -> None:
+        condition, values = self._memory.read((guard.condition, guard.shown))
+        condition = Ne(condition, 0) if is_size(condition) else condition
+        if not isinstance(condition, (bool, Boolean)):
             verdict.is_open = True
             return
-        shown = [
-            value if isinstance(value, (int, float, str)) else self._symbols.inferred(value)
-            for value in values
-        ]
-        if not self._judge.require([condition], verdict):
-            verdict.problems.append((Origin(*origin), filled(template, shown)))
+        shown = [v if isinstance(v, (int, float, str)) else self._checker.symbols.inferred(v) for v in values]
+        if not self._checker.require([condition], verdict):
+            verdict.problems.append((guard.origin, filled(guard.template, shown)))
 
-    def _has_type(self, node: Node, verdict: Verdict, value: Any, kind: str, origin: Any) -> None:
-        wanted = Kind.NOT_NONE if kind == NOT_NONE else Kind.TENSOR
-        admits_none = kind.endswith("?")
+    def _has_type(self, guard: HasType, verdict: Verdict) -> None:
+        value = self._memory.read(guard.value)
+        wanted = KnownType.TENSOR if guard.wants_tensor else KnownType.NOT_NONE
         if isinstance(value, TensorFacts):
             verdict.is_open = value.kind < wanted
-            if not admits_none or value.kind >= Kind.NOT_NONE:
+            if not guard.admits_none or value.kind >= KnownType.NOT_NONE:
                 value.kind = max(value.kind, wanted)
-        elif not (admits_none if value is None else wanted is Kind.NOT_NONE):
-            expected = "a value" if wanted is Kind.NOT_NONE else "a tensor"
-            got = str(self._symbols.inferred(value)) or "None"
-            verdict.problems.append((Origin(*origin), f"expected {expected}, got {got}"))
+        elif not (guard.admits_none if value is None else not guard.wants_tensor):
+            expected = "a tensor" if guard.wants_tensor else "a value"
+            verdict.problems.append((guard.origin, f"expected {expected}, got {self._checker.text(value)}"))

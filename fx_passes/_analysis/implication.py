@@ -1,13 +1,14 @@
 """Whether one Spec implies a part of another, for a tensor of which nothing else is known."""
 
-from tensorlike._internal import ANY, NAME, SIDES, Axis, ParsedSpec, Rules, Shape, device_fits, names_in
+from tensorlike._internal import Axis, ParsedSpec, Rules, Shape
 
 
-def implies_device(met: ParsedSpec, wanted: str) -> bool:
+def implies_device(met: ParsedSpec, wanted: ParsedSpec) -> bool:
+    device = met.device
     return (
-        met.device is not None
-        and device_fits(met.device, wanted)
-        and (":" in met.device or ":" not in wanted)
+        device is not None
+        and wanted.admits_device(device)
+        and (":" in device or ":" not in str(wanted.device))
     )
 
 
@@ -26,16 +27,17 @@ def implies_rules(met: Rules | None, wanted: Rules) -> bool:
 
 def _implies_rule(name: str, met: Rules, wanted: Rules) -> bool:
     inner, outer = getattr(met, name), getattr(wanted, name)
-    if name not in SIDES or not all(isinstance(end, (int, float)) for end in (inner, outer)):
+    end = next((end for end in wanted.ends() if end.name == name), None)
+    if end is None or not all(isinstance(bound, (int, float)) for bound in (inner, outer)):
         return bool(inner == outer)
     # Rounding to a dtype keeps the order of two bounds. So does adding a tolerance, unless it is vast:
     # integers take it exactly from a whole bound, and as a sum of floats from a fractional one.
     keeps_order = (met.atol or 0) <= 2**15
-    return bool(inner == outer or (keeps_order and SIDES[name].admits(inner, outer)))
+    return bool(inner == outer or (keeps_order and end.admits(inner, outer)))
 
 
 def implies_shape(met: ParsedSpec, wanted: ParsedSpec, bound: set[str]) -> bool:
-    """`bound` holds the names that already have a size, about which `met` says nothing."""
+    """Whether `wanted` admits every shape that `met` does. The names in `bound` already have a size."""
     return all(any(_covers(shape, other, bound) for other in wanted.shapes) for shape in met.shapes) and (
         len(wanted.shapes) == 1 or all(_is_unrelated(other, bound) for other in wanted.shapes)
     )
@@ -43,8 +45,7 @@ def implies_shape(met: ParsedSpec, wanted: ParsedSpec, bound: set[str]) -> bool:
 
 def _is_unrelated(shape: Shape, bound: set[str]) -> bool:
     """Whether each axis is a number, or a name that is used once and so admits any size."""
-    named = [axis for axis in shape.axes() if names_in(axis.value)]
-    names = [axis.value for axis in named]
+    names = [axis.value for axis in shape.axes() if axis.names()]
     are_free = all(isinstance(name, str) and name.isidentifier() and name not in bound for name in names)
     return are_free and len(set(names)) == len(names)
 
@@ -60,9 +61,9 @@ def _covers(met: Shape, wanted: Shape, bound: set[str]) -> bool:
     if wanted.variadic is None or len(wanted.head + wanted.tail) > len(met.head + met.tail):
         return False
     known = {**dict(enumerate(met.head)), **dict(enumerate(met.tail, -len(met.tail)))}
-    return all(_admits(axis, known.get(index, Axis("_", ANY))) for index, axis in wanted.positions())
+    return all(_admits(axis, known.get(index, Axis("_", "any"))) for index, axis in wanted.positions())
 
 
 def _admits(wanted: Axis, met: Axis) -> bool:
     is_same_number = wanted.value == met.value and (wanted.broadcasts or not met.broadcasts)
-    return wanted.kind == NAME or is_same_number
+    return wanted.kind == "name" or is_same_number

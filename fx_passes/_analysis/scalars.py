@@ -2,77 +2,62 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx.node import Target
 
-from fx_passes._analysis.sizes.algebra import sympy
-from fx_passes._analysis.sizes.expressions import (
-    PYTHON,
-    SYMPY,
-    InexpressibleError,
-    is_size,
-    is_symbolic,
-    plain,
+from fx_passes._analysis.sizes.algebra import (
+    And,
+    Boolean,
+    Eq,
+    Ne,
+    Not,
+    Or,
 )
-from fx_passes._analysis.sizes.facts import (
-    FLOATS,
-    Device,
-    Dtypes,
-    Items,
-    Kind,
-    SomeFloat,
-    TensorFacts,
-    leaves,
-)
-from fx_passes._graph.operations import IN_PLACE_OPERATORS
+from fx_passes._analysis.sizes.expressions import PYTHON, SYMPY, Condition, InexpressibleError, is_size, plain
+from fx_passes._analysis.sizes.facts import FLOATS, Device, Dtypes, Items, KnownType, SomeFloat, TensorFacts
+from fx_passes._graph.operations import IN_PLACE_OPERATORS, MEASURES, Measure
 
 UNKNOWN = object()
 
-_OF_SHAPE: dict[str, Any] = {
-    "shape": lambda shape: shape,
-    "size": lambda shape, dim=None: shape if dim is None else shape[dim],
-    "len": lambda shape: shape[0],
-    **dict.fromkeys(("ndim", "dim", "ndimension"), len),
-    **dict.fromkeys(("numel", "nelement"), math.prod),
+_OF_SHAPE: dict[Measure | None, Callable[..., object]] = {
+    Measure.SHAPE: lambda shape, dim=None: shape if dim is None else shape[dim],
+    Measure.LENGTH: lambda shape: shape[0],
+    Measure.RANK: len,
+    Measure.COUNT: math.prod,
 }
-_ON_SIZES: dict[Any, Callable[..., Any]] = {
+_ON_SIZES: dict[object, Callable[..., Any]] = {
     **{PYTHON[name]: SYMPY[name] for name in PYTHON if name not in ("And", "Or", "Not")},
     **{function: function for function in (operator.sub, operator.neg, operator.pos)},
     **dict.fromkeys((int, operator.index, torch.sym_int), operator.pos),
     max: SYMPY["Max"],
     min: SYMPY["Min"],
 }
-_ON_CONDITIONS: dict[Any, Callable[..., Any]] = {
-    operator.and_: sympy.And,
-    operator.or_: sympy.Or,
-    operator.not_: sympy.Not,
-    torch.sym_not: sympy.Not,
-    bool: sympy.And,
+_ON_CONDITIONS: dict[object, Callable[..., Condition]] = {
+    operator.and_: And,
+    operator.or_: Or,
+    operator.not_: Not,
+    torch.sym_not: Not,
+    bool: And,
 }
-_TO_FLOAT: list[Any] = [
-    operator.add,
-    operator.sub,
-    operator.mul,
-    operator.truediv,
-    operator.neg,
-    operator.pow,
-]
-_TO_FLOAT += [math.sqrt, math.log, math.pow, float, torch.sym_float]
-_ON_CONSTANTS: list[Any] = [*_ON_SIZES, *_ON_CONDITIONS, *_TO_FLOAT, math.floor, math.ceil, round, abs]
+_TO_FLOAT: list[object] = [operator.add, operator.sub, operator.mul, operator.truediv, operator.neg]
+_TO_FLOAT += [operator.pow, math.sqrt, math.log, math.pow, float, torch.sym_float]
+_ON_CONSTANTS: list[object] = [*_ON_SIZES, *_ON_CONDITIONS, *_TO_FLOAT, math.floor, math.ceil, round, abs]
 
 
-def metadata(name: str, tensor: TensorFacts, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def metadata(name: str, tensor: TensorFacts, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     """What an attribute or method says of a tensor; UNKNOWN if it reads something else."""
-    if name in _OF_SHAPE and tensor.shape is not None:
+    measure = MEASURES.get(name)
+    if measure in _OF_SHAPE and tensor.shape is not None:
         is_plain = all(type(value) is int for value in [*args, *kwargs.values()])
-        return _OF_SHAPE[name](tensor.shape, *args, **kwargs) if is_plain else UNKNOWN
-    if tensor.kind < Kind.ARRAY:
+        return _OF_SHAPE[measure](tensor.shape, *args, **kwargs) if is_plain else UNKNOWN
+    if tensor.kind < KnownType.ARRAY:
         return UNKNOWN
-    if name == "dtype":
+    if measure is Measure.DTYPE:
         return tensor.dtypes
-    if name == "device":
+    if measure is Measure.DEVICE:
         return Device(tensor.device)
     options = tensor.dtypes.options
     if name == "is_floating_point" and (options <= FLOATS or not options & FLOATS):
@@ -80,44 +65,37 @@ def metadata(name: str, tensor: TensorFacts, args: Sequence[Any], kwargs: dict[s
     return UNKNOWN
 
 
-def computed(function: Any, args: Sequence[Any]) -> Any:
+def computed(function: Target, args: Sequence[object]) -> object:
     """What a function or method makes of sizes, shapes and dtypes, or UNKNOWN. It raises as Python would."""
     name = getattr(function, "__name__", "")
     if name in IN_PLACE_OPERATORS and function is getattr(operator, name):
         function = getattr(operator, f"__{name[1:]}__")
     if any(isinstance(argument, (tuple, list)) for argument in args):
         return _of_tuples(function, args)
-    if function in (operator.eq, operator.ne, operator.is_, operator.is_not) and not all(
-        map(_is_number, args)
-    ):
+    are_numbers = all(is_size(argument) or isinstance(argument, (float, SomeFloat)) for argument in args)
+    if function in (operator.eq, operator.ne, operator.is_, operator.is_not) and not are_numbers:
         same = _same_object(*args)
         return UNKNOWN if same is None else same == (function in (operator.eq, operator.is_))
     if all(isinstance(argument, (int, float)) for argument in args):
-        return function(*args) if args and function in _ON_CONSTANTS else UNKNOWN
+        return function(*args) if args and callable(function) and function in _ON_CONSTANTS else UNKNOWN
     if all(map(is_size, args)) and function in _ON_SIZES:
         try:
             return plain(_ON_SIZES[function](*args))
         except InexpressibleError:
             return SomeFloat() if type(args[1]) is int and args[1] < 0 else UNKNOWN
     if function in _ON_CONDITIONS:
-        conditions = [sympy.Ne(a, 0) if is_size(a) and len(args) == 1 else a for a in args]
-        is_logic = all(type(a) is bool or (is_symbolic(a) and not is_size(a)) for a in conditions)
+        conditions = [Ne(a, 0) if is_size(a) and len(args) == 1 else a for a in args]
+        is_logic = all(isinstance(a, (bool, Boolean)) and not is_size(a) for a in conditions)
         return plain(_ON_CONDITIONS[function](*conditions)) if is_logic else UNKNOWN
-    if function not in _TO_FLOAT or not all(map(_is_number, args)):
+    if function not in _TO_FLOAT or not are_numbers:
         return UNKNOWN
-    if function not in _ON_SIZES or not all(
-        is_size(argument) or argument == SomeFloat(True) for argument in args
-    ):
+    if function not in _ON_SIZES or not all(is_size(a) or a == SomeFloat(True) for a in args):
         return SomeFloat()
     return SomeFloat(True) if function is not operator.pow and not all(map(is_size, args)) else UNKNOWN
 
 
-def _is_number(value: Any) -> bool:
-    return is_size(value) or isinstance(value, (float, SomeFloat))
-
-
-def _same_object(left: Any, right: Any) -> bool | None:
-    """For two dtypes, or two booleans."""
+def _same_object(left: object, right: object) -> bool | None:
+    """Whether two dtypes, or two booleans, are the same; None if that is not known."""
     if type(left) is bool and type(right) is bool:
         return left is right
     if not all(isinstance(side, (Dtypes, torch.dtype)) for side in (left, right)):
@@ -126,25 +104,26 @@ def _same_object(left: Any, right: Any) -> bool | None:
     return True if left is right or (one == other and len(one) == 1) else None if one & other else False
 
 
-def _of_tuples(function: Any, args: Sequence[Any]) -> Any:
-    first, rest = args[0], args[1:]
-    if function is getattr and isinstance(first, Items) and rest[0] in first.fields:
-        return first[first.fields.index(rest[0])]
-    if function is operator.getitem and all(part is None or type(part) is int for part in leaves(rest)):
-        return (
-            first[rest[0]]
-            if isinstance(rest[0], (int, slice)) and isinstance(first, (tuple, list))
-            else UNKNOWN
-        )
+def _of_tuples(function: Target, args: Sequence[object]) -> object:
+    first, second = args[0], args[1] if len(args) > 1 else None
+    if not isinstance(first, (tuple, list)):
+        return UNKNOWN
+    if function is getattr and isinstance(first, Items) and second in first.fields:
+        return first[first.fields.index(str(second))]
+    if function is operator.getitem and isinstance(second, (int, slice)):
+        ends = (second.start, second.stop, second.step) if isinstance(second, slice) else (second,)
+        return first[second] if all(end is None or type(end) is int for end in ends) else UNKNOWN
     if function is len:
         return len(first)
     # A list never equals a tuple, and the results of a call may be either.
-    if not all(type(argument) is tuple and all(map(is_size, argument)) for argument in args):
+    shapes = [argument for argument in args if type(argument) is tuple and all(map(is_size, argument))]
+    if len(shapes) < len(args):
         return UNKNOWN
-    function = math.prod if function == "numel" else function
-    if function in (math.prod, operator.add, tuple, torch.Size):
-        return first if function is torch.Size else plain(function(*args))
+    if function in (tuple, torch.Size, operator.add):
+        return sum(shapes, ())
+    if function in ("numel", math.prod):
+        return plain(math.prod(*shapes))
     if function in (operator.eq, operator.ne):
-        equal = len(first) == len(rest[0]) and sympy.And(*map(sympy.Eq, first, rest[0]))
-        return plain(equal if function is operator.eq else sympy.Not(equal))
+        equal = len(first) == len(shapes[1]) and And(*map(Eq, *shapes))
+        return plain(equal if function is operator.eq else Not(equal))
     return UNKNOWN

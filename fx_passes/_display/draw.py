@@ -10,9 +10,7 @@ from pathlib import Path
 
 from torch.fx import GraphModule, Node
 
-from fx_passes._display.overview import Survey, survey
-from fx_passes._display.summary import guard_text, operation_text, place_text
-from fx_passes._graph.guards import Guard, list_guards
+from fx_passes._display.overview import Overview, guard_text, operation_text, overview, place_text
 from fx_passes._passes.infer import Specs
 from fx_passes._runtime.targets import keep
 from tensorlike import SpecError
@@ -37,7 +35,12 @@ _LINE_LENGTH, _MOST_LINES = 44, 6
 
 @dataclasses.dataclass(frozen=True)
 class Drawing:
-    """Shows itself in a notebook. `source` is the graph in the DOT language."""
+    """The picture that `draw` returns, which shows itself in a notebook. `source` is its DOT text.
+
+    >>> drawing = fx_passes.draw(torch.fx.symbolic_trace(lambda x: x.t()), "model.dot", ["f32[n 4]"])
+    >>> '"t" -> "output" [label=" f32[4, n]"' in drawing.source
+    True
+    """
 
     source: str = dataclasses.field(repr=False)
 
@@ -52,6 +55,12 @@ def draw(
 
     `path` ends in .svg, .png or .pdf, which need Graphviz's `dot`, or in .dot or .gv for the source. The
     result shows itself in a notebook. `specs` describes inputs that have no guard, as for `infer_shapes`.
+
+    >>> from pathlib import Path
+    >>> drawing = fx_passes.draw(torch.fx.symbolic_trace(nn.Sequential(nn.ReLU())), "model.dot")
+    >>> print(Path("model.dot").read_text())
+    digraph "Sequential" {
+    ...
     """
     if not isinstance(path, (str, os.PathLike, type(None))):
         raise SpecError(f"path must name a file, got {type(path).__name__}; give input shapes as specs=")
@@ -60,8 +69,7 @@ def draw(
         raise SpecError(f"cannot draw to {str(path)!r}: it must end in {', '.join(_PICTURES + _SOURCES)}")
     if suffix in _PICTURES:
         _dot_program()
-    guards = {guard.node: guard for guard in list_guards(traced)}
-    statements = _statements(traced, guards, survey(traced, specs))
+    statements = _statements(traced, overview(traced, specs))
     source = "\n".join([f"digraph {_quoted(type(traced).__name__)} {{", _DEFAULTS, *statements, "}\n"])
     if path is not None:
         data: bytes = source.encode() if suffix in _SOURCES else _rendered(source, suffix)
@@ -69,27 +77,24 @@ def draw(
     return Drawing(source)
 
 
-def _statements(traced: GraphModule, guards: dict[Node, Guard], found: Survey) -> Iterator[str]:
+def _statements(traced: GraphModule, found: Overview) -> Iterator[str]:
     problems = {finding.node: finding for finding in reversed(found.findings)}
-    hidden = _scaffolding(traced, guards, found)
+    guards, hidden = found.guards, _scaffolding(found)
     shown_for: dict[Node, list[Node]] = {}  # the drawn nodes that stand for a value
-    for node in traced.graph.nodes:
+    for node in found.nodes:
         inputs = [source for source in node.all_input_nodes if node not in guards or source not in guards]
-        sources = list(dict.fromkeys(shown for source in inputs for shown in shown_for[source]))
+        sources = list(dict.fromkeys(shown for source in inputs for shown in shown_for.get(source, ())))
         shown_for[node] = sources if node in hidden else [node]
         if node in hidden:
             continue
         status = found.status.get(node) or ("warning" if node in problems else "")
-        look = {"shape": "note", "style": "filled"} if node in guards else {}
         if node in guards:
-            lines = [
-                " \N{MIDDLE DOT} ".join(filter(None, [status, place_text(guards[node])])),
-                guard_text(guards[node]),
-            ]
+            heading = " \N{MIDDLE DOT} ".join(filter(None, [status, place_text(guards[node])]))
+            look, lines = {"shape": "note", "style": "filled"}, [heading, guard_text(guards[node])]
         else:
-            lines = [*_title(node, traced), status]
+            look, lines = {}, [_title(node, traced), status]
         if node in problems:
-            lines.append(problems[node].message.partition("\n")[0])
+            lines.append(problems[node].problem.partition("\n")[0])
         if node.op in ("placeholder", "output"):
             look["shape"] = "ellipse"
         yield _statement(_quoted(node.name), label=_label(lines), **{**look, **_LOOKS.get(status, {})})
@@ -101,25 +106,23 @@ def _statements(traced: GraphModule, guards: dict[Node, Guard], found: Survey) -
                 yield _statement(edge, label=" " + _label([str(found.inferred[source])]), weight="8")
 
 
-def _scaffolding(traced: GraphModule, guards: dict[Node, Guard], found: Survey) -> set[Node]:
+def _scaffolding(found: Overview) -> set[Node]:
     """The sizes, flags and comparisons that only guards use, which the guards' own text shows."""
     hidden: set[Node] = set()
-    for node in reversed(traced.graph.nodes):
+    for node in reversed(found.nodes):
         inferred = found.inferred[node]
         is_tensor = inferred.shape is not None or inferred.dtype is not None
         may_go = not (is_tensor or node in found.status or node.op in ("placeholder", "call_module"))
-        serves_guards = node.users and all(user in guards or user in hidden for user in node.users)
+        serves_guards = node.users and all(user in found.guards or user in hidden for user in node.users)
         has_effect = any(user.target is keep for user in node.users)
         if node.target is keep or (may_go and serves_guards and not has_effect):
             hidden.add(node)
     return hidden
 
 
-def _title(node: Node, root: GraphModule) -> list[str]:
-    if node.op == "placeholder":
-        return [str(node.target)]
-    operation = operation_text(node, root)
-    return [f"{node.target}: {operation}" if node.op == "call_module" else operation]
+def _title(node: Node, root: GraphModule) -> str:
+    operation = str(node.target) if node.op == "placeholder" else operation_text(node, root)
+    return f"{node.target}: {operation}" if node.op == "call_module" else operation
 
 
 def _label(paragraphs: list[str]) -> str:
@@ -127,12 +130,12 @@ def _label(paragraphs: list[str]) -> str:
     return "\n".join(line for lines in wrapped for line in lines)
 
 
-def _statement(subject: str, **attributes: str) -> str:
-    return f"  {subject} [{', '.join(f'{name}={_quoted(value)}' for name, value in attributes.items())}]"
+def _statement(element: str, **attributes: str) -> str:
+    return f"  {element} [{', '.join(f'{name}={_quoted(value)}' for name, value in attributes.items())}]"
 
 
 def _quoted(text: str) -> str:
-    """Graphviz reads backslashes and HTML entities inside quotes, and SVG cannot hold control characters."""
+    """A DOT string. Graphviz reads backslashes and entities in one, and SVG holds no control characters."""
     text = "".join(part if part.isprintable() or part == "\n" else ascii(part)[1:-1] for part in text)
     escapes = {"\\": "\\\\", '"': '\\"', "&": "&amp;", "\n": "\\n"}
     return '"' + text.translate(str.maketrans(escapes)) + '"'

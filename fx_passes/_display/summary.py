@@ -2,14 +2,12 @@
 
 import collections
 import itertools
-import os
 import textwrap
 from typing import TextIO
 
 from torch.fx import GraphModule, Node
 
-from fx_passes._display.overview import survey
-from fx_passes._graph.guards import Guard, list_guards
+from fx_passes._display.overview import guard_text, operation_text, overview, place_text
 from fx_passes._passes.infer import Specs
 from fx_passes._runtime.in_place import in_place
 
@@ -21,11 +19,17 @@ def summary(traced: GraphModule, specs: "Specs | None" = None, *, file: TextIO |
     """Prints each node with its shape, and each guard as kept, proved or failing; then what `verify` finds.
 
     It needs no data and changes nothing. `specs` describes inputs that have no guard, as for `infer_shapes`.
+
+    >>> fx_passes.summary(torch.fx.symbolic_trace(lambda x: x.t()), ["f32[n 4]"])
+    node    operation  shape      status  guard at
+    ------  ---------  ---------  ------  --------
+    x       input      f32[n, 4]
+    t       t(x)       f32[4, n]
+    ...
     """
-    guards = {guard.node: guard for guard in list_guards(traced)}
-    found = survey(traced, specs)
-    rows = [_HEADINGS]
-    for node in traced.graph.nodes:
+    found = overview(traced, specs)
+    guards, rows = found.guards, [_HEADINGS]
+    for node in found.nodes:
         status = found.status.get(node, "")
         if node in guards:
             rows.append((node.name, guard_text(guards[node]), "", status, place_text(guards[node])))
@@ -33,22 +37,8 @@ def summary(traced: GraphModule, specs: "Specs | None" = None, *, file: TextIO |
             rows.append((node.name, _call_text(node, traced), str(found.inferred[node]), status, ""))
     counts = collections.Counter(found.status[node] for node in guards)
     tally = ", ".join(f"{counts[status]} {status}" for status in ("kept", "proved", "failing"))
-    findings = [f"{finding.severity}: {finding}" for finding in found.findings]
+    findings = [f"{finding.effect}: {finding}" for finding in found.findings]
     print(_table(rows), f"guards: {tally}", *findings, sep="\n\n", file=file)
-
-
-def operation_text(node: Node, root: GraphModule) -> str:
-    if node.op == "placeholder":
-        return "input"
-    if node.op == "call_module":
-        return type(root.get_submodule(str(node.target))).__name__
-    if node.op == "get_attr":
-        return f"self.{node.target}"
-    if node.target is getattr:
-        return f".{node.args[1]}"
-    if node.target is in_place:
-        return f"{str(node.args[0]).partition('.')[2].rstrip('_')}_"
-    return str(getattr(node.target, "__name__", node.target))
 
 
 def _call_text(node: Node, root: GraphModule) -> str:
@@ -60,14 +50,6 @@ def _call_text(node: Node, root: GraphModule) -> str:
     args = node.args[2:] if node.target is in_place else node.args
     arguments = [*map(repr, args), *(f"{name}={value!r}" for name, value in node.kwargs.items())]
     return f"{operation}({', '.join(arguments)})"
-
-
-def guard_text(guard: Guard) -> str:
-    return f"{'assume' if guard.assumed else 'check'} {guard.description}"
-
-
-def place_text(guard: Guard) -> str:
-    return f"{os.path.basename(guard.file)}:{guard.line}" if guard.file else ""
 
 
 def _table(rows: list[tuple[str, str, str, str, str]]) -> str:

@@ -38,9 +38,7 @@ _ACTIVATIONS: dict[type[nn.Module], tuple[str, ...]] = {
 class TorchCall(NamedTuple):
     """A call of one of torch's functions, methods, operators or layers, or of Python's `operator`."""
 
-    space: (
-        str  # a key of NAMESPACES, "nn" for a layer, or "other", as for `torch.fft` and custom operators
-    )
+    space: str  # a key of NAMESPACES, "nn" for a layer, or "other", as for `torch.fft` and custom operators
     name: str
     args: tuple[Argument, ...]
     kwargs: Mapping[str, Argument]

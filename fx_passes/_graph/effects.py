@@ -13,6 +13,7 @@ from fx_passes._graph.operations import IN_PLACE_OPERATORS, overloads_of
 from fx_passes._live.nodes import store
 from fx_passes._runtime.targets import keep
 from fx_passes._torch_private import OPERATOR_TYPES, REGIONS, operator_arguments
+from tensorlike._internal import NodeTarget
 
 _READERS: list[object] = [getattr, hasattr, len, isinstance, type, vars, sorted, list, tuple, int, float]
 _READERS += [bool, abs, min, max, round, keep, *vars(math).values(), *REGIONS]
@@ -31,7 +32,7 @@ def effect_of(node: Node, call: TorchCall | None) -> Effect:
         return Effect.NONE
     if any(node.target is reader for reader in _READERS) or node.target in ("__enter__", "__exit__"):
         return Effect.NONE
-    if getattr(node.target, "only_reads", False):
+    if NodeTarget.of(node.target).only_reads:
         return Effect.NONE
     if node.target is store:  # no `get_attr` and no layer of the same graph reads that place afterwards
         return Effect.WRITES

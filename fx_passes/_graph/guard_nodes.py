@@ -1,4 +1,4 @@
-"""A typed view of each kind of guard node. No other file knows how a node holds its arguments.
+"""A typed view of each kind of guard node. Only this file and `guard_writing` know the raw arguments.
 
 A view's fields are the arguments of the node's target, in their order. A new kind of guard needs a class
 here and a place in `GuardNode`. Until a pass is taught more, it keeps such a guard in place or refuses it.
@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import inspect
 import typing
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar, NamedTuple, TypeAlias
 
 import torch
@@ -17,22 +17,14 @@ from torch.fx.node import Argument
 
 from fx_passes._graph.nodes import expression_text
 from fx_passes._live.state_nodes import watch_of
-from fx_passes._runtime.premises import premises
 from tensorlike._internal import (
-    GUARD_TARGETS,
-    NOT_NONE,
-    OWN_NAMES,
-    TENSOR,
     TORCH_NAMES,
-    Keys,
     KeyTree,
+    NodeTarget,
     Origin,
+    ParsedPattern,
     Pattern,
     Rules,
-    _nodes,
-    names_in,
-    parsed_spec,
-    subpatterns,
 )
 
 KINDS = ("type", "metadata", "value", "storage")
@@ -66,6 +58,11 @@ class _View:
         return self.assumed or self.usual_kind == "type"
 
     @property
+    def survives_writes(self) -> bool:
+        """Whether a metadata guard gives the same verdict after a write to elements or entries."""
+        return self.may_move
+
+    @property
     def values(self) -> tuple[Argument, ...]:
         """What it guards."""
         return self.node.args[:1]
@@ -88,7 +85,8 @@ class Match(_View):
     sizes: Mapping[str, Argument]
 
     def kind(self, metadata: Collection[Node]) -> str:
-        return "value" if any(_reads_values(clause.pattern) for clause in self.clauses) else "metadata"
+        specs = [spec for clause in self.clauses for spec in ParsedPattern(clause.pattern).specs()]
+        return "metadata" if all(spec.rules is None for spec in specs) else "value"
 
     @property
     def values(self) -> tuple[Argument, ...]:
@@ -101,16 +99,11 @@ class Match(_View):
     @property
     def names(self) -> set[str]:
         """The names of sizes that its clauses mention."""
-        return {name for clause in self.clauses for name in names_mentioned(clause.pattern)}
+        return {name for clause in self.clauses for name in ParsedPattern(clause.pattern).names()}
 
     @property
-    def has_only_specs(self) -> bool:
+    def survives_writes(self) -> bool:
         return all(isinstance(clause.pattern, str) for clause in self.clauses)
-
-    def write(self) -> None:
-        """Makes the node what this view says, after `dataclasses.replace`."""
-        self.node.args = _stored(self.clauses)
-        self.node.kwargs = _keywords(scope=self.scope, sizes=self.sizes, assumed=self.assumed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,6 +136,10 @@ class Require(_View):
     def kind(self, metadata: Collection[Node]) -> str:
         return "value" if isinstance(self.condition, Node) and self.condition not in metadata else "metadata"
 
+    @property
+    def survives_writes(self) -> bool:
+        return False
+
     def _detail(self) -> str:
         return expression_text(self.condition)
 
@@ -157,11 +154,11 @@ class HasType(_View):
 
     @property
     def wants_tensor(self) -> bool:
-        return self.expected != NOT_NONE
+        return self.expected != "not None"
 
     @property
     def admits_none(self) -> bool:
-        return self.expected not in (TENSOR, NOT_NONE)
+        return self.expected == "tensor?"
 
     def _detail(self) -> str:
         return self.expected
@@ -212,7 +209,7 @@ class HasEntries(_View):
     name, usual_kind = "has_entries", "type"
     tree: Argument
     keys: KeyTree
-    path: Keys
+    path: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -288,7 +285,7 @@ _signature = functools.cache(inspect.signature)
 
 
 def is_guard(node: Node) -> bool:
-    return node.op == "call_function" and node.target in GUARD_TARGETS
+    return node.op == "call_function" and NodeTarget.of(node.target).is_guard
 
 
 def view(node: Node) -> GuardNode | None:
@@ -303,59 +300,9 @@ def view(node: Node) -> GuardNode | None:
         fields["clauses"] = tuple(Clause(value, first, Origin(*rest)) for value, (first, *rest) in pairs)
     if "sizes" in fields:
         fields["sizes"] = fields["sizes"] or {}
-    origin = Origin(*fields.pop("origin")) if "origin" in fields else fields["clauses"][0].origin
+    origin = Origin.of(fields.pop("origin")) if "origin" in fields else fields["clauses"][0].origin
     return kind(node, origin, bool(fields.pop("assumed")), *fields.values())
 
 
 def views_in(graph: Graph) -> dict[Node, GuardNode]:
     return {node: found for node in graph.nodes if (found := view(node)) is not None}
-
-
-def add_match(
-    graph: Graph, clauses: Sequence[Clause], assumed: bool, sizes: Mapping[str, Argument] | None = None
-) -> Node:
-    return graph.call_function(_nodes.match, _stored(clauses), _keywords(sizes=sizes, assumed=assumed))
-
-
-def add_require(
-    graph: Graph, condition: Argument, template: str, shown: Iterable[Argument], origin: Origin, assumed: bool
-) -> Node:
-    arguments = (condition, template, tuple(shown), _trimmed(origin))
-    return graph.call_function(_nodes.require, arguments, _keywords(assumed=assumed))
-
-
-def add_premises(
-    graph: Graph, default_dtype: torch.dtype | None, clauses: Sequence[Clause], origin: Origin, assumed: bool
-) -> Premises:
-    anchor = next(iter(graph.find_nodes(op="placeholder")), None)
-    arguments = (anchor, default_dtype, *_stored(clauses), _trimmed(origin))
-    node = graph.call_function(premises, arguments, _keywords(assumed=assumed))
-    return Premises(node, origin, assumed, anchor, default_dtype, tuple(clauses))
-
-
-def _stored(clauses: Sequence[Clause]) -> tuple[Argument, Argument]:
-    values = tuple(clause.value for clause in clauses)
-    return values, tuple((clause.pattern, *_trimmed(clause.origin)) for clause in clauses)
-
-
-def _trimmed(origin: Origin) -> tuple[Argument, ...]:
-    length = max((index for index, default in enumerate(Origin()) if origin[index] != default), default=0)
-    return origin[: length + 1]
-
-
-def _keywords(**keywords: Argument) -> dict[str, Argument]:
-    """Leaves defaults out, to keep the generated code readable."""
-    return {name: value for name, value in keywords.items() if value}
-
-
-def names_mentioned(pattern: Pattern) -> set[str]:
-    if not isinstance(pattern, str):
-        return set() if pattern[0] == OWN_NAMES else set().union(*map(names_mentioned, subpatterns(pattern)))
-    axes = (axis for shape in parsed_spec(pattern).shapes for axis in shape.axes())
-    return {name for axis in axes for name in names_in(axis.value)}
-
-
-def _reads_values(pattern: Pattern) -> bool:
-    if isinstance(pattern, str):
-        return parsed_spec(pattern).rules is not None
-    return any(map(_reads_values, subpatterns(pattern)))

@@ -7,25 +7,27 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
-from fx_passes._graph.guard_nodes import KINDS as KINDS
-from fx_passes._graph.guard_nodes import GuardNode, Match, Unchanged, view, views_in
+from fx_passes._graph.guard_nodes import GuardNode, Match, Unchanged, views_in
 from fx_passes._graph.guard_nodes import is_guard as is_guard
-from fx_passes._graph.guard_nodes import names_mentioned as names_mentioned
 from fx_passes._graph.nodes import expression_text as expression_text
 from fx_passes._graph.nodes import input_nodes as input_nodes
 from fx_passes._graph.nodes import metadata_nodes as metadata_nodes
 from fx_passes._live.nodes import current_values
 from tensorlike import Spec, SpecError
-from tensorlike._internal import location
+from tensorlike._internal import Site
 
 
 @dataclasses.dataclass(frozen=True)
 class Guard:
-    """One guard node.
+    """One guard of a traced module, as `list_guards` gives it.
 
     `kind` is "type", "metadata", "value" or "storage". `assumed` tells an assumption, without which the graph
     is wrong, from a check. `values` holds what is guarded, usually nodes, and `specs` what each must meet,
     with None where no Spec says it. `module` is the qualified name of the submodule in which it was traced.
+
+    >>> (guard,) = fx_passes.list_guards(torch.fx.symbolic_trace(lambda x: tl.assert_finite(x)))
+    >>> guard.kind, guard.assumed, guard.values, str(guard.specs[0])
+    ('value', False, (x,), '[...] finite')
     """
 
     node: Node
@@ -40,12 +42,17 @@ class Guard:
     module: str
 
     def __str__(self) -> str:
-        where = f" at {location(self.file, self.line, self.function)}" if self.file else ""
+        where = f" at {Site(self.file, self.line, self.function).location}" if self.file else ""
         return f"{'assumption' if self.assumed else 'check'} {self.description}{where}"
 
 
 def list_guards(traced: GraphModule) -> list[Guard]:
-    """The guards of a traced module, checks and assumptions alike, in the order in which they run."""
+    """The guards of a traced module, checks and assumptions alike, in the order in which they run.
+
+    >>> traced = fx_passes.trace(lambda x: x.sum() if x.shape[0] > 1 else x, (torch.ones(3),))
+    >>> [(guard.description, guard.assumed) for guard in fx_passes.list_guards(traced)]
+    [('x: tensor', True), ('x.shape[0] > 1', True)]
+    """
     return [guard for guard in guards_in(require_graph_module(traced).graph, True) if guard.description]
 
 
@@ -60,11 +67,8 @@ def require_graph_module(traced: object) -> GraphModule:
 
 def opening(graph: Graph) -> list[Node]:
     """The nodes before the first that computes anything: inputs, guards, and the reads that guards need."""
-    reads = (
-        input_nodes(graph)
-        | metadata_nodes(graph)
-        | set(graph.find_nodes(op="call_function", target=current_values))
-    )
+    reads = input_nodes(graph) | metadata_nodes(graph)
+    reads.update(graph.find_nodes(op="call_function", target=current_values))
     return list(itertools.takewhile(lambda n: n in reads or n.op == "get_attr" or is_guard(n), graph.nodes))
 
 
@@ -86,7 +90,3 @@ def arguments_of(node: Any) -> dict[str, Any]:
     arguments = inspect.signature(node.target).bind(*node.args, **node.kwargs)
     arguments.apply_defaults()
     return dict(arguments.arguments)
-
-
-def is_unconditional(node: Node) -> bool:
-    return (guard := view(node)) is not None and guard.is_unconditional

@@ -37,6 +37,11 @@ def first_after_inputs(graph: Graph) -> Node:
     return next(node for node in list[Node](graph.nodes) if node.op != "placeholder")
 
 
+def add_size(graph: Graph, tensor: Argument, axes: int | slice) -> Node:
+    """Adds the nodes for `tensor.shape[axes]`."""
+    return graph.call_function(operator.getitem, (graph.call_function(getattr, (tensor, "shape")), axes))
+
+
 def replace_uses(node: Node, value: Argument) -> None:
     """`replace_all_uses_with`, for a value that may also be a constant or a tuple of nodes."""
     for user in list(node.users):

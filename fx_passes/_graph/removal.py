@@ -1,7 +1,6 @@
 """Takes guard nodes out of a graph, with what only they needed, and keeps their names flowing."""
 
 import dataclasses
-import operator
 from collections.abc import Collection
 
 from torch.fx import Graph, Node
@@ -10,9 +9,10 @@ from torch.fx.node import Argument
 from fx_passes._graph.calls import torch_call
 from fx_passes._graph.effects import Effect, effect_of
 from fx_passes._graph.guard_nodes import Match, is_guard, view
-from fx_passes._graph.nodes import name_read, replace_uses, target_name
+from fx_passes._graph.guard_writing import write_match
+from fx_passes._graph.nodes import add_size, name_read, replace_uses, target_name
 from fx_passes._graph.operations import traits_of
-from tensorlike._internal import NAME, parsed_spec
+from tensorlike._internal import ParsedPattern
 
 
 def remove_guards(graph: Graph, guards: Collection[Node], only: Collection[Node] | None = None) -> list[Node]:
@@ -52,12 +52,12 @@ def _positions(match: Match) -> dict[str, tuple[Argument, int | slice]]:
     """The names that a `match` always binds, each with a tensor and the index into its shape."""
     found: dict[str, tuple[Argument, int | slice]] = {}
     for value, pattern, _ in match.clauses:
-        spec = parsed_spec(pattern) if isinstance(pattern, str) else None
+        spec = ParsedPattern(pattern).spec
         if spec is None or spec.optional or len(spec.shapes) > 1:
             continue
         (shape,) = spec.shapes
         for index, axis in shape.positions():
-            if axis.kind == NAME and not axis.broadcasts:
+            if axis.kind == "name" and not axis.broadcasts:
                 found.setdefault(axis.text, (value, index))
         if (axes := shape.variadic) is not None and axes.value and not axes.broadcasts:
             found.setdefault(str(axes.value), (value, slice(len(shape.head), -len(shape.tail) or None)))
@@ -87,15 +87,13 @@ class _Link:
         scope, sizes = (self.parent._scope, self.parent._sizes) if self.parent else (None, {})
         if not is_doomed:
             if self.parent and scope is not match.scope:
-                dataclasses.replace(match, scope=scope, sizes={**sizes, **match.sizes}).write()
+                write_match(dataclasses.replace(match, scope=scope, sizes={**sizes, **match.sizes}))
             return []
         sizes = {**sizes, **{name.lstrip("*#"): size for name, size in match.sizes.items()}}
         positions = _positions(match)
         with graph.inserting_before(self._node):
             for name in sorted((self.needed & positions.keys()) - self._inherited - self.given):
-                value, index = positions[name]
-                shape = graph.call_function(getattr, (value, "shape"))
-                sizes[name] = graph.call_function(operator.getitem, (shape, index))
+                sizes[name] = add_size(graph, *positions[name])
         self._scope, self._sizes = scope, {name: size for name, size in sizes.items() if name in self.needed}
         for read, name in self.reads.items():
             if name in self._sizes:

@@ -1,36 +1,32 @@
 """`hoist_guards`: checks on the inputs what interior guards would find out later."""
 
+import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
-from fx_passes._analysis.sizes.algebra import sympy
+from fx_passes._analysis.sizes.algebra import Eq
 from fx_passes._analysis.sizes.expressions import PYTHON, Condition, fold, symbols_in, text_of
 from fx_passes._analysis.sizes.solver import SizeSolver
 from fx_passes._analysis.sizes.symbols import Source, Symbols
 from fx_passes._analysis.spec_check import Verdict
 from fx_passes._graph.calls import torch_call
 from fx_passes._graph.effects import Effect, effect_of
-from fx_passes._graph.guards import (
-    Guard,
-    arguments_of,
-    guards_in,
-    input_nodes,
-    is_guard,
-    metadata_nodes,
-    opening,
-)
+from fx_passes._graph.guard_nodes import Clause, GuardNode, views_in
+from fx_passes._graph.guard_writing import add_match, add_require
+from fx_passes._graph.guards import opening
+from fx_passes._graph.nodes import add_size, input_nodes, metadata_nodes, operation_name
+from fx_passes._graph.operations import MEASURES, Measure
 from fx_passes._graph.removal import removable
 from fx_passes._graph.rewrite import rewritten
-from fx_passes._passes.proofs import Proofs
+from fx_passes._passes.prove import Proofs
 from fx_passes._runtime.report import GuardReport
 from tensorlike import Spec
-from tensorlike._internal import Origin, _nodes
+from tensorlike._internal import Origin
 
-_LASTING = ("shape", "size", "ndim", "dim", "numel", "dtype", "device")
-_MOVABLE: tuple[Any, ...] = (_nodes.match, _nodes.match_options, _nodes.require, _nodes.has_type)
+# What stays the same after a write to a value's elements or entries.
+_LASTING = (Measure.SHAPE, Measure.RANK, Measure.COUNT, Measure.DTYPE, Measure.DEVICE)
 
 
 def hoist_guards(traced: GraphModule) -> GraphModule:
@@ -38,6 +34,12 @@ def hoist_guards(traced: GraphModule) -> GraphModule:
 
     A guard on a computed tensor becomes a condition on the inputs, or none if it cannot fail. For that, the
     inputs need guards that fix their ranks. `meta["hoist_guards"]` is a `GuardReport`.
+
+    >>> def scores(x):
+    ...     return tl.assert_shape(tl.assert_shape(x, "rows columns").t(), "4 _")
+    >>> hoisted = fx_passes.hoist_guards(torch.fx.symbolic_trace(scores))
+    >>> [guard.description for guard in fx_passes.list_guards(hoisted)]
+    ['x: [rows columns] library=torch', 'x: [_ 4 ...]']
     """
 
     def edit(module: GraphModule) -> None:
@@ -52,47 +54,33 @@ def hoist(module: GraphModule) -> GuardReport:
     proofs: Proofs = Proofs(module)
     start = set(opening(graph))
     proved = {node for node in proofs.guards if proofs.verdict(node).is_proved}
-    replaced = {
-        node for node in proofs.guards.keys() - start - proved if _is_about_inputs(node, proofs, start)
-    }
+    replaced = {n for n in proofs.guards.keys() - start - proved if _is_about_inputs(n, proofs, start)}
     doomed = removable(graph, proved | replaced)
     with graph.inserting_before(next(node for node in graph.nodes if node not in start)):
-        for node, guard in proofs.guards.items():
-            if node in replaced and node in doomed:
-                _Conditions(guard, proofs).write()
-    rests_on = proofs.remove(doomed, moved)
-
-    def listed(nodes: set[Node]) -> tuple[str, ...]:
-        return tuple(str(guard) for node, guard in proofs.guards.items() if node in nodes)
-
-    return GuardReport(
-        proved=listed(proved & doomed),
-        hoisted=listed((replaced & doomed) | (moved - doomed)),
-        kept=tuple(map(str, guards_in(graph))),
-        rests_on=rests_on,
-    )
+        for node in sorted(replaced & doomed):
+            _Conditions(proofs.views[node], proofs).write()
+    report, hoisted = proofs.remove(doomed, moved), (replaced & doomed) | (moved - doomed)
+    return dataclasses.replace(report, proved=proofs.texts(proved & doomed), hoisted=proofs.texts(hoisted))
 
 
 def _move_input_guards_up(module: GraphModule) -> set[Node]:
     """Moves the guards that read only the inputs' metadata, up to where anything may have changed that."""
     graph = module.graph
-    start = opening(graph)
+    start, guards = opening(graph), views_in(graph)
     early, inputs, metadata = set(start), input_nodes(graph), metadata_nodes(graph)
-    guards = {
-        g.node for g in guards_in(graph) if g.kind in ("metadata", "type") and g.node.target in _MOVABLE
-    }
+    movable = {n for n, guard in guards.items() if guard.may_move and guard.kind(metadata) != "value"}
     later = list(graph.nodes)[len(start) :]
     used: set[Node] = set()  # these may have other entries afterwards, or need gradients
     for node in later:
         if effect_of(node, torch_call(node, module)) >= Effect.UNKNOWN:
             break
-        is_read = node in metadata or node in inputs or node in guards
-        is_current = _reads_what_lasts(node) or used.isdisjoint(node.all_input_nodes)
-        if is_read and is_current and early.issuperset(node.all_input_nodes):
+        is_read = node in metadata or node in inputs or node in movable
+        lasts = guards[node].survives_writes if node in guards else _reads_what_lasts(node)
+        if is_read and (lasts or used.isdisjoint(node.all_input_nodes)) and early >= {*node.all_input_nodes}:
             early.add(node)
-        elif not (is_guard(node) or node in metadata):
+        elif not (node in guards or node in metadata):
             used.update(node.all_input_nodes)
-    moving = early.intersection(later, guards)
+    moving = early.intersection(later, movable)
     for node in reversed(later):
         if not moving.isdisjoint(node.users):
             moving.add(node)
@@ -100,15 +88,12 @@ def _move_input_guards_up(module: GraphModule) -> set[Node]:
     for node in later:
         if node in moving:
             first_operation.prepend(node)
-    return moving & guards
+    return moving & movable
 
 
 def _reads_what_lasts(node: Node) -> bool:
-    """Whether it gives the same after a write to its operand's elements or entries."""
-    if node.target is _nodes.match:
-        return all(isinstance(clause[0], str) for clause in arguments_of(node)["clauses"])
-    name = node.args[1] if node.target is getattr else node.target
-    return name in _LASTING or node.target in (_nodes.match_options, _nodes.has_type)
+    is_member = node.op == "call_method" or node.target is getattr
+    return is_member and MEASURES.get(operation_name(node)) in _LASTING
 
 
 def _is_about_inputs(node: Node, proofs: Proofs, start: set[Node]) -> bool:
@@ -124,15 +109,13 @@ def _is_about_inputs(node: Node, proofs: Proofs, start: set[Node]) -> bool:
 class _Conditions:
     """Writes what one guard needs of the inputs: as a Spec where one can say it, and else as arithmetic."""
 
-    def __init__(self, guard: Guard, proofs: Proofs) -> None:
+    def __init__(self, guard: GuardNode, proofs: Proofs) -> None:
         self._verdict: Verdict = proofs.verdict(guard.node)
         self._symbols: Symbols = proofs.analysis(guard.node).symbols
         self._graph: Graph = guard.node.graph
-        arguments = arguments_of(guard.node)
-        origin = Origin(*(arguments.get("origin") or arguments["clauses"][0][1:]))
-        reason = f"needed for {guard.description}" + (f"\n  {origin.message}" if origin.message else "")
-        self._origin: Origin = origin._replace(label="", message=reason)
-        self._keywords: dict[str, Any] = {"assumed": True} if guard.assumed else {}
+        self._assumed: bool = guard.assumed
+        reason = "\n  ".join(filter(None, [f"needed for {guard.description}", guard.origin.message]))
+        self._origin: Origin = guard.origin._replace(label="", message=reason)
 
     def write(self) -> None:
         for dtypes, allowed in self._verdict.dtypes:
@@ -148,40 +131,29 @@ class _Conditions:
     def _as_axes(self, condition: Condition) -> Iterator[tuple[Source, int | str]]:
         """The sizes that `condition` fixes, or sets equal to each other."""
         sizes = sorted(symbols_in(condition), key=str)
-        if isinstance(condition, sympy.Eq):
-            known = SizeSolver([condition])
-            values = {known.simplified(size) for size in sizes}
-            if (
-                len(values) == 1
-                and known.decide(condition)
-                and ((fixed := values.pop()) in sizes or len(sizes) == 1)
-            ):
-                is_exact = type(fixed) is int or len(sizes) == 2
-                name = self._symbols.names.get(fixed, "n")
-                text = fixed if type(fixed) is int else name if name.isidentifier() else "n"
-                yield from ((self._symbols.sources[size], text) for size in sizes if is_exact)
+        if not isinstance(condition, Eq):
+            return
+        known = SizeSolver([condition])
+        values = {known.simplified(size) for size in sizes}
+        if len(values) != 1 or not known.decide(condition):
+            return
+        (fixed,) = values
+        if isinstance(fixed, int) and len(sizes) == 1:
+            yield self._symbols.sources[sizes[0]], fixed
+        elif fixed in sizes and len(sizes) == 2:
+            name = self._symbols.names.get(fixed, "n")
+            yield from ((self._symbols.sources[size], name if name.isidentifier() else "n") for size in sizes)
 
-    def _match(self, subjects: list[tuple[Any, str, Spec]]) -> None:
-        clauses = tuple((str(spec), *self._origin.named(label)) for _, label, spec in subjects)
-        self._graph.call_function(
-            _nodes.match, (tuple(node for node, _, _ in subjects), clauses), self._keywords
-        )
+    def _match(self, wanted: list[tuple[Node | None, str, Spec]]) -> None:
+        clauses = [Clause(node, str(spec), self._origin.named(label)) for node, label, spec in wanted]
+        add_match(self._graph, clauses, self._assumed)
 
     def _require(self, condition: Condition) -> None:
-        tracer = GraphAppendingTracer(self._graph)
         sources = {size: self._symbols.sources[size] for size in sorted(symbols_in(condition), key=str)}
         names = {size: f"{source.label}.shape[{source.axis}]" for size, source in sources.items()}
-        sizes = {size: _size(source, tracer) for size, source in sources.items()}
+        sizes = {size: add_size(self._graph, source.node, source.axis) for size, source in sources.items()}
         expected = text_of(condition, names.__getitem__).replace("{", "{{").replace("}", "}}")
         template = f"expected {expected}, got {' and '.join(['{}'] * len(sizes))}"
-        holds = fold(condition, sizes.__getitem__, PYTHON)
-        shown = tuple(size.node for size in sizes.values())
-        self._graph.call_function(
-            _nodes.require, (holds.node, template, shown, tuple(self._origin)), self._keywords
-        )
-
-
-def _size(source: Source, tracer: GraphAppendingTracer) -> Any:
-    assert source.node is not None
-    tensor: Any = Proxy(source.node, tracer)
-    return tensor.shape[source.axis]
+        tracer = GraphAppendingTracer(self._graph)
+        holds: Proxy = fold(condition, lambda size: Proxy(sizes[size], tracer), PYTHON)
+        add_require(self._graph, holds.node, template, sizes.values(), self._origin, self._assumed)

@@ -2,17 +2,17 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 from torch.fx import GraphModule, Node
 
 from fx_passes._analysis.interpreter import Analysis, Scenario
 from fx_passes._analysis.sizes.inferred import Inferred
-from fx_passes._graph.guards import is_guard, require_graph_module
+from fx_passes._graph.guards import require_graph_module
 from tensorlike import Schema, Spec, SpecError
-from tensorlike._internal import KEYS, Pattern, ShapeLike
+from tensorlike._internal import ParsedPattern, Pattern, ShapeLike, as_spec
 
-_Given: TypeAlias = "Spec | ShapeLike | Mapping[str, Any] | None"
+_Given: TypeAlias = "Spec | ShapeLike | Mapping[str, object] | None"
 Specs: TypeAlias = "Mapping[str, _Given] | Sequence[_Given]"
 _Traced = TypeVar("_Traced", bound=GraphModule)
 
@@ -27,6 +27,10 @@ def infer_shapes(traced: _Traced, specs: "Specs | None" = None) -> _Traced:
     Shapes come from the guards, and from `specs`: a Spec or a shape for each input, by name or by position,
     which share their names; for a dict, a mapping of them. The shapes hold for sizes from 2 up.
     What cannot be told is "unknown".
+
+    >>> traced = torch.fx.symbolic_trace(nn.Sequential(nn.Linear(4, 8), nn.Flatten(0)))
+    >>> [str(node.meta["inferred"]) for node in fx_passes.infer_shapes(traced, ["f32[batch 4]"]).graph.nodes]
+    ['f32[batch, 4]', 'f32[batch, 8]', 'f32[8*batch]', 'f32[8*batch]']
     """
     for node, inferred in inferences(analyses(traced, specs)[0]).items():
         node.meta["inferred"] = inferred
@@ -35,7 +39,9 @@ def infer_shapes(traced: _Traced, specs: "Specs | None" = None) -> _Traced:
 
 def inferences(analysis: Analysis) -> dict[Node, Inferred]:
     values = analysis.values.items()
-    return {node: analysis.symbols.inferred(None if is_guard(node) else value) for node, value in values}
+    return {
+        node: analysis.symbols.inferred(None if node in analysis.guards else value) for node, value in values
+    }
 
 
 def failing(analysis: Analysis) -> set[Node]:
@@ -46,7 +52,7 @@ def analyses(traced: GraphModule, specs: "Specs | None") -> list[Analysis]:
     """One analysis in which nothing fails, or else one for each number of axes that a `*name` may have."""
     given = _by_input(require_graph_module(traced), specs)
     found = [Analysis(traced, Scenario(specs=given, run_lengths=_RUN_LENGTHS[:1]))]
-    for lengths in _run_lengths(found[0].judge.runs)[1:]:
+    for lengths in _run_lengths(found[0].checker.runs)[1:]:
         if not failing(found[-1]):
             break
         found.append(Analysis(traced, Scenario(specs=given, run_lengths=lengths)))
@@ -54,12 +60,12 @@ def analyses(traced: GraphModule, specs: "Specs | None") -> list[Analysis]:
 
 
 def _run_lengths(runs: int) -> list[tuple[int, ...]]:
-    """Where there are too many combinations to try, the last attempt guesses no length at all."""
+    """The guesses to try for so many `*name`s. If they are too many to combine, the last guesses nothing."""
     tried = list(itertools.product(_RUN_LENGTHS, repeat=min(runs, _MOST_RUNS)))
     return tried if runs <= _MOST_RUNS else [*tried, ()]
 
 
-def _by_input(traced: GraphModule, specs: Any) -> dict[Node, Pattern]:
+def _by_input(traced: GraphModule, specs: "Specs | None") -> dict[Node, Pattern]:
     inputs = {str(node.target): node for node in traced.graph.find_nodes(op="placeholder")}
     listed = ", ".join(inputs) or "none"
     if isinstance(specs, (str, Spec)):
@@ -78,11 +84,9 @@ def _by_input(traced: GraphModule, specs: Any) -> dict[Node, Pattern]:
     return {inputs[name]: _pattern(spec) for name, spec in (specs or {}).items() if spec is not None}
 
 
-def _pattern(spec: Any) -> Pattern:
+def _pattern(spec: object) -> Pattern:
     if isinstance(spec, Schema):
         raise SpecError("specs takes a mapping of keys to Specs in place of a Schema, such as schema.specs")
     if isinstance(spec, Mapping):
-        return (KEYS, *((key, _pattern(part)) for key, part in spec.items()))
-    if isinstance(spec, str) and "[" in spec:
-        return str(Spec.parse(spec))
-    return str(spec if isinstance(spec, Spec) else Spec(spec))
+        return ParsedPattern.for_keys({key: _pattern(part) for key, part in spec.items()})
+    return str(as_spec(cast("Spec | ShapeLike", spec)))  # which rejects anything else

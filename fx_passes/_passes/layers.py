@@ -3,20 +3,21 @@
 import functools
 import inspect
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
 
 from torch import nn
 from torch.fx import Graph, Node
 
+from fx_passes._graph.guard_nodes import Unchanged, views_in
+from fx_passes._graph.guard_writing import add_unchanged
+from fx_passes._graph.nodes import first_after_inputs
 from fx_passes._live import facts
 from fx_passes._live.facts import Fact, fact_about
 from fx_passes._live.module import FollowingModule
-from fx_passes._live.nodes import unchanged
 from fx_passes._live.places import MISSING, Place, is_plain
 from fx_passes._live.state import State, module_place
 from fx_passes._live.state_nodes import watch_of
 from fx_passes._live.watch import Watch
-from fx_passes._torch_private import GLOBAL_HOOKS, MEMBER_TABLES
+from fx_passes._torch_private import BUFFERS, GLOBAL_HOOKS, PARAMETERS
 from tensorlike._internal import Origin
 
 
@@ -44,14 +45,14 @@ def _facts_of(layer: nn.Module, place: Place, with_shapes: bool) -> Iterator[Fac
     yield fact_about(place, facts.HOOKS, layer)
     if "forward" not in vars(layer):
         yield Fact(place.member("__dict__", "forward"), facts.IS, MISSING)
-    kind: Any = type(layer)
+    kind: type[object] = type(layer)
     for name, value in vars(layer).items():
         if not name.startswith("_") and name not in _IDLE_SETTINGS and name in _settings_of(kind):
             if is_plain(value) or type(value) is list:
                 yield Fact(place.attribute(name), facts.EQUALS, value if is_plain(value) else list(value))
             elif callable(value):
                 yield Fact(place.attribute(name), facts.IS, value)
-    for table in MEMBER_TABLES[:2] if with_shapes else ():
+    for table in (PARAMETERS, BUFFERS) if with_shapes else ():
         for name, tensor in vars(layer)[table].items():
             # A bias has no say in the result's shape, and `fuse` adds one.
             if tensor is not None and name != "bias" and not nn.parameter.is_lazy(tensor):
@@ -61,7 +62,7 @@ def _facts_of(layer: nn.Module, place: Place, with_shapes: bool) -> Iterator[Fac
 
 
 @functools.lru_cache(maxsize=256)
-def _settings_of(kind: type[Any]) -> frozenset[str]:
+def _settings_of(kind: type[object]) -> frozenset[str]:
     """The names that torch's code for this layer mentions. The passes look into no other code."""
     bases = [base for base in kind.__mro__ if base is not nn.Module and base.__module__.startswith("torch.")]
     members = [getattr(member, "fget", member) for base in bases for member in vars(base).values()]
@@ -76,10 +77,11 @@ def _settings_of(kind: type[Any]) -> frozenset[str]:
 _IDLE_SETTINGS = ("training", "momentum", "eps", "p", "in_features", "out_features")
 
 
-def _kinds_assumed_by(graph: Graph) -> dict[Any, Any]:
-    """The graph's own watch has checked that a value is a number or a tensor."""
-    nodes = graph.find_nodes(op="call_function", target=unchanged)
-    watches = [watch_of(node) for node in nodes if node.kwargs.get("assumed")]
+def _kinds_assumed_by(graph: Graph) -> dict[object, object]:
+    """The types that the graph's own watch has checked, such as that a value is a number or a tensor."""
+    watches = [
+        watch_of(node) for node, g in views_in(graph).items() if isinstance(g, Unchanged) and g.assumed
+    ]
     cases = [watch.cases[0] for watch in watches if watch is not None and len(watch.cases) == 1]
     return {f[:2]: f.expected for case in cases for f in case if f.test in (facts.NUMBER, facts.INSTANCE)}
 
@@ -102,22 +104,16 @@ def expire_with(
         for fact in relied_on
         if fact[:2] not in assumptions or assumptions[fact[:2]] is not fact.expected
     }
-    placeholders: list[Node] = graph.find_nodes(op="placeholder")
-    origin: tuple[Any, ...] = tuple(
-        Origin(message="run the pass again, or use the module that it was given")
-    )[:6]
+    words = f"{name} has expired: it holds only if {{}}"
+    origin = Origin(message="run the pass again, or use the module that it was given")
 
     def add(before: Node, known: Collection[Fact], values: list[Node]) -> None:
-        keywords: dict[str, Any] = {"assumed": assumed, **({"inputs": tuple(values)} if values else {})}
         with graph.inserting_before(before):
             path = module._hold_constant("premises", Watch(module._followed_state, [known]))
-            arguments = (graph.create_node("get_attr", path), next(iter(placeholders), None))
-            graph.call_function(
-                unchanged, (*arguments, f"{name} has expired: it holds only if {{}}", origin), keywords
-            )
+            add_unchanged(graph, graph.create_node("get_attr", path), words, values, origin, assumed)
 
-    whole = [node for node in placeholders if node in inputs]
+    whole = sorted(node for node in inputs if node.op == "placeholder")
     if unique or whole:
-        add(next(node for node in graph.nodes if node.op != "placeholder"), unique.values(), whole)
+        add(first_after_inputs(graph), unique.values(), whole)
     for field in sorted(node for node in inputs if node.op != "placeholder"):
         add(field.next, (), [field])

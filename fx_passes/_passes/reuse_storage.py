@@ -1,10 +1,9 @@
 """`reuse_storage`: lets elementwise operations write into memory that nothing will read again."""
 
-import dataclasses
-
 from torch.fx import GraphModule, Node
 
 from fx_passes._graph.aliases import Aliases
+from fx_passes._graph.nodes import first_after_inputs
 from fx_passes._graph.rewrite import rewritten
 from fx_passes._live.facts import NUMBER, Fact
 from fx_passes._live.module import FollowingModule
@@ -12,19 +11,7 @@ from fx_passes._live.state import Tie
 from fx_passes._live.state_nodes import read_by, reads_number
 from fx_passes._passes.layers import expire_with, layer_facts
 from fx_passes._runtime.in_place import FORMS, in_place, no_gradients
-from tensorlike._internal import stored_in
-
-
-@stored_in("fx_passes._reuse_storage")
-@dataclasses.dataclass(frozen=True)
-class ReuseReport:
-    """`rewritten` maps each changed node's name to the operands that it may overwrite, best first."""
-
-    rewritten: dict[str, tuple[str, ...]]
-
-    def __str__(self) -> str:
-        lines = [f"{node} overwrites {' or '.join(operands)}" for node, operands in self.rewritten.items()]
-        return "\n".join(lines) or "no operation has a dead operand"
+from fx_passes._runtime.report import ReuseReport
 
 
 def reuse_storage(traced: GraphModule) -> GraphModule:
@@ -34,6 +21,11 @@ def reuse_storage(traced: GraphModule) -> GraphModule:
     checks that an operand has the result's shape, dtype and strides, and allocates if none has. Calling the
     module where gradients are needed raises `GuardError`. Run this pass last. `meta["reuse_storage"]` says
     what changed.
+
+    >>> reusing = fx_passes.reuse_storage(torch.fx.symbolic_trace(lambda x: torch.relu(torch.exp(x) + 1)))
+    >>> print(reusing.meta["reuse_storage"])
+    add overwrites exp
+    relu overwrites add
     """
     return rewritten(traced, _edit)
 
@@ -56,9 +48,7 @@ def _edit(module: FollowingModule) -> None:
         if dead:
             node.op, node.target = "call_function", in_place
             node.args = (form, tuple(dead), *call.args)
-            node.kwargs = {
-                name: value for name, value in call.kwargs.items() if name not in ("inplace", "out")
-            }
+            node.kwargs = {key: value for key, value in call.kwargs.items() if key not in ("inplace", "out")}
             changes[node.name] = tuple(dict.fromkeys(dead.values()))
     _refuse_gradients(module)
     expire_with(module, relied_on if changes else (), "the reuse of storage", assumed=True)
@@ -66,7 +56,7 @@ def _edit(module: FollowingModule) -> None:
 
 
 def _is_free(operand: Node, node: Node, aliases: Aliases) -> bool:
-    """Elements are written while others are still to be read, so no other operand may be a view of it."""
+    """Whether it is dead, and no other operand is a view of it: elements are written as others are read."""
     others = [other for other in node.all_input_nodes if other is not operand]
     return aliases.dies_at(operand, node) and not any(aliases.may_alias(operand, other) for other in others)
 
@@ -76,11 +66,9 @@ def _refuse_gradients(module: GraphModule) -> None:
     if graph.find_nodes(op="call_function", target=no_gradients):
         return
     inputs = [(str(node.target).lstrip("*"), node) for node in graph.find_nodes(op="placeholder")]
-    state = [
-        str(node.target).partition(".")[0] for node in graph.nodes if node.op in ("get_attr", "call_module")
-    ]
+    state = [str(n.target).partition(".")[0] for n in graph.nodes if n.op in ("get_attr", "call_module")]
     state = [name for name in state if not isinstance(getattr(module, name), Tie)]
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+    with graph.inserting_before(first_after_inputs(graph)):
         # Whole submodules, which are only walked when autograd is on, rather than a node for each parameter.
         owners = [(name, graph.create_node("get_attr", name)) for name in dict.fromkeys(state)]
         graph.call_function(no_gradients, (tuple(inputs + owners), ()), {"assumed": True})

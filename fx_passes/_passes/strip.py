@@ -1,17 +1,20 @@
 """`strip_guards`: removes checks without proving them."""
 
 import copy
+import dataclasses
 import re
 from collections.abc import Callable, Collection
-from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
-from fx_passes._graph.guards import KINDS, Guard, arguments_of, guards_in, is_guard, list_guards
+from fx_passes._graph.guard_nodes import KINDS, Clause, Match, is_guard, view
+from fx_passes._graph.guard_writing import write_match
+from fx_passes._graph.guards import Guard, guards_in, list_guards
+from fx_passes._graph.nodes import target_name
 from fx_passes._graph.removal import remove_guards
 from fx_passes._graph.rewrite import rewritten
 from tensorlike import Spec, SpecError
-from tensorlike._internal import EITHER, Pattern, Rules, _nodes, with_subpatterns
+from tensorlike._internal import ParsedPattern, Rules
 
 
 def strip_guards(
@@ -26,6 +29,10 @@ def strip_guards(
     `kind` narrows this to "type", "metadata", "value" or "storage" guards, and `module` to those that were
     traced in the submodule of that qualified name or below it. Each takes one name or several. A Spec that
     speaks of both metadata and values loses only the chosen part. `meta["strip_guards"]` lists what went.
+
+    >>> traced = torch.fx.symbolic_trace(lambda x: tl.assert_matches(x, tl.Spec("n 4", finite=True)))
+    >>> [guard.description for guard in fx_passes.list_guards(fx_passes.strip_guards(traced, kind="value"))]
+    ['x: [n 4]']
     """
     kinds: Collection[str] = KINDS if kind is None else _chosen("kind", kind, KINDS)
     paths: Collection[str] = ("",) if module is None else _chosen("submodule", module, _submodules(traced))
@@ -36,17 +43,13 @@ def strip_guards(
     def edit(result: GraphModule) -> None:
         if ("value" in kinds) != ("metadata" in kinds):
             for guard in filter(is_in_reach, guards_in(result.graph)):
-                if guard.kind == "value" and guard.node.target is _nodes.match:
-                    _split_off_values(guard.node)
-        chosen = [
-            guard for guard in guards_in(result.graph, True) if guard.kind in kinds and is_in_reach(guard)
-        ]
+                if guard.kind == "value" and isinstance(match := view(guard.node), Match):
+                    _split_off_values(match)
+        chosen = [g for g in guards_in(result.graph, of_model=True) if g.kind in kinds and is_in_reach(g)]
         _read_state_where_it_is_used(result.graph, {guard.node for guard in chosen})
         kept = set(remove_guards(result.graph, [guard.node for guard in chosen]))
         result.graph = _renumbered(result.graph)
-        result.meta["strip_guards"] = [
-            str(guard) for guard in chosen if guard.node not in kept and guard.description
-        ]
+        result.meta["strip_guards"] = [str(g) for g in chosen if g.node not in kept and g.description]
 
     return rewritten(traced, edit)
 
@@ -68,37 +71,32 @@ def _lineage(path: str) -> list[str]:
 
 
 def _submodules(traced: GraphModule) -> dict[str, None]:
-    """Tracing drops a submodule that has no state, so its name may live on in its guards alone."""
+    """The names of all submodules. Tracing drops one that has no state, but its guards still name it."""
     paths = [guard.module for guard in list_guards(traced)]
     paths += [name for name, _ in traced.named_modules(remove_duplicate=False)]
     return dict.fromkeys(name for path in paths for name in _lineage(path))
 
 
-def _split_off_values(node: Node) -> None:
+def _split_off_values(match: Match) -> None:
     """Leaves a `match` its metadata, and moves its rules about values into a node of their own."""
-    arguments: dict[str, Any] = arguments_of(node)
-
-    def clauses_with(keeps: Callable[[str], bool]) -> tuple[Any, ...]:
-        return tuple((_narrowed(pattern, keeps), *origin) for pattern, *origin in arguments["clauses"])
-
-    metadata = clauses_with(lambda option: option not in Rules._fields)
-    values = clauses_with(lambda option: option in Rules._fields)
-    if metadata == clauses_with(lambda _: False):
+    graph, metadata = match.node.graph, _narrowed(match, lambda option: option not in Rules._fields)
+    if metadata == _narrowed(match, lambda _: False):
         return
-    with node.graph.inserting_after(node):
-        rules = node.graph.node_copy(node)
-    node.update_arg(1, metadata)
-    rules.args = (node.args[0], values)
-    rules.kwargs = {name: value for name, value in node.kwargs.items() if name == "assumed"}
+    with graph.inserting_after(match.node):
+        second = graph.node_copy(match.node)
+    rules = _narrowed(match, lambda option: option in Rules._fields)
+    write_match(dataclasses.replace(match, clauses=metadata))
+    write_match(dataclasses.replace(match, node=second, clauses=rules, scope=None, sizes={}))
 
 
-def _narrowed(pattern: Pattern, keeps: Callable[[str], bool]) -> Pattern:
-    if isinstance(pattern, str):
-        options = Spec.parse(pattern).options
+def _narrowed(match: Match, keeps: Callable[[str], bool]) -> tuple[Clause, ...]:
+    """The clauses with only some options. A union stays whole: values may decide which member binds names."""
+
+    def narrow(text: str) -> str:
+        options = Spec.parse(text).options
         return str(Spec(**{name: options[name] for name in options if name == "optional" or keeps(name)}))
-    if pattern[0] == EITHER:  # values may decide which member binds the names, so a union stays whole
-        return pattern
-    return with_subpatterns(pattern, lambda part: _narrowed(part, keeps))
+
+    return tuple(c._replace(pattern=ParsedPattern(c.pattern).map_specs(narrow)) for c in match.clauses)
 
 
 def _read_state_where_it_is_used(graph: Graph, guards: set[Node]) -> None:
@@ -119,7 +117,7 @@ def _read_state_where_it_is_used(graph: Graph, guards: set[Node]) -> None:
 def _renumbered(graph: Graph) -> Graph:
     """Closes the gaps that removal leaves in names such as `getitem_3`: a copy numbers its nodes afresh."""
     for node in graph.nodes:
-        stem = re.sub(r"\W", "_", str(getattr(node.target, "__name__", node.target))).lower()
+        stem = re.sub(r"\W", "_", target_name(node)).lower()
         if node.op != "placeholder" and re.fullmatch(rf"{stem}_\d+", node.name):
             node.name = stem
     return copy.deepcopy(graph)

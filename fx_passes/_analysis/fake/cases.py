@@ -9,14 +9,30 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fx_passes._analysis.fake.run import EXAMPLES, FakeCall, FakeResult, Output, Setting, plain_run, run_fake
-from fx_passes._analysis.sizes.algebra import sympy
+from fx_passes._analysis.fake.run import (
+    EXAMPLES,
+    FakeCall,
+    FakeResult,
+    Layout,
+    Output,
+    Setting,
+    plain_run,
+    run_fake,
+)
+from fx_passes._analysis.sizes.algebra import (
+    Basic,
+    Eq,
+    Integer,
+    Not,
+    Symbol,
+)
 from fx_passes._analysis.sizes.expressions import PYTHON, Condition, Size, fold, symbols_in
 from fx_passes._analysis.sizes.solver import SizeSolver
 
-_Sizes = Mapping[Any, int]
+_Sizes = Mapping[Symbol, int]
+_Region = tuple[Condition, ...]
 
 _MOST_SYMBOLS_IN_A_PROOF = 4
 _MOST_RUNS = {True: 250, False: 24}
@@ -26,7 +42,9 @@ _MOST_RESULTS = 16  # more, as from `unbind`, take seconds with symbolic sizes
 
 
 class Case(NamedTuple):
-    conditions: tuple[Condition, ...]
+    """The sizes that meet `conditions`, one example of them, and the run that stands for them all."""
+
+    conditions: _Region
     example: _Sizes
     run: FakeResult
 
@@ -34,7 +52,7 @@ class Case(NamedTuple):
 class Shapes(NamedTuple):
     """What all of some cases agree on. A shape is None where ranks differ, and a size where it does."""
 
-    layout: Any
+    layout: Layout
     shapes: tuple[tuple[Size | None, ...] | None, ...]
     equalities: tuple[Condition, ...]
 
@@ -46,45 +64,33 @@ class _IncompleteError(Exception):
         self.example = example
 
 
-def first_run(question: FakeCall, setting: Setting) -> FakeResult:
-    return plain_run(question, setting, tuple(zip(question.symbols, EXAMPLES, strict=False)))
+def first_run(call: FakeCall, setting: Setting) -> FakeResult:
+    return plain_run(call, setting, tuple(zip(call.symbols, EXAMPLES, strict=False)))
 
 
 @functools.lru_cache(maxsize=4096)
-def cases_of(
-    question: FakeCall, setting: Setting, domain: tuple[Condition, ...], proving: bool
-) -> tuple[Case, ...] | None:
+def cases_of(call: FakeCall, setting: Setting, domain: _Region, proving: bool) -> tuple[Case, ...] | None:
     """Cases that cover `domain`; None if that fails. Short of `proving`, 0 and 1 are left out."""
-    if len(question.symbols) > (_MOST_SYMBOLS_IN_A_PROOF if proving else len(EXAMPLES)):
+    if len(call.symbols) > (_MOST_SYMBOLS_IN_A_PROOF if proving else len(EXAMPLES)):
         return None
-    if question.symbols and len(first_run(question, setting).outputs) > _MOST_RESULTS:
-        return (
-            None
-            if proving
-            else _sampled(question, setting, dict(zip(question.symbols, EXAMPLES, strict=False)))
-        )
-    choices = [(example, 1, 0) if proving else (example,) for example in EXAMPLES[: len(question.symbols)]]
+    if call.symbols and len(first_run(call, setting).outputs) > _MOST_RESULTS:
+        return None if proving else _sampled(call, setting, dict(zip(call.symbols, EXAMPLES, strict=False)))
+    choices = [(example, 1, 0) if proving else (example,) for example in EXAMPLES[: len(call.symbols)]]
     cases: list[Case] = []
     try:
         for corner in itertools.product(*choices):
-            _explore(
-                question, setting, dict(zip(question.symbols, corner, strict=True)), domain, proving, cases
-            )
+            _explore(call, setting, dict(zip(call.symbols, corner, strict=True)), domain, proving, cases)
     except _IncompleteError as gap:
-        return None if proving else _sampled(question, setting, gap.example)
+        return None if proving else _sampled(call, setting, gap.example)
     return tuple(cases)
 
 
 def _explore(
-    question: FakeCall,
-    setting: Setting,
-    start: _Sizes,
-    domain: tuple[Condition, ...],
-    proving: bool,
-    cases: list[Case],
+    call: FakeCall, setting: Setting, start: _Sizes, domain: _Region, proving: bool, cases: list[Case]
 ) -> None:
-    corner = tuple(sympy.Eq(name, size) if size < 2 else name >= 2 for name, size in start.items())
-    pending: list[tuple[Condition, ...]] = [] if _is_empty(corner + domain) else [domain]
+    """Adds the cases in which the sizes that are 0 or 1 in `start` stay so, and the others are at least 2."""
+    corner = tuple(Eq(name, size) if size < 2 else name >= 2 for name, size in start.items())
+    pending: list[_Region] = [] if _is_empty(corner + domain) else [domain]
     unreached = False
     while pending:
         region = pending.pop(0)
@@ -93,15 +99,15 @@ def _explore(
             unreached = True
             continue
         model = next((case.run for case in cases if case.run.problem is None), None)
-        run = None if proving or model is None else _spot_checked(question, setting, example, model)
-        run = run or run_fake(question, setting, example, symbolic=True)
+        run = None if proving or model is None else _spot_checked(call, setting, example, model)
+        run = run or run_fake(call, setting, example, symbolic=True)
         varies_in_length = model is not None and run.problem is None and run.layout != model.layout
         if run.is_opaque or varies_in_length or len(cases) == _MOST_RUNS[proving]:
             raise _IncompleteError(example)
         known = SizeSolver(corner + region)
         for branch in run.branches:
             if known.decide(branch) is not True:
-                beyond = (*region, sympy.Not(branch))
+                beyond = (*region, Not(branch))
                 if not _is_empty(corner + beyond):
                     pending.append(beyond)
                 region = (*region, branch)
@@ -112,16 +118,14 @@ def _explore(
 
 
 def _is_empty(region: Sequence[Condition]) -> bool:
-    known = SizeSolver()
-    for condition in region:
-        known.learn(condition)
+    known = SizeSolver(region)
     return any(known.decide(condition) is False for condition in region)
 
 
 def _example_in(region: Sequence[Condition], start: _Sizes) -> _Sizes | None:
     """Sizes that meet every condition, near `start`. Those at 0 or 1 stay there."""
     free = [name for name in start if start[name] > 1 and any(name in symbols_in(part) for part in region)]
-    numbers = {abs(int(number)) for part in region for number in sympy.sympify(part).atoms(sympy.Integer)}
+    numbers = {abs(int(n)) for part in region if isinstance(part, Basic) for n in part.atoms(Integer)}
     numbers |= {a * b for a in numbers for b in numbers} | {a // b for a in numbers for b in numbers if b}
     nearby = [number + step for number in [*start.values(), *sorted(numbers)] for step in (0, 1, -1)]
     guesses = [size for size in dict.fromkeys([*start.values(), *nearby, *range(100)]) if size > 1]
@@ -131,7 +135,7 @@ def _example_in(region: Sequence[Condition], start: _Sizes) -> _Sizes | None:
     return None
 
 
-def _widening(free: Sequence[Any], guesses: Sequence[int], start: _Sizes) -> Iterator[_Sizes]:
+def _widening(free: Sequence[Symbol], guesses: Sequence[int], start: _Sizes) -> Iterator[_Sizes]:
     """Changes one size at a time, then two, and so on."""
     for count in range(len(free) + 1):
         width = max(2, round((_MOST_GUESSES / 2 / math.comb(len(free), count)) ** (1 / max(count, 1))))
@@ -141,18 +145,16 @@ def _widening(free: Sequence[Any], guesses: Sequence[int], start: _Sizes) -> Ite
                 yield {**start, **dict(zip(names, sizes, strict=True))}
 
 
-def _value_at(expression: Any, sizes: _Sizes) -> Any:
+def _value_at(expression: Size | Condition | None, sizes: _Sizes) -> object:
     try:
         return fold(expression, sizes.__getitem__, PYTHON)
     except ZeroDivisionError:
         return None
 
 
-def _spot_checked(
-    question: FakeCall, setting: Setting, sizes: _Sizes, model: FakeResult
-) -> FakeResult | None:
+def _spot_checked(call: FakeCall, setting: Setting, sizes: _Sizes, model: FakeResult) -> FakeResult | None:
     """Most branches only choose a kernel or strides, and a run at plain sizes shows that much faster."""
-    run = run_fake(question, setting, sizes, symbolic=False)
+    run = run_fake(call, setting, sizes, symbolic=False)
     if run.problem is not None:
         return run
     expected = [tuple(_value_at(size, sizes) for size in output.shape) for output in model.outputs]
@@ -160,18 +162,18 @@ def _spot_checked(
     return model._replace(branches=()) if agrees else None
 
 
-def _sampled(question: FakeCall, setting: Setting, example: _Sizes) -> tuple[Case, ...] | None:
+def _sampled(call: FakeCall, setting: Setting, example: _Sizes) -> tuple[Case, ...] | None:
     """For a kernel that needs plain sizes, as an LSTM does: follows sizes that grow in step with another."""
     small = {name: 5 + EXAMPLES.index(size) if size in EXAMPLES else size for name, size in example.items()}
-    if run_fake(question, setting, small, symbolic=False).outputs:
+    if run_fake(call, setting, small, symbolic=False).outputs:
         example = small
-    base: FakeResult = run_fake(question, setting, example, symbolic=False)
+    base: FakeResult = run_fake(call, setting, example, symbolic=False)
     if base.problem is not None and _IS_ABOUT_RANK.match(base.problem):
         return (Case((), example, base._replace(problem=base.problem.partition(", but")[0])),)
     if base.is_opaque or base.problem is not None:
         return None
-    samples: dict[tuple[Any, int], FakeResult] = {
-        (name, step): run_fake(question, setting, {**example, name: example[name] + step}, symbolic=False)
+    samples: dict[tuple[Symbol, int], FakeResult] = {
+        (name, step): run_fake(call, setting, {**example, name: example[name] + step}, symbolic=False)
         for name in example
         for step in (1, 6, 2 - example[name])
     }
@@ -185,7 +187,7 @@ def _sampled(question: FakeCall, setting: Setting, example: _Sizes) -> tuple[Cas
     def size(index: int, axis: int) -> Size | None:
         here = base.outputs[index].shape[axis]
         seen = {key: run.outputs[index].shape[axis] for key, run in samples.items()}
-        formulas: list[Any] = [here]
+        formulas: list[Size | None] = [here]
         if here is not None:
             steps = [(name, there - here) for (name, step), there in seen.items() if step == 1 and there]
             formulas += [here + slope * (name - example[name]) for name, slope in steps]
@@ -200,28 +202,27 @@ def _sampled(question: FakeCall, setting: Setting, example: _Sizes) -> tuple[Cas
 
 
 @functools.lru_cache(maxsize=4096)
-def agreement(runs: tuple[tuple[tuple[Condition, ...], FakeResult], ...]) -> Shapes:
+def agreement(runs: tuple[tuple[_Region, FakeResult], ...]) -> Shapes:
     """What holds in each of these successful runs, given the conditions under which it does."""
-    knowledge: list[SizeSolver] = [SizeSolver(conditions) for conditions, _ in runs]
+    solvers: list[SizeSolver] = [SizeSolver(conditions) for conditions, _ in runs]
     layouts = {run.layout for _, run in runs}
     if len(layouts) > 1:
         return Shapes(None, (), ())
 
     def common(sizes: Sequence[Size | None]) -> Size | None:
-        if None in sizes:
-            return None
-        pairs = list(zip(knowledge, sizes, strict=True))
-        fitting = (f for f in dict.fromkeys(sizes) if all(k.decide(sympy.Eq(f, size)) for k, size in pairs))
-        return next(fitting, None)
+        known = [size for size in sizes if size is not None]
+        pairs = list(zip(solvers, known, strict=False))
+        fitting = (f for f in dict.fromkeys(known) if all(s.decide(Eq(f, size)) for s, size in pairs))
+        return next(fitting, None) if len(known) == len(sizes) else None
 
     def shape(outputs: Sequence[Output]) -> tuple[Size | None, ...] | None:
         if len({len(output.shape) for output in outputs}) > 1:
             return None
         return tuple(map(common, zip(*(output.shape for output in outputs), strict=True)))
 
-    equalities = [condition for condition in runs[0][0] if isinstance(condition, sympy.Eq)]
+    equalities = [condition for condition in runs[0][0] if isinstance(condition, Eq)]
     return Shapes(
         layouts.pop(),
         tuple(map(shape, zip(*(run.outputs for _, run in runs), strict=True))),
-        tuple(condition for condition in equalities if all(known.decide(condition) for known in knowledge)),
+        tuple(condition for condition in equalities if all(known.decide(condition) for known in solvers)),
     )

@@ -10,16 +10,20 @@ import torch
 
 from fx_passes._analysis.fake.run import MIXED_PRODUCT, Example, FakeCall, Setting, plain_run
 from fx_passes._analysis.sizes.facts import ALL_DTYPES
-from tensorlike._internal import TORCH_DTYPES
 
-Options: TypeAlias = tuple[frozenset[torch.dtype], ...]  # of each variable of a question
+Options: TypeAlias = tuple[frozenset[torch.dtype], ...]  # of each variable of a call
 _Dtypes: TypeAlias = tuple[torch.dtype, ...]
 
 # The others, such as float8, are taken to be passed on or rejected, as torch computes little with them.
 _COMMON: list[torch.dtype] = [
-    TORCH_DTYPES[name]
-    for name in ("f32", "i64", "bool", "f64", "bf16", "f16", "u8", "i32", "i16", "i8", "c64", "c128")
+    torch.float32,
+    torch.int64,
+    torch.bool,
+    torch.float64,
+    torch.bfloat16,
+    torch.half,
 ]
+_COMMON += [torch.uint8, torch.int32, torch.int16, torch.int8, torch.complex64, torch.complex128]
 _MOST_SETTINGS = 24
 
 
@@ -47,14 +51,14 @@ def likely_dtypes(options: Options) -> Iterator[tuple[torch.dtype, ...]]:
 
 @functools.lru_cache(maxsize=4096)
 def promotion(
-    question: FakeCall,
+    call: FakeCall,
     options: Options,
     examples: tuple[Example, ...],
     count: int,
     proving: bool,
     weights: torch.dtype | None = None,
 ) -> Promotion:
-    """`count` is the number of results. If no dtypes fit, each result has no options.
+    """The dtypes of the call's `count` results. If no dtypes fit, each result has no options.
 
     A proof does not count on a dtype's being rejected, since many kernels check nothing of an empty tensor.
     """
@@ -64,7 +68,7 @@ def promotion(
     has_gaps = changes_shapes = False
     for example in examples if is_complete else examples[:1]:
         tried = itertools.product(*candidates) if is_complete else likely_dtypes(options)
-        runs = {dtypes: plain_run(question, Setting(dtypes, weights), example) for dtypes in tried}
+        runs = {dtypes: plain_run(call, Setting(dtypes, weights), example) for dtypes in tried}
         fitting = {dtypes: run.outputs for dtypes, run in runs.items() if len(run.outputs) == count}
         results += [(dtypes, tuple(output.dtype for output in fitting[dtypes])) for dtypes in fitting]
         changes_shapes |= len({tuple(output.shape for output in outputs) for outputs in fitting.values()}) > 1

@@ -4,22 +4,34 @@ import functools
 import inspect
 import operator
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx import Node
 
 from fx_passes._analysis.fake.cases import Case, Shapes, agreement, cases_of, first_run
 from fx_passes._analysis.fake.dtypes import Options, likely_dtypes, promotion
-from fx_passes._analysis.fake.run import ABSENT, Example, FakeCall, LayerSkeleton, Operand, Setting, plain_run
-from fx_passes._analysis.sizes.algebra import sympy
+from fx_passes._analysis.fake.run import (
+    ABSENT,
+    Example,
+    FakeCall,
+    LayerSkeleton,
+    Layout,
+    Operand,
+    Setting,
+    plain_run,
+)
+from fx_passes._analysis.sizes.algebra import (
+    Expr,
+    Symbol,
+)
 from fx_passes._analysis.sizes.expressions import (
     Condition,
     Size,
+    fold,
     is_size,
-    is_symbolic,
     substituted,
     symbol,
     symbols_in,
@@ -30,7 +42,7 @@ from fx_passes._analysis.sizes.facts import (
     Device,
     Dtypes,
     Items,
-    Kind,
+    KnownType,
     SomeFloat,
     TensorFacts,
     leaves,
@@ -40,83 +52,116 @@ from fx_passes._analysis.sizes.symbols import Symbols
 from fx_passes._analysis.sizes.torch_private import result_types
 from fx_passes._graph.calls import TorchCall
 
-_CONSTANTS: tuple[Any, ...] = (
-    int,
-    float,
-    complex,
-    str,
-    type(None),
-    type(...),
-    torch.dtype,
-    torch.layout,
-    torch.memory_format,
-)
+_CONSTANTS: tuple[type[object], ...] = (int, float, complex, str, type(None), type(...), SomeFloat, Dtypes)
+_CONSTANTS += (Device, torch.device, torch.dtype, torch.layout, torch.memory_format)
 _MOVES = {"cpu": Device("cpu"), "cuda": Device("cuda")}
 _CASTS: tuple[torch.dtype, ...] = (torch.float64, torch.bfloat16, torch.float16, torch.float32)
 _READS_DATA: frozenset[str] = frozenset(["item", "tolist", "numpy", "backward"])
+_GIVE_NO_TENSOR = ("setitem", "contains", "index")
 
 
 class Outcome(NamedTuple):
-    value: Any = None  # None if fake tensors cannot tell
+    """What is known of a call's result, or why its arguments cannot fit."""
+
+    value: object = None  # None if fake tensors cannot tell
     problem: str | None = None
     equalities: tuple[Condition, ...] = ()  # that the sizes must meet for the call to succeed
     follows_weights: bool = False  # whether a result's dtype changes with that of the layer
 
 
-def is_known(value: Any) -> bool:
-    """Whether fake tensors can stand in for all of it."""
-    return all(
-        leaf.shape is not None
-        if isinstance(leaf, TensorFacts)
-        else is_size(leaf) or isinstance(leaf, (*_CONSTANTS, SomeFloat, Dtypes, Device, torch.device))
-        for leaf in leaves(value)
-    )
+class KnownCall(NamedTuple):
+    """A node that calls torch, with what is known of each argument in place of the argument."""
+
+    node: Node
+    callee: TorchCall
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+
+    @property
+    def operands(self) -> list[TensorFacts]:
+        return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, TensorFacts)]
+
+    def can_run_fake(self) -> bool:
+        """Whether fake tensors can stand in. Running `torch.manual_seed` or `torch.save` has real effects."""
+        space, name = self.callee.space, self.callee.name
+        others = [leaf for leaf in leaves((self.args, self.kwargs)) if not isinstance(leaf, TensorFacts)]
+        if any(tensor.shape is None for tensor in self.operands):
+            return False
+        if not all(is_size(leaf) or isinstance(leaf, _CONSTANTS) for leaf in others):
+            return False
+        if space == "torch":
+            return any("Tensor" in result for results in result_types(name) for result in results)
+        return name not in _READS_DATA
+
+    def reads_dtype_as_shape(self) -> bool:
+        """An index may turn out to be a mask, and `view(dtype)` changes sizes with the elements' width."""
+        rest = leaves((self.args[1:], self.kwargs))
+        if self.callee.name.strip("_") in ("getitem", "index"):
+            masks = {torch.bool, torch.uint8}
+            return any(isinstance(part, TensorFacts) and part.dtypes.options & masks for part in rest)
+        return self.callee.name == "view" and any(isinstance(part, (torch.dtype, Dtypes)) for part in rest)
+
+    def gives_a_tensor(self) -> bool:
+        """Whether the result is one tensor whatever the shapes, going by torch's schemas and annotations."""
+        target, (space, name, _, _, layer), args = self.node.target, self.callee, self.args
+        on_tensor = bool(args) and _is_tensor(args[0])
+        if layer is not None:
+            if getattr(layer, "return_indices", False) or not (on_tensor or list(layer.parameters())):
+                return False
+            return inspect.signature(type(layer).forward).return_annotation in (Tensor, "Tensor")
+        if space == "operator":
+            are_numbers = all(_is_tensor(a) or isinstance(a, (int, float, SomeFloat, Expr)) for a in args)
+            is_arithmetic = hasattr(Tensor, f"__{name.rstrip('_')}__") and name not in _GIVE_NO_TENSOR
+            is_lookup = on_tensor and target is operator.getitem
+            return is_lookup or (are_numbers and any(map(_is_tensor, args)) and is_arithmetic)
+        if (not on_tensor and space != "torch") or target is getattr:
+            return False
+        if inspect.isfunction(target):
+            return on_tensor and inspect.signature(target).return_annotation in (Tensor, "Tensor")
+        return space not in ("aten", "other") and result_types(name) == {("Tensor",)}
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, TensorFacts) and value.kind is KnownType.TENSOR
 
 
 class Operation:
     """One call, put into symbols and dtype variables of its own so that it equals other calls like it."""
 
-    def __init__(
-        self, node: Node, call: TorchCall, args: Any, kwargs: Any, root: nn.Module, symbols: Symbols
-    ) -> None:
+    def __init__(self, known: KnownCall, symbols: Symbols) -> None:
         self._symbols = symbols
-        target = LayerSkeleton.of(root.get_submodule(str(node.target))) if call.space == "nn" else node.target
-        if call.space == "Tensor" and target in _MOVES:
-            target, args, kwargs = "to", (args[0], _MOVES[call.name]), {}
-        elif call.name == "to":
+        node, callee, args, kwargs = known
+        target = node.target if callee.layer is None else LayerSkeleton.of(callee.layer)
+        if callee.space == "Tensor" and target in _MOVES:
+            target, args, kwargs = "to", (args[0], _MOVES[callee.name]), {}
+        elif callee.name == "to":
             args = [_as_device(argument) for argument in args]
         kwargs = {name: _as_device(value) if name == "device" else value for name, value in kwargs.items()}
-        given = [
-            _as_device(leaf) if isinstance(leaf, torch.device) else leaf for leaf in leaves((args, kwargs))
-        ]
-        self._tensors: list[TensorFacts] = [leaf for leaf in given if isinstance(leaf, TensorFacts)]
-        self._destinations: set[str | None] = {leaf.kind for leaf in given if isinstance(leaf, Device)}
-        dims = [symbols.knowledge.simplified(size) for tensor in self._tensors for size in tensor.shape or ()]
-        numbers = [symbols.knowledge.simplified(leaf) for leaf in given if is_size(leaf)]
-        inner, outer = _renamed(dims, numbers)
+        given = leaves((args, kwargs))
+        devices = [_as_device(leaf) for leaf in given if isinstance(leaf, (Device, torch.device))]
+        self._tensors: list[TensorFacts] = known.operands
+        self._destinations: set[str | None] = {place.kind for place in devices if isinstance(place, Device)}
+        dims = [symbols.solver.simplified(size) for tensor in self._tensors for size in tensor.shape or ()]
+        inner, outer = _renamed(dims, [symbols.solver.simplified(leaf) for leaf in given if is_size(leaf)])
         self._inner: dict[Size, Size] = inner
-        self._outer: dict[Any, Size] = outer
-        self._domain: tuple[Condition, ...] = tuple(
-            {self._inner[size] >= 0: None for size in dims if is_symbolic(size)}.keys() - {True}
-        )
+        self._outer: dict[Symbol, Size] = outer
+        limits = [inner[size] >= 0 for size in dims if size in inner]
+        self._domain: tuple[Condition, ...] = tuple(dict.fromkeys(limits).keys() - {True})
         self._variables: dict[Dtypes, int] = {}
-        args, kwargs = mapped((args, kwargs), self._template)
-        self._question = FakeCall(target, args, kwargs, tuple(outer))
+        self._call = FakeCall(target, mapped((args, kwargs), self._template), tuple(outer))
 
-    def _template(self, value: Any) -> Any:
+    def _template(self, value: object) -> object:
         if isinstance(value, (TensorFacts, Dtypes)):
-            dtypes = value.dtypes if isinstance(value, TensorFacts) else value
+            dtypes, shape = (value.dtypes, value.shape) if isinstance(value, TensorFacts) else (value, None)
             variable = self._variables.setdefault(dtypes, len(self._variables))
-            return Operand(
-                variable, mapped(value.shape, self._template) if isinstance(value, TensorFacts) else None
-            )
-        if isinstance(value, (Device, torch.device)):
-            return "cpu"
-        value = self._symbols.knowledge.simplified(value) if is_symbolic(value) else value
-        return self._inner[value] if is_symbolic(value) else value
+            return Operand(variable, mapped(shape, self._template))
+        if isinstance(value, Expr):
+            size = self._symbols.solver.simplified(value)
+            return self._inner.get(size, size)
+        return "cpu" if isinstance(value, (Device, torch.device)) else value
 
-    def apply(self, proving: bool, autocast: bool, weights: Sequence[Tensor], device: str | None) -> Outcome:
-        """`weights` are those of the layer, if any, and `device` is where they can be relied on to be."""
+    def apply(self, proving: bool, autocast: bool, weights: Sequence[Tensor]) -> Outcome:
+        """Works out the result. `weights` are those of the layer, if the call is of one."""
         options = tuple(
             _loosened(dtypes.options) if autocast else dtypes.options for dtypes in self._variables
         )
@@ -126,17 +171,18 @@ class Operation:
         setting, cases = found
         equalities = _agreed(cases).equalities
         if proving:
-            cases = self._possible(cases_of(self._question, setting, self._domain, True) or ())
+            cases = self._possible(cases_of(self._call, setting, self._domain, True) or ())
             cases = [case for case in cases if case.run.problem is None]
         if not cases:
             return Outcome()
         layout, shapes, _ = _agreed(cases)
         examples = tuple(tuple(case.example.items()) for case in (cases if proving else cases[:1]))
-        promoted = functools.partial(promotion, self._question, options, examples, len(shapes), proving)
+        promoted = functools.partial(promotion, self._call, options, examples, len(shapes), proving)
         if layout is None or promoted().changes_shapes:
             return Outcome()
-        place = self._device(setting, examples[0], {device} if weights else set())
-        tensors = [TensorFacts(Kind.TENSOR, self._shape(shape), device=place) for shape in shapes]
+        # Short of a proof, a layer may be moved before it is run.
+        place = self._device(setting, examples[0], {w.device.type if proving else None for w in weights})
+        tensors = [TensorFacts(KnownType.TENSOR, self._shape(shape), device=place) for shape in shapes]
         for tensor, possible, variable in zip(tensors, promoted().options, promoted().follows, strict=True):
             if variable is None or autocast:
                 tensor.dtypes = Dtypes((_loosened(possible) if autocast else possible) or ALL_DTYPES)
@@ -152,11 +198,11 @@ class Operation:
         problems: list[str | None] = []
         seen: set[str | None] = set()
         for dtypes in likely_dtypes(options):
-            first = first_run(self._question, Setting(dtypes))
+            first = first_run(self._call, Setting(dtypes))
             if problems and first.problem is not None and first.problem in seen:
                 continue
             seen.add(first.problem)
-            cases = cases_of(self._question, Setting(dtypes), self._domain, False)
+            cases = cases_of(self._call, Setting(dtypes), self._domain, False)
             possible = self._possible(cases or ())
             if fitting := [case for case in possible if case.run.problem is None]:
                 return Setting(dtypes), fitting
@@ -172,7 +218,7 @@ class Operation:
 
     def _possible(self, cases: Sequence[Case]) -> list[Case]:
         decide = functools.cache(
-            lambda condition: self._symbols.knowledge.decide(substituted(condition, self._outer))
+            lambda condition: self._symbols.solver.decide(substituted(condition, self._outer))
         )
         return [
             case for case in cases if not any(decide(condition) is False for condition in case.conditions)
@@ -190,7 +236,7 @@ class Operation:
         if len(places) != 1 or None in places:
             return None
         if not self._destinations:
-            run = plain_run(self._question, setting._replace(device="meta"), example)
+            run = plain_run(self._call, setting._replace(device="meta"), example)
             if {output.device for output in run.outputs} != {"meta"}:
                 return None
         return next(iter(places))
@@ -200,7 +246,7 @@ def _agreed(cases: Sequence[Case]) -> Shapes:
     return agreement(tuple((case.conditions, case.run) for case in cases))
 
 
-def _as_device(value: Any) -> Any:
+def _as_device(value: object) -> object:
     return Device(str(value).partition(":")[0]) if isinstance(value, (str, torch.device)) else value
 
 
@@ -209,63 +255,25 @@ def _loosened(options: frozenset[torch.dtype]) -> frozenset[torch.dtype]:
     return options | FLOATS if options & FLOATS else options
 
 
-def _renamed(dims: Sequence[Size], numbers: Sequence[Size]) -> tuple[dict[Size, Size], dict[Any, Size]]:
+def _renamed(dims: Sequence[Size], numbers: Sequence[Size]) -> tuple[dict[Size, Size], dict[Symbol, Size]]:
     """Each size in a call's own symbols, and what those stand for.
 
     An axis such as `(h + 1)//2` becomes one symbol if no other size of the call has a part in it.
     """
-    sizes = [size for size in dict.fromkeys([*dims, *numbers]) if is_symbolic(size)]
-    names: dict[Size, Any] = {}
-    inner = {}
+    sizes = [size for size in dict.fromkeys([*dims, *numbers]) if isinstance(size, Expr)]
+    names: dict[Size, Symbol] = {}
+    inner: dict[Size, Size] = {}
     for size in sizes:
         others = set().union(*(symbols_in(other) for other in sizes if other is not size))
-        is_whole = size in dims and not symbols_in(size) & others and not size.as_coeff_Mul()[1].is_Symbol
+        is_multiple = isinstance(size.as_coeff_Mul()[1], Symbol)
+        is_whole = size in dims and not symbols_in(size) & others and not is_multiple
         for part in [size] if is_whole else sorted(symbols_in(size), key=str):
             names.setdefault(part, symbol(f"s{len(names)}"))
-        inner[size] = names[size] if is_whole else substituted(size, names)
+        inner[size] = names[size] if is_whole else fold(size, names.__getitem__)
     return inner, {name: size for size, name in names.items()}
 
 
-def _arranged(layout: Any, tensors: list[TensorFacts]) -> Any:
+def _arranged(layout: Layout, tensors: list[TensorFacts]) -> object:
     if isinstance(layout, tuple):
         return Items.of([_arranged(part, tensors) for part in layout[1]], layout[0])
-    return TensorFacts() if layout is None else None if layout == ABSENT else tensors[layout]
-
-
-def can_rehearse(call: TorchCall) -> bool:
-    """Running `torch.manual_seed` or `torch.save` would have its real effect."""
-    if call.space == "torch":
-        return any("Tensor" in result for results in result_types(call.name) for result in results)
-    return call.name not in _READS_DATA
-
-
-def gives_a_tensor(node: Node, call: TorchCall, args: Sequence[Any], root: nn.Module) -> bool:
-    """Whether the result is one tensor whatever the shapes, going by torch's schemas and annotations."""
-    on_tensor = bool(args) and isinstance(args[0], TensorFacts) and args[0].kind is Kind.TENSOR
-    if call.space == "nn":
-        layer = root.get_submodule(str(node.target))
-        if getattr(layer, "return_indices", False) or not (on_tensor or list(layer.parameters())):
-            return False
-        return inspect.signature(type(layer).forward).return_annotation in (Tensor, "Tensor")
-    if call.space == "operator":
-        are_numbers = all(
-            a.kind is Kind.TENSOR if isinstance(a, TensorFacts) else _is_number(a) for a in args
-        )
-        has_tensor = any(isinstance(argument, TensorFacts) for argument in args)
-        is_arithmetic = hasattr(Tensor, f"__{call.name.rstrip('_')}__") and call.name not in (
-            "setitem",
-            "contains",
-            "index",
-        )
-        return (on_tensor and node.target is operator.getitem) or (
-            are_numbers and has_tensor and is_arithmetic
-        )
-    if (not on_tensor and call.space != "torch") or node.target is getattr:
-        return False
-    if inspect.isfunction(node.target):
-        return on_tensor and inspect.signature(node.target).return_annotation in (Tensor, "Tensor")
-    return call.space not in ("aten", "other") and result_types(call.name) == {("Tensor",)}
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, (int, float, SomeFloat, sympy.Expr))
+    return tensors[layout] if isinstance(layout, int) else None if layout == ABSENT else TensorFacts()

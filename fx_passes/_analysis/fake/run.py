@@ -5,25 +5,22 @@ import functools
 import re
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.fx.node import Target
 
-from fx_passes._analysis.sizes.expressions import (
-    PYTHON,
-    Condition,
-    InexpressibleError,
-    Size,
-    fold,
-    is_symbolic,
-)
+from fx_passes._analysis.sizes.algebra import Basic, Symbol
+from fx_passes._analysis.sizes.expressions import PYTHON, Condition, InexpressibleError, Size, fold, plain
 from fx_passes._analysis.sizes.facts import SomeFloat, mapped
-from fx_passes._analysis.sizes.torch_private import Stage
+from fx_passes._analysis.sizes.torch_private import FakeContext
 from fx_passes._torch_private import EagerDispatchMode
 
-Example: TypeAlias = tuple[tuple[Any, int], ...]  # a size for each symbol
+Example: TypeAlias = tuple[tuple[Symbol, int], ...]  # a size for each symbol
+# Nests `(field names, parts)` as a result does. A tensor is its index among the outputs, and None is unknown.
+Layout: TypeAlias = "int | str | tuple[tuple[str, ...], tuple[Layout, ...]] | None"
 
 # Unlike any size that a model is likely to hold, so that nothing fits by chance.
 EXAMPLES = (37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83)
@@ -67,43 +64,30 @@ class LayerSkeleton:
     """One of torch's layers without its data, from which a twin with fake weights is built."""
 
     kind: type[nn.Module]
-    attributes: dict[str, Any]
+    attributes: dict[str, object]
 
     @staticmethod
-    def of(value: Any) -> Any:
-        if isinstance(value, nn.Module):
-            return LayerSkeleton(type(value), LayerSkeleton.of(vars(value)))
-        if isinstance(value, Tensor):
-            return _Weight(tuple(value.shape), value.dtype)
-        if isinstance(value, weakref.ref):  # with which a recurrent layer notices new weights
-            return None
-        if isinstance(value, dict):
-            return {key: LayerSkeleton.of(part) for key, part in value.items()}
-        return type(value)(map(LayerSkeleton.of, value)) if type(value) in (list, tuple) else value
+    def of(layer: nn.Module) -> "LayerSkeleton":
+        return LayerSkeleton(type(layer), mapped(vars(layer), _without_data))
 
 
-def _built(value: Any, weight: Callable[[_Weight], Tensor]) -> Any:
-    if isinstance(value, LayerSkeleton):
-        layer = object.__new__(value.kind)
-        vars(layer).update(_built(value.attributes, weight))
-        return layer
-    if isinstance(value, dict):
-        return {key: _built(part, weight) for key, part in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_built(part, weight) for part in value)
-    return weight(value) if isinstance(value, _Weight) else value
+def _without_data(value: object) -> object:
+    if isinstance(value, nn.Module):
+        return LayerSkeleton.of(value)
+    if isinstance(value, Tensor):
+        return _Weight(tuple(value.shape), value.dtype)
+    return None if isinstance(value, weakref.ref) else value  # a recurrent layer notices new weights by one
 
 
 class FakeCall:
     """A function, a layer or the name of a method, and arguments whose sizes are written in `symbols`."""
 
-    def __init__(self, target: Any, args: Any, kwargs: Any, symbols: tuple[Any, ...]) -> None:
-        self.target: Any = target
-        self.args: Any = args
-        self.kwargs: Any = kwargs
+    def __init__(self, target: Target | LayerSkeleton, arguments: object, symbols: Sequence[Symbol]) -> None:
+        self.target = target
+        self.arguments = arguments  # (args, kwargs)
         self.symbols = symbols
         function = None if isinstance(target, LayerSkeleton) else target
-        self._key: object = (function, repr((target, args, kwargs)), torch.get_default_dtype())
+        self._key: object = (function, repr((target, arguments)), torch.get_default_dtype())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FakeCall) and self._key == other._key
@@ -125,10 +109,10 @@ class Output(NamedTuple):
 
 
 class FakeResult(NamedTuple):
-    """`layout` nests `(field names, parts)` as the result does, with an index into `outputs` for a tensor."""
+    """What one run gave. It holds for all sizes that meet the conditions in `branches`."""
 
     branches: tuple[Condition, ...] = ()
-    layout: Any = None
+    layout: Layout = None
     outputs: tuple[Output, ...] = ()
     problem: str | None = None  # why the arguments do not fit
     is_opaque: bool = False  # fake tensors cannot tell
@@ -146,12 +130,14 @@ def _is_a_misfit(error: BaseException) -> bool:
 
 
 class _Supervisor(EagerDispatchMode):  # type: ignore[no-untyped-call]  # torch leaves it unannotated
-    def __init__(self, stage: Stage, is_pinned: Callable[[], bool]) -> None:
+    def __init__(self, context: FakeContext, is_pinned: Callable[[], bool]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]  # likewise
-        self._stage = stage
+        self._context = context
         self._is_pinned = is_pinned
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: Sequence[object] = (), kwargs: Any = None
+    ) -> object:
         if self._is_pinned():  # the run says nothing of other sizes, and may be a long loop over this one
             raise InexpressibleError
         name = func.overloadpacket.__name__
@@ -160,79 +146,75 @@ class _Supervisor(EagerDispatchMode):  # type: ignore[no-untyped-call]  # torch 
             rule = MIXED_PRODUCT if name in _PRODUCTS else "the input must have the dtype of the weights"
             raise _MixedDtypesError(f"{rule}, but got {' and '.join(dtypes)}")
         run = functools.partial(func, *args, **(kwargs or {}))
-        return self._stage.convolve(run) if name == "convolution" else run()
+        return self._context.convolve(run) if name == "convolution" else run()
 
 
-def run_fake(question: FakeCall, setting: Setting, sizes: Mapping[Any, int], symbolic: bool) -> FakeResult:
+def run_fake(call: FakeCall, setting: Setting, sizes: Mapping[Symbol, int], symbolic: bool) -> FakeResult:
     """Runs the call at `sizes`. If `symbolic`, those from 2 up stand for all that take the same branches."""
-    stage: Stage = Stage()
-    values: dict[Any, Any] = {
-        name: stage.size(name.name, n) if symbolic and n > 1 else n for name, n in sizes.items()
-    }
-    ours: dict[Any, Any] = {
-        stage.expression(value): name for name, value in values.items() if not isinstance(value, int)
-    }
+    context = FakeContext()
+    values = {name: context.size(name.name, n) if symbolic and n > 1 else n for name, n in sizes.items()}
+    ours = {context.expression(size): name for name, size in values.items() if not isinstance(size, int)}
 
     def is_pinned() -> bool:
-        return any(stage.expression(values[name]) == sizes[name] in EXAMPLES for name in ours.values())
+        return any(
+            plain(context.expression(values[name])) == sizes[name] in EXAMPLES for name in ours.values()
+        )
 
-    def translated(expression: Any) -> Any:
+    def translated(expression: Basic) -> Any:
         if not expression.free_symbols <= ours.keys():
             raise InexpressibleError
         return fold(expression, ours.__getitem__)
 
     try:
         try:
-            with warnings.catch_warnings(), stage.entered(), _Supervisor(stage, is_pinned):
+            with warnings.catch_warnings(), context.entered(), _Supervisor(context, is_pinned):
                 warnings.simplefilter("ignore")
-                result = _call(question, setting, values, stage)
+                result = _call(call, setting, values, context)
         except _FAULTS as error:
             if not _is_a_misfit(error):
                 return FakeResult(is_opaque=True)
             names = {str(theirs): name.name for theirs, name in ours.items()}
             problem = re.sub(r"\bs\d+\b", lambda found: names.get(found[0], found[0]), str(error))
-            return FakeResult(
-                tuple(map(translated, stage.branches())), problem=problem.strip().partition("\n")[0]
-            )
+            first_line = problem.strip().partition("\n")[0]
+            return FakeResult(tuple(map(translated, context.branches())), problem=first_line)
         if is_pinned():
             raise InexpressibleError
         tensors: list[Tensor] = []
         layout = _layout(result, tensors)
-        outputs = tuple(_output(tensor, lambda n: translated(stage.expression(n))) for tensor in tensors)
-        return FakeResult(tuple(map(translated, stage.branches())), layout, outputs)
+        outputs = tuple(_output(tensor, lambda n: translated(context.expression(n))) for tensor in tensors)
+        return FakeResult(tuple(map(translated, context.branches())), layout, outputs)
     except Exception:  # noqa: BLE001  # a fake kernel may raise anything, and it only means "unknown"
         return FakeResult(is_opaque=True)
 
 
 @functools.lru_cache(maxsize=4096)
-def plain_run(question: FakeCall, setting: Setting, example: Example) -> FakeResult:
-    return run_fake(question, setting, dict(example), symbolic=False)
+def plain_run(call: FakeCall, setting: Setting, example: Example) -> FakeResult:
+    return run_fake(call, setting, dict(example), symbolic=False)
 
 
-def _call(question: FakeCall, setting: Setting, values: Mapping[Any, Any], stage: Stage) -> Any:
-    def real(value: Any) -> Any:
+def _call(call: FakeCall, setting: Setting, sizes: Mapping[Symbol, object], context: FakeContext) -> object:
+    def built(value: object) -> object:
         if isinstance(value, Operand):
-            dtype = setting.dtypes[value.variable]
-            if value.shape is None:
-                return dtype
-            return torch.empty([real(size) for size in value.shape], dtype=dtype, device=setting.device)
+            dtype, shape = setting.dtypes[value.variable], mapped(value.shape, built)
+            return dtype if shape is None else torch.empty(shape, dtype=dtype, device=setting.device)
+        if isinstance(value, _Weight):
+            dtype = setting.weights if setting.weights and value.dtype.is_floating_point else value.dtype
+            return torch.empty(value.shape, dtype=dtype, device=setting.device)
+        if isinstance(value, LayerSkeleton):
+            layer = object.__new__(value.kind)
+            vars(layer).update(mapped(value.attributes, built))
+            return layer
         if isinstance(value, SomeFloat):
-            return 1 if value.is_whole else stage.some_float()
-        return fold(value, values.__getitem__, PYTHON) if is_symbolic(value) else value
+            return 1 if value.is_whole else context.some_float()
+        return fold(value, sizes.__getitem__, PYTHON)
 
-    def weight(stored: _Weight) -> Tensor:
-        dtype = setting.weights if setting.weights and stored.dtype.is_floating_point else stored.dtype
-        return torch.empty(stored.shape, dtype=dtype, device=setting.device)
-
-    args, kwargs = mapped((question.args, question.kwargs), real)
-    if isinstance(question.target, str):
-        return getattr(args[0], question.target)(*args[1:], **kwargs)
-    if isinstance(question.target, LayerSkeleton):
-        return _built(question.target, weight).forward(*args, **kwargs)
-    return question.target(*args, **kwargs)
+    (args, kwargs), target = mapped((call.arguments, call.target), built)
+    if isinstance(target, str):
+        return getattr(args[0], target)(*args[1:], **kwargs)
+    return (target.forward if isinstance(target, nn.Module) else target)(*args, **kwargs)
 
 
-def _layout(result: object, tensors: list[Tensor]) -> Any:
+def _layout(result: object, tensors: list[Tensor]) -> Layout:
     if isinstance(result, Tensor) and result.layout is torch.strided and not result.is_nested:
         tensors.append(result)
         return len(tensors) - 1
@@ -242,8 +224,8 @@ def _layout(result: object, tensors: list[Tensor]) -> Any:
     return None
 
 
-def _output(tensor: Tensor, translated: Callable[[Any], Size]) -> Output:
-    def size(value: Any) -> Size | None:
+def _output(tensor: Tensor, translated: Callable[[int], Size]) -> Output:
+    def size(value: int) -> Size | None:
         try:
             return translated(value)
         except InexpressibleError:

@@ -1,6 +1,5 @@
-"""sympy, which torch depends on. It ships no types, so the checkers see it as `Any`."""
+"""The part of sympy that the analysis uses. sympy ships no types, so `algebra.pyi` declares them."""
 
-import importlib
-from typing import Any
-
-sympy: Any = importlib.import_module("sympy")
+# ruff: noqa: F401 (all are exported)
+from sympy import Add, And, Basic, Eq, Expr, Integer, Ne, Not, Or, Rel, Symbol, expand, false, sympify, true
+from sympy.logic.boolalg import Boolean

@@ -1,17 +1,35 @@
 """Symbolic sizes: sympy expressions over integers from 0 up, and conditions on them."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard, TypeVar, cast
 
 import torch
 
-from fx_passes._analysis.sizes.algebra import sympy
+from fx_passes._analysis.sizes.algebra import (
+    Add,
+    And,
+    Basic,
+    Boolean,
+    Eq,
+    Expr,
+    Integer,
+    Ne,
+    Not,
+    Or,
+    Symbol,
+    expand,
+    false,
+    sympify,
+    true,
+)
 from fx_passes._analysis.sizes.torch_private import FloorDiv, Max, Min, Mod
 
-Size: TypeAlias = Any  # an int or a sympy expression
-Condition: TypeAlias = Any  # a bool or a sympy Boolean
+Size: TypeAlias = int | Expr
+Condition: TypeAlias = bool | Boolean
+Term = TypeVar("Term", Size, Condition)
 Operations: TypeAlias = Mapping[str, Callable[..., Any]]
 
 
@@ -19,46 +37,44 @@ class InexpressibleError(Exception):
     """An expression needs more than integer arithmetic and logic."""
 
 
-def symbol(name: str) -> Any:
-    return sympy.Symbol(name, integer=True, nonnegative=True)
+def symbol(name: str) -> Symbol:
+    return Symbol(name, integer=True, nonnegative=True)
 
 
-def is_symbolic(value: object) -> bool:
-    return isinstance(value, sympy.Basic)
+def is_size(value: object) -> TypeGuard[Size]:
+    return type(value) is int or isinstance(value, Expr)
 
 
-def is_size(value: object) -> bool:
-    return type(value) is int or isinstance(value, sympy.Expr)
+def symbols_in(value: object) -> set[Symbol]:
+    return set(value.free_symbols) if isinstance(value, Basic) else set()
 
 
-def symbols_in(value: Any) -> set[Any]:
-    return set(value.free_symbols) if isinstance(value, sympy.Basic) else set()
-
-
-def plain(value: Any) -> Any:
+def plain(value: Term) -> Term:
     """A Python int or bool in place of sympy's."""
-    if isinstance(value, sympy.Integer):
-        return int(value)
-    return bool(value) if value is sympy.true or value is sympy.false else value
+    if value is true or value is false:
+        return bool(value)
+    return cast(Term, int(value)) if isinstance(value, Integer) else value
 
 
 def _floor_division(size: Size, divisor: Size) -> Size:
     """In a normal form, so that `(n-3)//2 + 1` is the same expression as `(n-1)//2`."""
-    size, divisor = sympy.expand(size), plain(divisor)
-    if type(divisor) is not int or divisor <= 0:
-        return FloorDiv(size, divisor)
-    terms = size.as_coefficients_dict().items()
-    whole = sum(factor // divisor * term for term, factor in terms if term == 1 or factor % divisor == 0)
-    constant, rest = sympy.expand(size - whole * divisor).as_coeff_Add()
-    if isinstance(rest, FloorDiv) and rest.args[1].is_Integer and rest.args[1] > 0:
-        return whole + _floor_division(rest.args[0] + constant * rest.args[1], divisor * rest.args[1])
+    expanded, divisor = expand(size), plain(divisor)
+    if not isinstance(divisor, int) or divisor <= 0:
+        return FloorDiv(expanded, divisor)
+    terms = [(term, int(factor)) for term, factor in expanded.as_coefficients_dict().items()]
+    whole = sum(
+        factor // divisor * term for term, factor in terms if term == sympify(1) or not factor % divisor
+    )
+    constant, rest = expand(expanded - whole * divisor).as_coeff_Add()
+    if isinstance(rest, FloorDiv) and isinstance(inner := rest.args[1], Integer) and inner > 0:
+        return whole + _floor_division(rest.args[0] + constant * inner, divisor * inner)
     return whole + FloorDiv(constant + rest, divisor)
 
 
 def _power(base: Size, exponent: Size) -> Size:
-    if type(plain(exponent)) is not int or not 0 <= exponent <= 8:
+    if not isinstance(exponent, (int, Integer)) or not 0 <= int(exponent) <= 8:
         raise InexpressibleError
-    return base**exponent
+    return math.prod([base] * int(exponent))
 
 
 # Each table is keyed by the name of sympy's class. This one computes with ints, SymInts and Proxies.
@@ -86,23 +102,24 @@ SYMPY: Operations = {
     **dict.fromkeys(("PythonMod", "Mod"), Mod),
     "Pow": _power,
     "PowByNatural": _power,
-    "Max": lambda *sizes: Max(*map(sympy.sympify, sizes)),  # torch 2.9 takes no plain int
-    "Min": lambda *sizes: Min(*map(sympy.sympify, sizes)),
-    "Equality": sympy.Eq,
-    "Unequality": sympy.Ne,
-    "And": sympy.And,
-    "Or": sympy.Or,
-    "Not": sympy.Not,
+    "Max": lambda *sizes: Max(*map(sympify, sizes)),  # torch 2.9 takes no plain int
+    "Min": lambda *sizes: Min(*map(sympify, sizes)),
+    "Equality": Eq,
+    "Unequality": Ne,
+    "And": And,
+    "Or": Or,
+    "Not": Not,
 }
 
 
-def fold(expression: Any, leaf: Callable[[Any], Any], operations: Operations = SYMPY) -> Any:
-    """Computes `expression` again, with `leaf` giving the value of each symbol."""
-    expression = plain(expression)
-    if not is_symbolic(expression):
-        return expression
-    if expression.is_Symbol:
+def fold(expression: object, leaf: Callable[[Symbol], object], operations: Operations = SYMPY) -> Any:
+    """Computes `expression` again, with `leaf` giving the value of each symbol, and so the result's type."""
+    if isinstance(expression, Symbol):
         return leaf(expression)
+    if not isinstance(expression, Basic):
+        return expression
+    if isinstance(expression, Integer) or expression in (true, false):
+        return int(expression) if isinstance(expression, Integer) else bool(expression)
     operation = operations.get(type(expression).__name__)
     if operation is None:
         raise InexpressibleError
@@ -110,35 +127,36 @@ def fold(expression: Any, leaf: Callable[[Any], Any], operations: Operations = S
     return plain(operation(*parts) if len(parts) == 1 else functools.reduce(operation, parts))
 
 
-def substituted(expression: Any, values: Mapping[Any, Any]) -> Any:
-    if not any(name in values for name in symbols_in(expression)):
+def substituted(expression: Term, values: Mapping[Symbol, Size]) -> Term:
+    if values.keys().isdisjoint(symbols_in(expression)):
         return plain(expression)
-    return fold(expression, lambda name: values.get(name, name))
+    result: Term = fold(expression, lambda name: values.get(name, name))
+    return result
 
 
 _SIGNS = {"Equality": "==", "Unequality": "!=", "LessThan": "<=", "StrictLessThan": "<"}
 _SIGNS |= {"GreaterThan": ">=", "StrictGreaterThan": ">", "And": "and", "Or": "or"}
 
 
-def text_of(expression: Any, name: Callable[[Any], str]) -> str:
+def text_of(expression: int | Basic, name: Callable[[Symbol], str]) -> str:
     """As Python would write it, such as `2*hidden` or `(h - 1)//2`."""
-    expression = plain(expression)
-    if not is_symbolic(expression):
-        return str(expression)
-    if expression.is_Symbol:
+    if isinstance(expression, Symbol):
         return name(expression)
-    constant, rest = expression.as_coeff_Add() if expression.is_Add else (0, expression)
-    if constant < 0 and isinstance(rest, FloorDiv) and rest.args[1].is_Integer:
-        return f"({text_of(rest.args[0] + constant * rest.args[1], name)})//{text_of(rest.args[1], name)}"
+    if isinstance(expression, int) or expression.is_Atom:
+        return str(expression)
+    if isinstance(expression, Add):
+        constant, rest = expression.as_coeff_Add()
+        if int(constant) < 0 and isinstance(rest, FloorDiv) and isinstance(rest.args[1], Integer):
+            return f"({text_of(rest.args[0] + constant * rest.args[1], name)})//{rest.args[1]}"
     kind = type(expression).__name__
-    parts = expression.as_ordered_terms() if expression.is_Add else expression.args
+    parts = expression.as_ordered_terms() if isinstance(expression, Add) else expression.args
     texts = [text_of(part, name) for part in parts]
     if kind in ("Max", "Min", "Not"):
         return f"{kind.lower()}({', '.join(texts)})"
     if kind == "Add":
         return " + ".join(sorted(texts, key=lambda text: text.startswith("-"))).replace("+ -", "- ")
-    is_bare = (lambda part: part.is_Atom) if kind not in _SIGNS else (lambda part: not part.is_Boolean)
-    texts = [text if is_bare(part) else f"({text})" for part, text in zip(parts, texts, strict=True)]
+    are_bare = [not part.is_Boolean if kind in _SIGNS else part.is_Atom for part in parts]
+    texts = [text if is_bare else f"({text})" for text, is_bare in zip(texts, are_bare, strict=True)]
     if kind in _SIGNS:
         return f" {_SIGNS[kind]} ".join(texts)
     text = {"Mul": "*", "Pow": "**", "FloorDiv": "//", "PythonMod": "%"}[kind].join(texts)

@@ -2,19 +2,22 @@
 
 import dataclasses
 import enum
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from fx_passes._analysis.sizes.expressions import Size
-from tensorlike._internal import TORCH_NAMES, ParsedSpec, torch_dtypes
+from tensorlike._internal import TORCH_NAMES, ParsedSpec, parsed_spec
 
 ALL_DTYPES: frozenset[torch.dtype] = frozenset(TORCH_NAMES)
-FLOATS: frozenset[torch.dtype] = torch_dtypes(("floating",))
+FLOATS: frozenset[torch.dtype] = parsed_spec("floating[...]").torch_dtypes()
 
 
-class Kind(enum.IntEnum):
+class KnownType(enum.IntEnum):
+    """How much is known of a value's type. Each member implies those before it."""
+
     ANYTHING = 0
     NOT_NONE = 1
     ARRAY = 2  # of any library
@@ -47,54 +50,52 @@ class Device:
 
 @dataclasses.dataclass(eq=False)
 class TensorFacts:
-    """What is known of an object, which at first is nothing. Guards add to it."""
+    """What is known of a value that may be a tensor: at first nothing, and guards add to it."""
 
-    kind: Kind = Kind.ANYTHING
+    kind: KnownType = KnownType.ANYTHING
     shape: tuple[Size, ...] | None = None
     dtypes: Dtypes = dataclasses.field(default_factory=Dtypes)
     shares_dtypes: bool = False
     device: str | None = None
-    met: tuple[ParsedSpec, ...] = ()
-    members: dict[tuple[str, Any], "TensorFacts"] = dataclasses.field(default_factory=dict)
+    met: tuple[ParsedSpec, ...] = ()  # the last few Specs that it has passed
+    members: dict[tuple[str, object], "TensorFacts"] = dataclasses.field(default_factory=dict)
     identity: object = dataclasses.field(default_factory=object)  # values that share it are equal
-    voucher: tuple[Node, int] | None = None  # the guard and clause that found it to be an array
+    guarded_by: tuple[Node, int] | None = None  # the guard and clause that found it to be an array
 
-    def member(self, access: str, key: Any) -> "TensorFacts":
+    def member(self, access: str, key: object) -> "TensorFacts":
         return self.members.setdefault((access, key), TensorFacts())
 
     def written(self, members_too: bool) -> "TensorFacts":
-        """What is left once its elements may have changed."""
+        """The facts that remain once the elements may have changed."""
         return dataclasses.replace(
             self,
-            met=tuple(statement._replace(rules=None) for statement in self.met),
+            met=tuple(spec._replace(rules=None) for spec in self.met),
             members={} if members_too else {key: part.written(False) for key, part in self.members.items()},
             identity=object(),
         )
 
 
-class Items(tuple[Any, ...]):
+class Items(tuple[object, ...]):
     """The results of one call, which may have names too, as those of `max` do."""
 
     fields: tuple[str, ...] = ()
 
     @staticmethod
-    def of(parts: Any, fields: tuple[str, ...]) -> "Items":
+    def of(parts: Iterable[object], fields: tuple[str, ...]) -> "Items":
         items = Items(parts)
         items.fields = fields
         return items
 
 
-def leaves(value: Any) -> list[Any]:
+def leaves(value: object) -> list[object]:
     if isinstance(value, slice):
         value = (value.start, value.stop, value.step)
-    if isinstance(value, (tuple, list, dict)):
-        return [
-            leaf for part in (value.values() if isinstance(value, dict) else value) for leaf in leaves(part)
-        ]
-    return [value]
+    elif isinstance(value, dict):
+        value = list(value.values())
+    return [leaf for part in value for leaf in leaves(part)] if isinstance(value, (tuple, list)) else [value]
 
 
-def mapped(value: Any, change: Any) -> Any:
+def mapped(value: object, change: Callable[[object], object]) -> Any:
     """`value` with `change` applied to each leaf. FX's own `map_aggregate` cannot rebuild `Items`."""
     if isinstance(value, slice):
         return slice(*mapped((value.start, value.stop, value.step), change))
@@ -108,13 +109,12 @@ def mapped(value: Any, change: Any) -> Any:
     return change(value)
 
 
-def token(value: Any) -> object:
+def token(value: object) -> object:
     """A key that two values share only if they are surely equal."""
     if isinstance(value, TensorFacts):
         return value.identity
-    if isinstance(value, (tuple, list, dict, slice)):
-        parts = (
-            value.items() if isinstance(value, dict) else leaves(value) if isinstance(value, slice) else value
-        )
-        return type(value), *map(token, parts)
+    if isinstance(value, (tuple, list, dict)):
+        return type(value), *map(token, value.items() if isinstance(value, dict) else value)
+    if isinstance(value, slice):
+        return slice, *map(token, leaves(value))
     return object() if isinstance(value, (Device, SomeFloat, torch.Tensor)) else (type(value), value)

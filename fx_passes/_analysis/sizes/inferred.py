@@ -4,15 +4,20 @@ import dataclasses
 
 import torch
 
-from tensorlike._internal import TORCH_NAMES, sizes_text
+from tensorlike._internal import TORCH_NAMES
 
 
 @dataclasses.dataclass(frozen=True)
 class Inferred:
-    """A tensor has `dtype` and `shape`, each None if unknown. A size is an int, or text such as `"2*hidden"`.
+    """What `infer_shapes` knows of one node's value.
 
+    A tensor has `dtype` and `shape`, each None if unknown. A size is an int, or text such as `"2*hidden"`.
     A tuple, list or dict has `items`. `value` is the text of anything else, such as a size; it is empty
     for a guard and for None.
+
+    >>> traced = fx_passes.infer_shapes(torch.fx.symbolic_trace(lambda x: x.flatten()), ["f32[n 4]"])
+    >>> traced.graph.output_node().meta["inferred"]
+    Inferred(dtype=torch.float32, shape=('4*n',), items=None, value=None)
     """
 
     dtype: torch.dtype | None = None
@@ -35,4 +40,4 @@ class Inferred:
         dtype = "" if self.dtype is None else TORCH_NAMES[self.dtype]
         if self.shape is None:
             return dtype + "[...]" if dtype else "unknown"
-        return dtype + sizes_text(self.shape)
+        return f"{dtype}[{', '.join(map(str, self.shape))}]"

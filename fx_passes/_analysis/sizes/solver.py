@@ -3,10 +3,20 @@
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fx_passes._analysis.sizes.algebra import sympy
-from fx_passes._analysis.sizes.expressions import Condition, Size, fold, is_symbolic, plain, symbols_in
+from fx_passes._analysis.sizes.algebra import (
+    And,
+    Basic,
+    Expr,
+    Integer,
+    Not,
+    Or,
+    Rel,
+    Symbol,
+    expand,
+)
+from fx_passes._analysis.sizes.expressions import Condition, Size, Term, fold, plain, symbols_in
 from fx_passes._analysis.sizes.torch_private import Mod, bounds_of
 
 _Range = tuple[float, float]
@@ -15,77 +25,76 @@ _Range = tuple[float, float]
 class _Claim(NamedTuple):
     """That `core` lies within `low` and `high`, or else outside them."""
 
-    core: Any
+    core: Expr
     low: float
     high: float
     inside: bool
 
 
 @functools.lru_cache(maxsize=4096)
-def _claim(relation: Any) -> _Claim:
+def _claim(relation: Rel) -> _Claim:
     """One form for a comparison however it is written: `2*n > 5` and `3 <= n` both say 3 <= n."""
     sign = relation.rel_op
     difference = relation.rhs - relation.lhs if "<" in sign else relation.lhs - relation.rhs
-    constant, rest = sympy.expand(difference).as_coeff_Add()
-    factor, core = rest.primitive() if rest != 0 else (1, rest)
+    constant, rest = expand(difference).as_coeff_Add()
+    common, core = rest.primitive()
+    factor = int(common)
     if core.could_extract_minus_sign():
         factor, core = -factor, -core
-    factor, wanted = int(factor), (sign in ("<", ">")) - int(constant)  # factor * core is, or reaches, this
+    wanted = (sign in ("<", ">")) - int(constant)  # factor * core is, or reaches, this
     least, greatest = -(-wanted // factor), wanted // factor
     if sign in ("==", "!="):
         return _Claim(core, least, greatest, sign == "==")
     return _Claim(core, least, math.inf, True) if factor > 0 else _Claim(core, -math.inf, greatest, True)
 
 
-def _is_below_divisor(remainder: Any) -> Condition:
+def _is_below_divisor(remainder: Expr) -> Condition:
     """torch asks whether a size divides a constant, as in `2 % n == 0`, to reshape without a copy."""
     dividend, divisor = remainder.args
-    return bool(dividend.is_Integer and dividend >= 0) and divisor > dividend
+    return isinstance(dividend, Integer) and int(dividend) >= 0 and divisor > dividend
 
 
-def _age(name: Any) -> int:
+def _age(name: Symbol) -> int:
     return int(name.name[1:])
 
 
 class SizeSolver:
-    """Symbols are numbered, and of two that are equal the older one stays."""
+    """Learns conditions on sizes and decides others. Of two symbols that are equal, the older one stays."""
 
     def __init__(self, conditions: Iterable[Condition] = (), least: int = 0) -> None:
         self._least = least
-        self._values: dict[Any, Size] = {}
-        self._ranges: dict[Any, _Range] = {}
+        self._values: dict[Symbol, Size] = {}
+        self._ranges: dict[Expr, _Range] = {}
         self._gaps: set[_Claim] = set()
         self._truths: set[Condition] = set()
         for condition in conditions:
             self.learn(condition)
 
-    def simplified(self, expression: Any) -> Any:
-        if not self._values or not any(name in self._values for name in symbols_in(expression)):
+    def simplified(self, expression: Term) -> Term:
+        if not self._values or self._values.keys().isdisjoint(symbols_in(expression)):
             return plain(expression)
         try:
-            return fold(expression, self._value)
+            result: Term = fold(expression, self._value)
         except ZeroDivisionError:  # the operation that divided has raised, so any answer will do
             return expression
+        return result
 
-    def _value(self, name: Any) -> Size:
+    def _value(self, name: Symbol) -> Size:
         if name in self._values:
             self._values[name] = self.simplified(self._values[name])
         return self._values.get(name, name)
 
     def decide(self, condition: Condition) -> bool | None:
         condition = self.simplified(condition)
-        if not is_symbolic(condition):
+        if not isinstance(condition, Basic):
             return bool(condition)
         if condition in self._truths:
             return True
-        if isinstance(condition, (sympy.And, sympy.Or)):
-            answers, decisive = (
-                [self.decide(part) for part in condition.args],
-                isinstance(condition, sympy.Or),
-            )
+        if isinstance(condition, (And, Or)):
+            answers, decisive = [self.decide(part) for part in condition.args], isinstance(condition, Or)
             return decisive if decisive in answers else None if None in answers else not decisive
-        if isinstance(condition, sympy.Not):
-            answer = self.decide(condition.args[0])
+        if not isinstance(condition, Rel):
+            answer = self.decide(condition.args[0]) if isinstance(condition, Not) else None
             return None if answer is None else not answer
         small = {part: part.args[0] for part in condition.atoms(Mod) if self.decide(_is_below_divisor(part))}
         if small:
@@ -98,9 +107,9 @@ class SizeSolver:
             return not claim.inside
         return None
 
-    def _range(self, core: Any) -> _Range:
+    def _range(self, core: Expr) -> _Range:
         anything = (self._least, math.inf)
-        if core.is_Symbol:
+        if isinstance(core, Symbol):
             return self._ranges.get(core, anything)
         low, high = bounds_of(core, {name: self._ranges.get(name, anything) for name in symbols_in(core)})
         known = self._ranges.get(core, (low, high))
@@ -111,18 +120,18 @@ class SizeSolver:
         if self.decide(condition) is not None:
             return
         condition = self.simplified(condition)
-        if isinstance(condition, sympy.And):
+        if isinstance(condition, And):
             for part in condition.args:
                 self.learn(part)
-        elif isinstance(condition, sympy.Or):
+        elif isinstance(condition, Or):
             open_parts = [part for part in condition.args if self.decide(part) is None]
             if len(open_parts) == 1:
                 self.learn(open_parts[0])
             self._truths.add(condition)
-        elif isinstance(condition, sympy.Not):
-            self._truths.add(condition)
-        else:
+        elif isinstance(condition, Rel):
             self._narrow(_claim(condition))
+        else:
+            self._truths.add(condition)
 
     def _narrow(self, claim: _Claim) -> None:
         core = claim.core
@@ -139,7 +148,7 @@ class SizeSolver:
         newest = max(symbols_in(core), key=_age)
         factor = core.coeff(newest)
         rest = core - factor * newest
-        if low == high and factor in (1, -1) and newest not in symbols_in(rest):
+        if low == high and plain(factor) in (1, -1) and newest not in symbols_in(rest):
             least, greatest = self._range(newest)
             value = self._values[newest] = plain((int(low) - rest) * factor)
             if least > self._least:

@@ -1,12 +1,13 @@
 """The symbols of one analysis: where each came from, and what the user calls it."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.fx import Node
 
-from fx_passes._analysis.sizes.expressions import Size, is_size, is_symbolic, symbol, symbols_in, text_of
-from fx_passes._analysis.sizes.facts import Dtypes, Items, Kind, TensorFacts
+from fx_passes._analysis.sizes.algebra import Boolean, Expr, Symbol
+from fx_passes._analysis.sizes.expressions import Size, Term, is_size, symbol, symbols_in, text_of
+from fx_passes._analysis.sizes.facts import Dtypes, Items, KnownType, TensorFacts
 from fx_passes._analysis.sizes.inferred import Inferred
 from fx_passes._analysis.sizes.solver import SizeSolver
 
@@ -24,13 +25,15 @@ class Source(NamedTuple):
 
 
 class Symbols:
+    """Makes the symbols, and writes sizes with the user's names. Those in `ones` are 1 from the start."""
+
     def __init__(self, ones: frozenset[Size]) -> None:
-        self.knowledge = SizeSolver()
-        self.sources: dict[Any, Source] = {}
-        self.names: dict[Any, str] = {}
+        self.solver = SizeSolver()
+        self.sources: dict[Size, Source] = {}
+        self.names: dict[Size, str] = {}
         self.ones = ones
         self._count = 0
-        self._shown: dict[Any, str] = {}
+        self._shown: dict[Size, str] = {}
         self._uses: dict[str, int] = {}
 
     def new(self, source: Source | None = None, name: str | None = None) -> Size:
@@ -44,13 +47,13 @@ class Symbols:
             self.names[made] = name
         return made
 
-    def call_it(self, size: Size, name: str) -> None:
-        """Gives a name to a size that had none."""
-        size = self.knowledge.simplified(size)
-        if is_symbolic(size) and size.is_Symbol:
+    def give_name(self, size: Size, name: str) -> None:
+        """A size that has a name already keeps it."""
+        size = self.solver.simplified(size)
+        if isinstance(size, Symbol):
             self.names.setdefault(size, name)
 
-    def _name(self, size: Any) -> str:
+    def _name(self, size: Size) -> str:
         """Sizes that merely have the same name may differ, so the later ones get a number."""
         if size not in self.names:
             return f"{self.sources[size].label}.shape[{self.sources[size].axis}]"
@@ -64,8 +67,8 @@ class Symbols:
         """Numbers the names afresh, now that more sizes are known to be equal."""
         self._shown, self._uses = {}, {}
 
-    def text(self, expression: Any) -> str:
-        expression = self.knowledge.simplified(expression)
+    def text(self, expression: Term) -> str:
+        expression = self.solver.simplified(expression)
         sources = [self.sources.get(size) for size in symbols_in(expression)]
         if any(source is not None and source.run is not None for source in sources):
             return UNKNOWN_SIZE
@@ -74,7 +77,7 @@ class Symbols:
 
     def shape(self, sizes: tuple[Size, ...]) -> tuple[int | str, ...] | None:
         """None if an operation took the axes of a `*name` apart, since their number was only a guess."""
-        sizes = tuple(map(self.knowledge.simplified, sizes))
+        sizes = tuple(map(self.solver.simplified, sizes))
         runs = [source.run if (source := self.sources.get(size)) else None for size in sizes]
         shown: list[int | str] = []
         for axis, (size, run) in enumerate(zip(sizes, runs, strict=True)):
@@ -88,10 +91,10 @@ class Symbols:
                 shown.append(self.names[size])
         return tuple(shown)
 
-    def inferred(self, value: Any) -> Inferred:
+    def inferred(self, value: object) -> Inferred:
         if isinstance(value, TensorFacts):
             shape = None if value.shape is None else self.shape(value.shape)
-            return Inferred(value.dtypes.only if value.kind >= Kind.ARRAY else None, shape)
+            return Inferred(value.dtypes.only if value.kind >= KnownType.ARRAY else None, shape)
         if isinstance(value, (tuple, list, dict)):
             parts = value.values() if isinstance(value, dict) else value
             is_shape = not isinstance(value, (Items, dict)) and all(map(is_size, parts))
@@ -101,10 +104,12 @@ class Symbols:
             return Inferred(items=tuple(map(self.inferred, parts)))
         if isinstance(value, Dtypes):
             return Inferred(value=None if value.only is None else str(value.only))
-        if is_symbolic(value):
+        if isinstance(value, Expr):
+            return Inferred(value=self.text(value))
+        if isinstance(value, Boolean):
             return Inferred(value=self.text(value))
         is_constant = isinstance(value, (int, float, str))
         return Inferred(value="" if value is None else repr(value) if is_constant else None)
 
-    def is_batch(self, size: Any) -> bool:
+    def is_batch(self, size: Size) -> bool:
         return re.fullmatch(r"b|bs|\w*batch\w*", self.names.get(size, ""), re.IGNORECASE) is not None

@@ -8,7 +8,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -18,17 +18,24 @@ from torch.utils._sympy import functions
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from fx_passes._analysis.sizes.algebra import sympy
+from fx_passes._analysis.sizes.algebra import (
+    Boolean,
+    Eq,
+    Expr,
+    Integer,
+    Symbol,
+)
 
-FloorDiv: Any = functions.FloorDiv
-Mod: Any = functions.PythonMod
-Max: Any = functions.Max
-Min: Any = functions.Min
+FloorDiv: type[Expr] = functions.FloorDiv
+Mod: type[Expr] = functions.PythonMod
+Max: type[Expr] = functions.Max
+Min: type[Expr] = functions.Min
 
+_Result = TypeVar("_Result")
 _LOGGERS: tuple[str, ...] = (fake_tensor.__name__, "torch.fx.experimental.recording", ShapeEnv.__module__)
 
 
-def bounds_of(size: Any, limits: Mapping[Any, tuple[float, float]]) -> tuple[float, float]:
+def bounds_of(size: Expr, limits: Mapping[Symbol, tuple[float, float]]) -> tuple[float, float]:
     """The least and the greatest value of `size`, given those of each of its symbols."""
     ranges: Any = {
         symbol: ValueRanges(int(low), int_oo if high == math.inf else int(high))
@@ -36,8 +43,8 @@ def bounds_of(size: Any, limits: Mapping[Any, tuple[float, float]]) -> tuple[flo
     }
     found = bound_sympy(size, ranges)
     return (
-        int(found.lower) if isinstance(found.lower, sympy.Integer) else -math.inf,
-        int(found.upper) if isinstance(found.upper, sympy.Integer) else math.inf,
+        int(found.lower) if isinstance(found.lower, Integer) else -math.inf,
+        int(found.upper) if isinstance(found.upper, Integer) else math.inf,
     )
 
 
@@ -51,36 +58,37 @@ def result_types(name: str) -> set[tuple[str, ...]]:
     }
 
 
-class Stage:
+class FakeContext:
     """One run on fake tensors. It takes each symbol to be at least 2, and notes what else it relied on."""
 
     def __init__(self) -> None:
         self._env = ShapeEnv(duck_shape=False)
-        self._harmless: set[Any] = set()
+        self._harmless: set[Boolean] = set()
 
-    def size(self, name: str, example: int) -> Any:
+    def size(self, name: str, example: int) -> int | torch.SymInt:
         from torch._dynamo.source import ConstantSource  # takes a second, so not before it is needed
 
         symbol = self._env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
         return self._env.create_symintnode(symbol, hint=example)
 
-    def some_float(self) -> Any:
+    def some_float(self) -> torch.SymFloat:
         return self._env.create_unbacked_symfloat()
 
-    def branches(self) -> list[Any]:
+    def branches(self) -> list[Boolean]:
         return [guard.expr for guard in self._env.guards if guard.expr not in self._harmless]
 
-    def convolve(self, run: Callable[[], Any]) -> Any:
+    def convolve(self, run: Callable[[], _Result]) -> _Result:
         """torch 2.9 picks a convolution's back end by products of sizes, which leave its shape alone."""
         before = len(self.branches())
         result = run()
         mixed = (branch for branch in self.branches()[before:] if len(branch.free_symbols) > 1)
-        self._harmless.update(branch for branch in mixed if not isinstance(branch, sympy.Eq))
+        self._harmless.update(branch for branch in mixed if not isinstance(branch, Eq))
         return result
 
     @staticmethod
-    def expression(size: Any) -> Any:
-        return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+    def expression(size: int | torch.SymInt) -> Expr:
+        found: Expr = size.node.expr if isinstance(size, torch.SymInt) else Integer(size)
+        return found
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:

@@ -32,7 +32,7 @@ def check_passes(program, traced, levels=("values",)):
 
 def check_verify(program, traced):
     """The program runs on its example, so nothing in it must fail."""
-    assert [finding for finding in findings(traced) if finding.severity == "error"] == []
+    assert [finding for finding in findings(traced) if finding.effect == "error"] == []
 
 
 def check_assumptions(program):

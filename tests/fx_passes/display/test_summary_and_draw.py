@@ -52,6 +52,13 @@ def test_a_graph_from_trace_shows_its_assumptions():
     assert table["sum_1"][0] == "sum(x, -1, keepdim=True)"
 
 
+def test_a_watch_that_is_not_listed_is_not_shown(tmp_path):
+    traced = fx_passes.trace(nn.Sequential(nn.Linear(4, 2)), (torch.ones(3, 4),))
+    assert "unchanged" in traced.code
+    assert list(rows(traced)[0])[2:] == ["input_1", "has_type", "_0", "output"]
+    assert "unchanged" not in draw(traced, tmp_path / "graph.dot").source
+
+
 @pytest.mark.parametrize("show", [summary, lambda model: draw(model, "graph.dot")])
 def test_an_untraced_model_is_refused(show):
     with pytest.raises(tl.SpecError, match="trace it first"):

@@ -7,7 +7,7 @@ from torch import nn
 
 import fx_passes
 import tensorlike as tl
-from fx_passes._display.overview import survey
+from fx_passes._display.overview import overview
 from fx_passes._passes.verify import findings
 from tests.fx_passes.passes.support import F32, line_of, model, opaque, stock
 
@@ -16,7 +16,7 @@ LAYERS = {"wide": nn.Linear(4, 8), "narrow": nn.Linear(6, 2), "shrink": nn.Conv2
 
 def found(operation, *specs):
     traced = stock(lambda self, x, y: operation(self, x, y), **LAYERS)
-    return [(finding.severity, finding.message) for finding in findings(traced, specs)]
+    return [(finding.effect, finding.problem) for finding in findings(traced, specs)]
 
 
 @pytest.mark.parametrize("trace", [torch.fx.symbolic_trace, None])
@@ -45,7 +45,7 @@ def test_without_any_line_it_names_the_function():
         return self.narrow(x)
 
     (finding,) = findings(stock(forward, **LAYERS), [F32])
-    assert (finding.file, finding.line) == (__file__, line_of(forward, "def forward"))
+    assert (finding.site.file, finding.site.line) == (__file__, line_of(forward, "def forward"))
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_a_column_against_a_vector_of_another_guard():
         fx_passes.verify(stock(forward))
 
 
-def test_a_survey_tells_each_guards_fate_and_changes_nothing():
+def test_an_overview_tells_each_guards_fate_and_changes_nothing():
     def forward(self, x):
         hidden = tl.assert_shape(self.wide(tl.assert_matches(x, F32)), "batch 8")
         return self.narrow(tl.assert_rank(hidden, 3))
@@ -154,7 +154,7 @@ def test_a_survey_tells_each_guards_fate_and_changes_nothing():
     code = traced.code
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        result = survey(traced)
+        result = overview(traced)
     assert list(result.status.values()) == ["kept", "proved", "failing", "failing"]
     assert list(result.inferred) == list(traced.graph.nodes)
     assert traced.graph.python_code("self").src == code
