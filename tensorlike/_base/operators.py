@@ -13,7 +13,7 @@ from torch.fx import Proxy
 from torch.fx.node import has_side_effect
 
 from tensorlike._base.symbolic import is_jit_size, specialized
-from tensorlike._base.torch_private import compile_time, keep_under_inductor
+from tensorlike._base.torch_private import compile_time, keep_under_inductor, tracer_of
 from tensorlike._base.types import Size
 
 _library: Any = cast(Any, torch.library).Library("tensorlike", "DEF")
@@ -88,7 +88,7 @@ def call_on_node(name: str, tensor: Proxy, constants: tuple[object, ...]) -> Pro
     """`call`, for a tensor that is known only as a Proxy of the graph of operators."""
     operator = getattr(torch.ops.tensorlike, name).default
     text = _encoded((("tensor", None),), constants)
-    return tensor.tracer.create_proxy("call_function", operator, ([tensor], [], text), {})
+    return tracer_of(tensor).create_proxy("call_function", operator, ([tensor], [], text), {})
 
 
 @compile_time()

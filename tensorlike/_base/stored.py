@@ -8,11 +8,11 @@ from typing import Protocol, TypeVar, cast
 _Stored = TypeVar("_Stored")
 
 
-class _Decorator(Protocol):
+class Decorator(Protocol):
     def __call__(self, stored: _Stored, /) -> _Stored: ...
 
 
-def stored_in(path: str) -> _Decorator:
+def stored_in(path: str) -> Decorator:
     """Makes a function or a class a member of the module at `path`, for saving and for loading.
 
     A path without a file becomes a module that exists only in `sys.modules`. Loading a file imports the

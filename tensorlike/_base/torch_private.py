@@ -8,32 +8,29 @@ import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FrameType, FunctionType
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch._C._dynamo import eval_frame
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import _symbolic_trace
-from torch.fx.proxy import Attribute
+from torch.fx.proxy import Attribute, Proxy, TracerBase
 
-from tensorlike._base.stored import stored_in
+from tensorlike._base.stored import Decorator, stored_in
+from tensorlike._base.types import Truth
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-class Decorator(Protocol):
-    def __call__(self, function: Function, /) -> Function: ...
-
+Function = TypeVar("Function", bound=Callable[..., object])
+_Marked = TypeVar("_Marked")
 
 # A module's children in declaration order. The public iterators drop repeats and None, and cannot be written.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
-def module_tables(module: torch.nn.Module) -> list[Any]:
+def module_tables(module: torch.nn.Module) -> list[dict[str, object]]:
     return [getattr(module, name) for name in MODULE_TABLES]
 
 
-def pytree_node(cls: type[Any]) -> Any:
+def pytree_node(cls: type[object]) -> Any:
     """How `cls` was registered as a pytree node, or None. torch 2.9 has no public pytree module."""
     return torch.utils._pytree.SUPPORTED_NODES.get(cls)
 
@@ -79,14 +76,14 @@ def compile_time(cache: int = 0) -> Decorator:
     This is `torch.compiler.assume_constant_result`, which would take a second to import dynamo.
     """
 
-    def decorate(function: Function) -> Function:
+    def decorate(function: _Marked) -> _Marked:
         marked: Any = function
         if cache:
-            cached = functools.lru_cache(cache)(function)
-            marked = functools.wraps(function)(lambda *args: cached(*args))
+            cached = functools.lru_cache(cache)(marked)
+            marked = functools.wraps(marked)(lambda *args: cached(*args))
             del marked.__wrapped__
         marked._dynamo_marked_constant = True
-        return cast(Function, marked)
+        return cast(_Marked, marked)
 
     return decorate
 
@@ -103,7 +100,7 @@ def inline_only(function: Function, callees_too: bool = True) -> Function:
     return function
 
 
-def for_dynamo(function: Callable[..., Any], twin: Callable[..., Any]) -> None:
+def for_dynamo(function: Callable[..., object], twin: Callable[..., object]) -> None:
     """Makes dynamo read `twin` in place of `function`, whose fast path then need not ask who is running."""
     vars(function)["_torchdynamo_inline"] = twin
 
@@ -134,14 +131,14 @@ def is_recording_operators() -> bool:
     return is_jit_tracing() or (proxy_tensor is not None and proxy_tensor.get_proxy_mode() is not None)
 
 
-def keep_under_inductor(operator: Any) -> None:
+def keep_under_inductor(operator: object) -> None:
     """Inductor used to drop an operator that has no result, unless it was among torch's ordered effects."""
     if not hasattr(torch._library.utils, "is_impure"):  # through which it now honours `has_side_effect`
-        effects: Any = importlib.import_module("torch._higher_order_ops.effects")
+        effects = importlib.import_module("torch._higher_order_ops.effects")
         effects._register_effectful_op(operator, effects._EffectType.ORDERED)
 
 
-def assert_symbolic(condition: Any, message: str) -> None:
+def assert_symbolic(condition: Truth, message: str) -> None:
     """Keeps a condition on sizes in a captured graph. Export needs the operator, and inductor the check."""
     torch.ops.aten._assert_scalar.default(condition, message)
     cast(Any, torch)._check(condition)
@@ -150,26 +147,30 @@ def assert_symbolic(condition: Any, message: str) -> None:
 @stored_in("tensorlike._torch_private")  # a module that is lowered for export calls it
 def assert_metadata(tensor: torch.Tensor, rank: bool, dtype: bool, device: bool) -> None:
     """Makes a graph of ATen operators reject what differs from `tensor`, which it otherwise would not."""
+    # The operator's `size=` cannot take symbolic sizes, so a permutation stands for the rank.
     torch.ops.aten._assert_tensor_metadata.default(
-        tensor.permute(list(range(tensor.ndim)))
-        if rank
-        else tensor,  # its `size=` cannot take symbolic sizes
+        tensor.permute(list(range(tensor.ndim))) if rank else tensor,
         dtype=tensor.dtype if dtype else None,
         device=tensor.device if device else None,
     )
 
 
-def assert_rank_and_dtype(tensor: Any, example: torch.Tensor, key: str) -> None:
+def assert_rank_and_dtype(tensor: Proxy, example: torch.Tensor, key: str) -> None:
     """The same, for a tensor that is known only as a Proxy. Its nodes keep their examples under `key`."""
-    aten, add = torch.ops.aten, functools.partial(tensor.tracer.create_proxy, "call_function")
+    aten, add = torch.ops.aten, functools.partial(tracer_of(tensor).create_proxy, "call_function")
     same = add(aten.permute.default, (tensor, list(range(example.ndim))), {})
     same.node.meta[key] = example
     add(aten._assert_tensor_metadata.default, (same,), {"dtype": example.dtype}).node.meta[key] = None
 
 
-def with_all_arguments_positional(function: Any, count: int) -> Callable[..., Any]:
+def tracer_of(proxy: Proxy) -> TracerBase:
+    assert proxy.tracer is not None
+    return proxy.tracer
+
+
+def with_all_arguments_positional(function: Callable[..., object], count: int) -> FunctionType:
     """What the stock tracer does to a root function, so that one Proxy can stand for `*args`."""
-    return _symbolic_trace._patch_function(function, count)
+    return _symbolic_trace._patch_function(cast(FunctionType, function), count)
 
 
 def has_no_node_yet(value: object) -> bool:
@@ -211,8 +212,8 @@ def on_fx_traces(start: Callable[[], None], end: Callable[[], None]) -> None:
     def wrapped() -> None:
         """The one name in the namespace."""
 
-    class Namespace(dict[str, Any]):
-        def __setitem__(self, name: str, value: Any) -> None:
+    class Namespace(dict[str, object]):
+        def __setitem__(self, name: str, value: object) -> None:
             (end if value is wrapped else start)()
 
     namespace = Namespace(wrapped=wrapped)
@@ -221,19 +222,19 @@ def on_fx_traces(start: Callable[[], None], end: Callable[[], None]) -> None:
 
 class _JitTraces(threading.local):
     def __init__(self) -> None:
-        self.inputs: list[Any] = []
+        self.inputs: list[object] = []
 
 
 _jit_traces = _JitTraces()
 
 
-def around_jit_traces(context: "Callable[[], AbstractContextManager[None, Any]]") -> None:
+def around_jit_traces(context: "Callable[[], AbstractContextManager[None, bool | None]]") -> None:
     """`jit.trace` has no hook, and to ask at each guard would slow them all."""
 
-    def wrap(owner: Any, name: str, position: int) -> None:
-        create: Any = getattr(owner, name)
+    def wrap(owner: object, name: str, position: int) -> None:
+        create = getattr(owner, name)
 
-        def traced(*args: Any) -> Any:
+        def traced(*args: object) -> object:
             _jit_traces.inputs.append(args[position])
             try:
                 with context():
@@ -258,14 +259,14 @@ def jit_trace_inputs() -> list[torch.Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
-def captured_inputs(by_dynamo: bool) -> tuple[list[torch.fx.Proxy], str]:
+def captured_inputs(by_dynamo: bool) -> tuple[list[Proxy], str]:
     """The inputs of the graph that is being recorded, and the key of their examples in `node.meta`."""
     if by_dynamo:
         translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator
         tracer, key = translator.current_tx().output.root_tracer, "example_value"
     else:
         tracer, key = sys.modules["torch.fx.experimental.proxy_tensor"].get_proxy_mode().tracer, "val"
-    return [torch.fx.Proxy(node, tracer) for node in tracer.graph.find_nodes(op="placeholder")], key
+    return [Proxy(node, tracer) for node in tracer.graph.find_nodes(op="placeholder")], key
 
 
 def wrapped_function_running(frame: FrameType) -> object:

@@ -1,7 +1,9 @@
-"""The types of the values that every folder passes around."""
+"""The types of the values that every folder passes around.
 
-from collections.abc import Sequence
-from typing import Protocol, TypeAlias
+An array of any library is an `object`, which `describe` or an adapter tells apart.
+"""
+
+from typing import TypeAlias
 
 import torch
 
@@ -9,13 +11,3 @@ import torch
 Size: TypeAlias = int | torch.SymInt
 Sizes: TypeAlias = Size | tuple[Size, ...]  # what a name such as `n` or `*batch` is bound to
 Truth: TypeAlias = bool | torch.SymBool
-
-
-class Array(Protocol):
-    """A tensor or an array of torch, NumPy, JAX or MLX."""
-
-    @property
-    def shape(self) -> Sequence[int]: ...
-
-    @property
-    def dtype(self) -> object: ...

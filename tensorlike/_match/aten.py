@@ -116,7 +116,7 @@ def _like(example: torch.Tensor, origin: Origin, assumed: bool) -> tuple[_Consta
     return ((str(spec), (), tuple(origin), assumed),)
 
 
-def _operand(size: Sizes) -> Sizes:
+def _operand(size: Sizes) -> object:
     return (
         torch.Size(cast("tuple[int, ...]", size))
         if isinstance(size, tuple) and not any(map(is_jit_size, size))

@@ -5,7 +5,7 @@ a Spec's text, or a tuple that starts with one of the tags below.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, Union, get_args
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
@@ -21,7 +21,7 @@ from tensorlike._match.matcher import value_text
 from tensorlike._spec.arrays import describe
 from tensorlike._spec.spec import ParsedSpec, parsed_spec
 
-Pattern: TypeAlias = str | tuple["Pattern | None", ...]
+Pattern: TypeAlias = Union[str, "tuple[Pattern | None, ...]"]
 _Part: TypeAlias = tuple[str, object, Pattern]  # a part of a value: the step to it, itself, and its pattern
 Form: TypeAlias = Literal[
     "spec",
@@ -146,7 +146,8 @@ def with_subpatterns(pattern: tuple[Any, ...], change: Callable[[Pattern], Patte
     if tag in (FIELDS, KEYS):
         return (tag, *[(key, change(part)) for key, part in parts])
     count = _SUBPATTERNS.get(tag, len(parts))
-    return (tag, *[None if part is None else change(part) for part in parts[:count]], *parts[count:])
+    changed = [None if part is None else change(part) for part in parts[:count]]
+    return (tag, *changed + list(parts[count:]))
 
 
 @compile_time(cache=256)

@@ -45,7 +45,14 @@ Clause: TypeAlias = tuple[Pattern, Unpack[tuple[str | int | None, ...]]]  # a pa
 TENSOR, NOT_NONE = "tensor", "not None"
 _REAL_NAMES = "_tensorlike_real_names"
 # Python takes these as true whatever they hold or return.
-_NO_CONDITIONS = (list, tuple, GeneratorType, FunctionType, MethodType, BuiltinMethodType)
+_NO_CONDITIONS: tuple[type[object], ...] = (
+    list,
+    tuple,
+    GeneratorType,
+    FunctionType,
+    MethodType,
+    BuiltinMethodType,
+)
 
 __all__ = ["GUARD_TARGETS", "NOT_NONE", "TENSOR", "Clause", "bound_size", "guard_target", "recorded"]
 __all__ += ["bound", "has_type", "match", "match_options", "mutable", "no_alias", "require"]
@@ -55,15 +62,20 @@ def guard_target(kind: Any) -> NodeTarget:
     return NodeTarget(kind or "varies")
 
 
+def read_clause(clause: Clause) -> tuple[Pattern, Origin]:
+    parts: tuple[Any, ...] = clause  # pyre cannot index a tuple with a variadic part
+    return parts[0], Origin.of(parts[1:])
+
+
 @functools.lru_cache(maxsize=4096)
 def _fast_match(
     clauses: tuple[Clause, ...], scoped: bool, given: tuple[str, ...], assumed: bool
 ) -> Callable[..., Scope | None]:
     entries = []
-    for index, clause in enumerate(clauses):
-        if not isinstance(clause[0], str):
+    for index, (pattern, origin) in enumerate(map(read_clause, clauses)):
+        if not isinstance(pattern, str):
             return never
-        entries.append(Entry(f"v{index}", parsed_spec(clause[0]), Origin.of(clause[1:]).label))
+        entries.append(Entry(f"v{index}", parsed_spec(pattern), origin.label))
     givens = {name: f"g{index}" for index, name in enumerate(given)}
     parameters = ["scope", *(entry.value for entry in entries), *givens.values()]
     return generate(parameters, entries, scoped=scoped, binds=True, givens=givens, assumed=assumed)
@@ -94,7 +106,9 @@ def match(
     recorder = recorder_for(values, sizes, scope if isinstance(scope, Proxy) else None)
     if recorder is None:
         return _match_all(values, clauses, with_sizes(scope, sizes), assumed)
-    stored = tuple((clause[0], *stored_origin(recorder, clause[1:])) for clause in clauses)
+    stored = tuple(
+        (pattern, *stored_origin(recorder, origin)) for pattern, origin in map(read_clause, clauses)
+    )
     # Defaults are left out, to keep the generated code readable.
     keywords = {"scope": scope, "sizes": sizes or None, "assumed": assumed or None}
     traced = recorder.record(match, (values, stored), {k: v for k, v in keywords.items() if v is not None})
@@ -105,7 +119,8 @@ def match(
 
 def _match_all(values: tuple[object, ...], clauses: tuple[Clause, ...], scope: Scope, assumed: bool) -> Scope:
     for value, clause in zip(values, clauses, strict=True):
-        scope = match_pattern(value, clause[0], scope, Origin.of(clause[1:]), assumed)
+        pattern, origin = read_clause(clause)
+        scope = match_pattern(value, pattern, scope, origin, assumed)
     return scope
 
 
@@ -120,8 +135,8 @@ def _real_names(
         return known
     with set_level("off"), contextlib.suppress(SpecError):  # the graph gives the verdict
         known = with_sizes(known, sizes)
-        for value, clause in zip(values, clauses, strict=True):
-            known = match_pattern(value, clause[0], known, Origin.of(clause[1:]), False)
+        for value, (pattern, origin) in zip(values, map(read_clause, clauses), strict=True):
+            known = match_pattern(value, pattern, known, origin)
     return known
 
 

@@ -71,9 +71,12 @@ class End(NamedTuple):
 
     def mapped(self, convert: Callable[[float], Nest]) -> Nest:
         """The bound as nested lists, with each number converted."""
-        if isinstance(self.bound, tuple):
-            return [End(self.name, part).mapped(convert) for part in self.bound]
-        return convert(self.bound)
+        name, bound = self.name, self.bound
+        return (
+            [End(name, part).mapped(convert) for part in bound]
+            if isinstance(bound, tuple)
+            else convert(bound)
+        )
 
 
 # TEMPORARY
@@ -99,7 +102,8 @@ def held_by(dtype: torch.dtype, members: tuple[float, ...]) -> tuple[float, ...]
 
 def _listed(value: object) -> object:
     """Python's numbers for any library's array."""
-    return value.tolist() if hasattr(value, "tolist") else value
+    to_list = getattr(value, "tolist", None)
+    return value if to_list is None else to_list()
 
 
 def whole_number(value: object, what: str) -> int:

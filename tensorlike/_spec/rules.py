@@ -58,11 +58,8 @@ class Rules(NamedTuple):
             raise SpecError("dim applies only to one_hot and probabilities")
         if self.atol is not None and not by_row and self.low is None and self.high is None:
             raise SpecError("atol applies only to low, high, one_hot and probabilities")
-        if (
-            isinstance(self.low, (int, float))
-            and isinstance(self.high, (int, float))
-            and self.low > self.high
-        ):
+        ends: list[float] = [end for end in (self.low, self.high) if isinstance(end, (int, float))]
+        if ends != sorted(ends):
             raise SpecError(f"the range is empty: low={self.low} is above high={self.high}")
 
     def ends(self) -> list[End]:

@@ -5,7 +5,7 @@ import keyword
 import operator
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Final, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
@@ -16,10 +16,10 @@ Expression: TypeAlias = "int | str | tuple[str, Expression, Expression]"
 
 _Size = TypeVar("_Size")
 
-ANY: Final = "any"
-NAME: Final = "name"
-SIZE: Final = "size"
-VARIADIC: Final = "variadic"
+ANY: Literal["any"] = "any"
+NAME: Literal["name"] = "name"
+SIZE: Literal["size"] = "size"
+VARIADIC: Literal["variadic"] = "variadic"
 _LONGEST_AXIS = 200
 _EXPECTED = "expected a size, a name, '_', '...' or arithmetic without spaces, such as 'n+1'"
 
