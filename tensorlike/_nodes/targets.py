@@ -36,6 +36,7 @@ from tensorlike._match.pattern_matcher import match_pattern
 from tensorlike._match.patterns import Pattern
 from tensorlike._match.values import check_all, filled
 from tensorlike._spec.arrays import as_tensor, describe
+from tensorlike._spec.bounds import read_flag
 from tensorlike._spec.spec import ParsedSpec, parsed_spec
 from tensorlike._spec.tensor_bounds import outside, varies
 from tensorlike._trees.memory import Labelled, alias_problem, outside_compilers, why_not_mutable
@@ -152,8 +153,8 @@ def match_options(
     if (low is None and high is None) or not any([varies(part) for part in (low, high, options.get("atol"))]):
         match_pattern(value, ParsedSpec.from_options(options).text, {}, Origin.of(origin), assumed)
         return
-    present = ParsedSpec.from_options({"optional": options.get("optional", False)})
-    match_value(value, present, {}, Origin.of(origin), assumed)
+    optional = read_flag(options.get("optional") or False, "optional")
+    match_value(value, parsed_spec("[...] optional" if optional else "[...]"), {}, Origin.of(origin), assumed)
     if value is not None and is_enforced(assumed, VALUES):
         inside = ~outside(as_tensor(value), low, high, options.get("atol"))
         check_all(inside, "expected values between {} and {}", (low, high), Origin.of(origin), assumed)

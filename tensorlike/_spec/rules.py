@@ -19,7 +19,7 @@ from tensorlike._spec.precision import Precision
 
 _SHOWN = 5
 _ENDS = ("low", "high", "above", "below")
-_READERS: dict[str, Callable[[object, str], Any]] = {
+_READERS: dict[str, Callable[[object, str], object]] = {
     **dict.fromkeys(("finite", "one_hot", "probabilities"), bounds.read_flag),
     **dict.fromkeys(_ENDS, bounds.read_bound),
     **dict.fromkeys(("one_of", "none_of"), bounds.read_members),
@@ -46,11 +46,12 @@ class Rules(NamedTuple):
     @staticmethod
     def read(options: Mapping[str, object]) -> "Rules":
         """Validates each option and puts it in canonical form. A Proxy stays as it is."""
-        given: dict[str, Any] = {
-            name: value for name, value in options.items() if value is not Rules._field_defaults[name]
+        read: dict[str, Any] = {
+            name: value if isinstance(value, Proxy) else _READERS[name](value, name)
+            for name, value in options.items()
+            if value is not Rules._field_defaults[name]
         }
-        read = {name: _READERS[name](v, name) for name, v in given.items() if not isinstance(v, Proxy)}
-        return Rules(**{**given, **read})
+        return Rules(**read)
 
     def require_consistent(self) -> None:
         by_row = self.one_hot or self.probabilities
@@ -175,11 +176,10 @@ def _mask_breaches(tensor: Tensor, rules: Rules) -> Iterator[_Breach]:
     if tensor.is_complex():
         yield _Breach("finite values", ~tensor.isfinite(), tensor)
         return
-    for end in rules.ends():
-        if isinstance(end.bound, tuple):
-            yield _Breach(
-                f"values {end.words} {_listed(end.bound)}", ~within(tensor, end, rules.atol), tensor
-            )
+    for name in _ENDS:
+        if isinstance(bound := getattr(rules, name), tuple):
+            end = End(name, bound)
+            yield _Breach(f"values {end.words} {_listed(bound)}", ~within(tensor, end, rules.atol), tensor)
     if rules.one_of is not None:
         yield _Breach(f"values among {_listed(rules.one_of)}", ~among(tensor, rules.one_of), tensor)
     if rules.none_of is not None:

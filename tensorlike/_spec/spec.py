@@ -67,12 +67,12 @@ class ParsedSpec(NamedTuple):
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments of `Spec` that say the same, without those at their default."""
-        rules = (self.rules or _NO_RULES)._asdict()
-        others = dict(zip(_METADATA, (self.dtypes, self.device, self.library, self.optional), strict=True))
+        rules = () if self.rules is None else zip(Rules._fields, self.rules, _NO_RULES, strict=True)
+        others = zip(_METADATA, (self.dtypes, self.device, self.library, self.optional), strict=True)
         return {
             "shape": shape_text(self.shapes),
-            **{name: value for name, value in others.items() if value},
-            **{name: value for name, value in rules.items() if value != getattr(_NO_RULES, name)},
+            **{name: value for name, value in others if value},
+            **{name: value for name, value, default in rules if value != default},
         }
 
 
@@ -251,7 +251,7 @@ def parsed_spec(text: str) -> ParsedSpec:
     options = _options_in(text)
     shape = options.pop("shape")
     dtype, device, library, optional = (options.pop(name, None) for name in _METADATA)
-    return _normalized(shape, dtype, device, library, optional, {**_NO_RULES._asdict(), **options})
+    return _normalized(shape, dtype, device, library, optional, options)
 
 
 @compile_time()
