@@ -12,20 +12,12 @@ from tensorlike._base.stored import stored_in
 from tensorlike._base.symbolic import is_dynamic
 from tensorlike._base.targets import NodeTarget
 from tensorlike._base.torch_private import assert_metadata, compile_time, inline_only, is_view
-from tensorlike._guards.annotations.opening import has_declared_fields
 from tensorlike._guards.bindings import Bindings
 from tensorlike._guards.checked import contract_of
 from tensorlike._match import patterns
 from tensorlike._match.patterns import (
-    EITHER,
-    KEYS,
-    OWN_NAMES,
-    Leaf,
     ParsedPattern,
     Pattern,
-    braced_value,
-    subpatterns,
-    with_subpatterns,
 )
 from tensorlike._match.values import filled
 from tensorlike._nodes.targets import GUARD_TARGETS, NOT_NONE, TENSOR, Clause, guard_target, recorded
@@ -34,7 +26,7 @@ from tensorlike._schemas.failures import origin_of
 from tensorlike._schemas.formats.documents import write_atomically
 from tensorlike._schemas.outline import Keys, as_spec
 from tensorlike._schemas.structure import KeyTree, has_entries, values_at
-from tensorlike._spec.arrays import device_fits, sizes_text
+from tensorlike._spec.arrays import sizes_text
 from tensorlike._spec.bounds import (
     FLOATS,
     SIDES,
@@ -48,7 +40,7 @@ from tensorlike._spec.bounds import (
     read_bound,
     read_tolerance,
 )
-from tensorlike._spec.dtypes import TORCH_DTYPES, TORCH_NAMES, admits, parse_dtypes, torch_dtypes
+from tensorlike._spec.dtypes import TORCH_DTYPES, TORCH_NAMES, parse_dtypes, torch_dtypes
 from tensorlike._spec.precision import Precision
 from tensorlike._spec.rules import (
     ANY_AXIS_DRIFT,
@@ -59,28 +51,23 @@ from tensorlike._spec.rules import (
     log_roundings,
     row_errors,
 )
-from tensorlike._spec.shapes import ANY, NAME, OPERATORS, SIZE, Axis, Expression, Shape, names_in
+from tensorlike._spec.shapes import NAME, OPERATORS, Axis, Expression, Shape
 from tensorlike._spec.spec import ANY_SHAPE, ParsedSpec, ShapeLike, parsed_spec, ranks_shape
 from tensorlike._trees.memory import Labelled, is_ordinary
 from tensorlike._trees.walks import dotted, first_path, leaves
 
 __all__ = [
-    "ANY",
     "ANY_AXIS_DRIFT",
     "ANY_SHAPE",
-    "EITHER",
     "FLOATS",
     "GUARD_TARGETS",
-    "KEYS",
     "LOOSEST",
     "NAME",
     "NOT_NONE",
     "OFF",
     "OPERATORS",
-    "OWN_NAMES",
     "PARTIAL_SUMS",
     "SIDES",
-    "SIZE",
     "TENSOR",
     "TIGHTEST",
     "TORCH_DTYPES",
@@ -96,7 +83,6 @@ __all__ = [
     "KeyTree",
     "Keys",
     "Labelled",
-    "Leaf",
     "NodeTarget",
     "Origin",
     "ParsedPattern",
@@ -111,15 +97,12 @@ __all__ = [
     "Site",
     "StoredOrigin",
     "_nodes",
-    "admits",
     "as_spec",
     "assert_metadata",
     "author_of",
-    "braced_value",
     "compile_time",
     "contract_of",
     "current_level",
-    "device_fits",
     "dotted",
     "extent",
     "failure",
@@ -128,7 +111,6 @@ __all__ = [
     "frame_outside",
     "guard",
     "guard_target",
-    "has_declared_fields",
     "has_entries",
     "held_by",
     "inline_only",
@@ -141,7 +123,6 @@ __all__ = [
     "location",
     "log_roundings",
     "mapped",
-    "names_in",
     "origin_of",
     "parse_dtypes",
     "parsed_spec",
@@ -157,11 +138,9 @@ __all__ = [
     "sizes_text",
     "slow_path_reasons",
     "stored_in",
-    "subpatterns",
     "torch_dtypes",
     "values_at",
     "with_signature",
-    "with_subpatterns",
     "writable",
     "write_atomically",
 ]

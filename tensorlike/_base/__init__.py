@@ -1,4 +1,4 @@
-"""What every folder builds on: errors, the level, places in the user's code, and how a call is recorded.
+"""What every folder builds on: errors, the level, places in source code, and how a call becomes a node.
 
-It also holds all uses of torch's private APIs. It imports nothing else of ours.
+It also holds the writer of generated code, and all uses of torch's private APIs. It imports no other folder.
 """

@@ -1,4 +1,4 @@
-"""What a caller's frame is doing, where Python offers no other way to ask.
+"""Reads in the bytecode what a caller's frame is doing, where Python offers no other way to ask.
 
 Every answer errs towards "no", and each caller treats "no" as the cautious case.
 """

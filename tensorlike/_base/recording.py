@@ -1,4 +1,4 @@
-"""Finds out who is tracing, and hands a guard to them as a node."""
+"""Finds the tracer that is at work, and hands a guard to it as a node."""
 
 import sys
 import threading
@@ -35,7 +35,7 @@ class Recorder(Protocol):
 
 
 class RealTensors(Protocol):
-    """What a stock trace knows of the tensors that are no Proxies."""
+    """The record that a stock trace keeps of real tensors, such as buffers, which get no Proxy."""
 
     tracer: Tracer
 
@@ -148,7 +148,7 @@ def detouring() -> Iterator[None]:
 
 
 def recorder_for(*values: object) -> Recorder | None:
-    """Who should record a guard on these values; None if it should be checked now."""
+    """The tracer that should record a guard on these values; None if the guard should run now."""
     if is_dynamo_compiling():
         return None
     tracer = _tracer_of(values, None)

@@ -6,7 +6,6 @@ import linecache
 import os
 import re
 import sys
-import sysconfig
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Literal, NamedTuple, TypeAlias
@@ -22,7 +21,7 @@ Author: TypeAlias = Literal[
 
 _PACKAGE: str = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH: str = os.path.dirname(torch.__file__) + os.sep
-_STANDARD_LIBRARY: str = sysconfig.get_path("stdlib")
+_STANDARD_LIBRARY: str = os.path.dirname(linecache.__file__)
 _PREFIXES: dict[str, Author] = {
     _PACKAGE: "tensorlike",
     os.path.join(os.path.dirname(_PACKAGE[:-1]), "fx_passes", ""): "fx_passes",

@@ -1,4 +1,4 @@
-"""Pickles and FX's code name a function or a class by its module. This keeps that name if its file moves."""
+"""Keeps the module path by which pickles and FX's code name a function or a class, wherever its file is."""
 
 import sys
 from importlib.machinery import ModuleSpec

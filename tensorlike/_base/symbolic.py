@@ -10,7 +10,7 @@ from tensorlike._base.types import Truth
 
 
 def may_be_symbolic(condition: object) -> bool:
-    """Dynamo presents symbolic values as plain ones."""
+    """Whether a condition may be symbolic. Under dynamo any may, since it shows them as plain bools."""
     return is_dynamo_compiling() or isinstance(condition, torch.SymBool)
 
 

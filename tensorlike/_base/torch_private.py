@@ -132,7 +132,7 @@ def is_recording_operators() -> bool:
 
 
 def keep_under_inductor(operator: object) -> None:
-    """Inductor used to drop an operator that has no result, unless it was among torch's ordered effects."""
+    """Makes an operator without a result an ordered effect, or an older inductor would drop it."""
     if not hasattr(torch._library.utils, "is_impure"):  # through which it now honours `has_side_effect`
         effects = importlib.import_module("torch._higher_order_ops.effects")
         effects._register_effectful_op(operator, effects._EffectType.ORDERED)
@@ -169,7 +169,7 @@ def tracer_of(proxy: Proxy) -> TracerBase:
 
 
 def with_all_arguments_positional(function: Callable[..., object], count: int) -> FunctionType:
-    """What the stock tracer does to a root function, so that one Proxy can stand for `*args`."""
+    """A copy that takes `*args` as one argument, as the stock tracer makes of a root function."""
     return _symbolic_trace._patch_function(cast(FunctionType, function), count)
 
 
@@ -193,10 +193,10 @@ def is_impure(module: torch.nn.Module) -> bool:
 
 
 def answer_for_purity(has_effects: Callable[[torch.nn.Module], bool]) -> None:
-    """Dead-code elimination keeps the call of a module whose `_is_impure` is true, and looks no deeper.
+    """Makes dead-code elimination keep the call of each module that `has_effects`.
 
-    Passes such as `split_module` make modules that nobody gets to mark, so their base class has to answer.
-    A module's own attribute of that name still wins.
+    It asks the module's `_is_impure`, and looks no deeper. Passes such as `split_module` make modules that
+    nobody gets to mark, so their base class has to answer. A module's own attribute of that name still wins.
     """
 
     class Answer:
@@ -207,7 +207,10 @@ def answer_for_purity(has_effects: Callable[[torch.nn.Module], bool]) -> None:
 
 
 def on_fx_traces(start: Callable[[], None], end: Callable[[], None]) -> None:
-    """An FX tracer has no hook. But it replaces each name given to `fx.wrap`, and puts it back at the end."""
+    """Calls `start` and `end` around each FX trace.
+
+    A tracer has no hook. But it replaces each name given to `fx.wrap`, and puts it back at the end.
+    """
 
     def wrapped() -> None:
         """The one name in the namespace."""
@@ -229,7 +232,7 @@ _jit_traces = _JitTraces()
 
 
 def around_jit_traces(context: "Callable[[], AbstractContextManager[None, bool | None]]") -> None:
-    """`jit.trace` has no hook, and to ask at each guard would slow them all."""
+    """Runs each `jit.trace` inside `context`. It has no hook, and asking at each guard would be slow."""
 
     def wrap(owner: object, name: str, position: int) -> None:
         create = getattr(owner, name)

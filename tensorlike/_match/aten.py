@@ -73,9 +73,9 @@ def keep_in_graph(value: object, spec: ParsedSpec, scope: Scope, origin: Origin,
 
 
 def keep_inputs_alike(origin: Origin, template: str, assumed: bool) -> None:
-    """For a `check` whose condition reached us as a plain bool, because the tool made a constant of it.
+    """Makes a captured graph reject inputs unlike the example, for a `check` that became a constant.
 
-    It holds for each call whose inputs are like the example in all that the tool took as constant.
+    The check holds for each call whose inputs are like the example in all that the tool took as constant.
     """
     if is_dynamo_compiling():
         if is_exporting():
@@ -95,7 +95,7 @@ def _keep_alike_in_strict_export() -> None:
 
 
 def _keep_alike(by_dynamo: bool, origin: Origin | None, assumed: bool) -> None:
-    """With no `origin` it uses torch's own assertion, for export, which checks the sizes itself."""
+    """Guards each input. With no `origin` it uses ATen's assertion, as export checks sizes itself."""
     inputs, key = captured_inputs(by_dynamo)
     for proxy in inputs:
         node = proxy.node

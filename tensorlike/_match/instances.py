@@ -1,4 +1,4 @@
-"""What a pattern asks about a value that no Spec describes, with classes known only by name."""
+"""Type tests for the members of a union that are no Specs. A pattern knows a class only by its name."""
 
 import numbers
 import sys
@@ -33,7 +33,7 @@ def _name(cls: type[object]) -> str:
 
 
 def is_instance(value: object, name: str) -> bool:
-    """An array is an instance only of array classes, though it has what `Sized` or `Hashable` ask for."""
+    """`isinstance` by name. An array counts only for array classes, and not as `Sized` or `Hashable`."""
     if type(value) is torch.Tensor:  # the usual case; a member that admits every tensor is a Spec
         return False
     if _is_subclass(type(value), name):
@@ -54,7 +54,7 @@ def _is_subclass(kind: type[object], name: str) -> bool:
 
 
 def _class_named(name: str) -> type[object] | None:
-    """It imports nothing: a class whose module is not loaded has no instances."""
+    """Finds a class without importing: one whose module is not loaded has no instances."""
     module, _, path = name.partition(":")
     found = _classes.get(name) or getattr(sys.modules.get(module), path, None)
     return found if isinstance(found, type) else None

@@ -199,7 +199,7 @@ def flatten(value: object, pattern: Pattern, origin: Origin) -> list[Group]:
 
 
 def _opened(value: object, pattern: tuple[Any, ...], origin: Origin) -> list[_Part] | None:
-    """None if the value has to meet the pattern as a whole."""
+    """The parts of a value, each with its pattern; None if it has to meet the pattern as a whole."""
     tag = pattern[0]
     if isinstance(value, Proxy) and tag not in _OPENED_ON_A_PROXY:
         return None

@@ -12,7 +12,7 @@ _PACKAGE = "tensorlike"
 
 
 def holds_a_guard(module: nn.Module) -> bool:
-    """To say yes too often only keeps a call whose result is unused."""
+    """Whether calling the module may run a guard. A wrong yes only keeps a call whose result is unused."""
     if isinstance(module, GraphModule):
         return any(_is_guard(node, module) for node in module.graph.nodes)
     return _uses_guards(getattr(type(module), "forward", None)) or any(map(is_impure, module.children()))

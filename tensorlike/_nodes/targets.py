@@ -194,7 +194,7 @@ def require(
 
 
 def _storable(value: Argument) -> Argument:
-    """What a graph cannot hold, such as an Enum or a Path, is only a word in the message anyway."""
+    """Turns into text a value for the message that a graph cannot hold, such as an Enum or a Path."""
     traced = isinstance(value, (Proxy, torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool))
     plain = value is None or type(value) in (bool, int, float, str, torch.dtype, torch.device)
     return value if traced or plain else f"{value}"

@@ -1,4 +1,4 @@
-"""What the matcher needs to know of a value, whichever array library it comes from."""
+"""The metadata of a tensor or an array, in one form for every array library."""
 
 import functools
 from collections.abc import Callable, Sequence
