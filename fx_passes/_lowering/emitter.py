@@ -1,26 +1,26 @@
-"""Writes straight-line code into a graph, in the dialect of one target.
+"""Writes straight-line code into a graph.
 
 A graph has no `if`, so conditions are combined and values chosen. Whatever is known already is folded.
 """
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
-from torch import Tensor
-from torch.fx import Graph, Node, Proxy
-from torch.fx.node import map_aggregate, map_arg
-from torch.fx.proxy import GraphAppendingTracer
+from torch import fx
+from torch.fx import Graph, Node
+from torch.fx.node import Argument, map_arg
 
-from fx_passes._lowering import scriptable
+from fx_passes._lowering.proxy import Condition, Number, Operand, Proxy, Sizes, as_argument
 from fx_passes._lowering.regions import opens_level
-from fx_passes._torch_private import ASSERT, ASSERT_SCALAR, ASSERT_TENSOR
-from tensorlike._internal import Origin, assert_metadata, failure, location
+from fx_passes._runtime.targets import keep
+from fx_passes._torch_private import ASSERT
+from tensorlike._internal import Origin
 
-TARGETS = ("fx", "script", "export")
+_IfTrue = TypeVar("_IfTrue")
+_IfFalse = TypeVar("_IfFalse")
 
 
 class NotLowerableError(Exception):
@@ -31,136 +31,121 @@ class NotLowerableError(Exception):
         self.node = node
 
 
-def replace_uses(node: Node, value: Any) -> None:
-    """Unlike `replace_all_uses_with`, it also takes a constant or a tuple of nodes."""
-    for user in list(node.users):
-        user.args = map_arg(user.args, lambda source: value if source is node else source)
-        user.kwargs = map_arg(user.kwargs, lambda source: value if source is node else source)
-
-
 class Emitter:
-    """Takes and returns Proxies, or plain values where the graph need not compute them."""
+    """Adds nodes at a graph's insertion point, as plain Python. A target overrides what it cannot run."""
 
-    def __init__(self, graph: Graph, target: str) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.graph: Graph = graph
-        self.target: str = target
-        self.lost_errors: dict[str, None] = {}
-        self._tracer = GraphAppendingTracer(graph)
-        self._original: set[Node] = set(graph.nodes)
-        self._effects: set[Node] = set()
+        self.lost_errors: dict[str, None] = {}  # the places of the guards that have an `error=`
+        self._tracer = fx.proxy.GraphAppendingTracer(graph)
+        self._kept: set[Node] = set(graph.nodes)
         self._tensors: set[Node] = set()
         self._has_levels: bool = any(map(opens_level, graph.nodes))
 
-    def proxy(self, node: Node) -> Any:
-        return Proxy(node, self._tracer)
+    # Nodes
 
-    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return self._tracer.create_proxy("call_function", function, args, kwargs)
+    def proxy(self, node: Node) -> Proxy:
+        return cast(Proxy, fx.Proxy(node, self._tracer))
+
+    def operand(self, argument: Argument) -> Operand:
+        """`argument`, with each node in it replaced by a Proxy."""
+        return map_arg(argument, cast(Callable[[Node], Argument], self.proxy))
+
+    def call(self, function: Callable[..., object], *args: object, **kwargs: object) -> Proxy:
+        """The arguments may hold nodes as well as Proxies."""
+        keywords = {name: as_argument(value) for name, value in kwargs.items()}
+        return self.proxy(self.graph.call_function(function, tuple(map(as_argument, args)), keywords))
 
     def disown(self, node: Node) -> None:
         """Lets `erase_unused` take a node that the graph came with."""
-        self._original.discard(node)
+        self._kept.discard(node)
 
     def erase_unused(self) -> None:
         for node in reversed(list(self.graph.nodes)):
-            if not (node.users or node in self._original or node in self._effects):
+            if not (node.users or node in self._kept or node.target is keep):
                 self.graph.erase_node(node)
 
-    def all_of(self, *conditions: Any) -> Any:
-        return self._combined(operator.and_, conditions, neutral=True)
+    # Conditions
 
-    def any_of(self, *conditions: Any) -> Any:
-        return self._combined(operator.or_, conditions, neutral=False)
+    def all_of(self, *conditions: Condition) -> Condition:
+        return _combined(operator.and_, conditions, neutral=True)
 
-    def _combined(self, combine: Callable[[Any, Any], Any], conditions: Any, neutral: bool) -> Any:
-        if any(condition is (not neutral) for condition in conditions):
-            return not neutral
-        open_ones = [condition for condition in conditions if condition is not neutral]
-        return functools.reduce(combine, open_ones) if open_ones else neutral
+    def any_of(self, *conditions: Condition) -> Condition:
+        return _combined(operator.or_, conditions, neutral=False)
 
-    def negated(self, condition: Any) -> Any:
-        if not isinstance(condition, Proxy):
-            return not condition
-        # `not` has no node that both TorchScript and unpickling can read.
-        if self.target == "export":
-            return self.call(scriptable.negation, condition)
-        return self.call(operator.eq, condition, False)
+    def negated(self, condition: Condition) -> Condition:
+        return self._not(condition) if isinstance(condition, Proxy) else not condition
 
-    def truth(self, value: Any) -> Any:
+    def _not(self, condition: Proxy) -> Proxy:
+        return self.call(operator.eq, condition, False)  # TorchScript and unpickling cannot both read `not`
+
+    def truth(self, value: Condition) -> Condition:
         """`bool(value)`. Python's own `assert` needs no conversion."""
-        if self.target == "fx":
-            return value
-        return self.call(bool if self.target == "script" else scriptable.truth, value)
+        return value
 
-    def choose(self, condition: Any, if_true: Any, if_false: Any) -> Any:
+    def counted(self, condition: Proxy) -> Proxy:
+        """A bool as the number 0 or 1."""
+        return condition
+
+    def choose(
+        self, condition: Condition, if_true: _IfTrue, if_false: _IfFalse
+    ) -> Proxy | _IfTrue | _IfFalse:
         if not isinstance(condition, Proxy) or if_true is if_false:
             return if_false if condition is False else if_true
-        index = condition if self.target == "fx" else self.call(int, condition)
-        return self.call(operator.getitem, [if_false, if_true], index)
+        return self.call(operator.getitem, [if_false, if_true], self.counted(condition))
 
-    def constant(self, data: Any, dtype: torch.dtype) -> Any:
-        """A tensor made at run time: a buffer would enter the `state_dict`, and `.half()` would round it."""
-        if self.target == "script" and dtype == torch.float64:
-            # TorchScript's `tensor` takes floats through float32, and integers exactly.
-            pairs = self.constant(map_aggregate(data, _binary), torch.int64).double()
-            return pairs.select(-1, 0) * pairs.select(-1, 1).exp2()
-        return self.call(torch.tensor, data, dtype=dtype, device="cpu")
-
-    def is_none(self, value: Any) -> Any:
+    def is_none(self, value: object) -> Condition:
         if not isinstance(value, Proxy) or value.node in self._tensors:
             return value is None
-        if self.target == "script":
-            return self.call(scriptable.is_none, value)
+        return self._is_none(value)
+
+    def _is_none(self, value: Proxy) -> Proxy:
         return self.call(operator.is_, value, None)
 
-    def is_autocasting(self, state: Sequence[Any]) -> Any:
-        """Only Python can ask torch, so a compiled program looks at a product on the module's device."""
-        if self.target == "fx":
-            kinds = ("cpu", "cuda", "mps", "xpu")
-            return self.any_of(*(self.call(torch.is_autocast_enabled, kind) for kind in kinds))
-        empty = self.call(
-            torch.empty, [0, 0], dtype=torch.float32, device=state[0].device if state else "cpu"
-        )
-        product = empty.mm(empty)
-        self.pin(product, dtype=True)
-        return product.dtype != torch.float32
+    def is_autocasting(self, state: Sequence[Proxy]) -> Condition:
+        """`state` holds tensors of the module."""
+        kinds = ("cpu", "cuda", "mps", "xpu")
+        return self.any_of(*(self.call(torch.is_autocast_enabled, kind) for kind in kinds))
 
-    def tensor(self, value: Proxy, optional: bool, message: str) -> tuple[Any, Any]:
+    # Tensors
+
+    def constant(self, data: object, dtype: torch.dtype) -> Proxy:
+        """A tensor made at run time: a buffer would enter the `state_dict`, and `.half()` would round it."""
+        return self.call(torch.tensor, data, dtype=dtype, device="cpu")
+
+    def as_tensor(self, operand: Number) -> Proxy:
+        """A tensor as it is, and a Python number as a tensor that holds it exactly."""
+        plain = self.call(torch.as_tensor, operand)
+        is_float = self.all_of(self.negated(self.call(torch.is_tensor, operand)), plain.is_floating_point())
+        return self.call(torch.as_tensor, operand, dtype=self.choose(is_float, torch.float64, None))
+
+    def tensor(self, value: Proxy, optional: bool, message: str) -> tuple[Proxy, Condition]:
         """Asserts that `value` is a tensor. Returns one that is safe to read, and whether `value` is None."""
         if value.node in self._tensors:
             return value, False
-        tensor, absent = value, False
-        if optional or (self.target == "script" and value.node.type not in (None, Tensor)):
-            absent = self.is_none(value)
-            blank = self.call(torch.zeros, [1] * 8)  # of a rank that any row rule can read
-            if self.target == "script":
-                tensor = self.call(scriptable.or_else, value, blank)
-            else:
-                tensor = self.choose(absent, blank, value)
-            if not optional:
-                self.require(self.negated(absent), message)
-        if self.target != "script":  # whose compiler knows the types
-            self.require(self.call(torch.is_tensor, tensor), message)
-        if tensor is value:
+        absent = optional and self.is_none(value)
+        if optional:  # the stand-in has a rank that any row rule can read
+            value = self._or_else(value, absent, self.call(torch.zeros, [1] * 8))
+        else:
             self._tensors.add(value.node)
-        return tensor, absent if optional else False
+        self.require_type(self.call(torch.is_tensor, value), message)
+        return value, absent
 
-    def sizes(self, sizes: Any, like: Any) -> Any:
+    def _or_else(self, value: Proxy, is_none: Condition, other: Proxy) -> Proxy:
+        return self.choose(is_none, other, value)
+
+    # Shapes
+
+    def sizes(self, sizes: Sizes, like: Proxy) -> Proxy:
         """A sequence of sizes as the type that `like.shape` has, so that the two can be compared."""
-        if isinstance(sizes, Proxy) and self.target != "script":
-            sizes = self.call(tuple, sizes)
+        sizes = self.call(tuple, sizes) if isinstance(sizes, Proxy) else sizes
         return like.shape[:0] + sizes
 
-    def same_sizes(self, first: Any, second: Any) -> Any:
-        if self.target == "export":  # comparing tuples would fix what is symbolic
-            return self.call(scriptable.same_sizes, first, second)
+    def same_sizes(self, first: Proxy, second: Proxy) -> Proxy:
         return first == second
 
-    def broadcast(self, first: Any, second: Any) -> tuple[Any, Any]:
+    def broadcast(self, first: Proxy, second: Proxy) -> tuple[Proxy, Proxy]:
         """Whether two shapes broadcast, and the shape that they give if so."""
-        if self.target != "fx":
-            both = self.call(scriptable.broadcast, first, second)
-            return both[0], both[1]
         # Without a loop, the axes go side by side in tensors. `torch.broadcast_shapes` would raise.
         extra = self.call(len, first) - self.call(len, second)
         left = self.constant((1,) * -extra + self.call(tuple, first), torch.int64)
@@ -168,45 +153,53 @@ class Emitter:
         merged = right.where(left == 1, left)
         return ((right == 1) | (right == merged)).all().item(), self.call(torch.Size, merged.tolist())
 
+    # Assertions
+
     def message(self, origin: Origin, problem: str, assumed: bool) -> str:
-        text = str(failure(origin._replace(error=None), problem, assumed))
+        text = str(origin._replace(error=None).failure(problem, assumed))
         if origin.error is None:
             return text
-        self.lost_errors[location(origin.file, origin.line, origin.function)] = None
+        self.lost_errors[origin.site.location] = None
         return f"{origin.error.partition(':')[2].partition('#')[0]}: {text}"
 
-    def require(self, condition: Any, message: str) -> None:
+    def require(self, condition: Condition, message: str) -> None:
         """Asserts a bool."""
         if condition is not True:
-            self._assert(ASSERT_SCALAR if self.target == "export" else ASSERT, condition, self._text(message))
+            self._assert(condition, message, is_tensor=False)
 
-    def require_all(self, mask: Any, message: str, unless: Any = False) -> None:
+    def require_type(self, condition: Condition, message: str) -> None:
+        """Asserts a bool that tests the class of a value."""
+        self.require(condition, message)
+
+    def require_all(self, mask: Proxy, message: str, unless: Condition = False) -> None:
         """Asserts that a tensor is true everywhere."""
         verdict = mask.all()
         if self._has_levels:  # under `vmap` that is a verdict for each sample, which nothing can assert
             verdict = self.call(torch.func.debug_unwrap, verdict).all()
         if unless is not False:
             verdict = verdict | self.constant(unless, torch.bool)
-        self._assert(ASSERT_TENSOR if self.target == "export" else ASSERT, verdict, self._text(message))
+        self._assert(verdict, message, is_tensor=True)
 
-    def pin(self, tensor: Any, rank: bool = False, dtype: bool = False, device: bool = False) -> None:
-        """Export decides such conditions once, for its example, and its program then checks none of them."""
-        if self.target == "export" and (rank or dtype or device):
-            self._assert(assert_metadata, tensor, rank, dtype, device)
+    def require_true(self, value: Proxy, message: str) -> None:
+        """Asserts a value of unknown type: a tensor everywhere, and any other object by its truth."""
+        is_tensor = self.call(torch.is_tensor, value)
+        self.require(self.truth(self.choose(is_tensor, True, value)), message)
+        self.require_all(self.choose(is_tensor, value, self.constant(True, torch.bool)), message)
 
-    def _text(self, message: str) -> str:
-        """C++ ends a message at a NUL, and takes only UTF-8."""
-        if self.target == "fx":
-            return message
-        return message.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+    def pin(self, tensor: Proxy, rank: bool = False, dtype: bool = False, device: bool = False) -> None:
+        """Announces a condition on these properties of a tensor, for a target that decides it only once."""
 
-    def _assert(self, assertion: Callable[..., Any], *args: Any) -> None:
-        self._effects.add(self.call(assertion, *args).node)
+    def _assert(self, verdict: Condition, message: str, is_tensor: bool) -> None:
+        self._statement(ASSERT, verdict, message)
+
+    def _statement(self, function: Callable[..., object], *args: object) -> None:
+        self._kept.add(self.call(function, *args).node)
 
 
-def _binary(number: Any) -> list[int]:
-    """The integers for which `number == digits * 2**exponent`."""
-    if math.isinf(number):
-        return [int(math.copysign(1, number)), 2000]
-    exponent = max(math.frexp(number)[1] - 53, -1074)
-    return [int(math.ldexp(number, -exponent)), exponent]
+def _combined(
+    combine: Callable[[Condition, Condition], Condition], conditions: Sequence[Condition], neutral: bool
+) -> Condition:
+    if any(condition is (not neutral) for condition in conditions):
+        return not neutral
+    open_ones = [condition for condition in conditions if condition is not neutral]
+    return functools.reduce(combine, open_ones) if open_ones else neutral

@@ -2,26 +2,30 @@
 
 import copy
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.graph import PythonCode
 
-from fx_passes._live.module import FollowingModule, follower_of
+from fx_passes._live.module import FollowingModule, shallow_copy
 from fx_passes._live.nodes import store, unchanged
 from fx_passes._live.places import Place
 from fx_passes._live.state import State, module_place
-from fx_passes._lowering.module import for_compiler, prepare_code
-from fx_passes._lowering.standalone import ATTRIBUTE_PATH, make_reloadable
-from fx_passes._lowering.state import ELSEWHERE, PLACE, STORE, drop_stores, freeze_settings
+from fx_passes._lowering.reloadable import ATTRIBUTE_PATH
+from fx_passes._lowering.state import ELSEWHERE, PLACE, STORE, WatchCall, drop_stores
+from fx_passes._lowering.targets.base import Target
+from fx_passes._lowering.targets.fx import FxTarget
 from fx_passes._runtime.entry_point import entry_point, runner
 from fx_passes._torch_private import forget_tracer
 
 
 class LoweredFollower(FollowingModule):
-    _lowered_for: str = "fx"
-    _watches: tuple[tuple[Any, ...], ...] = ()  # the arguments of `unchanged`
+    """A lowered module, for as long as it runs here: it reads and stores the model's own values."""
+
+    _lowered_for: type[Target] = FxTarget
+    _watches: tuple[WatchCall, ...] = ()
     _elsewhere: tuple[tuple[State, Place], ...] = ()
 
     def __getattr__(self, name: str) -> Any:
@@ -30,8 +34,8 @@ class LoweredFollower(FollowingModule):
             return state.at(place)
         return store if name == STORE else super().__getattr__(name)
 
-    def recompile(self) -> Any:
-        code = prepare_code(self, super().recompile) if self._lowered_for != "fx" else super().recompile()
+    def recompile(self) -> PythonCode:
+        code = self._lowered_for.recompile(self, super().recompile)
         if self._watches:
             run = runner(type(self).forward, self.graph, None, replays=False)
             type(self).forward = entry_point(functools.partial(_watched, run), run)
@@ -48,23 +52,17 @@ class LoweredFollower(FollowingModule):
                 vars(module)[node.target] = getattr(self, node.target)
         forget_tracer(module)
         module.graph = graph
-        if self._lowered_for == "script":
-            freeze_settings(module)
-        if self._lowered_for != "fx":
-            return for_compiler(module, module.meta)
-        make_reloadable(module)
-        module.recompile()
-        return module
+        return self._lowered_for.saved(module)
 
     def __prepare_scriptable__(self) -> GraphModule:
         self._check_model()
         return self._as_plain_module()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         self._check_model()
         return self._as_plain_module().__reduce__()
 
-    def to_folder(self, folder: Any, module_name: str = "FxModule") -> None:
+    def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:
         self._check_model()
         super().to_folder(folder, module_name)
 
@@ -73,32 +71,24 @@ class LoweredFollower(FollowingModule):
             unchanged(*arguments)
 
 
-def _watched(run: Callable[..., Any], module: LoweredFollower, *values: Any) -> Any:
+def _watched(run: Callable[..., object], module: LoweredFollower, *values: object) -> object:
     module._check_model()
     return run(module, *values)
 
 
 def _places_read_by(graph: Graph) -> list[Place]:
-    """Not the config object on the way to a number, which would then be saved whole."""
+    """The places of the model that a saved module needs: not the config object on the way to a number."""
     places: dict[Node, Place] = {node: node.meta[PLACE] for node in graph.nodes if PLACE in node.meta}
     ends = [place for node, place in places.items() if not node.users.keys() <= places.keys()]
-    paths = [*(node.target for node in graph.find_nodes(op="get_attr") if node not in places)]
-    paths += [
-        node.meta[ATTRIBUTE_PATH]
-        for node in graph.nodes
-        if ATTRIBUTE_PATH in node.meta and node not in places
-    ]
+    others = [node for node in graph.nodes if node not in places]
+    paths = [node.target for node in others if node.op == "get_attr"]
+    paths += [node.meta[ATTRIBUTE_PATH] for node in others if ATTRIBUTE_PATH in node.meta]
     return [*ends, *(module_place(str(path)) for path in paths)]
 
 
-def lowerable_copy(traced: GraphModule, target: str) -> LoweredFollower:
-    """It has the state of `traced`, and its current graph."""
-    source = traced if isinstance(traced, FollowingModule) else follower_of(traced)
-    own = source._own_attributes()
-    module = LoweredFollower(nn.Module(), Graph(), type(traced).__name__)
-    module._adopt_attributes(
-        {name: copy.copy(v) if type(v) is dict else v for name, v in own.items() if name != "_signature"}
-    )
-    module.meta, module.graph = {}, copy.deepcopy(traced.graph)
-    vars(module)["_lowered_for"] = target
+def lowerable_copy(traced: GraphModule, target: type[Target]) -> LoweredFollower:
+    """A module with the state of `traced` and a copy of its graph."""
+    module = shallow_copy(traced, LoweredFollower)
+    vars(module).pop("_signature", None)
+    vars(module).update(meta={}, _lowered_for=target)
     return module

@@ -10,9 +10,9 @@ from contextlib import ExitStack
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from fx_passes._graph.nodes import target_name
 from fx_passes._lowering.torch_private import SET_GRAD_MODE, within
-from fx_passes._torch_private import ASSERT_SCALAR, ASSERT_TENSOR, TRANSFORM_LEVELS
-from tensorlike._internal import assert_metadata
+from fx_passes._torch_private import TRANSFORM_LEVELS
 
 _SWITCHES: tuple[object, ...] = (torch.set_grad_enabled, SET_GRAD_MODE)
 
@@ -27,11 +27,14 @@ def is_exit(node: Node) -> bool:
 
 def opens_level(node: Node) -> bool:
     """Whether it starts a `vmap` or a `grad`."""
-    return getattr(node.target, "__name__", "") in TRANSFORM_LEVELS
+    return target_name(node) in TRANSFORM_LEVELS
 
 
-def has_regions(graph: Graph) -> bool:
-    return any(map(_changes_mode, graph.nodes))
+def stretch_of_regions(graph: Graph) -> list[Node]:
+    """The nodes from the first that changes a mode to the last; none if the graph has no region."""
+    nodes = list(graph.nodes)
+    marks = [index for index, node in enumerate(nodes) if _changes_mode(node)]
+    return nodes[marks[0] : marks[-1] + 1] if marks else []
 
 
 def _changes_mode(node: Node) -> bool:
@@ -40,24 +43,9 @@ def _changes_mode(node: Node) -> bool:
     return is_manager or is_entry(node) or is_exit(node) or node.target in _SWITCHES
 
 
-def assert_outside_regions(graph: Graph) -> None:
-    """For export, whose own `no_grad` has no `finally`: each assertion runs in the caller's gradient mode."""
-    stretch = _stretch(graph)
-    with graph.inserting_before(stretch[0]):
-        callers = graph.call_function(torch.is_grad_enabled)
-    for node in stretch:
-        if node.target in (ASSERT_SCALAR, ASSERT_TENSOR, assert_metadata):
-            with graph.inserting_before(node):
-                manager = graph.call_function(torch.set_grad_enabled, (callers,))
-                graph.call_method("__enter__", (manager,))
-            with graph.inserting_after(node):
-                graph.call_method("__exit__", (manager, None, None, None))
-
-
-def enclose_regions(module: GraphModule, path: str) -> GraphModule:
+def enclose_regions(module: GraphModule, stretch: list[Node], path: str) -> GraphModule:
     """Moves the stretch into a new submodule at `path`, which is returned. It holds no state."""
     graph = module.graph
-    stretch = _stretch(graph)
     after = stretch[-1].next
     with graph.inserting_before(stretch[0]):
         for node in stretch:
@@ -81,12 +69,6 @@ def enclose_regions(module: GraphModule, path: str) -> GraphModule:
     for node in reversed(inside):
         graph.erase_node(node)
     return body
-
-
-def _stretch(graph: Graph) -> list[Node]:
-    nodes = list(graph.nodes)
-    marks = [index for index, node in enumerate(nodes) if _changes_mode(node)]
-    return nodes[marks[0] : marks[-1] + 1]
 
 
 def _body(inputs: list[Node], nodes: list[Node], outputs: list[Node]) -> Graph:

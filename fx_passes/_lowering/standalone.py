@@ -1,50 +1,20 @@
-"""Cuts a module's other ties to this library, and makes its code survive being saved.
+"""Cuts a graph's ties to this library other than its guards and the model's state, or refuses them."""
 
-Loading a pickled `GraphModule` traces its code again with the stock tracer, which runs on the spot whatever
-does not go through a Proxy: `x is None` would turn into False, and the guard would be gone. `to_folder`
-imports nothing but torch. Both keep a call of a submodule as it is, so such functions become submodules,
-and so does reading any attribute but a parameter.
-"""
-
-import functools
 import importlib
 import inspect
-import numbers
 import operator
-import re
-from collections.abc import Callable
 from inspect import Parameter
-from typing import Any
 
-import torch
-from torch import nn
-from torch.fx import Graph, GraphModule, Node, Proxy
-from torch.fx.graph import magic_methods
-from torch.fx.node import map_arg
+from torch.fx import Graph, GraphModule, Node
 
-from fx_passes._graph.guards import is_guard
-from fx_passes._live.module import follower_of
+from fx_passes._graph.guard_nodes import is_guard
+from fx_passes._graph.guard_writing import add_require
+from fx_passes._graph.nodes import first_after_inputs, name_read
 from fx_passes._lowering.emitter import NotLowerableError
-from fx_passes._lowering.regions import enclose_regions, has_regions
 from fx_passes._runtime.targets import keep, numpy_number
-from fx_passes._torch_private import (
-    ASSERT,
-    BUFFERS,
-    UNSAVED_BUFFERS,
-    qualified_name,
-    spare_from_elimination,
-)
+from fx_passes._torch_private import BUFFERS
 from tensorlike import SpecError
-from tensorlike._internal import _nodes
-
-_HOLDER = "lowered"
-_VALUES: tuple[type[Any], ...] = (numbers.Number, torch.Tensor)
-ATTRIBUTE_PATH = "attribute"  # in the `meta` of a node that was a `get_attr`
-
-
-def plain_copy(module: GraphModule) -> GraphModule:
-    """A stock module with the same tensors and submodules, and a graph of its own."""
-    return follower_of(module)._as_plain_module()
+from tensorlike._internal import Origin
 
 
 def require_plain_signature(traced: GraphModule) -> None:
@@ -59,19 +29,17 @@ def require_plain_signature(traced: GraphModule) -> None:
 def pin_flags(module: GraphModule, paths: list[str]) -> None:
     """A plain module's `train()` sets every flag alike, where the model's own did something else."""
     graph = module.graph
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+    with graph.inserting_before(first_after_inputs(graph)):
         for path in paths:
             name, flag = f"{path}.training".lstrip("."), module.get_submodule(path).training
             condition = graph.call_function(operator.eq, (graph.create_node("get_attr", name), flag))
             words = f"the graph holds only if {'' if flag else 'not '}{name}"
-            graph.call_function(_nodes.require, (condition, words, (), ("",)), {"assumed": True})
+            add_require(graph, condition, words, (), Origin(), assumed=True)
 
 
-def call_numpy_directly(graph: Graph, target: str) -> None:
+def call_numpy_directly(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=numpy_number):
         name, args, kwargs = node.args
-        if target == "script":
-            raise NotLowerableError(f"TorchScript cannot call numpy.{name}; compute it with math", node)
         node.target, node.args, node.kwargs = getattr(importlib.import_module("numpy"), name), args, kwargs
 
 
@@ -79,12 +47,10 @@ def require_plain_nodes(graph: Graph) -> None:
     for node in graph.nodes:
         package = str(getattr(node.target, "__module__", "")).partition(".")[0]
         if node.target is operator.setitem and _is_table_of_buffers(node.args[0]):
-            raise NotLowerableError(
-                f"a saved graph would lose the assignment to {node.args[1]!r}; use copy_ instead",
-                node,
-            )
+            problem = f"a saved graph would lose the assignment to {node.args[1]!r}"
+            raise NotLowerableError(f"{problem}; use copy_ instead", node)
         is_ours = node.op == "call_function" and package in ("tensorlike", "fx_passes")
-        if is_ours and not is_guard(node) and node.target not in (keep, _nodes.bound):
+        if is_ours and not (is_guard(node) or name_read(node) or node.target is keep):
             raise NotLowerableError(
                 "it calls this library; if a pass added it, lower the module that the pass was given", node
             )
@@ -92,135 +58,3 @@ def require_plain_nodes(graph: Graph) -> None:
 
 def _is_table_of_buffers(value: object) -> bool:
     return isinstance(value, Node) and value.op == "get_attr" and str(value.target).split(".")[-1] == BUFFERS
-
-
-def drop_markers(graph: Graph, target: str) -> None:
-    """`keep` protects a side effect from FX. TorchScript and export see those for themselves."""
-    for node in graph.find_nodes(op="call_function", target=keep):
-        if target == "fx":
-            with graph.inserting_before(node):
-                graph.call_function(id, node.args)
-        graph.erase_node(node)
-
-
-def close_regions(module: GraphModule) -> None:
-    if has_regions(module.graph):
-        body = enclose_regions(module, _unused_name(module, f"{_HOLDER}_regions"))
-        _call_submodules(body)
-        body.recompile()
-
-
-def _unused_name(module: nn.Module, name: str) -> str:
-    while hasattr(module, name):
-        name += "_"
-    return name
-
-
-def make_reloadable(module: GraphModule, moves_state: bool = True) -> None:
-    """Only a module whose state is its own can move that."""
-    close_regions(module)
-    _call_submodules(module, moves_state)
-
-
-def _call_submodules(module: GraphModule, moves_state: bool = True) -> None:
-    graph = module.graph
-    holder: nn.Module = nn.Module().train(module.training)
-    path: str = _unused_name(module, _HOLDER)
-    module.add_submodule(path, holder)
-    if moves_state:
-        _move_loose_state(module, path)
-    names: dict[object, str] = {}
-
-    def as_submodule(function: Callable[..., Any]) -> str:
-        if function not in names:
-            stem = re.sub(r"\W", "", getattr(function, "__name__", "call"))
-            names[function] = f"{stem}{len(names)}"
-            holder.add_module(names[function], _calling(function))
-        return f"{path}.{names[function]}"
-
-    for node in list(graph.nodes):
-        node.type = None  # `to_folder` would not import it
-        if node.op == "call_method" and node.target != "__call__" and _is_proxys_own(node.target):
-            with graph.inserting_before(node):
-                method = graph.call_module(as_submodule(getattr), (node.args[0], node.target))
-            node.target, node.args = "__call__", (method, *node.args[1:])
-        elif node.op == "call_function" and not _is_traced_again(node):
-            node.op, node.target = "call_module", as_submodule(node.target)
-        elif node.op == "get_attr":
-            node.meta[ATTRIBUTE_PATH] = node.target
-            owner, _, name = str(node.target).rpartition(".")
-            if owner and not isinstance(getattr(module.get_submodule(owner), name), nn.Parameter):
-                with graph.inserting_before(node):
-                    node.args = (graph.create_node("get_attr", owner), name)
-                node.op, node.target = "call_module", as_submodule(getattr)
-            elif not owner and name in vars(module)[BUFFERS]:
-                with graph.inserting_before(node):
-                    node.args = ((graph.get_attr(name),),)
-                node.op, node.target = "call_module", as_submodule(operator.itemgetter(0))
-    if not names:
-        module.delete_submodule(path)
-
-
-def _move_loose_state(module: GraphModule, path: str) -> None:
-    """Of the root's own attributes, `to_folder` saves only submodules and what is in the `state_dict`."""
-    holder = module.get_submodule(path)
-    boxed: set[str] = set()
-    unsaved = sorted(vars(module)[UNSAVED_BUFFERS])
-    for name in unsaved:
-        holder.register_buffer(name, getattr(module, name), persistent=False)
-        delattr(module, name)
-    for node in list(module.graph.find_nodes(op="get_attr")):
-        name = str(node.target)
-        if (
-            name in vars(module)
-            and not name.startswith("_")
-            and name != "training"
-            and isinstance(vars(module)[name], _VALUES)
-        ):
-            # Loading would freeze a read of it. A submodule rejects the assignment that would do nothing.
-            box = nn.Module().train(module.training)
-            vars(box)["value"] = vars(module).pop(name)
-            module.add_module(name, box)
-            boxed.add(name)
-        if name in boxed:
-            node.target = f"{name}.value"
-            continue
-        if name in vars(module):
-            setattr(holder, name, vars(module)[name])
-        if name in vars(module) or name in unsaved:
-            node.target = f"{path}.{name}"
-
-
-def _calling(function: Callable[..., Any]) -> nn.Module:
-    module = nn.Module()
-    vars(module)["forward"] = function
-    spare_from_elimination(module)
-    return module
-
-
-def _is_proxys_own(name: object) -> bool:
-    return name in ("node", "tracer") or hasattr(Proxy, str(name))
-
-
-def _is_traced_again(node: Node) -> bool:
-    """Whether the code for this call gives the same node when it is run on Proxies."""
-    first = node.args[0] if node.args else None
-    name = getattr(node.target, "__name__", "")
-    if node.target is getattr:  # a Proxy puts off reading an attribute until its first use
-        is_plain = len(node.args) == 2 and not _is_proxys_own(node.args[1])
-        return is_plain and isinstance(first, Node) and node.next in node.users
-    if callable(node.target) and qualified_name(node.target).startswith("torch.ops."):
-        return len(node.all_input_nodes) > 0
-    if node.target in (operator.getitem, operator.mod):
-        return isinstance(first, Node)
-    if name in magic_methods and node.target is getattr(operator, name, None):
-        return any(isinstance(argument, Node) for argument in node.args)
-    sources: list[Node] = []
-    map_arg(first, sources.append)
-    return len(sources) > 0 and node.target in _overridable()
-
-
-@functools.cache
-def _overridable() -> frozenset[object]:
-    groups = torch.overrides.get_overridable_functions().values()
-    return frozenset([ASSERT, *(function for group in groups for function in group)])

@@ -3,50 +3,53 @@
 import keyword
 import numbers
 import operator
-from typing import Any
+from typing import TypeAlias
 
-from torch import Tensor, nn
-from torch.fx import Graph, GraphModule, Node
+from torch import nn
+from torch.fx import Graph, Node
 
-from fx_passes._graph.guards import metadata_nodes
+from fx_passes._graph.guard_nodes import Unchanged, Writable, views_in
+from fx_passes._graph.nodes import metadata_nodes
 from fx_passes._live.facts import INSTANCE, Fact, is_number
 from fx_passes._live.module import FollowingModule
-from fx_passes._live.nodes import BUFFER, EXTEND, REFILL, UNSAVED_BUFFER, current_values, store, unchanged
+from fx_passes._live.nodes import BUFFER, EXTEND, REFILL, UNSAVED_BUFFER, current_values, store
 from fx_passes._live.places import ATTRIBUTE, ITEM, MODEL, Place, is_plain
 from fx_passes._live.state import State
 from fx_passes._live.state_nodes import read_by, reads_number, value_read_by, watch_of
 from fx_passes._live.watch import Watch
-from fx_passes._lowering.emitter import NotLowerableError, replace_uses
-from fx_passes._lowering.number_types import NUMBER_TYPE
+from fx_passes._lowering.emitter import NotLowerableError
+from fx_passes._lowering.proxy import as_argument
 from fx_passes._runtime.targets import keep
 from fx_passes._torch_private import BUFFERS
-from tensorlike._internal import Origin, writable
+from tensorlike._internal import Origin, StoredOrigin
 
 # An attribute of this name and a number gives a value that no chain of attributes leads to, such as a global.
 ELSEWHERE = "_model_value"
 STORE = "_store_on_model"
 # Keys of `node.meta`.
-PLACE, ONLY_STORES = "place", "only_stores"
+PLACE, ONLY_STORES, NUMBER_TYPE = "place", "only_stores", "number_type"
+WatchCall: TypeAlias = tuple[Watch, None, str, StoredOrigin, bool]  # the arguments of `unchanged`
 
 
-def take_out_watches(graph: Graph) -> list[tuple[Any, ...]]:
-    """Gives the arguments of each call of `unchanged`."""
-    calls = []
-    for node in graph.find_nodes(op="call_function", target=unchanged):
-        calls.append((watch_of(node), None, *node.args[2:], node.kwargs.get("assumed", False)))
-        _erase(node)
+def take_out_watches(graph: Graph) -> list[WatchCall]:
+    """Erases the guards on the model's Python state, which the module runs itself until it is saved."""
+    calls: list[WatchCall] = []
+    for node, guard in views_in(graph).items():
+        if isinstance(guard, Unchanged) and (watch := watch_of(node)) is not None:
+            calls.append((watch, None, guard.words, tuple(guard.origin), guard.assumed))
+            _erase(node)
     return calls
 
 
 def drop_checks_of_own_tensors(graph: Graph) -> None:
     """Tracing has found a plan's targets distinct, and those that a saved module holds stay so."""
-    for node in graph.find_nodes(op="call_function", target=writable):
-        if all(source.op == "get_attr" for source in node.all_input_nodes):
+    for node, guard in views_in(graph).items():
+        if isinstance(guard, Writable) and all(source.op == "get_attr" for source in node.all_input_nodes):
             _erase(node)
 
 
-def watch_number_types(graph: Graph) -> list[tuple[Any, ...]]:
-    """The same for a new watch. Python's arithmetic is respelt for the types that its operands have now."""
+def watch_number_types(graph: Graph) -> list[WatchCall]:
+    """Watches that each of the model's numbers that the graph computes with keeps its type."""
     metadata = metadata_nodes(graph)
     facts: dict[State, list[Fact]] = {}
     for node in filter(reads_number, graph.nodes):
@@ -65,18 +68,15 @@ def require_unread_stores(graph: Graph) -> None:
     """A saved graph stores nothing, which is right only if no later call reads that."""
     read = [found[1] for found in map(read_by, graph.nodes) if found is not None]
     for node in graph.find_nodes(op="call_function", target=store):
-        arguments: Any = node.args
-        found, how, key = read_by(arguments[0]), arguments[1], arguments[2]
-        if found is None:
+        source, how, key = node.args[:3]
+        found = read_by(source)
+        if found is None or not isinstance(source, Node):
             raise NotLowerableError("a saved graph would lose this assignment", node)
-        holder, owner = found[1], value_read_by(arguments[0])
-        steps = holder.steps if how in (EXTEND, REFILL) else (*holder.steps, (how, key))
-        is_read = any(p.root == holder.root and p.steps[: len(steps)] == steps and p != holder for p in read)
-        if (
-            is_read
-            or how in (BUFFER, UNSAVED_BUFFER)
-            or (isinstance(owner, nn.Module) and key in vars(owner)[BUFFERS])
-        ):
+        holder, owner = found[1], value_read_by(source)
+        changed = holder if how in (EXTEND, REFILL) else holder._replace(steps=(*holder.steps, (how, key)))
+        is_buffer = isinstance(owner, nn.Module) and key in vars(owner)[BUFFERS]
+        is_read = any(place.is_within(changed) and place != holder for place in read)
+        if is_read or is_buffer or how in (BUFFER, UNSAVED_BUFFER):
             problem = f"a saved graph would lose the assignment to {key or holder.label!r}"
             raise NotLowerableError(f"{problem}; keep it in a buffer, and use copy_ instead", node)
 
@@ -115,26 +115,29 @@ def _chain(graph: Graph, state: State, place: Place) -> Node | None:
         return None
     holders = [state.at(place._replace(steps=place.steps[:length])) for length in range(len(place.steps))]
     count = next((n for n, holder in enumerate(holders) if not isinstance(holder, nn.Module)), len(holders))
-    if any(how != ATTRIBUTE for how, _ in place.steps[:count]) or FollowingModule._has_own(place.steps[0][1]):
+    if any(how != ATTRIBUTE for how, _ in place.steps[:count]) or FollowingModule._has_own(place.names[0]):
         return None
-    node = graph.create_node("get_attr", ".".join(key for _, key in place.steps[:count]))
+    node = graph.create_node("get_attr", ".".join(place.names[:count]))
     node.meta[PLACE] = place._replace(steps=place.steps[:count])
     for length, (how, key) in enumerate(place.steps[count:], count + 1):
-        node = graph.call_function(getattr if how == ATTRIBUTE else operator.getitem, (node, key))
+        node = graph.call_function(
+            getattr if how == ATTRIBUTE else operator.getitem, (node, as_argument(key))
+        )
         node.meta[PLACE] = place._replace(steps=place.steps[:length])
     return node
 
 
-def _is_writable(how: str, key: Any) -> bool:
-    if how == ATTRIBUTE:
-        return (
+def _is_writable(how: str, key: object) -> bool:
+    """Whether generated code can spell this step."""
+    if how == ATTRIBUTE and isinstance(key, str):
+        return key.isdigit() or (
             key.isidentifier() and not keyword.iskeyword(key) and not key.startswith("__")
-        ) or key.isdigit()
+        )
     return how == ITEM and is_plain(key)
 
 
 def _mark_what_only_stores(graph: Graph) -> None:
-    """The stores, and the objects that are built for them alone. Lowering respells both."""
+    """Marks the stores, and the objects that are built for them alone. Lowering respells both."""
     marked = set(graph.find_nodes(op="call_function", target=store))
     for node in reversed(graph.nodes):
         filling = _filling(node) if node.target == "__new__" else []
@@ -157,6 +160,7 @@ def _filling(made: Node) -> list[Node]:
 
 
 def drop_stores(graph: Graph) -> None:
+    """For a saved module, which has no model to store on."""
     doomed: set[Node] = set()
     for node in graph.nodes:
         if ONLY_STORES in node.meta or not doomed.isdisjoint(node.all_input_nodes):
@@ -167,32 +171,9 @@ def drop_stores(graph: Graph) -> None:
 
 
 def _erase(node: Node) -> None:
-    """With the lookups that only it needed."""
+    """Erases a node, with the lookups that only it needed."""
     sources = node.all_input_nodes
     node.graph.erase_node(node)
     for source in sources:
         if not source.users and (source.op == "get_attr" or PLACE in source.meta):
             _erase(source)
-
-
-def freeze_settings(module: GraphModule) -> None:
-    """For TorchScript, which can hold a number or a tensor, but no config object."""
-    graph, values = module.graph, {}
-    for node in list(graph.nodes):
-        if node.op == "get_attr":
-            values[node] = operator.attrgetter(str(node.target))(module)
-        elif PLACE in node.meta:
-            values[node] = node.target(values[node.args[0]], node.args[1])
-    for node, value in reversed(values.items()):
-        is_attribute = node.op == "get_attr" and type(value) in (
-            int,
-            float,
-        )  # which stays one, to be set later
-        if is_number(value) and node.users and not is_attribute:
-            replace_uses(node, getattr(value, "item", lambda value=value: value)())
-        elif isinstance(value, Tensor) and node.op != "get_attr":
-            module.register_buffer(name := f"_{node.name}", value, persistent=False)
-            with graph.inserting_before(node):
-                node.replace_all_uses_with(graph.get_attr(name))
-        if not node.users:
-            graph.erase_node(node)

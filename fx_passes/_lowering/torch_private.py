@@ -1,7 +1,6 @@
 """The private torch APIs that only lowering uses."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.utils._contextlib import context_decorator
@@ -10,10 +9,10 @@ from torch.utils._contextlib import context_decorator
 SET_GRAD_MODE: object = torch._C._set_grad_enabled
 # `within(manager, function)` runs `function` in `with manager`. No public function does, and a saved module
 # can call nothing of ours.
-within: Callable[..., Any] = context_decorator
+within: Callable[..., object] = context_decorator
 
 
-def hide_from_dynamo(function: Callable[..., Any]) -> None:
+def hide_from_dynamo(function: Callable[..., object]) -> None:
     """`torch.compiler.disable` would give a wrapper, whose globals TorchScript takes for the function's."""
     from torch._dynamo.decorators import skip  # dynamo takes seconds to load
 

@@ -12,11 +12,17 @@ from torch.fx import symbolic_trace
 import fx_passes
 import tensorlike as tl
 from fx_passes import lower_guards
+from fx_passes._graph import guard_nodes
 from tensorlike import GuardError, Spec, SpecError
-from tensorlike._internal import GUARD_TARGETS
+from tensorlike._base.targets import NODE_TARGETS, NodeTarget
 from tensorlike.storage import assert_can_mut, assert_no_alias
+from tests.fx_passes.lowering.forms import (
+    REJECTED,
+    quiet_torchscript,
+    scripted,
+)
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit|TorchScript|Was not able to save)")
+pytestmark = quiet_torchscript
 
 NAN, INF = float("nan"), float("inf")
 
@@ -29,7 +35,7 @@ def deployed(traced):
     return {
         "fx": lowered,
         "pickled": pickle.loads(pickle.dumps(lowered)),
-        "script": torch.jit.script(lower_guards(traced, "script")),
+        "script": scripted(traced),
         "for export": lower_guards(traced, "export"),
     }
 
@@ -39,7 +45,7 @@ def outcome(module, arguments):
     try:
         with torch.jit.optimized_execution(False):
             result = module(*arguments)
-    except (AssertionError, RuntimeError, torch.jit.Error) as error:
+    except REJECTED as error:
         assert "test_lower.py:" in str(error)
         return "rejected"
     return result.tolist() if isinstance(result, Tensor) else result
@@ -329,7 +335,13 @@ def test_a_guard_of_an_unknown_target_is_refused(monkeypatch):
     def later(value, origin, assumed=False):
         raise NotImplementedError
 
-    monkeypatch.setitem(GUARD_TARGETS, later, "value")
+    @dataclasses.dataclass(frozen=True)
+    class Later(guard_nodes._View):
+        name, usual_kind = "later", "value"
+        value: object
+
+    monkeypatch.setitem(NODE_TARGETS, later, NodeTarget("value"))
+    monkeypatch.setitem(guard_nodes.VIEWS, "later", Later)
     graph = torch.fx.Graph()
     graph.output(graph.call_function(later, (graph.placeholder("x"), ("x", "model.py", 7, "forward"))))
     with pytest.raises(SpecError, match=r"model\.py:7"):

@@ -1,5 +1,4 @@
 import copy
-import io
 import itertools
 import linecache
 import math
@@ -14,8 +13,12 @@ from torch.testing import assert_close
 import fx_passes
 from fx_passes import lower_guards
 from tensorlike import GuardError, SpecError
+from tests.fx_passes.lowering.forms import (
+    quiet_torchscript,
+    saved_script,
+)
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit|TorchScript)")
+pytestmark = quiet_torchscript
 
 SIZES = ("x.shape[0]", "x.size(1)", "x.numel()", "(x.shape[0] - 5)", "(x.shape[1] / 4)", "(len(x) > 3)")
 ITEMS = ("y[0].item()", "y[1].item()")
@@ -45,11 +48,6 @@ def function_of(body):
     linecache.cache[f"<{body}>"] = (len(source), None, source.splitlines(keepends=True), f"<{body}>")
     exec(compile(source, f"<{body}>", "exec"), namespace)
     return namespace["function"]
-
-
-def saved_script(traced):
-    script = torch.jit.script(lower_guards(traced, "script"))
-    return torch.jit.load(io.BytesIO(script.save_to_buffer()))
 
 
 def exported(traced, strict):
@@ -179,6 +177,7 @@ def test_what_a_script_would_compute_otherwise_is_refused(body):
     [
         "x * (-2) ** x.shape[0] + int(len(x) > 3) + (x.shape[0] ^ 5) + int(x.shape[1] / 4)",
         "x * max(x.shape[0], 0.5)",
+        "x * min(len(x) > 3, False) + max(len(x) > 3, True) + ((len(x) > 3) ^ True)",
         "x * (x.numel() // 0.1)",
     ],
 )

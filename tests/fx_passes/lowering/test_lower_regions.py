@@ -1,5 +1,4 @@
 import copy
-import importlib.util
 import io
 import pickle
 
@@ -11,8 +10,9 @@ from torch.testing import assert_close
 import fx_passes
 import tensorlike as tl
 from fx_passes import lower_guards
+from tests.fx_passes.lowering.forms import quiet_torchscript, scripted, through_folder
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit|TorchScript|Was not able to save)")
+pytestmark = quiet_torchscript
 
 X, ROWS = torch.arange(6.0).reshape(2, 3), torch.tensor([1, 0])
 
@@ -87,14 +87,6 @@ def behaves_like(module, model, failures=tuple(BAD)):
             assert modes() == before, caught  # while the exception, and so each frame, is alive
 
 
-def imported(module, folder):
-    module.to_folder(folder)
-    spec = importlib.util.spec_from_file_location("saved", folder / "module.py")
-    saved = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(saved)
-    return saved.FxModule()
-
-
 def lowered(target, region):
     model = Target(region)
     return lower_guards(fx_passes.trace(model, (X, ROWS)), target), model
@@ -106,8 +98,8 @@ def test_a_region_closes_in_every_copy(target, region, tmp_path, request):
         pytest.skip("this torch cannot pickle a graph that calls a method of its C classes as a function")
     module, model = lowered(target, region)
     assert list(module.state_dict()) == list(model.state_dict())
-    reloaded = pickle.loads(pickle.dumps(module))
-    for each in (module, copy.copy(module), copy.deepcopy(module), reloaded, imported(module, tmp_path)):
+    loaded = pickle.loads(pickle.dumps(module))
+    for each in (module, copy.copy(module), copy.deepcopy(module), loaded, through_folder(module, tmp_path)):
         behaves_like(each, model)
 
 
@@ -148,7 +140,7 @@ def test_a_script_does_not_merge_equal_operations_across_a_region():
             inside = x.exp().view(x.shape) + x.sin() * len(x)
         return before * inside * x.sin()
 
-    script = torch.jit.script(lower_guards(fx_passes.trace(function, (X,)), "script"))
+    script = scripted(fx_passes.trace(function, (X,)))
     x = X.clone().requires_grad_()
     for _ in range(4):  # it optimises again after the first calls
         assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (script, function)))

@@ -1,7 +1,6 @@
 import collections
 import gc
 import pickle
-import runpy
 import subprocess
 import sys
 from typing import Annotated
@@ -16,8 +15,15 @@ import fx_passes
 import tensorlike as tl
 from fx_passes import list_guards, lower_guards
 from tensorlike import Spec, SpecError
+from tests.fx_passes.lowering.forms import (
+    REJECTED,
+    quiet_torchscript,
+    reloaded,
+    scripted,
+    through_folder,
+)
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit|TorchScript|Was not able to save)")
+pytestmark = quiet_torchscript
 
 FORMS = ("folder", "save", "script", "strict", "loose")
 OFFSET = torch.arange(3.0)
@@ -99,7 +105,7 @@ for tracer in expected:
 def save_in_every_form(traced, stem):
     torch.save(lower_guards(traced), f"{stem}.pt")
     lower_guards(traced).to_folder(stem)
-    torch.jit.script(lower_guards(traced, "script")).save(f"{stem}.script")
+    scripted(traced).save(f"{stem}.script")
     for name in ("strict", "loose"):
         program = torch.export.export(
             lower_guards(traced, "export"),
@@ -143,15 +149,6 @@ def test_saved_modules_reject_where_our_packages_cannot_be_imported(tmp_path):
         assert named or (form in ("strict", "loose") and not on_tensor)
 
 
-def reloaded(traced):
-    return pickle.loads(pickle.dumps(lower_guards(traced)))
-
-
-def scripted(traced):
-    return torch.jit.script(lower_guards(traced, "script"))
-
-
-REJECTED = (AssertionError, RuntimeError, torch.jit.Error)
 each_form = pytest.mark.parametrize("deploy", [lower_guards, reloaded, scripted])
 
 
@@ -305,5 +302,40 @@ def test_what_saving_would_change_is_refused():
 
 def test_a_folder_keeps_the_mode(tmp_path):
     model, x = nn.Sequential(collections.OrderedDict(norm=nn.BatchNorm1d(2))).eval(), torch.randn(3, 2)
-    lower_guards(fx_passes.trace(model, (x,))).to_folder(tmp_path, "Saved")
-    assert torch.equal(runpy.run_path(str(tmp_path / "module.py"))["Saved"]()(x), model(x))
+    saved = through_folder(lower_guards(fx_passes.trace(model, (x,))), tmp_path, "Saved")
+    assert torch.equal(saved(x), model(x))
+
+
+class Remembering(nn.Module):
+    def forward(self, x):
+        self.latest = x * 2
+        return x
+
+
+def test_a_store_on_the_model_survives_dead_code_elimination():
+    model = Remembering()
+    lowered = lower_guards(fx_passes.trace(model, (torch.ones(1),)))
+    lowered.graph.eliminate_dead_code()
+    lowered.recompile()
+    lowered(torch.tensor([5.0]))
+    assert model.latest.tolist() == [10]
+
+
+# What the pickle of a module for a compiler may name, by module of `fx_passes._lowering`.
+STORED = {
+    "module": "restore",
+    "scriptable": "broadcast is_none is_same negation or_else same_sizes truth with_returns",
+    "elements": "exported_tensor scripted_tensor",
+    "export_arithmetic": "counted decided exact_floordiv extreme",
+    "script_source": "_Default",
+    "script_numbers": """absolute add and_ ceil defined floor floordiv index invert is_finite is_inf is_nan
+        larger log2 lshift mod mul neg of_bool or_ plain power product real rounded rshift smaller sub
+        truediv trunc truth type_name xor""",
+}
+
+
+@pytest.mark.parametrize("module", STORED)
+def test_what_nodes_call_keeps_its_stored_name(module):
+    for name in STORED[module].split():
+        found = pickle.loads(f"cfx_passes._lowering.{module}\n{name}\n.".encode())
+        assert (found.__module__, found.__name__) == (f"fx_passes._lowering.{module}", name)

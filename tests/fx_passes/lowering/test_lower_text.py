@@ -1,6 +1,4 @@
 import io
-import pickle
-import runpy
 
 import pytest
 import torch
@@ -8,8 +6,15 @@ import torch
 import fx_passes
 import tensorlike as tl
 from fx_passes import lower_guards
+from tests.fx_passes.lowering.forms import (
+    REJECTED,
+    quiet_torchscript,
+    reloaded,
+    saved_script,
+    through_folder,
+)
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit|TorchScript|Was not able to save)")
+pytestmark = quiet_torchscript
 
 TEXT = "a\r\nb\x00c '''\"\"\" größe 次 \U0001f600 {0} {} \\n \x1b\x7f\x0b\u2028 # type: int"
 MODE = "größe # type: int"
@@ -27,20 +32,18 @@ def test_text_stays_text(form, tmp_path):
     x = torch.ones(2)
     traced = fx_passes.trace(Worded(), (x,))
     if form == "save":
-        module = pickle.loads(pickle.dumps(lower_guards(traced)))
+        module = reloaded(traced)
     elif form == "folder":
-        lower_guards(traced).to_folder(tmp_path)
-        module = runpy.run_path(tmp_path / "module.py")["FxModule"]()
+        module = through_folder(lower_guards(traced), tmp_path)
     elif form == "script":
-        script = torch.jit.script(lower_guards(traced, "script"))
-        module = torch.jit.load(io.BytesIO(script.save_to_buffer()))
+        module = saved_script(traced)
     else:
         file = io.BytesIO()
         torch.export.save(torch.export.export(lower_guards(traced, "export"), (x, MODE)), file)
         module = torch.export.load(io.BytesIO(file.getvalue())).module()
     assert module(x, MODE).tolist() == [1, 1]
-    with pytest.raises((AssertionError, RuntimeError, torch.jit.Error)) as caught:
+    with pytest.raises(REJECTED) as caught:
         module(x / 0, MODE)
     assert TEXT in str(caught.value).replace("\\x00", "\x00")
-    with pytest.raises((AssertionError, RuntimeError, torch.jit.Error)):
+    with pytest.raises(REJECTED):
         module(x, MODE[:-1])

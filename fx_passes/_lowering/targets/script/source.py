@@ -1,16 +1,18 @@
 """Edits the code that FX generates, which is what TorchScript compiles."""
 
 import re
-from typing import Any
+from collections.abc import Callable
 
-from torch.fx import Graph, Node
-from torch.fx.node import map_aggregate
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.graph import PythonCode
+from torch.fx.node import Argument, map_aggregate
 
-from fx_passes._lowering import scriptable
 from fx_passes._lowering.emitter import Emitter, NotLowerableError
-from fx_passes._lowering.number_types import NumberTypes
-from fx_passes._lowering.regions import is_entry, is_exit
+from fx_passes._lowering.regions import is_entry, is_exit, stretch_of_regions
+from fx_passes._lowering.targets.number_types import NumberTypes
+from fx_passes._lowering.torch_private import hide_from_dynamo
 from fx_passes._runtime.targets import keep
+from tensorlike._internal import stored_in
 
 _ENTER: re.Pattern[str] = re.compile(r"\w+ = (\w+)\.__enter__\(\)")
 _EXIT: re.Pattern[str] = re.compile(r"\w+ = \w+\.__exit__\(")
@@ -40,14 +42,15 @@ def keep_regions_apart(emit: Emitter, types: NumberTypes) -> None:
             for source in node.all_input_nodes:
                 if source not in renamed and not types.of(source):
                     with emit.graph.inserting_before(node):
-                        renamed[source] = emit.call(list, [emit.proxy(source)]).pop().node
+                        renamed[source] = emit.call(list, [source]).pop().node
                 node.replace_input_with(source, renamed.get(source, source))
             if node.op != "get_attr":
                 renamed[node] = node
 
 
+@stored_in("fx_passes._lowering.script_source")
 class _Default(str):
-    """The line with the defaults is out of `_edited`'s reach."""
+    """A parameter's default text, which escapes itself, since its line is out of `_edited`'s reach."""
 
     def __repr__(self) -> str:
         return _TYPE_COMMENT.sub(r"\\x23", super().__repr__())
@@ -56,24 +59,32 @@ class _Default(str):
 def keep_text_loadable(emit: Emitter) -> None:
     """TorchScript saves a carriage return in a way that it cannot read, so the program computes each one."""
 
-    def joined(value: Any) -> Any:
+    def joined(value: Argument) -> Argument:
         if not (isinstance(value, str) and "\r" in value):
             return value
-        return emit.call(scriptable.with_returns, value.split("\r")).node
+        return emit.call(with_returns, value.split("\r")).node
 
     for node in list(emit.graph.nodes):
         if node.op != "placeholder":
             with emit.graph.inserting_before(node):
-                args: Any = map_aggregate((node.args, node.kwargs), joined)
-            node.args, node.kwargs = args
+                node.args, node.kwargs = map_aggregate((node.args, node.kwargs), joined)
         elif node.args and isinstance(default := node.args[0], str):
             if "\r" in default:
                 raise NotLowerableError("TorchScript cannot save a default with a carriage return", node)
             node.args = (_Default(default),)
 
 
-def write_for_script(graph: Graph) -> None:
-    graph.on_generate_code(lambda _: _edited)
+@stored_in("fx_passes._lowering.scriptable")
+def with_returns(parts: list[str]) -> str:
+    return chr(13 + 0 * len(parts)).join(parts)  # a constant would be folded
+
+
+def recompile(module: GraphModule, generate: Callable[[], PythonCode]) -> PythonCode:
+    module.graph.on_generate_code(lambda _: _edited)
+    code = generate()
+    if stretch_of_regions(module.graph):
+        hide_from_dynamo(type(module).forward)
+    return code
 
 
 def _edited(pieces: list[str]) -> list[str]:

@@ -3,27 +3,33 @@
 import itertools
 import math
 import operator
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import torch
 from torch.fx import Graph, Node
 
+from fx_passes._graph.nodes import operation_name
+from fx_passes._graph.operations import MEASURES, Measure
+from fx_passes._lowering.proxy import COMPARISONS
+from fx_passes._lowering.state import NUMBER_TYPE
+
 # The types that a value may have. Empty for a tensor, and for whatever else is no number.
-Types: TypeAlias = frozenset[type[Any]]
+Types: TypeAlias = frozenset[type[object]]
 
 BOOL: Types = frozenset({bool})
 INT: Types = frozenset({int})
 FLOAT: Types = frozenset({float})
-COMPARISONS: tuple[object, ...] = tuple(getattr(operator, n) for n in ("eq", "ne", "lt", "le", "gt", "ge"))
 
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor", "lshift", "rshift")
-_SYNONYMS: dict[object, object] = {
+_SYNONYMS: dict[object, Callable[..., object]] = {
     operator.pow: pow,
     operator.abs: abs,
     torch.sym_int: int,
     torch.sym_float: float,
     **{getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__") for name in _BINARY},
     operator.ipow: pow,
+    **{f"__{function.__name__}__": function for function in (int, float, bool, round)},  # methods
 }
 _GIVING: dict[Types, list[object]] = {
     BOOL: [*COMPARISONS, bool, operator.not_, math.isnan, math.isinf, math.isfinite],
@@ -39,20 +45,19 @@ _PROMOTING: tuple[object, ...] = (
     abs,
     pow,
 )
-BITWISE: tuple[object, ...] = (operator.and_, operator.or_, operator.xor)
+BITWISE: tuple[Callable[..., object], ...] = (operator.and_, operator.or_, operator.xor)
 _OF_NUMBERS: frozenset[object] = frozenset({*_GIVE, *_PROMOTING, *BITWISE, min, max, divmod})
 _KEEP_SIGN: tuple[object, ...] = (operator.add, operator.mul, operator.floordiv, operator.mod, pow, min, max)
 _COUNTS: frozenset[str] = frozenset(
-    {"dim", "ndim", "ndimension", "numel", "nelement", "element_size", "storage_offset", "len"}
-)
-NUMBER_TYPE = "number_type"  # in the `meta` of a node that reads a number from the model
+    name for name, measure in MEASURES.items() if measure in (Measure.RANK, Measure.COUNT, Measure.LENGTH)
+) | {"element_size", "storage_offset"}
 
 
-def function_of(node: Node) -> Any:
-    """What a node calls, under one of its names, or None."""
-    if node.op == "call_method" and node.target in ("__int__", "__float__", "__bool__", "__round__"):
-        return {"__int__": int, "__float__": float, "__bool__": bool, "__round__": round}[str(node.target)]
-    return _SYNONYMS.get(node.target, node.target) if node.op == "call_function" else None
+def function_of(node: Node) -> Callable[..., object] | None:
+    """What a node calls, under one of its names."""
+    if callable(node.target):
+        return _SYNONYMS.get(node.target, node.target)
+    return _SYNONYMS.get(node.target) if node.op == "call_method" else None
 
 
 def is_math(function: object) -> bool:
@@ -60,19 +65,23 @@ def is_math(function: object) -> bool:
 
 
 class NumberTypes:
-    def __init__(self, graph: Graph) -> None:
+    """The types of the numbers in a graph, once it has been `read`."""
+
+    def __init__(self) -> None:
         self._types: dict[Node, Types] = {}
         self._shapes: set[Node] = set()
         self._counts: set[Node] = set()  # the ints that cannot be negative
+
+    def read(self, graph: Graph) -> None:
         for node in graph.nodes:
             self._read(node)
 
-    def of(self, value: Any) -> Types:
+    def of(self, value: object) -> Types:
         if isinstance(value, Node):
             return self._types.get(value, frozenset())
         return frozenset({type(value)} & {bool, int, float})
 
-    def is_shape(self, value: Any) -> bool:
+    def is_shape(self, value: object) -> bool:
         if isinstance(value, (tuple, list)):
             return all(self.of(size) == INT for size in value)
         return isinstance(value, Node) and value in self._shapes
@@ -84,16 +93,15 @@ class NumberTypes:
             return True
         return function in _OF_NUMBERS and all(map(self.of, node.args))
 
-    def inherit(self, new: Node, old: Node) -> None:
-        self._types[new] = self.of(old)
+    def inherit(self, new: object, old: Node) -> None:
+        if isinstance(new, Node):
+            self._types[new] = self.of(old)
 
-    def _is_count(self, value: Any) -> bool:
+    def _is_count(self, value: object) -> bool:
         return value in self._counts if isinstance(value, Node) else type(value) is int and value >= 0
 
     def _read(self, node: Node) -> None:
-        function = function_of(node)
-        args: Any = node.args
-        name = args[1] if function is getattr else getattr(node.target, "__name__", node.target)
+        function, name, args = function_of(node), operation_name(node), node.args
         is_call = node.op in ("call_function", "call_method")
         if self.is_arithmetic(node):
             self._types[node] = self._result(function, args)
@@ -107,7 +115,7 @@ class NumberTypes:
             self._types[node] = self.of(operator.attrgetter(str(node.target))(node.graph.owning_module))
         elif is_call and name == "item":
             self._types[node] = BOOL | INT | FLOAT
-        elif is_call and (str(name).startswith("is_") or name in ("requires_grad", "equal", "allclose")):
+        elif is_call and (name.startswith("is_") or name in ("requires_grad", "equal", "allclose")):
             self._types[node] = BOOL
         elif function is operator.getitem and isinstance(args[0], list) and all(map(self.of, args[0])):
             self._types[node] = frozenset().union(*map(self.of, args[0]))
@@ -116,7 +124,7 @@ class NumberTypes:
         elif is_call:
             self._read_size(node, function, name)
 
-    def _read_size(self, node: Node, function: object, name: object) -> None:
+    def _read_size(self, node: Node, function: object, name: str) -> None:
         args = node.args
         is_one_size = None
         if name in ("shape", "size", "stride"):
@@ -131,7 +139,7 @@ class NumberTypes:
         elif is_one_size is False:
             self._shapes.add(node)
 
-    def _result(self, function: Any, args: tuple[Any, ...]) -> Types:
+    def _result(self, function: object, args: Sequence[object]) -> Types:
         given = [self.of(argument) for argument in args]
         if function in (min, max):
             return frozenset().union(*given)
@@ -142,4 +150,6 @@ class NumberTypes:
         promoted = frozenset(float if float in types else int for types in itertools.product(*given))
         if function is not pow or self._is_count(args[1]):
             return promoted
-        return promoted | FLOAT if isinstance(args[1], Node) else FLOAT if args[1] < 0 else promoted
+        if not isinstance(args[1], (int, float)):
+            return promoted | FLOAT
+        return FLOAT if args[1] < 0 else promoted

@@ -4,13 +4,16 @@ TorchScript's own makes a float of each power, `round` and mixed `min`, wraps on
 Python raises, and takes a number whose type only the data decides through 32 bits.
 """
 
+import inspect
 import math
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 
+from tensorlike._internal import stored_in
+
 if TYPE_CHECKING:
-    Number: TypeAlias = Any
+    Number: TypeAlias = float
 else:
     # To TorchScript this is one type, that of `item()`. Its values may be bools too.
     Number = int | float | complex
@@ -231,3 +234,8 @@ def product(sizes: list[int]) -> int:
     for size in sizes:
         result *= size
     return result
+
+
+for _function in list(filter(inspect.isfunction, vars().values())):
+    if _function.__module__ == __name__:
+        stored_in("fx_passes._lowering.script_numbers")(_function)

@@ -1,44 +1,54 @@
 """The matcher's rules for shapes, as straight-line code."""
 
 import operator
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias, cast
 
 from fx_passes._lowering.emitter import Emitter, NotLowerableError
-from tensorlike._internal import NAME, OPERATORS, Axis, Expression, Shape
+from fx_passes._lowering.proxy import Condition, Number, Proxy, Sizes
+from tensorlike._internal import Axis, Shape
+
+_Operator: TypeAlias = Callable[[Number, Number], Number]
 
 
 class Name(NamedTuple):
     """An optional tensor, an alternative or a `#` binds a name only sometimes, so a flag may be a Proxy."""
 
-    size: Any  # for a `*name`, the sizes
-    bound: Any = True
-    exact: Any = True  # false for a `*name` that has only been broadcast so far
+    size: object  # for a `*name`, the sizes
+    bound: Condition = True
+    exact: Condition = True  # false for a `*name` that has only been broadcast so far
 
 
 # The keys are `n`, `{self.n}` and `*batch`.
 Names: TypeAlias = dict[str, Name]
 
 
-def given(sizes: dict[str, Any]) -> Names:
+def given(sizes: Mapping[str, object]) -> Names:
     """A traced value may be one size or several, and the axis that refers to it says which."""
     return {key: Name(size) for name, size in sizes.items() for key in (name, "*" + name.lstrip("*#"))}
 
 
-def merged(emit: Emitter, condition: Any, if_true: Names, if_false: Names) -> Names:
+def merged(emit: Emitter, condition: Condition, if_true: Names, if_false: Names) -> Names:
     names = {}
-    for key in {**if_true, **if_false}:
-        first, second = if_true.get(key), if_false.get(key)
-        if first is None or second is None:
-            only = first or second
-            assert only is not None
-            taken = emit.negated(condition) if first is None else condition
-            names[key] = Name(only.size, emit.all_of(taken, only.bound), only.exact)
+    for key, name in (if_true | if_false).items():
+        if key in if_true and key in if_false:
+            pairs = zip(if_true[key], name, strict=True)
+            names[key] = Name._make(emit.choose(condition, *pair) for pair in pairs)
         else:
-            names[key] = Name(*(emit.choose(condition, *pair) for pair in zip(first, second, strict=True)))
+            taken = condition if key in if_true else emit.negated(condition)
+            names[key] = name._replace(bound=emit.all_of(taken, name.bound))
     return names
 
 
-def rank_fits(shape: Shape, tensor: Any) -> Any:
+def first_that_fits(emit: Emitter, attempts: list[tuple[Condition, Names]]) -> tuple[Condition, Names]:
+    """Whether any of the alternatives fits, and the names of the first that does."""
+    names = attempts[-1][1]
+    for fits, bound in reversed(attempts[:-1]):
+        names = merged(emit, fits, bound, names)
+    return emit.any_of(*(fits for fits, _ in attempts)), names
+
+
+def rank_fits(shape: Shape, tensor: Proxy) -> Condition:
     fixed = len(shape.head) + len(shape.tail)
     if shape.variadic is None:
         return tensor.dim() == fixed
@@ -48,11 +58,11 @@ def rank_fits(shape: Shape, tensor: Any) -> Any:
 class ShapeMatch:
     """Holds a tensor against one alternative: `fits` says whether its sizes do, and `names` what is bound."""
 
-    def __init__(self, emit: Emitter, shape: Shape, tensor: Any, names: Names, rank_is_known: bool) -> None:
+    def __init__(self, emit: Emitter, shape: Shape, tensor: Proxy, names: Names, rank_is_known: bool) -> None:
         self._emit: Emitter = emit
-        self._tensor: Any = tensor
+        self._tensor: Proxy = tensor
         self.names: Names = dict(names)
-        self._conditions: list[Any] = []
+        self._conditions: list[Condition] = []
         sizes = emit.call(getattr, tensor, "shape")
         head = tail = sizes
         if not rank_is_known:  # reading an axis that is missing must not raise
@@ -61,14 +71,14 @@ class ShapeMatch:
             self._single(axis, (head if index >= 0 else tail)[index])
         if shape.variadic is not None and shape.variadic.value:
             self._variadic(shape.variadic, sizes[len(shape.head) : -len(shape.tail) or None])
-        self.fits: Any = emit.all_of(*self._conditions)
+        self.fits: Condition = emit.all_of(*self._conditions)
 
-    def _single(self, axis: Axis, size: Any) -> None:
+    def _single(self, axis: Axis, size: Proxy) -> None:
         emit = self._emit
         exempt = size == 1 if axis.broadcasts else False
-        if axis.kind != NAME:
-            valid: list[Any] = []
-            equal = size == self._evaluate(axis.value, valid)
+        if axis.kind != "name":
+            valid: list[Condition] = []
+            equal = size == self._evaluate(axis, valid)
             self._conditions.append(emit.any_of(exempt, emit.all_of(equal, *valid)))
             return
         key = str(axis.value)
@@ -78,27 +88,32 @@ class ShapeMatch:
         bound = emit.any_of(known.bound, emit.negated(exempt))
         self.names[key] = Name(emit.choose(known.bound, known.size, size), bound)
 
-    def _evaluate(self, expression: Expression, valid: list[Any]) -> Any:
-        """Adds to `valid` what must hold for the result to mean anything."""
+    def _evaluate(self, axis: Axis, valid: list[Condition]) -> Number:
+        """The size that an axis states. Adds to `valid` what must hold for that to mean anything."""
         emit = self._emit
-        if isinstance(expression, int):
-            return expression
-        if isinstance(expression, str):
-            known = self.names.get(expression) or self.names.get(expression.strip("{}"))
-            if known is None:
-                raise NotLowerableError(f"nothing has bound {expression!r}")
-            valid.append(known.bound)
-            return known.size
-        symbol = expression[0]
-        left, right = [self._evaluate(part, valid) for part in expression[1:]]
-        if symbol in ("min", "max"):
-            return emit.choose(left < right if symbol == "min" else left > right, left, right)
-        if symbol in ("/", "//", "%", "**"):
-            valid.append(right <= 64 if symbol == "**" else right != 0)
-            right = emit.choose(valid[-1], right, 1)
-        return (operator.pow if symbol == "**" else OPERATORS[symbol])(left, right)
 
-    def _variadic(self, axis: Axis, sizes: Any) -> None:
+        def size_of(name: str) -> Number:
+            known = self.names.get(name) or self.names.get(name.strip("{}"))
+            if known is None:
+                raise NotLowerableError(f"nothing has bound {name!r}")
+            valid.append(known.bound)
+            return cast(Number, known.size)
+
+        def safe(right: Number, is_valid: Condition) -> Number:
+            valid.append(is_valid)
+            return emit.choose(is_valid, right, 1)
+
+        operators: dict[str, _Operator] = {
+            "min": lambda a, b: emit.choose(a < b, a, b),
+            "max": lambda a, b: emit.choose(a > b, a, b),
+            "/": lambda a, b: operator.truediv(a, safe(b, b != 0)),
+            "//": lambda a, b: operator.floordiv(a, safe(b, b != 0)),
+            "%": lambda a, b: operator.mod(a, safe(b, b != 0)),
+            "**": lambda a, b: operator.pow(a, safe(b, b <= 64)),
+        }
+        return axis.evaluate(size_of, operators)
+
+    def _variadic(self, axis: Axis, sizes: Proxy) -> None:
         emit, key = self._emit, f"*{axis.value}"
         known = self.names.get(key)
         if known is None:
@@ -106,7 +121,7 @@ class ShapeMatch:
                 raise NotLowerableError(f"nothing has bound {key[1:]!r}")
             self.names[key] = Name(sizes, exact=not axis.broadcasts)
             return
-        earlier = emit.sizes(known.size, like=self._tensor)
+        earlier = emit.sizes(cast(Sizes, known.size), like=self._tensor)
         exact = emit.all_of(known.bound, known.exact)
         if exact is True and not axis.broadcasts:
             self._conditions.append(emit.same_sizes(sizes, earlier))

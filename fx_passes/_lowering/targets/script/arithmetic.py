@@ -3,36 +3,32 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import Argument, map_aggregate
 
-from fx_passes._lowering import script_numbers as numbers
 from fx_passes._lowering.emitter import Emitter, NotLowerableError
-from fx_passes._lowering.number_types import (
+from fx_passes._lowering.proxy import COMPARISONS, Operand, Proxy, as_argument
+from fx_passes._lowering.state import ONLY_STORES
+from fx_passes._lowering.targets.number_types import (
     BITWISE,
     BOOL,
-    COMPARISONS,
     FLOAT,
     INT,
     NumberTypes,
     Types,
     function_of,
 )
-from fx_passes._lowering.state import ONLY_STORES
+from fx_passes._lowering.targets.script import numbers
 
-_TWINS: dict[object, Callable[..., Any]] = {
-    **{
-        getattr(operator, name): getattr(numbers, name)
-        for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "lshift", "rshift")
-    },
-    **{getattr(operator, name): getattr(numbers, name) for name in ("and_", "or_", "xor", "neg", "invert")},
+_OPERATORS = "add sub mul truediv floordiv mod lshift rshift and_ or_ xor neg invert index"
+# Each of Python's functions, and the one that gives the same in a script.
+_TWINS: dict[object, Callable[..., object]] = {
+    **{getattr(operator, name): getattr(numbers, name) for name in _OPERATORS.split()},
     **{getattr(math, name): getattr(numbers, name) for name in ("trunc", "floor", "ceil")},
     operator.pos: numbers.plain,
-    operator.index: numbers.index,
     pow: numbers.power,
     abs: numbers.absolute,
     int: numbers.trunc,
@@ -46,7 +42,7 @@ _UNARY_MATH: tuple[str, ...] = (
     *(a + name + h for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")),
 )
 # Given floats, TorchScript calls the same C function for these as Python does.
-_MATH: dict[tuple[object, int], Callable[..., Any]] = {
+_MATH: dict[tuple[object, int], Callable[..., object]] = {
     **{(getattr(math, name), 1): getattr(math, name) for name in _UNARY_MATH},
     **{(function, 2): function for function in (math.pow, math.atan2, math.copysign, math.fmod)},
     (math.log2, 1): numbers.log2,
@@ -57,9 +53,8 @@ _TESTS: dict[object, Callable[[float], bool]] = {
     math.isfinite: numbers.is_finite,
 }
 # With a number on the left of a tensor, TorchScript first makes a float of it.
-_REFLECTED: dict[object, Any] = {
-    **{function: function for function in (operator.add, operator.mul, operator.eq, operator.ne)},
-    **{function: function for function in BITWISE},
+REFLECTED: dict[object, Callable[..., object]] = {
+    **{function: function for function in (operator.add, operator.mul, operator.eq, operator.ne, *BITWISE)},
     operator.lt: operator.gt,
     operator.gt: operator.lt,
     operator.le: operator.ge,
@@ -69,7 +64,7 @@ _REFLECTED: dict[object, Any] = {
     operator.mod: lambda x, other: torch.remainder(other, x),
     pow: lambda x, other: torch.pow(other, x),
 }
-_NARROWED: dict[Types, Callable[..., Any]] = {BOOL: numbers.truth, INT: int, FLOAT: float}
+_NARROWED: dict[Types, Callable[..., object]] = {BOOL: numbers.truth, INT: int, FLOAT: float}
 _REMEDY = "; compute it with tensors"
 
 
@@ -77,23 +72,25 @@ class ScriptArithmetic:
     def __init__(self, emit: Emitter, types: NumberTypes) -> None:
         self._emit = emit
         self._types = types
+        self._call = emit.call
 
-    def respelt(self, node: Node) -> Any:
+    def respelt(self, node: Node) -> Operand:
         """What is to take the place of `node`, if anything."""
-        return self._computed(node) if self._types.is_arithmetic(node) else self._consumed(node)
+        function = function_of(node)
+        return (
+            self._computed(node, function)
+            if function and self._types.is_arithmetic(node)
+            else self._consumed(node, function)
+        )
 
-    def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return self._emit.call(function, *args, **kwargs)
-
-    def _number(self, value: Any) -> Any:
+    def _number(self, value: Argument) -> Operand:
         """An argument for a twin. `math` also takes a tensor that has one element."""
-        types, value = self._types.of(value), map_arg(value, self._emit.proxy)
+        types = self._types.of(value)
         if types == BOOL:
             return self._call(numbers.of_bool, value)
-        return value if types else self._call(float, value)
+        return self._emit.operand(value) if types else self._call(float, value)
 
-    def _computed(self, node: Node) -> Any:
-        function: Any = function_of(node)
+    def _computed(self, node: Node, function: Callable[..., object]) -> Operand:
         args = node.args
         given = {self._types.of(argument) for argument in args}
         if any(type(argument) is int and not -(2**63) <= argument < 2**63 for argument in args):
@@ -101,15 +98,13 @@ class ScriptArithmetic:
         if given == {BOOL} and function in (*BITWISE, operator.eq, operator.ne):
             return None
         if function in (int, float, operator.index) and given == {frozenset()}:  # such as a tensor
-            return self._call(int, *map_arg(args, self._emit.proxy)) if function is operator.index else None
+            return self._call(int, *args) if function is operator.index else None
         if function in COMPARISONS:
             if given <= {INT, FLOAT}:
                 return None
-            return self._call(
-                function_of(node), *(self._call(numbers.plain, self._number(each)) for each in args)
-            )
+            return self._call(function, *(self._call(numbers.plain, self._number(each)) for each in args))
         if function is math.prod and self._types.is_shape(args[0]) and not node.kwargs:
-            return self._call(numbers.product, map_arg(args[0], self._emit.proxy))
+            return self._call(numbers.product, args[0])
         if function is math.gcd and given == {INT}:
             return None
         is_plain = not node.kwargs and all(isinstance(each, (Node, int, float)) for each in args)
@@ -123,14 +118,14 @@ class ScriptArithmetic:
         name = getattr(function, "__name__", function)
         raise NotLowerableError(f"TorchScript cannot compute this {name}() as Python does{_REMEDY}", node)
 
-    def _narrowed(self, result: Any, node: Node) -> Any:
+    def _narrowed(self, result: Operand, node: Node) -> Operand:
         narrow = _NARROWED.get(self._types.of(node))
         return result if narrow is None or function_of(node) is bool else self._call(narrow, result)
 
-    def _of_floats(self, function: Any, args: tuple[Any, ...]) -> Any:
+    def _of_floats(self, function: object, args: Sequence[Argument]) -> Proxy | None:
         floats = [self._call(numbers.real, self._number(each)) for each in args]
 
-        def defined(twin: Callable[..., Any], *operands: Any) -> Any:
+        def defined(twin: Callable[..., object], *operands: Proxy) -> Proxy:
             return self._call(numbers.defined, self._call(twin, *operands), operands[0], operands[-1])
 
         if function is float:
@@ -142,11 +137,9 @@ class ScriptArithmetic:
         twin = _MATH.get((function, len(args)))
         return None if twin is None else defined(twin, *floats)
 
-    def _consumed(self, node: Node) -> Any:
+    def _consumed(self, node: Node, function: object) -> Operand:
         """TorchScript picks an overload as it compiles, by guessing if the data decides a type."""
-        function, first = function_of(node), next(iter(node.args), None)
-        if node.op == "call_method" and node.target == "tolist":
-            raise NotLowerableError("TorchScript cannot be told what tolist() gives; index the tensor", node)
+        first = next(iter(node.args), None)
         if node.target is getattr and isinstance(first, Node) and first.target is type:
             return self._type_name(first)
         if function in (torch.tensor, torch.as_tensor) and node.all_input_nodes:
@@ -160,34 +153,33 @@ class ScriptArithmetic:
             node.kwargs = {name: self._argument(value, False) for name, value in node.kwargs.items()}
         return None
 
-    def _with_tensor(self, node: Node, function: Any) -> Any:
+    def _with_tensor(self, node: Node, function: object) -> Operand:
         left, right = node.args
         is_logic = function in COMPARISONS or function in BITWISE
         if self._types.of(right) == BOOL and not is_logic:
-            node.update_arg(1, self._number(right).node)
+            node.update_arg(1, as_argument(self._number(right)))
         if len(self._types.of(left)) > 1 or (self._types.of(left) == BOOL and not is_logic):
-            if function not in _REFLECTED or not isinstance(right, Node):
+            if function not in REFLECTED or not isinstance(right, Node):
                 raise NotLowerableError(f"TorchScript must know the type of this number{_REMEDY}", node)
-            return _REFLECTED[function](self._emit.proxy(right), self._number(left))
+            return as_argument(REFLECTED[function](self._emit.proxy(right), self._number(left)))
         return None
 
-    def _argument(self, value: Any, is_index: bool) -> Any:
+    def _argument(self, value: Argument, is_index: bool) -> Argument:
         """In an index or a sequence, a number that may be an int is meant as one."""
 
-        def as_index(part: Any) -> Any:
-            is_open = len(self._types.of(part)) > 1
-            return self._call(numbers.index, self._emit.proxy(part)).node if is_open else part
+        def as_index(part: Argument) -> Argument:
+            return self._call(numbers.index, part).node if len(self._types.of(part)) > 1 else part
 
         return map_aggregate(value, as_index) if is_index or not isinstance(value, Node) else value
 
-    def _type_name(self, kind: Node) -> Any:
+    def _type_name(self, kind: Node) -> Proxy | None:
         if not self._types.of(kind.args[0]):
             return None
         name = self._call(numbers.type_name, self._number(kind.args[0]))
         self._emit.disown(kind)
         return name
 
-    def _tensor(self, node: Node) -> Any:
+    def _tensor(self, node: Node) -> Proxy | None:
         """TorchScript's `tensor` takes a float through 32 bits, and a list must have one type."""
         data = node.args[0]
         if self._types.of(data):

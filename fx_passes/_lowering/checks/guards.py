@@ -1,0 +1,126 @@
+"""Lowers each kind of guard node, or says why it cannot."""
+
+import operator
+
+import torch
+from torch.fx import Node
+
+from fx_passes._graph.guard_nodes import (
+    Clause,
+    GuardNode,
+    HasEntries,
+    HasType,
+    Match,
+    MatchOptions,
+    Premises,
+    Require,
+    view,
+)
+from fx_passes._graph.nodes import NameRead, metadata_nodes, name_read, replace_uses
+from fx_passes._lowering.checks.containers import check_entries
+from fx_passes._lowering.checks.shapes import Names, given
+from fx_passes._lowering.checks.specs import ValueCheck, is_traced, text_of
+from fx_passes._lowering.emitter import Emitter, NotLowerableError
+from fx_passes._lowering.proxy import COMPARISONS, as_argument
+from fx_passes._runtime.premises import ADVICE
+from tensorlike._internal import TORCH_NAMES, filled
+
+_GIVE_A_BOOL: tuple[object, ...] = (bool, operator.not_, operator.is_, operator.is_not)
+
+
+def replace_guards(emit: Emitter) -> list[Node]:
+    """Puts plain code in the place of each guard. Returns the other nodes that the graph had."""
+    graph, lowering = emit.graph, _Lowering(emit)
+    replaced: list[Node] = []
+    others: list[Node] = []
+    for node in list(graph.nodes):
+        found = view(node) or name_read(node)
+        (others if found is None else replaced).append(node)
+        with graph.inserting_before(node):
+            try:
+                if isinstance(found, NameRead):
+                    lowering.read_name(node, found)
+                elif found is not None:
+                    lowering.lower(found)
+            except NotLowerableError as cause:
+                raise NotLowerableError(str(cause), node) from None
+    for node in reversed(replaced):
+        if node.users:
+            raise NotLowerableError("its names are passed out of the graph", node)
+        graph.erase_node(node)
+    return others
+
+
+class _Lowering:
+    """Emits the code for one guard after another, and carries the bound names between them."""
+
+    def __init__(self, emit: Emitter) -> None:
+        self._emit = emit
+        self._metadata: set[Node] = metadata_nodes(emit.graph)
+        self._scopes: dict[object, Names] = {None: {}}  # by the `match` node that bound them
+
+    def lower(self, guard: GuardNode) -> None:
+        emit, check = self._emit, ValueCheck(self._emit, guard.origin, guard.assumed)
+        if isinstance(guard, Match):
+            sizes = given({name: emit.operand(size) for name, size in guard.sizes.items()})
+            self._scopes[guard.node] = self._match(guard.clauses, self._names_of(guard.scope) | sizes, check)
+        elif isinstance(guard, MatchOptions):
+            options = {name: emit.operand(option) for name, option in guard.options.items()}
+            check.options(emit.operand(guard.value), options)
+        elif isinstance(guard, HasType) and guard.wants_tensor:
+            check.pattern(emit.operand(guard.value), "[...] optional" if guard.admits_none else "[...]", {})
+        elif isinstance(guard, HasType):
+            check.expect(emit.negated(emit.is_none(emit.operand(guard.value))), "a value, got None")
+        elif isinstance(guard, HasEntries):
+            check_entries(check, emit.operand(guard.tree), guard.keys, guard.path)
+        elif isinstance(guard, Require):
+            self._require(guard, check)
+        elif isinstance(guard, Premises):
+            self._premises(guard, check.at(guard.origin._replace(message=ADVICE)))
+        else:
+            raise NotLowerableError("only this library can check it")
+
+    def read_name(self, node: Node, read: NameRead) -> None:
+        names, name = self._names_of(read.scope), read.name
+        known = names.get(name) or names.get(f"*{name}") or names.get(f"{{{name}}}")
+        if known is None:
+            raise NotLowerableError(f"no check has bound {name!r}")
+        self._emit.require(known.bound, f"no check has bound {name!r}")
+        replace_uses(node, size := as_argument(known.size))
+        if isinstance(size, Node):
+            self._metadata.add(size)
+
+    def _names_of(self, scope: object) -> Names:
+        if not isinstance(scope, Node | None) or scope not in self._scopes:
+            raise NotLowerableError("its names come from outside the graph")
+        return self._scopes[scope]
+
+    def _match(self, clauses: tuple[Clause, ...], names: Names, check: ValueCheck) -> Names:
+        for value, pattern, origin in clauses:
+            names = check.at(origin).pattern(self._emit.operand(value), pattern, names)
+        return names
+
+    def _require(self, guard: Require, check: ValueCheck) -> None:
+        emit, node = self._emit, guard.condition
+        shown = [
+            f"<{text_of(value)}>" if is_traced(value) else value for value in map(emit.operand, guard.shown)
+        ]
+        message = check.message(filled(guard.template, shown))
+        if not isinstance(node, Node):
+            emit.require(bool(node), message)
+        elif node.target in _GIVE_A_BOOL or (node in self._metadata and node.target in COMPARISONS):
+            emit.require(emit.proxy(node), message)
+        elif node in self._metadata:
+            emit.require(emit.truth(emit.proxy(node)), message)
+        else:
+            emit.require_true(emit.proxy(node), message)
+
+    def _premises(self, guard: Premises, check: ValueCheck) -> None:
+        emit, dtype = self._emit, guard.default_dtype
+        self._match(guard.clauses, {}, check)
+        if dtype is not None:
+            tensors = [emit.proxy(value) for value, _, _ in guard.clauses if isinstance(value, Node)]
+            check.expect(emit.negated(emit.is_autocasting(tensors)), "no autocast")
+            check.expect(
+                emit.call(torch.empty, [0]).dtype == dtype, f"the default dtype {TORCH_NAMES[dtype]}"
+            )

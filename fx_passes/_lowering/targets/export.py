@@ -1,0 +1,163 @@
+"""Lowering for `torch.export.export`, where a size or a condition may be symbolic."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import cast
+
+import torch
+from torch import SymBool, SymFloat, SymInt, Tensor
+from torch.fx import GraphModule, Node
+
+from fx_passes._lowering.emitter import NotLowerableError
+from fx_passes._lowering.proxy import Condition, Number, Operand, Proxy
+from fx_passes._lowering.regions import stretch_of_regions
+from fx_passes._lowering.reloadable import close_regions
+from fx_passes._lowering.targets.compiler import CompilerTarget, scriptable
+from fx_passes._lowering.targets.number_types import BITWISE, BOOL, FLOAT, function_of, is_math
+from fx_passes._torch_private import ASSERT_SCALAR, ASSERT_TENSOR
+from tensorlike._internal import assert_metadata, is_dynamic, stored_in
+
+_arithmetic = stored_in("fx_passes._lowering.export_arithmetic")
+# torch leaves these untyped.
+_NOT: Callable[[object], object] = torch.sym_not
+_CHOOSE: Callable[[object, int, int], int] = torch.sym_ite
+_LARGER: Callable[[float, float], float] = torch.sym_max
+_SMALLER: Callable[[float, float], float] = torch.sym_min
+
+
+class ExportTarget(CompilerTarget):
+    """Export runs the code once. What Python decides on that run is fixed in the program, and not checked."""
+
+    name = "export"
+
+    def _not(self, condition: Proxy) -> Proxy:
+        return self.call(negation, condition)
+
+    def truth(self, value: Operand) -> Proxy:
+        return self.call(truth, value)
+
+    def as_tensor(self, operand: Number) -> Proxy:
+        return self.call(exported_tensor, operand)
+
+    def same_sizes(self, first: Proxy, second: Proxy) -> Proxy:
+        return self.call(same_sizes, first, second)  # comparing tuples would fix what is symbolic
+
+    def pin(self, tensor: Proxy, rank: bool = False, dtype: bool = False, device: bool = False) -> None:
+        if rank or dtype or device:
+            self._statement(assert_metadata, tensor, rank, dtype, device)
+
+    def _assert(self, verdict: Condition, message: str, is_tensor: bool) -> None:
+        self._statement(ASSERT_TENSOR if is_tensor else ASSERT_SCALAR, verdict, message)
+
+    def _respelt_arithmetic(self, node: Node) -> Operand:
+        types, function = self.types, function_of(node)
+        given = [types.of(argument) for argument in node.args]
+        if function is None or not types.is_arithmetic(node) or not all(given) or node.kwargs:
+            return None
+        operands = [self.operand(argument) for argument in node.args]
+        if {*given, types.of(node)} == {BOOL}:
+            flags = cast(list[Condition], operands)
+            if function in (min, max):
+                return self.all_of(*flags) if function is min else self.any_of(*flags)
+            if function is operator.xor:
+                return self.all_of(self.any_of(*flags), self.negated(self.all_of(*flags)))
+            if function in (*BITWISE, operator.eq, operator.ne):
+                return None
+        as_int: Callable[[bool], int] = decided if is_math(function) else counted
+        operands = [
+            self.call(as_int, x) if kind == BOOL else x for kind, x in zip(given, operands, strict=True)
+        ]
+        first, last = operands[0], operands[-1]
+        if function in (int, float):  # which would fix the value
+            return self.call(torch.sym_int if function is int else torch.sym_float, *operands)
+        if function in (min, max):
+            return functools.reduce(functools.partial(self.call, extreme, function is max), operands)
+        if function is operator.xor:  # which export does not allow
+            return self.call(operator.or_, *operands) - self.call(operator.and_, *operands)
+        is_whole = isinstance(last, float) and last.is_integer()
+        if function is operator.floordiv and given[1] == FLOAT and not is_whole:
+            return self.call(exact_floordiv, *operands)
+        if function is pow and isinstance(first, (int, float)) and first < 0:  # the code would read `-2 ** n`
+            if given[1] == FLOAT:
+                raise NotLowerableError("export cannot raise a negative number to a float; use tensors", node)
+            return self.call(pow, -first, last) * (1 - 2 * self.call(operator.mod, last, 2))
+        return self.call(function, *operands) if BOOL in given else None
+
+    def finish(self, module: GraphModule) -> None:
+        """Export's own `no_grad` has no `finally`, so each assertion runs in the caller's gradient mode."""
+        super().finish(module)
+        if not (stretch := stretch_of_regions(self.graph)):
+            return
+        with self.graph.inserting_before(stretch[0]):
+            callers = self.call(torch.is_grad_enabled)
+        for node in stretch:
+            if node.target in (ASSERT_SCALAR, ASSERT_TENSOR, assert_metadata):
+                with self.graph.inserting_before(node):
+                    manager = self.call(torch.set_grad_enabled, callers).node
+                    self.graph.call_method("__enter__", (manager,))
+                with self.graph.inserting_after(node):
+                    self.graph.call_method("__exit__", (manager, None, None, None))
+        close_regions(module)
+
+
+@scriptable
+def truth(value: object) -> object:
+    """`bool` would fix a symbolic value, and cannot read a tensor."""
+    if isinstance(value, Tensor):
+        return (value != 0).long().item() != 0  # torch 2.9 cannot save the `item` of a bool
+    if isinstance(value, (bool, SymBool)):
+        return value
+    return value != 0 if isinstance(value, (int, float, SymInt, SymFloat)) else bool(value)
+
+
+@scriptable
+def negation(condition: object) -> object:
+    """`not` would fix a symbolic condition, and `sym_not` cannot take a plain one."""
+    return _NOT(condition) if isinstance(condition, SymBool) or is_dynamic(condition) else not condition
+
+
+@scriptable
+def same_sizes(first: list[int], second: list[int]) -> bool:
+    same = len(first) == len(second)
+    for axis in range(min(len(first), len(second))):
+        same = same & (first[axis] == second[axis])
+    return same
+
+
+@stored_in("fx_passes._lowering.elements")
+def exported_tensor(operand: Tensor | float) -> Tensor:
+    if isinstance(operand, Tensor):
+        return operand
+    dtype = torch.float64 if isinstance(operand, (float, SymFloat)) else torch.int64
+    return torch.full([], operand, dtype=dtype)
+
+
+@_arithmetic
+def counted(condition: bool | SymBool) -> int:
+    """A bool as 0 or 1. A symbolic condition is no number."""
+    is_symbolic = isinstance(condition, SymBool) or is_dynamic(condition)
+    return _CHOOSE(condition, 1, 0) if is_symbolic else int(condition)
+
+
+@_arithmetic
+def decided(condition: bool | SymBool) -> int:
+    """The same for `math`, which needs the value. This fixes the program to the example's."""
+    return 1 if condition else 0
+
+
+@_arithmetic
+def extreme(is_max: bool, a: float, b: float) -> float:
+    """Of an int and a float, torch's `max` always gives a float, and Python's the one that it picks."""
+    if isinstance(a, (float, SymFloat)) == isinstance(b, (float, SymFloat)):
+        return _LARGER(a, b) if is_max else _SMALLER(a, b)
+    return b if (b > a if is_max else b < a) else a
+
+
+@_arithmetic
+def exact_floordiv(a: float, b: float) -> float:
+    """torch takes `floor(a / b)`, and so 120 for `12 // 0.1`. This fixes the program to the example."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # which loads sympy
+
+    dividend, divisor = float(guard_scalar(a)), float(guard_scalar(b))
+    return dividend // divisor

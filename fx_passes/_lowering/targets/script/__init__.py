@@ -1,0 +1,1 @@
+"""Lowering for TorchScript. It imports what the targets share, and no other target."""

@@ -1,0 +1,201 @@
+"""Lowering for `torch.jit.script`."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.node import Argument, map_aggregate
+
+from fx_passes._graph.guard_nodes import HasEntries, HasType, view
+from fx_passes._graph.nodes import replace_uses
+from fx_passes._live.facts import is_number
+from fx_passes._lowering.emitter import NotLowerableError
+from fx_passes._lowering.proxy import Condition, Number, Operand, Proxy, Sizes, as_argument
+from fx_passes._lowering.state import PLACE
+from fx_passes._lowering.targets.compiler import CompilerTarget, scriptable
+from fx_passes._lowering.targets.script import source
+from fx_passes._lowering.targets.script.arithmetic import REFLECTED, ScriptArithmetic
+from fx_passes._runtime.targets import numpy_number
+from tensorlike._internal import stored_in, values_at
+
+_SCALARS: dict[str, type[object]] = {kind.__name__: kind for kind in (bool, int, float, str)}
+# Methods of a tensor that TorchScript knows only under another spelling.
+_METHODS: dict[object, Callable[..., object]] = {
+    "__invert__": lambda x: x.bitwise_not(),
+    "__rsub__": lambda x, other: other - x,
+    "__rdiv__": REFLECTED[operator.truediv],
+    "__rtruediv__": REFLECTED[operator.truediv],
+    "__rpow__": REFLECTED[pow],
+    "__rmod__": REFLECTED[operator.mod],
+    "bool": lambda x: x.to(torch.bool),
+}
+
+
+class ScriptTarget(CompilerTarget):
+    """TorchScript compiles the module's source, in which each value must have one static type."""
+
+    name = "script"
+    lost_regions = (torch.autocast, torch.inference_mode, torch.enable_grad, torch.set_grad_enabled)
+    recompile = staticmethod(source.recompile)
+
+    def refusal(self, node: Node) -> str | None:
+        if node.op == "placeholder":
+            return f"TorchScript has no {node.target}" if str(node.target).startswith("*") else None
+        if node.op == "call_method" and node.target == "tolist":
+            return "TorchScript cannot be told what tolist() gives; index the tensor"
+        if node.target is values_at or isinstance(view(node), HasEntries):
+            return "TorchScript cannot be told what a container holds; pass the tensors one by one"
+        if node.target is numpy_number:
+            return f"TorchScript cannot call numpy.{node.args[0]}; compute it with math"
+        return super().refusal(node)
+
+    def prepare(self) -> None:
+        """TorchScript must be told each input's type, which a graph from `trace` states as an assumption."""
+        for node in self.graph.find_nodes(op="placeholder"):
+            for user in list(node.users):
+                if user.target is type:
+                    node.type = _assumed_type(user)
+                elif node.type is not None:
+                    continue
+                elif user.target is operator.is_ and isinstance(user.args[1], bool | None):
+                    node.type = Tensor | None if user.args[1] is None else bool
+                elif (
+                    isinstance(guard := view(user), HasType) and guard.wants_tensor and not guard.admits_none
+                ):
+                    node.args = ()  # a default is no tensor, so it would be rejected
+
+    def respell(self, nodes: list[Node]) -> None:
+        source.require_nested_regions(self.graph)
+        super().respell(nodes)
+        source.keep_regions_apart(self, self.types)
+        source.keep_text_loadable(self)
+
+    def _respelt(self, node: Node) -> Operand:
+        args = [self.operand(argument) for argument in node.args]
+        if node.target in _METHODS and not node.kwargs:
+            return as_argument(_METHODS[node.target](*args))
+        if node.target not in (operator.is_, operator.is_not):
+            return super()._respelt(node)
+        if args[1] is None:
+            same = self.is_none(args[0])
+        else:
+            same = self.call(operator.eq if isinstance(args[1], bool) else is_same, *args)
+        return same if node.target is operator.is_ else self.negated(same)
+
+    def _respelt_arithmetic(self, node: Node) -> Operand:
+        return ScriptArithmetic(self, self.types).respelt(node)
+
+    @classmethod
+    def saved(cls, module: GraphModule) -> GraphModule:
+        _freeze_settings(module)
+        return super().saved(module)
+
+    def truth(self, value: Operand) -> Proxy:
+        return self.call(bool, value)
+
+    def _is_none(self, value: Proxy) -> Proxy:
+        return self.call(is_none, value)
+
+    def constant(self, data: object, dtype: torch.dtype) -> Proxy:
+        if dtype != torch.float64:
+            return super().constant(data, dtype)
+        # TorchScript's `tensor` takes floats through float32, and integers exactly.
+        pairs = super().constant(map_aggregate(as_argument(data), _binary), torch.int64).double()
+        return pairs.select(-1, 0) * pairs.select(-1, 1).exp2()
+
+    def as_tensor(self, operand: Number) -> Proxy:
+        return self.call(scripted_tensor, operand)
+
+    def tensor(self, value: Proxy, optional: bool, message: str) -> tuple[Proxy, Condition]:
+        if optional or value.node.type in (None, Tensor):
+            return super().tensor(value, optional, message)
+        tensor, absent = super().tensor(value, True, message)  # which gives it the type Tensor
+        self.require(self.negated(absent), message)
+        return tensor, False
+
+    def _or_else(self, value: Proxy, is_none: Condition, other: Proxy) -> Proxy:
+        return self.call(or_else, value, other)
+
+    def sizes(self, sizes: Sizes, like: Proxy) -> Proxy:
+        return like.shape[:0] + sizes
+
+    def require_type(self, condition: Condition, message: str) -> None:
+        """The compiler checks the types."""
+
+    def require_true(self, value: Proxy, message: str) -> None:
+        self.require_all(self.call(torch.as_tensor, value), message)
+
+
+def _assumed_type(kind: Node) -> type[object]:
+    """Reads `type(x).__qualname__ == "float"`, and leaves the comparison true."""
+    (name,) = kind.users
+    expected = str(next(iter(name.users)).args[1])
+    if expected not in _SCALARS:
+        raise NotLowerableError(
+            f"TorchScript cannot be told what the {expected} {kind.args[0]} holds; "
+            "trace a function that takes its tensors one by one",
+            kind,
+        )
+    replace_uses(name, expected)
+    kind.graph.erase_node(name)
+    kind.graph.erase_node(kind)
+    return _SCALARS[expected]
+
+
+def _freeze_settings(module: GraphModule) -> None:
+    """TorchScript can hold a number or a tensor, but no config object."""
+    graph, values = module.graph, dict[Node, object]()
+    for node in graph.nodes:
+        if node.op == "get_attr":
+            values[node] = operator.attrgetter(node.target)(module)
+        elif PLACE in node.meta:
+            values[node] = node.target(values[node.args[0]], node.args[1])
+    for node, value in reversed(values.items()):
+        is_settable = node.op == "get_attr" and type(value) in (int, float)  # so it stays an attribute
+        if is_number(value) and not is_settable:
+            replace_uses(node, getattr(value, "item", lambda value=value: value)())
+        elif isinstance(value, Tensor) and node.op != "get_attr":
+            module.register_buffer(name := f"_{node.name}", value, persistent=False)
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(graph.get_attr(name))
+        if not node.users:
+            graph.erase_node(node)
+
+
+def _binary(number: Argument) -> list[int]:
+    """The integers for which `number == digits * 2**exponent`."""
+    assert isinstance(number, (int, float))
+    if math.isinf(number):
+        return [int(math.copysign(1, number)), 2000]
+    exponent = max(math.frexp(number)[1] - 53, -1074)
+    return [int(math.ldexp(number, -exponent)), exponent]
+
+
+@scriptable
+def is_none(value: Tensor | None) -> bool:
+    return value is None
+
+
+@scriptable
+def is_same(first: Tensor, second: Tensor) -> bool:
+    return first is second
+
+
+@scriptable
+def or_else(value: Tensor | None, other: Tensor) -> Tensor:
+    return other if value is None else value
+
+
+@stored_in("fx_passes._lowering.elements")
+def scripted_tensor(operand: Any) -> Tensor:  # TorchScript knows `Any`, and not `object`
+    if isinstance(operand, Tensor):
+        return operand
+    if isinstance(operand, float):
+        return torch.full([], operand, dtype=torch.float64)
+    if isinstance(operand, int):
+        return torch.full([], operand, dtype=torch.int64)
+    raise TypeError("a bound must be a tensor, a float or an int")
