@@ -70,19 +70,14 @@ def _python_files(paths: Sequence[Path]) -> list[Path]:
     for path in paths:
         if not (path.is_dir() or path.is_file()):
             raise UsageError(f"no such file or directory: {path}")
-        for file in _under(path) if path.is_dir() else [path]:
+        errors: list[OSError] = []
+        for file in python_files_under(path, errors) if path.is_dir() else [path]:
             found.setdefault(file.resolve(), file)
+        if errors:
+            raise UsageError(f"cannot read {errors[0].filename}: {errors[0].strerror}")
     if not found:
         raise UsageError(f"no Python files in {', '.join(map(str, paths))}")
     return list(found.values())
-
-
-def _under(root: Path) -> list[Path]:
-    errors: list[OSError] = []
-    files = list(python_files_under(root, errors))
-    for error in errors:
-        raise UsageError(f"cannot read {error.filename}: {error.strerror}")
-    return files
 
 
 def _with_progress(files: list[Path]) -> Iterator[Path]:

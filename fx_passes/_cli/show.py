@@ -13,8 +13,9 @@ from fx_passes._cli.targets import failure_text, load
 from fx_passes._cli.terminal import UsageError, note
 from fx_passes._display.draw import draw
 from fx_passes._display.summary import summary
-from fx_passes._doctor.examination import Graph, findings, graph_by_example, graph_without_data
+from fx_passes._doctor.examination import Graph, graph_by_example, graph_without_data
 from fx_passes._graph.guards import list_guards
+from fx_passes._passes.verify import findings
 from tensorlike import SpecError
 
 

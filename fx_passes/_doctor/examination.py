@@ -1,7 +1,7 @@
 """Examines a model on given inputs: whether it runs, which graph it has, and all that is wrong with it."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.fx import GraphModule
@@ -9,7 +9,7 @@ from torch.fx.proxy import TraceError
 
 from fx_passes._doctor.diagnose import diagnose
 from fx_passes._graph.nodes import input_nodes
-from fx_passes._passes import verify
+from fx_passes._passes.verify import findings
 from fx_passes._sandbox.arguments import Call
 from fx_passes._sandbox.diagnostics import Diagnostic, one_line
 from fx_passes._sandbox.harness import Harness
@@ -36,16 +36,6 @@ class Graph(NamedTuple):
 class Examination(NamedTuple):
     findings: list[Diagnostic]
     skipped: list[str]  # which parts could not be made, and why
-
-
-def findings(traced: GraphModule, specs: dict[str, Spec]) -> list[Diagnostic]:
-    found: list[Any] = verify.findings(traced, specs)
-    return [
-        each
-        if isinstance(each, Diagnostic)
-        else Diagnostic(Site(*each[2:5]), each.message, "verify", each.severity, node=each.node)
-        for each in found
-    ]
 
 
 def examine(model: nn.Module, inputs: Inputs, failure: Exception | None) -> Examination:

@@ -4,8 +4,8 @@ import ast
 import contextlib
 import traceback
 from collections.abc import Callable, Hashable
-from types import FrameType
-from typing import Any
+from types import CodeType, FrameType, FunctionType
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -44,7 +44,7 @@ _KINDS: dict[Event, str] = {
     Event.VMAP: "vmap",
     Event.AUTOGRAD_FUNCTION: "autograd.Function",
 }
-_TEXT_AND_HASH: tuple[object, ...] = (Traced._shown.__code__, Traced.__hash__.__code__)
+_TEXT_AND_HASH: list[CodeType] = [cast(FunctionType, f).__code__ for f in (Traced._shown, Traced.__hash__)]
 _A_PROXY = Proxy(Graph().placeholder("value"), GraphAppendingTracer(Graph()))
 _UNREADABLE = object()
 

@@ -3,6 +3,7 @@
 import enum
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,7 +62,7 @@ def _difference(eager: object, traced: object) -> str | None:
     elif isinstance(eager, (Tensor, Proxy)) or isinstance(traced, (Tensor, Proxy)):
         return f"is a {type(eager).__name__} eagerly and a {type(traced).__name__} when traced"
     else:
-        equal: object = eager is traced or eager == traced
+        equal: Any = eager is traced or eager == traced
         same = bool(equal.all() if hasattr(equal, "all") else equal)
     return None if same else f"is {eager!r} eagerly and {traced!r} when traced"
 

@@ -7,7 +7,7 @@ import random
 import sys
 import types
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fx_passes._live.places import ATOMS, ATTRIBUTE, ITEM, MISSING, put
 from fx_passes._sandbox.objects import Items, alike, same_items
@@ -123,7 +123,7 @@ def reassign(holder: object, how: str, read: Callable[[], Items], saved: Items) 
             put(holder, how, key, saved.get(key, MISSING))
 
 
-def by_value(value: object) -> tuple[Callable[[], object], Callable[..., object]] | None:
+def by_value(value: Any) -> tuple[Callable[[], object], Callable[..., object]] | None:
     """How to get and set the state of an object that keeps it in C. None for any other."""
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return value.getstate, value.setstate

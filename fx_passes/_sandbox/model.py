@@ -6,7 +6,7 @@ import itertools
 import operator
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
 import torch
 from torch import nn
@@ -229,7 +229,7 @@ def _holder_of(function: Callable[..., object]) -> nn.Module:
     return holder
 
 
-def _names_in(function: Callable[..., object]) -> dict[str, object]:
+def _names_in(function: Callable[..., object]) -> Mapping[str, object]:
     if isinstance(function, functools.partial):
         given = {f"argument_{index}": value for index, value in enumerate(function.args)}
         return {**_names_in(function.func), **given, **function.keywords}
@@ -271,7 +271,7 @@ def _key_of(value: object, depth: int = 4) -> Hashable:
         return id(value.__self__), value.__func__
     if depth and isinstance(value, types.FunctionType) and "<locals>" in value.__qualname__:
         parts = [*inspect.getclosurevars(value).nonlocals.values(), *(value.__defaults__ or ())]
-        return value.__code__, *(_key_of(part, depth - 1) for part in parts)
+        return value.__code__, tuple(_key_of(part, depth - 1) for part in parts)
     if depth and isinstance(value, functools.partial):
         parts = [value.func, *value.args, *value.keywords, *value.keywords.values()]
         return tuple(_key_of(part, depth - 1) for part in parts)

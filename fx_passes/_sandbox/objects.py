@@ -24,7 +24,7 @@ from fx_passes._torch_private import MEMBER_TABLES, MODULES, SharesState
 Items = dict[Any, object]
 
 _PLAIN_LIBRARY_TYPES = ("types", "argparse", "collections", "queue", "__main__")
-_VIEWS: tuple[type[object], ...] = (types.MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items())))
+_VIEWS: tuple[object, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _IMMUTABLE_TYPE = 1 << 8  # in the flags of a class
 
 

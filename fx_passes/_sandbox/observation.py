@@ -47,4 +47,4 @@ def stock_trace(model: Callable[..., object], tracer: Tracer | None = None) -> G
         if inspect.ismethod(model) and isinstance(model.__self__, nn.Module):
             tracer.traced_func_name, model = model.__name__, model.__self__
     graph = tracer.trace(model)
-    return GraphModule(tracer.root, graph)
+    return GraphModule(vars(tracer)["root"], graph)

@@ -6,7 +6,8 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FrameType, ModuleType, TracebackType
+from types import CodeType, FrameType, FunctionType, ModuleType, TracebackType
+from typing import cast
 
 import torch
 
@@ -24,7 +25,7 @@ def enter_model(
     return function(*args, **kwargs)
 
 
-_ENTRY: object = enter_model.__code__
+_ENTRY: CodeType = cast(FunctionType, enter_model).__code__
 
 
 @functools.lru_cache(maxsize=4096)

@@ -67,7 +67,8 @@ def _uses_in(node: ast.AST) -> Iterator[tuple[How, ast.expr]]:
         ):
             yield from _operands("tests", test)
         case ast.BoolOp(_, values):
-            yield from (use for value in values[:-1] for use in _operands("tests", value))
+            for value in values[:-1]:
+                yield from _operands("tests", value)
         case ast.For(_, iterable) | ast.comprehension(_, iterable) | ast.Starred(iterable):
             yield from _operands("iterates", iterable)
         case ast.Compare(left, [ast.Is() | ast.IsNot()], [ast.Constant() | ast.Attribute()]):

@@ -8,11 +8,12 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from time import monotonic, sleep  # by name, as a trace patches them
+from typing import Any
 
 from fx_passes._sandbox import interrupts
 from fx_passes._sandbox.sites import is_ours
 
-Loan = Callable[[], "contextlib.AbstractContextManager[None, bool | None]"]
+Loan = Callable[[], "contextlib.AbstractContextManager[None, Any]"]
 
 # In seconds: how often a waiting thread looks at the trace, and how long it bears with one that stands in one
 # function of the model, with one that stands in one of our instructions, and with one that moves on.
