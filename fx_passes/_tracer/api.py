@@ -1,10 +1,9 @@
-"""`trace`."""
+"""`trace`, and the setting in which every run of a model takes place."""
 
 import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 from torch import nn
 from torch.fx import GraphModule
@@ -28,7 +27,10 @@ _one_at_a_time = threading.RLock()
 
 @contextlib.contextmanager
 def capturing(
-    model: Callable[..., Any], args: Sequence[Any] | None, kwargs: dict[str, Any] | None, leaves: Leaves
+    model: Callable[..., object],
+    args: Sequence[object] | None,
+    kwargs: dict[str, object] | None,
+    leaves: Leaves,
 ) -> Iterator[Capture]:
     with _one_at_a_time, without_collections(), turns.taken(), without_compiling():
         model = uncompiled(model)
@@ -44,9 +46,9 @@ def capturing(
 
 
 def trace(
-    model: Callable[..., Any],
-    args: Sequence[Any] | None = None,
-    kwargs: dict[str, Any] | None = None,
+    model: Callable[..., object],
+    args: Sequence[object] | None = None,
+    kwargs: dict[str, object] | None = None,
     *,
     leaves: Leaves = (),
 ) -> GraphModule:
@@ -58,6 +60,11 @@ def trace(
 
     `leaves` names the submodules, by class, instance or qualified name, that run as written, as those
     of `torch.nn` do. What a graph cannot express raises `torch.fx.proxy.TraceError`, with the line.
+
+    >>> layer = nn.TransformerEncoderLayer(8, 2, batch_first=True)
+    >>> traced = fx_passes.trace(layer, (torch.rand(4, 10, 8),))
+    >>> traced(torch.rand(7, 3, 8)).shape
+    torch.Size([7, 3, 8])
     """
     with capturing(model, args, kwargs, leaves) as capture:
         tracing = ModeTracer(capture)

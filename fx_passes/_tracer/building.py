@@ -5,16 +5,17 @@ import inspect
 import keyword
 import operator
 import re
-from typing import Any
+from typing import cast
 
 from torch.fx import Graph, Node
+from torch.fx.node import Target
 
 from fx_passes._live.facts import Fact
 from fx_passes._live.nodes import current_values, unchanged
 from fx_passes._live.places import Place
 from fx_passes._live.watch import Reader, Watch
 from fx_passes._runtime.traced_module import TracedModule, blank
-from fx_passes._sandbox.findings import refusal
+from fx_passes._sandbox.diagnostics import refusal
 from fx_passes._sandbox.model import ModelInfo, has_extra_state
 from fx_passes._sandbox.sites import Site
 from fx_passes._torch_private import MEMBER_TABLES
@@ -31,14 +32,14 @@ def graph_of(subject: ModelInfo, record: Recording) -> Graph:
     stack_trace = functools.cache(_stack_trace)
     steps, keys = _with_state(subject, record)
     for step in steps:
-        op, target, args, name = step.op, step.target, step.args, None
+        op, target, args, name = step.op, cast(Target, step.target), step.args, None
         if op in ("get_attr", "call_module"):
             _require_writable(step)
         elif op == "placeholder":
-            name = target.lstrip("*")
+            name = str(target).lstrip("*")
         elif op == READ:
             op, target, args = "call_function", operator.getitem, keys[step]
-            name = "_".join(re.findall("[A-Za-z0-9]+", args[1].removeprefix("self"))) or "model"
+            name = "_".join(re.findall("[A-Za-z0-9]+", keys[step][1].removeprefix("self"))) or "model"
         node = graph.create_node(op, target, substituted(args, nodes), substituted(step.kwargs, nodes), name)
         nodes[step] = node
         if step.site.file:
@@ -50,17 +51,20 @@ def graph_of(subject: ModelInfo, record: Recording) -> Graph:
 
 
 def _require_writable(step: Step) -> None:
-    if re.search(r'["\\\n]', step.target) or any(map(keyword.iskeyword, step.target.split("."))):
-        raise refusal(step.site, f"FX cannot write the name {step.target!r} into code", "Rename it.")
+    name = str(step.target)
+    if re.search(r'["\\\n]', name) or any(map(keyword.iskeyword, name.split("."))):
+        raise refusal(step.site, f"FX cannot write the name {name!r} into code", "Rename it.")
 
 
-def _with_state(subject: ModelInfo, record: Recording) -> tuple[list[Step], dict[Step, tuple[Any, str]]]:
+def _with_state(
+    subject: ModelInfo, record: Recording
+) -> tuple[list[Step], dict[Step, tuple[Step | None, str]]]:
     """The steps, with those that check and read the model's state, and where each read finds its value."""
     inputs: list[Step] = [step for step in record.steps if step.op == "placeholder"]
     steps: list[Step] = list(inputs)
     keys, known = {}, record.recorder.known
 
-    def call(target: Any, tie: object, *rest: Any, **keywords: Any) -> Step:
+    def call(target: object, tie: object, *rest: object, **keywords: object) -> Step:
         held = Step("get_attr", subject.constants.name_of(tie), (), {}, Role.LOOKUP, subject.site)
         arguments = (held, next(iter(inputs), None), *rest)
         steps.extend([held, Step("call_function", target, arguments, keywords, Role.GUARD, subject.site)])
@@ -71,7 +75,7 @@ def _with_state(subject: ModelInfo, record: Recording) -> tuple[list[Step], dict
             origin = tuple(Origin("", *subject.site, message=_ADVICE))[:6]
             call(unchanged, Watch(subject.state, cases), "the graph holds only if {}", origin, assumed=True)
         reads = [step for step in stretch if step.op == READ]
-        places = _by_name([step.target for step in reads])
+        places = _by_name([step.place for step in reads])
         values = call(current_values, Reader(subject.state, places)) if reads else None
         for place in places.values():
             subject.state.need(place, place in known.whole)

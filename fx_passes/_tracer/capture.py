@@ -1,28 +1,24 @@
 """What the runs of one trace share, and the plain runs, which show what the model does and needs."""
 
 import contextlib
-from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from fx_passes._live.places import MISSING, put
 from fx_passes._sandbox.arguments import Example
-from fx_passes._sandbox.differences import flattened
+from fx_passes._sandbox.differences import Observation
+from fx_passes._sandbox.interrupts import TraceFunction, following
 from fx_passes._sandbox.model import Flags, ModelInfo
+from fx_passes._sandbox.observation import observe
 from fx_passes._sandbox.randomness import Generators
 from fx_passes._sandbox.runs import Run, sandbox
 from fx_passes._sandbox.sites import Site, current_site, is_users
 from fx_passes._sandbox.snapshot import Change, Snapshot
-from fx_passes._sandbox.usage import following
 from fx_passes._torch_private import inside_autograd_function
 from fx_passes._tracer.following.identities import identity_lines
 from fx_passes._tracer.rewriting.functions import Rewriter
 from fx_passes._tracer.values.strategy import Strategy
-
-Outcome = dict[str, Any]  # what a call returned and left in its arguments, by path
 
 _SEEDERS = ("manual_seed", "seed", "set_rng_state")
 
@@ -35,16 +31,16 @@ class Capture:
         self.example = example
         self.rewriter = rewriter
         self.strategy = Strategy()
-        self._not_initialised: set[tuple[int, Any]] = set()  # the globals that change on every call
+        self._not_initialised: set[tuple[int, object]] = set()  # the globals that change on every call
 
-    def eagerly(self, flags: Flags, state: Snapshot) -> Outcome:
+    def eagerly(self, flags: Flags, state: Snapshot) -> Observation:
         """What the model really does. This also fills caches, so that no stand-in ends up in one."""
         subject, kept = self.subject, list[Change]()
         while True:
             seeded = subject.seeds
             with sandbox(subject, state) as effects:
                 with self.watched(run := Run(subject, effects, flags), state):
-                    result = self.call(subject.call, run)
+                    result = observe(subject.call, self.example, run)
                 changes = state.changes()
                 self.strategy.assigned |= {(id(change.holder), change.key): change for change in changes}
                 is_settled = not self._keep_initialisation(state, changes, kept)
@@ -57,7 +53,7 @@ class Capture:
         self.rewriter.rewrite(state.seen.values())
         return result
 
-    def watched(self, run: Run, state: Snapshot) -> "contextlib.AbstractContextManager[None, Any]":
+    def watched(self, run: Run, state: Snapshot) -> "contextlib.AbstractContextManager[None, bool | None]":
         """Notes which code a plain run goes through."""
         subject: ModelInfo = self.subject
 
@@ -96,35 +92,6 @@ class Capture:
         keys = {(id(change.holder), change.key) for change in again + firsts}
         return bool(keys and state.accept(lambda change: (id(change.holder), change.key) in keys))
 
-    def call(self, function: Callable[..., Any], run: Run) -> Outcome:
-        values = self.example.copy(same_tensor_twice=True)
-        result = run.execute(function, *self.example.as_call(values))
-        parts = {**flattened(result, "result"), **flattened(values, "arguments")}
-        for path, part in parts.items():
-            if run.effects.wrote and isinstance(part, Tensor):  # the sandbox is about to undo that
-                parts[path] = part.detach().clone().requires_grad_(part.requires_grad)
-        return parts
-
-    @contextlib.contextmanager
-    def recorded(self, flags: Flags, state: Snapshot, kind: Any) -> Iterator[Any]:  # TEMPORARY
-        from fx_passes._tracer.driver import drive
-        from fx_passes._tracer.recorded_run import record_run
-
-        drive(self, flags, state, lambda recording: None, kind=kind)
-        with sandbox(self.subject, state) as effects:
-            yield record_run(
-                self.example, kind(self.subject, effects, flags, state, self.rewriter, self.strategy)
-            )
-
-    def is_store(self, change: Change) -> bool:
-        """Whether it assigns a buffer or a tensor attribute."""
-        return (
-            change.keeper is None
-            and id(change.holder) in self.subject.paths
-            and change.is_assignment_of(Tensor)
-            and not change.involves(nn.Parameter)
-        )
-
     def line_where(self, change: Change | None, flags: Flags) -> Site:
         """Runs the model line by line, to say where it makes this change or, given None, draws in Python."""
         state: Snapshot = self.subject.snapshot()
@@ -132,7 +99,7 @@ class Capture:
         sites: list[Site] = [self.subject.site]
         found: list[Site] = []
 
-        def on_event(frame: FrameType, event: str, argument: Any) -> Any:
+        def on_event(frame: FrameType, event: str, argument: object) -> TraceFunction | None:
             if found or not is_users(frame.f_code.co_filename):
                 return None
             if generators.advanced() if change is None else state.has_changed(change.label):
@@ -141,7 +108,7 @@ class Capture:
             return on_event
 
         with sandbox(self.subject, state) as effects, following(on_event):
-            self.call(self.subject.call, Run(self.subject, effects, flags))
+            observe(self.subject.call, self.example, Run(self.subject, effects, flags))
         return found[0] if found else self.subject.site
 
 

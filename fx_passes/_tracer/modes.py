@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 from types import CodeType
-from typing import Any
 
 from torch import Tensor
 from torch.fx.proxy import TraceError
@@ -11,9 +10,9 @@ from torch.fx.proxy import TraceError
 from fx_passes._live.facts import is_number
 from fx_passes._live.places import MISSING, Place, is_plain
 from fx_passes._runtime.traced_module import Modes, TracedModule, Variant, install
-from fx_passes._sandbox.differences import first_difference
-from fx_passes._sandbox.findings import refusal
+from fx_passes._sandbox.diagnostics import refusal
 from fx_passes._sandbox.model import Flags, ModelInfo
+from fx_passes._sandbox.observation import difference_from, observe
 from fx_passes._sandbox.runs import Run, sandbox
 from fx_passes._sandbox.snapshot import Snapshot
 from fx_passes._tracer.building import graph_of, module_for
@@ -113,7 +112,10 @@ class ModeTracer:
                 variant = Variant(record.recorder.flags_read, graph_of(self.subject, record))
                 built.append((variant, traced := self._module([variant])))
                 install(traced, Modes([variant], {}, {}))
-                if (problem := self._difference(traced, expected, flags, state)) is not None:
+                problem = difference_from(
+                    expected, traced.forward, capture.example, self.subject, flags, state
+                )
+                if problem is not None:
                     detail = (
                         f"on the example, the graph does not do what the model does: {problem}. "
                         "The model may use state that no tracer can see, such as that of an extension"
@@ -128,7 +130,7 @@ class ModeTracer:
     def _module(self, variants: list[Variant]) -> TracedModule:
         return module_for(self.subject, self.capture.example.signature, [each.graph for each in variants])
 
-    def _settings(self) -> dict[bool, dict[Place, Any]]:
+    def _settings(self) -> dict[bool, dict[Place, object]]:
         """The values that the graphs use, and that the model's own `train` sets differently for each mode."""
         state, values = self.subject.state, {}
         for mode in {True, False} - self._refusals.keys() if self.capture.strategy.mode_changes_state else ():
@@ -146,14 +148,6 @@ class ModeTracer:
         ]
         return {mode: {place: values[mode][place] for place in differing} for mode in values}
 
-    def _difference(self, traced: TracedModule, expected: Any, flags: Flags, state: Snapshot) -> str | None:
-        with sandbox(self.subject, state) as effects:
-            try:
-                outcome = self.capture.call(traced.forward, Run(self.subject, effects, flags))
-            except Exception as error:  # noqa: BLE001  # reported by the caller
-                return f"it raises {error!r}"
-            return first_difference(expected, outcome)
-
     def _check_independent(self, first: bool | None, then: bool | None) -> None:
         """What a call in one mode leaves in the model must not change what the other mode does."""
         changes = [change for change in self.records[first].changes if change.keeper is None]
@@ -162,7 +156,7 @@ class ModeTracer:
         capture = self.capture
         with self._in_mode(first) as state, sandbox(self.subject, state) as effects:
             run = Run(self.subject, effects, self._flags[first])
-            capture.call(self.subject.call, run)
+            observe(self.subject.call, capture.example, run)
             with self._in_mode(then, self.subject.snapshot()):
                 self.subject.usage.lines = dict(self._lines[then])
                 record = record_next_run(capture, run, self._flags[then])

@@ -13,7 +13,7 @@ from fx_passes._live.facts import Fact
 from fx_passes._live.places import Place
 from fx_passes._runtime.entry_point import STARS
 from fx_passes._sandbox.arguments import Example
-from fx_passes._sandbox.findings import PASS_IT_IN, Finding, refusal
+from fx_passes._sandbox.diagnostics import CAUGHT_EXCEPTION, PASS_IT_IN, Diagnostic, obstacle, refusal
 from fx_passes._sandbox.model import Flags
 from fx_passes._sandbox.runs import Run, rewind
 from fx_passes._sandbox.sites import site_of_error
@@ -117,7 +117,7 @@ def _execute(
             return recorder.execute(recorder.subject.call, args, kwargs)
     except Exception as error:
         refusals = recorder.refusals
-        if refusals and refusals[-1].kind != "caught exception":
+        if refusals and refusals[-1].kind != CAUGHT_EXCEPTION:
             raise MismatchError(refusals[0].error()) from None
         site = site_of_error(error.__traceback__) or recorder.subject.site
         problem = refusal(site, f"this runs eagerly, but with traced sizes it raises {error!r}")
@@ -138,14 +138,14 @@ def _finish(recorder: Recorder, inputs: InputUnpacker, result: object) -> Record
     return Recording(steps, recorder, changes, stores, left_over, [known.facts()], known.lasting(stores))
 
 
-def _hidden_inputs(recorder: Recorder, steps: list[Step]) -> Iterator[Finding]:
+def _hidden_inputs(recorder: Recorder, steps: list[Step]) -> Iterator[Diagnostic]:
     site, known = recorder.subject.site, recorder.known
     for step in steps:
         if step.op == OUTSIDE:
-            yield Finding(step.site, f"{step.target}, would be read once and for all", PASS_IT_IN)
+            yield obstacle(step.site, f"{step.target}, would be read once and for all", PASS_IT_IN)
     if recorder.arrays.has_written_to(a.value for a in known.arrays.values() if a.unexplained):
-        yield Finding(site, "the model writes to a tensor, and reads its memory as a NumPy array")
+        yield obstacle(site, "the model writes to a tensor, and reads its memory as a NumPy array")
     for change in recorder.subject.threads.changes_among(known.facts, known.place_of):
-        yield Finding(site, f"the model waits for another thread, which sets {change.label}")
+        yield obstacle(site, f"the model waits for another thread, which sets {change.label}")
     if recorder.follows_state and any(map(facts.users_hooks, GLOBAL_HOOKS.values())):
-        yield Finding(site, "a graph cannot hold a global module hook", "Register it on each module.")
+        yield obstacle(site, "a graph cannot hold a global module hook", "Register it on each module.")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fx_passes._live import facts
 from fx_passes._live.facts import Fact, fact_about
 from fx_passes._live.places import Place, is_plain
-from fx_passes._sandbox.findings import AS_LEAF, DRAW_WITH_TORCH, refusal
+from fx_passes._sandbox.diagnostics import AS_LEAF, DRAW_WITH_TORCH, refusal
 from fx_passes._sandbox.model import Flags
 from fx_passes._sandbox.randomness import is_generator
 from fx_passes._sandbox.snapshot import Change, Snapshot
@@ -170,9 +170,7 @@ def _only_fills_a_cache(first: Recording, lean: Recording, second: Recording) ->
     pairs = [*first.recorder.live_tensors(), *second.recorder.live_tensors()]
     values = {step: id(tensor) for step, tensor in pairs if id(tensor) in tensors}
     once = {place: step for place, step in first.stores.items() if place not in lean.stores}
-    stored = {
-        step: once[step.target].args[-1] for step in second.recorder.known.numbers if step.target in once
-    }
+    stored = {step: once[step.place].args[-1] for step in second.recorder.known.numbers if step.place in once}
     repeated = {*lean.stores.values(), *second.stores.values()}
     return same_use_of_inputs(first.steps, second.steps, values, stored, repeated)
 
@@ -199,9 +197,9 @@ def _with_both_cases(first: Recording, lean: Recording, second: Recording) -> Re
     sources = _sources(first, list(cached.values())) | {
         part for step in once.values() for part in _all_inputs(step)
     }
-    ours = {step.target: value for step, value in first.recorder.known.numbers.items()}
-    fixed = {step.target: ours[step.target] for step in sources if step in first.recorder.known.numbers}
-    fixed |= {step.target: value for step, value in known.numbers.items() if step.target not in ours}
+    ours = {step.place: value for step, value in first.recorder.known.numbers.items()}
+    fixed = {step.place: ours[step.place] for step in sources if step in first.recorder.known.numbers}
+    fixed |= {step.place: value for step, value in known.numbers.items() if step.place not in ours}
     filled = [fact_about(place, facts.EQUALS, value) for place, value in fixed.items()]
     for tensor in () if _is_from_tensors(first, cached) else cached.values():
         if (place := known.place_of_tensor(tensor)) is not None:

@@ -3,7 +3,7 @@
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -20,13 +20,14 @@ from fx_passes._sandbox.usage import ANY_USE, Use, use_of_attribute
 from fx_passes._torch_private import HOOK_TABLES, MEMBER_TABLES, MODULE_MACHINERY
 from fx_passes._tracer.following.carried import TORCHS_NAMES
 from fx_passes._tracer.following.reads import Reads
+from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.known import Known
 from fx_passes._tracer.values.steps import Role
 from fx_passes._tracer.values.structures import InputUnpacker
 
 _UNREPORTED: frozenset[str] = frozenset({"training", "__weakref__", *HOOK_TABLES, *MODULE_MACHINERY})
 # These look into `__dict__` only to do what we see anyway.
-_RELAYS: tuple[dict[str, Any], ...] = (vars(sys.modules[nn.Module.__module__]), vars(functools))
+_RELAYS: tuple[dict[str, object], ...] = (vars(sys.modules[nn.Module.__module__]), vars(functools))
 # These read a module only in order to assign to it.
 _ASSIGNERS: frozenset[types.CodeType] = frozenset(
     getattr(nn.Module, name).__code__
@@ -36,24 +37,24 @@ _ASSIGNERS: frozenset[types.CodeType] = frozenset(
 
 class Listener(Protocol):
     def read_attribute(
-        self, holder: Any, name: str, read: Callable[[Any, str], Any], frame: types.FrameType
-    ) -> Any:
+        self, holder: object, name: str, read: Callable[[object, str], object], frame: types.FrameType
+    ) -> object:
         """What the model gets. `read` is the class's own way."""
 
-    def wrote_attribute(self, holder: Any, name: str) -> None:
+    def wrote_attribute(self, holder: object, name: str) -> None:
         """It has been set or deleted."""
 
 
 class Hooks:
     """The patches of one run. On any other thread, they pass straight through."""
 
-    def __init__(self, run: Any, listener: Listener) -> None:
-        self._undo: list[tuple[type[Any], str, Any]] = []
+    def __init__(self, run: Recorder, listener: Listener) -> None:
+        self._undo: list[tuple[type[object], str, object]] = []
         self._run = run
         self._listener = listener
-        self._classes: set[type[Any]] = set()
+        self._classes: set[type[object]] = set()
 
-    def watch(self, kind: type[Any]) -> None:
+    def watch(self, kind: type[object]) -> None:
         if kind not in self._classes:
             self._classes.add(kind)
             base = next((base for base in (nn.Module, Tensor) if issubclass(kind, base)), kind)
@@ -67,8 +68,8 @@ class Hooks:
                 if not hasattr(getattr(owner, name), "is_hook"):
                     self._patch(owner, name, hook(getattr(owner, name), unreported))
 
-    def _patch(self, owner: type[Any], name: str, hook: Any) -> None:
-        hook.is_hook = True
+    def _patch(self, owner: type[object], name: str, hook: Callable[..., object]) -> None:
+        vars(hook)["is_hook"] = True
         before = vars(owner).get(name, MISSING)
         put(owner, ATTRIBUTE, name, hook)
         self._undo.append((owner, name, before))
@@ -79,12 +80,12 @@ class Hooks:
             put(owner, ATTRIBUTE, name, before)
 
     def _reader(
-        self, read: Callable[[Any, str], Any], unreported: frozenset[str]
-    ) -> Callable[[Any, str], Any]:
-        run: Any = self._run
+        self, read: Callable[[object, str], object], unreported: frozenset[str]
+    ) -> Callable[[object, str], object]:
+        run: Recorder = self._run
         listener: Listener = self._listener
 
-        def __getattribute__(holder: Any, name: str) -> Any:
+        def __getattribute__(holder: object, name: str) -> object:
             if name in unreported or (run.paused and not run.runs_users_code) or thread.run is not run:
                 return read(holder, name)
             frame = asker = sys._getframe(1)
@@ -97,10 +98,10 @@ class Hooks:
         return __getattribute__
 
     def _writer(self, write: Callable[..., None], unreported: frozenset[str]) -> Callable[..., None]:
-        run: Any = self._run
+        run: Recorder = self._run
         listener: Listener = self._listener
 
-        def __setattr__(holder: Any, name: str, *value: Any) -> None:
+        def __setattr__(holder: object, name: str, *value: object) -> None:
             write(holder, name, *value)
             is_models = name not in unreported and not run.paused and thread.run is run
             if is_models and not _is_computed(class_attribute(holder, name)):
@@ -109,12 +110,12 @@ class Hooks:
         return __setattr__
 
 
-def _is_computed(attribute: Any) -> bool:
+def _is_computed(attribute: object) -> bool:
     """As a property is. Its own code then reads and sets what counts."""
     return hasattr(type(attribute), "__set__") and not isinstance(attribute, STORAGE)
 
 
-def _end_of_chain(value: Any, use: Use, frame: types.FrameType) -> tuple[Any, int]:
+def _end_of_chain(value: object, use: Use, frame: types.FrameType) -> tuple[object, int]:
     """What the frame goes on to take out of plain containers, and the offset at which it will have that."""
     offset = frame.f_lasti
     for how, key in use.steps:
@@ -135,8 +136,13 @@ class StateAttributes:
         self._reads = reads
 
     def read(
-        self, holder: Any, place: Place, name: str, read: Callable[[Any, str], Any], frame: types.FrameType
-    ) -> Any:
+        self,
+        holder: object,
+        place: Place,
+        name: str,
+        read: Callable[[object, str], object],
+        frame: types.FrameType,
+    ) -> object:
         if name in READS_ALL or (name in MEMBER_TABLES and isinstance(holder, nn.Module)):
             self._read_table(holder, place, name, frame)
             return read(holder, name)
@@ -160,7 +166,7 @@ class StateAttributes:
             value = self._reads.original_of(value)  # an instance can come to have its own
         return self._followed(place.attribute(name), value, frame, name)
 
-    def _followed(self, place: Place, value: Any, frame: types.FrameType, name: str) -> Any:
+    def _followed(self, place: Place, value: object, frame: types.FrameType, name: str) -> object:
         known = self._known
         if known.is_assigned(place) or known.settled.get(place, value) is not value:
             return value
@@ -190,12 +196,12 @@ class StateAttributes:
                 known.arrays[id(end)].on_its_way.append((frame, taker.offsets))
         return replacement
 
-    def _tables_read_whole(self, holder: Any) -> Iterator[Any]:
+    def _tables_read_whole(self, holder: object) -> Iterator[Container[str]]:
         for name in ("__dict__", *(MEMBER_TABLES if isinstance(holder, nn.Module) else ())):
-            if self._known.is_wholly_read(table := getattr(holder, name, None)):
+            if self._known.is_wholly_read(table := getattr(holder, name, ())):
                 yield table
 
-    def _read_method(self, holder: Any, place: Place, name: str, method: Any) -> None:
+    def _read_method(self, holder: object, place: Place, name: str, method: object) -> None:
         known = self._known
         known.assume(place, facts.CLASS, holder)
         if has_dict(holder) and not name.startswith("__"):
@@ -204,7 +210,7 @@ class StateAttributes:
         if "__getattribute__" in getattr(getattr(method, "__code__", code), "co_names", ()):
             self._read_table(holder, place, "__dict__", None)  # it may go round the hook
 
-    def _read_missing(self, holder: Any, place: Place, name: str) -> None:
+    def _read_missing(self, holder: object, place: Place, name: str) -> None:
         known, kind = self._known, type(holder)
         if name.startswith("__") or place.attribute(name) in known.settled:
             return
@@ -220,7 +226,7 @@ class StateAttributes:
         if "__getattribute__" in getattr(getattr(kind.__getattr__, "__code__", None), "co_names", ()):
             self._read_table(holder, place, "__dict__", None)
 
-    def _read_table(self, holder: Any, place: Place, name: str, frame: types.FrameType | None) -> None:
+    def _read_table(self, holder: object, place: Place, name: str, frame: types.FrameType | None) -> None:
         if name == "__dict__" and frame is not None and any(frame.f_globals is relay for relay in _RELAYS):
             return
         table_name: str = name if name in MEMBER_TABLES else "__dict__"
@@ -245,5 +251,5 @@ class StateAttributes:
                 place.attribute(table_name)._replace(label=place.label), table, use, entry
             )
 
-    def wrote(self, holder: Any, place: Place, name: str) -> None:
+    def wrote(self, holder: object, place: Place, name: str) -> None:
         self._known.assigned(place.attribute(name), holder, ATTRIBUTE, name, has_happened=True)

@@ -4,7 +4,6 @@ import functools
 import operator
 import types
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
@@ -28,7 +27,9 @@ class Carried:
         self._recorder = recorder
         self._assigned: dict[tuple[int, str], Tensor] = {}
 
-    def read(self, tensor: Tensor, name: str, read: Callable[[Any, str], Any], frame: types.FrameType) -> Any:
+    def read(
+        self, tensor: Tensor, name: str, read: Callable[[object, str], object], frame: types.FrameType
+    ) -> object:
         recorder, tape = self._recorder, self._recorder.tape
         is_asked = is_users(frame.f_code.co_filename) or frame.f_globals is vars(functools)
         if not is_asked or (id(tensor), name) in self._assigned:

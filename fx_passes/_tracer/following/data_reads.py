@@ -13,27 +13,28 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
 from fx_passes._live import facts
 from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, Place, is_plain
 from fx_passes._live.state import Tie
-from fx_passes._sandbox.objects import behind, can_be_patched, has_dict, is_traced, items_of, users_classes
+from fx_passes._sandbox.objects import behind, can_be_patched, has_dict, items_of, users_classes
 from fx_passes._sandbox.randomness import is_generator
 from fx_passes._sandbox.structures import tuple_like
 from fx_passes._sandbox.usage import ANY_USE, Use
 from fx_passes._tracer.following.planting import Planting
 from fx_passes._tracer.recording import outside
 from fx_passes._tracer.values.known import Known
+from fx_passes._tracer.values.scalars import is_traced
 
 # Above this, a container of plain values is compared as a whole, which is quicker than reading each.
 _MOST_ENTRIES = 256
 _ROOM = 16  # with less than this left in a deque, we could not tell which entries a run has added
 _GROWS = ("append", "extend")
 # What these hold decides nothing that a graph computes.
-_BESIDE_THE_POINT: tuple[type[Any], ...] = (
+_BESIDE_THE_POINT: tuple[type[object], ...] = (
     Tie,
     logging.Logger,
     logging.LoggerAdapter,
@@ -48,7 +49,7 @@ _MACHINERY = ("torch", "concurrent", "queue", "_queue", "_abc", "_thread", "re",
 
 class DataReads(Planting):
     def __init__(
-        self, known: Known, watch_attributes: Callable[[type[Any]], None], twins: dict[int, Any]
+        self, known: Known, watch_attributes: Callable[[type[object]], None], twins: dict[int, object]
     ) -> None:
         super().__init__(known)
         self._twins = twins  # of the functions that are patched, for code that has imported them by name
@@ -57,14 +58,14 @@ class DataReads(Planting):
         self._context: contextvars.Context = contextvars.copy_context()  # before the run sets any variable
 
     @abc.abstractmethod
-    def _code(self, place: Place, value: Any, use: Use) -> bool:
+    def _code(self, place: Place, value: object, use: Use) -> bool:
         """Follows a module, a class or something to call. False if it is none of these."""
 
     @abc.abstractmethod
-    def follow_class(self, kind: type[Any]) -> None:
+    def follow_class(self, kind: type[object]) -> None:
         """Follows what the class gives its instances."""
 
-    def follow(self, place: Place, value: Any, use: Use = ANY_USE) -> Any:
+    def follow(self, place: Place, value: object, use: Use = ANY_USE) -> object:
         known = self.known
         if is_traced(value):
             if value.recorder is known.recorder:
@@ -90,7 +91,7 @@ class DataReads(Planting):
             self._object(place, value, use)
         return value
 
-    def _tuple(self, place: Place, value: tuple[Any, ...]) -> Any:
+    def _tuple(self, place: Place, value: tuple[object, ...]) -> object:
         if is_plain(value) and (len(value) > _MOST_ENTRIES or all(type(part) is str for part in value)):
             self.known.assume(place, facts.EQUALS, value)
             return value
@@ -99,7 +100,7 @@ class DataReads(Planting):
         parts = [self.follow(place.item(index), part) for index, part in enumerate(value)]
         return value if all(a is b for a, b in zip(parts, value, strict=True)) else tuple_like(value, parts)
 
-    def _object(self, place: Place, value: Any, use: Use) -> None:
+    def _object(self, place: Place, value: object, use: Use) -> None:
         known, kind = self.known, type(value)
         if outside.may_be_read_back(value, use, known.subject.usage.names):
             known.refuse_state(place, value)
@@ -130,11 +131,12 @@ class DataReads(Planting):
         else:
             known.refuse_state(place, value)
 
-    def _holder(self, place: Place, value: Any, use: Use) -> None:
+    def _holder(self, place: Place, value: object, use: Use) -> None:
         kind = type(value)
         if isinstance(value, dict):
-            is_item = use.first(ATTRIBUTE) and not hasattr(kind, use.steps[0][1]) and use.steps[0][1] in value
-            use = Use(((ITEM, use.steps[0][1]), *use.steps[1:]), use.assigns) if is_item else use
+            name = _attribute_in(use)
+            if name is not None and not hasattr(kind, name) and name in value:  # as in an attribute dict
+                use = Use(((ITEM, name), *use.steps[1:]), use.assigns)
             self.follow_dict(place, value, use, place.item)
         elif isinstance(value, (list, collections.deque)):
             self._list(place, value, use)
@@ -146,13 +148,13 @@ class DataReads(Planting):
 
     def _names(self, attributes: Iterable[str], use: Use, may_be_any: bool) -> list[str]:
         usage = self.known.subject.usage
-        if use.first(ATTRIBUTE) and use.steps[0][1] != "__dict__":
-            return [use.steps[0][1]]
+        if (name := _attribute_in(use)) is not None and name != "__dict__":
+            return [name]
         is_any = may_be_any and usage.is_dynamic
         return [name for name in attributes if (is_any or name in usage.names) and not name.startswith("__")]
 
-    def _namespace(self, place: Place, value: Any, use: Use, may_be_any: bool) -> None:
-        is_one = use.first(ATTRIBUTE) and use.steps[0][1] != "__dict__"
+    def _namespace(self, place: Place, value: object, use: Use, may_be_any: bool) -> None:
+        is_one = _attribute_in(use) not in (None, "__dict__")
         if may_be_any and not is_one:
             self.known.assume(
                 place.attribute("__dict__")._replace(label=place.label), facts.KEYS, vars(value)
@@ -161,7 +163,7 @@ class DataReads(Planting):
             self._entry(place.attribute(name), value, ATTRIBUTE, name, use.rest() if is_one else ANY_USE)
 
     def follow_dict(
-        self, place: Place, value: dict[Any, Any], use: Use, entry: Callable[[Any], Place | None]
+        self, place: Place, value: dict[object, object], use: Use, entry: Callable[[Any], Place | None]
     ) -> None:
         """`entry` gives the place of a key, or None to pass over it."""
         known = self.known
@@ -175,20 +177,22 @@ class DataReads(Planting):
                 known.assume(place, facts.EQUALS, value.copy())
                 return
             if not known.is_librarys(place):  # whose registries and caches grow with unrelated work
-                known.assume(place, facts.KEYS, [key for key in items if not known.is_added(entry(key))])
+                known.assume(
+                    place, facts.KEYS, {key: None for key in items if not known.is_added(entry(key))}
+                )
             for key in items:
                 if (at := entry(key)) is not None:
                     self._entry(at, value, ITEM, key, ANY_USE)
 
-    def _list(self, place: Place, value: Any, use: Use) -> None:
+    def _list(self, place: Place, value: list[object] | collections.deque[object], use: Use) -> None:
         known, length = self.known, self._lengths.setdefault(id(value), len(value))
         ways = known.list_uses.setdefault(id(value), set())
         has_room = length + _ROOM < (getattr(value, "maxlen", None) or sys.maxsize)
-        grows = use.first(ATTRIBUTE) and use.steps[0][1] in _GROWS and has_room
+        grows = _attribute_in(use) in _GROWS and has_room
         is_index = use.first(ITEM) and type(use.steps[0][1]) is int and not use.rest().is_assignment
         ways.add("grows" if grows else "index" if is_index else "whole")
         if ways == {"index"}:
-            index = use.steps[0][1]
+            index = int(use.steps[0][1])
             self._entry(
                 place.item(index),
                 value,
@@ -205,6 +209,10 @@ class DataReads(Planting):
                 self._entry(place.item(index), value, ITEM, index, ANY_USE)
 
 
+def _attribute_in(use: Use) -> str | None:
+    return str(use.steps[0][1]) if use.first(ATTRIBUTE) else None
+
+
 def _is_array(value: Any) -> bool:
     if type(value).__module__ == "numpy":
         return hasattr(value, "__len__") and hasattr(value, "tobytes") and not isinstance(value, Hashable)
@@ -217,8 +225,8 @@ def _is_array(value: Any) -> bool:
 
 def _is_value(value: object) -> bool:
     """Whether it is one of the standard library's or NumPy's immutable values, such as a path or a date."""
-    kind: Any = type(value)
-    return kind.__hash__ not in (None, object.__hash__) and not users_classes(kind)
+    kind = type(value)
+    return cast(object, kind.__hash__) not in (None, object.__hash__) and not users_classes(kind)
 
 
 def _is_stream(value: object, use: Use) -> bool:

@@ -9,17 +9,18 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any
 
 from torch import Tensor, nn
 
 from fx_passes._live.places import MISSING
 from fx_passes._sandbox import bytecode
+from fx_passes._sandbox.interrupts import TraceFunction
 from fx_passes._sandbox.objects import own_attribute
 from fx_passes._sandbox.sites import Site, is_users, site_of
 from fx_passes._sandbox.usage import Usage
 from fx_passes._tracer.recording.patching import Patch, while_recording
 from fx_passes._tracer.recording.recorder import Recorder
+from fx_passes._tracer.values.scalars import is_really
 
 _TESTS: frozenset[str] = frozenset({"is_", "is_not"})
 _LOOKS_INSIDE = ("CALL", "BINARY_SUBSCR", "BINARY_OP", "LOAD_ATTR", "FOR_ITER", "GET_ITER")
@@ -37,10 +38,10 @@ class _Line:
     globals: set[str] = dataclasses.field(default_factory=set)
     attributes: set[str] = dataclasses.field(default_factory=set)
 
-    def reach(self, value: Any, depth: int = 3) -> Iterator[Any]:
+    def reach(self, value: object, depth: int = 3) -> Iterator[object]:
         """The value, and what the line may take out of it unseen."""
         yield value
-        parts: list[Any] = []
+        parts: list[object] = []
         if isinstance(value, (dict, list, tuple)) and type(value).__module__ != "torch":
             parts = list(dict.values(value) if isinstance(value, dict) else value)
         elif not isinstance(value, (nn.Module, Tensor, type)):
@@ -49,7 +50,7 @@ class _Line:
             if part is not MISSING:
                 yield from self.reach(part, depth - 1)
 
-    def in_globals(self, namespace: dict[str, Any]) -> list[Any]:
+    def in_globals(self, namespace: dict[str, object]) -> list[object]:
         values = (part for name in sorted(self.globals) for part in self.reach(namespace.get(name)))
         return [value for value in values if issubclass(type(value), (Tensor, nn.Module))]
 
@@ -77,7 +78,7 @@ def _lines_of(code: CodeType) -> dict[int, _Line]:
     return found
 
 
-def identity_lines(code: CodeType, namespace: dict[str, Any]) -> dict[int, _Line]:
+def identity_lines(code: CodeType, namespace: dict[str, object]) -> dict[int, _Line]:
     return {
         number: line
         for number, line in _lines_of(code).items()
@@ -96,8 +97,8 @@ class Identities:
         self._frame: FrameType | None = None
         self._line = _Line()
         self._site: Site | None = None
-        self._met: list[Any] = []  # on this line
-        self._keys: list[Any] = []
+        self._met: list[object] = []  # on this line
+        self._keys: list[object] = []
         self.is_misled = False  # by an alias that stands for the same tensor
 
     def __bool__(self) -> bool:
@@ -106,7 +107,7 @@ class Identities:
     def patches(self) -> list[Patch]:
         """A set or a dict compares tensors by identity, and so does `==` for modules."""
 
-        def noting(active: Recorder, original: Callable[..., Any], *operands: Any) -> Any:
+        def noting(active: Recorder, original: Callable[..., object], *operands: object) -> object:
             if is_users(sys._getframe(2).f_code.co_filename):  # past the patch
                 met = self._keys if len(operands) == 1 else []
                 for operand in operands:
@@ -116,7 +117,7 @@ class Identities:
         methods = ((Tensor, "__hash__"), (nn.Module, "__hash__"), (nn.Module, "__eq__"))
         return [while_recording(kind, name, noting) for kind, name in methods]
 
-    def on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
+    def on_event(self, frame: FrameType, event: str, argument: object) -> TraceFunction | None:
         """For `sys.settrace`."""
         lines = self._lines.get(frame.f_code)
         if lines is None:
@@ -155,12 +156,12 @@ class Identities:
         for part in list(self._line.reach(value)):
             self._meet(part, self._met)
 
-    def _meet(self, value: Any, met: list[Any]) -> None:
+    def _meet(self, value: object, met: list[object]) -> None:
         known = self._recorder.known
         if any(value is other for other in met):
             return
-        if issubclass(type(value), Tensor):
-            self._tell_apart(value, [other for other in met if issubclass(type(other), Tensor)])
+        if is_really(value, Tensor):
+            self._tell_apart(value, [other for other in met if is_really(other, Tensor)])
         elif (place := known.place_of(value)) is not None and place.steps:
             others = [known.place_of(other) for other in met if _may_be_one(value, other)]
             known.assume_apart(place, [other for other in others if other is not None])

@@ -4,7 +4,6 @@ import abc
 import contextlib
 import types
 from collections.abc import Iterator
-from typing import Any
 
 from fx_passes._live.places import Place, child, is_plain, put
 from fx_passes._sandbox.sites import Site, shows_only
@@ -15,17 +14,17 @@ from fx_passes._tracer.values.known import Known
 class Planting(abc.ABC):
     def __init__(self, known: Known) -> None:
         self.known = known
-        self._planted: list[tuple[Place, Any, str, Any, Any, Any]] = []
-        self._entries: dict[Place, tuple[Any, str, Any]] = {}  # of the containers that it has read
-        self._intact: dict[Place, Any] = {}  # of those, what the run had left alone when other code began
+        self._planted: list[tuple[Place, object, str, object, object, object]] = []
+        self._entries: dict[Place, tuple[object, str, object]] = {}  # of the containers that it has read
+        self._intact: dict[Place, object] = {}  # of those, what the run had left alone when other code began
         self._can_replace = True
         self._ahead: types.CodeType | None = None  # the code whose lines we follow before they run
 
     @abc.abstractmethod
-    def follow(self, place: Place, value: Any, use: Use = ANY_USE) -> Any:
+    def follow(self, place: Place, value: object, use: Use = ANY_USE) -> object:
         """What the model gets for the value at `place`."""
 
-    def _entry(self, place: Place, holder: Any, how: str, key: Any, use: Use) -> None:
+    def _entry(self, place: Place, holder: object, how: str, key: object, use: Use) -> None:
         """Follows what a holder has, and plants the stand-in there."""
         known = self.known
         if use.is_assignment:
@@ -55,7 +54,7 @@ class Planting(abc.ABC):
         finally:
             self._ahead = outer
 
-    def original_of(self, value: Any) -> Any:
+    def original_of(self, value: object) -> object:
         """What was there before `value` was planted, if it was."""
         return next((before for *_, before, planted in self._planted if planted is value), value)
 
@@ -106,7 +105,7 @@ class Planting(abc.ABC):
                 self.known.assigned(place, holder, how, key, has_happened=True)  # with the same value
 
 
-def _swap(holder: Any, how: str, key: Any, old: Any, new: Any) -> bool:
+def _swap(holder: object, how: str, key: object, old: object, new: object) -> bool:
     is_there = child(holder, how, key) is old
     if is_there:
         put(holder, how, key, new)

@@ -12,25 +12,26 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 from torch.distributions import Transform
 
 from fx_passes._live import facts
 from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, TARGET, Place, child, is_plain
-from fx_passes._sandbox.findings import PASS_IT_IN
-from fx_passes._sandbox.objects import is_record, is_traced, users_classes
+from fx_passes._sandbox.diagnostics import PASS_IT_IN
+from fx_passes._sandbox.objects import is_record, users_classes
 from fx_passes._sandbox.sites import Site, is_installed, is_users_module
 from fx_passes._sandbox.usage import ANY_USE, Use, asked_in
 from fx_passes._tracer.following.data_reads import DataReads
 from fx_passes._tracer.recording import outside
 from fx_passes._tracer.rewriting.functions import Rewriter, functions_of, nested
 from fx_passes._tracer.values.known import Known
+from fx_passes._tracer.values.scalars import is_traced
 from tensorlike._internal import contract_of
 
 _ASKS_THE_TIME = ("now", "utcnow", "today")
-_CACHED: type[Any] = type(functools.cache(len))
+_CACHED: type[object] = type(functools.cache(len))
 
 
 class Reads(DataReads):
@@ -38,8 +39,8 @@ class Reads(DataReads):
         self,
         known: Known,
         rewriter: Rewriter,
-        watch_attributes: Callable[[type[Any]], None],
-        twins: dict[int, Any],
+        watch_attributes: Callable[[type[object]], None],
+        twins: dict[int, object],
     ) -> None:
         super().__init__(known, watch_attributes, twins)
         self._rewriter = rewriter
@@ -59,7 +60,7 @@ class Reads(DataReads):
                 self._module(module, ANY_USE)
         self._find_the_rest()
 
-    def _globals_of(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+    def _globals_of(self, code: types.CodeType, namespace: dict[str, object]) -> None:
         for name, is_global, use, site in self.known.subject.usage.accesses(code):
             if is_global and (name in namespace or use.is_assignment):
                 with self._ahead_of(code, site):
@@ -85,11 +86,11 @@ class Reads(DataReads):
             if any(self._has_run(member) for base in users_classes(kind) for member in vars(base).values()):
                 self._watch_attributes(kind)
 
-    def _has_run(self, value: Any) -> bool:
+    def _has_run(self, value: object) -> bool:
         lines = self.known.subject.usage.lines
         return _is_function(value) and (value.__code__ in lines or self._rewriter.original_of(value) in lines)
 
-    def _code(self, place: Place, value: Any, use: Use) -> bool:
+    def _code(self, place: Place, value: object, use: Use) -> bool:
         asks_the_time = _is_from_datetime(value) and any(key in _ASKS_THE_TIME for _, key in use.steps)
         if (asks_the_time or outside.is_clock(value)) and not self._only_shows():
             self.known.recorder.refuse("the clock would be read once and for all", PASS_IT_IN)
@@ -118,7 +119,7 @@ class Reads(DataReads):
         self.known.assume(place, facts.IS, value)
         return True
 
-    def _absent(self, value: Any, use: Use) -> None:
+    def _absent(self, value: type[object] | types.ModuleType | types.FunctionType, use: Use) -> None:
         """What `getattr` may ask of a class, a module or a function, none of which reports its reads."""
         asked = () if use.steps else self.known.subject.usage.asked
         if asked and _is_users_own(value):
@@ -138,11 +139,11 @@ class Reads(DataReads):
                 if name in vars(module) or use.assigns:
                     self._global(vars(module), name, use.rest() if use.first(ATTRIBUTE) else ANY_USE)
 
-    def _global(self, namespace: dict[str, Any], name: str, use: Use) -> None:
+    def _global(self, namespace: dict[str, object], name: str, use: Use) -> None:
         root = self.known.outside(namespace, "")
         self._entry(Place(root.root, ((ITEM, name),), name), namespace, ITEM, name, use)
 
-    def follow_class(self, kind: type[Any]) -> None:
+    def follow_class(self, kind: type[object]) -> None:
         known, bases = self.known, users_classes(kind)
         for base in bases:
             if id(base) not in self._members:
@@ -154,7 +155,7 @@ class Reads(DataReads):
                     place = known.outside(heir, heir.__name__).member("__dict__", name)
                     known.assume(place, facts.IS, MISSING)
 
-    def _follow_members(self, kind: type[Any]) -> Iterator[str]:
+    def _follow_members(self, kind: type[object]) -> Iterator[str]:
         """Gives the names of those that the run may use."""
         root, mentioned = self.known.outside(kind, kind.__name__), self.known.subject.usage.names
         for name, value in list(vars(kind).items()):
@@ -166,7 +167,7 @@ class Reads(DataReads):
                 self._entry(root.attribute(name), kind, ATTRIBUTE, name, ANY_USE)
                 yield name
 
-    def _function(self, value: Any) -> bool:
+    def _function(self, value: object) -> bool:
         """Follows the closure of a function, or of what it wraps. Says whether any of that ran."""
         functions = list(filter(self._has_run, _wrapped_in(value)))
         for function in filter(self._is_new, functions):
@@ -209,7 +210,7 @@ class Reads(DataReads):
                 self.follow(place, result)
 
 
-def _wrapped_in(value: Any, depth: int = 8) -> Iterator[types.FunctionType]:
+def _wrapped_in(value: object, depth: int = 8) -> Iterator[types.FunctionType]:
     """A function, and those that decorators and descriptors hold for it."""
     if isinstance(value, types.FunctionType):
         yield value
@@ -232,13 +233,13 @@ def _is_from_datetime(value: object) -> bool:
     return value is datetime or (isinstance(value, type) and issubclass(value, datetime.date))
 
 
-def _is_users_own(value: Any) -> bool:
+def _is_users_own(value: object) -> bool:
     """Whether a class, a module or a function is the user's, and no library's."""
     module = value if isinstance(value, types.ModuleType) else sys.modules.get(value.__module__)
     return module is None or (is_users_module(module) and not is_installed(vars(module)))
 
 
-def _is_function(value: object) -> bool:
+def _is_function(value: object) -> TypeGuard[types.FunctionType]:
     return type(value) is types.FunctionType
 
 

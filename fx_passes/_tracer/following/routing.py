@@ -3,26 +3,26 @@
 import contextlib
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from torch import Tensor, nn
 
 from fx_passes._live.places import Place
 from fx_passes._live.state import module_place
+from fx_passes._sandbox.interrupts import following
 from fx_passes._sandbox.turns import turns
-from fx_passes._sandbox.usage import following
 from fx_passes._tracer.following.attributes import Hooks, StateAttributes
 from fx_passes._tracer.following.carried import Carried
 from fx_passes._tracer.following.identities import Identities
 from fx_passes._tracer.following.reads import Reads
 from fx_passes._tracer.recording.recorder import Recorder
+from fx_passes._tracer.values.scalars import is_really
 from fx_passes._tracer.values.structures import InputUnpacker
 
 
 class Follower:
     """`twins` maps the id of each patched function to its patch."""
 
-    def __init__(self, recorder: Recorder, intake: InputUnpacker, twins: dict[int, Any]) -> None:
+    def __init__(self, recorder: Recorder, intake: InputUnpacker, twins: dict[int, object]) -> None:
         self._recorder = recorder
         self._intake = intake
         self._hooks = Hooks(recorder, self)
@@ -54,7 +54,7 @@ class Follower:
             if type(record.value) is not types.SimpleNamespace:
                 self._hooks.watch(type(record.value))
 
-    def lent(self) -> "contextlib.AbstractContextManager[None, Any]":
+    def lent(self) -> "contextlib.AbstractContextManager[None, bool | None]":
         return self.reads.lent()
 
     def renew(self) -> None:
@@ -67,8 +67,8 @@ class Follower:
         self._intake.read_whole(value)
 
     def read_attribute(
-        self, holder: Any, name: str, read: Callable[[Any, str], Any], frame: types.FrameType
-    ) -> Any:
+        self, holder: object, name: str, read: Callable[[object, str], object], frame: types.FrameType
+    ) -> object:
         recorder = self._recorder
         place = recorder.known.place_of(holder)
         if recorder.paused:
@@ -76,14 +76,14 @@ class Follower:
             if place is not None and recorder.runs_users_code and known.is_assigned(place.attribute(name)):
                 known.shown.setdefault(place.attribute(name), (len(known.tape.steps), recorder.site()))
             return read(holder, name)
-        if place is None and recorder.is_models(holder) and not issubclass(type(holder), Tensor):
+        if place is None and recorder.is_models(holder) and not is_really(holder, Tensor):
             place = self._meet(holder)
         if place is not None:
             value = self._state.read(holder, place, name, read, frame)
         elif id(holder) in self._intake.records:
             value = self._intake.read(holder, name, read)
             self._watch_records()
-        elif issubclass(type(holder), Tensor):
+        elif is_really(holder, Tensor):
             value = self._carried.read(holder, name, read, frame)
         else:
             return read(holder, name)
@@ -99,7 +99,7 @@ class Follower:
         )
         return known.place_of(holder)
 
-    def wrote_attribute(self, holder: Any, name: str) -> None:
+    def wrote_attribute(self, holder: object, name: str) -> None:
         recorder = self._recorder
         if (place := recorder.known.place_of(holder)) is not None:
             self._state.wrote(holder, place, name)

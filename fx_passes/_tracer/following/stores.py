@@ -3,17 +3,17 @@
 import collections
 import itertools
 import types
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor, nn
 
 from fx_passes._live import nodes
-from fx_passes._live.places import ATTRIBUTE, MISSING, TARGET, Place, child, is_plain
-from fx_passes._sandbox.objects import is_traced, own_attribute
+from fx_passes._live.places import MISSING, TARGET, Place, is_plain
 from fx_passes._sandbox.snapshot import WHOLE, Change
 from fx_passes._torch_private import BUFFERS, MEMBER_TABLES, UNSAVED_BUFFERS
-from fx_passes._tracer.values.authors import UNKEYED, changed_place, slot_of
+from fx_passes._tracer.values.authors import UNKEYED, changed_place, held, slot_of
 from fx_passes._tracer.values.known import Known
+from fx_passes._tracer.values.scalars import is_traced
 from fx_passes._tracer.values.steps import READ, Role, Step, StepLog
 from fx_passes._tracer.values.structures import OutputBuilder
 
@@ -26,8 +26,8 @@ class Stores(NamedTuple):
 class _Store(NamedTuple):
     holder: Place
     how: str
-    key: Any
-    value: Any
+    key: object
+    value: object
 
 
 def recorded_stores(known: Known, changes: list[Change], builder: OutputBuilder, end: int) -> Stores:
@@ -36,11 +36,11 @@ def recorded_stores(known: Known, changes: list[Change], builder: OutputBuilder,
     wanted: dict[Place, _Store] = {}
     authors.end(False, end)
 
-    def want(owner: Place, holder: Any, how: str, key: Any, value: Any) -> None:
+    def want(owner: Place, holder: object, how: str, key: object, value: object) -> None:
         wanted[owner.step(how, key)] = _Store(owner, _how(known, holder, how, key), key, value)
 
     for holder, how, key in known.assignments.values():  # also where the value is the same
-        owner, value = known.place_of(holder), _held(holder, how, key)
+        owner, value = known.place_of(holder), held(holder, how, key)
         if owner is not None and not isinstance(holder, UNKEYED) and not _is_new_member(known, value):
             want(owner, holder, how, key, value)
     for owner, flag in known.flags_set.items():
@@ -81,10 +81,10 @@ def _move_into_place(
     Only the last value is stored: a graph has no `finally` that would take a temporary one back.
     """
     rank: dict[Step, tuple[float, int]] = {step: (index, 0) for index, step in enumerate(tape.steps)}
-    reads: dict[tuple[Any, ...], list[Step]] = collections.defaultdict(list)
+    reads: dict[tuple[object, ...], list[Step]] = collections.defaultdict(list)
     for step in tape.steps if parts else ():
-        for length in range(len(step.target.steps) + 1) if step.op == READ else ():
-            reads[step.target.root, step.target.steps[:length]].append(step)
+        for length in range(len(step.place.steps) + 1) if step.op == READ else ():
+            reads[step.place.root, step.place.steps[:length]].append(step)
     count = itertools.count(1)
     for place, steps in parts.items():
         needed = {*reads[place[:2]], *(source for step in steps for source in step.inputs())}
@@ -108,17 +108,11 @@ def _refuse_what_others_would_miss(known: Known, positions: dict[Place, float]) 
         known.recorder.refuse(problem, "Let one of them keep it, or make a leaf of the module around both.")
 
 
-def _is_still_there(known: Known, place: Place, value: Any) -> bool:
+def _is_still_there(known: Known, place: Place, value: object) -> bool:
     """As after `self.total += 1` on a tensor, or after a number was put back."""
     if isinstance(value, Tensor):
         return known.place_of_tensor(value) == place and known.recorder.original_of(value) is value
     return is_traced(value) and value.argument() is known.read_before(place)
-
-
-def _held(holder: Any, how: str, key: Any) -> Any:
-    if how != ATTRIBUTE or isinstance(getattr(type(holder), key, None), types.MemberDescriptorType):
-        return child(holder, how, key)
-    return own_attribute(holder, key)
 
 
 def _can_store(change: Change) -> bool:
@@ -134,7 +128,7 @@ def _is_new_member(known: Known, value: object) -> bool:
     return isinstance(value, nn.Parameter) or (isinstance(value, nn.Module) and known.place_of(value) is None)
 
 
-def _how(known: Known, holder: Any, how: str, key: Any) -> str:
+def _how(known: Known, holder: object, how: str, key: object) -> str:
     may_be_new = "register_buffer" in known.subject.usage.names and isinstance(holder, nn.Module)
     if may_be_new and key in vars(holder)[BUFFERS]:
         return nodes.UNSAVED_BUFFER if key in vars(holder)[UNSAVED_BUFFERS] else nodes.BUFFER
@@ -142,12 +136,13 @@ def _how(known: Known, holder: Any, how: str, key: Any) -> str:
 
 
 def _for_list(known: Known, place: Place, first: Change) -> _Store:
-    if known.list_uses.get(id(first.holder)) == {"grows"}:
-        return _Store(place, nodes.EXTEND, None, list(first.holder)[first.key :])
     holder = first.holder
+    assert isinstance(holder, UNKEYED)
+    if known.list_uses.get(id(first.holder)) == {"grows"}:
+        return _Store(place, nodes.EXTEND, None, list(holder)[cast(int, first.key) :])
     return _Store(place, nodes.REFILL, None, _members(holder) if isinstance(holder, set) else list(holder))
 
 
-def _members(holder: set[Any]) -> list[Any]:
+def _members(holder: set[object]) -> list[object]:
     """In an order that runs agree on. Hashing a stand-in has pinned it."""
     return sorted((member.value if is_traced(member) else member for member in holder), key=repr)

@@ -1,13 +1,14 @@
 """What a recorded run knows of its values. Tensors stay real, and are matched to steps by identity."""
 
+import abc
 import contextlib
 import dataclasses
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,6 @@ from fx_passes._live import facts
 from fx_passes._live.state import module_place
 from fx_passes._sandbox import bytecode, structures
 from fx_passes._sandbox.model import Flags, ModelInfo, joined
-from fx_passes._sandbox.objects import is_traced
 from fx_passes._sandbox.randomness import Generators
 from fx_passes._sandbox.runs import Run
 from fx_passes._sandbox.sites import Site, calling_frame, is_ours
@@ -32,24 +32,27 @@ from fx_passes._tracer.values.assumptions import Assumptions, describe
 from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.known import Known
 from fx_passes._tracer.values.protocol import Integers
-from fx_passes._tracer.values.scalars import Scalar
+from fx_passes._tracer.values.scalars import Scalar, is_really, is_traced, python_number
 from fx_passes._tracer.values.steps import READ, Role, Step, StepLog
 from fx_passes._tracer.values.strategy import Strategy
 from fx_passes._tracer.values.structures import OutputBuilder
+
+_Value = TypeVar("_Value")
+Arguments = tuple[tuple[object, ...], dict[str, object]]
 
 
 @dataclasses.dataclass(eq=False)
 class Handle:
     """An object that is passed on as it is, such as the names that a `match` has bound."""
 
-    value: Any
+    value: object
     step: Step
 
 
 class FollowsState(Protocol):
     """What the recorder tells whoever follows the Python values of its run."""
 
-    def lent(self) -> "contextlib.AbstractContextManager[None, Any]":
+    def lent(self) -> "contextlib.AbstractContextManager[None, bool | None]":
         """Takes the stand-ins out of the model's containers."""
         raise NotImplementedError
 
@@ -63,8 +66,8 @@ class FollowsState(Protocol):
         """The graph needs all of this object."""
 
 
-class Bookkeeper(Run):
-    """`Ledger` describes the part that stand-ins and structures use."""
+class Bookkeeper(Run, abc.ABC):
+    """`RecorderProtocol` describes the part that stand-ins and structures use."""
 
     follows_state = True
 
@@ -116,39 +119,20 @@ class Bookkeeper(Run):
         self._has_drawn = self._has_drawn or bool(self._generators.advanced())
         return self._has_drawn
 
-    def notify(self, event: Event, *about: Any) -> None:  # TEMPORARY body
-        kinds = {
-            "LENGTH": "len",
-            "SIZES_ONE_BY_ONE": "factory",
-            "LAYER_OUTSIDE_MODEL": "module built in forward",
-            "REGION": "grad or autocast region",
-            "AUTOGRAD_FUNCTION": "autograd.Function",
-        }
-        self.took_in(*about) if event is Event.INPUT else self.note(
-            kinds.get(event.name, event.name.lower().replace("_", " ")), *about
-        )
+    @abc.abstractmethod
+    def converted(self, kind: Callable[[Tensor], _Value], tensor: Tensor) -> _Value: ...
 
-    def execute(self, function: Any, args: Any, kwargs: Any) -> Any:  # TEMPORARY
-        from fx_passes._sandbox.usage import following
-
-        on_line = getattr(self, "on_line", None)
-        with following(on_line) if on_line else contextlib.nullcontext():
-            return super().execute(function, args, kwargs)
-
-    def note(self, kind: str, *about: Any) -> None:
-        pass
-
-    def took_in(self, value: Any, step: Step) -> None:
-        pass
+    def notify(self, event: Event, *about: object) -> None:
+        """For a subclass."""
 
     # Decisions
 
-    def pin(self, step: Step, value: Any) -> None:
+    def pin(self, step: Step, value: object) -> None:
         assumptions = self.assumptions
         if self.rewriter.wants(calling_frame(), traced_builtins.CONVERTERS):
             return  # this run will be repeated
         if step.op == READ:
-            self.known.assume(step.target, facts.EQUALS, value)
+            self.known.assume(step.place, facts.EQUALS, value)
             assumptions.known[step] = value
             return
         if not step.is_typed:  # 3 equals 3.0
@@ -165,28 +149,29 @@ class Bookkeeper(Run):
             self.assumptions.compared(*integers, outcome)
         self.assumptions.known[step] = outcome
 
-    def assume_class(self, value: Any, may_be_subclass: bool = False) -> None:
+    def assume_class(self, value: object, may_be_subclass: bool = False) -> None:
         if isinstance(value, Tensor):
             if (place := self.known.place_of_tensor(self.original_of(value))) is None:
                 self.assumptions.has_class(self.step_of(value), type(value))
             elif self.follows_state:
                 self.known.assume(place, facts.CLASS, value)
-        elif issubclass(type(value), Scalar):
+        elif is_really(value, Scalar):
             if not value.is_typed and value.recorder is self:
                 self._assume_type(value.step, value.value, may_be_subclass)
         elif (place := self.known.place_of(value)) is not None:
             self.known.assume(place, facts.CLASS, value)
 
-    def _assume_type(self, step: Step, value: Any, may_be_subclass: bool = False) -> None:
+    def _assume_type(self, step: Step, value: object, may_be_subclass: bool = False) -> None:
         if step.op == READ:
             base = next((base for base in (int, float) if may_be_subclass and isinstance(value, base)), None)
-            self.known.assume(step.target, facts.INSTANCE if base else facts.CLASS, base or value)
-        elif step.target == "item" and step in self.item_dtypes:  # unlike a class, export can check that
-            self.assumptions.metadata(step.args[0], "dtype", self.item_dtypes[step], False)
+            self.known.assume(step.place, facts.INSTANCE if base else facts.CLASS, base or value)
+        elif step.target == "item" and step in self.item_dtypes and (tensor := step.receiver) is not None:
+            # Unlike a class, export can check a dtype.
+            self.assumptions.metadata(tensor, "dtype", self.item_dtypes[step], False)
         else:
             self.assumptions.has_class(step, type(value))
 
-    def class_was_read(self, number: Any, frame: FrameType) -> None:
+    def class_was_read(self, number: object, frame: FrameType) -> None:
         while frame.f_back is not None and frame.f_code.co_name == "__instancecheck__":
             frame = frame.f_back
         if self.paused or self.closed or is_ours(frame.f_code.co_filename) or not self.is_open():
@@ -283,45 +268,54 @@ class Bookkeeper(Run):
             self.known.whole.add(place)
         return None if place is None else self.known.read(place)
 
-    def is_models(self, value: Any) -> bool:
+    def is_models(self, value: object) -> bool:
         return id(value) in self.state.seen
 
     def is_state(self, tensor_id: int) -> bool:
         return self.known.is_state(tensor_id)
 
-    def constant(self, value: Any, key: Any = None) -> Step:
+    def constant(self, value: object, key: object = None) -> Step:
         self.uses_constants |= not isinstance(value, type) and key is None
         return self.tape.add("get_attr", self.subject.constants.name_of(value, key), role=Role.LOOKUP)
 
-    def split(self, value: Any) -> tuple[Any, Any]:
+    def split(self, value: object) -> tuple[Any, object]:
         kind = type(value)
         if kind in structures.LITERALS:
             return value, value
         if isinstance(value, Tensor):
             return value, self.step_of(value)
-        if kind is Handle:
+        if type(value) is Handle:
             return value.value, value.step
         if is_traced(value):
             return value.value, value.argument()
-        if kind is tuple or kind is list or kind is torch.Size:
-            pairs = [self.split(part) for part in value]
-            plain = [real for real, _ in pairs]
-            unchanged = all(map(operator.is_, plain, value))
-            return value if unchanged else kind(plain), (list if kind is list else tuple)(
-                arg for _, arg in pairs
-            )
-        if kind is slice:
-            real, argument = self.split((value.start, value.stop, value.step))
-            return slice(*real), slice(*argument)
-        if kind is dict and all(type(key) in (str, int) for key in value):
-            real, argument = self.split(list(value.values()))
+        if type(value) is tuple or type(value) is list or type(value) is torch.Size:
+            real, arguments = self._split_each(value)
+            unchanged = all(map(operator.is_, real, value))
+            return value if unchanged else type(value)(real), arguments if kind is list else tuple(arguments)
+        if type(value) is slice:
+            real, arguments = self._split_each((value.start, value.stop, value.step))
+            return slice(*real), slice(*arguments)
+        if type(value) is dict and all(type(key) in (str, int) for key in value):
+            real, arguments = self._split_each(value.values())
             unchanged = all(map(operator.is_, real, value.values()))
             return value if unchanged else dict(zip(value, real, strict=True)), dict(
-                zip(value, argument, strict=True)
+                zip(value, arguments, strict=True)
             )
-        if kind.__module__ == "numpy" and value.ndim == 0 and kind.__name__ != "ndarray":
-            return value, value.item()
+        if (number := python_number(value)) is not value and kind.__name__ != "ndarray":
+            return value, number
         return value, OutputBuilder(self).build(value)
+
+    def _split_each(self, values: Iterable[object]) -> tuple[list[Any], list[object]]:
+        pairs = [self.split(value) for value in values]
+        return [real for real, _ in pairs], [argument for _, argument in pairs]
+
+    def split_call(self, args: Iterable[object], kwargs: dict[str, object]) -> tuple[Arguments, Arguments]:
+        """The arguments of a call as real code needs them, and as those of a step."""
+        (real, arguments), (named, keywords) = self._split_each(args), self._split_each(kwargs.values())
+        return (
+            (tuple(real), dict(zip(kwargs, named, strict=True))),
+            (tuple(arguments), dict(zip(kwargs, keywords, strict=True))),
+        )
 
     @contextlib.contextmanager
     def pause(self, on_read: Callable[[Tensor], None] | None = None) -> Iterator[CallEffects]:

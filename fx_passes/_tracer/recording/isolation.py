@@ -6,14 +6,14 @@ import sys
 import threading
 import time
 import types
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import nn
 
 from fx_passes import _torch_private
 from fx_passes._sandbox import randomness
-from fx_passes._sandbox.findings import DRAW_WITH_TORCH
+from fx_passes._sandbox.diagnostics import DRAW_WITH_TORCH
 from fx_passes._sandbox.interrupts import is_alone
 from fx_passes._sandbox.runs import thread
 from fx_passes._sandbox.sites import is_users
@@ -29,7 +29,7 @@ _SETTERS = (
     "set_flush_denormal",
     "use_deterministic_algorithms",
 )
-_WAITS: tuple[tuple[Any, str], ...] = (
+_WAITS: tuple[tuple[object, str], ...] = (
     (threading.Thread, "start"),
     (threading.Thread, "join"),
     (threading.Condition, "wait"),
@@ -38,7 +38,7 @@ _WAITS: tuple[tuple[Any, str], ...] = (
 
 
 class _TrainingFlag:
-    def __get__(self, module: nn.Module | None, owner: type[Any] | None = None) -> bool:
+    def __get__(self, module: nn.Module | None, owner: type[object] | None = None) -> bool:
         if module is None or "training" not in vars(module):
             raise AttributeError("training")
         actual: bool = vars(module)["training"]
@@ -52,9 +52,9 @@ class _TrainingFlag:
 
 
 def _refusing_draws(library: types.ModuleType, name: str) -> Patch:
-    original: Any = getattr(library, name)
+    original: Callable[..., object] = getattr(library, name)
 
-    def draw(*args: Any, **kwargs: Any) -> Any:
+    def draw(*args: object, **kwargs: object) -> object:
         if (active := recorder()) is not None:
             active.refuse(
                 f"{library.__name__}.{name}() would be drawn once and for all",
@@ -64,46 +64,47 @@ def _refusing_draws(library: types.ModuleType, name: str) -> Patch:
         draws = None if thread.run is None else thread.run.effects.draws
         return (original if draws is None else getattr(draws.generator_of(library), name))(*args, **kwargs)
 
-    draw.__self__ = original.__self__  # type: ignore[attr-defined]  # so that a nested trace finds it too
-    return library, name, draw
+    draw.__self__ = getattr(library, name).__self__  # type: ignore[attr-defined]  # so that a nested trace finds it too
+    return Patch(library, name, draw)
 
 
 def _refusing_setter(name: str) -> Patch:
     """The model's own call has no effect, since it could not be undone."""
-    original: Any = getattr(torch, name)
+    original: Callable[..., object] = getattr(torch, name)
 
     @functools.wraps(original)
-    def setter(*args: Any, **kwargs: Any) -> Any:
+    def setter(*args: object, **kwargs: object) -> object:
         run = thread.run
         if run is None or run.inside_leaf is not None or not is_users(sys._getframe(1).f_code.co_filename):
             return original(*args, **kwargs)
-        return run.refuse(f"a graph cannot call torch.{name}", "Call it around the model.")
+        run.refuse(f"a graph cannot call torch.{name}", "Call it around the model.")
+        return None
 
-    return torch, name, setter
+    return Patch(torch, name, setter)
 
 
-def _giving_a_turn(owner: Any, name: str) -> Patch:
-    original: Any = getattr(owner, name)
+def _giving_a_turn(owner: object, name: str) -> Patch:
+    original: Callable[..., object] = getattr(owner, name)
 
     @functools.wraps(original)
-    def wait(*args: Any, **kwargs: Any) -> Any:
+    def wait(*args: object, **kwargs: object) -> object:
         with contextlib.nullcontext() if name != "start" and is_alone() else turns.given():
             return original(*args, **kwargs)
 
-    return owner, name, wait
+    return Patch(owner, name, wait)
 
 
 def for_every_run() -> list[Patch]:
-    call: Any = getattr(nn.Module, _torch_private.MODULE_CALL)
+    call: Callable[..., object] = getattr(nn.Module, _torch_private.MODULE_CALL)
 
-    def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def call_module(module: nn.Module, /, *args: object, **kwargs: object) -> object:
         if thread.run is None:
             return call(module, *args, **kwargs)
         return thread.run.call_module(module, functools.partial(call, module), args, kwargs)
 
     return [
-        (nn.Module, _torch_private.MODULE_CALL, call_module),
-        (nn.Module, "training", _TrainingFlag()),
+        Patch(nn.Module, _torch_private.MODULE_CALL, call_module),
+        Patch(nn.Module, "training", _TrainingFlag()),
         *map(_refusing_setter, _SETTERS),
         *(_giving_a_turn(*each) for each in _WAITS),
         *(

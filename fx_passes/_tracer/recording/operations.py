@@ -1,7 +1,7 @@
 """Sees every torch function and tensor method that the model calls, and records it."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fx_passes._graph.operations import MEASURES, SIZE_FACTORIES, Measure, traits_of
 from fx_passes._sandbox import bytecode
-from fx_passes._sandbox.objects import is_traced
 from fx_passes._sandbox.sites import calling_frame, is_report, is_tensor_iteration, relays
 from fx_passes._torch_private import (
     ASSERT,
@@ -23,12 +23,15 @@ from fx_passes._tracer.recording.bookkeeping import Handle
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.assumptions import describe
 from fx_passes._tracer.values.events import Event
-from fx_passes._tracer.values.scalars import Traced, compute, stand_in
+from fx_passes._tracer.values.scalars import Traced, compute, is_traced, stand_in
 from fx_passes._tracer.values.shapes import shape_of
 from fx_passes._tracer.values.steps import Role, Step
 
+Function = Callable[..., object]
+Arguments = Sequence[Any]  # of one of torch's functions, which its name tells more of
+
 # The stock tracer spells these as operators, and so do the patterns that people search graphs for.
-_OPERATORS: dict[str, Callable[..., Any]] = {
+_OPERATORS: dict[str, Callable[..., object]] = {
     **{
         name: getattr(operator, name)
         for name in ("add", "sub", "mul", "matmul", "lt", "le", "gt", "ge", "pow")
@@ -39,7 +42,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     },
     "div": operator.truediv,
 }
-_FACTORIES: frozenset[object] = frozenset({torch.zeros, torch.ones, torch.empty, torch.rand, torch.randn})
+_FACTORIES: frozenset[object] = frozenset(getattr(torch, name) for name in SIZE_FACTORIES)
 _LEAVE_TORCH: frozenset[str] = frozenset(
     {"numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "__reduce_ex__"}
     | {"data_ptr", "storage", "untyped_storage"}
@@ -69,7 +72,7 @@ class _Passed(NamedTuple):
 
     frame: FrameType
     offsets: range
-    value: Any
+    value: object
     tensor: Step
     name: str
     withdraw: Callable[[], bool]
@@ -80,13 +83,16 @@ class Operations(TorchFunctionMode):
         super().__init__()
         self.recorder = recorder
         self._passed: list[_Passed] = []
-        self._special: dict[str, Callable[..., Any]] = {
-            **dict.fromkeys(("size", "shape"), self._size),
-            **dict.fromkeys(("dim", "ndim", "ndimension"), self._rank),
-            **dict.fromkeys(("numel", "nelement"), self._numel),
+        measures: dict[Measure, Function] = {
+            Measure.SHAPE: self._size,
+            Measure.RANK: self._rank,
+            Measure.COUNT: self._numel,
+            Measure.DTYPE: lambda x: self._metadata(x, "dtype"),
+            Measure.DEVICE: lambda x: self._metadata(x, "device"),
+        }
+        self._special: dict[str, Function] = {
+            **{name: measures[measure] for name, measure in MEASURES.items() if measure in measures},
             **dict.fromkeys(("__repr__", "__format__"), self._text),
-            "dtype": lambda x: self._metadata(x, "dtype"),
-            "device": lambda x: self._metadata(x, "device"),
             "__len__": self._length,
             "__bool__": self._truth,
             "__contains__": lambda x, item: self._truth(self._method("any", self._method("eq", x, item))),
@@ -97,7 +103,13 @@ class Operations(TorchFunctionMode):
             "tolist": self._list,
         }
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Function,
+        types: Sequence[Any],
+        args: Arguments = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if self.recorder.paused:
             return func(*args, **kwargs)
@@ -119,10 +131,11 @@ class Operations(TorchFunctionMode):
             return self._call_method(func, name, args, kwargs)
         return self._call_function(func, name, args, kwargs)
 
-    def _call_function(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call_function(self, func: Function, name: str, args: Arguments, kwargs: dict[str, object]) -> object:
         recorder = self.recorder
         if func is ASSERT:
-            return self._assert(*args, **kwargs)
+            self._assert(*args, **kwargs)
+            return None
         if func in (torch.sym_max, torch.sym_min, torch.sym_float, torch.sym_int, torch.sym_not):
             return compute(func, *args)
         if func is LIFT_FRESH:
@@ -139,7 +152,7 @@ class Operations(TorchFunctionMode):
             args = (tuple(args),)  # the form that the stock tracer accepts
         return self._record("call_function", func, func, name, args, kwargs)
 
-    def _call_method(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call_method(self, func: Function, name: str, args: Arguments, kwargs: dict[str, object]) -> object:
         recorder = self.recorder
         if name in _LEAVE_TORCH:
             recorder.refuse(f"{name.strip('_')}() takes a value out of torch, where no graph can follow it")
@@ -153,15 +166,17 @@ class Operations(TorchFunctionMode):
             return self._method("new_empty", *args, **kwargs)  # as a plain tuple, the size would be the data
         return self._record("call_method", name, func, name, args, kwargs)
 
-    def _method(self, name: str, *args: Any, **kwargs: Any) -> Any:
+    def _method(self, name: str, *args: object, **kwargs: object) -> Any:
         return self._record("call_method", name, getattr(Tensor, name), name, args, kwargs)
 
-    def _record(self, op: str, target: Any, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _record(
+        self, op: str, target: object, func: Function, name: str, args: Arguments, kwargs: dict[str, object]
+    ) -> object:
         recorder = self.recorder
         if self._passed:
             args, kwargs = self._with_passed_metadata(func, args, kwargs)
-        result, step, conduct = recorder.call(op, target, func, args, kwargs)
-        if name in _SETTINGS or result is None or (name.endswith("_") and not name.endswith("__")):
+        result, step, conduct = recorder.call(op, target, func, tuple(args), kwargs)
+        if name in _SETTINGS or result is None or traits_of(name).is_in_place:
             step.role = Role.EFFECT
             conduct.written.update(id(arg) for arg in args[:1])
             recorder.tape.epoch += name in _SETTINGS
@@ -170,14 +185,14 @@ class Operations(TorchFunctionMode):
                 step.is_typed, recorder.item_dtypes[step] = False, args[0].dtype
         is_fixed = not isinstance(result, (tuple, list)) or not any(word in name for word in _SPLITTERS)
         if not is_fixed and name == "unbind":
-            axis = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+            axis: Any = args[1] if len(args) > 1 else kwargs.get("dim", 0)
             if any(map(is_tensor_iteration, relays())):
                 recorder.notify(Event.ITERATION, recorder.step_of(args[0]))
             int(self._size(args[0], axis))
             is_fixed = True
         return recorder.adopt(result, step, conduct, is_fixed)
 
-    def _attribute(self, func: Any, args: Any) -> Any:
+    def _attribute(self, func: Any, args: Arguments) -> object:
         recorder, descriptor = self.recorder, func.__self__
         name = getattr(descriptor, "fget", descriptor).__name__
         if func.__name__ != "__get__":
@@ -190,7 +205,7 @@ class Operations(TorchFunctionMode):
             return self._special[name](args[0])
         return self._read(args[0], name)
 
-    def _read(self, tensor: Tensor, name: str) -> Any:
+    def _read(self, tensor: Tensor, name: str) -> object:
         recorder = self.recorder
         result, step, conduct = recorder.call("call_function", getattr, getattr, (tensor, name), {})
         if result is None:
@@ -199,33 +214,33 @@ class Operations(TorchFunctionMode):
             step.role = Role.LOOKUP
         return recorder.adopt(result, step, conduct)
 
-    def _size(self, tensor: Tensor, dim: Any = None) -> Any:
+    def _size(self, tensor: Tensor, dim: int | None = None) -> Any:
         recorder = self.recorder
         if recorder.is_fixed_parameter(tensor):
             return tensor.shape if dim is None else tensor.shape[dim]
         shape = shape_of(recorder, tensor.shape, recorder.step_of(tensor))
         return shape if dim is None else shape[dim]
 
-    def _rank(self, tensor: Tensor) -> Any:
+    def _rank(self, tensor: Tensor) -> int:
         recorder = self.recorder
         if recorder.is_fixed_parameter(tensor):
             return tensor.dim()
         return stand_in(recorder, tensor.dim(), recorder.assumptions.rank_step(recorder.step_of(tensor)))
 
-    def _numel(self, input: Tensor) -> Any:  # torch.numel's name for it
+    def _numel(self, input: Tensor) -> int:  # torch.numel's name for it
         recorder = self.recorder
         if recorder.is_fixed_parameter(input):
             return input.numel()
         return stand_in(recorder, input.numel(), recorder.tape.lookup("numel", recorder.step_of(input)))
 
-    def _length(self, tensor: Tensor) -> Any:
+    def _length(self, tensor: Tensor) -> object:
         if not tensor.dim():
             int(self._rank(tensor))
             raise TypeError("len() of a 0-d tensor")
         self.recorder.notify(Event.LENGTH, self.recorder.step_of(tensor))
         return self._size(tensor, 0)
 
-    def _metadata(self, tensor: Tensor, name: str) -> Any:
+    def _metadata(self, tensor: Tensor, name: str) -> object:
         """Python gets the real value. So that is assumed, unless it goes straight into an operation."""
         value, step, frame = getattr(tensor, name), self.recorder.step_of(tensor), calling_frame()
         use = (
@@ -238,12 +253,12 @@ class Operations(TorchFunctionMode):
         return value
 
     def _with_passed_metadata(
-        self, func: Any, args: Any, kwargs: dict[str, Any]
-    ) -> tuple[Any, dict[str, Any]]:
+        self, func: Function, args: Arguments, kwargs: dict[str, object]
+    ) -> tuple[Arguments, dict[str, object]]:
         """Makes `y.to(x.dtype)` read the dtype when the graph runs."""
-        frame: Any = calling_frame()
-        frame = frame.f_back if frame.f_code is getattr(func, "__code__", None) else frame
-        arguments: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
+        frame = calling_frame()
+        frame = frame.f_back or frame if frame.f_code is getattr(func, "__code__", None) else frame
+        arguments: dict[Any, object] = dict([*enumerate(args), *kwargs.items()])
         for passed in [passed for passed in self._passed if passed.frame is frame]:
             places = [key for key, value in arguments.items() if type(value) is type(passed.value)]
             if frame.f_lasti in passed.offsets and len(places) == 1 and passed.withdraw():
@@ -255,7 +270,7 @@ class Operations(TorchFunctionMode):
     def _truth(self, tensor: Tensor) -> bool:
         return bool(self.recorder.converted(bool, tensor))
 
-    def _list(self, tensor: Tensor) -> Any:
+    def _list(self, tensor: Tensor) -> object:
         receiver = bytecode.receiver(calling_frame())
         if (receiver is any or receiver is all) and self._rank(tensor) == 1:  # then the length is no matter
             return [self._truth(self._method("any" if receiver is any else "all", tensor))]
@@ -266,7 +281,7 @@ class Operations(TorchFunctionMode):
             int(size)
         return self._method("tolist", tensor)
 
-    def _text(self, tensor: Tensor, *args: Any, **kwargs: Any) -> str:
+    def _text(self, tensor: Tensor, *args: str, **kwargs: object) -> str:
         if args and not tensor.dim():  # torch formats it as its number
             return format(self._method("item", tensor), *args)
         if not is_report(self.recorder.tape.site()):
@@ -276,11 +291,11 @@ class Operations(TorchFunctionMode):
         with self.recorder.pause():
             return format(tensor, *args) if args else repr(tensor)
 
-    def _deep_copy(self, tensor: Tensor, memo: dict[int, Any]) -> Any:
+    def _deep_copy(self, tensor: Tensor, memo: dict[int, object]) -> object:
         copy = self._method("clone", self._method("detach", tensor))
         return self._method("requires_grad_", copy, self._read(tensor, "requires_grad"))
 
-    def _assert(self, condition: Any, message: str) -> None:
+    def _assert(self, condition: object, message: object) -> None:
         if not (self._truth(condition) if isinstance(condition, Tensor) else condition):
             raise AssertionError(message)
 
@@ -295,11 +310,11 @@ class Operations(TorchFunctionMode):
         return tensor
 
 
-def _assume_if_default(dtype: torch.dtype | None) -> None:
+def _assume_if_default(dtype: object) -> None:
     """`torch.Tensor(...)` looks the default up in C. Asking for it through the patch makes it a fact."""
     if dtype is _default_dtype():
         torch.get_default_dtype()
 
 
-def _is_method(func: Any, name: str) -> bool:
+def _is_method(func: Function, name: str) -> bool:
     return getattr(func, "__qualname__", "").startswith(("Tensor.", "TensorBase.")) and hasattr(Tensor, name)

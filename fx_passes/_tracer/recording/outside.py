@@ -9,24 +9,23 @@ import sys
 import threading
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 from torch import Tensor
 
 from fx_passes._live import facts
 from fx_passes._live.places import ATTRIBUTE, MISSING
 from fx_passes._sandbox import bytecode
-from fx_passes._sandbox.findings import PASS_IT_IN
+from fx_passes._sandbox.diagnostics import PASS_IT_IN
 from fx_passes._sandbox.sites import Site, is_only_shown, is_users, shows_only
 from fx_passes._sandbox.snapshot import Snapshot
 from fx_passes._sandbox.usage import Use
 from fx_passes._tracer.recording.recorder import Recorder
-from fx_passes._tracer.values.scalars import stand_in
+from fx_passes._tracer.values.scalars import is_really, stand_in
 from fx_passes._tracer.values.steps import OUTSIDE, Role
 
-Handler = Callable[..., Any]
+Handler = Callable[..., object]
 
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
 _PARSES_DATES: frozenset[str] = frozenset({"datetime64", "Timestamp", "to_datetime"})
@@ -61,7 +60,7 @@ _HOUSEKEEPING: frozenset[str] = frozenset(
 
 
 def _is_for_the_model(active: Recorder) -> bool:
-    frame: Any = sys._getframe(3)  # past the handler and its patch
+    frame: types.FrameType | None = sys._getframe(3)  # past the handler and its patch
     while frame is not None:
         name = frame.f_globals.get("__name__", "")
         if name.partition(".")[0] in _HOUSEKEEPING and name != "torch.serialization":
@@ -72,7 +71,7 @@ def _is_for_the_model(active: Recorder) -> bool:
     return False
 
 
-def _clock(active: Recorder, original: Handler, *args: Any) -> Any:
+def _clock(active: Recorder, original: Handler, *args: object) -> object:
     """Timing a call is no reason to refuse it, so this is a step, which is refused if the graph needs it."""
     now = original(*args)
     if not _is_for_the_model(active):
@@ -88,9 +87,9 @@ def is_clock(value: object) -> bool:
     return value.__name__.removesuffix("_ns") in _CLOCKS
 
 
-def may_be_read_back(value: Any, use: Use, names: set[str]) -> bool:
+def may_be_read_back(value: object, use: Use, names: set[str]) -> bool:
     """Whether it is a file for both reading and writing, which is not just written to."""
-    if not issubclass(type(value), io.IOBase) or value.closed or not (value.readable() and value.writable()):
+    if not is_really(value, io.IOBase) or value.closed or not (value.readable() and value.writable()):
         return False
     if use.first(ATTRIBUTE):
         return use.steps[0][1] in _READS_FILES
@@ -109,19 +108,21 @@ def refuse_dates(active: Recorder) -> None:
                         active.refuse("the clock would be read once and for all", PASS_IT_IN)
 
 
-def _refused(active: Recorder, original: Handler, *args: Any, **kwargs: Any) -> Any:
+def _refused(active: Recorder, original: Handler, *args: object, **kwargs: object) -> object:
     if _is_for_the_model(active):
         active.refuse(f"what {original.__name__}() gives would be read once and for all", PASS_IT_IN)
     return original(*args, **kwargs)
 
 
-def _open(active: Recorder, original: Handler, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+def _open(
+    active: Recorder, original: Handler, file: object, mode: str = "r", *args: object, **kwargs: object
+) -> object:
     if ("r" in mode or {"a", "+"} <= set(mode)) and _is_for_the_model(active):
         active.refuse("a file would be read once and for all", PASS_IT_IN)
     return original(file, mode, *args, **kwargs)
 
 
-def _environment(active: Recorder, original: Handler, environ: Any, name: Any) -> Any:
+def _environment(active: Recorder, original: Handler, environ: Mapping[str, str], name: str) -> object:
     if environ is os.environ and _is_for_the_model(active):
         with active.pause():
             value = environ.get(name, MISSING)
@@ -134,7 +135,9 @@ def _refuse_thread(active: Recorder) -> None:
     active.refuse("this works with another thread, whose operations no tracer can see")
 
 
-def _hands_over(active: Recorder, original: Handler, receiver: Any, *args: Any, **kwargs: Any) -> Any:
+def _hands_over(
+    active: Recorder, original: Handler, receiver: object, *args: object, **kwargs: object
+) -> object:
     """Work on what the call has made could come back through it."""
     work = [*args, *kwargs.values()]
     if isinstance(receiver, threading.Thread):
@@ -150,14 +153,14 @@ def _hands_over(active: Recorder, original: Handler, receiver: Any, *args: Any, 
     return original(receiver, *args, **kwargs)
 
 
-def _takes_back(active: Recorder, original: Handler, *args: Any, **kwargs: Any) -> Any:
+def _takes_back(active: Recorder, original: Handler, *args: object, **kwargs: object) -> object:
     result = original(*args, **kwargs)
     if result is not None:
         _refuse_thread(active)
     return result
 
 
-HANDLERS: list[tuple[Any, str, Handler]] = [
+HANDLERS: list[tuple[object, str, Handler]] = [
     *((time, name + unit, _clock) for name in _CLOCKS for unit in ("", "_ns") if hasattr(time, name)),
     *((time, name, _refused) for name in ("localtime", "gmtime", "strftime", "ctime", "asctime")),
     *((os, name, _refused) for name in ("urandom", "getpid", "stat", "listdir", "scandir", "times", "read")),

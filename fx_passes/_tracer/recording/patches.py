@@ -8,14 +8,14 @@ import random
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from fx_passes import _torch_private
-from fx_passes._sandbox.findings import DRAW_WITH_TORCH
+from fx_passes._sandbox.diagnostics import DRAW_WITH_TORCH
 from fx_passes._sandbox.sites import is_users_module
 from fx_passes._sandbox.usage import Usage
 from fx_passes._tracer.recording import outside, settings
@@ -28,81 +28,74 @@ from fx_passes._tracer.values.steps import Role, Step
 from fx_passes._tracer.values.structures import InputUnpacker
 
 
-def _open_region(active: Recorder, manager: object, kind: Any, arguments: tuple[Any, ...]) -> Step:
+def _open_region(active: Recorder, manager: object, kind: object, arguments: tuple[object, ...]) -> Step:
     if id(manager) not in active.objects:
-        step = active.tape.call(kind, *active.split(arguments)[1], role=Role.EFFECT)
+        step = active.tape.call(kind, *active.split_call(arguments, {})[1][0], role=Role.EFFECT)
         active.objects[id(manager)] = (manager, step)
     return active.objects[id(manager)][1]
 
 
-def _region(kind: type[Any], arguments_of: Callable[[Any], tuple[Any, ...]]) -> list[Patch]:
+def _region(kind: type[object], arguments_of: Callable[[object], tuple[object, ...]]) -> list[Patch]:
     """Makes the graph enter and leave a context manager where the model does."""
 
-    def enter(active: Recorder, original: Callable[..., Any], manager: object) -> Any:
+    def enter(active: Recorder, original: Callable[..., object], manager: object) -> object:
         if kind is not torch.enable_grad:  # which usually changes nothing
             active.notify(Event.REGION)
         active.tape.call(
             "__enter__", _open_region(active, manager, kind, arguments_of(manager)), role=Role.EFFECT
         )
-        with active.pause():
-            return original(manager)
+        return _paused(active, original, manager)
 
-    def leave(active: Recorder, original: Callable[..., Any], manager: object, *error: Any) -> Any:
+    def leave(active: Recorder, original: Callable[..., object], manager: object, *error: object) -> object:
         if id(manager) in active.objects:
             active.tape.call(
                 "__exit__", active.objects.pop(id(manager))[1], None, None, None, role=Role.EFFECT
             )
-        with active.pause():
-            return original(manager, *error)
+        return _paused(active, original, manager, *error)
 
     return [while_recording(kind, "__enter__", enter), while_recording(kind, "__exit__", leave)]
 
 
 def _autocast(
-    active: Recorder, original: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any
+    active: Recorder, original: Callable[..., object], manager: object, *args: object, **kwargs: object
 ) -> None:
     """What it is not given, it takes from the region around it, which may be the caller's."""
     given = inspect.signature(original).bind(manager, *args, **kwargs)
     given.apply_defaults()
     _open_region(active, manager, torch.autocast, given.args[1:])
-    args, kwargs = active.split((args, kwargs))[0]
-    with active.pause():
-        original(manager, *args, **kwargs)
+    active.unrecorded(functools.partial(original, manager), *args, **kwargs)
 
 
-def _set_grad_enabled(active: Recorder, original: Callable[..., Any], manager: Any, mode: Any) -> None:
+def _set_grad_enabled(
+    active: Recorder, original: Callable[..., object], manager: object, mode: object
+) -> None:
     """This one acts when it is made, and need never be entered."""
     active.notify(Event.REGION)
     _open_region(active, manager, torch.set_grad_enabled, (mode,))
-    mode = active.split(mode)[0]
-    with active.pause():
-        original(manager, mode)
+    active.unrecorded(functools.partial(original, manager), mode)
 
 
 @contextlib.contextmanager
-def _transform_level(active: Recorder, original: Callable[..., Any], *args: Any) -> Iterator[Any]:
+def _transform_level(active: Recorder, original: Callable[..., object], *args: object) -> Iterator[object]:
     active.notify(Event.VMAP)
     manager, step, _ = active.call("call_function", original, original, args, {})
-    with manager as level:
+    with cast(contextlib.AbstractContextManager[object], manager) as level:
         entered = active.tape.call("__enter__", step, role=Role.EFFECT)
         yield None if level is None else stand_in(active, level, entered)
     active.tape.call("__exit__", step, None, None, None, role=Role.EFFECT)
 
 
 def _new_parameter(
-    active: Recorder, original: Callable[..., Any], kind: type[Any], *args: Any, **kwargs: Any
-) -> Any:
-    result, step, conduct = active.call(
-        "call_function", kind, functools.partial(original, kind), args, kwargs
-    )
-    return active.adopt(result, step, conduct)
+    active: Recorder, original: Callable[..., object], kind: type[object], *args: object, **kwargs: object
+) -> object:
+    return active.operation(kind, functools.partial(original, kind), *args, **kwargs)
 
 
-def _autograd_function(kind: Any) -> list[Patch]:
+def _autograd_function(kind: type[torch.autograd.Function]) -> list[Patch]:
     """Users bind `apply` at import, but torch looks `forward` up at each call."""
     takes_context: bool = kind.setup_context is torch.autograd.Function.setup_context
 
-    def forward(active: Recorder, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def forward(active: Recorder, original: Callable[..., object], *args: object, **kwargs: object) -> object:
         active.notify(Event.AUTOGRAD_FUNCTION)
         context, given = args[:takes_context], args[takes_context:]
         result, step, conduct = active.call(
@@ -111,16 +104,16 @@ def _autograd_function(kind: Any) -> list[Patch]:
             lambda _, *a, **k: original(*context, *a, **k),
             (kind, *given),
             kwargs,
-            foreign=True,
+            runs_user_code=True,
         )
         if isinstance(result, torch.Tensor):
             return active.adopt(result, step, conduct)
         return InputUnpacker(active, conduct).adopt(result, step)
 
-    def setup_context(active: Recorder, original: Callable[..., Any], context: Any, *args: Any) -> Any:
-        args = active.split(args)[0]
-        with active.pause():
-            return original(context, *args)
+    def setup_context(
+        active: Recorder, original: Callable[..., object], context: object, *args: object
+    ) -> object:
+        return active.unrecorded(functools.partial(original, context), *args)
 
     patches = [static(while_recording(kind, "forward", forward))]
     return (
@@ -130,23 +123,30 @@ def _autograd_function(kind: Any) -> list[Patch]:
     )
 
 
-def _subclasses(kind: Any) -> Iterator[Any]:
+def _subclasses(kind: type[torch.autograd.Function]) -> Iterator[type[torch.autograd.Function]]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
 
 
 def _without_checkpoint(
-    active: Recorder, original: Any, function: Callable[..., Any], _: bool, *args: Any
-) -> Any:
+    active: Recorder, original: object, function: Callable[..., object], _: bool, *args: object
+) -> object:
     return function(*args)
 
 
-def _nothing_to_recompute(active: Recorder, original: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+def _nothing_to_recompute(
+    active: Recorder, original: object, *args: object, **kwargs: object
+) -> Iterator[None]:
     yield
 
 
-def _validate_sample(active: Recorder, original: Callable[..., Any], distribution: Any, value: Any) -> None:
+def _validate_sample(
+    active: Recorder,
+    original: Callable[..., object],
+    distribution: torch.distributions.Distribution,
+    value: object,
+) -> None:
     """torch tests an axis in three steps, and assuming the example's way would reject batch 1."""
     if isinstance(value, torch.Tensor):
         expected = distribution.batch_shape + distribution.event_shape
@@ -157,7 +157,7 @@ def _validate_sample(active: Recorder, original: Callable[..., Any], distributio
     original(distribution, value)
 
 
-def _fresh_entropy(active: Recorder, original: Callable[..., Any], *args: Any) -> Any:
+def _fresh_entropy(active: Recorder, original: Callable[..., object], *args: object) -> object:
     active.refuse(
         "a generator without a seed would be drawn from once and for all", DRAW_WITH_TORCH, "Python random"
     )
@@ -165,55 +165,52 @@ def _fresh_entropy(active: Recorder, original: Callable[..., Any], *args: Any) -
 
 
 def _seed(
-    active: Recorder, original: Callable[..., Any], generator: Any, a: Any = None, version: int = 2
-) -> Any:
+    active: Recorder, original: Callable[..., object], generator: object, a: object = None, version: int = 2
+) -> object:
     return _fresh_entropy(active, original, generator) if a is None else original(generator, a, version)
 
 
-def _remove_hook(active: Recorder, original: Callable[..., Any], handle: RemovableHandle) -> None:
+def _remove_hook(active: Recorder, original: Callable[..., object], handle: RemovableHandle) -> None:
     if id(handle) in active.objects:
         active.tape.call("remove", active.objects[id(handle)][1], role=Role.EFFECT)
     original(handle)
 
 
 def _scripted(
-    active: Recorder, original: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any
-) -> Any:
+    active: Recorder, original: Callable[..., object], script: object, /, *args: object, **kwargs: object
+) -> object:
     """No mode sees what TorchScript decides, so this traces the function that it was compiled from."""
     source = _torch_private.python_source_of(script)
     if source is not None:
         return source(*args, **kwargs)
     active.refuse("this calls TorchScript, whose decisions no tracer can see")
-    args, kwargs = active.split((args, kwargs))[0]
-    with active.pause():
-        return original(script, *args, **kwargs)
+    return active.unrecorded(functools.partial(original, script), *args, **kwargs)
 
 
-def _as_subclass(active: Recorder, original: Callable[..., Any], *args: Any) -> Any:
-    result, step, conduct = active.call("call_method", "as_subclass", original, args, {})
-    return active.adopt(result, step, conduct)
+def _as_subclass(active: Recorder, original: Callable[..., object], *args: object) -> object:
+    return active.operation("as_subclass", original, *args)
 
 
-def _unrecorded(active: Recorder, original: Callable[..., Any], *args: Any) -> Any:
+def _paused(active: Recorder, original: Callable[..., object], *args: object) -> object:
     with active.pause():
         return original(*args)
 
 
-def _stateful_hook(table: dict[int, Any], key: int) -> Patch:
+def _stateful_hook(table: dict[int, _torch_private.Hook], key: int) -> Patch:
     """Makes the graph call a hook, since tracing through it would lose what it keeps."""
-    hook: Any = table[key]
+    hook: _torch_private.Hook = table[key]
 
-    def recorded(*args: Any) -> Any:
+    def recorded(*args: object) -> object:
         active = recorder()
         if active is None:
             return hook(*args)
         args = (Handle(hook, active.constant(hook)), *args)
         result, step, conduct = active.call(
-            "call_method", "__call__", lambda f, *a: f(*a), args, {}, foreign=True
+            "call_method", "__call__", lambda f, *a: f(*a), args, {}, runs_user_code=True
         )
         return InputUnpacker(active, conduct).adopt(result, step)
 
-    return table, key, recorded
+    return Patch(table, key, recorded)
 
 
 def _under_other_names(usage: Usage, twins: dict[int, Any]) -> list[Patch]:
@@ -226,7 +223,7 @@ def _under_other_names(usage: Usage, twins: dict[int, Any]) -> list[Patch]:
                 for name in code.co_names:
                     twin = twins.get(id(vars(module).get(name)))
                     if twin is not None and (twin.__module__, twin.__name__) != (module.__name__, name):
-                        found[module, name] = module, name, twin
+                        found[module, name] = Patch(module, name, twin)
     return list(found.values())
 
 
@@ -245,7 +242,7 @@ def for_recording(active: Recorder) -> list[Patch]:
             for kind in (torch.jit.ScriptFunction, torch.ScriptMethod)
         ),
         *(
-            while_recording(torch.profiler.record_function, name, _unrecorded)
+            while_recording(torch.profiler.record_function, name, _paused)
             for name in ("__enter__", "__exit__")
         ),
     ]
@@ -276,7 +273,7 @@ def for_recording(active: Recorder) -> list[Patch]:
         patches.append(static(while_recording(checkpoint.CheckpointFunction, "apply", _without_checkpoint)))
         for name in vars(checkpoint).keys() & _torch_private.CHECKPOINT_STEPS:
             patches.append(while_recording(checkpoint, name, _nothing_to_recompute))
-    for kind in set(_subclasses(torch.autograd.Function)):
-        if getattr(kind.forward, "__code__", None) in executed:
-            patches += _autograd_function(kind)
+    for function in set(_subclasses(torch.autograd.Function)):
+        if getattr(function.forward, "__code__", "") in executed:
+            patches += _autograd_function(function)
     return patches + _under_other_names(subject.usage, originals(patches))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,13 +13,19 @@ from fx_passes._sandbox.runs import thread
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.steps import Role
 
-Patch = tuple[Any, Any, Any]  # the owner of an attribute, its name, and its replacement
+Handler = Callable[..., object]  # takes the recorder, the original function, and its arguments
+
+
+class Patch(NamedTuple):
+    owner: object  # or a dict, whose entry is replaced
+    name: Any
+    replacement: Any
 
 
 @contextlib.contextmanager
 def applied(patches: list[Patch]) -> Iterator[None]:
-    """The owner of a patch is an object, or else a dict. Of two for one name, the first counts."""
-    patches = list({(id(patch[0]), patch[1]): patch for patch in reversed(patches)}.values())
+    """Of two patches for one name, the first counts."""
+    patches = list({(id(patch.owner), patch.name): patch for patch in reversed(patches)}.values())
     tables = [owner if isinstance(owner, dict) else vars(owner) for owner, _, _ in patches]
     before = [table.get(name, MISSING) for table, (_, name, _) in zip(tables, patches, strict=True)]
     try:
@@ -32,12 +38,12 @@ def applied(patches: list[Patch]) -> Iterator[None]:
                 _set(owner, name, original)
 
 
-def originals(patches: list[Patch]) -> dict[int, Any]:
+def originals(patches: list[Patch]) -> dict[int, object]:
     """The patches of modules' functions, by the id of the function."""
     return {id(new.__wrapped__): new for owner, _, new in patches if isinstance(owner, types.ModuleType)}
 
 
-def _set(owner: Any, name: Any, value: Any) -> None:
+def _set(owner: object, name: str, value: object) -> None:
     if isinstance(owner, dict):
         owner[name] = value
     elif value is MISSING:
@@ -52,24 +58,24 @@ def recorder() -> Recorder | None:
     return run if isinstance(run, Recorder) and not run.paused else None
 
 
-def while_recording(owner: Any, name: str, handler: Callable[..., Any]) -> Patch:
+def while_recording(owner: object, name: str, handler: Handler) -> Patch:
     """Sends calls to `handler(recorder, original, *args, **kwargs)`."""
-    original: Any = owner[name] if isinstance(owner, dict) else getattr(owner, name)
+    original: Callable[..., object] = owner[name] if isinstance(owner, dict) else getattr(owner, name)
 
     @functools.wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
+    def patched(*args: object, **kwargs: object) -> object:
         active = recorder()
         return original(*args, **kwargs) if active is None else handler(active, original, *args, **kwargs)
 
-    return owner, name, patched
+    return Patch(owner, name, patched)
 
 
 def static(patch: Patch) -> Patch:
-    return patch[0], patch[1], staticmethod(patch[2])
+    return patch._replace(replacement=staticmethod(patch.replacement))
 
 
-def as_step(role: Role) -> Callable[..., Any]:
-    def handler(active: Recorder, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def as_step(role: Role) -> Handler:
+    def handler(active: Recorder, original: Callable[..., object], *args: object, **kwargs: object) -> object:
         result, step, conduct = active.call("call_function", original, original, args, kwargs)
         step.role = role
         return result if isinstance(result, torch.Generator) else active.adopt(result, step, conduct)

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from fx_passes._live import facts
 from fx_passes._live.nodes import current_values, store
 from fx_passes._live.state import module_place
 from fx_passes._sandbox import structures
+from fx_passes._sandbox.diagnostics import CAUGHT_EXCEPTION
 from fx_passes._sandbox.entries import Change
 from fx_passes._sandbox.objects import modules_in
 from fx_passes._sandbox.randomness import Generators
@@ -32,27 +33,31 @@ from fx_passes._tracer.values.steps import Role, Step
 from fx_passes._tracer.values.structures import InputUnpacker
 from tensorlike._internal import GUARD_TARGETS
 
+_Value = TypeVar("_Value")
+
 
 class Recorder(Bookkeeper):
+    """A run that writes down the calls which the model makes, as steps."""
+
     def call(
         self,
         op: str,
-        target: Any,
-        function: Callable[..., Any],
-        args: Any,
-        kwargs: dict[str, Any],
-        foreign: bool = False,
+        target: object,
+        function: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        runs_user_code: bool = False,
         hooked: bool = False,
-    ) -> tuple[Any, Step, CallEffects]:
-        """Runs and records one call. `foreign` code may do anything, and hooks may change the state."""
+    ) -> tuple[object, Step, CallEffects]:
+        """Runs and records one call. The user's code may do anything, and hooks may change the state."""
         first_new = len(self.tape.steps)
-        (args, arguments), (kwargs, keywords) = self.split(tuple(args)), self.split(kwargs)
-        watch = self._watch_for_side_doors((arguments, keywords), first_new) if foreign else None
-        if foreign:
+        (args, kwargs), (arguments, keywords) = self.split_call(args, kwargs)
+        watch = self._refuse_hidden_inputs((arguments, keywords), first_new) if runs_user_code else None
+        if runs_user_code:
             self.has_drawn_in_python()
         changes: list[Change] = []
         try:
-            if foreign or hooked:
+            if runs_user_code or hooked:
                 self.known.before_others()
                 with self.pause(watch) as conduct, self._as_written(changes):
                     result = function(*args, **kwargs)
@@ -63,21 +68,34 @@ class Recorder(Bookkeeper):
             self.refuse(
                 f"the model catches {type(error).__name__} ({str(error).partition(chr(10))[0]}), "
                 "and a graph cannot choose its path by an exception",
-                kind="caught exception",
+                kind=CAUGHT_EXCEPTION,
             )
             raise
-        if foreign:
+        if runs_user_code:
             self._generators, self.known.has_others = Generators(), True
         if conduct.memory and self.arrays.is_visible(conduct.memory):
             self.refuse("this writes to a NumPy array, and so values leave torch")
-        has_effect = foreign or op == "call_module" or conduct.written or conduct.drew
+        has_effect = runs_user_code or op == "call_module" or conduct.written or conduct.drew
         step = self.tape.add(op, target, arguments, keywords, Role.EFFECT if has_effect else Role.OPERATION)
         step.varies |= conduct.drew
         self.tape.epoch += conduct.reshaped
-        if (foreign or hooked) and (follower := self.follower) is not None:
+        if (runs_user_code or hooked) and (follower := self.follower) is not None:
             self.known.after_others(step, changes)
             follower.renew()
         return result, step, conduct
+
+    def operation(
+        self, target: object, function: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> object:
+        """Runs `function`, and records it as a call of `target`, or of the method that `target` names."""
+        op = "call_method" if isinstance(target, str) else "call_function"
+        return self.adopt(*self.call(op, target, function, args, kwargs))
+
+    def unrecorded(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """Runs `function` on the real values of its arguments, and leaves no step."""
+        args, kwargs = self.split_call(args, kwargs)[0]
+        with self.pause():
+            return function(*args, **kwargs)
 
     @contextlib.contextmanager
     def _as_written(self, changes: list[Change]) -> Iterator[None]:
@@ -92,7 +110,9 @@ class Recorder(Bookkeeper):
                 self.runs_users_code = False
                 changes += authors.end(True, moment)
 
-    def _watch_for_side_doors(self, arguments: Any, first_new: int) -> Callable[[Tensor], None]:
+    def _refuse_hidden_inputs(
+        self, arguments: tuple[object, ...], first_new: int
+    ) -> Callable[[Tensor], None]:
         holder = Step("", None, arguments, {}, Role.LOOKUP, self.tape.site())
         given: set[Step] = {step for user in (holder, *self.tape.steps[first_new:]) for step in user.inputs()}
 
@@ -110,7 +130,7 @@ class Recorder(Bookkeeper):
 
         return on_read
 
-    def adopt(self, value: Any, step: Step, conduct: CallEffects, fixed_length: bool = True) -> Any:
+    def adopt(self, value: object, step: Step, conduct: CallEffects, fixed_length: bool = True) -> object:
         """What the model gets as the result of a torch operation."""
         if isinstance(value, Tensor):
             return self.adopt_tensor(value, step, conduct)
@@ -137,16 +157,17 @@ class Recorder(Bookkeeper):
         self.refuse(f"{describe(step)} gives a {type(value).__name__}, and so a value leaves torch")
         return value
 
-    def converted(self, kind: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    def converted(self, kind: Callable[[Tensor], _Value], tensor: Tensor) -> _Value:
         """The stand-in for `int(tensor)` and the like."""
-        if self.paused:
-            return kind(tensor)
-        result, step, conduct = self.call("call_function", kind, kind, (tensor,), {})
-        return self.adopt(result, step, conduct)
+        return kind(tensor) if self.paused else cast(_Value, self.operation(kind, kind, tensor))
 
     def call_module(
-        self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
-    ) -> Any:
+        self,
+        module: nn.Module,
+        call: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
         if self.paused:
             return super().call_module(module, call, args, kwargs)
         path, outer = self.subject.paths.get(id(module)), self.tape.modules
@@ -186,23 +207,28 @@ class Recorder(Bookkeeper):
             )
 
     def _record_leaf(
-        self, path: str, leaf: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
-        is_foreign = id(leaf) in self.subject.chosen
-        may_rebind = is_foreign or any(map(structures.has_hooks, modules_in(leaf)))
+        self,
+        path: str,
+        leaf: nn.Module,
+        call: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
+        is_users = id(leaf) in self.subject.chosen
+        may_rebind = is_users or any(map(structures.has_hooks, modules_in(leaf)))
         if may_rebind:  # read them now, since afterwards their names may mean other tensors
             for _, tensor in self.subject.places_of_tensors(modules_in(leaf)):
                 self.step_of(tensor)
 
-        def run(*args: Any, **kwargs: Any) -> Any:
+        def run(*args: object, **kwargs: object) -> object:
             return self.call_leaf(leaf, call, args, kwargs)
 
-        result, step, conduct = self.call("call_module", path, run, args, kwargs, is_foreign, may_rebind)
+        result, step, conduct = self.call("call_module", path, run, args, kwargs, is_users, may_rebind)
         if may_rebind:
             tables = [table for each in modules_in(leaf) for table in forward_hook_tables(each)]
             self.known.has_others |= any(map(facts.users_hooks, tables))
             self.known.note_slots(self.subject.places_of_tensors(modules_in(leaf)))
-        if is_foreign:
+        if is_users:
             self.known.called.add(module_place(path))
         if may_rebind and not isinstance(result, Tensor):
             return InputUnpacker(self, conduct).adopt(result, step)
@@ -214,14 +240,16 @@ class Recorder(Bookkeeper):
     def module_path(self) -> str:
         return self.tape.modules[-1][0] if self.tape.modules else ""
 
-    def record(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def record(
+        self, target: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
         run = super().record
         if self.paused:
             return run(target, args, kwargs)
         result, step, conduct = self.call(
             "call_function", target, lambda *a, **k: run(target, a, k), args, kwargs, hooked=target is store
         )
-        if target is current_values:  # of a module that was traced earlier
+        if target is current_values and isinstance(result, dict):  # of a module that was traced earlier
             items = {name: self.tape.item(step, name) for name in result}
             for item in items.values():
                 item.is_typed = False

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
 
 import torch
 
@@ -53,7 +52,9 @@ def patches(usage: Usage, follows_state: bool) -> list[Patch]:
     for owner in (torch, torch.random):
         names = usage.names & vars(owner).keys() & set(_NUMBERS)
         found += [while_recording(owner, name, _for_the_model(as_step(Role.LOOKUP))) for name in names]
-    asked = [(owner, name) for owner, names in _OTHERS.items() for name in usage.names.intersection(names)]
+    asked: list[tuple[object, str]] = [
+        (owner, name) for owner, names in _OTHERS.items() for name in usage.names.intersection(names)
+    ]
     asked += [(owner, name) for owner, name, _, _ in _of_backends(usage) if _is_getter(name)]
     return found + [
         while_recording(owner, name, _for_the_model(_assumed))
@@ -79,23 +80,29 @@ def _is_backend(value: object) -> bool:
     return name.startswith("torch.backends")
 
 
-def _of_backends(usage: Usage) -> Iterator[tuple[Any, str, str, Site]]:
+def _of_backends(usage: Usage) -> Iterator[tuple[object, str, str, Site]]:
     """Each attribute that the lines which ran take from a backend, with the backend's name."""
     for code in usage.lines:
         for label, is_global, use, site in usage.accesses(code):
-            owner: Any = usage.executed[code].get(label) if is_global and use.steps else None
+            owner: object = usage.executed[code].get(label) if is_global and use.steps else None
             if owner is torch and use.steps[0] != (ATTRIBUTE, "backends"):
                 continue
             for how, name in use.steps:
-                if how != ATTRIBUTE or not (owner is torch or _is_backend(owner)):
+                if (
+                    not isinstance(name, str)
+                    or how != ATTRIBUTE
+                    or not (owner is torch or _is_backend(owner))
+                ):
                     break
                 if (value := getattr(owner, name, MISSING)) is not MISSING and not _is_backend(value):
                     yield owner, name, label, site
                 owner, label = value, f"{label}.{name}"
 
 
-def _for_the_model(handler: Callable[..., Any]) -> Callable[..., Any]:
-    def filtered(active: Recorder, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _for_the_model(handler: Callable[..., object]) -> Callable[..., object]:
+    def filtered(
+        active: Recorder, original: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
         frame = sys._getframe(2)  # past the patch
         if not is_users(frame.f_code.co_filename) or is_only_shown(frame):
             return original(*args, **kwargs)
@@ -104,11 +111,11 @@ def _for_the_model(handler: Callable[..., Any]) -> Callable[..., Any]:
     return filtered
 
 
-def _setting(active: Recorder, original: Callable[..., Any]) -> Any:
+def _setting(active: Recorder, original: Callable[..., object]) -> object:
     return (as_step(Role.LOOKUP) if active.subject.sets_default_dtype else _assumed)(active, original)
 
 
-def _assumed(active: Recorder, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _assumed(active: Recorder, original: Callable[..., object], *args: object, **kwargs: object) -> object:
     with active.pause():
         value = original(*args, **kwargs)
     if not args and not kwargs:  # a process group keeps its rank and its size

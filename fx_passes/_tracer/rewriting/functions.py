@@ -12,7 +12,7 @@ import gc
 import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fx_passes._sandbox import bytecode
 from fx_passes._tracer.rewriting import traced_builtins
@@ -57,7 +57,7 @@ def _is_method_load(load: dis.Instruction) -> bool:
     return load.opname == "LOAD_METHOD" or (load.opname == "LOAD_ATTR" and "NULL|self" in load.argrepr)
 
 
-def _twin(name: str, namespace: dict[str, Any], among: dict[int, Any]) -> Any:
+def _twin(name: str, namespace: dict[str, object], among: dict[int, object]) -> object:
     if name.startswith("."):
         return traced_builtins.METHODS.get(name[1:]) if id(int) in among else None
     if "." in name:
@@ -66,7 +66,7 @@ def _twin(name: str, namespace: dict[str, Any], among: dict[int, Any]) -> Any:
     return traced_builtins.twin_of(namespace.get(name, vars(builtins).get(name)), among)
 
 
-def _with_twins(code: CodeType, namespace: dict[str, Any]) -> CodeType:
+def _with_twins(code: CodeType, namespace: dict[str, object]) -> CodeType:
     constants = [_with_twins(c, namespace) if isinstance(c, CodeType) else c for c in code.co_consts]
     words = bytearray(code.co_code)
     for load in _loads(code):
@@ -97,10 +97,12 @@ def functions_of(codes: list[CodeType]) -> list[FunctionType]:
     return [each for each in (gc.get_referrers(*codes) if codes else ()) if type(each) is FunctionType]
 
 
-def _functions_around(code: CodeType, namespace: dict[str, Any], nearby: Iterable[Any]) -> list[FunctionType]:
+def _functions_around(
+    code: CodeType, namespace: dict[str, object], nearby: Iterable[object]
+) -> list[FunctionType]:
     """The functions that have this code, or that make the one which has."""
 
-    def among(candidates: Iterable[Any]) -> list[FunctionType]:
+    def among(candidates: Iterable[object]) -> list[FunctionType]:
         functions = [
             each for each in candidates if type(each) is FunctionType and each.__globals__ is namespace
         ]
@@ -111,7 +113,7 @@ def _functions_around(code: CodeType, namespace: dict[str, Any], nearby: Iterabl
     owner = namespace.get(first)
     member = vars(owner).get(rest.partition(".")[0]) if isinstance(owner, type) else owner
     if "<locals>" not in rest or code.co_name.endswith(("comp>", "genexpr>")):
-        candidates: list[Any] = [getattr(member, "__func__", member)]
+        candidates: list[object] = [getattr(member, "__func__", member)]
         while hasattr(candidates[-1], "__wrapped__"):
             candidates.append(candidates[-1].__wrapped__)
         if found := among(candidates):
@@ -121,11 +123,11 @@ def _functions_around(code: CodeType, namespace: dict[str, Any], nearby: Iterabl
 
 class Rewriter:
     def __init__(self) -> None:
-        self._wanted: dict[int, tuple[CodeType, dict[str, Any]]] = {}
+        self._wanted: dict[int, tuple[CodeType, dict[str, object]]] = {}
         self._tried: dict[int, CodeType] = {}
         self._originals: dict[FunctionType, CodeType] = {}
 
-    def wants(self, frame: FrameType, among: dict[int, Any]) -> bool:
+    def wants(self, frame: FrameType, among: dict[int, object]) -> bool:
         """Asks for the frame's function to be rewritten, if its current line calls one of these twins."""
         while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith("numpy."):
             frame = frame.f_back
@@ -138,7 +140,7 @@ class Rewriter:
             frame.f_globals.get(load.name, frame.f_builtins.get(load.name)) is builtin for load in loads
         )
 
-    def wants_classes(self, code: CodeType, namespace: dict[str, Any]) -> None:
+    def wants_classes(self, code: CodeType, namespace: dict[str, object]) -> None:
         """Asks to see what this code asks with `type` and `isinstance`, and for `type(size)` to be `int`."""
         self._want(code, namespace, traced_builtins.of(type, isinstance), None)
 
@@ -146,7 +148,7 @@ class Rewriter:
         return self._originals.get(function, function.__code__)
 
     def _want(
-        self, code: CodeType, namespace: dict[str, Any], among: dict[int, Any], line: int | None
+        self, code: CodeType, namespace: dict[str, object], among: dict[int, object], line: int | None
     ) -> bool:
         if not _KNOWS_BYTECODE or id(code) in self._tried:
             return False
@@ -158,7 +160,7 @@ class Rewriter:
         self._wanted[id(code)] = (code, namespace)
         return True
 
-    def rewrite(self, nearby: Iterable[Any] = ()) -> bool:
+    def rewrite(self, nearby: Iterable[object] = ()) -> bool:
         """Rewrites what was asked for, and says whether there was anything. It looks in `nearby` first."""
         wanted, self._wanted = self._wanted, {}
         for code, namespace in wanted.values():

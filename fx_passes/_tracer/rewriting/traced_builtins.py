@@ -5,42 +5,46 @@ import math
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from fx_passes._sandbox.objects import is_traced
 from fx_passes._sandbox.runs import thread
 from fx_passes._tracer.values.events import Event
-from fx_passes._tracer.values.scalars import compute, is_number, through_numpy
+from fx_passes._tracer.values.protocol import RecorderProtocol
+from fx_passes._tracer.values.scalars import compute, is_number, is_traced, nested_parts, through_numpy
 from fx_passes._tracer.values.shapes import TracedShape
 
 
-def _recorder() -> Any:
-    run: Any = thread.run
-    return None if getattr(run, "paused", True) else run
+def _recorder() -> RecorderProtocol | None:
+    return None if getattr(thread.run, "paused", True) else cast(RecorderProtocol, thread.run)
 
 
-def _numeric(function: Callable[..., Any]) -> Callable[..., Any]:
-    def twin(*args: Any, **kwargs: Any) -> Any:
+def _numeric(function: Callable[..., object]) -> Callable[..., object]:
+    def twin(*args: object, **kwargs: object) -> object:
         if function is math.prod and args and type(args[0]) is TracedShape and not kwargs:
             return args[0].numel()
-        is_listed = function in (min, max) and len(args) == 1 and isinstance(args[0], (tuple, list))
-        numbers = args[0] if is_listed else args
+        listed = args[0] if function in (min, max) and len(args) == 1 else None
+        numbers = listed if isinstance(listed, (tuple, list)) else args
         if not kwargs and any(map(is_traced, numbers)) and all(map(is_number, numbers)):
             if function.__module__ == "builtins":  # the stock tracer wraps only `math`
                 traced = next(filter(is_traced, numbers))
                 traced.recorder.notify(Event.SIZE_AS_INT, traced.argument())
-            return numbers[0] if is_listed and len(numbers) == 1 else compute(function, *numbers)
-        if function in (int, float) and len(args) == 1 and isinstance(args[0], Tensor) and _recorder():
-            return _recorder().converted(function, args[0])
+            return numbers[0] if numbers is listed and len(numbers) == 1 else compute(function, *numbers)
+        if (
+            function in (int, float)
+            and len(args) == 1
+            and isinstance(args[0], Tensor)
+            and (recorder := _recorder())
+        ):
+            return recorder.converted(function, args[0])
         return function(*args, **kwargs)
 
     return twin
 
 
-def _length(value: Any) -> Any:
+def _length(value: Any) -> object:
     if type(value) is TracedShape:
         return value.traced_length()
     method = getattr(type(value), "__len__", None)
@@ -49,12 +53,12 @@ def _length(value: Any) -> Any:
     return len(value)
 
 
-def _numel(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _numel(value: Any, /, *args: object, **kwargs: object) -> object:
     """A real `torch.Size` can hold traced sizes, but not multiply them."""
     return math.prod(value) if type(value) is torch.Size else value.numel(*args, **kwargs)
 
 
-def _type(*args: Any, **kwargs: Any) -> Any:
+def _type(*args: object, **kwargs: object) -> object:
     if len(args) != 1:
         return type(*args, **kwargs)
     if recorder := _recorder():
@@ -62,7 +66,7 @@ def _type(*args: Any, **kwargs: Any) -> Any:
     return type(args[0].value if is_traced(args[0]) else args[0])
 
 
-def _isinstance(value: Any, kinds: Any) -> bool:
+def _isinstance(value: object, kinds: Any) -> bool:
     """Assumes the class of a value only if another one that could take its place would answer otherwise."""
     recorder = _recorder()
     if not recorder or not (isinstance(value, (Tensor, nn.Module)) or is_traced(value)):
@@ -79,20 +83,24 @@ def _isinstance(value: Any, kinds: Any) -> bool:
     base = Tensor if isinstance(value, Tensor) else nn.Module
     if any(isinstance(kind, type) and kind is not base and base in kind.__mro__ for kind in members):
         recorder.assume_class(value)
-    elif base is Tensor and (step := recorder.bound_step(value)) is not None and step.op == "call_module":
+    elif (
+        isinstance(value, Tensor)
+        and (step := recorder.bound_step(value)) is not None
+        and step.op == "call_module"
+    ):
         recorder.assumptions.has_type(step, "tensor")  # the layer may be swapped for one that gives a tuple
     return isinstance(value, kinds)
 
 
-def _members(kinds: Any) -> set[Any]:
+def _members(kinds: object) -> set[object]:
     parts = kinds if isinstance(kinds, tuple) else getattr(kinds, "__args__", None)
     return set().union(*map(_members, parts)) if isinstance(parts, tuple) else {kinds}
 
 
-def _uncached(cached: Any) -> Callable[..., Any]:
+def _uncached(cached: Any) -> Callable[..., object]:
     """A cache would need the sizes as keys. A function that gives only numbers can do without it."""
 
-    def twin(*args: Any, **kwargs: Any) -> Any:
+    def twin(*args: object, **kwargs: object) -> object:
         recorder = _recorder()
         if recorder and not kwargs and _are_numbers(args) and _are_numbers(cached(*recorder.split(args)[0])):
             return cached.__wrapped__(*args)
@@ -101,13 +109,13 @@ def _uncached(cached: Any) -> Callable[..., Any]:
     return twin
 
 
-def _are_numbers(value: Any) -> bool:
+def _are_numbers(value: object) -> bool:
     parts = value.value if type(value) is TracedShape else value
     return all(map(_are_numbers, parts)) if isinstance(parts, (tuple, list)) else is_number(parts)
 
 
-def _of_numpy(function: Any) -> Callable[..., Any]:
-    def twin(*args: Any, **kwargs: Any) -> Any:
+def _of_numpy(function: Callable[..., object]) -> Callable[..., object]:
+    def twin(*args: object, **kwargs: object) -> object:
         result = through_numpy(function, args, kwargs) if _recorder() and not is_ufunc else None
         return function(*args, **kwargs) if result is None else result
 
@@ -115,13 +123,12 @@ def _of_numpy(function: Any) -> Callable[..., Any]:
     return twin
 
 
-def _legacy(kind: Any) -> Callable[..., Any]:
+def _legacy(kind: Any) -> Callable[..., object]:
     """`torch.FloatTensor([rate])` reads its numbers in C, and `torch.tensor` shows them to the tracer."""
 
-    def twin(*args: Any, **kwargs: Any) -> Any:
-        parts: list[Any] = []
-        if len(args) == 1 and type(args[0]) in (list, tuple) and not kwargs and _recorder():
-            torch.fx.node.map_aggregate(args[0], parts.append)
+    def twin(*args: object, **kwargs: object) -> object:
+        is_data = len(args) == 1 and type(args[0]) in (list, tuple) and not kwargs
+        parts = nested_parts(args[0]) if is_data and _recorder() else []
         if not any(map(is_traced, parts)) or not all(map(is_number, parts)):
             return kind(*args, **kwargs)
         dtype = torch.get_default_dtype() if kind is Tensor else kind.dtype
@@ -130,7 +137,7 @@ def _legacy(kind: Any) -> Callable[..., Any]:
     return twin
 
 
-def _of_library(function: Any) -> Callable[..., Any] | None:
+def _of_library(function: Any) -> Callable[..., object] | None:
     if function is Tensor or (type(function) is type(torch.FloatTensor) and function.__module__ == "torch"):
         return _legacy(function)
     numpy = vars(sys.modules.get("numpy", math))
@@ -140,28 +147,30 @@ def _of_library(function: Any) -> Callable[..., Any] | None:
     return None
 
 
-def holder_of_twin(module: Any, name: str) -> Any:
+def holder_of_twin(module: object, name: str) -> object:
     """What takes the place of `np` in a call of `np.mean`. None if that has no twin."""
     is_library = module is torch or (module is not None and module is sys.modules.get("numpy"))
     twin = _of_library(vars(module).get(name)) if is_library else None
     return None if twin is None else type(name, (), {name: staticmethod(twin)})
 
 
-_MATH: dict[str, Any] = {
+_MATH: dict[str, Callable[..., object]] = {
     name: value for name, value in vars(math).items() if name[0] != "_" and callable(value)
 }
 _math = types.ModuleType("math")
 vars(_math).update(vars(math), **{name: _numeric(function) for name, function in _MATH.items()})
-_CACHE: type[Any] = type(functools.cache(len))
+_CACHE: type[object] = type(functools.cache(len))
 
-METHODS: dict[str, Any] = {"numel": _numel}
+METHODS: dict[str, object] = {"numel": _numel}
 # By the id of the original.
-CONVERTERS: dict[int, Any] = {
+CONVERTERS: dict[int, object] = {
     id(len): _length,
-    **{id(function): _numeric(function) for function in (int, float, *_MATH.values())},
+    **{id(function): _numeric(function) for function in _MATH.values()},
+    id(int): _numeric(int),
+    id(float): _numeric(float),
     id(math): _math,
 }
-ALL: dict[int, Any] = {
+ALL: dict[int, object] = {
     **CONVERTERS,
     id(min): _numeric(min),
     id(max): _numeric(max),
@@ -170,11 +179,11 @@ ALL: dict[int, Any] = {
 }
 
 
-def of(*functions: object) -> dict[int, Any]:
+def of(*functions: object) -> dict[int, object]:
     return {id(function): ALL[id(function)] for function in functions}
 
 
-def twin_of(original: Any, twins: dict[int, Any]) -> Any:
+def twin_of(original: object, twins: dict[int, object]) -> object:
     """None if it has none among these."""
     if type(original) is _CACHE and id(int) in twins:
         return _uncached(original)

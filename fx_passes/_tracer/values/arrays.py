@@ -1,16 +1,26 @@
 """Memory that torch and NumPy share. What an operation writes there, Python can read unseen."""
 
 import sys
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+
+class NumpyArray(Protocol):
+    """What the tracer asks of one."""
+
+    base: object
+    nbytes: int
+    ndim: int
+
+    def item(self) -> object: ...
 
 
 class SharedArrays:
     def __init__(self) -> None:
-        self._lent: list[list[Any]] = []  # the arrays that the run has handed to torch
+        self._lent: list[list[NumpyArray]] = []  # the arrays that the run has handed to torch
         self._written: dict[int, int] = {}  # bytes by address
 
-    def lend(self, array: Any) -> None:
+    def lend(self, array: NumpyArray) -> None:
         self._lent.append([array])
 
     def is_visible(self, written: dict[int, int]) -> bool:
@@ -23,15 +33,15 @@ class SharedArrays:
             for held in self._lent
         )
 
-    def has_written_to(self, arrays: Iterable[Any]) -> bool:
+    def has_written_to(self, arrays: Iterable[NumpyArray]) -> bool:
         return bool(self._written) and any(_overlaps(array, self._written) for array in arrays)
 
 
-def _references(held: list[Any]) -> int:
+def _references(held: Sequence[object]) -> int:
     return sys.getrefcount(held[0])
 
 
-def _overlaps(array: Any, written: dict[int, int]) -> bool:
+def _overlaps(array: NumpyArray, written: dict[int, int]) -> bool:
     start = getattr(array, "__array_interface__", {"data": (0,)})["data"][0]
     return bool(start) and any(
         at < start + array.nbytes and start < at + size for at, size in written.items()

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.fx.graph import magic_methods
 
 from fx_passes._sandbox.sites import Site
@@ -14,7 +15,7 @@ from fx_passes._tracer.values.steps import OUTSIDE, Role, Step, StepLog
 from tensorlike import Spec
 from tensorlike._internal import Origin, _nodes
 
-Comparison = Callable[[Any, Any], Any]
+Comparison = Callable[[float, float], bool]
 
 _COMPARISONS: tuple[Comparison, ...] = (
     operator.eq,
@@ -24,11 +25,13 @@ _COMPARISONS: tuple[Comparison, ...] = (
     operator.gt,
     operator.le,
 )
-_OPPOSITE: dict[Any, Comparison] = {compare: _COMPARISONS[at ^ 1] for at, compare in enumerate(_COMPARISONS)}
-MIRRORED: dict[Any, Comparison] = dict(
+_OPPOSITE: dict[object, Comparison] = {
+    compare: _COMPARISONS[at ^ 1] for at, compare in enumerate(_COMPARISONS)
+}
+MIRRORED: dict[object, Comparison] = dict(
     zip(_COMPARISONS, _COMPARISONS[:2] + _COMPARISONS[4:] + _COMPARISONS[2:4], strict=True)
 )
-_SYMBOLS: dict[Any, str] = {
+_SYMBOLS: dict[object, str] = {
     operator.is_: "is",
     operator.is_not: "is not",
     **{
@@ -39,9 +42,9 @@ _SYMBOLS: dict[Any, str] = {
 }
 
 
-def describe(value: Any, depth: int = 4) -> str:
+def describe(value: object, depth: int = 4) -> str:
     """Roughly the Python that computes a step, for messages."""
-    if type(value) in (tuple, list) and any(type(part) is Step for part in value):
+    if (type(value) is tuple or type(value) is list) and any(type(part) is Step for part in value):
         return f"({', '.join(describe(part, depth - 1) for part in value)})"
     if type(value) is not Step:
         return repr(value)
@@ -69,7 +72,7 @@ def describe(value: Any, depth: int = 4) -> str:
 
 
 @dataclasses.dataclass
-class _Facts:
+class _SpecParts:
     """What one `match` guard says about a tensor."""
 
     sizes: dict[int, int] = dataclasses.field(default_factory=dict)
@@ -86,8 +89,8 @@ class _Facts:
 
 
 @functools.lru_cache(maxsize=1024)
-def _spec_text(shape: str, **options: Any) -> str:
-    return str(Spec(shape, **options))
+def _spec_text(shape: str, dtype: torch.dtype | None = None, device: torch.device | None = None) -> str:
+    return str(Spec(shape, dtype=dtype, device=device))
 
 
 class Assumptions:
@@ -96,19 +99,21 @@ class Assumptions:
     def __init__(self, tape: StepLog) -> None:
         self.tape = tape
         self.pins: dict[Site, str] = {}  # sizes of inputs that had to be fixed
-        self.known: dict[Step, Any] = {}
+        self.known: dict[Step, object] = {}
         self._bounds: dict[Step, tuple[float, float]] = {}
         self._axes: dict[Step, tuple[Step, int | None, int]] = {}  # tensor, axis (None: the rank), epoch
-        self._said: set[tuple[Any, ...]] = set()
-        self._provisional: set[tuple[Any, ...]] = set()
-        self._open: tuple[Step, _Facts, int] | None = None  # the latest `match`, which may take more facts
+        self._said: set[tuple[object, ...]] = set()
+        self._provisional: set[tuple[object, ...]] = set()
+        self._open: tuple[Step, _SpecParts, int] | None = (
+            None  # the latest `match`, which may take more facts
+        )
 
     def rank_step(self, tensor: Step) -> Step:
         return self._measure(self.tape.lookup("dim", tensor), tensor, None, self.tape.epoch)
 
-    def size_step(self, shape: Step, axis: int, epoch: int) -> Step:
-        """One entry of `shape`, which was read from its tensor in `epoch`."""
-        return self._measure(self.tape.lookup(operator.getitem, shape, axis), shape.args[0], axis, epoch)
+    def size_step(self, tensor: Step, shape: Step, axis: int, epoch: int) -> Step:
+        """One entry of `shape`, which was read from `tensor` in `epoch`."""
+        return self._measure(self.tape.lookup(operator.getitem, shape, axis), tensor, axis, epoch)
 
     def _measure(self, step: Step, tensor: Step, axis: int | None, epoch: int) -> Step:
         self._axes.setdefault(step, (tensor, axis, epoch))
@@ -131,16 +136,17 @@ class Assumptions:
             step.role is Role.LOOKUP and step.target in _SYMBOLS and all(map(self.is_of_ranks, step.inputs()))
         )
 
-    def is_written_out(self, step: Step, size: Any) -> bool:
+    def is_written_out(self, step: Step, size: object) -> bool:
         """Whether the model has just spelt this size out, as 3 in `qkv.view(b, n, 3, -1).unbind(2)`."""
         tensor = self._axes.get(step, (None,))[0]
-        while type(tensor) is Step and tensor.target in ("permute", "transpose", "contiguous"):
-            tensor = tensor.args[0]
-        if type(tensor) is not Step or tensor.target not in ("view", "reshape", "unflatten"):
+        while tensor is not None and tensor.target in ("permute", "transpose", "contiguous"):
+            tensor = tensor.receiver
+        if tensor is None or tensor.target not in ("view", "reshape", "unflatten"):
             return False
-        return size in (tensor.args[-1] if type(tensor.args[-1]) in (tuple, list) else tensor.args)
+        sizes = tensor.args[-1]
+        return size in (sizes if isinstance(sizes, (tuple, list)) else tensor.args)
 
-    def implied(self, compare: Comparison, left: Step, right: Any) -> bool | None:
+    def implied(self, compare: Comparison, left: Step, right: object) -> bool | None:
         """The result of comparing two integers, if earlier guards settle it."""
         if left is right:
             return bool(compare(0, 0))
@@ -151,7 +157,7 @@ class Assumptions:
             return None
         return bool(compare(low, right)) if compare(low, right) == compare(high, right) else None
 
-    def compared(self, compare: Comparison, left: Step, right: Any, outcome: bool) -> None:
+    def compared(self, compare: Comparison, left: Step, right: object, outcome: bool) -> None:
         """Assumes the outcome of comparing an integer with another."""
         compare = compare if outcome else _OPPOSITE[compare]
         if self.implied(compare, left, right) or self._was_said(compare, left, right):
@@ -182,7 +188,7 @@ class Assumptions:
         """Assumes that a value is true, or that it is false."""
         self.require(condition if outcome else self.tape.lookup(operator.not_, condition))
 
-    def equal(self, step: Step, value: Any) -> None:
+    def equal(self, step: Step, value: object) -> None:
         if type(value) is int:
             self.compared(operator.eq, step, value, True)
         elif value is None or type(value) is bool:
@@ -209,13 +215,13 @@ class Assumptions:
     def has_type(self, step: Step, kind: str) -> None:
         self._guard(_nodes.has_type, step, kind, self._origin(describe(step)))
 
-    def has_class(self, step: Step, kind: type[Any]) -> None:
+    def has_class(self, step: Step, kind: type[object]) -> None:
         """By name, so that a saved module loads without the class."""
         name = self.tape.lookup(getattr, self.tape.lookup(type, step), "__qualname__")
         name.name = f"the type of {describe(step)}"
         self.equal(name, kind.__qualname__)
 
-    def metadata(self, tensor: Step, name: str, value: Any, withdrawable: bool) -> Callable[[], bool]:
+    def metadata(self, tensor: Step, name: str, value: object, withdrawable: bool) -> Callable[[], bool]:
         """Assumes a tensor's dtype or device. The result withdraws that, and says whether it could."""
         fact = (tensor, self.tape.epoch, name)
         if self._was_said(*fact):
@@ -230,50 +236,44 @@ class Assumptions:
             self._match(tensor, {}, {name: value})
         return lambda: False
 
-    def _withdraw(self, fact: tuple[Any, ...], guard: Step) -> bool:
+    def _withdraw(self, fact: tuple[object, ...], guard: Step) -> bool:
         if fact in self._provisional:
             self._said.remove(fact)
             guard.role = Role.LOOKUP  # which nothing uses
         return fact in self._provisional
 
-    def _match(self, tensor: Step, sizes: dict[int, int], options: dict[str, Any]) -> None:
+    def _match(self, tensor: Step, sizes: dict[int, int], options: dict[str, object]) -> None:
         rank = self.known.get(self.rank_step(tensor))
         guard, facts = self._extensible(tensor, merging_sizes=rank is None and bool(sizes))
         facts.sizes.update(sizes)
         facts.options.update(options)
-        guard.args = ((tensor,), ((facts.text(rank), *self._origin(describe(tensor))),))
+        guard.args = (
+            (tensor,),
+            ((facts.text(rank if isinstance(rank, int) else None), *self._origin(describe(tensor))),),
+        )
         self._open = (guard, facts, len(self.tape.steps))
 
-    def _extensible(self, tensor: Step, merging_sizes: bool) -> tuple[Step, _Facts]:
+    def _extensible(self, tensor: Step, merging_sizes: bool) -> tuple[Step, _SpecParts]:
         """One line's facts about one tensor share a guard."""
         if self._open is not None:
             guard, facts, position = self._open
             if (
-                guard.args[0][0] is tensor
+                guard.args[0] == (tensor,)
                 and guard.site == self.tape.site()
                 and not (merging_sizes and facts.sizes)
                 and all(step.role is Role.LOOKUP for step in self.tape.steps[position:])
             ):
                 return guard, facts
-        return self._guard(_nodes.match, (tensor,), ()), _Facts()
+        return self._guard(_nodes.match, (tensor,), ()), _SpecParts()
 
-    def _guard(self, target: Callable[..., Any], *args: Any) -> Step:
+    def _guard(self, target: Callable[..., object], *args: object) -> Step:
         return self.tape.add("call_function", target, args, {"assumed": True}, Role.GUARD)
 
-    def _origin(self, label: str) -> tuple[Any, ...]:
+    def _origin(self, label: str) -> tuple[object, ...]:
         site, modules = self.tape.site(), self.tape.modules
-        return tuple(
-            Origin(
-                label,
-                site.file,
-                site.line,
-                site.function,
-                modules[-1][0] if modules else "",
-                site.source or None,
-            )
-        )
+        return tuple(Origin(label, *site, modules[-1][0] if modules else "", site.source or None))
 
-    def _was_said(self, *fact: Any) -> bool:
+    def _was_said(self, *fact: object) -> bool:
         before = len(self._said)
         self._said.add(fact)
         return len(self._said) == before

@@ -1,18 +1,18 @@
 """Tells what the model's own code changes from what the leaves and hooks that it calls do."""
 
 import collections
+import types
 from collections.abc import Iterable
-from typing import Any
 
 from fx_passes._live.places import ATTRIBUTE, ITEM, Place, child
 from fx_passes._sandbox.entries import Change
 from fx_passes._sandbox.objects import items_of, own_attribute, same_items
 
-Slot = tuple[int, Any]  # the id of a holder and a key, which is None for all of a list
-UNKEYED: tuple[type[Any], ...] = (list, collections.deque, set)
+Slot = tuple[int, object]  # the id of a holder and a key, which is None for all of a list
+UNKEYED = (list, collections.deque, set)
 
 
-def slot_of(holder: object, key: Any) -> Slot:
+def slot_of(holder: object, key: object) -> Slot:
     return id(holder), None if isinstance(holder, UNKEYED) else key
 
 
@@ -32,9 +32,9 @@ class Authors:
         }
         self.ours: dict[Slot, int] = {}  # the length of the tape when the model had last changed it
         self.theirs: dict[Slot, int] = {}
-        self._values: dict[Slot, dict[Any, Any]] = self._now()
+        self._values: dict[Slot, dict[object, object]] = self._now()
 
-    def _now(self) -> dict[Slot, dict[Any, Any]]:
+    def _now(self) -> dict[Slot, dict[object, object]]:
         return {slot: _contents(change) for slot, change in self.changes.items()}
 
     def end(self, is_theirs: bool, moment: int) -> list[Change]:
@@ -57,8 +57,14 @@ class Authors:
         ]
 
 
-def _contents(change: Change) -> dict[Any, Any]:
-    holder, how, key = change.holder, change.how, change.key
-    if isinstance(holder, UNKEYED) and how == ITEM:
-        return items_of(holder)
-    return {key: own_attribute(holder, key) if how == ATTRIBUTE else child(holder, how, key)}
+def held(holder: object, how: str, key: object) -> object:
+    """What the holder itself has under a key, in a slot or its `__dict__`, and not what its class has."""
+    if how != ATTRIBUTE or isinstance(getattr(type(holder), str(key), None), types.MemberDescriptorType):
+        return child(holder, how, key)
+    return own_attribute(holder, str(key))
+
+
+def _contents(change: Change) -> dict[object, object]:
+    if isinstance(change.holder, UNKEYED) and change.how == ITEM:
+        return items_of(change.holder)
+    return {change.key: held(change.holder, change.how, change.key)}

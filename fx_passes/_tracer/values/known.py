@@ -14,11 +14,12 @@ from fx_passes._live.facts import Fact, fact_about
 from fx_passes._live.module import FollowingModule
 from fx_passes._live.places import ATTRIBUTE, MISSING, MODEL, Place, child
 from fx_passes._live.state import module_place
+from fx_passes._sandbox.diagnostics import PASS_IT_IN
 from fx_passes._sandbox.entries import Change
-from fx_passes._sandbox.findings import PASS_IT_IN
 from fx_passes._sandbox.model import ModelInfo
 from fx_passes._sandbox.sites import Site, calling_frame, is_installed, is_users
 from fx_passes._sandbox.snapshot import Snapshot
+from fx_passes._tracer.values.arrays import NumpyArray
 from fx_passes._tracer.values.authors import Authors, changed_place
 from fx_passes._tracer.values.protocol import RecorderProtocol
 from fx_passes._tracer.values.scalars import stand_in
@@ -28,7 +29,7 @@ from fx_passes._tracer.values.steps import READ, Role, Step, StepLog
 @dataclasses.dataclass
 class _Array:
     place: Place
-    value: Any
+    value: NumpyArray
     fact: Fact
     unexplained: int = 0  # the reads that did not go straight into an operation
     # For each that may: the frame, and where that stands while it makes the call.
@@ -40,12 +41,12 @@ class Known:
         self.recorder = recorder
         self.subject = subject
         self.tape: StepLog = recorder.tape
-        self.places: dict[int, tuple[Any, Place]] = {}  # of the holders that the run has come to
-        self.settled: dict[Place, Any] = {}  # what the model finds there, without asking again
-        self.assignments: dict[Place, tuple[Any, str, Any]] = {}  # the holder, how, and the key
+        self.places: dict[int, tuple[object, Place]] = {}  # of the holders that the run has come to
+        self.settled: dict[Place, object] = {}  # what the model finds there, without asking again
+        self.assignments: dict[Place, tuple[object, str, object]] = {}  # the holder, how, and the key
         self.flags_set: dict[Place, bool] = {}  # `training`, by the place of the module
         self.list_uses: dict[int, set[str]] = {}
-        self.numbers: dict[Step, Any] = {}  # the values of those that were read
+        self.numbers: dict[Step, object] = {}  # the values of those that were read
         self.arrays: dict[int, _Array] = {}
         self.called: set[Place] = set()  # the leaves with the user's own code that have run
         self.authors = Authors(recorder.strategy.assigned.values())
@@ -81,12 +82,11 @@ class Known:
             and facts.TESTS[fact.test].passes(self.subject.state.at(fact.place), fact.expected)
         ]
 
-    def assume(self, place: Place, test: str, value: Any) -> None:
-        """That the place goes on to meet the test as `value` does. For KEYS, the keys will do."""
+    def assume(self, place: Place, test: str, value: object) -> None:
+        """That the place goes on to meet the test as `value` does."""
         is_late = any(map(place.is_within, self._changed))
         table = self.after[next(reversed(self.after))] if is_late else self._facts
         if (place, test) not in table and (place.steps or test not in (facts.IS, facts.CLASS)):
-            value = dict.fromkeys(value) if test == facts.KEYS else value
             table[place, test] = fact_about(place, test, value)._replace(where=self._where())
 
     def before_others(self) -> None:
@@ -106,17 +106,16 @@ class Known:
 
     def assume_apart(self, place: Place, others: list[Place]) -> None:
         """That the place never comes to hold the object that one of the others does."""
-        earlier = self._facts[place, facts.APART].expected if (place, facts.APART) in self._facts else ()
+        earlier = self._facts[place, facts.APART].others if (place, facts.APART) in self._facts else ()
         if others:
             expected = tuple(dict.fromkeys([*earlier, *others]))
             self._facts[place, facts.APART] = Fact(place, facts.APART, expected, self._where())
 
     def _where(self) -> tuple[str, int, str]:
         site = self.tape.site()
-        site = self.subject.site if site.file and not is_users(site.file) else site
-        return site.file, site.line, site.function
+        return (self.subject.site if site.file and not is_users(site.file) else site)[:3]
 
-    def outside(self, root: Any, label: str) -> Place:
+    def outside(self, root: object, label: str) -> Place:
         """The place of something that a copy of the model would share with it."""
         place = Place(self.subject.root_name(root), (), label)
         self.places.setdefault(id(root), (root, place))
@@ -127,7 +126,7 @@ class Known:
         module = sys.modules.get(root.__module__) if isinstance(root, type) else None
         return is_installed(root if type(root) is dict else getattr(module, "__dict__", {}))
 
-    def holder(self, place: Place, value: Any) -> Place:
+    def holder(self, place: Place, value: object) -> Place:
         """The one place by which the graph knows an object, however the model has come to it."""
         subject = self.subject
         if id(value) not in self.places:
@@ -140,7 +139,9 @@ class Known:
         if known[:2] != place[:2] and not (place.root == MODEL and not place.steps):
             subject.link(place, value)
             self.assume(place, facts.SAME, known)
-        if subject.is_leaf(value):  # which the graph calls by name, whatever it is then
+        if isinstance(value, nn.Module) and subject.is_leaf(
+            value
+        ):  # which the graph calls by name, whatever it is then
             self.assume(known, facts.INSTANCE, nn.Module)
         else:
             self.assume(known, facts.CLASS, value)
@@ -157,7 +158,7 @@ class Known:
         self._wholly_read[id(container)] = container
         return is_first
 
-    def assigned(self, place: Place, holder: Any, how: str, key: Any, has_happened: bool) -> None:
+    def assigned(self, place: Place, holder: object, how: str, key: object, has_happened: bool) -> None:
         self.assignments[place] = holder, how, key
         if has_happened:
             self.moments[place] = len(self.tape.steps)
@@ -191,7 +192,7 @@ class Known:
     def read_before(self, place: Place) -> Step | None:
         return self._reads.get(place)
 
-    def number(self, place: Place, value: Any, can_replace: bool) -> Any:
+    def number(self, place: Place, value: object, can_replace: bool) -> object:
         if not can_replace or self.recorder.strategy.uses_real_bools:
             self.assume(place, facts.EQUALS, value)
             return value
@@ -265,7 +266,7 @@ class Known:
     def _path_of(self, place: Place) -> str | None:
         if place.root != MODEL or any(how != ATTRIBUTE for how, _ in place.steps):
             return None
-        *owner, name = names = [key for _, key in place.steps]
+        *owner, name = names = place.names
         module = self.subject.modules.get(".".join(owner))
         if module is None or (id(module), name) in self.recorder.strategy.assigned:
             return None

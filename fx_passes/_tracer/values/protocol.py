@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FrameType
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 from torch import Tensor
 
@@ -14,7 +14,8 @@ from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.steps import Step, StepLog
 from fx_passes._tracer.values.strategy import Strategy
 
-Integers = tuple[Comparison, Step, Any]  # a comparison of two integers: how, and which
+_Value = TypeVar("_Value")
+Integers = tuple[Comparison, Step, object]  # a comparison of two integers: how, and which
 
 
 class RecorderProtocol(Protocol):
@@ -31,20 +32,20 @@ class RecorderProtocol(Protocol):
         """False once the run is over. A stand-in that outlives it is a plain number."""
         raise NotImplementedError
 
-    def pause(self) -> "AbstractContextManager[CallEffects, Any]":
+    def pause(self) -> "AbstractContextManager[CallEffects, bool | None]":
         """Runs code without recording it."""
         raise NotImplementedError
 
-    def pin(self, step: Step, value: Any) -> None:
+    def pin(self, step: Step, value: object) -> None:
         """Python needs this number as a plain one."""
 
     def decide(self, step: Step, outcome: bool, integers: Integers | None) -> None:
         """Python asks for the truth of this condition."""
 
-    def assume_class(self, value: Any, may_be_subclass: bool = False) -> None:
+    def assume_class(self, value: object, may_be_subclass: bool = False) -> None:
         """Python asks for the class of a tensor, a module or a number."""
 
-    def class_was_read(self, number: Any, frame: FrameType) -> None:
+    def class_was_read(self, number: object, frame: FrameType) -> None:
         """Something in this frame has read `__class__` of a number that may be an int or a float."""
 
     def wants_twin_of(self, *functions: object) -> None:
@@ -56,19 +57,23 @@ class RecorderProtocol(Protocol):
     def refuse(self, detail: str, remedy: str) -> None:
         """The trace will fail, once the run is over."""
 
-    def split(self, value: Any) -> tuple[Any, Any]:
+    def split(self, value: _Value) -> tuple[_Value, object]:
         """A value as real code needs it, and as the argument of a step."""
         raise NotImplementedError
 
-    def constant(self, value: Any, key: Any = None) -> Step:
+    def converted(self, kind: Callable[[Tensor], _Value], tensor: Tensor) -> _Value:
+        """The stand-in for `int(tensor)` and the like."""
+        raise NotImplementedError
+
+    def constant(self, value: object, key: object = None) -> Step:
         """Reads an object that the traced module holds. Equal keys mean the same object."""
         raise NotImplementedError
 
-    def is_models(self, value: Any) -> bool:
+    def is_models(self, value: object) -> bool:
         """Whether the model held this object before the run."""
         raise NotImplementedError
 
-    def whole(self, value: Any) -> Step | None:
+    def whole(self, value: object) -> Step | None:
         """The run passes on an object as it is. If it is one of the model's, this gives the step for it."""
         raise NotImplementedError
 

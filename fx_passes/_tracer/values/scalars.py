@@ -9,23 +9,27 @@ import math
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard, TypeVar, cast
 
 import torch
+from torch.fx.node import Argument, map_aggregate
 
 from fx_passes._runtime.targets import numpy_number
 from fx_passes._sandbox.bytecode import asks_is_true
-from fx_passes._sandbox.objects import StandIn, is_traced
+from fx_passes._sandbox.objects import StandIn
 from fx_passes._sandbox.sites import calling_frame, is_report
 from fx_passes._torch_private import SymNodeOf
-from fx_passes._tracer.values.assumptions import MIRRORED
+from fx_passes._tracer.values.assumptions import MIRRORED, Comparison
 from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.protocol import Integers, RecorderProtocol
 from fx_passes._tracer.values.steps import Step
 
+# To the checkers, as to `isinstance`, a stand-in is of the type that it stands for.
+_Value = TypeVar("_Value")
+
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "lshift", "rshift", "and", "or", "xor")
-_UNARY: tuple[Any, ...] = (
+_UNARY: tuple[Callable[..., object], ...] = (
     operator.neg,
     operator.pos,
     abs,
@@ -35,11 +39,15 @@ _UNARY: tuple[Any, ...] = (
     math.trunc,
 )
 _NUMPY_OPERATORS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv", "power": "pow"}
-_IDENTITIES: dict[Any, type[Any]] = {
+_IDENTITIES: dict[object, type[object]] = {
     float: float,
     **dict.fromkeys((int, math.trunc, math.floor, math.ceil), int),
 }
-_BOUNDS: dict[str, tuple[Any, ...]] = {"clip": (max, min), "minimum": (min,), "maximum": (max,)}
+_BOUNDS: dict[str, tuple[Callable[..., object], ...]] = {
+    "clip": (max, min),
+    "minimum": (min,),
+    "maximum": (max,),
+}
 _NUMPY_MATH = ("sqrt", "log", "log2", "log10", "exp", "sin", "cos", "tanh", "ceil", "floor")
 # The type of what these give does not depend on that of their operands.
 _CONVERSIONS: frozenset[object] = frozenset(
@@ -50,19 +58,19 @@ _CONVERSIONS: frozenset[object] = frozenset(
 class Traced(StandIn):
     """A Python value that the graph computes."""
 
-    def __init__(self, recorder: RecorderProtocol, value: Any) -> None:
+    def __init__(self, recorder: RecorderProtocol, value: object) -> None:
         StandIn.__init__(self, value)
         self.recorder = recorder
 
-    def argument(self) -> Any:
+    def argument(self) -> object:
         """What a step that uses this value takes as its argument."""
         raise NotImplementedError
 
-    def pinned(self) -> Any:
+    def pinned(self) -> object:
         """The plain value, which from now on is assumed."""
         raise NotImplementedError
 
-    def _shown(self) -> Any:
+    def _shown(self) -> object:
         return (
             self.value
             if not self.recorder.is_open() or is_report(self.recorder.tape.site())
@@ -88,19 +96,32 @@ class Traced(StandIn):
     def __deepcopy__(self, memo: object) -> "Traced":
         return self
 
-    def __reduce_ex__(self, protocol: object) -> Any:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return type(self.value), (self.pinned(),)
 
-    def __array__(self, dtype: Any = None, copy: object = None) -> Any:
+    def __array__(self, dtype: object = None, copy: object = None) -> object:
         return sys.modules["numpy"].array(self.pinned(), dtype)
 
 
-def plain(value: Any) -> Any:
-    return value.pinned() if is_traced(value) else value
+def is_really(value: object, kind: type[_Value]) -> TypeGuard[_Value]:
+    """Unlike `isinstance`, this does not read `__class__`, which stand-ins fake and the tracer watches."""
+    return issubclass(type(value), kind)
+
+
+def is_traced(value: object) -> TypeGuard[Traced]:
+    return issubclass(type(value), Traced)
+
+
+def plain(value: _Value) -> _Value:
+    return cast(_Value, value.pinned()) if is_traced(value) else value
 
 
 class Scalar(Traced):
-    def __init__(self, recorder: RecorderProtocol, value: Any, step: Step | Callable[[], Step]) -> None:
+    """The stand-in for an int, a float or a bool, or one of NumPy's."""
+
+    value: float
+
+    def __init__(self, recorder: RecorderProtocol, value: object, step: Step | Callable[[], Step]) -> None:
         Traced.__init__(self, recorder, value)
         self._step = step  # a function, if using the value needs an assumption first
 
@@ -125,13 +146,13 @@ class Scalar(Traced):
     def node(self) -> SymNodeOf:
         return SymNodeOf(self.value, self.pinned)
 
-    def argument(self) -> Any:
+    def argument(self) -> object:
         known = self.recorder.assumptions.known
         if self._step in known or not self.recorder.is_open():
             return self.value
         return known.get(self.step, self.step)
 
-    def pinned(self) -> Any:
+    def pinned(self) -> float:
         step = self.argument()
         if isinstance(step, Step):
             self.recorder.pin(step, self.value)
@@ -141,7 +162,7 @@ class Scalar(Traced):
         return bool(compute(operator.ne, self, 0))
 
     def __int__(self) -> int:
-        return int(compute(math.trunc, self).__index__()) if type(self) is TracedFloat else int(self.pinned())
+        return operator.index(compute(math.trunc, self)) if type(self) is TracedFloat else int(self.pinned())
 
     def __float__(self) -> float:
         return float(self.pinned())
@@ -149,42 +170,50 @@ class Scalar(Traced):
     def __complex__(self) -> complex:
         return complex(self.pinned())
 
-    def __round__(self, digits: Any = None) -> Any:
+    def __round__(self, digits: object = None) -> object:
         return compute(round, self) if digits is None else compute(round, self, digits)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_") or not hasattr(self.value, name):
             raise AttributeError(f"{type(self.value).__name__!r} object has no attribute {name!r}")
         return getattr(self.pinned(), name)
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+    def __divmod__(self, other: object) -> tuple[object, object]:
         return compute(operator.floordiv, self, other), compute(operator.mod, self, other)
 
-    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+    def __rdivmod__(self, other: object) -> tuple[object, object]:
         return compute(operator.floordiv, other, self), compute(operator.mod, other, self)
 
-    def __sym_float__(self) -> Any:
+    def __sym_float__(self) -> object:
         return compute(float, self)
 
-    def is_integer(self) -> Any:
+    def is_integer(self) -> object:
         return compute(operator.eq, compute(operator.mod, self, 1), 0)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        name = ufunc.__name__
+    def __array_ufunc__(
+        self, ufunc: Callable[..., object], method: str, *inputs: object, **options: object
+    ) -> object:
+        name = getattr(ufunc, "__name__", "")
         self.recorder.notify(Event.SIZE_AS_INT, self.argument())
         if method == "__call__" and not options and all(map(is_number, inputs)):
             is_defined = self.value > 0 or not name.startswith(("sqrt", "log"))  # or else only math raises
             if name in _NUMPY_MATH and is_defined:
                 return compute(float, compute(getattr(math, name), self))
             if name in _NUMPY_OPERATORS:
-                return getattr(operator, _NUMPY_OPERATORS[name])(*map(_python_number, inputs))
+                return getattr(operator, _NUMPY_OPERATORS[name])(*map(python_number, inputs))
         if method == "__call__" and (result := through_numpy(ufunc, inputs, options)) is not None:
             return result
         return getattr(ufunc, method)(*map(plain, inputs), **options)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
         result = through_numpy(function, args, kwargs)
-        return function(*_mapped(args, plain), **_mapped(kwargs, plain)) if result is None else result
+        return function(*nested_map(args, plain), **nested_map(kwargs, plain)) if result is None else result
 
 
 class TracedInt(Scalar, torch.SymInt):
@@ -201,14 +230,14 @@ class TracedBool(Scalar, torch.SymBool):
 
     integers: Integers | None = None
 
-    def argument(self) -> Any:
+    def argument(self) -> object:
         self.recorder.unused.pop(id(self), None)
         return super().argument()
 
     def pinned(self) -> bool:
         step = self.argument()
         if isinstance(step, Step):
-            self.recorder.decide(step, self.value, self.integers)
+            self.recorder.decide(step, bool(self.value), self.integers)
         return bool(self.value)
 
     def __bool__(self) -> bool:
@@ -217,45 +246,50 @@ class TracedBool(Scalar, torch.SymBool):
     def __index__(self) -> int:
         return int(self.pinned())
 
-    def __sym_not__(self) -> Any:
-        return compute(operator.not_, self)
+    def __sym_not__(self) -> torch.SymBool:
+        return cast(torch.SymBool, compute(operator.not_, self))
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable[..., object], types: object, args: object = (), kwargs: object = None
+    ) -> object:
         """Having this lets a condition through torch's argument parser where only `bool` would pass."""
-        args, kwargs = torch.fx.node.map_aggregate((args, kwargs or {}), plain)
-        return func(*args, **kwargs)
+        given: Any = map_aggregate(cast(Argument, (args, kwargs or {})), plain)
+        return func(*given[0], **given[1])
 
 
-def stand_in(recorder: RecorderProtocol, value: Any, step: Step, integers: Integers | None = None) -> Any:
+def stand_in(
+    recorder: RecorderProtocol, value: _Value, step: Step, integers: Integers | None = None
+) -> _Value:
     """What the model gets in place of a number that `step` computes."""
     if step in recorder.assumptions.known:
         return value
-    kind = type(_python_number(value))
+    kind = type(python_number(value))
     if kind is int or kind is float:
-        return (TracedInt if kind is int else TracedFloat)(recorder, value, step)
+        return cast(_Value, (TracedInt if kind is int else TracedFloat)(recorder, value, step))
     if kind is not bool:
         recorder.assumptions.equal(step, value)
         return value
     condition = TracedBool(recorder, value, step)
     condition.integers = integers
     if recorder.strategy.uses_real_bools or asks_is_true(calling_frame().f_code):
-        return condition.pinned()
+        return cast(_Value, condition.pinned())
     recorder.unused[id(condition)] = (condition.pinned, recorder.tape.site())
-    return condition
+    return cast(_Value, condition)
 
 
-def _python_number(value: Any) -> Any:
+def python_number(value: Any) -> object:
+    """A scalar of NumPy's as one of Python's, and anything else as it is."""
     return value.item() if type(value).__module__ == "numpy" and getattr(value, "ndim", 1) == 0 else value
 
 
 def is_number(value: object) -> bool:
-    return isinstance(_python_number(value), (int, float, complex))
+    return isinstance(python_number(value), (int, float, complex))
 
 
-def compute(function: Callable[..., Any], *operands: Any) -> Any:
+def compute(function: Callable[..., _Value], *operands: object) -> _Value:
     """Applies a function of numbers, and records it if it depends on a traced one."""
-    operands = tuple(map(_python_number, operands))
+    operands = tuple(map(python_number, operands))
     values = [x.value if is_traced(x) else x for x in operands]
     try:
         result = function(*values)
@@ -264,37 +298,38 @@ def compute(function: Callable[..., Any], *operands: Any) -> Any:
             operand.pinned()
         raise
     arguments = [x.argument() if is_traced(x) else _literal(x) for x in operands]
-    steps = [
-        (x, argument) for x, argument in zip(operands, arguments, strict=True) if isinstance(argument, Step)
-    ]
+    steps = [argument for argument in arguments if isinstance(argument, Step)]
     if not steps:
         return result
-    recorder = steps[0][0].recorder
-    is_typed = all(step.is_typed for _, step in steps)
+    recorder = next(
+        x.recorder for x, arg in zip(operands, arguments, strict=True) if is_traced(x) and arg is steps[0]
+    )
+    is_typed = all(step.is_typed for step in steps)
     if is_typed and type(values[0]) is _IDENTITIES.get(function) and len(values) == 1:
-        return operands[0]
+        return cast(_Value, operands[0])
     integers = None
     if is_typed and function in MIRRORED and all(type(value) is int for value in values):
         if not isinstance(arguments[0], Step):
-            return compute(MIRRORED[function], *operands[::-1])
-        if recorder.assumptions.implied(function, *arguments) is not None:
+            return cast(_Value, compute(MIRRORED[function], *operands[::-1]))
+        integers = (cast(Comparison, function), arguments[0], arguments[1])
+        if recorder.assumptions.implied(*integers) is not None:
             return result
-        integers = (function, arguments[0], arguments[1])
     step = recorder.tape.lookup(function, *arguments)
     step.is_typed = function in _CONVERSIONS or (is_typed and not _chooses_type(function, values, arguments))
     return stand_in(recorder, result, step, integers)
 
 
-def through_numpy(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def through_numpy(
+    function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
     """Records a call that makes a number of traced ones, as a schedule does. None if this is no such call."""
-    name, numpy, parts = getattr(function, "__name__", ""), sys.modules["numpy"], list[Any]()
-    _mapped((args, kwargs), parts.append)
+    name, numpy, parts = getattr(function, "__name__", ""), sys.modules["numpy"], nested_parts((args, kwargs))
     traced = [part for part in parts if isinstance(part, Scalar)]
     is_numpys = vars(numpy).get(name) is function
     if not is_numpys or not traced or not all(map(_is_numeric, parts)):
         return None
     recorder = traced[0].recorder
-    values, keywords = _mapped((args, kwargs), lambda part: part.value if is_traced(part) else part)
+    values, keywords = nested_map((args, kwargs), lambda part: part.value if is_traced(part) else part)
     if not recorder.is_open() or "out" in kwargs or isinstance(next(iter(args), None), numpy.ndarray):
         return None  # it may write to an array
     result = function(*values, **keywords)
@@ -310,43 +345,52 @@ def through_numpy(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return bounded
     if not isinstance(result, (float, numpy.floating)):  # an integer is mostly a size
         return None
-    step = recorder.tape.lookup(numpy_number, name, *_mapped((args, kwargs), _as_argument))
+    step = recorder.tape.lookup(numpy_number, name, *nested_map((args, kwargs), _as_argument))
     return stand_in(recorder, result, step)
 
 
-def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+def nested_map(value: object, function: Callable[[object], object]) -> Any:
+    """Applies a function inside dicts, tuples, lists and deques, though not inside a stand-in for a shape."""
     if type(value) is dict:
-        return {key: _mapped(part, function) for key, part in value.items()}
-    if type(value) in (tuple, list, collections.deque):
-        return (tuple if type(value) is tuple else list)(_mapped(part, function) for part in value)
+        return {key: nested_map(part, function) for key, part in value.items()}
+    if type(value) is tuple:
+        return tuple(nested_map(part, function) for part in value)
+    if type(value) is list or type(value) is collections.deque:
+        return [nested_map(part, function) for part in value]
     return function(value)
 
 
-def _is_numeric(value: Any) -> bool:
+def nested_parts(value: object) -> list[object]:
+    parts: list[object] = []
+    nested_map(value, parts.append)
+    return parts
+
+
+def _is_numeric(value: object) -> bool:
     """Whether a graph can write it as a literal that NumPy takes for the same."""
     if type(value).__module__ == "numpy":
         return str(getattr(value, "dtype", "")) in ("float64", "int64") and not callable(value)
     return value is None or isinstance(value, Scalar) or type(value) in (bool, int, float)
 
 
-def _as_argument(value: Any) -> Any:
+def _as_argument(value: object) -> object:
     return value.argument() if is_traced(value) else value.tolist() if hasattr(value, "tolist") else value
 
 
-def _chooses_type(function: Callable[..., Any], values: list[Any], arguments: list[Any]) -> bool:
+def _chooses_type(function: Callable[..., object], values: list[object], arguments: list[object]) -> bool:
     """Whether the type of the result depends on the operands' values, as that of `2 ** n` does."""
     if function in (min, max):
         return len({type(value) for value in values}) > 1
     return function is pow and isinstance(arguments[1], Step) and all(type(value) is int for value in values)
 
 
-def _literal(number: Any) -> Any:
+def _literal(number: object) -> object:
     """An IntEnum or another subclass of a number, as the number."""
     return next((kind(number) for kind in (bool, int, float) if isinstance(number, kind)), number)
 
 
-def _binary(function: Callable[..., Any], reflected: bool = False) -> Callable[[Scalar, Any], Any]:
-    def method(self: Scalar, other: Any) -> Any:
+def _binary(function: Callable[..., object], reflected: bool = False) -> Callable[[Scalar, object], object]:
+    def method(self: Scalar, other: object) -> object:
         if is_number(other):
             return compute(function, *((other, self) if reflected else (self, other)))
         if isinstance(other, torch.Tensor) or other is None or isinstance(other, (str, tuple, list)):
@@ -356,7 +400,7 @@ def _binary(function: Callable[..., Any], reflected: bool = False) -> Callable[[
     return method
 
 
-def _unary(function: Callable[..., Any]) -> Callable[[Scalar], Any]:
+def _unary(function: Callable[..., object]) -> Callable[[Scalar], object]:
     return lambda self: compute(function, self)
 
 

@@ -5,16 +5,15 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 
-from fx_passes._sandbox.objects import is_traced
 from fx_passes._sandbox.sites import calling_frame, is_users
 from fx_passes._tracer.values.assumptions import Assumptions
 from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.protocol import RecorderProtocol
-from fx_passes._tracer.values.scalars import Traced, TracedInt, plain, stand_in
+from fx_passes._tracer.values.scalars import Traced, TracedInt, compute, is_traced, plain, stand_in
 from fx_passes._tracer.values.steps import Step
 
 _TUPLE: Any = tuple  # whose own methods the checkers cannot apply to a subclass with two bases
@@ -24,10 +23,12 @@ _GUARD_PACKAGES: tuple[str, ...] = tuple(
 )
 
 
-class TracedShape(Traced, tuple[Any, ...]):
+class TracedShape(Traced, tuple[int, ...]):
     """`fix` assumes the length. `entry(i)` is the step of one size, and needs no assumption."""
 
-    def __new__(cls, recorder: RecorderProtocol, value: torch.Size, *rest: Any) -> "TracedShape":
+    value: torch.Size
+
+    def __new__(cls, recorder: RecorderProtocol, value: torch.Size, *rest: object) -> "TracedShape":
         made: list[TracedShape] = []
 
         # C code reads these without calling our methods, so using one assumes the length too.
@@ -71,7 +72,7 @@ class TracedShape(Traced, tuple[Any, ...]):
     def _has_known_rank(self) -> bool:
         return self.recorder.ranks.get(self.step) in self.recorder.assumptions.known
 
-    def argument(self) -> Any:
+    def argument(self) -> object:
         return self.step if self._is_live() else tuple(self.value)
 
     def pinned(self) -> torch.Size:
@@ -83,7 +84,7 @@ class TracedShape(Traced, tuple[Any, ...]):
             self.recorder.wants_twin_of(len)
         return self._length()
 
-    def traced_length(self) -> Any:
+    def traced_length(self) -> int:
         recorder = self.recorder
         if not self._is_live() or not _is_users_call():
             return len(self)
@@ -97,10 +98,10 @@ class TracedShape(Traced, tuple[Any, ...]):
             self.fix()
         return len(self.value)
 
-    def __iter__(self) -> Iterator[object]:
+    def __iter__(self) -> Iterator[int]:
         return iter(self._entries(sys._getframe(1).f_globals.get("__package__") in _GUARD_PACKAGES))
 
-    def _entries(self, for_a_guard: bool) -> list[object]:
+    def _entries(self, for_a_guard: bool) -> list[int]:
         if for_a_guard:  # which may only be looking for Proxies, so nothing is assumed before one is used
             return list(_TUPLE.__iter__(self))
         if self._is_live():
@@ -109,20 +110,25 @@ class TracedShape(Traced, tuple[Any, ...]):
                 self.recorder.wants_twin_of(math, math.prod)
         return [self[index] for index in range(self._length())]
 
-    def __reversed__(self) -> Iterator[object]:
+    def __reversed__(self) -> Iterator[int]:
         return reversed(self._entries(for_a_guard=False))
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
         if not self._is_live():
             return self.value[index]
-        if type(index) is slice:
-            return self._slice(*[None if end is None else operator.index(end) for end in _ends(index)])
+        if isinstance(index, slice):
+            return self._slice(
+                *[
+                    None if end is None else operator.index(end)
+                    for end in (index.start, index.stop, index.step)
+                ]
+            )
         index = operator.index(index)
         if not -len(self.value) <= index < len(self.value):
             self.fix()  # the model may catch the IndexError
         return stand_in(self.recorder, self.value[index], self.entry(index))
 
-    def _slice(self, start: int | None, stop: int | None, stride: int | None) -> Any:
+    def _slice(self, start: int | None, stop: int | None, stride: int | None) -> "TracedShape":
         part = slice(start, stop, stride)
         step = self.recorder.tape.lookup(operator.getitem, self.step, part)
         positions = range(len(self.value))[part]
@@ -156,7 +162,7 @@ class TracedShape(Traced, tuple[Any, ...]):
 
         return entry
 
-    def _joined(self, left: Any, right: Any) -> Any:
+    def _joined(self, left: object, right: object) -> Any:
         if not (isinstance(left, tuple) and isinstance(right, tuple)):
             return NotImplemented
         if not self._is_live() or not all(
@@ -167,19 +173,19 @@ class TracedShape(Traced, tuple[Any, ...]):
         step = self.recorder.tape.lookup(operator.add, first_step, second_step)
         return TracedShape(self.recorder, torch.Size([*first, *second]), step)
 
-    def __add__(self, other: Any, /) -> Any:  # pyre-ignore[14]: it misreads the overloads of tuple
+    def __add__(self, other: object, /) -> Any:  # pyre-ignore[14]: it misreads the overloads of tuple
         return self._joined(self, other)
 
-    def __radd__(self, other: Any) -> Any:
+    def __radd__(self, other: object) -> object:
         return self._joined(other, self)
 
-    def __mul__(self, count: Any) -> Any:
+    def __mul__(self, count: SupportsIndex) -> torch.Size:
         return torch.Size(tuple(self) * count)
 
-    def __rmul__(self, count: Any) -> Any:
+    def __rmul__(self, count: SupportsIndex) -> torch.Size:
         return self * count
 
-    def _compared(self, compare: Callable[[Any, Any], bool], other: Any) -> Any:
+    def _compared(self, compare: Callable[..., bool], other: object) -> Any:
         if not isinstance(other, tuple):
             return NotImplemented
         value, argument = self.recorder.split(other) if self._is_live() else (other, None)
@@ -193,19 +199,7 @@ class TracedShape(Traced, tuple[Any, ...]):
 
     def __ne__(self, other: object) -> Any:
         equal = self._compared(operator.eq, other)
-        return equal if equal is NotImplemented else equal.__sym_not__() if is_traced(equal) else not equal
-
-    def __lt__(self, other: Any) -> Any:
-        return self._compared(operator.lt, other)
-
-    def __le__(self, other: Any) -> Any:
-        return self._compared(operator.le, other)
-
-    def __gt__(self, other: Any) -> Any:
-        return self._compared(operator.gt, other)
-
-    def __ge__(self, other: Any) -> Any:
-        return self._compared(operator.ge, other)
+        return equal if equal is NotImplemented else compute(operator.not_, equal)
 
     def __hash__(self) -> int:
         return super().__hash__()
@@ -213,30 +207,38 @@ class TracedShape(Traced, tuple[Any, ...]):
     def __contains__(self, size: object) -> bool:
         return size in tuple(self)
 
-    def count(self, size: Any) -> int:
+    def count(self, size: object) -> int:
         return tuple(self).count(size)
 
-    def index(self, size: Any, start: Any = 0, stop: Any = sys.maxsize, /) -> int:
+    def index(self, size: object, start: SupportsIndex = 0, stop: SupportsIndex = sys.maxsize, /) -> int:
         return tuple(self).index(size, start, stop)
 
-    def numel(self) -> Any:
+    def numel(self) -> int:
         if not self._is_live():
             return self.value.numel()
         return stand_in(self.recorder, self.value.numel(), self.recorder.tape.lookup(math.prod, self.step))
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function.__name__ == "prod" and len(args) == 1 and not kwargs and self.value:
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
+        if getattr(function, "__name__", "") == "prod" and len(args) == 1 and not kwargs and self.value:
             return self.numel()
         return function(*map(plain, args), **kwargs)
+
+
+for _name in ("lt", "le", "gt", "ge"):
+    setattr(
+        TracedShape, f"__{_name}__", functools.partialmethod(TracedShape._compared, getattr(operator, _name))
+    )
 
 
 def _is_users_call() -> bool:
     """A toolkit that asks for a rank goes on to count or index with it, so it may as well be fixed."""
     return is_users(calling_frame().f_code.co_filename)
-
-
-def _ends(part: Any) -> tuple[Any, Any, Any]:
-    return part.start, part.stop, part.step
 
 
 def shape_of(recorder: RecorderProtocol, value: torch.Size, tensor: Step) -> TracedShape:
@@ -246,7 +248,9 @@ def shape_of(recorder: RecorderProtocol, value: torch.Size, tensor: Step) -> Tra
     rank: Step = assumptions.rank_step(tensor)
 
     def entry(axis: int) -> Step:
-        return assumptions.size_step(step, axis % len(value) if rank in assumptions.known else axis, epoch)
+        return assumptions.size_step(
+            tensor, step, axis % len(value) if rank in assumptions.known else axis, epoch
+        )
 
     recorder.ranks[step] = rank
     return TracedShape(recorder, value, step, lambda: assumptions.equal(rank, len(value)), entry)

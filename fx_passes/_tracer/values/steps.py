@@ -3,9 +3,10 @@
 import contextlib
 import enum
 import operator
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Protocol
 
+from fx_passes._live.places import Place
 from fx_passes._runtime.targets import keep
 from fx_passes._sandbox.sites import Site, current_site
 
@@ -26,43 +27,64 @@ class Step:
     __slots__ = ("args", "is_typed", "kwargs", "modules", "name", "op", "role", "site", "target", "varies")
 
     def __init__(
-        self, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], role: Role, site: Site
+        self,
+        op: str,
+        target: object,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        role: Role,
+        site: Site,
     ) -> None:
         self.op = op
-        self.target: Any = target
+        self.target: object = target
         self.args = args
         self.kwargs = kwargs
         self.role = role
         self.site = site
         self.name: str | None = None  # how messages refer to it
         self.is_typed = True  # whether, as a number, it is an int on every call or a float on every call
-        self.modules: tuple[tuple[str, type[Any]], ...] = ()
+        self.modules: tuple[tuple[str, type[object]], ...] = ()
         self.varies: bool = op == "placeholder" or any(step.varies for step in self.inputs())  # between calls
+
+    @property
+    def place(self) -> Place:
+        """What a READ reads."""
+        assert isinstance(self.target, Place)
+        return self.target
+
+    @property
+    def receiver(self) -> "Step | None":
+        """The first argument, if that is a step."""
+        first = self.args[0] if self.args else None
+        return first if isinstance(first, Step) else None
 
     def inputs(self) -> Iterator["Step"]:
         pending = [*self.args, *self.kwargs.values()]
         while pending:
             value = pending.pop()
-            kind = type(value)
-            if kind is Step:
+            if type(value) is Step:
                 yield value
-            elif kind is tuple or kind is list:
+            elif type(value) is tuple or type(value) is list:
                 pending += value
-            elif kind is dict:
+            elif type(value) is dict:
                 pending += value.values()
-            elif kind is slice:
+            elif type(value) is slice:
                 pending += (value.start, value.stop, value.step)
 
 
-def substituted(value: Any, table: Any) -> Any:
-    kind = type(value)
-    if kind is Step:
+class Table(Protocol):
+    def __getitem__(self, step: Step, /) -> object: ...
+
+
+def substituted(value: object, table: Table) -> Any:
+    """A nest of arguments, with what the table gives for each step in it."""
+    if type(value) is Step:
         return table[value]
-    if kind is tuple or kind is list:
-        return kind([substituted(part, table) for part in value])
-    if kind is dict:
+    if type(value) is tuple or type(value) is list:
+        return type(value)([substituted(part, table) for part in value])
+    if type(value) is dict:
         return {key: substituted(part, table) for key, part in value.items()}
-    if kind is slice:
+    if type(value) is slice:
         return slice(*substituted((value.start, value.stop, value.step), table))
     return value
 
@@ -70,10 +92,10 @@ def substituted(value: Any, table: Any) -> Any:
 class StepLog:
     def __init__(self) -> None:
         self.steps: list[Step] = []
-        self.modules: tuple[tuple[str, type[Any]], ...] = ()  # the submodules now running, outermost first
+        self.modules: tuple[tuple[str, type[object]], ...] = ()  # the submodules now running, outermost first
         self._site: Site | None = None
         self.epoch = 0  # how often a tensor's shape or type has been changed in place
-        self._lookups: dict[tuple[Any, ...], Step] = {}
+        self._lookups: dict[tuple[object, ...], Step] = {}
 
     def site(self) -> Site:
         return self._site or current_site()
@@ -90,9 +112,9 @@ class StepLog:
     def add(
         self,
         op: str,
-        target: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
+        target: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
         role: Role = Role.OPERATION,
     ) -> Step:
         step = Step(op, target, args, kwargs or {}, role, self.site())
@@ -100,16 +122,16 @@ class StepLog:
         self.steps.append(step)
         return step
 
-    def call(self, target: Any, *args: Any, role: Role = Role.OPERATION) -> Step:
+    def call(self, target: object, *args: object, role: Role = Role.OPERATION) -> Step:
         """Adds a call of a function, or of the method that `target` names."""
         return self.add(
             "call_method" if isinstance(target, str) else "call_function", target, args, None, role
         )
 
-    def item(self, container: Step, key: Any) -> Step:
+    def item(self, container: Step, key: object) -> Step:
         return self.call(operator.getitem, container, key, role=Role.LOOKUP)
 
-    def lookup(self, target: Any, *args: Any) -> Step:
+    def lookup(self, target: object, *args: object) -> Step:
         """Like `call`, for a result that is the same whenever it is asked for."""
         key = (self.epoch, target, *[arg if type(arg) is Step else _identity(arg) for arg in args])
         if key not in self._lookups:
@@ -136,18 +158,18 @@ class StepLog:
         return backwards[::-1]
 
 
-def _identity(value: Any) -> Any:
+def _identity(value: object) -> object:
     """A key that tells 1 from 1.0 and True."""
-    if type(value) in (tuple, list):
+    if type(value) is tuple or type(value) is list:
         return (type(value), *map(_identity, value))
     return value if type(value) is Step else repr(value)
 
 
 def _meanings(
-    steps: list[Step], given: dict[Step, Any], table: dict[Any, int], known: dict[Step, Any]
-) -> dict[Step, Any]:
+    steps: list[Step], given: Mapping[Step, object], table: dict[object, int], known: dict[Step, object]
+) -> dict[Step, object]:
     """Equal for steps that compute the same, in any tape that uses this `table`."""
-    meanings: dict[Step, Any] = {}
+    meanings: dict[Step, object] = {}
     for step in steps:
         content = given.get(step) or (
             step.op,
@@ -160,11 +182,11 @@ def _meanings(
 
 def first_difference(ours: list[Step], theirs: list[Step]) -> Step | None:
     """The first step at which two runs did something else."""
-    positions: dict[Step, Any] = {
+    positions: dict[Step, object] = {
         step: (Ellipsis, index) for steps in (ours, theirs) for index, step in enumerate(steps)
     }
 
-    def content(step: Step) -> tuple[Any, ...]:
+    def content(step: Step) -> tuple[object, ...]:
         return step.op, step.target, repr(substituted((step.args, step.kwargs), positions))
 
     # Both end with the output, so lists of different lengths differ before the shorter one ends.
@@ -173,13 +195,13 @@ def first_difference(ours: list[Step], theirs: list[Step]) -> Step | None:
 
 
 def same_use_of_inputs(
-    ours: list[Step], theirs: list[Step], values: dict[Step, int], stored: dict[Step, Any], kept: set[Step]
+    ours: list[Step], theirs: list[Step], values: dict[Step, int], stored: dict[Step, object], kept: set[Step]
 ) -> bool:
     """Whether two runs agree in all that depends on an input, and in the steps that are `kept`.
 
     Steps with equal `values` count as one. `stored` maps their reads to the arguments that we stored there.
     """
-    table: dict[Any, int] = {}
+    table: dict[object, int] = {}
     first = _meanings(ours, values, table, {})
     second = _meanings(theirs, values, table, {step: substituted(arg, first) for step, arg in stored.items()})
     one, other = (

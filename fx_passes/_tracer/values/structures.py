@@ -6,7 +6,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,6 @@ from fx_passes._live.places import MISSING
 from fx_passes._sandbox.objects import (
     attributes_of,
     class_attribute,
-    is_traced,
     same_items,
     scratch_of,
     set_attribute,
@@ -34,10 +33,11 @@ from fx_passes._sandbox.structures import (
 )
 from fx_passes._sandbox.undo_log import CallEffects
 from fx_passes._sandbox.usage import Usage
+from fx_passes._tracer.values.arrays import NumpyArray
 from fx_passes._tracer.values.assumptions import describe
 from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.protocol import RecorderProtocol
-from fx_passes._tracer.values.scalars import stand_in
+from fx_passes._tracer.values.scalars import is_traced, stand_in
 from fx_passes._tracer.values.shapes import TracedShape
 from fx_passes._tracer.values.steps import Role, Step
 
@@ -45,9 +45,9 @@ from fx_passes._tracer.values.steps import Role, Step
 class _Record(NamedTuple):
     """An object among the inputs."""
 
-    value: Any
+    value: object
     step: Step
-    attributes: dict[str, Any]  # as the model finds them
+    attributes: dict[str, object]  # as the model finds them
     unread: set[str]
 
 
@@ -63,9 +63,9 @@ class InputUnpacker:
         self.steps: dict[int, Step] = {}
         self.tensors: list[tuple[Tensor, Step]] = []
         self._conduct = conduct  # of the call that returned the structure; None for the model's inputs
-        self._mutable: list[tuple[Any, Step, dict[Any, Any], dict[str, Any]]] = []
+        self._mutable: list[tuple[object, Step, dict[object, object], dict[str, object]]] = []
 
-    def adopt(self, value: Any, step: Step, checks_type: bool = True) -> Any:
+    def adopt(self, value: object, step: Step, checks_type: bool = True) -> object:
         """What the model gets in place of `value`. Mutable structures are changed in place."""
         recorder, tape, assumptions = self.recorder, self.recorder.tape, self.recorder.assumptions
         kind = type(value)
@@ -94,7 +94,7 @@ class InputUnpacker:
             return value
         if checks_type:
             assumptions.has_class(step, kind)
-        if kind is torch.Size:
+        if type(value) is torch.Size:
             return TracedShape(recorder, value, step)
         if _is_numpy(value) and value.ndim == 0:
             assumptions.equal(step, value.item())
@@ -106,9 +106,9 @@ class InputUnpacker:
             return value
         return stand_in(recorder, value, step) if base is None else self._take_apart(value, base, step)
 
-    def _take_apart(self, value: Any, base: Any, step: Step) -> Any:
+    def _take_apart(self, value: Any, base: Any, step: Step) -> object:
         recorder, tape, assumptions = self.recorder, self.recorder.tape, self.recorder.assumptions
-        items, attributes = contents(value, base)
+        items, attributes = contents(value)
         if base is not tuple:
             self.steps[id(value)] = step
         if issubclass(base, dict):
@@ -135,7 +135,7 @@ class InputUnpacker:
         self._mutable.append((value, step, items, attributes))
         return value
 
-    def _is_needed_now(self, value: Any, name: str, part: Any) -> bool:
+    def _is_needed_now(self, value: object, name: str, part: object) -> bool:
         """The guards on tensors come first in the graph. A namespace does not report its reads."""
         is_named = self._usage is not None and name in self._usage.names
         if type(value) is types.SimpleNamespace:
@@ -166,7 +166,7 @@ class InputUnpacker:
             for name in [name for name in record.attributes if name in record.unread]:
                 self._take_attribute(record, name)
 
-    def read(self, value: Any, name: str, read: Callable[[Any, str], Any]) -> Any:
+    def read(self, value: object, name: str, read: Callable[[object, str], object]) -> object:
         """What the model gets for an attribute of one of the `records`."""
         record, tape, shared = self.records[id(value)], self.recorder.tape, class_attribute(value, name)
         if name in READS_ALL:
@@ -196,7 +196,7 @@ class InputUnpacker:
         """Repeats on the caller's structures what the model did to those of the example."""
         for value, step, old_items, old_attributes in self._mutable:
             base = base_of(value)
-            items, attributes = contents(value, base)
+            items, attributes = contents(value)
             if not same_items(items, old_items):
                 builder.set_items(step, type(value), base, items, old_items)
             builder.set_attributes(step, type(value), attributes, old_attributes)
@@ -214,7 +214,7 @@ def _can_wait(value: object, usage: Usage) -> bool:
     return is_all_users and base_of(value) is object and "__getattribute__" not in usage.names
 
 
-def _is_numpy(value: object) -> bool:
+def _is_numpy(value: object) -> TypeGuard[NumpyArray]:
     numpy = sys.modules.get("numpy")
     return numpy is not None and isinstance(value, (numpy.ndarray, numpy.generic))
 
@@ -224,12 +224,12 @@ class OutputBuilder:
 
     def __init__(self, recorder: RecorderProtocol, steps: dict[int, Step] | None = None) -> None:
         self.recorder = recorder
-        self._steps: dict[int, Any] = dict(steps or {})
+        self._steps: dict[int, object] = dict(steps or {})
 
-    def _call(self, target: Any, *args: Any, role: Role = Role.OPERATION) -> Step:
+    def _call(self, target: object, *args: object, role: Role = Role.OPERATION) -> Step:
         return self.recorder.tape.call(target, *args, role=role)
 
-    def build(self, value: Any) -> Any:
+    def build(self, value: Any) -> object:
         recorder, kind = self.recorder, type(value)
         if kind in LITERALS or kind is slice or isinstance(value, Tensor) or is_traced(value):
             return recorder.split(value)[1]
@@ -240,10 +240,7 @@ class OutputBuilder:
         if kind is torch.Size:
             return self._call(torch.Size, recorder.split(value)[1])
         if _is_numpy(value):
-            if (step := recorder.whole(value)) is not None:
-                return step
-            key = (kind, value.dtype.str, value.shape, value.tobytes())
-            return self._call("copy", recorder.constant(value.copy(), key))
+            return recorder.whole(value) or self._copy_of_array(value)
         if kind in (set, frozenset):
             return self._call(kind, [self.build(member) for member in value])
         if kind is collections.deque:
@@ -257,7 +254,7 @@ class OutputBuilder:
             return step
         if base is None or (recorder.is_models(value) and not _varies(value)):
             return recorder.constant(value)
-        items, attributes = contents(value, base)
+        items, attributes = contents(value)
         if kind in (tuple, list):
             return kind(map(self.build, value))
         if kind is dict and all(type(key) in (str, int) for key in items):
@@ -272,10 +269,19 @@ class OutputBuilder:
         self.set_attributes(made, kind, attributes, {})
         return made
 
+    def _copy_of_array(self, array: Any) -> Step:
+        key = (type(array), array.dtype.str, array.shape, array.tobytes())
+        return self._call("copy", self.recorder.constant(array.copy(), key))
+
     def set_items(
-        self, step: Step, kind: type[Any], base: type[Any], items: dict[Any, Any], old: dict[Any, Any]
+        self,
+        step: Step,
+        kind: type[object],
+        base: type[object],
+        items: dict[object, object],
+        old: dict[object, object],
     ) -> None:
-        def run(method: str, *args: Any) -> None:
+        def run(method: str, *args: object) -> None:
             if getattr(kind, method) is getattr(base, method):
                 self._call(getattr(operator, method), step, *args, role=Role.EFFECT)
             else:  # the class's own method has already run, on the example
@@ -294,7 +300,7 @@ class OutputBuilder:
                 run("__setitem__", self.build(key), self.build(part))
 
     def set_attributes(
-        self, step: Step, kind: type[Any], attributes: dict[str, Any], old: dict[str, Any]
+        self, step: Step, kind: type[object], attributes: dict[str, object], old: dict[str, object]
     ) -> None:
         changed = {
             name: self.build(part) for name, part in attributes.items() if part is not old.get(name, MISSING)
@@ -312,5 +318,5 @@ class OutputBuilder:
                 self._call("__delattr__", self.recorder.constant(object), step, name, role=Role.EFFECT)
 
 
-def _varies(value: Any) -> bool:
+def _varies(value: object) -> bool:
     return any(isinstance(part, Tensor) or is_traced(part) for part in parts_of(value))
