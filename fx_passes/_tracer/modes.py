@@ -1,6 +1,7 @@
 """Traces a model for `train()` and for `eval()`, with one graph where one will do."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from types import CodeType
 
@@ -11,6 +12,7 @@ from fx_passes._live.facts import is_number
 from fx_passes._live.places import MISSING, Place, is_plain
 from fx_passes._runtime.traced_module import Modes, TracedModule, Variant, install
 from fx_passes._sandbox.diagnostics import refusal
+from fx_passes._sandbox.differences import Observation
 from fx_passes._sandbox.model import Flags, ModelInfo
 from fx_passes._sandbox.observation import difference_from, observe
 from fx_passes._sandbox.runs import Run, sandbox
@@ -31,6 +33,7 @@ class ModeTracer:
         self.state: Snapshot = self.subject.snapshot()
         self.records: dict[bool | None, Recording] = {}
         self._variants: dict[bool | None, Variant] = {}
+        self._modules: dict[bool | None, TracedModule] = {}
         self._lines: dict[bool | None, dict[CodeType, set[int]]] = {}  # that a call in each mode goes through
         self._refusals: dict[bool, str] = {}
         modules = self.subject.modules.values()
@@ -45,7 +48,7 @@ class ModeTracer:
             for mode in (True, False):
                 with self._attempt(mode), self._in_mode(mode):
                     pass
-        traced = self._trace(None)
+        self._trace(None)
         for mode in (True, False):
             if mode not in self._refusals and not any(
                 self._serves(variant, mode) for variant in self._variants.values()
@@ -59,9 +62,9 @@ class ModeTracer:
             mode: {self.subject.paths[key]: flag for key, flag in self._flags[mode].items() if flag != mode}
             for mode in (True, False)
         }
-        if len(self._variants) > 1:
-            traced = self._module(list(self._variants.values()))
-        modes = Modes(list(self._variants.values()), exceptions, self._refusals, 0, self._settings())
+        variants = list(self._variants.values())
+        traced = self._module(variants) if len(variants) > 1 else self._modules[None]
+        modes = Modes(variants, exceptions, self._refusals, 0, self._settings())
         install(traced, modes, is_compiled=True)
         return traced
 
@@ -100,32 +103,25 @@ class ModeTracer:
             self.capture.strategy.mode_changes_state |= changed
             yield self.subject.snapshot() if changed else state
 
-    def _trace(self, mode: bool | None) -> TracedModule:
-        capture = self.capture
+    def _trace(self, mode: bool | None) -> None:
         with self._in_mode(mode) as state:
-            flags = self._flags[mode]
-            expected = capture.eagerly(flags, state)
+            expected = self.capture.eagerly(self._flags[mode], state)
             self._lines[mode] = dict(self.subject.usage.lines)
-            built: list[tuple[Variant, TracedModule]] = []
+            confirm = functools.partial(self._build, mode, state, expected)
+            self.records[mode] = repeatable_record(self.capture, self._flags[mode], state, confirm)
 
-            def confirm(record: Recording) -> None:
-                variant = Variant(record.recorder.flags_read, graph_of(self.subject, record))
-                built.append((variant, traced := self._module([variant])))
-                install(traced, Modes([variant], {}, {}))
-                problem = difference_from(
-                    expected, traced.forward, capture.example, self.subject, flags, state
-                )
-                if problem is not None:
-                    detail = (
-                        f"on the example, the graph does not do what the model does: {problem}. "
-                        "The model may use state that no tracer can see, such as that of an extension"
-                    )
-                    raise MismatchError(refusal(self.subject.site, detail))
-
-            record = repeatable_record(capture, flags, state, confirm)
-        variant, traced = built[-1]
-        self.records[mode], self._variants[mode] = record, variant
-        return traced
+    def _build(self, mode: bool | None, state: Snapshot, expected: Observation, record: Recording) -> None:
+        """Makes the graph of a recording, and holds it against the plain run."""
+        variant = self._variants[mode] = Variant(record.recorder.flags_read, graph_of(self.subject, record))
+        traced = self._modules[mode] = self._module([variant])
+        install(traced, Modes([variant], {}, {}))
+        example, flags = self.capture.example, self._flags[mode]
+        if problem := difference_from(expected, traced.forward, example, self.subject, flags, state):
+            detail = (
+                f"on the example, the graph does not do what the model does: {problem}. "
+                "The model may use state that no tracer can see, such as that of an extension"
+            )
+            raise MismatchError(refusal(self.subject.site, detail))
 
     def _module(self, variants: list[Variant]) -> TracedModule:
         return module_for(self.subject, self.capture.example.signature, [each.graph for each in variants])

@@ -223,7 +223,9 @@ class StateAttributes:
         for table in ("__dict__", *(MEMBER_TABLES if isinstance(holder, nn.Module) else ())):
             if not known.is_wholly_read(getattr(holder, table, None)):
                 known.assume(place.member(table, name), facts.IS, MISSING)
-        if "__getattribute__" in getattr(getattr(kind.__getattr__, "__code__", None), "co_names", ()):
+        if "__getattribute__" in getattr(
+            getattr(class_attribute(holder, "__getattr__"), "__code__", None), "co_names", ()
+        ):
             self._read_table(holder, place, "__dict__", None)
 
     def _read_table(self, holder: object, place: Place, name: str, frame: types.FrameType | None) -> None:

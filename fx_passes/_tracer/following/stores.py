@@ -3,6 +3,7 @@
 import collections
 import itertools
 import types
+from collections.abc import Iterable
 from typing import NamedTuple, cast
 
 from torch import Tensor, nn
@@ -136,8 +137,7 @@ def _how(known: Known, holder: object, how: str, key: object) -> str:
 
 
 def _for_list(known: Known, place: Place, first: Change) -> _Store:
-    holder = first.holder
-    assert isinstance(holder, UNKEYED)
+    holder = cast(Iterable[object], first.holder)
     if known.list_uses.get(id(first.holder)) == {"grows"}:
         return _Store(place, nodes.EXTEND, None, list(holder)[cast(int, first.key) :])
     return _Store(place, nodes.REFILL, None, _members(holder) if isinstance(holder, set) else list(holder))

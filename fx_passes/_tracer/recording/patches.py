@@ -79,7 +79,7 @@ def _set_grad_enabled(
 def _transform_level(active: Recorder, original: Callable[..., object], *args: object) -> Iterator[object]:
     active.notify(Event.VMAP)
     manager, step, _ = active.call("call_function", original, original, args, {})
-    with cast(contextlib.AbstractContextManager[object], manager) as level:
+    with cast("contextlib.AbstractContextManager[object, None]", manager) as level:
         entered = active.tape.call("__enter__", step, role=Role.EFFECT)
         yield None if level is None else stand_in(active, level, entered)
     active.tape.call("__exit__", step, None, None, None, role=Role.EFFECT)

@@ -12,7 +12,7 @@ import gc
 import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fx_passes._sandbox import bytecode
 from fx_passes._tracer.rewriting import traced_builtins
@@ -113,7 +113,7 @@ def _functions_around(
     owner = namespace.get(first)
     member = vars(owner).get(rest.partition(".")[0]) if isinstance(owner, type) else owner
     if "<locals>" not in rest or code.co_name.endswith(("comp>", "genexpr>")):
-        candidates: list[object] = [getattr(member, "__func__", member)]
+        candidates: list[Any] = [getattr(member, "__func__", member)]
         while hasattr(candidates[-1], "__wrapped__"):
             candidates.append(candidates[-1].__wrapped__)
         if found := among(candidates):

@@ -22,7 +22,7 @@ def _recorder() -> RecorderProtocol | None:
 
 
 def _numeric(function: Callable[..., object]) -> Callable[..., object]:
-    def twin(*args: object, **kwargs: object) -> object:
+    def twin(*args: Any, **kwargs: Any) -> object:
         if function is math.prod and args and type(args[0]) is TracedShape and not kwargs:
             return args[0].numel()
         listed = args[0] if function in (min, max) and len(args) == 1 else None
@@ -114,7 +114,7 @@ def _are_numbers(value: object) -> bool:
     return all(map(_are_numbers, parts)) if isinstance(parts, (tuple, list)) else is_number(parts)
 
 
-def _of_numpy(function: Callable[..., object]) -> Callable[..., object]:
+def _of_numpy(function: Any) -> Callable[..., object]:
     def twin(*args: object, **kwargs: object) -> object:
         result = through_numpy(function, args, kwargs) if _recorder() and not is_ufunc else None
         return function(*args, **kwargs) if result is None else result

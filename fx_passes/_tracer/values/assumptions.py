@@ -271,7 +271,16 @@ class Assumptions:
 
     def _origin(self, label: str) -> tuple[object, ...]:
         site, modules = self.tape.site(), self.tape.modules
-        return tuple(Origin(label, *site, modules[-1][0] if modules else "", site.source or None))
+        return tuple(
+            Origin(
+                label,
+                site.file,
+                site.line,
+                site.function,
+                modules[-1][0] if modules else "",
+                site.source or None,
+            )
+        )
 
     def _was_said(self, *fact: object) -> bool:
         before = len(self._said)

@@ -3,13 +3,14 @@
 import collections
 import types
 from collections.abc import Iterable
+from typing import cast
 
 from fx_passes._live.places import ATTRIBUTE, ITEM, Place, child
 from fx_passes._sandbox.entries import Change
 from fx_passes._sandbox.objects import items_of, own_attribute, same_items
 
 Slot = tuple[int, object]  # the id of a holder and a key, which is None for all of a list
-UNKEYED = (list, collections.deque, set)
+UNKEYED: tuple[type[Iterable[object]], ...] = (list, collections.deque, set)
 
 
 def slot_of(holder: object, key: object) -> Slot:
@@ -66,5 +67,5 @@ def held(holder: object, how: str, key: object) -> object:
 
 def _contents(change: Change) -> dict[object, object]:
     if isinstance(change.holder, UNKEYED) and change.how == ITEM:
-        return items_of(change.holder)
+        return items_of(cast(Iterable[object], change.holder))
     return {change.key: held(change.holder, change.how, change.key)}

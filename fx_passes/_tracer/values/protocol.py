@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FrameType
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -57,7 +57,7 @@ class RecorderProtocol(Protocol):
     def refuse(self, detail: str, remedy: str) -> None:
         """The trace will fail, once the run is over."""
 
-    def split(self, value: _Value) -> tuple[_Value, object]:
+    def split(self, value: object) -> tuple[Any, object]:
         """A value as real code needs it, and as the argument of a step."""
         raise NotImplementedError
 

@@ -309,9 +309,10 @@ def compute(function: Callable[..., _Value], *operands: object) -> _Value:
         return cast(_Value, operands[0])
     integers = None
     if is_typed and function in MIRRORED and all(type(value) is int for value in values):
-        if not isinstance(arguments[0], Step):
+        left, right = arguments
+        if not isinstance(left, Step):
             return cast(_Value, compute(MIRRORED[function], *operands[::-1]))
-        integers = (cast(Comparison, function), arguments[0], arguments[1])
+        integers = (cast(Comparison, function), left, right)
         if recorder.assumptions.implied(*integers) is not None:
             return result
     step = recorder.tape.lookup(function, *arguments)
@@ -373,7 +374,7 @@ def _is_numeric(value: object) -> bool:
     return value is None or isinstance(value, Scalar) or type(value) in (bool, int, float)
 
 
-def _as_argument(value: object) -> object:
+def _as_argument(value: Any) -> object:
     return value.argument() if is_traced(value) else value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -384,7 +385,7 @@ def _chooses_type(function: Callable[..., object], values: list[object], argumen
     return function is pow and isinstance(arguments[1], Step) and all(type(value) is int for value in values)
 
 
-def _literal(number: object) -> object:
+def _literal(number: Any) -> object:
     """An IntEnum or another subclass of a number, as the number."""
     return next((kind(number) for kind in (bool, int, float) if isinstance(number, kind)), number)
 

@@ -113,7 +113,7 @@ class TracedShape(Traced, tuple[int, ...]):
     def __reversed__(self) -> Iterator[int]:
         return reversed(self._entries(for_a_guard=False))
 
-    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+    def __getitem__(self, index: Any) -> Any:
         if not self._is_live():
             return self.value[index]
         if isinstance(index, slice):
@@ -179,10 +179,10 @@ class TracedShape(Traced, tuple[int, ...]):
     def __radd__(self, other: object) -> object:
         return self._joined(other, self)
 
-    def __mul__(self, count: SupportsIndex) -> torch.Size:
+    def __mul__(self, count: SupportsIndex) -> tuple[int, ...]:
         return torch.Size(tuple(self) * count)
 
-    def __rmul__(self, count: SupportsIndex) -> torch.Size:
+    def __rmul__(self, count: SupportsIndex) -> tuple[int, ...]:
         return self * count
 
     def _compared(self, compare: Callable[..., bool], other: object) -> Any:

@@ -224,7 +224,7 @@ class OutputBuilder:
 
     def __init__(self, recorder: RecorderProtocol, steps: dict[int, Step] | None = None) -> None:
         self.recorder = recorder
-        self._steps: dict[int, object] = dict(steps or {})
+        self._steps: dict[int, object] = {**(steps or {})}
 
     def _call(self, target: object, *args: object, role: Role = Role.OPERATION) -> Step:
         return self.recorder.tape.call(target, *args, role=role)
