@@ -17,7 +17,6 @@ from fx_passes._live.watch import Reader, Watch
 from fx_passes._runtime.traced_module import TracedModule, blank
 from fx_passes._sandbox.diagnostics import refusal
 from fx_passes._sandbox.model import ModelInfo, has_extra_state
-from fx_passes._sandbox.sites import Site
 from fx_passes._torch_private import MEMBER_TABLES
 from fx_passes._tracer.recorded_run import Recording
 from fx_passes._tracer.values.steps import READ, Role, Step, substituted
@@ -29,7 +28,7 @@ _ADVICE = "the model has changed since it was traced; trace it again"
 def graph_of(subject: ModelInfo, record: Recording) -> Graph:
     graph = Graph()
     nodes: dict[Step, Node] = {}
-    stack_trace = functools.cache(_stack_trace)
+    stack_trace = functools.cache(operator.attrgetter("stack_trace"))
     steps, keys = _with_state(subject, record)
     for step in steps:
         op, target, args, name = step.op, cast(Target, step.target), step.args, None
@@ -72,7 +71,7 @@ def _with_state(
 
     for cases, stretch in _stretches(record):
         if any(cases):
-            origin = tuple(Origin("", *subject.site, message=_ADVICE))[:6]
+            origin = Origin.at(subject.site, message=_ADVICE)[:6]
             call(unchanged, Watch(subject.state, cases), "the graph holds only if {}", origin, assumed=True)
         reads = [step for step in stretch if step.op == READ]
         places = _by_name([step.place for step in reads])
@@ -108,10 +107,6 @@ def _by_name(places: list[Place]) -> dict[str, Place]:
             name += "'"
         named[name] = place
     return named
-
-
-def _stack_trace(site: Site) -> str:
-    return f'  File "{site.file}", line {site.line}, in {site.function}\n    {site.source}\n'
 
 
 def module_for(subject: ModelInfo, signature: inspect.Signature, graphs: list[Graph]) -> TracedModule:

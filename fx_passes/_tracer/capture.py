@@ -13,18 +13,19 @@ from fx_passes._sandbox.model import Flags, ModelInfo
 from fx_passes._sandbox.observation import observe
 from fx_passes._sandbox.randomness import Generators
 from fx_passes._sandbox.runs import Run, sandbox
-from fx_passes._sandbox.sites import Site, current_site, is_users
+from fx_passes._sandbox.sites import current_site, is_users
 from fx_passes._sandbox.snapshot import Change, Snapshot
 from fx_passes._torch_private import inside_autograd_function
 from fx_passes._tracer.following.identities import identity_lines
 from fx_passes._tracer.rewriting.functions import Rewriter
 from fx_passes._tracer.values.strategy import Strategy
+from tensorlike._internal import Site
 
 _SEEDERS = ("manual_seed", "seed", "set_rng_state")
 
 
 class Capture:
-    """Each run starts from the state that the model is in, and leaves it so."""
+    """The model, the example and the strategy of one trace. Each run leaves the model as it found it."""
 
     def __init__(self, subject: ModelInfo, example: Example, rewriter: Rewriter) -> None:
         self.subject = subject
@@ -34,7 +35,7 @@ class Capture:
         self._not_initialised: set[tuple[int, object]] = set()  # the globals that change on every call
 
     def eagerly(self, flags: Flags, state: Snapshot) -> Observation:
-        """What the model really does. This also fills caches, so that no stand-in ends up in one."""
+        """Observes a plain run. This also fills caches, so that no stand-in ends up in one."""
         subject, kept = self.subject, list[Change]()
         while True:
             seeded = subject.seeds

@@ -25,7 +25,7 @@ from fx_passes._tracer.values import steps
 
 
 class ModeTracer:
-    """A mode is True for `train()`, False for `eval()`, and None for the flags that the model came with."""
+    """Traces a model in each mode: True is `train()`, False `eval()`, None the flags that it came with."""
 
     def __init__(self, capture: Capture) -> None:
         self.capture = capture

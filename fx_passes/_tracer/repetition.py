@@ -107,7 +107,7 @@ def _next_call(capture: Capture, first: Recording, latest: Recording) -> Recordi
 
 
 def _to_blame(first: Recording, second: Recording) -> Change | None:
-    """Best a change of something that the model went on to decide by."""
+    """The change to name in a refusal: best one of something that the model went on to decide by."""
     decided = {fact.place.label for fact in _differing(first.cases[0], second.cases[0])}
     own = [change for change in first.changes if change.keeper is None]
     own.sort(key=lambda change: (change.label not in decided, isinstance(change.before, Tensor)))
@@ -115,7 +115,7 @@ def _to_blame(first: Recording, second: Recording) -> Change | None:
 
 
 def _differing(ours: list[Fact], theirs: list[Fact]) -> list[Fact]:
-    """Those of `ours` that are not among `theirs`."""
+    """The facts of `ours` that are not among `theirs`."""
     expected = {fact[:2]: fact.expected for fact in theirs}
     return [
         fact for fact in ours if fact[:2] not in expected or not _equal(fact.expected, expected[fact[:2]])

@@ -18,8 +18,8 @@ from fx_passes._sandbox.structures import READS_ALL, mapped
 from fx_passes._sandbox.undo_log import CallEffects
 from fx_passes._sandbox.usage import ANY_USE, Use, use_of_attribute
 from fx_passes._torch_private import HOOK_TABLES, MEMBER_TABLES, MODULE_MACHINERY
-from fx_passes._tracer.following.carried import TORCHS_NAMES
 from fx_passes._tracer.following.reads import Reads
+from fx_passes._tracer.following.tensor_attributes import TORCHS_NAMES
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.known import Known
 from fx_passes._tracer.values.steps import Role
@@ -42,11 +42,11 @@ class Listener(Protocol):
         """What the model gets. `read` is the class's own way."""
 
     def wrote_attribute(self, holder: object, name: str) -> None:
-        """It has been set or deleted."""
+        """The attribute has been set or deleted."""
 
 
 class Hooks:
-    """The patches of one run. On any other thread, they pass straight through."""
+    """The attribute hooks of one run. On any other thread, they pass straight through."""
 
     def __init__(self, run: Recorder, listener: Listener) -> None:
         self._undo: list[tuple[type[object], str, object]] = []
@@ -111,7 +111,7 @@ class Hooks:
 
 
 def _is_computed(attribute: object) -> bool:
-    """As a property is. Its own code then reads and sets what counts."""
+    """Whether a class attribute is a property or the like, whose own code reads and sets what counts."""
     return hasattr(type(attribute), "__set__") and not isinstance(attribute, STORAGE)
 
 

@@ -16,11 +16,12 @@ from fx_passes._live.places import MISSING
 from fx_passes._sandbox import bytecode
 from fx_passes._sandbox.interrupts import TraceFunction
 from fx_passes._sandbox.objects import own_attribute
-from fx_passes._sandbox.sites import Site, is_users, site_of
+from fx_passes._sandbox.sites import is_users
 from fx_passes._sandbox.usage import Usage
 from fx_passes._tracer.recording.patching import Patch, while_recording
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.scalars import is_really
+from tensorlike._internal import Site
 
 _TESTS: frozenset[str] = frozenset({"is_", "is_not"})
 _LOOKS_INSIDE = ("CALL", "BINARY_SUBSCR", "BINARY_OP", "LOAD_ATTR", "FOR_ITER", "GET_ITER")
@@ -29,7 +30,7 @@ _MOST_PAIRS = 8  # beyond this, one guard tells a tensor from all the earlier on
 
 @dataclasses.dataclass
 class _Line:
-    """One that could tell `f(x, x)` from `f(x, y)`."""
+    """A line that could tell `f(x, x)` from `f(x, y)`."""
 
     is_certain: bool = False  # or else it compares with a global, which is mostly a marker or a class
     takes_ids: bool = False
@@ -87,6 +88,8 @@ def identity_lines(code: CodeType, namespace: dict[str, object]) -> dict[int, _L
 
 
 class Identities:
+    """Assumes that the tensors and objects which a line compares by identity stay distinct."""
+
     def __init__(self, recorder: Recorder, usage: Usage) -> None:
         self._recorder = recorder
         self._has_lines: bool = any(
@@ -133,14 +136,14 @@ class Identities:
             self._meet_variables(frame)  # a loop sets its variable after the line has begun
             self._frame = self._site = None
         if event == "line" and (line := lines.get(frame.f_lineno)) is not None:
-            self._frame, self._line, self._site = frame, line, site_of(frame)
+            self._frame, self._line, self._site = frame, line, Site.of_frame(frame)
             self._met = self._keys if line.takes_ids else []
             self._meet_variables(frame)
         return self.on_event
 
     def _meet_variables(self, frame: FrameType) -> None:
         variables = frame.f_locals
-        with self._recorder.tape.at(self._site or site_of(frame)):
+        with self._recorder.tape.at(self._site or Site.of_frame(frame)):
             for value in [
                 *map(variables.get, sorted(self._line.variables)),
                 *self._line.in_globals(frame.f_globals),

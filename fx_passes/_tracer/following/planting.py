@@ -6,12 +6,15 @@ import types
 from collections.abc import Iterator
 
 from fx_passes._live.places import Place, child, is_plain, put
-from fx_passes._sandbox.sites import Site, shows_only
+from fx_passes._sandbox.sites import shows_only
 from fx_passes._sandbox.usage import ANY_USE, Use
 from fx_passes._tracer.values.known import Known
+from tensorlike._internal import Site
 
 
 class Planting(abc.ABC):
+    """Puts stand-ins into containers, and takes them out again."""
+
     def __init__(self, known: Known) -> None:
         self.known = known
         self._planted: list[tuple[Place, object, str, object, object, object]] = []
@@ -69,7 +72,7 @@ class Planting(abc.ABC):
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
-        """For code that runs as it is written."""
+        """Takes the stand-ins out, for code that runs as it is written."""
         lifted = [each for each in self._planted if _swap(*each[1:4], each[5], each[4])]
         try:
             yield
@@ -79,7 +82,7 @@ class Planting(abc.ABC):
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[None]:
-        """The same for a leaf or a hook, after which `renew` is due."""
+        """Takes the stand-ins out for a leaf or a hook, after which `renew` is due."""
         settled = self.known.settled
         intact = [place for place, entry in self._entries.items() if child(*entry) is settled[place]]
         with self.lifted():

@@ -21,14 +21,14 @@ from fx_passes._live import facts
 from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, TARGET, Place, child, is_plain
 from fx_passes._sandbox.diagnostics import PASS_IT_IN
 from fx_passes._sandbox.objects import is_record, users_classes
-from fx_passes._sandbox.sites import Site, is_installed, is_users_module
+from fx_passes._sandbox.sites import is_installed, is_users_module
 from fx_passes._sandbox.usage import ANY_USE, Use, asked_in
 from fx_passes._tracer.following.data_reads import DataReads
 from fx_passes._tracer.recording import outside
 from fx_passes._tracer.rewriting.functions import Rewriter, functions_of, nested
 from fx_passes._tracer.values.known import Known
 from fx_passes._tracer.values.scalars import is_traced
-from tensorlike._internal import contract_of
+from tensorlike._internal import Site, contract_of
 
 _ASKS_THE_TIME = ("now", "utcnow", "today")
 _CACHED: type[object] = type(functools.cache(len))
@@ -71,7 +71,7 @@ class Reads(DataReads):
                         self._global(namespace, key, ANY_USE)
 
     def _find_the_rest(self) -> None:
-        """What has run, or may be read, by a way that we do not see, as a hook does."""
+        """Follows the closures and classes that the model reaches by a way that we do not see."""
         usage, seen = self.known.subject.usage, list(self.known.snapshot.seen.values())
         functions, is_hook = list(filter(_is_function, seen)), self.known.recorder.strategy.is_stateful_hook
         reached = set(map(self._rewriter.original_of, functions))
@@ -120,7 +120,7 @@ class Reads(DataReads):
         return True
 
     def _absent(self, value: type[object] | types.ModuleType | types.FunctionType, use: Use) -> None:
-        """What `getattr` may ask of a class, a module or a function, none of which reports its reads."""
+        """Assumes that a class, a module or a function goes on lacking the names that `getattr` may ask."""
         asked = () if use.steps else self.known.subject.usage.asked
         if asked and _is_users_own(value):
             root = self.known.outside(value, value.__name__)
@@ -197,7 +197,7 @@ class Reads(DataReads):
         return bool(functions)
 
     def _cached(self, function: Any) -> None:
-        """The objects that `lru_cache` hands out again and again, such as settings."""
+        """Follows the objects that `lru_cache` hands out again and again, such as settings."""
         root = self.known.outside(function, f"{function.__name__}()")
         if function.cache_info().currsize and not inspect.signature(function).parameters:
             results = [(root.target(), function())]

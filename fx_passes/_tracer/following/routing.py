@@ -11,16 +11,16 @@ from fx_passes._live.state import module_place
 from fx_passes._sandbox.interrupts import following
 from fx_passes._sandbox.turns import turns
 from fx_passes._tracer.following.attributes import Hooks, StateAttributes
-from fx_passes._tracer.following.carried import Carried
 from fx_passes._tracer.following.identities import Identities
 from fx_passes._tracer.following.reads import Reads
+from fx_passes._tracer.following.tensor_attributes import TensorAttributes
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.scalars import is_really
 from fx_passes._tracer.values.structures import InputUnpacker
 
 
 class Follower:
-    """`twins` maps the id of each patched function to its patch."""
+    """Follows the Python values of one run. `twins` maps the id of each patched function to its patch."""
 
     def __init__(self, recorder: Recorder, intake: InputUnpacker, twins: dict[int, object]) -> None:
         self._recorder = recorder
@@ -29,7 +29,7 @@ class Follower:
         self.reads = Reads(recorder.known, recorder.rewriter, self._hooks.watch, twins)
         self.identities = Identities(recorder, recorder.subject.usage)
         self._state = StateAttributes(recorder.known, self.reads)
-        self._carried = Carried(recorder)
+        self._tensors = TensorAttributes(recorder)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -84,7 +84,7 @@ class Follower:
             value = self._intake.read(holder, name, read)
             self._watch_records()
         elif is_really(holder, Tensor):
-            value = self._carried.read(holder, name, read, frame)
+            value = self._tensors.read(holder, name, read, frame)
         else:
             return read(holder, name)
         self.identities.saw(value)
@@ -108,4 +108,4 @@ class Follower:
         elif id(holder) in self._intake.records:
             self._intake.wrote(holder, name)
         elif isinstance(holder, Tensor) and recorder.bound_step(holder) is not None:
-            self._carried.wrote(holder, name)
+            self._tensors.wrote(holder, name)

@@ -32,7 +32,7 @@ class _Store(NamedTuple):
 
 
 def recorded_stores(known: Known, changes: list[Change], builder: OutputBuilder, end: int) -> Stores:
-    """`end` is the length that the tape had when the model returned."""
+    """Records a store for each change. `end` is the number of steps when the model returned."""
     tape, authors = known.tape, known.authors
     wanted: dict[Place, _Store] = {}
     authors.end(False, end)
@@ -110,14 +110,14 @@ def _refuse_what_others_would_miss(known: Known, positions: dict[Place, float]) 
 
 
 def _is_still_there(known: Known, place: Place, value: object) -> bool:
-    """As after `self.total += 1` on a tensor, or after a number was put back."""
+    """Whether a place holds what it did before, as after `self.total += 1` on a tensor."""
     if isinstance(value, Tensor):
         return known.place_of_tensor(value) == place and known.recorder.original_of(value) is value
     return is_traced(value) and value.argument() is known.read_before(place)
 
 
 def _can_store(change: Change) -> bool:
-    """A graph shares parameters and layers with the model, and makes none."""
+    """Whether a graph can make this change. It shares parameters and layers, and makes none."""
     is_hook = change.how == TARGET and not isinstance(change.holder, types.CellType)
     has_objects = isinstance(change.holder, set) and not all(map(is_plain, _members(change.holder)))
     if change.how == WHOLE or is_hook or has_objects:
@@ -144,5 +144,5 @@ def _for_list(known: Known, place: Place, first: Change) -> _Store:
 
 
 def _members(holder: set[object]) -> list[object]:
-    """In an order that runs agree on. Hashing a stand-in has pinned it."""
+    """The members of a set, in an order that runs agree on. Hashing a stand-in has pinned it."""
     return sorted((member.value if is_traced(member) else member for member in holder), key=repr)

@@ -19,7 +19,7 @@ from fx_passes._sandbox import bytecode, structures
 from fx_passes._sandbox.model import Flags, ModelInfo, joined
 from fx_passes._sandbox.randomness import Generators
 from fx_passes._sandbox.runs import Run
-from fx_passes._sandbox.sites import Site, calling_frame, is_ours
+from fx_passes._sandbox.sites import calling_frame, is_ours
 from fx_passes._sandbox.snapshot import Snapshot
 from fx_passes._sandbox.undo_log import CallEffects, UndoLog
 from fx_passes._torch_private import (
@@ -36,6 +36,7 @@ from fx_passes._tracer.values.scalars import Scalar, is_really, is_traced, pytho
 from fx_passes._tracer.values.steps import READ, Role, Step, StepLog
 from fx_passes._tracer.values.strategy import Strategy
 from fx_passes._tracer.values.structures import OutputBuilder
+from tensorlike._internal import Site
 
 _Value = TypeVar("_Value")
 Arguments = tuple[tuple[object, ...], dict[str, object]]
@@ -67,7 +68,7 @@ class FollowsState(Protocol):
 
 
 class Bookkeeper(Run, abc.ABC):
-    """`RecorderProtocol` describes the part that stand-ins and structures use."""
+    """The base of the recorder: the steps of its values, and its decisions. See `RecorderProtocol`."""
 
     follows_state = True
 
@@ -107,7 +108,7 @@ class Bookkeeper(Run, abc.ABC):
         self._has_called = False
 
     def is_open(self) -> bool:
-        """To another thread, a stand-in is a plain number."""
+        """Whether stand-ins still record. After the run, and to another thread, they are plain numbers."""
         self.used_after_closing |= self.closed
         return not self.closed and threading.get_ident() == self._thread
 
@@ -123,7 +124,7 @@ class Bookkeeper(Run, abc.ABC):
     def converted(self, kind: Callable[[Tensor], _Value], tensor: Tensor) -> _Value: ...
 
     def notify(self, event: Event, *about: object) -> None:
-        """For a subclass."""
+        """Does nothing; a subclass may listen."""
 
     # Decisions
 
@@ -235,7 +236,7 @@ class Bookkeeper(Run, abc.ABC):
         return step
 
     def is_fixed_parameter(self, tensor: Tensor) -> bool:
-        """If so, Python gets its real sizes, which from now on are assumed."""
+        """Whether a tensor is a parameter of the model. If so, this assumes its shape for Python to use."""
         place = self.known.place_of_tensor(tensor) if isinstance(tensor, nn.Parameter) else None
         if place is not None:
             self.known.assume(place, facts.SHAPE, tensor)

@@ -38,6 +38,8 @@ _WAITS: tuple[tuple[object, str], ...] = (
 
 
 class _TrainingFlag:
+    """Gives each run `training` flags of its own, so that other threads keep seeing the real ones."""
+
     def __get__(self, module: nn.Module | None, owner: type[object] | None = None) -> bool:
         if module is None or "training" not in vars(module):
             raise AttributeError("training")
@@ -69,7 +71,7 @@ def _refusing_draws(library: types.ModuleType, name: str) -> Patch:
 
 
 def _refusing_setter(name: str) -> Patch:
-    """The model's own call has no effect, since it could not be undone."""
+    """Refuses one of torch's global setters. The model's call has no effect, as it could not be undone."""
     original: Callable[..., object] = getattr(torch, name)
 
     @functools.wraps(original)

@@ -79,6 +79,8 @@ class _Passed(NamedTuple):
 
 
 class Operations(TorchFunctionMode):
+    """The function mode of a recorded run."""
+
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
@@ -241,7 +243,7 @@ class Operations(TorchFunctionMode):
         return self._size(tensor, 0)
 
     def _metadata(self, tensor: Tensor, name: str) -> object:
-        """Python gets the real value. So that is assumed, unless it goes straight into an operation."""
+        """Gives the real dtype or device, and so assumes it, unless it goes straight into an operation."""
         value, step, frame = getattr(tensor, name), self.recorder.step_of(tensor), calling_frame()
         use = (
             bytecode.consumer(frame.f_code, frame.f_lasti) if bytecode.running(frame) == "LOAD_ATTR" else None
@@ -300,7 +302,7 @@ class Operations(TorchFunctionMode):
             raise AssertionError(message)
 
     def _fresh_constant(self, tensor: Tensor) -> Tensor:
-        """Such as `torch.from_numpy(table)` and `torch.Tensor([1, 2])`, which are not seen as calls."""
+        """Records the result of `torch.Tensor([1, 2])` and its like, which are not seen as calls."""
         recorder = self.recorder
         with recorder.pause(), unobserved():
             data = tensor.clone(memory_format=torch.contiguous_format)

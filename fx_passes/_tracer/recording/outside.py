@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from torch import Tensor
@@ -18,14 +18,14 @@ from fx_passes._live import facts
 from fx_passes._live.places import ATTRIBUTE, MISSING
 from fx_passes._sandbox import bytecode
 from fx_passes._sandbox.diagnostics import PASS_IT_IN
-from fx_passes._sandbox.sites import Site, is_only_shown, is_users, shows_only
+from fx_passes._sandbox.sites import is_only_shown, is_users, shows_only
 from fx_passes._sandbox.snapshot import Snapshot
 from fx_passes._sandbox.usage import Use
+from fx_passes._tracer.recording.patching import Handler
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.scalars import is_really, stand_in
 from fx_passes._tracer.values.steps import OUTSIDE, Role
-
-Handler = Callable[..., object]
+from tensorlike._internal import Site
 
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
 _PARSES_DATES: frozenset[str] = frozenset({"datetime64", "Timestamp", "to_datetime"})
@@ -81,7 +81,7 @@ def _clock(active: Recorder, original: Handler, *args: object) -> object:
 
 
 def is_clock(value: object) -> bool:
-    """One without its patch, such as the default of an argument."""
+    """Whether this is a clock without its patch, such as the default of an argument."""
     if type(value) is not types.BuiltinFunctionType or value.__self__ is not time:
         return False
     return value.__name__.removesuffix("_ns") in _CLOCKS
@@ -98,13 +98,13 @@ def may_be_read_back(value: object, use: Use, names: set[str]) -> bool:
 
 
 def refuse_dates(active: Recorder) -> None:
-    """`numpy.datetime64("now")` and its like ask the clock in C."""
+    """Refuses `numpy.datetime64("now")` and its like, which ask the clock in C."""
     for code, ran in active.subject.usage.lines.items():
         if not _PARSES_DATES.isdisjoint(code.co_names):
             for each, line in bytecode.with_lines(code):
                 is_now = each.opname == "LOAD_CONST" and each.argval in ("now", "today")
                 if is_now and line is not None and line in ran and not shows_only(code, line):
-                    with active.tape.at(Site(code.co_filename, line, code.co_name)):
+                    with active.tape.at(Site.of_code(code, line)):
                         active.refuse("the clock would be read once and for all", PASS_IT_IN)
 
 
@@ -138,7 +138,7 @@ def _refuse_thread(active: Recorder) -> None:
 def _hands_over(
     active: Recorder, original: Handler, receiver: object, *args: object, **kwargs: object
 ) -> object:
-    """Work on what the call has made could come back through it."""
+    """Refuses to give another thread what this call has made, since results could come back in it."""
     work = [*args, *kwargs.values()]
     if isinstance(receiver, threading.Thread):
         own = vars(threading.Thread()).keys() - {"_target", "_args", "_kwargs"}

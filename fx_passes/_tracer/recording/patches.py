@@ -1,4 +1,4 @@
-"""What a torch function mode cannot see of a recorded run."""
+"""The patches that record what a torch function mode cannot see."""
 
 import contextlib
 import copy
@@ -59,7 +59,7 @@ def _region(kind: type[object], arguments_of: Callable[[object], tuple[object, .
 def _autocast(
     active: Recorder, original: Callable[..., object], manager: object, *args: object, **kwargs: object
 ) -> None:
-    """What it is not given, it takes from the region around it, which may be the caller's."""
+    """Records only the arguments as given: autocast takes the rest from the region around it."""
     given = inspect.signature(original).bind(manager, *args, **kwargs)
     given.apply_defaults()
     _open_region(active, manager, torch.autocast, given.args[1:])
@@ -69,7 +69,7 @@ def _autocast(
 def _set_grad_enabled(
     active: Recorder, original: Callable[..., object], manager: object, mode: object
 ) -> None:
-    """This one acts when it is made, and need never be entered."""
+    """`set_grad_enabled` acts when it is made, and need never be entered."""
     active.notify(Event.REGION)
     _open_region(active, manager, torch.set_grad_enabled, (mode,))
     active.unrecorded(functools.partial(original, manager), mode)
@@ -92,7 +92,7 @@ def _new_parameter(
 
 
 def _autograd_function(kind: type[torch.autograd.Function]) -> list[Patch]:
-    """Users bind `apply` at import, but torch looks `forward` up at each call."""
+    """Patches `forward`: users bind `apply` at import, but torch looks `forward` up at each call."""
     takes_context: bool = kind.setup_context is torch.autograd.Function.setup_context
 
     def forward(active: Recorder, original: Callable[..., object], *args: object, **kwargs: object) -> object:
@@ -144,7 +144,7 @@ def _nothing_to_recompute(
 def _validate_sample(
     active: Recorder,
     original: Callable[..., object],
-    distribution: torch.distributions.Distribution,
+    distribution: Any,
     value: object,
 ) -> None:
     """torch tests an axis in three steps, and assuming the example's way would reject batch 1."""
@@ -214,7 +214,7 @@ def _stateful_hook(table: dict[int, _torch_private.Hook], key: int) -> Patch:
 
 
 def _under_other_names(usage: Usage, twins: dict[int, Any]) -> list[Patch]:
-    """Such as `timeit.default_timer`. What the user's own modules hold is followed as it is read."""
+    """Patches a library's other names for patched functions, such as `timeit.default_timer`."""
     found = {}
     for code in usage.lines:
         named = [namespace.get(name) for namespace in usage.globals_of(code) for name in code.co_names]

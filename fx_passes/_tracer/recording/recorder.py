@@ -31,7 +31,7 @@ from fx_passes._tracer.values.scalars import stand_in
 from fx_passes._tracer.values.shapes import TracedShape
 from fx_passes._tracer.values.steps import Role, Step
 from fx_passes._tracer.values.structures import InputUnpacker
-from tensorlike._internal import GUARD_TARGETS
+from tensorlike._internal import NodeTarget
 
 _Value = TypeVar("_Value")
 
@@ -259,7 +259,7 @@ class Recorder(Bookkeeper):
                 else Handle(value, items[name])
                 for name, value in result.items()
             }
-        if target not in GUARD_TARGETS and target is not store:
+        if not NodeTarget.of(target).is_guard and target is not store:
             return self.adopt(result, step, conduct)
         step.role = Role.GUARD
         return None if result is None else Handle(result, step)

@@ -8,11 +8,12 @@ import torch
 
 from fx_passes._live import facts
 from fx_passes._live.places import ATTRIBUTE, MISSING, is_plain
-from fx_passes._sandbox.sites import Site, is_only_shown, is_users
+from fx_passes._sandbox.sites import is_only_shown, is_users
 from fx_passes._sandbox.usage import Usage
 from fx_passes._tracer.recording.patching import Patch, as_step, while_recording
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.steps import Role
+from tensorlike._internal import Site
 
 # A region of the graph changes the first, and nothing in a graph the others.
 _MODES = (
@@ -64,7 +65,7 @@ def patches(usage: Usage, follows_state: bool) -> list[Patch]:
 
 
 def assume_flags(active: Recorder) -> None:
-    """Those of `torch.backends` that the model names. They are properties, which no patch reaches."""
+    """Assumes the flags of `torch.backends` that the model names. No patch reaches these properties."""
     for owner, name, label, site in _of_backends(active.subject.usage):
         if is_plain(value := getattr(owner, name)):
             with active.tape.at(site):

@@ -122,6 +122,8 @@ def _functions_around(
 
 
 class Rewriter:
+    """Gives functions code that calls traced builtins, and their own code back when the trace ends."""
+
     def __init__(self) -> None:
         self._wanted: dict[int, tuple[CodeType, dict[str, object]]] = {}
         self._tried: dict[int, CodeType] = {}

@@ -6,7 +6,7 @@ from typing import Protocol
 
 
 class NumpyArray(Protocol):
-    """What the tracer asks of one."""
+    """The part of a NumPy array that the tracer uses."""
 
     base: object
     nbytes: int
@@ -16,6 +16,8 @@ class NumpyArray(Protocol):
 
 
 class SharedArrays:
+    """The NumPy arrays that a run has handed to torch, and the memory that its operations have written."""
+
     def __init__(self) -> None:
         self._lent: list[list[NumpyArray]] = []  # the arrays that the run has handed to torch
         self._written: dict[int, int] = {}  # bytes by address

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch.fx.graph import magic_methods
 
-from fx_passes._sandbox.sites import Site
 from fx_passes._tracer.values.steps import OUTSIDE, Role, Step, StepLog
 from tensorlike import Spec
-from tensorlike._internal import Origin, _nodes
+from tensorlike._internal import Origin, Site, _nodes
 
 Comparison = Callable[[float, float], bool]
 
@@ -94,7 +93,7 @@ def _spec_text(shape: str, dtype: torch.dtype | None = None, device: torch.devic
 
 
 class Assumptions:
-    """What is known about the steps of a tape, because a guard on the tape says so."""
+    """Adds assumptions to a log of steps, and keeps what they have established."""
 
     def __init__(self, tape: StepLog) -> None:
         self.tape = tape
@@ -216,7 +215,7 @@ class Assumptions:
         self._guard(_nodes.has_type, step, kind, self._origin(describe(step)))
 
     def has_class(self, step: Step, kind: type[object]) -> None:
-        """By name, so that a saved module loads without the class."""
+        """Assumes a class by its name, so that a saved module loads without the class."""
         name = self.tape.lookup(getattr, self.tape.lookup(type, step), "__qualname__")
         name.name = f"the type of {describe(step)}"
         self.equal(name, kind.__qualname__)

@@ -3,7 +3,6 @@
 import collections
 import types
 from collections.abc import Iterable
-from typing import cast
 
 from fx_passes._live.places import ATTRIBUTE, ITEM, Place, child
 from fx_passes._sandbox.entries import Change
@@ -18,12 +17,15 @@ def slot_of(holder: object, key: object) -> Slot:
 
 
 def changed_place(owner: Place, change: Change) -> Place:
-    """`owner` is that of the holder. A list or a set changes as a whole."""
+    """The place of a change, given that of its holder. A list or a set changes as a whole."""
     return owner if isinstance(change.holder, UNKEYED) else owner.step(change.how, change.key)
 
 
 class Authors:
-    """The two take turns. It looks only at what a plain run has changed, so that a turn costs little."""
+    """Who last changed each piece of state: the model (ours), or a leaf or hook (theirs).
+
+    They run in turns. Only what a plain run has changed is looked at, so that a turn costs little.
+    """
 
     def __init__(self, changes: Iterable[Change]) -> None:
         self.changes: dict[Slot, Change] = {
@@ -39,7 +41,7 @@ class Authors:
         return {slot: _contents(change) for slot, change in self.changes.items()}
 
     def end(self, is_theirs: bool, moment: int) -> list[Change]:
-        """Gives what has changed in this turn."""
+        """Ends a turn, and gives what has changed in it."""
         before, self._values = self._values, self._now()
         changed = [slot for slot, value in self._values.items() if not same_items(value, before[slot])]
         (self.theirs if is_theirs else self.ours).update(dict.fromkeys(changed, moment))
@@ -66,6 +68,6 @@ def held(holder: object, how: str, key: object) -> object:
 
 
 def _contents(change: Change) -> dict[object, object]:
-    if isinstance(change.holder, UNKEYED) and change.how == ITEM:
-        return items_of(cast(Iterable[object], change.holder))
+    if isinstance(holder := change.holder, (list, collections.deque, set)) and change.how == ITEM:
+        return items_of(holder)
     return {change.key: held(change.holder, change.how, change.key)}

@@ -17,13 +17,14 @@ from fx_passes._live.state import module_place
 from fx_passes._sandbox.diagnostics import PASS_IT_IN
 from fx_passes._sandbox.entries import Change
 from fx_passes._sandbox.model import ModelInfo
-from fx_passes._sandbox.sites import Site, calling_frame, is_installed, is_users
+from fx_passes._sandbox.sites import calling_frame, is_installed, is_users
 from fx_passes._sandbox.snapshot import Snapshot
 from fx_passes._tracer.values.arrays import NumpyArray
 from fx_passes._tracer.values.authors import Authors, changed_place
 from fx_passes._tracer.values.protocol import RecorderProtocol
 from fx_passes._tracer.values.scalars import stand_in
 from fx_passes._tracer.values.steps import READ, Role, Step, StepLog
+from tensorlike._internal import Site
 
 
 @dataclasses.dataclass
@@ -37,6 +38,8 @@ class _Array:
 
 
 class Known:
+    """The facts about the model's state that one recorded run relies on, and the places that it reads."""
+
     def __init__(self, recorder: RecorderProtocol, subject: ModelInfo, snapshot: Snapshot) -> None:
         self.recorder = recorder
         self.subject = subject
@@ -83,7 +86,7 @@ class Known:
         ]
 
     def assume(self, place: Place, test: str, value: object) -> None:
-        """That the place goes on to meet the test as `value` does."""
+        """Assumes that the place goes on to meet the test as `value` does."""
         is_late = any(map(place.is_within, self._changed))
         table = self.after[next(reversed(self.after))] if is_late else self._facts
         if (place, test) not in table and (place.steps or test not in (facts.IS, facts.CLASS)):
@@ -96,7 +99,7 @@ class Known:
         self._tensors_read = len(self._tensors)
 
     def after_others(self, call: Step, changes: list[Change]) -> None:
-        """It has run. From here on, the graph reads the state anew."""
+        """A leaf or a hook has run. From here on, the graph reads the state anew."""
         self.after[call] = {}
         self._reads.clear()
         for change in changes:
@@ -105,7 +108,7 @@ class Known:
                 self._changed.add(changed_place(owner, change))
 
     def assume_apart(self, place: Place, others: list[Place]) -> None:
-        """That the place never comes to hold the object that one of the others does."""
+        """Assumes that the place never comes to hold the object that one of the others does."""
         earlier = self._facts[place, facts.APART].others if (place, facts.APART) in self._facts else ()
         if others:
             expected = tuple(dict.fromkeys([*earlier, *others]))
@@ -173,7 +176,7 @@ class Known:
         return place in self._added
 
     def may_be_changed_by_a_leaf(self, place: Place) -> bool:
-        """Whether it is in a leaf of the user's that has run, and so must be read when it is needed."""
+        """Whether the place is in a leaf of the user's that has run, and so must be read when it is needed."""
         return any(map(place.is_within, self.called))
 
     def refuse_state(self, place: Place, value: object) -> None:
@@ -213,7 +216,7 @@ class Known:
             self.assume(place, facts.SAME, array.place)
 
     def step_of_array(self, value: object) -> Step | None:
-        """If it has come straight from its place into this operation."""
+        """The read of an array, if that has come straight from its place into this operation."""
         array, frame = self.arrays.get(id(value)), calling_frame()
         for way in () if array is None else array.on_its_way:
             if array is not None and way[0] is frame and frame.f_lasti in way[1]:
@@ -224,7 +227,7 @@ class Known:
         return None
 
     def note_slots(self, slots: Iterable[tuple[Place, Tensor]]) -> None:
-        """For the tensors that the model may come to unseen, as the recorder does for a leaf."""
+        """Notes the places of tensors that the model may reach without a read that we see."""
         for place, tensor in slots:
             self._slots.setdefault(id(tensor), (tensor, place))
 

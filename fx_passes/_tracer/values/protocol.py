@@ -7,18 +7,20 @@ from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
-from fx_passes._sandbox.sites import Site
 from fx_passes._sandbox.undo_log import CallEffects
 from fx_passes._tracer.values.assumptions import Assumptions, Comparison
 from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.steps import Step, StepLog
 from fx_passes._tracer.values.strategy import Strategy
+from tensorlike._internal import Site
 
 _Value = TypeVar("_Value")
 Integers = tuple[Comparison, Step, object]  # a comparison of two integers: how, and which
 
 
 class RecorderProtocol(Protocol):
+    """The recorder, as the values that it hands out see it."""
+
     tape: StepLog
     assumptions: Assumptions
     strategy: Strategy
@@ -81,7 +83,7 @@ class RecorderProtocol(Protocol):
         raise NotImplementedError
 
     def bound_step(self, tensor: Tensor) -> Step | None:
-        """The same, if the run has made or used the tensor already."""
+        """The step of a tensor that the run has made or used already."""
         raise NotImplementedError
 
     def alias_of(self, tensor: Tensor) -> Tensor:
@@ -89,9 +91,9 @@ class RecorderProtocol(Protocol):
         raise NotImplementedError
 
     def original_of(self, tensor: Tensor) -> Tensor:
-        """The reverse of that."""
+        """The tensor that an alias stands for; any other is its own original."""
         raise NotImplementedError
 
     def adopt_tensor(self, tensor: Tensor, step: Step, conduct: CallEffects | None) -> Tensor:
-        """What the model gets for the result of a call or, without a conduct, for an input."""
+        """What the model gets for the result of a call or, without effects, for an input."""
         raise NotImplementedError

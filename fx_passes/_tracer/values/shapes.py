@@ -24,7 +24,10 @@ _GUARD_PACKAGES: tuple[str, ...] = tuple(
 
 
 class TracedShape(Traced, tuple[int, ...]):
-    """`fix` assumes the length. `entry(i)` is the step of one size, and needs no assumption."""
+    """The stand-in for a `torch.Size`.
+
+    `fix()` assumes its length. `entry(i)` is the step of one size, and needs no assumption.
+    """
 
     value: torch.Size
 
@@ -144,7 +147,7 @@ class TracedShape(Traced, tuple[int, ...]):
         return TracedShape(self.recorder, self.value[part], step, self.fix, self._entries_of(step, positions))
 
     def _whole(self) -> "TracedShape":
-        """Its entries are read straight from the tensor, so they are right only at this length."""
+        """Makes each entry assume the length: they are read from the tensor, and right only at that."""
         entry: Callable[[int], Step] = self.entry
 
         def fixed_entry(index: int) -> Step:

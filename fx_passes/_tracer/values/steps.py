@@ -8,7 +8,8 @@ from typing import Any, Protocol
 
 from fx_passes._live.places import Place
 from fx_passes._runtime.targets import keep
-from fx_passes._sandbox.sites import Site, current_site
+from fx_passes._sandbox.sites import current_site
+from tensorlike._internal import Site
 
 # Besides FX's opcodes: a read of the model's state, whose target is a place, and of what no graph can read.
 READ, OUTSIDE = "read", "outside"
@@ -73,6 +74,8 @@ class Step:
 
 
 class Table(Protocol):
+    """Gives a value for each step."""
+
     def __getitem__(self, step: Step, /) -> object: ...
 
 
@@ -90,6 +93,8 @@ def substituted(value: object, table: Table) -> Any:
 
 
 class StepLog:
+    """The steps of one recorded run, in order."""
+
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.modules: tuple[tuple[str, type[object]], ...] = ()  # the submodules now running, outermost first
@@ -168,7 +173,7 @@ def _identity(value: object) -> object:
 def _meanings(
     steps: list[Step], given: Mapping[Step, object], table: dict[object, int], known: dict[Step, object]
 ) -> dict[Step, object]:
-    """Equal for steps that compute the same, in any tape that uses this `table`."""
+    """A key for each step, equal for those that compute the same, in any log that uses this `table`."""
     meanings: dict[Step, object] = {}
     for step in steps:
         content = given.get(step) or (

@@ -136,7 +136,7 @@ class InputUnpacker:
         return value
 
     def _is_needed_now(self, value: object, name: str, part: object) -> bool:
-        """The guards on tensors come first in the graph. A namespace does not report its reads."""
+        """Whether to take an attribute in at once: guards on tensors come first, and a namespace is mute."""
         is_named = self._usage is not None and name in self._usage.names
         if type(value) is types.SimpleNamespace:
             return is_named or type(part) in (int, float) or bool(tensors_in(part))
@@ -186,7 +186,7 @@ class InputUnpacker:
         return read(value, name)
 
     def wrote(self, value: object, name: str) -> None:
-        """Even if the value is the same, the caller's object may have had another."""
+        """Notes an assignment. Even if the value is the same, the caller's object may have had another."""
         record = self.records[id(value)]
         if name in record.unread:
             record.unread.remove(name)

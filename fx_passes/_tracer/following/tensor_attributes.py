@@ -22,7 +22,9 @@ from fx_passes._tracer.values.structures import InputUnpacker
 TORCHS_NAMES: frozenset[str] = frozenset(dir(Tensor)) - {"__class__", "__dict__"}
 
 
-class Carried:
+class TensorAttributes:
+    """Records what a run reads from, and sets on, the Python side of a tensor."""
+
     def __init__(self, recorder: RecorderProtocol) -> None:
         self._recorder = recorder
         self._assigned: dict[tuple[int, str], Tensor] = {}
