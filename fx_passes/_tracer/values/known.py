@@ -176,7 +176,7 @@ class Known:
         return place in self._added
 
     def may_be_changed_by_a_leaf(self, place: Place) -> bool:
-        """Whether the place is in a leaf of the user's that has run, and so must be read when it is needed."""
+        """Whether the place is in a user leaf that has run, and so must be read when it is needed."""
         return any(map(place.is_within, self.called))
 
     def refuse_state(self, place: Place, value: object) -> None:
