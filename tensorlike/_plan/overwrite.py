@@ -1,15 +1,15 @@
 """Copying results into a tree's tensors: all of them, exactly once each, or none."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from tensorlike._base.errors import GuardError, SpecError
-from tensorlike._base.origin import caller
+from tensorlike._base.origin import StoredOrigin, caller
 from tensorlike._base.stored import stored_in
-from tensorlike._nodes.targets import guard_target, recorded, require
+from tensorlike._base.targets import NodeTarget, recorded
+from tensorlike._nodes.targets import require
 from tensorlike._spec.arrays import library_of
 from tensorlike._trees.memory import is_ndarray
 from tensorlike._trees.walks import Path, dotted, is_leaf
@@ -18,12 +18,12 @@ _MISFIT = "fn returned {} for {}"
 
 
 @stored_in("tensorlike._plan")
-@guard_target("storage")
+@NodeTarget("storage")
 def writable(
     targets: Sequence[Tensor],
     read_again: Sequence[Tensor],
     paths: Sequence[Path],
-    origin: tuple[Any, ...],
+    origin: StoredOrigin,
     assumed: bool = True,
 ) -> None:
     """Refuses a tree in which an update would be applied twice, or be lost. Saved modules name this."""

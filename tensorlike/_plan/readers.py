@@ -4,18 +4,19 @@ It only ever answers "surely the same structure". Keys and types reach it as val
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
+from tensorlike._base.codegen import CodeWriter
 from tensorlike._base.torch_private import MODULE_TABLES, module_tables
 from tensorlike._trees.containers import DATACLASS, MODULE, NAMED_TUPLE, REGISTERED, ContainerKind, kind_of
 from tensorlike._trees.layout import Layout
 from tensorlike._trees.walks import is_closed, leaves
 
-Reader = Callable[[Any], list[Any] | None]
+Reader = Callable[[object], list[Tensor] | None]
+_Layouts = dict[Hashable, Layout]  # of the children that lead to a tensor
 
 # The stock tracer replaces this method to hand out Proxies, which reading the tables would miss.
 _UNTRACED_GETATTR: object = nn.Module.__getattr__
@@ -24,58 +25,44 @@ _NO_TENSORS: Layout = ("", ())
 
 def generate_reader(tree: object, layout: Layout) -> Reader:
     """A function that gives the tensors of trees like `tree`, which has `layout`, and None for others."""
-    writer = _Writer()
+    writer = _ReaderWriter()
     writer.visit(tree, layout, "tree", 0)
-    if writer.reads_modules:
-        writer.lines.insert(0, f"if Module.__getattr__ is not {writer.name(_UNTRACED_GETATTR)}: return None")
-    body = "".join(f"        {line}\n" for line in writer.lines)
-    result = ", ".join(f"t{index}" for index in sorted(writer.seen))
-    source = (
-        f"def read(tree):\n    try:\n{body}    except (LookupError, AttributeError):\n        return None\n"
-        f"    return [{result}]"
-    )
-    exec(compile(source, "<tensorlike plan>", "exec"), writer.namespace)
-    reader: Reader = writer.namespace["read"]
-    return reader
+    result = "[" + ", ".join(f"t{index}" for index in sorted(writer.seen)) + "]"
+    return writer.function("read", ["tree"], result, "<tensorlike plan>", (LookupError, AttributeError))
 
 
-class _Writer:
+class _ReaderWriter(CodeWriter):
+    """In its code `t3` is tensor 3, and `n2` and `d2` are a container at depth 2 and its table."""
+
     def __init__(self) -> None:
-        self.lines: list[str] = []
+        super().__init__(Module=nn.Module, leaves=leaves, kind_of=kind_of, Tensor=Tensor)
         self.seen: set[int] = set()
-        self.reads_modules = False
-        self.namespace: dict[str, Any] = {"Module": nn.Module, "leaves": leaves, "Tensor": torch.Tensor}
-        self._names: dict[int, str] = {}
+        self._reads_modules = False
 
-    def name(self, value: object) -> str:
-        name = self._names.setdefault(id(value), f"c{len(self._names)}")
-        self.namespace[name] = value
-        return name
-
-    def refuse(self, condition: str) -> None:
-        self.lines.append(f"if {condition}: return None")
-
-    def visit(self, node: Any, layout: Layout, source: str, depth: int) -> None:
-        kind, cls = kind_of(node), self.name(type(node))
+    def visit(self, node: object, layout: Layout, source: str, depth: int) -> None:
+        kind, cls = kind_of(node), self.shared_constant(type(node))
         if isinstance(layout, int) and layout in self.seen:
-            self.refuse(f"{source} is not t{layout}")
+            self.reject(f"{source} is not t{layout}")
         elif isinstance(layout, int):
             self.seen.add(layout)
-            self.refuse(f"type(t{layout} := {source}) is not {cls} and not isinstance(t{layout}, Tensor)")
+            self.reject(f"type(t{layout} := {source}) is not {cls} and not isinstance(t{layout}, Tensor)")
         elif kind is None:
-            self.refuse(f"type({source}) is not {cls}")
+            self.reject(f"type({source}) is not {cls}")
             if is_closed(node):
-                self.refuse(f"leaves({source})")
+                self.reject(f"leaves({source})")
         elif not layout[1] and kind is not MODULE and depth > 0:
-            self.refuse(f"leaves({source})")
+            self.reject(f"leaves({source})")
         else:
-            self.refuse(f"type(n{depth} := {source}) is not {cls}")
+            self.reject(f"type(n{depth} := {source}) is not {cls}")
             self._visit_children(node, kind, dict(layout[1]), depth)
 
-    def _visit_children(self, node: Any, kind: ContainerKind, layouts: dict[Any, Layout], depth: int) -> None:
+    def _visit_children(self, node: Any, kind: ContainerKind[object], layouts: _Layouts, depth: int) -> None:
         here, table = f"n{depth}", f"d{depth}"
         if kind is MODULE:
-            self.reads_modules = True
+            if not self._reads_modules:
+                self._reads_modules = True
+                untraced = self.constant(_UNTRACED_GETATTR)
+                self.lines.insert(0, f"if Module.__getattr__ is not {untraced}: return None")
             for attribute, children in zip(MODULE_TABLES, module_tables(node), strict=True):
                 self._visit_table(children.items(), f"({table} := {here}.{attribute})", table, layouts, depth)
         elif type(node) in (dict, OrderedDict):
@@ -87,21 +74,22 @@ class _Writer:
                 self.visit(child, layouts.get(key, _NO_TENSORS), f"{here}[{position}]", depth + 1)
         elif kind is DATACLASS and len(kind.children(node)) == len(node.__dataclass_fields__):
             for key, child in kind.children(node).items():
-                self.visit(
-                    child, layouts.get(key, _NO_TENSORS), f"getattr({here}, {self.name(key)})", depth + 1
-                )
+                source = f"getattr({here}, {self.shared_constant(key)})"
+                self.visit(child, layouts.get(key, _NO_TENSORS), source, depth + 1)
         else:
             # The type does not say whether a tensorclass is a lazy stack, or what a pytree context holds.
-            self.refuse(f"{self.name(kind_of)}({here}) is not {self.name(kind)}")
+            known = self.shared_constant(kind)
+            self.reject(f"kind_of({here}) is not {known}")
             if kind is REGISTERED:
-                self.refuse(f"{self.name(kind)}.label({here}) != {self.name(kind.label(node))}")
-            fetch = f"({table} := {self.name(kind)}.children({here}))"
+                self.reject(f"{known}.label({here}) != {self.constant(kind.label(node))}")
+            fetch = f"({table} := {known}.children({here}))"
             self._visit_table(kind.children(node).items(), fetch, table, layouts, depth)
 
     def _visit_table(
-        self, items: Any, fetch: str, table: str, layouts: dict[Any, Layout], depth: int
+        self, items: Iterable[tuple[Hashable, object]], fetch: str, table: str, layouts: _Layouts, depth: int
     ) -> None:
         items = list(items)
-        self.refuse(f"len({fetch}) != {len(items)}")
+        self.reject(f"len({fetch}) != {len(items)}")
         for key, child in items:
-            self.visit(child, layouts.get(key, _NO_TENSORS), f"{table}[{self.name(key)}]", depth + 1)
+            source = f"{table}[{self.shared_constant(key)}]"
+            self.visit(child, layouts.get(key, _NO_TENSORS), source, depth + 1)

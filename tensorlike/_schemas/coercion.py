@@ -11,18 +11,18 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from tensorlike._base.errors import GuardError, SpecError
-from tensorlike._base.origin import Origin
+from tensorlike._base.origin import Origin, StoredOrigin
 from tensorlike._base.recording import recorder_for
+from tensorlike._base.targets import NodeTarget, recorded
 from tensorlike._base.torch_private import compile_time
 from tensorlike._nodes.targets import require
 from tensorlike._schemas.entries import text_key
 from tensorlike._schemas.failures import Failure, origin_of
 from tensorlike._schemas.outline import Keys, TensorEntry
-from tensorlike._spec.arrays import as_tensor, describe, device_fits
+from tensorlike._spec.arrays import as_tensor, describe
 from tensorlike._spec.dtypes import TORCH_DTYPES, TORCH_NAMES, admits
 from tensorlike._spec.spec import ParsedSpec, Spec, parsed_spec
 from tensorlike._trees.containers import LAZY_STACK, kind_of
-from tensorlike._trees.layout import record
 
 # The text of a Spec for a tensor, or ((key, casts), ...) for a container.
 Casts: TypeAlias = "str | tuple[tuple[str, Casts], ...]"
@@ -56,15 +56,16 @@ def preferred_dtype(allowed: tuple[str, ...]) -> torch.dtype:
     raise SpecError(f"torch has no dtype {' or '.join(allowed)}")
 
 
+@NodeTarget()
 def coerce(
-    node: object, casts: Casts, path: Keys, origin: tuple[Any, ...], failures: list[Failure] | None = None
+    node: object, casts: Casts, path: Keys, origin: StoredOrigin, failures: list[Failure] | None = None
 ) -> Any:
     """`node` itself if nothing needs a cast, else a new tree. A refusal raises, or goes to `failures`."""
-    if isinstance(node, Proxy):
-        return record(coerce, node, casts, path, tuple(origin))
+    if isinstance(node, Proxy) and (call := recorded(coerce, (node, casts, path, tuple(origin)))):
+        return call.result
     if isinstance(casts, str):
         if failures is None:
-            return _cast(node, parsed_spec(casts), origin_of(path, Origin(*origin)))
+            return _cast(node, parsed_spec(casts), origin_of(path, Origin.of(origin)))
         try:
             return _cast(node, parsed_spec(casts), origin_of(path, Origin()))
         except GuardError as error:
@@ -104,7 +105,7 @@ def _cast(value: object, spec: ParsedSpec, origin: Origin) -> object:
     elif spec.dtypes and isinstance(value, Tensor) and recorder_for() is not None:
         is_same = value.dtype == TORCH_DTYPES[found.dtype]
         require(is_same, "traced without a cast from {}", (value.dtype,), origin, assumed=True)
-    if spec.device and isinstance(value, Tensor) and not device_fits(str(value.device), spec.device):
+    if spec.device and isinstance(value, Tensor) and not spec.admits_device(str(value.device)):
         value = value.to(spec.device)
     return value
 

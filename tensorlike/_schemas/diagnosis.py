@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from tensorlike._base.errors import GuardError, SpecError
+from tensorlike._base.errors import BadElements, GuardError, SpecError
 from tensorlike._base.level import VALUES, current_level
 from tensorlike._base.origin import Origin
 from tensorlike._match.matcher import Scope, match_value, value_text
@@ -67,16 +67,14 @@ class Diagnosis:
     def _member(self, entry: TensorEntry, member: StackMember) -> None:
         leading = [shape for owner, shape in entry.leading if self._reported.get(owner) != "batch_size"]
         is_tensor, *rest = _parts(entry.spec)
+        origin = Origin(label_of(entry.path, member.position))
         broken: list[str] = []
         for kind, spec in [is_tensor, *(("batch_size", parsed_spec(shape)) for shape in leading), *rest]:
             value = member.value if kind == "values" else member.stacked
             try:
-                self.scope = match_value(
-                    value, spec, self.scope, Origin(label_of(entry.path, member.position))
-                )
+                self.scope = match_value(value, spec, self.scope, origin)
             except GuardError as error:
-                details = vars(error).get("_bad_elements", ())
-                self.failures.append(Failure(entry.path, kind, str(error), *details))
+                self._add(entry.path, kind, str(error), error._bad_elements)
                 broken.append(kind)
                 if kind == "type":
                     break
@@ -96,11 +94,13 @@ class Diagnosis:
                 require(condition, failed_text(check), (), Origin(label_of(path)))
             except GuardError as error:
                 if condition is None:
-                    details = vars(error).get("_bad_elements", ())
-                    self.failures.append(Failure(path, "check", f"{label_of(path)}: {error}", *details))
+                    self._add(path, "check", f"{label_of(path)}: {error}", error._bad_elements)
                 else:
-                    failure = Failure(path, "check", str(error))
-                    self.failures.append(_with_false_places(failure, condition, value))
+                    self._add(path, "check", str(error), _false_elements(condition, value))
+
+    def _add(self, path: Keys, kind: str, message: str, elements: BadElements | tuple[()]) -> None:
+        count, indices, values = elements or (0, (), ())
+        self.failures.append(Failure(path, kind, message, count, indices, values))
 
 
 def verdict(check: CustomCheck, value: object, path: Keys) -> object:
@@ -121,11 +121,10 @@ def failed_text(check: CustomCheck) -> str:
     return "failed the check " + _name_of(check)
 
 
-def _with_false_places(failure: Failure, condition: object, value: object) -> Failure:
+def _false_elements(condition: object, value: object) -> BadElements:
     if not isinstance(condition, Tensor) or condition.ndim == 0:
-        return failure
+        return 0, (), ()
     count, places = first_places(~condition)
-    failure = failure._replace(bad_count=count, bad_indices=tuple(places))
-    if isinstance(value, Tensor) and value.shape[: condition.ndim] == condition.shape:
-        return failure._replace(bad_values=tuple(value[place].tolist() for place in places))
-    return failure
+    if not isinstance(value, Tensor) or value.shape[: condition.ndim] != condition.shape:
+        return count, tuple(places), ()
+    return count, tuple(places), tuple(value[place].tolist() for place in places)

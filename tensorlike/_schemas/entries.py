@@ -50,7 +50,9 @@ def batch_size_of(node: Any) -> tuple[int, ...] | None:
     """The batch size of a container that has one."""
     if type(node) is Stack:
         inner = batch_size_of(next(member for member in node.members if member is not None))
-        return None if inner is None else (*inner[: node.dim], len(node.members), *inner[node.dim :])
+        sizes = list(inner or ())
+        sizes.insert(node.dim, len(node.members))
+        return None if inner is None else tuple(sizes)
     kind = kind_of(node)
     return tuple(node.batch_size) if kind is TENSORDICT or kind is TENSORCLASS or kind is LAZY_STACK else None
 

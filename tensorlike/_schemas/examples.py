@@ -10,10 +10,11 @@ from torch import Tensor
 from tensorlike._base.errors import SpecError
 from tensorlike._schemas.coercion import preferred_dtype
 from tensorlike._schemas.outline import Keys, Outline, TensorEntry, tensor_entries
-from tensorlike._spec.bounds import Bound, held_by, require_ordered
+from tensorlike._spec.bounds import Bound, require_ordered, whole_number
+from tensorlike._spec.precision import Precision
 from tensorlike._spec.rules import Rules, rules_hold
-from tensorlike._spec.shapes import ANY, NAME, Axis, evaluate, names_in
-from tensorlike._spec.spec import ParsedSpec, parsed_spec, whole_number
+from tensorlike._spec.shapes import Axis
+from tensorlike._spec.spec import ParsedSpec, parsed_spec
 from tensorlike.adapters import adapter_for
 
 Sizes = dict[str, int]
@@ -64,7 +65,7 @@ def _shapes(
     axes = {entry.path: _single_axes(entry, ranks, leading[entry.path]) for entry in wanted}
     pairs = [pair for path in axes for head in leading[path] for pair in zip(head, axes[path], strict=False)]
     every = [axis for pair in pairs for axis in pair] + [axis for run in axes.values() for axis in run]
-    names = dict.fromkeys(name for axis in every for name in names_in(axis.value))
+    names = dict.fromkeys(name for axis in every for name in axis.names())
     unknown = [name for name in given if name not in names and name not in variadic]
     if unknown:
         raise SpecError(f"the schema has no size called {unknown[0]!r}")
@@ -76,7 +77,8 @@ def _shapes(
             sizes[name] = _UNNAMED_SIZE if name.startswith("_") else next(fresh)
             _propagate(pairs, sizes)
     return [
-        (entry, [max(0, int(evaluate(axis.value, sizes))) for axis in axes[entry.path]]) for entry in wanted
+        (entry, [max(0, int(axis.evaluate(sizes.__getitem__))) for axis in axes[entry.path]])
+        for entry in wanted
     ]
 
 
@@ -93,11 +95,11 @@ def _single_axes(entry: TensorEntry, ranks: dict[str, int], leading: list[tuple[
     middle: list[Axis] = []
     if shape.variadic and shape.variadic.value:
         name = str(shape.variadic.value)
-        middle = [Axis("", NAME, f"{name}.{n}") for n in range(ranks[name])]
+        middle = [Axis("", "name", f"{name}.{n}") for n in range(ranks[name])]
     elif shape.variadic:
-        middle = [Axis("", ANY)] * (max(map(len, leading), default=1) - len(shape.head))
+        middle = [Axis("", "any")] * (max(map(len, leading), default=1) - len(shape.head))
     axes = enumerate([*shape.head, *middle, *shape.tail])
-    return [Axis("", NAME, f"_{n}{entry.path}") if axis.kind == ANY else axis for n, axis in axes]
+    return [Axis("", "name", f"_{n}{entry.path}") if axis.kind == "any" else axis for n, axis in axes]
 
 
 def _propagate(pairs: list[tuple[Axis, Axis]], sizes: Sizes) -> None:
@@ -107,8 +109,8 @@ def _propagate(pairs: list[tuple[Axis, Axis]], sizes: Sizes) -> None:
         known = len(sizes)
         for pair in pairs:
             for axis, other in (pair, pair[::-1]):
-                if axis.kind == NAME and all(name in sizes for name in names_in(other.value)):
-                    sizes.setdefault(str(axis.value), evaluate(other.value, sizes))
+                if axis.kind == "name" and all(name in sizes for name in other.names()):
+                    sizes.setdefault(str(axis.value), other.evaluate(sizes.__getitem__))
 
 
 def _tensor(spec: ParsedSpec, shape: list[int], generator: torch.Generator) -> object:
@@ -119,7 +121,8 @@ def _tensor(spec: ParsedSpec, shape: list[int], generator: torch.Generator) -> o
         values = scores == scores.amax(rules.dim, keepdim=True) if hard else scores.softmax(rules.dim)
     elif rules.one_of is not None:
         require_ordered(dtype)
-        members = [torch.tensor(member, dtype=dtype, device="cpu") for member in held_by(dtype, rules.one_of)]
+        held = Precision.of(dtype).held(rules.one_of)
+        members = [torch.tensor(member, dtype=dtype, device="cpu") for member in held]
         allowed = [member for member in members if rules_hold(member.expand(shape), rules)] or members
         choices = torch.stack(allowed) if allowed else torch.zeros(1, device="cpu")
         values = choices[torch.randint(len(choices), shape, generator=generator, device="cpu")]

@@ -37,7 +37,7 @@ def _batch_rank(batch: object) -> int:
     return len(firsts.pop()) if len(firsts) == 1 else 0
 
 
-def _shapes(node: object) -> list[Sequence[int]]:
+def _shapes(node: object) -> list[Sequence[object]]:
     children = entries(node)
     if children is not None:
         return [shape for child in children.values() for shape in _shapes(child)]
@@ -69,7 +69,7 @@ def _infer(nodes: Sequence[object], at: Keys, batch: list[str], ranges: bool) ->
 def _shape_and_dtypes(values: list[object], batch: list[str]) -> tuple[str, set[str]]:
     descriptions = [description for value in values if (description := describe(value)) is not None]
     dtypes = {description.dtype for description in descriptions}
-    by_rank: dict[int, list[Sequence[int]]] = {}
+    by_rank: dict[int, list[Sequence[object]]] = {}
     for description in descriptions:
         if description.shape is None:
             return "...", dtypes

@@ -120,7 +120,7 @@ def make_outline(contents: Spec | Iterable[tuple[Keys, Outline]], **options: Any
     return outline
 
 
-_OPTION_TYPES: dict[str, tuple[type[object] | tuple[type[object], ...], str]] = {
+_OPTION_TYPES: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(("strict", "coerce", "optional"), (bool, "true or false")),
     **dict.fromkeys(("name", "title", "description"), ((str, type(None)), "text")),
     "metadata": ((Mapping, type(None)), "a mapping"),

@@ -10,10 +10,10 @@ import sys
 from torch.fx import Proxy
 
 from tensorlike._base.origin import Origin
+from tensorlike._base.targets import NodeTarget
 from tensorlike._base.torch_private import has_no_node_yet
 from tensorlike._guards.bindings import Bindings
 from tensorlike._match.patterns import Leaf
-from tensorlike._nodes.targets import GUARD_TARGETS
 from tensorlike._proxies.overrides import Method, Overrides
 from tensorlike._proxies.predictions import changes_to
 from tensorlike._schemas.entries import text_key
@@ -58,7 +58,7 @@ class Follower:
     def _is_unchanged(self) -> bool:
         """Whether the batch was only read and guarded. Another use, such as `set`, may replace entries."""
         users = [user for proxy in self._followed if not has_no_node_yet(proxy) for user in proxy.node.users]
-        return all(user.target in _READS or user.target in GUARD_TARGETS for user in users)
+        return all(user.target in _READS or NodeTarget.of(user.target).is_guard for user in users)
 
 
 def _getitem(self: Proxy, inherited: Method, key: object) -> object:

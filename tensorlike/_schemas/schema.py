@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tensorlike._base.errors import SpecError
-from tensorlike._base.origin import caller, failure
+from tensorlike._base.origin import caller
 from tensorlike._base.stored import stored_in
 from tensorlike._base.torch_private import inline_only
 from tensorlike._guards.bindings import Bindings
@@ -90,7 +90,7 @@ class Schema:
         if failures:
             heading = [f"{len(failures)} failures"] if len(failures) > 1 else []
             lines = heading + [entry.message for entry in failures]
-            raise failure(caller("validate", None), "\n".join(lines))
+            raise caller("validate", None).failure("\n".join(lines))
         return result
 
     def failures(self, batch: object) -> list[Failure]:

@@ -5,23 +5,25 @@ Traced graphs call `has_entries` and `values_at`, so their names and arguments a
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from torch.fx import Proxy
 
-from tensorlike._base.level import OFF, current_level
-from tensorlike._base.origin import Origin, failure
+from tensorlike._base.level import is_enforced
+from tensorlike._base.origin import Origin, StoredOrigin
+from tensorlike._base.targets import NodeTarget, recorded
 from tensorlike._match.matcher import value_text
-from tensorlike._nodes.targets import guard_target, recorded
 from tensorlike._schemas.entries import Stack, are_alike, batch_size_of, entries, joined, stack_members
 from tensorlike._schemas.failures import Failure, label_of, origin_of
 from tensorlike._schemas.outline import Keys, Outline
 from tensorlike._spec.arrays import sizes_text
-from tensorlike._trees.layout import key_list, record
+from tensorlike._trees.layout import key_list
 
 # (optional, keys, strict, batch_size), as plain data for a node to hold. `keys` is ((key, KeyTree), ...), or
 # None for a tensor; `batch_size` has text for a size that is free or named.
-KeyTree: TypeAlias = tuple[bool, "tuple[tuple[str, KeyTree], ...] | None", bool, tuple[int | str, ...] | None]
+_BatchSize: TypeAlias = tuple[int | str, ...]
+_Keys: TypeAlias = "tuple[tuple[str, tuple[bool, _Keys | None, bool, _BatchSize | None]], ...]"
+KeyTree: TypeAlias = tuple[bool, "_Keys | None", bool, _BatchSize | None]
 Found = dict[Keys, object]
 # Given a value, its path, whether it is strict and the failures so far, returns what to check in its place.
 Substitute = Callable[[object, Keys, bool, list[Failure]], object]
@@ -38,7 +40,7 @@ def key_tree_of(outline: Outline, strict: bool = False) -> KeyTree:
     return outline.may_be_absent(), keys, strict, None if outline.batch_size is None else sizes
 
 
-def batch_size_fits(sizes: Sequence[int] | None, wanted: tuple[int | str, ...]) -> bool:
+def batch_size_fits(sizes: Sequence[int] | None, wanted: _BatchSize) -> bool:
     """Whether a container's batch size is the wanted one. A container without one passes."""
     if sizes is None:
         return True
@@ -105,22 +107,22 @@ def find_or_raise(
         for at, node in found.items()
         if type(node) is Stack and entries(node) is None and not are_alike(stack_members(node))
     ]
-    if problems and (assumed or current_level() != OFF):
-        raise failure(origin.named(""), problems[0], assumed)
+    if problems and is_enforced(assumed):
+        raise origin.named("").failure(problems[0], assumed)
     return found
 
 
 def open_proxies(key_tree: KeyTree, path: Keys, found: Found, origin: Origin) -> list[tuple[Keys, Proxy]]:
     """Adds the values inside each Proxy that stands for a container, and returns those Proxies by path."""
-    node = found.get(path)
-    if key_tree[1] is None:
+    node, keys = found.get(path), key_tree[1]
+    if keys is None:
         return []
     if not isinstance(node, Proxy):
-        return [at for key, child in key_tree[1] for at in open_proxies(child, (*path, key), found, origin)]
+        return [at for key, child in keys for at in open_proxies(child, (*path, key), found, origin)]
     has_entries(node, key_tree, path, origin_of(path, origin))
     inner = _paths(key_tree, ())[1:]
     values = values_at(node, tuple(inner))
-    found.update({path + keys: values[index] for index, keys in enumerate(inner)})
+    found.update({path + at: values[index] for index, at in enumerate(inner)})
     return [(path, node)]
 
 
@@ -128,19 +130,20 @@ def _paths(key_tree: KeyTree, at: Keys) -> list[Keys]:
     return [at, *(path for key, child in key_tree[1] or () for path in _paths(child, (*at, key)))]
 
 
-@guard_target("type")
+@NodeTarget("type")
 def has_entries(
-    tree: object, frame: KeyTree, path: Keys, origin: tuple[Any, ...], assumed: bool = False
+    tree: object, frame: KeyTree, path: Keys, origin: StoredOrigin, assumed: bool = False
 ) -> None:
     """Raises unless the containers in `tree` have the keys and batch sizes of a key tree."""
     if not (isinstance(tree, Proxy) and recorded(has_entries, (tree, frame, path), origin, assumed)):
-        find_or_raise(tree, frame, path, Origin(*origin), assumed, None)
+        find_or_raise(tree, frame, path, Origin.of(origin), assumed, None)
 
 
-def values_at(tree: object, paths: tuple[Keys, ...]) -> list[object] | Proxy:
+@NodeTarget(only_reads=True)
+def values_at(tree: object, paths: tuple[Keys, ...]) -> list[object]:
     """The value at each path, or None. A path's parent comes before it."""
-    if isinstance(tree, Proxy):
-        return record(values_at, tree, paths)
+    if isinstance(tree, Proxy) and (call := recorded(values_at, (tree, paths))):
+        return call.result
     tables: dict[Keys, dict[Hashable, object] | None] = {(): entries(tree)}
     values = []
     for path in paths:
@@ -149,6 +152,3 @@ def values_at(tree: object, paths: tuple[Keys, ...]) -> list[object] | Proxy:
         whole = joined(node)
         values.append(whole[0] if len(whole) == 1 else None)
     return values
-
-
-vars(values_at)["only_reads"] = True  # so a pass may erase its node

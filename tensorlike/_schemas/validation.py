@@ -9,7 +9,7 @@ from torch.fx import Proxy
 
 from tensorlike._base.errors import SpecError
 from tensorlike._base.level import OFF, VALUES, current_level, slow_path_reasons
-from tensorlike._base.origin import Origin, caller, location
+from tensorlike._base.origin import Origin, caller
 from tensorlike._base.recording import is_tracing, recorder_for
 from tensorlike._base.torch_private import is_recording_operators
 from tensorlike._guards.bindings import Bindings
@@ -33,7 +33,6 @@ from tensorlike._schemas.structure import (
     key_tree_of,
     open_proxies,
 )
-from tensorlike._spec.shapes import ANY, SIZE, names_in
 from tensorlike._spec.spec import ParsedSpec, parsed_spec
 from tensorlike._trees.containers import LAZY_STACK, kind_of
 
@@ -102,7 +101,7 @@ class Validator:
     def _capture(self, batch: Batch, lazy: bool, bindings: Bindings | None) -> Batch:
         origin = caller("validate", None)
         if lazy:
-            where = location(origin.file, origin.line, origin.function)
+            where = origin.site.location
             raise SpecError(
                 f"a graph stops at its first failure, so it cannot report them all; drop lazy at {where}"
             )
@@ -145,7 +144,7 @@ def _fewest_specs(entry: TensorEntry) -> list[ParsedSpec]:
     *leading, own = [parsed_spec(spec) for spec in _clauses(entry)]
     if len(leading) == 1 and len(own.shapes) == 1:
         axes, head = leading[0].shapes[0].head, own.shapes[0].head
-        if len(axes) <= len(head) and all(axis.kind == ANY for axis in head[: len(axes)]):
+        if len(axes) <= len(head) and all(axis.kind == "any" for axis in head[: len(axes)]):
             return [own._replace(shapes=(own.shapes[0]._replace(head=axes + head[len(axes) :]),))]
     return [*leading, own]
 
@@ -153,7 +152,7 @@ def _fewest_specs(entry: TensorEntry) -> list[ParsedSpec]:
 def _needs_other_keys(spec: str) -> bool:
     """Whether a size such as `n+1` uses a name that this Spec does not bind, so that others must go first."""
     axes = [axis for shape in parsed_spec(spec).shapes for axis in shape.axes()]
-    used = {name for axis in axes if axis.kind == SIZE for name in names_in(axis.value)}
+    used = {name for axis in axes if axis.kind == "size" for name in axis.names()}
     return bool(used - {axis.text for axis in axes})
 
 
@@ -177,10 +176,9 @@ def _checks(outline: Outline, path: Keys, optional: bool) -> Iterator[_PlacedChe
 
 def _capture_custom(custom: _PlacedCheck, node: object, origin: Origin) -> None:
     if custom.optional and isinstance(node, Proxy):
-        where = location(origin.file, origin.line, origin.function)
         raise SpecError(
             f"{label_of(custom.path)}: a graph cannot skip a custom check when an optional key is absent; "
-            f"use a Spec's rules or fx_passes.trace (at {where})"
+            f"use a Spec's rules or fx_passes.trace (at {origin.site.location})"
         )
     for value in joined(node):
         condition = verdict(custom.check, value, custom.path)
@@ -221,4 +219,5 @@ def _gather(node: Any, key_tree: KeyTree, values: list[object]) -> bool:
 
 
 def _tensor_count(key_tree: KeyTree) -> int:
-    return 1 if key_tree[1] is None else sum(_tensor_count(child) for _, child in key_tree[1])
+    keys = key_tree[1]
+    return 1 if keys is None else sum(_tensor_count(child) for _, child in keys)

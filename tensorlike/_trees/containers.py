@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from _typeshed import DataclassInstance
     from tensordict import LazyStackedTensorDict, TensorDict
 
-Children = Mapping[Hashable, object]
+Children = Mapping[Any, object]
 _Node = TypeVar("_Node")
 
 
@@ -44,12 +44,11 @@ class _Mapping(ContainerKind[Children]):
         # A plain dict, so that looking for a key cannot make a defaultdict invent it.
         return node if type(node) is dict else dict(node.items())
 
-    def rebuild(self, node: Children, changed: Children) -> object:
+    def rebuild(self, node: Any, changed: Children) -> object:
         entries = {**node, **changed}
-        make: Callable[..., object] = type(node)
         if hasattr(node, "default_factory"):
-            return make(node.default_factory, entries)
-        return entries if make is dict else make(entries)
+            return type(node)(node.default_factory, entries)
+        return entries if type(node) is dict else type(node)(entries)
 
 
 class _Sequence(ContainerKind[list[object] | tuple[object, ...]]):
@@ -67,9 +66,8 @@ class _NamedTuple(ContainerKind[NamedTuple]):
     def children(self, node: NamedTuple) -> Children:
         return {name: getattr(node, name) for name in node._fields}
 
-    def rebuild(self, node: NamedTuple, changed: Children) -> object:
-        make: Callable[..., object] = type(node)
-        return make(**{name: changed.get(name, getattr(node, name)) for name in node._fields})
+    def rebuild(self, node: Any, changed: Children) -> object:
+        return type(node)(**{**self.children(node), **changed})
 
 
 class _Dataclass(ContainerKind["DataclassInstance"]):
@@ -86,7 +84,7 @@ class _Dataclass(ContainerKind["DataclassInstance"]):
         cached = [name for name in more if isinstance(getattr(type(node), name, None), cached_property)]
         for name, value in {**more, **self.children(node), **changed}.items():
             if name not in cached:  # it would be stale
-                object.__setattr__(new, str(name), value)
+                object.__setattr__(new, name, value)
         return new
 
 

@@ -1,14 +1,14 @@
 """The structure of a tree as plain data, and reading or rebuilding another tree by it."""
 
 import itertools
-from collections.abc import Callable, Collection, Hashable
-from typing import Any, TypeAlias
+from collections.abc import Collection, Hashable
+from typing import TypeAlias
 
 from torch import Tensor, fx
 
 from tensorlike._base.errors import GuardError
-from tensorlike._base.recording import ProxyRecorder
 from tensorlike._base.stored import stored_in
+from tensorlike._base.targets import NodeTarget, recorded
 from tensorlike._trees.containers import MODULE, kind_of
 from tensorlike._trees.walks import Path, dotted, is_leaf, leaves, refuse_concealed
 
@@ -52,25 +52,29 @@ def _indices(layout: Layout) -> list[int]:
 
 
 @stored_in("tensorlike._layout")
-def read(tree: object, layout: Layout, at: Path) -> Tensors | fx.Proxy:
+@NodeTarget(has_effect=True)
+def read(tree: object, layout: Layout, at: Path) -> Tensors:
     """The tensors of `tree` by index, or a `GuardError` where it departs from `layout`.
 
     `at` names the root in messages. Traced graphs call this function, so its name and arguments are fixed.
     """
-    if isinstance(tree, fx.Proxy):
-        return record(read, tree, layout, at)  # the graph is being traced again
+    if isinstance(tree, fx.Proxy) and (call := recorded(read, (tree, layout, at))):
+        return call.result
     found: Tensors = {}
     _read(tree, layout, at, found)
     return found
 
 
 @stored_in("tensorlike._layout")
+@NodeTarget()
 def rebuild(tree: object, layout: Layout, tensors: Tensors) -> object:
     """A new tree like `tree`, which `read` has accepted, that holds `tensors`. Traced graphs call it too."""
     if isinstance(layout, int):
         return tensors[layout]
     if isinstance(tree, fx.Proxy):
-        return record(rebuild, tree, layout, {index: tensors[index] for index in _indices(layout)})
+        own = {index: tensors[index] for index in _indices(layout)}
+        if call := recorded(rebuild, (tree, layout, own)):
+            return call.result
     kind = kind_of(tree)
     assert kind is not None
     children = kind.children(tree)
@@ -95,7 +99,7 @@ def _read(node: object, layout: Layout, path: Path, found: Tensors) -> None:
         found[layout] = node
         return
     if isinstance(node, fx.Proxy):
-        traced = record(read, node, layout, path)
+        traced = read(node, layout, path)
         found.update({index: traced[index] for index in _indices(layout) if index not in found})
         return
     label, expected = layout
@@ -125,11 +129,3 @@ def key_list(keys: Collection[Hashable]) -> str:
 def _name(node: object) -> str:
     kind = kind_of(node)
     return "None" if node is None else type(node).__name__ if kind is None else kind.label(node)
-
-
-def record(target: Callable[..., Any], tree: Any, *args: object) -> Any:
-    """Leaves the call to the graph, since only then will it be known what the Proxy `tree` stands for."""
-    return ProxyRecorder(tree.tracer).record(target, (tree, *args), {})
-
-
-fx.has_side_effect(read)

@@ -77,9 +77,9 @@ def _walk(node: object, path: Path, ancestors: tuple[object, ...], found: Placed
     kind = kind_of(node)
     if kind is None:
         return
-    lineage: tuple[object, ...] = (*ancestors, node)
+    lineage = (*ancestors, node)
     # Looking for a cycle only at the limit keeps identity tests, which torch.compile lacks, off good trees.
-    if len(lineage) > MAX_DEPTH:
+    if len(ancestors) >= MAX_DEPTH:
         raise SpecError(_why_so_deep(path, lineage))
     for key, child in kind.children(node).items():
         _walk(child, (*path, key), lineage, found)

@@ -96,4 +96,5 @@ def _from_torch(tensor: Tensor) -> "array":
     dtype = mx.bool_ if name == "bool" else getattr(mx, name, None)
     if dtype is None:
         raise TypeError(f"MLX has no dtype {name}")
-    return mx.array(to_numpy(tensor), dtype)
+    values: Any = to_numpy(tensor)  # MLX's annotations leave NumPy's arrays out
+    return mx.array(values, dtype)

@@ -1,7 +1,7 @@
 """The methods that NumPy, JAX and MLX spell alike."""
 
 import importlib.util
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from tensorlike.adapters._base import TensorAdapter
@@ -13,8 +13,10 @@ class _NumpyStyleArray(Protocol):
     def shape(self) -> Sequence[int]: ...
     @property
     def dtype(self) -> Hashable: ...
-    def tolist(self) -> Any: ...
-    def item(self) -> object: ...
+    @property
+    def tolist(self) -> Callable[..., Any]: ...
+    @property
+    def item(self) -> Callable[..., object]: ...
 
 
 Array = TypeVar("Array", bound=_NumpyStyleArray)

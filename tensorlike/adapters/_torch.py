@@ -55,8 +55,8 @@ class TorchTensorAdapter(TensorAdapter[Tensor]):
 
     def get_device(self, tensor: Tensor) -> str:
         """The device's name; for a Proxy, the traced device."""
-        device = tensor.device
-        return str(device) if isinstance(device, torch.device) else device
+        device: object = tensor.device
+        return str(device) if isinstance(device, torch.device) else cast(str, device)
 
     def to_device(self, tensor: Tensor, device: str) -> Tensor:
         return tensor.to(device)

@@ -172,7 +172,8 @@ def _members(values: tuple[object, ...], named: Iterable[object] | None) -> list
         raise SpecError("give the values once: as one collection, or as separate arguments")
     if named is not None:
         return list(named)
-    return list(values[0] if len(values) == 1 and isinstance(values[0], Iterable) else values)
+    first = values[0]
+    return list(first if len(values) == 1 and isinstance(first, Iterable) else values)
 
 
 def _meets(spec: str, words: str, tensor: object, **_statistics: object) -> bool:

@@ -187,8 +187,10 @@ class TensorDictSchema:
 
     def _error(self, failure: Failure, data: object) -> SchemaError:
         key = _key(failure.path) if failure.path else None
-        cases: dict[str, object] | None = {"failure_case": [key]} if failure.kind == "missing" else None
-        if failure.bad_count:
+        cases: dict[str, object] | None = None
+        if failure.kind == "missing":
+            cases = {"failure_case": [key]}
+        elif failure.bad_count:
             indices = [index[0] if len(index) == 1 else index for index in failure.bad_indices]
             cases = {
                 "index": indices,
@@ -216,7 +218,7 @@ class TensorDictSchema:
 
 
 def _key(path: Keys) -> Key:
-    return path[0] if len(path) == 1 else path
+    return path[0] if len(path) == 1 else tuple(path)
 
 
 def _adopt(batch: Any, coerced: object) -> None:
@@ -231,10 +233,10 @@ def _adopt(batch: Any, coerced: object) -> None:
         elif new is not old and is_leaf(new):
             if hasattr(batch, "set"):
                 batch.set(key, new)
-            elif issubclass(type(batch), (dict, list)):
+            elif isinstance(batch, (dict, list)):
                 batch[key] = new
             else:
-                setattr(batch, str(key), new)
+                setattr(batch, key, new)
 
 
 def from_outline(outline: Outline) -> TensorDictSchema:
