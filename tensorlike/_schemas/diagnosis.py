@@ -1,11 +1,12 @@
 """Asks the matcher about each part of a Spec in turn, so that one fault does not hide another."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tensorlike._base.errors import BadElements, GuardError, SpecError
+from tensorlike._base.errors import GuardError, SpecError
 from tensorlike._base.level import VALUES, current_level
 from tensorlike._base.origin import Origin
 from tensorlike._match.matcher import Scope, match_value, value_text
@@ -98,9 +99,8 @@ class Diagnosis:
                 else:
                     self._add(path, "check", str(error), _false_elements(condition, value))
 
-    def _add(self, path: Keys, kind: str, message: str, elements: BadElements | tuple[()]) -> None:
-        count, indices, values = elements or (0, (), ())
-        self.failures.append(Failure(path, kind, message, count, indices, values))
+    def _add(self, path: Keys, kind: str, message: str, elements: tuple[Any, ...]) -> None:
+        self.failures.append(Failure(path, kind, message, *elements))
 
 
 def verdict(check: CustomCheck, value: object, path: Keys) -> object:
@@ -121,10 +121,11 @@ def failed_text(check: CustomCheck) -> str:
     return "failed the check " + _name_of(check)
 
 
-def _false_elements(condition: object, value: object) -> BadElements:
+def _false_elements(condition: object, value: object) -> tuple[object, ...]:
+    """The last fields of a Failure: where a check's mask is false, and what `value` holds there."""
     if not isinstance(condition, Tensor) or condition.ndim == 0:
-        return 0, (), ()
+        return ()
     count, places = first_places(~condition)
     if not isinstance(value, Tensor) or value.shape[: condition.ndim] != condition.shape:
-        return count, tuple(places), ()
+        return count, tuple(places)
     return count, tuple(places), tuple(value[place].tolist() for place in places)

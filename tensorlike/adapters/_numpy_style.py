@@ -1,7 +1,6 @@
 """The methods that NumPy, JAX and MLX spell alike."""
 
 import importlib.util
-from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from tensorlike.adapters._base import TensorAdapter
@@ -10,13 +9,11 @@ from tensorlike.adapters._convert import name_of
 
 class _NumpyStyleArray(Protocol):
     @property
-    def shape(self) -> Sequence[int]: ...
+    def shape(self) -> Any: ...  # pyre misreads NumPy's types for this and the next
     @property
-    def dtype(self) -> Hashable: ...
-    @property
-    def tolist(self) -> Callable[..., Any]: ...
-    @property
-    def item(self) -> Callable[..., object]: ...
+    def dtype(self) -> Any: ...
+    def tolist(self) -> Any: ...
+    def item(self) -> object: ...
 
 
 Array = TypeVar("Array", bound=_NumpyStyleArray)

@@ -218,7 +218,8 @@ class TensorDictSchema:
 
 
 def _key(path: Keys) -> Key:
-    return path[0] if len(path) == 1 else tuple(path)
+    is_nested = len(path) != 1
+    return path if is_nested else path[0]
 
 
 def _adopt(batch: Any, coerced: object) -> None:
