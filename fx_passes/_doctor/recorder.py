@@ -137,12 +137,13 @@ class DoctorRecorder(Recorder):
         self.tensors[step] = tensor
 
     def _take_input(self, value: object, step: Step) -> None:
-        if step.op == "placeholder" and step.target.startswith("*"):
-            self._starred[step.target.lstrip("*")] = step
+        name = str(step.target) if step.op == "placeholder" else ""
+        if name.startswith("*"):
+            self._starred[name.lstrip("*")] = step
         elif base_of(value) is not None:
             self._structures[id(value)] = (value, step)
-        elif type(value) in LITERALS and step.op == "placeholder":
-            self._literals[step.target] = (value, step)
+        elif type(value) in LITERALS and name:
+            self._literals[name] = (value, step)
 
     def adopt(self, value: object, step: Step, conduct: CallEffects, fixed_length: bool = True) -> object:
         if not self._is_wrapped():
@@ -204,8 +205,8 @@ class DoctorRecorder(Recorder):
         ask: Callable[..., object] = asks.get(source.name_of(call), lambda x, _: type(x))
         is_readable = value is not _UNREADABLE and second is not _UNREADABLE
         if is_readable and ask(value, second) != ask(_A_PROXY, second):
-            step = self._step_of_input(call.args[0], value, frame)
-            step = self.split(value)[1] if isinstance(value, Tensor) or is_traced(value) else step
+            is_recorded = isinstance(value, Tensor) or is_traced(value)
+            step = self.split(value)[1] if is_recorded else self._step_of_input(call.args[0], value, frame)
             if step := step or self._step_of_root(call.args[0], frame):
                 check = "type check" if isinstance(value, Tensor) else "class check"
                 self._note(check if raises else "isinstance", step)

@@ -51,7 +51,7 @@ class Replay:
     def _play(self) -> None:
         for step in self._steps:
             if step.op == NOTE:
-                self._note(step.target, step)
+                self._note(str(step.target), step)
             elif step.role is not Role.LOOKUP and step.op != "output":
                 self._values[step] = self._operation(step)
 
@@ -70,8 +70,8 @@ class Replay:
         return self._tracer.create_proxy("get_attr", "value", (), {})
 
     def _call(self, step: Step, args: Any, kwargs: dict[str, object]) -> object:
-        if step.op == "call_method":
-            return getattr(args[0], step.target)(*args[1:], **kwargs)
+        if not callable(step.target):
+            return getattr(args[0], str(step.target))(*args[1:], **kwargs)
         if step.target is operator.getitem:
             return args[0][args[1]]  # a guarded size is an index in a subscript, but not in a call
         return step.target(*args, **kwargs)
@@ -121,12 +121,9 @@ class Replay:
                 _QUESTIONS[kind](about[0])
             except Exception:  # noqa: BLE001  # that is the finding
                 detail = f"{note.name} needs real values, and gets Proxies"
-                self.faults.append(
-                    fault("library", note.site, detail) if note.name else fault(kind, note.site)
-                )
-        elif kind == "in-place operator":
-            update = note.args[0]
-            if isinstance(self[update.args[0]], Proxy) and (about[1] or self._is_seen_elsewhere(update)):
+                self.faults.append(fault("library", note.site, detail) if note.name else fault(kind, note.site))
+        elif kind == "in-place operator" and isinstance(update := note.args[0], Step):
+            if isinstance(substituted(update.args[0], self), Proxy) and (about[1] or self._is_seen_elsewhere(update)):
                 self.faults.append(fault(kind, note.site))
         elif kind == "unused in-place result":
             if isinstance(about[0], Proxy) and not about[0].node.is_impure():

@@ -7,9 +7,10 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
-TraceFunction = Callable[[FrameType, str, Any], Any]  # which gives the one for that frame, or None
+_Event = Literal["call", "line", "return", "exception", "opcode"]
+TraceFunction = Callable[[FrameType, _Event, object], "TraceFunction | None"]
 _Mark = tuple[FrameType, int, TraceFunction | None]  # a frame, its line, and its own trace function
 
 # By thread: its own trace function, where we know it. The others get back the one that they started with.

@@ -15,7 +15,6 @@ from fx_passes._sandbox.source import SHOWERS, name_of, uses_at
 from tensorlike._internal import Site, author_of, frame_outside
 
 _TORCH: str = os.path.dirname(torch.__file__) + os.sep
-site_of = Site.of_frame
 
 
 def enter_model(

@@ -47,7 +47,7 @@ def tuple_like(original: _Sequence, parts: Iterable[object]) -> _Sequence:
     return made
 
 
-def contents(value: object, base: object = None) -> tuple[Items, dict[str, object]]:
+def contents(value: object) -> tuple[Items, dict[str, object]]:
     """A structure's items and its attributes."""
     attributes = {name: part for name, part in attributes_of(value).items() if name not in scratch_of(value)}
     if isinstance(value, collections.defaultdict):
