@@ -121,9 +121,13 @@ class Replay:
                 _QUESTIONS[kind](about[0])
             except Exception:  # noqa: BLE001  # that is the finding
                 detail = f"{note.name} needs real values, and gets Proxies"
-                self.faults.append(fault("library", note.site, detail) if note.name else fault(kind, note.site))
+                self.faults.append(
+                    fault("library", note.site, detail) if note.name else fault(kind, note.site)
+                )
         elif kind == "in-place operator" and isinstance(update := note.args[0], Step):
-            if isinstance(substituted(update.args[0], self), Proxy) and (about[1] or self._is_seen_elsewhere(update)):
+            if isinstance(substituted(update.args[0], self), Proxy) and (
+                about[1] or self._is_seen_elsewhere(update)
+            ):
                 self.faults.append(fault(kind, note.site))
         elif kind == "unused in-place result":
             if isinstance(about[0], Proxy) and not about[0].node.is_impure():

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 _Event = Literal["call", "line", "return", "exception", "opcode"]
 TraceFunction = Callable[[FrameType, _Event, object], "TraceFunction | None"]
-_Mark = tuple[FrameType, int, TraceFunction | None]  # a frame, its line, and its own trace function
+_Mark = tuple[FrameType, int, Any]  # a frame, its line, and its own trace function
 
 # By thread: its own trace function, where we know it. The others get back the one that they started with.
 _trace_functions: dict[int, TraceFunction | None] = {}
