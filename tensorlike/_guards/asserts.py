@@ -152,7 +152,8 @@ def assert_rank(
 ) -> _T:
     """Checks that `x` has `rank` axes, or one of several such numbers, and returns `x`.
 
-    >>> images = tl.assert_rank(torch.zeros(3, 64, 64), (3, 4))  # with or without a batch axis
+    >>> tl.assert_rank(torch.zeros(3, 64, 64), (3, 4)).shape  # an image, with or without a batch axis
+    torch.Size([3, 64, 64])
     """
     enforce_options("assert_rank", x, optional, message, error, rank=required(rank, "a rank"))
     return x
@@ -185,7 +186,8 @@ def assert_device(
 ) -> _T:
     """Checks that `x` is on `device`, and returns `x`. A bare type, such as `"cuda"`, admits every index.
 
-    >>> state = tl.assert_device(torch.zeros(32, 8), nn.Linear(8, 2).weight.device)
+    >>> tl.assert_device(torch.zeros(2), nn.Linear(2, 1).weight.device)
+    tensor([0., 0.])
     """
     enforce_options("assert_device", x, optional, message, error, device=required(device, "a device"))
     return x
@@ -230,9 +232,8 @@ def assert_broadcastable(
     >>> scores, mask = torch.zeros(32, 4, 10), torch.ones(32, 1, 10)
     >>> tl.assert_broadcastable(scores, mask)
     """
-    enforce(
-        "assert_broadcastable", (first, second, *more), Spec("*#shape", optional=optional), message, error
-    )
+    values = [first, second, *more]
+    enforce("assert_broadcastable", values, Spec("*#shape", optional=optional), message, error)
 
 
 @_public
@@ -285,7 +286,8 @@ def assert_one_hot(
 ) -> _T:
     """Checks that each row of `x` along `dim` has a single 1 and otherwise 0, and returns `x`.
 
-    >>> action = tl.assert_one_hot(nn.functional.one_hot(torch.tensor([2, 0]), 3))
+    >>> tl.assert_one_hot(torch.tensor([[0, 0, 1], [1, 0, 0]])).argmax(-1)
+    tensor([2, 0])
     """
     enforce_options("assert_one_hot", x, optional, message, error, one_hot=True, dim=dim, atol=atol)
     return x
@@ -305,7 +307,8 @@ def assert_probabilities(
 
     By default, `atol` allows for the rounding of a softmax of that length and dtype.
 
-    >>> policy = tl.assert_probabilities(torch.randn(32, 4).softmax(-1))
+    >>> tl.assert_probabilities(torch.zeros(4).softmax(-1))
+    tensor([0.2500, 0.2500, 0.2500, 0.2500])
     """
     enforce_options(
         "assert_probabilities", x, optional, message, error, probabilities=True, dim=dim, atol=atol

@@ -129,7 +129,7 @@ class Dims:
         return f"Dims({', '.join(sizes)})"
 
     def __reduce__(self) -> tuple[object, ...]:
-        make: Callable[..., Dims] = Dims
+        make: Callable[..., Dims] = Dims  # its signature leaves out symbolic sizes
         return functools.partial(make, **self._bindings.real_sizes()), ()
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch.fx import Proxy
 
@@ -20,7 +20,7 @@ class Overrides:
     def apply(self, proxy: Proxy) -> None:
         """Moves `proxy` to a subclass. If its latest overrides have the same purpose, these replace them."""
         cls = type(proxy)
-        base = cls.__bases__[0] if vars(cls).get(_PURPOSE) == self.purpose else cls
+        base: Any = cls.__bases__[0] if vars(cls).get(_PURPOSE) == self.purpose else cls
         proxy.__class__ = _subclass(base, self)
 
 

@@ -139,6 +139,7 @@ def _users_line() -> Origin:
 
 
 def _first_reliance(proxy: Proxy, on: object) -> bool:
+    """Notes that Python relies on a fact about `proxy`, and says whether the graph has yet to assume it."""
     relied = vars(proxy).setdefault(_RELIED, set())
     first = on not in relied
     relied.add(on)
@@ -214,10 +215,7 @@ def _predicting(*names: str, **answering: Method) -> Overrides:
     return Overrides("predictions", {f"__{name}__": method for name, method in methods.items()})
 
 
-_REAL: dict[str, Method] = {
-    "hash": _hash,
-    **{kind.__name__: _conversion(kind) for kind in (bool, int, float)},
-}
+_REAL: dict[str, Method] = {cls.__name__: _conversion(cls) for cls in (bool, int, float)} | {"hash": _hash}
 # The special methods that a Proxy gains, by the type of its stand-in. The first type that fits is taken.
 _OVERRIDES: list[tuple[type[object], Overrides]] = [
     (TensorStandIn, _predicting("getattr", len=_len, iter=_iter)),
@@ -231,6 +229,6 @@ _OVERRIDES: list[tuple[type[object], Overrides]] = [
 
 
 def is_known_not_to_be_a_tensor(proxy: Proxy) -> bool:
-    """True for a shape, a size or a dtype."""
+    """Whether a guard has shown the Proxy to be a shape, a size or a dtype."""
     stand_in = vars(proxy).get(_STAND_IN)
     return stand_in is not None and not isinstance(stand_in, ObjectStandIn)

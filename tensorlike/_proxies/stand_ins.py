@@ -92,7 +92,8 @@ class TensorStandIn(ObjectStandIn):
             for index, size in enumerate(middle, head):
                 self._set_size(index, size)
         elif self._rank is None:
-            self._sizes = {index: UnknownSize() for index in range(-tail, head)} | self._sizes
+            for index in range(-tail, head):
+                self._sizes.setdefault(index, UnknownSize())
         elif key:
             names[key] = self.sizes()[head : self.rank() - tail]
         for index, axis in shape.positions():
@@ -125,7 +126,7 @@ class ShapeStandIn:
     def sizes(self) -> tuple[object, ...]:
         return self.tensor.sizes() if self._part is None else self._part
 
-    def __getitem__(self, index: int | slice) -> object:
+    def __getitem__(self, index: "int | slice[int | None, int | None, int | None]") -> object:
         if isinstance(index, slice):
             return ShapeStandIn(self.tensor, self.sizes[index])
         return self.tensor.size(operator.index(index)) if self._part is None else self._part[index]

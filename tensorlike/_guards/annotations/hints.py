@@ -118,8 +118,8 @@ def hint_of(annotation: object, namespace: HintNamespace, variables: Variables =
     if isinstance(annotation, (list, tuple, set, dict)):  # no type, but Specs inside must not go unseen
         parts = annotation.values() if isinstance(annotation, dict) else annotation
         return Hint(ANY.origin, hints(part for part in parts if not isinstance(part, str)))
-    if is_pytree(annotation) and hasattr(annotation, "leaftype"):
-        return Hint(annotation, hints([annotation.leaftype]))
+    if is_pytree(annotation) and (leaf := getattr(annotation, "leaftype", ...)) is not ...:
+        return Hint(annotation, hints([leaf]))
     if annotation is inspect.Parameter.empty or annotation is ANY.origin:
         return ANY
     if isinstance(annotation, (type, torch.dtype, Spec)) or annotation is ... or is_alias(annotation):

@@ -176,9 +176,8 @@ class PatternReader(HintResolver):
         return stated
 
     def _union(self, members: list[Hint]) -> "Pattern | None":
-        present = [member for member in members if member != NONE]
         # Records come first, each before its bases, and the other members keep their order.
-        present.sort(key=lambda member: -len(cls.__mro__) if (cls := self._record_class(member)) else 0)
+        present = sorted((member for member in members if member != NONE), key=self._depth, reverse=True)
         patterns = [self.pattern(member) for member in present]
         if not any(patterns):
             return None
@@ -189,14 +188,17 @@ class PatternReader(HintResolver):
         merged = _either(patterns)
         return optional(merged) if NONE in members else merged
 
-    def _record_class(self, member: Hint) -> type[object] | None:
+    def _depth(self, member: Hint) -> int:
+        """The length of a record's MRO; 0 for a member that `isinstance` cannot tell as a record."""
         cls = self.classes(member)[0].origin
-        return cls if is_record(cls) and _is_nominal(cls) else None
+        return len(cls.__mro__) if is_record(cls) and _is_nominal(cls) else 0
 
     def _of_its_class(self, member: Hint, pattern: Pattern) -> Pattern:
         """Two records may have the same fields, so in a union the class decides whose Specs hold."""
-        cls = self._record_class(member)
-        return pattern if cls is None else (tags.ALL, (tags.INSTANCE, class_name(cls)), pattern)
+        cls = self.classes(member)[0].origin
+        if is_record(cls) and _is_nominal(cls):
+            return tags.ALL, (tags.INSTANCE, class_name(cls)), pattern
+        return pattern
 
     def _plain(self, hint: Hint, outer: tuple[Hint, ...] = ()) -> "Pattern | None":
         """Tells the values of a union's member that has no Spec from those of the others. None admits all."""

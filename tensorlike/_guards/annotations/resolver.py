@@ -105,8 +105,8 @@ class HintResolver:
             if not hints.is_alias(origin):
                 return None
             namespace = self._namespace.inside(origin)
-            if hasattr(origin, "__supertype__"):
-                return hint_of(origin.__supertype__, namespace)
+            if (supertype := getattr(origin, "__supertype__", None)) is not None:  # a NewType
+                return hint_of(supertype, namespace)
             variables = hints.bound_variables(origin.__type_params__, hint, namespace)
             return hint_of(origin.__value__, namespace, variables)
         except (NameError, AttributeError, TypeError, SyntaxError) as error:

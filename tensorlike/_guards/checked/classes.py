@@ -20,11 +20,12 @@ from tensorlike._guards.annotations.resolver import has_declared_fields, is_reco
 from tensorlike._guards.bindings import Bindings
 from tensorlike._guards.checked.contract import refuse_inner_streams
 from tensorlike._guards.checked.methods import check_methods
-from tensorlike._guards.checked.pydantic_fields import is_validated_by_pydantic, validate_after
-from tensorlike._match.patterns import OWN_NAMES, Pattern, braced_value
+from tensorlike._guards.checked.pydantic_fields import validate_after
+from tensorlike._match.patterns import ALL, OWN_NAMES, Pattern, braced_value
 
 # On an `__init__` that checks, since a tracer may put the old one back. Holds the class; a copy is another.
-_ADOPTED = "_tensorlike_adopted"
+_CHECKS = "_tensorlike_checks"
+_ONLY_WRAPS = "_tensorlike_only_wraps"  # on our `__new__`: whether the class had none of its own
 _Check: TypeAlias = Callable[[object, tuple[object, ...], dict[str, object]], object]
 
 
@@ -53,7 +54,7 @@ def _read(cls: type[object], file: str, line: int, final: bool) -> _InstanceDema
     return _InstanceDemands(
         fields,
         tuple(init_only),
-        tuple(dict.fromkeys(name for part in parts for name in braced_names(part))),
+        tuple(braced_names((ALL, *parts))),
         tuple(inspect.signature(cls.__init__).parameters)[1:] if init_only else (),
         Origin(cls.__name__, file, line, cls.__qualname__.rpartition("<locals>.")[2]),
     )
@@ -106,33 +107,33 @@ def check_class(cls: type[object], frame: FrameType, locals_: Locals) -> None:
     with contextlib.suppress(NameError):  # so that a malformed Spec is reported where it is written
         _read(cls, "", 0, final=False)
     check = _checker(frame.f_code.co_filename, frame.f_lineno)
-    if is_validated_by_pydantic(cls):
+    if hasattr(cls, "__pydantic_fields__"):
         _on_subclass(cls, None)
         validate_after(cls, lambda instance: check(instance, (), {}))
         return
     _on_subclass(cls, check)
     if "__init__" in vars(cls) and has_declared_fields(cls):
-        _adopt(cls, check)
+        _wrap_init(cls, check)
     else:
-        _adopt_at_first_use(cls, check)
+        _wrap_init_on_first_use(cls, check)
 
 
 def _on_subclass(cls: Any, check: _Check | None) -> None:
     """Checks the methods of each later subclass, and with `check` its constructor."""
-    announce: classmethod[object, ..., None] | None = vars(cls).get("__init_subclass__")
+    own: classmethod[object, ..., None] | None = vars(cls).get("__init_subclass__")
 
     def __init_subclass__(subclass: type[object], /, **options: object) -> None:
-        if announce is None:
+        if own is None:
             is_heir = cls in subclass.__mro__
             holder: Any = cls if is_heir else _holder(subclass, __init_subclass__, "__init_subclass__")
             super(holder, subclass).__init_subclass__(**options)
         else:
-            announce.__get__(None, subclass)(**options)
+            own.__get__(None, subclass)(**options)
         locals_ = namespaces.class_statement_locals()
         check_methods(subclass, locals_)
         if check is not None:
             keep_locals(subclass, locals_)
-            _adopt_at_first_use(subclass, check)
+            _wrap_init_on_first_use(subclass, check)
 
     cls.__init_subclass__ = classmethod(__init_subclass__)
 
@@ -142,38 +143,33 @@ def _holder(cls: type[object], function: object, name: str) -> type[object]:
     return next(base for base in cls.__mro__ if getattr(vars(base).get(name), "__func__", None) is function)
 
 
-def _adopt_at_first_use(cls: Any, check: _Check) -> None:
+def _wrap_init_on_first_use(cls: Any, check: _Check) -> None:
     """`@dataclass` gives a class its `__init__` after any hook has run, so `__new__` wraps that."""
     own: staticmethod[..., object] | None = vars(cls).get("__new__")
-    if hasattr(getattr(own, "__func__", None), "_tensorlike_adopts_only"):  # a copy, made for `slots=True`
+    if hasattr(getattr(own, "__func__", None), _ONLY_WRAPS):  # a copy, made for `slots=True`
         return
-    adopt: Callable[[type[object]], bool] = compile_time()(lambda kind: _adopt(kind, check))
+    wrap_init: Callable[[type[object]], bool] = compile_time()(lambda kind: _wrap_init(kind, check))
 
     @compile_time()
     def next_new(kind: type[object]) -> Callable[..., object] | None:
-        return _next_new(kind, vars(cls)["__new__"].__func__)
+        """The `__new__` that would have run without ours; None for that of `object`."""
+        ours = kind.__mro__.index(_holder(kind, vars(cls)["__new__"].__func__, "__new__"))
+        later = (base.__new__ for base in kind.__mro__[ours + 1 : -1] if "__new__" in vars(base))
+        return next((new for new in later if not getattr(new, _ONLY_WRAPS, False)), None)
 
     def __new__(kind: type[object], *args: object, **kwargs: object) -> object:
-        adopt(kind)
+        wrap_init(kind)
         create = next_new(kind) if own is None else own.__func__
         return object.__new__(kind) if create is None else create(kind, *args, **kwargs)
 
-    vars(__new__)["_tensorlike_adopts_only"] = own is None
+    vars(__new__)[_ONLY_WRAPS] = own is None
     cls.__new__ = staticmethod(inline_only(__new__, callees_too=False))
     if own is None and not hasattr(cls, "__signature__"):
         cls.__signature__ = _SignatureOfInit()
 
 
-def _next_new(cls: type[object], after: object) -> Callable[..., object] | None:
-    """The `__new__` that would have run without ours; None for that of `object`."""
-    for base in cls.__mro__[cls.__mro__.index(_holder(cls, after, "__new__")) + 1 : -1]:
-        if "__new__" in vars(base) and not getattr(base.__new__, "_tensorlike_adopts_only", False):
-            return base.__new__
-    return None
-
-
 class _SignatureOfInit:
-    """Or `inspect.signature` would show that of the `__new__` that we added."""
+    """Makes `inspect.signature` of a class show its `__init__`, and not the `__new__` that we added."""
 
     def __get__(self, instance: object, owner: type[object]) -> inspect.Signature:
         if instance is not None:
@@ -181,9 +177,9 @@ class _SignatureOfInit:
         return inspect.signature(MethodType(owner.__init__, owner))
 
 
-def _adopt(cls: Any, check: _Check) -> bool:
+def _wrap_init(cls: Any, check: _Check) -> bool:
     """Makes the `__init__` of `cls` end with `check`, unless it does already."""
-    if _is_adopted(cls):
+    if _has_checked_init(cls):
         return False
     own: Callable[..., None] | None = vars(cls).get("__init__")
 
@@ -194,14 +190,14 @@ def _adopt(cls: Any, check: _Check) -> bool:
         else:
             own(self, *args, **kwargs)
         # The `__init__` of a subclass may set further fields, so the check is left to it.
-        if type(self) is cls or not _is_adopted(type(self)):
+        if type(self) is cls or not _has_checked_init(type(self)):
             check(self, args, kwargs)
 
-    setattr(__init__, _ADOPTED, cls)
+    setattr(__init__, _CHECKS, cls)
     cls.__init__ = inline_only(__init__, callees_too=False)
     return True
 
 
 @compile_time()
-def _is_adopted(cls: type[object]) -> bool:
-    return getattr(vars(cls).get("__init__"), _ADOPTED, None) is cls
+def _has_checked_init(cls: type[object]) -> bool:
+    return getattr(vars(cls).get("__init__"), _CHECKS, None) is cls

@@ -32,9 +32,9 @@ VAR_POSITIONAL, KEYWORD_ONLY, VAR_KEYWORD = "VAR_POSITIONAL", "KEYWORD_ONLY", "V
 
 
 class _CallDemands(NamedTuple):
-    """The annotations, read. Dynamo takes it as a constant, so its lines stay plain; it can hold no dict."""
+    """The patterns of a call. Dynamo takes it as a constant, so that line numbers do not turn symbolic."""
 
-    patterns: tuple[tuple[str, Pattern, Origin], ...]
+    patterns: tuple[tuple[str, Pattern, Origin], ...]  # by argument; a constant can hold no dict
     braced: tuple[tuple[str, str], ...]  # each `{...}`, and the argument that it starts with
 
 
@@ -89,8 +89,7 @@ class Contract:
         # The items of an iterable come last, so that they see the names of all other arguments.
         order = sorted(patterns, key=lambda name: name == RESULT or _has_tag(patterns[name], tags.ITERABLE))
         patterns = _sharing_a_lone_record({name: patterns[name] for name in order})
-        names = (name for pattern in patterns.values() for name in braced_names(pattern))
-        braced = {name: re.split(r"[{.}]", name)[1] for name in names}
+        braced = {name: re.split(r"[{.}]", name)[1] for name in braced_names((tags.ALL, *patterns.values()))}
         for name, first in braced.items():
             if first not in self.signature.parameters:
                 raise SpecError(f"{name} does not start with an argument of {self._site.function}")
@@ -235,9 +234,8 @@ def _sharing_a_lone_record(patterns: dict[str, Pattern]) -> dict[str, Pattern]:
     """Lets a record share the call's names if it is the only one; two batches may differ in size."""
 
     def count(pattern: Pattern) -> int:
-        return (
-            int(has_specs(pattern)) if pattern[0] == tags.OWN_NAMES else sum(map(count, subpatterns(pattern)))
-        )
+        is_record = pattern[0] == tags.OWN_NAMES
+        return int(has_specs(pattern)) if is_record else sum(map(count, subpatterns(pattern)))
 
     def shared(pattern: Pattern) -> Pattern:
         if pattern[0] in (tags.OPTIONAL, tags.EITHER, tags.ALL):

@@ -54,11 +54,11 @@ def checked_callable(target: object, locals_: Locals) -> Any:
     if isinstance(target, FunctionType):
         return target if contract_of(target) else _checked_through(target, locals_)
     if hasattr(target, "__wrapped__"):
-        raise _swap_them(target)
+        raise _out_of_reach(target)
     raise SpecError(f"@checked takes a function, a method or a class, got {type(target).__name__}")
 
 
-def _swap_them(target: object) -> SpecError:
+def _out_of_reach(target: object) -> SpecError:
     name = getattr(target, "__name__", "its function")
     return SpecError(
         f"@checked cannot tell what the decorator below it passes to {name}; "
@@ -76,21 +76,22 @@ def _checked_through(function: FunctionType, locals_: Locals) -> FunctionType:
     return _rebuilt(function, inner, locals_)
 
 
-def _held(function: FunctionType) -> list[object]:
+def _captured(function: FunctionType) -> list[object]:
+    """The values in its closure and its defaults."""
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     return [*map(_content, function.__closure__ or ()), *defaults]
 
 
 def _can_swap(wrapper: FunctionType, inner: object) -> bool:
     """Whether the wrapper holds the function directly, and has no second way to it that would miss checks."""
-    others = [value for value in _held(wrapper) if value is not inner and value is not wrapper]
-    return any(value is inner for value in _held(wrapper)) and not _leads_to(others, inner)
+    others = [value for value in _captured(wrapper) if value is not inner and value is not wrapper]
+    return any(value is inner for value in _captured(wrapper)) and not _leads_to(others, inner)
 
 
 def _rebuilt(wrapper: FunctionType, inner: object, locals_: Locals) -> FunctionType:
     """What the decorator would have made of the checked function."""
     if not _can_swap(wrapper, inner):
-        raise _swap_them(wrapper)
+        raise _out_of_reach(wrapper)
     replacement: object = checked_callable(inner, locals_)
     itself = CellType()
     cells = {id(inner): CellType(replacement), id(wrapper): itself}
@@ -138,15 +139,12 @@ def _hidden_function(wrapper: FunctionType, locals_: Locals, depth: int = 8) -> 
             continue
         reader = PatternReader(HintNamespace(inspect.unwrap(inner).__globals__, locals_, {}), final=False)
         # One that was defined beside the wrapper is its helper.
-        if _home(inner) != _home(wrapper) and reader.may_hold_specs(inner.__annotations__.values()):
+        is_helper = inner.__qualname__.rpartition(".")[0] == wrapper.__qualname__.rpartition(".")[0]
+        if not is_helper and reader.may_hold_specs(inner.__annotations__.values()):
             return inner
         if depth > 0 and _hidden_function(inner, locals_, depth - 1) is not None:
             return inner
     return None
-
-
-def _home(function: FunctionType) -> str:
-    return function.__qualname__.rpartition(".")[0]
 
 
 def _leads_to(values: list[object], target: object, depth: int = 4) -> bool:
@@ -175,7 +173,7 @@ def _only_forwards(wrapper: object) -> bool:
         return True
     if "__beartype_wrapper" in vars(wrapper) and "__beartype_wrapper" not in vars(inner):
         return True
-    if any(value is wrapper for value in _held(wrapper)):  # it keeps state in its own attributes
+    if any(value is wrapper for value in _captured(wrapper)):  # it keeps state in its own attributes
         return False
     cells = zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True)
     try:

@@ -22,7 +22,7 @@ _SCHEMAS = "pydantic_core.core_schema"  # loaded by the time that pydantic asks 
 
 
 def teach_pydantic() -> None:
-    """Pydantic asks each item of an `Annotated` for this method. `Spec` itself lies below the reader."""
+    """Gives `Spec` the method that pydantic looks for. `Spec` cannot import the reader that it needs."""
     setattr(Spec, "__get_pydantic_core_schema__", _core_schema)  # noqa: B010 (checkers forbid `=`)
 
 
@@ -68,6 +68,7 @@ class _Validator:
 
 
 def _size(name: str, fields: SimpleNamespace, owner: type[object] | None) -> object:
+    """The value of a `{...}`, from the fields so far or else from the class."""
     first = name.strip("{}").removeprefix("self.").partition(".")[0]
     source = fields if hasattr(fields, first) else owner
     if not hasattr(source, first) or first in vars(source).get("__pydantic_fields__", ()):
@@ -75,10 +76,6 @@ def _size(name: str, fields: SimpleNamespace, owner: type[object] | None) -> obj
             f"pydantic validates fields in order, so {name} needs a valid field {first!r} before it"
         )
     return braced_value(name, source, {"self": source})
-
-
-def is_validated_by_pydantic(cls: type[object]) -> bool:
-    return hasattr(cls, "__pydantic_fields__")
 
 
 def validate_after(cls: Any, check: Callable[[object], object]) -> None:

@@ -8,6 +8,8 @@ from tensorlike._base.torch_private import inline_only
 from tensorlike._guards.dims import Dims, bindings_of, thread
 from tensorlike._match.patterns import EITHER, ITERABLE, OPTIONAL, STREAM, Pattern, claimants, is_lazy
 
+# The three ways in which a value passes through a stream, in the words of a message.
+_YIELDED, _SENT, _RETURNED = "an item of ", "a value sent to ", "the last value of "
 _Source = TypeVar("_Source")
 _Body: TypeAlias = abc.Generator[object, object, object]
 
@@ -19,18 +21,17 @@ def admitted(value: Any, pattern: Pattern, origin: Origin, dims: Dims) -> object
     if stream is None:
         bindings_of(dims).enforce(value, pattern, origin)
         return value
-    demands = [_ItemDemand((*stream[1:], None, None)[:3], origin, dims)]
+    demands = [_ItemDemand(dict(zip((_YIELDED, _SENT, _RETURNED), stream[1:], strict=False)), origin, dims)]
     if isinstance(value, _CheckedStream):  # or one that a loop passes in and gets back would nest without end
-        demands += [demand for demand in value._tl_items.demands if demand.origin != origin]
+        demands += [demand for demand in value._tl_demands if demand.origin != origin]
         value = value._tl_source
-    items = _Items(demands)
     if hasattr(value, "__anext__") and stream[0] == STREAM:
-        return _AsyncIterator(value, items)
+        return _AsyncIterator(value, demands)
     if hasattr(value, "__next__"):
-        return _Generator(value, items) if hasattr(value, "throw") else _Iterator(value, items)
+        return _Generator(value, demands) if hasattr(value, "throw") else _Iterator(value, demands)
     if not hasattr(value, "__iter__"):
-        return _AsyncIterable(value, items)
-    return _SizedIterable(value, items) if hasattr(value, "__len__") else _Iterable(value, items)
+        return _AsyncIterable(value, demands)
+    return _SizedIterable(value, demands) if hasattr(value, "__len__") else _Iterable(value, demands)
 
 
 def _stream_for(value: object, pattern: Pattern) -> "Pattern | None":
@@ -45,40 +46,25 @@ def _stream_for(value: object, pattern: Pattern) -> "Pattern | None":
 class _ItemDemand(NamedTuple):
     """What one `@checked` call demands of the items of a stream."""
 
-    patterns: "tuple[Pattern | None, ...]"  # for what is yielded, sent and returned
+    patterns: "dict[str, Pattern | None]"  # by the way in which the value passes
     origin: Origin
     dims: Dims
-
-
-class _Items:
-    """Checks items. Each sees the call's names and binds others for itself: a last batch may be smaller."""
-
-    def __init__(self, demands: list[_ItemDemand]) -> None:
-        self.demands = demands
-
-    def yielded(self, value: object) -> object:
-        return self._held(value, 0, "an item of ")
-
-    def sent(self, value: object) -> object:
-        return None if value is None else self._held(value, 1, "a value sent to ")
-
-    def returned(self, value: object) -> object:
-        return self._held(value, 2, "the last value of ")
-
-    @inline_only
-    def _held(self, value: object, index: int, role: str) -> object:
-        for patterns, origin, dims in self.demands:
-            if (pattern := patterns[index]) is not None:
-                bindings_of(dims).fork().enforce(value, pattern, origin.named(role + origin.label))
-        return value
 
 
 class _CheckedStream(Generic[_Source]):
     """Takes the place of a stream. It has the attributes of its source, such as a loader's `dataset`."""
 
-    def __init__(self, source: _Source, items: _Items) -> None:
+    def __init__(self, source: _Source, demands: list[_ItemDemand]) -> None:
         self._tl_source = source
-        self._tl_items = items
+        self._tl_demands = demands
+
+    @inline_only
+    def _tl_checked(self, value: object, role: str = _YIELDED) -> object:
+        """An item sees the call's names, and binds others for itself, since a last batch may be smaller."""
+        for patterns, origin, dims in self._tl_demands:
+            if (pattern := patterns.get(role)) is not None and not (role == _SENT and value is None):
+                bindings_of(dims).fork().enforce(value, pattern, origin.named(role + origin.label))
+        return value
 
     def __getattr__(self, name: str) -> object:
         if name.startswith(("_tl_", "__")):
@@ -94,7 +80,7 @@ class _CheckedStream(Generic[_Source]):
 
 class _Iterable(_CheckedStream[abc.Iterable[object]]):
     def __iter__(self) -> "_Iterator":
-        return _Iterator(iter(self._tl_source), self._tl_items)
+        return _Iterator(iter(self._tl_source), self._tl_demands)
 
 
 class _SizedIterable(_Iterable):
@@ -114,7 +100,7 @@ class _Iterator(_CheckedStream[abc.Iterator[object]]):
         return self
 
     def __next__(self) -> object:
-        return self._tl_items.yielded(next(self._tl_source))
+        return self._tl_checked(next(self._tl_source))
 
 
 class _Generator(_Iterator):
@@ -124,7 +110,7 @@ class _Generator(_Iterator):
         return self._step(next, self._tl_source)
 
     def send(self, value: object) -> object:
-        return self._step(self._tl_source.send, self._tl_items.sent(value))
+        return self._step(self._tl_source.send, self._tl_checked(value, _SENT))
 
     def throw(self, *error: object) -> object:
         return self._step(self._tl_source.throw, *error)
@@ -137,14 +123,14 @@ class _Generator(_Iterator):
         try:
             item = resume(*arguments)
         except StopIteration as stop:
-            self._tl_items.returned(stop.value)
+            self._tl_checked(stop.value, _RETURNED)
             raise
-        return self._tl_items.yielded(item)
+        return self._tl_checked(item)
 
 
 class _AsyncIterable(_CheckedStream[abc.AsyncIterable[object]]):
     def __aiter__(self) -> "_AsyncIterator":
-        return _AsyncIterator(aiter(self._tl_source), self._tl_items)
+        return _AsyncIterator(aiter(self._tl_source), self._tl_demands)
 
 
 class _AsyncIterator(_CheckedStream[Any]):
@@ -152,13 +138,13 @@ class _AsyncIterator(_CheckedStream[Any]):
         return self
 
     async def __anext__(self) -> object:
-        return self._tl_items.yielded(await anext(self._tl_source))
+        return self._tl_checked(await anext(self._tl_source))
 
     async def asend(self, value: object) -> object:
-        return self._tl_items.yielded(await self._tl_source.asend(self._tl_items.sent(value)))
+        return self._tl_checked(await self._tl_source.asend(self._tl_checked(value, _SENT)))
 
     async def athrow(self, *error: object) -> object:
-        return self._tl_items.yielded(await self._tl_source.athrow(*error))
+        return self._tl_checked(await self._tl_source.athrow(*error))
 
 
 class Resumed:
@@ -171,7 +157,7 @@ class Resumed:
     def __iter__(self) -> "Resumed":
         return self
 
-    def __await__(self) -> _Body:
+    def __await__(self) -> abc.Generator[object, None, object]:
         return (yield from self)
 
     def __next__(self) -> object:

@@ -69,9 +69,9 @@ async def wrapper{signature}:
 
 
 class _Annotations(dict[str, object]):
-    """Other decorators, such as `singledispatch`, need the annotations of all arguments.
+    """Annotations whose `get` gives only plain types, since the stock tracer writes those into its code.
 
-    The stock tracer asks with `get`, and writes the answer into generated code, where most would not work.
+    Other decorators, such as `singledispatch`, read the items, and need the annotations of all arguments.
     """
 
     def get(self, name: str, default: object = None, /) -> Any:  # pyre-ignore[14]: one form for all overloads

@@ -23,6 +23,7 @@ from typing_extensions import NotRequired, Required, TypeAliasType, TypedDict, T
 import fx_passes
 import tensorlike as tl
 from tensorlike import GuardError, Spec, SpecError
+from tensorlike._guards.checked import contract_of
 from tests.tensorlike.captures import CAPTURES, captured, reloaded
 
 N = Annotated[Tensor, Spec("n")]
@@ -332,3 +333,28 @@ def test_locals_that_only_another_local_names():
 
     with pytest.raises(GuardError):
         function(Local(ones(())))
+
+
+def test_a_contract_gives_the_class_of_each_record():
+    @dataclasses.dataclass
+    class Inner:
+        x: N
+
+    @dataclasses.dataclass
+    class Twin:
+        x: N
+
+    @dataclasses.dataclass
+    class Outer:
+        x: N
+        inner: Inner
+
+    @tl.checked
+    def function(outer: Outer, twin: Twin, protocol: HasItem): ...
+
+    contract = contract_of(function)
+    outer, twin, protocol = (pattern[1] for pattern in contract.patterns().values())
+    assert contract.record_class("outer", outer) is Outer
+    assert contract.record_class("outer", dict(outer[1:])["inner"][1]) is Inner
+    assert contract.record_class("twin", twin) is Twin
+    assert contract.record_class("protocol", protocol) is None
