@@ -93,7 +93,7 @@ class Bindings:
         learn_sizes(sizes, trace.known)
         for value, clause in zip(values, clauses, strict=True):
             if isinstance(value, Proxy) and isinstance(text := clause[0], str):
-                learn(value, parsed_spec(text), Origin.of(clause[1:]).label, trace.known)
+                learn(value, parsed_spec(text), str(clause[1]), trace.known)
 
     def real_sizes(self) -> dict[str, Sizes]:
         return {name: binding[0] for name, binding in self.scope.items()}

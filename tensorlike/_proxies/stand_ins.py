@@ -105,8 +105,8 @@ class TensorStandIn(ObjectStandIn):
 
     def _set_rank(self, rank: int) -> None:
         if rank != self._rank:
-            known = self._sizes
-            self._rank, self._sizes = rank, {index: UnknownSize() for index in range(rank)}
+            unknown: dict[int, object] = {index: UnknownSize() for index in range(rank)}
+            known, self._rank, self._sizes = self._sizes, rank, unknown
             for index in [*range(rank), *range(-rank, 0)]:
                 self._set_size(index, known.get(index))
 

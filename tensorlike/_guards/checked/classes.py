@@ -75,7 +75,8 @@ def _checker(file: str, line: int) -> _Check:
         if braced:
             bindings.give({name: braced_value(name, instance, {"self": instance}) for name in braced})
         for name, pattern in init_only:
-            given = {**dict(zip(parameters, args, strict=False)), **kwargs}
+            # Not `zip`, whose `strict=False` the dynamo of torch 2.9 takes for True.
+            given = {**{key: args[index] for index, key in enumerate(parameters[: len(args)])}, **kwargs}
             if name in given or hasattr(instance, name):  # the class holds the default
                 value = given[name] if name in given else getattr(instance, name)
                 bindings.enforce(value, pattern, origin.named(f"{origin.label}.{name}"))

@@ -9,7 +9,8 @@ from tensorlike._guards.dims import Dims, bindings_of, thread
 from tensorlike._match.patterns import EITHER, ITERABLE, OPTIONAL, STREAM, Pattern, claimants, is_lazy
 
 # The three ways in which a value passes through a stream, in the words of a message.
-_YIELDED, _SENT, _RETURNED = "an item of ", "a value sent to ", "the last value of "
+_ROLES = ("an item of ", "a value sent to ", "the last value of ")
+_YIELDED, _SENT, _RETURNED = _ROLES
 _Source = TypeVar("_Source")
 _Body: TypeAlias = abc.Generator[object, object, object]
 
@@ -21,7 +22,7 @@ def admitted(value: Any, pattern: Pattern, origin: Origin, dims: Dims) -> object
     if stream is None:
         bindings_of(dims).enforce(value, pattern, origin)
         return value
-    demands = [_ItemDemand(dict(zip((_YIELDED, _SENT, _RETURNED), stream[1:], strict=False)), origin, dims)]
+    demands = [_ItemDemand({_ROLES[index]: part for index, part in enumerate(stream[1:])}, origin, dims)]
     if isinstance(value, _CheckedStream):  # or one that a loop passes in and gets back would nest without end
         demands += [demand for demand in value._tl_demands if demand.origin != origin]
         value = value._tl_source
@@ -40,7 +41,7 @@ def _stream_for(value: object, pattern: Pattern) -> "Pattern | None":
     if pattern[0] == EITHER and is_lazy(value, STREAM):
         members = claimants(value, tuple(pattern))
         return _stream_for(value, members[0]) if len(members) == 1 else None
-    return pattern if pattern[0] in (ITERABLE, STREAM) and is_lazy(value, pattern[0]) else None
+    return pattern if pattern[0] in (ITERABLE, STREAM) and is_lazy(value, str(pattern[0])) else None
 
 
 class _ItemDemand(NamedTuple):

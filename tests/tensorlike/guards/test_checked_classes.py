@@ -148,6 +148,14 @@ def test_an_instance_made_inside_a_model(kind, capture):
         model(ones(3), ones(4))
 
 
+@pytest.mark.parametrize("capture", CAPTURES)
+def test_an_init_var_given_by_keyword_inside_a_model(capture):
+    run, error = captured(capture, lambda a, b: InitOnly(a, b=b).a + 1, (ones(2), ones(2)))
+    assert run(ones(3), ones(3)).tolist() == [2, 2, 2]
+    with pytest.raises(error):
+        run(ones(3), ones(4))
+
+
 def test_a_subclass_keeps_its_hooks_and_its_locals():
     seen = []
 
