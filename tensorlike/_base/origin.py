@@ -18,7 +18,6 @@ from tensorlike._base.torch_private import compile_time, dynamo_stack
 CallSite: TypeAlias = tuple[CodeType, int]
 # An `Origin` as a node holds it: a plain tuple, which may lack the fields that are at their default.
 StoredOrigin: TypeAlias = tuple[str | int | None, ...]
-__all__ = ["CallSite", "Origin", "caller", "calls_at", "failure", "is_ours", "label_of", "location"]
 
 _UNNAMED = "value"
 _LONGEST_LABEL = 60
@@ -158,7 +157,3 @@ def _label(site: Site, end: tuple[int | None, int] | None, guard: str, argument:
         return f"argument {argument + 1}"
     text = ast.unparse(written[argument])
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 3] + "..."
-
-
-def calls_at(file: str, line: int) -> list[ast.Call]:
-    return Site(file, line).calls()

@@ -26,10 +26,6 @@ class NodeTarget:
 
     def __call__(self, target: Function) -> Function:
         NODE_TARGETS[target] = self
-        if self.is_guard:
-            GUARD_TARGETS[target] = None if self.kind == "varies" else self.kind
-        if self.only_reads:
-            vars(target)["only_reads"] = True
         if self.is_guard or self.has_effect:
             has_side_effect(target)
         return guard(target) if self.is_guard or self.inlined else target
@@ -41,15 +37,12 @@ class NodeTarget:
     @staticmethod
     def of(target: object) -> "NodeTarget":
         """The entry for a node's target; a blank one if that is not ours."""
-        if target not in NODE_TARGETS and target in GUARD_TARGETS:
-            return NodeTarget("value")
         if target not in NODE_TARGETS and getattr(target, "only_reads", False):
             return NodeTarget(only_reads=True)
         return NODE_TARGETS.get(target, _FOREIGN)
 
 
 NODE_TARGETS: dict[object, NodeTarget] = {}
-GUARD_TARGETS: dict[object, str | None] = {}
 _FOREIGN = NodeTarget()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar, overload
 
 import torch
 
@@ -55,6 +55,25 @@ def remembered(
     return fast
 
 
+@overload
+def generate(
+    parameters: Sequence[str],
+    entries: Sequence[Entry],
+    *,
+    binds: Literal[True],
+    scoped: bool = ...,
+    givens: Mapping[str, str] | None = ...,
+    assumed: bool = ...,
+) -> Callable[..., Scope | None]: ...
+@overload
+def generate(
+    parameters: Sequence[str],
+    entries: Sequence[Entry],
+    *,
+    scoped: bool = ...,
+    givens: Mapping[str, str] | None = ...,
+    assumed: bool = ...,
+) -> Callable[..., bool | None]: ...
 def generate(
     parameters: Sequence[str],
     entries: Sequence[Entry],
@@ -63,7 +82,7 @@ def generate(
     binds: bool = False,
     givens: Mapping[str, str] | None = None,
     assumed: bool = False,
-) -> Callable[..., Scope | None]:
+) -> Callable[..., object]:
     """A function of `parameters` that checks the `entries` in order.
 
     If `scoped`, it starts from the names in a parameter called `scope`. It returns the resulting scope if

@@ -21,7 +21,7 @@ from tensorlike._base.origin import Origin, StoredOrigin, caller
 from tensorlike._base.recording import recorder_for, stored_origin, warn_if_frozen
 from tensorlike._base.stored import stored_in
 from tensorlike._base.symbolic import is_decided, may_be_symbolic, refuted
-from tensorlike._base.targets import GUARD_TARGETS, NodeTarget, recorded
+from tensorlike._base.targets import NodeTarget, recorded
 from tensorlike._base.torch_private import (
     assert_symbolic,
     for_dynamo,
@@ -54,9 +54,6 @@ _NO_CONDITIONS: tuple[type[object], ...] = (
     MethodType,
     BuiltinMethodType,
 )
-
-__all__ = ["GUARD_TARGETS", "NOT_NONE", "TENSOR", "Clause", "bound_size", "guard_target", "recorded"]
-__all__ += ["bound", "has_type", "match", "match_options", "mutable", "no_alias", "require"]
 
 
 def guard_target(kind: Any) -> NodeTarget:

@@ -11,7 +11,7 @@ import operator
 import re
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias, cast, overload
+from typing import NamedTuple, TypeAlias, cast, overload
 
 import torch
 from torch import Tensor
@@ -77,27 +77,6 @@ class End(NamedTuple):
             if isinstance(bound, tuple)
             else convert(bound)
         )
-
-
-# TEMPORARY
-Side = End
-SIDES = {name: End(name) for name in _ADMITS}
-FLOATS = Precision.FLOATS
-
-
-def mapped(bound: Any, convert: Any) -> Any:
-    return End("", bound).mapped(convert)
-
-
-def limit_for(bound: float, dtype: torch.dtype, slack: float = 0) -> float:
-    return Precision.of(dtype).limit(bound, slack)
-
-
-def held_by(dtype: torch.dtype, members: tuple[float, ...]) -> tuple[float, ...]:
-    return Precision.of(dtype).held(members)
-
-
-# END
 
 
 def _listed(value: object) -> object:

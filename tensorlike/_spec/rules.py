@@ -193,13 +193,6 @@ def _listed(numbers: tuple[Bound, ...]) -> str:
     return text if len(text) <= 80 else text[:76] + " ..."
 
 
-# TEMPORARY
-TIGHTEST, LOOSEST = Precision.TIGHTEST, Precision.LOOSEST
-PARTIAL_SUMS, ANY_AXIS_DRIFT = Precision.PARTIAL_SUMS, Precision.ANY_AXIS_DRIFT
-row_errors, log_roundings = Precision.of, Precision.log_roundings
-# END
-
-
 def _row_breaches(tensor: Tensor, rules: Rules) -> Iterator[_Breach]:
     precision, dim = Precision.of(tensor.dtype), rules.dim
     values = tensor if tensor.dtype == torch.float64 else tensor.float()

@@ -33,7 +33,7 @@ class Axis(NamedTuple):
     broadcasts: bool = False
 
     def names(self) -> list[str]:
-        return names_in(self.value)
+        return _names_in(self.value)
 
     def evaluate(
         self,
@@ -41,7 +41,9 @@ class Axis(NamedTuple):
         operators: Mapping[str, Callable[..., _Size | int]] | None = None,
     ) -> _Size | int:
         """The size that the axis must have. `operators` replaces Python's arithmetic for some symbols."""
-        return _evaluated(self.value, size_of, OPERATORS if operators is None else {**OPERATORS, **operators})
+        return _evaluated(
+            self.value, size_of, _OPERATORS if operators is None else {**_OPERATORS, **operators}
+        )
 
 
 class Shape(NamedTuple):
@@ -76,7 +78,7 @@ def _power(base: float, exponent: float) -> object:
     return base**exponent
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+_OPERATORS: dict[str, Callable[..., Any]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -98,9 +100,9 @@ _SYMBOLS: dict[type[ast.AST], str] = {
 }
 
 
-def names_in(expression: Expression) -> list[str]:
+def _names_in(expression: Expression) -> list[str]:
     if isinstance(expression, tuple):
-        return names_in(expression[1]) + names_in(expression[2])
+        return _names_in(expression[1]) + _names_in(expression[2])
     return [expression] if isinstance(expression, str) and expression else []
 
 
@@ -113,10 +115,6 @@ def _evaluated(
         symbol, left, right = expression
         return operators[symbol](_evaluated(left, size_of, operators), _evaluated(right, size_of, operators))
     return size_of(expression) if isinstance(expression, str) else expression
-
-
-def evaluate(expression: Expression, sizes: dict[str, Any]) -> Any:  # TEMPORARY
-    return _evaluated(expression, lambda name: sizes[name], OPERATORS)
 
 
 def shape_text(alternatives: tuple[Shape, ...]) -> str:

@@ -15,8 +15,7 @@ from tensorlike._base.stored import stored_in
 from tensorlike._base.symbolic import is_jit_size, specialized
 from tensorlike._base.torch_private import compile_time
 from tensorlike._spec.arrays import device_fits
-from tensorlike._spec.bounds import read_flag
-from tensorlike._spec.bounds import whole_number as whole_number
+from tensorlike._spec.bounds import read_flag, whole_number
 from tensorlike._spec.dtypes import parse_dtypes, torch_dtypes
 from tensorlike._spec.rules import Rules
 from tensorlike._spec.shapes import Shape, parse_shape, shape_text
@@ -25,7 +24,6 @@ ShapeLike: TypeAlias = "str | Sequence[int | str | torch.SymInt | EllipsisType |
 BoundLike: TypeAlias = "float | Sequence[BoundLike]"
 _Option = TypeVar("_Option")
 
-ANY_SHAPE: tuple[Shape, ...] = parse_shape("...")
 _NO_RULES = Rules()
 _METADATA = ("dtype", "device", "library", "optional")
 
@@ -46,7 +44,7 @@ class ParsedSpec(NamedTuple):
         """For the keyword arguments of `Spec`, among which `rank` may stand for the shape."""
         given: dict[str, Any] = dict(options)
         if "rank" in given:
-            given["shape"] = ranks_shape(given.pop("rank"))
+            given["shape"] = _ranks_shape(given.pop("rank"))
         return parsed_spec(str(Spec(**given)))
 
     def says_shape(self) -> bool:
@@ -223,7 +221,7 @@ def split_shape(shape: object) -> tuple[str, dict[str, object]]:
     return " ".join(tokens), sizes
 
 
-def ranks_shape(ranks: object) -> str:
+def _ranks_shape(ranks: object) -> str:
     """Shape text for one rank or a collection of them."""
     ranks = specialized(ranks) if is_dynamo_compiling() else ranks
     several = ranks if isinstance(ranks, (tuple, list, set, frozenset, range)) else (ranks,)
