@@ -4,7 +4,7 @@ import ast
 import functools
 from collections.abc import Iterator
 
-from fx_passes._fix.names import path_of
+from fx_passes._fix.syntax import arguments_of, method_name, path_of
 
 
 def constructor_of(owner: ast.ClassDef) -> ast.FunctionDef | None:
@@ -13,7 +13,7 @@ def constructor_of(owner: ast.ClassDef) -> ast.FunctionDef | None:
 
 
 def always_set(lineage: list[ast.ClassDef], method: str, module: list[ast.stmt]) -> set[str]:
-    """`lineage` is a class after its bases. What is set after `self` was handed on comes too late."""
+    """The attributes that the constructors set before they hand `self` on. `lineage` has the bases first."""
     if not lineage or (method.startswith("__") and method != "__call__"):
         return set()
     names = {member.name for member in lineage}
@@ -28,11 +28,9 @@ def always_set(lineage: list[ast.ClassDef], method: str, module: list[ast.stmt])
     calls_back = method != "forward" and not bases <= names | {"Module", "ABC", "object"}
     found: set[str] = set()
     for member in lineage:
-        heirs = [
-            each for other, each in constructors.items() if each and member.name in map(path_of, other.bases)
-        ]
-        if not all("__init__" in map(_method_of, ast.walk(heir)) for heir in heirs):
-            continue
+        heirs = [constructors[other] for other in family if member.name in map(path_of, other.bases)]
+        if not all("__init__" in map(method_name, ast.walk(heir)) for heir in heirs if heir):
+            continue  # an heir's constructor may skip this one
         constructor = constructors.get(member)
         for statement in constructor.body if constructor else ():
             if any(_hands_on(node, methods, calls_back) for node in ast.walk(statement)):
@@ -41,16 +39,12 @@ def always_set(lineage: list[ast.ClassDef], method: str, module: list[ast.stmt])
     return found - _unsteady(tuple(family), frozenset(methods))
 
 
-def _method_of(node: ast.AST) -> str:
-    return getattr(node.func, "attr", "") if isinstance(node, ast.Call) else ""
-
-
 def _hands_on(node: ast.AST, methods: set[str], calls_back: bool) -> bool:
     if not isinstance(node, ast.Call):
         return isinstance(node, ast.Return)
-    if _method_of(node) == "__init__" or path_of(node.func) == "super":
+    if method_name(node) == "__init__" or path_of(node.func) == "super":
         return calls_back
-    used = map(path_of, [node.func, *node.args, *(word.value for word in node.keywords)])
+    used = map(path_of, [node.func, *arguments_of(node)])
     return any(path == "self" or (path.startswith("self.") and path[5:] in methods) for path in used)
 
 

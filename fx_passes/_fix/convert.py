@@ -2,7 +2,6 @@
 
 import ast
 import importlib.util
-import itertools
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -13,8 +12,8 @@ from fx_passes._fix.editing import Edit, edited, with_import
 from fx_passes._fix.find_checks import has_star_import, plans_in, torch_import
 from fx_passes._fix.flow import Check
 from fx_passes._fix.formatting import Style
-from fx_passes._fix.names import bindings
 from fx_passes._fix.program.project import Project
+from fx_passes._fix.syntax import bindings
 
 _USUAL_WIDTH, _GREATEST_WIDTH = 88, 120
 _ANY_NAME = (b"globals()", b"exec(")
@@ -55,19 +54,11 @@ def _convert(source: bytes, project: Project, file: Path) -> Conversion:
     is_shared = has_star_import(tree) or project.is_starred(file) or any(word in source for word in _ANY_NAME)
     library, new_import = _library(tree, min(check.lineno for check in plans), is_shared)
     checks = [node for node in ast.walk(tree) if isinstance(node, (ast.Assert, ast.If))]
-    module = edited(
-        module,
-        [
-            Edit(plans[check], _style(check, lines, library, module.default_indent))
-            if check in plans
-            else None
-            for check in sorted(checks, key=lambda check: (check.lineno, check.col_offset))
-        ],
-    )
-    if new_import:
-        module = with_import(
-            module, new_import, [each is torch_import(tree) for each in tree.body].index(True)
-        )
+    checks.sort(key=lambda check: (check.lineno, check.col_offset))
+    styles = {check: _style(check, lines, library, module.default_indent) for check in plans}
+    module = edited(module, [Edit(plans[each], styles[each]) if each in plans else None for each in checks])
+    if new_import and (imported := torch_import(tree)):
+        module = with_import(module, new_import, tree.body.index(imported))
     # Only a string that was written with an escape can hold a character that the encoding lacks.
     result = module.code.encode(module.encoding, "backslashreplace")
     compile(result, file, "exec", dont_inherit=True)
@@ -86,10 +77,9 @@ def _library(tree: ast.Module, first_use: int, is_shared: bool) -> tuple[str, st
             if meanings[name] == {"tensorlike"} and statement.lineno < first_use and is_safe:
                 return name, None
     taken = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} | meanings.keys()
-    choices = itertools.chain(
-        [] if is_shared else ["tl"], ("tensorlike" + "_" * count for count in itertools.count())
-    )
-    name = next(name for name in choices if name not in taken)
+    name = "tensorlike" if is_shared or "tl" in taken else "tl"
+    while name in taken:
+        name += "_"
     return name, "import tensorlike" if name == "tensorlike" else f"import tensorlike as {name}"
 
 

@@ -4,17 +4,21 @@ import ast
 import collections
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import libcst as cst
 from libcst import matchers
 
 from fx_passes._fix.formatting import Style, expression_text, statement_text
-from fx_passes._fix.planning import GuardCall, Kept, Plan, Step
+from fx_passes._fix.named_guards import GuardCall
+from fx_passes._fix.planning import CheckPlan, Kept, Replacement
+
+_Statement: TypeAlias = cst.SimpleStatementLine | cst.BaseCompoundStatement
+_Node = TypeVar("_Node", bound=cst.CSTNode)
 
 
 class Edit(NamedTuple):
-    plan: Plan
+    plan: CheckPlan
     style: Style
 
 
@@ -30,17 +34,13 @@ def with_import(module: cst.Module, text: str, before: int) -> cst.Module:
     """
     counts = [len(line.body) if isinstance(line, cst.SimpleStatementLine) else 1 for line in module.body]
     index = next(index for index, total in enumerate(itertools.accumulate(counts)) if total > before)
-    old = module.body[index]
+    old, new = module.body[index], cst.parse_statement(text)
     earlier = old.body[: before - sum(counts[:index])] if isinstance(old, cst.SimpleStatementLine) else ()
     if not all(isinstance(statement, cst.Import) for statement in earlier):
-        body = [*module.body[: index + 1], cst.parse_statement(text), *module.body[index + 1 :]]
-        return module.with_changes(body=body)
+        return module.with_changes(body=[*module.body[: index + 1], new, *module.body[index + 1 :]])
     lines = list(old.leading_lines)
     split = max([position + 1 for position, line in enumerate(lines) if line.comment is None], default=0)
-    pair = [
-        cst.parse_statement(text).with_changes(leading_lines=lines[:split]),
-        old.with_changes(leading_lines=lines[split:]),
-    ]
+    pair = [new.with_changes(leading_lines=lines[:split]), old.with_changes(leading_lines=lines[split:])]
     return module.with_changes(body=[*module.body[:index], *pair, *module.body[index + 1 :]])
 
 
@@ -50,72 +50,82 @@ class _Editor(cst.CSTTransformer):
         self._upcoming: Iterator[Edit | None] = iter(edits)
         self._edits: dict[cst.CSTNode, Edit] = {}
         self._elifs: set[cst.CSTNode | None] = set()
-        self._whole_lines: set[cst.CSTNode] = set()
 
     def on_visit(self, node: cst.CSTNode) -> bool:
-        if isinstance(node, (cst.If, cst.Assert)) and (edit := next(self._upcoming)) is not None:
+        check = _check_in(node)
+        if check is not None and (edit := next(self._upcoming)) is not None:
             self._edits[node] = edit
         if isinstance(node, cst.If):
             self._elifs.add(node.orelse)
-        if isinstance(node, cst.SimpleStatementLine) and len(node.body) == 1:
-            self._whole_lines.add(node.body[0])
-        return not isinstance(node, cst.BaseExpression)
+        return not isinstance(check or node, (cst.Assert, cst.BaseExpression))
 
-    def on_leave(self, original_node: Any, updated_node: Any) -> Any:
-        is_line = isinstance(original_node, cst.SimpleStatementLine) and len(original_node.body) == 1
-        edit = self._edits.get(original_node.body[0] if is_line else original_node)
-        if edit is None or original_node in self._whole_lines:
+    def on_leave(self, original_node: cst.CSTNode, updated_node: cst.CSTNode) -> Any:
+        edit = self._edits.get(original_node)
+        if edit is None:
             return updated_node
-        if not edit.plan.steps:
-            check = updated_node.body[0] if is_line else updated_node
-            return _with_lost_comments(
-                updated_node.deep_replace(check.test, check.test.visit(_TypeTests(edit))), updated_node
-            )
         if isinstance(updated_node, cst.Assert):  # one of several statements on its line
-            (line,) = _statements(cst.SimpleStatementLine([updated_node]), edit)
-            return line.body[0].with_changes(semicolon=updated_node.semicolon)
-        first, *others = _statements(updated_node, edit)
-        first = _with_ending(first, updated_node).with_changes(leading_lines=updated_node.leading_lines)
-        statements = [_with_lost_comments(first, updated_node), *others]
-        is_elif = original_node in self._elifs
-        return cst.Else(cst.IndentedBlock(statements)) if is_elif else cst.FlattenSentinel(statements)
+            (line,) = _replacing(cst.SimpleStatementLine([updated_node]), edit)
+            alone = cst.ensure_type(line, cst.SimpleStatementLine).body[0]
+            return alone.with_changes(semicolon=updated_node.semicolon)
+        assert isinstance(updated_node, (cst.If, cst.SimpleStatementLine))
+        statements = _replacing(updated_node, edit)
+        if original_node in self._elifs and edit.plan.steps:
+            return cst.Else(cst.IndentedBlock(statements))
+        return statements[0] if len(statements) == 1 else cst.FlattenSentinel(statements)
 
 
-def _statements(old: Any, edit: Edit) -> list[Any]:
-    bare = old.with_changes(leading_lines=[]).visit(_WithoutComments())
-    statements: list[Any] = []
+def _check_in(node: cst.CSTNode) -> cst.If | cst.Assert | None:
+    """The `if` or `assert` that a node is, or that has this line to itself."""
+    inner = node.body[0] if isinstance(node, cst.SimpleStatementLine) and len(node.body) == 1 else node
+    return inner if isinstance(inner, (cst.If, cst.Assert)) else None
+
+
+def _visited(node: _Node, transformer: cst.CSTTransformer) -> _Node:
+    return cst.ensure_type(node.visit(transformer), type(node))
+
+
+def _replacing(old: cst.If | cst.SimpleStatementLine, edit: Edit) -> list[_Statement]:
+    """The statements that take the place of `old`, with all its comments."""
+    if not edit.plan.steps and (check := _check_in(old)) is not None:
+        new = old.with_deep_changes(check, test=_visited(check.test, _TypeTests(edit)))
+        return [_with_lost_comments(new, old)]
+    bare = _visited(old.with_changes(leading_lines=[]), _WithoutComments())
+    statements: list[_Statement] = []
     for gate, steps in itertools.groupby(edit.plan.steps, _gate):
         style = edit.style._replace(room=edit.style.room - len(edit.style.indent) * (gate is not None))
         block = [_statement(step, bare, style) for step in steps]
         statements += block if gate is None else [cst.If(_expression(gate, style), cst.IndentedBlock(block))]
-    return [statement.visit(_TypeTests(edit)) for statement in statements]
+    first, *others = [_visited(statement, _TypeTests(edit)) for statement in statements]
+    if isinstance(first, cst.SimpleStatementLine):
+        first = first.with_changes(trailing_whitespace=_ending(old))
+    return [_with_lost_comments(first.with_changes(leading_lines=old.leading_lines), old), *others]
 
 
-def _gate(step: Step) -> ast.expr | None:
+def _gate(step: Replacement) -> ast.expr | None:
     return step.gate if isinstance(step, GuardCall) else None
 
 
-def _statement(step: Step, bare: Any, style: Style) -> Any:
+def _statement(step: Replacement, bare: _Statement, style: Style) -> _Statement:
     if not isinstance(step, Kept):
         return cst.parse_statement(statement_text(step, style))
-    check = bare if isinstance(bare, cst.If) else bare.body[0]
     space = "whitespace_before_test" if isinstance(bare, cst.If) else "whitespace_after_assert"
     changes = {"test": _expression(step.test, style), space: cst.SimpleWhitespace(" ")}
-    return bare.with_deep_changes(check, **changes)
+    return bare.with_deep_changes(_check_in(bare) or bare, **changes)
 
 
 def _expression(node: ast.expr, style: Style) -> cst.BaseExpression:
     return cst.parse_expression(expression_text(node, style))
 
 
-def _with_ending(new: Any, old: Any) -> Any:
-    """The comment at the end of the old statement's line stays at an end."""
-    line: Any = old.body if isinstance(old, cst.If) else old
-    ending = line.header if isinstance(line, cst.IndentedBlock) else line.trailing_whitespace
-    return new.with_changes(trailing_whitespace=ending) if isinstance(new, cst.SimpleStatementLine) else new
+def _ending(statement: cst.If | cst.SimpleStatementLine) -> cst.TrailingWhitespace:
+    """The end of the statement's line, with any comment."""
+    line = statement.body if isinstance(statement, cst.If) else statement
+    if isinstance(line, (cst.SimpleStatementLine, cst.SimpleStatementSuite)):
+        return line.trailing_whitespace
+    return cst.ensure_type(line, cst.IndentedBlock).header
 
 
-def _with_lost_comments(new: Any, old: Any) -> Any:
+def _with_lost_comments(new: _Statement, old: _Statement) -> _Statement:
     """Puts above `new` the comments of `old` that it has no place for."""
     lost = collections.Counter(_comments(old)) - collections.Counter(_comments(new))
     above = [cst.EmptyLine(comment=cst.Comment(text)) for text in lost.elements()]
@@ -127,7 +137,7 @@ def _comments(node: cst.CSTNode) -> list[str]:
 
 
 class _WithoutComments(cst.CSTTransformer):
-    def on_leave(self, original_node: Any, updated_node: Any) -> Any:
+    def on_leave(self, original_node: cst.CSTNode, updated_node: cst.CSTNode) -> Any:
         if isinstance(updated_node, cst.EmptyLine) and updated_node.comment is not None:
             return cst.RemoveFromParent()
         return cst.TrailingWhitespace() if isinstance(updated_node, cst.TrailingWhitespace) else updated_node

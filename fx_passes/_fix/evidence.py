@@ -3,21 +3,14 @@
 import ast
 import collections
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from fx_passes._fix.constructors import always_set, constructor_of
-from fx_passes._fix.kinds import (
-    CONVERTERS,
-    MEASURING_METHODS,
-    TENSOR_CLASSES,
-    ExprKind,
-    Facts,
-    is_torch_dtype,
-    is_torch_operation,
-)
-from fx_passes._fix.names import DEFINED_HERE, Function, Names, own_nodes, parameters, path_of
+from fx_passes._fix.kinds import CONVERTERS, MEASURING_METHODS, ExprKind, FlowFacts
+from fx_passes._fix.names import TENSOR_CLASSES, NameTable, is_torch_dtype, is_torch_operation
+from fx_passes._fix.syntax import DEFINED_HERE, Function, items_of, own_nodes, parameters, path_of
 
 # Arrays, data frames and spaces have `shape` and `dtype` too, but none of these.
 _ONLY_ON_TENSORS: re.Pattern[str] = re.compile(
@@ -27,7 +20,7 @@ _ONLY_ON_TENSORS: re.Pattern[str] = re.compile(
 _SUBCLASS: re.Pattern[str] = re.compile(r"torch\.(nn\.(parameter\.)?(Parameter|Buffer)|[A-Z][a-z]+Tensor)")
 
 
-def alternatives(annotation: ast.expr, names: Names) -> list[ast.expr]:
+def alternatives(annotation: ast.expr, names: NameTable) -> list[ast.expr]:
     """The members of a union, or else the one type, without quotes and shape annotations."""
     match annotation:
         case ast.Constant(str(text)):
@@ -50,52 +43,50 @@ def alternatives(annotation: ast.expr, names: Names) -> list[ast.expr]:
     return [annotation]
 
 
-def is_tensor_subclass(node: ast.expr, names: Names) -> bool:
+def is_tensor_subclass(node: ast.expr, names: NameTable) -> bool:
     return _SUBCLASS.fullmatch(names.resolve(node)) is not None
 
 
-def declared_kind(annotation: ast.expr, names: Names) -> ExprKind:
+def declared_kind(annotation: ast.expr, names: NameTable) -> ExprKind:
     members = [member for member in alternatives(annotation, names) if ast.unparse(member) != "None"]
     kinds = {_kind_of_type(member, names) for member in members}
     return kinds.pop() if len(kinds) == 1 else ExprKind.OTHER
 
 
-def _kind_of_type(node: ast.expr, names: Names) -> ExprKind:
+def _kind_of_type(node: ast.expr, names: NameTable) -> ExprKind:
     name = names.resolve(node)
     if name in TENSOR_CLASSES or is_tensor_subclass(node, names):
         return ExprKind.DECLARED
-    if name.startswith("tensordict.") or (
-        isinstance(node, ast.Subscript)
-        and any(names.resolve(part) in TENSOR_CLASSES for part in ast.walk(node))
-    ):
+    parts = ast.walk(node) if isinstance(node, ast.Subscript) else ()
+    if name.startswith("tensordict.") or any(names.resolve(part) in TENSOR_CLASSES for part in parts):
         return ExprKind.HOLDER
     return ExprKind.UNKNOWN if name in ("typing.Any", "builtins.object") else ExprKind.OTHER
 
 
-class Scope:
+class SourceScope:
     """A function, or the top level of a module."""
 
     def __init__(
-        self, node: ast.Module | Function, names: Names, owner: ast.ClassDef | None, module: ast.Module
+        self, node: ast.Module | Function, names: NameTable, owner: ast.ClassDef | None, module: ast.Module
     ) -> None:
         self.node = node
         self.names = names
         self.nodes: list[ast.AST] = list(own_nodes(node))
-        self.parameters: list[ast.arg] = [] if isinstance(node, ast.Module) else parameters(node)
+        given = [] if isinstance(node, ast.Module) else parameters(node)
+        self.parameters: dict[str, ast.expr | None] = {each.arg: each.annotation for each in given}
         self.top: list[ast.stmt] = module.body
-        is_method = owner is not None and bool(self.parameters) and self.parameters[0].arg == "self"
+        is_method = bool(given) and given[0].arg == "self"
         self._lineage: list[ast.ClassDef] = self._with_bases(owner) if owner and is_method else []
         self.annotations: dict[str, ast.expr] = dict(self._annotations())
 
-    def facts_at_entry(self) -> Facts:
+    def facts_at_entry(self) -> FlowFacts:
         annotated = {path: declared_kind(written, self.names) for path, written in self.annotations.items()}
-        given = {part.arg for part in self.nodes if isinstance(part, ast.arg)} - self._lambda_parameters()
+        lambdas = (part for node in self.nodes if isinstance(node, ast.Lambda) for part in ast.walk(node))
+        given = _parameter_names(self.nodes) - _parameter_names(lambdas)
         attributes = always_set(self._lineage, getattr(self.node, "name", ""), self.top)
-        return Facts(self.names, self._hints(), self._producers(), annotated, frozenset(given | attributes))
-
-    def _lambda_parameters(self) -> set[str]:
-        lambdas = [node for node in self.nodes if isinstance(node, ast.Lambda)]
-        return {part.arg for node in lambdas for part in ast.walk(node) if isinstance(part, ast.arg)}
+        return FlowFacts(
+            self.names, self._hints(), self._producers(), annotated, frozenset(given | attributes)
+        )
 
     def _class_named(self, node: ast.expr) -> ast.ClassDef | None:
         name = self.names.resolve(node)
@@ -109,12 +100,12 @@ class Scope:
     def _annotations(self) -> Iterator[tuple[str, ast.expr]]:
         for member in self._lineage:
             yield from _fields(member, "self")
-        for parameter in self.parameters:
-            if parameter.annotation is not None:
-                yield parameter.arg, parameter.annotation
-                record = self._class_named(alternatives(parameter.annotation, self.names)[0])
+        for name, annotation in self.parameters.items():
+            if annotation is not None:
+                yield name, annotation
+                record = self._class_named(alternatives(annotation, self.names)[0])
                 for member in self._with_bases(record) if record else ():
-                    yield from _fields(member, parameter.arg)
+                    yield from _fields(member, name)
         for node in self.nodes:
             if isinstance(node, ast.AnnAssign) and path_of(node.target):
                 yield path_of(node.target), node.annotation
@@ -145,9 +136,9 @@ class Scope:
 
     def _hints(self) -> dict[str, ExprKind]:
         attributes: dict[str, set[str]] = collections.defaultdict(set)
-        inputs = {parameter.arg for parameter in self.parameters[1:]} if self._is_forward() else set()
+        inputs = self.parameters.keys() - {"self"} if self._is_forward() else set()
         tensors = inputs | {path for member in self._lineage for path in _stored_tensors(member, self.names)}
-        arrays, layers = {"", "self"}, self._layers()
+        arrays, others, layers = {"", "self"}, set[str](), self._layers()
         for node in self.nodes:
             match node:
                 case ast.Attribute(owner, name):
@@ -161,25 +152,25 @@ class Scope:
                     if name in CONVERTERS or name.startswith("numpy."):
                         arrays.update(map(path_of, arguments))
                     elif is_torch_operation(name) or path_of(callee) in layers:
-                        tensors.update(
-                            path_of(part) for each in arguments for part in getattr(each, "elts", [each])
-                        )
+                        tensors.update(path_of(part) for each in arguments for part in items_of(each))
                 case ast.Compare(ast.Attribute(owner, "dtype"), _, [other]):
                     if any(is_torch_dtype(self.names.resolve(part)) for part in ast.walk(other)):
                         tensors.add(path_of(owner))
-        tensors.update(
-            path for path, used in attributes.items() if any(map(_ONLY_ON_TENSORS.fullmatch, used))
-        )
-        others = {
-            path for path, used in attributes.items() if not all(hasattr(torch.Tensor, n) for n in used)
-        }
-        return {
-            **dict.fromkeys(tensors - arrays - others, ExprKind.USED),
-            **dict.fromkeys(inputs & others, ExprKind.HOLDER),
-        }
+        for path, used in attributes.items():
+            if not all(hasattr(torch.Tensor, name) for name in used):
+                others.add(path)
+            elif any(map(_ONLY_ON_TENSORS.fullmatch, used)):
+                tensors.add(path)
+        holders = dict.fromkeys(inputs & others, ExprKind.HOLDER)
+        return dict.fromkeys(tensors - arrays - others, ExprKind.USED) | holders
+
+
+def _parameter_names(nodes: Iterable[ast.AST]) -> set[str]:
+    return {node.arg for node in nodes if isinstance(node, ast.arg)}
 
 
 def _fields(owner: ast.ClassDef, instance: str) -> Iterator[tuple[str, ast.expr]]:
+    """The annotated attributes of a class, as those of the variable `instance`."""
     constructor = constructor_of(owner)
     given = {each.arg: each.annotation for each in parameters(constructor)} if constructor else {}
     for node in constructor.body if constructor else ():
@@ -203,7 +194,7 @@ def _built(owner: ast.ClassDef) -> Iterator[tuple[str, ast.expr]]:
                     yield path_of(target), maker
 
 
-def _stored_tensors(owner: ast.ClassDef, names: Names) -> Iterator[str]:
+def _stored_tensors(owner: ast.ClassDef, names: NameTable) -> Iterator[str]:
     for path, maker in _built(owner):
         if is_tensor_subclass(maker, names) or is_torch_operation(names.resolve(maker)):
             yield path

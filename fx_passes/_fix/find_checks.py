@@ -1,15 +1,18 @@
 """Finds the checks in a module, and which of them may be touched at all."""
 
 import ast
+import linecache
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from fx_passes._fix.flow import Check, scopes_in, statements_with_facts
+from fx_passes._fix.formatting import Style, statement_text
 from fx_passes._fix.kinds import ExprKind
-from fx_passes._fix.names import bindings, own_nodes
-from fx_passes._fix.planning import GuardCall, Plan, Step, plan_for
+from fx_passes._fix.planning import CheckPlan, plan_for
 from fx_passes._fix.program.project import Project
+from fx_passes._fix.syntax import bindings, own_nodes
 
 _SUPPRESSION: re.Pattern[str] = re.compile(r"#\s*((type|pyright|pyrefly): *ignore|pyre-(ignore|fixme))")
 _KEEP: re.Pattern[str] = re.compile(r"#.*\btensorlike: *keep\b")
@@ -29,34 +32,41 @@ def has_star_import(module: ast.Module) -> bool:
 
 def plans_in(
     module: ast.Module, lines: list[str], project: Project | None = None, file: Path = Path()
-) -> Iterator[tuple[Check, Plan]]:
+) -> Iterator[tuple[Check, CheckPlan]]:
     """A plan for each tensor check. `lines` is the module's source, and `file` its place in `project`."""
     imported = torch_import(module)
     starred = project.star_sources(file) if project and has_star_import(module) else []
     for scope in scopes_in(module, starred):
         for check, facts in statements_with_facts(scope):
             plan = plan_for(check, facts, scope)
-            text = _text_with_comments(check, lines) if plan else ""
-            if plan is None or _KEEP.search(text):
+            if plan is None or _KEEP.search(text := _text_with_comments(check, lines)):
                 continue
             if imported is None or imported.lineno >= check.lineno:
-                plan = Plan([], {}, "the file does not import torch at its top level, as tensorlike would")
+                plan = CheckPlan(
+                    obstacle="the file does not import torch at its top level, as tensorlike would"
+                )
             elif _SUPPRESSION.search(text):
-                plan = Plan([], {}, "it carries a type checker's suppression")
+                plan = CheckPlan(obstacle="it carries a type checker's suppression")
             elif _shares_its_line(check, lines) and not _fits_in_a_line(check, plan):
-                plan = Plan([], {}, "it needs a line of its own")
+                plan = CheckPlan(obstacle="it needs a line of its own")
             elif project and (plan.steps or plan.type_tests):
                 declared = {name for name, kind in facts.kinds.items() if kind is ExprKind.DECLARED}
-                is_named = any(_is_named(step) for step in plan.steps)
+                # A named guard reads a whole tensor's metadata, whatever the check asked.
+                is_named = any(call.guard not in ("check", "assert_is_tensor_like") for call in plan.calls)
                 believed = declared & _believed_by(check, is_named)
                 if objection := project.objection(file, check, believed, is_named):
-                    plan = Plan([], {}, objection)
+                    plan = CheckPlan(obstacle=objection)
             yield check, plan
 
 
-def _is_named(step: Step) -> bool:
-    """Whether this is a guard that reads a whole tensor's metadata, whatever the check asked."""
-    return isinstance(step, GuardCall) and step.guard not in ("check", "assert_is_tensor_like")
+def guards_for(file: str, line: int) -> list[str]:
+    """The text of the guards for the check at this line, if it has any. It asks nothing of other files."""
+    source = "".join(linecache.getlines(file))
+    for check, plan in plans_in(ast.parse(source), source.split("\n")):
+        if check.lineno <= line <= (check.test.end_lineno or 0) and plan.obstacle is None:
+            guards = [statement_text(call, Style("tl", '"', "", sys.maxsize)) for call in plan.calls]
+            return guards or [f"tl.is_tensor_like({ast.unparse(each)})" for each in plan.type_tests.values()]
+    return []
 
 
 def _believed_by(check: Check, is_named: bool) -> set[str]:
@@ -78,6 +88,6 @@ def _shares_its_line(check: Check, lines: list[str]) -> bool:
     return bool(before.strip()) or after.lstrip().startswith(b";")
 
 
-def _fits_in_a_line(check: Check, plan: Plan) -> bool:
-    is_simple = all(isinstance(step, GuardCall) and step.gate is None for step in plan.steps)
+def _fits_in_a_line(check: Check, plan: CheckPlan) -> bool:
+    is_simple = [*plan.steps] == [call for call in plan.calls if call.gate is None]
     return is_simple and len(plan.steps) <= 1 and check.lineno == check.end_lineno

@@ -1,37 +1,40 @@
 """Follows assignments and branches through a function, to know the facts at each of its checks."""
 
 import ast
-import dataclasses
 from collections.abc import Generator, Iterator
 from typing import TypeAlias
 
-from fx_passes._fix.evidence import Scope
+from fx_passes._fix.evidence import SourceScope
 from fx_passes._fix.formulas import Atom, conjuncts, formula_of
-from fx_passes._fix.kinds import SURE, ExprKind, Facts, tested_for_tensor, weaker
-from fx_passes._fix.names import Names, bindings, own_nodes, path_of
+from fx_passes._fix.kinds import SURE, ExprKind, FlowFacts, tested_for_tensor, weaker
+from fx_passes._fix.names import NameTable
+from fx_passes._fix.syntax import bindings, is_deletion, own_nodes, path_of
 
 Check: TypeAlias = ast.Assert | ast.If
-_Walk: TypeAlias = Generator[tuple[Check, Facts], None, Facts]
+_Walk: TypeAlias = Generator[tuple[Check, FlowFacts], None, FlowFacts]
+# The kind of an item, by that of what a loop goes over or an assignment unpacks.
+_ITERATED: dict[ExprKind, ExprKind] = {ExprKind.SHAPE: ExprKind.SIZE, ExprKind.HOLDER: ExprKind.USED}
+_UNPACKED: dict[ExprKind, ExprKind] = {ExprKind.SHAPE: ExprKind.SIZE, ExprKind.USED: ExprKind.USED}
 
 
-def scopes_in(module: ast.Module, starred: list[ast.Module]) -> Iterator[Scope]:
+def scopes_in(module: ast.Module, starred: list[ast.Module]) -> Iterator[SourceScope]:
     """The module and every function in it that has a statement which could be a check.
 
     `starred` are the modules whose names it imports with a star.
     """
 
-    def under(node: ast.AST, names: Names) -> Iterator[Scope]:
+    def under(node: ast.AST, names: NameTable) -> Iterator[SourceScope]:
         for child in own_nodes(node):
             if isinstance(child, ast.ClassDef):
                 yield from under(child, names)
             elif isinstance(child, (ast.FunctionDef, ast.AsyncFunctionDef)) and _may_check(child):
-                own = Names(child, names)
-                yield Scope(child, own, node if isinstance(node, ast.ClassDef) else None, module)
+                own = NameTable(child, names)
+                yield SourceScope(child, own, node if isinstance(node, ast.ClassDef) else None, module)
                 yield from under(child, own)
 
-    top = Names(module)
+    top = NameTable(module)
     top.forget_starred(module, starred)
-    yield Scope(module, top, None, module)
+    yield SourceScope(module, top, None, module)
     yield from under(module, top)
 
 
@@ -41,25 +44,26 @@ def _may_check(node: ast.AST) -> bool:
     )
 
 
-def statements_with_facts(scope: Scope) -> Iterator[tuple[Check, Facts]]:
+def statements_with_facts(scope: SourceScope) -> Iterator[tuple[Check, FlowFacts]]:
     """Each `assert` and `if`, with what holds just before it."""
     return _block(scope.node.body, scope.facts_at_entry())
 
 
-def assuming(facts: Facts, test: ast.expr, outcome: bool = True) -> Facts:
+def assuming(facts: FlowFacts, test: ast.expr, outcome: bool = True) -> FlowFacts:
+    """What holds once `test` has had this outcome."""
     for part in conjuncts(formula_of(test, outcome)):
         if isinstance(part, Atom) and part.holds and (subject := tested_for_tensor(part.test, facts.names)):
             facts = _with_kind(facts, subject, ExprKind.PROVED)
     return facts
 
 
-def _block(body: list[ast.stmt], facts: Facts) -> _Walk:
+def _block(body: list[ast.stmt], facts: FlowFacts) -> _Walk:
     for statement in body:
         facts = yield from _statement(statement, facts)
     return facts
 
 
-def _statement(node: ast.stmt, facts: Facts) -> _Walk:
+def _statement(node: ast.stmt, facts: FlowFacts) -> _Walk:
     match node:
         case ast.Assert(test):
             yield node, facts
@@ -84,59 +88,50 @@ def _statement(node: ast.stmt, facts: Facts) -> _Walk:
         case ast.AnnAssign(target, _, ast.expr() as value):
             kind = facts.kind(target) if facts.kind(value) is ExprKind.UNKNOWN else facts.kind(value)
             return _assigned(_forgetting(facts, node), target, kind)
-        case ast.Expr(ast.Call(callee, [subject])) if (
-            facts.names.resolve(callee) == "tensorlike.assert_is_tensor_like"
-        ):
-            return _with_kind(facts, subject, ExprKind.PROVED)
+        case ast.Expr(ast.Call(callee, [subject])):
+            if facts.names.resolve(callee) == "tensorlike.assert_is_tensor_like":
+                return _with_kind(facts, subject, ExprKind.PROVED)
         case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
             return _assigned(facts, ast.Name(name), ExprKind.OTHER)
         case ast.Import() | ast.ImportFrom():
-            return dataclasses.replace(facts, bound=facts.bound | {name for name, _ in bindings(node)})
+            return facts._replace(bound=facts.bound | {name for name, _ in bindings(node)})
     # A loop, `try` or `match`: any of its blocks may run in part, or not at all.
     after = inside = _forgetting(facts, node)
     if isinstance(node, ast.For):
-        item = {ExprKind.HOLDER: ExprKind.USED, ExprKind.SHAPE: ExprKind.SIZE}.get(
-            facts.kind(node.iter), ExprKind.UNKNOWN
-        )
-        inside = _assigned(after, node.target, item)
+        inside = _assigned(after, node.target, _ITERATED.get(facts.kind(node.iter), ExprKind.UNKNOWN))
     for part in [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]:
         for field in ("body", "orelse", "finalbody"):
             yield from _block(getattr(part, field, []), inside if field == "body" else after)
     return after
 
 
-def _with_kind(facts: Facts, target: ast.expr, kind: ExprKind) -> Facts:
+def _with_kind(facts: FlowFacts, target: ast.expr, kind: ExprKind) -> FlowFacts:
     if kind in SURE and not isinstance(target, ast.Name):
         kind = ExprKind.USED  # any call may replace an attribute
     path = path_of(target)
-    return dataclasses.replace(facts, kinds={**facts.kinds, path: kind}) if path else facts
+    return facts._replace(kinds={**facts.kinds, path: kind}) if path else facts
 
 
-def _assigned(facts: Facts, target: ast.expr, kind: ExprKind) -> Facts:
+def _assigned(facts: FlowFacts, target: ast.expr, kind: ExprKind) -> FlowFacts:
     if isinstance(target, (ast.Tuple, ast.List)):
         for part in target.elts:
             if isinstance(part, ast.Starred):
                 facts = _assigned(facts, part.value, ExprKind.UNKNOWN)
             else:
-                item = {ExprKind.SHAPE: ExprKind.SIZE, ExprKind.USED: ExprKind.USED}.get(
-                    kind, ExprKind.UNKNOWN
-                )
-                facts = _assigned(facts, part, item)
+                facts = _assigned(facts, part, _UNPACKED.get(kind, ExprKind.UNKNOWN))
         return facts
     facts = _with_kind(facts, target, kind)
-    return dataclasses.replace(facts, bound=facts.bound | ({path_of(target)} - {""}))
+    return facts._replace(bound=facts.bound | ({path_of(target)} - {""}))
 
 
-def _forgetting(facts: Facts, node: ast.AST) -> Facts:
+def _forgetting(facts: FlowFacts, node: ast.AST) -> FlowFacts:
     """`facts` without what they say of the things that `node` may assign or delete."""
     changed, deleted = set(), set()
     for part in own_nodes(node):
-        context = getattr(part, "ctx", None)
-        paths = (
-            {path_of(part)} if isinstance(context, (ast.Store, ast.Del)) else {n for n, _ in bindings(part)}
-        )
+        is_target = isinstance(getattr(part, "ctx", None), (ast.Store, ast.Del))
+        paths = {path_of(part)} if is_target else {name for name, _ in bindings(part)}
         changed |= paths
-        if isinstance(context, ast.Del) or isinstance(part, ast.ExceptHandler):
+        if is_deletion(part):
             deleted |= paths
     if not changed:
         return facts
@@ -144,11 +139,9 @@ def _forgetting(facts: Facts, node: ast.AST) -> Facts:
     kinds = {path: kind for path, kind in facts.kinds.items() if not (path + ".").startswith(stale)}
     kinds.update({path: ExprKind.USED for path in changed if facts.kinds.get(path) in SURE})
     bound = frozenset(path for path in facts.bound - deleted if not path.startswith(stale))
-    return dataclasses.replace(facts, kinds=kinds, bound=bound)
+    return facts._replace(kinds=kinds, bound=bound)
 
 
-def _merged(first: Facts, second: Facts) -> Facts:
-    kinds = {
-        path: weaker(kind, second.kinds.get(path, ExprKind.UNKNOWN)) for path, kind in first.kinds.items()
-    }
-    return dataclasses.replace(first, kinds=kinds, bound=first.bound & second.bound)
+def _merged(first: FlowFacts, second: FlowFacts) -> FlowFacts:
+    kinds = {at: weaker(kind, second.kinds.get(at, ExprKind.UNKNOWN)) for at, kind in first.kinds.items()}
+    return first._replace(kinds=kinds, bound=first.bound & second.bound)

@@ -5,7 +5,7 @@ import copy
 import re
 from typing import NamedTuple
 
-from fx_passes._fix.planning import GuardCall
+from fx_passes._fix.named_guards import GuardCall
 
 
 class Style(NamedTuple):

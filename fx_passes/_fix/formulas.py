@@ -4,14 +4,12 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
-Formula: TypeAlias = "Atom | Junction"
+from fx_passes._fix.syntax import ORDERINGS
 
-_PAIRS: list[tuple[type[ast.cmpop], type[ast.cmpop]]] = [
-    (ast.Eq, ast.NotEq),
-    (ast.Is, ast.IsNot),
-    (ast.In, ast.NotIn),
-]
-OPPOSITE: dict[type[ast.cmpop], type[ast.cmpop]] = {**dict(_PAIRS), **{right: left for left, right in _PAIRS}}
+Formula: TypeAlias = "Atom | Junction"
+_NEGATIVES: dict[type[ast.cmpop], type[ast.cmpop]] = {ast.Eq: ast.NotEq, ast.Is: ast.IsNot, ast.In: ast.NotIn}
+_NEGATIVES |= {ast.Lt: ast.GtE, ast.Gt: ast.LtE}  # unless an operand is NaN
+OPPOSITE: dict[type[ast.cmpop], type[ast.cmpop]] = _NEGATIVES | {no: yes for yes, no in _NEGATIVES.items()}
 
 
 class Atom(NamedTuple):
@@ -59,30 +57,11 @@ def spelled(formula: Formula, holds: bool = True) -> ast.expr:
     """Python for the formula, or for its negation."""
     if isinstance(formula, Junction):
         values = [spelled(part, holds) for part in formula.parts]
-        return (
-            values[0]
-            if len(values) == 1
-            else ast.BoolOp(ast.And() if formula.needs_all == holds else ast.Or(), values)
-        )
+        operator = ast.And() if formula.needs_all == holds else ast.Or()
+        return values[0] if len(values) == 1 else ast.BoolOp(operator, values)
     test = formula.test
     if formula.holds == holds:
         return test
-    if isinstance(test, ast.Compare) and len(test.ops) == 1 and type(test.ops[0]) in OPPOSITE:
+    if isinstance(test, ast.Compare) and len(test.ops) == 1 and not isinstance(test.ops[0], ORDERINGS):
         return ast.Compare(test.left, [OPPOSITE[type(test.ops[0])]()], test.comparators)
-    return ast.UnaryOp(ast.Not(), test)  # `not a < b` is not `a >= b` for NaN
-
-
-def evaluated(test: ast.AST) -> Iterator[ast.expr]:
-    """The parts of an expression that run whenever it does."""
-    if isinstance(test, ast.expr):
-        yield test
-    if isinstance(test, ast.BoolOp):
-        yield from evaluated(test.values[0])
-    elif isinstance(test, ast.IfExp):
-        yield from evaluated(test.test)
-    elif isinstance(test, ast.Compare):
-        yield from evaluated(test.left)
-        yield from evaluated(test.comparators[0])
-    elif not isinstance(test, (ast.Lambda, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)):
-        for child in ast.iter_child_nodes(test):
-            yield from evaluated(child)
+    return ast.UnaryOp(ast.Not(), test)

@@ -1,13 +1,15 @@
 """Tells from the source alone whether an expression is a tensor, or one of a tensor's measures."""
 
 import ast
-import dataclasses
 import enum
-import functools
+from typing import NamedTuple
 
 import torch
 
-from fx_passes._fix.names import Names, path_of
+from fx_passes._fix.names import TENSOR_CLASSES, NameTable, is_torch_operation
+from fx_passes._fix.syntax import path_of, shape_owner
+from fx_passes._graph import operations
+from fx_passes._graph.nodes import is_tensor_attribute
 
 
 class ExprKind(enum.Enum):
@@ -30,53 +32,26 @@ TENSORS: tuple[ExprKind, ...] = (*SURE, ExprKind.USED)
 NUMBERS: tuple[ExprKind, ...] = (ExprKind.SIZE, ExprKind.NUMBER)
 MEASURES: tuple[ExprKind, ...] = (ExprKind.SHAPE, *NUMBERS, ExprKind.DTYPE, ExprKind.DEVICE, ExprKind.FLAG)
 
-MEASURING_ATTRIBUTES: dict[str, ExprKind] = {
-    "shape": ExprKind.SHAPE,
-    "ndim": ExprKind.SIZE,
-    "dtype": ExprKind.DTYPE,
-    "device": ExprKind.DEVICE,
-    **dict.fromkeys(("is_cuda", "is_cpu"), ExprKind.FLAG),
+# What each read of metadata gives, of those that a guard can state. `x.size(0)` is the usual call of `size`.
+MEASURING: dict[str, ExprKind] = {
+    name: ExprKind.SIZE if name == "size" or measure.name in ("RANK", "COUNT") else ExprKind[measure.name]
+    for name, measure in operations.MEASURES.items()
+    if measure not in (operations.Measure.LENGTH, operations.Measure.OTHER)
 }
-MEASURING_METHODS: dict[str, ExprKind] = {
-    **dict.fromkeys(("dim", "ndimension", "numel", "nelement", "size"), ExprKind.SIZE),
-    **dict.fromkeys(("is_floating_point", "is_complex"), ExprKind.FLAG),
-}
-CONVERTERS: frozenset[str] = frozenset(
-    {"torch.tensor", "torch.as_tensor", "torch.asarray", "torch.from_numpy"}
-)
-_FACTORIES: frozenset[str] = CONVERTERS | {
-    f"torch.{name}"
-    for name in ("arange", "empty", "eye", "full", "linspace", "ones", "rand", "randint", "randn", "zeros")
-}
-TENSOR_CLASSES: frozenset[str] = frozenset({"torch.Tensor", "torch._tensor.Tensor"})
+MEASURING_ATTRIBUTES: frozenset[str] = frozenset(filter(is_tensor_attribute, MEASURING))
+MEASURING_METHODS: frozenset[str] = frozenset(MEASURING) - MEASURING_ATTRIBUTES
+CONVERTERS: frozenset[str] = frozenset(f"torch.{name}" for name in operations.CONVERTERS)
+_FACTORIES: frozenset[str] = CONVERTERS | {f"torch.{name}" for name in operations.FACTORIES}
+_TENSOR_TESTS = ("torch.is_tensor", "tensorlike.is_tensor_like")
 
 
-@functools.lru_cache(maxsize=1024)
-def is_torch_operation(name: str) -> bool:
-    module, _, function = name.rpartition(".")
-    if module == "torch" and not isinstance(vars(torch).get(function), type):  # aten has Size and device too
-        return hasattr(torch.ops.aten, function)
-    return module == "torch.nn.functional"
-
-
-def is_in_every_torch(name: str) -> bool:
-    """Whether `import torch` is enough for this name to exist."""
-    return name.startswith("torch.") and name[6:] in vars(torch)
-
-
-def is_torch_dtype(name: str) -> bool:
-    return name.startswith("torch.") and isinstance(vars(torch).get(name[6:]), torch.dtype)
-
-
-def tested_for_tensor(node: ast.AST, names: Names) -> ast.expr | None:
+def tested_for_tensor(node: ast.AST, names: NameTable) -> ast.expr | None:
     """The `x` of `isinstance(x, Tensor)`, `torch.is_tensor(x)` or `is_tensor_like(x)`."""
     match node:
         case ast.Call(callee, [subject, kind], []) if names.resolve(callee) == "builtins.isinstance":
             return subject if names.resolve(kind) in TENSOR_CLASSES else None
-        case ast.Call(callee, [subject], []):
-            return (
-                subject if names.resolve(callee) in ("torch.is_tensor", "tensorlike.is_tensor_like") else None
-            )
+        case ast.Call(callee, [subject], []) if names.resolve(callee) in _TENSOR_TESTS:
+            return subject
     return None
 
 
@@ -87,11 +62,10 @@ def weaker(first: ExprKind, second: ExprKind) -> ExprKind:
     return first if first is second else ExprKind.UNKNOWN
 
 
-@dataclasses.dataclass(frozen=True)
-class Facts:
+class FlowFacts(NamedTuple):
     """What holds at one point of a function. Keys are names and dotted names."""
 
-    names: Names
+    names: NameTable
     hints: dict[str, ExprKind]  # from the way in which the whole function uses a name
     producers: frozenset[str]  # what returns a tensor when called
     kinds: dict[str, ExprKind]
@@ -139,7 +113,7 @@ class Facts:
         if name == "builtins.int" and first is ExprKind.SIZE:
             return first
         if is_torch_operation(name):
-            return MEASURING_METHODS.get(name.rpartition(".")[2], ExprKind.USED)
+            return _of_operation(name.rpartition(".")[2])
         if path_of(call.func) in self.producers:
             return ExprKind.USED
         callee = call.func
@@ -149,36 +123,20 @@ class Facts:
         if owner in TENSORS:
             if method == "size" and not call.args and not call.keywords:
                 return ExprKind.SHAPE
-            return (
-                ExprKind.OTHER
-                if method in ("numpy", "tolist", "item")
-                else MEASURING_METHODS.get(method, ExprKind.USED)
-            )
+            return ExprKind.OTHER if method in ("numpy", "tolist", "item") else _of_operation(method)
         return ExprKind.USED if owner is ExprKind.HOLDER and method in ("get", "pop") else ExprKind.UNKNOWN
 
 
+def _of_operation(name: str) -> ExprKind:
+    return MEASURING[name] if name in MEASURING_METHODS else ExprKind.USED
+
+
 def _of_attribute(owner: ExprKind, name: str) -> ExprKind:
+    if owner in TENSORS and name in MEASURING_ATTRIBUTES:
+        return MEASURING[name]
     if owner in TENSORS:
-        return MEASURING_ATTRIBUTES.get(
-            name, ExprKind.USED if name in ("T", "mT", "data", "grad") else ExprKind.UNKNOWN
-        )
+        return ExprKind.USED if name in ("T", "mT", "data", "grad") else ExprKind.UNKNOWN
     if owner is ExprKind.HOLDER and not hasattr(torch.Tensor, name):
         return ExprKind.USED
     inner = {(ExprKind.DEVICE, "type"): ExprKind.DEVICE, (ExprKind.DTYPE, "is_floating_point"): ExprKind.FLAG}
     return inner.get((owner, name), ExprKind.UNKNOWN)
-
-
-def shape_owner(node: ast.expr) -> ast.expr | None:
-    """The `x` of `x.shape` or `x.size()`."""
-    match node:
-        case ast.Attribute(owner, "shape") | ast.Call(ast.Attribute(owner, "size"), [], []):
-            return owner
-    return None
-
-
-def rank_owner(node: ast.expr) -> ast.expr | None:
-    """The `x` of `x.ndim` or `x.dim()`."""
-    match node:
-        case ast.Attribute(owner, "ndim") | ast.Call(ast.Attribute(owner, "dim" | "ndimension"), [], []):
-            return owner
-    return None

@@ -5,21 +5,23 @@ import re
 import string
 from typing import NamedTuple, TypeAlias
 
-from fx_passes._fix.conditions import Certainties, LeftAloneError, traceable
-from fx_passes._fix.kinds import NUMBERS, ExprKind, Facts, rank_owner, shape_owner
+from fx_passes._fix.certainties import Certainties
+from fx_passes._fix.conditions import LeftAloneError, traceable
+from fx_passes._fix.kinds import NUMBERS, ExprKind, FlowFacts
+from fx_passes._fix.syntax import items_of, rank_owner, shape_owner
 
 
-class Field(NamedTuple):
+class FormatField(NamedTuple):
     value: ast.expr
     suffix: str = ""  # what follows the value inside the braces, such as `!r:>8`
 
 
-Piece: TypeAlias = str | Field
+MessagePart: TypeAlias = str | FormatField
 
 
-def pieces_of(message: ast.expr, facts: Facts) -> list[Piece]:
+def pieces_of(message: ast.expr, facts: FlowFacts) -> list[MessagePart]:
     """The text and the values of an f-string, a concatenation, `%` or `format`."""
-    whole: list[Piece] = [Field(message)]
+    whole: list[MessagePart] = [FormatField(message)]
     match message:
         case ast.Constant(str(text)):
             return [text]
@@ -28,19 +30,19 @@ def pieces_of(message: ast.expr, facts: Facts) -> list[Piece]:
         case ast.FormattedValue(value, conversion, spec):
             parts_of_spec = pieces_of(spec, facts) if spec else []
             if (written := fixed_text(parts_of_spec)) is not None:
-                return [Field(value, _suffix(chr(conversion) if conversion > 0 else None, written))]
+                return [FormatField(value, _suffix(chr(conversion) if conversion > 0 else None, written))]
         case ast.BinOp(left, ast.Add(), right):
             joined = pieces_of(left, facts) + pieces_of(right, facts)
             if any(isinstance(piece, str) for piece in joined):
                 return joined
         case ast.BinOp(ast.Constant(str(text)), ast.Mod(), given):
             if isinstance(given, ast.Tuple) or facts.kind(given) in NUMBERS:
-                return _percent_pieces(text, getattr(given, "elts", [given])) or whole
+                return _percent_pieces(text, items_of(given)) or whole
         case ast.Call(ast.Attribute(ast.Constant(str(text)), "format"), arguments, keywords):
             named = {word.arg or "": word.value for word in keywords}
             return _format_pieces(text, arguments, named) or whole
         case ast.Call(callee, [value], []) if facts.names.resolve(callee) == "builtins.str":
-            return [Field(value)]
+            return [FormatField(value)]
     return whole
 
 
@@ -48,7 +50,7 @@ def _suffix(conversion: str | None, spec: str | None) -> str:
     return (f"!{conversion}" if conversion else "") + (f":{spec}" if spec else "")
 
 
-def _percent_pieces(text: str, values: list[ast.expr]) -> list[Piece] | None:
+def _percent_pieces(text: str, values: list[ast.expr]) -> list[MessagePart] | None:
     suffixes = {"%s": "", "%d": "", "%i": "", "%r": "!r"}
     parts = re.split(r"(%.?)", text)
     marks = [mark for mark in parts[1::2] if mark != "%%"]
@@ -56,53 +58,53 @@ def _percent_pieces(text: str, values: list[ast.expr]) -> list[Piece] | None:
         return None
     given = iter(values)
     return [
-        Field(next(given), suffixes[part]) if part in suffixes else part.replace("%%", "%") for part in parts
+        FormatField(next(given), suffixes[part]) if part in suffixes else part.replace("%%", "%")
+        for part in parts
     ]
 
 
-def _format_pieces(text: str, values: list[ast.expr], named: dict[str, ast.expr]) -> list[Piece] | None:
+def _format_pieces(text: str, values: list[ast.expr], named: dict[str, ast.expr]) -> list[MessagePart] | None:
     given = {**{str(index): value for index, value in enumerate(values)}, **named}
-    pieces: list[Piece] = []
+    pieces: list[MessagePart] = []
     try:
         for words, name, spec, conversion in string.Formatter().parse(text):
             pieces.append(words)
             if name is not None:
                 if "{" in (spec or ""):
                     return None
-                position = str(sum(isinstance(piece, Field) for piece in pieces))
-                pieces.append(Field(given[name or position], _suffix(conversion, spec)))
+                position = str(sum(isinstance(piece, FormatField) for piece in pieces))
+                pieces.append(FormatField(given[name or position], _suffix(conversion, spec)))
     except (KeyError, ValueError):
         return None
     return pieces
 
 
-def fixed_text(pieces: list[Piece]) -> str | None:
+def fixed_text(pieces: list[MessagePart]) -> str | None:
     """The message, if it shows no values."""
     words = [piece for piece in pieces if isinstance(piece, str)]
     return "".join(words) if len(words) == len(pieces) else None
 
 
-def template_arguments(pieces: list[Piece], certain: Certainties, facts: Facts) -> list[ast.expr]:
+def template_arguments(pieces: list[MessagePart], certain: Certainties, facts: FlowFacts) -> list[ast.expr]:
     """The arguments of `check` that follow its condition."""
     if not pieces:
         return []
     if (text := fixed_text(pieces)) is not None:
         return [ast.Constant(text)]
-    fields = [_deferred(piece, certain, facts) for piece in pieces if isinstance(piece, Field)]
+    fields = [_deferred(piece, certain, facts) for piece in pieces if isinstance(piece, FormatField)]
     values = {ast.unparse(field.value): field.value for field in fields}
     is_numbered = len(values) < len(fields) or any(field.suffix.startswith((".", "[")) for field in fields)
-    slots = (
-        f"{{{list(values).index(ast.unparse(value)) if is_numbered else ''}{suffix}}}"
-        for value, suffix in fields
-    )
-    template = (
-        piece.replace("{", "{{").replace("}", "}}") if isinstance(piece, str) else next(slots)
-        for piece in pieces
-    )
-    return [ast.Constant("".join(template)), *values.values()]
+    template = ""
+    for piece in pieces:
+        if isinstance(piece, str):
+            template += piece.replace("{", "{{").replace("}", "}}")
+        else:
+            value, suffix = fields.pop(0)
+            template += f"{{{list(values).index(ast.unparse(value)) if is_numbered else ''}{suffix}}}"
+    return [ast.Constant(template), *values.values()]
 
 
-def _deferred(field: Field, certain: Certainties, facts: Facts) -> Field:
+def _deferred(field: FormatField, certain: Certainties, facts: FlowFacts) -> FormatField:
     """The field, with whatever might raise or stop the tracer moved from its value into its suffix."""
     value, suffix = field
     match value:
@@ -111,13 +113,12 @@ def _deferred(field: Field, certain: Certainties, facts: Facts) -> Field:
                 value, suffix = items, ":" + name.removeprefix("builtins.")
     found = _split(value, certain, facts)
     if found is None:
-        raise LeftAloneError(
-            f"its message would compute `{ast.unparse(field.value)}` even when the check passes"
-        )
-    return Field(found[0], found[1] + suffix)
+        text = ast.unparse(field.value)
+        raise LeftAloneError(f"its message would compute `{text}` even when the check passes")
+    return FormatField(found[0], found[1] + suffix)
 
 
-def _split(value: ast.expr, certain: Certainties, facts: Facts) -> tuple[ast.expr, str] | None:
+def _split(value: ast.expr, certain: Certainties, facts: FlowFacts) -> tuple[ast.expr, str] | None:
     """What is safe to compute up front, and the look-ups that the template makes on it upon failure."""
     if certain.include(value):
         return traceable(value, facts), ""

@@ -1,24 +1,30 @@
-"""Picks the guard that says a check in so many words, where it gives the very same verdicts."""
+"""Picks a guard such as `assert_rank` in place of `check`, where it gives the very same verdicts."""
 
 import ast
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from fx_passes._fix.kinds import SURE, ExprKind, Facts, is_torch_dtype, rank_owner, shape_owner
+from fx_passes._fix.kinds import SURE, ExprKind, FlowFacts
+from fx_passes._fix.names import is_torch_dtype
+from fx_passes._fix.syntax import rank_owner, shape_owner
 
 
-class Named(NamedTuple):
+class GuardCall(NamedTuple):
     guard: str
     arguments: list[ast.expr]
+    keywords: Mapping[str, ast.expr] = {}
+    gate: ast.expr | None = None  # the guard stands under `if gate:`
+    target: str = ""  # its result is assigned to this name
 
 
-def named_guard(test: ast.expr, facts: Facts) -> Named | None:
-    """These guards reject what only resembles a tensor, so the subject has to be sure."""
+def named_guard(test: ast.expr, facts: FlowFacts) -> GuardCall | None:
+    """The guard for `test`. It rejects what only resembles a tensor, so the subject has to be sure."""
     match test:
         case ast.Compare(left, operators, others) if all(isinstance(each, ast.Eq) for each in operators):
             owners = [shape_owner(operand) for operand in (left, *others)]
             tensors = [owner for owner in owners if owner is not None and facts.kind(owner) in SURE]
             if len(tensors) == len(owners):
-                return Named("assert_same_shape", tensors)
+                return GuardCall("assert_same_shape", tensors)
             if len(others) == 1:
                 return _one_of(left, others, facts) or _one_of(others[0], [left], facts)
         case ast.Compare(left, [ast.In()], [ast.Tuple(choices) | ast.List(choices) | ast.Set(choices)]):
@@ -26,27 +32,29 @@ def named_guard(test: ast.expr, facts: Facts) -> Named | None:
         case ast.Call(ast.Attribute(tensor, "is_floating_point"), []) | ast.Attribute(
             ast.Attribute(tensor, "dtype"), "is_floating_point"
         ) if facts.kind(tensor) is ExprKind.PROVED:
-            return Named("assert_dtype", [tensor, ast.Constant("floating")])
+            return GuardCall("assert_dtype", [tensor, ast.Constant("floating")])
     return None
 
 
-def _one_of(measure: ast.expr, choices: list[ast.expr], facts: Facts) -> Named | None:
+def _one_of(measure: ast.expr, choices: list[ast.expr], facts: FlowFacts) -> GuardCall | None:
     wanted = choices[0] if len(choices) == 1 else ast.Tuple(choices)
     if (tensor := rank_owner(measure)) is not None and facts.kind(tensor) in SURE:
-        return Named("assert_rank", [tensor, wanted]) if all(map(_is_count, choices)) else None
+        return GuardCall("assert_rank", [tensor, wanted]) if all(map(_is_count, choices)) else None
     if (tensor := shape_owner(measure)) is not None and facts.kind(tensor) in SURE:
         # To a guard, None means any size and a negative size is misuse; so no `self.width` here.
         is_plain = isinstance(shape := choices[0], ast.Tuple) and all(
             _is_count(size) or facts.kind(size) is ExprKind.SIZE for size in shape.elts
         )
-        return Named("assert_shape", [tensor, wanted]) if is_plain and len(choices) == 1 else None
+        return GuardCall("assert_shape", [tensor, wanted]) if is_plain and len(choices) == 1 else None
     # These two accept NumPy's float32 and its "cpu" as well, which the check was there to stop.
     match measure, wanted:
         case ast.Attribute(owner, "dtype"), _ if facts.kind(owner) is ExprKind.PROVED:
             if all(is_torch_dtype(facts.names.resolve(choice)) for choice in choices):
-                return Named("assert_dtype", [owner, wanted])
+                return GuardCall("assert_dtype", [owner, wanted])
         case ast.Attribute(ast.Attribute(owner, "device"), "type"), ast.Constant("cpu" | "cuda" | "mps"):
-            return Named("assert_device", [owner, wanted]) if facts.kind(owner) is ExprKind.PROVED else None
+            return (
+                GuardCall("assert_device", [owner, wanted]) if facts.kind(owner) is ExprKind.PROVED else None
+            )
     return None
 
 

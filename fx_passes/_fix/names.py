@@ -4,59 +4,30 @@ import ast
 import builtins
 import functools
 from collections.abc import Iterator
-from typing import TypeAlias
 
-Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef
-DEFINED_HERE = "<here>."
+import torch
 
+from fx_passes._fix.syntax import Function, bindings, is_deletion, own_nodes, parameters, path_of
 
-def path_of(node: ast.AST) -> str:
-    """The text of a name or of a dotted name; empty for anything else."""
-    if isinstance(node, ast.Attribute):
-        owner = path_of(node.value)
-        return owner and f"{owner}.{node.attr}"
-    return node.id if isinstance(node, ast.Name) else ""
+TENSOR_CLASSES: frozenset[str] = frozenset({"torch.Tensor", "torch._tensor.Tensor"})
 
 
-def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """Everything under `node`, except what is inside the functions and classes that it defines."""
-    pending = list(ast.iter_child_nodes(node))
-    while pending:
-        child = pending.pop()
-        yield child
-        if not isinstance(child, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
-            pending.extend(ast.iter_child_nodes(child))
+@functools.lru_cache(maxsize=1024)
+def is_torch_operation(name: str) -> bool:
+    module, _, function = name.rpartition(".")
+    if module == "torch" and not isinstance(vars(torch).get(function), type):  # aten has Size and device too
+        return hasattr(torch.ops.aten, function)
+    return module == "torch.nn.functional"
 
 
-def parameters(function: Function) -> list[ast.arg]:
-    """Without `*args` and `**kwargs`, whose annotations describe their items."""
-    return [*function.args.posonlyargs, *function.args.args, *function.args.kwonlyargs]
+def is_torch_dtype(name: str) -> bool:
+    return name.startswith("torch.") and isinstance(vars(torch).get(name[6:]), torch.dtype)
 
 
-def bindings(node: ast.AST) -> Iterator[tuple[str, str]]:
-    """The names that this one node binds, each with the dotted name of what it gets, if that is known."""
-    match node:
-        case ast.Import(names=aliases):
-            for alias in aliases:
-                package = alias.name.partition(".")[0]
-                yield (alias.asname, alias.name) if alias.asname else (package, package)
-        case ast.ImportFrom(module=module, names=aliases, level=level):
-            for alias in aliases:
-                yield alias.asname or alias.name, f"{'.' * level}{module or ''}.{alias.name}"
-        case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
-            yield name, DEFINED_HERE + name
-        case ast.Name(id=name, ctx=ast.Store() | ast.Del()) | ast.arg(arg=name):
-            yield name, ""
-        case ast.ExceptHandler(name=str(name)) | ast.MatchAs(name=str(name)) | ast.MatchStar(name=str(name)):
-            yield name, ""
-        case ast.MatchMapping(rest=str(name)):
-            yield name, ""
-
-
-class Names:
+class NameTable:
     """The names that a module or a function can see."""
 
-    def __init__(self, scope: ast.Module | Function, outer: "Names | None" = None) -> None:
+    def __init__(self, scope: ast.Module | Function, outer: "NameTable | None" = None) -> None:
         self._outer = outer
         self.own: dict[str, str] = {}
         nodes = list(own_nodes(scope))
@@ -75,23 +46,18 @@ class Names:
     def forget_starred(self, module: ast.Module, sources: list[ast.Module]) -> None:
         """Gives up the meaning of each name that a star import may give another."""
         for source in sources:
-            theirs = Names(source).own
+            theirs = NameTable(source).own
             self.own.update({name: "" for name in theirs if self.meaning(name) not in ("", theirs[name])})
-        for index, node in enumerate(module.body):
+        for index, node in enumerate([] if sources else module.body):
             match node:
-                case ast.ImportFrom(library, [ast.alias("*")]) if (
-                    not sources and not f"{library}.".startswith("torch.")
-                ):
+                case ast.ImportFrom(library, [ast.alias("*")]) if not f"{library}.".startswith("torch."):
                     earlier = (each for each in module.body[:index] if isinstance(each, ast.ImportFrom))
                     self.own.update({name: "" for each in earlier for name, _ in bindings(each)})
 
     @functools.cached_property
     def _deleted(self) -> set[str]:
-        nodes = [each for each in ast.walk(self._scope) if isinstance(each, (ast.Delete, ast.ExceptHandler))]
-        parts = (
-            part for node in nodes for part in (ast.walk(node) if isinstance(node, ast.Delete) else [node])
-        )
-        return {name for part in parts for name, _ in bindings(part)}
+        nodes = (node for node in ast.walk(self._scope) if is_deletion(node))
+        return {name for node in nodes for name, _ in bindings(node)}
 
     def _bound_before_a_call(self, inner: "ast.Module | Function") -> set[str]:
         """What surely has a value by the time that the function `inner` can first be called."""

@@ -3,10 +3,11 @@
 import ast
 import enum
 
-from fx_passes._fix.evidence import Scope, alternatives, is_tensor_subclass
+from fx_passes._fix.evidence import SourceScope, alternatives, is_tensor_subclass
 from fx_passes._fix.formulas import atoms, formula_of
-from fx_passes._fix.kinds import TENSOR_CLASSES, tested_for_tensor
-from fx_passes._fix.names import path_of
+from fx_passes._fix.kinds import tested_for_tensor
+from fx_passes._fix.names import TENSOR_CLASSES
+from fx_passes._fix.syntax import path_of
 
 
 class Narrowing(enum.Enum):
@@ -18,11 +19,11 @@ class Narrowing(enum.Enum):
     IMPOSSIBLE = enum.auto()  # pyre would forget that a Parameter is one
 
 
-def narrowing_of(subject: ast.expr, scope: Scope) -> Narrowing:
+def narrowing_of(subject: ast.expr, scope: SourceScope) -> Narrowing:
     path = path_of(subject)
     if path not in scope.annotations:
-        is_untyped = not scope.annotations.keys() & {each.arg for each in scope.parameters}
-        is_given = any(each.arg == path for each in scope.parameters) and not _is_assigned(subject, scope)
+        is_untyped = scope.annotations.keys().isdisjoint(scope.parameters)
+        is_given = path in scope.parameters and not _is_assigned(subject, scope)
         is_unchecked = is_untyped and is_given and getattr(scope.node, "returns", None) is None
         return Narrowing.NEEDLESS if is_unchecked else Narrowing.BY_TEST
     members = alternatives(scope.annotations[path], scope.names)
@@ -32,16 +33,15 @@ def narrowing_of(subject: ast.expr, scope: Scope) -> Narrowing:
     if meanings <= TENSOR_CLASSES:
         return Narrowing.NEEDLESS
     takes_a_tensor = meanings & {*TENSOR_CLASSES, "builtins.object"} and "typing.Any" not in meanings
-    is_parameter = any(each.arg == path for each in scope.parameters)
-    return Narrowing.BY_ASSIGNMENT if takes_a_tensor and is_parameter else Narrowing.BY_TEST
+    return Narrowing.BY_ASSIGNMENT if takes_a_tensor and path in scope.parameters else Narrowing.BY_TEST
 
 
-def _is_assigned(subject: ast.expr, scope: Scope) -> bool:
+def _is_assigned(subject: ast.expr, scope: SourceScope) -> bool:
     stores = (node for node in scope.nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
     return any(node.id == path_of(subject) and node.lineno < subject.lineno for node in stores)
 
 
-def narrowed_by_equality(test: ast.expr, end: int, scope: Scope) -> str | None:
+def narrowed_by_equality(test: ast.expr, end: int, scope: SourceScope) -> str | None:
     """A name that may be None, which `size == name` rules out for mypy in the lines after `end`."""
     if not isinstance(test, ast.Compare) or not isinstance(test.ops[0], (ast.Eq, ast.Is)):
         return None
@@ -55,7 +55,7 @@ def narrowed_by_equality(test: ast.expr, end: int, scope: Scope) -> str | None:
     return None
 
 
-def narrowed_until_a_call(check: ast.Assert | ast.If, scope: Scope) -> str | None:
+def narrowed_until_a_call(check: ast.Assert | ast.If, scope: SourceScope) -> str | None:
     """An attribute that pyre holds narrowed across `check`, and would not across a guard, which is a call."""
     if not scope.annotations and getattr(scope.node, "returns", None) is None:
         return None
@@ -63,19 +63,14 @@ def narrowed_until_a_call(check: ast.Assert | ast.If, scope: Scope) -> str | Non
     failures = [node if isinstance(node, ast.Raise) else getattr(node, "msg", None) for node in scope.nodes]
     on_failure = {part for failure in failures if failure for part in ast.walk(failure)}
     passing = [node for node in scope.nodes if isinstance(node, ast.expr) and node not in on_failure]
-    last_call = max(
-        [node.lineno for node in passing if node.lineno <= end and _calls(node, scope)], default=0
-    )
+    calls = (node.lineno for node in passing if node.lineno <= end and _calls(node, scope))
+    last_call = max(calls, default=0)
     if last_call >= check.lineno:
         return None
-    tests = [
-        node
-        for node in scope.nodes
-        if isinstance(node, (ast.Assert, ast.If)) and last_call <= node.lineno <= check.lineno
-    ]
     tested = {
         path_of(_subject(atom.test))
-        for node in tests
+        for node in scope.nodes
+        if isinstance(node, (ast.Assert, ast.If)) and last_call <= node.lineno <= check.lineno
         for atom in atoms(formula_of(node.test, True))
         if node is not check or tested_for_tensor(atom.test, scope.names) is None
     }
@@ -90,7 +85,7 @@ def _subject(test: ast.expr) -> ast.expr:
     return test
 
 
-def _calls(node: ast.expr, scope: Scope) -> bool:
+def _calls(node: ast.expr, scope: SourceScope) -> bool:
     """Whether pyre sees a call here. It does not in `isinstance`, `is` and `in`."""
     if isinstance(node, ast.Compare):
         return not isinstance(node.ops[0], (ast.Is, ast.IsNot, ast.In, ast.NotIn))

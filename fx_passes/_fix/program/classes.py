@@ -4,34 +4,35 @@ import ast
 import collections
 import functools
 from collections.abc import Callable
+from typing import TypeAlias
 
 from fx_passes._fix.program import libraries
-from fx_passes._fix.program.units import Instance, Unit
+from fx_passes._fix.program.units import Unit
+from fx_passes._fix.program.values import Instance
+
+Class: TypeAlias = Unit | str  # of the program, or of a library
 
 
 class Hierarchy:
-    def __init__(self, bases: dict[Unit, list[Unit | str]]) -> None:
+    def __init__(self, bases: dict[Unit, list[Class]]) -> None:
         self._bases = bases
-        self._lines: dict[Unit, list[Unit | str]] = {}
+        self._lines: dict[Unit, list[Class]] = {}
         self.heirs: dict[Unit, list[Unit]] = collections.defaultdict(list)  # each class among its own
         for kind in bases:
             for base in self.line(kind):
                 if isinstance(base, Unit):
                     self.heirs[base].append(kind)
         self.family: Callable[[Instance], frozenset[Unit]] = functools.cache(self._family)
-        self.definers: Callable[[Instance, str, Unit | None], set[Unit | str]] = functools.cache(
-            self._definers
-        )
+        self.definers: Callable[[Instance, str, Unit | None], set[Class]] = functools.cache(self._definers)
         self.is_stored: Callable[[Instance, str], bool] = functools.cache(self._is_stored)
         self._stored: Callable[[Unit], set[str]] = functools.cache(_stored_by)
 
-    def line(self, kind: Unit) -> list[Unit | str]:
+    def line(self, kind: Unit) -> list[Class]:
         """The class and its bases, in the order in which Python looks."""
         if kind not in self._lines:
             self._lines[kind] = [kind]  # a name may be reused, so that a class seems to be its own base
-            lines = [
-                self.line(base) if isinstance(base, Unit) else [base] for base in self._bases.get(kind, ())
-            ]
+            bases = self._bases.get(kind, ())
+            lines = [self.line(base) if isinstance(base, Unit) else [base] for base in bases]
             every = [member for line in lines for member in line if member is not kind]
             self._lines[kind] = [kind, *reversed(dict.fromkeys(reversed(every)))]
         return self._lines[kind]
@@ -50,12 +51,17 @@ class Hierarchy:
         lines = (self.line(kind) for kind in self.kinds(instance))
         return frozenset(member for line in lines for member in line if isinstance(member, Unit))
 
+    def methods(self, instance: Instance) -> list[Unit]:
+        """All that its family defines, whether overridden or not."""
+        inner = (each for kind in self.family(instance) for each in kind.inner.values())
+        return sorted(each for each in inner if each.is_function)
+
     def _is_stored(self, instance: Instance, name: str) -> bool:
         return any(name in self._stored(kind) for kind in self.family(instance))
 
-    def _definers(self, instance: Instance, name: str, after: Unit | None) -> set[Unit | str]:
+    def _definers(self, instance: Instance, name: str, after: Unit | None) -> set[Class]:
         """The classes whose bodies give the instance `name`. With `after`, as `super()` does there."""
-        found: set[Unit | str] = set()
+        found: set[Class] = set()
         for kind in self.kinds(instance):
             line = self.line(kind)
             line = line[line.index(after) + 1 :] if after is not None and after in line else line
@@ -73,8 +79,8 @@ def _stored_by(kind: Unit) -> set[str]:
     names = set()
     for node in (node for method in kind.inner.values() for node in method.nodes):
         match node:
-            case ast.Attribute(_, name, ast.Store()) | ast.Call(
-                ast.Attribute(), [ast.Constant(str(name)), _, *_]
-            ):
+            case ast.Attribute(_, name, ast.Store()):
+                names.add(name)
+            case ast.Call(ast.Attribute(), [ast.Constant(str(name)), _, *_]):  # such as `register_buffer`
                 names.add(name)
     return names

@@ -5,19 +5,9 @@ import functools
 from collections.abc import Iterator
 
 from fx_passes._fix.program.heap import Heap
-from fx_passes._fix.program.units import (
-    CONSTRUCTORS,
-    FUNCTIONS,
-    ITEMS,
-    NOTHING,
-    Instance,
-    Method,
-    Super,
-    Unit,
-    Value,
-    Values,
-    words_of,
-)
+from fx_passes._fix.program.units import CONSTRUCTORS, Unit, words_of
+from fx_passes._fix.program.values import ITEMS, NOTHING, Instance, Method, Super, Value, Values, units_in
+from fx_passes._fix.syntax import callee_of
 
 
 class Dispatch:
@@ -28,8 +18,7 @@ class Dispatch:
 
     def lost_functions(self) -> list[Unit]:
         """Those that were among more values than a variable keeps."""
-        lost = frozenset(each for each in self.heap.lost if isinstance(each, (Unit, Method)))
-        return sorted({function for function, _ in self.functions_in(lost)}, key=Unit.place)
+        return self.functions(frozenset(each for each in self.heap.lost if isinstance(each, (Unit, Method))))
 
     @functools.cached_property
     def handed_around(self) -> list[Unit]:
@@ -44,15 +33,14 @@ class Dispatch:
             for node in unit.nodes:
                 if isinstance(node, (ast.Name, ast.Attribute, ast.Lambda)) and node not in called:
                     name = getattr(node, "id", None) or getattr(node, "attr", "lambda")
-                    functions = (each.function if isinstance(each, Method) else each for each in self[node])
-                    named.update(each for each in functions if isinstance(each, Unit) and each.name == name)
+                    named.update(each for each in units_in(self[node]) if each.name == name)
         return [
             each
             for each in self.lost_functions()
             if each.name not in CONSTRUCTORS
             and each.may_be_a_layer()
             and (each.receiver is None or self._is_about_tensors(each))
-            and (each in named or self._is_registered(each))
+            and (each in named or any(units_in(self[mark]) for mark in each.decorators))
         ]
 
     def _is_about_tensors(self, method: Unit) -> bool:
@@ -61,25 +49,19 @@ class Dispatch:
 
     def wrappers_of(self, function: Unit) -> list[Unit]:
         """The functions that the program's own decorators of this one define."""
-        marks = (getattr(each, "func", each) for each in getattr(function.node, "decorator_list", ()))
-        values = (
-            each.function if isinstance(each, Method) else each for mark in marks for each in self[mark]
-        )
-        decorators = sorted((each for each in values if isinstance(each, Unit)), key=Unit.place)
-        return [
-            each for outer in decorators for each in outer.walk() if each.is_function and each is not outer
-        ]
-
-    def _is_registered(self, function: Unit) -> bool:
-        marks = getattr(function.node, "decorator_list", ())
-        return any(isinstance(each, (Unit, Method)) for mark in marks for each in self[mark])
+        decorators = units_in(each for mark in function.decorators for each in self[callee_of(mark)])
+        return [each for outer in decorators for each in list(outer.walk())[1:] if each.is_function]
 
     def __getitem__(self, node: ast.AST) -> Values:
         """What an expression may be."""
         return self._known.get(node, NOTHING)
 
+    def functions(self, callees: Values) -> list[Unit]:
+        """The program's functions that a call runs, in the order of the source."""
+        return sorted({function for function, _ in self.functions_in(callees)})
+
     def functions_in(self, callees: Values) -> Iterator[tuple[Unit, int]]:
-        """The program's functions that a call runs, each with the number of parameters already filled."""
+        """The same in any order, each with the number of its parameters that are already filled."""
         for callee in self.runs(callees):
             if isinstance(callee, Method):
                 yield callee.function, 1
@@ -109,18 +91,15 @@ class Dispatch:
 
     def callees_of(self, call: ast.Call) -> Values:
         """With the layers of a container whose inherited `forward` is called by name."""
-        callees = self[call.func]
-        callee = call.func
-        if isinstance(callee, ast.Attribute) and (name := callee.attr) in ("forward", "__call__"):
-            owners = self[callee.value]
-            selves = [Instance(each.kind, False) if isinstance(each, Super) else each for each in owners]
-            if name == "__call__":
-                return callees.union(selves)
-            if any(isinstance(each, str) for each in callees):
-                return callees | self.heap.attribute(
-                    frozenset(v for v in selves if isinstance(v, Instance)), ITEMS
-                )
-        return callees
+        callee, callees = call.func, self[call.func]
+        if not isinstance(callee, ast.Attribute) or callee.attr not in ("forward", "__call__"):
+            return callees
+        selves = [Instance(v.kind, False) if isinstance(v, Super) else v for v in self[callee.value]]
+        if callee.attr == "__call__":
+            return callees.union(selves)
+        is_inherited = any(isinstance(each, str) for each in callees)
+        containers = frozenset(each for each in selves if is_inherited and isinstance(each, Instance))
+        return callees | self.heap.attribute(containers, ITEMS)
 
 
 def unpacks(call: ast.Call) -> bool:
@@ -130,8 +109,7 @@ def unpacks(call: ast.Call) -> bool:
 
 def fits(call: ast.Call, function: Unit, skipped: int) -> bool:
     """Whether Python might accept these arguments. A decorator may change what it accepts."""
-    assert isinstance(function.node, FUNCTIONS)
-    given, words = function.node.args, {word.arg for word in call.keywords}
+    given, words = function.signature, {word.arg for word in call.keywords}
     if unpacks(call) or function.marks - {"staticmethod", "classmethod", "abstractmethod", "override"}:
         return True
     filled = skipped + len(call.args)
@@ -143,11 +121,9 @@ def fits(call: ast.Call, function: Unit, skipped: int) -> bool:
     )
 
 
-def bound(call: ast.Call, function: Unit, skipped: int) -> Iterator[tuple[ast.expr, str]]:
+def bind_arguments(call: ast.Call, function: Unit, skipped: int) -> Iterator[tuple[ast.expr, str]]:
     """Each argument with each parameter that it may go to."""
-    assert isinstance(function.node, FUNCTIONS)
-    given = function.node.args
-    places = function.positional[skipped:]
+    given, places = function.signature, function.positional[skipped:]
     rest, others = ([each.arg] if each else [] for each in (given.vararg, given.kwarg))
     named = [*places, *(each.arg for each in given.kwonlyargs)]
     is_unpacked = False

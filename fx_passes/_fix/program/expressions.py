@@ -7,40 +7,21 @@ from typing import Protocol, TypeAlias
 
 from fx_passes._fix.kinds import MEASURING_ATTRIBUTES
 from fx_passes._fix.program import libraries
-from fx_passes._fix.program.dispatch import bound, fits, unpacks
+from fx_passes._fix.program.dispatch import bind_arguments, fits, unpacks
 from fx_passes._fix.program.heap import properties_in
-from fx_passes._fix.program.held import (
-    FOREIGN,
-    INPUT,
-    PERHAPS_AN_INPUT,
-    STATE,
-    UNKNOWN,
-    Hazard,
-    Held,
-    Stage,
-    Sure,
-    Traced,
-    Visit,
-    together,
-    visit_with,
-)
+from fx_passes._fix.program.held import FOREIGN, INPUT, PERHAPS_AN_INPUT, STATE, UNKNOWN, Held, Proxied, Sure
 from fx_passes._fix.program.outside import OutsideCall
-from fx_passes._fix.program.solver import Solver
-from fx_passes._fix.program.units import (
-    CONSTRUCTORS,
-    FUNCTIONS,
-    NOTHING,
-    Box,
-    Instance,
-    Mark,
-    Unit,
-    Value,
-    Values,
-)
+from fx_passes._fix.program.solver import CallSolver
+from fx_passes._fix.program.units import CONSTRUCTORS, Unit
+from fx_passes._fix.program.values import NOTHING, Box, Instance, Mark, Value, Values, library_names
+from fx_passes._fix.program.visits import Hazard, Stage, Visit
+from fx_passes._fix.syntax import arguments_of, method_name
 
 
 class Program(Protocol):
-    solver: Solver
+    """What the walk of one function asks about the rest of the program."""
+
+    solver: CallSolver
     runs_asserts: bool
 
     def changes(self, owners: Values, name: str) -> bool: ...
@@ -53,42 +34,40 @@ Variables: TypeAlias = dict[str, Held]
 _COLLECTIONS = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
 _REPORTERS = ("builtins.print", "warnings.", "logging.", "tensorlike.")
 _REPORTS = ("debug", "info", "warning", "error")
+_ASKS_A_PROXY = "would answer {} for a Proxy"
 
 
 class Evaluation:
+    """The half of `FunctionWalk` that is about expressions."""
+
     def __init__(self, program: Program, visit: Visit) -> None:
-        self.hazards: list[Hazard] = []
+        self.hazard: Hazard | None = None  # the first, which is reason enough
         # Each callee, and whether the tracer may get there while it is running. None may be any callee.
         self.visits: dict[Visit | None, bool] = {}
         self.meets_a_guard = False
         self._stage: Stage = Stage.RUNNING
         self.result: Held | None = None
         self._program = program
-        self._solver: Solver = program.solver
+        self._solver: CallSolver = program.solver
         self._unit: Unit = visit.function
         self._in_module: bool = visit.in_module
         self._is_checking = False  # what only decides whether to raise cannot change a result
-        self._variables: Variables = dict(
-            zip([each.arg for each in self._unit.arguments], visit.given, strict=True)
-        )
-        node = self._unit.node
-        assert isinstance(node, FUNCTIONS)
-        for starred in (node.args.vararg, node.args.kwarg):
-            if starred is not None:
-                self._variables[starred.arg] = self._variables[starred.arg]._replace(
-                    is_collection=True, sure=Sure.NOTHING
-                )
+        self._variables: Variables = {
+            each.arg: held._replace(is_collection=True, sure=Sure.NOTHING)
+            if each in self._unit.starred
+            else held
+            for each, held in zip(self._unit.arguments, visit.given, strict=True)
+        }
 
     def _hazard(self, node: ast.AST, problem: str) -> None:
-        if self.hazards:  # one is reason enough
-            return
-        text = ast.unparse(node).partition("\n")[0]
-        shown = text if len(text) <= 50 else text[:47] + "..."
-        self.hazards.append(Hazard(self._unit.file, getattr(node, "lineno", 0), problem.format(f"`{shown}`")))
+        if self.hazard is None:
+            text = ast.unparse(node).partition("\n")[0]
+            shown = text if len(text) <= 50 else text[:47] + "..."
+            self.hazard = Hazard(self._unit.file, getattr(node, "lineno", 0), problem.format(f"`{shown}`"))
 
-    def _reach(self, functions: Iterable[Unit], traced: Traced = Traced.MAYBE) -> None:
+    def _reach(self, functions: Iterable[Unit], traced: Proxied = Proxied.MAYBE) -> None:
         for function in functions:
-            self._visit(visit_with(function, PERHAPS_AN_INPUT if traced else STATE, self._in_module))
+            self._visit(Visit.of(function, PERHAPS_AN_INPUT if traced else STATE, self._in_module))
 
     def _visit(self, visit: Visit | None) -> None:
         self.visits[visit] = self.visits.get(visit, False) or self._stage is Stage.RUNNING
@@ -117,15 +96,11 @@ class Evaluation:
                 self._variables[name] = held._replace(holders=held.holders - {name})
             case ast.Tuple(parts) | ast.List(parts):
                 for part in parts:
-                    self._assign(
-                        getattr(part, "value", part) if isinstance(part, ast.Starred) else part, held.item()
-                    )
+                    self._assign(part.value if isinstance(part, ast.Starred) else part, held.item())
             case ast.Subscript(owner, index):
                 self._held(index)
                 self._mutate(target, owner, held)
-            case ast.Attribute(ast.Name(name)) if (
-                name == self._unit.receiver and self._unit.name in CONSTRUCTORS
-            ):
+            case ast.Attribute(ast.Name(self._unit.receiver)) if self._unit.name in CONSTRUCTORS:
                 pass
             case _:
                 self._hazard(target, "would store {} once, and never again")
@@ -141,10 +116,10 @@ class Evaluation:
             self._hazard(node, "would lose the change that {} makes")
         elif isinstance(owner, ast.Name):
             self._share(added.holders, owner.id)
-            traced = held.traced if held.traced == added.traced else Traced.MAYBE
+            traced = held.traced if held.traced == added.traced else Proxied.MAYBE
             self._variables[owner.id] = Held(traced, (held.holders | added.holders) - {owner.id}, True)
 
-    def _item(self, container: ast.expr, index: Traced = Traced.NEVER) -> Held:
+    def _item(self, container: ast.expr, index: Proxied = Proxied.NEVER) -> Held:
         held = self._held(container)
         methods = self._solver.heap.methods(self._solver[container], "__getitem__", "__iter__", "__next__")
         self._reach((each.function for each in methods), max(held.traced, index))
@@ -161,7 +136,7 @@ class Evaluation:
             case ast.Call():
                 return self._call(node, is_used=True)
             case ast.Subscript(owner, index):
-                held = self._item(owner, traced := min(self._held(index).traced, Traced.MAYBE))
+                held = self._item(owner, traced := min(self._held(index).traced, Proxied.MAYBE))
                 return held._replace(traced=max(held.traced, traced))
             case ast.Compare():
                 return self._compared(node)
@@ -176,9 +151,8 @@ class Evaluation:
                 return Held.merged(*self._unsurely([body, orelse]))
             case ast.BoolOp(_, [first, *rest]):
                 head = self._held(first)  # whose truth Python asks for
-                return together([head, *self._unsurely(rest)])._replace(
-                    sure=head.sure if head.sure >= Sure.DATA else Sure.NOTHING
-                )
+                sure = head.sure if head.sure >= Sure.DATA else Sure.NOTHING
+                return Held.of_all([head, *self._unsurely(rest)])._replace(sure=sure)
             case ast.FormattedValue(value):
                 self._doubt(node, self._held(value).traced, "would put the name of a Proxy into {}")
                 return Held()
@@ -192,19 +166,17 @@ class Evaluation:
                 self._held(test)
         parts = [self._held(part) for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
         self._stage = stage if hasattr(node, "generators") else self._stage
+        whole = Held.of_all(parts)
         if isinstance(node, (ast.BinOp, ast.UnaryOp)):
+            if any(part.is_collection for part in parts):
+                return Held(whole.traced, is_collection=True, is_mixed=True)
             is_text = any(isinstance(getattr(part, "value", 0), str) for part in ast.iter_child_nodes(node))
-            traced, is_list = max(part.traced for part in parts), any(part.is_collection for part in parts)
-            return Held(
-                traced,
-                together(parts).holders & STATE.holders if not (traced or is_list) else frozenset(),
-                is_list,
-                is_list,
-                Sure.NOTHING if is_list or is_text else max(part.sure for part in parts),
-            )
-        return together(parts)._replace(is_collection=isinstance(node, _COLLECTIONS))
+            sure = Sure.NOTHING if is_text else max(part.sure for part in parts)
+            return Held(whole.traced, frozenset() if whole.traced else whole.holders & {FOREIGN}, sure=sure)
+        return whole._replace(is_collection=isinstance(node, _COLLECTIONS))
 
-    def _doubt(self, node: ast.AST, is_doubtful: object, problem: str) -> None:
+    def _doubt(self, node: ast.AST, is_doubtful: object, problem: str = _ASKS_A_PROXY) -> None:
+        """A hazard, unless the answer only decides whether to raise."""
         if is_doubtful and not self._is_checking:
             self._hazard(node, problem)
 
@@ -220,23 +192,23 @@ class Evaluation:
 
     def _attribute(self, node: ast.Attribute) -> Held:
         owner, owners = self._held(node.value), self._solver[node.value]
-        self._doubt(node, node.attr == "__class__" and owner.traced, "would answer {} for a Proxy")
+        self._doubt(node, node.attr == "__class__" and owner.traced)
         if node.attr in ("training", "__dict__") or "os.environ" in self._solver[node]:
             self._hazard(node, "would freeze {}")
         elif not owner.traced and self._program.changes(owners, node.attr) and not self._is_member(node):
             self._hazard(node, "would freeze {}, which the program changes")
-        if owner.traced is not Traced.ALWAYS:
+        if owner.traced is not Proxied.ALWAYS:
             getters = properties_in(self._solver.heap.attribute(owners, node.attr))
             self._reach(getter.function for getter in getters)
         if node.attr in MEASURING_ATTRIBUTES:
-            traced = min(owner.traced, Traced.MAYBE) if node.attr == "ndim" else owner.traced
+            traced = min(owner.traced, Proxied.MAYBE) if node.attr == "ndim" else owner.traced
             return Held(traced, sure=Sure.MEASURE if owner.sure else Sure.NOTHING)
         unboxed = self._solver.heap.unboxed(self._solver[node])
         if self._solver[node] == {libraries.PARAMETER}:
-            return Held(Traced.ALWAYS, owner.holders | {FOREIGN})
+            return Held(Proxied.ALWAYS, owner.holders | {FOREIGN})
         may_be_parameter = node.attr in ("weight", "bias") or libraries.PARAMETER in unboxed
         held = owner.item()._replace(sure=Sure.NOTHING if node.attr.startswith("_") else owner.sure)
-        return held._replace(traced=max(held.traced, Traced.MAYBE)) if may_be_parameter else held
+        return held._replace(traced=max(held.traced, Proxied.MAYBE)) if may_be_parameter else held
 
     def _is_member(self, node: ast.expr) -> bool:
         """Whether this is a layer or a parameter, which the graph looks up on each call."""
@@ -254,28 +226,27 @@ class Evaluation:
         if any(isinstance(each, (ast.Is, ast.IsNot)) for each in node.ops):
             is_none = any(isinstance(side, ast.Constant) for side in sides)
             is_input = any(part.traced and INPUT in part.holders and not part.is_collection for part in parts)
-            self._doubt(node, is_input if is_none else traced, "would answer {} for a Proxy")
+            self._doubt(node, is_input if is_none else traced)
             return Held()
         if isinstance(node.ops[0], (ast.In, ast.NotIn)) and not isinstance(sides[1], (ast.Tuple, ast.List)):
-            self._doubt(node, parts[0].traced, "would answer {} for a Proxy")
+            self._doubt(node, parts[0].traced)
             return Held(traced)
         return Held(traced, sure=max(parts[0].sure, parts[1].sure))
 
     def _call(self, call: ast.Call, is_used: bool) -> Held:
         solver, callees = self._solver, self._solver.callees_of(call)
-        method = getattr(call.func, "attr", "")
-        receiver = self._held(call.func)
-        if receiver.traced is Traced.ALWAYS and not receiver.is_collection:  # the call is only recorded
+        method, receiver = method_name(call), self._held(call.func)
+        if receiver.traced is Proxied.ALWAYS and not receiver.is_collection:  # the call is only recorded
             callees = NOTHING
         elif not self._in_module:
             callees = frozenset(each for each in callees if not self._is_module(each))
         running = solver.runs(callees)
-        names = sorted(each for each in running if isinstance(each, str))
+        names = library_names(running)
         is_report = any(name.startswith(_REPORTERS) for name in names) or (method in _REPORTS and not is_used)
         evaluate = self._quietly if is_report else self._held
-        given = {each: evaluate(each) for each in [*call.args, *(word.value for word in call.keywords)]}
-        everything = together([*given.values(), *([receiver] if method else [])])
-        functions = sorted(solver.functions_in(callees), key=lambda pair: pair[0].place())
+        given = {each: evaluate(each) for each in arguments_of(call)}
+        everything = Held.of_all([*given.values(), *([receiver] if method else [])])
+        functions = sorted(solver.functions_in(callees))
         # A wrapper is reached from the function that it decorates, and runs no other that way.
         functions = [pair for pair in functions if self._unit not in solver.wrappers_of(pair[0])]
         entered = [self._enter(call, each, skipped, given, everything.traced) for each, skipped in functions]
@@ -298,13 +269,13 @@ class Evaluation:
         return is_instance or isinstance(value, Box)
 
     def _enter(
-        self, call: ast.Call, function: Unit, skipped: int, given: dict[ast.expr, Held], traced: Traced
+        self, call: ast.Call, function: Unit, skipped: int, given: dict[ast.expr, Held], traced: Proxied
     ) -> tuple[Held, Stage]:
-        """The result, and how the tracer fares. Among the holders, INPUT stands for the arguments."""
-        if "wrap" in function.marks and traced is Traced.ALWAYS:  # `torch.fx.wrap` keeps the call whole
+        """What a call gives, and how the tracer fares. Among the holders, INPUT stands for the arguments."""
+        if "wrap" in function.marks and traced is Proxied.ALWAYS:  # `torch.fx.wrap` keeps the call whole
             return Held(traced, frozenset({INPUT})), Stage.RUNNING
         parameters: Variables = {}
-        for argument, name in bound(call, function, skipped):
+        for argument, name in bind_arguments(call, function, skipped):
             held = given[argument]
             held = held._replace(holders=frozenset({INPUT if INPUT in held.holders else FOREIGN}))
             held = held._replace(sure=Sure.NOTHING) if unpacks(call) else held
@@ -313,10 +284,10 @@ class Evaluation:
         self._visit(visit := Visit(function, filled, self._in_module))
         result, (stage, sure) = self._program.result_of(function), self._program.outcome_of(visit)
         if len(function.arguments) == (function.receiver is not None):  # it may return a parameter
-            traced = Traced.MAYBE
+            traced = Proxied.MAYBE
         return result._replace(traced=min(result.traced, traced), sure=sure), stage
 
-    def _call_unseen(self, call: ast.Call, method: str, traced: Traced) -> None:
+    def _call_unseen(self, call: ast.Call, method: str, traced: Proxied) -> None:
         is_method = isinstance(call.func, ast.Attribute) and Mark.OPEN in self._solver[call.func.value]
         if not is_method or method == "forward":
             if self._in_module:
@@ -335,19 +306,17 @@ class Evaluation:
                 case ast.Call(ast.Name("getattr"), [ast.Name(unit.receiver), name, *_]) if (
                     unit.owner is not None and not isinstance(name, ast.Constant)
                 ):
-                    family = heap.hierarchy.family(Instance(unit.owner, False))
-                    inner = (each for kind in family for each in kind.inner.values() if each.is_function)
-                    return sorted((each for each in inner if each.name not in CONSTRUCTORS), key=Unit.place)
+                    methods = heap.hierarchy.methods(Instance(unit.owner, False))
+                    return [each for each in methods if each.name not in CONSTRUCTORS]
         return []
 
     def _call_outside(self, call: ast.Call, outside: OutsideCall) -> Held:
         if problem := outside.problem():
             self._hazard(call, problem)
-        self._doubt(call, outside.asks_a_proxy(), "would answer {} for a Proxy")
+        self._doubt(call, outside.asks_a_proxy())
         if (owner := outside.mutated()) is not None:
             self._mutate(call, owner, outside.arguments)
         if outside.calls_back():
-            given = (self._solver[each] for each in [*call.args, *(word.value for word in call.keywords)])
-            functions = self._solver.functions_in(NOTHING.union(*given))
-            self._reach(sorted((each for each, _ in functions), key=Unit.place), outside.arguments.traced)
+            given = NOTHING.union(*(self._solver[each] for each in arguments_of(call)))
+            self._reach(self._solver.functions(given), outside.arguments.traced)
         return outside.result()._replace(sure=outside.sure())

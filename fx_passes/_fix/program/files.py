@@ -91,7 +91,7 @@ def _place(file: Path) -> Path:
     return file.parent if file.name == "__init__.py" else file.with_suffix("")
 
 
-class Modules:
+class SourceFiles:
     """The parsed files. One that does not parse cannot be imported either."""
 
     def __init__(self, sources: dict[Path, bytes]) -> None:

@@ -4,43 +4,44 @@ import ast
 
 from fx_passes._fix.program import libraries
 from fx_passes._fix.program.expressions import Evaluation, Program
-from fx_passes._fix.program.held import Held, Stage, Sure, Traced, Visit
+from fx_passes._fix.program.held import Held, Proxied, Sure
+from fx_passes._fix.program.values import library_names
+from fx_passes._fix.program.visits import Stage, Visit
+from fx_passes._fix.syntax import ORDERINGS, callee_of, method_name, path_of
 
 _ESCAPES = (ast.Return, ast.Break, ast.Continue)
 
 
 def _is_about_values(test: ast.expr) -> bool:
     """Whether this is a test that `fix` never converts, as `(x > 0).all()` is."""
-    match test:
-        case ast.UnaryOp(ast.Not(), inner):
-            return _is_about_values(inner)
-    return isinstance(test, ast.Call) and getattr(test.func, "attr", "") in ("all", "any")
+    while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        test = test.operand
+    return method_name(test) in ("all", "any")
 
 
-class Walk(Evaluation):
+class FunctionWalk(Evaluation):
     def __init__(self, program: Program, visit: Visit) -> None:
         super().__init__(program, visit)
         self.first_checks: set[ast.stmt] = set()  # those that the tracer may meet while it is running
         self._exits: Stage = Stage.REFUSED
         given = [held for each, held in self._variables.items() if each != self._unit.receiver]
         self._may_have_a_proxy: bool = not given or any(held.traced for held in given)
-        for decorator in getattr(self._unit.node, "decorator_list", ()):
+        for decorator in self._unit.decorators:
             self._decorated(decorator)
-        self._reach(self._solver.wrappers_of(self._unit), Traced(self._may_have_a_proxy))
+        self._reach(self._solver.wrappers_of(self._unit), Proxied(self._may_have_a_proxy))
         self._block(self._unit.body)
         self.ending: Stage = min(self._exits, self._stage)
 
     def _decorated(self, decorator: ast.expr) -> None:
-        values = self._solver[getattr(decorator, "func", decorator)]
-        self.meets_a_guard |= any(libraries.is_guard(str(each)) for each in values)
-        if not (values and all(isinstance(each, str) and libraries.is_vouched_for(each) for each in values)):
+        values = self._solver[callee_of(decorator)]
+        names = library_names(values)
+        self.meets_a_guard |= any(map(libraries.is_guard, names))
+        is_vouched_for = all(map(libraries.is_vouched_for, names))
+        if not is_vouched_for:
+            self._hazard(decorator, "may lose what {} does")
+        if not (is_vouched_for and values and len(names) == len(values)):
             self._exits = Stage.RUNNING  # the wrapper may pass other arguments, or not call at all
-            self._variables = {
-                name: held._replace(sure=Sure.NOTHING) for name, held in self._variables.items()
-            }
-        for value in values:
-            if isinstance(value, str) and not libraries.is_vouched_for(value):
-                self._hazard(decorator, "may lose what {} does")
+            self._variables = {n: held._replace(sure=Sure.NOTHING) for n, held in self._variables.items()}
 
     def _block(self, body: list[ast.stmt]) -> None:
         for statement in body:
@@ -99,7 +100,7 @@ class Walk(Evaluation):
             case ast.AugAssign(ast.Name(name) as target, _, value):
                 old, change = self._held(target), self._held(value)
                 is_shared = old.holders - {name} and not old.is_collection
-                if is_shared and not self.hazards and not self._is_number(name):
+                if is_shared and self.hazard is None and not self._is_number(name):
                     self._hazard(node, "would not apply {} to all that shares the memory")
                 self._assign(target, old._replace(traced=max(old.traced, change.traced), sure=Sure.NOTHING))
             case ast.AugAssign(target, _, value):
@@ -139,11 +140,9 @@ class Walk(Evaluation):
                 self._other(node)
 
     def _other(self, node: ast.stmt) -> None:
-        handlers = [
-            each for each in getattr(node, "handlers", ()) if not isinstance(each.body[-1], ast.Raise)
-        ]
-        if handlers:
-            self._hazard(handlers[0], "would not keep {}")
+        for handler in getattr(node, "handlers", ()):
+            if not isinstance(handler.body[-1], ast.Raise):
+                self._hazard(handler, "would not keep {}")
         stage = self._stage
         for child in ast.iter_child_nodes(node):
             if isinstance(child, ast.stmt):
@@ -163,16 +162,13 @@ class Walk(Evaluation):
             case ast.If(_, body, orelse):
                 return all(map(self._is_check, body + orelse))
             case ast.Expr(ast.Call(callee)):
-                return any(libraries.is_guard(str(each)) for each in self._solver[callee])
+                return any(map(libraries.is_guard, library_names(self._solver[callee])))
         return isinstance(node, (ast.Assert, ast.Raise, ast.Pass))
 
     def _is_number(self, name: str) -> bool:
-        """By its annotation, or since Python branches on it, which no Proxy would survive."""
+        """Whether it is annotated as one, or Python branches on it, which no Proxy would survive."""
         given = [each.annotation for each in self._unit.arguments if each.arg == name and each.annotation]
         tests = [node.test for node in self._unit.nodes if isinstance(node, (ast.If, ast.While))]
-        orders = [node for test in tests for node in ast.walk(test) if isinstance(node, ast.Compare)]
-        return any(ast.unparse(each) in ("int", "float", "str") for each in given) or any(
-            getattr(each.left, "id", "") == name
-            and isinstance(each.ops[0], (ast.Lt, ast.Gt, ast.LtE, ast.GtE))
-            for each in orders
-        )
+        compared = [node for test in tests for node in ast.walk(test) if isinstance(node, ast.Compare)]
+        ordered = [path_of(each.left) for each in compared if isinstance(each.ops[0], ORDERINGS)]
+        return name in ordered or any(ast.unparse(each) in ("int", "float", "str") for each in given)

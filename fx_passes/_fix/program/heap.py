@@ -8,43 +8,33 @@ from typing import TypeAlias
 
 from fx_passes._fix.program import libraries
 from fx_passes._fix.program.classes import Hierarchy
-from fx_passes._fix.program.files import Modules
-from fx_passes._fix.program.units import (
-    ITEMS,
-    NOTHING,
-    Box,
-    Instance,
-    Mark,
-    Method,
-    Super,
-    Unit,
-    Value,
-    Values,
-)
+from fx_passes._fix.program.files import SourceFiles
+from fx_passes._fix.program.units import Unit
+from fx_passes._fix.program.values import ITEMS, NOTHING, Box, Instance, Mark, Method, Super, Value, Values
 
-Step: TypeAlias = tuple[Unit, ast.AST]
+Task: TypeAlias = tuple[Unit, ast.AST]  # a node that assigns or returns, and the unit that runs it
 
 RESULT = "<result>"
 # Past this a variable may hold anything, which keeps the time in proportion to the size of the program.
 _MOST_VALUES, _MOST_VALUES_IF_LARGE, _LARGE = 32, 8, 2000
 _ANYTHING: Values = frozenset({Mark.OPEN, libraries.UNKNOWN})
-PROPERTIES: frozenset[str] = frozenset({"property", "cached_property", "setter"})
+_PROPERTIES: frozenset[str] = frozenset({"property", "cached_property", "setter"})
 
 
 class Heap:
-    def __init__(self, modules: Modules) -> None:
+    def __init__(self, modules: SourceFiles) -> None:
         self.modules = modules
         self.tops: dict[Path, Unit] = {file: Unit(tree, file, None) for file, tree in modules.trees.items()}
         self.units: list[Unit] = [unit for top in self.tops.values() for unit in top.walk()]
         self._most_values: int = _MOST_VALUES_IF_LARGE if len(self.units) > _LARGE else _MOST_VALUES
         self.hierarchy = Hierarchy({})
-        self.reader: Step | None = None  # which is to be read again when what it has seen grows
-        self.stale: dict[Step, None] = {}
+        self.reader: Task | None = None  # which is to be read again when what it has seen grows
+        self.stale: dict[Task, None] = {}
         self.settled: dict[tuple[Values, str], Values] | None = None  # look-ups, once nothing grows
         self.lost: set[Value] = set()
         self._strays: set[str] = set()  # the attributes that are set on what may be any object
         self._cells: dict[tuple[Unit | Box, str], Values] = {}
-        self._readers: dict[Hashable, dict[Step, None]] = collections.defaultdict(dict)
+        self._readers: dict[Hashable, dict[Task, None]] = collections.defaultdict(dict)
         self._globals: dict[Unit, list[str]] = collections.defaultdict(list)
         self._attributes: dict[str, dict[Unit, None]] = collections.defaultdict(dict)
         self._attributes_of: dict[Unit, dict[str, None]] = collections.defaultdict(dict)
@@ -96,11 +86,8 @@ class Heap:
                 self.put(kind, f".{name}", values)
             elif owner is Mark.OPEN:
                 self._lose(values)
-                if (
-                    name != ITEMS
-                    and name not in self._strays
-                    and any(isinstance(each, Instance) for each in values)
-                ):
+                is_new = name != ITEMS and name not in self._strays
+                if is_new and any(isinstance(each, Instance) for each in values):
                     self._strays.add(name)
                     self.stale.update(self._readers.get(name, {}))
             elif isinstance(owner, Box):
@@ -158,8 +145,10 @@ class Heap:
 
     def through_properties(self, members: Values) -> Values:
         getters = properties_in(members)
-        results = (self.get(getter.function, RESULT) for getter in getters)
-        return members.difference(getters).union(*results) if getters else members
+        return members.difference(getters) | self.results(getters) if getters else members
+
+    def results(self, methods: Iterable[Method]) -> Values:
+        return NOTHING.union(*(self.get(method.function, RESULT) for method in methods))
 
     def of_module(self, place: Path, name: str) -> Values:
         top = self.top_at(place)
@@ -183,9 +172,7 @@ class Heap:
         is_own = definers or name.startswith("__") or self.hierarchy.is_stored(instance, name)
         if not is_own and name != ITEMS:
             found |= self._of_instance(instance, ITEMS, None)
-            found.update(
-                *(self.get(each.function, RESULT) for each in self.methods({instance}, "__getattr__"))
-            )
+            found |= self.results(self.methods({instance}, "__getattr__"))
         return found
 
     def methods(self, owners: Iterable[Value], *names: str) -> list[Method]:
@@ -195,7 +182,7 @@ class Heap:
         return [member for member in members if isinstance(member, Method)]
 
     def keepers(self, owner: Value, is_written: bool = False) -> Iterable[Unit]:
-        """Where the attributes of `owner` are written, or else where they may have been."""
+        """The units that keep the attributes of `owner`: one for a write, and for a read all that may."""
         if isinstance(owner, Instance):
             return [owner.kind] if is_written else self.hierarchy.family(owner)
         keeper = self.top_at(owner) if isinstance(owner, Path) else owner
@@ -212,28 +199,24 @@ class Heap:
             elif isinstance(owner, Path) and (top := self.top_at(owner)) is not None:
                 found.update(*(self.get(top, name) for name in self.names_in(top)))
             elif isinstance(owner, str):
-                found.add(
-                    "torch.nn.Identity"
-                    if owner == "torch.nn"
-                    else libraries.attribute_of(owner, "*") or owner
-                )
+                inner = libraries.attribute_of(owner, "*") or owner
+                found.add("torch.nn.Identity" if owner == "torch.nn" else inner)  # one layer for them all
             else:
                 found.add(owner)
         return frozenset(found)
 
 
 def properties_in(members: Values) -> list[Method]:
-    return [each for each in members if isinstance(each, Method) and each.function.marks & PROPERTIES]
+    return [each for each in members if isinstance(each, Method) and each.function.marks & _PROPERTIES]
 
 
 def _bound(member: Value) -> Value:
-    is_method = isinstance(member, Unit) and member.is_function and "staticmethod" not in member.marks
-    return Method(member) if isinstance(member, Unit) and is_method else member
+    if isinstance(member, Unit) and member.is_function and "staticmethod" not in member.marks:
+        return Method(member)
+    return member
 
 
 def _unbound(member: Value) -> Value:
-    return (
-        member.function
-        if isinstance(member, Method) and "classmethod" not in member.function.marks
-        else member
-    )
+    if isinstance(member, Method) and "classmethod" not in member.function.marks:
+        return member.function
+    return member

@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 from torch import nn
 
-from fx_passes._fix.kinds import is_torch_operation
+from fx_passes._fix.names import is_torch_operation
 
 NAMING_METHODS: frozenset[str] = frozenset(
     {"add_module", "register_buffer", "register_module", "register_parameter", "__setattr__"}
@@ -54,13 +54,12 @@ _PLAIN_LAYERS: re.Pattern[str] = re.compile(
     r"torch\.nn\.(Module(List|Dict)?|Sequential|Linear|Conv(Transpose)?\dd|(Layer|Group|RMS)Norm|Embedding"
     r"|Identity|Flatten|\w*Pool\dd|ReLU|GELU|SiLU|Tanh|Sigmoid|Softmax)"
 )
-_DRAWS: re.Pattern[str] = re.compile(r".*dropout.*|gumbel_softmax|rrelu_?|rsample|fractional_max_pool.*")
 _MODES: re.Pattern[str] = re.compile(
     r"torch\.((is|get|set)_(grad|autocast|inference|default)\w*|manual_seed|seed|initial_seed)"
 )
 
 
-def normalized(name: str) -> str | None:
+def _normalized(name: str) -> str | None:
     """One name for each of torch's layers; None for a constant, such as a dtype."""
     found = in_torch(name)
     short = found.__name__ if isinstance(found, type) else ""
@@ -93,12 +92,9 @@ def attribute_of(name: str, attribute: str) -> str | None:
         return {"forward": f"{maker}().forward", "weight": PARAMETER, "bias": PARAMETER}.get(attribute)
     if called:
         return None if attribute in HARMLESS_METHODS and name != _GENERATOR else name
-    is_namespace = (
-        "." not in name
-        or name in ("numba.cuda", "torch.ops.aten")
-        or isinstance(in_torch(name), (ModuleType, type))
-    )
-    return normalized(f"{name}.{attribute}") if is_namespace else name
+    is_namespace = "." not in name or name in ("numba.cuda", "torch.ops.aten")
+    is_namespace |= isinstance(in_torch(name), (ModuleType, type))
+    return _normalized(f"{name}.{attribute}") if is_namespace else name
 
 
 def has_attribute(base: str, attribute: str) -> bool:
@@ -141,9 +137,8 @@ def made_by(name: str) -> frozenset[str]:
         return frozenset({f"{name}()"})
     if name.startswith(("random", "numpy.random", "torch.Generator")):
         return frozenset({_GENERATOR})
-    return frozenset(
-        () if is_vouched_for(name) else [OTHER_DATA if name.startswith(_OTHER_DATA) else UNKNOWN]
-    )
+    unvouched = OTHER_DATA if name.startswith(_OTHER_DATA) else UNKNOWN
+    return frozenset(() if is_vouched_for(name) else [unvouched])
 
 
 def is_guard(name: str) -> bool:
@@ -157,15 +152,6 @@ def is_container(name: str) -> bool:
 def is_loader(name: str) -> bool:
     """Whether a call finds code by its name, or in a file."""
     return _LOADERS.fullmatch(name) is not None
-
-
-@functools.cache
-def draws(operation: str) -> bool:
-    """Whether the torch function or method of this name uses the random generator."""
-    packet = None if operation.startswith("__") else getattr(torch.ops.aten, operation, None)
-    overloads = [getattr(packet, name) for name in getattr(packet, "overloads", list)()]
-    is_seeded = any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
-    return is_seeded or _DRAWS.fullmatch(operation) is not None
 
 
 def offering(modules: list[str], name: str) -> list[str]:

@@ -7,16 +7,16 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from fx_passes._fix.program.files import OPTIMIZED, Modules, connected, launches_optimized, root_of
+from fx_passes._fix.program.files import OPTIMIZED, SourceFiles, connected, launches_optimized, root_of
 from fx_passes._fix.program.heap import Heap
 from fx_passes._fix.program.reliance import Reliance
-from fx_passes._fix.program.solver import Solver
-from fx_passes._fix.program.tracing import Tracing
+from fx_passes._fix.program.solver import CallSolver
+from fx_passes._fix.program.tracing import StockTracing
 from fx_passes._fix.program.units import Unit
 
 
 class Project:
-    """Each analysis is made when the first check needs it."""
+    """The files around those that are converted. Each analysis is made when a check first needs it."""
 
     def __init__(self, sources: dict[Path, bytes], roots: Iterable[Path] = ()) -> None:
         self._sources = sources
@@ -30,12 +30,12 @@ class Project:
         return cls(connected(given, roots), roots)
 
     @functools.cached_property
-    def _solver(self) -> Solver:
-        return Solver(Heap(Modules(self._sources)))
+    def _solver(self) -> CallSolver:
+        return CallSolver(Heap(SourceFiles(self._sources)))
 
     @functools.cached_property
-    def _tracing(self) -> Tracing:
-        return Tracing(self._solver, runs_asserts=__debug__ and self._optimizer is None)
+    def _tracing(self) -> StockTracing:
+        return StockTracing(self._solver, runs_asserts=__debug__ and self._optimizer is None)
 
     @functools.cached_property
     def _reliance(self) -> Reliance:
@@ -44,12 +44,10 @@ class Project:
     @functools.cached_property
     def _optimizer(self) -> Path | None:
         """The file that shows that the project is run with `-O`."""
-        texts = ((file, source.decode(errors="replace")) for file, source in self._sources.items())
-        shebangs = (
-            file
-            for file, text in texts
-            if text.startswith("#!") and OPTIMIZED.search(text.partition("\n")[0])
-        )
+        scripts = {
+            file: text.partition(b"\n")[0] for file, text in self._sources.items() if text[:2] == b"#!"
+        }
+        shebangs = (file for file, line in scripts.items() if OPTIMIZED.search(line.decode(errors="replace")))
         return next(filter(None, map(launches_optimized, self._roots)), None) or next(shebangs, None)
 
     @functools.cached_property
@@ -106,11 +104,11 @@ class Project:
 
     def is_starred(self, file: Path) -> bool:
         """Whether another file imports this one's names with a star."""
-        heap = self._solver.heap
-        places = (
-            place for top in heap.tops.values() for place in heap.get(top, "*") if isinstance(place, Path)
-        )
-        return any(heap.top_at(place) is heap.tops[file] for place in places)
+        return self._solver.heap.modules.trees[file] in self._starred
+
+    @functools.cached_property
+    def _starred(self) -> set[ast.Module]:
+        return {source for file in self._solver.heap.tops for source in self.star_sources(file)}
 
     def star_sources(self, file: Path) -> list[ast.Module]:
         """The modules of the project whose names a star import brings into this file."""

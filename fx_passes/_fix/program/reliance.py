@@ -6,9 +6,12 @@ import re
 from collections.abc import Iterable, Iterator
 
 from fx_passes._fix.program import libraries
-from fx_passes._fix.program.dispatch import bound
-from fx_passes._fix.program.solver import Solver
-from fx_passes._fix.program.units import CONSTRUCTORS, Instance, Mark, Unit, Value, Values
+from fx_passes._fix.program.dispatch import bind_arguments
+from fx_passes._fix.program.reach import reached
+from fx_passes._fix.program.solver import CallSolver
+from fx_passes._fix.program.units import CONSTRUCTORS, Unit
+from fx_passes._fix.program.values import NOTHING, Instance, Mark, Value, library_names
+from fx_passes._fix.syntax import callee_of, items_of, method_name
 
 _COMPILER: re.Pattern[str] = re.compile(
     r"torch\.jit\.(script|script_method|script_if_tracing|export|ScriptModule)|(triton|numba)\..*jit"
@@ -21,7 +24,7 @@ _EXPECTS_FAILURE: re.Pattern[str] = re.compile(r"raises|assertRaises\w*")
 
 
 class Reliance:
-    def __init__(self, solver: Solver) -> None:
+    def __init__(self, solver: CallSolver) -> None:
         self._solver = solver
         self._callees: dict[Unit, list[Unit]] = collections.defaultdict(list)
         for function, callers in solver.callers.items():
@@ -34,33 +37,26 @@ class Reliance:
         self.inspected: dict[Unit, dict[str, str]] = collections.defaultdict(dict)
         for unit in units:
             for body, caught, line in _inspections(unit):
-                calls = (node for part in body for node in ast.walk(part) if isinstance(node, ast.Call))
-                called = [each for call in calls for each, _ in solver.functions_in(solver.callees_of(call))]
-                is_own = any(
-                    isinstance(node, (ast.Assert, ast.Raise)) for part in body for node in ast.walk(part)
-                )
+                nodes = [node for part in body for node in ast.walk(part)]
+                callees = (solver.callees_of(node) for node in nodes if isinstance(node, ast.Call))
+                called = solver.functions(NOTHING.union(*callees))
+                is_own = any(isinstance(node, (ast.Assert, ast.Raise)) for node in nodes)
                 for function in self._reached(called + [unit] * is_own):
                     self.inspected[function].update(dict.fromkeys(caught, f"{unit.file.name}:{line}"))
 
-    def _run_by(self, callees: Values) -> list[Unit]:
-        is_open = Mark.OPEN in self._solver.runs(callees)
-        return [function for function, _ in self._solver.functions_in(callees)] + self._any * is_open
-
     def _reached(self, starts: Iterable[Unit], but: frozenset[str] = frozenset()) -> set[Unit]:
-        found, pending = set(), list(starts)
-        for unit in pending:  # which grows
-            if unit not in found and not unit.marks & but:
-                found.add(unit)
-                pending += [*self._callees[unit], *unit.inner.values()]
-                if unit.name in CONSTRUCTORS and unit.owner is not None:
-                    pending.append(unit.owner)
-        return found
+        """What these run or define, short of the functions that have a decorator in `but`."""
+
+        def following(unit: Unit) -> list[Unit]:
+            built = [unit.owner] if unit.name in CONSTRUCTORS and unit.owner is not None else []
+            return [] if unit.marks & but else [*self._callees[unit], *unit.inner.values(), *built]
+
+        return {unit for unit in reached(starts, following) if not unit.marks & but}
 
     def _handed_to_compilers(self) -> Iterator[Unit]:
         solver = self._solver
         for unit in solver.heap.units:
-            marks = [*getattr(unit.node, "decorator_list", ()), *getattr(unit.node, "bases", ())]
-            if any(self._is(_COMPILER, getattr(mark, "func", mark)) for mark in marks):
+            if any(self._is(_COMPILER, callee_of(mark)) for mark in unit.decorators + unit.bases):
                 yield from self._scripted([Instance(unit, False)]) if unit.is_class else [unit]
                 yield from [unit] if unit.is_class and not solver.heap.hierarchy.may_be_module(unit) else []
             for node in unit.nodes:
@@ -68,44 +64,37 @@ class Reliance:
                     given = [*node.args[:1], *(word.value for word in node.keywords)]
                     yield from self._scripted([value for each in given for value in solver[each]])
                 elif isinstance(node, ast.Attribute) and node.attr == "to_torchscript":
-                    yield from self._scripted(list(solver[node.value]))
-                elif isinstance(node, ast.Attribute) and self._is(_FOR_SCRIPTING, node):
+                    yield from self._scripted(solver[node.value])
+                elif isinstance(node, ast.Attribute) and unit.outer and self._is(_FOR_SCRIPTING, node):
                     kind = unit if unit.is_class else unit.owner
-                    yield from (
-                        self._scripted([unit if kind is None else Instance(kind, False)])
-                        if unit.outer
-                        else ()
-                    )
+                    yield from self._scripted([unit if kind is None else Instance(kind, False)])
 
     def _is(self, pattern: re.Pattern[str], node: ast.expr) -> bool:
-        return any(isinstance(value, str) and pattern.fullmatch(value) for value in self._solver[node])
+        return any(map(pattern.fullmatch, library_names(self._solver[node])))
 
-    def _scripted(self, pending: list[Value]) -> Iterator[Unit]:
+    def _scripted(self, values: Iterable[Value]) -> Iterator[Unit]:
         """TorchScript compiles each submodule, called or not, and each property."""
-        heap, seen = self._solver.heap, set[Value]()
-        for value in pending:  # which grows
-            if value not in seen:
-                seen.add(value)
-                one = frozenset([value])
-                yield from [value] if isinstance(value, Unit) else self._run_by(one)
-                pending += (each for each in heap.contents(one) if isinstance(each, Instance))
-                kinds = heap.hierarchy.family(value) if isinstance(value, Instance) else ()
-                yield from (
-                    each for kind in kinds for each in kind.inner.values() if "property" in each.marks
-                )
+        solver, heap = self._solver, self._solver.heap
+
+        def submodules(value: Value) -> list[Value]:
+            return [each for each in heap.contents(frozenset([value])) if isinstance(each, Instance)]
+
+        for value in reached(values, submodules):
+            one = frozenset([value])
+            yield from [value] if isinstance(value, Unit) else solver.functions(one)
+            yield from self._any if Mark.OPEN in solver.runs(one) else ()
+            if isinstance(value, Instance):
+                yield from (each for each in heap.hierarchy.methods(value) if "property" in each.marks)
 
     def other_types(self, function: Unit) -> dict[str, str]:
         """The parameters for which some caller passes what is no tensor, and where."""
         solver, found = self._solver, dict[str, str]()
         for caller in solver.callers.get(function, ()):
             for call in (node for node in caller.nodes if isinstance(node, ast.Call)):
-                for skipped in (
-                    n for each, n in solver.functions_in(solver.callees_of(call)) if each is function
-                ):
-                    for argument, name in bound(call, function, skipped):
-                        is_plain = not isinstance(argument, ast.Starred) and all(
-                            word.arg or word.value is not argument for word in call.keywords
-                        )
+                packs = [word.value for word in call.keywords if word.arg is None]
+                for callee, skipped in solver.functions_in(solver.callees_of(call)):
+                    for argument, name in bind_arguments(call, callee, skipped) if callee is function else ():
+                        is_plain = not isinstance(argument, ast.Starred) and argument not in packs
                         if is_plain and any(map(self._is_no_tensor, solver[argument])):
                             found[name] = f"{caller.file.name}:{call.lineno}"
         return found
@@ -137,31 +126,24 @@ def _inspections(unit: Unit) -> Iterator[tuple[list[ast.stmt], set[str], int]]:
 
 
 def _is_inspected(name: str, nodes: Iterable[ast.AST]) -> bool:
-    """To show an error, to raise it, or to look for words `in` it, is no inspection."""
+    """Whether the nodes take the error `name` apart. Showing it, or looking for words `in` it, is safe."""
 
-    def mentions(node: ast.AST) -> bool:
-        return any(isinstance(part, ast.Name) and part.id == name for part in ast.walk(node))
-
-    for node in nodes:
+    def inspected(node: ast.AST) -> ast.AST | None:
         match node:
             case ast.Compare(left, [ast.In() | ast.NotIn()], _):
-                if mentions(left):
-                    return True
-            case ast.Compare() | ast.Attribute(
-                _, "args" | "startswith" | "endswith" | "split" | "splitlines"
+                return left
+            case (
+                ast.Compare()
+                | ast.Attribute(attr="args" | "startswith" | "endswith" | "split" | "splitlines")
             ):
-                if mentions(node):
-                    return True
-            case ast.Assign(_, value) | ast.Return(value):
-                if ast.unparse(value or node) == f"str({name})":
-                    return True
-            case ast.Call(ast.Attribute(_, method)) if method.endswith(("Equal", "match")):
-                if mentions(node):
-                    return True
-    return False
+                return node
+            case ast.Assign(_, value) | ast.Return(value) if ast.unparse(value or node) == f"str({name})":
+                return node
+        return node if method_name(node).endswith(("Equal", "match")) else None
+
+    parts = (part for node in filter(None, map(inspected, nodes)) for part in ast.walk(node))
+    return any(isinstance(part, ast.Name) and part.id == name for part in parts)
 
 
 def _class_names(node: ast.expr | None) -> set[str]:
-    return {
-        ast.unparse(each).rpartition(".")[2] for each in getattr(node, "elts", [node]) if each is not None
-    }
+    return {ast.unparse(each).rpartition(".")[2] for each in items_of(node)} if node else set()

@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fx_passes._fix.program import libraries
-from fx_passes._fix.program.held import AN_INPUT, STATE, Hazard, Held, Sure, Visit, visit_with
-from fx_passes._fix.program.solver import Solver
-from fx_passes._fix.program.units import CONSTRUCTORS, Box, Instance, Mark, Method, Unit, Value, words_of
+from fx_passes._fix.program.held import AN_INPUT, STATE, Held, Sure
+from fx_passes._fix.program.solver import CallSolver
+from fx_passes._fix.program.units import CONSTRUCTORS, Unit, words_of
+from fx_passes._fix.program.values import Box, Instance, Mark, Value, library_names, units_in
+from fx_passes._fix.program.visits import Hazard, Visit
+from fx_passes._fix.syntax import arguments_of
 
 _A_TENSOR: Held = AN_INPUT._replace(sure=Sure.INPUT)
 _SETTINGS: frozenset[str] = frozenset(
@@ -16,7 +19,7 @@ _SETTINGS: frozenset[str] = frozenset(
 )
 
 
-class Root(NamedTuple):
+class TraceRoot(NamedTuple):
     title: str
     visits: list[Visit | None]  # None may be any module
     hazard: Hazard | None = None
@@ -24,30 +27,24 @@ class Root(NamedTuple):
     is_shallow: bool = False  # only the checks in its own function count
 
 
-def modules(solver: Solver) -> Iterator[Root]:
+def modules(solver: CallSolver) -> Iterator[TraceRoot]:
     hierarchy = solver.heap.hierarchy
     for kind in solver.heap.units:
         if not (kind.is_class and hierarchy.may_be_module(kind)):
             continue
         callees = solver.runs(frozenset([Instance(kind, True)]))
-        functions = [each.function if isinstance(each, Method) else each for each in callees]
-        own = sorted(
-            (each for each in functions if isinstance(each, Unit) and each.is_function), key=Unit.place
-        )
+        own = [each for each in units_in(callees) if each.is_function]
         has_backward = any(base.endswith(".Function") for base in hierarchy.outside_bases(kind))
         if has_backward or _has_unseen(callees):  # which may call any of its methods
             problem = "would lose its backward" if has_backward else "may get what it inherits or holds wrong"
-            inner = (
-                each for member in hierarchy.family(Instance(kind, True)) for each in member.inner.values()
-            )
-            own += sorted((each for each in inner if each.is_function), key=Unit.place)
-            visits = [visit_with(each, AN_INPUT, True) for each in own if each.name not in CONSTRUCTORS]
-            yield Root(kind.name, [*visits], Hazard(kind.file, kind.place()[1], problem))
+            own += hierarchy.methods(Instance(kind, True))
+            visits = [Visit.of(each, AN_INPUT, True) for each in own if each.name not in CONSTRUCTORS]
+            yield TraceRoot(kind.name, [*visits], Hazard(kind.file, kind.line, problem))
         else:
-            yield Root(kind.name, [_traced(each, True) for each in own])
+            yield TraceRoot(kind.name, [_traced(each, True) for each in own])
 
 
-def others(solver: Solver) -> Iterator[Root]:
+def others(solver: CallSolver) -> Iterator[TraceRoot]:
     """Each Sequential, each public function or method that takes a tensor, and what is given to a tracer."""
     named: set[object] = set()  # by a tracer's `traced_func_name`
     given: set[Unit] = set()
@@ -57,8 +54,7 @@ def others(solver: Solver) -> Iterator[Root]:
                 case ast.Call() if (box := Box(unit, node, True)) in solver[node]:
                     yield _sequence(solver, box)
                 case ast.Call(ast.Name(name) | ast.Attribute(_, name)) if "trace" in name:
-                    values = (solver[each] for each in [*node.args, *(word.value for word in node.keywords)])
-                    given.update(function for each in values for function, _ in solver.functions_in(each))
+                    given.update(*(solver.functions(solver[each]) for each in arguments_of(node)))
                 case ast.Assign(
                     [ast.Attribute(_, "traced_func_name") | ast.Name("traced_func_name")], ast.Constant(name)
                 ):
@@ -72,12 +68,12 @@ def others(solver: Solver) -> Iterator[Root]:
             is_offered &= solver.heap.hierarchy.may_be_module(unit.owner) or unit.may_be_a_layer()
             is_offered &= any(isinstance(node, (ast.Assert, ast.Raise)) for node in unit.nodes)
         if unit in given or (is_method and unit.name in named):
-            yield Root(unit.title, [visit_with(unit, AN_INPUT, is_method)])
+            yield TraceRoot(unit.title, [Visit.of(unit, AN_INPUT, is_method)])
         elif is_offered:
-            yield Root(unit.title, [_traced(unit, is_method)], is_shallow=is_method)
+            yield TraceRoot(unit.title, [_traced(unit, is_method)], is_shallow=is_method)
 
 
-def _takes_data(solver: Solver, function: Unit) -> bool:
+def _takes_data(solver: CallSolver, function: Unit) -> bool:
     """Whether a parameter is declared as a tensor, or the first is not declared as a setting or a model."""
     declared = [words_of(each.annotation) for each in function.arguments if each.arg != function.receiver]
     if not declared or any("Tensor" in words for words in declared):
@@ -104,20 +100,14 @@ def _traced(function: Unit, in_module: bool) -> Visit:
     return Visit(function, tuple(given), in_module)
 
 
-def _sequence(solver: Solver, box: Box) -> Root:
+def _sequence(solver: CallSolver, box: Box) -> TraceRoot:
     layers = frozenset([box])
-    functions = sorted((function for function, _ in solver.functions_in(layers)), key=Unit.place)
     callees, file, line = solver.runs(layers), box.unit.file, box.site.lineno
-    return Root(
-        f"the Sequential of {file.name}:{line}",
-        [
-            *(_traced(each, True) for each in functions if each.name not in CONSTRUCTORS),
-            *([None] if Mark.OPEN in callees else []),
-        ],
-        Hazard(file, line, "may get a layer of another library wrong") if _has_unseen(callees) else None,
-        box,
-    )
+    visits = [_traced(each, True) for each in solver.functions(layers) if each.name not in CONSTRUCTORS]
+    unknown = [None] if Mark.OPEN in callees else []
+    hazard = Hazard(file, line, "may get a layer of another library wrong") if _has_unseen(callees) else None
+    return TraceRoot(f"the Sequential of {file.name}:{line}", [*visits, *unknown], hazard, box)
 
 
 def _has_unseen(callees: set[Value]) -> bool:
-    return any(isinstance(each, str) and not libraries.is_vouched_for(each) for each in callees)
+    return not all(map(libraries.is_vouched_for, library_names(callees)))

@@ -11,61 +11,38 @@ from pathlib import Path
 
 from fx_passes._fix.program import libraries
 from fx_passes._fix.program.classes import Hierarchy
-from fx_passes._fix.program.dispatch import Dispatch, bound
-from fx_passes._fix.program.heap import RESULT, Heap, Step, properties_in
-from fx_passes._fix.program.units import (
-    CONSTRUCTORS,
-    FUNCTIONS,
-    ITEMS,
-    NOTHING,
-    Box,
-    Instance,
-    Mark,
-    Method,
-    Super,
-    Unit,
-    Value,
-    Values,
-    words_of,
-)
+from fx_passes._fix.program.dispatch import Dispatch, bind_arguments
+from fx_passes._fix.program.heap import RESULT, Heap, Task, properties_in
+from fx_passes._fix.program.units import CONSTRUCTORS, FUNCTIONS, Unit, words_of
+from fx_passes._fix.program.values import ITEMS, NOTHING, Box, Instance, Mark, Method, Super, Value, Values
+from fx_passes._fix.syntax import COMPREHENSIONS, arguments_of
 
-_COLLECTIONS = (
-    ast.List,
-    ast.Tuple,
-    ast.Set,
-    ast.Dict,
-    ast.ListComp,
-    ast.SetComp,
-    ast.DictComp,
-    ast.GeneratorExp,
-)
+_COLLECTIONS: tuple[type[ast.AST], ...] = (ast.List, ast.Tuple, ast.Set, ast.Dict, *COMPREHENSIONS)
+_STEPS = (ast.stmt, ast.withitem, ast.comprehension, ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Lambda)
 _NAMING: tuple[type[ast.AST], ...] = (ast.Import, ast.ImportFrom, ast.ClassDef, *FUNCTIONS)
-_MEMBERS: frozenset[str] = frozenset(
-    {"children", "modules", "named_children", "named_modules", "get_submodule"}
-)
+_MEMBERS = ("children", "modules", "named_children", "named_modules", "get_submodule")
 
 
-class Solver(Dispatch):
+class CallSolver(Dispatch):
     def __init__(self, heap: Heap) -> None:
         super().__init__(heap)
         self.callers: dict[Unit, dict[Unit, None]] = collections.defaultdict(dict)
         self._fresh: dict[ast.AST, Values] = {}
         self._unit: Unit = heap.units[0]
-        steps = [(unit, node) for unit in heap.units for node in unit.steps()]
-        self._solve_imports(
-            [step for step in steps if not step[0].is_function or isinstance(step[1], _NAMING)]
-        )
+        steps: list[Task] = [(u, node) for u in heap.units for node in u.nodes if isinstance(node, _STEPS)]
+        naming = [(unit, node) for unit, node in steps if not unit.is_function or isinstance(node, _NAMING)]
+        self._solve_imports(naming)
         self._settle(steps)
         opened: set[Unit] = set()
         unseen = {unit for unit in heap.units if unit.is_function and unit not in self.callers}
         while unseen := (unseen | set(self.lost_functions())) - opened:
             opened |= unseen
-            for function in sorted(unseen, key=Unit.place):
+            for function in sorted(unseen):
                 self._open(function)
             self._settle([])
         heap.settled = {}
 
-    def _settle(self, steps: list[Step]) -> None:
+    def _settle(self, steps: list[Task]) -> None:
         heap = self.heap
         heap.stale.update(dict.fromkeys(steps))
         while heap.stale:
@@ -77,15 +54,14 @@ class Solver(Dispatch):
         heap.reader = None
         self._settled.clear()
 
-    def _solve_imports(self, steps: list[Step]) -> None:
-        """Enough to know the base classes, on which every look-up of an attribute depends."""
+    def _solve_imports(self, steps: list[Task]) -> None:
+        """Solves enough to know the base classes, on which every look-up of an attribute depends."""
         heap = self.heap
         self._settle(steps)
         bases: dict[Unit, list[Unit | str]] = {}
-        for kind in heap.units:
-            if isinstance(kind.node, ast.ClassDef):
-                given = (value for base in kind.node.bases for value in self[base])
-                bases[kind] = [v for v in given if isinstance(v, str) or (isinstance(v, Unit) and v.is_class)]
+        for kind in (unit for unit in heap.units if unit.is_class):
+            given = (value for base in kind.bases for value in self[base])
+            bases[kind] = [v for v in given if isinstance(v, str) or (isinstance(v, Unit) and v.is_class)]
         heap.hierarchy = Hierarchy(bases)
         for unit in heap.units:
             owner, receiver = unit.owner, unit.receiver
@@ -95,7 +71,7 @@ class Solver(Dispatch):
                 heap.put(unit, receiver, frozenset(heirs if is_class else [Instance(owner, False)]))
 
     def _open(self, function: Unit) -> None:
-        """Its callers are out of sight, so only annotations say what it is given."""
+        """Fills the parameters of a function whose callers are out of sight, from their annotations."""
         for argument in function.arguments if function.name != "forward" else ():
             if argument.arg != function.receiver and argument.arg not in function.plain:
                 words = words_of(argument.annotation)
@@ -149,21 +125,20 @@ class Solver(Dispatch):
                 yield from ((name, heap.get(top, name)) for name in heap.names_in(top))
 
     def _define(self, unit: Unit) -> None:
-        """A decorator is given the definition, as for a registry; the name keeps standing for it."""
-        node, itself = unit.node, frozenset[Value]([unit])
-        if not isinstance(node, ast.Lambda):
+        """Runs a definition. Its decorators are given it, as a registry is, and its name still means it."""
+        given, itself = unit.signature, frozenset[Value]([unit])
+        if not isinstance(unit.node, ast.Lambda):
             self._assign(ast.Name(unit.name), itself)
-        for decorator in getattr(node, "decorator_list", ()):
+        for decorator in unit.decorators:
             for function, skipped in self.functions_in(self._values(decorator)):
                 self.heap.put(function, "".join(function.positional[skipped : skipped + 1]), itself)
                 self.callers[function][self._unit] = None
-        for base in getattr(node, "bases", ()):
+        for base in unit.bases:
             self._values(base)
-        if isinstance(node, FUNCTIONS):
-            names = [*unit.positional[len(unit.positional) - len(node.args.defaults) :]]
-            names += [each.arg for each in node.args.kwonlyargs]
-            for name, default in zip(names, [*node.args.defaults, *node.args.kw_defaults], strict=True):
-                self.heap.put(unit, name, self._values(default))
+        names = unit.positional[len(unit.positional) - len(given.defaults) :]
+        names += [each.arg for each in given.kwonlyargs]
+        for name, default in zip(names, [*given.defaults, *given.kw_defaults], strict=True):
+            self.heap.put(unit, name, self._values(default))
 
     def _assign(self, target: ast.expr | None, values: Values) -> None:
         match target:
@@ -183,9 +158,8 @@ class Solver(Dispatch):
         owners = self._values(container)
         if Mark.COLLECTION in owners or not owners:
             self._assign(container, values)
-        self.heap.store(
-            [each for each in owners if isinstance(each, Box) or Mark.COLLECTION not in owners], ITEMS, values
-        )
+        filled = [each for each in owners if isinstance(each, Box) or Mark.COLLECTION not in owners]
+        self.heap.store(filled, ITEMS, values)
 
     def _items(self, values: Values) -> Values:
         """What indexing or iteration gives. A collection is listed with its items, so these are among it."""
@@ -194,8 +168,7 @@ class Solver(Dispatch):
         found = frozenset(each for each in values if not isinstance(each, Box) or Mark.COLLECTION in values)
         methods = heap.methods(values, "__getitem__", "__iter__", "__next__")
         own = heap.attribute(frozenset(each for each in values if isinstance(each, Instance)), ITEMS)
-        results = (heap.get(method.function, RESULT) for method in methods)
-        return found.union(own, *inner, *results) - {Mark.COLLECTION}
+        return found.union(own, *inner, heap.results(methods)) - {Mark.COLLECTION}
 
     def _values(self, node: ast.AST | None) -> Values:
         if node is None or type(node) is ast.Constant:
@@ -231,9 +204,8 @@ class Solver(Dispatch):
             case ast.Compare() | ast.JoinedStr():
                 self._parts(node)
                 return NOTHING
-        return frozenset([Mark.COLLECTION] if isinstance(node, _COLLECTIONS) else []).union(
-            *self._parts(node)
-        )
+        marks = [Mark.COLLECTION] if isinstance(node, _COLLECTIONS) else []
+        return NOTHING.union(marks, *self._parts(node))
 
     def _variable(self, name: str) -> Values:
         home = self._unit.home_of(name)
@@ -249,13 +221,12 @@ class Solver(Dispatch):
         heap = self.heap
         self._values(call.func)
         callees = self.callees_of(call)
-        arguments = [*call.args, *(word.value for word in call.keywords)]
-        given = NOTHING.union(*map(self._values, arguments))
+        given = NOTHING.union(*map(self._values, arguments_of(call)))
         unpacked = [word.value for word in call.keywords if word.arg is None]
         found: set[Value] = set()
         for function, skipped in self.functions_in(callees):
             self.callers[function][self._unit] = None
-            for argument, name in bound(call, function, skipped) if given else ():
+            for argument, name in bind_arguments(call, function, skipped) if given else ():
                 if name not in function.plain:
                     values = self._values(argument)
                     heap.put(function, name, self._items(values) if argument in unpacked else values)
@@ -271,18 +242,15 @@ class Solver(Dispatch):
                 found |= self._outside(callee, call, given)
             elif callee is Mark.OPEN:
                 found |= given | {callee}
-        if isinstance(call.func, ast.Attribute) and not any(
-            isinstance(each, (Unit, Method)) for each in callees
-        ):
+        is_own = any(isinstance(each, (Unit, Method)) for each in callees)
+        if isinstance(call.func, ast.Attribute) and not is_own:
             found |= self._on_container(call, call.func, given)
         return frozenset(found)
 
     def _on_container(self, call: ast.Call, method: ast.Attribute, given: Values) -> Values:
         owners = self._values(method.value)
-        modules = [
-            each for each in owners if isinstance(each, Path) or (isinstance(each, str) and "()" not in each)
-        ]
-        if modules and Mark.COLLECTION not in owners:
+        is_module = any(isinstance(v, Path) or (isinstance(v, str) and "()" not in v) for v in owners)
+        if is_module and Mark.COLLECTION not in owners:
             return NOTHING
         match call.args:
             case [ast.Constant(str(name)), _, *_] if method.attr in libraries.NAMING_METHODS:
@@ -298,33 +266,27 @@ class Solver(Dispatch):
     def _outside(self, name: str, call: ast.Call, given: Values) -> Values:
         heap, unit = self.heap, self._unit
         first = self._values(call.args[0]) if call.args else NOTHING
+        instances = [each for each in first if isinstance(each, Instance)]
         match name, call.args:
             case "builtins.super", _:
                 methods = (each for each in (unit, unit.outer) if each is not None)
                 return frozenset(Super(method.owner) for method in methods if method.owner is not None)
             case "builtins.getattr", [_, ast.Constant(str(attribute)), *default]:
-                return heap.through_properties(heap.attribute(first, attribute)).union(
-                    *map(self._values, default)
-                )
+                members = heap.through_properties(heap.attribute(first, attribute))
+                return members.union(*map(self._values, default))
             case "builtins.getattr" | "builtins.vars", _:
-                kinds = (
-                    k for each in first if isinstance(each, Instance) for k in heap.hierarchy.family(each)
-                )
+                kinds = (kind for each in instances for kind in heap.hierarchy.family(each))
                 names = {name for kind in kinds for name in kind.variables if not name.startswith("__")}
                 return heap.contents(first).union(heap.methods(first, *names))
             case "builtins.setattr", [_, attribute, value]:
-                heap.store(
-                    first,
-                    str(getattr(attribute, "value", ITEMS)) if isinstance(attribute, ast.Constant) else ITEMS,
-                    self._values(value),
-                )
+                key = str(attribute.value) if isinstance(attribute, ast.Constant) else ITEMS
+                heap.store(first, key, self._values(value))
             case "builtins.type", _:
-                return frozenset(k for v in first if isinstance(v, Instance) for k in heap.hierarchy.kinds(v))
+                return frozenset(kind for each in instances for kind in heap.hierarchy.kinds(each))
             case "functools.partial", [_, *rest]:
+                deferred = ast.Call(call.func, rest, call.keywords)
                 for function, skipped in self.functions_in(first):
-                    for argument, parameter in bound(
-                        ast.Call(call.func, rest, call.keywords), function, skipped
-                    ):
+                    for argument, parameter in bind_arguments(deferred, function, skipped):
                         heap.put(function, parameter, self._values(argument))
                 return first
         if name.startswith("builtins.") and libraries.is_container(name) and (call.args or call.keywords):

@@ -3,39 +3,32 @@
 import ast
 import collections
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 from fx_passes._fix.program import libraries, roots
-from fx_passes._fix.program.hazards import Walk
-from fx_passes._fix.program.held import (
-    AN_INPUT,
-    PERHAPS_AN_INPUT,
-    UNKNOWN,
-    Hazard,
-    Held,
-    Stage,
-    Sure,
-    Visit,
-    visit_with,
-)
-from fx_passes._fix.program.roots import Root
-from fx_passes._fix.program.solver import Solver
-from fx_passes._fix.program.units import CONSTRUCTORS, Box, Unit, Values
+from fx_passes._fix.program.hazards import FunctionWalk
+from fx_passes._fix.program.held import AN_INPUT, PERHAPS_AN_INPUT, UNKNOWN, Held, Sure
+from fx_passes._fix.program.reach import reached
+from fx_passes._fix.program.roots import TraceRoot
+from fx_passes._fix.program.solver import CallSolver
+from fx_passes._fix.program.units import CONSTRUCTORS, Unit
+from fx_passes._fix.program.values import Box, Values, library_names
+from fx_passes._fix.program.visits import Hazard, Stage, Visit
 
-T = TypeVar("T")
 Callee: TypeAlias = Visit | None  # None may be any module, or a function that is handed around
 Blame: TypeAlias = tuple[str, Hazard]
 
 _HOOK: re.Pattern[str] = re.compile(r"register_\w*(forward|backward)\w*_hook")
 _SCHEMA: re.Pattern[str] = re.compile(r"tensorlike\.([A-Z](?!\w*Error)|tensordict|adapters)")
+_OPERATION_MODULES = ("torch", "numpy", "operator")  # whose `add` and `sort` change no module
 _DEEPEST_RESULT, _DEEPEST_OUTCOME = 8, 5
 _MOST_VISITS = 8  # of one function; for any more, each argument is taken to be perhaps an input
 
 
-class Tracing:
-    def __init__(self, solver: Solver, runs_asserts: bool) -> None:
+class StockTracing:
+    def __init__(self, solver: CallSolver, runs_asserts: bool) -> None:
         self.solver = solver
         self.runs_asserts = runs_asserts
         self._functions: list[Unit] = [unit for unit in solver.heap.units if unit.is_function]
@@ -51,12 +44,12 @@ class Tracing:
         for unit in solver.heap.units:
             self._note_changes(unit, unit in setups)
         self._results: dict[Unit, Held] = {}
-        self._walks: dict[Visit, Walk] = {}
+        self._walks: dict[Visit, FunctionWalk] = {}
         self._depth = 0
         modules = [root for root in roots.modules(solver) if not self._is_refused(root)]
         every = [*modules, *(root for root in roots.others(solver) if not self._is_refused(root))]
         anything = [visit for root in modules for visit in root.visits]
-        anything += [visit_with(each, AN_INPUT, True) for each in solver.handed_around]
+        anything += [Visit.of(each, AN_INPUT, True) for each in solver.handed_around]
         # What each leads to, and whether the tracer may get there while it is running.
         self._next: dict[Callee, dict[Callee, bool]] = {None: dict.fromkeys(anything, True)}
         self._hazards: dict[Callee, Hazard] = {}
@@ -75,45 +68,37 @@ class Tracing:
         return self._methods.get(name, [])
 
     def result_of(self, function: Unit) -> Held:
-        """What it returns for Proxies."""
+        """What the function returns if it is given Proxies."""
         if function not in self._results and self._depth < _DEEPEST_RESULT:
             self._results[function] = UNKNOWN  # for a call of itself
             self._depth += 1
-            self._results[function] = Walk(self, visit_with(function, AN_INPUT, True)).result or Held()
+            self._results[function] = FunctionWalk(self, Visit.of(function, AN_INPUT, True)).result or Held()
             self._depth -= 1
         return self._results.get(function, UNKNOWN)
 
     def outcome_of(self, visit: Visit) -> tuple[Stage, Sure]:
         """How the tracer fares in the call, and what the result surely is."""
-        function = visit.function
-        if (
-            not any(held.sure for held in visit.given)
-            or self._depth >= _DEEPEST_OUTCOME
-            or function.name in self._wrapped
-            or function.is_deferred
-        ):
+        is_opaque = visit.function.name in self._wrapped or visit.function.is_deferred
+        if is_opaque or self._depth >= _DEEPEST_OUTCOME or not any(held.sure for held in visit.given):
             return Stage.RUNNING, Sure.NOTHING
         walk = self._walk(visit)
         return walk.ending, (walk.result or Held()).sure
 
-    def _walk(self, visit: Visit) -> Walk:
+    def _walk(self, visit: Visit) -> FunctionWalk:
         if visit not in self._walks:
             self._depth += 1
-            self._walks[visit] = Walk(self, visit)
+            self._walks[visit] = FunctionWalk(self, visit)
             self._depth -= 1
         return self._walks[visit]
 
-    def _is_refused(self, root: Root) -> bool:
+    def _is_refused(self, root: TraceRoot) -> bool:
         return all(each is not None and self.outcome_of(each)[0] is Stage.REFUSED for each in root.visits)
 
     def _setups(self) -> set[Unit]:
         """The constructors, and the methods that only they call."""
         found = {function for function in self._functions if function.name in CONSTRUCTORS}
-        while more := [
-            function
-            for function, callers in self.solver.callers.items()
-            if function not in found and callers.keys() <= found
-        ]:
+        callers = self.solver.callers
+        while more := [each for each in callers if each not in found and callers[each].keys() <= found]:
             found.update(more)
         return found
 
@@ -122,9 +107,7 @@ class Tracing:
         for node in unit.nodes:
             changed: ast.expr | None = None
             if isinstance(node, ast.Call):
-                self._has_schemas |= any(
-                    _SCHEMA.match(each) for each in solver[node.func] if isinstance(each, str)
-                )
+                self._has_schemas |= any(map(_SCHEMA.match, library_names(solver[node.func])))
             match node:
                 case ast.Attribute(ctx=ast.Store()):
                     changed = node
@@ -135,26 +118,18 @@ class Tracing:
                 case ast.Call(callee, [argument]) if "torch.fx.wrap" in solver[callee]:
                     self._wrapped.add(ast.unparse(argument).strip("'"))
                 case ast.Call(ast.Attribute(owner, name), arguments) if _HOOK.fullmatch(name):
-                    hooks = [hook for each in arguments for hook, _ in solver.functions_in(solver[each])]
+                    hooks = [hook for each in arguments for hook in solver.functions(solver[each])]
                     hazard = Hazard(unit.file, node.lineno, f"may drop the hook of `{ast.unparse(owner)}`")
-                    methods = solver.heap.methods(solver[owner], "forward")
+                    forwards = [each.function for each in solver.heap.methods(solver[owner], "forward")]
                     boxes = [each for each in solver[owner] if isinstance(each, Box)]
-                    self._hooks.update(
-                        dict.fromkeys([*boxes, *(m.function for m in methods)], (hazard, hooks))
-                    )
-                case ast.Call(ast.Attribute(owner, name)) if name in libraries.MUTATORS or name.endswith("_"):
-                    changed = (
-                        owner.value if isinstance(owner, ast.Attribute) and owner.attr == "data" else owner
-                    )
+                    self._hooks.update(dict.fromkeys([*boxes, *forwards], (hazard, hooks)))
+                case ast.Call(ast.Attribute(ast.Attribute(owner, "data") | owner, name)):
+                    changed = owner if name in libraries.MUTATORS or name.endswith("_") else None
             if isinstance(changed, ast.Attribute) and not is_setup:
-                self._changed[changed.attr].update(
-                    k for v in solver[changed.value] for k in solver.heap.keepers(v, True)
-                )
+                for value in solver[changed.value]:
+                    self._changed[changed.attr].update(solver.heap.keepers(value, is_written=True))
             elif isinstance(changed, ast.Name) and (home := unit.home_of(changed.id)) is not unit:
-                is_module = any(
-                    isinstance(each, Path) or each in ("torch", "numpy", "operator")
-                    for each in solver[changed]
-                )
+                is_module = any(isinstance(v, Path) or v in _OPERATION_MODULES for v in solver[changed])
                 self._changed[changed.id].update([] if is_module else [home])
 
     def _explore(self, pending: list[Callee]) -> None:
@@ -164,27 +139,28 @@ class Tracing:
             if visit is None or visit in self._next:
                 continue
             walked[visit.function] += 1
-            general = visit_with(visit.function, PERHAPS_AN_INPUT, visit.in_module)
+            general = Visit.of(visit.function, PERHAPS_AN_INPUT, visit.in_module)
             is_spare = walked[visit.function] > _MOST_VISITS and visit not in self._walks
             if is_spare and visit != general:
                 self._next[visit] = {general: True}
             else:
                 walk = self._walk(visit)
                 hazard, hooks = self._hooks.get(visit.function, (None, []))
-                self._next[visit] = walk.visits | {visit_with(hook, AN_INPUT, True): True for hook in hooks}
-                if found := [*walk.hazards, *filter(None, [hazard])]:
-                    self._hazards[visit] = found[0]
+                self._next[visit] = walk.visits | {Visit.of(hook, AN_INPUT, True): True for hook in hooks}
+                if found := walk.hazard or hazard:
+                    self._hazards[visit] = found
             pending += self._next[visit]
 
-    def _exposed(self, every: list[Root]) -> dict[ast.AST, Blame]:
+    def _exposed(self, every: list[TraceRoot]) -> dict[ast.AST, Blame]:
         """The checks up to the first that surely stops the tracer, for each root that has a hazard.
 
         Where a guard may run before, Python may get past any test of a measure, so all the checks count.
         """
         early = {source: [each for each in ends if ends[each]] for source, ends in self._next.items()}
-        hazards = _spread(self._hazards, _reversed(self._next).__getitem__)
-        guards: dict[Callee, bool] = {each: True for each, walk in self._walks.items() if walk.meets_a_guard}
-        guarded = _spread(guards, _reversed(early).__getitem__)
+        culprits = reached(self._hazards, _reversed(self._next).__getitem__)
+        hazards = {visit: self._hazards[culprit] for visit, culprit in culprits.items()}
+        guards: list[Callee] = [each for each, walk in self._walks.items() if walk.meets_a_guard]
+        guarded = reached(guards, _reversed(early).__getitem__)
         # By whether all the checks count, and whether only the root's own function does.
         starts: dict[tuple[bool, bool], dict[Callee, Blame]] = collections.defaultdict(dict)
         for root in every:
@@ -195,11 +171,11 @@ class Tracing:
                     starts[is_guarded, root.is_shallow].setdefault(visit, (root.title, hazard))
         exposed: dict[ast.AST, Blame] = {}
         for (is_guarded, is_shallow), faulty in sorted(starts.items()):
-            following = self._next if is_guarded else early
-            for visit, blame in (faulty if is_shallow else _spread(faulty, following.__getitem__)).items():
+            following = dict.fromkeys(faulty, ()) if is_shallow else self._next if is_guarded else early
+            for visit, start in reached(faulty, following.__getitem__).items():
                 if visit is not None and visit in self._walks:
                     for check in visit.function.nodes if is_guarded else self._walks[visit].first_checks:
-                        exposed.setdefault(check, blame)
+                        exposed.setdefault(check, faulty[start])
         return exposed
 
 
@@ -209,13 +185,3 @@ def _reversed(edges: Mapping[Callee, Iterable[Callee]]) -> dict[Callee, list[Cal
         for target in targets:
             found[target].append(source)
     return found
-
-
-def _spread(starts: dict[Callee, T], following: Callable[[Callee], Iterable[Callee]]) -> dict[Callee, T]:
-    """Breadth first, so that each that is reached gets the label of the nearest start."""
-    reached, pending = dict(starts), list(starts)
-    for source in pending:  # which grows
-        new = [target for target in following(source) if target not in reached]
-        reached.update(dict.fromkeys(new, reached[source]))
-        pending += new
-    return reached

@@ -1,25 +1,22 @@
-"""The modules, classes and functions of a program, and the values that stand for things in it."""
+"""`Unit`: a module, class or function of the program."""
 
 import ast
-import dataclasses
-import enum
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
-from fx_passes._fix.names import bindings
+from fx_passes._fix.syntax import bindings
 
 Definition: TypeAlias = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 CONSTRUCTORS = ("__init__", "__post_init__", "__new__", "__setstate__")
-_STEPS = (ast.stmt, ast.withitem, ast.comprehension, ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Lambda)
 _PLAIN_TYPES: frozenset[str] = frozenset(
     {"int", "float", "bool", "str", "None", "Tensor", "torch", "dtype", "device", "Size", "ndarray", "np"}
     | {"Optional", "Union", "Sequence", "Tuple", "List", "tuple", "list"}
 )
 _MOST_INPUTS = 3
-ITEMS = "<items>"  # the attribute that stands for all that has no name of its own
+_NO_PARAMETERS = ast.arguments([], [], None, [], [], None, [])
 
 
 class Unit:
@@ -33,23 +30,23 @@ class Unit:
         self.is_class: bool = isinstance(node, ast.ClassDef)
         self.is_function: bool = isinstance(node, FUNCTIONS)
         self.owner: Unit | None = outer if self.is_function and outer is not None and outer.is_class else None
-        self.marks: set[str] = {
-            getattr(each, "attr", None) or getattr(each, "id", "")
-            for each in getattr(node, "decorator_list", ())
-        }
+        self.line: int = getattr(node, "lineno", 0)
+        self.decorators: list[ast.expr] = getattr(node, "decorator_list", [])
+        self.bases: list[ast.expr] = getattr(node, "bases", [])
+        self.marks: set[str] = {getattr(each, "attr", getattr(each, "id", "")) for each in self.decorators}
         self.body: list[ast.stmt] = []
         self.body += [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
         self.nodes: list[ast.AST] = list(_run_by(self.body))
         self.is_deferred: bool = isinstance(node, ast.AsyncFunctionDef) or any(  # a call runs none of it
             isinstance(each, (ast.Yield, ast.YieldFrom)) for each in self.nodes
         )
-        self.arguments: list[ast.arg] = []
-        self.positional: list[str] = []
-        if isinstance(node, FUNCTIONS):
-            given = node.args
-            self.positional = [each.arg for each in given.posonlyargs + given.args]
-            starred = [each for each in (given.vararg, given.kwarg) if each is not None]
-            self.arguments = [*given.posonlyargs, *given.args, *given.kwonlyargs, *starred]
+        given = node.args if isinstance(node, FUNCTIONS) else _NO_PARAMETERS
+        self.signature: ast.arguments = given
+        self.positional: list[str] = [each.arg for each in given.posonlyargs + given.args]
+        self.starred: list[ast.arg] = [each for each in (given.vararg, given.kwarg) if each is not None]
+        self.arguments: list[ast.arg] = [*given.posonlyargs, *given.args, *given.kwonlyargs, *self.starred]
+        is_bound = self.owner is not None and self.positional and "staticmethod" not in self.marks
+        self.receiver: str | None = self.positional[0] if is_bound else None  # what a method calls `self`
         # The parameters that are declared as data, and so hold no code.
         annotated = (each for each in self.arguments if each.annotation is not None)
         self.plain: set[str] = {each.arg for each in annotated if _is_plain(words_of(each.annotation))}
@@ -58,37 +55,25 @@ class Unit:
         binders = (each for each in [*self.nodes, *self.arguments] if _may_bind(each))
         own = {name for each in binders for name, _ in bindings(each)}
         self.variables: set[str] = own - self.borrowed
-        self.inner: dict[ast.AST, Unit] = {
-            each: Unit(each, file, self)
-            for each in self.nodes
-            if isinstance(each, (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda))
-        }
+        definitions = (each for each in self.nodes if isinstance(each, (ast.ClassDef, *FUNCTIONS)))
+        self.inner: dict[ast.AST, Unit] = {each: Unit(each, file, self) for each in definitions}
+
+    def __lt__(self, other: "Unit") -> bool:
+        """The order of the source, which makes a verdict's words the same on every run."""
+        return (self.file, self.line) < (other.file, other.line)
 
     @property
     def title(self) -> str:
         return self.name if self.owner is None else f"{self.owner.name}.{self.name}"
 
-    @property
-    def receiver(self) -> str | None:
-        """What a method calls `self`."""
-        return (
-            self.positional[0]
-            if self.owner and self.positional and "staticmethod" not in self.marks
-            else None
-        )
-
     def may_be_a_layer(self) -> bool:
         """Whether it needs a few arguments, of which the first may be a tensor."""
-        assert isinstance(self.node, FUNCTIONS)
-        given, own = self.node.args, [each for each in self.arguments if each.arg != self.receiver]
+        given, own = self.signature, [each for each in self.arguments if each.arg != self.receiver]
         needed = len(self.positional) - len(given.defaults) - (self.receiver is not None)
         if not own or not (0 < needed <= _MOST_INPUTS or own[0] is given.vararg):
             return False
         words = words_of(own[0].annotation)
         return not words or ("Tensor" in words and words.isdisjoint(("dict", "Dict", "Mapping")))
-
-    def place(self) -> tuple[Path, int]:
-        return self.file, getattr(self.node, "lineno", 0)
 
     def home_of(self, name: str) -> "Unit":
         """The unit whose variable `name` is; the module if it is nobody's."""
@@ -96,10 +81,6 @@ class Unit:
         while unit.outer is not None and (name not in unit.variables or (unit.is_class and unit is not self)):
             unit = unit.outer
         return unit
-
-    def steps(self) -> Iterator[ast.AST]:
-        """Each statement, and each other node that assigns or returns, without what is under it."""
-        yield from (node for node in self.nodes if isinstance(node, _STEPS))
 
     def walk(self) -> Iterator["Unit"]:
         yield self
@@ -133,36 +114,3 @@ def _run_by(body: list[ast.stmt]) -> Iterator[ast.AST]:
             pending += [*getattr(node, "decorator_list", ()), *getattr(node, "bases", ()), *defaults]
         else:
             pending += [*ast.iter_child_nodes(node)][::-1]
-
-
-class Method(NamedTuple):
-    function: Unit
-
-
-@dataclasses.dataclass(frozen=True)
-class Super:
-    kind: Unit
-
-
-class Instance(NamedTuple):
-    kind: Unit
-    is_exact: bool  # else it may be of a subclass
-
-
-class Box(NamedTuple):
-    """The containers that one expression makes, which others may fill later."""
-
-    unit: Unit
-    site: ast.expr
-    is_model: bool  # as a Sequential is
-
-
-class Mark(enum.Enum):
-    OPEN = "comes from a caller outside the program, so it may be any module"
-    COLLECTION = "a list, tuple or dict, whose items are listed beside it"
-
-
-# A Path is a module of the program. Text names what a library has, with `()` after what was called.
-Value: TypeAlias = Unit | Method | Super | Instance | Box | Mark | Path | str
-Values: TypeAlias = frozenset[Value]
-NOTHING: Values = frozenset()
