@@ -83,7 +83,9 @@ def test_private_torch_modules_are_used_only_in_the_files_meant_for_them():
     users = {module for module, file in FILES.items() if private_names(file)}
     assert users == {
         "tensorlike._base.torch_private",
-        "fx_passes._torch_private",
+        "fx_passes._torch_private.execution",
+        "fx_passes._torch_private.graphs",
+        "fx_passes._torch_private.shared_module",
         "fx_passes._analysis.sizes.torch_private",
         "fx_passes._lowering.torch_private",
     }

@@ -17,6 +17,14 @@ EQUIVALENT, AGREES, BROKEN = "equivalent", "agrees", "broken"
 # These expect what is at another place.
 BETWEEN_PLACES: tuple[str, ...] = (SAME, AGREES)
 APART = "apart"  # and this, what is at several
+ABOUT_THE_VALUE: tuple[str, ...] = (
+    IS,
+    EQUALS,
+    EQUIVALENT,
+    NUMBER,
+    INSTANCE,
+    CLASS,
+)  # and not a measure of it
 
 
 class Fact(NamedTuple):
@@ -80,13 +88,13 @@ def is_number(value: object) -> bool:
 
 
 def _equals(value: object, expected: object) -> bool:
-    return type(value) is type(expected) and bool(
-        value == expected or (value != value and expected != expected)
-    )
+    if type(value) is not type(expected):
+        return False
+    return bool(value == expected or (value != value and expected != expected))
 
 
 def _is_equivalent(value: object, expected: object) -> bool:
-    """Equal dates may be in two time zones, and equal decimals have other digits."""
+    """Whether they are equal and read alike. Equal dates may differ in time zone, and decimals in digits."""
     return value is expected or (_equals(value, expected) and repr(value) == repr(expected))
 
 
@@ -95,18 +103,16 @@ def _agrees(value: object, other: object) -> bool:
     if type(value) is not type(other):
         return False
     if isinstance(value, nn.Module) and isinstance(other, nn.Module):
-        ours, theirs = (
-            [module.training, *module.parameters(), *module.buffers()] for module in (value, other)
-        )
+        ours, theirs = ([each.training, *each.parameters(), *each.buffers()] for each in (value, other))
         return len(ours) == len(theirs) and all(map(_agrees, ours, theirs))
     if isinstance(value, Tensor):  # the gradient would go to the other one
         return not (value.requires_grad and torch.is_grad_enabled()) and _has_contents(value, other)
     if hasattr(value, "tobytes"):
-        return _has_contents(value, contents_of(other))
+        return _has_contents(value, _contents_of(other))
     return not is_plain(value) or _equals(value, other)
 
 
-def contents_of(value: Any) -> object:
+def _contents_of(value: Any) -> object:
     """A copy of the data of a tensor, an array or another buffer."""
     if isinstance(value, Tensor):
         return value.detach().clone()
@@ -118,7 +124,7 @@ def contents_of(value: Any) -> object:
 def _has_contents(value: object, expected: object) -> bool:
     if isinstance(expected, Tensor):
         return isinstance(value, Tensor) and torch.equal(value, expected.to(value))
-    return bool(contents_of(value) == expected)
+    return bool(_contents_of(value) == expected)
 
 
 def hooks_of(module: object) -> tuple[int, ...]:
@@ -126,7 +132,7 @@ def hooks_of(module: object) -> tuple[int, ...]:
 
 
 def users_hooks(table: Mapping[int, object]) -> tuple[int, ...]:
-    """torch's own global hooks, such as those that count operations, only watch."""
+    """The global hooks in a table, less torch's own, which only watch."""
     return tuple([key for key in table if not str(table[key].__module__).startswith("torch.")])
 
 
@@ -176,7 +182,7 @@ TESTS: dict[str, Test] = {
     KEYS: _measured(_keys_of, "tuple({value}) == {expected}", lambda keys: f"has the keys {shown([*keys])}"),
     LENGTH: _measured(_length_of, "len({value}) == {expected}", lambda length: f"has length {length}"),
     SHAPE: _measured(_shape_of, "{value}.shape == {expected}", lambda shape: f"has the shape {[*shape]}"),
-    CONTENTS: Test(_has_contents, "False", lambda _: "holds the same values", contents_of),
+    CONTENTS: Test(_has_contents, "False", lambda _: "holds the same values", _contents_of),
     HOOKS: _measured(hooks_of, f"not ({_NO_HOOKS} or {{expected}})", lambda _: "gains and loses no hook"),
     GLOBAL_HOOKS: _measured(users_hooks, "not {value}", lambda _: "are none"),
 }

@@ -1,4 +1,4 @@
-"""The members that a graph has beside those of its model, at any depth, and how methods reach both."""
+"""The tensors and submodules that a pass adds for its graph alone, laid over those of the model."""
 
 import collections
 import copy
@@ -11,30 +11,26 @@ from typing import Any
 
 from torch import nn
 
-from fx_passes._torch_private import APPLY, MEMBER_TABLES, source_of
+from fx_passes._torch_private import APPLY, MEMBER_TABLES, MODULES, SharesState, source_of
 
-MODULES: str = MEMBER_TABLES[2]
 # The methods of `nn.Module` that change all of a module's state, and that a model may override.
 STATE_METHODS: tuple[str, ...] = (
     *("train", "eval", "apply", APPLY, "requires_grad_", "zero_grad", "share_memory"),
     *("to", "to_empty", "type", "float", "double", "half", "bfloat16", "cpu", "cuda", "ipu", "xpu", "mtia"),
 )
-_RELAYS = (
-    "fx_passes._live.",
-    "fx_passes._sandbox.",
-    "fx_passes._tracer.",
-    "fx_passes._doctor.",
-    "fx_passes._torch_private",
+# The code that only passes an assignment on.
+_RELAYS: tuple[str, ...] = (
+    *(f"fx_passes.{part}." for part in ("_live", "_sandbox", "_tracer", "_doctor", "_torch_private")),
     "torch.nn.modules.module",
 )
 
 
 class Overlay(collections.ChainMap[str, Any]):
-    """What has been added for the graph alone, and a table of the model."""
+    """A table of members in two maps: first what has been added for the graph, then the model's own table."""
 
     hidden: frozenset[str] = frozenset()  # from a walk, which would come back here through them
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         self.maps[key in self.maps[1]][key] = value
 
     def __delitem__(self, key: str) -> None:
@@ -44,16 +40,16 @@ class Overlay(collections.ChainMap[str, Any]):
         return (key for key in super().__iter__() if key not in self.hidden)
 
 
-class _LiveTable(MutableMapping[str, Any]):
+class _LiveTable(MutableMapping[str, object]):
     """A table of whichever module a branch stands for at the time."""
 
     def __init__(self, branch: "Branch", name: str) -> None:
-        self._table: Callable[[], MutableMapping[str, Any]] = lambda: getattr(branch._source, name)
+        self._table: Callable[[], dict[str, object]] = lambda: getattr(branch._source, name)
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: str) -> object:
         return self._table()[key]
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         self._table()[key] = value
 
     def __delitem__(self, key: str) -> None:
@@ -69,8 +65,8 @@ class _LiveTable(MutableMapping[str, Any]):
 class Branch(nn.Module):
     """Stands for a submodule of the model under which the graph has layers of its own."""
 
-    def __init__(self, siblings: Mapping[str, Any], name: str) -> None:
-        tables: dict[str, Any] = {table: _LiveTable(self, table) for table in MEMBER_TABLES}
+    def __init__(self, siblings: Mapping[str, object], name: str) -> None:
+        tables = {table: _LiveTable(self, table) for table in MEMBER_TABLES}
         vars(self).update(tables, _siblings=siblings, _name=name)
         vars(self)[MODULES] = Overlay({}, tables[MODULES])
 
@@ -82,7 +78,7 @@ class Branch(nn.Module):
         children = vars(self)[MODULES]
         return children[name] if name in children else getattr(self._source, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if isinstance(value, nn.Module) and asker().startswith("torch.fx."):
             vars(self)[MODULES].maps[0][name] = value
         else:
@@ -93,11 +89,11 @@ class Branch(nn.Module):
         if vars(self)[MODULES].maps[0].pop(name, None) is None:
             delattr(self._source, name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return copy.copy, (merged(self._source, added_under(self)),)
+    def __reduce__(self) -> tuple[object, ...]:
+        return copy.copy, (_merged(self._source, added_under(self)),)
 
 
-def _passed_to_source(name: str) -> Callable[..., Any]:
+def _passed_to_source(name: str) -> Callable[..., object]:
     return lambda branch, *args, **kwargs: getattr(branch._source, name)(*args, **kwargs)
 
 
@@ -106,7 +102,7 @@ for _name in (*STATE_METHODS, "__call__", "forward", "__getitem__", "__iter__"):
 
 
 def overlay_of(module: nn.Module, table: str) -> Overlay:
-    """Only a module that needs one has one, since it slows lookups down."""
+    """Makes a table an overlay. Only a module that needs one has one, since it slows lookups down."""
     if not isinstance(vars(module)[table], Overlay):
         vars(module)[table] = Overlay({}, vars(module)[table])
     overlay: Overlay = vars(module)[table]
@@ -128,40 +124,35 @@ def added_under(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def drop_shadow(module: nn.Module, name: str) -> None:
-    """The graph uses the model's own submodule of this name again."""
+    """Has the graph use the model's own submodule of this name again."""
     added = added_in(module, MODULES)
     if name in added and not isinstance(added[name], Branch) and name in vars(module)[MODULES].maps[1]:
         del added[name]
 
 
-def table_for_graph(root: nn.Module, path: list[str]) -> MutableMapping[str, Any]:
+def table_for_graph(root: nn.Module, path: list[str]) -> MutableMapping[str, nn.Module]:
     """Where to put a child of the module at `path` so that the model does not get it."""
-    parent, is_models = root, True
+    own, shared = overlay_of(root, MODULES).maps
     for name in path:
-        own = overlay_of(parent, MODULES).maps[0] if is_models else vars(parent)[MODULES]
         if own.get(name) is None:
-            shared = vars(parent)[MODULES].maps[1] if is_models else {}
             own[name] = nn.Module() if shared.get(name) is None else Branch(shared, name)
-        parent = own[name]
-        is_models = isinstance(parent, Branch)
-    table: MutableMapping[str, Any] = (
-        overlay_of(parent, MODULES).maps[0] if is_models else vars(parent)[MODULES]
-    )
-    return table
+        children = vars(own[name])[MODULES]
+        own, shared = children.maps if isinstance(own[name], Branch) else (children, {})
+    return own
 
 
-def merged(module: nn.Module, added: Mapping[str, nn.Module]) -> nn.Module:
+def _merged(module: nn.Module, added: Mapping[str, nn.Module]) -> nn.Module:
     """A shallow copy that also has these submodules, given by qualified name."""
     result = copy.copy(module)
     vars(result)[MODULES] = merged_table(vars(module)[MODULES], added)
     return result
 
 
-def merged_table(children: Mapping[str, Any], added: Mapping[str, nn.Module]) -> dict[str, Any]:
+def merged_table(children: Mapping[str, nn.Module], added: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
     result = dict(children)
     for path, part in added.items():
         name, _, rest = path.partition(".")
-        result[name] = merged(result.get(name, nn.Module()), {rest: part}) if rest else part
+        result[name] = _merged(result.get(name, nn.Module()), {rest: part}) if rest else part
     return result
 
 
@@ -189,24 +180,20 @@ class _Visits(threading.local):
 _visits = _Visits()
 
 
-def passed_to_model(name: str) -> Callable[..., Any]:
+def passed_to_model(name: str) -> Callable[..., object]:
     """A method that runs the model's own, and then that of what has been added for the graph."""
 
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(self: SharesState, *args: object, **kwargs: object) -> object:
         model, additions = self._followed_model, self._additions()
-        if (
-            id(model) not in _visits.models
-        ):  # or else the model holds this module, and is walking its children
+        if id(model) not in _visits.models:  # or else it holds this module, and is walking its children
             _visits.models.add(id(model))
             try:
                 getattr(model, name)(*args, **kwargs)
             finally:
                 _visits.models.remove(id(model))
-        if name == "apply":  # which would be handed the holder too
-            for part in additions.children():
-                part.apply(*args, **kwargs)
-        elif any(vars(additions)[table] for table in MEMBER_TABLES):
-            getattr(additions, name)(*args, **kwargs)
+        if any(vars(additions)[table] for table in MEMBER_TABLES):
+            for part in additions.children() if name == "apply" else [additions]:  # which is no real module
+                getattr(part, name)(*args, **kwargs)
         return None if name == "zero_grad" else self
 
     return functools.wraps(getattr(nn.Module, name))(method)

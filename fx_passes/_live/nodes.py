@@ -3,42 +3,38 @@
 `anchor` is any input of the graph: it shows when the graph is being traced again.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx import Proxy
-from torch.fx.node import has_side_effect
 
 from fx_passes._live.places import ATTRIBUTE, MISSING, put, put_buffer
-from fx_passes._live.state import Tie
 from fx_passes._live.watch import Reader, Watch, quicken_for_dynamo
 from fx_passes._torch_private import BUFFERS, is_fake, is_faking
 from tensorlike._internal import (
-    OFF,
+    NodeTarget,
     Origin,
-    ProxyRecorder,
+    StoredOrigin,
     compile_time,
-    current_level,
-    failure,
-    guard,
-    guard_target,
-    recorder_for,
+    is_enforced,
+    recorded,
     slow_path_reasons,
 )
 
 # Besides the steps of a place, a graph can add to a list, refill one, or register a buffer.
 EXTEND, REFILL, BUFFER, UNSAVED_BUFFER = "extend", "refill", "buffer", "unsaved buffer"
 SET = "set"  # by `Module.__setattr__`, for a layer or the `training` flag
+_OF_ANY_CLASS: set[str] = {*dir(object), "__module__", "__dict__", "__annotations__"}
+_OF_ANY_CLASS |= {"__firstlineno__", "__static_attributes__"}  # since Python 3.13
 
 
-@guard_target("metadata")
+@NodeTarget("metadata")
 def unchanged(
     watch: Watch,
     anchor: object,
     words: str,
-    origin: tuple[Any, ...],
+    origin: StoredOrigin,
     assumed: bool = False,
     inputs: tuple[object, ...] = (),
 ) -> None:
@@ -50,60 +46,49 @@ def unchanged(
         quicken_for_dynamo(watch.key)
     elif slow_path_reasons or isinstance(anchor, Proxy):
         keywords = {"assumed": assumed, "inputs": inputs} if inputs else {"assumed": assumed}
-        if _recorded(unchanged, (watch, anchor, words, origin), keywords)[0]:
+        if recorded(unchanged, (watch, anchor, words, origin), kwargs=keywords, deciding=(anchor,)):
             return
     for value in inputs:
-        if (
-            type(value) is not Tensor
-            and _has_own_operations(type(value))
-            and (assumed or current_level() != OFF)
-        ):
+        if type(value) is not Tensor and _has_own_operations(type(value)) and is_enforced(assumed):
             problem = f"tensors compute as torch's do, but {type(value).__name__} has operations of its own"
-            raise failure(Origin(*origin), words.format(problem), assumed)
+            raise Origin.of(origin).failure(words.format(problem), assumed)
     if watch.surely():
         return
     fact = watch.broken()
-    if fact is not None and (assumed or current_level() != OFF):
-        where = Origin(*origin)
+    if fact is not None and is_enforced(assumed):
+        where = Origin.of(origin)
         if fact.where[0]:
             where = where._replace(file=fact.where[0], line=fact.where[1], function=fact.where[2])
-        raise failure(where, words.format(watch.problem(fact)), assumed)
+        raise where.failure(words.format(watch.problem(fact)), assumed)
 
 
 @compile_time(cache=256)
 def _has_own_operations(kind: type[object]) -> bool:
-    """The subclasses of torch's own libraries keep to its rules for shapes."""
-    bases = [
-        base for base in kind.__mro__ if issubclass(base, Tensor) and not base.__module__.startswith("torch")
-    ]
-    names = (
-        {name for base in bases for name in vars(base)}
-        - set(dir(object))
-        - {"__module__", "__dict__", "__annotations__", "__firstlineno__", "__static_attributes__"}
-    )
-    return any(hasattr(Tensor, name) for name in names)
+    """Whether a subclass overrides any. Those of torch's own libraries keep to its rules for shapes."""
+    bases = [base for base in kind.__mro__ if issubclass(base, Tensor)]
+    names = {name for base in bases if not base.__module__.startswith("torch") for name in vars(base)}
+    return any(hasattr(Tensor, name) for name in names - _OF_ANY_CLASS)
 
 
-@guard
+@NodeTarget(only_reads=True, inlined=True)
 def current_values(reader: Reader, anchor: object) -> object:
     """The numbers, tensors and objects of the model that the graph uses, by name."""
     if is_dynamo_compiling():
         quicken_for_dynamo(reader.key)
-    elif slow_path_reasons or isinstance(anchor, Proxy):
-        is_recorded, result = _recorded(current_values, (reader, anchor), {})
-        if is_recorded:
-            return result
+    elif (slow_path_reasons or isinstance(anchor, Proxy)) and (
+        call := recorded(current_values, (reader, anchor))
+    ):
+        return call.result
     return reader.surely() or reader.read()
 
 
-@has_side_effect
-@guard
+@NodeTarget(has_effect=True, inlined=True)
 def store(holder: Any, how: str, key: Any, *value: Any) -> None:
     """Does to a module or another object what `forward` did. Without a value, it deletes."""
     may_be_traced = isinstance(holder, Proxy) or (not is_dynamo_compiling() and slow_path_reasons)
-    if may_be_traced and _recorded(store, (holder, how, key, *value), {})[0]:
+    if may_be_traced and recorded(store, (holder, how, key, *value), deciding=(holder,)):
         return
-    if _is_rehearsal():
+    if _is_fake_run():
         if value and _is_lent_buffer(holder, how, key):
             setattr(holder, key, value[0])  # which is how export learns of it
     elif how in (EXTEND, REFILL):
@@ -118,14 +103,14 @@ def store(holder: Any, how: str, key: Any, *value: Any) -> None:
         put(holder, how, key, value[0] if value else MISSING)
 
 
-def _is_rehearsal() -> bool:
+def _is_fake_run() -> bool:
     """Whether a tool runs the graph on fake tensors, which is no call of the model."""
     return _is_exporting() if is_dynamo_compiling() else is_faking()
 
 
 @compile_time()
 def _is_exporting() -> bool:
-    """Asked directly, dynamo says yes under `torch.compile` too, up to torch 2.9."""
+    """Up to torch 2.9, dynamo answers a direct `is_exporting()` with yes under `torch.compile` too."""
     return is_exporting()
 
 
@@ -133,26 +118,3 @@ def _is_lent_buffer(holder: object, how: str, key: str) -> bool:
     """Whether the tool has put its own tensor there, as export does. It will take that back."""
     is_buffer = how in (ATTRIBUTE, BUFFER, UNSAVED_BUFFER) and key in getattr(holder, BUFFERS, ())
     return is_buffer and (is_dynamo_compiling() or is_fake(getattr(holder, key)))
-
-
-def _recorded(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, Any]:
-    recorder = recorder_for(args[:2])
-    if recorder is None:
-        return False, None
-    if isinstance(recorder, ProxyRecorder) and isinstance(args[0], Tie):
-        args = (_attribute(recorder.tracer, args[0]), *args[1:])
-    return True, recorder.record(target, args, kwargs)
-
-
-def _attribute(tracer: Any, tie: Tie) -> Proxy:
-    """The stock tracer makes a node of no attribute but a tensor."""
-    modules = tracer.root.named_modules()
-    path = next(
-        f"{at}.{name}" for at, module in modules for name, part in vars(module).items() if part is tie
-    )
-    proxy: Proxy = tracer.create_proxy("get_attr", path.lstrip("."), (), {})
-    return proxy
-
-
-# For the passes.
-vars(current_values)["only_reads"] = True

@@ -98,10 +98,9 @@ def child(holder: Any, how: str, key: object) -> object:
         return holder.get(key, MISSING)
     if isinstance(holder, Mapping):
         return holder[key] if key in holder else MISSING  # noqa: SIM401  # a subclass's `get` may differ
-    is_sequence = hasattr(holder, "__len__") and hasattr(holder, "__getitem__")
-    return (
-        holder[key] if is_sequence and isinstance(key, int) and -len(holder) <= key < len(holder) else MISSING
-    )
+    if isinstance(key, int) and hasattr(holder, "__len__") and hasattr(holder, "__getitem__"):
+        return holder[key] if -len(holder) <= key < len(holder) else MISSING
+    return MISSING
 
 
 def _target_of(holder: object) -> object:

@@ -1,4 +1,4 @@
-"""A GraphModule that has no state of its own: it reads and changes that of another module."""
+"""`SharingModule`: a GraphModule without state of its own, which reads and changes that of a model."""
 
 import copy
 import functools
@@ -11,34 +11,16 @@ from torch import Tensor, nn
 from torch.fx import Graph, GraphModule
 from torch.nn.utils import parametrize
 
-from fx_passes._live.members import (
-    MODULES,
-    STATE_METHODS,
-    added_in,
-    added_under,
-    asker,
-    drop_shadow,
-    leading_back,
-    merged_table,
-    overlay_of,
-    passed_to_model,
-    table_for_graph,
-)
+from fx_passes._live import members
+from fx_passes._live.members import added_in, added_under, asker, drop_shadow, overlay_of, table_for_graph
 from fx_passes._live.places import MISSING, MODEL, OWNER
 from fx_passes._live.state import State, first_name
-from fx_passes._torch_private import (
-    BUFFERS,
-    FULL_BACKWARD,
-    HOOK_TABLES,
-    MEMBER_TABLES,
-    UNSAVED_BUFFERS,
-    SharesState,
-    give_parametrized_class,
-    source_of,
-)
+from fx_passes._torch_private import modules as private
+from fx_passes._torch_private.modules import BUFFERS, MEMBER_TABLES, MODULES, PARAMETERS, UNSAVED_BUFFERS
+from fx_passes._torch_private.shared_module import SharesState, source_of
 
 # What every module keeps in tables, but for the options of its hooks, which are plain values.
-TABLES: frozenset[str] = frozenset({*MEMBER_TABLES, *HOOK_TABLES})
+TABLES: frozenset[str] = frozenset({*MEMBER_TABLES, *private.HOOK_TABLES})
 CALL_TABLES: frozenset[str] = frozenset(name for name in TABLES if name.startswith(("_forward", "_backward")))
 FXS_OWN: frozenset[str] = frozenset(vars(GraphModule(nn.Module(), Graph()))) - {"training"}
 # Pruning and parametrizations, which remake a module's tensors. torch's other tools work on the graph.
@@ -46,11 +28,11 @@ _REMAKERS = "torch.nn.utils."
 
 
 class _SharesProperties(type):
-    """A parametrization is a property of a module's class. FX makes a class for each GraphModule."""
+    """Passes a parametrization, which is a property of a module's class, on to the class of the model."""
 
-    _model_of_class: Any = None  # a weak reference
+    _model_of_class: Callable[[], nn.Module | None]  # a weak reference; FX makes a class for each GraphModule
 
-    def __setattr__(cls, name: str, value: Any) -> None:
+    def __setattr__(cls, name: str, value: object) -> None:
         if isinstance(value, property) and asker() == parametrize.__name__:
             setattr(type(cls._model_of_class()), name, value)
         else:
@@ -66,7 +48,7 @@ class _SharesProperties(type):
 class SharingModule(SharesState, metaclass=_SharesProperties):
     """Its tables of tensors, submodules and hooks are the model's, and its other attributes are forwarded."""
 
-    _tied_state: State | None = None
+    _tied_state: State | None = None  # until it follows a model, as while FX builds it
     _has_models_hooks_in_graph: bool = False
 
     def _follow_state(self, state: State) -> None:
@@ -109,7 +91,7 @@ class SharingModule(SharesState, metaclass=_SharesProperties):
                 return value
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-    def _owner_of_attribute(self, name: str) -> Any:
+    def _owner_of_attribute(self, name: str) -> object:
         roots = self._followed_state.roots
         return roots[OWNER] if OWNER in roots and not hasattr(roots[MODEL], name) else roots[MODEL]
 
@@ -126,9 +108,7 @@ class SharingModule(SharesState, metaclass=_SharesProperties):
         state = self._tied_state
         if state is None or name in vars(self) or self._has_own(name):
             return False
-        if hasattr(self._owner_of_attribute(name), name) or any(
-            first_name(at) == name for at in state.needed
-        ):
+        if hasattr(self._owner_of_attribute(name), name) or name in map(first_name, state.needed):
             return True
         if any(name in added_in(self, table) for table in MEMBER_TABLES):
             return False
@@ -142,12 +122,14 @@ class SharingModule(SharesState, metaclass=_SharesProperties):
         elif state.is_skeleton and name in state.lost_properties and not self._has_own(name):
             raise AttributeError(f"{name} is a property of the model, whose code a saved module lacks")
         elif name == "__class__" and asker() == parametrize.__name__:
-            self._change_class_of_model(is_parametrized=issubclass(value, type(self)))
-        elif name == FULL_BACKWARD:
+            model = source_of(self)
+            if issubclass(value, type(self)):  # a first parametrization, or else the removal of the last
+                private.give_parametrized_class(model)
+            else:
+                model.__class__ = type(model).__bases__[0]
+        elif name == private.FULL_BACKWARD:
             self._set_kind_of_backward_hooks(value)
-        elif is_module and asker().startswith(
-            "torch.fx."
-        ):  # as `fuse` does, whose graph lacks the next layer
+        elif is_module and asker().startswith("torch.fx."):  # as in `fuse`, whose graph lacks the next layer
             self._shadow_submodule(name, value)
         # A new layer in an `nn.Sequential` would change what the model does.
         elif self._is_models(name, if_new=not is_module and not name.startswith("_")):
@@ -163,16 +145,9 @@ class SharingModule(SharesState, metaclass=_SharesProperties):
     def __delattr__(self, name: str) -> None:
         delattr(self._owner_of_attribute(name), name) if self._is_models(name) else super().__delattr__(name)
 
-    def _change_class_of_model(self, is_parametrized: bool) -> None:
-        model = source_of(self)
-        if is_parametrized:
-            give_parametrized_class(model)
-        else:
-            model.__class__ = type(model).__bases__[0]
-
     # What is added for the graph
 
-    def _register(self, method: str, table: str, name: str, *args: Any) -> None:
+    def _register(self, method: str, table: str, name: str, *args: object) -> None:
         if self._is_models(name):
             drop_shadow(self, name)
             getattr(self._followed_state.model, method)(name, *args)
@@ -182,7 +157,7 @@ class SharingModule(SharesState, metaclass=_SharesProperties):
         getattr(nn.Module, method)(self, name, *args)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        self._register("register_parameter", MEMBER_TABLES[0], name, param)
+        self._register("register_parameter", PARAMETERS, name, param)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         self._register("register_buffer", BUFFERS, name, tensor, persistent)
@@ -191,14 +166,14 @@ class SharingModule(SharesState, metaclass=_SharesProperties):
         self._register("add_module", MODULES, name, module)
 
     def _shadow_submodule(self, target: str, module: nn.Module) -> None:
-        """Has the graph use this one, while the model keeps its own or none."""
+        """Has the graph use this submodule, while the model keeps its own or none."""
         *path, name = target.split(".")
         table_for_graph(self, path)[name] = module
 
     def add_submodule(self, target: str, m: nn.Module) -> bool:
-        """Under a new name, it is for the graph alone."""
+        """A submodule under a new name is for the graph alone; any other replaces the model's."""
         path = target.split(".")
-        parts: list[Any] = [self]
+        parts: list[object] = [self]
         for name in path:
             if parts[-1] is not None and not isinstance(parts[-1], nn.Module):
                 return False
@@ -212,7 +187,7 @@ class SharingModule(SharesState, metaclass=_SharesProperties):
         return True
 
     def delete_submodule(self, target: str) -> bool:
-        """Those of the model stay, since the model may need them."""
+        """Deletes only what was added for the graph, since the model may need its own."""
         if not any(f"{target}.".startswith(f"{path}.") for path in added_under(self)):
             return False
         *path, name = target.split(".")
@@ -220,26 +195,23 @@ class SharingModule(SharesState, metaclass=_SharesProperties):
 
     def _additions(self) -> nn.Module:
         holder = nn.Module()
-        vars(holder).update({table: added_in(self, table) for table in MEMBER_TABLES[:2]})
-        vars(holder).update(
-            {MODULES: merged_table({}, added_under(self)), UNSAVED_BUFFERS: vars(self)[UNSAVED_BUFFERS]}
-        )
+        vars(holder).update({table: added_in(self, table) for table in (PARAMETERS, BUFFERS)})
+        vars(holder)[MODULES] = members.merged_table({}, added_under(self))
+        vars(holder)[UNSAVED_BUFFERS] = vars(self)[UNSAVED_BUFFERS]
         return holder
 
     # Walks over the submodules
 
     def _is_held_by_model(self) -> bool:
-        """If so, this module stops listing the submodules that lead back to it."""
-        names = frozenset() if self._tied_state is None else leading_back(source_of(self))
+        """Whether the model holds this module, which then stops listing the submodules that lead back."""
+        names = frozenset() if self._tied_state is None else members.leading_back(source_of(self))
         if names or getattr(vars(self)[MODULES], "hidden", None):
             overlay_of(self, MODULES).hidden = names
         return bool(names)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         self._is_held_by_model()
-        if (
-            asker() == "torch.fx.experimental.optimization"
-        ):  # which replaces layers in the parents that it gets
+        if asker() == "torch.fx.experimental.optimization":  # which replaces layers in the parents it gets
             for node in self.graph.find_nodes(op="call_module"):
                 table_for_graph(self, str(node.target).split(".")[:-1])
         modules: Iterator[tuple[str, nn.Module]] = super().named_modules(*args, **kwargs)
@@ -276,18 +248,16 @@ class SharingModule(SharesState, metaclass=_SharesProperties):
             del ours[key]
         for key in ours.keys() - model.state_dict().keys():
             del theirs[key]
-        own, result = (
-            additions.load_state_dict(ours, *args, **kwargs),
-            model.load_state_dict(theirs, *args, **kwargs),
-        )
+        own = additions.load_state_dict(ours, *args, **kwargs)
+        result = model.load_state_dict(theirs, *args, **kwargs)
         getattr(result, "missing_keys", []).extend(own.missing_keys)
         return result
 
 
-def _registering(name: str) -> Callable[..., Any]:
-    """A hook goes to the model even if the graph cannot run it. The next call then says so."""
+def _registering(name: str) -> Callable[..., object]:
+    """A method that gives a hook to the model even if the graph cannot run it. The next call then says so."""
 
-    def method(self: SharingModule, *args: Any, **kwargs: Any) -> Any:
+    def method(self: SharingModule, *args: object, **kwargs: object) -> object:
         if self._has_models_hooks_in_graph:
             return getattr(self._followed_model, name)(*args, **kwargs)
         return getattr(nn.Module, name)(self, *args, **kwargs)
@@ -297,5 +267,5 @@ def _registering(name: str) -> Callable[..., Any]:
 
 for _name in filter(re.compile(r"register_.*(for|back)ward.*_hook").fullmatch, vars(nn.Module)):
     setattr(SharingModule, _name, _registering(_name))
-for _name in filter(vars(nn.Module).__contains__, STATE_METHODS):
-    setattr(SharingModule, _name, passed_to_model(_name))
+for _name in filter(vars(nn.Module).__contains__, members.STATE_METHODS):
+    setattr(SharingModule, _name, members.passed_to_model(_name))

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.fx import Node, Tracer
 from torch.overrides import TorchFunctionMode
 
 from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, MODEL, OWNER, Place, child, is_plain, put
@@ -23,6 +24,12 @@ _TABLES: tuple[str, ...] = ("__dict__", *MEMBER_TABLES)  # in which an object ke
 
 class Tie:
     """The base of the objects that tie a graph to its model. A tracer hands them on as they are."""
+
+    def __fx_create_arg__(self, tracer: Tracer) -> Node:
+        """The stock tracer would make a node of no attribute but a tensor."""
+        modules = tracer.root.named_modules()
+        paths = (f"{at}.{name}" for at, each in modules for name, part in vars(each).items() if part is self)
+        return tracer.create_proxy("get_attr", next(paths).lstrip("."), (), {}).node
 
 
 class State(Tie):
@@ -66,7 +73,7 @@ class State(Tie):
         return _restored({**vars(self), **changes})
 
     def note_uses(self, nodes: Iterable[tuple[str, object]]) -> None:
-        """Takes the opcode and the target of each node of a graph."""
+        """Notes what a graph calls and reads, given the opcode and the target of each node."""
         for op, target in nodes:
             if op == "call_module":
                 self.leaves.add(str(target))
@@ -74,6 +81,7 @@ class State(Tie):
                 self.need(place, True)
 
     def follow_links(self) -> None:
+        """Gives `model` the modules that the function's code would find now."""
         for name, place in self.links.items():
             if isinstance(value := self.at(place), (nn.Module, nn.Parameter)):
                 setattr(self.model, name, value)
@@ -101,12 +109,9 @@ class State(Tie):
 
     def _uncopyable(self) -> dict[int, object]:
         """The attributes that cannot be copied, such as a lock, and of which the graph needs nothing."""
-        ways = {
-            place._replace(steps=place.steps[:n]) for place in self.needed for n in range(len(place.steps))
-        }
-        needed = {
-            id(self.at(place)) for place in ways | {at for at, is_whole in self.needed.items() if is_whole}
-        }
+        ways = [at._replace(steps=at.steps[:count]) for at in self.needed for count in range(len(at.steps))]
+        ways += [place for place, is_whole in self.needed.items() if is_whole]
+        needed = {id(self.at(place)) for place in ways}
         modules = {id(module): module for module in self.model.modules()}
         found = {}
         for module in modules.values():
@@ -135,15 +140,15 @@ class State(Tie):
         return result
 
     def add_needs_to(self, skeleton: nn.Module) -> None:
-        """Gives another skeleton of the same model the needed values that it lacks."""
-        builder = _Skeleton(self)
-        for place, is_whole in self.needed.items():
+        """Gives another skeleton of the same model the leaves and the needed values that it lacks."""
+        builder, leaves = _Skeleton(self), dict.fromkeys(map(module_place, self.leaves), True)
+        for place, is_whole in (self.needed | leaves).items():
             if place.root == MODEL:
                 builder.graft(place, skeleton, is_whole, overwrites=False)
 
 
 class _Detaching(TorchFunctionMode):
-    """torch copies no tensor that has a history, as one that `forward` has stored does."""
+    """Lets `deepcopy` take a tensor that has a history, as one that `forward` has stored does."""
 
     def __torch_function__(
         self,
@@ -162,7 +167,7 @@ def _is_copy(original: object, other: object) -> bool:
 
 
 def _is_data(place: Place, value: object) -> bool:
-    """Whether a skeleton would lack it."""
+    """Whether a skeleton would lack this value, unless it is needed."""
     return value is not MISSING and not isinstance(value, nn.Module) and place.steps[-1][1] != "training"
 
 
@@ -226,14 +231,11 @@ class _Skeleton:
             present = child(holder, how, key)
             is_table = how == ATTRIBUTE and key in _TABLES and present is not MISSING
             is_vacant = present is MISSING or (present is None and type(holder) is list)
-            if present is not original and not is_table and (overwrites or is_vacant):
-                is_value = position == len(place.steps) and (is_whole or is_plain(original))
-                put(
-                    holder,
-                    how,
-                    key,
-                    original if is_value or isinstance(original, Tensor) else self.holder(original),
-                )
+            is_value = position == len(place.steps) and (is_whole or is_plain(original))
+            is_fuller = is_value and not is_plain(original)  # than a holder that stands for it
+            if present is not original and not is_table and (overwrites or is_vacant or is_fuller):
+                part = original if is_value or isinstance(original, Tensor) else self.holder(original)
+                put(holder, how, key, part)
             holder = child(holder, how, key)
 
 

@@ -1,31 +1,16 @@
 """`Watch` checks the facts that a graph rests on, and `Reader` gets the model's values, on each call."""
 
 import copy
+import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
-from fx_passes._live import quick
+from fx_passes._live import facts, quick
 from fx_passes._live.copies import facts_for_copy
-from fx_passes._live.facts import (
-    APART,
-    BETWEEN_PLACES,
-    BROKEN,
-    CLASS,
-    CONTENTS,
-    EQUALS,
-    EQUIVALENT,
-    HOOKS,
-    INSTANCE,
-    IS,
-    KEYS,
-    NUMBER,
-    TESTS,
-    Fact,
-    shown,
-)
+from fx_passes._live.facts import APART, BETWEEN_PLACES, TESTS, Fact, shown
 from fx_passes._live.places import ITEM, MISSING, Place, is_plain
 from fx_passes._live.state import State, Tie
 from fx_passes._torch_private import refresh_recurrent_layers
@@ -52,7 +37,7 @@ class _Quickened(Tie, Generic[_Answer]):
         raise NotImplementedError
 
     def quicken(self) -> None:
-        """For when `surely` has given no answer."""
+        """Generates `surely` anew after it has given no answer."""
         if not is_dynamo_compiling():
             if self._was_used:
                 self.surely = self.generated()
@@ -61,7 +46,7 @@ class _Quickened(Tie, Generic[_Answer]):
 
 @compile_time()
 def quicken_for_dynamo(key: str) -> bool:
-    """Dynamo reads the generated code ten times faster than the general one."""
+    """Generates the fast path at once, since dynamo reads it ten times faster than the general code."""
     tie = _by_key[key]
     if not tie.surely():
         tie.surely = tie.generated()
@@ -69,18 +54,18 @@ def quicken_for_dynamo(key: str) -> bool:
 
 
 class Watch(_Quickened[bool]):
-    """The graph holds while the facts of any one of the `cases` do, as before and after a cache is filled."""
+    """The facts that a graph rests on. Any one of the `cases` will do: before or after a cache is filled."""
 
     def __init__(self, state: State, cases: Iterable[Iterable[Fact]]) -> None:
         super().__init__(state)
-        self.cases: list[tuple[Fact, ...]] = [tuple(facts) for facts in cases]
-        for facts in self.cases:
-            for fact in facts:
+        self.cases: list[tuple[Fact, ...]] = [tuple(case) for case in cases]
+        for case in self.cases:
+            for fact in case:
                 if fact.place.is_models and _has_plain_keys(fact.place):
                     _note_needs(state, fact)
 
     def generated(self) -> Callable[[], bool | None]:
-        holding = (facts for facts in self.cases if self._first_failure(facts) is None)
+        holding = (case for case in self.cases if self._first_failure(case) is None)
         return quick.checker(self.state, next(holding, self.cases[0]))
 
     def holds(self, fact: Fact) -> bool:
@@ -94,8 +79,8 @@ class Watch(_Quickened[bool]):
         if not is_dynamo_compiling():
             self.state.follow_links()
         failures = []
-        for facts in self.cases:
-            failure = self._first_failure(facts)
+        for case in self.cases:
+            failure = self._first_failure(case)
             if failure is None:
                 self.quicken()
                 return None
@@ -104,30 +89,25 @@ class Watch(_Quickened[bool]):
             return self.broken()
         return failures[0] if failures else None
 
-    def _first_failure(self, facts: Iterable[Fact]) -> Fact | None:
-        for fact in facts:
+    def _first_failure(self, case: Iterable[Fact]) -> Fact | None:
+        for fact in case:
             if not self.holds(fact):
                 return fact
         return None
 
     def problem(self, fact: Fact) -> str:
         now = shown(self.state.at(fact.place))
-        if fact.test == IS and (now == shown(fact.expected) or isinstance(fact.expected, (dict, list))):
+        if fact.test == facts.IS and (now == shown(fact.expected) or isinstance(fact.expected, (dict, list))):
             return f"{fact.place.label} is the same object, but it has been replaced"
-        is_about_value = fact.test in (IS, EQUALS, EQUIVALENT, NUMBER, INSTANCE, CLASS)
-        return f"{fact}, but it is {now}" if is_about_value else str(fact)
+        return f"{fact}, but it is {now}" if fact.test in facts.ABOUT_THE_VALUE else str(fact)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Watch":
         state = copy.deepcopy(self.state, memo)
         if state.is_skeleton and not self.state.is_skeleton:
             return Watch(state, self._for_skeleton())
-        return Watch(
-            state,
-            [
-                [*(_copied(fact, memo) for fact in facts if _stays(fact)), *facts_for_copy(self.state, facts)]
-                for facts in self.cases
-            ],
-        )
+        kept = [[_copied(fact, memo) for fact in case if _stays(fact)] for case in self.cases]
+        added = [facts_for_copy(self.state, case) for case in self.cases]
+        return Watch(state, map(itertools.chain, kept, added))
 
     def __reduce__(self) -> tuple[object, ...]:
         return Watch, (self.state, self._for_skeleton())
@@ -138,35 +118,35 @@ class Watch(_Quickened[bool]):
 
         def restated(fact: Fact) -> Fact:
             value, original = skeleton.at(fact.place), self.state.at(fact.place)
-            is_about_holder = fact.test in (CLASS, KEYS, HOOKS)
+            is_about_holder = fact.test in (facts.CLASS, facts.KEYS, facts.HOOKS)
             if (value is original and value is not MISSING) or (_is_portable(fact) and not is_about_holder):
                 return fact
             if is_about_holder and TESTS[fact.test].measure(value) == TESTS[fact.test].measure(original):
                 return fact
             if not self.holds(fact):
-                return fact._replace(test=BROKEN, expected=f"{self.problem(fact)} (when it was saved)")
+                return fact._replace(test=facts.BROKEN, expected=f"{self.problem(fact)} (when it was saved)")
             if is_about_holder:
                 return fact._replace(expected=TESTS[fact.test].measure(value))
-            test = IS if value is MISSING else CLASS
+            test = facts.IS if value is MISSING else facts.CLASS
             return fact._replace(test=test, expected=TESTS[test].measure(value))
 
         return [
-            [restated(f) for f in facts if f.place.is_models and _stays(f) and _has_plain_keys(f.place)]
-            for facts in self.cases
+            [restated(f) for f in case if f.place.is_models and _stays(f) and _has_plain_keys(f.place)]
+            for case in self.cases
         ]
 
 
 def _is_portable(fact: Fact) -> bool:
     """Whether what is expected can be saved without the model's code."""
     expected = fact.expected
-    if fact.test == EQUALS and isinstance(expected, (set, frozenset)):
+    if fact.test == facts.EQUALS and isinstance(expected, (set, frozenset)):
         return all(map(is_plain, expected))
-    return fact.test not in (IS, EQUIVALENT) or expected is MISSING or is_plain(expected)
+    return fact.test not in (facts.IS, facts.EQUIVALENT) or expected is MISSING or is_plain(expected)
 
 
 def _note_needs(state: State, fact: Fact) -> None:
     if _is_portable(fact):
-        state.need(fact.place, fact.test in (EQUALS, NUMBER, CONTENTS))
+        state.need(fact.place, fact.test in (facts.EQUALS, facts.NUMBER, facts.CONTENTS))
     else:
         state.need(fact.place._replace(steps=fact.place.steps[:-1]), False)
 
@@ -183,7 +163,7 @@ def _stays(fact: Fact) -> bool:
 
 
 def _copied(fact: Fact, memo: dict[int, object]) -> Fact:
-    """What the copy of the model has copied, the fact must name in that copy."""
+    """The fact for a copy of the model: if the expected object was copied, it expects that copy."""
     if not fact.place.is_models:
         return fact
     return fact._replace(expected=memo.get(id(fact.expected), fact.expected))

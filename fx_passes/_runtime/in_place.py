@@ -7,30 +7,24 @@ on each call: no guard states strides, and they decide which kernels later opera
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
+from fx_passes._torch_private import is_view
 from tensorlike import GuardError, is_tracing
-from tensorlike._internal import (
-    Labelled,
-    ProxyRecorder,
-    dotted,
-    guard_target,
-    is_ordinary,
-    is_view,
-    leaves,
-    recorder_for,
-    stored_in,
-)
+from tensorlike._internal import NodeTarget, StoredOrigin, first_path, is_ordinary, recorded, stored_in
 
-NAMESPACES: dict[str, Any] = {
+_Sizes: TypeAlias = tuple[int, ...]
+_Layout: TypeAlias = tuple[_Sizes, _Sizes, torch.dtype, torch.device]  # with the shape and the strides first
+
+NAMESPACES: dict[str, object] = {
     "operator": operator,
     "torch": torch,
     "Tensor": Tensor,
-    "F": nn.functional,
+    "F": functional,
     "aten": torch.ops.aten,
 }
 
@@ -42,23 +36,17 @@ lerp maximum minimum mul multiply pow remainder sub subtract true_divide"""
 _WITH_INPLACE_OPTION = (
     "celu elu hardsigmoid hardswish hardtanh leaky_relu mish relu relu6 selu silu threshold"
 )
-_OPERATORS = {
-    "abs": "abs",
-    "add": "add",
-    "and_": "bitwise_and",
+# What torch calls Python's operators.
+_OPERATORS: dict[str, str] = {
+    **{name: name for name in ("abs", "add", "mul", "neg", "pow", "sub")},
+    **{name: f"bitwise_{name.rstrip('_')}" for name in ("and_", "or_", "xor")},
     "floordiv": "floor_divide",
     "invert": "bitwise_not",
     "mod": "remainder",
-    "mul": "mul",
-    "neg": "neg",
-    "or_": "bitwise_or",
-    "pow": "pow",
-    "sub": "sub",
     "truediv": "div",
-    "xor": "bitwise_xor",
 }
 # What torch computes for `number + tensor` and the like, in place.
-_REFLECTED: dict[str, Callable[[Tensor, Any], Tensor]] = {
+_REFLECTED: dict[str, Callable[[Tensor, float], Tensor]] = {
     "operator.add": Tensor.add_,
     "operator.mul": Tensor.mul_,
     "operator.sub": lambda tensor, number: torch.sub(number, tensor, out=tensor),
@@ -69,16 +57,16 @@ _REFLECTED: dict[str, Callable[[Tensor, Any], Tensor]] = {
 class Form(NamedTuple):
     """How one spelling of an operation works in place."""
 
-    write: Callable[[Tensor, tuple[Any, ...], dict[str, Any]], object]  # takes the operand, args and kwargs
+    write: Callable[[Tensor, tuple[object, ...], dict[str, object]], object]  # of operand, args and kwargs
     operands: int  # how many of the leading arguments it can overwrite
 
 
-def _through_out(function: Callable[..., Any], operands: int) -> Form:
+def _through_out(function: Callable[..., object], operands: int) -> Form:
     # `out=` keeps the operands' order; swapping them for an in-place method could change strides or bits.
     return Form(lambda operand, args, kwargs: function(*args, **kwargs, out=operand), operands)
 
 
-def _first_only(function: Callable[..., Any], **options: bool) -> Form:
+def _first_only(function: Callable[..., object], **options: bool) -> Form:
     return Form(lambda _, args, kwargs: function(*args, **kwargs, **options), 1)
 
 
@@ -86,12 +74,10 @@ def _forms() -> dict[str, Form]:
     forms = {f"operator.{key}": _through_out(getattr(torch, name), 2) for key, name in _OPERATORS.items()}
     for space in ("torch", "Tensor"):
         for names, operands in ((_UNARY, 1), (_BINARY, 2)):
-            forms |= {
-                f"{space}.{name}": _through_out(getattr(torch, name), operands) for name in names.split()
-            }
-        forms |= {
-            f"{space}.{name}": _first_only(getattr(Tensor, name + "_")) for name in ("relu", "masked_fill")
-        }
+            for name in names.split():
+                forms[f"{space}.{name}"] = _through_out(getattr(torch, name), operands)
+        for name in ("relu", "masked_fill"):
+            forms[f"{space}.{name}"] = _first_only(getattr(Tensor, name + "_"))
     for name in _WITH_INPLACE_OPTION.split():
         forms[f"F.{name}"] = _first_only(getattr(functional, name), inplace=True)
     for name, module in (("gelu", functional), ("softplus", functional), ("sigmoid", torch), ("tanh", torch)):
@@ -100,28 +86,25 @@ def _forms() -> dict[str, Form]:
 
 
 FORMS: dict[str, Form] = _forms()
-_ALLOCATING: dict[str, Callable[..., Any]] = {
+_ALLOCATING: dict[str, Callable[..., Tensor]] = {
     form: getattr(NAMESPACES[form.partition(".")[0]], form.partition(".")[2]) for form in FORMS
 }
 _is_jit_tracing: Callable[[], bool] = vars(torch.jit)["is_tracing"]  # public, but not declared so
-_PLAIN: frozenset[type[Any]] = frozenset({bool, int, float, str, type(None)})
+_PLAIN: frozenset[type[object]] = frozenset({bool, int, float, str, type(None)})
 
 
 @stored_in("fx_passes._in_place")
-def in_place(form: str, dead: tuple[int, ...], /, *args: Any, **kwargs: Any) -> Any:
+@NodeTarget()
+def in_place(form: str, dead: tuple[int, ...], /, *args: Any, **kwargs: object) -> object:
     """Computes `form(*args, **kwargs)` into the first `dead` argument that is laid out as the result."""
-    values = args + tuple(kwargs.values())
     if is_tracing():
-        if isinstance(recorder := recorder_for(values), ProxyRecorder):
-            return recorder.record(in_place, (form, dead, *args), kwargs)
-    elif (position := _position(form, dead, values, tuple(kwargs))) is not None:
+        if call := recorded(in_place, (form, dead, *args), kwargs=kwargs, proxies_only=True):
+            return call.result
+    elif (position := _position(form, dead, args + tuple(kwargs.values()), tuple(kwargs))) is not None:
         operand = args[position]
         is_whole = operand.untyped_storage().nbytes() == operand.nbytes  # else the rest would stay alive
-        if (
-            is_whole
-            and not operand.requires_grad
-            and operand.is_inference() == torch.is_inference_mode_enabled()
-        ):
+        is_as_new = not operand.requires_grad and operand.is_inference() == torch.is_inference_mode_enabled()
+        if is_whole and is_as_new:
             _write(form, operand, args, kwargs)
             return operand.detach() if is_view(operand) else operand  # a new tensor would have no base
     if form.startswith("Tensor."):  # the receiver may override the method, or be no tensor
@@ -129,7 +112,7 @@ def in_place(form: str, dead: tuple[int, ...], /, *args: Any, **kwargs: Any) -> 
     return _ALLOCATING[form](*args, **kwargs)
 
 
-def _write(form: str, operand: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _write(form: str, operand: Tensor, args: tuple[Any, ...], kwargs: dict[str, object]) -> None:
     if isinstance(args[0], Tensor):
         FORMS[form].write(operand, args, kwargs)
     else:
@@ -139,6 +122,7 @@ def _write(form: str, operand: Tensor, args: tuple[Any, ...], kwargs: dict[str, 
 def _position(
     form: str, dead: tuple[int, ...], values: tuple[Any, ...], names: tuple[str, ...]
 ) -> int | None:
+    """The argument to overwrite, if any. The last of the `values` are keywords, with these `names`."""
     if torch.compiler.is_compiling() or _is_jit_tracing():  # compilers plan their own memory
         return None
     described = []
@@ -149,13 +133,13 @@ def _position(
             described.append((value.shape, value.stride(), value.dtype, value.device))
         else:
             return None
-    position, device = _rehearse(form, dead, names, *described)
+    position, device = _fitting(form, dead, names, *described)
     return None if position is None or torch.is_autocast_enabled(device) else position
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
-def _rehearse(
-    form: str, dead: tuple[int, ...], names: tuple[str, ...], *described: Any
+def _fitting(
+    form: str, dead: tuple[int, ...], names: tuple[str, ...], *described: _Layout | float | str | None
 ) -> tuple[int | None, str]:
     """Finds the operand that fits by running the operation on miniatures, so that torch's rules decide."""
     layouts = [value for value in described if isinstance(value, tuple)]
@@ -165,16 +149,15 @@ def _rehearse(
         return None, ""
     count = len(described) - len(names)
     try:
-        small = [_miniature(*value) if isinstance(value, tuple) else value for value in described]
+        small: list[object] = [
+            _miniature(*value) if isinstance(value, tuple) else value for value in described
+        ]
         args, kwargs = tuple(small[:count]), dict(zip(names, small[count:], strict=True))
         result = _ALLOCATING[form](*args, **kwargs)
         for position in dead:
-            operand = args[position]
-            if (
-                isinstance(operand, Tensor)
-                and _layout(operand) == _layout(result)
-                and _is_usable(*described[position])
-            ):
+            operand, layout = args[position], described[position]
+            is_usable = isinstance(layout, tuple) and _is_usable(*layout)
+            if is_usable and isinstance(operand, Tensor) and _layout(operand) == _layout(result):
                 _write(form, operand, args, kwargs)  # some overloads have no in-place form
                 return position, operand.device.type
     except (RuntimeError, TypeError):  # if the operation itself is wrong, the real call will say so
@@ -182,23 +165,21 @@ def _rehearse(
     return None, ""
 
 
-def _is_usable(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> bool:
+def _is_usable(shape: _Sizes, strides: _Sizes, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether a new tensor could have these very strides. A complex one might carry a lazy conjugation."""
     known = torch.amp.is_autocast_available(device.type)
     return known and not dtype.is_complex and set(strides) <= _steps(shape, strides)
 
 
-def _layout(tensor: Tensor) -> tuple[object, ...]:
+def _layout(tensor: Tensor) -> _Layout:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
-def _long_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[int, int]]:
+def _long_axes(shape: _Sizes, strides: _Sizes) -> list[tuple[int, int]]:
     return sorted((stride, size) for stride, size in zip(strides, shape, strict=True) if size > 1 and stride)
 
 
-def _steps(shape: tuple[int, ...], strides: tuple[int, ...]) -> set[int]:
+def _steps(shape: _Sizes, strides: _Sizes) -> set[int]:
     """The running products of the sizes, from the innermost axis out; empty if the elements leave gaps."""
     steps = [1]
     for stride, size in _long_axes(shape, strides):
@@ -208,19 +189,17 @@ def _steps(shape: tuple[int, ...], strides: tuple[int, ...]) -> set[int]:
     return set(steps)
 
 
-def _can_shrink(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+def _can_shrink(shape: _Sizes, strides: _Sizes) -> bool:
     """Whether a miniature can order its axes as the tensor does, ties included."""
     steps, axes = _steps(shape, strides), _long_axes(shape, strides)
+    if 0 in shape:
+        return False
     if steps:
-        return 0 not in shape and all(
-            not stride or stride in steps or stride > max(steps) for stride in strides
-        )
-    return 0 not in shape and len(dict(axes)) == len(axes)
+        return all(not stride or stride in steps or stride > max(steps) for stride in strides)
+    return len(dict(axes)) == len(axes)
 
 
-def _miniature(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> Tensor:
+def _miniature(shape: _Sizes, strides: _Sizes, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Ones, at most two along an axis, with strides in the same order and gaps if the original has any."""
     steps = _steps(shape, strides)
     order = sorted({*steps, *strides} - {0})
@@ -230,17 +209,21 @@ def _miniature(
 
 
 @stored_in("fx_passes._in_place")
-@guard_target("storage")
-def no_gradients(values: Labelled, origin: tuple[Any, ...], assumed: bool = True) -> None:
+@NodeTarget("storage")
+def no_gradients(values: tuple[tuple[str, object], ...], origin: StoredOrigin, assumed: bool = True) -> None:
     """Raises if autograd is on and a tensor among the labelled inputs and submodules needs gradients."""
-    if is_tracing() and isinstance(recorder := recorder_for(values), ProxyRecorder):
-        recorder.record(no_gradients, (values, origin), {"assumed": assumed})
-    elif torch.is_grad_enabled():
-        for label, value in values:
-            for path, tensor in leaves(value, (label,)):
-                if getattr(tensor, "requires_grad", False):
-                    raise GuardError(
-                        f"{dotted(path)} needs gradients, but reuse_storage made this module for inference: "
-                        "it overwrites what backward would read. Call it under torch.no_grad() or "
-                        "torch.inference_mode(), and train the original"
-                    )
+    if is_tracing() and recorded(
+        no_gradients, (values, origin), kwargs={"assumed": assumed}, proxies_only=True
+    ):
+        return
+    for label, value in values if torch.is_grad_enabled() else ():
+        if (path := first_path(value, label, _needs_gradients)) is not None:
+            raise GuardError(
+                f"{path} needs gradients, but reuse_storage made this module for inference: "
+                "it overwrites what backward would read. Call it under torch.no_grad() or "
+                "torch.inference_mode(), and train the original"
+            )
+
+
+def _needs_gradients(tensor: object) -> bool:
+    return getattr(tensor, "requires_grad", False)

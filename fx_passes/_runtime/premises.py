@@ -1,21 +1,18 @@
 """The guard that stands in for proved ones. Saved modules name it and hold its arguments: a stored format."""
 
-from typing import Any
-
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from fx_passes._torch_private import is_any_autocast_enabled
 from tensorlike._internal import (
-    OFF,
     TORCH_NAMES,
     Clause,
+    NodeTarget,
     Origin,
+    StoredOrigin,
     _nodes,
-    current_level,
-    failure,
-    guard_target,
+    is_enforced,
     recorded,
     slow_path_reasons,
     stored_in,
@@ -26,13 +23,13 @@ _HAS_MPS: bool = torch.backends.mps.is_built()
 
 
 @stored_in("fx_passes._premises")
-@guard_target("metadata")
+@NodeTarget("metadata")
 def premises(
-    anchor: Any,
+    anchor: object,
     default_dtype: torch.dtype | None,
-    state: tuple[Any, ...],
+    state: tuple[object, ...],
     clauses: tuple[Clause, ...],
-    origin: tuple[Any, ...],
+    origin: StoredOrigin,
     assumed: bool = False,
 ) -> None:
     """Raises unless the module's tensors in `state` meet their clauses and, given a `default_dtype`, that is
@@ -51,12 +48,5 @@ def premises(
         problem = f"expected the default dtype {TORCH_NAMES[default_dtype]}"
     else:
         return
-    if assumed or current_level() != OFF:
-        raise failure(Origin(*origin)._replace(message=ADVICE), problem, assumed)
-
-
-def premises_text(default_dtype: torch.dtype | None, clauses: tuple[Clause, ...]) -> list[str]:
-    precision = (
-        [] if default_dtype is None else ["no autocast", f"the default dtype is {TORCH_NAMES[default_dtype]}"]
-    )
-    return precision + [f"{clause[1]} is {clause[0]}" for clause in clauses]
+    if is_enforced(assumed):
+        raise Origin.of(origin)._replace(message=ADVICE).failure(problem, assumed)

@@ -2,20 +2,22 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph
+from torch.fx.graph import PythonCode
 
-from fx_passes._live.module import FollowingModule, with_own_containers
+from fx_passes._live.module import Duplicate, FollowingModule, with_own_containers
 from fx_passes._live.places import Place
 from fx_passes._live.reunion import Reunion, marker_of
+from fx_passes._live.sharing import FXS_OWN, TABLES
 from fx_passes._live.state import State
 from fx_passes._live.state_nodes import supposing
-from fx_passes._runtime.entry_point import entry_point, runner
+from fx_passes._runtime.entry_point import Runner
 from fx_passes._runtime.graph_data import fingerprint, from_data, to_data
-from fx_passes._torch_private import GENERATED, GRAPH, HOOK_TABLES, MEMBER_TABLES
+from fx_passes._torch_private import GRAPH, MODULES, generated_code
 from tensorlike import GuardError
 from tensorlike._internal import stored_in
 
@@ -33,18 +35,23 @@ class Variant:
     graph: Graph
     edits: int = 0  # how many an outsider has made, not counting the removal of dead code
     fingerprint: int | None = None
-    run: Callable[..., object] | None = None
+    runner: Runner | None = None
     generated: dict[str, object] = dataclasses.field(default_factory=dict)  # what FX keeps of its code
 
 
 @dataclasses.dataclass
 class Modes:
+    """A module's graphs, and what its model does in `train()` and `eval()`. The field names are stored."""
+
     variants: list[Variant]
     exceptions: dict[bool, dict[str, bool]]  # the flags that the model's own `train` sets otherwise
     refusals: dict[bool, str]  # why a mode has no graph
     active: int = 0  # the graph that was last looked at
     # What else the model's own `train` sets, for a saved module, which lacks that method.
     settings: dict[bool, dict[Place, object]] = dataclasses.field(default_factory=dict)
+
+    def active_last(self) -> list[Variant]:
+        return sorted(self.variants, key=lambda variant: variant is self.variants[self.active])
 
 
 class TracedModule(FollowingModule):
@@ -55,7 +62,7 @@ class TracedModule(FollowingModule):
 
     @property
     def graph(self) -> Graph:
-        """That of the mode which the model is in."""
+        """The graph of the mode that the model is in."""
         modes = self._modes
         if modes is not None and len(modes.variants) > 1 and self._fitting_variant(modes) != modes.active:
             self._show_variant(modes, self._fitting_variant(modes))
@@ -74,7 +81,7 @@ class TracedModule(FollowingModule):
         self.graph  # noqa: B018  # brings the code of the current mode
         return super().code
 
-    def recompile(self) -> Any:
+    def recompile(self) -> PythonCode:
         """Also notices edits that the graph of the other mode lacks."""
         modes = self._modes
         if modes is None:
@@ -85,27 +92,27 @@ class TracedModule(FollowingModule):
                 variant.edits, variant.fingerprint = variant.edits + 1, now
         return self._compile_all(modes)
 
-    def _compile_all(self, modes: Modes) -> Any:
-        shown = modes.variants[modes.active]
-        code = None
-        for variant in sorted(modes.variants, key=lambda variant: variant is shown):
+    def _compile_all(self, modes: Modes) -> PythonCode:
+        codes = []
+        for variant in modes.active_last():
             vars(self)[GRAPH], variant.graph.owning_module = variant.graph, self
-            code = FollowingModule.recompile(self)
-            variant.run = runner(type(self).forward, variant.graph, self._signature)
-            variant.generated = {name: vars(self).get(name) for name in GENERATED}
-        self._enter_by(modes)
-        return code
+            codes.append(super().recompile())
+            variant.runner = Runner(type(self).forward, variant.graph, self._signature)
+            variant.generated = generated_code(self)
+        self._set_forward(modes)
+        return codes[-1]
 
-    def _enter_by(self, modes: Modes) -> None:
-        run, has_choice = modes.variants[modes.active].run, len(modes.variants) > 1 or bool(modes.refusals)
-        type(self).forward = entry_point(_choosing if has_choice else run, run)
+    def _set_forward(self, modes: Modes) -> None:
+        runner, has_choice = modes.variants[modes.active].runner, len(modes.variants) > 1 or modes.refusals
+        assert runner is not None
+        type(self).forward = runner.entry_point(_choosing if has_choice else runner.run)
 
     def _show_variant(self, modes: Modes, index: int) -> None:
         modes.active = index
         vars(self).update({GRAPH: modes.variants[index].graph, **modes.variants[index].generated})
 
     def _fitting_variant(self, modes: Modes) -> int:
-        """If no graph fits the flags, the guards of any one will say so."""
+        """The index of the graph for the current flags. If none fits, the guards of any one will say so."""
         for index, variant in enumerate(modes.variants):
             if self._fits_variant(variant):
                 return index
@@ -113,9 +120,9 @@ class TracedModule(FollowingModule):
 
     def _fits_variant(self, variant: Variant) -> bool:
         for path, flag in variant.flags.items():
-            module: Any = self
+            module: nn.Module = self
             for name in path.split(".") if path else ():
-                module = getattr(module, MEMBER_TABLES[2]).get(name)
+                module = getattr(module, MODULES).get(name)
                 if module is None:
                     return False
             if module.training != flag:
@@ -130,7 +137,7 @@ class TracedModule(FollowingModule):
         variant = modes.variants[index]
         if any([variant.edits < other.edits for other in modes.variants]):  # noqa: C419  # for dynamo
             raise GuardError(_EDITED)
-        if self.training in modes.refusals:
+        if modes.refusals and self.training in modes.refusals:
             is_as_traced = index == 0 and variant.flags.get("", self.training) == self.training
             if not (is_as_traced and self._fits_variant(variant)):
                 raise GuardError(modes.refusals[self.training])
@@ -160,58 +167,57 @@ class TracedModule(FollowingModule):
         paths += [""] * bool(self._modes.refusals or any(self._modes.settings.values()))
         return list(dict.fromkeys(paths))
 
-    def _own_attributes(self) -> dict[str, Any]:
+    def _own_attributes(self) -> dict[str, object]:
         return {name: value for name, value in super()._own_attributes().items() if name != "_modes"}
 
-    def _graphs(self, portable: bool) -> dict[str, Any]:
+    def _graphs(self, portable: bool) -> dict[str, object]:
         """The graphs as plain data."""
         modes = self._modes or Modes([Variant({}, self.graph)], {}, {})
         variants = [(each.flags, to_data(each.graph, portable), each.edits) for each in modes.variants]
         return {**vars(modes), "variants": variants}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         parts = (type(self).__name__, self._own_attributes(), self._graphs(portable=True))
         return restore, (*parts, (Reunion(), marker_of(self._followed_state)))
 
-    def _copied_with(self, duplicate: Callable[[dict[str, Any]], dict[str, Any]]) -> "TracedModule":
+    def _copied_with(self, duplicate: Duplicate) -> "TracedModule":
         modes = self._graphs(portable=False)
-        modes["settings"] = duplicate({"settings": modes["settings"]})["settings"]
+        modes.update(duplicate({"settings": modes["settings"]}))
         return restore(type(self).__name__, duplicate(self._own_attributes()), modes)
 
 
-def _choosing(module: TracedModule, *values: Any) -> Any:
-    run = module._current_variant().run
-    assert run is not None
-    return run(module, *values)
+def _choosing(module: TracedModule, *values: object) -> object:
+    runner = module._current_variant().runner
+    assert runner is not None
+    return runner.run(module, *values)
 
 
 def blank(name: str, signature: inspect.Signature | None) -> TracedModule:
+    """A module that has no model and no graph yet."""
     module = TracedModule(nn.Module(), Graph(), name if name.isidentifier() else "GraphModule")
     vars(module)["_signature"] = signature
     return module
 
 
 def install(module: TracedModule, modes: Modes, is_compiled: bool = False) -> None:
-    """`is_compiled` says that each graph has its code already, from a module of the same model."""
+    """Gives a module its graphs. If `is_compiled`, each has its code from a module of the same model."""
     vars(module)["_modes"] = modes
     for variant in modes.variants:
         variant.graph.owning_module = module
         variant.fingerprint = fingerprint(variant.graph) if len(modes.variants) > 1 else None
     if is_compiled:
         module._show_variant(modes, modes.active)
-        module._enter_by(modes)
+        module._set_forward(modes)
     else:
         module._compile_all(modes)
 
 
 def edited(module: TracedModule, edit: Callable[[FollowingModule], None]) -> TracedModule:
     """A copy that shares the state, after `edit` has seen it with each graph, the current one last."""
-    shown = module.graph
-    result = module._copied_with(with_own_containers)
-    modes, vars(result)["_modes"] = result._modes, None
-    assert modes is not None and module._modes is not None
-    is_shown = [variant.graph is shown for variant in module._modes.variants]
-    for _, variant in sorted(zip(is_shown, modes.variants, strict=True), key=lambda pair: pair[0]):
+    module.graph  # noqa: B018  # makes the graph of the current mode the active one
+    result, modes = blank(type(module).__name__, None), _modes_from(module._graphs(portable=False))
+    result._adopt_attributes(with_own_containers(module._own_attributes()))
+    for variant in modes.active_last():
         result.meta, result.graph = dict(module.meta), variant.graph
         mode = variant.flags.get("", result.training)
         with supposing(modes.settings.get(mode, {}) if mode != result.training else {}):
@@ -224,26 +230,32 @@ def edited(module: TracedModule, edit: Callable[[FollowingModule], None]) -> Tra
 
 @stored_in("fx_passes._traced_module")
 def restore(
-    name: str, attributes: dict[str, Any], modes: dict[str, Any], kin: tuple[Reunion, set[str]] | None = None
+    name: str,
+    attributes: Mapping[str, object],
+    modes: Mapping[str, object],
+    kin: tuple[Reunion, set[str]] | None = None,
 ) -> TracedModule:
-    module = blank(name, None)
-    module._adopt_attributes(
-        attributes if "_tied_state" in attributes else _from_version_1(attributes, modes)
-    )
-    variants = [Variant(flags, from_data(nodes), edits) for flags, nodes, edits in modes["variants"]]
-    install(module, Modes(**{**modes, "variants": variants}))
+    """Loads a module. `kin` finds the others that were saved with the same model."""
+    module, graphs = blank(name, None), _modes_from(modes)
+    is_current = "_tied_state" in attributes
+    module._adopt_attributes(attributes if is_current else _from_version_1(attributes, graphs))
+    install(module, graphs)
     if kin is not None:
         kin[0].expect(module, kin[1])
     return module
 
 
-def _from_version_1(attributes: dict[str, Any], modes: dict[str, Any]) -> dict[str, Any]:
-    """There, the traced module held its state itself."""
-    fxs = vars(GraphModule(nn.Module(), Graph())).keys() - {*MEMBER_TABLES, *HOOK_TABLES, "training"}
-    own = {name: value for name, value in attributes.items() if name in fxs or name == "_signature"}
+def _modes_from(fields: Mapping[str, Any]) -> Modes:
+    variants = [Variant(flags, from_data(nodes), edits) for flags, nodes, edits in fields["variants"]]
+    return Modes(**{**fields, "variants": variants})
+
+
+def _from_version_1(attributes: Mapping[str, object], modes: Modes) -> dict[str, object]:
+    """In that format the traced module held its state itself, which becomes that of a skeleton."""
+    fields = {*FXS_OWN - TABLES, "_signature"}
+    own = {name: value for name, value in attributes.items() if name in fields}
     state = State(nn.Module())
     state.is_skeleton = True
     vars(state.model).update({name: value for name, value in attributes.items() if name not in own})
-    for _, nodes, _ in modes["variants"]:
-        state.note_uses((op, target) for op, _, target, *_ in nodes)
+    state.note_uses((node.op, node.target) for variant in modes.variants for node in variant.graph.nodes)
     return {**own, "_tied_state": state}

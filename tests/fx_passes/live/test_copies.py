@@ -56,6 +56,15 @@ def test_two_traces_that_are_saved_together_have_one_state_again():
     assert_close((act(X), value(X)), (model(X), model.value(X)))
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_traces_with_other_leaves_are_saved_together(order):
+    model = nn.Sequential(Explorer())
+    first, second = reloaded([trace(model, (X,)), trace(model, (X,), leaves=[Explorer])][::order])
+    assert_close((first(X), second(X)), (model(X), model(X)))
+    first.get_submodule("0").options["gain"] = model[0].options["gain"] = 3.0
+    assert_close((first(X), second(X)), (model(X), model(X)))
+
+
 def test_a_loaded_module_has_what_eval_sets_and_refuses_a_lost_property():
     model = Explorer()
     loaded = reloaded(trace(model, (X,)))
