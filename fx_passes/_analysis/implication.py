@@ -4,24 +4,19 @@ from tensorlike._internal import Axis, ParsedSpec, Rules, Shape
 
 
 def implies_device(met: ParsedSpec, wanted: ParsedSpec) -> bool:
-    device = met.device
-    return (
-        device is not None
-        and wanted.admits_device(device)
-        and (":" in device or ":" not in str(wanted.device))
-    )
+    if met.device is None or not wanted.admits_device(met.device):
+        return False
+    return ":" in met.device or ":" not in str(wanted.device)
 
 
 def implies_rules(met: Rules | None, wanted: Rules) -> bool:
     """Whether each rule is stated again, or is a plain bound that lies further out."""
     if met is None:
         return False
-    stated = {
-        name: value for name, value in wanted._asdict().items() if value is not Rules._field_defaults[name]
-    }
+    stated = [name for name in Rules._fields if getattr(wanted, name) is not Rules._field_defaults[name]]
     by_row = wanted.one_hot or wanted.probabilities
     if met.atol != wanted.atol or (by_row and met.dim != wanted.dim):
-        return stated == {"finite": True} and met.finite
+        return stated == ["finite"] and wanted.finite and met.finite
     return all(_implies_rule(name, met, wanted) for name in stated if name != "dim")
 
 
@@ -38,9 +33,9 @@ def _implies_rule(name: str, met: Rules, wanted: Rules) -> bool:
 
 def implies_shape(met: ParsedSpec, wanted: ParsedSpec, bound: set[str]) -> bool:
     """Whether `wanted` admits every shape that `met` does. The names in `bound` already have a size."""
-    return all(any(_covers(shape, other, bound) for other in wanted.shapes) for shape in met.shapes) and (
-        len(wanted.shapes) == 1 or all(_is_unrelated(other, bound) for other in wanted.shapes)
-    )
+    if not all(_is_unrelated(shape, bound) for shape in wanted.shapes):
+        return False
+    return all(any(_covers(shape, other) for other in wanted.shapes) for shape in met.shapes)
 
 
 def _is_unrelated(shape: Shape, bound: set[str]) -> bool:
@@ -50,14 +45,10 @@ def _is_unrelated(shape: Shape, bound: set[str]) -> bool:
     return are_free and len(set(names)) == len(names)
 
 
-def _covers(met: Shape, wanted: Shape, bound: set[str]) -> bool:
-    if not _is_unrelated(wanted, bound):
-        return False
+def _covers(met: Shape, wanted: Shape) -> bool:
     if met.variadic is None:
-        sizes = met.head
-        return wanted.allows_rank(len(sizes)) and all(
-            _admits(axis, sizes[i]) for i, axis in wanted.positions()
-        )
+        fits = wanted.allows_rank(len(met.head))
+        return fits and all(_admits(axis, met.head[index]) for index, axis in wanted.positions())
     if wanted.variadic is None or len(wanted.head + wanted.tail) > len(met.head + met.tail):
         return False
     known = {**dict(enumerate(met.head)), **dict(enumerate(met.tail, -len(met.tail)))}

@@ -260,7 +260,7 @@ class Analysis:
         reliance.dtypes = tuple(weights) if outcome.follows_weights else ()
         # No proof rests on a fake kernel's rejecting what the real one might accept.
         if not proving:
-            self.equalities[node] = tuple(map(self.symbols.solver.simplified, outcome.equalities))
+            self.equalities[node] = tuple(self.symbols.solver.simplified(each) for each in outcome.equalities)
             for equality in outcome.equalities:
                 self.symbols.solver.learn(equality)
         return outcome.value

@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from torch.fx.node import Target
 
-from fx_passes._analysis.sizes.algebra import (
-    And,
-    Boolean,
-    Eq,
-    Ne,
-    Not,
-    Or,
-)
+from fx_passes._analysis.sizes.algebra import And, Boolean, Eq, Ne, Not, Or
 from fx_passes._analysis.sizes.expressions import PYTHON, SYMPY, Condition, InexpressibleError, is_size, plain
-from fx_passes._analysis.sizes.facts import FLOATS, Device, Dtypes, Items, KnownType, SomeFloat, TensorFacts
+from fx_passes._analysis.sizes.facts import (
+    FLOATS,
+    Device,
+    Dtypes,
+    Items,
+    KnownType,
+    SomeFloat,
+    TensorFacts,
+    leaves,
+)
 from fx_passes._graph.operations import IN_PLACE_OPERATORS, MEASURES, Measure
 
 UNKNOWN = object()
@@ -82,7 +84,7 @@ def computed(function: Target, args: Sequence[object]) -> object:
         try:
             return plain(_ON_SIZES[function](*args))
         except InexpressibleError:
-            return SomeFloat() if type(args[1]) is int and args[1] < 0 else UNKNOWN
+            return SomeFloat() if isinstance(exponent := args[1], int) and exponent < 0 else UNKNOWN
     if function in _ON_CONDITIONS:
         conditions = [Ne(a, 0) if is_size(a) and len(args) == 1 else a for a in args]
         is_logic = all(isinstance(a, (bool, Boolean)) and not is_size(a) for a in conditions)
@@ -98,9 +100,10 @@ def _same_object(left: object, right: object) -> bool | None:
     """Whether two dtypes, or two booleans, are the same; None if that is not known."""
     if type(left) is bool and type(right) is bool:
         return left is right
-    if not all(isinstance(side, (Dtypes, torch.dtype)) for side in (left, right)):
+    known = [side for side in (left, right) if isinstance(side, (Dtypes, torch.dtype))]
+    if len(known) < 2:
         return None
-    one, other = (side.options if isinstance(side, Dtypes) else {side} for side in (left, right))
+    one, other = (side.options if isinstance(side, Dtypes) else frozenset([side]) for side in known)
     return True if left is right or (one == other and len(one) == 1) else None if one & other else False
 
 
@@ -110,9 +113,10 @@ def _of_tuples(function: Target, args: Sequence[object]) -> object:
         return UNKNOWN
     if function is getattr and isinstance(first, Items) and second in first.fields:
         return first[first.fields.index(str(second))]
-    if function is operator.getitem and isinstance(second, (int, slice)):
-        ends = (second.start, second.stop, second.step) if isinstance(second, slice) else (second,)
-        return first[second] if all(end is None or type(end) is int for end in ends) else UNKNOWN
+    if function is operator.getitem and type(second) is int:
+        return first[second]
+    if function is operator.getitem and isinstance(second, slice):
+        return first[second] if all(end is None or type(end) is int for end in leaves(second)) else UNKNOWN
     if function is len:
         return len(first)
     # A list never equals a tuple, and the results of a call may be either.

@@ -3,13 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from fx_passes._analysis.sizes.algebra import (
-    Eq,
-    Integer,
-    Or,
-    expand,
-    sympify,
-)
+from fx_passes._analysis.sizes.algebra import Eq, Integer, Or, expand, sympify
 from fx_passes._analysis.sizes.expressions import SYMPY, Condition, InexpressibleError, Size, is_size, plain
 from fx_passes._analysis.sizes.solver import SizeSolver
 from tensorlike._internal import Axis, Shape

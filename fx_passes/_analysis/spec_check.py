@@ -9,9 +9,7 @@ from torch.fx import Node
 
 from fx_passes._analysis.implication import implies_device, implies_rules, implies_shape
 from fx_passes._analysis.shape_match import BoundSizes, ShapeMatch, VariadicSizes, size_of
-from fx_passes._analysis.sizes.algebra import (
-    Eq,
-)
+from fx_passes._analysis.sizes.algebra import Eq
 from fx_passes._analysis.sizes.expressions import Condition, InexpressibleError, Size, symbols_in
 from fx_passes._analysis.sizes.facts import Dtypes, KnownType, TensorFacts
 from fx_passes._analysis.sizes.solver import SizeSolver
@@ -29,12 +27,12 @@ _WIDTHS: tuple[frozenset[torch.dtype], ...] = (
 
 @dataclasses.dataclass
 class Verdict:
-    """The guard passes exactly if `conditions` and `dtypes` hold, unless it `is_open` for another reason."""
+    """What one guard needs: it passes just if `conditions` and `dtypes` hold, unless it `is_open`."""
 
     conditions: list[Condition] = dataclasses.field(default_factory=list)
     dtypes: list[tuple[Dtypes, tuple[str, ...]]] = dataclasses.field(default_factory=list)
-    is_open: bool = False
-    is_repeat: bool = False
+    is_open: bool = False  # it needs something that cannot be stated
+    is_repeat: bool = False  # an earlier guard has made the same claim
     problems: list[tuple[Origin, str]] = dataclasses.field(default_factory=list)
     reads: set[str] = dataclasses.field(default_factory=set)  # of DTYPE, DEVICE and CATEGORY
 
@@ -60,7 +58,10 @@ class GuardedValue:
 
 
 class SpecChecker:
-    """Short of a proof, an optional value counts as given. `run_lengths` guesses the axes of each `*name`."""
+    """Checks the values of one analysis. Short of a proof, an optional value counts as given.
+
+    `run_lengths` guesses how many axes each `*name` of the inputs has, and `runs` counts the guesses made.
+    """
 
     def __init__(self, symbols: Symbols, proving: bool, run_lengths: Sequence[int]) -> None:
         self.symbols = symbols
@@ -250,11 +251,10 @@ class SpecChecker:
         head = [single(axis, position) for position, axis in enumerate(shape.head)]
         if shape.variadic is not None:
             known = names.get(key := f"*{shape.variadic.value}")
+            may_guess = guarded.is_input and (shape.head or shape.tail or key not in names)
             if isinstance(known, VariadicSizes) and known.exact is not None and not shape.variadic.broadcasts:
                 head += known.exact
-            elif not (
-                self._run_lengths and guarded.is_input and (shape.head or shape.tail or key not in names)
-            ):
+            elif not (may_guess and self._run_lengths):
                 return None
             else:
                 length = self._run_lengths[min(self.runs, len(self._run_lengths) - 1)]
@@ -270,7 +270,5 @@ def _bare(names: BoundSizes) -> set[str]:
 def _unsure(names: BoundSizes, pattern: Pattern) -> BoundSizes:
     """`names` after a pattern of which we cannot tell what it bound."""
     unsure = {key for name in ParsedPattern(pattern).names() for key in (name, "*" + name)}
-    loose = {
-        key for key in unsure if isinstance(size := names.get(key), VariadicSizes) and size.exact is None
-    }
+    loose = {k for k in unsure if isinstance(sizes := names.get(k), VariadicSizes) and sizes.exact is None}
     return {**dict.fromkeys(key for key in unsure if "{" not in key), **names, **dict.fromkeys(loose)}

@@ -1,7 +1,7 @@
 """Everything that the passes can tell of a graph, and the words for it that a table and a picture share."""
 
 import os
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from torch.fx import GraphModule, Node
 
@@ -14,14 +14,12 @@ from fx_passes._passes.verify import findings_in
 from fx_passes._runtime.in_place import in_place
 from fx_passes._sandbox.diagnostics import Diagnostic
 
-Status = Literal["kept", "proved", "failing"]
-
 
 class Overview(NamedTuple):
     nodes: list[Node]  # all but the watches that `list_guards` leaves out
     guards: dict[Node, Guard]
     inferred: dict[Node, Inferred]
-    status: dict[Node, Status]  # of every guard, and of each operator whose shapes cannot fit
+    status: dict[Node, str]  # "kept", "proved" or "failing"; an operation has one only if it fails
     findings: list[Diagnostic]
 
 
@@ -29,8 +27,8 @@ def overview(traced: GraphModule, specs: "Specs | None" = None) -> Overview:
     """Runs every analysis. `specs` guard nothing, so they show shapes and faults but prove no guard."""
     guards, found = {guard.node: guard for guard in list_guards(traced)}, analyses(traced, specs)
     findings, proved = findings_in(traced, found), Proofs(traced).proved()
-    status: dict[Node, Status] = {node: "proved" if node in proved else "kept" for node in guards}
-    status.update({each.node: "failing" for each in findings if each.node and each.effect == "error"})
+    status = {node: "proved" if node in proved else "kept" for node in guards}
+    status |= {each.node: "failing" for each in findings if each.node and each.effect == "error"}
     unlisted = found[0].guards.keys() - guards.keys()
     unlisted |= {n for guard in unlisted for n in guard.all_input_nodes if n.op == "get_attr"}
     nodes = [node for node in traced.graph.nodes if node not in unlisted]

@@ -57,8 +57,8 @@ def _is_store(call: TorchCall) -> bool:
     """Format version 1 has `self.buffer = new` as an assignment to the module's table of buffers."""
     if call.name in ("__setattr__", "__setstate__", "module_load"):
         return True
-    is_table = call.name == "setitem" and isinstance(call.args[0], Node) and call.args[0].op == "get_attr"
-    return is_table and isinstance(call.args[1], str)
+    table = call.args[0] if call.name == "setitem" else None
+    return isinstance(table, Node) and table.op == "get_attr" and isinstance(call.args[1], str)
 
 
 def _has_written_argument(target: object) -> bool:

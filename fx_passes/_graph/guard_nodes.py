@@ -1,31 +1,24 @@
 """A typed view of each kind of guard node. Only this file and `guard_writing` know the raw arguments.
 
-A view's fields are the arguments of the node's target, in their order. A new kind of guard needs a class
-here and a place in `GuardNode`. Until a pass is taught more, it keeps such a guard in place or refuses it.
+A view is named after the node's target, and its fields are the target's arguments in their order. A new kind
+needs a class here and a place in `GuardNode`. A pass that knows no more of it keeps it in place or refuses.
 """
 
 import dataclasses
 import functools
 import inspect
+import re
 import typing
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import Argument
 
-from fx_passes._graph.nodes import expression_text
+from fx_passes._graph.nodes import expression_text, target_name
 from fx_passes._live.state_nodes import watch_of
-from tensorlike._internal import (
-    TORCH_NAMES,
-    KeyTree,
-    NodeTarget,
-    Origin,
-    ParsedPattern,
-    Pattern,
-    Rules,
-)
+from tensorlike._internal import TORCH_NAMES, KeyTree, NodeTarget, Origin, ParsedPattern, Pattern, Rules
 
 KINDS = ("type", "metadata", "value", "storage")
 
@@ -38,15 +31,21 @@ class Clause(NamedTuple):
     origin: Origin
 
 
+class _Declared:
+    """What the header of a view's class says. One that `may_move` depends on nothing but its operands."""
+
+    usual_kind: ClassVar[str] = "metadata"
+    may_move: ClassVar[bool] = False
+
+    def __init_subclass__(cls, kind: str = "metadata", may_move: bool = False) -> None:
+        cls.usual_kind, cls.may_move = kind, may_move
+
+
 @dataclasses.dataclass(frozen=True)
-class _View:
+class _View(_Declared):
     node: Node
     origin: Origin
     assumed: bool
-
-    name: ClassVar[str]  # of the node's target
-    usual_kind: ClassVar[str] = "metadata"
-    may_move: ClassVar[bool] = False  # whether it gives the same verdict wherever its operands are the same
 
     def kind(self, metadata: Collection[Node]) -> str:
         """One of `KINDS`. `metadata` holds the graph's `metadata_nodes`."""
@@ -72,14 +71,13 @@ class _View:
         return f"{self.origin.label}: {self._detail()}" if self.origin.label else self._detail()
 
     def _detail(self) -> str:
-        return self.name.replace("_", " ")
+        return target_name(self.node).replace("_", " ")
 
 
 @dataclasses.dataclass(frozen=True)
-class Match(_View):
+class Match(_View, may_move=True):
     """Holds values against their clauses. Names start from `scope`, an earlier `match`, and from `sizes`."""
 
-    name, may_move = "match", True
     clauses: tuple[Clause, ...]
     scope: Argument
     sizes: Mapping[str, Argument]
@@ -107,10 +105,9 @@ class Match(_View):
 
 
 @dataclasses.dataclass(frozen=True)
-class MatchOptions(_View):
+class MatchOptions(_View, may_move=True):
     """Holds a value against `Spec(**options)`, where some option is a node. `rank` is an option too."""
 
-    name, may_move = "match_options", True
     value: Argument
     options: Mapping[str, Argument]
 
@@ -125,10 +122,9 @@ class MatchOptions(_View):
 
 
 @dataclasses.dataclass(frozen=True)
-class Require(_View):
+class Require(_View, may_move=True):
     """Raises `template.format(*shown)` unless `condition` is true; for a tensor, true everywhere."""
 
-    name, may_move = "require", True
     condition: Argument
     template: str
     shown: tuple[Argument, ...]
@@ -145,10 +141,9 @@ class Require(_View):
 
 
 @dataclasses.dataclass(frozen=True)
-class HasType(_View):
+class HasType(_View, kind="type", may_move=True):
     """Requires a torch tensor, a tensor or None, or anything but None."""
 
-    name, usual_kind, may_move = "has_type", "type", True
     value: Argument
     expected: str
 
@@ -165,19 +160,17 @@ class HasType(_View):
 
 
 @dataclasses.dataclass(frozen=True)
-class Mutable(_View):
+class Mutable(_View, kind="storage"):
     """Requires that nothing else can see a write to `value`."""
 
-    name, usual_kind = "mutable", "storage"
     value: Argument
     optional: bool
 
 
 @dataclasses.dataclass(frozen=True)
-class NoAlias(_View):
+class NoAlias(_View, kind="storage"):
     """Requires that two sides, each of labelled tensors or trees, share no storage."""
 
-    name, usual_kind = "no_alias", "storage"
     left: Sequence[tuple[str, Argument]]
     right: Sequence[tuple[str, Argument]]
     optional: bool
@@ -187,46 +180,41 @@ class NoAlias(_View):
 class SameStructure(_View):
     """Requires that two trees have the same containers and shapes."""
 
-    name = "same_structure"
     first: Argument
     second: Argument
     second_label: str
 
 
 @dataclasses.dataclass(frozen=True)
-class AllFinite(_View):
+class AllFinite(_View, kind="value"):
     """Requires that every tensor of a tree is finite."""
 
-    name, usual_kind = "all_finite", "value"
     tree: Argument
     optional: bool
 
 
 @dataclasses.dataclass(frozen=True)
-class HasEntries(_View):
+class HasEntries(_View, kind="type"):
     """Requires the containers and keys of a schema in `tree`, which stands at `path` of the batch."""
 
-    name, usual_kind = "has_entries", "type"
     tree: Argument
     keys: KeyTree
     path: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Writable(_View):
+class Writable(_View, kind="storage"):
     """Requires that a plan's update reaches each of `targets` exactly once."""
 
-    name, usual_kind = "writable", "storage"
     targets: Sequence[Argument]
     read_again: Sequence[Argument]
     paths: Sequence[Argument]
 
 
 @dataclasses.dataclass(frozen=True)
-class NoGradients(_View):
+class NoGradients(_View, kind="storage"):
     """Requires that autograd is off, or that none of the labelled inputs and submodules needs gradients."""
 
-    name, usual_kind = "no_gradients", "storage"
     labelled: Sequence[tuple[str, Argument]]
 
 
@@ -234,7 +222,6 @@ class NoGradients(_View):
 class Premises(_View):
     """What proofs rest on: clauses about the module's tensors and, with a default dtype, no autocast."""
 
-    name = "premises"
     anchor: Argument
     default_dtype: torch.dtype | None
     clauses: tuple[Clause, ...]
@@ -253,7 +240,6 @@ class Premises(_View):
 class Unchanged(_View):
     """Requires a watch's facts about the model's Python state, and that `inputs` compute as tensors do."""
 
-    name = "unchanged"
     watch: Argument
     anchor: Argument
     words: str
@@ -262,7 +248,7 @@ class Unchanged(_View):
     def _detail(self) -> str:
         """The decisions that the trace took. How the model is put together is not listed."""
         watch = watch_of(self.node)
-        return self.name if watch is None else ", ".join(str(f) for f in watch.cases[0] if f.is_decision)
+        return "unchanged" if watch is None else ", ".join(str(f) for f in watch.cases[0] if f.is_decision)
 
 
 GuardNode: TypeAlias = (
@@ -280,8 +266,10 @@ GuardNode: TypeAlias = (
     | Premises
     | Unchanged
 )
-VIEWS: dict[str, type[GuardNode]] = {kind.name: kind for kind in typing.get_args(GuardNode)}
-_signature = functools.cache(inspect.signature)
+VIEWS: dict[str, type[GuardNode]] = {
+    re.sub(r"\B(?=[A-Z])", "_", kind.__name__).lower(): kind for kind in typing.get_args(GuardNode)
+}
+_signature: Callable[[Callable[..., object]], inspect.Signature] = functools.cache(inspect.signature)
 
 
 def is_guard(node: Node) -> bool:
@@ -290,11 +278,11 @@ def is_guard(node: Node) -> bool:
 
 def view(node: Node) -> GuardNode | None:
     """The typed view of a guard node as it is now; None for any other node."""
-    if isinstance(node.target, str) or not is_guard(node):
+    if isinstance(target := node.target, str) or not is_guard(node):
         return None
-    bound = _signature(node.target).bind(*node.args, **node.kwargs)
+    bound = _signature(target).bind(*node.args, **node.kwargs)
     bound.apply_defaults()
-    fields, kind = bound.arguments, VIEWS[node.target.__name__]
+    fields, kind = bound.arguments, VIEWS[target_name(node)]
     if "clauses" in fields:
         pairs = zip(fields.pop("values" if kind is Match else "state"), fields["clauses"], strict=True)
         fields["clauses"] = tuple(Clause(value, first, Origin(*rest)) for value, (first, *rest) in pairs)

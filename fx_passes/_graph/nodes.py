@@ -37,7 +37,7 @@ def first_after_inputs(graph: Graph) -> Node:
     return next(node for node in list[Node](graph.nodes) if node.op != "placeholder")
 
 
-def add_size(graph: Graph, tensor: Argument, axes: int | slice) -> Node:
+def add_size(graph: Graph, tensor: Argument, axes: Argument) -> Node:
     """Adds the nodes for `tensor.shape[axes]`."""
     return graph.call_function(operator.getitem, (graph.call_function(getattr, (tensor, "shape")), axes))
 

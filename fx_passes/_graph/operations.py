@@ -108,9 +108,7 @@ def traits_of(name: str, is_layer: bool = False) -> Traits:
 
 def overloads_of(target: object) -> list[object]:
     """Those of an operator such as `aten.add`. Anything else is its own only one."""
-    return (
-        [getattr(target, name) for name in target.overloads()] if hasattr(target, "overloads") else [target]
-    )
+    return [getattr(target, name) for name in getattr(target, "overloads", list)()] or [target]
 
 
 class SchemaTraits(NamedTuple):

@@ -48,9 +48,9 @@ def _is_pure(node: Node) -> bool:
     return not draws and effect_of(node, torch_call(node, root)) is Effect.NONE
 
 
-def _positions(match: Match) -> dict[str, tuple[Argument, int | slice]]:
+def _positions(match: Match) -> dict[str, tuple[Argument, Argument]]:
     """The names that a `match` always binds, each with a tensor and the index into its shape."""
-    found: dict[str, tuple[Argument, int | slice]] = {}
+    found: dict[str, tuple[Argument, Argument]] = {}
     for value, pattern, _ in match.clauses:
         spec = ParsedPattern(pattern).spec
         if spec is None or spec.optional or len(spec.shapes) > 1:

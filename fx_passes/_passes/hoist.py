@@ -26,7 +26,7 @@ from tensorlike import Spec
 from tensorlike._internal import Origin
 
 # What stays the same after a write to a value's elements or entries.
-_LASTING = (Measure.SHAPE, Measure.RANK, Measure.COUNT, Measure.DTYPE, Measure.DEVICE)
+_LASTING: set[Measure] = {Measure.SHAPE, Measure.RANK, Measure.COUNT, Measure.DTYPE, Measure.DEVICE}
 
 
 def hoist_guards(traced: GraphModule) -> GraphModule:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 from torch import nn
 from torch.fx import Graph, Node
@@ -45,7 +46,7 @@ def _facts_of(layer: nn.Module, place: Place, with_shapes: bool) -> Iterator[Fac
     yield fact_about(place, facts.HOOKS, layer)
     if "forward" not in vars(layer):
         yield Fact(place.member("__dict__", "forward"), facts.IS, MISSING)
-    kind: type[object] = type(layer)
+    kind: Any = type(layer)  # the checkers take the class of a module to be unhashable
     for name, value in vars(layer).items():
         if not name.startswith("_") and name not in _IDLE_SETTINGS and name in _settings_of(kind):
             if is_plain(value) or type(value) is list:
@@ -104,8 +105,8 @@ def expire_with(
         for fact in relied_on
         if fact[:2] not in assumptions or assumptions[fact[:2]] is not fact.expected
     }
-    words = f"{name} has expired: it holds only if {{}}"
-    origin = Origin(message="run the pass again, or use the module that it was given")
+    words: str = f"{name} has expired: it holds only if {{}}"
+    origin: Origin = Origin(message="run the pass again, or use the module that it was given")
 
     def add(before: Node, known: Collection[Fact], values: list[Node]) -> None:
         with graph.inserting_before(before):

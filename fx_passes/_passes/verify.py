@@ -10,9 +10,7 @@ from typing import TypeVar
 from torch.fx import GraphModule, Node
 
 from fx_passes._analysis.interpreter import Analysis
-from fx_passes._analysis.sizes.algebra import (
-    Eq,
-)
+from fx_passes._analysis.sizes.algebra import Eq
 from fx_passes._analysis.sizes.expressions import Condition, Size, symbols_in, text_of
 from fx_passes._analysis.sizes.facts import TensorFacts
 from fx_passes._analysis.sizes.solver import SizeSolver
@@ -43,11 +41,8 @@ def verify(traced: _Traced, specs: "Specs | None" = None) -> _Traced:
       at ...
     """
     found = findings(traced, specs)
-    for finding in found:
-        if finding.effect == "warning":
-            warnings.warn_explicit(
-                str(finding), UserWarning, finding.site.file or "<graph>", finding.site.line
-            )
+    for doubt in (finding for finding in found if finding.effect == "warning"):
+        warnings.warn_explicit(str(doubt), UserWarning, doubt.site.file or "<graph>", doubt.site.line)
     errors = [str(finding) for finding in found if finding.effect == "error"]
     if errors:
         raise GuardError("\n".join([f"{len(errors)} faults"] * (len(errors) > 1) + errors))
@@ -68,9 +63,10 @@ def findings_in(traced: GraphModule, found: list[Analysis]) -> list[Diagnostic]:
     site = Site(*definition_site(traced.graph))
     for node in traced.graph.nodes:
         guard, excuse = analysis.guards.get(node), excuses.get(node)
-        is_placed = guard and guard.origin.file and not isinstance(guard, Unchanged)
         # Where the tracer recorded no line, the nearest one before it stands in.
-        site = guard.origin.site if guard and is_placed else Site.of_node(node) or site
+        site = Site.of_node(node) or site
+        if guard is not None and guard.origin.file and not isinstance(guard, Unchanged):
+            site = guard.origin.site
         for problem, place in _errors(node, analysis, site) if node in errors else ():
             problem += f"\n  this works only if {excuse}" if excuse else ""
             results.append(Diagnostic(place, problem, "verify", "warning" if excuse else "error", node=node))
@@ -173,7 +169,7 @@ def _broadcasts(node: Node, analysis: Analysis, data: set[Node]) -> Iterator[str
 def _shape_of(node: Node, analysis: Analysis) -> tuple[Size, ...]:
     value = analysis.values[node]
     sizes = value.shape if isinstance(value, TensorFacts) else None
-    return tuple(map(analysis.symbols.solver.simplified, sizes or ()))
+    return analysis.symbols.solver.simplified_shape(sizes or ())
 
 
 def _is_column_of(column: Node, row: Node) -> bool:

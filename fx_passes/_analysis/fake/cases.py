@@ -21,13 +21,7 @@ from fx_passes._analysis.fake.run import (
     plain_run,
     run_fake,
 )
-from fx_passes._analysis.sizes.algebra import (
-    Basic,
-    Eq,
-    Integer,
-    Not,
-    Symbol,
-)
+from fx_passes._analysis.sizes.algebra import Basic, Eq, Integer, Not, Symbol, sympify
 from fx_passes._analysis.sizes.expressions import PYTHON, Condition, Size, fold, symbols_in
 from fx_passes._analysis.sizes.solver import SizeSolver
 
@@ -90,10 +84,10 @@ def _explore(
 ) -> None:
     """Adds the cases in which the sizes that are 0 or 1 in `start` stay so, and the others are at least 2."""
     corner = tuple(Eq(name, size) if size < 2 else name >= 2 for name, size in start.items())
-    pending: list[_Region] = [] if _is_empty(corner + domain) else [domain]
+    pending: list[Sequence[Condition]] = [] if _is_empty(corner + domain) else [domain]
     unreached = False
     while pending:
-        region = pending.pop(0)
+        region = list(pending.pop(0))
         example = _example_in(region, start)
         if example is None:
             unreached = True
@@ -104,15 +98,15 @@ def _explore(
         varies_in_length = model is not None and run.problem is None and run.layout != model.layout
         if run.is_opaque or varies_in_length or len(cases) == _MOST_RUNS[proving]:
             raise _IncompleteError(example)
-        known = SizeSolver(corner + region)
+        known = SizeSolver([*corner, *region])
         for branch in run.branches:
             if known.decide(branch) is not True:
-                beyond = (*region, Not(branch))
-                if not _is_empty(corner + beyond):
+                beyond = [*region, Not(branch)]
+                if not _is_empty([*corner, *beyond]):
                     pending.append(beyond)
-                region = (*region, branch)
+                region.append(branch)
                 known.learn(branch)
-        cases.append(Case(corner + region if proving else region, example, run))
+        cases.append(Case(tuple([*corner, *region] if proving else region), example, run))
     if unreached and (proving or all(case.run.problem for case in cases)):
         raise _IncompleteError(start)
 
@@ -189,8 +183,10 @@ def _sampled(call: FakeCall, setting: Setting, example: _Sizes) -> tuple[Case, .
         seen = {key: run.outputs[index].shape[axis] for key, run in samples.items()}
         formulas: list[Size | None] = [here]
         if here is not None:
-            steps = [(name, there - here) for (name, step), there in seen.items() if step == 1 and there]
-            formulas += [here + slope * (name - example[name]) for name, slope in steps]
+            steps = [
+                (name, sympify(there) - here) for (name, step), there in seen.items() if step == 1 and there
+            ]
+            formulas += [slope * (name - example[name]) + here for name, slope in steps]
         at = {(name, step): {**example, name: example[name] + step} for name, step in seen}
         return next((f for f in formulas if all(_value_at(f, at[key]) == seen[key] for key in seen)), None)
 

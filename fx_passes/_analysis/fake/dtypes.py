@@ -15,15 +15,8 @@ Options: TypeAlias = tuple[frozenset[torch.dtype], ...]  # of each variable of a
 _Dtypes: TypeAlias = tuple[torch.dtype, ...]
 
 # The others, such as float8, are taken to be passed on or rejected, as torch computes little with them.
-_COMMON: list[torch.dtype] = [
-    torch.float32,
-    torch.int64,
-    torch.bool,
-    torch.float64,
-    torch.bfloat16,
-    torch.half,
-]
-_COMMON += [torch.uint8, torch.int32, torch.int16, torch.int8, torch.complex64, torch.complex128]
+_COMMON: list[torch.dtype] = [torch.float32, torch.int64, torch.bool, torch.float64, torch.bfloat16]
+_COMMON += [torch.float16, torch.uint8, torch.int32, torch.int16, torch.int8, torch.cfloat, torch.cdouble]
 _MOST_SETTINGS = 24
 
 
@@ -36,9 +29,7 @@ class Promotion(NamedTuple):
 
 
 def _candidates(options: Options) -> list[list[torch.dtype]]:
-    return [
-        [dtype for dtype in _COMMON if dtype in allowed] or [min(allowed, key=str)] for allowed in options
-    ]
+    return [[dtype for dtype in _COMMON if dtype in own] or [min(own, key=str)] for own in options]
 
 
 def likely_dtypes(options: Options) -> Iterator[tuple[torch.dtype, ...]]:

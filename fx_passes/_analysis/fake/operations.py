@@ -23,10 +23,7 @@ from fx_passes._analysis.fake.run import (
     Setting,
     plain_run,
 )
-from fx_passes._analysis.sizes.algebra import (
-    Expr,
-    Symbol,
-)
+from fx_passes._analysis.sizes.algebra import Expr, Symbol
 from fx_passes._analysis.sizes.expressions import (
     Condition,
     Size,
@@ -162,9 +159,7 @@ class Operation:
 
     def apply(self, proving: bool, autocast: bool, weights: Sequence[Tensor]) -> Outcome:
         """Works out the result. `weights` are those of the layer, if the call is of one."""
-        options = tuple(
-            _loosened(dtypes.options) if autocast else dtypes.options for dtypes in self._variables
-        )
+        options = tuple(_loosened(dtypes.options, autocast) for dtypes in self._variables)
         found = self._cases(options)
         if isinstance(found, Outcome):
             return found
@@ -185,7 +180,7 @@ class Operation:
         tensors = [TensorFacts(KnownType.TENSOR, self._shape(shape), device=place) for shape in shapes]
         for tensor, possible, variable in zip(tensors, promoted().options, promoted().follows, strict=True):
             if variable is None or autocast:
-                tensor.dtypes = Dtypes((_loosened(possible) if autocast else possible) or ALL_DTYPES)
+                tensor.dtypes = Dtypes(_loosened(possible, autocast) or ALL_DTYPES)
             else:
                 tensor.dtypes, tensor.shares_dtypes = list(self._variables)[variable], True
         casts = _CASTS if proving and any(weight.is_floating_point() for weight in weights) else ()
@@ -217,12 +212,9 @@ class Operation:
         return Outcome(problem=re.sub(r"\bs\d+\b", lambda found: names.get(found[0], found[0]), problem))
 
     def _possible(self, cases: Sequence[Case]) -> list[Case]:
-        decide = functools.cache(
-            lambda condition: self._symbols.solver.decide(substituted(condition, self._outer))
-        )
-        return [
-            case for case in cases if not any(decide(condition) is False for condition in case.conditions)
-        ]
+        conditions = dict.fromkeys(condition for case in cases for condition in case.conditions)
+        false = {c for c in conditions if self._symbols.solver.decide(substituted(c, self._outer)) is False}
+        return [case for case in cases if false.isdisjoint(case.conditions)]
 
     def _shape(self, shape: tuple[Size | None, ...] | None) -> tuple[Size, ...] | None:
         if shape is None:
@@ -250,9 +242,9 @@ def _as_device(value: object) -> object:
     return Device(str(value).partition(":")[0]) if isinstance(value, (str, torch.device)) else value
 
 
-def _loosened(options: frozenset[torch.dtype]) -> frozenset[torch.dtype]:
+def _loosened(options: frozenset[torch.dtype], autocast: bool) -> frozenset[torch.dtype]:
     """Autocast may turn any float into another."""
-    return options | FLOATS if options & FLOATS else options
+    return options | FLOATS if autocast and options & FLOATS else options
 
 
 def _renamed(dims: Sequence[Size], numbers: Sequence[Size]) -> tuple[dict[Size, Size], dict[Symbol, Size]]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.node import Target
 
-from fx_passes._analysis.sizes.algebra import Basic, Symbol
+from fx_passes._analysis.sizes.algebra import Basic, Expr, Symbol
 from fx_passes._analysis.sizes.expressions import PYTHON, Condition, InexpressibleError, Size, fold, plain
 from fx_passes._analysis.sizes.facts import SomeFloat, mapped
 from fx_passes._analysis.sizes.torch_private import FakeContext
@@ -28,8 +28,7 @@ ABSENT = "None"  # in a layout
 
 # An error is the model's fault if it has one of the first words, and none that marks a limit of fake tensors.
 _MISFITS: re.Pattern[str] = re.compile(
-    r"size|shape|dim|length|channel|rank|range|bound|element|feature|expected|\b\d-?d\b|must",
-    re.IGNORECASE,
+    r"size|shape|dim|length|channel|rank|range|bound|element|feature|expected|\b\d-?d\b|must", re.IGNORECASE
 )
 _LIMITS: re.Pattern[str] = re.compile(
     r"fake|\bmeta\b|symbolic|symint|symfloat|subclass|data.dependent|data pointer|storage|device|cuda"
@@ -151,9 +150,10 @@ class _Supervisor(EagerDispatchMode):  # type: ignore[no-untyped-call]  # torch 
 
 def run_fake(call: FakeCall, setting: Setting, sizes: Mapping[Symbol, int], symbolic: bool) -> FakeResult:
     """Runs the call at `sizes`. If `symbolic`, those from 2 up stand for all that take the same branches."""
-    context = FakeContext()
-    values = {name: context.size(name.name, n) if symbolic and n > 1 else n for name, n in sizes.items()}
-    ours = {context.expression(size): name for name, size in values.items() if not isinstance(size, int)}
+    context: FakeContext = FakeContext()
+    symbols = {name: context.size(name.name, n) for name, n in sizes.items() if symbolic and n > 1}
+    values: dict[Symbol, int | torch.SymInt] = {**sizes, **symbols}
+    ours: dict[Expr, Symbol] = {context.expression(n): name for name, n in symbols.items()}
 
     def is_pinned() -> bool:
         return any(

@@ -1,30 +1,14 @@
 """Symbolic sizes: sympy expressions over integers from 0 up, and conditions on them."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeGuard, TypeVar, cast
 
 import torch
 
-from fx_passes._analysis.sizes.algebra import (
-    Add,
-    And,
-    Basic,
-    Boolean,
-    Eq,
-    Expr,
-    Integer,
-    Ne,
-    Not,
-    Or,
-    Symbol,
-    expand,
-    false,
-    sympify,
-    true,
-)
+from fx_passes._analysis.sizes import algebra
+from fx_passes._analysis.sizes.algebra import Add, Basic, Boolean, Expr, Integer, Symbol, expand, sympify
 from fx_passes._analysis.sizes.torch_private import FloorDiv, Max, Min, Mod
 
 Size: TypeAlias = int | Expr
@@ -51,9 +35,13 @@ def symbols_in(value: object) -> set[Symbol]:
 
 def plain(value: Term) -> Term:
     """A Python int or bool in place of sympy's."""
-    if value is true or value is false:
+    return cast(Term, _unwrapped(value))
+
+
+def _unwrapped(value: object) -> object:
+    if value is algebra.true or value is algebra.false:
         return bool(value)
-    return cast(Term, int(value)) if isinstance(value, Integer) else value
+    return int(value) if isinstance(value, Integer) else value
 
 
 def _floor_division(size: Size, divisor: Size) -> Size:
@@ -62,9 +50,7 @@ def _floor_division(size: Size, divisor: Size) -> Size:
     if not isinstance(divisor, int) or divisor <= 0:
         return FloorDiv(expanded, divisor)
     terms = [(term, int(factor)) for term, factor in expanded.as_coefficients_dict().items()]
-    whole = sum(
-        factor // divisor * term for term, factor in terms if term == sympify(1) or not factor % divisor
-    )
+    whole = Add(*(term * (n // divisor) for term, n in terms if plain(term) == 1 or n % divisor == 0))
     constant, rest = expand(expanded - whole * divisor).as_coeff_Add()
     if isinstance(rest, FloorDiv) and isinstance(inner := rest.args[1], Integer) and inner > 0:
         return whole + _floor_division(rest.args[0] + constant * inner, divisor * inner)
@@ -74,7 +60,7 @@ def _floor_division(size: Size, divisor: Size) -> Size:
 def _power(base: Size, exponent: Size) -> Size:
     if not isinstance(exponent, (int, Integer)) or not 0 <= int(exponent) <= 8:
         raise InexpressibleError
-    return math.prod([base] * int(exponent))
+    return sympify(base) ** exponent
 
 
 # Each table is keyed by the name of sympy's class. This one computes with ints, SymInts and Proxies.
@@ -100,31 +86,25 @@ SYMPY: Operations = {
     **PYTHON,
     **dict.fromkeys(("FloorDiv", "CleanDiv"), _floor_division),
     **dict.fromkeys(("PythonMod", "Mod"), Mod),
-    "Pow": _power,
-    "PowByNatural": _power,
+    **dict.fromkeys(("Pow", "PowByNatural"), _power),
     "Max": lambda *sizes: Max(*map(sympify, sizes)),  # torch 2.9 takes no plain int
     "Min": lambda *sizes: Min(*map(sympify, sizes)),
-    "Equality": Eq,
-    "Unequality": Ne,
-    "And": And,
-    "Or": Or,
-    "Not": Not,
+    **{kind.__name__: kind for kind in (algebra.Eq, algebra.Ne, algebra.And, algebra.Or, algebra.Not)},
 }
 
 
 def fold(expression: object, leaf: Callable[[Symbol], object], operations: Operations = SYMPY) -> Any:
     """Computes `expression` again, with `leaf` giving the value of each symbol, and so the result's type."""
-    if isinstance(expression, Symbol):
-        return leaf(expression)
+    expression = _unwrapped(expression)
     if not isinstance(expression, Basic):
         return expression
-    if isinstance(expression, Integer) or expression in (true, false):
-        return int(expression) if isinstance(expression, Integer) else bool(expression)
+    if isinstance(expression, Symbol):
+        return leaf(expression)
     operation = operations.get(type(expression).__name__)
     if operation is None:
         raise InexpressibleError
     parts = [fold(part, leaf, operations) for part in expression.args]
-    return plain(operation(*parts) if len(parts) == 1 else functools.reduce(operation, parts))
+    return _unwrapped(operation(*parts) if len(parts) == 1 else functools.reduce(operation, parts))
 
 
 def substituted(expression: Term, values: Mapping[Symbol, Size]) -> Term:
@@ -139,7 +119,7 @@ _SIGNS |= {"GreaterThan": ">=", "StrictGreaterThan": ">", "And": "and", "Or": "o
 
 
 def text_of(expression: int | Basic, name: Callable[[Symbol], str]) -> str:
-    """As Python would write it, such as `2*hidden` or `(h - 1)//2`."""
+    """An expression as Python would write it, such as `2*hidden` or `(h - 1)//2`."""
     if isinstance(expression, Symbol):
         return name(expression)
     if isinstance(expression, int) or expression.is_Atom:

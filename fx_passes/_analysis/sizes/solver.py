@@ -5,17 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from fx_passes._analysis.sizes.algebra import (
-    And,
-    Basic,
-    Expr,
-    Integer,
-    Not,
-    Or,
-    Rel,
-    Symbol,
-    expand,
-)
+from fx_passes._analysis.sizes.algebra import And, Basic, Expr, Integer, Not, Or, Rel, Symbol, expand
 from fx_passes._analysis.sizes.expressions import Condition, Size, Term, fold, plain, symbols_in
 from fx_passes._analysis.sizes.torch_private import Mod, bounds_of
 
@@ -78,6 +68,9 @@ class SizeSolver:
         except ZeroDivisionError:  # the operation that divided has raised, so any answer will do
             return expression
         return result
+
+    def simplified_shape(self, sizes: Iterable[Size]) -> tuple[Size, ...]:
+        return tuple(self.simplified(size) for size in sizes)
 
     def _value(self, name: Symbol) -> Size:
         if name in self._values:

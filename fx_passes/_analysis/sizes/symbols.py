@@ -77,7 +77,7 @@ class Symbols:
 
     def shape(self, sizes: tuple[Size, ...]) -> tuple[int | str, ...] | None:
         """None if an operation took the axes of a `*name` apart, since their number was only a guess."""
-        sizes = tuple(map(self.solver.simplified, sizes))
+        sizes = self.solver.simplified_shape(sizes)
         runs = [source.run if (source := self.sources.get(size)) else None for size in sizes]
         shown: list[int | str] = []
         for axis, (size, run) in enumerate(zip(sizes, runs, strict=True)):

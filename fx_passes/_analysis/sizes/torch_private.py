@@ -18,18 +18,13 @@ from torch.utils._sympy import functions
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from fx_passes._analysis.sizes.algebra import (
-    Boolean,
-    Eq,
-    Expr,
-    Integer,
-    Symbol,
-)
+from fx_passes._analysis.sizes.algebra import Boolean, Eq, Expr, Integer, Symbol
 
-FloorDiv: type[Expr] = functions.FloorDiv
-Mod: type[Expr] = functions.PythonMod
-Max: type[Expr] = functions.Max
-Min: type[Expr] = functions.Min
+_functions: Any = functions  # whose classes derive from sympy's, which the checkers cannot see
+FloorDiv: type[Expr] = _functions.FloorDiv
+Mod: type[Expr] = _functions.PythonMod
+Max: type[Expr] = _functions.Max
+Min: type[Expr] = _functions.Min
 
 _Result = TypeVar("_Result")
 _LOGGERS: tuple[str, ...] = (fake_tensor.__name__, "torch.fx.experimental.recording", ShapeEnv.__module__)
