@@ -91,7 +91,7 @@ class Analysis:
         self.symbols.forget_numbers()
 
     def absorbs(self, node: Node, number: Node) -> bool:
-        """Whether it is arithmetic with a floating tensor, whose dtype no kind of real number changes."""
+        """Whether `node` does arithmetic on `number` and a floating tensor, whose dtype then stays."""
         operands = map(self.values.get, node.all_input_nodes)
         return (
             node.target in _ARITHMETIC
@@ -198,7 +198,7 @@ class Analysis:
         return facts
 
     def _python(self, node: Node, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        """A read of metadata or of a container's member, or arithmetic on sizes."""
+        """The value of a read of metadata or of a container's member, or of arithmetic on sizes."""
         first, is_attribute = args[0] if args else None, node.target is getattr and len(args) == 2
         if node.op == "call_module":
             return UNKNOWN
@@ -218,7 +218,7 @@ class Analysis:
         return UNKNOWN
 
     def _are_tensors(self, node: Node, operands: Sequence[TensorFacts]) -> bool:
-        """A guard admits any library's arrays. A proof by torch's rules needs it to admit torch's alone."""
+        """Whether the operands are torch's. A guard admits any library's arrays, so a proof narrows it."""
         if any(met.library not in (None, "torch") for facts in operands for met in facts.met):
             return False
         guards = [facts.guarded_by for facts in operands if facts.kind is not KnownType.TENSOR]
@@ -286,7 +286,7 @@ class Analysis:
             self._memory.change(operands, ELEMENTS, outside_too=node.op == "call_module")
 
     def _may_change_members(self, node: Node, call: TorchCall) -> bool:
-        """A method with the name of a tensor's may be a container's, such as a batch's `to`."""
+        """Whether the receiver may be a container that the call changes, as a batch's `to` may."""
         receiver = self._memory.read(call.args[0])
         is_tensor = isinstance(receiver, TensorFacts) and receiver.kind >= KnownType.ARRAY
         is_method = node.op == "call_method" and not self._is_repeatable(node) and self.scenario.proving

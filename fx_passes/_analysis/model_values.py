@@ -63,7 +63,7 @@ class ModelValues:
         }
 
     def attribute(self, node: Node, reliance: Reliance) -> TensorFacts:
-        """For a `get_attr` node."""
+        """The facts about the parameter or buffer that a `get_attr` node reads."""
         path = str(node.target)
         tensor = attribute_at(self._module, path)
         if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, nn.Parameter):
@@ -77,7 +77,7 @@ class ModelValues:
         return _facts_of(tensor, device)
 
     def setting(self, node: Node, place: Place, reliance: Reliance) -> object:
-        """For a number, a tensor or an object that the graph reads from the model on each call."""
+        """The value of a number, a tensor or an object that the graph reads from the model on each call."""
         value = value_read_by(node)
         if isinstance(value, Tensor):
             reliance.facts = (Fact(place, INSTANCE, Tensor),)

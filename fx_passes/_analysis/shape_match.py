@@ -46,7 +46,7 @@ def size_of(axis: Axis, names: BoundSizes) -> Size:
 
 
 def _divisor(size: Size) -> int:
-    """Simplifying `a*b//b` would hide that it fits nothing where b is 0."""
+    """A divisor must be a positive constant: simplifying `a*b//b` would hide that b may be 0."""
     if not isinstance(size, (int, Integer)) or int(size) <= 0:
         raise InexpressibleError
     return int(size)
@@ -70,7 +70,7 @@ _OPERATORS: dict[str, Callable[[Size, Size], Size]] = {
 
 
 class ShapeMatch:
-    """The shape fits exactly if all `conditions` hold. A None among them is one that cannot be stated."""
+    """The `conditions` under which sizes fit a shape. A None among them is one that cannot be stated."""
 
     def __init__(self, shape: Shape, sizes: Sequence[Size], names: BoundSizes, solver: SizeSolver) -> None:
         self.names: BoundSizes = dict(names)

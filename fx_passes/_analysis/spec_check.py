@@ -86,7 +86,7 @@ class SpecChecker:
         return True
 
     def _is_refuted(self, condition: Condition) -> bool:
-        """Short of a proof, `2*n == n` counts as false, though an empty tensor would pass."""
+        """Whether it must be false. Short of a proof `2*n == n` is, though an empty tensor would pass."""
         relates = isinstance(condition, Eq) and all(map(symbols_in, condition.args))
         if not self._proving and relates and SizeSolver(least=1).decide(condition) is False:
             return True

@@ -1,4 +1,4 @@
-"""Reads and edits a graph: its guards, what each operation does, aliases, and the removal of nodes.
+"""Reads and edits a graph: typed views of its guards, facts about torch's operations, aliases and removal.
 
 It imports the folders up to `_runtime`.
 """

@@ -33,7 +33,7 @@ class _Memory:
 
 
 class Aliases:
-    """The analysis of one graph. It needs no example and no shape, and errs towards "shared" and "alive"."""
+    """The aliases in one graph. It needs no example and no shape, and errs towards "shared" and "alive"."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         self.calls: dict[fx.Node, TorchCall | None] = {n: torch_call(n, module) for n in module.graph.nodes}

@@ -27,7 +27,7 @@ class Effect(enum.IntEnum):
 
 
 def effect_of(node: Node, call: TorchCall | None) -> Effect:
-    """`call` is the node's `torch_call`."""
+    """The most that a node may change. `call` is its `torch_call`."""
     if node.op in ("placeholder", "get_attr", "output") or is_guard(node) or name_read(node):
         return Effect.NONE
     if any(node.target is reader for reader in _READERS) or node.target in ("__enter__", "__exit__"):
@@ -54,7 +54,7 @@ def effect_of(node: Node, call: TorchCall | None) -> Effect:
 
 
 def _is_store(call: TorchCall) -> bool:
-    """Format version 1 has `self.buffer = new` as an assignment to the module's table of buffers."""
+    """Whether a call replaces a tensor of the module. Format version 1 assigns to its table of buffers."""
     if call.name in ("__setattr__", "__setstate__", "module_load"):
         return True
     table = call.args[0] if call.name == "setitem" else None

@@ -1,17 +1,13 @@
 """`list_guards`: the guards of a graph, as users see them."""
 
 import dataclasses
-import inspect
 import itertools
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
-from fx_passes._graph.guard_nodes import GuardNode, Match, Unchanged, views_in
-from fx_passes._graph.guard_nodes import is_guard as is_guard
-from fx_passes._graph.nodes import expression_text as expression_text
-from fx_passes._graph.nodes import input_nodes as input_nodes
-from fx_passes._graph.nodes import metadata_nodes as metadata_nodes
+from fx_passes._graph.guard_nodes import GuardNode, Match, Unchanged, is_guard, views_in
+from fx_passes._graph.nodes import input_nodes, metadata_nodes
 from fx_passes._live.nodes import current_values
 from tensorlike import Spec, SpecError
 from tensorlike._internal import Site
@@ -84,9 +80,3 @@ def _listed(guard: GuardNode, metadata: set[Node]) -> Guard:
     kind, at = guard.kind(metadata), guard.origin
     where = (at.file, at.line, at.function, at.module)
     return Guard(guard.node, kind, guard.assumed, guard.values, specs, guard.description, *where)
-
-
-def arguments_of(node: Any) -> dict[str, Any]:
-    arguments = inspect.signature(node.target).bind(*node.args, **node.kwargs)
-    arguments.apply_defaults()
-    return dict(arguments.arguments)

@@ -70,7 +70,7 @@ _UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empt
 
 
 class Traits(NamedTuple):
-    """The row of one operation. That of an unknown name claims nothing."""
+    """The facts about one operation. For an unknown name they claim nothing."""
 
     measure: Measure | None
     result: Result | None
@@ -107,7 +107,7 @@ def traits_of(name: str, is_layer: bool = False) -> Traits:
 
 
 def overloads_of(target: object) -> list[object]:
-    """Those of an operator such as `aten.add`. Anything else is its own only one."""
+    """The overloads of an operator such as `aten.add`; for anything else, the target alone."""
     return [getattr(target, name) for name in getattr(target, "overloads", list)()] or [target]
 
 

@@ -40,7 +40,7 @@ def removable(graph: Graph, guards: Collection[Node]) -> set[Node]:
 
 
 def _is_pure(node: Node) -> bool:
-    """torch's `is_impure` misses in-place methods, and a module may update its own state."""
+    """Whether a node has no effect. torch's `is_impure` misses in-place methods, and a layer's own state."""
     root, name = node.graph.owning_module, target_name(node)
     if root is None or node.op == "call_module" or node.is_impure() or name == "__enter__":
         return False

@@ -1,4 +1,4 @@
-"""The passes that infer, verify, prove, hoist, strip and reuse storage, a file each, and what they share.
+"""The passes that infer, verify, prove, hoist, optimize, strip and reuse storage, a file each.
 
-It imports the folders up to `_analysis`.
+`layers` makes a result raise once the model has changed under it. It imports the folders up to `_analysis`.
 """

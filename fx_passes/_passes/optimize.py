@@ -95,7 +95,7 @@ def _mergers(graph: Graph, assumed: bool) -> list[_Merger]:
 
 
 def _is_harmless(node: Node) -> bool:
-    """Whether it can do without the guards before it."""
+    """Whether a node is safe to run before the guards that now precede it."""
     is_read = node.op == "get_attr" or node.target is current_values or reads_number(node)
     return is_read or (is_guard(node) and not any(map(is_guard, node.all_input_nodes)))
 

@@ -100,7 +100,7 @@ def _narrowed(match: Match, keeps: Callable[[str], bool]) -> tuple[Clause, ...]:
 
 
 def _read_state_where_it_is_used(graph: Graph, guards: set[Node]) -> None:
-    """The tracer reads a parameter once, at its first mention, which may have been for a guard."""
+    """Moves a parameter's read to its first real use. The tracer may have put it earlier, for a guard."""
     order = {node: index for index, node in enumerate(graph.nodes)}
     for_guards = set(guards)
     for node in reversed(order):

@@ -173,5 +173,5 @@ def _shape_of(node: Node, analysis: Analysis) -> tuple[Size, ...]:
 
 
 def _is_column_of(column: Node, row: Node) -> bool:
-    """`x[:, None] - x` compares all pairs on purpose."""
+    """Whether `column` is `row` with one more axis: `x[:, None] - x` compares all pairs on purpose."""
     return target_name(column) in _ADDS_AN_AXIS and column.args[:1] == (row,)

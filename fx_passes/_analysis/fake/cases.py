@@ -44,7 +44,7 @@ class Case(NamedTuple):
 
 
 class Shapes(NamedTuple):
-    """What all of some cases agree on. A shape is None where ranks differ, and a size where it does."""
+    """The result that some cases agree on. A shape is None where ranks differ, and a size where it does."""
 
     layout: Layout
     shapes: tuple[tuple[Size | None, ...] | None, ...]
@@ -147,7 +147,7 @@ def _value_at(expression: Size | Condition | None, sizes: _Sizes) -> object:
 
 
 def _spot_checked(call: FakeCall, setting: Setting, sizes: _Sizes, model: FakeResult) -> FakeResult | None:
-    """Most branches only choose a kernel or strides, and a run at plain sizes shows that much faster."""
+    """`model`, if a run at plain sizes agrees. That is fast, and most branches only choose a kernel."""
     run = run_fake(call, setting, sizes, symbolic=False)
     if run.problem is not None:
         return run
@@ -157,7 +157,7 @@ def _spot_checked(call: FakeCall, setting: Setting, sizes: _Sizes, model: FakeRe
 
 
 def _sampled(call: FakeCall, setting: Setting, example: _Sizes) -> tuple[Case, ...] | None:
-    """For a kernel that needs plain sizes, as an LSTM does: follows sizes that grow in step with another."""
+    """Guesses shapes from runs at plain sizes, which an LSTM's kernel needs. It finds linear formulas."""
     small = {name: 5 + EXAMPLES.index(size) if size in EXAMPLES else size for name, size in example.items()}
     if run_fake(call, setting, small, symbolic=False).outputs:
         example = small

@@ -91,7 +91,7 @@ class KnownCall(NamedTuple):
         return name not in _READS_DATA
 
     def reads_dtype_as_shape(self) -> bool:
-        """An index may turn out to be a mask, and `view(dtype)` changes sizes with the elements' width."""
+        """Whether a dtype may decide the shape, as for an index that may be a mask, or `view(dtype)`."""
         rest = leaves((self.args[1:], self.kwargs))
         if self.callee.name.strip("_") in ("getitem", "index"):
             masks = {torch.bool, torch.uint8}
@@ -243,7 +243,7 @@ def _as_device(value: object) -> object:
 
 
 def _loosened(options: frozenset[torch.dtype], autocast: bool) -> frozenset[torch.dtype]:
-    """Autocast may turn any float into another."""
+    """The dtypes that are possible where autocast may turn any float into another."""
     return options | FLOATS if autocast and options & FLOATS else options
 
 

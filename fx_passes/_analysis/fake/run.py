@@ -122,7 +122,7 @@ class _MixedDtypesError(RuntimeError):
 
 
 def _is_a_misfit(error: BaseException) -> bool:
-    """Fake kernels reject some dtypes that the real ones take, so only our own word on dtypes counts."""
+    """Whether an error is the model's fault. Fake kernels reject some dtypes that the real ones take."""
     text = str(error)
     is_about_shapes = _MISFITS.search(text) and not _LIMITS.search(text) and not _DTYPES.search(text)
     return isinstance(error, _MixedDtypesError) or (type(error) in _FAULTS and bool(is_about_shapes))

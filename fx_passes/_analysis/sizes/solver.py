@@ -13,7 +13,7 @@ _Range = tuple[float, float]
 
 
 class _Claim(NamedTuple):
-    """That `core` lies within `low` and `high`, or else outside them."""
+    """A comparison in normal form: `core` lies within `low` and `high`, or else outside them."""
 
     core: Expr
     low: float
@@ -39,7 +39,7 @@ def _claim(relation: Rel) -> _Claim:
 
 
 def _is_below_divisor(remainder: Expr) -> Condition:
-    """torch asks whether a size divides a constant, as in `2 % n == 0`, to reshape without a copy."""
+    """The condition for `2 % n` to be 2. torch asks for such remainders to reshape without a copy."""
     dividend, divisor = remainder.args
     return isinstance(dividend, Integer) and int(dividend) >= 0 and divisor > dividend
 

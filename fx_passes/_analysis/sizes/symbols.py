@@ -48,13 +48,13 @@ class Symbols:
         return made
 
     def give_name(self, size: Size, name: str) -> None:
-        """A size that has a name already keeps it."""
+        """Names a symbol, unless it has a name already."""
         size = self.solver.simplified(size)
         if isinstance(size, Symbol):
             self.names.setdefault(size, name)
 
     def _name(self, size: Size) -> str:
-        """Sizes that merely have the same name may differ, so the later ones get a number."""
+        """A symbol's name. Sizes that merely have the same name may differ, so later ones get a number."""
         if size not in self.names:
             return f"{self.sources[size].label}.shape[{self.sources[size].axis}]"
         if size not in self._shown:
@@ -76,7 +76,7 @@ class Symbols:
         return text_of(expression, self._name) if is_named else UNKNOWN_SIZE
 
     def shape(self, sizes: tuple[Size, ...]) -> tuple[int | str, ...] | None:
-        """None if an operation took the axes of a `*name` apart, since their number was only a guess."""
+        """The sizes as they are shown. None if an operation took apart a `*name`, whose length is a guess."""
         sizes = self.solver.simplified_shape(sizes)
         runs = [source.run if (source := self.sources.get(size)) else None for size in sizes]
         shown: list[int | str] = []

@@ -73,7 +73,7 @@ class FakeContext:
         return [guard.expr for guard in self._env.guards if guard.expr not in self._harmless]
 
     def convolve(self, run: Callable[[], _Result]) -> _Result:
-        """torch 2.9 picks a convolution's back end by products of sizes, which leave its shape alone."""
+        """Runs a convolution, and ignores the branches by which torch 2.9 only picks its back end."""
         before = len(self.branches())
         result = run()
         mixed = (branch for branch in self.branches()[before:] if len(branch.free_symbols) > 1)
@@ -94,7 +94,7 @@ class FakeContext:
 
 @contextlib.contextmanager
 def _unlogged() -> Iterator[None]:
-    """torch logs a traceback for each operator that rejects its shapes, which here is an ordinary answer."""
+    """Silences the traceback that torch logs when an operator rejects shapes, here an ordinary answer."""
 
     def drop(record: logging.LogRecord) -> bool:
         return False
