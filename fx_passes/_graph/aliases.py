@@ -19,10 +19,6 @@ class _ValueKind(enum.Enum):
     ANY = "may be anything"
 
 
-def allocates(name: str, is_layer: bool) -> bool:
-    return traits_of(name, is_layer).allocates
-
-
 class _Memory:
     """The storages that some values may use. Sets that may overlap are merged, as in union-find."""
 
