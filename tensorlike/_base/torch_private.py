@@ -235,7 +235,7 @@ def around_jit_traces(context: "Callable[[], AbstractContextManager[None, bool |
     """Runs each `jit.trace` inside `context`. It has no hook, and asking at each guard would be slow."""
 
     def wrap(owner: object, name: str, position: int) -> None:
-        create = getattr(owner, name)
+        create: Callable[..., object] = getattr(owner, name)
 
         def traced(*args: object) -> object:
             _jit_traces.inputs.append(args[position])

@@ -60,8 +60,8 @@ def generate(
     parameters: Sequence[str],
     entries: Sequence[Entry],
     *,
-    binds: Literal[True],
     scoped: bool = ...,
+    binds: Literal[True],
     givens: Mapping[str, str] | None = ...,
     assumed: bool = ...,
 ) -> Callable[..., Scope | None]: ...
@@ -82,7 +82,7 @@ def generate(
     binds: bool = False,
     givens: Mapping[str, str] | None = None,
     assumed: bool = False,
-) -> Callable[..., object]:
+) -> Callable[..., Scope | bool | None]:
     """A function of `parameters` that checks the `entries` in order.
 
     If `scoped`, it starts from the names in a parameter called `scope`. It returns the resulting scope if

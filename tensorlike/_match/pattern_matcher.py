@@ -31,7 +31,7 @@ def match_pattern(
             if isinstance(leaf.pattern, str) or isinstance(leaf.value, Proxy):
                 names = match_pattern(leaf.value, leaf.pattern, names, leaf.origin, assumed)
             else:
-                names = _match_either(leaf.value, leaf.pattern, names, leaf.origin)
+                names = _match_either(leaf.value, tuple(leaf.pattern), names, leaf.origin)
         scopes.append(names)
     return scopes[0]
 

@@ -130,13 +130,13 @@ class ParsedPattern:
             return change(self.pattern)
         if self.form == "either":
             return self.pattern
-        return with_subpatterns(self.pattern, lambda part: ParsedPattern(part).map_specs(change))
+        return with_subpatterns(tuple(self.pattern), lambda part: ParsedPattern(part).map_specs(change))
 
 
 def subpatterns(pattern: Pattern) -> list[Pattern]:
     if isinstance(pattern, str):
         return []
-    parts: tuple[Any, ...] = pattern[1:][: _SUBPATTERNS.get(pattern[0])]
+    parts: Any = pattern[1:][: _SUBPATTERNS.get(pattern[0])]
     return [part[1] if pattern[0] in (FIELDS, KEYS) else part for part in parts if part is not None]
 
 

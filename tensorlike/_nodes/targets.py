@@ -61,7 +61,7 @@ def guard_target(kind: Any) -> NodeTarget:
 
 
 def read_clause(clause: Clause) -> tuple[Pattern, Origin]:
-    parts: tuple[Any, ...] = clause  # pyre cannot index a tuple with a variadic part
+    parts: Any = clause  # pyre cannot index a tuple with a variadic part
     return parts[0], Origin.of(parts[1:])
 
 
