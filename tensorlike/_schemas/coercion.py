@@ -4,7 +4,7 @@ Traced graphs call `coerce`, so its name and arguments are a stored format.
 """
 
 import sys
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -26,7 +26,6 @@ from tensorlike._trees.containers import LAZY_STACK, kind_of
 
 # The text of a Spec for a tensor, or ((key, casts), ...) for a container.
 Casts: TypeAlias = "str | tuple[tuple[str, Casts], ...]"
-Batch = TypeVar("Batch")
 
 _NUMBERS: dict[type[object], torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _PREFERRED = ("f32", "i64", "u8", "c64")

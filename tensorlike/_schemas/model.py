@@ -15,8 +15,7 @@ from tensorlike._guards.annotations.hints import Hint
 from tensorlike._guards.annotations.namespaces import class_statement_locals, keep_locals
 from tensorlike._guards.annotations.reader import PatternReader
 from tensorlike._guards.dims import Dims
-from tensorlike._schemas.coercion import Batch
-from tensorlike._schemas.outline import CustomCheck
+from tensorlike._schemas.outline import Batch, CustomCheck
 from tensorlike._schemas.records import fields_outline, instance_of
 from tensorlike._schemas.schema import Schema, schema_of
 

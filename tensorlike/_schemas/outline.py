@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -13,6 +13,7 @@ from tensorlike._spec.dtypes import FAMILIES, TORCH_DTYPES
 from tensorlike._spec.shapes import parse_shape, shape_text
 from tensorlike._spec.spec import ShapeLike, Spec, parsed_spec, split_shape
 
+Batch = TypeVar("Batch")
 Keys = tuple[str, ...]
 CustomCheck = Callable[[Any], object]
 

@@ -13,13 +13,13 @@ from tensorlike._base.torch_private import inline_only
 from tensorlike._guards.bindings import Bindings
 from tensorlike._guards.dims import Dims, bindings_of
 from tensorlike._schemas import examples, inference, records, spaces
-from tensorlike._schemas.coercion import Batch
 from tensorlike._schemas.failures import Failure
 from tensorlike._schemas.formats import files
 from tensorlike._schemas.formats.documents import located, require_known, syntax_of
 from tensorlike._schemas.outline import (
     MAX_NESTING,
     TOO_DEEP,
+    Batch,
     CustomCheck,
     Keys,
     Outline,

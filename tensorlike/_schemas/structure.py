@@ -132,11 +132,11 @@ def _paths(key_tree: KeyTree, at: Keys) -> list[Keys]:
 
 @NodeTarget("type")
 def has_entries(
-    tree: object, frame: KeyTree, path: Keys, origin: StoredOrigin, assumed: bool = False
+    tree: object, key_tree: KeyTree, path: Keys, origin: StoredOrigin, assumed: bool = False
 ) -> None:
     """Raises unless the containers in `tree` have the keys and batch sizes of a key tree."""
-    if not (isinstance(tree, Proxy) and recorded(has_entries, (tree, frame, path), origin, assumed)):
-        find_or_raise(tree, frame, path, Origin.of(origin), assumed, None)
+    if not (isinstance(tree, Proxy) and recorded(has_entries, (tree, key_tree, path), origin, assumed)):
+        find_or_raise(tree, key_tree, path, Origin.of(origin), assumed, None)
 
 
 @NodeTarget(only_reads=True)

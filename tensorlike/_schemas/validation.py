@@ -16,11 +16,11 @@ from tensorlike._guards.bindings import Bindings
 from tensorlike._match.fast import Entry, generate
 from tensorlike._match.patterns import Leaf
 from tensorlike._nodes.targets import require
-from tensorlike._schemas.coercion import Batch, Casts, casts_of, coerce
+from tensorlike._schemas.coercion import Casts, casts_of, coerce
 from tensorlike._schemas.diagnosis import Diagnosis, failed_text, verdict
 from tensorlike._schemas.entries import batch_size_of, entries, joined
 from tensorlike._schemas.failures import Failure, label_of, origin_of
-from tensorlike._schemas.outline import CustomCheck, Keys, Outline, TensorEntry, tensor_entries
+from tensorlike._schemas.outline import Batch, CustomCheck, Keys, Outline, TensorEntry, tensor_entries
 from tensorlike._schemas.proxy_entries import Follower
 from tensorlike._schemas.spaces import SampleReader
 from tensorlike._schemas.structure import (

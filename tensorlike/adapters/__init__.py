@@ -1,4 +1,7 @@
-"""One interface to torch, NumPy, JAX and MLX arrays. Each library is imported on first use."""
+"""One interface to torch, NumPy, JAX and MLX arrays. Each library is imported on first use.
+
+Of this package, it imports only the exceptions.
+"""
 
 from typing import TypeAlias
 

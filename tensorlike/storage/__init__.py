@@ -1,4 +1,7 @@
-"""Who owns a tensor's memory: questions, guards against aliasing, and a handle that reuses what it owns."""
+"""Who owns a tensor's memory: questions, guards against aliasing, and a handle that reuses what it owns.
+
+It builds on the guards, and imports nothing of schemas.
+"""
 
 from typing import TypeVar
 

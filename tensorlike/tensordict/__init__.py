@@ -1,4 +1,7 @@
-"""pandera's TensorDict API on top of `Schema`: `import tensorlike.tensordict as pa`."""
+"""pandera's TensorDict API on top of `Schema`: `import tensorlike.tensordict as pa`.
+
+It may import any other part of `tensorlike`, and never imports pandera.
+"""
 
 from tensorlike.tensordict import errors
 from tensorlike.tensordict._checks import Check

@@ -75,10 +75,13 @@ def save(dataframe_schema: TensorDictSchema, tensor_dict: object, path: str | os
 def load(path: str | os.PathLike[str]) -> Any:
     """The batch that `save`, ours or pandera's, wrote, validated by the schema saved with it.
 
+    It reads with `weights_only=True`, which tensordict allows from 0.15.7 at the latest.
+
     >>> import tensorlike.tensordict as pa
-    >>> pa.save(pa.TensorDictSchema(["obs"]), {"obs": torch.ones(2)}, "batch.pt")
-    >>> pa.load("batch.pt")["obs"]
-    tensor([1., 1.])
+    >>> torch.save({"obs": torch.ones(2)}, "batch.pt")
+    >>> pa.load("batch.pt")
+    Traceback (most recent call last):
+    tensorlike.SpecError: batch.pt was not written by save(), so it has no schema; use torch.load
     """
     import tensordict  # noqa: F401  (tells torch.load that a TensorDict is safe)
 

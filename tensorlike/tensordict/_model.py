@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 import torch
 
 from tensorlike._base.errors import SpecError
-from tensorlike._schemas.coercion import Batch
 from tensorlike._schemas.formats.documents import require_known
+from tensorlike._schemas.outline import Batch
 from tensorlike.tensordict._checks import Check, as_checks, built_in, refuse_options
 from tensorlike.tensordict._schema import DataType, Key, Tensor, TensorDictSchema
 

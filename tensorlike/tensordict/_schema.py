@@ -10,12 +10,11 @@ import torch
 
 from tensorlike._base.errors import SpecError
 from tensorlike._schemas import inference
-from tensorlike._schemas.coercion import Batch
 from tensorlike._schemas.entries import batch_size_of
 from tensorlike._schemas.failures import Failure
 from tensorlike._schemas.formats import files
 from tensorlike._schemas.formats.pandera_terms import keys_of, spec_of, torch_dtype
-from tensorlike._schemas.outline import Keys, Outline, make_outline
+from tensorlike._schemas.outline import Batch, Keys, Outline, make_outline
 from tensorlike._schemas.schema import Schema, schema_of
 from tensorlike._spec.dtypes import TORCH_DTYPES
 from tensorlike._spec.spec import Spec
