@@ -217,8 +217,9 @@ class TensorDictSchema:
 
 
 def _key(path: Keys) -> Key:
-    is_nested = len(path) != 1
-    return path if is_nested else path[0]
+    if len(path) == 1:
+        return path[0]
+    return path
 
 
 def _adopt(batch: Any, coerced: object) -> None:
