@@ -138,8 +138,8 @@ class Emitter:
 
     def sizes(self, sizes: Sizes, like: Proxy) -> Proxy:
         """A sequence of sizes as the type that `like.shape` has, so that the two can be compared."""
-        sizes = self.call(tuple, sizes) if isinstance(sizes, Proxy) else sizes
-        return like.shape[:0] + sizes
+        as_tuple = self.call(tuple, sizes) if isinstance(sizes, Proxy) else sizes
+        return self.call(operator.add, like.shape[:0], as_tuple)
 
     def same_sizes(self, first: Proxy, second: Proxy) -> Proxy:
         return first == second

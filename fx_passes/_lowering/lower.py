@@ -35,12 +35,12 @@ def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] 
     module = lowerable_copy(traced, kind)
     watches = state.take_out_watches(module.graph)
     watches += state.watch_number_types(module.graph) if kind.fixes_number_types else []
-    vars(module)["_watches"] = (*module._watches, *watches)
+    vars(module)["_watches"] = module._watches + tuple(watches)
     if isinstance(traced, TracedModule):
         standalone.pin_flags(module, traced._flags_beyond_graph())
     state.drop_checks_of_own_tensors(module.graph)
     guards = guards_in(module.graph)
-    emit = kind(module.graph)
+    emit = kind(module.graph)  # pyre-ignore[45]: a subclass, and so not abstract
     try:
         _rewrite(module, emit)
     except NotLowerableError as cause:
@@ -65,7 +65,8 @@ def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] 
 def _rewrite(module: LoweredFollower, target: Target) -> None:
     graph = module.graph
     state.require_unread_stores(graph)
-    vars(module)["_elsewhere"] = (*module._elsewhere, *state.respell_state(module, len(module._elsewhere)))
+    elsewhere = state.respell_state(module, len(module._elsewhere))
+    vars(module)["_elsewhere"] = module._elsewhere + tuple(elsewhere)
     for node in graph.nodes:
         if (cause := target.refusal(node)) is not None:
             raise NotLowerableError(cause, node)

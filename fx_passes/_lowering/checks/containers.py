@@ -35,8 +35,8 @@ def check_entries(
     check: ValueCheck, value: Operand, tree: KeyTree, path: tuple[str, ...], excused: Condition = False
 ) -> None:
     """`excused` is true where an optional container above is absent."""
-    emit, (optional, keys, strict, batch_size) = check.emit, tree
-    here = check.at(check.origin.named(".".join(path) or "the batch"))
+    optional, keys, strict, batch_size = tree
+    emit, here = check.emit, check.at(check.origin.named(".".join(path) or "the batch"))
     if optional:
         excused = emit.is_none(value)
     else:

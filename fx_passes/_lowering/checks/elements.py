@@ -5,7 +5,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -61,11 +61,10 @@ class Elements:
             if known and abs(limit := Precision.of(known).limit(bound, slack)) <= torch.finfo(known).max:
                 return _admitted(end, self.tensor, limit)
             if _suits_doubles(integers.limit(bound, slack)):
-                return _admitted(
-                    end, self._doubles, self.by_dtype(lambda d: Precision.of(d).limit(bound, slack))
-                )
+                limits = self.by_dtype(lambda dtype: Precision.of(dtype).limit(bound, slack))
+                return _admitted(end, self._doubles, limits)
         for_floats = self._rounded(self._constant(end.mapped(lambda part: _double(part, end) + slack)))
-        pairs = self._constant(end.mapped(lambda part: [*_in_two_parts(integers.limit(part, slack))]))
+        pairs = self._constant(end.mapped(lambda part: _in_two_parts(integers.limit(part, slack))))
         return self._either(end, for_floats, self._doubles - pairs.select(-1, 0), pairs.select(-1, 1))
 
     def within_traced(self, bound: "Elements", end: End, atol: Number) -> Proxy:
@@ -73,7 +72,7 @@ class Elements:
         limit, rest = (part.to(self.tensor.device) for part in (bound._doubles, bound._rest))
         if isinstance(atol, float) and not atol:
             return self._either(end, self._rounded(limit), self._doubles - limit, rest)
-        slack = limit.new_zeros([]) - end.inward * atol
+        slack = limit.new_zeros([]) - atol * end.inward
         exact, widened = self._doubles - limit - slack.trunc(), limit + slack
         gap = exact.where(limit == limit.floor(), self._doubles - widened)
         return self._either(end, self._rounded(widened), gap, rest)
@@ -143,7 +142,7 @@ def _double(bound: float, end: End) -> float:
     return sign * (_LARGEST if (end.inward == sign) == end.strict else math.inf)
 
 
-def _in_two_parts(limit: float) -> tuple[float, float]:
+def _in_two_parts(limit: float) -> list[Any]:
     """The double nearest to a limit for integers, and the difference."""
     limit = min(max(limit, -(2**65)), 2**65)
-    return float(limit), float(limit - int(float(limit))) if isinstance(limit, int) else 0.0
+    return [float(limit), float(limit - int(float(limit))) if isinstance(limit, int) else 0.0]

@@ -90,7 +90,7 @@ class ShapeMatch:
 
     def _evaluate(self, axis: Axis, valid: list[Condition]) -> Number:
         """The size that an axis states. Adds to `valid` what must hold for that to mean anything."""
-        emit = self._emit
+        emit: Emitter = self._emit
 
         def size_of(name: str) -> Number:
             known = self.names.get(name) or self.names.get(name.strip("{}"))

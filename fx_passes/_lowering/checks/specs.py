@@ -54,9 +54,8 @@ class ValueCheck(NamedTuple):
         if parsed.form == "either" and len(specs) == len(children) and len({s.rules for s in specs}) == 1:
             return self._specs(value, specs, names)
         for child, part in zip(children, self._parts(value, parsed), strict=True):
-            names = self.at(self.origin.named(self.origin.label + child.step)).pattern(
-                part, child.pattern, names
-            )
+            origin = self.origin.named(self.origin.label + child.step)
+            names = self.at(origin).pattern(part, child.pattern, names)
         return names
 
     def _parts(self, value: Any, pattern: ParsedPattern) -> list[object]:
@@ -69,10 +68,8 @@ class ValueCheck(NamedTuple):
         if pattern.form == "keys":
             return [value.get(key) for key in keys]
         if pattern.form == "items":  # a tensor has a length and items too
-            expected = f"a tuple of {pattern.length}"
-            emit.require_type(
-                emit.negated(emit.call(torch.is_tensor, value)), self.message("expected " + expected)
-            )
+            expected, is_tensor = f"a tuple of {pattern.length}", emit.call(torch.is_tensor, value)
+            emit.require_type(emit.negated(is_tensor), self.message("expected " + expected))
             self.expect(emit.call(len, value) == pattern.length, expected)
             return [value[key] for key in keys]
         raise NotLowerableError(
@@ -166,9 +163,8 @@ class ValueCheck(NamedTuple):
             return tensor.is_floating_point() if entry == "floating" else tensor.is_complex()
         dtypes = sorted(parsed_spec(f"{entry}[...]").torch_dtypes(), key=str)
         # torch names integers of 1 to 7 bits, but computes nothing with them.
-        return self.emit.any_of(
-            *(tensor.dtype == d for d in dtypes if not re.fullmatch("[iu][1-7]", TORCH_NAMES[d]))
-        )
+        usable = [dtype for dtype in dtypes if not re.fullmatch("[iu][1-7]", TORCH_NAMES[dtype])]
+        return self.emit.any_of(*(tensor.dtype == dtype for dtype in usable))
 
     def _is_on(self, tensor: Proxy, device: object) -> Condition:
         if isinstance(device, Proxy):

@@ -10,7 +10,7 @@ from fx_passes._lowering.emitter import Emitter
 from fx_passes._lowering.proxy import Condition, Number, Proxy
 from tensorlike._internal import End, ParsedSpec, Precision, Rules
 
-_COMMON_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_COMMON_FLOATS: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def sole_float(specs: list[ParsedSpec]) -> torch.dtype | None:

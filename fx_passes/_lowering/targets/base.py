@@ -2,7 +2,6 @@
 
 import abc
 from collections.abc import Callable
-from typing import ClassVar
 
 from torch.fx import GraphModule, Node
 from torch.fx.graph import PythonCode
@@ -13,7 +12,7 @@ from fx_passes._lowering.emitter import Emitter
 class Target(Emitter, abc.ABC):
     """One way of saving a module: the emitter for one graph, and the steps below, in the order they run."""
 
-    name: ClassVar[str]  # as `lower_guards` takes it
+    name: str = ""  # as `lower_guards` takes it
     # Whether the code is right only while each number that it reads from the model keeps its type.
     fixes_number_types: bool = False
 

@@ -15,8 +15,8 @@ from fx_passes._lowering.targets.saved import assembled
 from fx_passes._runtime.targets import keep
 from tensorlike._internal import Origin, stored_in
 
-# For the functions that nodes call. A compiler takes them into its program, and a pickle names them.
-scriptable = stored_in("fx_passes._lowering.scriptable")
+# The path under which a pickle names the functions that nodes call. A compiler takes them into its program.
+SCRIPTABLE = "fx_passes._lowering.scriptable"
 
 
 class CompilerTarget(Target):
@@ -93,7 +93,7 @@ class CompilerTarget(Target):
         return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
 
-@scriptable
+@stored_in(SCRIPTABLE)
 def broadcast(first: list[int], second: list[int]) -> tuple[bool, list[int]]:
     fits = True
     merged: list[int] = []

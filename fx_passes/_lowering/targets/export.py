@@ -13,12 +13,12 @@ from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._lowering.proxy import Condition, Number, Operand, Proxy
 from fx_passes._lowering.regions import stretch_of_regions
 from fx_passes._lowering.reloadable import close_regions
-from fx_passes._lowering.targets.compiler import CompilerTarget, scriptable
+from fx_passes._lowering.targets.compiler import SCRIPTABLE, CompilerTarget
 from fx_passes._lowering.targets.number_types import BITWISE, BOOL, FLOAT, function_of, is_math
 from fx_passes._torch_private import ASSERT_SCALAR, ASSERT_TENSOR
 from tensorlike._internal import assert_metadata, is_dynamic, stored_in
 
-_arithmetic = stored_in("fx_passes._lowering.export_arithmetic")
+_ARITHMETIC = "fx_passes._lowering.export_arithmetic"  # a stored path
 # torch leaves these untyped.
 _NOT: Callable[[object], object] = torch.sym_not
 _CHOOSE: Callable[[object, int, int], int] = torch.sym_ite
@@ -101,7 +101,7 @@ class ExportTarget(CompilerTarget):
         close_regions(module)
 
 
-@scriptable
+@stored_in(SCRIPTABLE)
 def truth(value: object) -> object:
     """`bool` would fix a symbolic value, and cannot read a tensor."""
     if isinstance(value, Tensor):
@@ -111,13 +111,13 @@ def truth(value: object) -> object:
     return value != 0 if isinstance(value, (int, float, SymInt, SymFloat)) else bool(value)
 
 
-@scriptable
+@stored_in(SCRIPTABLE)
 def negation(condition: object) -> object:
     """`not` would fix a symbolic condition, and `sym_not` cannot take a plain one."""
     return _NOT(condition) if isinstance(condition, SymBool) or is_dynamic(condition) else not condition
 
 
-@scriptable
+@stored_in(SCRIPTABLE)
 def same_sizes(first: list[int], second: list[int]) -> bool:
     same = len(first) == len(second)
     for axis in range(min(len(first), len(second))):
@@ -133,20 +133,20 @@ def exported_tensor(operand: Tensor | float) -> Tensor:
     return torch.full([], operand, dtype=dtype)
 
 
-@_arithmetic
+@stored_in(_ARITHMETIC)
 def counted(condition: bool | SymBool) -> int:
     """A bool as 0 or 1. A symbolic condition is no number."""
     is_symbolic = isinstance(condition, SymBool) or is_dynamic(condition)
     return _CHOOSE(condition, 1, 0) if is_symbolic else int(condition)
 
 
-@_arithmetic
+@stored_in(_ARITHMETIC)
 def decided(condition: bool | SymBool) -> int:
     """The same for `math`, which needs the value. This fixes the program to the example's."""
     return 1 if condition else 0
 
 
-@_arithmetic
+@stored_in(_ARITHMETIC)
 def extreme(is_max: bool, a: float, b: float) -> float:
     """Of an int and a float, torch's `max` always gives a float, and Python's the one that it picks."""
     if isinstance(a, (float, SymFloat)) == isinstance(b, (float, SymFloat)):
@@ -154,7 +154,7 @@ def extreme(is_max: bool, a: float, b: float) -> float:
     return b if (b > a if is_max else b < a) else a
 
 
-@_arithmetic
+@stored_in(_ARITHMETIC)
 def exact_floordiv(a: float, b: float) -> float:
     """torch takes `floor(a / b)`, and so 120 for `12 // 0.1`. This fixes the program to the example."""
     from torch.fx.experimental.symbolic_shapes import guard_scalar  # which loads sympy

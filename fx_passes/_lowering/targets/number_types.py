@@ -1,5 +1,6 @@
 """Works out which nodes give Python numbers, and of which types."""
 
+import builtins
 import itertools
 import math
 import operator
@@ -29,7 +30,7 @@ _SYNONYMS: dict[object, Callable[..., object]] = {
     torch.sym_float: float,
     **{getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__") for name in _BINARY},
     operator.ipow: pow,
-    **{f"__{function.__name__}__": function for function in (int, float, bool, round)},  # methods
+    **{f"__{name}__": getattr(builtins, name) for name in ("int", "float", "bool", "round")},  # methods
 }
 _GIVING: dict[Types, list[object]] = {
     BOOL: [*COMPARISONS, bool, operator.not_, math.isnan, math.isinf, math.isfinite],
@@ -62,6 +63,12 @@ def function_of(node: Node) -> Callable[..., object] | None:
 
 def is_math(function: object) -> bool:
     return getattr(function, "__module__", None) == math.__name__
+
+
+def _choices_of(node: Node) -> Sequence[object]:
+    """The list from which a node picks one item, if it does."""
+    source = node.args[0] if node.target is operator.getitem else None
+    return source if isinstance(source, list) else ()
 
 
 class NumberTypes:
@@ -117,9 +124,9 @@ class NumberTypes:
             self._types[node] = BOOL | INT | FLOAT
         elif is_call and (name.startswith("is_") or name in ("requires_grad", "equal", "allclose")):
             self._types[node] = BOOL
-        elif function is operator.getitem and isinstance(args[0], list) and all(map(self.of, args[0])):
-            self._types[node] = frozenset().union(*map(self.of, args[0]))
-            if all(map(self._is_count, args[0])):
+        elif (choices := _choices_of(node)) and all(map(self.of, choices)):
+            self._types[node] = frozenset().union(*map(self.of, choices))
+            if all(map(self._is_count, choices)):
                 self._counts.add(node)
         elif is_call:
             self._read_size(node, function, name)
@@ -150,6 +157,7 @@ class NumberTypes:
         promoted = frozenset(float if float in types else int for types in itertools.product(*given))
         if function is not pow or self._is_count(args[1]):
             return promoted
-        if not isinstance(args[1], (int, float)):
-            return promoted | FLOAT
-        return FLOAT if args[1] < 0 else promoted
+        exponent = args[1]
+        if isinstance(exponent, (int, float)):
+            return FLOAT if exponent < 0 else promoted
+        return promoted | FLOAT

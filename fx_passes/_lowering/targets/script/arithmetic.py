@@ -69,19 +69,19 @@ _REMEDY = "; compute it with tensors"
 
 
 class ScriptArithmetic:
+    """Respells the nodes that compute a Python number, and those that hand one to torch."""
+
     def __init__(self, emit: Emitter, types: NumberTypes) -> None:
         self._emit = emit
         self._types = types
-        self._call = emit.call
+        self._call: Callable[..., Proxy] = emit.call
 
     def respelt(self, node: Node) -> Operand:
         """What is to take the place of `node`, if anything."""
         function = function_of(node)
-        return (
-            self._computed(node, function)
-            if function and self._types.is_arithmetic(node)
-            else self._consumed(node, function)
-        )
+        if function is not None and self._types.is_arithmetic(node):
+            return self._computed(node, function)
+        return self._consumed(node, function)
 
     def _number(self, value: Argument) -> Operand:
         """An argument for a twin. `math` also takes a tensor that has one element."""

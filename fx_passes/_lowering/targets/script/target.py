@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.fx.graph import PythonCode
 from torch.fx.node import Argument, map_aggregate
 
 from fx_passes._graph.guard_nodes import HasEntries, HasType, view
@@ -16,7 +17,7 @@ from fx_passes._live.facts import is_number
 from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._lowering.proxy import Condition, Number, Operand, Proxy, Sizes, as_argument
 from fx_passes._lowering.state import PLACE
-from fx_passes._lowering.targets.compiler import CompilerTarget, scriptable
+from fx_passes._lowering.targets.compiler import SCRIPTABLE, CompilerTarget
 from fx_passes._lowering.targets.script import source
 from fx_passes._lowering.targets.script.arithmetic import REFLECTED, ScriptArithmetic
 from fx_passes._runtime.targets import numpy_number
@@ -40,7 +41,6 @@ class ScriptTarget(CompilerTarget):
 
     name = "script"
     lost_regions = (torch.autocast, torch.inference_mode, torch.enable_grad, torch.set_grad_enabled)
-    recompile = staticmethod(source.recompile)
 
     def refusal(self, node: Node) -> str | None:
         if node.op == "placeholder":
@@ -88,6 +88,10 @@ class ScriptTarget(CompilerTarget):
 
     def _respelt_arithmetic(self, node: Node) -> Operand:
         return ScriptArithmetic(self, self.types).respelt(node)
+
+    @staticmethod
+    def recompile(module: GraphModule, generate: Callable[[], PythonCode]) -> PythonCode:
+        return source.recompile(module, generate)
 
     @classmethod
     def saved(cls, module: GraphModule) -> GraphModule:
@@ -175,17 +179,17 @@ def _binary(number: Argument) -> list[int]:
     return [int(math.ldexp(number, -exponent)), exponent]
 
 
-@scriptable
+@stored_in(SCRIPTABLE)
 def is_none(value: Tensor | None) -> bool:
     return value is None
 
 
-@scriptable
+@stored_in(SCRIPTABLE)
 def is_same(first: Tensor, second: Tensor) -> bool:
     return first is second
 
 
-@scriptable
+@stored_in(SCRIPTABLE)
 def or_else(value: Tensor | None, other: Tensor) -> Tensor:
     return other if value is None else value
 
