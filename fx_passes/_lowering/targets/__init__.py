@@ -1,4 +1,4 @@
-"""One class for each way of saving a lowered module. It imports all of `_lowering` but the result's class.
+"""One class for each way of saving a lowered module. It imports the emitter and the edits, but no check.
 
 To add one, subclass `Target` or `CompilerTarget` in a new file, and name it here and in `lower_guards`.
 """
