@@ -91,9 +91,9 @@ class Bindings:
             trace = _Trace(recorder, _nodes.match(values, clauses, None, sizes), {})
         self.trace, self.is_real = trace, False
         learn_sizes(sizes, trace.known)
-        for value, clause in zip(values, clauses, strict=True):
-            if isinstance(value, Proxy) and isinstance(text := clause[0], str):
-                learn(value, parsed_spec(text), str(clause[1]), trace.known)
+        for value, (pattern, *origin) in zip(values, clauses, strict=True):
+            if isinstance(value, Proxy) and isinstance(pattern, str):
+                learn(value, parsed_spec(pattern), str(origin[0]), trace.known)
 
     def real_sizes(self) -> dict[str, Sizes]:
         return {name: binding[0] for name, binding in self.scope.items()}

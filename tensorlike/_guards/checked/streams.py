@@ -9,8 +9,8 @@ from tensorlike._guards.dims import Dims, bindings_of, thread
 from tensorlike._match.patterns import EITHER, ITERABLE, OPTIONAL, STREAM, Pattern, claimants, is_lazy
 
 # The three ways in which a value passes through a stream, in the words of a message.
-_ROLES = ("an item of ", "a value sent to ", "the last value of ")
-_YIELDED, _SENT, _RETURNED = _ROLES
+_YIELDED, _SENT, _RETURNED = "an item of ", "a value sent to ", "the last value of "
+_ROLES: tuple[str, ...] = (_YIELDED, _SENT, _RETURNED)
 _Source = TypeVar("_Source")
 _Body: TypeAlias = abc.Generator[object, object, object]
 
