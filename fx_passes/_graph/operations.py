@@ -8,12 +8,12 @@ import enum
 import functools
 import operator
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from fx_passes._runtime.in_place import FORMS
-from fx_passes._torch_private import operator_arguments
+from fx_passes._torch_private import OPERATOR_TYPES, Operator, operator_arguments
 
 
 class Measure(enum.Enum):
@@ -92,7 +92,7 @@ def traits_of(name: str, is_layer: bool = False) -> Traits:
     stem = re.sub(r"[123]d$", "", name)
     stem = _OF_LAYERS.get(stem, stem) if is_layer else stem
     packet = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
-    tags = {tag for overload in overloads_of(packet) for tag in getattr(overload, "tags", ())}
+    tags = {tag for overload in overloads_of(packet) for tag in overload.tags}
     draws = torch.Tag.nondeterministic_seeded in tags or re.fullmatch(_UNTAGGED_DRAWS, name) is not None
     return Traits(
         measure=MEASURES.get(name),
@@ -106,9 +106,11 @@ def traits_of(name: str, is_layer: bool = False) -> Traits:
     )
 
 
-def overloads_of(target: object) -> list[object]:
-    """The overloads of an operator such as `aten.add`; for anything else, the target alone."""
-    return [getattr(target, name) for name in getattr(target, "overloads", list)()] or [target]
+def overloads_of(target: Any) -> list[Operator]:
+    """The overloads of an operator such as `aten.add`, or the one that `target` is; else none."""
+    if hasattr(target, "overloads"):
+        return [getattr(target, name) for name in target.overloads()]
+    return [target] * isinstance(target, OPERATOR_TYPES)
 
 
 class SchemaTraits(NamedTuple):
@@ -122,8 +124,8 @@ class SchemaTraits(NamedTuple):
 
 
 @functools.cache
-def schema_traits(overload: object) -> SchemaTraits:
-    arguments, tags = operator_arguments(overload), getattr(overload, "tags", ())
+def schema_traits(overload: Operator) -> SchemaTraits:
+    arguments, tags = operator_arguments(overload), overload.tags
     names = [name for name, _ in arguments]
     # Batch norm's schema does not admit that it updates its statistics.
     is_norm = "running_mean" in names and "training" in names
@@ -136,5 +138,5 @@ def schema_traits(overload: object) -> SchemaTraits:
         only_if=names.index("training") if is_norm else None,
         reshapes=torch.Tag.inplace_view in tags or ("out", True) in arguments,
         draws=torch.Tag.nondeterministic_seeded in tags,
-        uninitialised=str(overload).split(".")[1] in _UNINITIALISED,
+        uninitialised=overload.overloadpacket.__name__ in _UNINITIALISED,
     )

@@ -36,7 +36,8 @@ def hoist_guards(traced: GraphModule) -> GraphModule:
     inputs need guards that fix their ranks. `meta["hoist_guards"]` is a `GuardReport`.
 
     >>> def scores(x):
-    ...     return tl.assert_shape(tl.assert_shape(x, "rows columns").t(), "4 _")
+    ...     tl.assert_shape(x, "rows columns")
+    ...     return tl.assert_shape(x.t(), "4 _")
     >>> hoisted = fx_passes.hoist_guards(torch.fx.symbolic_trace(scores))
     >>> [guard.description for guard in fx_passes.list_guards(hoisted)]
     ['x: [rows columns] library=torch', 'x: [_ 4 ...]']

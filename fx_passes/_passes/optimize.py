@@ -26,7 +26,8 @@ def optimize(traced: GraphModule) -> GraphModule:
     into one. `meta["optimize"]` is a `GuardReport`.
 
     >>> def score(x, y):
-    ...     return tl.assert_shape(x, "n 4").sum() + tl.assert_shape(y, "n").sum()
+    ...     total = tl.assert_shape(x, "n 4").sum()
+    ...     return total + tl.assert_shape(y, "n").sum()
     >>> lean = fx_passes.optimize(torch.fx.symbolic_trace(score))
     >>> [guard.description for guard in fx_passes.list_guards(lean)]
     ['x: [n 4], y: [n_2]']

@@ -84,10 +84,10 @@ def _explore(
 ) -> None:
     """Adds the cases in which the sizes that are 0 or 1 in `start` stay so, and the others are at least 2."""
     corner = tuple(Eq(name, size) if size < 2 else name >= 2 for name, size in start.items())
-    pending: list[Sequence[Condition]] = [] if _is_empty(corner + domain) else [domain]
+    pending: list[list[Condition]] = [] if _is_empty(corner + domain) else [list(domain)]
     unreached = False
     while pending:
-        region = list(pending.pop(0))
+        region = pending.pop(0)
         example = _example_in(region, start)
         if example is None:
             unreached = True

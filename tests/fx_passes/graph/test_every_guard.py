@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import importlib
 import io
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -17,6 +19,11 @@ from tensorlike._base.targets import NODE_TARGETS
 from tensorlike.storage import assert_can_mut, assert_no_alias
 from tests.fx_passes.passes.support import F32, model, stock
 
+ROOT = Path(fx_passes.__file__).parent.parent
+for file in [*ROOT.glob("tensorlike/**/*.py"), *ROOT.glob("fx_passes/**/*.py")]:
+    if "@NodeTarget(" in file.read_text():  # some of these files load only on first use
+        name = ".".join(file.relative_to(ROOT).with_suffix("").parts)
+        importlib.import_module(name.removesuffix(".__init__"))
 REGISTERED = sorted(target.__name__ for target, entry in NODE_TARGETS.items() if entry.is_guard)
 
 
@@ -150,6 +157,7 @@ def test_it_is_listed(kind, sample):
     guard = listed(sample.traced, kind)[0]
     assert type(view(guard.node)) is VIEWS[kind]
     assert guard.kind in KINDS
+    assert NODE_TARGETS[guard.node.target].kind in (guard.kind, "varies")
     assert guard.file == ("" if kind == "no_gradients" else __file__)  # which no line of the user's asks for
 
 
