@@ -77,16 +77,16 @@ class SourceScope:
         self.top: list[ast.stmt] = module.body
         is_method = bool(given) and given[0].arg == "self"
         self._lineage: list[ast.ClassDef] = self._with_bases(owner) if owner and is_method else []
+        constructors = filter(None, map(constructor_of, self._lineage))
+        self._setup: list[ast.AST] = [part for each in constructors for part in own_nodes(each)]
         self.annotations: dict[str, ast.expr] = dict(self._annotations())
 
     def facts_at_entry(self) -> FlowFacts:
         annotated = {path: declared_kind(written, self.names) for path, written in self.annotations.items()}
         lambdas = (part for node in self.nodes if isinstance(node, ast.Lambda) for part in ast.walk(node))
-        given = _parameter_names(self.nodes) - _parameter_names(lambdas)
-        attributes = always_set(self._lineage, getattr(self.node, "name", ""), self.top)
-        return FlowFacts(
-            self.names, self._hints(), self._producers(), annotated, frozenset(given | attributes)
-        )
+        bound = _parameter_names(self.nodes) - _parameter_names(lambdas)
+        bound |= always_set(self._lineage, getattr(self.node, "name", ""), self.top)
+        return FlowFacts(self.names, self._hints(), self._producers(), annotated, frozenset(bound))
 
     def _class_named(self, node: ast.expr) -> ast.ClassDef | None:
         name = self.names.resolve(node)
@@ -131,13 +131,14 @@ class SourceScope:
         return frozenset(annotated | (submodules if self._is_forward() else self._layers()))
 
     def _layers(self) -> set[str]:
-        built = (pair for member in self._lineage for pair in _built(member))
-        return {path for path, maker in built if self.names.resolve(maker).startswith("torch.nn.")}
+        return {
+            path for path, maker in _built(self._setup) if self.names.resolve(maker).startswith("torch.nn.")
+        }
 
     def _hints(self) -> dict[str, ExprKind]:
         attributes: dict[str, set[str]] = collections.defaultdict(set)
         inputs = self.parameters.keys() - {"self"} if self._is_forward() else set()
-        tensors = inputs | {path for member in self._lineage for path in _stored_tensors(member, self.names)}
+        tensors = inputs | set(_stored_tensors(self._setup, self.names))
         arrays, others, layers = {"", "self"}, set[str](), self._layers()
         for node in self.nodes:
             match node:
@@ -161,8 +162,8 @@ class SourceScope:
                 others.add(path)
             elif any(map(_ONLY_ON_TENSORS.fullmatch, used)):
                 tensors.add(path)
-        holders = dict.fromkeys(inputs & others, ExprKind.HOLDER)
-        return dict.fromkeys(tensors - arrays - others, ExprKind.USED) | holders
+        hinted = (tensors - arrays - others) | (inputs & others)
+        return {path: ExprKind.HOLDER if path in others else ExprKind.USED for path in hinted}
 
 
 def _parameter_names(nodes: Iterable[ast.AST]) -> set[str]:
@@ -185,25 +186,20 @@ def _fields(owner: ast.ClassDef, instance: str) -> Iterator[tuple[str, ast.expr]
             yield f"{instance}.{path_of(node.target)}", node.annotation
 
 
-def _built(owner: ast.ClassDef) -> Iterator[tuple[str, ast.expr]]:
-    """Each attribute that the constructor gets from a call, with what it calls."""
-    for node in _in_constructor(owner):
+def _built(setup: list[ast.AST]) -> Iterator[tuple[str, ast.expr]]:
+    """Each attribute that the constructors get from a call, with what they call."""
+    for node in setup:
         match node:
             case ast.Assign([target], ast.Call(maker)) | ast.AnnAssign(target, value=ast.Call(func=maker)):
                 if path_of(target).startswith("self."):
                     yield path_of(target), maker
 
 
-def _stored_tensors(owner: ast.ClassDef, names: NameTable) -> Iterator[str]:
-    for path, maker in _built(owner):
+def _stored_tensors(setup: list[ast.AST], names: NameTable) -> Iterator[str]:
+    for path, maker in _built(setup):
         if is_tensor_subclass(maker, names) or is_torch_operation(names.resolve(maker)):
             yield path
-    for node in _in_constructor(owner):
+    for node in setup:
         match node:
             case ast.Call(ast.Attribute(_, "register_buffer"), [ast.Constant(str(name)), *_]):
                 yield f"self.{name}"
-
-
-def _in_constructor(owner: ast.ClassDef) -> Iterator[ast.AST]:
-    constructor = constructor_of(owner)
-    return own_nodes(constructor) if constructor else iter(())

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fx_passes._fix.flow import Check, scopes_in, statements_with_facts
 from fx_passes._fix.formatting import Style, statement_text
-from fx_passes._fix.kinds import ExprKind
+from fx_passes._fix.kinds import ExprKind, FlowFacts
 from fx_passes._fix.planning import CheckPlan, plan_for
 from fx_passes._fix.program.project import Project
 from fx_passes._fix.syntax import bindings, own_nodes
@@ -41,22 +41,16 @@ def plans_in(
             plan = plan_for(check, facts, scope)
             if plan is None or _KEEP.search(text := _text_with_comments(check, lines)):
                 continue
+            obstacle: str | None
             if imported is None or imported.lineno >= check.lineno:
-                plan = CheckPlan(
-                    obstacle="the file does not import torch at its top level, as tensorlike would"
-                )
+                obstacle = "the file does not import torch at its top level, as tensorlike would"
             elif _SUPPRESSION.search(text):
-                plan = CheckPlan(obstacle="it carries a type checker's suppression")
+                obstacle = "it carries a type checker's suppression"
             elif _shares_its_line(check, lines) and not _fits_in_a_line(check, plan):
-                plan = CheckPlan(obstacle="it needs a line of its own")
-            elif project and (plan.steps or plan.type_tests):
-                declared = {name for name, kind in facts.kinds.items() if kind is ExprKind.DECLARED}
-                # A named guard reads a whole tensor's metadata, whatever the check asked.
-                is_named = any(call.guard not in ("check", "assert_is_tensor_like") for call in plan.calls)
-                believed = declared & _believed_by(check, is_named)
-                if objection := project.objection(file, check, believed, is_named):
-                    plan = CheckPlan(obstacle=objection)
-            yield check, plan
+                obstacle = "it needs a line of its own"
+            else:
+                obstacle = _objection(project, file, check, plan, facts) if project else None
+            yield check, CheckPlan(obstacle=obstacle) if obstacle else plan
 
 
 def guards_for(file: str, line: int) -> list[str]:
@@ -69,10 +63,14 @@ def guards_for(file: str, line: int) -> list[str]:
     return []
 
 
-def _believed_by(check: Check, is_named: bool) -> set[str]:
-    """The names of which the new code asks more than the old did: that they have a shape, or be arrays."""
-    has_len = any(getattr(node, "id", "") == "len" for node in ast.walk(check.test))
-    return {node.id for node in ast.walk(check.test) if isinstance(node, ast.Name) and (has_len or is_named)}
+def _objection(project: Project, file: Path, check: Check, plan: CheckPlan, facts: FlowFacts) -> str | None:
+    if not plan.steps and not plan.type_tests:
+        return None
+    # A named guard reads a whole tensor's metadata, whatever the check asked, and `len` becomes a shape.
+    is_named = any(call.guard not in ("check", "assert_is_tensor_like") for call in plan.calls)
+    names = {node.id for node in ast.walk(check.test) if isinstance(node, ast.Name)}
+    declared = {name for name in names if facts.kinds.get(name) is ExprKind.DECLARED}
+    return project.objection(file, check, declared if is_named or "len" in names else set(), is_named)
 
 
 def _text_with_comments(check: Check, lines: list[str]) -> str:

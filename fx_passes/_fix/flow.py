@@ -39,9 +39,8 @@ def scopes_in(module: ast.Module, starred: list[ast.Module]) -> Iterator[SourceS
 
 
 def _may_check(node: ast.AST) -> bool:
-    return isinstance(node, (ast.Assert, ast.Raise)) or any(
-        _may_check(child) for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr)
-    )
+    blocks = (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))
+    return isinstance(node, (ast.Assert, ast.Raise)) or any(map(_may_check, blocks))
 
 
 def statements_with_facts(scope: SourceScope) -> Iterator[tuple[Check, FlowFacts]]:

@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeAlias
 from fx_passes._fix.syntax import ORDERINGS
 
 Formula: TypeAlias = "Atom | Junction"
-_NEGATIVES: dict[type[ast.cmpop], type[ast.cmpop]] = {ast.Eq: ast.NotEq, ast.Is: ast.IsNot, ast.In: ast.NotIn}
-_NEGATIVES |= {ast.Lt: ast.GtE, ast.Gt: ast.LtE}  # unless an operand is NaN
-OPPOSITE: dict[type[ast.cmpop], type[ast.cmpop]] = _NEGATIVES | {no: yes for yes, no in _NEGATIVES.items()}
+_YES: list[type[ast.cmpop]] = [ast.Eq, ast.Is, ast.In, ast.Lt, ast.Gt]
+_NO: list[type[ast.cmpop]] = [ast.NotEq, ast.IsNot, ast.NotIn, ast.GtE, ast.LtE]  # the last two, but for NaN
+OPPOSITE: dict[type[ast.cmpop], type[ast.cmpop]] = dict(zip(_YES + _NO, _NO + _YES, strict=True))
 
 
 class Atom(NamedTuple):

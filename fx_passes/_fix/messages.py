@@ -56,11 +56,8 @@ def _percent_pieces(text: str, values: list[ast.expr]) -> list[MessagePart] | No
     marks = [mark for mark in parts[1::2] if mark != "%%"]
     if len(marks) != len(values) or not set(marks) <= suffixes.keys():
         return None
-    given = iter(values)
-    return [
-        FormatField(next(given), suffixes[part]) if part in suffixes else part.replace("%%", "%")
-        for part in parts
-    ]
+    fields = (FormatField(value, suffixes[mark]) for value, mark in zip(values, marks, strict=True))
+    return [next(fields) if part in suffixes else part.replace("%%", "%") for part in parts]
 
 
 def _format_pieces(text: str, values: list[ast.expr], named: dict[str, ast.expr]) -> list[MessagePart] | None:
@@ -129,9 +126,9 @@ def _split(value: ast.expr, certain: Certainties, facts: FlowFacts) -> tuple[ast
             lookup = f"[{index}]"
         case ast.Call(callee, [owner], []) if facts.names.resolve(callee) == "builtins.type":
             lookup = ".__class__"
-        case ast.Call(ast.Attribute(owner), []) if facts.kind(value) in (ExprKind.SHAPE, ExprKind.SIZE) and (
-            shape_owner(value) or rank_owner(value)
-        ):
+        case ast.Call(ast.Attribute(owner)) if shape_owner(value) or rank_owner(value):
+            if facts.kind(value) not in (ExprKind.SHAPE, ExprKind.SIZE):
+                return None
             lookup = ".shape" if shape_owner(value) else ".ndim"
         case _:
             return None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fx_passes._fix.kinds import SURE, ExprKind, FlowFacts
 from fx_passes._fix.names import is_torch_dtype
-from fx_passes._fix.syntax import rank_owner, shape_owner
+from fx_passes._fix.syntax import items_of, rank_owner, shape_owner
 
 
 class GuardCall(NamedTuple):
@@ -29,10 +29,9 @@ def named_guard(test: ast.expr, facts: FlowFacts) -> GuardCall | None:
                 return _one_of(left, others, facts) or _one_of(others[0], [left], facts)
         case ast.Compare(left, [ast.In()], [ast.Tuple(choices) | ast.List(choices) | ast.Set(choices)]):
             return _one_of(left, choices, facts) if choices else None
-        case ast.Call(ast.Attribute(tensor, "is_floating_point"), []) | ast.Attribute(
-            ast.Attribute(tensor, "dtype"), "is_floating_point"
-        ) if facts.kind(tensor) is ExprKind.PROVED:
-            return GuardCall("assert_dtype", [tensor, ast.Constant("floating")])
+        case ast.Call(ast.Attribute(x, name), []) | ast.Attribute(ast.Attribute(x, "dtype"), name):
+            if name == "is_floating_point" and facts.kind(x) is ExprKind.PROVED:
+                return GuardCall("assert_dtype", [x, ast.Constant("floating")])
     return None
 
 
@@ -42,19 +41,17 @@ def _one_of(measure: ast.expr, choices: list[ast.expr], facts: FlowFacts) -> Gua
         return GuardCall("assert_rank", [tensor, wanted]) if all(map(_is_count, choices)) else None
     if (tensor := shape_owner(measure)) is not None and facts.kind(tensor) in SURE:
         # To a guard, None means any size and a negative size is misuse; so no `self.width` here.
-        is_plain = isinstance(shape := choices[0], ast.Tuple) and all(
-            _is_count(size) or facts.kind(size) is ExprKind.SIZE for size in shape.elts
-        )
-        return GuardCall("assert_shape", [tensor, wanted]) if is_plain and len(choices) == 1 else None
+        is_plain = all(_is_count(size) or facts.kind(size) is ExprKind.SIZE for size in items_of(wanted))
+        is_one_tuple = len(choices) == 1 and isinstance(wanted, ast.Tuple)
+        return GuardCall("assert_shape", [tensor, wanted]) if is_plain and is_one_tuple else None
     # These two accept NumPy's float32 and its "cpu" as well, which the check was there to stop.
     match measure, wanted:
         case ast.Attribute(owner, "dtype"), _ if facts.kind(owner) is ExprKind.PROVED:
             if all(is_torch_dtype(facts.names.resolve(choice)) for choice in choices):
                 return GuardCall("assert_dtype", [owner, wanted])
         case ast.Attribute(ast.Attribute(owner, "device"), "type"), ast.Constant("cpu" | "cuda" | "mps"):
-            return (
-                GuardCall("assert_device", [owner, wanted]) if facts.kind(owner) is ExprKind.PROVED else None
-            )
+            if facts.kind(owner) is ExprKind.PROVED:
+                return GuardCall("assert_device", [owner, wanted])
     return None
 
 

@@ -17,14 +17,6 @@ EQUIVALENT, AGREES, BROKEN = "equivalent", "agrees", "broken"
 # These expect what is at another place.
 BETWEEN_PLACES: tuple[str, ...] = (SAME, AGREES)
 APART = "apart"  # and this, what is at several
-ABOUT_THE_VALUE: tuple[str, ...] = (
-    IS,
-    EQUALS,
-    EQUIVALENT,
-    NUMBER,
-    INSTANCE,
-    CLASS,
-)  # and not a measure of it
 
 
 class Fact(NamedTuple):

@@ -64,7 +64,7 @@ def unchanged(
 
 @compile_time(cache=256)
 def _has_own_operations(kind: type[object]) -> bool:
-    """Whether a subclass overrides any. Those of torch's own libraries keep to its rules for shapes."""
+    """Whether a class overrides anything of Tensor. torch's own subclasses keep to its rules for shapes."""
     bases = [base for base in kind.__mro__ if issubclass(base, Tensor)]
     names = {name for base in bases if not base.__module__.startswith("torch") for name in vars(base)}
     return any(hasattr(Tensor, name) for name in names - _OF_ANY_CLASS)
@@ -75,10 +75,10 @@ def current_values(reader: Reader, anchor: object) -> object:
     """The numbers, tensors and objects of the model that the graph uses, by name."""
     if is_dynamo_compiling():
         quicken_for_dynamo(reader.key)
-    elif (slow_path_reasons or isinstance(anchor, Proxy)) and (
-        call := recorded(current_values, (reader, anchor))
-    ):
-        return call.result
+    elif slow_path_reasons or isinstance(anchor, Proxy):
+        call = recorded(current_values, (reader, anchor))
+        if call is not None:
+            return call.result
     return reader.surely() or reader.read()
 
 

@@ -16,10 +16,6 @@ from tensorlike._internal import CodeWriter
 _DICTS: tuple[type[object], ...] = (dict, collections.OrderedDict, types.MappingProxyType)
 
 
-def unsure() -> None:
-    return None
-
-
 def checker(state: State, facts: Iterable[Fact]) -> Callable[[], bool | None]:
     writer = _PlaceWriter(state)
     for fact in facts:

@@ -25,6 +25,11 @@ class Reunion:
     _marker: "weakref.ref[set[str]] | None" = None
     _modules: tuple[FollowingModule, ...] = ()
 
+    @staticmethod
+    def of(state: State) -> "tuple[Reunion, set[str]]":
+        """What a module saves: a reunion, and the marker of its model."""
+        return Reunion(), vars(state.model)[UNSAVED_BUFFERS]
+
     def expect(self, module: FollowingModule, marker: set[str]) -> None:
         first = _by_marker.setdefault(id(marker), self)
         first._marker, first._modules = weakref.ref(marker), (*first._modules, module)
@@ -35,11 +40,6 @@ class Reunion:
             model = _owner_of(marker())
             if model is not None or len(states) > 1:
                 _unite(self._modules, states, model)
-
-
-def marker_of(state: State) -> set[str]:
-    marker: set[str] = vars(state.model)[UNSAVED_BUFFERS]
-    return marker
 
 
 def _owner_of(marker: set[str] | None) -> nn.Module | None:

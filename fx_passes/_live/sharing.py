@@ -30,7 +30,7 @@ _REMAKERS = "torch.nn.utils."
 class _SharesProperties(type):
     """Passes a parametrization, which is a property of a module's class, on to the class of the model."""
 
-    _model_of_class: Callable[[], nn.Module | None]  # a weak reference; FX makes a class for each GraphModule
+    _model_of_class: Any = None  # a weak reference. FX makes a class for each GraphModule
 
     def __setattr__(cls, name: str, value: object) -> None:
         if isinstance(value, property) and asker() == parametrize.__name__:

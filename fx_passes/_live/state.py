@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.fx import Node, Tracer
 from torch.overrides import TorchFunctionMode
 
 from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, MODEL, OWNER, Place, child, is_plain, put
@@ -25,7 +24,7 @@ _TABLES: tuple[str, ...] = ("__dict__", *MEMBER_TABLES)  # in which an object ke
 class Tie:
     """The base of the objects that tie a graph to its model. A tracer hands them on as they are."""
 
-    def __fx_create_arg__(self, tracer: Tracer) -> Node:
+    def __fx_create_arg__(self, tracer: Any) -> object:
         """The stock tracer would make a node of no attribute but a tensor."""
         modules = tracer.root.named_modules()
         paths = (f"{at}.{name}" for at, each in modules for name, part in vars(each).items() if part is self)
@@ -244,7 +243,7 @@ def module_place(path: str) -> Place:
     return functools.reduce(Place.attribute, filter(None, path.split(".")), Place(MODEL, (), "self"))
 
 
-def first_name(place: Place) -> str | None:
-    """The attribute of the model with which a place begins."""
+def first_name(place: Place) -> object:
+    """The name of the model's attribute with which a place begins, if any."""
     keys = [key for how, key in place.steps[:2] if how == ITEM or key not in _TABLES]
-    return keys[0] if place.is_models and keys and isinstance(keys[0], str) else None
+    return keys[0] if place.is_models and keys else None

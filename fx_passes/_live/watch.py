@@ -1,9 +1,8 @@
 """`Watch` checks the facts that a graph rests on, and `Reader` gets the model's values, on each call."""
 
 import copy
-import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
 from torch.compiler import is_dynamo_compiling
@@ -16,6 +15,7 @@ from fx_passes._live.state import State, Tie
 from fx_passes._torch_private import refresh_recurrent_layers
 from tensorlike._internal import compile_time
 
+_ABOUT_THE_VALUE = (facts.IS, facts.EQUALS, facts.EQUIVALENT, facts.NUMBER, facts.INSTANCE, facts.CLASS)
 _Answer = TypeVar("_Answer", covariant=True)
 _by_key: "weakref.WeakValueDictionary[str, _Quickened[object]]" = weakref.WeakValueDictionary()
 
@@ -28,7 +28,7 @@ class _Quickened(Tie, Generic[_Answer]):
 
     def __init__(self, state: State) -> None:
         self.state = state
-        self.surely: Callable[[], _Answer | None] = quick.unsure
+        self.surely: Callable[[], _Answer | None] = lambda: None
         self.key = str(id(self))
         self._was_used = False
         _by_key[self.key] = self
@@ -99,15 +99,20 @@ class Watch(_Quickened[bool]):
         now = shown(self.state.at(fact.place))
         if fact.test == facts.IS and (now == shown(fact.expected) or isinstance(fact.expected, (dict, list))):
             return f"{fact.place.label} is the same object, but it has been replaced"
-        return f"{fact}, but it is {now}" if fact.test in facts.ABOUT_THE_VALUE else str(fact)
+        return f"{fact}, but it is {now}" if fact.test in _ABOUT_THE_VALUE else str(fact)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Watch":
         state = copy.deepcopy(self.state, memo)
         if state.is_skeleton and not self.state.is_skeleton:
             return Watch(state, self._for_skeleton())
-        kept = [[_copied(fact, memo) for fact in case if _stays(fact)] for case in self.cases]
-        added = [facts_for_copy(self.state, case) for case in self.cases]
-        return Watch(state, map(itertools.chain, kept, added))
+        return Watch(state, [self._for_copy(case, memo) for case in self.cases])
+
+    def _for_copy(self, case: tuple[Fact, ...], memo: dict[int, object]) -> Iterator[Fact]:
+        """Where the object that a fact expects has been copied with the model, it expects that copy."""
+        for fact in filter(_stays, case):
+            copied = fact._replace(expected=memo.get(id(fact.expected), fact.expected))
+            yield copied if fact.place.is_models else fact
+        yield from facts_for_copy(self.state, case)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Watch, (self.state, self._for_skeleton())
@@ -125,9 +130,7 @@ class Watch(_Quickened[bool]):
                 return fact
             if not self.holds(fact):
                 return fact._replace(test=facts.BROKEN, expected=f"{self.problem(fact)} (when it was saved)")
-            if is_about_holder:
-                return fact._replace(expected=TESTS[fact.test].measure(value))
-            test = facts.IS if value is MISSING else facts.CLASS
+            test = fact.test if is_about_holder else facts.IS if value is MISSING else facts.CLASS
             return fact._replace(test=test, expected=TESTS[test].measure(value))
 
         return [
@@ -160,13 +163,6 @@ def _stays(fact: Fact) -> bool:
     if fact.test == APART:
         return all(place.is_models and _has_plain_keys(place) for place in (fact.place, *fact.others))
     return fact.test not in BETWEEN_PLACES or fact.place.is_models == fact.other.is_models
-
-
-def _copied(fact: Fact, memo: dict[int, object]) -> Fact:
-    """The fact for a copy of the model: if the expected object was copied, it expects that copy."""
-    if not fact.place.is_models:
-        return fact
-    return fact._replace(expected=memo.get(id(fact.expected), fact.expected))
 
 
 class Reader(_Quickened[dict[str, object]]):

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import nn
-from torch.fx import Graph, Node, Proxy, Tracer
+from torch.fx import Graph, Node, Proxy
 from torch.fx.node import map_arg
 
 from tensorlike._internal import CodeWriter, with_signature
@@ -73,9 +73,8 @@ def entry_point(call: "functools.partial[object]", generated: Function) -> Funct
 
 def _tidy(generated: Function, graph: Graph) -> Function:
     """Makes `generated` undo its regions and settings after an error, since a graph has no `finally`."""
-    managers: list[str] = [
-        node.args[0].name for node in graph.find_nodes(op="call_method", target="__enter__")
-    ]
+    entries = graph.find_nodes(op="call_method", target="__enter__")
+    managers: list[str] = [node.args[0].name for node in entries]
     if not managers and not graph.find_nodes(op="call_function", target=torch.set_default_dtype):
         return generated
 
@@ -96,7 +95,7 @@ def _tidy(generated: Function, graph: Graph) -> Function:
     return call
 
 
-def _leave_regions(managers: list[str], run: Function, trail: TracebackType | None) -> None:
+def _leave_regions(managers: list[str], run: Any, trail: TracebackType | None) -> None:
     """Exits the managers that the failed run still holds: the generated code drops those that it has left."""
     frames = (frame for frame, _ in traceback.walk_tb(trail) if frame.f_code is run.__code__)
     variables = next((dict(frame.f_locals) for frame in frames), {})
@@ -107,9 +106,8 @@ def _leave_regions(managers: list[str], run: Function, trail: TracebackType | No
 
 def _replay(module: nn.Module, graph: Graph, values: tuple[object, ...]) -> object:
     """Hands the stock tracer the nodes. From the code, it would freeze whatever depends on no input."""
-    tracer, path = next(value for value in values if isinstance(value, Proxy)).tracer, ""
-    if isinstance(tracer, Tracer) and module is not getattr(tracer, "root", module):
-        path = tracer.path_of_module(module) + "."
+    tracer: Any = next(value for value in values if isinstance(value, Proxy)).tracer
+    path = "" if module is getattr(tracer, "root", module) else tracer.path_of_module(module) + "."
     inputs = iter(values)
     results: dict[Node, Any] = {}
     for node in graph.nodes:

@@ -172,7 +172,7 @@ def _is_usable(shape: _Sizes, strides: _Sizes, dtype: torch.dtype, device: torch
 
 
 def _layout(tensor: Tensor) -> _Layout:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device
 
 
 def _long_axes(shape: _Sizes, strides: _Sizes) -> list[tuple[int, int]]:

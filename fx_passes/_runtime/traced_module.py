@@ -11,7 +11,7 @@ from torch.fx.graph import PythonCode
 
 from fx_passes._live.module import Duplicate, FollowingModule, with_own_containers
 from fx_passes._live.places import Place
-from fx_passes._live.reunion import Reunion, marker_of
+from fx_passes._live.reunion import Reunion
 from fx_passes._live.sharing import FXS_OWN, TABLES
 from fx_passes._live.state import State
 from fx_passes._live.state_nodes import supposing
@@ -178,7 +178,7 @@ class TracedModule(FollowingModule):
 
     def __reduce__(self) -> tuple[object, ...]:
         parts = (type(self).__name__, self._own_attributes(), self._graphs(portable=True))
-        return restore, (*parts, (Reunion(), marker_of(self._followed_state)))
+        return restore, (*parts, Reunion.of(self._followed_state))
 
     def _copied_with(self, duplicate: Duplicate) -> "TracedModule":
         modes = self._graphs(portable=False)

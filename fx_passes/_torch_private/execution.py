@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # The classes of ATen's and custom operators have no public name.
 Operator: TypeAlias = torch._ops.OpOverload
-OPERATOR_TYPES: tuple[type[object], ...] = (Operator, torch._ops.OpOverloadPacket)
+OPERATOR_TYPES: tuple[type[object], ...] = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 # The assertions that survive saving. TorchScript drops `_assert_async`, and export cannot read a tensor
 # for `_assert` or keep a condition on sizes without `_assert_scalar`. None has a public name.
 ASSERT: Callable[..., None] = torch._assert

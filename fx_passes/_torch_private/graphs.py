@@ -27,11 +27,10 @@ def edit_forward(
     in `prefixes` goes before the call of a function. FX's own hook, `on_generate_code`, would put the edits
     into `module.code` and into tracebacks too, and cannot add a global.
     """
-    text = _LOOKUP.sub(
-        lambda at: f"    {at[1]} = {lookups[at[1]]}" if at[1] in lookups else at[0], module._code
-    )
+    text, forward = vars(module)["_code"], vars(type(module))["forward"]
+    text = _LOOKUP.sub(lambda at: f"    {at[1]} = {lookups[at[1]]}" if at[1] in lookups else at[0], text)
     text = _CALL.sub(lambda at: at[0] + prefixes.get(at[1], ""), text)
-    forward, made = type(module).forward, dict[str, Callable[..., object]]()
+    made: dict[str, Callable[..., object]] = {}
     forward.__globals__.update(names)
     exec(compile(text, forward.__code__.co_filename, "exec", dont_inherit=True), forward.__globals__, made)
     type(module).forward = made["forward"]

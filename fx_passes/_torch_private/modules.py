@@ -9,7 +9,7 @@ from torch.nn.utils import parametrize
 
 Hook = Callable[..., object]
 _Model = TypeVar("_Model")
-_CONTAINERS = (
+_CONTAINERS: tuple[type[nn.Module], ...] = (
     nn.Sequential,
     nn.ModuleList,
     nn.ModuleDict,

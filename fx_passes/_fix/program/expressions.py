@@ -302,12 +302,11 @@ class Evaluation:
         """The methods of its own class, if this function computes the name of an attribute of `self`."""
         unit, heap = self._unit, self._solver.heap
         for node in unit.nodes:
-            match node:
-                case ast.Call(ast.Name("getattr"), [ast.Name(unit.receiver), name, *_]) if (
-                    unit.owner is not None and not isinstance(name, ast.Constant)
-                ):
-                    methods = heap.hierarchy.methods(Instance(unit.owner, False))
-                    return [each for each in methods if each.name not in CONSTRUCTORS]
+            match node, unit.owner:
+                case ast.Call(ast.Name("getattr"), [ast.Name(unit.receiver), name, *_]), Unit() as owner:
+                    if not isinstance(name, ast.Constant):
+                        methods = heap.hierarchy.methods(Instance(owner, False))
+                        return [each for each in methods if each.name not in CONSTRUCTORS]
         return []
 
     def _call_outside(self, call: ast.Call, outside: OutsideCall) -> Held:

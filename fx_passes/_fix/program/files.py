@@ -14,7 +14,7 @@ _INSTALLED: frozenset[str] = frozenset({"site-packages", "dist-packages", "node_
 _MARKS = (".git", "pyproject.toml", "setup.py", "setup.cfg")
 _IMPORT: re.Pattern[bytes] = re.compile(rb"(?:\bfrom\b|import)[^\n(]*(?:\([^)]*\))?")
 _LAUNCHERS = ("Makefile", "Dockerfile*", "*.sh", "*.toml", "*.ini", "*.yml", "*.yaml", ".env")
-OPTIMIZED: re.Pattern[str] = re.compile(r"python[\d.]*(?: +-\w+)* +-[a-zA-Z]*O|PYTHONOPTIMIZE")
+_OPTIMIZED: re.Pattern[bytes] = re.compile(rb"python[\d.]*(?: +-\w+)* +-[a-zA-Z]*O|PYTHONOPTIMIZE")
 
 
 def python_files_under(root: Path, errors: list[OSError]) -> Iterator[Path]:
@@ -45,13 +45,15 @@ def root_of(file: Path) -> Path:
     return marked or (here if top.is_relative_to(here) and here not in too_wide else top)
 
 
-def launches_optimized(root: Path) -> Path | None:
-    """A script or a setting at the top of the project that runs Python with `-O`."""
-    for file in sorted(file for pattern in _LAUNCHERS for file in root.glob(pattern)):
-        with contextlib.suppress(OSError):
-            if OPTIMIZED.search(file.read_text(errors="replace")):
-                return file
-    return None
+def optimizing_launcher(roots: list[Path], sources: dict[Path, bytes]) -> Path | None:
+    """A script or setting at the top of the project, or a file's `#!` line, that runs Python with `-O`."""
+    for root in roots:
+        for file in sorted(file for pattern in _LAUNCHERS for file in root.glob(pattern)):
+            with contextlib.suppress(OSError):
+                if _OPTIMIZED.search(file.read_bytes()):
+                    return file
+    scripts = (file for file, source in sources.items() if source.startswith(b"#!"))
+    return next((file for file in scripts if _OPTIMIZED.search(sources[file].partition(b"\n")[0])), None)
 
 
 def connected(given: list[Path], roots: Iterable[Path]) -> dict[Path, bytes]:

@@ -1,6 +1,7 @@
 """Goes through one function as the stock tracer would, and finds what its graph would silently lose."""
 
 import ast
+from collections.abc import Iterable
 
 from fx_passes._fix.program import libraries
 from fx_passes._fix.program.expressions import Evaluation, Program
@@ -43,7 +44,7 @@ class FunctionWalk(Evaluation):
             self._exits = Stage.RUNNING  # the wrapper may pass other arguments, or not call at all
             self._variables = {n: held._replace(sure=Sure.NOTHING) for n, held in self._variables.items()}
 
-    def _block(self, body: list[ast.stmt]) -> None:
+    def _block(self, body: Iterable[ast.stmt]) -> None:
         for statement in body:
             if self._stage is not Stage.REFUSED:
                 self._statement(statement)

@@ -42,10 +42,11 @@ _PASSES_ON: re.Pattern[str] = re.compile(
     r"builtins\.(classmethod|dict|enumerate|filter|iter|list|map|next|property|reversed|set|sorted|staticmethod"
     r"|sum|tuple|zip)|(collections|copy|dataclasses|functools|itertools|typing)\..*|torch\.nn\.utils\..*"
 )
-_CONTAINERS: re.Pattern[str] = re.compile(
+CONTAINERS: re.Pattern[str] = re.compile(
     r"builtins\.(dict|list|set)|collections\.(OrderedDict|defaultdict|deque)|torch\.nn\.Module(List|Dict)?"
 )
-_LOADERS: re.Pattern[str] = re.compile(
+# What finds code by its name, or in a file.
+LOADERS: re.Pattern[str] = re.compile(
     r"builtins\.(__import__|eval|globals|locals)|(importlib|hydra|pydoc|pkgutil|pickle|dill|cloudpickle)\..*"
     r"|torch\.(load|hub\.load)|sys\.modules.*"
 )
@@ -143,15 +144,6 @@ def made_by(name: str) -> frozenset[str]:
 
 def is_guard(name: str) -> bool:
     return name.startswith("tensorlike.")
-
-
-def is_container(name: str) -> bool:
-    return _CONTAINERS.fullmatch(name) is not None
-
-
-def is_loader(name: str) -> bool:
-    """Whether a call finds code by its name, or in a file."""
-    return _LOADERS.fullmatch(name) is not None
 
 
 def offering(modules: list[str], name: str) -> list[str]:

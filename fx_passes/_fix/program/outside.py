@@ -104,7 +104,7 @@ class OutsideCall:
         if self._operations and MEASURING_METHODS.issuperset(self._operations):
             return Held(self._traced)
         if self._functions and all(map(libraries.passes_on, self._names)):
-            is_collection = any(map(libraries.is_container, self._names))
+            is_collection = any(map(libraries.CONTAINERS.fullmatch, self._names))
             return self.arguments._replace(holders=frozenset({INPUT}), is_collection=is_collection)
         if {"builtins.max", "builtins.min", "builtins.getattr"}.intersection(self._names):
             return self.arguments.item()._replace(holders=frozenset({INPUT}))

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from fx_passes._fix.program.files import OPTIMIZED, SourceFiles, connected, launches_optimized, root_of
+from fx_passes._fix.program.files import SourceFiles, connected, optimizing_launcher, root_of
 from fx_passes._fix.program.heap import Heap
 from fx_passes._fix.program.reliance import Reliance
 from fx_passes._fix.program.solver import CallSolver
@@ -43,12 +43,7 @@ class Project:
 
     @functools.cached_property
     def _optimizer(self) -> Path | None:
-        """The file that shows that the project is run with `-O`."""
-        scripts = {
-            file: text.partition(b"\n")[0] for file, text in self._sources.items() if text[:2] == b"#!"
-        }
-        shebangs = (file for file, line in scripts.items() if OPTIMIZED.search(line.decode(errors="replace")))
-        return next(filter(None, map(launches_optimized, self._roots)), None) or next(shebangs, None)
+        return optimizing_launcher(self._roots, self._sources)
 
     @functools.cached_property
     def _has_nested_tensors(self) -> bool:

@@ -20,7 +20,7 @@ _FOR_SCRIPTING: re.Pattern[str] = re.compile(
     r"torch\.jit\.(is_scripting|annotate|Final|Attribute|ignore|unused)"
 )
 _NOT_COMPILED: frozenset[str] = frozenset({"ignore", "unused"})
-_EXPECTS_FAILURE: re.Pattern[str] = re.compile(r"raises|assertRaises\w*")
+_EXPECTS: re.Pattern[str] = re.compile(r"raises$|assertRaises")  # a failure, in a test
 
 
 class Reliance:
@@ -74,17 +74,16 @@ class Reliance:
 
     def _scripted(self, values: Iterable[Value]) -> Iterator[Unit]:
         """TorchScript compiles each submodule, called or not, and each property."""
-        solver, heap = self._solver, self._solver.heap
 
         def submodules(value: Value) -> list[Value]:
-            return [each for each in heap.contents(frozenset([value])) if isinstance(each, Instance)]
+            return [v for v in self._solver.heap.contents(frozenset([value])) if isinstance(v, Instance)]
 
         for value in reached(values, submodules):
             one = frozenset([value])
-            yield from [value] if isinstance(value, Unit) else solver.functions(one)
-            yield from self._any if Mark.OPEN in solver.runs(one) else ()
-            if isinstance(value, Instance):
-                yield from (each for each in heap.hierarchy.methods(value) if "property" in each.marks)
+            yield from [value] if isinstance(value, Unit) else self._solver.functions(one)
+            yield from self._any if Mark.OPEN in self._solver.runs(one) else ()
+            methods = self._solver.heap.hierarchy.methods(value) if isinstance(value, Instance) else []
+            yield from (each for each in methods if "property" in each.marks)
 
     def other_types(self, function: Unit) -> dict[str, str]:
         """The parameters for which some caller passes what is no tensor, and where."""
@@ -115,10 +114,9 @@ def _inspections(unit: Unit) -> Iterator[tuple[list[ast.stmt], set[str], int]]:
                 yield node.body, _class_names(handler.type), handler.lineno
         for item in node.items if isinstance(node, ast.With) else ():
             match item.context_expr:
-                case ast.Call(ast.Attribute(_, name) | ast.Name(name), [kind, *_]) as call if (
-                    _EXPECTS_FAILURE.fullmatch(name)
-                ):
-                    texts = [str(part.value) for part in ast.walk(call) if isinstance(part, ast.Constant)]
+                case ast.Call(ast.Attribute(_, name) | ast.Name(name), [kind, *_]) if _EXPECTS.match(name):
+                    parts = ast.walk(item.context_expr)
+                    texts = [str(part.value) for part in parts if isinstance(part, ast.Constant)]
                     is_anchored = any(text.startswith("^") or text.endswith("$") for text in texts)
                     name = getattr(item.optional_vars, "id", "")
                     if is_anchored or _is_inspected(name, unit.nodes):
@@ -132,10 +130,9 @@ def _is_inspected(name: str, nodes: Iterable[ast.AST]) -> bool:
         match node:
             case ast.Compare(left, [ast.In() | ast.NotIn()], _):
                 return left
-            case (
-                ast.Compare()
-                | ast.Attribute(attr="args" | "startswith" | "endswith" | "split" | "splitlines")
-            ):
+            case ast.Compare():
+                return node
+            case ast.Attribute(_, "args" | "startswith" | "endswith" | "split" | "splitlines"):
                 return node
             case ast.Assign(_, value) | ast.Return(value) if ast.unparse(value or node) == f"str({name})":
                 return node

@@ -55,10 +55,8 @@ def others(solver: CallSolver) -> Iterator[TraceRoot]:
                     yield _sequence(solver, box)
                 case ast.Call(ast.Name(name) | ast.Attribute(_, name)) if "trace" in name:
                     given.update(*(solver.functions(solver[each]) for each in arguments_of(node)))
-                case ast.Assign(
-                    [ast.Attribute(_, "traced_func_name") | ast.Name("traced_func_name")], ast.Constant(name)
-                ):
-                    named.add(name)
+                case ast.Assign([ast.Attribute(_, name) | ast.Name(name)], ast.Constant(method)):
+                    named.update([method] if name == "traced_func_name" else [])
     for unit in solver.heap.units:
         if not unit.is_function or unit.name in CONSTRUCTORS:
             continue

@@ -289,12 +289,12 @@ class CallSolver(Dispatch):
                     for argument, parameter in bind_arguments(deferred, function, skipped):
                         heap.put(function, parameter, self._values(argument))
                 return first
-        if name.startswith("builtins.") and libraries.is_container(name) and (call.args or call.keywords):
+        if name in ("builtins.dict", "builtins.list", "builtins.set") and (call.args or call.keywords):
             return given | {Mark.COLLECTION}
-        if name == "torch.nn.Sequential" or libraries.is_container(name):
+        if name == "torch.nn.Sequential" or libraries.CONTAINERS.fullmatch(name):
             box = Box(unit, call, name == "torch.nn.Sequential")
             heap.put(box, ITEMS, given)
             return frozenset([box])
-        if libraries.is_loader(name):
+        if libraries.LOADERS.fullmatch(name):
             return frozenset([Mark.OPEN])
         return (given if libraries.passes_on(name) else NOTHING) | libraries.made_by(name)

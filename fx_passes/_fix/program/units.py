@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -10,6 +10,7 @@ from fx_passes._fix.syntax import bindings
 
 Definition: TypeAlias = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 CONSTRUCTORS = ("__init__", "__post_init__", "__new__", "__setstate__")
 _PLAIN_TYPES: frozenset[str] = frozenset(
     {"int", "float", "bool", "str", "None", "Tensor", "torch", "dtype", "device", "Size", "ndarray", "np"}
@@ -34,8 +35,7 @@ class Unit:
         self.decorators: list[ast.expr] = getattr(node, "decorator_list", [])
         self.bases: list[ast.expr] = getattr(node, "bases", [])
         self.marks: set[str] = {getattr(each, "attr", getattr(each, "id", "")) for each in self.decorators}
-        self.body: list[ast.stmt] = []
-        self.body += [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
+        self.body: Sequence[ast.stmt] = [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
         self.nodes: list[ast.AST] = list(_run_by(self.body))
         self.is_deferred: bool = isinstance(node, ast.AsyncFunctionDef) or any(  # a call runs none of it
             isinstance(each, (ast.Yield, ast.YieldFrom)) for each in self.nodes
@@ -55,12 +55,12 @@ class Unit:
         binders = (each for each in [*self.nodes, *self.arguments] if _may_bind(each))
         own = {name for each in binders for name, _ in bindings(each)}
         self.variables: set[str] = own - self.borrowed
-        definitions = (each for each in self.nodes if isinstance(each, (ast.ClassDef, *FUNCTIONS)))
+        definitions = (each for each in self.nodes if isinstance(each, _DEFINITIONS))
         self.inner: dict[ast.AST, Unit] = {each: Unit(each, file, self) for each in definitions}
 
     def __lt__(self, other: "Unit") -> bool:
         """The order of the source, which makes a verdict's words the same on every run."""
-        return (self.file, self.line) < (other.file, other.line)
+        return (self.file.parts, self.line) < (other.file.parts, other.line)
 
     @property
     def title(self) -> str:
@@ -101,14 +101,14 @@ def _may_bind(node: ast.AST) -> bool:
     return not isinstance(node, ast.expr) or (type(node) is ast.Name and type(node.ctx) is not ast.Load)
 
 
-def _run_by(body: list[ast.stmt]) -> Iterator[ast.AST]:
+def _run_by(body: Sequence[ast.stmt]) -> Iterator[ast.AST]:
     """The nodes that run when the body does, in the order of the source."""
     pending = list[ast.AST](reversed(body))
     while pending:
         node = pending.pop()
         if not isinstance(node, (ast.expr_context, ast.Constant)):
             yield node
-        if isinstance(node, (ast.ClassDef, *FUNCTIONS)):
+        if isinstance(node, _DEFINITIONS):
             given = getattr(node, "args", None)
             defaults = [each for each in [*given.defaults, *given.kw_defaults] if each] if given else []
             pending += [*getattr(node, "decorator_list", ()), *getattr(node, "bases", ()), *defaults]

@@ -8,6 +8,7 @@ import pytest
 pytest.importorskip("libcst")
 
 from fx_passes._fix.convert import convert
+from fx_passes._fix.find_checks import guards_for
 
 HEADER = "import numpy as np\nimport torch\nfrom torch import Tensor, nn\n"
 
@@ -294,3 +295,16 @@ def test_the_type_checkers_judge_what_fix_writes_today():
     result = convert((here / "narrowing_checks.py").read_bytes())
     assert result.source == (here.parents[1] / "typing/cases/converted.py").read_bytes()
     assert (result.converted, len(result.left_alone)) == (11, 5)
+
+
+def test_the_guards_for_one_line_are_those_that_fix_would_write(tmp_path):
+    file = tmp_path / "model.py"
+    file.write_text(
+        "import torch\n"
+        "def f(x: torch.Tensor, y):\n"
+        "    assert x.dim() == 2\n"
+        "    assert y or isinstance(y, torch.Tensor)\n"
+        "    assert y\n"
+    )
+    found = [guards_for(str(file), line) for line in (3, 4, 5)]
+    assert found == [["tl.assert_rank(x, 2)"], ["tl.is_tensor_like(y)"], []]
