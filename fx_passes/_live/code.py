@@ -11,7 +11,8 @@ from fx_passes._live.facts import CLASS, HOOKS
 from fx_passes._live.nodes import unchanged
 from fx_passes._live.places import MODEL
 from fx_passes._live.watch import Watch
-from fx_passes._torch_private import GLOBAL_HOOKS, MODULES, edit_forward
+from fx_passes._torch_private.graphs import edit_forward
+from fx_passes._torch_private.modules import GLOBAL_HOOKS, MODULES
 from tensorlike._internal import slow_path_reasons
 
 _HAS_THE_MODELS_LAYERS: str = f"self.{MODULES}.__class__ is dict"  # and none in their stead

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fx_passes._live.places import MISSING, Place, is_plain
-from fx_passes._torch_private import CALL_HOOKS
+from fx_passes._torch_private.modules import CALL_HOOKS
 
 IS, EQUALS, NUMBER, INSTANCE, CLASS, SAME = "is", "equals", "number", "instance", "class", "same"
 KEYS, LENGTH, SHAPE, CONTENTS, HOOKS, GLOBAL_HOOKS = "keys", "length", "shape", "contents", "hooks", "global"

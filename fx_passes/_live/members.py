@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from fx_passes._torch_private import APPLY, MEMBER_TABLES, MODULES, SharesState, source_of
+from fx_passes._torch_private.modules import APPLY, MEMBER_TABLES, MODULES
+from fx_passes._torch_private.shared_module import SharesState, source_of
 
 # The methods of `nn.Module` that change all of a module's state, and that a model may override.
 STATE_METHODS: tuple[str, ...] = (

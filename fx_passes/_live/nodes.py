@@ -11,7 +11,8 @@ from torch.fx import Proxy
 
 from fx_passes._live.places import ATTRIBUTE, MISSING, put, put_buffer
 from fx_passes._live.watch import Reader, Watch, quicken_for_dynamo
-from fx_passes._torch_private import BUFFERS, is_fake, is_faking
+from fx_passes._torch_private.execution import is_fake, is_faking
+from fx_passes._torch_private.modules import BUFFERS
 from tensorlike._internal import (
     NodeTarget,
     Origin,

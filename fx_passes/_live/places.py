@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from fx_passes._torch_private import BUFFERS, MEMBER_TABLES, UNSAVED_BUFFERS, SharesState
+from fx_passes._torch_private.modules import BUFFERS, MEMBER_TABLES, UNSAVED_BUFFERS
+from fx_passes._torch_private.shared_module import SharesState
 
 # The roots that belong to the model: its module, and the object whose method was traced if that is no module.
 MODEL, OWNER = "model", "owner"

@@ -10,7 +10,7 @@ from torch import nn
 from fx_passes._live.facts import APART, BETWEEN_PLACES, TESTS, Fact
 from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, Place, child
 from fx_passes._live.state import State
-from fx_passes._torch_private import MEMBER_TABLES
+from fx_passes._torch_private.modules import MEMBER_TABLES
 from tensorlike._internal import CodeWriter
 
 _DICTS: tuple[type[object], ...] = (dict, collections.OrderedDict, types.MappingProxyType)

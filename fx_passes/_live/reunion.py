@@ -14,7 +14,7 @@ from fx_passes._live.module import FollowingModule
 from fx_passes._live.places import MODEL
 from fx_passes._live.state import State
 from fx_passes._live.watch import Watch
-from fx_passes._torch_private import UNSAVED_BUFFERS
+from fx_passes._torch_private.modules import UNSAVED_BUFFERS
 
 _by_marker: "weakref.WeakValueDictionary[int, Reunion]" = weakref.WeakValueDictionary()
 

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, MODEL, OWNER, Place, child, is_plain, put
-from fx_passes._torch_private import MEMBER_TABLES, MODULES, UNSAVED_BUFFERS, is_torchs_own, source_of
+from fx_passes._torch_private.modules import MEMBER_TABLES, MODULES, UNSAVED_BUFFERS, is_torchs_own
+from fx_passes._torch_private.shared_module import source_of
 
 _TABLES: tuple[str, ...] = ("__dict__", *MEMBER_TABLES)  # in which an object keeps its attributes
 

@@ -12,7 +12,7 @@ from fx_passes._live.copies import facts_for_copy
 from fx_passes._live.facts import APART, BETWEEN_PLACES, TESTS, Fact, shown
 from fx_passes._live.places import ITEM, MISSING, Place, is_plain
 from fx_passes._live.state import State, Tie
-from fx_passes._torch_private import refresh_recurrent_layers
+from fx_passes._torch_private.modules import refresh_recurrent_layers
 from tensorlike._internal import compile_time
 
 _ABOUT_THE_VALUE = (facts.IS, facts.EQUALS, facts.EQUIVALENT, facts.NUMBER, facts.INSTANCE, facts.CLASS)

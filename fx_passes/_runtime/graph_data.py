@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import Argument, Target, map_aggregate, map_arg
 
-from fx_passes._torch_private import qualified_name
+from fx_passes._torch_private.graphs import qualified_name
 
 # Op, name, target, args, kwargs and meta. A use of a node is `frozenset({position})`, which no argument is.
 NodeData: TypeAlias = tuple[str, str, Target, tuple[Argument, ...], dict[str, Argument], dict[str, object]]

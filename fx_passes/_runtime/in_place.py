@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fx_passes._torch_private import is_view
+from fx_passes._torch_private.execution import is_view
 from tensorlike import GuardError, is_tracing
 from tensorlike._internal import NodeTarget, StoredOrigin, first_path, is_ordinary, recorded, stored_in
 

@@ -4,7 +4,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-from fx_passes._torch_private import is_any_autocast_enabled
+from fx_passes._torch_private.execution import is_any_autocast_enabled
 from tensorlike._internal import (
     TORCH_NAMES,
     Clause,

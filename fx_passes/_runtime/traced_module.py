@@ -17,7 +17,8 @@ from fx_passes._live.state import State
 from fx_passes._live.state_nodes import supposing
 from fx_passes._runtime.entry_point import Runner
 from fx_passes._runtime.graph_data import fingerprint, from_data, to_data
-from fx_passes._torch_private import GRAPH, MODULES, generated_code
+from fx_passes._torch_private.graphs import GRAPH, generated_code
+from fx_passes._torch_private.modules import MODULES
 from tensorlike import GuardError
 from tensorlike._internal import stored_in
 
