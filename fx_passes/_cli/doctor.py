@@ -1,10 +1,8 @@
 """`tensorlike doctor`: all that stands between a model and a correct graph, in one run."""
 
-import ast
 import collections
 import contextlib
 import json
-import linecache
 import sys
 from collections.abc import Sequence
 
@@ -13,13 +11,8 @@ from fx_passes._cli.inputs import inputs_for, own_failure
 from fx_passes._cli.targets import load
 from fx_passes._cli.terminal import counted, painted, shown_path
 from fx_passes._doctor.examination import examine
-from fx_passes._fix.find_checks import plans_in
-from fx_passes._fix.formatting import Style, statement_text
-from fx_passes._fix.planning import GuardCall
 from fx_passes._sandbox.diagnostics import Diagnostic, Effect
-from fx_passes._sandbox.sites import is_users
 
-_OF_CHECKS = ("size decision", "dtype or device decision", "type check", "len", "iteration")
 # The colour and the label of each effect.
 _EFFECTS: dict[Effect, tuple[str, str]] = {
     "stops": (terminal.RED, "stops the tracer"),
@@ -34,7 +27,6 @@ def run(target: str, texts: Sequence[str], as_json: bool) -> int:
         model, built = load(target)
         inputs = inputs_for(model, texts, built)
         findings, skipped = examine(model, inputs, own_failure(model, inputs))
-    findings = [each._replace(remedy=_conversion(each) or each.remedy) for each in findings]
     if as_json:
         print(
             json.dumps(
@@ -44,22 +36,6 @@ def run(target: str, texts: Sequence[str], as_json: bool) -> int:
     else:
         print(*map(_text, findings), "\n".join([*skipped, _verdict(findings)]), sep="\n\n")
     return terminal.FINDINGS if findings else terminal.CLEAN
-
-
-def _conversion(entry: Diagnostic) -> str | None:
-    """The very guard for this line, if `fix` can write one."""
-    if entry.kind not in _OF_CHECKS or not is_users(entry.site.file):
-        return None
-    source = "".join(linecache.getlines(entry.site.file))
-    for check, plan in plans_in(ast.parse(source), source.split("\n")):
-        if check.lineno <= entry.site.line <= (check.test.end_lineno or 0) and plan.obstacle is None:
-            style = Style("tl", '"', "", sys.maxsize)
-            guards = [statement_text(step, style) for step in plan.steps if isinstance(step, GuardCall)]
-            guards = guards or [
-                f"tl.is_tensor_like({ast.unparse(each)})" for each in plan.type_tests.values()
-            ]
-            return f"Use {' and '.join(guards)}, which `tensorlike fix` writes where that is safe."
-    return None
 
 
 def _fields(finding: Diagnostic) -> dict[str, object]:

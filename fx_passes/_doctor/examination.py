@@ -8,16 +8,19 @@ from torch.fx import GraphModule
 from torch.fx.proxy import TraceError
 
 from fx_passes._doctor.diagnose import diagnose
+from fx_passes._fix.find_checks import guards_for
 from fx_passes._graph.nodes import input_nodes
 from fx_passes._passes.verify import findings
 from fx_passes._sandbox.arguments import Call
 from fx_passes._sandbox.diagnostics import Diagnostic, one_line
 from fx_passes._sandbox.harness import Harness
 from fx_passes._sandbox.observation import stock_trace
-from fx_passes._sandbox.sites import site_of_error
+from fx_passes._sandbox.sites import is_users, site_of_error
 from fx_passes._tracer.api import trace
 from tensorlike import Spec
 from tensorlike._internal import Site
+
+_OF_CHECKS = ("size decision", "dtype or device decision", "type check", "len", "iteration")
 
 
 class Inputs(NamedTuple):
@@ -50,12 +53,20 @@ def examine(model: nn.Module, inputs: Inputs, failure: Exception | None) -> Exam
         return Examination(
             found, ["Tracing was not examined, since the example does not get through the model."]
         )
-    found = diagnose(model, *inputs.call)
+    found = [_with_guard_as_cure(each) for each in diagnose(model, *inputs.call)]
     try:
         return Examination(found + findings(*graph_by_example(model, inputs)), [])
     except TraceError as refusal:
         reason = " ".join(str(refusal).split())
         return Examination(found, [f"Shapes were not verified, since there is no graph: {reason}"])
+
+
+def _with_guard_as_cure(fault: Diagnostic) -> Diagnostic:
+    """Quotes the very guard for the line, if `fix` can write one."""
+    file, line, _ = fault.site
+    guards = " and ".join(guards_for(file, line) if fault.kind in _OF_CHECKS and is_users(file) else ())
+    cure = f"Use {guards}, which `tensorlike fix` writes where that is safe."
+    return fault._replace(remedy=cure) if guards else fault
 
 
 def failure_on(model: nn.Module, call: Call) -> Exception | None:
