@@ -28,26 +28,17 @@ def run(target: str, texts: Sequence[str], as_json: bool) -> int:
         inputs = inputs_for(model, texts, built)
         findings, skipped = examine(model, inputs, own_failure(model, inputs))
     if as_json:
-        print(
-            json.dumps(
-                {"target": target, "findings": [*map(_fields, findings)], "skipped": skipped}, indent=2
-            )
-        )
+        listed = [_fields(finding) for finding in findings]
+        print(json.dumps({"target": target, "findings": listed, "skipped": skipped}, indent=2))
     else:
         print(*map(_text, findings), "\n".join([*skipped, _verdict(findings)]), sep="\n\n")
     return terminal.FINDINGS if findings else terminal.CLEAN
 
 
 def _fields(finding: Diagnostic) -> dict[str, object]:
-    site, problem, kind, effect, cure, _ = finding
-    return {
-        "effect": effect,
-        "kind": kind,
-        **site._asdict(),
-        "source": site.source,
-        "problem": problem,
-        "cure": cure,
-    }
+    place = {**finding.site._asdict(), "source": finding.site.source}
+    words = {"problem": finding.problem, "cure": finding.remedy}
+    return {"effect": finding.effect, "kind": finding.kind, **place, **words}
 
 
 def _text(finding: Diagnostic) -> str:

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any, Literal
 
 _Event = Literal["call", "line", "return", "exception", "opcode"]
-TraceFunction = Callable[[FrameType, _Event, object], "TraceFunction | None"]
+TraceFunction = Callable[[FrameType, _Event, object], Any]  # it gives the frame's own, or None
 _Mark = tuple[FrameType, int, Any]  # a frame, its line, and its own trace function
 
 # By thread: its own trace function, where we know it. The others get back the one that they started with.
