@@ -5,7 +5,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Sequence
 
-from torch import Tensor, nn
+from torch import nn
 from torch.fx import Graph, GraphModule
 from torch.fx.proxy import TraceError
 
@@ -43,10 +43,8 @@ def diagnose(
         try:
             faults += _foreseen(capture, flags, state)
         except TraceError as error:
-            site = (
-                site_of_error(None if error.__cause__ is None else error.__cause__.__traceback__)
-                or subject.site
-            )
+            cause = error.__cause__
+            site = site_of_error(None if cause is None else cause.__traceback__) or subject.site
             faults.append(fault("error", site, str(error).partition("\n")[0]))
         actual = _tried(capture, flags, state, expected)
     strays = any(each.kind in _STRAYS for each in faults)
@@ -57,9 +55,8 @@ def diagnose(
         faults += [] if is_explained and (strays or actual.effect == "silent") else [actual]
     unique: dict[tuple[str, int, str], Diagnostic] = {}
     for each in faults:
-        unique.setdefault(
-            (each.site.file, each.site.line, each.kind if each.effect == "silent" else "stops"), each
-        )
+        kind = each.kind if each.effect == "silent" else ""
+        unique.setdefault((each.site.file, each.site.line, kind), each)
     return list(unique.values())
 
 
@@ -82,9 +79,8 @@ def _foreseen(capture: Capture, flags: Flags, state: Snapshot) -> list[Diagnosti
     def examine(recording: Recording) -> tuple[Recording, bool, set[str]]:
         """A second call tells state, which changes again, from a cache."""
         has_drawn, later = recording.recorder.has_drawn_in_python(), capture.subject.snapshot()
-        observe(
-            capture.subject.call, capture.example, Run(capture.subject, recording.recorder.effects, flags)
-        )
+        run = Run(capture.subject, recording.recorder.effects, flags)
+        observe(capture.subject.call, capture.example, run)
         return recording, has_drawn, {change.label for change in later.changes() if change.is_lasting()}
 
     recording, has_drawn, lasting = drive(capture, flags, state, examine, kind=DoctorRecorder)
@@ -94,16 +90,14 @@ def _foreseen(capture: Capture, flags: Flags, state: Snapshot) -> list[Diagnosti
         faults = Replay(recorder, recording.steps).faults
     faults += [fault(each.kind, each.site, each.problem) for each in recorder.refusals]
     for change in {change.label: change for change in recording.changes if change.keeper is None}.values():
-        assigns_tensor = change.is_assignment_of(Tensor) and not change.involves(nn.Parameter)
-        is_store = assigns_tensor and id(change.holder) in subject.paths
+        is_store = change.assigns_tensor() and id(change.holder) in subject.paths
         if is_store or change.label in lasting:
             site = capture.line_where(change, flags)
             detail = f"{change.label} changes once, while tracing, and never again"
             faults.append(fault("state update" if is_store else "Python state", site, detail))
     if has_drawn and all(each.kind != "Python random" for each in faults):
-        faults.append(
-            fault("Python random", capture.line_where(None, flags), "this is drawn once and for all")
-        )
+        site = capture.line_where(None, flags)
+        faults.append(fault("Python random", site, "this is drawn once and for all"))
     if has_hooks(subject.root) and subject.call is subject.root:
         faults.append(fault("hook", subject.site))
     return faults

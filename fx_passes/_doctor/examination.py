@@ -50,9 +50,8 @@ def examine(model: nn.Module, inputs: Inputs, failure: Exception | None) -> Exam
         if not any(each.effect == "error" and each.site[:2] == site[:2] for each in found):
             problem = f"on the example, the model raises {one_line(failure)}"
             found.insert(0, Diagnostic(site, problem, "example", "error"))
-        return Examination(
-            found, ["Tracing was not examined, since the example does not get through the model."]
-        )
+        skipped = "Tracing was not examined, since the example does not get through the model."
+        return Examination(found, [skipped])
     found = [_with_guard_as_cure(each) for each in diagnose(model, *inputs.call)]
     try:
         return Examination(found + findings(*graph_by_example(model, inputs)), [])

@@ -42,9 +42,8 @@ def example_from_annotations(model: Callable[..., object]) -> Call:
     for name in [name for name, p in parameters.items() if name not in known and p.kind not in STARS]:
         if contract is None:
             raise _unknown(name)
-        planner = _Planner(
-            name, specs, contract.braced_sizes(known), functools.partial(contract.record_class, name)
-        )
+        record_class = functools.partial(contract.record_class, name)
+        planner = _Planner(name, specs, contract.braced_sizes(known), record_class)
         recipes[name] = planner.recipe(contract.patterns().get(name))
     tensors = example_tensors(specs)
     values = {name: recipe(tensors) for name, recipe in recipes.items()}

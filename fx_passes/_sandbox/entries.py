@@ -9,6 +9,8 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch import Tensor, nn
+
 from fx_passes._live.places import ATOMS, ATTRIBUTE, ITEM, MISSING, put
 from fx_passes._sandbox.objects import Items, alike, same_items
 
@@ -32,10 +34,11 @@ class Change(NamedTuple):
     def involves(self, kind: type[object]) -> bool:
         return isinstance(self.before, kind) or isinstance(self.after, kind)
 
-    def is_assignment_of(self, kind: type[object]) -> bool:
-        """Whether only values of this type and None come and go."""
+    def assigns_tensor(self) -> bool:
+        """Whether only None and tensors that are no parameters come and go."""
         values = [value for value in (self.before, self.after) if value is not None and value is not MISSING]
-        return self.after is not MISSING and bool(values) and all(isinstance(value, kind) for value in values)
+        are_tensors = bool(values) and all(isinstance(value, Tensor) for value in values)
+        return are_tensors and self.after is not MISSING and not self.involves(nn.Parameter)
 
     def is_lasting(self) -> bool:
         """Whether the model now holds something else, and not just other tensors or an equal copy."""
