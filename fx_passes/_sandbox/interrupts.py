@@ -7,11 +7,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, Literal
+from typing import Any
 
-_Event = Literal["call", "line", "return", "exception", "opcode"]
-TraceFunction = Callable[[FrameType, _Event, object], Any]  # it gives the frame's own, or None
-_Mark = tuple[FrameType, int, Any]  # a frame, its line, and its own trace function
+# The checkers' stubs disagree on the type of the event's name. The result is the frame's own function.
+TraceFunction = Callable[[FrameType, Any, object], Any]
+_Mark = tuple[FrameType, int, TraceFunction | None]  # a frame, its line, and its own trace function
 
 # By thread: its own trace function, where we know it. The others get back the one that they started with.
 _trace_functions: dict[int, TraceFunction | None] = {}
