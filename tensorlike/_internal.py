@@ -44,13 +44,3 @@ from tensorlike._base.torch_private import compile_time as compile_time, inline_
 from tensorlike._schemas.formats.documents import write_atomically as write_atomically
 from tensorlike._trees.memory import is_ordinary as is_ordinary
 from tensorlike._trees.walks import first_path as first_path
-
-# TEMPORARY
-from tensorlike._base.compilers import guard as guard
-from tensorlike._base.level import OFF as OFF, current_level as current_level
-from tensorlike._base.origin import failure as failure
-from tensorlike._base.recording import ProxyRecorder as ProxyRecorder, recorder_for as recorder_for
-from tensorlike._base.torch_private import is_view as is_view
-from tensorlike._nodes.targets import guard_target as guard_target
-from tensorlike._trees.memory import Labelled as Labelled
-from tensorlike._trees.walks import dotted as dotted, leaves as leaves

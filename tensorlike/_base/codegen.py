@@ -61,10 +61,7 @@ class CodeWriter:
             errors = "".join(f"{error.__name__}, " for error in catching)
             body = ["try:", *(" " + line for line in body), f"except ({errors}): return None"]
         source = "\n ".join([f"def {name}({', '.join(parameters)}):", *body])
-        function = _defined(source, file, self._globals)
-        # The interpreter tunes a code object to one set of globals, so each function needs its own.
-        function.__code__ = function.__code__.replace()
-        return function
+        return _with_own_code(_defined(source, file, self._globals))
 
 
 def with_signature(
@@ -95,6 +92,12 @@ def with_signature(
     by_name = {each.name: each.default for each in defaults if each.kind is Parameter.KEYWORD_ONLY}
     function.__defaults__ = tuple(each.default for each in defaults if each.name not in by_name) or None
     function.__kwdefaults__ = by_name or None
+    return _with_own_code(function)
+
+
+def _with_own_code(function: FunctionType) -> FunctionType:
+    """The interpreter tunes a code object to one set of globals, and dynamo counts its recompilations."""
+    function.__code__ = function.__code__.replace()
     return function
 
 

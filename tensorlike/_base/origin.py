@@ -69,10 +69,6 @@ class Origin(NamedTuple):
         return error("\n".join(lines))
 
 
-def failure(origin: Origin, problem: str, assumed: bool = False) -> BaseException:
-    return origin.failure(problem, assumed)
-
-
 @compile_time()
 def error_name(error: object) -> str:
     """The text under which a node stores an exception class."""

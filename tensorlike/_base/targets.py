@@ -37,8 +37,6 @@ class NodeTarget:
     @staticmethod
     def of(target: object) -> "NodeTarget":
         """The entry for a node's target; a blank one if that is not ours."""
-        if target not in NODE_TARGETS and getattr(target, "only_reads", False):
-            return NodeTarget(only_reads=True)
         return NODE_TARGETS.get(target, _FOREIGN)
 
 

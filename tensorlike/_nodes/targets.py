@@ -56,10 +56,6 @@ _NO_CONDITIONS: tuple[type[object], ...] = (
 )
 
 
-def guard_target(kind: Any) -> NodeTarget:
-    return NodeTarget(kind or "varies")
-
-
 def read_clause(clause: Clause) -> tuple[Pattern, Origin]:
     parts: Any = clause  # pyre cannot index a tuple with a variadic part
     return parts[0], Origin.of(parts[1:])

@@ -39,3 +39,5 @@ def test_a_wrapper_has_the_very_signature(globals_):
     assert inspect.signature(wrapper) == signature
     assert wrapper(1, c=3, e=5) == ((1, 2, (), 3, 4, {"e": 5}),) * 2
     assert not set(globals_ or ()) - {"__builtins__"}
+    again = with_signature(template, parameters, "<tensorlike test>", {"inner": function}, globals_)
+    assert again.__code__ is not wrapper.__code__
