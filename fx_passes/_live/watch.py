@@ -15,7 +15,6 @@ from fx_passes._live.state import State, Tie
 from fx_passes._torch_private.modules import refresh_recurrent_layers
 from tensorlike._internal import compile_time
 
-_ABOUT_THE_VALUE = (facts.IS, facts.EQUALS, facts.EQUIVALENT, facts.NUMBER, facts.INSTANCE, facts.CLASS)
 _Answer = TypeVar("_Answer", covariant=True)
 _by_key: "weakref.WeakValueDictionary[str, _Quickened[object]]" = weakref.WeakValueDictionary()
 
@@ -99,7 +98,8 @@ class Watch(_Quickened[bool]):
         now = shown(self.state.at(fact.place))
         if fact.test == facts.IS and (now == shown(fact.expected) or isinstance(fact.expected, (dict, list))):
             return f"{fact.place.label} is the same object, but it has been replaced"
-        return f"{fact}, but it is {now}" if fact.test in _ABOUT_THE_VALUE else str(fact)
+        of_value = (facts.IS, facts.EQUALS, facts.EQUIVALENT, facts.NUMBER, facts.INSTANCE, facts.CLASS)
+        return f"{fact}, but it is {now}" if fact.test in of_value else str(fact)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Watch":
         state = copy.deepcopy(self.state, memo)

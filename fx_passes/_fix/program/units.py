@@ -59,7 +59,7 @@ class Unit:
         self.inner: dict[ast.AST, Unit] = {each: Unit(each, file, self) for each in definitions}
 
     def __lt__(self, other: "Unit") -> bool:
-        """The order of the source, which makes a verdict's words the same on every run."""
+        """The order of the source, so that a message names the first culprit and not any one of a set."""
         return (self.file.parts, self.line) < (other.file.parts, other.line)
 
     @property
