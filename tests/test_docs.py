@@ -28,6 +28,7 @@ import pytest
 import yaml
 
 from fx_passes._cli import main
+from tests.test_architecture import LAYERS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -175,3 +176,16 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_tree_shows_the_layers():
+    (tree,) = [block for block in blocks_of(ROOT / "docs/architecture.md") if block.language == "tree"]
+    layers = [part for package in LAYERS[""].split() for part in (package, *LAYERS[package].split())]
+    assert re.findall(r"^ *(\w+)", tree.text, re.MULTILINE) == layers
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`((?:tests|tools|_\w+)/[\w./]*)`", page.read_text())
+    folders = [ROOT, ROOT / "tensorlike", ROOT / "fx_passes"]
+    assert [path for path in paths if not any((folder / path).exists() for folder in folders)] == []

@@ -17,6 +17,11 @@ MODULES = [
     "fx_passes",
     "fx_passes.testing",
 ]
+# Public values that cannot have a docstring.
+VALUES = {
+    "TensorAdapterImplementation": "The union of the four adapter classes, for annotations.",
+    "tensor_adapters": "A dict from each library's name to its adapter class.",
+}
 INTRODUCTION = """\
 # Reference
 
@@ -78,7 +83,8 @@ def _plain(parameter: inspect.Parameter) -> inspect.Parameter:
 
 def _signature(value: object) -> str:
     """The parameters, if it can be called. Annotations are left out, since they name private aliases."""
-    if not callable(value) or not is_ours(value.__init__ if isinstance(value, type) else value):
+    called = inspect.getattr_static(value, "__init__") if isinstance(value, type) else value
+    if not (callable(value) and is_ours(called)):
         return ""
     parameters = inspect.signature(value).parameters.values()
     return str(inspect.Signature([_plain(each) for each in parameters if each.name != "self"]))
@@ -86,8 +92,6 @@ def _signature(value: object) -> str:
 
 def _description(value: object) -> str:
     """The docstring as Markdown."""
-    if not (is_ours(value) or isinstance(value, property)):
-        return ""
     text = inspect.cleandoc(value.__doc__ or "")
     if isinstance(value, enum.EnumMeta):
         text += "\n\nMembers: " + ", ".join(f"`{name}`" for name in value.__members__) + "."
@@ -107,7 +111,7 @@ def _entry(name: str, value: object, seen: list[tuple[str, object]]) -> Iterator
     seen.append((name, value))
     if signature := _signature(value):
         yield f"`{name}{signature}`"
-    yield _description(value)
+    yield VALUES.get(name) or _description(value)
     for member, attribute in members(value).items() if isinstance(value, type) else ():
         yield f"#### `{name}.{member}`"
         yield from _entry(f"{name}.{member}", attribute, seen)
