@@ -54,9 +54,7 @@ def checked_first(generated: Function, check: Function) -> Function:
 
 
 def _forward(body: str, parameters: list[Parameter], **names: object) -> Function:
-    forward = with_signature("def forward{signature}: " + body, parameters, _FILE, names)
-    forward.__code__ = forward.__code__.replace()  # dynamo limits the recompilations of each code object
-    return forward
+    return with_signature("def forward{signature}: " + body, parameters, _FILE, names)
 
 
 def _starred(parameter: Parameter) -> str:
