@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 
 from torch.fx import GraphModule, Tracer, symbolic_trace
 
-from fx_passes._sandbox.annotations import example_from_annotations
 from fx_passes._sandbox.arguments import Call
+from fx_passes._sandbox.examples import example_from_annotations
 from fx_passes._sandbox.harness import Harness, compare, summary
 from fx_passes._sandbox.observation import stock_trace
 from fx_passes._tracer.api import trace

@@ -16,7 +16,7 @@ from tensorlike._base.targets import NodeTarget as NodeTarget, recorded as recor
 # The functions that guard nodes call, and their arguments.
 from tensorlike import _nodes as _nodes
 from tensorlike._match.values import filled as filled
-from tensorlike._nodes.targets import Clause as Clause
+from tensorlike._nodes.targets import StoredClause as StoredClause
 from tensorlike._schemas.structure import KeyTree as KeyTree, values_at as values_at
 
 # What a Spec or a pattern of Specs says.

@@ -8,17 +8,9 @@ import re
 from pathlib import Path
 
 from fx_passes._cli import _parser
+from tools.make_reference import MODULES, is_ours
 
 PINNED = Path(__file__).parent / "fixtures" / "public_api.txt"
-MODULES = [
-    "tensorlike",
-    "tensorlike.adapters",
-    "tensorlike.storage",
-    "tensorlike.tensordict",
-    "tensorlike.tensordict.errors",
-    "fx_passes",
-    "fx_passes.testing",
-]
 
 
 def parameters(name, function):
@@ -27,10 +19,6 @@ def parameters(name, function):
         place = f"{index} " if parameter.kind < parameter.VAR_POSITIONAL else ""
         text = re.sub(r" at 0x\w+", "", str(parameter.replace(annotation=parameter.empty)))
         yield f"{name}({place}{text})"
-
-
-def is_ours(value):
-    return str(getattr(value, "__module__", "")).startswith(("tensorlike", "fx_passes"))
 
 
 def surface(name, value):

@@ -16,7 +16,7 @@ from torch import fx, nn
 import fx_passes
 from tensorlike import GuardError
 from tensorlike.tensordict.errors import SchemaError
-from tests.fixtures import belongings
+from tests.fixtures import belongings, deployed
 from tests.fixtures.agent import Agent, Trainer, good
 from tests.fixtures.learner import Actor, Learner
 
@@ -110,6 +110,13 @@ def test_an_exported_graph_of_operators():
     (node,) = program.graph.find_nodes(op="call_function", target=torch.ops.tensorlike.check_metadata.default)
     with pytest.raises(GuardError, match=r"(?s)x: expected \[batch, 3\].*belongings\.py"):
         node.target([torch.ones(5, 4)], *node.args[1:])
+
+
+def test_a_saved_lowered_module():
+    module, (chances, taken) = loaded("lowered"), deployed.good(5)
+    torch.testing.assert_close(module(chances, taken), deployed.Chooser()(chances, taken))
+    with pytest.raises(AssertionError, match="chances"):
+        module(chances * 2, taken)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from fx_passes._cli.inputs import inputs_for, own_failure
 from fx_passes._cli.targets import load
 from fx_passes._cli.terminal import counted, painted, shown_path
 from fx_passes._doctor.examination import examine
-from fx_passes._sandbox.diagnostics import Diagnostic, Effect
+from fx_passes._sandbox.code.diagnostics import Diagnostic, Effect
 
 # The colour and the label of each effect.
 _EFFECTS: dict[Effect, tuple[str, str]] = {

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from fx_passes._cli.targets import failure_text
 from fx_passes._cli.terminal import UsageError
 from fx_passes._doctor.examination import Inputs, fails_at_every_size, failure_on
-from fx_passes._sandbox.annotations import example_from_annotations, example_tensors
 from fx_passes._sandbox.arguments import Call
+from fx_passes._sandbox.examples import example_from_annotations, example_tensors
 from tensorlike import Spec, SpecError, checked
 from tensorlike._internal import contract_of
 

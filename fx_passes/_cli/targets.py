@@ -17,8 +17,8 @@ from torch import nn
 
 from fx_passes._cli.terminal import UsageError, shown_path
 from fx_passes._sandbox.arguments import Call
-from fx_passes._sandbox.diagnostics import one_line
-from fx_passes._sandbox.sites import is_users, site_of_error
+from fx_passes._sandbox.code.diagnostics import one_line
+from fx_passes._sandbox.code.sites import is_users, site_of_error
 
 
 def load(target: str) -> tuple[nn.Module, Call | None]:

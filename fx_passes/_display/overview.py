@@ -12,7 +12,7 @@ from fx_passes._passes.infer import Specs, analyses, inferences
 from fx_passes._passes.prove import Proofs
 from fx_passes._passes.verify import findings_in
 from fx_passes._runtime.in_place import in_place
-from fx_passes._sandbox.diagnostics import Diagnostic
+from fx_passes._sandbox.code.diagnostics import Diagnostic
 
 
 class Overview(NamedTuple):

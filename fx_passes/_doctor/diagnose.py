@@ -12,14 +12,14 @@ from torch.fx.proxy import TraceError
 from fx_passes._doctor.faults import fault
 from fx_passes._doctor.recorder import DoctorRecorder
 from fx_passes._doctor.replay import Replay
-from fx_passes._sandbox.diagnostics import Diagnostic
+from fx_passes._sandbox.code.diagnostics import Diagnostic
+from fx_passes._sandbox.code.sites import site_of_error
 from fx_passes._sandbox.differences import Observation
 from fx_passes._sandbox.model import Flags
 from fx_passes._sandbox.observation import difference_from, observe, stock_trace
 from fx_passes._sandbox.runs import Run, unwatched_sandbox
-from fx_passes._sandbox.sites import site_of_error
-from fx_passes._sandbox.snapshot import Snapshot
-from fx_passes._sandbox.structures import has_hooks
+from fx_passes._sandbox.state.snapshot import Snapshot
+from fx_passes._sandbox.state.structures import has_hooks
 from fx_passes._tracer.api import capturing
 from fx_passes._tracer.capture import Capture
 from fx_passes._tracer.driver import drive
@@ -36,15 +36,15 @@ def diagnose(
 ) -> list[Diagnostic]:
     """The faults of `torch.fx.symbolic_trace` on this model. Of those that stop it, a line has one."""
     with capturing(model, args, kwargs, ()) as capture:
-        subject = capture.subject
-        state, flags = subject.snapshot(), subject.flags()
+        info = capture.info
+        state, flags = info.snapshot(), info.flags()
         expected = capture.eagerly(flags, state)
-        faults = [] if _has_writable_annotations(subject.function) else [fault("annotation", subject.site)]
+        faults = [] if _has_writable_annotations(info.function) else [fault("annotation", info.site)]
         try:
             faults += _foreseen(capture, flags, state)
         except TraceError as error:
             cause = error.__cause__
-            site = site_of_error(None if cause is None else cause.__traceback__) or subject.site
+            site = site_of_error(None if cause is None else cause.__traceback__) or info.site
             faults.append(fault("error", site, str(error).partition("\n")[0]))
         actual = _tried(capture, flags, state, expected)
     strays = any(each.kind in _STRAYS for each in faults)
@@ -74,23 +74,23 @@ def _has_writable_annotations(function: Callable[..., object]) -> bool:
 
 def _foreseen(capture: Capture, flags: Flags, state: Snapshot) -> list[Diagnostic]:
     """The faults that a recorded run and its replay show."""
-    subject = capture.subject
+    info = capture.info
 
     def examine(recording: Recording) -> tuple[Recording, bool, set[str]]:
         """A second call tells state, which changes again, from a cache."""
-        has_drawn, later = recording.recorder.has_drawn_in_python(), capture.subject.snapshot()
-        run = Run(capture.subject, recording.recorder.effects, flags)
-        observe(capture.subject.call, capture.example, run)
+        has_drawn, later = recording.recorder.has_drawn_in_python(), capture.info.snapshot()
+        run = Run(capture.info, recording.recorder.undo_log, flags)
+        observe(capture.info.call, capture.example, run)
         return recording, has_drawn, {change.label for change in later.changes() if change.is_lasting()}
 
     recording, has_drawn, lasting = drive(capture, flags, state, examine, kind=DoctorRecorder)
     recorder = recording.recorder
     assert isinstance(recorder, DoctorRecorder)
-    with unwatched_sandbox(subject, state):
+    with unwatched_sandbox(info, state):
         faults = Replay(recorder, recording.steps).faults
     faults += [fault(each.kind, each.site, each.problem) for each in recorder.refusals]
-    for change in {change.label: change for change in recording.changes if change.keeper is None}.values():
-        is_store = change.assigns_tensor() and id(change.holder) in subject.paths
+    for change in {change.label: change for change in recording.changes if change.owner is None}.values():
+        is_store = change.assigns_tensor() and id(change.holder) in info.paths
         if is_store or change.label in lasting:
             site = capture.line_where(change, flags)
             detail = f"{change.label} changes once, while tracing, and never again"
@@ -98,23 +98,23 @@ def _foreseen(capture: Capture, flags: Flags, state: Snapshot) -> list[Diagnosti
     if has_drawn and all(each.kind != "Python random" for each in faults):
         site = capture.line_where(None, flags)
         faults.append(fault("Python random", site, "this is drawn once and for all"))
-    if has_hooks(subject.root) and subject.call is subject.root:
-        faults.append(fault("hook", subject.site))
+    if has_hooks(info.root) and info.call is info.root:
+        faults.append(fault("hook", info.site))
     return faults
 
 
 def _tried(capture: Capture, flags: Flags, state: Snapshot, expected: Observation) -> Diagnostic | None:
     """What really becomes of the example under the stock tracer."""
-    subject = capture.subject
+    info = capture.info
     capture.rewriter.restore()
-    with unwatched_sandbox(subject, state), warnings.catch_warnings():
+    with unwatched_sandbox(info, state), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            traced = stock_trace(subject.call)
+            traced = stock_trace(info.call)
         except Exception as error:  # noqa: BLE001  # that is the finding
             problem = f"the stock tracer raises {type(error).__name__}: {str(error).partition(chr(10))[0]}"
-            return fault("error", site_of_error(error.__traceback__) or subject.site, problem)
+            return fault("error", site_of_error(error.__traceback__) or info.site, problem)
     found = difference_from(
-        expected, traced.forward, capture.example, subject, flags, state, "the traced module"
+        expected, traced.forward, capture.example, info, flags, state, "the traced module"
     )
-    return None if found is None else fault("wrong result", subject.site, f"on the example, {found}")
+    return None if found is None else fault("wrong result", info.site, f"on the example, {found}")

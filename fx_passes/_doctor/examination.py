@@ -12,10 +12,10 @@ from fx_passes._fix.find_checks import guards_for
 from fx_passes._graph.nodes import input_nodes
 from fx_passes._passes.verify import findings
 from fx_passes._sandbox.arguments import Call
-from fx_passes._sandbox.diagnostics import Diagnostic, one_line
+from fx_passes._sandbox.code.diagnostics import Diagnostic, one_line
+from fx_passes._sandbox.code.sites import is_users, site_of_error
 from fx_passes._sandbox.harness import Harness
 from fx_passes._sandbox.observation import stock_trace
-from fx_passes._sandbox.sites import is_users, site_of_error
 from fx_passes._tracer.api import trace
 from tensorlike import Spec
 from tensorlike._internal import Site

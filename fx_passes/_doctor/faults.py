@@ -1,6 +1,6 @@
 """The kinds of fault that the stock tracer has, each with its effect and its cure."""
 
-from fx_passes._sandbox.diagnostics import CAUGHT_EXCEPTION, LEAVES_TORCH, Diagnostic
+from fx_passes._sandbox.code.diagnostics import CAUGHT_EXCEPTION, LEAVES_TORCH, Diagnostic
 from tensorlike._internal import Site
 
 _TRACE = "Trace with fx_passes.trace, which keeps it."

@@ -1,4 +1,4 @@
-"""A recorded run that assumes nothing, and notes on its tape each thing that may trouble the stock tracer."""
+"""A recorded run that assumes nothing, and notes on its log each thing that may trouble the stock tracer."""
 
 import ast
 import contextlib
@@ -12,14 +12,15 @@ from torch import Tensor
 from torch.fx import Graph, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
-from fx_passes._sandbox import bytecode, source
-from fx_passes._sandbox.diagnostics import AS_LEAF, LEAVES_TORCH
-from fx_passes._sandbox.interrupts import TraceFunction, following
-from fx_passes._sandbox.objects import is_traced
-from fx_passes._sandbox.sites import calling_frame, current_site, is_tensor_iteration, is_users, relays
-from fx_passes._sandbox.structures import LITERALS, base_of
-from fx_passes._sandbox.undo_log import CallEffects, address_of
-from fx_passes._torch_private import stock_wrapped_functions, unobserved
+from fx_passes._sandbox.code import bytecode, source
+from fx_passes._sandbox.code.diagnostics import AS_LEAF, LEAVES_TORCH
+from fx_passes._sandbox.code.interrupts import TraceFunction, following
+from fx_passes._sandbox.code.sites import calling_frame, current_site, is_tensor_iteration, is_users, relays
+from fx_passes._sandbox.state.objects import is_traced
+from fx_passes._sandbox.state.structures import LITERALS, base_of
+from fx_passes._sandbox.state.undo_log import CallEffects, address_of
+from fx_passes._torch_private.execution import unobserved
+from fx_passes._torch_private.graphs import stock_wrapped_functions
 from fx_passes._tracer.recording import operations
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.rewriting import traced_builtins
@@ -62,7 +63,7 @@ class _NoAssumptions(Assumptions):
         pass
 
     def metadata(self, tensor: Step, name: str, value: object, withdrawable: bool) -> Callable[[], bool]:
-        self.tape.add(NOTE, "metadata", (self.tape.lookup(getattr, tensor, name), name))
+        self.log.add(NOTE, "metadata", (self.log.lookup(getattr, tensor, name), name))
         return lambda: False
 
 
@@ -71,11 +72,11 @@ class DoctorRecorder(Recorder):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.assumptions = _NoAssumptions(self.tape)
+        self.assumptions = _NoAssumptions(self.log)
         self._wrapped: set[object] = {getattr(each, "__code__", None) for each in stock_wrapped_functions()}
         self._has_left_torch = False
         self.tensors: dict[Step, Tensor] = {}
-        self.conduct: dict[Step, CallEffects] = {}
+        self.effects: dict[Step, CallEffects] = {}
         self._structures: dict[int, tuple[object, Step]] = {}  # each is a single Proxy to the stock tracer
         self._literals: dict[
             str, tuple[object, Step]
@@ -98,7 +99,7 @@ class DoctorRecorder(Recorder):
         frame = calling_frame()
         if (self.paused and about) or self._is_wrapped() or _is_harmless(kind, frame):
             return
-        note = self.tape.add(NOTE, kind, about)
+        note = self.log.add(NOTE, kind, about)
         if frame.f_code.co_filename not in (note.site.file, torch.__file__):
             note.name = frame.f_globals.get("__name__")  # the library that the line has called
 
@@ -110,7 +111,7 @@ class DoctorRecorder(Recorder):
     def constant(self, value: object, key: Hashable = None) -> Step:
         """A value that has left torch and comes back counts as an input, as it will be once that is cured."""
         comes_back = self._has_left_torch and key is not None
-        return self.tape.add("placeholder", "") if comes_back else super().constant(value, key)
+        return self.log.add("placeholder", "") if comes_back else super().constant(value, key)
 
     def _is_wrapped(self) -> bool:
         """Whether a function is running that `torch.fx.wrap` hides from the stock tracer."""
@@ -145,12 +146,12 @@ class DoctorRecorder(Recorder):
         elif type(value) in LITERALS and name:
             self._literals[name] = (value, step)
 
-    def adopt(self, value: object, step: Step, conduct: CallEffects, fixed_length: bool = True) -> object:
+    def adopt(self, value: object, step: Step, effects: CallEffects, fixed_length: bool = True) -> object:
         if not self._is_wrapped():
-            self.conduct.setdefault(step, conduct)
-        result = super().adopt(value, step, conduct, fixed_length)
+            self.effects.setdefault(step, effects)
+        result = super().adopt(value, step, effects, fixed_length)
         frame = calling_frame()
-        if isinstance(result, Tensor) and conduct.written and step.op != "call_module":
+        if isinstance(result, Tensor) and effects.written and step.op != "call_module":
             consumer = bytecode.consumer(frame.f_code, frame.f_lasti)
             if bytecode.running(frame).startswith(("BINARY_OP", "INPLACE_")):
                 names = sum(local is value for local in frame.f_locals.values())
@@ -175,7 +176,7 @@ class DoctorRecorder(Recorder):
         if self.paused or (event == "call" and not is_users(file) and not _is_all_torchs(frame)):
             return None
         if event == "line":
-            with self.tape.at(site := Site.of_frame(frame)):
+            with self.log.at(site := Site.of_frame(frame)):
                 for use in source.uses_at(site):
                     self._judge(use, frame)
         return self._follow
@@ -223,7 +224,7 @@ class DoctorRecorder(Recorder):
         """None and flags have no identity. So a variable counts as the input that has its name and value."""
         if id(value) in self._structures and not is_traced(value):
             return self._structures[id(value)][1]
-        if type(value) in (tuple, dict) and Site.of_frame(frame).function == self.subject.site.function:
+        if type(value) in (tuple, dict) and Site.of_frame(frame).function == self.info.site.function:
             return self._starred.get(source.name_of(expression))
         if type(value) not in LITERALS:
             return None

@@ -14,10 +14,10 @@ from torch.fx.node import Argument, map_aggregate
 
 from fx_passes._doctor.faults import fault
 from fx_passes._doctor.recorder import NOTE, DoctorRecorder
-from fx_passes._sandbox.diagnostics import Diagnostic
-from fx_passes._sandbox.source import uses_at
+from fx_passes._sandbox.code.diagnostics import Diagnostic
+from fx_passes._sandbox.code.source import uses_at
 from fx_passes._tracer.values.steps import READ, Role, Step, substituted
-from tensorlike._internal import Bindings, Clause, Site, _nodes
+from tensorlike._internal import Bindings, Site, StoredClause, _nodes
 
 # What Python does with the value in a note. A guard may have told the Proxy enough to answer.
 _QUESTIONS: dict[str, Callable[[Any], object]] = {
@@ -85,21 +85,21 @@ class Replay:
         if step.target is _nodes.bound:
             return args[0].size(args[1])
         args, kwargs = map_aggregate((args, kwargs), lambda x: self._as_read(x, step.site))
-        conduct = self._recorder.conduct.get(step)
+        effects = self._recorder.effects.get(step)
         if not _holds_proxy((args, kwargs)):
-            if conduct is not None and conduct.drew:
+            if effects is not None and effects.drew:
                 self.faults.append(fault("random draw", step.site))
-            elif conduct is not None and any(map(self._recorder.is_state, conduct.written)):
+            elif effects is not None and any(map(self._recorder.is_state, effects.written)):
                 self.faults.append(fault("state update", step.site))
             return self._recorder.tensors.get(step)
-        if conduct is None or (step.op == "call_method" and args[0] is None):  # no operation of torch's
+        if effects is None or (step.op == "call_method" and args[0] is None):  # no operation of torch's
             return self._proxy()
         try:
             result = self._call(step, args, kwargs)
         except Exception:  # noqa: BLE001  # that is the finding
             self.faults.append(fault(_FAILED_CALLS.get(step.target, "traced argument"), step.site))
             return self._proxy()
-        if args and id(args[0]) in conduct.written and not self._recorder.is_state(id(args[0])):
+        if args and id(args[0]) in effects.written and not self._recorder.is_state(id(args[0])):
             self.faults.append(fault("constant overwritten", step.site))
         return result
 
@@ -148,7 +148,7 @@ class Replay:
 
 def _match(
     values: tuple[object, ...],
-    clauses: tuple[Clause, ...],
+    clauses: tuple[StoredClause, ...],
     scope: object = None,
     sizes: dict[str, object] | None = None,
     assumed: bool = False,

@@ -11,7 +11,8 @@ from torch.fx.node import Argument
 
 from fx_passes._graph.operations import Traits, traits_of
 from fx_passes._runtime.in_place import FORMS, NAMESPACES
-from fx_passes._torch_private import OPERATOR_TYPES, has_forward_hooks
+from fx_passes._torch_private.execution import OPERATOR_TYPES
+from fx_passes._torch_private.modules import has_forward_hooks
 
 _OTHER_NAMESPACES: tuple[object, ...] = (torch.fft, torch.linalg, torch.special)
 # The function that an activation module calls, and the attributes that it passes.

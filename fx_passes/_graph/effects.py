@@ -12,7 +12,7 @@ from fx_passes._graph.nodes import name_read
 from fx_passes._graph.operations import IN_PLACE_OPERATORS, overloads_of
 from fx_passes._live.nodes import store
 from fx_passes._runtime.targets import keep
-from fx_passes._torch_private import OPERATOR_TYPES, REGIONS, operator_arguments
+from fx_passes._torch_private.execution import OPERATOR_TYPES, REGIONS, operator_arguments
 from tensorlike._internal import NodeTarget
 
 _READERS: list[object] = [getattr, hasattr, len, isinstance, type, vars, sorted, list, tuple, int, float]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fx_passes._runtime.in_place import FORMS
-from fx_passes._torch_private import OPERATOR_TYPES, Operator, operator_arguments
+from fx_passes._torch_private.execution import OPERATOR_TYPES, Operator, operator_arguments
 
 
 class Measure(enum.Enum):

@@ -16,7 +16,7 @@ from torch.fx.node import Argument, map_arg
 from fx_passes._lowering.proxy import Condition, Number, Operand, Proxy, Sizes, as_argument
 from fx_passes._lowering.regions import opens_level
 from fx_passes._runtime.targets import keep
-from fx_passes._torch_private import ASSERT
+from fx_passes._torch_private.execution import ASSERT
 from tensorlike._internal import Origin
 
 _IfTrue = TypeVar("_IfTrue")

@@ -1,9 +1,7 @@
 """What `lower_guards` returns. It follows its model, and is saved as a module that stands alone."""
 
 import copy
-import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
@@ -17,8 +15,8 @@ from fx_passes._lowering.reloadable import ATTRIBUTE_PATH
 from fx_passes._lowering.state import ELSEWHERE, PLACE, STORE, WatchCall, drop_stores
 from fx_passes._lowering.targets.base import Target
 from fx_passes._lowering.targets.fx import FxTarget
-from fx_passes._runtime.entry_point import entry_point, runner
-from fx_passes._torch_private import forget_tracer
+from fx_passes._runtime.entry_point import checked_first
+from fx_passes._torch_private.graphs import forget_tracer
 
 
 class LoweredFollower(FollowingModule):
@@ -37,8 +35,7 @@ class LoweredFollower(FollowingModule):
     def recompile(self) -> PythonCode:
         code = self._lowered_for.recompile(self, super().recompile)
         if self._watches:
-            run = runner(type(self).forward, self.graph, None, replays=False)
-            type(self).forward = entry_point(functools.partial(_watched, run), run)
+            type(self).forward = checked_first(type(self).forward, LoweredFollower._check_model)
         return code
 
     def _as_plain_module(self) -> GraphModule:
@@ -69,11 +66,6 @@ class LoweredFollower(FollowingModule):
     def _check_model(self) -> None:
         for arguments in self._watches:
             unchanged(*arguments)
-
-
-def _watched(run: Callable[..., object], module: LoweredFollower, *values: object) -> object:
-    module._check_model()
-    return run(module, *values)
 
 
 def _places_read_by(graph: Graph) -> list[Place]:

@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fx_passes._graph.nodes import target_name
 from fx_passes._lowering.torch_private import SET_GRAD_MODE, within
-from fx_passes._torch_private import TRANSFORM_LEVELS
+from fx_passes._torch_private.execution import TRANSFORM_LEVELS
 
 _SWITCHES: tuple[object, ...] = (torch.set_grad_enabled, SET_GRAD_MODE)
 

@@ -19,7 +19,9 @@ from torch.fx.graph import magic_methods
 from torch.fx.node import map_arg
 
 from fx_passes._lowering.regions import enclose_regions, stretch_of_regions
-from fx_passes._torch_private import ASSERT, BUFFERS, UNSAVED_BUFFERS, qualified_name, spare_from_elimination
+from fx_passes._torch_private.execution import ASSERT
+from fx_passes._torch_private.graphs import qualified_name, spare_from_elimination
+from fx_passes._torch_private.modules import BUFFERS, UNSAVED_BUFFERS
 
 _HOLDER = "lowered"
 ATTRIBUTE_PATH = "attribute"  # in the `meta` of a node that was a `get_attr`

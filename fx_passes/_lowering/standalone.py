@@ -12,7 +12,7 @@ from fx_passes._graph.guard_writing import add_require
 from fx_passes._graph.nodes import first_after_inputs, name_read
 from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._runtime.targets import keep, numpy_number
-from fx_passes._torch_private import BUFFERS
+from fx_passes._torch_private.modules import BUFFERS
 from tensorlike import SpecError
 from tensorlike._internal import Origin
 

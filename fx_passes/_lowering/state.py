@@ -20,7 +20,7 @@ from fx_passes._live.watch import Watch
 from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._lowering.proxy import as_argument
 from fx_passes._runtime.targets import keep
-from fx_passes._torch_private import BUFFERS
+from fx_passes._torch_private.modules import BUFFERS
 from tensorlike._internal import Origin, StoredOrigin
 
 # An attribute of this name and a number gives a value that no chain of attributes leads to, such as a global.

@@ -18,7 +18,7 @@ from fx_passes._live.places import MISSING, Place, is_plain
 from fx_passes._live.state import State, module_place
 from fx_passes._live.state_nodes import watch_of
 from fx_passes._live.watch import Watch
-from fx_passes._torch_private import BUFFERS, GLOBAL_HOOKS, PARAMETERS
+from fx_passes._torch_private.modules import BUFFERS, GLOBAL_HOOKS, PARAMETERS
 from tensorlike._internal import Origin
 
 

@@ -17,8 +17,8 @@ from fx_passes._analysis.sizes.solver import SizeSolver
 from fx_passes._graph.guard_nodes import Match, Unchanged
 from fx_passes._graph.nodes import input_nodes, metadata_nodes, target_name
 from fx_passes._passes.infer import Specs, analyses, failing
-from fx_passes._sandbox.diagnostics import Diagnostic
-from fx_passes._torch_private import definition_site
+from fx_passes._sandbox.code.diagnostics import Diagnostic
+from fx_passes._torch_private.graphs import definition_site
 from tensorlike import GuardError
 from tensorlike._internal import Origin, Site
 

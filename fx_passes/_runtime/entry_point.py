@@ -1,6 +1,5 @@
 """The `forward` of a traced module: it has the model's signature, and calls the code that FX generated."""
 
-import functools
 import inspect
 import traceback
 from collections.abc import Callable
@@ -59,14 +58,6 @@ def _forward(body: str, parameters: list[Parameter], **names: object) -> Functio
 
 def _starred(parameter: Parameter) -> str:
     return STARS.get(parameter.kind, "") + parameter.name
-
-
-def runner(generated: Function, *_: object, replays: bool) -> Function:  # TEMPORARY, for lowering
-    return generated
-
-
-def entry_point(call: "functools.partial[object]", generated: Function) -> Function:  # TEMPORARY
-    return checked_first(generated, lambda module: module._check_model())
 
 
 def _tidy(generated: Function, graph: Graph) -> Function:

@@ -7,9 +7,9 @@ from torch.fx import Proxy
 from fx_passes._torch_private.execution import is_any_autocast_enabled
 from tensorlike._internal import (
     TORCH_NAMES,
-    Clause,
     NodeTarget,
     Origin,
+    StoredClause,
     StoredOrigin,
     _nodes,
     is_enforced,
@@ -28,7 +28,7 @@ def premises(
     anchor: object,
     default_dtype: torch.dtype | None,
     state: tuple[object, ...],
-    clauses: tuple[Clause, ...],
+    clauses: tuple[StoredClause, ...],
     origin: StoredOrigin,
     assumed: bool = False,
 ) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fx_passes._runtime.entry_point import STARS
 from fx_passes._sandbox.model import ModelInfo
-from fx_passes._sandbox.structures import LITERALS, mapped, tensors_in
+from fx_passes._sandbox.state.structures import LITERALS, mapped, tensors_in
 from tensorlike import SpecError
 
 
@@ -58,14 +58,14 @@ def copier(
 class Example:
     """The arguments of one call, by the name of the parameter and with the defaults filled in."""
 
-    def __init__(self, subject: ModelInfo, args: object, kwargs: object) -> None:
+    def __init__(self, info: ModelInfo, args: object, kwargs: object) -> None:
         if not isinstance(args, (tuple, list)) or hasattr(args, "_fields"):
             raise SpecError(f"args must be a tuple of arguments, such as (x,), got {type(args).__name__}")
         if not isinstance(kwargs, dict):
             raise SpecError(f"kwargs must be a dict of keyword arguments, got {type(kwargs).__name__}")
-        signature, bound = _bound(subject, Call(tuple(args), kwargs))
+        signature, bound = _bound(info, Call(tuple(args), kwargs))
         if "self" in signature.parameters:
-            raise SpecError(f"{subject.name} has an argument called self; pass a module or a bound method")
+            raise SpecError(f"{info.name} has an argument called self; pass a module or a bound method")
         self._positional: int = len(args)
         self._given: set[str] = set(bound.arguments)
         bound.apply_defaults()
@@ -110,15 +110,15 @@ class Example:
         return Call(tuple(args), kwargs)
 
 
-def _bound(subject: ModelInfo, call: Call) -> tuple[inspect.Signature, inspect.BoundArguments]:
+def _bound(info: ModelInfo, call: Call) -> tuple[inspect.Signature, inspect.BoundArguments]:
     problem = None
     for follow_wrapped in (True, False):  # a decorator may take arguments of its own
         try:
-            signature = inspect.signature(subject.function, follow_wrapped=follow_wrapped)
+            signature = inspect.signature(info.function, follow_wrapped=follow_wrapped)
         except ValueError:  # a builtin
             signature = inspect.signature(lambda *args, **kwargs: None)
         try:
             return signature, signature.bind(*call.args, **call.kwargs)
         except TypeError as error:
-            problem = problem or f"the example does not fit {subject.name}{signature}: {error}"
+            problem = problem or f"the example does not fit {info.name}{signature}: {error}"
     raise SpecError(problem)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from fx_passes._live.places import ITEM
-from fx_passes._sandbox.objects import children
+from fx_passes._sandbox.state.objects import children
 
 Observation = dict[str, object]  # the parts of what a call gave, by words that say where each is
 

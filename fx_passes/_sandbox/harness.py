@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from fx_passes._sandbox.arguments import Call, copier
+from fx_passes._sandbox.code.sites import site_of_error
 from fx_passes._sandbox.differences import Observation, first_difference, frozen, observed
 from fx_passes._sandbox.model import ModelInfo
-from fx_passes._sandbox.randomness import seed_all
 from fx_passes._sandbox.runs import sandbox, unwatched_sandbox
-from fx_passes._sandbox.sites import site_of_error
+from fx_passes._sandbox.state.randomness import seed_all
 from tensorlike import GuardError
 
 _MODES: dict[bool | None, str] = {None: "", True: " in train()", False: " in eval()"}
@@ -24,34 +24,34 @@ class Harness:
 
     def __init__(self, model: Callable[..., object], original: "Harness | None" = None) -> None:
         self.model = model
-        self._subject = ModelInfo(model, ())
-        self._subject.seeds = True
+        self._info = ModelInfo(model, ())
+        self._info.seeds = True
         self._original: Harness = original or self
-        self.name: str = self._subject.name
+        self.name: str = self._info.name
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
         """A sandbox in which any tracer can run the model."""
-        with unwatched_sandbox(self._subject, self._subject.snapshot()):
+        with unwatched_sandbox(self._info, self._info.snapshot()):
             yield
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for harness in {self._original: None, self: None}:  # a graph may still reach the model
-                effects = stack.enter_context(sandbox(harness._subject, harness._subject.snapshot()))
-                stack.enter_context(effects)
+                undo_log = stack.enter_context(sandbox(harness._info, harness._info.snapshot()))
+                stack.enter_context(undo_log)
             yield
 
     def modes(self) -> list[bool | None]:
         """The arguments of `train` to try. None leaves the flags as they are, as one of the others may."""
-        flags = set(self._subject.flags().values())
-        return [None, *(mode for mode in (True, False) if flags != {mode} or self._subject.overrides_train())]
+        flags = set(self._info.flags().values())
+        return [None, *(mode for mode in (True, False) if flags != {mode} or self._info.overrides_train())]
 
     def survives_pickling(self) -> bool:
         """Not if it keeps a tensor that is computed from its parameters, which would lose its gradient."""
         return all(
-            value.is_leaf for value in self._subject.snapshot().seen.values() if isinstance(value, Tensor)
+            value.is_leaf for value in self._info.snapshot().seen.values() if isinstance(value, Tensor)
         )
 
     def accepts(self, call: Call) -> bool:
@@ -68,8 +68,8 @@ class Harness:
         seen: Observation = {}
         with self._undone():
             if mode is not None:
-                self._subject.root.train(mode)
-            before = dict(self._original._subject.slots())
+                self._info.root.train(mode)
+            before = dict(self._original._info.slots())
             for count, call in enumerate(calls * 2):
                 where = f"on call {count + 1}" + f" (example {count % len(calls) + 1})" * (len(calls) > 1)
                 seed_all(count)
@@ -90,7 +90,7 @@ class Harness:
         names: dict[int, list[str]] = {}
         for name, tensor in before.items():
             names.setdefault(id(tensor), []).append(name)
-        now = dict(self._subject.slots())
+        now = dict(self._info.slots())
         return {
             aliases[0]: next((now[name] for name in aliases if name in now), before[aliases[0]])
             for aliases in names.values()

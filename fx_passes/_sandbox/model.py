@@ -14,12 +14,12 @@ from torch import nn
 from fx_passes._live.facts import hooks_of
 from fx_passes._live.places import MODEL, OWNER, Place
 from fx_passes._live.state import State, Tie, module_place
-from fx_passes._sandbox.objects import attributes_of, modules_in
-from fx_passes._sandbox.randomness import Generators, is_generator
-from fx_passes._sandbox.snapshot import Snapshot
-from fx_passes._sandbox.threads import OtherThreads
-from fx_passes._sandbox.usage import Usage
-from fx_passes._torch_private import (
+from fx_passes._sandbox.code.usage import Usage
+from fx_passes._sandbox.other_threads import OtherThreads
+from fx_passes._sandbox.state.objects import attributes_of, modules_in
+from fx_passes._sandbox.state.randomness import Generators, is_generator
+from fx_passes._sandbox.state.snapshot import Snapshot
+from fx_passes._torch_private.modules import (
     BUFFERS,
     MEMBER_TABLES,
     MODULES,
@@ -27,8 +27,8 @@ from fx_passes._torch_private import (
     forward_hook_tables,
     has_backward_hooks,
     is_torchs_own,
-    source_of,
 )
+from fx_passes._torch_private.shared_module import source_of
 from tensorlike import SpecError
 from tensorlike._internal import Site, contract_of
 
@@ -67,8 +67,8 @@ class ModelInfo:
         self.paths: dict[int, str] = {
             id(module): path for modules in (named, self.modules) for path, module in modules.items()
         }
-        self.chosen: set[int] = self._chosen(leaves)  # leaves that hold the user's own code
-        self.leaves: set[int] = self.chosen | {
+        self.user_leaves: set[int] = self._user_leaves(leaves)  # leaves that hold the user's own code
+        self.leaves: set[int] = self.user_leaves | {
             id(module) for path, module in self.modules.items() if path and is_torchs_own(module)
         }
         for name, tensor in itertools.chain(self.root.named_parameters(), self.root.named_buffers()):
@@ -93,11 +93,11 @@ class ModelInfo:
         self._globals: list[tuple[dict[str, object], tuple[str, ...]]] = []
         self._root_names: dict[int, str] = {}
 
-    def _chosen(self, leaves: Iterable[object]) -> set[int]:
+    def _user_leaves(self, leaves: Iterable[object]) -> set[int]:
         if isinstance(leaves, (str, type, nn.Module)) or not isinstance(leaves, Iterable):
             leaves = (leaves,)
         below_root = {path: module for path, module in self.modules.items() if path}
-        chosen = {
+        user_leaves = {
             id(module)
             for module in below_root.values()
             # Backward hooks, extra state and TorchScript work only with the module itself.
@@ -120,8 +120,8 @@ class ModelInfo:
             if not found:
                 shown = f"this {type(leaf).__name__}" if isinstance(leaf, nn.Module) else repr(leaf)
                 raise SpecError(f"leaves= names {shown}, which is not among the submodules of {self.name}")
-            chosen.update(map(id, found))
-        return chosen
+            user_leaves.update(map(id, found))
+        return user_leaves
 
     def is_leaf(self, module: nn.Module) -> bool:
         return id(module) in self.leaves

@@ -10,7 +10,7 @@ from fx_passes._sandbox.arguments import Example
 from fx_passes._sandbox.differences import Observation, first_difference, frozen, observed
 from fx_passes._sandbox.model import Flags, ModelInfo
 from fx_passes._sandbox.runs import Run, sandbox
-from fx_passes._sandbox.snapshot import Snapshot
+from fx_passes._sandbox.state.snapshot import Snapshot
 from tensorlike._internal import record_source_lines
 
 
@@ -18,22 +18,22 @@ def observe(function: Callable[..., object], example: Example, run: Run) -> Obse
     """Calls a function on a copy of the example, and gives its result and what it left in its arguments."""
     values = example.copy(same_tensor_twice=True)
     parts = observed(result=run.execute(function, *example.as_call(values)), arguments=values)
-    return frozen(parts) if run.effects.wrote else parts  # the sandbox is about to undo those writes
+    return frozen(parts) if run.undo_log.wrote else parts  # the sandbox is about to undo those writes
 
 
 def difference_from(
     expected: Observation,
     function: Callable[..., object],
     example: Example,
-    subject: ModelInfo,
+    info: ModelInfo,
     flags: Flags,
     state: Snapshot,
     called: str = "it",
 ) -> str | None:
     """Observes a function in a sandbox, and says where it first departs from what the model did."""
-    with sandbox(subject, state) as effects:
+    with sandbox(info, state) as undo_log:
         try:
-            found = observe(function, example, Run(subject, effects, flags))
+            found = observe(function, example, Run(info, undo_log, flags))
         except Exception as error:  # noqa: BLE001  # that is the difference
             return f"{called} raises {error!r}"
         return first_difference(expected, found)

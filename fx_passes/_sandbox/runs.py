@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import nn
 
-from fx_passes._sandbox.diagnostics import AS_LEAF, LEAVES_TORCH, Diagnostic, obstacle
+from fx_passes._sandbox.code.diagnostics import AS_LEAF, LEAVES_TORCH, Diagnostic, obstacle
+from fx_passes._sandbox.code.sites import current_site, enter_model
 from fx_passes._sandbox.model import Flags, ModelInfo, same_settings, settings_of
-from fx_passes._sandbox.objects import modules_in
-from fx_passes._sandbox.randomness import Draws, Generators
-from fx_passes._sandbox.sites import current_site, enter_model
-from fx_passes._sandbox.snapshot import Snapshot
-from fx_passes._sandbox.undo_log import UndoLog
+from fx_passes._sandbox.state.objects import modules_in
+from fx_passes._sandbox.state.randomness import Draws, Generators
+from fx_passes._sandbox.state.snapshot import Snapshot
+from fx_passes._sandbox.state.undo_log import UndoLog
 from tensorlike._internal import Site, _nodes, recording
 
 
@@ -25,58 +25,58 @@ thread = _Thread()
 
 
 @contextlib.contextmanager
-def sandbox(subject: ModelInfo, state: Snapshot) -> Iterator[UndoLog]:
+def sandbox(info: ModelInfo, state: Snapshot) -> Iterator[UndoLog]:
     """Undoes whatever the runs inside it do to the model, its inputs and the random generators."""
-    effects = UndoLog(None if subject.seeds else Draws(subject.generators))
+    undo_log = UndoLog(None if info.seeds else Draws(info.generators))
     generators, default_dtype = Generators(), torch.get_default_dtype()
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()):
-            yield effects
+            yield undo_log
     finally:
-        effects.undo()
+        undo_log.undo()
         state.restore()
-        rewind(subject, effects, generators)
-        if subject.sets_default_dtype:
+        rewind(info, undo_log, generators)
+        if info.sets_default_dtype:
             torch.set_default_dtype(default_dtype)
 
 
-def rewind(subject: ModelInfo, effects: UndoLog, generators: Generators) -> None:
+def rewind(info: ModelInfo, undo_log: UndoLog, generators: Generators) -> None:
     """Sets the shared generators back, if it is the run that has drawn from them."""
-    generators.restore(of_torch=subject.seeds or effects.draws is None)
+    generators.restore(of_torch=info.seeds or undo_log.draws is None)
 
 
 @contextlib.contextmanager
-def unwatched_sandbox(subject: ModelInfo, state: Snapshot) -> Iterator[None]:
+def unwatched_sandbox(info: ModelInfo, state: Snapshot) -> Iterator[None]:
     """A sandbox that copies all tensors beforehand, since a dispatch mode would disturb another tracer."""
-    with sandbox(subject, state) as effects:
-        effects.draws = None
+    with sandbox(info, state) as undo_log:
+        undo_log.draws = None
         for value in state.seen.values():
             if isinstance(value, (torch.Tensor, torch.Generator)):
                 with contextlib.suppress(RuntimeError):  # a tensor that a vmap has left behind
-                    effects.preserve(value)
+                    undo_log.preserve(value)
         yield
 
 
 class Run:
     """One call of a model. It has `training` flags of its own, so that trying a mode changes nothing."""
 
-    def __init__(self, subject: ModelInfo, effects: UndoLog, flags: Flags) -> None:
-        self.subject = subject
-        self.effects = effects
+    def __init__(self, info: ModelInfo, undo_log: UndoLog, flags: Flags) -> None:
+        self.info = info
+        self.undo_log = undo_log
         self.generators = Generators()  # as they are before the call
         self.flags: Flags = dict(flags)
         self.flags_written: set[int] = set()
         self.altered: set[int] = set()  # the modules on which the run has set a flag or another attribute
         self.refusals: list[Diagnostic] = []
         self.inside_leaf: nn.Module | None = None
-        self.settings: dict[int, list[object]] = dict(subject.settings)
+        self.settings: dict[int, list[object]] = dict(info.settings)
 
     def execute(
         self, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
         outer, thread.run = thread.run, self
         try:
-            with self.effects, recording(self):
+            with self.undo_log, recording(self):
                 return enter_model(function, args, kwargs)
         finally:
             thread.run = outer
@@ -102,7 +102,7 @@ class Run:
     def read_flag(self, module: nn.Module, actual: bool) -> bool:
         leaf = self.inside_leaf
         # torch's own layers fit the same graph in either mode, and in their own they accept the example.
-        if leaf is not None and id(leaf) not in self.subject.chosen:
+        if leaf is not None and id(leaf) not in self.info.user_leaves:
             return actual
         return self.flags.get(id(module), actual)
 
@@ -120,11 +120,9 @@ class Run:
             and not (self.altered and self.altered.intersection(map(id, modules_in(module))))
         )
 
-    def changed_from_outside(self, keeper: object) -> bool:
+    def changed_from_outside(self, owner: object) -> bool:
         """Whether the model, and not the leaf itself, has changed what a leaf holds."""
-        return (
-            isinstance(keeper, nn.Module) and id(keeper) in self.settings and not self.is_intact_leaf(keeper)
-        )
+        return isinstance(owner, nn.Module) and id(owner) in self.settings and not self.is_intact_leaf(owner)
 
     def call_module(
         self,

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from time import monotonic, sleep  # by name, as a trace patches them
 from typing import Any
 
-from fx_passes._sandbox import interrupts
-from fx_passes._sandbox.sites import is_ours
+from fx_passes._sandbox.code import interrupts
+from fx_passes._sandbox.code.sites import is_ours
 
 Loan = Callable[[], "contextlib.AbstractContextManager[None, Any]"]
 

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from torch import nn
 from torch.fx import GraphModule
 
-from fx_passes._sandbox.annotations import example_from_annotations
 from fx_passes._sandbox.arguments import Example
 from fx_passes._sandbox.collector import without_collections
+from fx_passes._sandbox.examples import example_from_annotations
 from fx_passes._sandbox.model import ModelInfo
 from fx_passes._sandbox.turns import turns
-from fx_passes._torch_private import uncompiled, without_compiling
+from fx_passes._torch_private.execution import without_compiling
+from fx_passes._torch_private.modules import uncompiled
 from fx_passes._tracer.capture import Capture
 from fx_passes._tracer.modes import ModeTracer
 from fx_passes._tracer.recording import isolation, patching
@@ -34,13 +35,13 @@ def capturing(
 ) -> Iterator[Capture]:
     with _one_at_a_time, without_collections(), turns.taken(), without_compiling():
         model = uncompiled(model)
-        subject, rewriter = ModelInfo(model, leaves), Rewriter()
+        info, rewriter = ModelInfo(model, leaves), Rewriter()
         if args is None and kwargs is None:
             args, kwargs = example_from_annotations(model)
-        example = Example(subject, () if args is None else args, {} if kwargs is None else kwargs)
-        with turns.lending(subject.threads.turn), patching.applied(isolation.for_every_run()):
+        example = Example(info, () if args is None else args, {} if kwargs is None else kwargs)
+        with turns.lending(info.threads.turn), patching.applied(isolation.for_every_run()):
             try:
-                yield Capture(subject, example, rewriter)
+                yield Capture(info, example, rewriter)
             finally:
                 rewriter.restore()
 

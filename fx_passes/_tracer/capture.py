@@ -7,15 +7,15 @@ import torch
 
 from fx_passes._live.places import MISSING, put
 from fx_passes._sandbox.arguments import Example
+from fx_passes._sandbox.code.interrupts import TraceFunction, following
+from fx_passes._sandbox.code.sites import current_site, is_users
 from fx_passes._sandbox.differences import Observation
-from fx_passes._sandbox.interrupts import TraceFunction, following
 from fx_passes._sandbox.model import Flags, ModelInfo
 from fx_passes._sandbox.observation import observe
-from fx_passes._sandbox.randomness import Generators
 from fx_passes._sandbox.runs import Run, sandbox
-from fx_passes._sandbox.sites import current_site, is_users
-from fx_passes._sandbox.snapshot import Change, Snapshot
-from fx_passes._torch_private import inside_autograd_function
+from fx_passes._sandbox.state.randomness import Generators
+from fx_passes._sandbox.state.snapshot import Change, Snapshot
+from fx_passes._torch_private.execution import inside_autograd_function
 from fx_passes._tracer.following.identities import identity_lines
 from fx_passes._tracer.rewriting.functions import Rewriter
 from fx_passes._tracer.values.strategy import Strategy
@@ -27,8 +27,8 @@ _SEEDERS = ("manual_seed", "seed", "set_rng_state")
 class Capture:
     """The model, the example and the strategy of one trace. Each run leaves the model as it found it."""
 
-    def __init__(self, subject: ModelInfo, example: Example, rewriter: Rewriter) -> None:
-        self.subject = subject
+    def __init__(self, info: ModelInfo, example: Example, rewriter: Rewriter) -> None:
+        self.info = info
         self.example = example
         self.rewriter = rewriter
         self.strategy = Strategy()
@@ -36,45 +36,45 @@ class Capture:
 
     def eagerly(self, flags: Flags, state: Snapshot) -> Observation:
         """Observes a plain run. This also fills caches, so that no stand-in ends up in one."""
-        subject, kept = self.subject, list[Change]()
+        info, kept = self.info, list[Change]()
         while True:
-            seeded = subject.seeds
-            with sandbox(subject, state) as effects:
-                with self.watched(run := Run(subject, effects, flags), state):
-                    result = observe(subject.call, self.example, run)
+            seeded = info.seeds
+            with sandbox(info, state) as undo_log:
+                with self.watched(run := Run(info, undo_log, flags), state):
+                    result = observe(info.call, self.example, run)
                 changes = state.changes()
                 self.strategy.assigned |= {(id(change.holder), change.key): change for change in changes}
                 is_settled = not self._keep_initialisation(state, changes, kept)
-            if is_settled and seeded == subject.seeds:
+            if is_settled and seeded == info.seeds:
                 break
-        for code, namespace in subject.usage.users_code():
+        for code, namespace in info.usage.users_code():
             self.strategy.compares_identity |= bool(identity_lines(code, namespace))
-            if code in subject.usage.lines:
+            if code in info.usage.lines:
                 self.rewriter.wants_classes(code, namespace)
         self.rewriter.rewrite(state.seen.values())
         return result
 
     def watched(self, run: Run, state: Snapshot) -> "contextlib.AbstractContextManager[None, bool | None]":
         """Notes which code a plain run goes through."""
-        subject: ModelInfo = self.subject
+        info: ModelInfo = self.info
 
         def on_new(frame: FrameType) -> None:
             code = frame.f_code
             if frame.f_globals is vars(torch.random) and code.co_name in _SEEDERS:
-                subject.seeds = True
+                info.seeds = True
             elif frame.f_globals is vars(torch) and code.co_name == "set_default_dtype":
-                subject.sets_default_dtype = True
+                info.sets_default_dtype = True
             elif is_users(code.co_filename):
-                subject.find_generators(frame, state)
+                info.find_generators(frame, state)
 
         def is_replaced(frame: FrameType) -> bool:
             if run.inside_leaf is not None or inside_autograd_function():
                 return False
-            if frame.f_code not in subject.usage.lines:
-                subject.find_globals(frame, state)
+            if frame.f_code not in info.usage.lines:
+                info.find_globals(frame, state)
             return True
 
-        return subject.usage.watching(on_new, is_replaced)
+        return info.usage.watching(on_new, is_replaced)
 
     def _keep_initialisation(self, state: Snapshot, changes: list[Change], kept: list[Change]) -> bool:
         """Lets a global keep its first value, since what came with that, such as a registration, stays too.
@@ -95,9 +95,9 @@ class Capture:
 
     def line_where(self, change: Change | None, flags: Flags) -> Site:
         """Runs the model line by line, to say where it makes this change or, given None, draws in Python."""
-        state: Snapshot = self.subject.snapshot()
+        state: Snapshot = self.info.snapshot()
         generators: Generators = Generators()
-        sites: list[Site] = [self.subject.site]
+        sites: list[Site] = [self.info.site]
         found: list[Site] = []
 
         def on_event(frame: FrameType, event: str, argument: object) -> TraceFunction | None:
@@ -108,13 +108,13 @@ class Capture:
             sites[0] = current_site(frame.f_back if event == "return" else frame)
             return on_event
 
-        with sandbox(self.subject, state) as effects, following(on_event):
-            observe(self.subject.call, self.example, Run(self.subject, effects, flags))
-        return found[0] if found else self.subject.site
+        with sandbox(self.info, state) as undo_log, following(on_event):
+            observe(self.info.call, self.example, Run(self.info, undo_log, flags))
+        return found[0] if found else self.info.site
 
 
 def _is_first_value(change: Change) -> bool:
     is_unset = any(change.before is unset for unset in (MISSING, None, False))
     return (
-        change.is_global and change.keeper is None and is_unset and not isinstance(change.holder, (list, set))
+        change.is_global and change.owner is None and is_unset and not isinstance(change.holder, (list, set))
     )

@@ -7,7 +7,7 @@ from torch import nn
 
 from fx_passes._sandbox.model import Flags
 from fx_passes._sandbox.runs import sandbox
-from fx_passes._sandbox.snapshot import Snapshot
+from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._tracer.capture import Capture
 from fx_passes._tracer.recorded_run import MismatchError, Recording, record_run
 from fx_passes._tracer.recording.recorder import Recorder
@@ -29,8 +29,8 @@ def drive(
     """
     while True:
         try:
-            with sandbox(capture.subject, state) as effects:
-                recorder = kind(capture.subject, effects, flags, state, capture.rewriter, capture.strategy)
+            with sandbox(capture.info, state) as undo_log:
+                recorder = kind(capture.info, undo_log, flags, state, capture.rewriter, capture.strategy)
                 recording = record_run(capture.example, recorder)
                 if any([reason(capture, recording) for reason in _REASONS]):  # noqa: C419  # each one adapts
                     continue
@@ -48,7 +48,7 @@ def _needs_traced_builtins(capture: Capture, recording: Recording) -> bool:
 
 def _has_new_stateful_hooks(capture: Capture, recording: Recording) -> bool:
     known = capture.strategy.stateful_hooks
-    owners = {id(c.keeper): c.keeper for c in recording.changes if not isinstance(c.keeper, nn.Module | None)}
+    owners = {id(c.owner): c.owner for c in recording.changes if not isinstance(c.owner, nn.Module | None)}
     is_new = not owners.keys() <= known.keys()
     known.update(owners)
     return is_new

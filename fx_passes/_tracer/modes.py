@@ -11,12 +11,12 @@ from torch.fx.proxy import TraceError
 from fx_passes._live.facts import is_number
 from fx_passes._live.places import MISSING, Place, is_plain
 from fx_passes._runtime.traced_module import Modes, TracedModule, Variant, install
-from fx_passes._sandbox.diagnostics import refusal
+from fx_passes._sandbox.code.diagnostics import refusal
 from fx_passes._sandbox.differences import Observation
 from fx_passes._sandbox.model import Flags, ModelInfo
 from fx_passes._sandbox.observation import difference_from, observe
 from fx_passes._sandbox.runs import Run, sandbox
-from fx_passes._sandbox.snapshot import Snapshot
+from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._tracer.building import graph_of, module_for
 from fx_passes._tracer.capture import Capture
 from fx_passes._tracer.recorded_run import MismatchError, Recording, record_next_run
@@ -29,19 +29,19 @@ class ModeTracer:
 
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
-        self.subject: ModelInfo = capture.subject
-        self.state: Snapshot = self.subject.snapshot()
+        self.info: ModelInfo = capture.info
+        self.state: Snapshot = self.info.snapshot()
         self.records: dict[bool | None, Recording] = {}
         self._variants: dict[bool | None, Variant] = {}
         self._modules: dict[bool | None, TracedModule] = {}
         self._lines: dict[bool | None, dict[CodeType, set[int]]] = {}  # that a call in each mode goes through
         self._refusals: dict[bool, str] = {}
-        modules = self.subject.modules.values()
+        modules = self.info.modules.values()
         self._flags: dict[bool | None, Flags] = {
             mode: dict.fromkeys(map(id, modules), mode) for mode in (True, False)
         }
-        self._flags[None] = self.subject.flags()
-        self._overrides_train: bool = self.subject.overrides_train()
+        self._flags[None] = self.info.flags()
+        self._overrides_train: bool = self.info.overrides_train()
 
     def run(self) -> TracedModule:
         if self._overrides_train:
@@ -59,7 +59,7 @@ class ModeTracer:
                         self._check_independent(mode, other)
                         self._check_independent(other, mode)
         exceptions = {
-            mode: {self.subject.paths[key]: flag for key, flag in self._flags[mode].items() if flag != mode}
+            mode: {self.info.paths[key]: flag for key, flag in self._flags[mode].items() if flag != mode}
             for mode in (True, False)
         }
         variants = list(self._variants.values())
@@ -78,11 +78,11 @@ class ModeTracer:
             self._variants.pop(mode, None)
             reason = error if isinstance(error, TraceError) else f"the example raises {error!r}"
             self._refusals[mode] = (
-                f"{self.subject.name} has no graph for {'train' if mode else 'eval'}(): {reason}"
+                f"{self.info.name} has no graph for {'train' if mode else 'eval'}(): {reason}"
             )
 
     def _serves(self, variant: Variant, mode: bool) -> bool:
-        flags, modules = self._flags[mode], self.subject.modules
+        flags, modules = self._flags[mode], self.info.modules
         return all(flags[id(modules[path])] == flag for path, flag in variant.flags.items())
 
     @contextlib.contextmanager
@@ -92,43 +92,43 @@ class ModeTracer:
         if mode is None or not self._overrides_train:
             yield state
             return
-        with sandbox(self.subject, state) as effects:
-            run = Run(self.subject, effects, self._flags[None])
+        with sandbox(self.info, state) as undo_log:
+            run = Run(self.info, undo_log, self._flags[None])
             with self.capture.watched(run, state):
-                run.execute(self.subject.root.train, (mode,), {})
+                run.execute(self.info.root.train, (mode,), {})
             self._flags[mode] = run.flags
-            if effects.wrote or state.changed_tensors():
+            if undo_log.wrote or state.changed_tensors():
                 raise TraceError("the model's own train() changes tensors. Trace it again in that mode.")
             changed = bool(state.changes())
             self.capture.strategy.mode_changes_state |= changed
-            yield self.subject.snapshot() if changed else state
+            yield self.info.snapshot() if changed else state
 
     def _trace(self, mode: bool | None) -> None:
         with self._in_mode(mode) as state:
             expected = self.capture.eagerly(self._flags[mode], state)
-            self._lines[mode] = dict(self.subject.usage.lines)
+            self._lines[mode] = dict(self.info.usage.lines)
             confirm = functools.partial(self._build, mode, state, expected)
             self.records[mode] = repeatable_record(self.capture, self._flags[mode], state, confirm)
 
     def _build(self, mode: bool | None, state: Snapshot, expected: Observation, record: Recording) -> None:
         """Makes the graph of a recording, and holds it against the plain run."""
-        variant = self._variants[mode] = Variant(record.recorder.flags_read, graph_of(self.subject, record))
+        variant = self._variants[mode] = Variant(record.recorder.flags_read, graph_of(self.info, record))
         traced = self._modules[mode] = self._module([variant])
         install(traced, Modes([variant], {}, {}))
         example, flags = self.capture.example, self._flags[mode]
-        if problem := difference_from(expected, traced.forward, example, self.subject, flags, state):
+        if problem := difference_from(expected, traced.forward, example, self.info, flags, state):
             detail = (
                 f"on the example, the graph does not do what the model does: {problem}. "
                 "The model may use state that no tracer can see, such as that of an extension"
             )
-            raise MismatchError(refusal(self.subject.site, detail))
+            raise MismatchError(refusal(self.info.site, detail))
 
     def _module(self, variants: list[Variant]) -> TracedModule:
-        return module_for(self.subject, self.capture.example.signature, [each.graph for each in variants])
+        return module_for(self.info, self.capture.example.signature, [each.graph for each in variants])
 
     def _settings(self) -> dict[bool, dict[Place, object]]:
         """The values that the graphs use, and that the model's own `train` sets differently for each mode."""
-        state, values = self.subject.state, {}
+        state, values = self.info.state, {}
         for mode in {True, False} - self._refusals.keys() if self.capture.strategy.mode_changes_state else ():
             with self._in_mode(mode):
                 values[mode] = {place: state.at(place) for place in state.needed if place.is_models}
@@ -146,17 +146,17 @@ class ModeTracer:
 
     def _check_independent(self, first: bool | None, then: bool | None) -> None:
         """What a call in one mode leaves in the model must not change what the other mode does."""
-        changes = [change for change in self.records[first].changes if change.keeper is None]
+        changes = [change for change in self.records[first].changes if change.owner is None]
         if not changes:
             return
         capture = self.capture
-        with self._in_mode(first) as state, sandbox(self.subject, state) as effects:
-            run = Run(self.subject, effects, self._flags[first])
-            observe(self.subject.call, capture.example, run)
-            with self._in_mode(then, self.subject.snapshot()):
-                self.subject.usage.lines = dict(self._lines[then])
+        with self._in_mode(first) as state, sandbox(self.info, state) as undo_log:
+            run = Run(self.info, undo_log, self._flags[first])
+            observe(self.info.call, capture.example, run)
+            with self._in_mode(then, self.info.snapshot()):
+                self.info.usage.lines = dict(self._lines[then])
                 record = record_next_run(capture, run, self._flags[then])
         if not is_served(self.records[then], record):
             step = steps.first_difference(self.records[then].steps, record.steps)
-            site = self.subject.site if step is None else step.site
+            site = self.info.site if step is None else step.site
             raise refusal(site, f"this depends on {changes[0].label}, which the other mode changes")

@@ -13,12 +13,12 @@ from fx_passes._live.facts import Fact
 from fx_passes._live.places import Place
 from fx_passes._runtime.entry_point import STARS
 from fx_passes._sandbox.arguments import Example
-from fx_passes._sandbox.diagnostics import CAUGHT_EXCEPTION, PASS_IT_IN, Diagnostic, obstacle, refusal
+from fx_passes._sandbox.code.diagnostics import CAUGHT_EXCEPTION, PASS_IT_IN, Diagnostic, obstacle, refusal
+from fx_passes._sandbox.code.sites import site_of_error
 from fx_passes._sandbox.model import Flags
 from fx_passes._sandbox.runs import Run, rewind
-from fx_passes._sandbox.sites import site_of_error
-from fx_passes._sandbox.snapshot import Change
-from fx_passes._torch_private import GLOBAL_HOOKS
+from fx_passes._sandbox.state.snapshot import Change
+from fx_passes._torch_private.modules import GLOBAL_HOOKS
 from fx_passes._tracer.capture import Capture
 from fx_passes._tracer.following.routing import Follower
 from fx_passes._tracer.following.stores import recorded_stores
@@ -44,7 +44,7 @@ class Recording:
 
     def without(self, places: Collection[Place]) -> "Recording":
         """The recording without its stores to these places."""
-        steps = self.recorder.tape.finish(self.steps[-1], {self.stores[place] for place in places})
+        steps = self.recorder.log.finish(self.steps[-1], {self.stores[place] for place in places})
         stores = {place: step for place, step in self.stores.items() if place not in places}
         return dataclasses.replace(self, steps=steps, stores=stores)
 
@@ -58,8 +58,8 @@ class MismatchError(Exception):
 
 
 def record_run(example: Example, recorder: Recorder) -> Recording:
-    tape, subject, follows_state = recorder.tape, recorder.subject, recorder.follows_state
-    inputs = InputUnpacker(recorder, usage=subject.usage if follows_state else None)
+    log, info, follows_state = recorder.log, recorder.info, recorder.follows_state
+    inputs = InputUnpacker(recorder, usage=info.usage if follows_state else None)
     applied = patches.for_recording(recorder)
     follower = Follower(recorder, inputs, patching.originals(applied))
     if follows_state:
@@ -67,13 +67,13 @@ def record_run(example: Example, recorder: Recorder) -> Recording:
         settings.assume_flags(recorder)
         outside.refuse_dates(recorder)
     recorder.state.drop_scratch()
-    subject.threads.changes.clear()
-    with tape.at(subject.site):
+    info.threads.changes.clear()
+    with log.at(info.site):
         args, kwargs = example.as_call(_take_inputs(example, recorder, inputs))
     try:
         with follower.active() if follows_state else contextlib.nullcontext():
             result = _execute(recorder, applied, args, kwargs)
-        with tape.at(subject.site):
+        with log.at(info.site):
             recording = _finish(recorder, inputs, result)
         recording.compared_aliases = follower.identities.is_misled
         return recording
@@ -83,11 +83,11 @@ def record_run(example: Example, recorder: Recorder) -> Recording:
 
 def record_next_run(capture: Capture, earlier: Run, flags: Flags) -> Recording:
     """Records the next call, inside the sandbox of the earlier one, with the same inputs and draws."""
-    subject, effects = capture.subject, earlier.effects
-    rewind(subject, effects, earlier.generators)
-    recorder = Recorder(subject, effects, flags, subject.snapshot(), capture.rewriter, capture.strategy)
+    info, undo_log = capture.info, earlier.undo_log
+    rewind(info, undo_log, earlier.generators)
+    recorder = Recorder(info, undo_log, flags, info.snapshot(), capture.rewriter, capture.strategy)
     recorder.settings = earlier.settings
-    effects.begin_again(capture.example.tensors())
+    undo_log.begin_again(capture.example.tensors())
     try:
         return record_run(capture.example, recorder)
     except MismatchError as mismatch:
@@ -95,15 +95,15 @@ def record_next_run(capture: Capture, earlier: Run, flags: Flags) -> Recording:
 
 
 def _take_inputs(example: Example, recorder: Recorder, inputs: InputUnpacker) -> dict[str, object]:
-    tape, root, strategy = recorder.tape, recorder.subject.root, recorder.strategy
+    log, root, strategy = recorder.log, recorder.info.root, recorder.strategy
     values = example.copy(same_tensor_twice=strategy.compares_identity)
-    steps = [(p.parameter, tape.add("placeholder", p.target, p.default)) for p in example.placeholders()]
+    steps = [(p.parameter, log.add("placeholder", p.target, p.default)) for p in example.placeholders()]
     for parameter, step in steps:
         values[parameter.name] = inputs.adopt(values[parameter.name], step, parameter.kind not in STARS)
     if strategy.compares_identity:
         for (one, first), (other, second) in itertools.combinations(inputs.tensors, 2):
             relation = operator.is_ if one is other else operator.is_not
-            recorder.assumptions.require(tape.lookup(relation, first, second))
+            recorder.assumptions.require(log.lookup(relation, first, second))
     if strategy.mode_changes_state:
         recorder.assume_flag(root, recorder.flags[id(root)])
     return values
@@ -114,38 +114,38 @@ def _execute(
 ) -> object:
     try:
         with patching.applied(applied), Operations(recorder):
-            return recorder.execute(recorder.subject.call, args, kwargs)
+            return recorder.execute(recorder.info.call, args, kwargs)
     except Exception as error:
         refusals = recorder.refusals
         if refusals and refusals[-1].kind != CAUGHT_EXCEPTION:
             raise MismatchError(refusals[0].error()) from None
-        site = site_of_error(error.__traceback__) or recorder.subject.site
+        site = site_of_error(error.__traceback__) or recorder.info.site
         problem = refusal(site, f"this runs eagerly, but with traced sizes it raises {error!r}")
         raise MismatchError(problem) from error
 
 
 def _finish(recorder: Recorder, inputs: InputUnpacker, result: object) -> Recording:
-    tape, known, changes = recorder.tape, recorder.known, recorder.state.changes()
-    builder, end = OutputBuilder(recorder, inputs.steps), len(tape.steps)
+    log, known, changes = recorder.log, recorder.known, recorder.state.changes()
+    builder, end = OutputBuilder(recorder, inputs.steps), len(log.steps)
     inputs.write_back(builder)
     output = builder.build(result)
     stores, left_over = recorded_stores(known, changes, builder, end)
     for pin, site in list(recorder.unused.values()):
-        with tape.at(site):
+        with log.at(site):
             pin()
-    steps = tape.finish(tape.add("output", "output", (output,)))
+    steps = log.finish(log.add("output", "output", (output,)))
     recorder.refusals += _hidden_inputs(recorder, steps)
     return Recording(steps, recorder, changes, stores, left_over, [known.facts()], known.lasting(stores))
 
 
 def _hidden_inputs(recorder: Recorder, steps: list[Step]) -> Iterator[Diagnostic]:
-    site, known = recorder.subject.site, recorder.known
+    site, known = recorder.info.site, recorder.known
     for step in steps:
         if step.op == OUTSIDE:
             yield obstacle(step.site, f"{step.target}, would be read once and for all", PASS_IT_IN)
     if recorder.arrays.has_written_to(a.value for a in known.arrays.values() if a.unexplained):
         yield obstacle(site, "the model writes to a tensor, and reads its memory as a NumPy array")
-    for change in recorder.subject.threads.changes_among(known.facts, known.place_of):
+    for change in recorder.info.threads.changes_among(known.facts, known.place_of):
         yield obstacle(site, f"the model waits for another thread, which sets {change.label}")
     if recorder.follows_state and any(map(facts.users_hooks, GLOBAL_HOOKS.values())):
         yield obstacle(site, "a graph cannot hold a global module hook", "Register it on each module.")

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from fx_passes._live import facts
 from fx_passes._live.facts import Fact, fact_about
 from fx_passes._live.places import Place, is_plain
-from fx_passes._sandbox.diagnostics import AS_LEAF, DRAW_WITH_TORCH, refusal
+from fx_passes._sandbox.code.diagnostics import AS_LEAF, DRAW_WITH_TORCH, refusal
 from fx_passes._sandbox.model import Flags
-from fx_passes._sandbox.randomness import is_generator
-from fx_passes._sandbox.snapshot import Change, Snapshot
+from fx_passes._sandbox.state.randomness import is_generator
+from fx_passes._sandbox.state.snapshot import Change, Snapshot
 from fx_passes._tracer.capture import Capture
 from fx_passes._tracer.driver import drive
 from fx_passes._tracer.recorded_run import Recording, record_next_run
@@ -57,10 +57,10 @@ def _repeatable(capture: Capture, record: Recording) -> Recording:
 def _forbid_new_parameters(record: Recording) -> None:
     """Only a leaf itself may replace a parameter or a layer that it holds."""
     for change in record.left_over:
-        if change.keeper is None:
+        if change.owner is None:
             if isinstance(change.holder, nn.Module) and change.involves(nn.Parameter):
                 raise _UnrepeatableError(change)
-        elif record.recorder.changed_from_outside(change.keeper):
+        elif record.recorder.changed_from_outside(change.owner):
             raise _UnrepeatableError(change)
 
 
@@ -83,7 +83,7 @@ def _for_every_call(capture: Capture, first: Recording) -> Recording:
         raise _UnrepeatableError(blamed)
     step = first_difference(first.steps, second.steps)
     raise refusal(
-        step.site if step else capture.subject.site,
+        step.site if step else capture.info.site,
         "a second call does something else here: a value reaches this line from outside torch, "
         "from another thread, or from state that the model changes",
     )
@@ -109,7 +109,7 @@ def _next_call(capture: Capture, first: Recording, latest: Recording) -> Recordi
 def _to_blame(first: Recording, second: Recording) -> Change | None:
     """The change to name in a refusal: best one of something that the model went on to decide by."""
     decided = {fact.place.label for fact in _differing(first.cases[0], second.cases[0])}
-    own = [change for change in first.changes if change.keeper is None]
+    own = [change for change in first.changes if change.owner is None]
     own.sort(key=lambda change: (change.label not in decided, isinstance(change.before, Tensor)))
     return next(iter(own), None)
 
@@ -162,9 +162,9 @@ def _only_fills_a_cache(first: Recording, lean: Recording, second: Recording) ->
 
     The graph computes that each time. From parameters, that is right only if `train()` drops the cache.
     """
-    subject, cached = first.recorder.subject, _cached_tensors(first, second)
-    may_read_state = subject.overrides_train() and not first.recorder.flags[id(subject.root)]
-    if first.recorder.effects.wrote or (_is_from_tensors(first, cached) and not may_read_state):
+    info, cached = first.recorder.info, _cached_tensors(first, second)
+    may_read_state = info.overrides_train() and not first.recorder.flags[id(info.root)]
+    if first.recorder.undo_log.wrote or (_is_from_tensors(first, cached) and not may_read_state):
         return False
     tensors = {id(tensor) for tensor in cached.values()}
     pairs = [*first.recorder.live_tensors(), *second.recorder.live_tensors()]
@@ -185,7 +185,7 @@ def _is_from_tensors(first: Recording, cached: dict[Step, Tensor]) -> bool:
 
 
 def _is_constant(record: Recording, step: Step) -> bool:
-    return step.op == "get_attr" and step.target in record.recorder.subject.constants.values
+    return step.op == "get_attr" and step.target in record.recorder.info.constants.values
 
 
 def _with_both_cases(first: Recording, lean: Recording, second: Recording) -> Recording:

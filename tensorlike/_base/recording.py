@@ -20,7 +20,7 @@ from tensorlike._base.torch_private import has_no_node_yet, is_intercepted, is_s
 _Arguments = ParamSpec("_Arguments")
 
 
-class Recorder(Protocol):
+class GuardRecorder(Protocol):
     """A tracer, as guards see it."""
 
     @property
@@ -108,7 +108,7 @@ def _leaving_attributes_unread(value: object) -> object:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.recorder: Recorder | None = None
+        self.recorder: GuardRecorder | None = None
         self.real_tensors: RealTensors | None = None
 
 
@@ -116,7 +116,7 @@ _thread = _Thread()
 
 
 @contextmanager
-def recording(recorder: Recorder | None) -> Iterator[None]:
+def recording(recorder: GuardRecorder | None) -> Iterator[None]:
     """Sends this thread's guards on real tensors to `recorder`; None makes them check again."""
     outer, _thread.recorder = _thread.recorder, recorder
     try:
@@ -147,7 +147,7 @@ def detouring() -> Iterator[None]:
         slow_path_reasons.pop()
 
 
-def recorder_for(*values: object) -> Recorder | None:
+def recorder_for(*values: object) -> GuardRecorder | None:
     """The tracer that should record a guard on these values; None if the guard should run now."""
     if is_dynamo_compiling():
         return None
@@ -180,7 +180,7 @@ def is_tracing() -> bool:
     return not is_dynamo_compiling() and (_thread.recorder is not None or is_stock_tracing())
 
 
-def stored_origin(recorder: Recorder, origin: StoredOrigin) -> StoredOrigin:
+def stored_origin(recorder: GuardRecorder, origin: StoredOrigin) -> StoredOrigin:
     """`origin` as a node holds it, with the running submodule."""
     full = Origin.of(origin)
     warn_if_frozen(full.message, full)

@@ -7,12 +7,12 @@ from torch.fx import Proxy
 
 from tensorlike import _nodes
 from tensorlike._base.origin import Origin
-from tensorlike._base.recording import ProxyRecorder, Recorder, is_tracing, recorder_for
+from tensorlike._base.recording import GuardRecorder, ProxyRecorder, is_tracing, recorder_for
 from tensorlike._base.torch_private import inline_only
 from tensorlike._base.types import Sizes
 from tensorlike._match.matcher import Scope, size_in, with_sizes
 from tensorlike._match.patterns import Leaf, Pattern, flatten
-from tensorlike._nodes.targets import Clause, bound_size
+from tensorlike._nodes.targets import StoredClause, bound_size
 from tensorlike._proxies.predictions import attach, learn, learn_sizes
 from tensorlike._spec.spec import parsed_spec
 
@@ -20,7 +20,7 @@ from tensorlike._spec.spec import parsed_spec
 class _Trace(NamedTuple):
     """The chain of `match` nodes that the guards so far have recorded."""
 
-    recorder: Recorder
+    recorder: GuardRecorder
     scope: Scope  # what stands for the result of the last node
     known: dict[str, object]  # stand-ins for the names
 
@@ -75,7 +75,7 @@ class Bindings:
             self.match_clauses(values, tuple([(leaf.pattern, *leaf.origin) for leaf in leaves]), sizes)
 
     def match_clauses(
-        self, values: tuple[object, ...], clauses: tuple[Clause, ...], sizes: Mapping[str, object]
+        self, values: tuple[object, ...], clauses: tuple[StoredClause, ...], sizes: Mapping[str, object]
     ) -> None:
         """Checks or records what a `match` node with these arguments would."""
         trace = self._running_trace(values)

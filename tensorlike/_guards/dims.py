@@ -15,7 +15,7 @@ from tensorlike._base.origin import caller
 from tensorlike._base.stored import stored_in
 from tensorlike._base.torch_private import inline_only
 from tensorlike._guards.bindings import Bindings
-from tensorlike._match.fast import Entry, generate, remembered
+from tensorlike._match.fast import FastCheck, generate, remembered
 from tensorlike._match.matcher import Scope
 from tensorlike._match.patterns import Leaf
 from tensorlike._spec.spec import ShapeLike, Spec, parsed_spec, required, spec_parts
@@ -37,7 +37,7 @@ def _fast_check(spec: "Spec | ShapeLike") -> Callable[..., Scope | None]:
     text, sizes = spec_parts(spec)
     if sizes or (isinstance(spec, tuple) and any(isinstance(size, Tensor) for size in spec)):
         raise TypeError("traced sizes must stay out of the cache")
-    entry = Entry("x", parsed_spec(text), who="who")
+    entry = FastCheck("x", parsed_spec(text), who="who")
     return generate(("scope", "x", "who"), [entry], scoped=True, binds=True)
 
 

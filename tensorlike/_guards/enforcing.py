@@ -12,7 +12,7 @@ from tensorlike._base.level import OFF, current_level, slow_path_reasons
 from tensorlike._base.origin import caller
 from tensorlike._base.recording import recorder_for
 from tensorlike._guards.bindings import Bindings
-from tensorlike._match.fast import Entry, generate
+from tensorlike._match.fast import FastCheck, generate
 from tensorlike._match.patterns import Leaf
 from tensorlike._spec.spec import ParsedSpec, ShapeLike, Spec, parsed_spec, spec_parts
 from tensorlike._spec.tensor_bounds import as_option, is_mutable, varies
@@ -63,7 +63,7 @@ def _is_traced(option: object) -> bool:
 @functools.lru_cache(maxsize=1024)
 def fast_spec(text: str, count: int = 1) -> Callable[..., object]:
     """The fast path that holds `count` values against a Spec's text."""
-    entries = [Entry(f"v{index}", parsed_spec(text)) for index in range(count)]
+    entries = [FastCheck(f"v{index}", parsed_spec(text)) for index in range(count)]
     return generate([entry.value for entry in entries], entries)
 
 
@@ -77,7 +77,7 @@ def _fast_options(**options: object) -> Callable[..., object]:
 def fast_shape(shape: ShapeLike) -> Callable[..., object]:
     """The fast path for a shape. It takes the value and `shape` itself."""
     if isinstance(shape, str):
-        return generate(("x", "shape"), [Entry("x", parsed_spec(str(Spec(shape))))])
+        return generate(("x", "shape"), [FastCheck("x", parsed_spec(str(Spec(shape))))])
     if not isinstance(shape, tuple) or _is_traced(shape):
         raise TypeError("traced sizes must stay out of the cache")
     # Sizes vary without end, as sequence lengths do, so the code reads them from the tuple.
@@ -89,4 +89,4 @@ def _fast_sizes(form: tuple[Any, ...]) -> Callable[..., object]:
     """`fast_shape` for a tuple that has `int` in place of each size."""
     givens = {f"{{{index}}}": f"shape[{index}]" for index, size in enumerate(form) if size is int}
     axes = [f"{{{index}}}" if size is int else size for index, size in enumerate(form)]
-    return generate(("x", "shape"), [Entry("x", parsed_spec(str(Spec(axes))))], givens=givens)
+    return generate(("x", "shape"), [FastCheck("x", parsed_spec(str(Spec(axes))))], givens=givens)

@@ -25,7 +25,7 @@ _Key = TypeVar("_Key")
 _Verdict = TypeVar("_Verdict")
 
 
-class Entry(NamedTuple):
+class FastCheck(NamedTuple):
     """One value to check. `value` and `who` are code, so they must never hold a user's text."""
 
     value: str
@@ -58,7 +58,7 @@ def remembered(
 @overload
 def generate(
     parameters: Sequence[str],
-    entries: Sequence[Entry],
+    entries: Sequence[FastCheck],
     *,
     scoped: bool = ...,
     binds: Literal[True],
@@ -68,7 +68,7 @@ def generate(
 @overload
 def generate(
     parameters: Sequence[str],
-    entries: Sequence[Entry],
+    entries: Sequence[FastCheck],
     *,
     scoped: bool = ...,
     givens: Mapping[str, str] | None = ...,
@@ -76,7 +76,7 @@ def generate(
 ) -> Callable[..., bool | None]: ...
 def generate(
     parameters: Sequence[str],
-    entries: Sequence[Entry],
+    entries: Sequence[FastCheck],
     *,
     scoped: bool = False,
     binds: bool = False,
@@ -146,7 +146,7 @@ class _Writer(CodeWriter):
             self.line(f"scope[{self.constant(name)}] = ({variable}, None, None, None)")
         self._bound.add(name)
 
-    def check(self, entry: Entry) -> None:
+    def check(self, entry: FastCheck) -> None:
         value = entry.value
         if not value.isidentifier():
             self.line(f"v = {value}")
@@ -157,7 +157,7 @@ class _Writer(CodeWriter):
         else:
             self._check_tensor(value, entry)
 
-    def _check_tensor(self, value: str, entry: Entry) -> None:
+    def _check_tensor(self, value: str, entry: FastCheck) -> None:
         spec = entry.spec
         foreign = f"type({value}) is not Tensor and type({value}) is not Parameter"
         if spec.library == "torch":

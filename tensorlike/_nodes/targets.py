@@ -30,7 +30,7 @@ from tensorlike._base.torch_private import (
 )
 from tensorlike._base.types import Sizes
 from tensorlike._match.aten import keep_in_graph, keep_inputs_alike
-from tensorlike._match.fast import Entry, generate, never
+from tensorlike._match.fast import FastCheck, generate, never
 from tensorlike._match.matcher import Scope, match_value, size_in, static_message, value_text, with_sizes
 from tensorlike._match.pattern_matcher import match_pattern
 from tensorlike._match.patterns import Pattern
@@ -41,7 +41,9 @@ from tensorlike._spec.spec import ParsedSpec, parsed_spec
 from tensorlike._spec.tensor_bounds import outside, varies
 from tensorlike._trees.memory import Labelled, alias_problem, outside_compilers, why_not_mutable
 
-Clause: TypeAlias = tuple[Pattern, Unpack[tuple[str | int | None, ...]]]  # a pattern and a stored origin
+StoredClause: TypeAlias = tuple[
+    Pattern, Unpack[tuple[str | int | None, ...]]
+]  # a pattern and a stored origin
 
 TENSOR, NOT_NONE = "tensor", "not None"
 _REAL_NAMES = "_tensorlike_real_names"
@@ -56,20 +58,20 @@ _NO_CONDITIONS: tuple[type[object], ...] = (
 )
 
 
-def read_clause(clause: Clause) -> tuple[Pattern, Origin]:
+def read_clause(clause: StoredClause) -> tuple[Pattern, Origin]:
     parts: Any = clause  # pyre cannot index a tuple with a variadic part
     return parts[0], Origin.of(parts[1:])
 
 
 @functools.lru_cache(maxsize=4096)
 def _fast_match(
-    clauses: tuple[Clause, ...], scoped: bool, given: tuple[str, ...], assumed: bool
+    clauses: tuple[StoredClause, ...], scoped: bool, given: tuple[str, ...], assumed: bool
 ) -> Callable[..., Scope | None]:
     entries = []
     for index, (pattern, origin) in enumerate(map(read_clause, clauses)):
         if not isinstance(pattern, str):
             return never
-        entries.append(Entry(f"v{index}", parsed_spec(pattern), origin.label))
+        entries.append(FastCheck(f"v{index}", parsed_spec(pattern), origin.label))
     givens = {name: f"g{index}" for index, name in enumerate(given)}
     parameters = ["scope", *(entry.value for entry in entries), *givens.values()]
     return generate(parameters, entries, scoped=scoped, binds=True, givens=givens, assumed=assumed)
@@ -79,7 +81,7 @@ def _fast_match(
 @NodeTarget("varies")
 def match(
     values: tuple[object, ...],
-    clauses: tuple[Clause, ...],
+    clauses: tuple[StoredClause, ...],
     scope: Scope | None = None,
     sizes: Mapping[str, object] | None = None,
     assumed: bool = False,
@@ -111,7 +113,9 @@ def match(
     return cast(Scope, traced)
 
 
-def _match_all(values: tuple[object, ...], clauses: tuple[Clause, ...], scope: Scope, assumed: bool) -> Scope:
+def _match_all(
+    values: tuple[object, ...], clauses: tuple[StoredClause, ...], scope: Scope, assumed: bool
+) -> Scope:
     for value, clause in zip(values, clauses, strict=True):
         pattern, origin = read_clause(clause)
         scope = match_pattern(value, pattern, scope, origin, assumed)
@@ -119,7 +123,10 @@ def _match_all(values: tuple[object, ...], clauses: tuple[Clause, ...], scope: S
 
 
 def _real_names(
-    values: tuple[object, ...], clauses: tuple[Clause, ...], scope: object, sizes: Mapping[str, object] | None
+    values: tuple[object, ...],
+    clauses: tuple[StoredClause, ...],
+    scope: object,
+    sizes: Mapping[str, object] | None,
 ) -> Scope:
     """The names that buffers bind before any traced value has, which the model may use as plain ints."""
     known: Scope = vars(scope).get(_REAL_NAMES, {}) if isinstance(scope, Proxy) else {}

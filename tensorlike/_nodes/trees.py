@@ -17,7 +17,7 @@ from tensorlike._base.recording import is_tracing, recorder_for
 from tensorlike._base.stored import stored_in
 from tensorlike._base.targets import NodeTarget, recorded
 from tensorlike._base.types import Size
-from tensorlike._match.fast import Entry, generate
+from tensorlike._match.fast import FastCheck, generate
 from tensorlike._nodes.targets import match
 from tensorlike._spec.spec import parsed_spec
 from tensorlike._trees.layout import layout_of, tensors_of
@@ -82,5 +82,5 @@ def all_finite(tree: object, optional: bool, origin: StoredOrigin, assumed: bool
 
 
 _is_finite: Callable[[object], object] = generate(
-    ("x",), [Entry("x", parsed_spec("[...] finite"))], assumed=True
+    ("x",), [FastCheck("x", parsed_spec("[...] finite"))], assumed=True
 )

@@ -13,7 +13,7 @@ from tensorlike._base.origin import Origin, caller
 from tensorlike._base.recording import is_tracing, recorder_for
 from tensorlike._base.torch_private import is_recording_operators
 from tensorlike._guards.bindings import Bindings
-from tensorlike._match.fast import Entry, generate
+from tensorlike._match.fast import FastCheck, generate
 from tensorlike._match.patterns import Leaf
 from tensorlike._nodes.targets import require
 from tensorlike._schemas.coercion import Casts, casts_of, coerce
@@ -127,7 +127,7 @@ class Validator:
     def _generate_fast(self, values: list[object]) -> object:
         """Generates `_fast` on first use, so that a schema that is only saved or traced costs nothing."""
         checks = [
-            Entry(f"values[{index}]", stated)
+            FastCheck(f"values[{index}]", stated)
             for index, entry in zip(self._order, self._tensors, strict=True)
             for stated in _fewest_specs(entry)
         ]

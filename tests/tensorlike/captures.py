@@ -1,7 +1,5 @@
 """The ways to run and save a model that guards have to survive."""
 
-import pickle
-
 import torch
 
 import fx_passes
@@ -17,7 +15,3 @@ def captured(how, model, example):
         compiled = torch.compile(model, backend="eager", fullgraph=True)
         return compiled, torch._dynamo.exc.TorchDynamoException
     return (torch.fx.symbolic_trace(model) if how == "stock" else fx_passes.trace(model, example)), GuardError
-
-
-def reloaded(value):
-    return pickle.loads(pickle.dumps(value))

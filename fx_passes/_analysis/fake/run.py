@@ -16,7 +16,7 @@ from fx_passes._analysis.sizes.algebra import Basic, Expr, Symbol
 from fx_passes._analysis.sizes.expressions import PYTHON, Condition, InexpressibleError, Size, fold, plain
 from fx_passes._analysis.sizes.facts import SomeFloat, mapped
 from fx_passes._analysis.sizes.torch_private import FakeContext
-from fx_passes._torch_private import EagerDispatchMode
+from fx_passes._torch_private.execution import EagerDispatchMode
 
 Example: TypeAlias = tuple[tuple[Symbol, int], ...]  # a size for each symbol
 # Nests `(field names, parts)` as a result does. A tensor is its index among the outputs, and None is unknown.

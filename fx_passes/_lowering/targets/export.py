@@ -15,7 +15,7 @@ from fx_passes._lowering.regions import stretch_of_regions
 from fx_passes._lowering.reloadable import close_regions
 from fx_passes._lowering.targets.compiler import SCRIPTABLE, CompilerTarget
 from fx_passes._lowering.targets.number_types import BITWISE, BOOL, FLOAT, function_of, is_math
-from fx_passes._torch_private import ASSERT_SCALAR, ASSERT_TENSOR
+from fx_passes._torch_private.execution import ASSERT_SCALAR, ASSERT_TENSOR
 from tensorlike._internal import assert_metadata, is_dynamic, stored_in
 
 _ARITHMETIC = "fx_passes._lowering.export_arithmetic"  # a stored path

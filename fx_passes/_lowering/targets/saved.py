@@ -12,7 +12,7 @@ from fx_passes._live.module import follower_of
 from fx_passes._lowering.targets.fx import FxTarget
 from fx_passes._lowering.targets.script import source
 from fx_passes._runtime.graph_data import NodeData, from_data, to_data
-from fx_passes._torch_private import GRAPH
+from fx_passes._torch_private.graphs import GRAPH
 from tensorlike._internal import stored_in
 
 

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from fx_passes._live import facts
 from fx_passes._live.places import ATTRIBUTE, MISSING, STORAGE, Place, child, is_plain, put
-from fx_passes._sandbox import bytecode
-from fx_passes._sandbox.objects import class_attribute, has_dict, own_attribute, scratch_of
+from fx_passes._sandbox.code import bytecode
+from fx_passes._sandbox.code.sites import is_only_shown, is_users
+from fx_passes._sandbox.code.usage import ANY_USE, Use, use_of_attribute
 from fx_passes._sandbox.runs import thread
-from fx_passes._sandbox.sites import is_only_shown, is_users
-from fx_passes._sandbox.structures import READS_ALL, mapped
-from fx_passes._sandbox.undo_log import CallEffects
-from fx_passes._sandbox.usage import ANY_USE, Use, use_of_attribute
-from fx_passes._torch_private import HOOK_TABLES, MEMBER_TABLES, MODULE_MACHINERY
+from fx_passes._sandbox.state.objects import class_attribute, has_dict, own_attribute, scratch_of
+from fx_passes._sandbox.state.structures import READS_ALL, mapped
+from fx_passes._sandbox.state.undo_log import CallEffects
+from fx_passes._torch_private.modules import HOOK_TABLES, MEMBER_TABLES, MODULE_MACHINERY
 from fx_passes._tracer.following.reads import Reads
 from fx_passes._tracer.following.tensor_attributes import TORCHS_NAMES
 from fx_passes._tracer.recording.recorder import Recorder
@@ -178,7 +178,7 @@ class StateAttributes:
             and not isinstance(value, nn.Parameter)
         ):
             holder = known.read(place._replace(steps=place.steps[:-1], label=place.label.rpartition(".")[0]))
-            step = known.tape.call(getattr, holder, name, role=Role.LOOKUP)
+            step = known.log.call(getattr, holder, name, role=Role.LOOKUP)
             return InputUnpacker(known.recorder, CallEffects()).adopt(
                 mapped(value, lambda leaf: leaf, {}), step
             )

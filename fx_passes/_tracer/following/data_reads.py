@@ -20,10 +20,10 @@ from torch import Tensor, nn
 from fx_passes._live import facts
 from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, Place, is_plain
 from fx_passes._live.state import Tie
-from fx_passes._sandbox.objects import behind, can_be_patched, has_dict, items_of, users_classes
-from fx_passes._sandbox.randomness import is_generator
-from fx_passes._sandbox.structures import tuple_like
-from fx_passes._sandbox.usage import ANY_USE, Use
+from fx_passes._sandbox.code.usage import ANY_USE, Use
+from fx_passes._sandbox.state.objects import behind, can_be_patched, has_dict, items_of, users_classes
+from fx_passes._sandbox.state.randomness import is_generator
+from fx_passes._sandbox.state.structures import tuple_like
 from fx_passes._tracer.following.planting import Planting
 from fx_passes._tracer.recording import outside
 from fx_passes._tracer.values.known import Known
@@ -102,7 +102,7 @@ class DataReads(Planting):
 
     def _object(self, place: Place, value: object, use: Use) -> None:
         known, kind = self.known, type(value)
-        if outside.may_be_read_back(value, use, known.subject.usage.names):
+        if outside.may_be_read_back(value, use, known.info.usage.names):
             known.refuse_state(place, value)
         if isinstance(value, (weakref.ref, contextvars.ContextVar)):
             target = value() if isinstance(value, weakref.ref) else self._context.get(value, MISSING)
@@ -141,13 +141,13 @@ class DataReads(Planting):
         elif isinstance(value, (list, collections.deque)):
             self._list(place, value, use)
         elif kind is types.SimpleNamespace or kind is threading.local:
-            self._namespace(place, value, use, self.known.subject.usage.is_dynamic)
+            self._namespace(place, value, use, self.known.info.usage.is_dynamic)
         if can_be_patched(kind) and kind is not threading.local:
             self._watch_attributes(kind)
             self.follow_class(kind)
 
     def _names(self, attributes: Iterable[str], use: Use, may_be_any: bool) -> list[str]:
-        usage = self.known.subject.usage
+        usage = self.known.info.usage
         if (name := _attribute_in(use)) is not None and name != "__dict__":
             return [name]
         is_any = may_be_any and usage.is_dynamic

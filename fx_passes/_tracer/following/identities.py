@@ -13,11 +13,11 @@ from types import CodeType, FrameType
 from torch import Tensor, nn
 
 from fx_passes._live.places import MISSING
-from fx_passes._sandbox import bytecode
-from fx_passes._sandbox.interrupts import TraceFunction
-from fx_passes._sandbox.objects import own_attribute
-from fx_passes._sandbox.sites import is_users
-from fx_passes._sandbox.usage import Usage
+from fx_passes._sandbox.code import bytecode
+from fx_passes._sandbox.code.interrupts import TraceFunction
+from fx_passes._sandbox.code.sites import is_users
+from fx_passes._sandbox.code.usage import Usage
+from fx_passes._sandbox.state.objects import own_attribute
 from fx_passes._tracer.recording.patching import Patch, while_recording
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.scalars import is_really
@@ -143,7 +143,7 @@ class Identities:
 
     def _meet_variables(self, frame: FrameType) -> None:
         variables = frame.f_locals
-        with self._recorder.tape.at(self._site or Site.of_frame(frame)):
+        with self._recorder.log.at(self._site or Site.of_frame(frame)):
             for value in [
                 *map(variables.get, sorted(self._line.variables)),
                 *self._line.in_globals(frame.f_globals),
@@ -152,7 +152,7 @@ class Identities:
 
     def saw(self, value: object) -> None:
         """Takes each result of an operation, and each attribute that is read."""
-        if self._site is not None and self._recorder.tape.site() == self._site:
+        if self._site is not None and self._recorder.log.site() == self._site:
             self._reach(value)
 
     def _reach(self, value: object) -> None:
@@ -174,15 +174,15 @@ class Identities:
 
     def _tell_apart(self, tensor: Tensor, others: list[Tensor]) -> None:
         recorder = self._recorder
-        tape, require = recorder.tape, recorder.assumptions.require
+        log, require = recorder.log, recorder.assumptions.require
         self.is_misled |= any(recorder.original_of(tensor) is recorder.original_of(each) for each in others)
         steps = list(map(recorder.step_of, others))
         if len(steps) > _MOST_PAIRS:
-            distinct = tape.lookup(len, tape.lookup(set, [*steps, recorder.step_of(tensor)]))
+            distinct = log.lookup(len, log.lookup(set, [*steps, recorder.step_of(tensor)]))
             recorder.assumptions.equal(distinct, len(steps) + 1)
             return
         for step in steps:
-            require(tape.lookup(operator.is_not, step, recorder.step_of(tensor)))
+            require(log.lookup(operator.is_not, step, recorder.step_of(tensor)))
 
 
 def _may_be_one(value: object, other: object) -> bool:

@@ -6,8 +6,8 @@ import types
 from collections.abc import Iterator
 
 from fx_passes._live.places import Place, child, is_plain, put
-from fx_passes._sandbox.sites import shows_only
-from fx_passes._sandbox.usage import ANY_USE, Use
+from fx_passes._sandbox.code.sites import shows_only
+from fx_passes._sandbox.code.usage import ANY_USE, Use
 from fx_passes._tracer.values.known import Known
 from tensorlike._internal import Site
 
@@ -46,13 +46,13 @@ class Planting(abc.ABC):
             self._planted.append((place, holder, how, key, value, replacement))
 
     def _only_shows(self) -> bool:
-        return self._ahead is not None and shows_only(self._ahead, self.known.tape.site().line)
+        return self._ahead is not None and shows_only(self._ahead, self.known.log.site().line)
 
     @contextlib.contextmanager
     def _ahead_of(self, code: types.CodeType, site: Site) -> Iterator[None]:
         outer, self._ahead = self._ahead, code
         try:
-            with self.known.tape.at(site):
+            with self.known.log.at(site):
                 yield
         finally:
             self._ahead = outer

@@ -19,10 +19,10 @@ from torch.distributions import Transform
 
 from fx_passes._live import facts
 from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, TARGET, Place, child, is_plain
-from fx_passes._sandbox.diagnostics import PASS_IT_IN
-from fx_passes._sandbox.objects import is_record, users_classes
-from fx_passes._sandbox.sites import is_installed, is_users_module
-from fx_passes._sandbox.usage import ANY_USE, Use, asked_in
+from fx_passes._sandbox.code.diagnostics import PASS_IT_IN
+from fx_passes._sandbox.code.sites import is_installed, is_users_module
+from fx_passes._sandbox.code.usage import ANY_USE, Use, asked_in
+from fx_passes._sandbox.state.objects import is_record, users_classes
 from fx_passes._tracer.following.data_reads import DataReads
 from fx_passes._tracer.recording import outside
 from fx_passes._tracer.rewriting.functions import Rewriter, functions_of, nested
@@ -48,11 +48,11 @@ class Reads(DataReads):
         self._visited: dict[int, object] = {}
 
     def start(self) -> None:
-        subject = self.known.subject
-        for place, value in subject.starting_points():
+        info = self.known.info
+        for place, value in info.starting_points():
             self.follow(place, value)
-        self._function(subject.function)
-        usage = subject.usage
+        self._function(info.function)
+        usage = info.usage
         for code in [code for code in usage.lines if not self.known.recorder.strategy.is_stateful_hook(code)]:
             for namespace in usage.globals_of(code):
                 self._globals_of(code, namespace)
@@ -61,7 +61,7 @@ class Reads(DataReads):
         self._find_the_rest()
 
     def _globals_of(self, code: types.CodeType, namespace: dict[str, object]) -> None:
-        for name, is_global, use, site in self.known.subject.usage.accesses(code):
+        for name, is_global, use, site in self.known.info.usage.accesses(code):
             if is_global and (name in namespace or use.is_assignment):
                 with self._ahead_of(code, site):
                     self._global(namespace, name, use)
@@ -72,7 +72,7 @@ class Reads(DataReads):
 
     def _find_the_rest(self) -> None:
         """Follows the closures and classes that the model reaches by a way that we do not see."""
-        usage, seen = self.known.subject.usage, list(self.known.snapshot.seen.values())
+        usage, seen = self.known.info.usage, list(self.known.snapshot.seen.values())
         functions, is_hook = list(filter(_is_function, seen)), self.known.recorder.strategy.is_stateful_hook
         reached = set(map(self._rewriter.original_of, functions))
         made = {inner for code in usage.executed for inner in nested(code) if inner is not code}
@@ -87,7 +87,7 @@ class Reads(DataReads):
                 self._watch_attributes(kind)
 
     def _has_run(self, value: object) -> bool:
-        lines = self.known.subject.usage.lines
+        lines = self.known.info.usage.lines
         return _is_function(value) and (value.__code__ in lines or self._rewriter.original_of(value) in lines)
 
     def _code(self, place: Place, value: object, use: Use) -> bool:
@@ -121,7 +121,7 @@ class Reads(DataReads):
 
     def _absent(self, value: type[object] | types.ModuleType | types.FunctionType, use: Use) -> None:
         """Assumes that a class, a module or a function goes on lacking the names that `getattr` may ask."""
-        asked = () if use.steps else self.known.subject.usage.asked
+        asked = () if use.steps else self.known.info.usage.asked
         if asked and _is_users_own(value):
             root = self.known.outside(value, value.__name__)
             for name in sorted(name for name in asked if not hasattr(value, name)):
@@ -157,7 +157,7 @@ class Reads(DataReads):
 
     def _follow_members(self, kind: type[object]) -> Iterator[str]:
         """Gives the names of those that the run may use."""
-        root, mentioned = self.known.outside(kind, kind.__name__), self.known.subject.usage.names
+        root, mentioned = self.known.outside(kind, kind.__name__), self.known.info.usage.names
         for name, value in list(vars(kind).items()):
             if hasattr(type(value), "__get__"):
                 if not hasattr(value, "is_hook") and self._function(value):
@@ -175,7 +175,7 @@ class Reads(DataReads):
             for code in (
                 {*nested(function.__code__), *nested(self._rewriter.original_of(function))} if cells else ()
             ):
-                for name, is_global, use, site in self.known.subject.usage.accesses(code):
+                for name, is_global, use, site in self.known.info.usage.accesses(code):
                     if not is_global and name in cells and name != "__class__":
                         with self._ahead_of(code, site):
                             place = self.known.outside(cells[name], name).target()
@@ -183,7 +183,7 @@ class Reads(DataReads):
             defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
             if defaults and _is_users_own(function):
                 root = self.known.outside(function, function.__name__)
-                with self.known.tape.at(Site()):  # nobody thinks of these as decisions
+                with self.known.log.at(Site()):  # nobody thinks of these as decisions
                     for name in ("__defaults__", "__kwdefaults__"):
                         self.known.assume(root.attribute(name), facts.IS, getattr(function, name))
             with self._replacing(False):

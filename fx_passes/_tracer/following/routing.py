@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fx_passes._live.places import Place
 from fx_passes._live.state import module_place
-from fx_passes._sandbox.interrupts import following
+from fx_passes._sandbox.code.interrupts import following
 from fx_passes._sandbox.turns import turns
 from fx_passes._tracer.following.attributes import Hooks, StateAttributes
 from fx_passes._tracer.following.identities import Identities
@@ -22,12 +22,12 @@ from fx_passes._tracer.values.structures import InputUnpacker
 class Follower:
     """Follows the Python values of one run. `twins` maps the id of each patched function to its patch."""
 
-    def __init__(self, recorder: Recorder, intake: InputUnpacker, twins: dict[int, object]) -> None:
+    def __init__(self, recorder: Recorder, inputs: InputUnpacker, twins: dict[int, object]) -> None:
         self._recorder = recorder
-        self._intake = intake
+        self._inputs = inputs
         self._hooks = Hooks(recorder, self)
         self.reads = Reads(recorder.known, recorder.rewriter, self._hooks.watch, twins)
-        self.identities = Identities(recorder, recorder.subject.usage)
+        self.identities = Identities(recorder, recorder.info.usage)
         self._state = StateAttributes(recorder.known, self.reads)
         self._tensors = TensorAttributes(recorder)
 
@@ -37,10 +37,10 @@ class Follower:
         recorder.follower = self
         try:
             self._hooks.watch(Tensor)
-            for tensor, _ in self._intake.tensors:
+            for tensor, _ in self._inputs.tensors:
                 self._hooks.watch(type(tensor))
             self._watch_records()
-            with recorder.tape.at(recorder.subject.site):
+            with recorder.log.at(recorder.info.site):
                 self.reads.start()
             lines = following(self.identities.on_event) if self.identities else contextlib.nullcontext()
             with turns.lending(self.reads.lifted), lines:
@@ -50,7 +50,7 @@ class Follower:
             self.reads.uproot()
 
     def _watch_records(self) -> None:
-        for record in self._intake.records.values():
+        for record in self._inputs.records.values():
             if type(record.value) is not types.SimpleNamespace:
                 self._hooks.watch(type(record.value))
 
@@ -64,7 +64,7 @@ class Follower:
         self.identities.saw(value)
 
     def passed_on(self, value: object) -> None:
-        self._intake.read_whole(value)
+        self._inputs.read_whole(value)
 
     def read_attribute(
         self, holder: object, name: str, read: Callable[[object, str], object], frame: types.FrameType
@@ -74,14 +74,14 @@ class Follower:
         if recorder.paused:
             known = recorder.known
             if place is not None and recorder.runs_users_code and known.is_assigned(place.attribute(name)):
-                known.shown.setdefault(place.attribute(name), (len(known.tape.steps), recorder.site()))
+                known.shown.setdefault(place.attribute(name), (len(known.log.steps), recorder.site()))
             return read(holder, name)
         if place is None and recorder.is_models(holder) and not is_really(holder, Tensor):
             place = self._meet(holder)
         if place is not None:
             value = self._state.read(holder, place, name, read, frame)
-        elif id(holder) in self._intake.records:
-            value = self._intake.read(holder, name, read)
+        elif id(holder) in self._inputs.records:
+            value = self._inputs.read(holder, name, read)
             self._watch_records()
         elif is_really(holder, Tensor):
             value = self._tensors.read(holder, name, read, frame)
@@ -93,7 +93,7 @@ class Follower:
     def _meet(self, holder: object) -> Place | None:
         """Follows an object that the model has come to by a way that we did not see."""
         known = self._recorder.known
-        path = known.subject.paths.get(id(holder))
+        path = known.info.paths.get(id(holder))
         self.reads.follow(
             known.outside(holder, type(holder).__name__) if path is None else module_place(path), holder
         )
@@ -105,7 +105,7 @@ class Follower:
             self._state.wrote(holder, place, name)
             if isinstance(holder, nn.Module):
                 recorder.altered.add(id(holder))
-        elif id(holder) in self._intake.records:
-            self._intake.wrote(holder, name)
+        elif id(holder) in self._inputs.records:
+            self._inputs.wrote(holder, name)
         elif isinstance(holder, Tensor) and recorder.bound_step(holder) is not None:
             self._tensors.wrote(holder, name)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from fx_passes._live import nodes
 from fx_passes._live.places import MISSING, TARGET, Place, is_plain
-from fx_passes._sandbox.snapshot import WHOLE, Change
-from fx_passes._torch_private import BUFFERS, MEMBER_TABLES, UNSAVED_BUFFERS
+from fx_passes._sandbox.state.snapshot import WHOLE, Change
+from fx_passes._torch_private.modules import BUFFERS, MEMBER_TABLES, UNSAVED_BUFFERS
 from fx_passes._tracer.values.authors import UNKEYED, changed_place, held, slot_of
 from fx_passes._tracer.values.known import Known
 from fx_passes._tracer.values.scalars import is_traced
@@ -33,57 +33,59 @@ class _Store(NamedTuple):
 
 def recorded_stores(known: Known, changes: list[Change], builder: OutputBuilder, end: int) -> Stores:
     """Records a store for each change. `end` is the number of steps when the model returned."""
-    tape, authors = known.tape, known.authors
+    log, authors = known.log, known.authors
     wanted: dict[Place, _Store] = {}
     authors.end(False, end)
 
-    def want(owner: Place, holder: object, how: str, key: object, value: object) -> None:
-        wanted[owner.step(how, key)] = _Store(owner, _how(known, holder, how, key), key, value)
+    def want(parent: Place, holder: object, how: str, key: object, value: object) -> None:
+        wanted[parent.step(how, key)] = _Store(parent, _how(known, holder, how, key), key, value)
 
     for holder, how, key in known.assignments.values():  # also where the value is the same
-        owner, value = known.place_of(holder), held(holder, how, key)
-        if owner is not None and not isinstance(holder, UNKEYED) and not _is_new_member(known, value):
-            want(owner, holder, how, key, value)
-    for owner, flag in known.flags_set.items():
-        wanted[owner.attribute("training")] = _Store(owner, nodes.SET, "training", flag)
+        parent, value = known.place_of(holder), held(holder, how, key)
+        if parent is not None and not isinstance(holder, UNKEYED) and not _is_new_member(known, value):
+            want(parent, holder, how, key, value)
+    for parent, flag in known.flags_set.items():
+        wanted[parent.attribute("training")] = _Store(parent, nodes.SET, "training", flag)
     left_over, moments = [], dict(known.moments)
     for change in changes:
-        owner = known.place_of(change.holder)
-        if owner is not None and owner.step(change.how, change.key) in wanted:
+        parent = known.place_of(change.holder)
+        if parent is not None and parent.step(change.how, change.key) in wanted:
             continue
         if authors.is_theirs(change):
-            left_over.append(change._replace(keeper=authors))
-        elif owner is None or change.keeper is not None or not _can_store(change):
+            left_over.append(change._replace(owner=authors))
+        elif parent is None or change.owner is not None or not _can_store(change):
             left_over.append(change)
         else:
-            place = changed_place(owner, change)
+            place = changed_place(parent, change)
             moments[place] = authors.ours.get(slot_of(change.holder, change.key), end)
             if isinstance(change.holder, UNKEYED):
-                wanted.setdefault(owner, _for_list(known, owner, change))
+                wanted.setdefault(parent, _for_list(known, parent, change))
             else:
-                want(owner, change.holder, change.how, change.key, change.after)
+                want(parent, change.holder, change.how, change.key, change.after)
     parts = {}
-    for place, (owner, how, key, value) in sorted(wanted.items(), key=lambda pair: moments.get(pair[0], end)):
+    for place, (parent, how, key, value) in sorted(
+        wanted.items(), key=lambda pair: moments.get(pair[0], end)
+    ):
         if not _is_still_there(known, place, value):
-            first = len(tape.steps)
+            first = len(log.steps)
             layer = known.place_of(value) if isinstance(value, nn.Module) else None
             values = () if value is MISSING else (known.read(layer) if layer else builder.build(value),)
-            tape.call(nodes.store, known.read(owner), how, builder.build(key), *values, role=Role.GUARD)
-            parts[place] = tape.steps[first:]
-    _refuse_what_others_would_miss(known, _move_into_place(tape, parts, moments, end))
+            log.call(nodes.store, known.read(parent), how, builder.build(key), *values, role=Role.GUARD)
+            parts[place] = log.steps[first:]
+    _refuse_what_others_would_miss(known, _move_into_place(log, parts, moments, end))
     return Stores({place: steps[-1] for place, steps in parts.items()}, left_over)
 
 
 def _move_into_place(
-    tape: StepLog, parts: dict[Place, list[Step]], moments: dict[Place, int], end: int
+    log: StepLog, parts: dict[Place, list[Step]], moments: dict[Place, int], end: int
 ) -> dict[Place, float]:
     """Each store goes where the model made it, for the sake of hooks and of errors. Says where that is.
 
     Only the last value is stored: a graph has no `finally` that would take a temporary one back.
     """
-    rank: dict[Step, tuple[float, int]] = {step: (index, 0) for index, step in enumerate(tape.steps)}
+    rank: dict[Step, tuple[float, int]] = {step: (index, 0) for index, step in enumerate(log.steps)}
     reads: dict[tuple[object, ...], list[Step]] = collections.defaultdict(list)
-    for step in tape.steps if parts else ():
+    for step in log.steps if parts else ():
         for length in range(len(step.place.steps) + 1) if step.op == READ else ():
             reads[step.place.root, step.place.steps[:length]].append(step)
     count = itertools.count(1)
@@ -94,14 +96,14 @@ def _move_into_place(
         position = max([moments.get(place, end) - 0.5, *(rank[step][0] for step in needed - moved.keys())])
         if position < end:
             rank.update({step: (position, next(count)) for step in moved})
-    tape.steps.sort(key=rank.__getitem__)
+    log.steps.sort(key=rank.__getitem__)
     return {place: rank[steps[-1]][0] for place, steps in parts.items()}
 
 
 def _refuse_what_others_would_miss(known: Known, positions: dict[Place, float]) -> None:
     for place, (moment, site) in known.shown.items():
         if positions.get(place, moment) >= moment:
-            with known.tape.at(site):
+            with known.log.at(site):
                 problem = f"this reads {place.label}, which the graph would set only afterwards"
                 known.recorder.refuse(problem, "Pass it as an argument.")
     for change in known.authors.contested():
@@ -130,7 +132,7 @@ def _is_new_member(known: Known, value: object) -> bool:
 
 
 def _how(known: Known, holder: object, how: str, key: object) -> str:
-    may_be_new = "register_buffer" in known.subject.usage.names and isinstance(holder, nn.Module)
+    may_be_new = "register_buffer" in known.info.usage.names and isinstance(holder, nn.Module)
     if may_be_new and key in vars(holder)[BUFFERS]:
         return nodes.UNSAVED_BUFFER if key in vars(holder)[UNSAVED_BUFFERS] else nodes.BUFFER
     return nodes.SET if isinstance(holder, nn.Module) and key in vars(holder)[MEMBER_TABLES[2]] else how

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from torch import Tensor
 
 from fx_passes._live.places import MISSING
-from fx_passes._sandbox import bytecode
-from fx_passes._sandbox.objects import class_attribute
-from fx_passes._sandbox.sites import is_users
-from fx_passes._sandbox.structures import mapped
-from fx_passes._sandbox.undo_log import CallEffects
+from fx_passes._sandbox.code import bytecode
+from fx_passes._sandbox.code.sites import is_users
+from fx_passes._sandbox.state.objects import class_attribute
+from fx_passes._sandbox.state.structures import mapped
+from fx_passes._sandbox.state.undo_log import CallEffects
 from fx_passes._tracer.values.assumptions import describe
 from fx_passes._tracer.values.protocol import RecorderProtocol
 from fx_passes._tracer.values.steps import Role
@@ -32,7 +32,7 @@ class TensorAttributes:
     def read(
         self, tensor: Tensor, name: str, read: Callable[[object, str], object], frame: types.FrameType
     ) -> object:
-        recorder, tape = self._recorder, self._recorder.tape
+        recorder, log = self._recorder, self._recorder.log
         is_asked = is_users(frame.f_code.co_filename) or frame.f_globals is vars(functools)
         if not is_asked or (id(tensor), name) in self._assigned:
             return read(tensor, name)
@@ -42,7 +42,7 @@ class TensorAttributes:
             return read(tensor, name)
         if name == "__dict__":
             step = recorder.step_of(tensor)
-            recorder.assumptions.equal(tape.lookup(len, tape.lookup(vars, step)), 0)
+            recorder.assumptions.equal(log.lookup(len, log.lookup(vars, step)), 0)
             if read(tensor, name):
                 recorder.refuse(f"this reads all the attributes of {describe(step)}", "Read them by name.")
         if name.startswith("__") or hasattr(type(class_attribute(tensor, name)), "__get__"):
@@ -51,18 +51,18 @@ class TensorAttributes:
         try:
             value = read(tensor, name)
         except AttributeError:
-            lacks = tape.lookup(operator.not_, tape.call(hasattr, step, name, role=Role.LOOKUP))
+            lacks = log.lookup(operator.not_, log.call(hasattr, step, name, role=Role.LOOKUP))
             recorder.assumptions.require(lacks, f"{describe(step)} has no attribute {name}")
             raise
-        has_it = tape.call(hasattr, step, name, role=Role.LOOKUP)
+        has_it = log.call(hasattr, step, name, role=Role.LOOKUP)
         recorder.assumptions.require(has_it, f"{describe(step)} has the attribute {name}")
-        part = tape.call(getattr, step, name, role=Role.LOOKUP)
+        part = log.call(getattr, step, name, role=Role.LOOKUP)
         return InputUnpacker(recorder, CallEffects()).adopt(mapped(value, lambda leaf: leaf, {}), part)
 
     def wrote(self, tensor: Tensor, name: str) -> None:
         recorder, value = self._recorder, vars(tensor).get(name, MISSING)
         self._assigned[id(tensor), name] = tensor
         values = () if value is MISSING else (recorder.split(value)[1],)
-        recorder.tape.call(
+        recorder.log.call(
             setattr if values else delattr, recorder.step_of(tensor), name, *values, role=Role.EFFECT
         )

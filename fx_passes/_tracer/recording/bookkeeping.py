@@ -15,16 +15,15 @@ from torch import Tensor, nn
 
 from fx_passes._live import facts
 from fx_passes._live.state import module_place
-from fx_passes._sandbox import bytecode, structures
+from fx_passes._sandbox.code import bytecode
+from fx_passes._sandbox.code.sites import calling_frame, is_ours
 from fx_passes._sandbox.model import Flags, ModelInfo, joined
-from fx_passes._sandbox.randomness import Generators
 from fx_passes._sandbox.runs import Run
-from fx_passes._sandbox.sites import calling_frame, is_ours
-from fx_passes._sandbox.snapshot import Snapshot
-from fx_passes._sandbox.undo_log import CallEffects, UndoLog
-from fx_passes._torch_private import (
-    unobserved,
-)
+from fx_passes._sandbox.state import structures
+from fx_passes._sandbox.state.randomness import Generators
+from fx_passes._sandbox.state.snapshot import Snapshot
+from fx_passes._sandbox.state.undo_log import CallEffects, UndoLog
+from fx_passes._torch_private.execution import unobserved
 from fx_passes._tracer.rewriting import traced_builtins
 from fx_passes._tracer.rewriting.functions import Rewriter
 from fx_passes._tracer.values.arrays import SharedArrays
@@ -74,17 +73,17 @@ class Bookkeeper(Run, abc.ABC):
 
     def __init__(
         self,
-        subject: ModelInfo,
-        effects: UndoLog,
+        info: ModelInfo,
+        undo_log: UndoLog,
         flags: Flags,
         state: Snapshot,
         rewriter: Rewriter,
         strategy: Strategy,
     ) -> None:
-        super().__init__(subject, effects, flags)
+        super().__init__(info, undo_log, flags)
         self.state = state
-        self.tape = StepLog()
-        self.assumptions = Assumptions(self.tape)
+        self.log = StepLog()
+        self.assumptions = Assumptions(self.log)
         self.paused = False  # inside a call that is recorded as a whole
         self.closed = False
         self.used_after_closing = False  # a later run came upon a stand-in that this one left in the model
@@ -101,7 +100,7 @@ class Bookkeeper(Run, abc.ABC):
         self._tensors: dict[int, tuple[weakref.ref[Tensor], Step]] = {}
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}  # for an alias, itself and what it stands for
         self._thread: int = threading.get_ident()
-        self.known = Known(self, subject, state)
+        self.known = Known(self, info, state)
         self.follower: FollowsState | None = None
         self.arrays = SharedArrays()
         self.runs_users_code = False  # in a call that is recorded as a whole
@@ -113,7 +112,7 @@ class Bookkeeper(Run, abc.ABC):
         return not self.closed and threading.get_ident() == self._thread
 
     def site(self) -> Site:
-        return self.tape.site()
+        return self.log.site()
 
     def has_drawn_in_python(self) -> bool:
         """Whether the model has drawn from `random` or NumPy, other than in calls that the graph makes."""
@@ -139,7 +138,7 @@ class Bookkeeper(Run, abc.ABC):
         if not step.is_typed:  # 3 equals 3.0
             self._assume_type(step, value)
         if step.varies and not assumptions.is_of_ranks(step) and not assumptions.is_written_out(step, value):
-            assumptions.pins.setdefault(self.tape.site(), f"{describe(step)} to {value!r}")
+            assumptions.pins.setdefault(self.log.site(), f"{describe(step)} to {value!r}")
         assumptions.equal(step, value)
 
     def decide(self, step: Step, outcome: bool, integers: Integers | None) -> None:
@@ -192,13 +191,13 @@ class Bookkeeper(Run, abc.ABC):
 
     def write_flag(self, module: nn.Module, value: bool) -> None:
         super().write_flag(module, value)
-        path = self.subject.paths.get(id(module))
+        path = self.info.paths.get(id(module))
         place = self.known.place_of(module) if path is None else module_place(path)
         if place is not None and self.inside_leaf is None:
             self.known.flags_set[place] = value
 
     def assume_flag(self, module: nn.Module, value: bool) -> None:
-        path = self.subject.paths.get(id(module))
+        path = self.info.paths.get(id(module))
         if path is None:
             if (place := self.known.place_of(module)) is not None:
                 self.known.assume(place.attribute("training"), facts.IS, value)
@@ -207,13 +206,13 @@ class Bookkeeper(Run, abc.ABC):
         if path in self.flags_read and not self.paused:
             return
         self.flags_read[path] = value
-        if self.paused and not self.subject.is_leaf(module):  # this code will run on the original module
-            flag = self.tape.lookup(getattr, self.constant(module), "training")
+        if self.paused and not self.info.is_leaf(module):  # this code will run on the original module
+            flag = self.log.lookup(getattr, self.constant(module), "training")
             flag.name = f"the original {path or 'model'}, which this call uses, has training"
             self.assumptions.equal(flag, value)
         else:
-            flag = self.tape.add("get_attr", joined(path, "training"))
-            self.assumptions.require(flag if value else self.tape.lookup(operator.not_, flag))
+            flag = self.log.add("get_attr", joined(path, "training"))
+            self.assumptions.require(flag if value else self.log.lookup(operator.not_, flag))
 
     # Tensors and their steps
 
@@ -277,7 +276,7 @@ class Bookkeeper(Run, abc.ABC):
 
     def constant(self, value: object, key: object = None) -> Step:
         self.uses_constants |= not isinstance(value, type) and key is None
-        return self.tape.add("get_attr", self.subject.constants.name_of(value, key), role=Role.LOOKUP)
+        return self.log.add("get_attr", self.info.constants.name_of(value, key), role=Role.LOOKUP)
 
     def split(self, value: object) -> tuple[Any, object]:
         kind = type(value)
@@ -322,21 +321,21 @@ class Bookkeeper(Run, abc.ABC):
     def pause(self, on_read: Callable[[Tensor], None] | None = None) -> Iterator[CallEffects]:
         """Runs code for its result, without recording its insides."""
         was_paused, self.paused = self.paused, True
-        self.effects.conduct = conduct = CallEffects(on_read=on_read)
+        self.undo_log.effects = effects = CallEffects(on_read=on_read)
         try:
-            yield conduct
+            yield effects
         finally:
-            self.paused, self.effects.conduct = was_paused, CallEffects()
+            self.paused, self.undo_log.effects = was_paused, CallEffects()
 
-    def adopt_tensor(self, tensor: Tensor, step: Step, conduct: CallEffects | None) -> Tensor:
-        if conduct is None:
+    def adopt_tensor(self, tensor: Tensor, step: Step, effects: CallEffects | None) -> Tensor:
+        if effects is None:
             if self.bound_step(tensor) is None:
                 self.bind(tensor, step)
             return tensor
         is_old = self.bound_step(tensor) is not None or self.is_models(tensor)
-        if is_old and id(tensor) not in conduct.written:
+        if is_old and id(tensor) not in effects.written:
             if self.strategy.keeps_identity:
-                self.assumptions.require(self.tape.lookup(operator.is_, step, self.step_of(tensor)))
+                self.assumptions.require(self.log.lookup(operator.is_, step, self.step_of(tensor)))
                 return tensor
             # Such as `x.float()`: the same object for this example, but for other inputs another.
             tensor = self.alias_of(tensor)

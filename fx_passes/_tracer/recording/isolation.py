@@ -11,13 +11,13 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from fx_passes import _torch_private
-from fx_passes._sandbox import randomness
-from fx_passes._sandbox.diagnostics import DRAW_WITH_TORCH
-from fx_passes._sandbox.interrupts import is_alone
+from fx_passes._sandbox.code.diagnostics import DRAW_WITH_TORCH
+from fx_passes._sandbox.code.interrupts import is_alone
+from fx_passes._sandbox.code.sites import is_users
 from fx_passes._sandbox.runs import thread
-from fx_passes._sandbox.sites import is_users
+from fx_passes._sandbox.state import randomness
 from fx_passes._sandbox.turns import turns
+from fx_passes._torch_private.modules import MODULE_CALL
 from fx_passes._tracer.recording.patching import Patch, recorder
 
 _SETTERS = (
@@ -47,7 +47,7 @@ class _TrainingFlag:
         return actual if thread.run is None else thread.run.read_flag(module, actual)
 
     def __set__(self, module: nn.Module, value: bool) -> None:
-        if thread.run is not None and id(module) in thread.run.subject.paths:
+        if thread.run is not None and id(module) in thread.run.info.paths:
             thread.run.write_flag(module, value)
         else:
             vars(module)["training"] = value
@@ -63,7 +63,7 @@ def _refusing_draws(library: types.ModuleType, name: str) -> Patch:
                 DRAW_WITH_TORCH,
                 "Python random",
             )
-        draws = None if thread.run is None else thread.run.effects.draws
+        draws = None if thread.run is None else thread.run.undo_log.draws
         return (original if draws is None else getattr(draws.generator_of(library), name))(*args, **kwargs)
 
     draw.__self__ = getattr(library, name).__self__  # type: ignore[attr-defined]  # so that a nested trace finds it too
@@ -97,7 +97,7 @@ def _giving_a_turn(owner: object, name: str) -> Patch:
 
 
 def for_every_run() -> list[Patch]:
-    call: Callable[..., object] = getattr(nn.Module, _torch_private.MODULE_CALL)
+    call: Callable[..., object] = getattr(nn.Module, MODULE_CALL)
 
     def call_module(module: nn.Module, /, *args: object, **kwargs: object) -> object:
         if thread.run is None:
@@ -105,7 +105,7 @@ def for_every_run() -> list[Patch]:
         return thread.run.call_module(module, functools.partial(call, module), args, kwargs)
 
     return [
-        Patch(nn.Module, _torch_private.MODULE_CALL, call_module),
+        Patch(nn.Module, MODULE_CALL, call_module),
         Patch(nn.Module, "training", _TrainingFlag()),
         *map(_refusing_setter, _SETTERS),
         *(_giving_a_turn(*each) for each in _WAITS),

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fx_passes._graph.operations import MEASURES, SIZE_FACTORIES, Measure, traits_of
-from fx_passes._sandbox import bytecode
-from fx_passes._sandbox.sites import calling_frame, is_report, is_tensor_iteration, relays
-from fx_passes._torch_private import (
+from fx_passes._sandbox.code import bytecode
+from fx_passes._sandbox.code.sites import calling_frame, is_report, is_tensor_iteration, relays
+from fx_passes._torch_private.execution import (
     ASSERT,
     LIFT_FRESH,
     UNSEEN_CONSTRUCTORS,
@@ -142,7 +142,7 @@ class Operations(TorchFunctionMode):
             return compute(func, *args)
         if func is LIFT_FRESH:
             return self._fresh_constant(args[0])
-        if recorder.effects.is_running_operator and func not in UNSEEN_CONSTRUCTORS:  # not called by Python
+        if recorder.undo_log.is_running_operator and func not in UNSEEN_CONSTRUCTORS:  # not called by Python
             recorder.refuse(
                 f"{func} runs inside TorchScript or an extension, whose decisions no tracer can see"
             )
@@ -177,11 +177,11 @@ class Operations(TorchFunctionMode):
         recorder = self.recorder
         if self._passed:
             args, kwargs = self._with_passed_metadata(func, args, kwargs)
-        result, step, conduct = recorder.call(op, target, func, tuple(args), kwargs)
+        result, step, effects = recorder.call(op, target, func, tuple(args), kwargs)
         if name in _SETTINGS or result is None or traits_of(name).is_in_place:
             step.role = Role.EFFECT
-            conduct.written.update(id(arg) for arg in args[:1])
-            recorder.tape.epoch += name in _SETTINGS
+            effects.written.update(id(arg) for arg in args[:1])
+            recorder.log.epoch += name in _SETTINGS
         if name in ("item", "tolist"):  # an int or a float, as the tensor has it
             with unobserved():
                 step.is_typed, recorder.item_dtypes[step] = False, args[0].dtype
@@ -192,7 +192,7 @@ class Operations(TorchFunctionMode):
                 recorder.notify(Event.ITERATION, recorder.step_of(args[0]))
             int(self._size(args[0], axis))
             is_fixed = True
-        return recorder.adopt(result, step, conduct, is_fixed)
+        return recorder.adopt(result, step, effects, is_fixed)
 
     def _attribute(self, func: Any, args: Arguments) -> object:
         recorder, descriptor = self.recorder, func.__self__
@@ -201,7 +201,7 @@ class Operations(TorchFunctionMode):
             value = args[1] if len(args) > 1 else None
             step = recorder.call("call_function", setattr, setattr, (args[0], name, value), {})[1]
             step.role = Role.EFFECT
-            recorder.tape.epoch += 1
+            recorder.log.epoch += 1
             return None
         if name in self._special:
             return self._special[name](args[0])
@@ -209,12 +209,12 @@ class Operations(TorchFunctionMode):
 
     def _read(self, tensor: Tensor, name: str) -> object:
         recorder = self.recorder
-        result, step, conduct = recorder.call("call_function", getattr, getattr, (tensor, name), {})
+        result, step, effects = recorder.call("call_function", getattr, getattr, (tensor, name), {})
         if result is None:
             recorder.assumptions.equal(step, None)
         elif not isinstance(result, Tensor):
             step.role = Role.LOOKUP
-        return recorder.adopt(result, step, conduct)
+        return recorder.adopt(result, step, effects)
 
     def _size(self, tensor: Tensor, dim: int | None = None) -> Any:
         recorder = self.recorder
@@ -233,7 +233,7 @@ class Operations(TorchFunctionMode):
         recorder = self.recorder
         if recorder.is_fixed_parameter(input):
             return input.numel()
-        return stand_in(recorder, input.numel(), recorder.tape.lookup("numel", recorder.step_of(input)))
+        return stand_in(recorder, input.numel(), recorder.log.lookup("numel", recorder.step_of(input)))
 
     def _length(self, tensor: Tensor) -> object:
         if not tensor.dim():
@@ -264,7 +264,7 @@ class Operations(TorchFunctionMode):
         for passed in [passed for passed in self._passed if passed.frame is frame]:
             places = [key for key, value in arguments.items() if type(value) is type(passed.value)]
             if frame.f_lasti in passed.offsets and len(places) == 1 and passed.withdraw():
-                read = self.recorder.tape.lookup(getattr, passed.tensor, passed.name)
+                read = self.recorder.log.lookup(getattr, passed.tensor, passed.name)
                 arguments[places[0]] = Handle(passed.value, read)
         self._passed = [p for p in self._passed if p.frame is frame and frame.f_lasti < p.offsets.start]
         return [arguments.pop(position) for position in range(len(args))], arguments
@@ -286,7 +286,7 @@ class Operations(TorchFunctionMode):
     def _text(self, tensor: Tensor, *args: str, **kwargs: object) -> str:
         if args and not tensor.dim():  # torch formats it as its number
             return format(self._method("item", tensor), *args)
-        if not is_report(self.recorder.tape.site()):
+        if not is_report(self.recorder.log.site()):
             self.recorder.refuse(
                 f"the text of {describe(self.recorder.step_of(tensor))} takes values out of torch"
             )
@@ -308,7 +308,7 @@ class Operations(TorchFunctionMode):
             data = tensor.clone(memory_format=torch.contiguous_format)
             key = (data.dtype, data.shape, repr(data.flatten().tolist()))
         _assume_if_default(key[0])
-        recorder.bind(tensor, recorder.tape.call("clone", recorder.constant(data, key)))
+        recorder.bind(tensor, recorder.log.call("clone", recorder.constant(data, key)))
         return tensor
 
 

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from fx_passes._live import facts
 from fx_passes._live.places import ATTRIBUTE, MISSING
-from fx_passes._sandbox import bytecode
-from fx_passes._sandbox.diagnostics import PASS_IT_IN
-from fx_passes._sandbox.sites import is_only_shown, is_users, shows_only
-from fx_passes._sandbox.snapshot import Snapshot
-from fx_passes._sandbox.usage import Use
+from fx_passes._sandbox.code import bytecode
+from fx_passes._sandbox.code.diagnostics import PASS_IT_IN
+from fx_passes._sandbox.code.sites import is_only_shown, is_users, shows_only
+from fx_passes._sandbox.code.usage import Use
+from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._tracer.recording.patching import Handler
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.scalars import is_really, stand_in
@@ -76,7 +76,7 @@ def _clock(active: Recorder, original: Handler, *args: object) -> object:
     now = original(*args)
     if not _is_for_the_model(active):
         return now
-    step = active.tape.add(OUTSIDE, f"the clock, time.{original.__name__}()", role=Role.LOOKUP)
+    step = active.log.add(OUTSIDE, f"the clock, time.{original.__name__}()", role=Role.LOOKUP)
     return stand_in(active, now, step)
 
 
@@ -99,12 +99,12 @@ def may_be_read_back(value: object, use: Use, names: set[str]) -> bool:
 
 def refuse_dates(active: Recorder) -> None:
     """Refuses `numpy.datetime64("now")` and its like, which ask the clock in C."""
-    for code, ran in active.subject.usage.lines.items():
+    for code, ran in active.info.usage.lines.items():
         if not _PARSES_DATES.isdisjoint(code.co_names):
             for each, line in bytecode.with_lines(code):
                 is_now = each.opname == "LOAD_CONST" and each.argval in ("now", "today")
                 if is_now and line is not None and line in ran and not shows_only(code, line):
-                    with active.tape.at(Site.of_code(code, line)):
+                    with active.log.at(Site.of_code(code, line)):
                         active.refuse("the clock would be read once and for all", PASS_IT_IN)
 
 

@@ -14,10 +14,19 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from fx_passes import _torch_private
-from fx_passes._sandbox.diagnostics import DRAW_WITH_TORCH
-from fx_passes._sandbox.sites import is_users_module
-from fx_passes._sandbox.usage import Usage
+from fx_passes._sandbox.code.diagnostics import DRAW_WITH_TORCH
+from fx_passes._sandbox.code.sites import is_users_module
+from fx_passes._sandbox.code.usage import Usage
+from fx_passes._torch_private.execution import (
+    BATCH_SHAPE,
+    CHECKPOINT_STEPS,
+    REGIONS,
+    TRANSFORM_LEVELS,
+    TRANSFORM_WRAPPERS,
+    VALIDATE_SAMPLE,
+    python_source_of,
+)
+from fx_passes._torch_private.modules import Hook, forward_hook_tables
 from fx_passes._tracer.recording import outside, settings
 from fx_passes._tracer.recording.bookkeeping import Handle
 from fx_passes._tracer.recording.patching import Patch, as_step, originals, recorder, static, while_recording
@@ -30,7 +39,7 @@ from fx_passes._tracer.values.structures import InputUnpacker
 
 def _open_region(active: Recorder, manager: object, kind: object, arguments: tuple[object, ...]) -> Step:
     if id(manager) not in active.objects:
-        step = active.tape.call(kind, *active.split_call(arguments, {})[1][0], role=Role.EFFECT)
+        step = active.log.call(kind, *active.split_call(arguments, {})[1][0], role=Role.EFFECT)
         active.objects[id(manager)] = (manager, step)
     return active.objects[id(manager)][1]
 
@@ -41,14 +50,14 @@ def _region(kind: type[object], arguments_of: Callable[[object], tuple[object, .
     def enter(active: Recorder, original: Callable[..., object], manager: object) -> object:
         if kind is not torch.enable_grad:  # which usually changes nothing
             active.notify(Event.REGION)
-        active.tape.call(
+        active.log.call(
             "__enter__", _open_region(active, manager, kind, arguments_of(manager)), role=Role.EFFECT
         )
         return _paused(active, original, manager)
 
     def leave(active: Recorder, original: Callable[..., object], manager: object, *error: object) -> object:
         if id(manager) in active.objects:
-            active.tape.call(
+            active.log.call(
                 "__exit__", active.objects.pop(id(manager))[1], None, None, None, role=Role.EFFECT
             )
         return _paused(active, original, manager, *error)
@@ -80,9 +89,9 @@ def _transform_level(active: Recorder, original: Callable[..., object], *args: o
     active.notify(Event.VMAP)
     manager, step, _ = active.call("call_function", original, original, args, {})
     with cast("contextlib.AbstractContextManager[object, None]", manager) as level:
-        entered = active.tape.call("__enter__", step, role=Role.EFFECT)
+        entered = active.log.call("__enter__", step, role=Role.EFFECT)
         yield None if level is None else stand_in(active, level, entered)
-    active.tape.call("__exit__", step, None, None, None, role=Role.EFFECT)
+    active.log.call("__exit__", step, None, None, None, role=Role.EFFECT)
 
 
 def _new_parameter(
@@ -98,7 +107,7 @@ def _autograd_function(kind: type[torch.autograd.Function]) -> list[Patch]:
     def forward(active: Recorder, original: Callable[..., object], *args: object, **kwargs: object) -> object:
         active.notify(Event.AUTOGRAD_FUNCTION)
         context, given = args[:takes_context], args[takes_context:]
-        result, step, conduct = active.call(
+        result, step, effects = active.call(
             "call_method",
             "apply",
             lambda _, *a, **k: original(*context, *a, **k),
@@ -107,8 +116,8 @@ def _autograd_function(kind: type[torch.autograd.Function]) -> list[Patch]:
             runs_user_code=True,
         )
         if isinstance(result, torch.Tensor):
-            return active.adopt(result, step, conduct)
-        return InputUnpacker(active, conduct).adopt(result, step)
+            return active.adopt(result, step, effects)
+        return InputUnpacker(active, effects).adopt(result, step)
 
     def setup_context(
         active: Recorder, original: Callable[..., object], context: object, *args: object
@@ -153,7 +162,7 @@ def _validate_sample(
         pairs = zip(reversed(value.size()), reversed(expected), strict=False)
         if all((size == other) | (size == 1) | (other == 1) for size, other in pairs):
             distribution = copy.copy(distribution)
-            setattr(distribution, _torch_private.BATCH_SHAPE, torch.Size())
+            setattr(distribution, BATCH_SHAPE, torch.Size())
     original(distribution, value)
 
 
@@ -172,7 +181,7 @@ def _seed(
 
 def _remove_hook(active: Recorder, original: Callable[..., object], handle: RemovableHandle) -> None:
     if id(handle) in active.objects:
-        active.tape.call("remove", active.objects[id(handle)][1], role=Role.EFFECT)
+        active.log.call("remove", active.objects[id(handle)][1], role=Role.EFFECT)
     original(handle)
 
 
@@ -180,7 +189,7 @@ def _scripted(
     active: Recorder, original: Callable[..., object], script: object, /, *args: object, **kwargs: object
 ) -> object:
     """No mode sees what TorchScript decides, so this traces the function that it was compiled from."""
-    source = _torch_private.python_source_of(script)
+    source = python_source_of(script)
     if source is not None:
         return source(*args, **kwargs)
     active.refuse("this calls TorchScript, whose decisions no tracer can see")
@@ -196,19 +205,19 @@ def _paused(active: Recorder, original: Callable[..., object], *args: object) ->
         return original(*args)
 
 
-def _stateful_hook(table: dict[int, _torch_private.Hook], key: int) -> Patch:
+def _stateful_hook(table: dict[int, Hook], key: int) -> Patch:
     """Makes the graph call a hook, since tracing through it would lose what it keeps."""
-    hook: _torch_private.Hook = table[key]
+    hook: Hook = table[key]
 
     def recorded(*args: object) -> object:
         active = recorder()
         if active is None:
             return hook(*args)
         args = (Handle(hook, active.constant(hook)), *args)
-        result, step, conduct = active.call(
+        result, step, effects = active.call(
             "call_method", "__call__", lambda f, *a: f(*a), args, {}, runs_user_code=True
         )
-        return InputUnpacker(active, conduct).adopt(result, step)
+        return InputUnpacker(active, effects).adopt(result, step)
 
     return Patch(table, key, recorded)
 
@@ -228,15 +237,15 @@ def _under_other_names(usage: Usage, twins: dict[int, Any]) -> list[Patch]:
 
 
 def for_recording(active: Recorder) -> list[Patch]:
-    subject, follows_state, hooks = active.subject, active.follows_state, active.strategy.stateful_hooks
-    executed = subject.usage.executed
+    info, follows_state, hooks = active.info, active.follows_state, active.strategy.stateful_hooks
+    executed = info.usage.executed
     patches = [
         while_recording(torch.autocast, "__init__", _autocast),
         while_recording(torch.set_grad_enabled, "__init__", _set_grad_enabled),
         static(while_recording(nn.Parameter, "__new__", _new_parameter)),
         while_recording(RemovableHandle, "remove", _remove_hook),
         while_recording(random.Random, "seed", _seed),
-        while_recording(torch.distributions.Distribution, _torch_private.VALIDATE_SAMPLE, _validate_sample),
+        while_recording(torch.distributions.Distribution, VALIDATE_SAMPLE, _validate_sample),
         *(
             while_recording(kind, "__call__", _scripted)
             for kind in (torch.jit.ScriptFunction, torch.ScriptMethod)
@@ -248,12 +257,12 @@ def for_recording(active: Recorder) -> list[Patch]:
     ]
     if hasattr(random, "_urandom"):  # where SystemRandom, and so NumPy, gets its entropy
         patches.append(while_recording(random, "_urandom", _fresh_entropy))
-    for module in subject.modules.values() if hooks else ():
-        for table in () if subject.is_leaf(module) else _torch_private.forward_hook_tables(module):
+    for module in info.modules.values() if hooks else ():
+        for table in () if info.is_leaf(module) else forward_hook_tables(module):
             patches += [_stateful_hook(table, key) for key, hook in table.items() if id(hook) in hooks]
-    for kind, arguments_of in _torch_private.REGIONS.items():
+    for kind, arguments_of in REGIONS.items():
         patches += _region(kind, arguments_of)
-    patches += settings.patches(subject.usage, follows_state)
+    patches += settings.patches(info.usage, follows_state)
     if follows_state:
         patches += [while_recording(*each) for each in outside.HANDLERS]
         patches.append(while_recording(torch, "from_numpy", as_step(Role.OPERATION)))
@@ -264,16 +273,16 @@ def for_recording(active: Recorder) -> list[Patch]:
         ]
     for namespace in {id(namespace): namespace for namespace in executed.values()}.values():
         for names, handler in (
-            (_torch_private.TRANSFORM_LEVELS, _transform_level),
-            (_torch_private.TRANSFORM_WRAPPERS, as_step(Role.OPERATION)),
+            (TRANSFORM_LEVELS, _transform_level),
+            (TRANSFORM_WRAPPERS, as_step(Role.OPERATION)),
         ):
             patches += [while_recording(namespace, name, handler) for name in names if name in namespace]
     checkpoint = sys.modules.get("torch.utils.checkpoint")
     if checkpoint is not None:  # a graph keeps its activations, and its gradients are the same
         patches.append(static(while_recording(checkpoint.CheckpointFunction, "apply", _without_checkpoint)))
-        for name in vars(checkpoint).keys() & _torch_private.CHECKPOINT_STEPS:
+        for name in vars(checkpoint).keys() & CHECKPOINT_STEPS:
             patches.append(while_recording(checkpoint, name, _nothing_to_recompute))
     for function in set(_subclasses(torch.autograd.Function)):
         if getattr(function.forward, "__code__", "") in executed:
             patches += _autograd_function(function)
-    return patches + _under_other_names(subject.usage, originals(patches))
+    return patches + _under_other_names(info.usage, originals(patches))

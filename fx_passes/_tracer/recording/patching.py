@@ -76,8 +76,8 @@ def static(patch: Patch) -> Patch:
 
 def as_step(role: Role) -> Handler:
     def handler(active: Recorder, original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        result, step, conduct = active.call("call_function", original, original, args, kwargs)
+        result, step, effects = active.call("call_function", original, original, args, kwargs)
         step.role = role
-        return result if isinstance(result, torch.Generator) else active.adopt(result, step, conduct)
+        return result if isinstance(result, torch.Generator) else active.adopt(result, step, effects)
 
     return handler

@@ -8,8 +8,8 @@ import torch
 
 from fx_passes._live import facts
 from fx_passes._live.places import ATTRIBUTE, MISSING, is_plain
-from fx_passes._sandbox.sites import is_only_shown, is_users
-from fx_passes._sandbox.usage import Usage
+from fx_passes._sandbox.code.sites import is_only_shown, is_users
+from fx_passes._sandbox.code.usage import Usage
 from fx_passes._tracer.recording.patching import Patch, as_step, while_recording
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.steps import Role
@@ -66,9 +66,9 @@ def patches(usage: Usage, follows_state: bool) -> list[Patch]:
 
 def assume_flags(active: Recorder) -> None:
     """Assumes the flags of `torch.backends` that the model names. No patch reaches these properties."""
-    for owner, name, label, site in _of_backends(active.subject.usage):
+    for owner, name, label, site in _of_backends(active.info.usage):
         if is_plain(value := getattr(owner, name)):
-            with active.tape.at(site):
+            with active.log.at(site):
                 active.known.assume(active.known.outside(owner, label).attribute(name), facts.EQUALS, value)
 
 
@@ -113,7 +113,7 @@ def _for_the_model(handler: Callable[..., object]) -> Callable[..., object]:
 
 
 def _setting(active: Recorder, original: Callable[..., object]) -> object:
-    return (as_step(Role.LOOKUP) if active.subject.sets_default_dtype else _assumed)(active, original)
+    return (as_step(Role.LOOKUP) if active.info.sets_default_dtype else _assumed)(active, original)
 
 
 def _assumed(active: Recorder, original: Callable[..., object], *args: object, **kwargs: object) -> object:

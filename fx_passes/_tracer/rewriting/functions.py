@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
-from fx_passes._sandbox import bytecode
+from fx_passes._sandbox.code import bytecode
 from fx_passes._tracer.rewriting import traced_builtins
 
 # With other bytecode the sizes are pinned, which is safe.

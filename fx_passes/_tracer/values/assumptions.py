@@ -95,8 +95,8 @@ def _spec_text(shape: str, dtype: torch.dtype | None = None, device: torch.devic
 class Assumptions:
     """Adds assumptions to a log of steps, and keeps what they have established."""
 
-    def __init__(self, tape: StepLog) -> None:
-        self.tape = tape
+    def __init__(self, log: StepLog) -> None:
+        self.log = log
         self.pins: dict[Site, str] = {}  # sizes of inputs that had to be fixed
         self.known: dict[Step, object] = {}
         self._bounds: dict[Step, tuple[float, float]] = {}
@@ -108,11 +108,11 @@ class Assumptions:
         )
 
     def rank_step(self, tensor: Step) -> Step:
-        return self._measure(self.tape.lookup("dim", tensor), tensor, None, self.tape.epoch)
+        return self._measure(self.log.lookup("dim", tensor), tensor, None, self.log.epoch)
 
     def size_step(self, tensor: Step, shape: Step, axis: int, epoch: int) -> Step:
         """One entry of `shape`, which was read from `tensor` in `epoch`."""
-        return self._measure(self.tape.lookup(operator.getitem, shape, axis), tensor, axis, epoch)
+        return self._measure(self.log.lookup(operator.getitem, shape, axis), tensor, axis, epoch)
 
     def _measure(self, step: Step, tensor: Step, axis: int | None, epoch: int) -> Step:
         self._axes.setdefault(step, (tensor, axis, epoch))
@@ -166,10 +166,10 @@ class Assumptions:
         elif type(right) is int:
             self._narrow(compare, left, right)
         tensor, axis, epoch = self._axes.get(left, (left, None, -1))
-        if compare is operator.eq and type(right) is int and epoch == self.tape.epoch:
+        if compare is operator.eq and type(right) is int and epoch == self.log.epoch:
             self._match(tensor, {} if axis is None else {axis: right}, {})
         else:
-            self.require(self.tape.lookup(compare, left, right))
+            self.require(self.log.lookup(compare, left, right))
 
     def _narrow(self, compare: Comparison, step: Step, limit: int) -> None:
         low, high = self._bounds.get(step, (-math.inf, math.inf))
@@ -185,17 +185,17 @@ class Assumptions:
 
     def decided(self, condition: Step, outcome: bool) -> None:
         """Assumes that a value is true, or that it is false."""
-        self.require(condition if outcome else self.tape.lookup(operator.not_, condition))
+        self.require(condition if outcome else self.log.lookup(operator.not_, condition))
 
     def equal(self, step: Step, value: object) -> None:
         if type(value) is int:
             self.compared(operator.eq, step, value, True)
         elif value is None or type(value) is bool:
-            self.require(self.tape.lookup(operator.is_, step, value))
+            self.require(self.log.lookup(operator.is_, step, value))
         elif value != value:
-            self.require(self.tape.lookup(operator.ne, step, step))
+            self.require(self.log.lookup(operator.ne, step, step))
         else:
-            self.require(self.tape.lookup(operator.eq, step, value))
+            self.require(self.log.lookup(operator.eq, step, value))
         self.known[step] = value
 
     def require(self, condition: Step, expected: str | None = None) -> None:
@@ -216,13 +216,13 @@ class Assumptions:
 
     def has_class(self, step: Step, kind: type[object]) -> None:
         """Assumes a class by its name, so that a saved module loads without the class."""
-        name = self.tape.lookup(getattr, self.tape.lookup(type, step), "__qualname__")
+        name = self.log.lookup(getattr, self.log.lookup(type, step), "__qualname__")
         name.name = f"the type of {describe(step)}"
         self.equal(name, kind.__qualname__)
 
     def metadata(self, tensor: Step, name: str, value: object, withdrawable: bool) -> Callable[[], bool]:
         """Assumes a tensor's dtype or device. The result withdraws that, and says whether it could."""
-        fact = (tensor, self.tape.epoch, name)
+        fact = (tensor, self.log.epoch, name)
         if self._was_said(*fact):
             self._provisional.discard(fact)  # this reader relies on it too
         elif withdrawable:
@@ -230,7 +230,7 @@ class Assumptions:
             self._match(tensor, {}, {name: value})
             self._open = None
             self._provisional.add(fact)
-            return functools.partial(self._withdraw, fact, self.tape.steps[-1])
+            return functools.partial(self._withdraw, fact, self.log.steps[-1])
         else:
             self._match(tensor, {}, {name: value})
         return lambda: False
@@ -250,7 +250,7 @@ class Assumptions:
             (tensor,),
             ((facts.text(rank if isinstance(rank, int) else None), *self._origin(describe(tensor))),),
         )
-        self._open = (guard, facts, len(self.tape.steps))
+        self._open = (guard, facts, len(self.log.steps))
 
     def _extensible(self, tensor: Step, merging_sizes: bool) -> tuple[Step, _SpecParts]:
         """One line's facts about one tensor share a guard."""
@@ -258,18 +258,18 @@ class Assumptions:
             guard, facts, position = self._open
             if (
                 guard.args[0] == (tensor,)
-                and guard.site == self.tape.site()
+                and guard.site == self.log.site()
                 and not (merging_sizes and facts.sizes)
-                and all(step.role is Role.LOOKUP for step in self.tape.steps[position:])
+                and all(step.role is Role.LOOKUP for step in self.log.steps[position:])
             ):
                 return guard, facts
         return self._guard(_nodes.match, (tensor,), ()), _SpecParts()
 
     def _guard(self, target: Callable[..., object], *args: object) -> Step:
-        return self.tape.add("call_function", target, args, {"assumed": True}, Role.GUARD)
+        return self.log.add("call_function", target, args, {"assumed": True}, Role.GUARD)
 
     def _origin(self, label: str) -> tuple[object, ...]:
-        site, modules = self.tape.site(), self.tape.modules
+        site, modules = self.log.site(), self.log.modules
         return tuple(
             Origin(
                 label,

@@ -5,8 +5,8 @@ import types
 from collections.abc import Iterable
 
 from fx_passes._live.places import ATTRIBUTE, ITEM, Place, child
-from fx_passes._sandbox.entries import Change
-from fx_passes._sandbox.objects import items_of, own_attribute, same_items
+from fx_passes._sandbox.state.entries import Change
+from fx_passes._sandbox.state.objects import items_of, own_attribute, same_items
 
 Slot = tuple[int, object]  # the id of a holder and a key, which is None for all of a list
 UNKEYED: tuple[type[Iterable[object]], ...] = (list, collections.deque, set)
@@ -16,9 +16,9 @@ def slot_of(holder: object, key: object) -> Slot:
     return id(holder), None if isinstance(holder, UNKEYED) else key
 
 
-def changed_place(owner: Place, change: Change) -> Place:
+def changed_place(parent: Place, change: Change) -> Place:
     """The place of a change, given that of its holder. A list or a set changes as a whole."""
-    return owner if isinstance(change.holder, UNKEYED) else owner.step(change.how, change.key)
+    return parent if isinstance(change.holder, UNKEYED) else parent.step(change.how, change.key)
 
 
 class Authors:
@@ -31,9 +31,9 @@ class Authors:
         self.changes: dict[Slot, Change] = {
             slot_of(change.holder, change.key): change
             for change in changes
-            if change.keeper is None and change.how in (ATTRIBUTE, ITEM)
+            if change.owner is None and change.how in (ATTRIBUTE, ITEM)
         }
-        self.ours: dict[Slot, int] = {}  # the length of the tape when the model had last changed it
+        self.ours: dict[Slot, int] = {}  # the number of steps when the model had last changed it
         self.theirs: dict[Slot, int] = {}
         self._values: dict[Slot, dict[object, object]] = self._now()
 

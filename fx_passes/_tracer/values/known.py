@@ -14,11 +14,11 @@ from fx_passes._live.facts import Fact, fact_about
 from fx_passes._live.module import FollowingModule
 from fx_passes._live.places import ATTRIBUTE, MISSING, MODEL, Place, child
 from fx_passes._live.state import module_place
-from fx_passes._sandbox.diagnostics import PASS_IT_IN
-from fx_passes._sandbox.entries import Change
+from fx_passes._sandbox.code.diagnostics import PASS_IT_IN
+from fx_passes._sandbox.code.sites import calling_frame, is_installed, is_users
 from fx_passes._sandbox.model import ModelInfo
-from fx_passes._sandbox.sites import calling_frame, is_installed, is_users
-from fx_passes._sandbox.snapshot import Snapshot
+from fx_passes._sandbox.state.entries import Change
+from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._tracer.values.arrays import NumpyArray
 from fx_passes._tracer.values.authors import Authors, changed_place
 from fx_passes._tracer.values.protocol import RecorderProtocol
@@ -40,10 +40,10 @@ class _Array:
 class Known:
     """The facts about the model's state that one recorded run relies on, and the places that it reads."""
 
-    def __init__(self, recorder: RecorderProtocol, subject: ModelInfo, snapshot: Snapshot) -> None:
+    def __init__(self, recorder: RecorderProtocol, info: ModelInfo, snapshot: Snapshot) -> None:
         self.recorder = recorder
-        self.subject = subject
-        self.tape: StepLog = recorder.tape
+        self.info = info
+        self.log: StepLog = recorder.log
         self.places: dict[int, tuple[object, Place]] = {}  # of the holders that the run has come to
         self.settled: dict[Place, object] = {}  # what the model finds there, without asking again
         self.assignments: dict[Place, tuple[object, str, object]] = {}  # the holder, how, and the key
@@ -53,7 +53,7 @@ class Known:
         self.arrays: dict[int, _Array] = {}
         self.called: set[Place] = set()  # the leaves with the user's own code that have run
         self.authors = Authors(recorder.strategy.assigned.values())
-        self.moments: dict[Place, int] = {}  # the length of the tape at the latest assignment
+        self.moments: dict[Place, int] = {}  # the number of steps at the latest assignment
         self.shown: dict[Place, tuple[int, Site]] = {}  # when a leaf or hook first read what the run assigned
         # For each call of code that may change the state, the facts that hold only from then on.
         self.after: dict[Step, dict[tuple[Place, str], Fact]] = {}
@@ -69,7 +69,7 @@ class Known:
         self._wholly_read: dict[int, object] = {}
         self._added: set[Place] = set()
         self._slots: dict[int, tuple[Tensor, Place]] = {}
-        self.note_slots(subject.places_of_tensors())
+        self.note_slots(info.places_of_tensors())
 
     def facts(self) -> list[Fact]:
         arrays = [array.fact for array in self.arrays.values() if array.unexplained]
@@ -82,7 +82,7 @@ class Known:
             fact
             for fact in decisions
             if not any(map(fact.place.is_within, stored))
-            and facts.TESTS[fact.test].passes(self.subject.state.at(fact.place), fact.expected)
+            and facts.TESTS[fact.test].passes(self.info.state.at(fact.place), fact.expected)
         ]
 
     def assume(self, place: Place, test: str, value: object) -> None:
@@ -103,9 +103,9 @@ class Known:
         self.after[call] = {}
         self._reads.clear()
         for change in changes:
-            owner = self.place_of(change.holder)
-            if owner is not None:
-                self._changed.add(changed_place(owner, change))
+            parent = self.place_of(change.holder)
+            if parent is not None:
+                self._changed.add(changed_place(parent, change))
 
     def assume_apart(self, place: Place, others: list[Place]) -> None:
         """Assumes that the place never comes to hold the object that one of the others does."""
@@ -115,34 +115,34 @@ class Known:
             self._facts[place, facts.APART] = Fact(place, facts.APART, expected, self._where())
 
     def _where(self) -> tuple[str, int, str]:
-        site = self.tape.site()
-        return (self.subject.site if site.file and not is_users(site.file) else site)[:3]
+        site = self.log.site()
+        return (self.info.site if site.file and not is_users(site.file) else site)[:3]
 
     def outside(self, root: object, label: str) -> Place:
         """The place of something that a copy of the model would share with it."""
-        place = Place(self.subject.root_name(root), (), label)
+        place = Place(self.info.root_name(root), (), label)
         self.places.setdefault(id(root), (root, place))
         return place
 
     def is_librarys(self, place: Place) -> bool:
-        root = self.subject.state.roots[place.root]
+        root = self.info.state.roots[place.root]
         module = sys.modules.get(root.__module__) if isinstance(root, type) else None
         return is_installed(root if type(root) is dict else getattr(module, "__dict__", {}))
 
     def holder(self, place: Place, value: object) -> Place:
         """The one place by which the graph knows an object, however the model has come to it."""
-        subject = self.subject
+        info = self.info
         if id(value) not in self.places:
-            path = subject.paths.get(id(value))
+            path = info.paths.get(id(value))
             self.places[id(value)] = value, place if path is None else module_place(path)
             if id(value) not in self.snapshot.seen:
                 with self.recorder.pause():
                     self.snapshot.include([(place.label, value)], not place.is_models)
         known = self.places[id(value)][1]
         if known[:2] != place[:2] and not (place.root == MODEL and not place.steps):
-            subject.link(place, value)
+            info.link(place, value)
             self.assume(place, facts.SAME, known)
-        if isinstance(value, nn.Module) and subject.is_leaf(
+        if isinstance(value, nn.Module) and info.is_leaf(
             value
         ):  # which the graph calls by name, whatever it is then
             self.assume(known, facts.INSTANCE, nn.Module)
@@ -164,7 +164,7 @@ class Known:
     def assigned(self, place: Place, holder: object, how: str, key: object, has_happened: bool) -> None:
         self.assignments[place] = holder, how, key
         if has_happened:
-            self.moments[place] = len(self.tape.steps)
+            self.moments[place] = len(self.log.steps)
             if place not in self.settled and child(holder, how, key) is MISSING:
                 self._added.add(place)
             self.settled[place] = _ASSIGNED
@@ -188,7 +188,7 @@ class Known:
     def read(self, place: Place) -> Step:
         """The step that gives what is at `place` when the graph is called."""
         if place not in self._reads:
-            step = self._reads[place] = self.tape.add(READ, place, role=Role.LOOKUP)
+            step = self._reads[place] = self.log.add(READ, place, role=Role.LOOKUP)
             step.name = place.label
         return self._reads[place]
 
@@ -241,7 +241,7 @@ class Known:
         if first[:2] == place[:2]:
             return tensor
         if type(tensor) is not Tensor or not can_replace or self.recorder.strategy.keeps_identity:
-            self.subject.link(place, tensor)
+            self.info.link(place, tensor)
             self.assume(place, facts.SAME, first)
             return tensor
         if place not in self._aliases:  # one tensor in two places, which need not stay so
@@ -264,13 +264,13 @@ class Known:
             return None
         path = self._path_of(place)
         self.whole.add(place)
-        return self.read(place) if path is None else self.tape.add("get_attr", path, role=Role.LOOKUP)
+        return self.read(place) if path is None else self.log.add("get_attr", path, role=Role.LOOKUP)
 
     def _path_of(self, place: Place) -> str | None:
         if place.root != MODEL or any(how != ATTRIBUTE for how, _ in place.steps):
             return None
-        *owner, name = names = place.names
-        module = self.subject.modules.get(".".join(owner))
+        *parent, name = names = place.names
+        module = self.info.modules.get(".".join(parent))
         if module is None or (id(module), name) in self.recorder.strategy.assigned:
             return None
         is_writable = all(

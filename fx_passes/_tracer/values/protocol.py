@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
-from fx_passes._sandbox.undo_log import CallEffects
+from fx_passes._sandbox.state.undo_log import CallEffects
 from fx_passes._tracer.values.assumptions import Assumptions, Comparison
 from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.steps import Step, StepLog
@@ -21,7 +21,7 @@ Integers = tuple[Comparison, Step, object]  # a comparison of two integers: how,
 class RecorderProtocol(Protocol):
     """The recorder, as the values that it hands out see it."""
 
-    tape: StepLog
+    log: StepLog
     assumptions: Assumptions
     strategy: Strategy
     paused: bool
@@ -94,6 +94,6 @@ class RecorderProtocol(Protocol):
         """The tensor that an alias stands for; any other is its own original."""
         raise NotImplementedError
 
-    def adopt_tensor(self, tensor: Tensor, step: Step, conduct: CallEffects | None) -> Tensor:
+    def adopt_tensor(self, tensor: Tensor, step: Step, effects: CallEffects | None) -> Tensor:
         """What the model gets for the result of a call or, without effects, for an input."""
         raise NotImplementedError

@@ -15,10 +15,10 @@ import torch
 from torch.fx.node import Argument, map_aggregate
 
 from fx_passes._runtime.targets import numpy_number
-from fx_passes._sandbox.bytecode import asks_is_true
-from fx_passes._sandbox.objects import StandIn
-from fx_passes._sandbox.sites import calling_frame, is_report
-from fx_passes._torch_private import SymNodeOf
+from fx_passes._sandbox.code.bytecode import asks_is_true
+from fx_passes._sandbox.code.sites import calling_frame, is_report
+from fx_passes._sandbox.state.objects import StandIn
+from fx_passes._torch_private.execution import SymNodeOf
 from fx_passes._tracer.values.assumptions import MIRRORED, Comparison
 from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.protocol import Integers, RecorderProtocol
@@ -73,7 +73,7 @@ class Traced(StandIn):
     def _shown(self) -> object:
         return (
             self.value
-            if not self.recorder.is_open() or is_report(self.recorder.tape.site())
+            if not self.recorder.is_open() or is_report(self.recorder.log.site())
             else self.pinned()
         )
 
@@ -274,7 +274,7 @@ def stand_in(
     condition.integers = integers
     if recorder.strategy.uses_real_bools or asks_is_true(calling_frame().f_code):
         return cast(_Value, condition.pinned())
-    recorder.unused[id(condition)] = (condition.pinned, recorder.tape.site())
+    recorder.unused[id(condition)] = (condition.pinned, recorder.log.site())
     return cast(_Value, condition)
 
 
@@ -315,7 +315,7 @@ def compute(function: Callable[..., _Value], *operands: object) -> _Value:
         integers = (cast(Comparison, function), left, right)
         if recorder.assumptions.implied(*integers) is not None:
             return result
-    step = recorder.tape.lookup(function, *arguments)
+    step = recorder.log.lookup(function, *arguments)
     step.is_typed = function in _CONVERSIONS or (is_typed and not _chooses_type(function, values, arguments))
     return stand_in(recorder, result, step, integers)
 
@@ -346,7 +346,7 @@ def through_numpy(
         return bounded
     if not isinstance(result, (float, numpy.floating)):  # an integer is mostly a size
         return None
-    step = recorder.tape.lookup(numpy_number, name, *nested_map((args, kwargs), _as_argument))
+    step = recorder.log.lookup(numpy_number, name, *nested_map((args, kwargs), _as_argument))
     return stand_in(recorder, result, step)
 
 

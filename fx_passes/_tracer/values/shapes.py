@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex
 
 import torch
 
-from fx_passes._sandbox.sites import calling_frame, is_users
+from fx_passes._sandbox.code.sites import calling_frame, is_users
 from fx_passes._tracer.values.assumptions import Assumptions
 from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.protocol import RecorderProtocol
@@ -55,14 +55,12 @@ class TracedShape(Traced, tuple[int, ...]):
         entry: Callable[[int], Step] | None = None,
     ) -> None:
         super().__init__(recorder, value)
-        tape, assumptions = recorder.tape, recorder.assumptions
+        log, assumptions = recorder.log, recorder.assumptions
         self.step = step
-        self.fix: Callable[[], None] = fix or (lambda: assumptions.equal(tape.lookup(len, step), len(value)))
-        self.entry: Callable[[int], Step] = entry or (
-            lambda index: tape.lookup(operator.getitem, step, index)
-        )
+        self.fix: Callable[[], None] = fix or (lambda: assumptions.equal(log.lookup(len, step), len(value)))
+        self.entry: Callable[[int], Step] = entry or (lambda index: log.lookup(operator.getitem, step, index))
         # If we see no use of it, C code may have read its length.
-        recorder.unused[id(self)] = (lambda: self.fix(), tape.site())
+        recorder.unused[id(self)] = (lambda: self.fix(), log.site())
 
     @property  # type: ignore[misc]  # read-only on purpose
     def __class__(self) -> type[Any]:
@@ -93,7 +91,7 @@ class TracedShape(Traced, tuple[int, ...]):
             return len(self)
         recorder.notify(Event.LENGTH, self.step)
         return stand_in(
-            recorder, len(self.value), recorder.ranks.get(self.step) or recorder.tape.lookup(len, self.step)
+            recorder, len(self.value), recorder.ranks.get(self.step) or recorder.log.lookup(len, self.step)
         )
 
     def _length(self) -> int:
@@ -133,7 +131,7 @@ class TracedShape(Traced, tuple[int, ...]):
 
     def _slice(self, start: int | None, stop: int | None, stride: int | None) -> "TracedShape":
         part = slice(start, stop, stride)
-        step = self.recorder.tape.lookup(operator.getitem, self.step, part)
+        step = self.recorder.log.lookup(operator.getitem, self.step, part)
         positions = range(len(self.value))[part]
         from_back = start is not None and start < 0 and (stop is None or stop < 0)
         from_front = (start or 0) >= 0 and stop is not None and stop >= 0
@@ -161,7 +159,7 @@ class TracedShape(Traced, tuple[int, ...]):
         def entry(index: int) -> Step:
             if self._has_known_rank():
                 return self.entry(positions[index])
-            return self.recorder.tape.lookup(operator.getitem, step, index)
+            return self.recorder.log.lookup(operator.getitem, step, index)
 
         return entry
 
@@ -173,7 +171,7 @@ class TracedShape(Traced, tuple[int, ...]):
         ):
             return tuple(left) + tuple(right)
         (first, first_step), (second, second_step) = self.recorder.split(left), self.recorder.split(right)
-        step = self.recorder.tape.lookup(operator.add, first_step, second_step)
+        step = self.recorder.log.lookup(operator.add, first_step, second_step)
         return TracedShape(self.recorder, torch.Size([*first, *second]), step)
 
     def __add__(self, other: object, /) -> Any:  # pyre-ignore[14]: it misreads the overloads of tuple
@@ -194,7 +192,7 @@ class TracedShape(Traced, tuple[int, ...]):
         value, argument = self.recorder.split(other) if self._is_live() else (other, None)
         if argument is None or argument is self.step:
             return compare(self.value, value)
-        step = self.recorder.tape.lookup(compare, self.step, argument)
+        step = self.recorder.log.lookup(compare, self.step, argument)
         return stand_in(self.recorder, compare(self.value, value), step)
 
     def __eq__(self, other: object) -> Any:
@@ -219,7 +217,7 @@ class TracedShape(Traced, tuple[int, ...]):
     def numel(self) -> int:
         if not self._is_live():
             return self.value.numel()
-        return stand_in(self.recorder, self.value.numel(), self.recorder.tape.lookup(math.prod, self.step))
+        return stand_in(self.recorder, self.value.numel(), self.recorder.log.lookup(math.prod, self.step))
 
     def __array_function__(
         self,
@@ -246,8 +244,8 @@ def _is_users_call() -> bool:
 
 def shape_of(recorder: RecorderProtocol, value: torch.Size, tensor: Step) -> TracedShape:
     assumptions: Assumptions = recorder.assumptions
-    epoch: int = recorder.tape.epoch
-    step: Step = recorder.tape.lookup(getattr, tensor, "shape")
+    epoch: int = recorder.log.epoch
+    step: Step = recorder.log.lookup(getattr, tensor, "shape")
     rank: Step = assumptions.rank_step(tensor)
 
     def entry(axis: int) -> Step:

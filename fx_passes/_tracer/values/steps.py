@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from fx_passes._live.places import Place
 from fx_passes._runtime.targets import keep
-from fx_passes._sandbox.sites import current_site
+from fx_passes._sandbox.code.sites import current_site
 from tensorlike._internal import Site
 
 # Besides FX's opcodes: a read of the model's state, whose target is a place, and of what no graph can read.

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from fx_passes._sandbox.entries import Change
+from fx_passes._sandbox.state.entries import Change
 
 
 @dataclasses.dataclass

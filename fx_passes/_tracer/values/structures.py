@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from fx_passes._live.places import MISSING
-from fx_passes._sandbox.objects import (
+from fx_passes._sandbox.code.usage import Usage
+from fx_passes._sandbox.state.objects import (
     attributes_of,
     class_attribute,
     same_items,
@@ -20,7 +21,7 @@ from fx_passes._sandbox.objects import (
     set_attribute,
     users_classes,
 )
-from fx_passes._sandbox.structures import (
+from fx_passes._sandbox.state.structures import (
     BASES,
     LITERALS,
     READS_ALL,
@@ -31,8 +32,7 @@ from fx_passes._sandbox.structures import (
     tensors_in,
     tuple_like,
 )
-from fx_passes._sandbox.undo_log import CallEffects
-from fx_passes._sandbox.usage import Usage
+from fx_passes._sandbox.state.undo_log import CallEffects
 from fx_passes._tracer.values.arrays import NumpyArray
 from fx_passes._tracer.values.assumptions import describe
 from fx_passes._tracer.values.events import Event
@@ -55,19 +55,19 @@ class InputUnpacker:
     """Makes the graph take a structure apart, assuming the layout that it has in the example."""
 
     def __init__(
-        self, recorder: RecorderProtocol, conduct: CallEffects | None = None, usage: Usage | None = None
+        self, recorder: RecorderProtocol, effects: CallEffects | None = None, usage: Usage | None = None
     ) -> None:
         self.recorder = recorder
         self._usage = usage  # given this, an attribute is taken in only when the model reads it
         self.records: dict[int, _Record] = {}
         self.steps: dict[int, Step] = {}
         self.tensors: list[tuple[Tensor, Step]] = []
-        self._conduct = conduct  # of the call that returned the structure; None for the model's inputs
+        self._effects = effects  # of the call that returned the structure; None for the model's inputs
         self._mutable: list[tuple[object, Step, dict[object, object], dict[str, object]]] = []
 
     def adopt(self, value: object, step: Step, checks_type: bool = True) -> object:
         """What the model gets in place of `value`. Mutable structures are changed in place."""
-        recorder, tape, assumptions = self.recorder, self.recorder.tape, self.recorder.assumptions
+        recorder, log, assumptions = self.recorder, self.recorder.log, self.recorder.assumptions
         kind = type(value)
         recorder.notify(Event.INPUT, value, step)
         if isinstance(value, Tensor):
@@ -75,12 +75,12 @@ class InputUnpacker:
             self.tensors.append((value, step))
             if kind not in (Tensor, nn.Parameter):  # whose methods and operators may be its own
                 assumptions.has_class(step, kind)
-            return recorder.adopt_tensor(value, step, self._conduct)
+            return recorder.adopt_tensor(value, step, self._effects)
         if value is None or kind is bool:
             assumptions.equal(step, value)
             return value
         if id(value) in self.steps:
-            assumptions.require(tape.lookup(operator.is_, step, self.steps[id(value)]))
+            assumptions.require(log.lookup(operator.is_, step, self.steps[id(value)]))
             return value
         if kind is weakref.ref:
             return value
@@ -89,7 +89,7 @@ class InputUnpacker:
             if isinstance(value, Collection) and any(map(tensors_in, value)):
                 recorder.refuse(f"{describe(step)} is a {kind.__name__} of tensors", "Pass a list.")
             assumptions.require(
-                tape.lookup(operator.eq, step, recorder.constant(value)), f"{describe(step)} is {value!r}"
+                log.lookup(operator.eq, step, recorder.constant(value)), f"{describe(step)} is {value!r}"
             )
             return value
         if checks_type:
@@ -107,20 +107,20 @@ class InputUnpacker:
         return stand_in(recorder, value, step) if base is None else self._take_apart(value, base, step)
 
     def _take_apart(self, value: Any, base: Any, step: Step) -> object:
-        recorder, tape, assumptions = self.recorder, self.recorder.tape, self.recorder.assumptions
+        recorder, log, assumptions = self.recorder, self.recorder.log, self.recorder.assumptions
         items, attributes = contents(value)
         if base is not tuple:
             self.steps[id(value)] = step
         if issubclass(base, dict):
-            assumptions.equal(tape.lookup(list, step), recorder.split(list(items))[1])
+            assumptions.equal(log.lookup(list, step), recorder.split(list(items))[1])
         elif base in BASES:
-            assumptions.equal(tape.lookup(len, step), len(items))
+            assumptions.equal(log.lookup(len, step), len(items))
         record = _Record(value, step, attributes, set(attributes))
         is_lazy = self._usage is not None and _can_wait(value, self._usage)
         if not is_lazy:
             self._assume_no_more(record)
         for key, part in items.items():
-            items[key] = self.adopt(part, tape.item(step, recorder.split(key)[1]))
+            items[key] = self.adopt(part, log.item(step, recorder.split(key)[1]))
             if base is not tuple and items[key] is not part:
                 base.__setitem__(value, key, items[key])
         for name, part in list(attributes.items()):
@@ -146,16 +146,16 @@ class InputUnpacker:
         part = record.attributes[name]
         if name in record.unread and attributes_of(record.value).get(name, part) is part:
             record.unread.remove(name)
-            step = self.recorder.tape.call(getattr, record.step, name, role=Role.LOOKUP)
+            step = self.recorder.log.call(getattr, record.step, name, role=Role.LOOKUP)
             record.attributes[name] = self.adopt(part, step)
             if record.attributes[name] is not part:
                 set_attribute(record.value, name, record.attributes[name])
 
     def _assume_no_more(self, record: _Record) -> None:
-        tape, step = self.recorder.tape, record.step
+        log, step = self.recorder.log, record.step
         if hasattr(record.value, "__dict__"):
             names = sorted({*vars(record.value).keys() & record.attributes.keys(), *scratch_of(record.value)})
-            has_no_more = tape.lookup("issuperset", tape.lookup(set, names), tape.lookup(vars, step))
+            has_no_more = log.lookup("issuperset", log.lookup(set, names), log.lookup(vars, step))
             self.recorder.assumptions.require(
                 has_no_more, f"{describe(step)} has no attributes but {', '.join(names)}"
             )
@@ -168,7 +168,7 @@ class InputUnpacker:
 
     def read(self, value: object, name: str, read: Callable[[object, str], object]) -> object:
         """What the model gets for an attribute of one of the `records`."""
-        record, tape, shared = self.records[id(value)], self.recorder.tape, class_attribute(value, name)
+        record, log, shared = self.records[id(value)], self.recorder.log, class_attribute(value, name)
         if name in READS_ALL:
             self.read_whole(value)
         elif name in record.attributes:
@@ -176,13 +176,13 @@ class InputUnpacker:
         elif name.startswith("__") or name in attributes_of(value):
             pass
         elif shared is MISSING or isinstance(shared, types.MemberDescriptorType):
-            lacks = tape.lookup(operator.not_, tape.lookup(hasattr, record.step, name))
+            lacks = log.lookup(operator.not_, log.lookup(hasattr, record.step, name))
             if hasattr(type(value), "__getattr__"):
                 self.read_whole(value)
             else:
                 self.recorder.assumptions.require(lacks, f"{describe(record.step)} has no attribute {name}")
         elif not hasattr(type(shared), "__get__"):  # a default of the class
-            return self.adopt(mapped(shared, lambda leaf: leaf, {}), tape.lookup(getattr, record.step, name))
+            return self.adopt(mapped(shared, lambda leaf: leaf, {}), log.lookup(getattr, record.step, name))
         return read(value, name)
 
     def wrote(self, value: object, name: str) -> None:
@@ -227,7 +227,7 @@ class OutputBuilder:
         self._steps: dict[int, object] = {**(steps or {})}
 
     def _call(self, target: object, *args: object, role: Role = Role.OPERATION) -> Step:
-        return self.recorder.tape.call(target, *args, role=role)
+        return self.recorder.log.call(target, *args, role=role)
 
     def build(self, value: Any) -> object:
         recorder, kind = self.recorder, type(value)

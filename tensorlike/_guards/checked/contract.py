@@ -21,7 +21,7 @@ from tensorlike._guards.annotations.reader import PatternReader, braced_names, o
 from tensorlike._guards.checked.streams import admitted
 from tensorlike._guards.dims import Dims, bindings_of, dims_of, thread
 from tensorlike._match import patterns as tags
-from tensorlike._match.fast import Entry, generate, never
+from tensorlike._match.fast import FastCheck, generate, never
 from tensorlike._match.matcher import Scope
 from tensorlike._match.patterns import Pattern, braced_value, has_specs, subpatterns, with_subpatterns
 from tensorlike._spec.spec import parsed_spec
@@ -133,11 +133,13 @@ class Contract:
         variables = {name: f"a{index}" for index, name in enumerate(self.signature.parameters)}
         specs = {name: parsed_spec(pattern) for name, pattern in patterns.items() if isinstance(pattern, str)}
         if specs.keys() - {RESULT} == patterns.keys() - {RESULT}:
-            entries = [Entry(variables[name], spec, name) for name, spec in specs.items() if name != RESULT]
+            entries = [
+                FastCheck(variables[name], spec, name) for name, spec in specs.items() if name != RESULT
+            ]
             givens = {name: name[1:-1].replace(first, variables[first], 1) for name, first in braced.items()}
             self.bind = generate(list(variables.values()), entries, binds=True, givens=givens)
         if RESULT in specs:
-            self.accepts = generate(("scope", "result"), [Entry("result", specs[RESULT])], scoped=True)
+            self.accepts = generate(("scope", "result"), [FastCheck("result", specs[RESULT])], scoped=True)
 
     def call(self, values: tuple[object, ...]) -> object:
         """The general path, for when the generated one is not sure."""

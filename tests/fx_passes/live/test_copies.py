@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 import tensorlike as tl
 from fx_passes import trace
-from tests.fx_passes.tracer.support import Net, reloaded
+from tests.fx_passes.tracer.support import Net
+from tests.support import reloaded
 
 X = torch.linspace(-2, 2, 24).reshape(4, 6)
 

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import fx_passes
 import tensorlike as tl
 from fx_passes import trace
-from tests.fx_passes.tracer.support import reloaded
+from tests.support import reloaded
 
 X = torch.linspace(-2, 2, 12).reshape(4, 3)
 

@@ -1,5 +1,4 @@
 import copy
-import io
 import operator
 
 import pytest
@@ -13,6 +12,7 @@ import fx_passes
 import tensorlike as tl
 from tensorlike.storage import assert_can_mut, assert_no_alias
 from tests.fx_passes.writes import SHAPES, Writes, bits, tensors, writes, writes_of
+from tests.support import saved_and_loaded
 
 
 def test_functions_methods_operators_and_modules():
@@ -136,12 +136,6 @@ def test_gradients_are_refused_before_anything_runs():
     reusing(x)
     with pytest.raises(tl.GuardError, match="input needs gradients"):
         reusing(x.requires_grad_())
-
-
-def saved_and_loaded(module):
-    file = io.BytesIO()
-    torch.save(module, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 @pytest.mark.parametrize(

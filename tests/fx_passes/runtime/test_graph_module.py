@@ -1,5 +1,4 @@
 import copy
-import io
 import pickle
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from torch.fx.passes.split_module import split_module
 
 from fx_passes import list_guards, trace
 from tensorlike import GuardError, SpecError
+from tests.support import saved_and_loaded
 
 
 class Block(nn.Module):
@@ -99,13 +99,6 @@ def test_leaves(model, choose):
 def test_a_leaf_that_is_not_there_is_not_ignored(model, leaf):
     with pytest.raises(SpecError, match="leaves="):
         trace(model, (images(4),), leaves=[leaf])
-
-
-def saved_and_loaded(traced):
-    file = io.BytesIO()
-    torch.save(traced, file)
-    file.seek(0)
-    return torch.load(file, weights_only=False)
 
 
 def without_dead_code(traced):

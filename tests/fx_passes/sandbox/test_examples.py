@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from fx_passes._sandbox.annotations import example_from_annotations, example_tensors
+from fx_passes._sandbox.examples import example_from_annotations, example_tensors
 from tensorlike import Spec, checked
 
 Rows = Annotated[Tensor, Spec("batch 3")]

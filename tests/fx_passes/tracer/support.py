@@ -1,7 +1,6 @@
 """What the tracer's tests share."""
 
 import inspect
-import pickle
 import warnings
 
 import pytest
@@ -21,10 +20,6 @@ def strict_trace(model, args):
 
 def agrees(model, *examples, rejects=()):
     assert_traceable(model, *examples, rejects=rejects, tracer=strict_trace)
-
-
-def reloaded(value):
-    return pickle.loads(pickle.dumps(value))
 
 
 def sequences():

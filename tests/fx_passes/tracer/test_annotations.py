@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from fx_passes import list_guards, trace
-from fx_passes._sandbox.annotations import example_from_annotations
+from fx_passes._sandbox.examples import example_from_annotations
 from fx_passes.testing import assert_traceable
 from tensorlike import GuardError, Spec, SpecError, checked
 

@@ -18,7 +18,7 @@ from torch.fx import symbolic_trace
 import fx_passes
 import tensorlike as tl
 from tensorlike import GuardError, Spec, SpecError
-from tests.tensorlike.captures import reloaded
+from tests.support import reloaded
 
 N = Annotated[Tensor, Spec("n")]
 ONE, TWO = ones(1), ones(2)

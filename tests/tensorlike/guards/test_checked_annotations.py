@@ -24,7 +24,8 @@ import fx_passes
 import tensorlike as tl
 from tensorlike import GuardError, Spec, SpecError
 from tensorlike._guards.checked import contract_of
-from tests.tensorlike.captures import CAPTURES, captured, reloaded
+from tests.support import reloaded
+from tests.tensorlike.captures import CAPTURES, captured
 
 N = Annotated[Tensor, Spec("n")]
 Square = Annotated[Tensor, Spec("n n")]

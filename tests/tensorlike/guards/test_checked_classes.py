@@ -14,7 +14,8 @@ from torch.fx import symbolic_trace
 
 import tensorlike as tl
 from tensorlike import GuardError, Spec, SpecError
-from tests.tensorlike.captures import CAPTURES, captured, reloaded
+from tests.support import reloaded
+from tests.tensorlike.captures import CAPTURES, captured
 
 N = Annotated[Tensor, Spec("n")]
 ONE, TWO = ones(1), ones(2)

@@ -19,7 +19,7 @@ from tensorlike import (
     assert_same_structure,
     set_level,
 )
-from tests.tensorlike.captures import reloaded
+from tests.support import reloaded
 
 
 def tree(value=1.0, size=3):

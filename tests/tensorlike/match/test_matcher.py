@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import tensorlike as tl
 from tensorlike import GuardError, Spec, SpecError
 from tensorlike._base.origin import Origin
-from tensorlike._match.fast import Entry, generate
+from tensorlike._match.fast import FastCheck, generate
 from tensorlike._match.matcher import match_value
 from tensorlike._spec.spec import parsed_spec
 
@@ -97,7 +97,7 @@ def test_shapes_and_dtypes(sequence):
         return {name: dims[name] for name in (expected if isinstance(expected, dict) else ())}
 
     assert outcome(general) == outcome(public) == expected
-    entries = [Entry(f"v{index}", parsed_spec(str(spec))) for index, spec in enumerate(specs)]
+    entries = [FastCheck(f"v{index}", parsed_spec(str(spec))) for index, spec in enumerate(specs)]
     scope = generate([entry.value for entry in entries], entries, binds=True)(*tensors)
     if scope is not None:
         assert sizes_in(scope) == expected

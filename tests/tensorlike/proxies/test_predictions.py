@@ -12,7 +12,7 @@ from torch.fx.proxy import TraceError
 import fx_passes
 import tensorlike as tl
 from tensorlike import GuardError, Spec
-from tests.tensorlike.captures import reloaded
+from tests.support import reloaded
 
 
 def starred(x):

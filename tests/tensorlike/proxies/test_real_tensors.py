@@ -14,7 +14,7 @@ import fx_passes
 import tensorlike as tl
 from tensorlike import GuardError, Spec, storage
 from tensorlike._base.level import slow_path_reasons
-from tests.tensorlike.captures import reloaded
+from tests.support import reloaded
 
 X = torch.ones(2, 3)
 POSITIVE = tl.Schema({"std": Spec("3", low=0)})

@@ -15,7 +15,7 @@ from torch.fx import symbolic_trace
 import fx_passes
 import tensorlike as tl
 from tensorlike import GuardError, Spec
-from tests.tensorlike.captures import reloaded
+from tests.support import reloaded
 
 
 class Plain(nn.Module):

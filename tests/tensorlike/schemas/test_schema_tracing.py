@@ -1,7 +1,6 @@
 """`validate` inside `forward`: under both tracers, the passes and `torch.compile`."""
 
 import dataclasses
-import io
 import pickle
 from typing import Annotated
 
@@ -12,6 +11,7 @@ from torch import Tensor, fx, nn
 
 import fx_passes
 from tensorlike import Dims, GuardError, Schema, SchemaModel, Spec, SpecError, set_level
+from tests.support import saved_and_loaded
 
 SCHEMA = Schema(
     {"obs": "f32[batch 3] finite", "action": "i64[batch] low=0", "mask": "[batch] optional"},
@@ -57,12 +57,6 @@ class Policy(nn.Module):
         return self.linear(batch["obs"] if self.by_key else batch.obs)
 
 
-def reloaded(module):
-    file = io.BytesIO()
-    torch.save(module, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-
-
 def stock(model, _example=None):
     traced = fx.symbolic_trace(model)
     traced.graph.eliminate_dead_code()
@@ -93,7 +87,7 @@ def refusal(capture):
 def test_a_captured_model_accepts_and_rejects_as_the_eager_one(capture, container):
     make, model = CONTAINERS[container], Policy(container=container)
     captured = capture(model, make(**step()))
-    for module in [captured] if capture is compiled else [captured, reloaded(captured)]:
+    for module in [captured] if capture is compiled else [captured, saved_and_loaded(captured)]:
         for good in (make(**step()), make(**step(7))):
             torch.testing.assert_close(module(good), model(good))
         for bad in BAD:
@@ -240,7 +234,7 @@ def test_lowering_a_stock_trace(container):
     lowered = fx_passes.lower_guards(stock(model))
     assert b"tensorlike_" not in pickle.dumps(lowered)
     good = make(**step())
-    for module in (lowered, reloaded(lowered)):
+    for module in (lowered, saved_and_loaded(lowered)):
         torch.testing.assert_close(module(good), model(good))
         for bad in BAD:
             with pytest.raises(AssertionError, match=r"(obs|action): expected"):

@@ -1,5 +1,4 @@
 import copy
-import io
 import pickle
 import warnings
 
@@ -14,6 +13,7 @@ from torch.autograd import forward_ad
 import fx_passes
 import tensorlike as tl
 from tensorlike.storage import assert_can_mut, assert_no_alias, can_mut, shares_storage
+from tests.support import saved_and_loaded
 
 
 def test_a_tensor_of_ones_own_can_be_overwritten():
@@ -235,12 +235,6 @@ class Agent(nn.Module):
         assert_no_alias(self.online, self.target)
         assert_no_alias({"state": x}, [y])
         return self.online(assert_can_mut(x)) - self.target(y)
-
-
-def saved_and_loaded(module):
-    file = io.BytesIO()
-    torch.save(module, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 @pytest.mark.parametrize("reload", [lambda m: m, copy.deepcopy, saved_and_loaded, fx.symbolic_trace])

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 
 from fx_passes._live.facts import Fact
 from fx_passes._live.places import Place
-from fx_passes._sandbox import interrupts
-from fx_passes._sandbox.entries import Change
-from fx_passes._sandbox.randomness import Generators
-from fx_passes._sandbox.snapshot import Snapshot
-from fx_passes._sandbox.usage import Usage, names_in
-from fx_passes._torch_private import unobserved
+from fx_passes._sandbox.code import interrupts
+from fx_passes._sandbox.code.usage import Usage, names_in
+from fx_passes._sandbox.state.entries import Change
+from fx_passes._sandbox.state.randomness import Generators
+from fx_passes._sandbox.state.snapshot import Snapshot
+from fx_passes._torch_private.execution import unobserved
 
 _MAKES_GRADIENTS: frozenset[str] = frozenset({"grad", "backward", "zero_grad"})
 

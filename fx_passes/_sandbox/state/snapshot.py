@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from fx_passes._live.places import ATOMS, ATTRIBUTE, ITEM, MISSING, TARGET, child, put
-from fx_passes._sandbox.entries import WHOLE, Change, Entry, Way, by_value, reassign, refill
-from fx_passes._sandbox.objects import (
+from fx_passes._sandbox.code.sites import is_users_module
+from fx_passes._sandbox.state.entries import WHOLE, Change, Entry, Way, by_value, reassign, refill
+from fx_passes._sandbox.state.objects import (
     Items,
     attributes_of,
     behind,
@@ -25,8 +26,8 @@ from fx_passes._sandbox.objects import (
     set_attribute,
     users_classes,
 )
-from fx_passes._sandbox.sites import is_users_module
-from fx_passes._torch_private import HOOK_TABLES, MEMBER_TABLES, SharesState
+from fx_passes._torch_private.modules import HOOK_TABLES, MEMBER_TABLES
+from fx_passes._torch_private.shared_module import SharesState
 
 __all__ = ["WHOLE", "Change", "Snapshot"]
 
@@ -101,7 +102,7 @@ class Snapshot:
                 self.include_globals(module.__dict__, names)
 
     def _follow(self, way: Way, children: Items, entry: Entry | None = None) -> None:
-        queue = self._queue if way.keeper is None else self._later
+        queue = self._queue if way.owner is None else self._later
         for key, part in children.items():
             if type(part) not in ATOMS and id(part) not in self.seen and not is_traced(part):
                 queue.append((way if entry is None else Way(entry.label(key), *way[1:]), part))
@@ -127,12 +128,12 @@ class Snapshot:
             self._visit_tensor(value)
             self._follow(way, vars(value))
         elif isinstance(value, nn.Module):
-            is_keeper = way.keeper is None and self._is_leaf(value)
-            self._visit_module(way._replace(keeper=value) if is_keeper else way, value)
+            is_owner = way.owner is None and self._is_leaf(value)
+            self._visit_module(way._replace(owner=value) if is_owner else way, value)
         elif isinstance(value, type):
             for kind in users_classes(value):
                 if kind is value:
-                    self._track_keys(Way(kind.__name__, way.keeper, True), kind, ATTRIBUTE, vars(kind).copy)
+                    self._track_keys(Way(kind.__name__, way.owner, True), kind, ATTRIBUTE, vars(kind).copy)
                 self._follow(way, {None: kind})
         elif isinstance(value, types.FunctionType):
             self._visit_function(way, value)
@@ -173,7 +174,7 @@ class Snapshot:
         self._follow(way, {0: function.__defaults__, 1: function.__kwdefaults__})
         if vars(function):
             self._track_keys(way, function, ATTRIBUTE, vars(function).copy)
-        if way.keeper is not None and not way.is_global:  # a hook often keeps what it sees in a global
+        if way.owner is not None and not way.is_global:  # a hook often keeps what it sees in a global
             for name in function.__code__.co_names:
                 if isinstance(value := function.__globals__.get(name), (dict, list)):
                     self._follow(way._replace(label=name), {None: value})
@@ -198,7 +199,7 @@ class Snapshot:
                 hooks = way._replace(label=f"the hooks of {way.label}")
                 self._entries.append(entry._replace(way=hooks, holder=table, how=TARGET))
                 for hook in entry.saved.values():
-                    self._follow(Way(f"a hook of {way.label}", way.keeper or hook), {None: hook})
+                    self._follow(Way(f"a hook of {way.label}", way.owner or hook), {None: hook})
         write = functools.partial(refill, attributes)
         self._track(Entry(way, module, ATTRIBUTE, attributes.copy, write, dict(attributes)))
         self._follow(way, {None: type(module)})
@@ -256,7 +257,7 @@ class Snapshot:
         for way, table in self._empty:
             if table:
                 found.append(
-                    Change(f"the hooks of {way.label}", table, TARGET, None, MISSING, table, way.keeper)
+                    Change(f"the hooks of {way.label}", table, TARGET, None, MISSING, table, way.owner)
                 )
         return found
 

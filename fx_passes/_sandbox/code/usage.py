@@ -9,9 +9,9 @@ from types import CodeType, FrameType, ModuleType
 from typing import NamedTuple
 
 from fx_passes._live.places import ATTRIBUTE, ITEM
-from fx_passes._sandbox import bytecode
-from fx_passes._sandbox.interrupts import TraceFunction, following
-from fx_passes._sandbox.sites import is_installed, is_ours, is_users
+from fx_passes._sandbox.code import bytecode
+from fx_passes._sandbox.code.interrupts import TraceFunction, following
+from fx_passes._sandbox.code.sites import is_installed, is_ours, is_users
 from tensorlike._internal import Bytecode, Site
 
 # With these, code can reach an attribute without naming it.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fx_passes._live.places import ATOMS, ATTRIBUTE, ITEM, MISSING, put
-from fx_passes._sandbox.objects import Items, alike, same_items
+from fx_passes._sandbox.state.objects import Items, alike, same_items
 
 Mutable = Items | list[object] | set[object] | collections.deque[object]
 
@@ -28,7 +28,7 @@ class Change(NamedTuple):
     key: object
     before: object
     after: object
-    keeper: object  # the leaf or hook whose own business this state is; None if it is the model's
+    owner: object  # the leaf or hook whose own business this state is; None if it is the model's
     is_global: bool = False  # whether only a global or a class leads to it
 
     def involves(self, kind: type[object]) -> bool:
@@ -42,14 +42,14 @@ class Change(NamedTuple):
 
     def is_lasting(self) -> bool:
         """Whether the model now holds something else, and not just other tensors or an equal copy."""
-        return self.keeper is None and not alike(self.before, self.after)
+        return self.owner is None and not alike(self.before, self.after)
 
 
 class Way(NamedTuple):
     """How an object was reached. The fields are those of a `Change`."""
 
     label: str
-    keeper: object = None
+    owner: object = None
     is_global: bool = False
 
 

@@ -17,8 +17,9 @@ from typing_extensions import TypeIs
 
 from fx_passes._live.places import ATOMS, ATTRIBUTE, ITEM, MISSING
 from fx_passes._live.state import Tie
-from fx_passes._sandbox.sites import is_users_module
-from fx_passes._torch_private import MEMBER_TABLES, MODULES, SharesState
+from fx_passes._sandbox.code.sites import is_users_module
+from fx_passes._torch_private.modules import MEMBER_TABLES, MODULES
+from fx_passes._torch_private.shared_module import SharesState
 
 # What one object holds, by name, index or key. The type of a dict's keys admits no subtype.
 Items = dict[Any, object]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fx_passes._graph.operations import schema_traits
-from fx_passes._sandbox.randomness import Draws
-from fx_passes._torch_private import EagerDispatchMode, Operator, unobserved, version_restorer
+from fx_passes._sandbox.state.randomness import Draws
+from fx_passes._torch_private.execution import EagerDispatchMode, Operator, unobserved, version_restorer
 
 
 @dataclasses.dataclass
@@ -38,7 +38,7 @@ class UndoLog(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's
     def __init__(self, draws: Draws | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]  # likewise
         self.draws = draws  # None if the run uses the shared generators
-        self.conduct = CallEffects()
+        self.effects = CallEffects()
         self.is_running_operator = False
         self.drew = False
         self.wrote = False  # to memory that was there before
@@ -54,19 +54,19 @@ class UndoLog(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's
         kwargs: dict[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        traits, conduct = schema_traits(func), self.conduct
-        if (on_read := conduct.on_read) is not None:
+        traits, effects = schema_traits(func), self.effects
+        if (on_read := effects.on_read) is not None:
             torch.fx.node.map_aggregate(args, lambda x: on_read(x) if isinstance(x, Tensor) else None)
         if traits.writes and (traits.only_if is None or args[traits.only_if]):
-            conduct.reshaped |= traits.reshapes
+            effects.reshaped |= traits.reshapes
             for position, name in traits.writes:
                 target = args[position] if position < len(args) else kwargs.get(name)
                 for tensor in target if isinstance(target, (list, tuple)) else (target,):
                     if isinstance(tensor, Tensor):
-                        conduct.written.add(id(tensor))
+                        effects.written.add(id(tensor))
                         self.preserve(tensor)
         if traits.draws:
-            conduct.drew = self.drew = True
+            effects.drew = self.drew = True
             for generator in [*args, *kwargs.values()]:
                 if isinstance(generator, torch.Generator):
                     self.preserve(generator)
@@ -96,7 +96,7 @@ class UndoLog(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's
         with unobserved():
             address = address_of(tensor)
             if address:
-                self.conduct.memory[address] = tensor.untyped_storage().nbytes()
+                self.effects.memory[address] = tensor.untyped_storage().nbytes()
             if address in self._expendable or tensor.is_meta:
                 return
             self.wrote = True

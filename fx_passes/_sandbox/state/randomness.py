@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from fx_passes._sandbox.objects import alike
-from fx_passes._torch_private import Operator, operator_arguments
+from fx_passes._sandbox.state.objects import alike
+from fx_passes._torch_private.execution import Operator, operator_arguments
 
 _NOT_DRAWS = ("getstate", "get_state")
 _CPU = torch.device("cpu")

@@ -11,8 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from fx_passes._live.places import ATOMS
-from fx_passes._sandbox.objects import Items, attributes_of, is_record, items_of, scratch_of, set_attribute
-from fx_passes._torch_private import forward_hook_tables
+from fx_passes._sandbox.state.objects import (
+    Items,
+    attributes_of,
+    is_record,
+    items_of,
+    scratch_of,
+    set_attribute,
+)
+from fx_passes._torch_private.modules import forward_hook_tables
 
 _Sequence = TypeVar("_Sequence", bound=tuple[object, ...] | list[object])
 

@@ -11,7 +11,7 @@ from typing import cast
 
 import torch
 
-from fx_passes._sandbox.source import SHOWERS, name_of, uses_at
+from fx_passes._sandbox.code.source import SHOWERS, name_of, uses_at
 from tensorlike._internal import Site, author_of, frame_outside
 
 _TORCH: str = os.path.dirname(torch.__file__) + os.sep
