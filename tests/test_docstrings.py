@@ -11,7 +11,7 @@ import torch
 import fx_passes
 import tensorlike
 from tensorlike.adapters import tensor_adapters
-from tools.make_reference import MODULES, exports, is_ours, members
+from tools.make_reference import MODULES, PAGE, exports, is_ours, members, reference
 
 # What an example may use without importing it.
 GIVEN = {
@@ -54,3 +54,7 @@ def test_every_public_function_and_class_has_an_example():
 def test_every_public_class_and_method_has_a_docstring():
     undocumented = [name for name, value in (CLASSES | METHODS).items() if not value.__doc__]
     assert [name for name in undocumented if not name.endswith("__call__")] == []
+
+
+def test_the_reference_is_current():
+    assert PAGE.read_text(encoding="utf-8") == reference(), "run `make reference`"
