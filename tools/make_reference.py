@@ -25,6 +25,8 @@ VALUES = {
 INTRODUCTION = """\
 # Reference
 
+<!-- fmt:off -->
+
 Every public name, with its signature and an example. `make reference` writes this page from the docstrings.
 The examples assume these imports:
 
