@@ -2,7 +2,7 @@
 
 import ast
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from fx_passes._fix.syntax import arguments_of, method_name, path_of
 
@@ -35,7 +35,9 @@ def always_set(lineage: list[ast.ClassDef], method: str, module: list[ast.stmt])
         for statement in constructor.body if constructor else ():
             if any(_hands_on(node, methods, calls_back) for node in ast.walk(statement)):
                 return found - _unsteady(tuple(family), frozenset(methods))
-            found.update(_set_by(statement))
+            if isinstance(statement, (ast.Assign, ast.AnnAssign)) and statement.value is not None:
+                stored = _paths_in(ast.walk(statement), ast.Store)
+                found.update(path for path in stored if path.startswith("self."))
     return found - _unsteady(tuple(family), frozenset(methods))
 
 
@@ -48,16 +50,13 @@ def _hands_on(node: ast.AST, methods: set[str], calls_back: bool) -> bool:
     return any(path == "self" or (path.startswith("self.") and path[5:] in methods) for path in used)
 
 
-def _set_by(statement: ast.stmt) -> Iterator[str]:
-    if isinstance(statement, (ast.Assign, ast.AnnAssign)) and statement.value is not None:
-        stored = (part for part in ast.walk(statement) if isinstance(getattr(part, "ctx", None), ast.Store))
-        yield from (path for path in map(path_of, stored) if path.startswith("self."))
+def _paths_in(nodes: Iterable[ast.AST], context: type[ast.expr_context]) -> set[str]:
+    return {path_of(node) for node in nodes if isinstance(getattr(node, "ctx", None), context)}
 
 
 @functools.lru_cache(maxsize=8)  # each method of a class asks
 def _unsteady(family: tuple[ast.ClassDef, ...], methods: frozenset[str]) -> set[str]:
     """The properties, and what is deleted or may be left out of a copy."""
     nodes = [node for member in family for node in ast.walk(member)]
-    deleted = {path_of(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Del)}
     spelled = {node.value for node in nodes if isinstance(node, ast.Constant) and "__getstate__" in methods}
-    return deleted | {f"self.{name!s}" for name in [*methods, *spelled]}
+    return _paths_in(nodes, ast.Del) | {f"self.{name!s}" for name in [*methods, *spelled]}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from fx_passes._fix.editing import Edit, edited, with_import
+from fx_passes._fix.editing import Edit, Editor, with_import
 from fx_passes._fix.find_checks import has_star_import, plans_in, torch_import
 from fx_passes._fix.flow import Check
 from fx_passes._fix.formatting import Style
@@ -51,12 +51,12 @@ def _convert(source: bytes, project: Project, file: Path) -> Conversion:
     if module.bytes != source:
         raise ValueError("LibCST cannot keep its line ends or white space as they are")
     # A star may replace any name of this file, or let one of its names replace another file's.
-    is_shared = has_star_import(tree) or project.is_starred(file) or any(word in source for word in _ANY_NAME)
+    is_shared = has_star_import(tree) or file in project.starred or any(word in source for word in _ANY_NAME)
     library, new_import = _library(tree, min(check.lineno for check in plans), is_shared)
     checks = [node for node in ast.walk(tree) if isinstance(node, (ast.Assert, ast.If))]
     checks.sort(key=lambda check: (check.lineno, check.col_offset))
-    styles = {check: _style(check, lines, library, module.default_indent) for check in plans}
-    module = edited(module, [Edit(plans[each], styles[each]) if each in plans else None for each in checks])
+    edits = {each: Edit(plans[each], _style(each, lines, library, module.default_indent)) for each in plans}
+    module = module.visit(Editor(map(edits.get, checks)))
     if new_import and (imported := torch_import(tree)):
         module = with_import(module, new_import, tree.body.index(imported))
     # Only a string that was written with an escape can hold a character that the encoding lacks.

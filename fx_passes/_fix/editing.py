@@ -3,14 +3,13 @@
 import ast
 import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import libcst as cst
 from libcst import matchers
 
 from fx_passes._fix.formatting import Style, expression_text, statement_text
-from fx_passes._fix.named_guards import GuardCall
 from fx_passes._fix.planning import CheckPlan, Kept, Replacement
 
 _Statement: TypeAlias = cst.SimpleStatementLine | cst.BaseCompoundStatement
@@ -20,11 +19,6 @@ _Node = TypeVar("_Node", bound=cst.CSTNode)
 class Edit(NamedTuple):
     plan: CheckPlan
     style: Style
-
-
-def edited(module: cst.Module, edits: Sequence[Edit | None]) -> cst.Module:
-    """`edits` has an entry for each `assert`, `if` and `elif` of the module, in the order of the source."""
-    return module.visit(_Editor(edits))
 
 
 def with_import(module: cst.Module, text: str, before: int) -> cst.Module:
@@ -44,16 +38,17 @@ def with_import(module: cst.Module, text: str, before: int) -> cst.Module:
     return module.with_changes(body=[*module.body[:index], *pair, *module.body[index + 1 :]])
 
 
-class _Editor(cst.CSTTransformer):
-    def __init__(self, edits: Sequence[Edit | None]) -> None:
+class Editor(cst.CSTTransformer):
+    """`edits` has an entry for each `assert`, `if` and `elif` of the module, in the order of the source."""
+
+    def __init__(self, edits: Iterator[Edit | None]) -> None:
         super().__init__()
-        self._upcoming: Iterator[Edit | None] = iter(edits)
+        self._upcoming = edits
         self._edits: dict[cst.CSTNode, Edit] = {}
         self._elifs: set[cst.CSTNode | None] = set()
 
     def on_visit(self, node: cst.CSTNode) -> bool:
-        check = _check_in(node)
-        if check is not None and (edit := next(self._upcoming)) is not None:
+        if (check := _check_in(node)) is not None and (edit := next(self._upcoming)) is not None:
             self._edits[node] = edit
         if isinstance(node, cst.If):
             self._elifs.add(node.orelse)
@@ -91,7 +86,8 @@ def _replacing(old: cst.If | cst.SimpleStatementLine, edit: Edit) -> list[_State
         return [_with_lost_comments(new, old)]
     bare = _visited(old.with_changes(leading_lines=[]), _WithoutComments())
     statements: list[_Statement] = []
-    for gate, steps in itertools.groupby(edit.plan.steps, _gate):
+    gated = itertools.groupby(edit.plan.steps, lambda step: None if isinstance(step, Kept) else step.gate)
+    for gate, steps in gated:
         style = edit.style._replace(room=edit.style.room - len(edit.style.indent) * (gate is not None))
         block = [_statement(step, bare, style) for step in steps]
         statements += block if gate is None else [cst.If(_expression(gate, style), cst.IndentedBlock(block))]
@@ -99,10 +95,6 @@ def _replacing(old: cst.If | cst.SimpleStatementLine, edit: Edit) -> list[_State
     if isinstance(first, cst.SimpleStatementLine):
         first = first.with_changes(trailing_whitespace=_ending(old))
     return [_with_lost_comments(first.with_changes(leading_lines=old.leading_lines), old), *others]
-
-
-def _gate(step: Replacement) -> ast.expr | None:
-    return step.gate if isinstance(step, GuardCall) else None
 
 
 def _statement(step: Replacement, bare: _Statement, style: Style) -> _Statement:

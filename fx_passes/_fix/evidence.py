@@ -131,11 +131,11 @@ class SourceScope:
         return frozenset(annotated | (submodules if self._is_forward() else self._layers()))
 
     def _layers(self) -> set[str]:
-        return {
-            path for path, maker in _built(self._setup) if self.names.resolve(maker).startswith("torch.nn.")
-        }
+        built = _built(self._setup)
+        return {path for path, maker in built if self.names.resolve(maker).startswith("torch.nn.")}
 
     def _hints(self) -> dict[str, ExprKind]:
+        resolve = self.names.resolve
         attributes: dict[str, set[str]] = collections.defaultdict(set)
         inputs = self.parameters.keys() - {"self"} if self._is_forward() else set()
         tensors = inputs | set(_stored_tensors(self._setup, self.names))
@@ -144,18 +144,16 @@ class SourceScope:
             match node:
                 case ast.Attribute(owner, name):
                     attributes[path_of(owner)].add(name)
-                case ast.Call(ast.Attribute(owner, method), [_]) if method in MEASURING_METHODS and (
-                    not self.names.resolve(owner)
-                ):
-                    tensors.add(path_of(owner))
+                case ast.Call(ast.Attribute(x, name), [_]) if name in MEASURING_METHODS and not resolve(x):
+                    tensors.add(path_of(x))
                 case ast.Call(callee, arguments):
-                    name = self.names.resolve(callee)
+                    name = resolve(callee)
                     if name in CONVERTERS or name.startswith("numpy."):
                         arrays.update(map(path_of, arguments))
                     elif is_torch_operation(name) or path_of(callee) in layers:
                         tensors.update(path_of(part) for each in arguments for part in items_of(each))
                 case ast.Compare(ast.Attribute(owner, "dtype"), _, [other]):
-                    if any(is_torch_dtype(self.names.resolve(part)) for part in ast.walk(other)):
+                    if any(is_torch_dtype(resolve(part)) for part in ast.walk(other)):
                         tensors.add(path_of(owner))
         for path, used in attributes.items():
             if not all(hasattr(torch.Tensor, name) for name in used):

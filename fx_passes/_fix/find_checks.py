@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from fx_passes._fix.flow import Check, scopes_in, statements_with_facts
+from fx_passes._fix.flow import Check, checks_in, scopes_in
 from fx_passes._fix.formatting import Style, statement_text
 from fx_passes._fix.kinds import ExprKind, FlowFacts
 from fx_passes._fix.planning import CheckPlan, plan_for
@@ -35,9 +35,9 @@ def plans_in(
 ) -> Iterator[tuple[Check, CheckPlan]]:
     """A plan for each tensor check. `lines` is the module's source, and `file` its place in `project`."""
     imported = torch_import(module)
-    starred = project.star_sources(file) if project and has_star_import(module) else []
+    starred = [*project.star_sources(file).values()] if project and has_star_import(module) else []
     for scope in scopes_in(module, starred):
-        for check, facts in statements_with_facts(scope):
+        for check, facts in checks_in(scope.node.body, scope.facts_at_entry()):
             plan = plan_for(check, facts, scope)
             if plan is None or _KEEP.search(text := _text_with_comments(check, lines)):
                 continue

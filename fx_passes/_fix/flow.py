@@ -43,11 +43,6 @@ def _may_check(node: ast.AST) -> bool:
     return isinstance(node, (ast.Assert, ast.Raise)) or any(map(_may_check, blocks))
 
 
-def statements_with_facts(scope: SourceScope) -> Iterator[tuple[Check, FlowFacts]]:
-    """Each `assert` and `if`, with what holds just before it."""
-    return _block(scope.node.body, scope.facts_at_entry())
-
-
 def assuming(facts: FlowFacts, test: ast.expr, outcome: bool = True) -> FlowFacts:
     """What holds once `test` has had this outcome."""
     for part in conjuncts(formula_of(test, outcome)):
@@ -56,7 +51,8 @@ def assuming(facts: FlowFacts, test: ast.expr, outcome: bool = True) -> FlowFact
     return facts
 
 
-def _block(body: list[ast.stmt], facts: FlowFacts) -> _Walk:
+def checks_in(body: list[ast.stmt], facts: FlowFacts) -> _Walk:
+    """Yields each `assert` and `if` with what holds just before it, and returns what holds at the end."""
     for statement in body:
         facts = yield from _statement(statement, facts)
     return facts
@@ -71,14 +67,14 @@ def _statement(node: ast.stmt, facts: FlowFacts) -> _Walk:
             yield node, facts
             ends = []
             for branch, outcome in ((body, True), (orelse, False)):
-                end = yield from _block(branch, assuming(_forgetting(facts, test), test, outcome))
+                end = yield from checks_in(branch, assuming(_forgetting(facts, test), test, outcome))
                 if not branch or not isinstance(branch[-1], (ast.Raise, ast.Return, ast.Continue, ast.Break)):
                     ends.append(end)
             return _merged(ends[0], ends[-1]) if ends else facts
         case ast.With(items, body):
             for manager in items:
                 facts = _forgetting(facts, manager)
-            after = yield from _block(body, facts)
+            after = yield from checks_in(body, facts)
             # Another library's manager may swallow an error, and so end the block anywhere.
             managers = (facts.names.resolve(getattr(each.context_expr, "func", each)) for each in items)
             return after if all(name.startswith("torch.") for name in managers) else _forgetting(facts, node)
@@ -100,7 +96,7 @@ def _statement(node: ast.stmt, facts: FlowFacts) -> _Walk:
         inside = _assigned(after, node.target, _ITERATED.get(facts.kind(node.iter), ExprKind.UNKNOWN))
     for part in [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]:
         for field in ("body", "orelse", "finalbody"):
-            yield from _block(getattr(part, field, []), inside if field == "body" else after)
+            yield from checks_in(getattr(part, field, []), inside if field == "body" else after)
     return after
 
 

@@ -1,7 +1,6 @@
 """What a check demands, with each `not` pushed inwards so that `assert` and `if ...: raise` look alike."""
 
 import ast
-from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 from fx_passes._fix.syntax import ORDERINGS
@@ -28,29 +27,24 @@ def formula_of(test: ast.expr, holds: bool) -> Formula:
             return formula_of(operand, not holds)
         case ast.BoolOp(operator, values):
             needs_all = isinstance(operator, ast.And) == holds
-            parts = [part for value in values for part in _parts(formula_of(value, holds), needs_all)]
+            parts = [part for value in values for part in terms(formula_of(value, holds), needs_all)]
             return Junction(needs_all, tuple(parts))
     return Atom(test, holds)
 
 
-def _parts(formula: Formula, needs_all: bool) -> tuple[Formula, ...]:
+def terms(formula: Formula, needs_all: bool) -> tuple[Formula, ...]:
+    """The parts of which the formula needs all, or else any one."""
     return formula.parts if isinstance(formula, Junction) and formula.needs_all == needs_all else (formula,)
 
 
 def conjuncts(formula: Formula) -> tuple[Formula, ...]:
-    return _parts(formula, True)
+    return terms(formula, needs_all=True)
 
 
-def disjuncts(formula: Formula) -> tuple[Formula, ...]:
-    return _parts(formula, False)
-
-
-def atoms(formula: Formula) -> Iterator[Atom]:
+def atoms(formula: Formula) -> list[Atom]:
     if isinstance(formula, Atom):
-        yield formula
-    else:
-        for part in formula.parts:
-            yield from atoms(part)
+        return [formula]
+    return [atom for part in formula.parts for atom in atoms(part)]
 
 
 def spelled(formula: Formula, holds: bool = True) -> ast.expr:

@@ -32,9 +32,8 @@ class NameTable:
         self.own: dict[str, str] = {}
         nodes = list(own_nodes(scope))
         self._scope = scope
-        copies: dict[ast.AST, ast.expr] = {
-            node.targets[0]: node.value for node in nodes if isinstance(node, ast.Assign)
-        }
+        assignments = (node for node in nodes if isinstance(node, ast.Assign))
+        copies: dict[ast.AST, ast.expr] = {each.targets[0]: each.value for each in assignments}
         for node in nodes:
             for name, meaning in bindings(node):
                 meaning = "=" + path_of(copies[node]) if node in copies else meaning

@@ -23,7 +23,9 @@ def narrowing_of(subject: ast.expr, scope: SourceScope) -> Narrowing:
     path = path_of(subject)
     if path not in scope.annotations:
         is_untyped = scope.annotations.keys().isdisjoint(scope.parameters)
-        is_given = path in scope.parameters and not _is_assigned(subject, scope)
+        stores = (n for n in scope.nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
+        assigned = (store.id for store in stores if store.lineno < subject.lineno)
+        is_given = path in scope.parameters and path not in assigned
         is_unchecked = is_untyped and is_given and getattr(scope.node, "returns", None) is None
         return Narrowing.NEEDLESS if is_unchecked else Narrowing.BY_TEST
     members = alternatives(scope.annotations[path], scope.names)
@@ -34,11 +36,6 @@ def narrowing_of(subject: ast.expr, scope: SourceScope) -> Narrowing:
         return Narrowing.NEEDLESS
     takes_a_tensor = meanings & {*TENSOR_CLASSES, "builtins.object"} and "typing.Any" not in meanings
     return Narrowing.BY_ASSIGNMENT if takes_a_tensor and path in scope.parameters else Narrowing.BY_TEST
-
-
-def _is_assigned(subject: ast.expr, scope: SourceScope) -> bool:
-    stores = (node for node in scope.nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
-    return any(node.id == path_of(subject) and node.lineno < subject.lineno for node in stores)
 
 
 def narrowed_by_equality(test: ast.expr, end: int, scope: SourceScope) -> str | None:

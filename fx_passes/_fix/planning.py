@@ -9,7 +9,7 @@ from fx_passes._fix.certainties import Certainties
 from fx_passes._fix.conditions import LeftAloneError, comparison, condition, is_about_tensors, links
 from fx_passes._fix.evidence import SourceScope
 from fx_passes._fix.flow import Check, assuming
-from fx_passes._fix.formulas import Atom, Formula, Junction, atoms, conjuncts, disjuncts, formula_of, spelled
+from fx_passes._fix.formulas import Atom, Formula, Junction, atoms, conjuncts, formula_of, spelled, terms
 from fx_passes._fix.kinds import FlowFacts, tested_for_tensor
 from fx_passes._fix.messages import MessagePart, fixed_text, pieces_of, template_arguments
 from fx_passes._fix.named_guards import GuardCall, named_guard
@@ -95,22 +95,21 @@ def _raise_in(check: ast.If) -> ast.Raise | None:
     return None
 
 
-class _Planner:
-    def __init__(self, check: Check, facts: FlowFacts, scope: SourceScope, demand: Formula) -> None:
-        self._check = check
-        self._facts = facts
-        self._scope = scope
-        self._demand = demand
+class _Planner(NamedTuple):
+    check: Check
+    facts: FlowFacts
+    scope: SourceScope
+    demand: Formula
 
     def steps(self) -> list[Replacement]:
-        if isinstance(self._check, ast.If) and self._check.orelse:
+        if isinstance(self.check, ast.If) and self.check.orelse:
             raise LeftAloneError("it has an else branch")
-        if any(isinstance(node, ast.NamedExpr) for node in ast.walk(self._check)):
+        if any(isinstance(node, ast.NamedExpr) for node in ast.walk(self.check)):
             raise LeftAloneError("it assigns a name")
-        failure, facts = self._failure(), self._facts
+        failure, facts = self._failure(), self.facts
         steps: list[Replacement] = []
         plain: list[Formula] = []
-        for part in conjuncts(self._demand):
+        for part in conjuncts(self.demand):
             guards = self._guards(part, facts, failure)
             if guards:
                 steps += [*self._kept(plain), *guards]
@@ -119,11 +118,11 @@ class _Planner:
         return steps and [*steps, *self._kept(plain)]
 
     def _kept(self, parts: list[Formula]) -> list[Kept]:
-        holds = isinstance(self._check, ast.Assert)
+        holds = isinstance(self.check, ast.Assert)
         return [Kept(spelled(Junction(True, tuple(parts)), holds))] if parts else []
 
     def _failure(self) -> _Failure:
-        check, facts = self._check, self._facts
+        check, facts = self.check, self.facts
         if isinstance(check, ast.Assert):
             return _Failure(pieces_of(check.msg, facts) if check.msg else [], {})
         raising = _raise_in(check)
@@ -151,12 +150,12 @@ class _Planner:
 
     def _is_class(self, error: ast.expr) -> bool:
         """A guard looks the class up on every call, and wants no function that makes an error."""
-        name = self._facts.names.resolve(error).removeprefix(DEFINED_HERE)
-        is_function = any(isinstance(node, ast.FunctionDef) and node.name == name for node in self._scope.top)
-        return isinstance(error, ast.Name) and not is_function and Certainties([], self._facts).include(error)
+        name = self.facts.names.resolve(error).removeprefix(DEFINED_HERE)
+        is_function = any(isinstance(node, ast.FunctionDef) and node.name == name for node in self.scope.top)
+        return isinstance(error, ast.Name) and not is_function and Certainties([], self.facts).include(error)
 
     def _is_read_elsewhere(self, name: str) -> bool:
-        nodes = self._scope.nodes
+        nodes = self.scope.nodes
         raised = {part for node in nodes if isinstance(node, ast.Raise) for part in ast.walk(node)}
         reads = (node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load))
         return any(node.id == name and node not in raised for node in reads)
@@ -164,7 +163,7 @@ class _Planner:
     def _guards(self, part: Formula, facts: FlowFacts, failure: _Failure) -> list[GuardCall]:
         """The guards for one of the things that the check demands; none if that part should stay."""
         if isinstance(part, Atom) and part.holds and (subject := _stock_subject(part, facts)):
-            narrowing = narrowing_of(subject, self._scope)
+            narrowing = narrowing_of(subject, self.scope)
             if narrowing is Narrowing.BY_TEST or fixed_text(failure.message) is None:
                 return []
             target = path_of(subject) if narrowing is Narrowing.BY_ASSIGNMENT else ""
@@ -173,7 +172,7 @@ class _Planner:
             return []
         # `mask is None or mask.dim() == 2` becomes a guard under `if mask is not None:`.
         excuses: list[Formula] = []
-        options = list(disjuncts(part))
+        options = list(terms(part, needs_all=False))
         while not _measures(options[0], facts):
             excuses.append(options.pop(0))
             facts = assuming(facts, spelled(excuses[-1]), False)
@@ -187,20 +186,20 @@ class _Planner:
     def _measuring_guards(
         self, demand: Formula, excuses: list[Formula], facts: FlowFacts, failure: _Failure
     ) -> list[GuardCall]:
-        parts = list(atoms(demand))
+        parts = atoms(demand)
         certain = Certainties(map(spelled, [*excuses, parts[0]]), facts)
         if not all(certain.include(part.test) for part in parts[1:]):
             raise LeftAloneError("its `and` and `or` guard against errors in an order that must stay")
         if isinstance(demand, Atom) and (demand.holds or len(links(demand, facts)) == 1):
             test = comparison(demand, facts)
-            if name := narrowed_by_equality(test, self._check.end_lineno or 0, self._scope):
+            if name := narrowed_by_equality(test, self.check.end_lineno or 0, self.scope):
                 raise LeftAloneError(f"mypy learns from it that `{name}` is not None")
             if fixed_text(failure.message) is not None and (named := named_guard(test, facts)):
                 return [failure.raised_by(named)]
         each = links(demand, facts) if isinstance(demand, Atom) and demand.holds else [demand]
         # When the check passes, everything that it demands outright has been evaluated.
-        outright = [part for part in conjuncts(self._demand) if isinstance(part, Atom) and part.holds]
+        outright = [part for part in conjuncts(self.demand) if isinstance(part, Atom) and part.holds]
         chains = [link for part in outright if is_about_tensors(part, facts) for link in links(part, facts)]
-        certain = Certainties(map(spelled, [*excuses, *conjuncts(self._demand), *chains, parts[0]]), facts)
+        certain = Certainties(map(spelled, [*excuses, *conjuncts(self.demand), *chains, parts[0]]), facts)
         shown = template_arguments(failure.message, certain, facts)
         return [GuardCall("check", [condition(part, facts), *shown], failure.keywords) for part in each]

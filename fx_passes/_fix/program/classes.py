@@ -1,12 +1,12 @@
 """Which classes inherit from which, and where each finds an attribute."""
 
 import ast
-import collections
 import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
 from fx_passes._fix.program import libraries
+from fx_passes._fix.program.reach import inverted
 from fx_passes._fix.program.units import Unit
 from fx_passes._fix.program.values import Instance
 
@@ -17,11 +17,8 @@ class Hierarchy:
     def __init__(self, bases: dict[Unit, list[Class]]) -> None:
         self._bases = bases
         self._lines: dict[Unit, list[Class]] = {}
-        self.heirs: dict[Unit, list[Unit]] = collections.defaultdict(list)  # each class among its own
-        for kind in bases:
-            for base in self.line(kind):
-                if isinstance(base, Unit):
-                    self.heirs[base].append(kind)
+        lines = {kind: self.line(kind) for kind in bases}
+        self.heirs: dict[Class, list[Unit]] = inverted(lines)  # each class among its own
         self.family: Callable[[Instance], frozenset[Unit]] = functools.cache(self._family)
         self.definers: Callable[[Instance, str, Unit | None], set[Class]] = functools.cache(self._definers)
         self.is_stored: Callable[[Instance, str], bool] = functools.cache(self._is_stored)

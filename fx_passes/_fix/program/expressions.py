@@ -23,9 +23,9 @@ class Program(Protocol):
 
     solver: CallSolver
     runs_asserts: bool
+    methods_named: dict[str, list[Unit]]
 
     def changes(self, owners: Values, name: str) -> bool: ...
-    def methods_named(self, name: str) -> list[Unit]: ...
     def result_of(self, function: Unit) -> Held: ...
     def outcome_of(self, visit: Visit) -> tuple[Stage, Sure]: ...
 
@@ -52,12 +52,10 @@ class Evaluation:
         self._unit: Unit = visit.function
         self._in_module: bool = visit.in_module
         self._is_checking = False  # what only decides whether to raise cannot change a result
-        self._variables: Variables = {
-            each.arg: held._replace(is_collection=True, sure=Sure.NOTHING)
-            if each in self._unit.starred
-            else held
-            for each, held in zip(self._unit.arguments, visit.given, strict=True)
-        }
+        names = [each.arg for each in self._unit.arguments]
+        self._variables: Variables = dict(zip(names, visit.given, strict=True))
+        for name in (each.arg for each in self._unit.starred):
+            self._variables[name] = self._variables[name]._replace(is_collection=True, sure=Sure.NOTHING)
 
     def _hazard(self, node: ast.AST, problem: str) -> None:
         if self.hazard is None:
@@ -293,7 +291,7 @@ class Evaluation:
             if self._in_module:
                 self._visit(None)
             self._reach((each for each in self._looked_up() if fits(call, each, 1)), traced)
-        elif self._in_module and (functions := self._program.methods_named(method)):
+        elif self._in_module and (functions := self._program.methods_named.get(method)):
             self._reach((each for each in functions if fits(call, each, each.receiver is not None)), traced)
         else:
             self._hazard(call.func, "may get {} wrong, whose code fix cannot see")

@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from fx_passes._fix.program.reach import inverted, reached
+
 _INSTALLED: frozenset[str] = frozenset({"site-packages", "dist-packages", "node_modules"})
 _MARKS = (".git", "pyproject.toml", "setup.py", "setup.cfg")
 _IMPORT: re.Pattern[bytes] = re.compile(rb"(?:\bfrom\b|import)[^\n(]*(?:\([^)]*\))?")
@@ -63,20 +65,15 @@ def connected(given: list[Path], roots: Iterable[Path]) -> dict[Path, bytes]:
         with contextlib.suppress(OSError):
             sources[file] = sources.get(file) or file.read_bytes()
     members: dict[Path, list[Path]] = collections.defaultdict(list)
-    words: dict[Path, set[str]] = collections.defaultdict(set)
+    imported: dict[Path, set[str]] = collections.defaultdict(set)  # the words of its imports
     for file, source in sources.items():
         statements = b" ".join(match[0] for match in _IMPORT.finditer(source)).decode(errors="replace")
         members[top := _top_of(file)].append(file)
-        words[top].update(re.findall(r"\w+", statements))
-    found = {_top_of(file) for file in given if file in sources}
-    new = found
-    while new:
-        names = {top.name for top in new}
-        found |= (new := {top for top in members.keys() - found if not names.isdisjoint(words[top])})
-    new = found
-    while new:
-        names = {word for top in new for word in words[top]}
-        found |= (new := {top for top in members.keys() - found if top.name in names})
+        imported[top].update(re.findall(r"\w+", statements))
+    importers = inverted(imported)
+    named = inverted({top: [top.name] for top in members})
+    users = reached((_top_of(file) for file in given if file in sources), lambda top: importers[top.name])
+    found = reached(users, lambda top: (each for word in imported[top] for each in named[word]))
     return {file: sources[file] for top in sorted(found) for file in members[top]}
 
 
@@ -104,9 +101,7 @@ class SourceFiles:
                 self.trees[file] = ast.parse(source)
         self.files: dict[Path, Path] = {_place(file): file for file in self.trees}
         self.places: set[Path] = {folder for place in self.files for folder in (place, *place.parents)}
-        self._by_name: dict[str, list[Path]] = collections.defaultdict(list)
-        for place in sorted(self.places):
-            self._by_name[place.name].append(place)
+        self._by_name: dict[str, list[Path]] = inverted({each: [each.name] for each in sorted(self.places)})
 
     def find(self, importer: Path, name: str, level: int = 0) -> list[Path]:
         """The places that an import may mean, since nothing says what will be on the path."""

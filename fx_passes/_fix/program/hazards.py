@@ -62,9 +62,6 @@ class FunctionWalk(Evaluation):
             stage = Stage.STOPPED if is_convertible or sure is Sure.MEASURE else Stage.REFUSED
             self._stage = max(self._stage, stage)
 
-    def _leaves(self) -> None:
-        self._exits, self._stage = min(self._exits, self._stage), Stage.REFUSED
-
     def _perhaps(self, *blocks: list[ast.stmt]) -> None:
         """Exactly one of the blocks runs."""
         before, ends = self._variables, []
@@ -111,7 +108,7 @@ class FunctionWalk(Evaluation):
                     self._assign(target, Held())
             case ast.Return(value):
                 self._returns(self._held(value))
-                self._leaves()
+                self._exits, self._stage = min(self._exits, self._stage), Stage.REFUSED
             case ast.Raise():  # at the top of a method it stands in for what an heir does
                 self._stage = self._stage if node in self._unit.body else Stage.REFUSED
             case ast.Expr(ast.Call() as call):

@@ -97,19 +97,16 @@ class Project:
             return f"{self._optimizer.name if self._optimizer else 'this very run'} uses that option"
         return "this file reads `__debug__`" if b"__debug__" in self._sources[file] else None
 
-    def is_starred(self, file: Path) -> bool:
-        """Whether another file imports this one's names with a star."""
-        return self._solver.heap.modules.trees[file] in self._starred
-
     @functools.cached_property
-    def _starred(self) -> set[ast.Module]:
+    def starred(self) -> set[Path]:
+        """The files whose names another imports with a star."""
         return {source for file in self._solver.heap.tops for source in self.star_sources(file)}
 
-    def star_sources(self, file: Path) -> list[ast.Module]:
+    def star_sources(self, file: Path) -> dict[Path, ast.Module]:
         """The modules of the project whose names a star import brings into this file."""
         heap = self._solver.heap
         places = (place for place in heap.get(heap.tops[file], "*") if isinstance(place, Path))
-        return [heap.modules.trees[top.file] for top in map(heap.top_at, places) if top is not None]
+        return {top.file: heap.modules.trees[top.file] for top in map(heap.top_at, places) if top is not None}
 
 
 def _may_catch(caught: str, check: ast.Assert | ast.If) -> bool:

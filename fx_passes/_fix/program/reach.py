@@ -1,9 +1,20 @@
-"""The one search of a graph that the analyses share."""
+"""The search and the inversion of a graph, which the analyses share."""
 
-from collections.abc import Callable, Iterable
+import collections
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 _Vertex = TypeVar("_Vertex")
+_Target = TypeVar("_Target")
+
+
+def inverted(edges: Mapping[_Vertex, Iterable[_Target]]) -> dict[_Target, list[_Vertex]]:
+    """The sources of each target. What is no target has an empty list."""
+    found: dict[_Target, list[_Vertex]] = collections.defaultdict(list)
+    for source, targets in edges.items():
+        for target in targets:
+            found[target].append(source)
+    return found
 
 
 def reached(

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from fx_passes._fix.program import libraries
 from fx_passes._fix.program.dispatch import bind_arguments
-from fx_passes._fix.program.reach import reached
+from fx_passes._fix.program.reach import inverted, reached
 from fx_passes._fix.program.solver import CallSolver
 from fx_passes._fix.program.units import CONSTRUCTORS, Unit
 from fx_passes._fix.program.values import NOTHING, Instance, Mark, Value, library_names
@@ -26,10 +26,7 @@ _EXPECTS: re.Pattern[str] = re.compile(r"raises$|assertRaises")  # a failure, in
 class Reliance:
     def __init__(self, solver: CallSolver) -> None:
         self._solver = solver
-        self._callees: dict[Unit, list[Unit]] = collections.defaultdict(list)
-        for function, callers in solver.callers.items():
-            for caller in callers:
-                self._callees[caller].append(function)
+        self._callees: dict[Unit, list[Unit]] = inverted(solver.callers)
         units = solver.heap.units
         self._any: list[Unit] = [unit for unit in units if unit.name == "forward"] + solver.handed_around
         self.compiled: set[Unit] = self._reached(self._handed_to_compilers(), _NOT_COMPILED)

@@ -3,14 +3,13 @@
 import ast
 import collections
 import re
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
 from fx_passes._fix.program import libraries, roots
 from fx_passes._fix.program.hazards import FunctionWalk
 from fx_passes._fix.program.held import AN_INPUT, PERHAPS_AN_INPUT, UNKNOWN, Held, Sure
-from fx_passes._fix.program.reach import reached
+from fx_passes._fix.program.reach import inverted, reached
 from fx_passes._fix.program.roots import TraceRoot
 from fx_passes._fix.program.solver import CallSolver
 from fx_passes._fix.program.units import CONSTRUCTORS, Unit
@@ -32,10 +31,8 @@ class StockTracing:
         self.solver = solver
         self.runs_asserts = runs_asserts
         self._functions: list[Unit] = [unit for unit in solver.heap.units if unit.is_function]
-        self._methods: dict[str, list[Unit]] = collections.defaultdict(list)
-        for function in self._functions:
-            if function.owner is not None:
-                self._methods[function.name].append(function)
+        methods = {each: [each.name] for each in self._functions if each.owner is not None}
+        self.methods_named: dict[str, list[Unit]] = inverted(methods)
         self._changed: dict[str, set[Unit]] = collections.defaultdict(set)
         self._hooks: dict[Unit | Box, tuple[Hazard, list[Unit]]] = {}
         self._has_schemas = False  # whose methods are guards, and are not followed
@@ -63,9 +60,6 @@ class StockTracing:
         """Whether the program changes this attribute or global, other than while it builds the owner."""
         changers, heap = self._changed.get(name, set()), self.solver.heap
         return bool(changers) and any(not changers.isdisjoint(heap.keepers(owner)) for owner in owners)
-
-    def methods_named(self, name: str) -> list[Unit]:
-        return self._methods.get(name, [])
 
     def result_of(self, function: Unit) -> Held:
         """What the function returns if it is given Proxies."""
@@ -157,10 +151,10 @@ class StockTracing:
         Where a guard may run before, Python may get past any test of a measure, so all the checks count.
         """
         early = {source: [each for each in ends if ends[each]] for source, ends in self._next.items()}
-        culprits = reached(self._hazards, _reversed(self._next).__getitem__)
+        culprits = reached(self._hazards, inverted(self._next).__getitem__)
         hazards = {visit: self._hazards[culprit] for visit, culprit in culprits.items()}
         guards: list[Callee] = [each for each, walk in self._walks.items() if walk.meets_a_guard]
-        guarded = reached(guards, _reversed(early).__getitem__)
+        guarded = reached(guards, inverted(early).__getitem__)
         # By whether all the checks count, and whether only the root's own function does.
         starts: dict[tuple[bool, bool], dict[Callee, Blame]] = collections.defaultdict(dict)
         for root in every:
@@ -177,11 +171,3 @@ class StockTracing:
                     for check in visit.function.nodes if is_guarded else self._walks[visit].first_checks:
                         exposed.setdefault(check, faulty[start])
         return exposed
-
-
-def _reversed(edges: Mapping[Callee, Iterable[Callee]]) -> dict[Callee, list[Callee]]:
-    found: dict[Callee, list[Callee]] = collections.defaultdict(list)
-    for source, targets in edges.items():
-        for target in targets:
-            found[target].append(source)
-    return found
