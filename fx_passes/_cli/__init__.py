@@ -15,6 +15,9 @@ from fx_passes._cli.terminal import FINDINGS, MISUSE, UsageError, note
 
 _INTERRUPTED = 130
 _EXIT_CODES = "exit status: 0 clean, 1 findings, 2 misuse"
+_INPUT = "one argument; repeat it for each"
+_OUTPUT = "write a picture: .svg, .png, .pdf, or .dot without Graphviz"
+_PATH = "a Python file, or a folder of them"
 _TARGETS = """\
 TARGET is package.module:name or file.py:name. It names a torch.nn.Module, or a class or function
 that builds one without arguments. For inputs that are not plain tensors, the function returns
@@ -85,24 +88,10 @@ def _parser() -> argparse.ArgumentParser:
     for each in (examine, display):
         each.add_argument("target", metavar="TARGET", help="package.module:name or file.py:name")
         each.add_argument(
-            "-i",
-            "--input",
-            dest="texts",
-            action="append",
-            default=[],
-            metavar="SHAPE",
-            help="one argument; repeat it for each",
+            "-i", "--input", dest="texts", action="append", default=[], metavar="SHAPE", help=_INPUT
         )
     examine.add_argument("--json", dest="as_json", action="store_true", help="print the findings as JSON")
-    display.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        metavar="FILE",
-        help="write a picture: .svg, .png, .pdf, or .dot without Graphviz",
-    )
-    rewrite.add_argument(
-        "paths", nargs="+", type=Path, metavar="PATH", help="a Python file, or a folder of them"
-    )
+    display.add_argument("-o", "--output", type=Path, metavar="FILE", help=_OUTPUT)
+    rewrite.add_argument("paths", nargs="+", type=Path, metavar="PATH", help=_PATH)
     rewrite.add_argument("--write", action="store_true", help="change the files instead of printing a diff")
     return parser

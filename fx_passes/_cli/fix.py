@@ -23,13 +23,12 @@ _DIFF_COLOURS: dict[bytes, str] = {b"+": terminal.GREEN, b"-": terminal.RED, b"@
 def run(paths: Sequence[Path], write: bool) -> int:
     if importlib.util.find_spec("libcst") is None:
         raise UsageError("fix needs LibCST: pip install libcst")
-    from fx_passes._fix.convert import convert
+    from fx_passes._fix.convert import Conversion, convert
 
-    changes: dict[Path, bytes] = {}
+    changes: dict[Path, Conversion] = {}
     diff: list[bytes] = []
     remarks: list[str] = []
     failures: list[str] = []
-    converted: dict[Path, int] = {}
     files = _python_files(paths)
     project = Project.around(files)
     if project.size >= _LARGE_TREE:
@@ -43,22 +42,23 @@ def run(paths: Sequence[Path], write: bool) -> int:
             continue
         remarks += [f"{file}:{line}: left alone: {reason}" for line, reason in result.left_alone]
         if result.converted:
-            changes[file], converted[file] = result.source, result.converted
+            changes[file] = result
             diff += _diff(file, old, result.source)
     # Nothing is written until every file has been read, so an interrupt until then changes nothing.
-    for file, source in changes.items() if write else ():
+    for file in list(changes) if write else ():
         try:
-            _replace(file, source)
+            _replace(file, changes[file].source)
         except OSError as error:
             failures.append(_skipped(file, error))
-            del converted[file]
+            del changes[file]
     if not write:
         _print_diff(diff)
     for line in remarks + failures:
         note(line)
+    checks = counted(sum(each.converted for each in changes.values()), "check")
     note(
-        f"{'Converted' if write else 'Would convert'} {counted(sum(converted.values()), 'check')} "
-        f"in {len(converted)} of {counted(len(files), 'file')}; "
+        f"{'Converted' if write else 'Would convert'} {checks} "
+        f"in {len(changes)} of {counted(len(files), 'file')}; "
         f"{len(remarks)} left alone, {counted(len(failures), 'file')} skipped."
         + (" Apply with --write." if changes and not write else "")
     )

@@ -27,7 +27,7 @@ def inputs_for(model: nn.Module, texts: Sequence[str], built: Call | None) -> In
     if texts:
         return _from_texts(model, texts)
     if built is not None:
-        return Inputs(built, _specs_of(_by_name(model, built)))
+        return Inputs(built, _specs_of(model, built))
     return _from_annotations(model)
 
 
@@ -55,7 +55,7 @@ def _from_annotations(model: nn.Module) -> Inputs:
     contract = contract_of(forward)
     if is_checked or contract is None:
         return Inputs(call, {}, are_annotated=True)
-    specs = _specs_of(_by_name(model, call))
+    specs = _specs_of(model, call)
     written = {name: contract.patterns().get(name) for name in specs}
     if not any("{" in str(text) for text in written.values()):  # their names say more than the sizes drawn
         specs.update({name: Spec.parse(text) for name, text in written.items() if isinstance(text, str)})
@@ -76,10 +76,8 @@ def _from_texts(model: nn.Module, texts: Sequence[str]) -> Inputs:
         tensors = example_tensors(specs)
     except (SpecError, RuntimeError, AssertionError) as error:  # torch's, for a missing device or memory
         raise UsageError(f"cannot make the inputs: {str(error).splitlines()[0]}") from None
-    call = Call(
-        tuple(tensors[key] for key in specs if key.isdecimal()),
-        {key: tensors[key] for key in specs if not key.isdecimal()},
-    )
+    args = tuple(tensors[key] for key in specs if key.isdecimal())
+    call = Call(args, {key: tensors[key] for key in specs if not key.isdecimal()})
     spec_of = {id(tensors[key]): spec for key, spec in specs.items()}
     given = _by_name(model, call).items()
     return Inputs(call, {name: spec_of[id(value)] for name, value in given if id(value) in spec_of})
@@ -116,6 +114,6 @@ def _by_name(model: nn.Module, call: Call) -> dict[str, object]:
         raise UsageError(f"the inputs do not fit forward({names}): {error}") from None
 
 
-def _specs_of(values: dict[str, object]) -> dict[str, Spec]:
-    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+def _specs_of(model: nn.Module, call: Call) -> dict[str, Spec]:
+    tensors = {name: value for name, value in _by_name(model, call).items() if isinstance(value, Tensor)}
     return {name: Spec(tuple(tensor.shape), dtype=tensor.dtype) for name, tensor in tensors.items()}

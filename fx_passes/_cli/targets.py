@@ -30,9 +30,7 @@ def load(target: str) -> tuple[nn.Module, Call | None]:
     for part in name.split("."):
         if not hasattr(found, part):
             close = difflib.get_close_matches(part, dir(found), n=1)
-            raise UsageError(
-                f"{source} has no {name!r}" + "".join(f"; did you mean {each!r}?" for each in close)
-            )
+            raise UsageError(f"{source} has no {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
         found = getattr(found, part)
     verb = "is"
     if callable(found) and not isinstance(found, nn.Module):
@@ -80,9 +78,8 @@ def _built_by(builder: Callable[..., object], name: str) -> object:
     except ValueError:
         pass  # a builtin, which has no signature
     except TypeError as error:
-        raise UsageError(
-            f"{name} cannot be called as it is ({error}); name a function that builds the model"
-        ) from None
+        problem = f"{name} cannot be called as it is ({error}); name a function that builds the model"
+        raise UsageError(problem) from None
     with _blamed_on(f"{name}() failed"):
         return builder()
 

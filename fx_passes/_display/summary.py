@@ -53,9 +53,8 @@ def _call_text(node: Node, root: GraphModule) -> str:
 
 
 def _table(rows: list[tuple[str, str, str, str, str]]) -> str:
-    wrapped = [
-        [textwrap.wrap(cell, _WIDEST_CELL, max_lines=_MOST_LINES) or [""] for cell in row] for row in rows
-    ]
+    wrap = textwrap.TextWrapper(_WIDEST_CELL, max_lines=_MOST_LINES).wrap
+    wrapped = [[wrap(cell) or [""] for cell in row] for row in rows]
     lines = [line for row in wrapped for line in itertools.zip_longest(*row, fillvalue="")]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, tuple("-" * width for width in widths))

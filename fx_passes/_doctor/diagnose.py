@@ -15,7 +15,7 @@ from fx_passes._doctor.replay import Replay
 from fx_passes._sandbox.code.diagnostics import Diagnostic
 from fx_passes._sandbox.code.sites import site_of_error
 from fx_passes._sandbox.differences import Observation
-from fx_passes._sandbox.model import Flags
+from fx_passes._sandbox.model import Flags, ModelInfo
 from fx_passes._sandbox.observation import difference_from, observe, stock_trace
 from fx_passes._sandbox.runs import Run, unwatched_sandbox
 from fx_passes._sandbox.state.snapshot import Snapshot
@@ -74,13 +74,12 @@ def _has_writable_annotations(function: Callable[..., object]) -> bool:
 
 def _foreseen(capture: Capture, flags: Flags, state: Snapshot) -> list[Diagnostic]:
     """The faults that a recorded run and its replay show."""
-    info = capture.info
+    info: ModelInfo = capture.info
 
     def examine(recording: Recording) -> tuple[Recording, bool, set[str]]:
         """A second call tells state, which changes again, from a cache."""
-        has_drawn, later = recording.recorder.has_drawn_in_python(), capture.info.snapshot()
-        run = Run(capture.info, recording.recorder.undo_log, flags)
-        observe(capture.info.call, capture.example, run)
+        has_drawn, later = recording.recorder.has_drawn_in_python(), info.snapshot()
+        observe(info.call, capture.example, Run(info, recording.recorder.undo_log, flags))
         return recording, has_drawn, {change.label for change in later.changes() if change.is_lasting()}
 
     recording, has_drawn, lasting = drive(capture, flags, state, examine, kind=DoctorRecorder)
@@ -114,7 +113,6 @@ def _tried(capture: Capture, flags: Flags, state: Snapshot, expected: Observatio
         except Exception as error:  # noqa: BLE001  # that is the finding
             problem = f"the stock tracer raises {type(error).__name__}: {str(error).partition(chr(10))[0]}"
             return fault("error", site_of_error(error.__traceback__) or info.site, problem)
-    found = difference_from(
-        expected, traced.forward, capture.example, info, flags, state, "the traced module"
-    )
+    example = capture.example
+    found = difference_from(expected, traced.forward, example, info, flags, state, "the traced module")
     return None if found is None else fault("wrong result", info.site, f"on the example, {found}")

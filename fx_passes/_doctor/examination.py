@@ -36,13 +36,10 @@ class Graph(NamedTuple):
     specs: dict[str, Spec]
 
 
-class Examination(NamedTuple):
-    findings: list[Diagnostic]
-    skipped: list[str]  # which parts could not be made, and why
-
-
-def examine(model: nn.Module, inputs: Inputs, failure: Exception | None) -> Examination:
-    """The faults of the stock tracer, and then the shape bugs. `failure` is what `failure_on` gave."""
+def examine(
+    model: nn.Module, inputs: Inputs, failure: Exception | None
+) -> tuple[list[Diagnostic], list[str]]:
+    """The stock tracer's faults and the shape bugs; and what was skipped. `failure` is from `failure_on`."""
     if failure is not None:
         site = site_of_error(failure.__traceback__) or Site()
         graph = graph_without_data(model, inputs.specs)
@@ -50,14 +47,13 @@ def examine(model: nn.Module, inputs: Inputs, failure: Exception | None) -> Exam
         if not any(each.effect == "error" and each.site[:2] == site[:2] for each in found):
             problem = f"on the example, the model raises {one_line(failure)}"
             found.insert(0, Diagnostic(site, problem, "example", "error"))
-        skipped = "Tracing was not examined, since the example does not get through the model."
-        return Examination(found, [skipped])
+        return found, ["Tracing was not examined, since the example does not get through the model."]
     found = [_with_guard_as_cure(each) for each in diagnose(model, *inputs.call)]
     try:
-        return Examination(found + findings(*graph_by_example(model, inputs)), [])
+        return found + findings(*graph_by_example(model, inputs)), []
     except TraceError as refusal:
         reason = " ".join(str(refusal).split())
-        return Examination(found, [f"Shapes were not verified, since there is no graph: {reason}"])
+        return found, [f"Shapes were not verified, since there is no graph: {reason}"]
 
 
 def _with_guard_as_cure(fault: Diagnostic) -> Diagnostic:
@@ -110,10 +106,9 @@ def graph_by_example(model: nn.Module, inputs: Inputs) -> Graph:
 def graph_without_data(model: nn.Module, specs: dict[str, Spec]) -> Graph | None:
     """The stock tracer's graph, which exists even if no input gets through the model."""
     try:
-        traced = stock_trace(model)
+        return _with_specs(stock_trace(model), specs)
     except Exception:  # noqa: BLE001  # whatever the model's code makes of a Proxy
         return None
-    return _with_specs(traced, specs)
 
 
 def _with_specs(traced: GraphModule, specs: dict[str, Spec]) -> Graph:

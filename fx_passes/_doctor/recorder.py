@@ -78,9 +78,7 @@ class DoctorRecorder(Recorder):
         self.tensors: dict[Step, Tensor] = {}
         self.effects: dict[Step, CallEffects] = {}
         self._structures: dict[int, tuple[object, Step]] = {}  # each is a single Proxy to the stock tracer
-        self._literals: dict[
-            str, tuple[object, Step]
-        ] = {}  # the inputs that are None, flags or text, by name
+        self._literals: dict[str, tuple[object, Step]] = {}  # the inputs that are None, flags or text
         self._starred: dict[str, Step] = {}  # the call makes `*args` and `**kwargs` anew
 
     def execute(
@@ -244,9 +242,8 @@ class DoctorRecorder(Recorder):
 
 def _is_all_torchs(frame: FrameType) -> bool:
     """Whether this is one of torch's layers, and the model has no line of its own to blame."""
-    return frame.f_globals.get("__name__", "").startswith("torch.nn.") and not is_users(
-        current_site(frame).file
-    )
+    is_layer = frame.f_globals.get("__name__", "").startswith("torch.nn.")
+    return is_layer and not is_users(current_site(frame).file)
 
 
 def _is_asked_by_model() -> bool:

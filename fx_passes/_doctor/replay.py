@@ -120,14 +120,11 @@ class Replay:
             try:
                 _QUESTIONS[kind](about[0])
             except Exception:  # noqa: BLE001  # that is the finding
-                detail = f"{note.name} needs real values, and gets Proxies"
-                self.faults.append(
-                    fault("library", note.site, detail) if note.name else fault(kind, note.site)
-                )
+                detail = f"{note.name} needs real values, and gets Proxies" if note.name else ""
+                self.faults.append(fault("library" if note.name else kind, note.site, detail))
         elif kind == "in-place operator" and isinstance(update := note.args[0], Step):
-            if isinstance(substituted(update.args[0], self), Proxy) and (
-                about[1] or self._is_seen_elsewhere(update)
-            ):
+            is_traced = isinstance(substituted(update.args[0], self), Proxy)
+            if is_traced and (about[1] or self._is_seen_elsewhere(update)):
                 self.faults.append(fault(kind, note.site))
         elif kind == "unused in-place result":
             if isinstance(about[0], Proxy) and not about[0].node.is_impure():

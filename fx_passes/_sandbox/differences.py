@@ -78,11 +78,9 @@ def _tensor_difference(eager: Tensor, traced: Tensor) -> str | None:
     if eager.is_meta or (eager.layout is torch.strided and torch.equal(eager, traced)):
         return None
     # Some kernels add in another order each time.
-    tolerance = max(1e-4, 4 * torch.finfo(eager.dtype).eps) if eager.is_floating_point() else None
+    rtol = max(1e-4, 4 * torch.finfo(eager.dtype).eps) if eager.is_floating_point() else None
     try:
-        torch.testing.assert_close(
-            traced, eager, rtol=tolerance, atol=tolerance and tolerance / 10, equal_nan=True
-        )
+        torch.testing.assert_close(traced, eager, rtol=rtol, atol=rtol and rtol / 10, equal_nan=True)
     except AssertionError as error:
         return "differs: " + "; ".join(line for line in str(error).splitlines()[1:] if line)
     return None

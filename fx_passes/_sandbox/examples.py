@@ -70,9 +70,8 @@ class _Planner(NamedTuple):
         parts = {child.key: child.pattern for child in parsed.children()}
         if parsed.form in ("optional", "own names", "either", "all"):
             choices = (child.pattern for child in parsed.children())
-            return self.recipe(
-                next((each for each in choices if ParsedPattern(each).form != "instance"), None)
-            )
+            tensors = (each for each in choices if ParsedPattern(each).form != "instance")
+            return self.recipe(next(tensors, None))
         if parsed.form == "unresolved":
             raise _unknown(self.argument, parsed.words[0])
         if parsed.form == "items":

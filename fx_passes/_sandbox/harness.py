@@ -29,11 +29,9 @@ class Harness:
         self._original: Harness = original or self
         self.name: str = self._info.name
 
-    @contextlib.contextmanager
-    def isolated(self) -> Iterator[None]:
+    def isolated(self) -> "contextlib.AbstractContextManager[None, bool | None]":
         """A sandbox in which any tracer can run the model."""
-        with unwatched_sandbox(self._info, self._info.snapshot()):
-            yield
+        return unwatched_sandbox(self._info, self._info.snapshot())
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[None]:
@@ -47,12 +45,6 @@ class Harness:
         """The arguments of `train` to try. None leaves the flags as they are, as one of the others may."""
         flags = set(self._info.flags().values())
         return [None, *(mode for mode in (True, False) if flags != {mode} or self._info.overrides_train())]
-
-    def survives_pickling(self) -> bool:
-        """Not if it keeps a tensor that is computed from its parameters, which would lose its gradient."""
-        return all(
-            value.is_leaf for value in self._info.snapshot().seen.values() if isinstance(value, Tensor)
-        )
 
     def accepts(self, call: Call) -> bool:
         with self._undone():
@@ -110,13 +102,12 @@ def _gradients(parts: Observation, candidates: Mapping[str, object]) -> dict[str
     outputs, sources = list(_differentiable(parts).values()), _differentiable(candidates)
     if not outputs or not sources:
         return {}
+    inputs = list(sources.values())
     # Equal weights would hide any fault behind a softmax or a normalisation.
     generator = torch.Generator().manual_seed(0)
     weights = [torch.rand(output.shape, generator=generator).to(output) for output in outputs]
     try:
-        found = torch.autograd.grad(
-            outputs, list(sources.values()), weights, retain_graph=True, allow_unused=True
-        )
+        found = torch.autograd.grad(outputs, inputs, weights, retain_graph=True, allow_unused=True)
     except RuntimeError:  # such as an in-place change that autograd cannot follow
         return {"whether backward fails": torch.tensor(True)}
     return {
@@ -156,8 +147,9 @@ def _forms(harness: Harness, traced: GraphModule) -> Iterator[tuple[str, GraphMo
     if traced.graph.eliminate_dead_code():
         traced.recompile()
         yield " after dead-code elimination", traced
-    if not Harness(traced).survives_pickling():
-        return
+    held = ModelInfo(traced, ()).snapshot().seen.values()
+    if not all(value.is_leaf for value in held if isinstance(value, Tensor)):
+        return  # a tensor that is computed from its parameters would lose its gradient
     try:
         with harness.isolated():
             loaded = pickle.loads(pickle.dumps(traced))

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import itertools
-import operator
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -51,9 +50,7 @@ class ModelInfo:
         self.call = model
         self.root: nn.Module = owner if isinstance(owner, nn.Module) else _holder_of(model)
         function = model.forward if isinstance(model, nn.Module) else model
-        self.name: str = (
-            type(model).__name__ if isinstance(model, nn.Module) else getattr(model, "__name__", "")
-        )
+        self.name: str = getattr(type(model) if isinstance(model, nn.Module) else model, "__name__", "")
         contract = contract_of(function)
         code = getattr(inspect.unwrap(contract.function if contract else function), "__code__", None)
         self.site: Site = Site() if code is None else Site.of_code(code)
@@ -96,10 +93,10 @@ class ModelInfo:
     def _user_leaves(self, leaves: Iterable[object]) -> set[int]:
         if isinstance(leaves, (str, type, nn.Module)) or not isinstance(leaves, Iterable):
             leaves = (leaves,)
-        below_root = {path: module for path, module in self.modules.items() if path}
+        below_root = [module for path, module in self.modules.items() if path]
         user_leaves = {
             id(module)
-            for module in below_root.values()
+            for module in below_root
             # Backward hooks, extra state and TorchScript work only with the module itself.
             if (has_backward_hooks(module) and not is_torchs_own(module))
             or has_extra_state(module)
@@ -107,16 +104,14 @@ class ModelInfo:
         }
         for leaf in leaves:
             if isinstance(leaf, type) and issubclass(leaf, nn.Module):
-                found = [
-                    module for path, module in self.root.named_modules() if path and isinstance(module, leaf)
-                ]
+                named = self.root.named_modules()
+                found = [module for path, module in named if path and isinstance(module, leaf)]
             elif isinstance(leaf, (str, nn.Module)):
                 named = self.root.named_modules(remove_duplicate=False)
                 found = [module for path, module in named if path and (module is leaf or path == leaf)]
             else:
-                raise SpecError(
-                    f"leaves= takes module classes, submodules and their qualified names, got {leaf!r}"
-                )
+                problem = f"leaves= takes module classes, submodules and their qualified names, got {leaf!r}"
+                raise SpecError(problem)
             if not found:
                 shown = f"this {type(leaf).__name__}" if isinstance(leaf, nn.Module) else repr(leaf)
                 raise SpecError(f"leaves= names {shown}, which is not among the submodules of {self.name}")
@@ -212,10 +207,6 @@ def settings_of(leaf: nn.Module) -> list[object]:
             if type(table) in (dict, OrderedDict) and table:  # TorchScript has its own
                 held += table.values()
     return held
-
-
-def same_settings(ours: list[object], theirs: list[object]) -> bool:
-    return len(ours) == len(theirs) and all(map(operator.is_, ours, theirs))
 
 
 def _holder_of(function: Callable[..., object]) -> nn.Module:

@@ -1,6 +1,7 @@
 """One call of a model that leaves no mark, and that other threads do not notice."""
 
 import contextlib
+import operator
 import threading
 from collections.abc import Callable, Iterator
 
@@ -9,7 +10,7 @@ from torch import nn
 
 from fx_passes._sandbox.code.diagnostics import AS_LEAF, LEAVES_TORCH, Diagnostic, obstacle
 from fx_passes._sandbox.code.sites import current_site, enter_model
-from fx_passes._sandbox.model import Flags, ModelInfo, same_settings, settings_of
+from fx_passes._sandbox.model import Flags, ModelInfo, settings_of
 from fx_passes._sandbox.state.objects import modules_in
 from fx_passes._sandbox.state.randomness import Draws, Generators
 from fx_passes._sandbox.state.snapshot import Snapshot
@@ -114,11 +115,11 @@ class Run:
 
     def is_intact_leaf(self, module: nn.Module) -> bool:
         """Whether this is a leaf that the model has not changed, so that a graph may call it by name."""
-        return (
-            id(module) in self.settings
-            and same_settings(self.settings[id(module)], settings_of(module))
-            and not (self.altered and self.altered.intersection(map(id, modules_in(module))))
-        )
+        if id(module) not in self.settings:
+            return False
+        before, now = self.settings[id(module)], settings_of(module)
+        is_same = len(before) == len(now) and all(map(operator.is_, before, now))
+        return is_same and not (self.altered and self.altered.intersection(map(id, modules_in(module))))
 
     def changed_from_outside(self, owner: object) -> bool:
         """Whether the model, and not the leaf itself, has changed what a leaf holds."""

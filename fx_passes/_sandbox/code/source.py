@@ -82,10 +82,10 @@ def _uses_in(node: ast.AST) -> Iterator[tuple[How, ast.expr]]:
 
 
 def _operands(how: How, expression: ast.expr) -> Iterator[tuple[How, ast.expr]]:
-    parts: list[ast.expr]
+    parts: list[ast.expr] = []
     match expression:
         case ast.Compare(_, [ast.Is() | ast.IsNot()]):
-            parts = []
+            pass
         case ast.Compare(left, _, comparators):
             parts = [left, *comparators]
         case ast.BoolOp(_, values):
@@ -95,7 +95,6 @@ def _operands(how: How, expression: ast.expr) -> Iterator[tuple[How, ast.expr]]:
         case ast.Call(ast.Attribute(owner, name)) if name in _RELAYS:
             parts = [owner]
         case _:
-            parts = []
             yield how, expression
     for part in parts:
         yield from _operands(how, part)

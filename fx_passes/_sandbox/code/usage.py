@@ -124,9 +124,8 @@ class Usage:
             parents = str(self.executed[code].get("__package__") or "").split(".")
             for each, line in bytecode.with_lines(code):
                 if each.opname == "IMPORT_NAME" and line in self.lines[code]:
-                    names = (
-                        ".".join([*parents[:n], each.argval]).strip(".") for n in range(len(parents) + 1)
-                    )
+                    paths = ([*parents[:depth], each.argval] for depth in range(len(parents) + 1))
+                    names = (".".join(path).strip(".") for path in paths)
                     yield from filter(None, map(sys.modules.get, names))
 
 

@@ -148,9 +148,8 @@ def by_value(value: Any) -> tuple[Callable[[], object], Callable[..., object]] |
 def _merged(saved: list[object], old: list[object], new: list[object]) -> list[object]:
     """`saved` with the edits that lead from `old` to `new`."""
     if len(saved) == len(old) == len(new):
-        return [
-            kept if before is after else after for kept, before, after in zip(saved, old, new, strict=True)
-        ]
+        places = zip(saved, old, new, strict=True)
+        return [kept if before is after else after for kept, before, after in places]
     gone = _only_in(_only_in(old, new), _only_in(old, saved))
     return _only_in(saved, gone) + _only_in(new, old)
 

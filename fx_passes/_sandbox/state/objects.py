@@ -179,6 +179,5 @@ def alike(before: object, after: object, depth: int = 12) -> bool:
     if (ours := children(before)) is None or (theirs := children(after)) is None:
         return True
     depth -= 2 if ours[0] == ATTRIBUTE else 1  # records are what forms cycles
-    return [*ours[1]] == [*theirs[1]] and all(
-        alike(*pair, depth) for pair in zip(ours[1].values(), theirs[1].values(), strict=True)
-    )
+    pairs = zip(ours[1].values(), theirs[1].values(), strict=True)
+    return [*ours[1]] == [*theirs[1]] and all(alike(*pair, depth) for pair in pairs)

@@ -75,10 +75,9 @@ class Generators:
                 for each in cls._live:
                     each.torchs[device] = now
         for library in before.advanced():
+            start = before.others[library]
             for each in cls._live:
-                if library in each.others and not _same(
-                    library, each.others[library], before.others[library]
-                ):
+                if library in each.others and not _same(library, each.others[library], start):
                     each._drawn_from.add(library)
                 each.others[library] = _state_of(library)
 
@@ -117,10 +116,8 @@ class Draws:
 
     def _generator_on(self, device: torch.device) -> torch.Generator:
         if device not in self._torchs:
-            state = self._start.torchs.get(device)
-            self._torchs[device] = torch.Generator(device).set_state(
-                _shared(device) if state is None else state
-            )
+            state = self._start.torchs[device] if device in self._start.torchs else _shared(device)
+            self._torchs[device] = torch.Generator(device).set_state(state)
         return self._torchs[device]
 
     def run(

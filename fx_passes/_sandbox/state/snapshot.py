@@ -40,13 +40,11 @@ class _TensorState(NamedTuple):
 
 
 def _tensor_state(tensor: Tensor) -> _TensorState:
-    is_plain = (
-        type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
-    )
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    is_plain = is_dense and not tensor.is_nested
     memory = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if is_plain else None
-    return _TensorState(
-        memory, tensor.requires_grad, tensor.is_leaf, id(tensor.grad) if tensor.is_leaf else None
-    )
+    grad = id(tensor.grad) if tensor.is_leaf else None
+    return _TensorState(memory, tensor.requires_grad, tensor.is_leaf, grad)
 
 
 _SavedTensor = tuple[Tensor, Tensor, Tensor | None, _TensorState]  # with its data and its gradient
@@ -94,12 +92,9 @@ class Snapshot:
         if new:
             self._track_keys(Way("", None, True), namespace, ITEM, read)
             self.include(())
-        for name in names:
-            module = namespace.get(name)
-            if is_users_module(module) and any(
-                (id(vars(module)), other) not in self._named for other in names
-            ):
-                self.include_globals(module.__dict__, names)
+        for module in filter(is_users_module, map(namespace.get, names)):
+            if any((id(vars(module)), name) not in self._named for name in names):
+                self.include_globals(vars(module), names)
 
     def _follow(self, way: Way, children: Items, entry: Entry | None = None) -> None:
         queue = self._queue if way.owner is None else self._later
@@ -117,9 +112,8 @@ class Snapshot:
     def _track_whole(
         self, way: Way, holder: object, get: Callable[[], object], assign: Callable[..., object]
     ) -> None:
-        self._entries.append(
-            Entry(way, holder, WHOLE, lambda: {0: get()}, lambda s: assign(s[0]), {0: get()})
-        )
+        entry = Entry(way, holder, WHOLE, lambda: {0: get()}, lambda saved: assign(saved[0]), {0: get()})
+        self._entries.append(entry)
 
     def _visit(self, way: Way, value: object) -> None:
         if type(value) in weakref.ProxyTypes or behind(value) is not MISSING:
@@ -254,12 +248,11 @@ class Snapshot:
 
     def changes(self) -> list[Change]:
         found = [change for _, changes in self._differences() for change in changes if _counts(change)]
-        for way, table in self._empty:
-            if table:
-                found.append(
-                    Change(f"the hooks of {way.label}", table, TARGET, None, MISSING, table, way.owner)
-                )
-        return found
+        return found + [
+            Change(f"the hooks of {way.label}", table, TARGET, None, MISSING, table, way.owner)
+            for way, table in self._empty
+            if table
+        ]
 
     def drop_scratch(self) -> None:
         """Empties the caches of the TensorDicts."""
