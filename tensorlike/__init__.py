@@ -31,11 +31,7 @@ from tensorlike._nodes import elimination  # noqa: F401  # importing them tells 
 from tensorlike._proxies import captures  # noqa: F401  # importing them tells torch of the guards
 from tensorlike._spec.spec import Spec
 
-_ON_FIRST_USE = {
-    "Schema": "_schemas.schema",
-    "SchemaModel": "_schemas.model",
-    "TensorVisitorPlan": "_plan",
-}
+_ON_FIRST_USE = {"Schema": "_schemas.schema", "SchemaModel": "_schemas.model", "TensorVisitorPlan": "_plan"}
 
 if TYPE_CHECKING:
     from tensorlike._plan.plan import TensorVisitorPlan

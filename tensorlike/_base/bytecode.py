@@ -32,6 +32,12 @@ class Bytecode:
         return self.instructions[self.position(offset)]
 
 
+def names_in(code: CodeType) -> set[str]:
+    """The globals and attributes that the code names, its inner functions included."""
+    nested = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*nested)
+
+
 def _around(frame: FrameType) -> tuple[list[dis.Instruction], list[dis.Instruction]]:
     """The instructions up to the running one, and those after it."""
     bytecode = Bytecode.of(frame.f_code)

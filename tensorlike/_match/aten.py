@@ -24,7 +24,7 @@ from tensorlike._base.torch_private import (
 )
 from tensorlike._base.types import Sizes
 from tensorlike._match.matcher import Binding, Scope, match_value, with_sizes
-from tensorlike._spec.reading import is_distributed
+from tensorlike._spec.arrays import is_distributed
 from tensorlike._spec.spec import ParsedSpec, Spec, parsed_spec
 
 _KEPT_ALIKE = "tensorlike_kept_alike"
@@ -117,11 +117,8 @@ def _like(example: torch.Tensor, origin: Origin, assumed: bool) -> tuple[_Consta
 
 
 def _operand(size: Sizes) -> object:
-    return (
-        torch.Size(cast("tuple[int, ...]", size))
-        if isinstance(size, tuple) and not any(map(is_jit_size, size))
-        else size
-    )
+    is_shape = isinstance(size, tuple) and not any(map(is_jit_size, size))
+    return torch.Size(cast("tuple[int, ...]", size)) if is_shape else size
 
 
 def _check_metadata(values: list[object], *checks: _Constants) -> None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Literal, NamedTuple, TypeVar, overload
+from types import FunctionType
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -10,7 +11,6 @@ from tensorlike._base.codegen import CodeWriter
 from tensorlike._base.errors import SpecError
 from tensorlike._base.level import VALUES, current_level
 from tensorlike._base.torch_private import is_intercepted
-from tensorlike._match.matcher import Scope
 from tensorlike._spec.arrays import ArrayAsTensor, as_tensor, device_fits
 from tensorlike._spec.rules import Rules, rules_hold
 from tensorlike._spec.shapes import NAME, Axis, Expression, Shape
@@ -55,25 +55,6 @@ def remembered(
     return fast
 
 
-@overload
-def generate(
-    parameters: Sequence[str],
-    entries: Sequence[FastCheck],
-    *,
-    scoped: bool = ...,
-    binds: Literal[True],
-    givens: Mapping[str, str] | None = ...,
-    assumed: bool = ...,
-) -> Callable[..., Scope | None]: ...
-@overload
-def generate(
-    parameters: Sequence[str],
-    entries: Sequence[FastCheck],
-    *,
-    scoped: bool = ...,
-    givens: Mapping[str, str] | None = ...,
-    assumed: bool = ...,
-) -> Callable[..., bool | None]: ...
 def generate(
     parameters: Sequence[str],
     entries: Sequence[FastCheck],
@@ -82,7 +63,7 @@ def generate(
     binds: bool = False,
     givens: Mapping[str, str] | None = None,
     assumed: bool = False,
-) -> Callable[..., Scope | bool | None]:
+) -> FunctionType:
     """A function of `parameters` that checks the `entries` in order.
 
     If `scoped`, it starts from the names in a parameter called `scope`. It returns the resulting scope if
@@ -90,17 +71,13 @@ def generate(
     and from tracers that record real tensors.
     """
     writer = _Writer(scoped, binds, assumed)
-    try:
-        for name, code in (givens or {}).items():
-            writer.give(name, code)
-        for entry in entries:
-            writer.check(entry)
-    except _NoFastPathError:
-        return never
+    for name, code in (givens or {}).items():
+        writer.give(name, code)
+    for entry in entries:
+        writer.check(entry)
     writer.lines[:0] = writer.prologue()
-    return writer.function(
-        "fast", parameters, "scope" if binds else "True", "<tensorlike fast path>", _MISFITS
-    )
+    result = "scope" if binds else "True"
+    return writer.function("fast", parameters, result, "<tensorlike fast path>", _MISFITS)
 
 
 def _values_fit(value: torch.Tensor | ArrayAsTensor, rules: Rules, assumed: bool) -> bool:
@@ -112,15 +89,12 @@ def _values_fit(value: torch.Tensor | ArrayAsTensor, rules: Rules, assumed: bool
     return not special and rules.fits_rank(tensor.ndim) and rules_hold(tensor, rules)
 
 
-class _NoFastPathError(Exception):
-    pass
-
-
 class _Writer(CodeWriter):
     """Keeps each name's size in a local variable, which is None while the name is unbound."""
 
     def __init__(self, scoped: bool, binds: bool, assumed: bool) -> None:
-        super().__init__(Tensor=torch.Tensor, Parameter=torch.nn.Parameter)
+        classes = {"Tensor": torch.Tensor, "Parameter": torch.nn.Parameter, "ArrayAsTensor": ArrayAsTensor}
+        super().__init__(**classes, device_fits=device_fits, values_fit=_values_fit)
         self._scoped = scoped
         self._binds = binds
         self._assumed = assumed
@@ -163,40 +137,33 @@ class _Writer(CodeWriter):
         if spec.library == "torch":
             self.reject(foreign)
         else:
-            disguise = f"{value} = {self.constant(ArrayAsTensor)}({value}, {self.constant(spec.library)})"
+            disguise = f"{value} = ArrayAsTensor({value}, {self.constant(spec.library)})"
             self.line(f"if {foreign}: {disguise}" if spec.library is None else disguise)
         dtype = f"{value}.dtype"
         if spec.dtypes:
             self.line(f"t = {dtype}")
             dtype, allowed = "t", spec.torch_dtypes()
-            self.reject(
-                f"t is not {self.constant(*allowed)}"
-                if len(allowed) == 1
-                else f"t not in {self.constant(allowed)}"
-            )
+            if len(allowed) == 1:
+                self.reject(f"t is not {self.constant(*allowed)}")
+            else:
+                self.reject(f"t not in {self.constant(allowed)}")
         if spec.device == "cpu":
             self.reject(f"not {value}.is_cpu")
         elif spec.device is not None:
-            self.reject(
-                f"not {self.constant(device_fits)}(str({value}.device), {self.constant(spec.device)})"
-            )
+            self.reject(f"not device_fits(str({value}.device), {self.constant(spec.device)})")
         if spec.says_shape():
             self.line(f"s = {value}.shape")
             self._check_shapes(spec.shapes, f"{entry.who or self.constant(entry.label)}, {dtype}, s")
         if spec.rules is not None:
-            self.reject(
-                f"not {self.constant(_values_fit)}({value}, {self.constant(spec.rules)}, {self._assumed})"
-            )
+            self.reject(f"not values_fit({value}, {self.constant(spec.rules)}, {self._assumed})")
 
     def _check_shapes(self, shapes: tuple[Shape, ...], source: str) -> None:
         if len(shapes) == 1:
             self._check_shape(shapes[0], source)
             return
         for index, shape in enumerate(shapes):
-            relation = "==" if shape.variadic is None else ">="
-            with self._branch(
-                f"{'elif' if index else 'if'} len(s) {relation} {len(shape.head) + len(shape.tail)}:"
-            ):
+            relation, fixed = "==" if shape.variadic is None else ">=", len(shape.head) + len(shape.tail)
+            with self._branch(f"{'elif' if index else 'if'} len(s) {relation} {fixed}:"):
                 self._check_shape(shape, source)
         self.line("else: return None")
 
@@ -213,7 +180,7 @@ class _Writer(CodeWriter):
         variadic = shape.variadic
         if variadic is not None and variadic.value:
             if variadic.broadcasts or variadic.text.startswith("*{"):
-                raise _NoFastPathError
+                self._give_up()
             if self._scoped:
                 self.reject(f"{self.constant(f'*#{variadic.value}')} in scope")
             self._check_name(variadic.text, "tuple(rest)", source)
@@ -250,8 +217,13 @@ class _Writer(CodeWriter):
             return self._variable(expression)
         symbol, left, right = expression
         if symbol not in _INLINE_OPERATORS:
-            raise _NoFastPathError
+            self._give_up()
+            return "None"
         return f"({self._expression(left)} {symbol} {self._expression(right)})"
+
+    def _give_up(self) -> None:
+        """Leaves every value to the matcher, before any is looked at."""
+        self.lines.insert(0, "return None")
 
     @contextmanager
     def _branch(self, header: str) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """The one matcher: holds a value against a Spec, binds names, and says what is wrong."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias, cast
 
 import torch
@@ -9,7 +9,7 @@ from tensorlike._base.errors import SpecError
 from tensorlike._base.level import OFF, VALUES, current_level
 from tensorlike._base.origin import CallSite, Origin, label_of
 from tensorlike._base.symbolic import confirmed, is_jit_size, may_be_symbolic, refuted
-from tensorlike._base.torch_private import assert_symbolic, compile_time
+from tensorlike._base.torch_private import assert_symbolic
 from tensorlike._base.types import Size, Sizes, Truth
 from tensorlike._match.values import check_values
 from tensorlike._spec.arrays import Description, as_tensor, describe, sizes_text, summary
@@ -25,8 +25,6 @@ Binding: TypeAlias = tuple[Sizes, str | CallSite | None, torch.dtype | str | Non
 Scope: TypeAlias = dict[str, Binding]
 _Source: TypeAlias = tuple[str, str, Sequence[Size]]  # the last three of a binding
 _Condition: TypeAlias = tuple[Truth, list[str]]  # with the names in it
-
-_admits: Callable[[tuple[str, ...], str], bool] = compile_time(cache=1024)(admits)
 
 
 class _Attempt(NamedTuple):
@@ -79,19 +77,19 @@ def match_value(
     if found is None or spec.library not in (None, found.library):
         if level == OFF:
             return scope
-        raise origin.failure(f"expected {_kind_of_array(spec.library)}, got {value_text(value)}", assumed)
+        wanted = "a tensor" if spec.library in (None, "torch") else f"a {spec.library} array"
+        raise origin.failure(f"expected {wanted}, got {value_text(value)}", assumed)
     attempt = _best_attempt(spec, found, scope, origin.label)
     if level == OFF:
         return attempt.scope
-    dtype_fits = not spec.dtypes or _admits(spec.dtypes, found.dtype)
+    dtype_fits = not spec.dtypes or admits(spec.dtypes, found.dtype)
     if not attempt.fits or not dtype_fits:
         raise origin.failure(_mismatch(spec, found, attempt, dtype_fits), assumed)
     if not spec.admits_device(found.device):
-        raise origin.failure(
-            f"expected device {spec.device}, got {value_text(value)} on {found.device}", assumed
-        )
+        problem = f"expected device {spec.device}, got {value_text(value)} on {found.device}"
+        raise origin.failure(problem, assumed)
     for condition in attempt.undecided:
-        assert_symbolic(condition, static_message(origin, "expected " + _shapes_text(spec.shapes, None)))
+        assert_symbolic(condition, static_message(origin, "expected " + _shapes_text(spec.shapes, {})))
     if spec.rules is not None and level >= VALUES:
         check_values(as_tensor(value), spec, origin, assumed)
     return attempt.scope
@@ -129,10 +127,11 @@ def _attempt(shape: Shape, sizes: Sequence[Size], scope: Scope, source: _Source)
     conditions: list[_Condition] = []
     for index, axis in shape.positions():
         size, names = sizes[index], axis.names()
+        if axis.broadcasts and confirmed(size == 1):
+            continue
         if axis.kind == NAME and names[0] not in scope:
-            if not (axis.broadcasts and confirmed(size == 1)):
-                scope[names[0]] = (size, *source)
-        elif not (axis.broadcasts and confirmed(size == 1)):
+            scope[names[0]] = (size, *source)
+        else:
             equal = size == _expected_size(axis, scope)
             conditions.append(((equal | (size == 1)) if axis.broadcasts else equal, names))
     if shape.variadic is not None and shape.variadic.value:
@@ -199,10 +198,6 @@ def value_text(value: object) -> str:
     return ("" if found.library == "torch" else found.library + " ") + summary(found.dtype, found.shape)
 
 
-def _kind_of_array(library: str | None) -> str:
-    return "a tensor" if library in (None, "torch") else f"a {library} array"
-
-
 def _mismatch(spec: ParsedSpec, found: Description, attempt: _Attempt, dtype_fits: bool) -> str:
     expected = [] if dtype_fits else ["dtype " + " or ".join(spec.dtypes)]
     if not attempt.fits:
@@ -229,8 +224,8 @@ def _binding_text(name: str, binding: Binding) -> str:
     return f"{text}, set by {label_of(who)} ({summary(dtype, shape)})"
 
 
-def _shapes_text(shapes: tuple[Shape, ...], scope: Scope | None) -> str:
-    return " or ".join([_shape_text(shape.axes(), scope or {}) for shape in shapes])
+def _shapes_text(shapes: tuple[Shape, ...], scope: Scope) -> str:
+    return " or ".join([_shape_text(shape.axes(), scope) for shape in shapes])
 
 
 def _shape_text(axes: tuple[Axis, ...], scope: Scope) -> str:

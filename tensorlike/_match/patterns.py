@@ -221,7 +221,8 @@ def _opened(value: object, pattern: tuple[Any, ...], origin: Origin) -> list[_Pa
             )
     children = _children(value, pattern)
     if isinstance(children, str) and current_level() != OFF:
-        raise origin.failure(f"expected {children}, got {_container_text(value)}")
+        got = f"a {type(value).__name__} of {len(value)}" if isinstance(value, (list, tuple)) else None
+        raise origin.failure(f"expected {children}, got {got or value_text(value)}")
     return [] if isinstance(children, str) else children
 
 
@@ -319,12 +320,6 @@ def _items(value: Any, tag: str, parts: tuple[Any, ...]) -> list[_Part] | str:
     patterns = parts * len(value) if tag in (EACH, ITERABLE) else parts
     pairs = enumerate(zip(list(value), patterns, strict=True))
     return [(f"[{index}]", item, part) for index, (item, part) in pairs if part is not None]
-
-
-def _container_text(value: object) -> str:
-    return (
-        f"a {type(value).__name__} of {len(value)}" if isinstance(value, (list, tuple)) else value_text(value)
-    )
 
 
 def braced_value(name: str, owner: object, variables: Mapping[str, object]) -> object:

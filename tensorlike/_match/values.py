@@ -12,8 +12,7 @@ from tensorlike._base.errors import GuardError
 from tensorlike._base.level import VALUES, is_enforced
 from tensorlike._base.origin import Origin, StoredOrigin
 from tensorlike._base.symbolic import is_dynamic
-from tensorlike._spec.arrays import as_tensor, describe
-from tensorlike._spec.reading import is_captured, readable
+from tensorlike._spec.arrays import as_tensor, describe, is_captured, readable
 from tensorlike._spec.rules import first_places, violation
 from tensorlike._spec.spec import ParsedSpec, parsed_spec
 

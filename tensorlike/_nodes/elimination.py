@@ -1,10 +1,11 @@
 """Makes dead-code elimination keep the call of a submodule that holds a guard, as after `split_module`."""
 
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 
 from torch import nn
 from torch.fx import GraphModule, Node
 
+from tensorlike._base.bytecode import names_in
 from tensorlike._base.targets import NodeTarget
 from tensorlike._base.torch_private import ASSERT, answer_for_purity, is_impure
 
@@ -31,20 +32,13 @@ def _uses_guards(forward: object) -> bool:
     """For a layer that was kept as one call: whether its `forward` is `@checked`, or names this library."""
     if not isinstance(forward, FunctionType):
         return False
-    named = [forward.__globals__.get(name) for name in _names_in(forward.__code__)]
+    named = [forward.__globals__.get(name) for name in names_in(forward.__code__)]
     return hasattr(forward, "_tensorlike_contract") or any(map(_is_ours, named))
 
 
-def _names_in(code: CodeType) -> set[str]:
-    nested = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*nested)
-
-
 def _is_ours(value: object) -> bool:
-    is_named = isinstance(value, (FunctionType, type))
-    home = (
-        value.__name__ if isinstance(value, ModuleType) else (value if is_named else type(value)).__module__
-    )
+    owner = value if isinstance(value, (FunctionType, type)) else type(value)
+    home = value.__name__ if isinstance(value, ModuleType) else owner.__module__
     return str(home).partition(".")[0] == _PACKAGE
 
 

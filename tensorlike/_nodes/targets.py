@@ -22,12 +22,7 @@ from tensorlike._base.recording import recorder_for, stored_origin, warn_if_froz
 from tensorlike._base.stored import stored_in
 from tensorlike._base.symbolic import is_decided, may_be_symbolic, refuted
 from tensorlike._base.targets import NodeTarget, recorded
-from tensorlike._base.torch_private import (
-    assert_symbolic,
-    for_dynamo,
-    is_fake,
-    is_jit_tracing,
-)
+from tensorlike._base.torch_private import assert_symbolic, for_dynamo, is_fake, is_jit_tracing
 from tensorlike._base.types import Sizes
 from tensorlike._match.aten import keep_in_graph, keep_inputs_alike
 from tensorlike._match.fast import FastCheck, generate, never
@@ -41,21 +36,12 @@ from tensorlike._spec.spec import ParsedSpec, parsed_spec
 from tensorlike._spec.tensor_bounds import outside, varies
 from tensorlike._trees.memory import Labelled, alias_problem, outside_compilers, why_not_mutable
 
-StoredClause: TypeAlias = tuple[
-    Pattern, Unpack[tuple[str | int | None, ...]]
-]  # a pattern and a stored origin
+# A pattern and a stored origin.
+StoredClause: TypeAlias = tuple[Pattern, Unpack[tuple[str | int | None, ...]]]
 
 TENSOR, NOT_NONE = "tensor", "not None"
 _REAL_NAMES = "_tensorlike_real_names"
-# Python takes these as true whatever they hold or return.
-_NO_CONDITIONS: tuple[type[object], ...] = (
-    list,
-    tuple,
-    GeneratorType,
-    FunctionType,
-    MethodType,
-    BuiltinMethodType,
-)
+_FUNCTIONS: tuple[type[object], ...] = (FunctionType, MethodType, BuiltinMethodType)
 
 
 def read_clause(clause: StoredClause) -> tuple[Pattern, Origin]:
@@ -92,9 +78,8 @@ def match(
     """
     if not is_dynamo_compiling() and not slow_path_reasons and (scope is None or type(scope) is dict):
         if sizes:
-            result = _fast_match(clauses, scope is not None, tuple(sizes), assumed)(
-                scope, *values, *sizes.values()
-            )
+            fast = _fast_match(clauses, scope is not None, tuple(sizes), assumed)
+            result = fast(scope, *values, *sizes.values())
         else:
             result = _fast_match(clauses, scope is not None, (), assumed)(scope, *values)
         if result is not None:
@@ -102,9 +87,8 @@ def match(
     recorder = recorder_for(values, sizes, scope if isinstance(scope, Proxy) else None)
     if recorder is None:
         return _match_all(values, clauses, with_sizes(scope, sizes), assumed)
-    stored = tuple(
-        (pattern, *stored_origin(recorder, origin)) for pattern, origin in map(read_clause, clauses)
-    )
+    parsed = map(read_clause, clauses)
+    stored = tuple((pattern, *stored_origin(recorder, origin)) for pattern, origin in parsed)
     # Defaults are left out, to keep the generated code readable.
     keywords = {"scope": scope, "sizes": sizes or None, "assumed": assumed or None}
     traced = recorder.record(match, (values, stored), {k: v for k, v in keywords.items() if v is not None})
@@ -169,9 +153,8 @@ def require(
     if not is_dynamo_compiling() and condition is True and not slow_path_reasons:
         return
     if recorder_for(condition, values) is not None:
-        recorded(
-            require, (condition, template, map_aggregate(cast(Argument, values), _storable)), origin, assumed
-        )
+        shown = map_aggregate(cast(Argument, values), _storable)
+        recorded(require, (condition, template, shown), origin, assumed)
         warn_if_frozen(template, Origin.of(origin))
         return
     if describe(condition) is not None:
@@ -181,7 +164,8 @@ def require(
         if isinstance(condition, (int, torch.SymInt)) and not isinstance(condition, bool):
             condition = condition != 0
         elif not isinstance(condition, (bool, torch.SymBool)):
-            if not assumed and isinstance(condition, _NO_CONDITIONS):
+            # Python takes these as true whatever they hold or return.
+            if not assumed and isinstance(condition, (list, tuple, GeneratorType, *_FUNCTIONS)):
                 kind = type(condition).__name__
                 raise SpecError(f"a {kind} is no condition for check; use all(...), len(...) or a call")
             condition = bool(condition)

@@ -43,10 +43,8 @@ def same_structure(
     require_tree(known, name)
     layout, paths = layout_of(known, ties=False)
     try:
-        left, right = (
-            tensors_of(tree, layout, len(paths), label)
-            for tree, label in ((first, where.label), (second, other))
-        )
+        left = tensors_of(first, layout, len(paths), where.label)
+        right = tensors_of(second, layout, len(paths), other)
     except GuardError as difference:
         raise where.named("").failure(difference.args[0], assumed) from None
     for a, b, path in zip(left, right, paths, strict=True):

@@ -73,13 +73,10 @@ def _require_fit(target: Tensor, result: Tensor, path: Path) -> None:
     if not is_leaf(result):
         raise SpecError(f"{dotted(path, 'a')}: fn must return a tensor or None, got {type(result).__name__}")
     library = library_of(type(target))
-    if library == "jax" or library != library_of(type(result)):
-        problem = (
-            "JAX arrays cannot be changed; use map"
-            if library == "jax"
-            else f"fn must return a {library} array"
-        )
-        raise SpecError(f"{dotted(path, 'a')}: {problem}")
+    if library == "jax":
+        raise SpecError(f"{dotted(path, 'a')}: JAX arrays cannot be changed; use map")
+    if library != library_of(type(result)):
+        raise SpecError(f"{dotted(path, 'a')}: fn must return a {library} array")
     if result.shape != target.shape:
         raise GuardError(f"{dotted(path, 'a')}: fn returned {list(result.shape)} for {list(target.shape)}")
     if result.dtype != target.dtype and _generality(result.dtype) > _generality(target.dtype):

@@ -12,13 +12,8 @@ from typing import Any, cast
 import torch
 from torch.fx import Tracer
 
+from tensorlike._base import torch_private
 from tensorlike._base.recording import detouring, following
-from tensorlike._base.torch_private import (
-    around_jit_traces,
-    is_recording_operators,
-    is_stock_tracing,
-    on_fx_traces,
-)
 from tensorlike._proxies.stock_tracing import StockTrace
 
 
@@ -38,7 +33,7 @@ def _fx_trace_starts() -> None:
         return
     stack = contextlib.ExitStack()
     _thread.traces.append(stack.close)
-    is_stock = is_stock_tracing() and not is_recording_operators()
+    is_stock = torch_private.is_stock_tracing() and not torch_private.is_recording_operators()
     stack.enter_context(following(stack.enter_context(StockTrace(tracer)) if is_stock else None))
 
 
@@ -56,5 +51,5 @@ def _jit_trace() -> Iterator[None]:
 
 
 _TRACE: object = cast(FunctionType, Tracer.trace).__code__
-on_fx_traces(_fx_trace_starts, _fx_trace_ends)
-around_jit_traces(_jit_trace)
+torch_private.on_fx_traces(_fx_trace_starts, _fx_trace_ends)
+torch_private.around_jit_traces(_jit_trace)

@@ -81,9 +81,8 @@ def _named(expression: ast.expr, frame: FrameType) -> object:
 
 def _mentions(expression: ast.expr, name: str) -> bool:
     """Whether it holds the attribute `name`, or for `__float__` and the like, the builtin."""
-    return any(
-        getattr(node, "attr", getattr(node, "id", "")) == name.strip("_") for node in ast.walk(expression)
-    )
+    words = (getattr(node, "attr", getattr(node, "id", "")) for node in ast.walk(expression))
+    return name.strip("_") in words
 
 
 def takes_a_proxy(frame: FrameType, name: str) -> bool:

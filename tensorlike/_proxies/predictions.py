@@ -39,9 +39,8 @@ def stand_in_of(value: object) -> object:
     """What is known of `value`: a real value stands for itself. Raises UnknownError if nothing is."""
     if isinstance(value, Proxy):
         stand_in = vars(value).get(_STAND_IN)
-        if stand_in is None or (
-            isinstance(stand_in, TensorStandIn) and stand_in.changes != changes_to(value)
-        ):
+        is_stale = isinstance(stand_in, TensorStandIn) and stand_in.changes != changes_to(value)
+        if stand_in is None or is_stale:
             raise UnknownError
         return stand_in
     if isinstance(value, (tuple, list)):

@@ -29,21 +29,9 @@ from tensorlike._spec.arrays import library_of
 
 _Arguments: TypeAlias = tuple[Sequence[object], Mapping[str, object]]  # args and kwargs
 _METADATA = ("shape", "ndim", "dtype", "device", "size", "dim", "numel")
-_ANSWERS: tuple[type[object], ...] = (
-    int,
-    float,
-    complex,
-    torch.Size,
-    torch.dtype,
-    torch.device,
-    torch.layout,
-)
-_CONVERSIONS: dict[str, str] = {
-    "__float__": "double",
-    "__int__": "long",
-    "__index__": "long",
-    "__bool__": "bool",
-}
+_TORCH_ANSWERS: tuple[type[object], ...] = (torch.Size, torch.dtype, torch.device, torch.layout)
+_ANSWERS: tuple[type[object], ...] = (int, float, complex, *_TORCH_ANSWERS)
+_CONVERSIONS = {"__float__": "double", "__int__": "long", "__index__": "long", "__bool__": "bool"}
 _PREDICATES: dict[object, str] = {math.isfinite: "isfinite", math.isinf: "isinf", math.isnan: "isnan"}
 _FIXED = (
     "a tensor that a guard depends on has changed, and the stock tracer fixed what Python made of it at {}; "

@@ -31,11 +31,6 @@ _NUMBERS: dict[type[object], torch.dtype] = {bool: torch.bool, int: torch.int64,
 _PREFERRED = ("f32", "i64", "u8", "c64")
 
 
-@compile_time(cache=256)
-def _admits(allowed: tuple[str, ...], name: str) -> bool:
-    return admits(allowed, name)
-
-
 def casts_of(tensors: list[TensorEntry], depth: int = 0) -> Casts:
     if tensors and len(tensors[0].path) == depth:
         spec = parsed_spec(tensors[0].spec)
@@ -94,7 +89,7 @@ def _cast(value: object, spec: ParsedSpec, origin: Origin) -> object:
         return value  # the Spec will refuse it if it needed a cast
     if spec.library == "torch" and found.library != "torch":
         value = as_tensor(value).clone()
-    if spec.dtypes and not _admits(spec.dtypes, found.dtype):
+    if spec.dtypes and not admits(spec.dtypes, found.dtype):
         source, dtype = as_tensor(value), preferred_dtype(spec.dtypes)
         result = (source.real if source.is_complex() and not dtype.is_complex else source).to(dtype)
         # An assumption, like the cast itself, holds at every level and is not stripped.
@@ -117,9 +112,9 @@ def _is_dense(value: object) -> bool:
 
 def _cast_natively(array: Any, library: str, dtype: torch.dtype) -> object:
     name = str(dtype).removeprefix("torch.")
-    return array.astype(
-        getattr(sys.modules["mlx.core"], name.replace("bool", "bool_")) if library == "mlx" else name
-    )
+    if library == "mlx":
+        return array.astype(getattr(sys.modules["mlx.core"], name.replace("bool", "bool_")))
+    return array.astype(name)
 
 
 def _survives(source: Tensor, result: Tensor) -> Tensor:

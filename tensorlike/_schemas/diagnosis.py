@@ -35,9 +35,8 @@ def _parts(text: str) -> list[tuple[str, ParsedSpec]]:
     parts = [("type", Spec(library=options.get("library")))]
     for kind, stating, qualifying in _PARTS:
         if any(name in options for name in stating):
-            parts.append(
-                (kind, Spec(**{name: options[name] for name in stating + qualifying if name in options}))
-            )
+            stated = {name: options[name] for name in stating + qualifying if name in options}
+            parts.append((kind, Spec(**stated)))
     return [(kind, parsed_spec(str(spec))) for kind, spec in parts]
 
 
@@ -48,9 +47,7 @@ class Diagnosis:
         self.scope = scope
         self.failures = failures
         self._reported: dict[Keys, str] = {failure.path: failure.kind for failure in failures}
-        self._unsound: set[Keys] = {
-            failure.path[:n] for failure in failures for n in range(len(failure.path) + 1)
-        }
+        self._unsound: set[Keys] = {path[:n] for path in self._reported for n in range(len(path) + 1)}
 
     def tensor(self, entry: TensorEntry, node: object) -> None:
         if self._reported.get(entry.path) == "coercion":

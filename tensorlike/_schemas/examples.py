@@ -13,7 +13,7 @@ from tensorlike._schemas.outline import Keys, Outline, TensorEntry, tensor_entri
 from tensorlike._spec.bounds import Bound, require_ordered, whole_number
 from tensorlike._spec.precision import Precision
 from tensorlike._spec.rules import Rules, rules_hold
-from tensorlike._spec.shapes import Axis
+from tensorlike._spec.shapes import Axis, Shape
 from tensorlike._spec.spec import ParsedSpec, parsed_spec
 from tensorlike.adapters import adapter_for
 
@@ -26,8 +26,9 @@ _REDRAWS = 200
 def example(outline: Outline, given: Mapping[str, int | Sequence[int]], seed: int) -> object:
     """Nested dicts of tensors. A generator of its own leaves the global random state alone."""
     generator = torch.Generator().manual_seed(seed)
-    shapes = _shapes(list(tensor_entries(outline)), given)
-    tensors = {entry.path: _tensor(parsed_spec(entry.spec), shape, generator) for entry, shape in shapes}
+    wanted = list(tensor_entries(outline))
+    shapes = _shapes(wanted, given)
+    tensors = {each.path: _tensor(parsed_spec(each.spec), shapes[each.path], generator) for each in wanted}
     return _assemble(outline, (), tensors)
 
 
@@ -38,35 +39,29 @@ def _assemble(outline: Outline, at: Keys, tensors: dict[Keys, object]) -> object
     return tuple(parts.values()) if outline.space == "Tuple" else parts
 
 
-def _shapes(
-    wanted: list[TensorEntry], given: Mapping[str, int | Sequence[int]]
-) -> list[tuple[TensorEntry, list[int]]]:
+def _shapes(wanted: list[TensorEntry], given: Mapping[str, int | Sequence[int]]) -> dict[Keys, list[int]]:
     """A shape for each entry, such that all of them agree with each other and with the `given` sizes."""
-    runs = [parsed_spec(entry.spec).shapes[0].variadic for entry in wanted]
-    variadic = {axis.value for axis in runs if axis is not None}
-    ranks = {str(name): 1 for name in variadic}
+    shapes = {entry.path: parsed_spec(entry.spec).shapes[0] for entry in wanted}
     leading = {
         entry.path: [parsed_spec(text).shapes[0].head for _, text in entry.leading] for entry in wanted
     }
-    for entry in wanted:
-        shape = parsed_spec(entry.spec).shapes[0]
-        if shape.variadic and entry.leading:
-            ranks[str(shape.variadic.value)] = max(
-                len(head) - len(shape.head) for head in leading[entry.path]
-            )
+    ranks = {str(shape.variadic.value): 1 for shape in shapes.values() if shape.variadic}  # of each `*name`
+    for path, shape in shapes.items():
+        if shape.variadic and leading[path]:
+            ranks[str(shape.variadic.value)] = max(map(len, leading[path])) - len(shape.head)
     sizes: Sizes = {}
     for name, size in given.items():
-        if name in variadic:
+        if name in ranks:
             run = size if isinstance(size, Sequence) else [size]
             ranks[name] = len(run)
             sizes.update({f"{name}.{n}": _size(part, name) for n, part in enumerate(run)})
         else:
             sizes[name] = _size(size, name)
-    axes = {entry.path: _single_axes(entry, ranks, leading[entry.path]) for entry in wanted}
+    axes = {path: _single_axes(path, shape, ranks, leading[path]) for path, shape in shapes.items()}
     pairs = [pair for path in axes for head in leading[path] for pair in zip(head, axes[path], strict=False)]
     every = [axis for pair in pairs for axis in pair] + [axis for run in axes.values() for axis in run]
     names = dict.fromkeys(name for axis in every for name in axis.names())
-    unknown = [name for name in given if name not in names and name not in variadic]
+    unknown = [name for name in given if name not in names and name not in ranks]
     if unknown:
         raise SpecError(f"the schema has no size called {unknown[0]!r}")
     # Different names get different sizes, so that code which mixes them up fails on the example.
@@ -76,10 +71,7 @@ def _shapes(
         if name not in sizes:
             sizes[name] = _UNNAMED_SIZE if name.startswith("_") else next(fresh)
             _propagate(pairs, sizes)
-    return [
-        (entry, [max(0, int(axis.evaluate(sizes.__getitem__))) for axis in axes[entry.path]])
-        for entry in wanted
-    ]
+    return {path: [max(0, int(axis.evaluate(sizes.__getitem__))) for axis in axes[path]] for path in axes}
 
 
 def _size(size: object, name: str) -> int:
@@ -89,9 +81,10 @@ def _size(size: object, name: str) -> int:
     return number
 
 
-def _single_axes(entry: TensorEntry, ranks: dict[str, int], leading: list[tuple[Axis, ...]]) -> list[Axis]:
-    """The first shape that the entry allows, spelt out as one named or computed size per axis."""
-    shape = parsed_spec(entry.spec).shapes[0]
+def _single_axes(
+    at: Keys, shape: Shape, ranks: dict[str, int], leading: list[tuple[Axis, ...]]
+) -> list[Axis]:
+    """An entry's shape, spelt out as one named or computed size per axis."""
     middle: list[Axis] = []
     if shape.variadic and shape.variadic.value:
         name = str(shape.variadic.value)
@@ -99,7 +92,7 @@ def _single_axes(entry: TensorEntry, ranks: dict[str, int], leading: list[tuple[
     elif shape.variadic:
         middle = [Axis("", "any")] * (max(map(len, leading), default=1) - len(shape.head))
     axes = enumerate([*shape.head, *middle, *shape.tail])
-    return [Axis("", "name", f"_{n}{entry.path}") if axis.kind == "any" else axis for n, axis in axes]
+    return [Axis("", "name", f"_{n}{at}") if axis.kind == "any" else axis for n, axis in axes]
 
 
 def _propagate(pairs: list[tuple[Axis, Axis]], sizes: Sizes) -> None:

@@ -7,8 +7,7 @@ import torch
 from tensorlike._base.errors import SpecError
 from tensorlike._schemas.entries import batch_size_of, entries, stack_members
 from tensorlike._schemas.outline import Keys, Outline, make_outline, parse_path, path_text
-from tensorlike._spec.arrays import as_tensor, describe
-from tensorlike._spec.reading import readable
+from tensorlike._spec.arrays import as_tensor, describe, readable
 from tensorlike._spec.spec import Spec
 from tensorlike._trees.containers import MODULE, kind_of
 from tensorlike._trees.walks import require_tree, walk
@@ -58,11 +57,9 @@ def _infer(nodes: Sequence[object], at: Keys, batch: list[str], ranges: bool) ->
         low, high = _value_range([member.value for member in tensors]) if ranges else (None, None)
         shape, dtypes = _shape_and_dtypes([member.stacked for member in tensors], batch)
         return make_outline(Spec(shape, dtype=dtypes, low=low, high=high, optional=optional))
-    keys = {key: None for children in groups for key in children}
-    inferred = [
-        ((key,), _infer([group.get(key) for group in groups], (*at, str(key)), batch, ranges)) for key in keys
-    ]
-    placed = [(parse_path(path), outline) for path, outline in inferred if outline is not None]
+    keys = dict.fromkeys(key for children in groups for key in children)
+    found = {key: _infer([each.get(key) for each in groups], (*at, str(key)), batch, ranges) for key in keys}
+    placed = [(parse_path((key,)), outline) for key, outline in found.items() if outline is not None]
     return make_outline(placed, optional=optional) if placed else None
 
 
@@ -74,23 +71,18 @@ def _shape_and_dtypes(values: list[object], batch: list[str]) -> tuple[str, set[
         if description.shape is None:
             return "...", dtypes
         by_rank.setdefault(len(description.shape), []).append(description.shape[len(batch) :])
-    alternatives = [
-        " ".join(batch + [str(sizes[0]) if _agree(sizes) else "_" for sizes in zip(*shapes, strict=True)])
-        for shapes in by_rank.values()
-    ]
-    return " | ".join(alternatives), dtypes
+    alternatives = [[*batch, *map(_axis_text, zip(*shapes, strict=True))] for shapes in by_rank.values()]
+    return " | ".join(map(" ".join, alternatives)), dtypes
 
 
-def _agree(sizes: Sequence[object]) -> bool:
-    return all(isinstance(size, int) and size == sizes[0] for size in sizes)
+def _axis_text(sizes: Sequence[object]) -> str:
+    return str(sizes[0]) if all(isinstance(size, int) and size == sizes[0] for size in sizes) else "_"
 
 
 def _value_range(values: list[object]) -> tuple[float | None, float | None]:
     """The `low` and `high` that were seen; nothing where torch finds none, or there is NaN."""
     tensors = [readable(tensor.detach()) for value in values if (tensor := as_tensor(value)).numel()]
-    if not tensors or any(
-        tensor.is_complex() or tensor.is_meta or tensor.dtype == torch.uint64 for tensor in tensors
-    ):
+    if not tensors or any(t.is_complex() or t.is_meta or t.dtype == torch.uint64 for t in tensors):
         return None, None
     wide = [tensor.double() if tensor.is_floating_point() else tensor.long() for tensor in tensors]
     if any(tensor.isnan().any() for tensor in wide):

@@ -19,10 +19,9 @@ CustomCheck = Callable[[Any], object]
 
 # How much a schema and its file may hold: far more than real use, and little enough to refuse quickly.
 MAX_NESTING = 32
-MAX_FILE_BYTES: int = 8 * 2**20
 MAX_FILE_DEPTH = 100
 MAX_FILE_VALUES = 1_000_000
-TOO_DEEP = f"a schema can nest at most {MAX_NESTING} keys deep"
+
 
 ARRAY_SPACES = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
 CONTAINER_SPACES = ("Dict", "Tuple")
@@ -82,9 +81,8 @@ def tensor_entries(
         clauses = tuple((owner, shape + " optional" * optional) for owner, shape in leading)
         yield TensorEntry(path, str(spec), clauses, coerce, optional)
     for key, child in outline.keys.items():
-        yield from tensor_entries(
-            child, TensorEntry((*path, key), "", tuple(leading), coerce, optional), device
-        )
+        inner = TensorEntry((*path, key), "", tuple(leading), coerce, optional)
+        yield from tensor_entries(child, inner, device)
 
 
 def _named_batch_axes(batch_size: str, at: Keys) -> str:
@@ -92,9 +90,8 @@ def _named_batch_axes(batch_size: str, at: Keys) -> str:
     suffix = "".join("_" + key for key in at)
     if len(suffix) > 100 or not all(key.isascii() and key.isalnum() for key in at):
         suffix = "__" + hashlib.sha256(repr(at).encode()).hexdigest()[:12]
-    return " ".join(
-        f"batch_size{n}{suffix}" if axis == "_" else axis for n, axis in enumerate(batch_size.split())
-    )
+    axes = enumerate(batch_size.split())
+    return " ".join(f"batch_size{n}{suffix}" if axis == "_" else axis for n, axis in axes)
 
 
 def make_outline(contents: Spec | Iterable[tuple[Keys, Outline]], **options: Any) -> Outline:
@@ -116,8 +113,7 @@ def make_outline(contents: Spec | Iterable[tuple[Keys, Outline]], **options: Any
     if isinstance(contents, Spec):
         return _tensor_outline(draft, contents)
     outline = draft._replace(keys=_nested(list(contents), ()))
-    if _depth(outline) > MAX_NESTING:
-        raise SpecError(TOO_DEEP)
+    require_shallow(_depth(outline))
     return outline
 
 
@@ -165,8 +161,7 @@ def _nested(placed: list[tuple[Keys, Outline]], at: Keys) -> dict[str, Outline]:
     for path, outline in placed:
         if not path:
             raise SpecError("a path needs at least one key")
-        if len(path) > MAX_NESTING:
-            raise SpecError(TOO_DEEP)
+        require_shallow(len(path))
         groups.setdefault(path[0], []).append((path[1:], outline))
     keys = {}
     for key, group in groups.items():
@@ -178,6 +173,11 @@ def _nested(placed: list[tuple[Keys, Outline]], at: Keys) -> dict[str, Outline]:
         stated = [((name,), child) for name, child in base.keys.items()]
         keys[key] = base._replace(keys=_nested(stated + inner, (*at, key))) if inner else base
     return keys
+
+
+def require_shallow(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise SpecError(f"a schema can nest at most {MAX_NESTING} keys deep")
 
 
 def _depth(outline: Outline) -> int:

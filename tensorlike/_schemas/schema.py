@@ -10,15 +10,12 @@ from tensorlike._base.errors import SpecError
 from tensorlike._base.origin import caller
 from tensorlike._base.stored import stored_in
 from tensorlike._base.torch_private import inline_only
-from tensorlike._guards.bindings import Bindings
 from tensorlike._guards.dims import Dims, bindings_of
 from tensorlike._schemas import examples, inference, records, spaces
 from tensorlike._schemas.failures import Failure
 from tensorlike._schemas.formats import files
 from tensorlike._schemas.formats.documents import located, require_known, syntax_of
 from tensorlike._schemas.outline import (
-    MAX_NESTING,
-    TOO_DEEP,
     Batch,
     CustomCheck,
     Keys,
@@ -27,6 +24,7 @@ from tensorlike._schemas.outline import (
     parse_path,
     parse_spec,
     path_text,
+    require_shallow,
     tensor_entries,
 )
 from tensorlike._schemas.validation import Validator
@@ -86,7 +84,9 @@ class Schema:
         tensorlike.GuardError: obs: expected [batch, 4], got f32[8, 3]
           guard at ...
         """
-        result, failures = self._validator.run(batch, lazy, None if dims is None else _bindings(dims))
+        if dims is not None and not isinstance(dims, Dims):
+            raise SpecError(f"dims must be a Dims, got {type(dims).__name__}")
+        result, failures = self._validator.run(batch, lazy, None if dims is None else bindings_of(dims))
         if failures:
             heading = [f"{len(failures)} failures"] if len(failures) > 1 else []
             lines = heading + [entry.message for entry in failures]
@@ -212,8 +212,7 @@ def _contents(keys: object, at: Keys) -> Spec | list[tuple[Keys, Outline]]:
     if isinstance(keys, (str, tuple)):
         with located(at):
             return parse_spec(keys) if isinstance(keys, str) else Spec(keys)
-    if len(at) > MAX_NESTING:
-        raise SpecError(TOO_DEEP)
+    require_shallow(len(at))
     if not isinstance(keys, Mapping):
         raise SpecError(
             f"{path_text(at) or 'keys'}: expected a Spec, a shape, a dict or a Schema, got {keys!r:.80}"
@@ -223,12 +222,6 @@ def _contents(keys: object, at: Keys) -> Spec | list[tuple[Keys, Outline]]:
         (path, value._outline if isinstance(value, Schema) else make_outline(_contents(value, at + path)))
         for path, value in placed
     ]
-
-
-def _bindings(dims: object) -> Bindings:
-    if not isinstance(dims, Dims):
-        raise SpecError(f"dims must be a Dims, got {type(dims).__name__}")
-    return bindings_of(dims)
 
 
 def _source(outline: Outline, whole: bool = False) -> str:

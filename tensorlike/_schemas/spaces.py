@@ -119,12 +119,10 @@ def _spaces_in(outline: Outline, at: Keys) -> Iterator[tuple[Keys, tuple[str, tu
 
 
 def _is_plain(node: object, outline: Outline) -> bool:
-    if (
-        outline.space is not None
-        and isinstance(node, (dict, tuple, list))
-        and (isinstance(node, dict), len(node)) != (outline.space == "Dict", len(outline.keys))
-    ):
-        return False
+    if outline.space is not None and isinstance(node, (dict, tuple, list)):
+        is_right_kind = isinstance(node, dict) == (outline.space == "Dict")
+        if not is_right_kind or len(node) != len(outline.keys):
+            return False
     inner = [(key, child) for key, child in outline.keys.items() if child.spec is None]
     children = (entries(node) or {}) if inner else {}
     return all(_is_plain(children.get(key), child) for key, child in inner)

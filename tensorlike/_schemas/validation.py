@@ -16,6 +16,7 @@ from tensorlike._guards.bindings import Bindings
 from tensorlike._match.fast import FastCheck, generate
 from tensorlike._match.patterns import Leaf
 from tensorlike._nodes.targets import require
+from tensorlike._schemas import structure
 from tensorlike._schemas.coercion import Casts, casts_of, coerce
 from tensorlike._schemas.diagnosis import Diagnosis, failed_text, verdict
 from tensorlike._schemas.entries import batch_size_of, entries, joined
@@ -23,16 +24,7 @@ from tensorlike._schemas.failures import Failure, label_of, origin_of
 from tensorlike._schemas.outline import Batch, CustomCheck, Keys, Outline, TensorEntry, tensor_entries
 from tensorlike._schemas.proxy_entries import Follower
 from tensorlike._schemas.spaces import SampleReader
-from tensorlike._schemas.structure import (
-    Found,
-    KeyTree,
-    Substitute,
-    batch_size_fits,
-    find,
-    find_or_raise,
-    key_tree_of,
-    open_proxies,
-)
+from tensorlike._schemas.structure import Found, KeyTree, Substitute, batch_size_fits, find
 from tensorlike._spec.spec import ParsedSpec, parsed_spec
 from tensorlike._trees.containers import LAZY_STACK, kind_of
 
@@ -47,11 +39,10 @@ class Validator:
     """An outline, prepared for checking batches."""
 
     def __init__(self, outline: Outline) -> None:
-        self._key_tree: KeyTree = key_tree_of(outline)
+        self._key_tree: KeyTree = structure.key_tree_of(outline)
         declared = [_without_implied_leading(entry) for entry in tensor_entries(outline)]
-        self._order: list[int] = sorted(
-            range(len(declared)), key=lambda n: _needs_other_keys(declared[n].spec)
-        )
+        late = [_needs_other_keys(entry.spec) for entry in declared]
+        self._order: list[int] = sorted(range(len(declared)), key=late.__getitem__)
         self._tensors: list[TensorEntry] = [declared[index] for index in self._order]
         self._checks: list[_PlacedCheck] = list(_checks(outline, (), False))
         self._casts: Casts = casts_of([entry for entry in self._tensors if entry.coerce])
@@ -107,8 +98,8 @@ class Validator:
             )
         if self._casts:
             batch = coerce(batch, self._casts, (), origin)
-        found = find_or_raise(batch, self._key_tree, (), origin, False, self._read)
-        opened = open_proxies(self._key_tree, (), found, origin)
+        found = structure.find_or_raise(batch, self._key_tree, (), origin, False, self._read)
+        opened = structure.open_proxies(self._key_tree, (), found, origin)
         leaves = [
             Leaf(value, spec, origin_of(entry.path, origin))
             for entry in self._tensors

@@ -1,13 +1,15 @@
-"""The metadata of a tensor or an array, in one form for every array library."""
+"""The metadata and the values of a tensor or an array, in one form for every array library."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from tensorlike._base.torch_private import compile_time
+from tensorlike._base.errors import SpecError
+from tensorlike._base.torch_private import compile_time, is_fake, is_intercepted, is_jit_tracing
 from tensorlike._base.types import Size
 from tensorlike._spec.dtypes import TORCH_DTYPES, TORCH_NAMES, short_name
 from tensorlike.adapters._base import TensorAdapter
@@ -54,6 +56,27 @@ def as_tensor(value: object) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
     return torch.as_tensor(value) if is_dynamo_compiling() else adapter_for(value).to_torch(value)
+
+
+def is_captured(tensor: torch.Tensor) -> bool:
+    """Whether only an operator can read the values, because a graph or a transform stands in between."""
+    return is_dynamo_compiling() or is_intercepted() or is_fake(tensor) or is_jit_tracing()
+
+
+def is_distributed(tensor: torch.Tensor) -> bool:
+    distributed = sys.modules.get("torch.distributed.tensor")
+    return distributed is not None and isinstance(tensor, distributed.DTensor)
+
+
+def readable(tensor: torch.Tensor) -> torch.Tensor:
+    """A dense tensor of all the values."""
+    if tensor.is_nested or tensor.layout != torch.strided:
+        kind, remedy = ("nested", "each of .unbind()") if tensor.is_nested else ("sparse", ".to_dense()")
+        raise SpecError(f"value guards cannot read a {kind} tensor; check {remedy} or its .values()")
+    if is_distributed(tensor):
+        sharded: Any = tensor.detach()
+        tensor = sharded.full_tensor()  # every process must reach the same verdict
+    return tensor.dequantize() if tensor.is_quantized else tensor
 
 
 class ArrayAsTensor:

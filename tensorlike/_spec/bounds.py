@@ -71,12 +71,9 @@ class End(NamedTuple):
 
     def mapped(self, convert: Callable[[float], Nest]) -> Nest:
         """The bound as nested lists, with each number converted."""
-        name, bound = self.name, self.bound
-        return (
-            [End(name, part).mapped(convert) for part in bound]
-            if isinstance(bound, tuple)
-            else convert(bound)
-        )
+        if isinstance(bound := self.bound, tuple):
+            return [End(self.name, part).mapped(convert) for part in bound]
+        return convert(bound)
 
 
 def _listed(value: object) -> object:

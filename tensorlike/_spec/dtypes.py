@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from tensorlike._base.errors import SpecError
+from tensorlike._base.torch_private import compile_time
 
 _PREFIXES = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
 _BASIC_FAMILIES = {
@@ -41,6 +42,7 @@ TORCH_NAMES: dict[torch.dtype, str] = {
 TORCH_DTYPES: dict[str, torch.dtype] = {name: dtype for dtype, name in TORCH_NAMES.items()}
 
 
+@compile_time(cache=4096)
 def admits(allowed: tuple[str, ...], name: str) -> bool:
     """Whether the dtype called `name` is among the `allowed` dtypes and families."""
     families = [basic for entry in allowed for basic in FAMILIES.get(entry, ())]

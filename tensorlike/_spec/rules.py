@@ -128,9 +128,8 @@ def first_places(broken: Tensor) -> tuple[int, list[tuple[int, ...]]]:
 
 def _number_text(element: Tensor) -> str:
     number = element.item()
-    if isinstance(number, float) and element.dtype != torch.float64:
-        return f"{number:.8g}"
-    return str(number)
+    is_narrow = isinstance(number, float) and element.dtype != torch.float64
+    return f"{number:.8g}" if is_narrow else str(number)
 
 
 def _scalar_limits(rules: Rules, dtype: torch.dtype) -> Iterator[tuple[str, float, float]]:
@@ -211,7 +210,6 @@ def _row_breaches(tensor: Tensor, rules: Rules) -> Iterator[_Breach]:
         slack: float | Tensor = atol
         epsilon = precision.logarithms
         if epsilon and rules.atol is None:
-            slack = (
-                (precision.log_roundings(values, dim) * epsilon).clamp(min=atol).clamp(max=precision.LOOSEST)
-            )
+            drift = precision.log_roundings(values, dim) * epsilon
+            slack = drift.clamp(min=atol).clamp(max=precision.LOOSEST)
         yield _Breach(expected, ~((sums - 1).abs() <= slack), sums, "rows", "sums to")

@@ -41,9 +41,8 @@ class Axis(NamedTuple):
         operators: Mapping[str, Callable[..., _Size | int]] | None = None,
     ) -> _Size | int:
         """The size that the axis must have. `operators` replaces Python's arithmetic for some symbols."""
-        return _evaluated(
-            self.value, size_of, _OPERATORS if operators is None else {**_OPERATORS, **operators}
-        )
+        arithmetic = _OPERATORS if operators is None else {**_OPERATORS, **operators}
+        return _evaluated(self.value, size_of, arithmetic)
 
 
 class Shape(NamedTuple):

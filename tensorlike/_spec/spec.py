@@ -118,19 +118,8 @@ class Spec:
         atol: float | None = None,
     ) -> None:
         text, sizes = split_shape("..." if shape is None else shape)
-        rules: tuple[object, ...] = (
-            finite,
-            low,
-            high,
-            above,
-            below,
-            one_of,
-            none_of,
-            one_hot,
-            probabilities,
-            dim,
-            atol,
-        )
+        ends = (low, high, above, below)
+        rules: tuple[object, ...] = (finite, *ends, one_of, none_of, one_hot, probabilities, dim, atol)
         if is_dynamo_compiling():
             rules = tuple([specialized(rule) for rule in rules])
         object.__setattr__(self, "_text", _canonical(text, dtype, device, library, optional, rules))
@@ -200,6 +189,8 @@ def split_shape(shape: object) -> tuple[str, dict[str, object]]:
         raise SpecError(f"expected a shape, got {shape!r}; assert_matches takes a whole Spec")
     if not isinstance(shape, (tuple, list)):
         raise SpecError(f"a shape is text such as 'batch 4' or a tuple such as ('batch', 4), got {shape!r}")
+    # Dynamo shows symbolic sizes as ints.
+    traced = (Proxy, torch.SymInt, int) if is_dynamo_compiling() else (Proxy, torch.SymInt)
     tokens: list[str] = []
     sizes: dict[str, object] = {}
     for size in shape:
@@ -209,12 +200,8 @@ def split_shape(shape: object) -> tuple[str, dict[str, object]]:
             if len(size.split()) != 1 or "|" in size:
                 raise SpecError(f"each entry of a tuple shape is one axis, got {size!r}")
             tokens.append(size)
-        elif (
-            isinstance(size, (Proxy, torch.SymInt))
-            or is_jit_size(size)
-            or (is_dynamo_compiling() and isinstance(size, int))
-        ):
-            tokens.append("{" + str(len(sizes)) + "}")  # dynamo shows symbolic sizes as ints
+        elif isinstance(size, traced) or is_jit_size(size):
+            tokens.append("{" + str(len(sizes)) + "}")
             sizes[tokens[-1]] = size
         else:
             tokens.append(str(whole_number(size, "a size")))
@@ -256,9 +243,8 @@ def parsed_spec(text: str) -> ParsedSpec:
 def _canonical(
     shape: str, dtype: object, device: object, library: object, optional: object, rules: tuple[object, ...]
 ) -> str:
-    return _normalized(
-        shape, dtype, device, library, optional, dict(zip(Rules._fields, rules, strict=True))
-    ).text
+    given = dict(zip(Rules._fields, rules, strict=True))
+    return _normalized(shape, dtype, device, library, optional, given).text
 
 
 def _normalized(
@@ -291,9 +277,8 @@ def _normalized(
 
 
 def _options_in(text: str) -> dict[str, Any]:
-    parts = (
-        re.fullmatch(r"\s*([\w|.]*)\[([^\[\]]*)\](.*)", text, re.DOTALL) if isinstance(text, str) else None
-    )
+    form = r"\s*([\w|.]*)\[([^\[\]]*)\](.*)"
+    parts = re.fullmatch(form, text, re.DOTALL) if isinstance(text, str) else None
     if parts is None:
         raise SpecError(f"expected a Spec such as 'f32[batch 4] finite', got {text!r}")
     options: dict[str, object] = {"dtype": parts[1] or None, "shape": parts[2]}
@@ -302,9 +287,8 @@ def _options_in(text: str) -> dict[str, Any]:
         if name not in ("device", "library", "optional", *Rules._fields) or name in options:
             raise SpecError(f"{'repeated' if name in options else 'unknown'} option {word!r} in {text!r}")
         try:
-            options[name] = (
-                written if name in ("device", "library") else json.loads(written) if assigned else True
-            )
+            is_text = name in ("device", "library")
+            options[name] = written if is_text else json.loads(written) if assigned else True
         except json.JSONDecodeError:
             raise SpecError(f"cannot read the value of {word!r} in {text!r}") from None
     return options

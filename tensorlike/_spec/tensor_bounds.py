@@ -15,17 +15,9 @@ from tensorlike._base import operators
 from tensorlike._base.errors import SpecError
 from tensorlike._base.symbolic import is_dynamic, specialized
 from tensorlike._base.torch_private import compile_time
-from tensorlike._spec.arrays import as_tensor, describe, library_of
-from tensorlike._spec.bounds import (
-    End,
-    misfit,
-    read_bound,
-    read_tolerance,
-    require_ordered,
-    within,
-    within_tensor,
-)
-from tensorlike._spec.reading import is_captured, readable
+from tensorlike._spec import bounds
+from tensorlike._spec.arrays import as_tensor, describe, is_captured, library_of, readable
+from tensorlike._spec.bounds import End, read_bound, read_tolerance, require_ordered
 from tensorlike.adapters import adapter_for
 
 
@@ -81,7 +73,7 @@ def _inside(tensor: Tensor, name: str, bound: object, atol: object) -> Tensor:
     require_ordered(tensor.dtype)
     tolerance = None if atol is None else read_tolerance(atol, "atol")
     if not isinstance(bound, Tensor):
-        return within(tensor, End(name, read_bound(bound, name)), tolerance)
+        return bounds.within(tensor, End(name, read_bound(bound, name)), tolerance)
     if bound.is_complex():
         raise SpecError(f"{name} must be real, got a tensor of {bound.dtype}")
     require_ordered(bound.dtype)
@@ -89,8 +81,8 @@ def _inside(tensor: Tensor, name: str, bound: object, atol: object) -> Tensor:
         sizes = zip(reversed(bound.shape), reversed(tensor.shape), strict=False)
         broadcasts = all(size == actual or 1 in (size, actual) for size, actual in sizes)
         if not broadcasts or (tensor.numel() and not bound.numel()):
-            raise misfit(bound, tensor)
-    return within_tensor(tensor, bound, End(name), tolerance)
+            raise bounds.misfit(bound, tensor)
+    return bounds.within_tensor(tensor, bound, End(name), tolerance)
 
 
 def _record(tensor: Tensor, name: str, bound: object, atol: object) -> Tensor:
@@ -108,10 +100,8 @@ def _encoded(name: str, bound: object, atol: object) -> str:
 
 def _run(tensor: Tensor, bound: Tensor | None, atol: Tensor | None, text: str) -> Tensor:
     name, fixed_bound, fixed_atol = json.loads(text)
-    marks = _inside(
-        tensor, name, fixed_bound if bound is None else bound, fixed_atol if atol is None else atol
-    )
-    return marks.contiguous()  # as `_without_data` promises
+    given = fixed_bound if bound is None else bound, fixed_atol if atol is None else atol
+    return _inside(tensor, name, *given).contiguous()  # as `_without_data` promises
 
 
 def _without_data(tensor: Tensor, bound: Tensor | None, atol: Tensor | None, text: str) -> Tensor:

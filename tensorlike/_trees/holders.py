@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+from collections import Counter
 from collections.abc import Iterator
 from types import CellType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 
@@ -68,7 +69,7 @@ class _Search:
         layer = self._box
         for _ in range(_MOST_STEPS):
             holders = self._holders_of(layer)
-            counts = _references_from(holders)
+            counts = Counter(map(id, gc.get_referents(*holders)))
             if not all(self._is_explained(layer, index, counts) for index in range(len(layer))):
                 return False
             layer = [holder for holder in holders if self._is_next(holder, layer)]
@@ -93,20 +94,19 @@ class _Search:
             and not _is_arguments(holder, starred, self._unpacked)
         ]
 
-    def _is_explained(self, layer: list[object], index: int, counts: dict[int, int]) -> bool:
+    def _is_explained(self, layer: list[object], index: int, counts: Counter[int]) -> bool:
         if layer is self._box:
-            return tally(layer, self._start, counts.get(id(layer[0]), 0), with_globals=False).unexplained <= 0
+            return tally(layer, self._start, counts[id(layer[0])], with_globals=False).unexplained <= 0
         if self._is_interpreters(layer[index]):
             return True
-        found = counts.get(id(layer[index]), 0) + 1  # `layer` has it too
+        found = counts[id(layer[index])] + 1  # `layer` has it too
         return tally([layer[index]], self._start, found, with_globals=False).unexplained <= 0
 
     def _is_interpreters(self, holder: object) -> bool:
         if type(holder) in (FunctionType, MethodType):
             return id(getattr(holder, "__code__", None)) in self._codes
-        return (
-            issubclass(type(holder), _INTERPRETERS) or _is_namespace(holder) or id(holder) in self._unpacked
-        )
+        is_unpacked = id(holder) in self._unpacked
+        return is_unpacked or issubclass(type(holder), _INTERPRETERS) or _is_namespace(holder)
 
     def _is_next(self, holder: object, layer: list[object]) -> bool:
         """Whether the search climbs on from `holder`. A function holds only the globals that it reads."""
@@ -125,13 +125,6 @@ class _Search:
         return is_new
 
 
-def _references_from(holders: list[object]) -> dict[int, int]:
-    counts: dict[int, int] = {}
-    for address in map(id, gc.get_referents(*holders)):
-        counts[address] = counts.get(address, 0) + 1
-    return counts
-
-
 def _is_namespace(value: object) -> bool:
     return type(value) is dict and "__builtins__" in value
 
@@ -147,14 +140,11 @@ def _is_arguments(holder: object, starred: list[object], unpacked: set[int]) -> 
     for arguments in starred:
         if holder is arguments:
             return True
-        if type(holder) is tuple and type(arguments) is tuple and id(holder) not in unpacked:
-            if arguments and list(map(id, holder[-len(arguments) :])) == list(map(id, arguments)):
+        if type(holder) is tuple and type(arguments) is tuple and arguments and id(holder) not in unpacked:
+            if list(map(id, holder[-len(arguments) :])) == list(map(id, arguments)):
                 return True
         elif (
-            type(holder) is dict
-            and type(arguments) is dict
-            and arguments
-            and holder.keys() == arguments.keys()
+            type(holder) is dict and type(arguments) is dict and holder and holder.keys() == arguments.keys()
         ):
             return True
     return False

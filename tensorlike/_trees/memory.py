@@ -9,13 +9,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.multiprocessing import reductions
 
+from tensorlike._base import torch_private
 from tensorlike._base.errors import SpecError
-from tensorlike._base.torch_private import (
-    inner_tensors,
-    is_held_by_torch,
-    other_storage_users,
-    storage_identity,
-)
 from tensorlike._trees.holders import why_kept
 from tensorlike._trees.walks import Path, dotted, leaves, require_tree
 
@@ -56,9 +51,9 @@ def why_shared(tensor: Tensor) -> str | None:
         return "it is an inference tensor, which torch lets change only in inference mode"
     if _may_overlap_itself(tensor):
         return "several of its elements may be the same memory, as after expand or unfold"
-    if other_storage_users(tensor):
+    if torch_private.other_storage_users(tensor):
         return "another tensor or array uses its storage: its base, a view, or one saved for backward"
-    if is_held_by_torch(tensor):
+    if torch_private.is_held_by_torch(tensor):
         return "torch holds it elsewhere: saved for backward, as a .grad, or exported"
     if _storage_references(tensor) > _UNSHARED_STORAGE:
         return "its storage object is kept"
@@ -80,7 +75,7 @@ _UNSHARED_STORAGE: int = _storage_references(torch.empty(0, device="cpu"))
 
 
 def _was_sent(tensor: Tensor) -> bool:
-    identity = storage_identity(tensor)
+    identity = torch_private.storage_identity(tensor)
     return any(sent.cdata == identity for sent in list(reductions.shared_cache.values()))
 
 
@@ -160,7 +155,7 @@ def is_ndarray(value: object) -> "TypeGuard[ndarray]":
 
 
 def _tensor_extents(tensor: Tensor) -> Iterator[Extent]:
-    parts = inner_tensors(tensor)
+    parts = torch_private.inner_tensors(tensor)
     if parts is not None:
         for part in parts:
             yield from _tensor_extents(part)
@@ -169,7 +164,7 @@ def _tensor_extents(tensor: Tensor) -> Iterator[Extent]:
     elif tensor.is_mkldnn:
         raise SpecError("the memory of an MKL-DNN tensor cannot be inspected; call to_dense() first")
     elif (storage := tensor.untyped_storage()).device.type == "meta":
-        yield ("meta", storage_identity(tensor)), 0, 1
+        yield ("meta", torch_private.storage_identity(tensor)), 0, 1
     else:
         start = storage.data_ptr()
         yield storage.device, start, start + storage.nbytes()

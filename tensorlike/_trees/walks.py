@@ -133,9 +133,7 @@ def refuse_concealed(tree: object, name: str) -> None:
     """Raises if a tensor is `concealed`: to pair or rebuild tensors takes each container's structure."""
     everything = walk(tree)
     for path, _ in concealed(everything)[:1]:
-        holder = next(
-            value for start, value in everything if is_closed(value) and path[: len(start)] == start
-        )
+        holder = next(value for at, value in everything if is_closed(value) and path[: len(at)] == at)
         raise SpecError(
             f"{dotted(path, name)}: this tensor would be passed over, since it is inside a "
             f"{type(holder).__name__}; use a list, dict or dataclass, or register the class as a pytree node"

@@ -33,9 +33,8 @@ def name_of(dtype: Hashable) -> str:
 
 def widened(array: _Array) -> _Array:
     """A NumPy or JAX array of integers that have less than a byte each, which torch cannot read, as int8."""
-    return (
-        array.astype("int8") if name_of(array.dtype).removeprefix("u") in ("int1", "int2", "int4") else array
-    )
+    is_narrow = name_of(array.dtype).removeprefix("u") in ("int1", "int2", "int4")
+    return array.astype("int8") if is_narrow else array
 
 
 def to_numpy(tensor: Tensor) -> "ndarray":

@@ -79,9 +79,8 @@ class NumpyTensorAdapter(_NumpyStyleAdapter["ndarray"]):
         array = widened(np.asarray(tensor))
         dtype = torch_dtype(self.dtype_name(array))
         size = array.itemsize
-        if not (array.dtype.isnative and array.flags.aligned) or any(
-            s < 0 or s % size for s in array.strides
-        ):
+        has_odd_strides = any(stride < 0 or stride % size for stride in array.strides)
+        if has_odd_strides or not (array.dtype.isnative and array.flags.aligned):
             array = array.astype(array.dtype.newbyteorder("="), order="C")
         # torch knows neither ml_dtypes' bfloat16 nor NumPy's second name for uint64, so it gets the bits.
         bits = array.view(f"{'c' if dtype.is_complex else 'i'}{size}")

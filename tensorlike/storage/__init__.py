@@ -15,6 +15,7 @@ from tensorlike._base.errors import SpecError
 from tensorlike._base.level import OFF, current_level
 from tensorlike._base.origin import caller
 from tensorlike._base.recording import is_tracing, recorder_for
+from tensorlike._guards.enforcing import Error
 from tensorlike._trees.memory import Labelled, first_alias, outside_compilers, why_not_mutable
 from tensorlike._trees.walks import concealed, dotted, is_leaf, require_tree, walk
 from tensorlike.storage._owned import OwnedTensor
@@ -50,9 +51,7 @@ def shares_storage(a: object, b: object) -> bool:
 
 
 @guard
-def assert_can_mut(
-    x: _T, *, optional: bool = False, message: str | None = None, error: type[BaseException] | None = None
-) -> _T:
+def assert_can_mut(x: _T, *, optional: bool = False, message: str | None = None, error: Error = None) -> _T:
     """Checks `can_mut(x)`, and says what else could see a write. A traced module judges its own lifetimes.
 
     >>> tl.storage.assert_can_mut(torch.ones(2)).mul_(2)
@@ -65,12 +64,7 @@ def assert_can_mut(
 
 @guard
 def assert_no_alias(
-    a: object,
-    b: object,
-    *,
-    optional: bool = False,
-    message: str | None = None,
-    error: type[BaseException] | None = None,
+    a: object, b: object, *, optional: bool = False, message: str | None = None, error: Error = None
 ) -> None:
     """Checks that nothing in `a` shares storage with anything in `b`: tensors, arrays, modules or trees.
 

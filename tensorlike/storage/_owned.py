@@ -195,9 +195,8 @@ class OwnedTensor:
 
     def _after(self, fn: Callable[[Tensor], Tensor | None], tensor: Tensor) -> "OwnedTensor":
         result = fn(tensor)
-        return self._sharing(
-            _require_tensor(tensor if result is None else result, "the operation must return")
-        )
+        written = _require_tensor(tensor if result is None else result, "the operation must return")
+        return self._sharing(written)
 
     def __eq__(self, other: object) -> bool:
         """Equal in dtype, device, quantization, shape and values, wherever they are stored."""

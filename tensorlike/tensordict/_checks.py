@@ -205,9 +205,8 @@ def _as_check(check: Any) -> Check:
     if not hasattr(check, "_check_fn"):
         return Check(check)
     # pandera.tensordict has no Check, so migrated code may still import pandera's own.
-    refuse_options(
-        "Check", {name: getattr(check, name) for name in ("groupby", "n_failure_cases")}, _UNSUPPORTED
-    )
+    unsupported = {"groupby": check.groupby, "n_failure_cases": check.n_failure_cases}
+    refuse_options("Check", unsupported, _UNSUPPORTED)
     options = {name: getattr(check, name) for name in ("name", "raise_warning", "title", "description")}
     original = str(getattr(check._check_fn, "__name__", None))
     if type(check._check_fn).__module__.startswith("pandera."):

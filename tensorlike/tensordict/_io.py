@@ -10,7 +10,6 @@ import torch
 
 from tensorlike._base.errors import SpecError
 from tensorlike._schemas.formats import documents, files
-from tensorlike._schemas.outline import MAX_FILE_BYTES
 from tensorlike.tensordict._schema import TensorDictSchema, from_outline, write
 
 
@@ -95,7 +94,7 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 def _read(source: Any, syntax: str) -> TensorDictSchema:
     if hasattr(source, "read"):
-        source = source.read(MAX_FILE_BYTES + 1)
+        source = source.read(documents.MAX_FILE_BYTES + 1)
     elif isinstance(source, os.PathLike) or (isinstance(source, str) and _is_path(source)):
         return from_outline(files.load(source, syntax))
     return from_outline(files.from_text(source, syntax))

@@ -70,13 +70,11 @@ def Field(
     for name, value in comparisons.items():
         if name in _COMPARISONS and value is not None:
             arguments = () if isinstance(value, dict) else value if isinstance(value, tuple) else (value,)
-            stated.append(
-                getattr(Check, name)(*arguments, **(value if isinstance(value, dict) else {}), **options)
-            )
+            keywords = value if isinstance(value, dict) else {}
+            stated.append(getattr(Check, name)(*arguments, **keywords, **options))
     every = stated + as_checks(checks)
-    return _Field(
-        Tensor(dtype, shape, every, nullable, coerce, None, required, title, description, metadata), alias
-    )
+    tensor = Tensor(dtype, shape, every, nullable, coerce, None, required, title, description, metadata)
+    return _Field(tensor, alias)
 
 
 @dataclasses.dataclass

@@ -141,9 +141,8 @@ class TensorDictSchema:
         self.title = title
         self.description = description
         self.metadata = metadata
-        outline = make_outline(
-            placed, checks=[check for check in whole if not check._is_built_in], **vars(self)
-        )
+        custom = [check for check in whole if not check._is_built_in]
+        outline = make_outline(placed, checks=custom, **vars(self))
         self._keys: dict[Key, Tensor] = tensors
         self.dtype: DataType | None = shared
         self.checks: tuple[Check, ...] = tuple(whole)
@@ -191,11 +190,8 @@ class TensorDictSchema:
             cases = {"failure_case": [key]}
         elif failure.bad_count:
             indices = [index[0] if len(index) == 1 else index for index in failure.bad_indices]
-            cases = {
-                "index": indices,
-                "failure_case": list(failure.bad_values),
-                "n_failure_cases": failure.bad_count,
-            }
+            values, count = list(failure.bad_values), failure.bad_count
+            cases = {"index": indices, "failure_case": values, "n_failure_cases": count}
         reason = _REASONS.get(failure.kind, SchemaErrorReason.WRONG_DATATYPE)
         return SchemaError(
             self, data, failure.message, failure_cases=cases, reason_code=reason, column_name=key
@@ -254,12 +250,11 @@ def _tensors(outline: Outline, at: Keys) -> dict[Key, Tensor]:
         return {k: v for key, child in outline.keys.items() for k, v in _tensors(child, (*at, key)).items()}
     options = outline.spec.options
     dtypes = options.get("dtype", ())
+    checks = [getattr(Check, name)(options[rule]) for rule, name in _RULE_CHECKS.items() if rule in options]
     tensor = Tensor(
         dtype=TORCH_DTYPES.get(dtypes[0]) if len(dtypes) == 1 else None,
         shape=None if options["shape"] == "..." else _sizes(options["shape"]),
-        checks=[
-            getattr(Check, check)(options[rule]) for rule, check in _RULE_CHECKS.items() if rule in options
-        ],
+        checks=checks,
         required=not outline.may_be_absent(),
         **{name: getattr(outline, name) for name in _ENTRY_OPTIONS},
     )
@@ -287,9 +282,8 @@ def _floating_ranges(outline: Outline) -> Outline:
     spec: Spec | None = outline.spec
     if spec is not None and not all(TORCH_DTYPES[name].is_floating_point for name in spec.options["dtype"]):
         spec = spec.replace(low=None, high=None)
-    return outline._replace(
-        spec=spec, keys={key: _floating_ranges(child) for key, child in outline.keys.items()}
-    )
+    keys = {key: _floating_ranges(child) for key, child in outline.keys.items()}
+    return outline._replace(spec=spec, keys=keys)
 
 
 def write(schema: TensorDictSchema, target: Any, syntax: str, minimal: bool, **options: object) -> str | None:

@@ -1,7 +1,7 @@
 """pandera's exceptions. Those about data are `GuardError`s, and those about a schema are `SpecError`."""
 
-import collections
 import enum
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,17 +82,13 @@ class SchemaErrors(_Failed):
         self.schema = schema
         self.data = data
         self.schema_errors: list[SchemaError] = list(schema_errors)
-        self.error_counts: dict[str, int] = dict(
-            collections.Counter(e.reason_code.name for e in schema_errors)
-        )
+        self.error_counts: dict[str, int] = dict(Counter(e.reason_code.name for e in schema_errors))
         self.failure_cases: list[dict[str, Any]] = [e.failure_cases for e in schema_errors if e.failure_cases]
         self.message: dict[str, dict[str, list[dict[str, Any]]]] = {}
         name = getattr(schema, "name", None)
         for error in schema_errors:
             reason = error.reason_code.name
-            group = self.message.setdefault("DATA" if reason in _ABOUT_DATA else "SCHEMA", {})
+            is_about_data = reason in ("CHECK_ERROR", "DATATYPE_COERCION")
+            group = self.message.setdefault("DATA" if is_about_data else "SCHEMA", {})
             entry = {"schema": name, "column": error.column_name, "error": str(error)}
             group.setdefault(reason, []).append(entry)
-
-
-_ABOUT_DATA = ("CHECK_ERROR", "DATATYPE_COERCION")

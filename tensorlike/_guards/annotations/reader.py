@@ -22,13 +22,7 @@ from tensorlike._spec.dtypes import FAMILIES, admits, short_name
 from tensorlike._spec.spec import Spec, parsed_spec
 
 _Read: TypeAlias = "abc.Callable[[Hint], Pattern | None]"
-_STREAMS: tuple[object, ...] = (
-    abc.Iterator,
-    abc.Generator,
-    abc.AsyncIterable,
-    abc.AsyncIterator,
-    abc.AsyncGenerator,
-)
+
 _WHOLE_LIBRARY = ("Tensor", "ndarray", "Array", "array")  # unlike `Parameter`, or NumPy's scalars
 _JAXTYPING_FAMILIES = {
     "Float": "floating", "Int": "signed", "UInt": "unsigned", "Integer": "integer",
@@ -92,7 +86,7 @@ class PatternReader(HintResolver):
             return self._union(self.members(hint))
         if origin is abc.Iterable:
             return tags.ITERABLE, self.pattern(arguments[0])
-        if origin in _STREAMS:
+        if origin in (abc.Iterator, abc.Generator, abc.AsyncIterable, abc.AsyncIterator, abc.AsyncGenerator):
             return tags.STREAM, *map(self.pattern, (*arguments, ANY, ANY)[:3])
         container = self._container(hint, self.pattern)
         if container is not None:
@@ -166,9 +160,8 @@ class PatternReader(HintResolver):
             )
         libraries = {_library(member.origin) for member in present if member not in plain}
         library = libraries.pop() if len(libraries) == 1 else None
-        texts = [
-            str(Spec(**{"library": library, "optional": NONE in members, **spec.options})) for spec in specs
-        ]
+        implied = {"library": library, "optional": NONE in members}
+        texts = [str(Spec(**{**implied, **spec.options})) for spec in specs]
         stated = _all([*others, *texts])
         # A number has no shape to check, but it must not get round a rule about values.
         if arrays and plain and all(parsed_spec(text).rules is None for text in texts):

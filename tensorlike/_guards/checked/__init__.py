@@ -10,13 +10,10 @@ from tensorlike._guards.annotations.namespaces import visible_locals
 from tensorlike._guards.checked.classes import check_class
 from tensorlike._guards.checked.contract import contract_of
 from tensorlike._guards.checked.decorated import checked_callable, replace_in_dispatchers
-from tensorlike._guards.checked.pydantic_fields import teach_pydantic
 
 __all__ = ["checked", "contract_of"]
 
 _Checked = TypeVar("_Checked")
-
-teach_pydantic()
 
 
 def checked(target: _Checked) -> _Checked:

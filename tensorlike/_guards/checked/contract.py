@@ -4,13 +4,14 @@ import contextlib
 import inspect
 import re
 from collections.abc import Callable, Mapping, Set
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from typing_extensions import Unpack, get_overloads
 
+from tensorlike._base.bytecode import names_in
 from tensorlike._base.errors import SpecError
 from tensorlike._base.origin import Origin
 from tensorlike._base.sites import Site
@@ -54,7 +55,7 @@ class Contract:
         self._locals: Locals = {**named, **type_parameters(getattr(self._inner, "__type_params__", ()))}
         # A method's quoted annotations may name the type parameters of its class.
         self._spare: Locals = type_parameters(locals_.get("__type_params__"))
-        self._asks_for_dims: bool = "current" in _names_in(code)
+        self._asks_for_dims: bool = "current" in names_in(code)
         self._record_classes: dict[str, dict[object, type[object]]] = {}
         self._read: _CallDemands | None = None
         # Not a method, since older dynamo passes only constants to a function that it runs while compiling.
@@ -132,10 +133,9 @@ class Contract:
         """Makes the fast paths: `bind` for the arguments, and `accepts` for the result."""
         variables = {name: f"a{index}" for index, name in enumerate(self.signature.parameters)}
         specs = {name: parsed_spec(pattern) for name, pattern in patterns.items() if isinstance(pattern, str)}
-        if specs.keys() - {RESULT} == patterns.keys() - {RESULT}:
-            entries = [
-                FastCheck(variables[name], spec, name) for name, spec in specs.items() if name != RESULT
-            ]
+        arguments = [name for name in patterns if name != RESULT]
+        if all(name in specs for name in arguments):
+            entries = [FastCheck(variables[name], specs[name], name) for name in arguments]
             givens = {name: name[1:-1].replace(first, variables[first], 1) for name, first in braced.items()}
             self.bind = generate(list(variables.values()), entries, binds=True, givens=givens)
         if RESULT in specs:
@@ -201,11 +201,6 @@ class Contract:
 inline_only(Contract.call, callees_too=False)
 inline_only(Contract.start, callees_too=False)
 inline_only(Contract._run, callees_too=False)
-
-
-def _names_in(code: CodeType) -> set[str]:
-    nested = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*nested)
 
 
 def _gathered(hint: Hint, kind: str, reader: PatternReader) -> Hint:

@@ -39,9 +39,7 @@ def checked_callable(target: object, locals_: Locals) -> Any:
         return type(target)(check(target.func))
     if isinstance(target, (functools.partial, functools.partialmethod)):
         partial = type(target)(check(target.func), *target.args, **target.keywords)
-        vars(partial).update(
-            {name: value for name, value in vars(target).items() if name not in vars(partial)}
-        )
+        vars(partial).update(vars(target) | vars(partial))
         return partial
     if isinstance(target, functools.singledispatchmethod):
         method = copy.copy(target)
@@ -101,18 +99,14 @@ def _rebuilt(wrapper: FunctionType, inner: object, locals_: Locals) -> FunctionT
 
     closure = tuple(cells.get(id(_content(cell)), cell) for cell in wrapper.__closure__ or ())
     defaults = tuple(map(swapped, wrapper.__defaults__ or ())) or None
-    rebuilt = itself.cell_contents = FunctionType(
-        wrapper.__code__, wrapper.__globals__, None, defaults, closure
-    )
+    rebuilt = FunctionType(wrapper.__code__, wrapper.__globals__, None, defaults, closure)
+    itself.cell_contents = rebuilt
     rebuilt.__kwdefaults__ = {name: swapped(value) for name, value in (wrapper.__kwdefaults__ or {}).items()}
     functools.update_wrapper(rebuilt, wrapper)
     del vars(rebuilt)["__wrapped__"]
     if hasattr(wrapper, "__wrapped__"):
-        rebuilt.__dict__ = {
-            **getattr(replacement, "__dict__", {}),
-            **vars(rebuilt),
-            "__wrapped__": replacement,
-        }
+        rebuilt.__dict__ = {**getattr(replacement, "__dict__", {}), **vars(rebuilt)}
+        vars(rebuilt)["__wrapped__"] = replacement
         rebuilt.__annotations__ = getattr(replacement, "__annotations__", {})
     return rebuilt
 
@@ -196,9 +190,8 @@ def _forwards_to(definition: ast.FunctionDef, callee: str) -> bool:
     call = f"{callee}({', '.join([*named, '*' + vararg.arg, '**' + kwarg.arg])})"
     calls = [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == callee]
     words = [node.id for node in nodes if isinstance(node, ast.Name)]
-    results = [
-        ast.unparse(node.value) if node.value else "" for node in nodes if isinstance(node, ast.Return)
-    ]
+    returns = [node for node in nodes if isinstance(node, ast.Return)]
+    results = [ast.unparse(node.value) if node.value else "" for node in returns]
     kept = [ast.unparse(n.targets[0]) for n in nodes if isinstance(n, ast.Assign) and n.value in calls]
     return (
         bool(calls and results)

@@ -21,11 +21,6 @@ if TYPE_CHECKING:
 _SCHEMAS = "pydantic_core.core_schema"  # loaded by the time that pydantic asks for a schema
 
 
-def teach_pydantic() -> None:
-    """Gives `Spec` the method that pydantic looks for. `Spec` cannot import the reader that it needs."""
-    setattr(Spec, "__get_pydantic_core_schema__", _core_schema)  # noqa: B010 (checkers forbid `=`)
-
-
 def _core_schema(spec: Spec, source: object, handler: Any) -> object:
     reader = PatternReader()
     pattern = reader.pattern(Hint(Annotated, (reader.hint(source), Hint(spec))))
@@ -34,6 +29,10 @@ def _core_schema(spec: Spec, source: object, handler: Any) -> object:
     owner = handler._generate_schema.model_type_stack.get()
     schemas = sys.modules[_SCHEMAS]
     return schemas.with_info_after_validator_function(_Validator(pattern, owner), handler(source))
+
+
+# The method that pydantic looks for. `Spec` cannot import the reader that it needs.
+setattr(Spec, "__get_pydantic_core_schema__", _core_schema)  # noqa: B010 (checkers forbid `=`)
 
 
 class _Validator:

@@ -113,11 +113,9 @@ def checked_function(function: FunctionType, locals_: Locals) -> FunctionType:
     )
     # Dynamo's marks on a compiled function would let an outer `torch.compile` go round the wrapper.
     functools.update_wrapper(wrapper, function, updated=())
-    vars(wrapper).update(
-        {name: value for name, value in vars(function).items() if not re.search("dynamo|compile", name)}
-    )
+    marks = {name: value for name, value in vars(function).items() if not re.search("dynamo|compile", name)}
+    vars(wrapper).update(marks, __signature__=contract.signature, _tensorlike_contract=contract)
     del vars(wrapper)["__wrapped__"]  # or TorchScript would compile the function without its checks
     wrapper.__annotations__ = _shown_annotations(function)
     wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
-    vars(wrapper).update(__signature__=contract.signature, _tensorlike_contract=contract)
     return unscriptable(wrapper)

@@ -12,8 +12,9 @@ from types import ModuleType
 from typing import Any, BinaryIO
 
 from tensorlike._base.errors import SpecError
-from tensorlike._schemas.outline import MAX_FILE_BYTES, MAX_FILE_DEPTH, MAX_FILE_VALUES, Keys, path_text
+from tensorlike._schemas.outline import MAX_FILE_DEPTH, MAX_FILE_VALUES, Keys, path_text
 
+MAX_FILE_BYTES: int = 8 * 2**20
 _TOO_DEEP = f"the text nests more than {MAX_FILE_DEPTH} levels deep"
 _SUFFIXES = {".json": "json", ".yaml": "yaml", ".yml": "yaml"}
 
@@ -95,9 +96,8 @@ def _require_limits(document: object) -> None:
         total += sum(map(len, containers))
         if total > MAX_FILE_VALUES:
             raise SpecError(f"the text holds more than {MAX_FILE_VALUES:,} values")
-        level = [
-            child for value in containers for child in (value.values() if isinstance(value, dict) else value)
-        ]
+        children = (value.values() if isinstance(value, dict) else value for value in containers)
+        level = [child for each in children for child in each]
     raise SpecError(_TOO_DEEP)
 
 

@@ -6,17 +6,9 @@ import os
 
 from tensorlike._base.errors import SpecError
 from tensorlike._schemas.formats import documents
-from tensorlike._schemas.formats.documents import brief, keys_in, located, require_known
+from tensorlike._schemas.formats.documents import MAX_FILE_BYTES, brief, keys_in, located, require_known
 from tensorlike._schemas.formats.pandera_terms import from_pandera_document
-from tensorlike._schemas.outline import (
-    MAX_FILE_BYTES,
-    Keys,
-    Outline,
-    make_outline,
-    parse_path,
-    parse_spec,
-    path_text,
-)
+from tensorlike._schemas.outline import Keys, Outline, make_outline, parse_path, parse_spec, path_text
 from tensorlike._spec.spec import Spec
 
 FORMAT, VERSION = "tensorlike-schema", 1
@@ -66,9 +58,8 @@ def from_document(document: object) -> Outline:
         raise SpecError(
             f"version must be {VERSION}, the only one that this release reads; got {brief(version)}"
         )
-    return _outline(
-        {name: value for name, value in document.items() if name not in ("format", "version")}, ()
-    )
+    fields = {name: value for name, value in document.items() if name not in ("format", "version")}
+    return _outline(fields, ())
 
 
 def _fields(outline: Outline, at: Keys) -> dict[str, object]:
@@ -82,10 +73,8 @@ def _fields(outline: Outline, at: Keys) -> dict[str, object]:
     if outline.spec is not None:
         return {"spec": str(outline.spec), **fields}
     keys = {path_text((key,)): _fields(child, (*at, key)) for key, child in outline.keys.items()}
-    return {
-        **fields,
-        "keys": {key: entry["spec"] if set(entry) == {"spec"} else entry for key, entry in keys.items()},
-    }
+    shortened = {key: entry["spec"] if set(entry) == {"spec"} else entry for key, entry in keys.items()}
+    return {**fields, "keys": shortened}
 
 
 def _plain(metadata: dict[str, object], where: str) -> object:

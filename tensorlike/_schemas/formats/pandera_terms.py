@@ -79,11 +79,9 @@ def spec_of(dtype: object, shape: "ShapeLike | None", optional: bool, rules: Ite
 
 def torch_dtype(dtype: object) -> object:
     """The dtype in a DataType, or behind a name: as in torch, "float" is float32. Others stay as they are."""
-    named = (
-        vars(torch).get(dtype.removeprefix("torch."))
-        if isinstance(dtype, str)
-        else getattr(dtype, "type", None)
-    )
+    named = getattr(dtype, "type", None)
+    if isinstance(dtype, str):
+        named = vars(torch).get(dtype.removeprefix("torch."))
     return named if isinstance(named, torch.dtype) else dtype
 
 
@@ -101,9 +99,8 @@ def from_pandera_document(document: dict[str, object]) -> Outline:
     for key, entry in keys_in(document).items():
         with located(keys_of(key)):
             placed.append((keys_of(key), _tensor(entry, document.get("dtype"))))
-    return make_outline(
-        placed, **{name: document[name] for name in options if document.get(name) is not None}
-    )
+    stated = {name: document[name] for name in options if document.get(name) is not None}
+    return make_outline(placed, **stated)
 
 
 def _tensor(entry: object, shared_dtype: object) -> Outline:
