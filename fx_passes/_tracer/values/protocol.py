@@ -56,7 +56,7 @@ class RecorderProtocol(Protocol):
     def notify(self, event: Event, *about: object) -> None:
         """Python has done something with a traced value that leaves no step."""
 
-    def refuse(self, detail: str, remedy: str) -> None:
+    def refuse(self, problem: str, remedy: str) -> None:
         """The trace will fail, once the run is over."""
 
     def split(self, value: object) -> tuple[Any, object]:

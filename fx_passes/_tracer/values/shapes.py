@@ -180,7 +180,7 @@ class TracedShape(Traced, tuple[int, ...]):
     def __radd__(self, other: object) -> object:
         return self._joined(other, self)
 
-    def __mul__(self, count: SupportsIndex) -> tuple[int, ...]:
+    def __mul__(self, count: SupportsIndex) -> Any:
         return torch.Size(tuple(self) * count)
 
     def __rmul__(self, count: SupportsIndex) -> tuple[int, ...]:
