@@ -1,4 +1,4 @@
-"""Adds shortcuts to the code that FX generates for a module that follows its model."""
+"""Adds shortcuts and a check of the leaves to the code that FX generates for a module with a model."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,10 +8,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Graph, GraphModule, Node
 
 from fx_passes._live.facts import CLASS, HOOKS
-from fx_passes._live.nodes import unchanged
+from fx_passes._live.leaves import Leaves
+from fx_passes._live.nodes import current_values, unchanged
 from fx_passes._live.places import MODEL
+from fx_passes._live.state import State
 from fx_passes._live.watch import Watch
-from fx_passes._torch_private.graphs import edit_forward
+from fx_passes._torch_private.graphs import edit_forward, editable_lookups
 from fx_passes._torch_private.modules import GLOBAL_HOOKS, MODULES
 from tensorlike._internal import slow_path_reasons
 
@@ -27,22 +29,47 @@ def quicken(module: GraphModule, graph: Graph) -> None:
     """Gives a newly compiled `forward` three shortcuts, each worth a microsecond or so.
 
     It goes round `Module.__getattr__`, round `unchanged` while the watch is sure, and round `Module.__call__`
-    of a layer that this watch has found to have no hook.
+    of a layer that this watch has found to have no hook. Any other layer is called through `Leaves`.
     """
     watches = dict(_opening_watches(graph, module))
     bare = {path: node for node, watch in watches.items() for path in _bare_layers(watch)}
     lookups, prefixes = {}, {}
-    for node in graph.nodes:
-        if node.op in ("call_module", "get_attr") and (text := _direct_lookup(module, node.target)):
-            check = bare.get(node.target) if node.op == "call_module" else None
-            lookups[node.name] = f"({text}.forward if _tl_{check.name} else {text})" if check else text
+    state = vars(module).get("_tied_state")
+    leaves = Leaves(module, graph, state) if isinstance(state, State) else None
+    asked: set[Node | None] = set()
+    editable = editable_lookups(module)
+    for node, values in _with_pending_reads(graph):
+        is_lookup = node.op in ("call_module", "get_attr") and node.name in editable
+        if is_lookup and (text := _direct_lookup(module, str(node.target))):
+            lookup, check = text, bare.get(str(node.target)) if node.op == "call_module" else None
+            if leaves is not None and node.name in leaves.calls:
+                # Only the first layer asks. Those with a shortcut may skip that, so they ask apart.
+                answer = f"_tl_as_traced_{check or ''}"
+                test = answer if check in asked else f"({answer} := _tl_leaves.are_as_traced())"
+                lookup = f"({text} if {test} else _tl_leaves.watched({node.name!r}, {text}, {values}))"
+                asked.add(check)
+            lookups[node.name] = f"({text}.forward if _tl_{check.name} else {lookup})" if check else lookup
     for node in watches:
         watch, *inputs = node.all_input_nodes
         tests = ["_tl_is_unobserved()", *(f"{each.name}.__class__ is _tl_Tensor" for each in inputs)]
         tests += [f"{watch.name}.surely()", *([_HAS_THE_MODELS_LAYERS] if node in bare.values() else [])]
         prefixes[node.name] = f"_tl_{node.name} = {' and '.join(tests)} or "
     if lookups:
-        edit_forward(module, lookups, prefixes, _tl_is_unobserved=_is_unobserved, _tl_Tensor=Tensor)
+        names = {"_tl_is_unobserved": _is_unobserved, "_tl_Tensor": Tensor, "_tl_leaves": leaves}
+        edit_forward(module, lookups, prefixes, **names)
+
+
+def _with_pending_reads(graph: Graph) -> Iterator[tuple[Node, str]]:
+    """Each node, and the text of a dict with the results of `current_values` that later nodes will use."""
+    pending: dict[Node, set[Node]] = {}
+    for node in graph.nodes:
+        for read in pending.keys() & node.all_input_nodes:
+            pending[read].remove(node)
+            if not pending[read]:
+                del pending[read]
+        yield node, "{" + ", ".join(f"{read.name!r}: {read.name}" for read in pending) + "}"
+        if node.target is current_values and node.users:
+            pending[node] = set(node.users)
 
 
 def _direct_lookup(owner: object, path: str) -> str | None:

@@ -124,6 +124,18 @@ def added_under(module: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
+def tables_of_children(module: object) -> list[Mapping[str, object]]:
+    """The dicts in which a module finds its submodules, which are faster to compare than an overlay."""
+    if not isinstance(module, nn.Module):
+        return []
+    if isinstance(module, Branch):
+        return [added_in(module, MODULES), *tables_of_children(module._source)]
+    tables = [vars(module)[MODULES]]
+    while isinstance(tables[-1], Overlay):
+        tables += tables.pop().maps
+    return tables
+
+
 def drop_shadow(module: nn.Module, name: str) -> None:
     """Has the graph use the model's own submodule of this name again."""
     added = added_in(module, MODULES)

@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 from fx_passes._live import members
 from fx_passes._live.members import added_in, added_under, asker, drop_shadow, overlay_of, table_for_graph
 from fx_passes._live.places import MISSING, MODEL, OWNER
-from fx_passes._live.state import State, first_name
+from fx_passes._live.state import State, first_name, lost_property
 from fx_passes._torch_private import modules as private
 from fx_passes._torch_private.modules import BUFFERS, MEMBER_TABLES, MODULES, PARAMETERS, UNSAVED_BUFFERS
 from fx_passes._torch_private.shared_module import SharesState, source_of
@@ -120,7 +120,7 @@ class SharingModule(SharesState, metaclass=_SharesProperties):
         if state is None:
             super().__setattr__(name, value)
         elif state.is_skeleton and name in state.lost_properties and not self._has_own(name):
-            raise AttributeError(f"{name} is a property of the model, whose code a saved module lacks")
+            raise lost_property(name)
         elif name == "__class__" and asker() == parametrize.__name__:
             model = source_of(self)
             if issubclass(value, type(self)):  # a first parametrization, or else the removal of the last

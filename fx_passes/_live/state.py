@@ -10,7 +10,7 @@ import copy
 import functools
 import types
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -19,6 +19,7 @@ from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, MODEL, OWNER, Place
 from fx_passes._torch_private.modules import MEMBER_TABLES, MODULES, UNSAVED_BUFFERS, is_torchs_own
 from fx_passes._torch_private.shared_module import source_of
 
+_Holder = TypeVar("_Holder")
 _TABLES: tuple[str, ...] = ("__dict__", *MEMBER_TABLES)  # in which an object keeps its attributes
 
 
@@ -44,6 +45,8 @@ class State(Tie):
         self.needed: dict[Place, bool] = {}
         # For a function, where its code finds each module that `model` holds for it.
         self.links: dict[str, Place] = {}
+        # The code that each leaf had when a graph first called it, as `Leaves` names it.
+        self.leaf_code: dict[str, tuple[tuple[str, str, str], ...]] = {}
         self.is_skeleton = False
 
     @property
@@ -105,7 +108,7 @@ class State(Tie):
                     memo.update(trial)
                     return result
         with _Detaching():
-            return _restored(copy.deepcopy(vars(self.skeleton()), memo))
+            return _restored(copy.deepcopy(vars(self.skeleton(stands_alone=False)), memo))
 
     def _uncopyable(self) -> dict[int, object]:
         """The attributes that cannot be copied, such as a lock, and of which the graph needs nothing."""
@@ -125,14 +128,16 @@ class State(Tie):
         return found
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _restored, (vars(self.skeleton()),)
+        return _restored, (vars(self.skeleton(stands_alone=False)),)
 
-    def skeleton(self) -> "State":
-        """The same tensors, leaves and needed values, in holders that need none of the model's classes."""
-        builder = _Skeleton(self)
+    def skeleton(self, stands_alone: bool = True) -> "State":
+        """The same tensors, leaves and needed values, in holders that need none of the model's classes.
+
+        If it `stands_alone`, they need none of ours either, and so cannot refuse a lost property.
+        """
+        builder = _Skeleton(self, stands_alone)
         result = self._with(roots={MODEL: builder.module(self.model)}, links={}, is_skeleton=True)
-        members = [pair for kind in type(self.model).__mro__ for pair in vars(kind).items()]
-        result.lost_properties |= {name for name, member in members if isinstance(member, property)}
+        result.lost_properties |= frozenset(_properties_of(self.model))
         for place, is_whole in self.needed.items():
             if place.root not in result.roots:
                 result.roots[place.root] = builder.holder(self.roots[place.root])
@@ -141,7 +146,7 @@ class State(Tie):
 
     def add_needs_to(self, skeleton: nn.Module) -> None:
         """Gives another skeleton of the same model the leaves and the needed values that it lacks."""
-        builder, leaves = _Skeleton(self), dict.fromkeys(map(module_place, self.leaves), True)
+        builder, leaves = _Skeleton(self, False), dict.fromkeys(map(module_place, self.leaves), True)
         for place, is_whole in (self.needed | leaves).items():
             if place.root == MODEL:
                 builder.graft(place, skeleton, is_whole, overwrites=False)
@@ -173,19 +178,56 @@ def _is_data(place: Place, value: object) -> bool:
 
 def _restored(attributes: Mapping[str, object]) -> State:
     state = State.__new__(State)
-    vars(state).update(attributes)
+    vars(state).update({"leaf_code": {}, **attributes})  # which older files lack
     return state
+
+
+def lost_property(name: str) -> AttributeError:
+    return AttributeError(f"{name} is a property of the model, whose code a saved module lacks")
+
+
+class _LacksProperties:
+    """A holder for an object whose class has properties. Assigning to one would do nothing, so it raises."""
+
+    _lost_properties: tuple[str, ...] = ()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in self._lost_properties:
+            raise lost_property(name)
+        super().__setattr__(name, value)
+
+
+class ModuleHolder(_LacksProperties, nn.Module):
+    """Stands for a submodule that has properties."""
+
+
+class ObjectHolder(_LacksProperties, types.SimpleNamespace):
+    """Stands for any other object that has properties."""
+
+
+def _properties_of(value: object) -> tuple[str, ...]:
+    if isinstance(value, _LacksProperties):
+        return value._lost_properties
+    members = {name: each for kind in reversed(type(value).__mro__) for name, each in vars(kind).items()}
+    return tuple(name for name, member in members.items() if isinstance(member, property))
 
 
 class _Skeleton:
     """Builds a skeleton, with one holder for each of the model's objects."""
 
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, state: State, stands_alone: bool) -> None:
+        self._state, self._stands_alone = state, stands_alone
         named = state.model.named_modules(remove_duplicate=False)
         self._leaves: set[int] = {id(module) for path, module in named if path in state.leaves}
         self._modules: dict[int, tuple[nn.Module, nn.Module]] = {}  # the original keeps its id in use
         self._holders: dict[int, tuple[object, object]] = {}
+
+    def _empty(self, original: object, plain: type[_Holder], refusing: type[_Holder]) -> _Holder:
+        names = () if self._stands_alone else _properties_of(original)
+        holder = refusing() if names else plain()
+        if names:
+            vars(holder)["_lost_properties"] = names
+        return holder
 
     def module(self, original: nn.Module) -> nn.Module:
         """A leaf as it is, and for any other module a plain one with the same members."""
@@ -193,7 +235,7 @@ class _Skeleton:
         if original is not model and (id(original) in self._leaves or is_torchs_own(original)):
             return original
         if id(original) not in self._modules:
-            holder = nn.Module()
+            holder = nn.Module() if original is model else self._empty(original, nn.Module, ModuleHolder)
             self._modules[id(original)] = original, holder
             holder.training = original.training
             for table in (*MEMBER_TABLES, UNSAVED_BUFFERS):
@@ -211,7 +253,7 @@ class _Skeleton:
         if isinstance(original, nn.Module):
             return self.module(original)
         if id(original) not in self._holders:
-            holder: object = types.SimpleNamespace()
+            holder: object = self._empty(original, types.SimpleNamespace, ObjectHolder)
             if isinstance(original, Mapping):
                 holder = {} if type(original) is dict else collections.OrderedDict()  # which takes attributes
             elif isinstance(original, collections.deque):

@@ -53,6 +53,18 @@ def read_by(node: object) -> tuple[Reader, Place] | None:
     return (reader, reader.places[str(name)]) if isinstance(reader, Reader) else None
 
 
+def attribute_taken_by(node: Node) -> str | None:
+    """The qualified name of what a node takes from its module. Lowering turns some of those into calls."""
+    path = node.meta.get("attribute", node.target if node.op == "get_attr" else None)
+    return None if path is None else str(path)
+
+
+def lowered_read_by(node: Node) -> Place | None:
+    """For a node with which a lowered graph reads the model's state, the place that lowering has noted."""
+    place = node.meta.get("place")
+    return place if isinstance(place, Place) else None
+
+
 def value_read_by(node: Node) -> object:
     """What such a node would give now; None for any other."""
     found = read_by(node)

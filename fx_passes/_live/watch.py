@@ -119,7 +119,7 @@ class Watch(_Quickened[bool]):
 
     def _for_skeleton(self) -> list[list[Fact]]:
         """The cases for a skeleton, which has other classes and no functions, and must not gain any."""
-        skeleton: State = self.state.skeleton()
+        skeleton: State = self.state.skeleton(stands_alone=False)
 
         def restated(fact: Fact) -> Fact:
             value, original = skeleton.at(fact.place), self.state.at(fact.place)

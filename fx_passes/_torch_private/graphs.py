@@ -9,13 +9,20 @@ import torch
 GRAPH = "_graph"
 _GENERATED = ("_code", "_lineno_map", "_prologue_start")
 # The starts of FX's lines for a node that finds a submodule or an attribute, and for any other call.
-_LOOKUP: re.Pattern[str] = re.compile(r'(?m)^    (\w+) = (?:getattr\()*self(?:\.\w+|, "[^"]*"\))+(?=[(;\n])')
+_LOOKUP: re.Pattern[str] = re.compile(
+    r'(?m)^( +(\w+)(?: : [^=\n]+)? = )(?:getattr\()*self(?:\.\w+|, "[^"]*"\))+(?=[(;\n])'
+)
 _CALL: re.Pattern[str] = re.compile(r"(?m)^    (\w+) = (?=\w+\()")
 
 
 def generated_code(module: torch.fx.GraphModule) -> dict[str, object]:
     """The attributes that `recompile` has set for the current graph, so that they can be put back."""
     return {name: vars(module).get(name) for name in _GENERATED}
+
+
+def editable_lookups(module: torch.fx.GraphModule) -> set[str]:
+    """The names of the nodes whose lookups `edit_forward` finds in the code."""
+    return {at[2] for at in _LOOKUP.finditer(vars(module)["_code"])}
 
 
 def edit_forward(
@@ -28,7 +35,7 @@ def edit_forward(
     into `module.code` and into tracebacks too, and cannot add a global.
     """
     text, forward = vars(module)["_code"], vars(type(module))["forward"]
-    text = _LOOKUP.sub(lambda at: f"    {at[1]} = {lookups[at[1]]}" if at[1] in lookups else at[0], text)
+    text = _LOOKUP.sub(lambda at: at[1] + lookups[at[2]] if at[2] in lookups else at[0], text)
     text = _CALL.sub(lambda at: at[0] + prefixes.get(at[1], ""), text)
     made: dict[str, Callable[..., object]] = {}
     forward.__globals__.update(names)

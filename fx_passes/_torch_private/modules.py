@@ -30,6 +30,7 @@ CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_b
 GLOBAL_HOOKS: dict[str, dict[int, Hook]] = {
     name: getattr(nn.modules.module, f"_global{name}") for name in CALL_HOOKS
 }
+GLOBAL_FORWARD_HOOKS: tuple[dict[int, Hook], ...] = tuple(GLOBAL_HOOKS[name] for name in CALL_HOOKS[:2])
 FULL_BACKWARD = "_is_full_backward_hook"  # one flag for all of a module's backward hooks
 APPLY = "_apply"  # what a parent casts and moves its submodules with
 # What `Module.__call__` ends in, hooks included. The stock tracer patches `__call__` itself.
@@ -47,7 +48,7 @@ def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Hook], dict[int, H
 
 def has_forward_hooks(module: nn.Module) -> bool:
     """Whether a hook, its own or a global one, sees the inputs or outputs. torch lists them nowhere."""
-    return any(forward_hook_tables(module)) or any(GLOBAL_HOOKS[name] for name in CALL_HOOKS[:2])
+    return any(forward_hook_tables(module)) or any(GLOBAL_FORWARD_HOOKS)
 
 
 def has_backward_hooks(module: nn.Module) -> bool:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import tensorlike as tl
-from fx_passes import trace
+from fx_passes import lower_guards, trace
 from tests.fx_passes.tracer.support import Net
 from tests.support import reloaded
 
@@ -72,6 +72,39 @@ def test_a_loaded_module_has_what_eval_sets_and_refuses_a_lost_property():
     assert_close(loaded.eval()(X), model.eval()(X))
     with pytest.raises(AttributeError, match="gain is a property"):
         loaded.gain = 1.0
+
+
+class Settings:
+    def __init__(self):
+        self.half = 1.0
+
+    @property
+    def rate(self):
+        return self.half * 2
+
+    @rate.setter
+    def rate(self, rate):
+        self.half = rate / 2
+
+
+class Amplifier(Settings, nn.Module):
+    def __init__(self):
+        nn.Module.__init__(self)
+        self.half, self.settings = 1.0, Settings()
+
+    def forward(self, x):
+        return x * self.rate * self.settings.rate
+
+
+@pytest.mark.parametrize("again", [lambda loaded: loaded, reloaded, copy.deepcopy])
+def test_a_loaded_module_refuses_the_lost_property_of_a_submodule_or_an_object(again):
+    loaded = again(reloaded(trace(Net(lambda self, x: self.amplifier(x), amplifier=Amplifier()), (X,))))
+    for holder in (loaded.amplifier, loaded.amplifier.settings):
+        with pytest.raises(AttributeError, match="rate is a property"):
+            holder.rate = 1.0
+        holder.half = 2.0
+    assert_close(loaded(X), X * 16)
+    assert type(reloaded(lower_guards(loaded)).amplifier) is nn.Module  # which loads without this library
 
 
 def test_a_compiled_module_follows_a_rate_with_two_compilations_and_its_copies_are_their_own():
