@@ -33,7 +33,7 @@ def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] 
     kind = target_named(target)
     standalone.require_plain_signature(require_graph_module(traced))
     module = lowerable_copy(traced, kind)
-    watches = state.take_out_watches(module.graph)
+    watches = state.watches_in(module.graph)
     watches += state.watch_number_types(module.graph) if kind.fixes_number_types else []
     vars(module)["_watches"] = module._watches + tuple(watches)
     if isinstance(traced, TracedModule):

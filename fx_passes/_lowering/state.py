@@ -31,14 +31,13 @@ PLACE, ONLY_STORES, NUMBER_TYPE = "place", "only_stores", "number_type"
 WatchCall: TypeAlias = tuple[Watch, None, str, StoredOrigin, bool]  # the arguments of `unchanged`
 
 
-def take_out_watches(graph: Graph) -> list[WatchCall]:
-    """Erases the guards on the model's Python state, which the module runs itself until it is saved."""
-    calls: list[WatchCall] = []
-    for node, guard in views_in(graph).items():
-        if isinstance(guard, Unchanged) and (watch := watch_of(node)) is not None:
-            calls.append((watch, None, guard.words, tuple(guard.origin), guard.assumed))
-            _erase(node)
-    return calls
+def watches_in(graph: Graph) -> list[WatchCall]:
+    """The guards on the model's Python state, which the module runs itself until it is saved."""
+    return [
+        (watch, None, guard.words, tuple(guard.origin), guard.assumed)
+        for node, guard in views_in(graph).items()
+        if isinstance(guard, Unchanged) and (watch := watch_of(node)) is not None
+    ]
 
 
 def drop_checks_of_own_tensors(graph: Graph) -> None:

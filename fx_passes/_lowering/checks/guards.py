@@ -5,18 +5,10 @@ import operator
 import torch
 from torch.fx import Node
 
-from fx_passes._graph.guard_nodes import (
-    Clause,
-    GuardNode,
-    HasEntries,
-    HasType,
-    Match,
-    MatchOptions,
-    Premises,
-    Require,
-    view,
-)
-from fx_passes._graph.nodes import NameRead, metadata_nodes, name_read, replace_uses
+from fx_passes._graph import guard_nodes
+from fx_passes._graph.guard_nodes import Clause, GuardNode, view
+from fx_passes._graph.nodes import NameRead, expression_text, metadata_nodes, name_read, replace_uses
+from fx_passes._live.state_nodes import watch_of
 from fx_passes._lowering.checks.containers import check_entries
 from fx_passes._lowering.checks.shapes import Names, given
 from fx_passes._lowering.checks.specs import ValueCheck, is_traced, text_of
@@ -61,22 +53,24 @@ class _Lowering:
 
     def lower(self, guard: GuardNode) -> None:
         emit, check = self._emit, ValueCheck(self._emit, guard.origin, guard.assumed)
-        if isinstance(guard, Match):
+        if isinstance(guard, guard_nodes.Match):
             sizes = given({name: emit.operand(size) for name, size in guard.sizes.items()})
             self._scopes[guard.node] = self._match(guard.clauses, self._names_of(guard.scope) | sizes, check)
-        elif isinstance(guard, MatchOptions):
+        elif isinstance(guard, guard_nodes.MatchOptions):
             options = {name: emit.operand(option) for name, option in guard.options.items()}
             check.options(emit.operand(guard.value), options)
-        elif isinstance(guard, HasType) and guard.wants_tensor:
+        elif isinstance(guard, guard_nodes.HasType) and guard.wants_tensor:
             check.pattern(emit.operand(guard.value), "[...] optional" if guard.admits_none else "[...]", {})
-        elif isinstance(guard, HasType):
+        elif isinstance(guard, guard_nodes.HasType):
             check.expect(emit.negated(emit.is_none(emit.operand(guard.value))), "a value, got None")
-        elif isinstance(guard, HasEntries):
+        elif isinstance(guard, guard_nodes.HasEntries):
             check_entries(check, emit.operand(guard.tree), guard.keys, guard.path)
-        elif isinstance(guard, Require):
+        elif isinstance(guard, guard_nodes.Require):
             self._require(guard, check)
-        elif isinstance(guard, Premises):
+        elif isinstance(guard, guard_nodes.Premises):
             self._premises(guard, check.at(guard.origin._replace(message=ADVICE)))
+        elif isinstance(guard, guard_nodes.Unchanged) and watch_of(guard.node) is not None:
+            self._unchanged(guard, check)
         else:
             raise NotLowerableError("only this library can check it")
 
@@ -100,7 +94,7 @@ class _Lowering:
             names = check.at(origin).pattern(self._emit.operand(value), pattern, names)
         return names
 
-    def _require(self, guard: Require, check: ValueCheck) -> None:
+    def _require(self, guard: guard_nodes.Require, check: ValueCheck) -> None:
         emit, node = self._emit, guard.condition
         shown = [
             f"<{text_of(value)}>" if is_traced(value) else value for value in map(emit.operand, guard.shown)
@@ -115,12 +109,23 @@ class _Lowering:
         else:
             emit.require_true(emit.proxy(node), message)
 
-    def _premises(self, guard: Premises, check: ValueCheck) -> None:
+    def _premises(self, guard: guard_nodes.Premises, check: ValueCheck) -> None:
         emit, dtype = self._emit, guard.default_dtype
         self._match(guard.clauses, {}, check)
         if dtype is not None:
             tensors = [emit.proxy(value) for value, _, _ in guard.clauses if isinstance(value, Node)]
             check.expect(emit.negated(emit.is_autocasting(tensors)), "no autocast")
-            check.expect(
-                emit.call(torch.empty, [0]).dtype == dtype, f"the default dtype {TORCH_NAMES[dtype]}"
-            )
+            default = emit.call(torch.empty, [0]).dtype
+            check.expect(default == dtype, f"the default dtype {TORCH_NAMES[dtype]}")
+
+    def _unchanged(self, guard: guard_nodes.Unchanged, check: ValueCheck) -> None:
+        """The module runs the watch. A graph cannot search a class, so it admits none but torch's."""
+        emit, advice = self._emit, "pass a plain tensor, or lower the module that the pass was given"
+        check = check.at(guard.origin._replace(message=advice))
+        for value in guard.inputs:
+            is_torchs = emit.call(getattr, emit.call(type, value), "__module__").startswith("torch")
+            fits = emit.any_of(emit.negated(emit.call(torch.is_tensor, value)), is_torchs)
+            premise = f"{expression_text(value)} is no subclass of Tensor, other than torch's own"
+            emit.require_type(fits, check.message(guard.words.format(premise)))
+        assert isinstance(guard.watch, Node)
+        emit.disown(guard.watch)

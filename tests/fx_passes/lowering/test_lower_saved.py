@@ -339,3 +339,30 @@ def test_what_nodes_call_keeps_its_stored_name(module):
     for name in STORED[module].split():
         found = pickle.loads(f"cfx_passes._lowering.{module}\n{name}\n.".encode())
         assert (found.__module__, found.__name__) == (f"fx_passes._lowering.{module}", name)
+
+
+class Pooling(Tensor):
+    def tanh(self):
+        return self.as_subclass(Tensor)[:, :1]
+
+
+@pytest.mark.parametrize("is_field", [False, True])
+def test_a_lowered_proof_rejects_a_tensor_with_operations_of_its_own(is_field, tmp_path):
+    def function(given):
+        x = tl.assert_is_tensor_like(given["x"] if is_field else given)
+        return tl.assert_shape(tl.assert_shape(x, "batch 3").tanh(), "batch 3")
+
+    def given(x):
+        return {"x": x} if is_field else x
+
+    lean, x = fx_passes.optimize(symbolic_trace(function)), torch.ones(2, 3)
+    lowered = lower_guards(lean)
+    compiled = torch.compile(lower_guards(lean), backend="eager", fullgraph=True)
+    for module in (lowered, reloaded(lean), through_folder(lowered, tmp_path), lower_guards(lean, "export")):
+        assert torch.equal(module(given(x)), x.tanh())
+        assert torch.equal(module(given(nn.Parameter(x))), x.tanh())
+        with pytest.raises(REJECTED, match="no subclass"):
+            module(given(x.as_subclass(Pooling)))
+        with pytest.raises(REJECTED, match="expected a tensor"):
+            module(given(1.0))
+    assert torch.equal(compiled(given(x)), x.tanh())
