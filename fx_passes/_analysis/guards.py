@@ -24,9 +24,8 @@ class MatchResult:
 
     def size(self, name: str) -> object:
         """What `bound` gives, or None if that is not known."""
-        found = next(
-            (self.names[key] for key in (name, f"*{name}", f"{{{name}}}") if key in self.names), None
-        )
+        keys = (name, f"*{name}", f"{{{name}}}")
+        found = next((self.names[key] for key in keys if key in self.names), None)
         return found.exact if isinstance(found, VariadicSizes) else found
 
 
@@ -65,10 +64,8 @@ class GuardChecker:
         return value, verdict
 
     def _guarded(self, guard: GuardNode, clause: Clause, index: int | None, verdict: Verdict) -> GuardedValue:
-        value, node = (
-            self._memory.read(clause.value),
-            clause.value if isinstance(clause.value, Node) else None,
-        )
+        value = self._memory.read(clause.value)
+        node = clause.value if isinstance(clause.value, Node) else None
         return GuardedValue(value, verdict, clause.origin, node, guard.node, index, node in self._inputs)
 
     def _match(self, guard: Match, verdict: Verdict) -> object:

@@ -27,14 +27,8 @@ from fx_passes._graph.nodes import input_nodes, is_tensor_attribute, metadata_no
 from fx_passes._live.state_nodes import read_by
 from tensorlike._internal import Origin, Pattern
 
-_PARTIAL: list[object] = [
-    operator.floordiv,
-    operator.truediv,
-    operator.mod,
-    operator.pow,
-    math.log,
-    math.sqrt,
-]
+_PARTIAL: list[object] = [operator.floordiv, operator.truediv, operator.mod, operator.pow]
+_PARTIAL += [math.log, math.sqrt]
 _ARITHMETIC: list[object] = [operator.add, operator.sub, operator.mul, operator.truediv]
 _PASS_ANYTHING_ON = ("identity", "sequential")
 
@@ -243,12 +237,8 @@ class Analysis:
 
     def _run_fake(self, call: KnownCall) -> object:
         """The result of the call; None if fake tensors cannot tell."""
-        node, layer, path, proving = (
-            call.node,
-            call.callee.layer,
-            str(call.node.target),
-            self.scenario.proving,
-        )
+        node, layer, proving = call.node, call.callee.layer, self.scenario.proving
+        path = str(node.target)
         weights = {} if layer is None else dict([*layer.named_parameters(path), *layer.named_buffers(path)])
         if any(type(weight) not in (Tensor, nn.Parameter) for weight in weights.values()):
             return None

@@ -11,9 +11,7 @@ from fx_passes._graph.aliases import Aliases
 from fx_passes._graph.effects import Effect, effect_of
 
 # What a change may reach, each with those before it.
-ELEMENTS = 0
-MEMBERS = 1
-SHAPES = 2
+ELEMENTS, MEMBERS, SHAPES = 0, 1, 2
 _OUTSIDE = "whatever the caller or unknown code may hold"
 
 
@@ -59,7 +57,5 @@ def _left_of(value: object, reach: int) -> object:
     if not isinstance(value, TensorFacts):
         return value
     if reach == SHAPES:
-        return TensorFacts(
-            KnownType.TENSOR if value.kind is KnownType.TENSOR else min(value.kind, KnownType.NOT_NONE)
-        )
+        return TensorFacts(KnownType.NOT_NONE if value.kind is KnownType.ARRAY else value.kind)
     return value.written(members_too=reach == MEMBERS)

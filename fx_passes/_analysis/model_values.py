@@ -58,9 +58,7 @@ class ModelValues:
         least = Effect.UNKNOWN if memory.proving else Effect.RESHAPES
         changed = [node.all_input_nodes for node, effect in memory.effects.items() if effect >= least]
         # The operands of what may reshape the module's tensors for the next call.
-        self._exposed: set[Node] = {
-            n for nodes in changed if any(map(memory.is_outside, nodes)) for n in nodes
-        }
+        self._exposed: set[Node] = set().union(*(own for own in changed if any(map(memory.is_outside, own))))
 
     def attribute(self, node: Node, reliance: Reliance) -> TensorFacts:
         """The facts about the parameter or buffer that a `get_attr` node reads."""
@@ -95,9 +93,8 @@ class ModelValues:
 
 
 def _facts_of(tensor: Tensor, device: str | None) -> TensorFacts:
-    return TensorFacts(
-        KnownType.TENSOR, tuple(tensor.shape), Dtypes(frozenset([tensor.dtype])), device=device
-    )
+    dtypes = Dtypes(frozenset([tensor.dtype]))
+    return TensorFacts(KnownType.TENSOR, tuple(tensor.shape), dtypes, device=device)
 
 
 def _used_as_sizes(calls: Mapping[Node, TorchCall | None], metadata: Collection[Node]) -> set[Node]:
@@ -111,9 +108,8 @@ def _used_as_sizes(calls: Mapping[Node, TorchCall | None], metadata: Collection[
             return user in shaping or (meets_a_size and target_name(user) in _COMPARISONS)
         guard, call = view(user), calls[user]
         if isinstance(guard, MatchOptions):  # no proof learns anything from a bound on values
-            return node in leaves(
-                [value for name, value in guard.options.items() if name not in Rules._fields]
-            )
+            options = [value for name, value in guard.options.items() if name not in Rules._fields]
+            return node in leaves(options)
         if user.op == "output" or user.target is store or isinstance(guard, Require):
             return False
         return call is None or not (call.form or re.sub("^__r?|_+$", "", call.name) in _ELEMENTWISE)

@@ -10,16 +10,7 @@ from torch.fx.node import Target
 
 from fx_passes._analysis.sizes.algebra import And, Boolean, Eq, Ne, Not, Or
 from fx_passes._analysis.sizes.expressions import PYTHON, SYMPY, Condition, InexpressibleError, is_size, plain
-from fx_passes._analysis.sizes.facts import (
-    FLOATS,
-    Device,
-    Dtypes,
-    Items,
-    KnownType,
-    SomeFloat,
-    TensorFacts,
-    leaves,
-)
+from fx_passes._analysis.sizes.facts import FLOATS, Device, Dtypes, Items, KnownType, SomeFloat, TensorFacts
 from fx_passes._graph.operations import IN_PLACE_OPERATORS, MEASURES, Measure
 
 UNKNOWN = object()
@@ -116,7 +107,8 @@ def _of_tuples(function: Target, args: Sequence[object]) -> object:
     if function is operator.getitem and type(second) is int:
         return first[second]
     if function is operator.getitem and isinstance(second, slice):
-        return first[second] if all(end is None or type(end) is int for end in leaves(second)) else UNKNOWN
+        ends = (second.start, second.stop, second.step)
+        return first[second] if all(end is None or type(end) is int for end in ends) else UNKNOWN
     if function is len:
         return len(first)
     # A list never equals a tuple, and the results of a call may be either.

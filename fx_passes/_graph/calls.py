@@ -90,11 +90,8 @@ def torch_call(node: fx.Node, root: nn.Module) -> TorchCall | None:
     if space is None:
         short = re.sub(r"^(fft|linalg|special)_", "", name)
         is_torchs = any(vars(other).get(short) is target for other in _OTHER_NAMESPACES)
-        return (
-            TorchCall("other", name, args, kwargs)
-            if is_torchs or isinstance(target, OPERATOR_TYPES)
-            else None
-        )
+        is_known = is_torchs or isinstance(target, OPERATOR_TYPES)
+        return TorchCall("other", name, args, kwargs) if is_known else None
     if len(args) > 1 and inspect.isfunction(target):
         parameters = list(inspect.signature(target).parameters)
         if "inplace" in parameters:  # which may have been given by position

@@ -47,9 +47,8 @@ def effect_of(node: Node, call: TorchCall | None) -> Effect:
     if isinstance(node.target, OPERATOR_TYPES) and _has_written_argument(node.target):
         return Effect.WRITES if call.name.endswith("_") and hasattr(Tensor, call.name) else Effect.UNKNOWN
     # The last character of `operator.and_` only keeps it from being a keyword.
-    is_named_so = call.name.strip("_") in IN_PLACE_OPERATORS or (
-        call.traits.is_in_place and call.space != "operator"
-    )
+    has_suffix = call.traits.is_in_place and call.space != "operator"
+    is_named_so = has_suffix or call.name.strip("_") in IN_PLACE_OPERATORS
     return Effect.WRITES if is_named_so or call.writes or call.traits.writes_quietly else Effect.NONE
 
 

@@ -31,21 +31,18 @@ class Clause(NamedTuple):
     origin: Origin
 
 
-class _Declared:
-    """What the header of a view's class says. One that `may_move` depends on nothing but its operands."""
-
-    usual_kind: ClassVar[str] = "metadata"
-    may_move: ClassVar[bool] = False
-
-    def __init_subclass__(cls, kind: str = "metadata", may_move: bool = False) -> None:
-        cls.usual_kind, cls.may_move = kind, may_move
-
-
 @dataclasses.dataclass(frozen=True)
-class _View(_Declared):
+class _View:
+    """A subclass's header gives its kind, and `may_move` if it depends on nothing but its operands."""
+
     node: Node
     origin: Origin
     assumed: bool
+    usual_kind: ClassVar[str]
+    may_move: ClassVar[bool]
+
+    def __init_subclass__(cls, kind: str = "metadata", may_move: bool = False) -> None:
+        cls.usual_kind, cls.may_move = kind, may_move
 
     def kind(self, metadata: Collection[Node]) -> str:
         """One of `KINDS`. `metadata` holds the graph's `metadata_nodes`."""

@@ -15,6 +15,7 @@ from fx_passes._lowering.targets import target_named
 from fx_passes._lowering.targets.base import Target
 from fx_passes._runtime.traced_module import TracedModule
 from tensorlike import SpecError
+from tensorlike._internal import Site
 
 
 def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] = "fx") -> GraphModule:
@@ -83,7 +84,7 @@ def _refusal(cause: NotLowerableError, guards: list[Guard]) -> str:
     assert node is not None
     guard = next((guard for guard in guards if guard.node is node), None)
     if guard is None:
-        where = "".join(f"\n  {line.strip()}" for line in (node.stack_trace or "").splitlines()[-2:])
+        where = f"\n{site.stack_trace.rstrip()}" if (site := Site.of_node(node)) else ""
         return f"cannot lower the node {node.name!r}: {cause}{where}"
     assumptions = ", assumptions=True" if guard.assumed else ""
     return (

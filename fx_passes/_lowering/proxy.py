@@ -1,10 +1,13 @@
 """What the emitter computes with: a Proxy, or a plain value where that is known already."""
 
 import operator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias, cast
 
 from torch import fx
 from torch.fx.node import Argument, map_aggregate
+
+from fx_passes._graph.nodes import expression_text
 
 if TYPE_CHECKING:
 
@@ -39,9 +42,21 @@ Condition: TypeAlias = Proxy | bool
 Number: TypeAlias = Proxy | float
 Sizes: TypeAlias = Proxy | tuple[Proxy | int, ...]
 Operand: TypeAlias = "Proxy | Argument"
+BITWISE: tuple[Callable[..., object], ...] = (operator.and_, operator.or_, operator.xor)
 COMPARISONS: tuple[object, ...] = tuple(getattr(operator, n) for n in ("eq", "ne", "lt", "le", "gt", "ge"))
 
 
 def as_argument(value: object) -> Argument:
     """`value` as a node holds it, with each Proxy in it replaced by its node."""
     return map_aggregate(cast(Argument, value), lambda part: part.node if isinstance(part, Proxy) else part)
+
+
+def is_traced(option: object) -> bool:
+    """Whether it is a Proxy or holds one."""
+    return any(map(is_traced, option)) if isinstance(option, (tuple, list)) else isinstance(option, Proxy)
+
+
+def text_of(value: object) -> str:
+    if isinstance(value, (tuple, list)):
+        return ", ".join(map(text_of, value))
+    return expression_text(value.node) if isinstance(value, Proxy) else str(value)

@@ -119,9 +119,8 @@ def _chain(graph: Graph, state: State, place: Place) -> Node | None:
     node = graph.create_node("get_attr", ".".join(place.names[:count]))
     node.meta[PLACE] = place._replace(steps=place.steps[:count])
     for length, (how, key) in enumerate(place.steps[count:], count + 1):
-        node = graph.call_function(
-            getattr if how == ATTRIBUTE else operator.getitem, (node, as_argument(key))
-        )
+        read = getattr if how == ATTRIBUTE else operator.getitem
+        node = graph.call_function(read, (node, as_argument(key)))
         node.meta[PLACE] = place._replace(steps=place.steps[:length])
     return node
 
@@ -129,9 +128,8 @@ def _chain(graph: Graph, state: State, place: Place) -> Node | None:
 def _is_writable(how: str, key: object) -> bool:
     """Whether generated code can spell this step."""
     if how == ATTRIBUTE and isinstance(key, str):
-        return key.isdigit() or (
-            key.isidentifier() and not keyword.iskeyword(key) and not key.startswith("__")
-        )
+        is_name = key.isidentifier() and not keyword.iskeyword(key) and not key.startswith("__")
+        return is_name or key.isdigit()
     return how == ITEM and is_plain(key)
 
 
@@ -148,11 +146,7 @@ def _mark_what_only_stores(graph: Graph) -> None:
 
 def _filling(made: Node) -> list[Node]:
     """The nodes that set the attributes of a new object."""
-    found = [
-        user
-        for user in made.users
-        if user.target is vars or (user.target == "__setattr__" and user.args[1] is made)
-    ]
+    found = [n for n in made.users if n.target is vars or (n.target == "__setattr__" and n.args[1] is made)]
     for node in found:
         found += node.users
     return found

@@ -123,8 +123,7 @@ class _Conditions:
             assert dtypes.source is not None
             self._match([(dtypes.source, dtypes.source.name, Spec(dtype=allowed))])
         for condition in self._verdict.conditions:
-            axes = list(self._as_axes(condition))
-            if axes:
+            if axes := list(self._as_axes(condition)):
                 self._match([(s.node, s.label, Spec((*[None] * s.axis, size, ...))) for s, size in axes])
             else:
                 self._require(condition)

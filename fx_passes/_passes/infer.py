@@ -14,14 +14,14 @@ from tensorlike._internal import ParsedPattern, Pattern, ShapeLike, as_spec
 
 _Given: TypeAlias = "Spec | ShapeLike | Mapping[str, object] | None"
 Specs: TypeAlias = "Mapping[str, _Given] | Sequence[_Given]"
-_Traced = TypeVar("_Traced", bound=GraphModule)
+Traced = TypeVar("Traced", bound=GraphModule)
 
 # How many axes a `*name` is taken to have, the likeliest to show a shape clearly first.
 _RUN_LENGTHS = (2, 1, 0, 3, 4, 5)
 _MOST_RUNS = 2
 
 
-def infer_shapes(traced: _Traced, specs: "Specs | None" = None) -> _Traced:
+def infer_shapes(traced: Traced, specs: "Specs | None" = None) -> Traced:
     """Puts an `Inferred` into every node's `meta["inferred"]`, and returns `traced`.
 
     Shapes come from the guards, and from `specs`: a Spec or a shape for each input, by name or by position,
@@ -38,10 +38,8 @@ def infer_shapes(traced: _Traced, specs: "Specs | None" = None) -> _Traced:
 
 
 def inferences(analysis: Analysis) -> dict[Node, Inferred]:
-    values = analysis.values.items()
-    return {
-        node: analysis.symbols.inferred(None if node in analysis.guards else value) for node, value in values
-    }
+    values = analysis.values | dict.fromkeys(analysis.guards)  # a guard has no value to show
+    return {node: analysis.symbols.inferred(value) for node, value in values.items()}
 
 
 def failing(analysis: Analysis) -> set[Node]:

@@ -80,19 +80,13 @@ _IDLE_SETTINGS = ("training", "momentum", "eps", "p", "in_features", "out_featur
 
 def _kinds_assumed_by(graph: Graph) -> dict[object, object]:
     """The types that the graph's own watch has checked, such as that a value is a number or a tensor."""
-    watches = [
-        watch_of(node) for node, g in views_in(graph).items() if isinstance(g, Unchanged) and g.assumed
-    ]
+    watches = [watch_of(g.node) for g in views_in(graph).values() if isinstance(g, Unchanged) and g.assumed]
     cases = [watch.cases[0] for watch in watches if watch is not None and len(watch.cases) == 1]
     return {f[:2]: f.expected for case in cases for f in case if f.test in (facts.NUMBER, facts.INSTANCE)}
 
 
 def expire_with(
-    module: FollowingModule,
-    relied_on: Iterable[Fact],
-    name: str,
-    assumed: bool,
-    inputs: Collection[Node] = (),
+    module: FollowingModule, premises: Iterable[Fact], name: str, assumed: bool, inputs: Collection[Node] = ()
 ) -> None:
     """Guards these facts from the start of the graph, and that `inputs` compute as torch's tensors do.
 
@@ -102,7 +96,7 @@ def expire_with(
     assumptions = _kinds_assumed_by(graph)
     unique = {
         fact[:2]: fact
-        for fact in relied_on
+        for fact in premises
         if fact[:2] not in assumptions or assumptions[fact[:2]] is not fact.expected
     }
     words: str = f"{name} has expired: it holds only if {{}}"

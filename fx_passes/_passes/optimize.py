@@ -45,12 +45,10 @@ def optimize(traced: GraphModule) -> GraphModule:
 
 @dataclasses.dataclass
 class _Merger:
-    """Chains of guards that can run as one, at the place of `last`."""
+    """Chains of guards that can run as one, at the place of `last`. A chain's key is its latest guard."""
 
     last: Node
-    chains: dict[Argument, list[Match]] = dataclasses.field(
-        default_factory=dict
-    )  # by their last guard so far
+    chains: dict[Argument, list[Match]] = dataclasses.field(default_factory=dict)
     braced: dict[str, Argument] = dataclasses.field(default_factory=dict)
     is_fixed: bool = False  # a node after `last` may need one of them to have passed
 

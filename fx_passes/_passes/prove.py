@@ -172,9 +172,8 @@ class _Basis:
             for path, options in sorted(self._state.items()):
                 spec, origin = str(Spec().replace(**options)), Origin.at(proved.site, path, ADVICE)
                 clauses.append(Clause(graph.create_node("get_attr", path), spec, origin))
-            return add_premises(
-                graph, self._default_dtype, clauses, Origin.at(proved.site), self._assumed
-            ).statements
+            guard = add_premises(graph, self._default_dtype, clauses, Origin.at(proved.site), self._assumed)
+        return guard.statements
 
 
 def _admit_only_torch(node: Node, index: int) -> str:

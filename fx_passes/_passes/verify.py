@@ -5,7 +5,6 @@ import operator
 import re
 import warnings
 from collections.abc import Iterator
-from typing import TypeVar
 
 from torch.fx import GraphModule, Node
 
@@ -16,19 +15,17 @@ from fx_passes._analysis.sizes.facts import TensorFacts
 from fx_passes._analysis.sizes.solver import SizeSolver
 from fx_passes._graph.guard_nodes import Match, Unchanged
 from fx_passes._graph.nodes import input_nodes, metadata_nodes, target_name
-from fx_passes._passes.infer import Specs, analyses, failing
+from fx_passes._passes.infer import Specs, Traced, analyses, failing
 from fx_passes._sandbox.code.diagnostics import Diagnostic
 from fx_passes._torch_private.graphs import definition_site
 from tensorlike import GuardError
 from tensorlike._internal import Origin, Site
 
-_Traced = TypeVar("_Traced", bound=GraphModule)
-
 _MOST_WITNESSES = 6
 _ADDS_AN_AXIS = ("unsqueeze", "view", "reshape", "getitem")
 
 
-def verify(traced: _Traced, specs: "Specs | None" = None) -> _Traced:
+def verify(traced: Traced, specs: "Specs | None" = None) -> Traced:
     """Raises one `GuardError` for all guards that must fail and shapes that cannot fit; returns `traced`.
 
     It warns of `[batch, 1]` broadcast against `[batch]`, and of what works for only one batch size.

@@ -11,16 +11,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from fx_passes._analysis.fake.run import (
-    EXAMPLES,
-    FakeCall,
-    FakeResult,
-    Layout,
-    Output,
-    Setting,
-    plain_run,
-    run_fake,
-)
+from fx_passes._analysis.fake.run import EXAMPLES, FakeCall, FakeResult, Layout, Setting, plain_run, run_fake
 from fx_passes._analysis.sizes.algebra import Basic, Eq, Integer, Not, Symbol, sympify
 from fx_passes._analysis.sizes.expressions import PYTHON, Condition, Size, fold, symbols_in
 from fx_passes._analysis.sizes.solver import SizeSolver
@@ -172,10 +163,8 @@ def _sampled(call: FakeCall, setting: Setting, example: _Sizes) -> tuple[Case, .
         for step in (1, 6, 2 - example[name])
     }
     samples = {key: run for key, run in samples.items() if run.problem is None}
-    ranks = {
-        (run.layout, tuple(len(output.shape) for output in run.outputs)) for run in (base, *samples.values())
-    }
-    if len(ranks) > 1:
+    runs = (base, *samples.values())
+    if len({(run.layout, tuple(len(output.shape) for output in run.outputs)) for run in runs}) > 1:
         return None
 
     def size(index: int, axis: int) -> Size | None:
@@ -183,10 +172,8 @@ def _sampled(call: FakeCall, setting: Setting, example: _Sizes) -> tuple[Case, .
         seen = {key: run.outputs[index].shape[axis] for key, run in samples.items()}
         formulas: list[Size | None] = [here]
         if here is not None:
-            steps = [
-                (name, sympify(there) - here) for (name, step), there in seen.items() if step == 1 and there
-            ]
-            formulas += [slope * (name - example[name]) + here for name, slope in steps]
+            steps = [(name, there) for (name, step), there in seen.items() if step == 1 and there]
+            formulas += [(sympify(there) - here) * (name - example[name]) + here for name, there in steps]
         at = {(name, step): {**example, name: example[name] + step} for name, step in seen}
         return next((f for f in formulas if all(_value_at(f, at[key]) == seen[key] for key in seen)), None)
 
@@ -211,14 +198,13 @@ def agreement(runs: tuple[tuple[_Region, FakeResult], ...]) -> Shapes:
         fitting = (f for f in dict.fromkeys(known) if all(s.decide(Eq(f, size)) for s, size in pairs))
         return next(fitting, None) if len(known) == len(sizes) else None
 
-    def shape(outputs: Sequence[Output]) -> tuple[Size | None, ...] | None:
-        if len({len(output.shape) for output in outputs}) > 1:
-            return None
-        return tuple(map(common, zip(*(output.shape for output in outputs), strict=True)))
+    def shape(index: int) -> tuple[Size | None, ...] | None:
+        shapes = [run.outputs[index].shape for _, run in runs]
+        return None if len(set(map(len, shapes))) > 1 else tuple(map(common, zip(*shapes, strict=True)))
 
     equalities = [condition for condition in runs[0][0] if isinstance(condition, Eq)]
     return Shapes(
         layouts.pop(),
-        tuple(map(shape, zip(*(run.outputs for _, run in runs), strict=True))),
+        tuple(map(shape, range(len(runs[0][1].outputs)))),
         tuple(condition for condition in equalities if all(known.decide(condition) for known in solvers)),
     )

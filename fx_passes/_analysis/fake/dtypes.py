@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from fx_passes._analysis.fake.run import MIXED_PRODUCT, Example, FakeCall, Setting, plain_run
-from fx_passes._analysis.sizes.facts import ALL_DTYPES
+from fx_passes._analysis.sizes.facts import ALL_DTYPES, FLOATS
 
 Options: TypeAlias = tuple[frozenset[torch.dtype], ...]  # of each variable of a call
 _Dtypes: TypeAlias = tuple[torch.dtype, ...]
@@ -26,6 +26,11 @@ class Promotion(NamedTuple):
     options: tuple[frozenset[torch.dtype], ...]
     follows: tuple[int | None, ...]
     changes_shapes: bool  # as for `view(dtype)`
+
+
+def loosened(options: frozenset[torch.dtype], autocast: bool) -> frozenset[torch.dtype]:
+    """The dtypes that are possible where autocast may turn any float into another."""
+    return options | FLOATS if autocast and options & FLOATS else options
 
 
 def _candidates(options: Options) -> list[list[torch.dtype]]:
@@ -83,7 +88,5 @@ def _possible(seen: set[torch.dtype], options: Options) -> frozenset[torch.dtype
 
 
 def _followed(column: list[tuple[_Dtypes, torch.dtype]], variables: int) -> int | None:
-    followed = (
-        index for index in range(variables) if all(dtypes[index] is dtype for dtypes, dtype in column)
-    )
+    followed = (index for index in range(variables) if all(given[index] is dtype for given, dtype in column))
     return next(followed, None) if len({dtype for _, dtype in column}) > 1 else None

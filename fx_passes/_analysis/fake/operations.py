@@ -12,39 +12,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from fx_passes._analysis.fake.cases import Case, Shapes, agreement, cases_of, first_run
-from fx_passes._analysis.fake.dtypes import Options, likely_dtypes, promotion
-from fx_passes._analysis.fake.run import (
-    ABSENT,
-    Example,
-    FakeCall,
-    LayerSkeleton,
-    Layout,
-    Operand,
-    Setting,
-    plain_run,
-)
+from fx_passes._analysis.fake.dtypes import Options, likely_dtypes, loosened, promotion
+from fx_passes._analysis.fake.run import FakeCall, LayerSkeleton, Operand, Setting, arranged, plain_run
 from fx_passes._analysis.sizes.algebra import Expr, Symbol
-from fx_passes._analysis.sizes.expressions import (
-    Condition,
-    Size,
-    fold,
-    is_size,
-    substituted,
-    symbol,
-    symbols_in,
-)
-from fx_passes._analysis.sizes.facts import (
-    ALL_DTYPES,
-    FLOATS,
-    Device,
-    Dtypes,
-    Items,
-    KnownType,
-    SomeFloat,
-    TensorFacts,
-    leaves,
-    mapped,
-)
+from fx_passes._analysis.sizes.expressions import Condition, Size, is_size, renamed, substituted
+from fx_passes._analysis.sizes.facts import Device, Dtypes, KnownType, SomeFloat, TensorFacts, leaves, mapped
 from fx_passes._analysis.sizes.symbols import Symbols
 from fx_passes._analysis.sizes.torch_private import result_types
 from fx_passes._graph.calls import TorchCall
@@ -139,7 +111,7 @@ class Operation:
         self._tensors: list[TensorFacts] = known.operands
         self._destinations: set[str | None] = {place.kind for place in devices if isinstance(place, Device)}
         dims = [symbols.solver.simplified(size) for tensor in self._tensors for size in tensor.shape or ()]
-        inner, outer = _renamed(dims, [symbols.solver.simplified(leaf) for leaf in given if is_size(leaf)])
+        inner, outer = renamed(dims, [symbols.solver.simplified(leaf) for leaf in given if is_size(leaf)])
         self._inner: dict[Size, Size] = inner
         self._outer: dict[Symbol, Size] = outer
         limits = [inner[size] >= 0 for size in dims if size in inner]
@@ -159,7 +131,7 @@ class Operation:
 
     def apply(self, proving: bool, autocast: bool, weights: Sequence[Tensor]) -> Outcome:
         """Works out the result. `weights` are those of the layer, if the call is of one."""
-        options = tuple(_loosened(dtypes.options, autocast) for dtypes in self._variables)
+        options = tuple(loosened(dtypes.options, autocast) for dtypes in self._variables)
         found = self._cases(options)
         if isinstance(found, Outcome):
             return found
@@ -176,17 +148,17 @@ class Operation:
         if layout is None or promoted().changes_shapes:
             return Outcome()
         # Short of a proof, a layer may be moved before it is run.
-        place = self._device(setting, examples[0], {w.device.type if proving else None for w in weights})
+        place = self._device(setting, cases[0], {w.device.type if proving else None for w in weights})
         tensors = [TensorFacts(KnownType.TENSOR, self._shape(shape), device=place) for shape in shapes]
         for tensor, possible, variable in zip(tensors, promoted().options, promoted().follows, strict=True):
             if variable is None or autocast:
-                tensor.dtypes = Dtypes(_loosened(possible, autocast) or ALL_DTYPES)
+                tensor.dtypes = Dtypes(loosened(possible, autocast)) if possible else Dtypes()
             else:
                 tensor.dtypes, tensor.shares_dtypes = list(self._variables)[variable], True
         casts = _CASTS if proving and any(weight.is_floating_point() for weight in weights) else ()
         follows_weights = any(promoted(cast) != promoted() and all(promoted(cast).options) for cast in casts)
         equalities = tuple(substituted(equality, self._outer) for equality in equalities)
-        return Outcome(_arranged(layout, tensors), None, equalities, follows_weights)
+        return Outcome(arranged(layout, tensors), None, equalities, follows_weights)
 
     def _cases(self, options: Options) -> tuple[Setting, list[Case]] | Outcome:
         """The first dtypes with which the call can succeed, and the cases in which it does."""
@@ -222,13 +194,13 @@ class Operation:
         sizes = [self._symbols.new() if size is None else substituted(size, self._outer) for size in shape]
         return tuple(1 if size in self._symbols.ones else size for size in sizes)
 
-    def _device(self, setting: Setting, example: Example, others: set[str | None]) -> str | None:
+    def _device(self, setting: Setting, case: Case, others: set[str | None]) -> str | None:
         """Where the results are told to go, or else where the operands are, if the results follow them."""
         places = self._destinations or {tensor.device for tensor in self._tensors} | others
         if len(places) != 1 or None in places:
             return None
         if not self._destinations:
-            run = plain_run(self._call, setting._replace(device="meta"), example)
+            run = plain_run(self._call, setting._replace(device="meta"), tuple(case.example.items()))
             if {output.device for output in run.outputs} != {"meta"}:
                 return None
         return next(iter(places))
@@ -240,32 +212,3 @@ def _agreed(cases: Sequence[Case]) -> Shapes:
 
 def _as_device(value: object) -> object:
     return Device(str(value).partition(":")[0]) if isinstance(value, (str, torch.device)) else value
-
-
-def _loosened(options: frozenset[torch.dtype], autocast: bool) -> frozenset[torch.dtype]:
-    """The dtypes that are possible where autocast may turn any float into another."""
-    return options | FLOATS if autocast and options & FLOATS else options
-
-
-def _renamed(dims: Sequence[Size], numbers: Sequence[Size]) -> tuple[dict[Size, Size], dict[Symbol, Size]]:
-    """Each size in a call's own symbols, and what those stand for.
-
-    An axis such as `(h + 1)//2` becomes one symbol if no other size of the call has a part in it.
-    """
-    sizes = [size for size in dict.fromkeys([*dims, *numbers]) if isinstance(size, Expr)]
-    names: dict[Size, Symbol] = {}
-    inner: dict[Size, Size] = {}
-    for size in sizes:
-        others = set().union(*(symbols_in(other) for other in sizes if other is not size))
-        is_multiple = isinstance(size.as_coeff_Mul()[1], Symbol)
-        is_whole = size in dims and not symbols_in(size) & others and not is_multiple
-        for part in [size] if is_whole else sorted(symbols_in(size), key=str):
-            names.setdefault(part, symbol(f"s{len(names)}"))
-        inner[size] = names[size] if is_whole else fold(size, names.__getitem__)
-    return inner, {name: size for size, name in names.items()}
-
-
-def _arranged(layout: Layout, tensors: list[TensorFacts]) -> object:
-    if isinstance(layout, tuple):
-        return Items.of([_arranged(part, tensors) for part in layout[1]], layout[0])
-    return tensors[layout] if isinstance(layout, int) else None if layout == ABSENT else TensorFacts()

@@ -14,7 +14,7 @@ from torch.fx.node import Target
 
 from fx_passes._analysis.sizes.algebra import Basic, Expr, Symbol
 from fx_passes._analysis.sizes.expressions import PYTHON, Condition, InexpressibleError, Size, fold, plain
-from fx_passes._analysis.sizes.facts import SomeFloat, mapped
+from fx_passes._analysis.sizes.facts import Items, SomeFloat, TensorFacts, mapped
 from fx_passes._analysis.sizes.torch_private import FakeContext
 from fx_passes._torch_private.execution import EagerDispatchMode
 
@@ -24,7 +24,7 @@ Layout: TypeAlias = "int | str | tuple[tuple[str, ...], tuple[Layout, ...]] | No
 
 # Unlike any size that a model is likely to hold, so that nothing fits by chance.
 EXAMPLES = (37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83)
-ABSENT = "None"  # in a layout
+_ABSENT = "None"  # in a layout
 
 # An error is the model's fault if it has one of the first words, and none that marks a limit of fake tensors.
 _MISFITS: re.Pattern[str] = re.compile(
@@ -165,6 +165,13 @@ def run_fake(call: FakeCall, setting: Setting, sizes: Mapping[Symbol, int], symb
             raise InexpressibleError
         return fold(expression, ours.__getitem__)
 
+    def size_of(size: int) -> Size | None:
+        try:
+            found: Size = translated(context.expression(size))
+        except InexpressibleError:
+            return None
+        return found
+
     try:
         try:
             with warnings.catch_warnings(), context.entered(), _Supervisor(context, is_pinned):
@@ -181,7 +188,7 @@ def run_fake(call: FakeCall, setting: Setting, sizes: Mapping[Symbol, int], symb
             raise InexpressibleError
         tensors: list[Tensor] = []
         layout = _layout(result, tensors)
-        outputs = tuple(_output(tensor, lambda n: translated(context.expression(n))) for tensor in tensors)
+        outputs = tuple(Output(tuple(map(size_of, t.shape)), t.dtype, t.device.type) for t in tensors)
         return FakeResult(tuple(map(translated, context.branches())), layout, outputs)
     except Exception:  # noqa: BLE001  # a fake kernel may raise anything, and it only means "unknown"
         return FakeResult(is_opaque=True)
@@ -219,16 +226,13 @@ def _layout(result: object, tensors: list[Tensor]) -> Layout:
         tensors.append(result)
         return len(tensors) - 1
     if isinstance(result, (tuple, list)):
-        parts = tuple(ABSENT if part is None else _layout(part, tensors) for part in result)
+        parts = tuple(_ABSENT if part is None else _layout(part, tensors) for part in result)
         return getattr(result, "__match_args__", ()), parts
     return None
 
 
-def _output(tensor: Tensor, translated: Callable[[int], Size]) -> Output:
-    def size(value: int) -> Size | None:
-        try:
-            return translated(value)
-        except InexpressibleError:
-            return None
-
-    return Output(tuple(map(size, tensor.shape)), tensor.dtype, tensor.device.type)
+def arranged(layout: Layout, tensors: list[TensorFacts]) -> object:
+    """The result that a layout describes, with these in the place of its tensors."""
+    if isinstance(layout, tuple):
+        return Items.of([arranged(part, tensors) for part in layout[1]], layout[0])
+    return tensors[layout] if isinstance(layout, int) else None if layout == _ABSENT else TensorFacts()

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeGuard, TypeVar, cast
 
 import torch
@@ -112,6 +112,24 @@ def substituted(expression: Term, values: Mapping[Symbol, Size]) -> Term:
         return plain(expression)
     result: Term = fold(expression, lambda name: values.get(name, name))
     return result
+
+
+def renamed(dims: Sequence[Size], numbers: Sequence[Size]) -> tuple[dict[Size, Size], dict[Symbol, Size]]:
+    """Each size in a call's own symbols, and what those stand for.
+
+    An axis such as `(h + 1)//2` becomes one symbol if no other size of the call has a part in it.
+    """
+    sizes = [size for size in dict.fromkeys([*dims, *numbers]) if isinstance(size, Expr)]
+    names: dict[Size, Symbol] = {}
+    inner: dict[Size, Size] = {}
+    for size in sizes:
+        others = set().union(*(symbols_in(other) for other in sizes if other is not size))
+        is_multiple = isinstance(size.as_coeff_Mul()[1], Symbol)
+        is_whole = size in dims and not symbols_in(size) & others and not is_multiple
+        for part in [size] if is_whole else sorted(symbols_in(size), key=str):
+            names.setdefault(part, symbol(f"s{len(names)}"))
+        inner[size] = names[size] if is_whole else fold(size, names.__getitem__)
+    return inner, {name: size for size, name in names.items()}
 
 
 _SIGNS = {"Equality": "==", "Unequality": "!=", "LessThan": "<=", "StrictLessThan": "<"}

@@ -83,11 +83,11 @@ class Symbols:
         for axis, (size, run) in enumerate(zip(sizes, runs, strict=True)):
             if run is None:
                 shown.append(size if type(size) is int else self.text(size))
-            elif axis < run[0] or runs[axis - run[0] : axis - run[0] + run[1]] != [
-                (i, run[1]) for i in range(run[1])
-            ]:
+                continue
+            start, length = axis - run[0], run[1]
+            if start < 0 or runs[start : start + length] != [(place, length) for place in range(length)]:
                 return None
-            elif run[0] == 0:
+            if axis == start:
                 shown.append(self.names[size])
         return tuple(shown)
 

@@ -11,9 +11,9 @@ from fx_passes._graph.nodes import NameRead, expression_text, metadata_nodes, na
 from fx_passes._live.state_nodes import watch_of
 from fx_passes._lowering.checks.containers import check_entries
 from fx_passes._lowering.checks.shapes import Names, given
-from fx_passes._lowering.checks.specs import ValueCheck, is_traced, text_of
+from fx_passes._lowering.checks.specs import ValueCheck
 from fx_passes._lowering.emitter import Emitter, NotLowerableError
-from fx_passes._lowering.proxy import COMPARISONS, as_argument
+from fx_passes._lowering.proxy import COMPARISONS, as_argument, is_traced, text_of
 from fx_passes._runtime.premises import ADVICE
 from tensorlike._internal import TORCH_NAMES, filled
 
@@ -96,9 +96,7 @@ class _Lowering:
 
     def _require(self, guard: guard_nodes.Require, check: ValueCheck) -> None:
         emit, node = self._emit, guard.condition
-        shown = [
-            f"<{text_of(value)}>" if is_traced(value) else value for value in map(emit.operand, guard.shown)
-        ]
+        shown = [f"<{text_of(part)}>" if is_traced(part) else part for part in map(emit.operand, guard.shown)]
         message = check.message(filled(guard.template, shown))
         if not isinstance(node, Node):
             emit.require(bool(node), message)

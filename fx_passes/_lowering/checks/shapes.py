@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias, cast
 
 from fx_passes._lowering.emitter import Emitter, NotLowerableError
-from fx_passes._lowering.proxy import Condition, Number, Proxy, Sizes
-from tensorlike._internal import Axis, Shape
+from fx_passes._lowering.proxy import Condition, Number, Proxy, Sizes, text_of
+from tensorlike._internal import Axis, ParsedSpec, Shape
 
 _Operator: TypeAlias = Callable[[Number, Number], Number]
 
@@ -133,3 +133,12 @@ class ShapeMatch:
         if not axis.broadcasts:
             self._conditions.append(emit.same_sizes(joint, sizes))
         self.names[key] = Name(joint, exact=emit.any_of(exact, not axis.broadcasts))
+
+
+def described(spec: ParsedSpec, names: Names) -> str:
+    """A size that was given, such as `{0}` for a traced entry of a tuple, shows as what it was."""
+
+    def word_for(axis: Axis) -> str:
+        return text_of(names[axis.text].size) if axis.text.endswith("}") and axis.text in names else axis.text
+
+    return " or ".join(shape.text(word_for) for shape in spec.shapes)

@@ -6,21 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fx_passes._graph.nodes import expression_text
-from fx_passes._lowering.checks import values
+from fx_passes._lowering.checks import shapes, values
 from fx_passes._lowering.checks.shapes import Names, ShapeMatch, first_that_fits, given, merged, rank_fits
 from fx_passes._lowering.emitter import Emitter, NotLowerableError
-from fx_passes._lowering.proxy import Condition, Proxy
-from tensorlike._internal import (
-    TORCH_NAMES,
-    Axis,
-    Origin,
-    ParsedPattern,
-    ParsedSpec,
-    Pattern,
-    Rules,
-    parsed_spec,
-)
+from fx_passes._lowering.proxy import Condition, Proxy, is_traced, text_of
+from tensorlike._internal import TORCH_NAMES, Origin, ParsedPattern, ParsedSpec, Pattern, Rules, parsed_spec
 
 
 class ValueCheck(NamedTuple):
@@ -116,7 +106,7 @@ class ValueCheck(NamedTuple):
         tensor, absent = emit.tensor(value, optional, self.message("expected a tensor"))
         if len(specs) == 1:
             fits, bound = self._shapes(tensor, first, names, must_fit=absent is False)
-            self.expect(fits, _shapes_text(first, names), absent)
+            self.expect(fits, shapes.described(first, names), absent)
             for expected, condition in self._dtype_and_device(tensor, first.dtypes, first.device):
                 self.expect(condition, expected, absent)
         else:
@@ -140,7 +130,7 @@ class ValueCheck(NamedTuple):
         for shape in spec.shapes:
             rank = rank_fits(shape, tensor)
             if must_fit and len(spec.shapes) == 1:
-                self.expect(rank, _shapes_text(spec, names))
+                self.expect(rank, shapes.described(spec, names))
                 rank = True
             match = ShapeMatch(self.emit, shape, tensor, names, rank_is_known=rank is True)
             attempts.append((self.emit.all_of(rank, match.fits), match.names))
@@ -186,23 +176,3 @@ class ValueCheck(NamedTuple):
 
 def _several(option: object) -> Sequence[object]:
     return option if isinstance(option, (tuple, list)) else (option,)
-
-
-def is_traced(option: object) -> bool:
-    """Whether it is a Proxy or holds one."""
-    return any(map(is_traced, option)) if isinstance(option, (tuple, list)) else isinstance(option, Proxy)
-
-
-def text_of(value: object) -> str:
-    if isinstance(value, (tuple, list)):
-        return ", ".join(map(text_of, value))
-    return expression_text(value.node) if isinstance(value, Proxy) else str(value)
-
-
-def _shapes_text(spec: ParsedSpec, names: Names) -> str:
-    """A size that was given, such as `{0}` for a traced entry of a tuple, shows as what it was."""
-
-    def word_for(axis: Axis) -> str:
-        return text_of(names[axis.text].size) if axis.text.endswith("}") and axis.text in names else axis.text
-
-    return " or ".join(shape.text(word_for) for shape in spec.shapes)

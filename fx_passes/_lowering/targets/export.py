@@ -10,11 +10,11 @@ from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.fx import GraphModule, Node
 
 from fx_passes._lowering.emitter import NotLowerableError
-from fx_passes._lowering.proxy import Condition, Number, Operand, Proxy
+from fx_passes._lowering.proxy import BITWISE, Condition, Number, Operand, Proxy
 from fx_passes._lowering.regions import stretch_of_regions
 from fx_passes._lowering.reloadable import close_regions
 from fx_passes._lowering.targets.compiler import SCRIPTABLE, CompilerTarget
-from fx_passes._lowering.targets.number_types import BITWISE, BOOL, FLOAT, function_of, is_math
+from fx_passes._lowering.targets.number_types import BOOL, FLOAT, function_of, is_math
 from fx_passes._torch_private.execution import ASSERT_SCALAR, ASSERT_TENSOR
 from tensorlike._internal import assert_metadata, is_dynamic, stored_in
 
@@ -65,9 +65,7 @@ class ExportTarget(CompilerTarget):
             if function in (*BITWISE, operator.eq, operator.ne):
                 return None
         as_int: Callable[[bool], int] = decided if is_math(function) else counted
-        operands = [
-            self.call(as_int, x) if kind == BOOL else x for kind, x in zip(given, operands, strict=True)
-        ]
+        operands = [self.call(as_int, x) if given[index] == BOOL else x for index, x in enumerate(operands)]
         first, last = operands[0], operands[-1]
         if function in (int, float):  # which would fix the value
             return self.call(torch.sym_int if function is int else torch.sym_float, *operands)

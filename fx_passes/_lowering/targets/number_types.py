@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from fx_passes._graph.nodes import operation_name
 from fx_passes._graph.operations import MEASURES, Measure
-from fx_passes._lowering.proxy import COMPARISONS
+from fx_passes._lowering.proxy import BITWISE, COMPARISONS
 from fx_passes._lowering.state import NUMBER_TYPE
 
 # The types that a value may have. Empty for a tensor, and for whatever else is no number.
@@ -41,12 +41,8 @@ _GIVING: dict[Types, list[object]] = {
     FLOAT: [float, operator.truediv],
 }
 _GIVE: dict[object, Types] = {function: types for types, group in _GIVING.items() for function in group}
-_PROMOTING: tuple[object, ...] = (
-    *(getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg", "pos")),
-    abs,
-    pow,
-)
-BITWISE: tuple[Callable[..., object], ...] = (operator.and_, operator.or_, operator.xor)
+_PROMOTING: list[object] = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
+_PROMOTING += [operator.neg, operator.pos, abs, pow]
 _OF_NUMBERS: frozenset[object] = frozenset({*_GIVE, *_PROMOTING, *BITWISE, min, max, divmod})
 _KEEP_SIGN: tuple[object, ...] = (operator.add, operator.mul, operator.floordiv, operator.mod, pow, min, max)
 _COUNTS: frozenset[str] = frozenset(

@@ -10,17 +10,9 @@ from torch.fx import Node
 from torch.fx.node import Argument, map_aggregate
 
 from fx_passes._lowering.emitter import Emitter, NotLowerableError
-from fx_passes._lowering.proxy import COMPARISONS, Operand, Proxy, as_argument
+from fx_passes._lowering.proxy import BITWISE, COMPARISONS, Operand, Proxy, as_argument
 from fx_passes._lowering.state import ONLY_STORES
-from fx_passes._lowering.targets.number_types import (
-    BITWISE,
-    BOOL,
-    FLOAT,
-    INT,
-    NumberTypes,
-    Types,
-    function_of,
-)
+from fx_passes._lowering.targets.number_types import BOOL, FLOAT, INT, NumberTypes, Types, function_of
 from fx_passes._lowering.targets.script import numbers
 
 _OPERATORS = "add sub mul truediv floordiv mod lshift rshift and_ or_ xor neg invert index"

@@ -57,15 +57,14 @@ class ScriptTarget(CompilerTarget):
         """TorchScript must be told each input's type, which a graph from `trace` states as an assumption."""
         for node in self.graph.find_nodes(op="placeholder"):
             for user in list(node.users):
+                guard = view(user)
                 if user.target is type:
                     node.type = _assumed_type(user)
                 elif node.type is not None:
                     continue
                 elif user.target is operator.is_ and isinstance(user.args[1], bool | None):
                     node.type = Tensor | None if user.args[1] is None else bool
-                elif (
-                    isinstance(guard := view(user), HasType) and guard.wants_tensor and not guard.admits_none
-                ):
+                elif isinstance(guard, HasType) and guard.wants_tensor and not guard.admits_none:
                     node.args = ()  # a default is no tensor, so it would be rejected
 
     def respell(self, nodes: list[Node]) -> None:
