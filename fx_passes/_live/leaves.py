@@ -33,7 +33,7 @@ class Leaves(Tie):
     def __init__(self, module: GraphModule, graph: Graph, state: State) -> None:
         self.key = str(id(self))
         self._view = State(module)  # which also finds the layers that were added for the graph
-        self._traced = state.leaf_code
+        self._traced: dict[str, tuple[tuple[str, str, str], ...]] = state.leaf_code
         self.calls: dict[str, Call] = {}  # by the name of the node
         self._reliance = Reliance(module, list(graph.nodes), self._view)
         self._late: frozenset[str] = frozenset()  # the names of the nodes whose layers have gained code
@@ -48,7 +48,8 @@ class Leaves(Tie):
             kinds = {kind for kind, _, _ in self._traced[path]}
             label = module_place(path).label
             self.calls[node.name] = Call(node.name, path, label, region, bool(kinds), bool(kinds - {_HOOK}))
-        self._getters = {node.name for node in graph.find_nodes(op="call_module") if attribute_taken_by(node)}
+        getters = filter(attribute_taken_by, graph.find_nodes(op="call_module"))  # which lowering has made
+        self._getters: set[str] = {node.name for node in getters}
         _by_key[self.key] = self
 
     def _first_code(self, path: str) -> tuple[tuple[str, str, str], ...]:

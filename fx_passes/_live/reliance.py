@@ -24,7 +24,7 @@ from tensorlike import GuardError
 
 Values: TypeAlias = Mapping[str, dict[str, object]]  # what `current_values` gave, by the name of its node
 _Snapshot: TypeAlias = tuple[dict[str, object], list[list[Fact] | None]]
-_NUMBER, _NUMBERS_HOLDER, _STORED, _OTHER = range(4)
+_NUMBER, _NUMBERS_HOLDER, _STORED, _OTHER = "number", "holder of a number", "stored", "other"
 
 
 class Call(NamedTuple):
@@ -41,7 +41,7 @@ class Call(NamedTuple):
 class _Use(NamedTuple):
     """One node's use of a place, with positions in the graph."""
 
-    kind: int
+    kind: str
     taken: int
     last: float
     source: tuple[str, str] | None = None  # where in `Values` it finds the value
@@ -59,8 +59,10 @@ class Reliance(Tie):
     """Compares the state before and after the call of a layer."""
 
     def __init__(self, module: nn.Module, nodes: list[Node], view: State) -> None:
-        self._module, self._nodes, self._view = module, nodes, view
-        self._positions = {node.name: position for position, node in enumerate(nodes)}
+        self._module = module
+        self._nodes = nodes
+        self._view = view
+        self._positions: dict[str, int] = {node.name: position for position, node in enumerate(nodes)}
         self._reader = Reader(view, {})
         self._uses: dict[str, list[_Use]] = {}
         self._watches: list[Watch] = []
@@ -104,7 +106,8 @@ class Reliance(Tie):
                 if not isinstance(value, Tie):
                     yield place, _Use(kind, position, math.inf if is_lasting else last, source)
             elif node.op in ("call_function", "call_method"):
-                callee, *args = node.args if node.target == "__call__" else (node.target, *node.args)
+                args: list[object] = list(node.args)
+                callee = args.pop(0) if node.target == "__call__" else node.target
                 is_held = isinstance(callee, Node) and callee in places  # as a lowered graph holds `store`
                 function = self._view.at(places[callee]) if is_held else callee
                 if function is store and args[0] in places and args[1] not in (EXTEND, REFILL):

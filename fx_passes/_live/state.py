@@ -216,7 +216,8 @@ class _Skeleton:
     """Builds a skeleton, with one holder for each of the model's objects."""
 
     def __init__(self, state: State, stands_alone: bool) -> None:
-        self._state, self._stands_alone = state, stands_alone
+        self._state = state
+        self._stands_alone = stands_alone
         named = state.model.named_modules(remove_duplicate=False)
         self._leaves: set[int] = {id(module) for path, module in named if path in state.leaves}
         self._modules: dict[int, tuple[nn.Module, nn.Module]] = {}  # the original keeps its id in use
