@@ -26,7 +26,7 @@ from tensorlike._internal import (
 # Besides the steps of a place, a graph can add to a list, refill one, or register a buffer.
 EXTEND, REFILL, BUFFER, UNSAVED_BUFFER = "extend", "refill", "buffer", "unsaved buffer"
 SET = "set"  # by `Module.__setattr__`, for a layer or the `training` flag
-_OF_ANY_CLASS: set[str] = {*dir(object), "__module__", "__dict__", "__annotations__"}
+_OF_ANY_CLASS: set[str] = {*dir(object), "__module__", "__dict__", "__weakref__", "__annotations__"}
 _OF_ANY_CLASS |= {"__firstlineno__", "__static_attributes__"}  # since Python 3.13
 
 
@@ -66,7 +66,7 @@ def unchanged(
 @compile_time(cache=256)
 def _has_own_operations(kind: type[object]) -> bool:
     """Whether a class overrides anything of Tensor. torch's own subclasses keep to its rules for shapes."""
-    bases = [base for base in kind.__mro__ if issubclass(base, Tensor)]
+    bases = kind.__mro__[: kind.__mro__.index(Tensor)] if issubclass(kind, Tensor) else ()  # mixins too
     names = {name for base in bases if not base.__module__.startswith("torch") for name in vars(base)}
     return any(hasattr(Tensor, name) for name in names - _OF_ANY_CLASS)
 

@@ -12,6 +12,9 @@ from fx_passes._live.nodes import current_values, unchanged
 from fx_passes._live.places import Place, Steps
 from fx_passes._live.watch import Reader, Watch
 
+# Keys of `node.meta` in a lowered graph: the path of what was a `get_attr`, and the place that a node reads.
+ATTRIBUTE_PATH, PLACE = "attribute", "place"
+
 _supposed: contextvars.ContextVar[Mapping[tuple[str, Steps], object]] = contextvars.ContextVar("supposed")
 
 
@@ -55,13 +58,13 @@ def read_by(node: object) -> tuple[Reader, Place] | None:
 
 def attribute_taken_by(node: Node) -> str | None:
     """The qualified name of what a node takes from its module. Lowering turns some of those into calls."""
-    path = node.meta.get("attribute", node.target if node.op == "get_attr" else None)
+    path = node.meta.get(ATTRIBUTE_PATH, node.target if node.op == "get_attr" else None)
     return None if path is None else str(path)
 
 
 def lowered_read_by(node: Node) -> Place | None:
     """For a node with which a lowered graph reads the model's state, the place that lowering has noted."""
-    place = node.meta.get("place")
+    place = node.meta.get(PLACE)
     return place if isinstance(place, Place) else None
 
 

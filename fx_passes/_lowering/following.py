@@ -11,8 +11,8 @@ from fx_passes._live.module import FollowingModule, shallow_copy
 from fx_passes._live.nodes import store, unchanged
 from fx_passes._live.places import Place
 from fx_passes._live.state import State, module_place
-from fx_passes._lowering.reloadable import ATTRIBUTE_PATH
-from fx_passes._lowering.state import ELSEWHERE, PLACE, STORE, WatchCall, drop_stores
+from fx_passes._live.state_nodes import ATTRIBUTE_PATH, PLACE
+from fx_passes._lowering.state import ELSEWHERE, STORE, WatchCall, drop_stores
 from fx_passes._lowering.targets.base import Target
 from fx_passes._lowering.targets.fx import FxTarget
 from fx_passes._runtime.entry_point import checked_first

@@ -12,8 +12,9 @@ from torch.fx import Graph, GraphModule, Node
 
 from fx_passes._graph.nodes import target_name
 from fx_passes._lowering.torch_private import SET_GRAD_MODE, within
-from fx_passes._torch_private.execution import TRANSFORM_LEVELS
+from fx_passes._torch_private.execution import ASSERT, TRANSFORM_LEVELS
 
+MAY_HAVE_CHANGED = "may_have_changed"  # in the `meta` of a `get_attr`: the name of what a hook may have set
 _SWITCHES: tuple[object, ...] = (torch.set_grad_enabled, SET_GRAD_MODE)
 
 
@@ -52,6 +53,9 @@ def enclose_regions(module: GraphModule, stretch: list[Node], path: str) -> Grap
             if node.op == "call_module":
                 layer = graph.create_node("get_attr", node.target)
                 node.op, node.target, node.args = "call_method", "__call__", (layer, *node.args)
+            elif MAY_HAVE_CHANGED in node.meta and "." in str(node.target):
+                owner, _, name = str(node.target).rpartition(".")
+                node.op, node.target, node.args = "call_function", getattr, (graph.get_attr(owner), name)
     inside = dict.fromkeys(node for node in stretch if node.op != "get_attr")
     inputs = list(dict.fromkeys(s for node in inside for s in node.all_input_nodes if s not in inside))
     outputs = [node for node in inside if any(user not in inside for user in node.users)]
@@ -66,6 +70,11 @@ def enclose_regions(module: GraphModule, stretch: list[Node], path: str) -> Grap
         graph.call_function(id, (results,))  # as `keep` does
         for index, node in enumerate(outputs):
             node.replace_all_uses_with(graph.call_function(operator.getitem, (results, index)))
+        # The body cannot read an attribute of the root, so that was read before it ran.
+        for node in [node for node in stretch if node.op == "get_attr" and MAY_HAVE_CHANGED in node.meta]:
+            problem = f"a hook changed {node.meta[MAY_HAVE_CHANGED]} inside a region such as no_grad"
+            is_same = graph.call_function(operator.is_, (graph.node_copy(node), node))
+            graph.call_function(ASSERT, (is_same, f"{problem}; to lower this, keep it in a submodule"))
     for node in reversed(inside):
         graph.erase_node(node)
     return body

@@ -18,13 +18,13 @@ from torch.fx import GraphModule, Node, Proxy
 from torch.fx.graph import magic_methods
 from torch.fx.node import map_arg
 
+from fx_passes._live.state_nodes import ATTRIBUTE_PATH
 from fx_passes._lowering.regions import enclose_regions, stretch_of_regions
 from fx_passes._torch_private.execution import ASSERT
 from fx_passes._torch_private.graphs import qualified_name, spare_from_elimination
 from fx_passes._torch_private.modules import BUFFERS, UNSAVED_BUFFERS
 
 _HOLDER = "lowered"
-ATTRIBUTE_PATH = "attribute"  # in the `meta` of a node that was a `get_attr`
 
 
 def close_regions(module: GraphModule) -> None:

@@ -15,10 +15,11 @@ from fx_passes._live.module import FollowingModule
 from fx_passes._live.nodes import BUFFER, EXTEND, REFILL, UNSAVED_BUFFER, current_values, store
 from fx_passes._live.places import ATTRIBUTE, ITEM, MODEL, Place, is_plain
 from fx_passes._live.state import State
-from fx_passes._live.state_nodes import read_by, reads_number, value_read_by, watch_of
+from fx_passes._live.state_nodes import PLACE, read_by, reads_number, value_read_by, watch_of
 from fx_passes._live.watch import Watch
 from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._lowering.proxy import as_argument
+from fx_passes._lowering.regions import MAY_HAVE_CHANGED, stretch_of_regions
 from fx_passes._runtime.targets import keep
 from fx_passes._torch_private.modules import BUFFERS
 from tensorlike._internal import Origin, StoredOrigin
@@ -27,7 +28,7 @@ from tensorlike._internal import Origin, StoredOrigin
 ELSEWHERE = "_model_value"
 STORE = "_store_on_model"
 # Keys of `node.meta`.
-PLACE, ONLY_STORES, NUMBER_TYPE = "place", "only_stores", "number_type"
+ONLY_STORES, NUMBER_TYPE = "only_stores", "number_type"
 WatchCall: TypeAlias = tuple[Watch, None, str, StoredOrigin, bool]  # the arguments of `unchanged`
 
 
@@ -85,8 +86,9 @@ def respell_state(module: FollowingModule, first: int) -> list[tuple[State, Plac
     graph = module.graph
     elsewhere: list[tuple[State, Place]] = []
     _mark_what_only_stores(graph)
+    late = _reads_after_hooks_in_regions(graph)
     for node in list(graph.nodes):
-        found = read_by(node)
+        found, before = read_by(node), node.prev
         with graph.inserting_before(node):
             if found is not None:
                 state, place = found[0].state, found[1]
@@ -96,6 +98,8 @@ def respell_state(module: FollowingModule, first: int) -> list[tuple[State, Plac
                     elsewhere.append((state, place))
                 if is_number(value := state.at(place)):
                     plain.meta[NUMBER_TYPE] = int if isinstance(value, numbers.Integral) else float
+                if node in late:
+                    before.next.meta[MAY_HAVE_CHANGED] = place.label
                 node.replace_all_uses_with(plain)
                 graph.erase_node(node)
             elif node.target is store:
@@ -106,6 +110,14 @@ def respell_state(module: FollowingModule, first: int) -> list[tuple[State, Plac
     for node in graph.find_nodes(op="call_function", target=current_values):
         _erase(node)
     return elsewhere
+
+
+def _reads_after_hooks_in_regions(graph: Graph) -> set[Node]:
+    """Those that follow a hook or a leaf of the user's there, and whose place the graph does not store to."""
+    stretch, stores = set(stretch_of_regions(graph)), graph.find_nodes(op="call_function", target=store)
+    stored = {(*found[1].steps, node.args[1:3]) for node in stores if (found := read_by(node.args[0]))}
+    reads = {node: found[1] for node in stretch if (found := read_by(node)) and node.args[0] in stretch}
+    return {node for node, place in reads.items() if place.steps not in stored}
 
 
 def _chain(graph: Graph, state: State, place: Place) -> Node | None:

@@ -183,7 +183,7 @@ class TracedShape(Traced, tuple[int, ...]):
     def __mul__(self, count: SupportsIndex) -> Any:
         return torch.Size(tuple(self) * count)
 
-    def __rmul__(self, count: SupportsIndex) -> tuple[int, ...]:
+    def __rmul__(self, count: SupportsIndex) -> Any:
         return self * count
 
     def _compared(self, compare: Callable[..., bool], other: object) -> Any:

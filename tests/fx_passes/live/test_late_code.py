@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import tensorlike as tl
 from fx_passes import lower_guards, optimize, strip_guards, trace
 from tests.fx_passes.tracer.support import Net
+from tests.support import reloaded
 
 X = torch.linspace(-2, 2, 24).reshape(4, 6)
 GAIN = 1.0
@@ -195,6 +196,30 @@ def test_a_layer_in_a_lowered_region(nested):
     WAYS["hook"](model, lambda: double(model))
     with pytest.raises(tl.GuardError, match=r"\.scale changed during the call of self(\[0\])?\.fc"):
         lowered(X)
+
+
+def test_a_hook_that_was_traced_changes_a_number_in_a_lowered_region():
+    model = net(in_a_region)
+    WAYS["hook"](model, lambda: double(model))
+    expected = model(X)
+    model.scale /= 2
+    assert_close(lower_guards(trace(nn.Sequential(model), (X,)))(X), expected)
+    with pytest.raises(AssertionError, match=r"a hook changed self\.scale inside a region"):
+        lower_guards(trace(model, (X,)))(X)
+
+
+@pytest.mark.parametrize("target", ["fx", "export"])
+def test_a_hook_that_changes_nothing_in_a_lowered_region(target):
+    model = net(in_a_region)
+    model.fc.register_forward_hook(negate)
+    lowered = lower_guards(trace(model, (X,)), target=target)
+    saved = reloaded(lowered) if target == "fx" else torch.export.export(lowered, (X,)).module()
+    for module in (lowered, saved):
+        assert_close(module(X), model(X))
+
+
+def negate(layer, args, result):
+    return -result
 
 
 def test_a_layer_in_a_region_that_is_lowered_for_a_script():

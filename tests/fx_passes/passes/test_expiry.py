@@ -148,6 +148,14 @@ class Pooling(torch.Tensor):
         return self.as_subclass(torch.Tensor)[:, :1]
 
 
+class Pools:
+    tanh = Pooling.tanh
+
+
+class PoolingByMixin(Pools, torch.Tensor):
+    pass
+
+
 @pytest.mark.parametrize("is_field", [False, True])
 def test_a_proof_does_not_hold_for_a_tensor_with_operations_of_its_own(is_field):
     def function(given):
@@ -161,6 +169,8 @@ def test_a_proof_does_not_hold_for_a_tensor_with_operations_of_its_own(is_field)
     assert len(lean.meta["optimize"].proved) == 1 and lean(given(Tagged)).shape == X.shape
     with pytest.raises(tl.GuardError, match="Pooling has operations of its own"):
         lean(given(Pooling))
+    with pytest.raises(tl.GuardError, match="PoolingByMixin has operations of its own"):
+        lean(given(PoolingByMixin))
 
 
 def test_a_module_that_has_run_often_still_calls_each_later_hook():

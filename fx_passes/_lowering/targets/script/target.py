@@ -14,6 +14,7 @@ from torch.fx.node import Argument, map_aggregate
 from fx_passes._graph.guard_nodes import HasEntries, HasType, view
 from fx_passes._graph.nodes import replace_uses
 from fx_passes._live.facts import is_number
+from fx_passes._live.state_nodes import PLACE
 from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._lowering.proxy import Condition, Number, Operand, Proxy, Sizes, as_argument
 from fx_passes._lowering.state import PLACE
