@@ -17,7 +17,6 @@ from fx_passes._live.facts import is_number
 from fx_passes._live.state_nodes import PLACE
 from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._lowering.proxy import Condition, Number, Operand, Proxy, Sizes, as_argument
-from fx_passes._lowering.state import PLACE
 from fx_passes._lowering.targets.compiler import SCRIPTABLE, CompilerTarget
 from fx_passes._lowering.targets.script import source
 from fx_passes._lowering.targets.script.arithmetic import REFLECTED, ScriptArithmetic
