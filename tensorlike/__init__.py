@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from tensorlike import storage  # noqa: F401  # stored files name a member of it by another path
 from tensorlike._base.errors import GuardError, SpecError
 from tensorlike._base.level import set_level
 from tensorlike._base.recording import is_tracing
+from tensorlike._base.stored import stored_by
 from tensorlike._guards.asserts import (
     assert_broadcastable,
     assert_device,
@@ -26,14 +26,23 @@ from tensorlike._guards.asserts import (
 )
 from tensorlike._guards.checked import checked
 from tensorlike._guards.dims import Dims
-from tensorlike._guards.trees import assert_all_finite, assert_same_structure
-from tensorlike._nodes import elimination  # noqa: F401  # importing them tells torch of the guards
-from tensorlike._proxies import captures  # noqa: F401  # importing them tells torch of the guards
+from tensorlike._nodes import elimination  # noqa: F401  # importing it tells torch of the guards
+from tensorlike._proxies import captures  # noqa: F401  # importing it tells torch of the guards
 from tensorlike._spec.spec import Spec
 
-_ON_FIRST_USE = {"Schema": "_schemas.schema", "SchemaModel": "_schemas.model", "TensorVisitorPlan": "_plan"}
+_ON_FIRST_USE = {
+    "Schema": "_schemas.schema",
+    "SchemaModel": "_schemas.model",
+    "TensorVisitorPlan": "_plan",
+    "assert_all_finite": "_guards.trees",
+    "assert_same_structure": "_guards.trees",
+}
+
+stored_by("tensorlike._guards.trees", "tensorlike._tree_guards", "tensorlike._layout")
+stored_by("tensorlike.storage", "tensorlike._owned")
 
 if TYPE_CHECKING:
+    from tensorlike._guards.trees import assert_all_finite, assert_same_structure
     from tensorlike._plan.plan import TensorVisitorPlan
     from tensorlike._schemas.model import SchemaModel
     from tensorlike._schemas.schema import Schema

@@ -197,6 +197,12 @@ def test_new_files_hold_only_stored_names():
     assert names - {re.sub(r"\W", "_", name) for name in STORED_NAMES} == set()
 
 
+@pytest.mark.parametrize("name", ["_layout:read", "_owned:OwnedTensor", "_tree_guards:all_finite"])
+def test_a_path_without_a_file_needs_no_import_beforehand(name):
+    program = f"import pkgutil; print(pkgutil.resolve_name('tensorlike.{name}').__name__)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == name.split(":")[1]
+
+
 def test_loading_needs_no_import_beforehand():
     program = "import sys, torch; [torch.load(path, weights_only=False) for path in sys.argv[1:]]"
     assert subprocess.run([sys.executable, "-c", program, *FIXTURES.glob("*.pt")]).returncode == 0

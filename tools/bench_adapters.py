@@ -88,9 +88,7 @@ def main() -> None:
             "lookup": "adapter_for(x)",
         }
         times, library = race(cases, names), adapter_for(x).library_name
-        report(
-            f"assert_shape, {library}", times["shape"], "by hand", times["hand"], "2x" * (library == "torch")
-        )
+        report(f"assert_shape, {library}", times["shape"], "by hand", times["hand"])
         report(f"adapter_for, {library}", times["lookup"], "that check by hand", times["hand"])
 
 

@@ -72,32 +72,29 @@ def import_seconds() -> float:
 
 SHAPE = 'assert_shape(x, "batch 8")'
 CASES = [
-    ("`assert_is_tensor_like`", "assert_is_tensor_like(x)", "Pearl's", "two_isinstance_calls(x)", "1x"),
-    ("`assert_shape`", SHAPE, "by hand", "shape_by_hand(x, 8)", "2x"),
-    ("`assert_shape`, Parameter", 'assert_shape(p, "batch 8")', "by hand", "shape_by_hand(p, 8)", "2x"),
-    ("`assert_shape`, tuple", 'assert_shape(x, ("batch", n))', "by hand", "shape_by_hand(x, n)", "2x"),
-    ("`assert_shape`", SHAPE, "jaxtyping `isinstance`", "isinstance(x, Batch)", "8x faster"),
+    ("`assert_is_tensor_like`", "assert_is_tensor_like(x)", "Pearl's", "two_isinstance_calls(x)"),
+    ("`assert_shape`", SHAPE, "by hand", "shape_by_hand(x, 8)"),
+    ("`assert_shape`, Parameter", 'assert_shape(p, "batch 8")', "by hand", "shape_by_hand(p, 8)"),
+    ("`assert_shape`, tuple", 'assert_shape(x, ("batch", n))', "by hand", "shape_by_hand(x, n)"),
+    ("`assert_shape`", SHAPE, "jaxtyping `isinstance`", "isinstance(x, Batch)"),
     (
         "`@checked`, three arguments",
         "annotated(x, action, reward)",
         "jaxtyping with beartype",
         "jaxtyping_annotated(x, action, reward)",
-        "18x faster",
     ),
     (
         "`Dims` and three checks",
         "shared_sizes(x, action, reward)",
         "by hand",
         "shared_sizes_by_hand(x, action, reward)",
-        "4x",
     ),
-    ("`assert_finite`, 32 x 8", "assert_finite(x)", "by hand", "assert x.isfinite().all()", ""),
+    ("`assert_finite`, 32 x 8", "assert_finite(x)", "by hand", "assert x.isfinite().all()"),
     (
         "`assert_in_range`, 4096 x 64",
         "assert_in_range(big, 0, 1)",
         "by hand",
         "assert ((big >= 0) & (big <= 1)).all()",
-        "",
     ),
 ]
 
@@ -109,10 +106,10 @@ def main() -> None:
     others = {"n": 8, "big": torch.rand(4096, 64), "Batch": Float[Tensor, "batch 8"]}
     namespace = {**globals(), **{name: getattr(tl, name) for name in tl.__all__}, **values, **others}
     heading()
-    for what, ours, peer_name, peer, target in CASES:
+    for what, ours, peer_name, peer in CASES:
         times = race({"ours": ours, "peer": peer}, namespace, rounds=400)
-        report(what, times["ours"], peer_name, times["peer"], target)
-    print(f"| `import tensorlike`, after torch | {duration(import_seconds())} | | | | 30 ms |")
+        report(what, times["ours"], peer_name, times["peer"])
+    print(f"| `import tensorlike`, after torch | {duration(import_seconds())} | | | |")
 
 
 if __name__ == "__main__":

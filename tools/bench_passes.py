@@ -81,13 +81,11 @@ def run_time() -> None:
             ]
         times = {name: min(times[name] for times in races) for name in names}
         for name in cases:
-            target = "1.05x" if name == "`optimize`" else ""
             report(
                 f"policy at batch 1, {mode.__name__}: {name}",
                 times[name],
                 "unguarded eager",
                 times["eager"],
-                target,
             )
 
 

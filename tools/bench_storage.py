@@ -57,7 +57,7 @@ def peak_bytes(run: Callable[[], object]) -> int:
 
 
 @torch.no_grad()
-def compare(name: str, model: Callable[[Tensor], Tensor], x: Tensor, target: str = "") -> None:
+def compare(name: str, model: Callable[[Tensor], Tensor], x: Tensor) -> None:
     traced = fx.symbolic_trace(model)
     plain = fx_passes.strip_guards(traced)
     modules = {
@@ -76,7 +76,7 @@ def compare(name: str, model: Callable[[Tensor], Tensor], x: Tensor, target: str
             f"{times['plain'] / times[key]:.2f}x the speed, {peaks[key] / peaks['plain']:.2f}x the peak"
         )
     cells += ["does not apply"] * (4 - len(cells))
-    print(f"| {name} | {' | '.join(cells)} | {target} |", flush=True)
+    print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 def guards() -> None:
@@ -107,7 +107,6 @@ def guards() -> None:
             times["ours"],
             "sets of addresses",
             times["hand"],
-            "linear",
         )
     big = torch.randn(4096, 1024)
 
@@ -128,12 +127,8 @@ def guards() -> None:
 def main() -> None:
     os.environ["KINETO_LOG_LEVEL"] = "6"  # the profiler would log each start and stop
     torch.set_num_threads(1)
-    print(
-        "| Model | Plain graph | reuse_storage | reinplace | make_fx + reinplace | Target |\n"
-        + "|---" * 6
-        + "|"
-    )
-    compare("ten elementwise operations, 4096x1024", chain, torch.randn(4096, 1024), "1.2x, 0.5x")
+    print("| Model | Plain graph | reuse_storage | reinplace | make_fx + reinplace |\n" + "|---" * 5 + "|")
+    compare("ten elementwise operations, 4096x1024", chain, torch.randn(4096, 1024))
     compare("residual MLP, 2048x256", residual_mlp(256), torch.randn(2048, 256))
     compare("residual MLP, 1x256", residual_mlp(256), torch.randn(1, 256))
     compare("ResNet, 32 images of 32x32", resnet(), torch.randn(32, 3, 32, 32))

@@ -46,7 +46,7 @@ def pandera_style(pa: ModuleType, check: Any, ranges: dict[str, tuple[int, int]]
     return pa.TensorDictSchema(keys, batch_size=(None,))
 
 
-def validation(what: str, rows: int, ranges: dict[str, tuple[int, int]], target: str) -> None:
+def validation(what: str, rows: int, ranges: dict[str, tuple[int, int]]) -> None:
     data = batch(rows)
     theirs = pandera_style(pandera.tensordict, pandera.Check, ranges)
     spelt = pandera_style(tensorlike.tensordict, tensorlike.tensordict.Check, ranges)
@@ -58,7 +58,7 @@ def validation(what: str, rows: int, ranges: dict[str, tuple[int, int]], target:
             "inplace": functools.partial(theirs.validate, data, inplace=True),
         }
     )
-    report(f"`validate`, {what}", times["ours"], "pandera", times["pandera"], target)
+    report(f"`validate`, {what}", times["ours"], "pandera", times["pandera"])
     report("the same through `tensorlike.tensordict`", times["spelt"], "pandera", times["pandera"])
     report("the same", times["ours"], "pandera with `inplace=True` (no clone)", times["inplace"])
 
@@ -77,7 +77,7 @@ def rejection() -> None:
 
     theirs = pandera_style(pandera.tensordict, pandera.Check, RANGES)
     times = race({"ours": rejects(our_schema(RANGES)), "pandera": rejects(theirs)}, rounds=4)
-    report("reporting 262,144 bad elements", times["ours"], "pandera", times["pandera"], "100x faster")
+    report("reporting 262,144 bad elements", times["ours"], "pandera", times["pandera"])
 
 
 def weights(leaves: int) -> dict[str, Any]:
@@ -108,7 +108,7 @@ def visiting() -> None:
             "parameters": lambda: list(model.parameters()),
         }
     )
-    report("`all_tensors`, 200 leaves", times["ours"], "`tree_leaves`", times["pytree"], "8x faster")
+    report("`all_tensors`, 200 leaves", times["ours"], "`tree_leaves`", times["pytree"])
     report("the same", times["ours"], "a flat list of paths, unchecked", times["paths"], "0.67x the time")
     report("`all_tensors`, a module of 200 weights", times["module"], "`parameters()`", times["parameters"])
 
@@ -135,8 +135,8 @@ def growth() -> None:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     heading()
-    validation("five keys, 32 rows", 32, {}, "6x faster")
-    validation("five keys with ranges, 4,096 rows", 4096, RANGES, "8x faster")
+    validation("five keys, 32 rows", 32, {})
+    validation("five keys with ranges, 4,096 rows", 4096, RANGES)
     rejection()
     visiting()
     growth()

@@ -95,7 +95,7 @@ def run(name: str, build: Builder) -> None:
     args, kwargs = inputs(32)
     traced = fx_passes.trace(model, args, kwargs)
     times = race({"traced": lambda: traced(*args, **kwargs), "eager": lambda: model(*args, **kwargs)})
-    report(f"run {name}", times["traced"], "eager", times["eager"], "1.1x")
+    report(f"run {name}", times["traced"], "eager", times["eager"])
 
 
 def chain(rounds: int) -> Callable[[Tensor], Any]:

@@ -40,11 +40,11 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e9:.0f} ns"
 
 
-def report(what: str, ours: float, peer_name: str, peer: float, target: str = "") -> None:
-    """Prints one row of a Markdown table: both times, their ratio, and the ratio aimed at."""
+def report(what: str, ours: float, peer_name: str, peer: float) -> None:
+    """Prints one row of a Markdown table: both times and their ratio."""
     ratio = f"{ours / peer:.2f}x the time" if 2 * ours > peer else f"{peer / ours:.1f}x faster"
-    print(f"| {what} | {duration(ours)} | {peer_name} | {duration(peer)} | {ratio} | {target} |", flush=True)
+    print(f"| {what} | {duration(ours)} | {peer_name} | {duration(peer)} | {ratio} |", flush=True)
 
 
 def heading() -> None:
-    print("| Case | Ours | Peer | Peer's time | Ratio | Target |\n|---|---|---|---|---|---|")
+    print("| Case | Ours | Peer | Peer's time | Ratio |\n|---|---|---|---|---|")

@@ -1,8 +1,7 @@
 """The registry of the functions that our nodes call, and how such a function records itself."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Generic, Literal, TypeVar, cast
+from typing import Generic, Literal, NamedTuple, TypeVar, cast
 
 from torch.fx.node import has_side_effect
 
@@ -14,8 +13,7 @@ from tensorlike._base.torch_private import Function
 _Result = TypeVar("_Result")
 
 
-@dataclasses.dataclass(frozen=True)
-class NodeTarget:
+class NodeTarget(NamedTuple):
     """What the passes may assume of a function that nodes call. As a decorator, it registers the function."""
 
     # Set for a guard, which must take `assumed`, and `origin` or `clauses`. The arguments decide "varies".
@@ -44,9 +42,9 @@ NODE_TARGETS: dict[object, NodeTarget] = {}
 _FOREIGN = NodeTarget()
 
 
-@dataclasses.dataclass
 class Recorded(Generic[_Result]):
-    result: _Result  # as the tracer hands it out, usually a Proxy
+    def __init__(self, result: _Result) -> None:
+        self.result = result  # as the tracer hands it out, usually a Proxy
 
 
 def recorded(
