@@ -62,8 +62,9 @@ def jaxtyping_annotated(
 
 
 def import_seconds() -> float:
+    """Importing torch leaves a full collection of its objects due, which is not ours to count."""
     compileall.compile_dir(tl.__path__[0], quiet=1)  # as an installation does
-    program = "import time, torch; start = time.perf_counter(); import tensorlike; "
+    program = "import gc, time, torch; gc.collect(); start = time.perf_counter(); import tensorlike; "
     program += "print(time.perf_counter() - start)"
     return statistics.median(
         float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(5)

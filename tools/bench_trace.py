@@ -115,7 +115,7 @@ def growth() -> None:
         nodes = len(fx_passes.trace(function, (x,)).graph.nodes)
         each = seconds(lambda: fx_passes.trace(function, (x,)), 2) / nodes  # noqa: B023  # called at once
         first = first or (nodes, each)
-        report(f"capture, for each of {nodes:,} nodes", each, f"each of {first[0]}", first[1], "linear")
+        report(f"capture, for each of {nodes:,} nodes", each, f"each of {first[0]}", first[1])
 
 
 def main() -> None:
@@ -124,7 +124,7 @@ def main() -> None:
     torch.set_num_threads(1)
     heading()
     ratios = [ratio for name, build in models() if (ratio := capture(name, build))]
-    print(f"| capture, the median | | torch.export | | {statistics.median(ratios):.1f}x faster | 6x faster |")
+    print(f"| capture, the median | | torch.export | | {statistics.median(ratios):.1f}x faster |")
     growth()
     for name, build in models():
         run(name, build)

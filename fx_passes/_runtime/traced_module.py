@@ -75,7 +75,8 @@ class TracedModule(FollowingModule):
         if self._modes is not None:
             self._show_variant(self._modes, self._fitting_variant(self._modes))
         vars(self)[GRAPH], graph.owning_module = graph, self
-        self.recompile()
+        if self._tied_state is not None or graph.nodes:  # a blank module's code would never run
+            self.recompile()
 
     @property
     def code(self) -> str:
