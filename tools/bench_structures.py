@@ -109,7 +109,7 @@ def visiting() -> None:
         }
     )
     report("`all_tensors`, 200 leaves", times["ours"], "`tree_leaves`", times["pytree"])
-    report("the same", times["ours"], "a flat list of paths, unchecked", times["paths"], "0.67x the time")
+    report("the same", times["ours"], "a flat list of paths, unchecked", times["paths"])
     report("`all_tensors`, a module of 200 weights", times["module"], "`parameters()`", times["parameters"])
 
 

@@ -282,6 +282,7 @@ class _Skeleton:
             holder = child(holder, how, key)
 
 
+@functools.lru_cache(maxsize=16384)
 def module_place(path: str) -> Place:
     """The place of a submodule or of one of its attributes, given by qualified name."""
     return functools.reduce(Place.attribute, filter(None, path.split(".")), Place(MODEL, (), "self"))

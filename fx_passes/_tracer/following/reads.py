@@ -82,7 +82,8 @@ class Reads(DataReads):
         for function in functions:
             if function.__closure__ and not is_hook(function.__code__) and self._has_run(function):
                 self._function(function)
-        for kind in {type(value) for value in seen if is_record(value)}:
+        samples = {type(value): value for value in seen}
+        for kind in [kind for kind, value in samples.items() if is_record(value)]:
             if any(self._has_run(member) for base in users_classes(kind) for member in vars(base).values()):
                 self._watch_attributes(kind)
 
