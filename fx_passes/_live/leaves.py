@@ -42,9 +42,10 @@ class Leaves(Tie):
         self._tables: list[_Table] = []
         self._copies: list[object] = []
         self._layers: list[tuple[nn.Module, type[object], dict[str, object], object]] = []
+        holders: dict[str, object] = {}
         for node, path, region in _calls_in(graph, state):
             if path not in self._traced:
-                self._traced[path] = self._first_code(path)
+                self._traced[path] = self._first_code(path, holders)
             kinds = {kind for kind, _, _ in self._traced[path]}
             label = module_place(path).label
             self.calls[node.name] = Call(node.name, path, label, region, bool(kinds), bool(kinds - {_HOOK}))
@@ -52,11 +53,12 @@ class Leaves(Tie):
         self._getters: set[str] = {node.name for node in getters}
         _by_key[self.key] = self
 
-    def _first_code(self, path: str) -> tuple[tuple[str, str, str], ...]:
+    def _first_code(self, path: str, holders: dict[str, object]) -> tuple[tuple[str, str, str], ...]:
         """What a layer has now, unless it belongs to a traced module, whose graph is older than this one."""
         for above in _paths_above(path):
-            holder = self._view.at(module_place(above))
-            state = getattr(holder, "__dict__", {}).get("_tied_state")
+            if above not in holders:  # neighbouring layers share them
+                holders[above] = self._view.at(module_place(above))
+            state = getattr(holders[above], "__dict__", {}).get("_tied_state")
             if not above and isinstance(state, State):
                 state = vars(state.model).get("_tied_state")
             if isinstance(state, State) and (rest := path.removeprefix(above).lstrip(".")) in state.leaf_code:
