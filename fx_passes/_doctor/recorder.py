@@ -27,8 +27,8 @@ from fx_passes._tracer.rewriting import traced_builtins
 from fx_passes._tracer.values.assumptions import Assumptions
 from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.protocol import Integers
-from fx_passes._tracer.values.scalars import Traced
 from fx_passes._tracer.values.steps import Step
+from fx_passes._tracer.values.traced import Traced
 from tensorlike._internal import Site
 
 NOTE = "note"  # the `op` of a note; its target is the kind of fault

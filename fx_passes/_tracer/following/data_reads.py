@@ -27,7 +27,7 @@ from fx_passes._sandbox.state.structures import tuple_like
 from fx_passes._tracer.following.planting import Planting
 from fx_passes._tracer.recording import outside
 from fx_passes._tracer.values.known import Known
-from fx_passes._tracer.values.scalars import is_traced
+from fx_passes._tracer.values.traced import is_traced
 
 # Above this, a container of plain values is compared as a whole, which is quicker than reading each.
 _MOST_ENTRIES = 256

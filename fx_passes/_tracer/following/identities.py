@@ -20,7 +20,7 @@ from fx_passes._sandbox.code.usage import Usage
 from fx_passes._sandbox.state.objects import own_attribute
 from fx_passes._tracer.recording.patching import Patch, while_recording
 from fx_passes._tracer.recording.recorder import Recorder
-from fx_passes._tracer.values.scalars import is_really
+from fx_passes._tracer.values.traced import is_really
 from tensorlike._internal import Site
 
 _TESTS: frozenset[str] = frozenset({"is_", "is_not"})

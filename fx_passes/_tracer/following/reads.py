@@ -27,7 +27,7 @@ from fx_passes._tracer.following.data_reads import DataReads
 from fx_passes._tracer.recording import outside
 from fx_passes._tracer.rewriting.functions import Rewriter, functions_of, nested
 from fx_passes._tracer.values.known import Known
-from fx_passes._tracer.values.scalars import is_traced
+from fx_passes._tracer.values.traced import is_traced
 from tensorlike._internal import Site, contract_of
 
 _ASKS_THE_TIME = ("now", "utcnow", "today")

@@ -15,8 +15,8 @@ from fx_passes._tracer.following.identities import Identities
 from fx_passes._tracer.following.reads import Reads
 from fx_passes._tracer.following.tensor_attributes import TensorAttributes
 from fx_passes._tracer.recording.recorder import Recorder
-from fx_passes._tracer.values.scalars import is_really
 from fx_passes._tracer.values.structures import InputUnpacker
+from fx_passes._tracer.values.traced import is_really
 
 
 class Follower:

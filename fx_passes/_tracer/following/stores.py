@@ -14,9 +14,9 @@ from fx_passes._sandbox.state.snapshot import WHOLE, Change
 from fx_passes._torch_private.modules import BUFFERS, MEMBER_TABLES, UNSAVED_BUFFERS
 from fx_passes._tracer.values.authors import UNKEYED, changed_place, held, slot_of
 from fx_passes._tracer.values.known import Known
-from fx_passes._tracer.values.scalars import is_traced
 from fx_passes._tracer.values.steps import READ, Role, Step, StepLog
 from fx_passes._tracer.values.structures import OutputBuilder
+from fx_passes._tracer.values.traced import is_traced
 
 
 class Stores(NamedTuple):

@@ -31,10 +31,11 @@ from fx_passes._tracer.values.assumptions import Assumptions, describe
 from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.known import Known
 from fx_passes._tracer.values.protocol import Integers
-from fx_passes._tracer.values.scalars import Scalar, is_really, is_traced, python_number
+from fx_passes._tracer.values.scalars import Scalar
 from fx_passes._tracer.values.steps import READ, Role, Step, StepLog
 from fx_passes._tracer.values.strategy import Strategy
 from fx_passes._tracer.values.structures import OutputBuilder
+from fx_passes._tracer.values.traced import is_really, is_traced, python_number
 from tensorlike._internal import Site
 
 _Value = TypeVar("_Value")

@@ -23,9 +23,10 @@ from fx_passes._tracer.recording.bookkeeping import Handle
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.assumptions import describe
 from fx_passes._tracer.values.events import Event
-from fx_passes._tracer.values.scalars import Traced, compute, is_traced, stand_in
+from fx_passes._tracer.values.scalars import compute, stand_in
 from fx_passes._tracer.values.shapes import shape_of
 from fx_passes._tracer.values.steps import Role, Step
+from fx_passes._tracer.values.traced import Traced, is_traced
 
 Function = Callable[..., object]
 Arguments = Sequence[Any]  # of one of torch's functions, which its name tells more of

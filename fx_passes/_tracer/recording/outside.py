@@ -23,8 +23,9 @@ from fx_passes._sandbox.code.usage import Use
 from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._tracer.recording.patching import Handler
 from fx_passes._tracer.recording.recorder import Recorder
-from fx_passes._tracer.values.scalars import is_really, stand_in
+from fx_passes._tracer.values.scalars import stand_in
 from fx_passes._tracer.values.steps import OUTSIDE, Role
+from fx_passes._tracer.values.traced import is_really
 from tensorlike._internal import Site
 
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from fx_passes._sandbox.runs import thread
 from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.protocol import RecorderProtocol
-from fx_passes._tracer.values.scalars import compute, is_number, is_traced, nested_parts, through_numpy
+from fx_passes._tracer.values.scalars import compute, through_numpy
 from fx_passes._tracer.values.shapes import TracedShape
+from fx_passes._tracer.values.traced import is_number, is_traced, nested_parts
 
 
 def _recorder() -> RecorderProtocol | None:

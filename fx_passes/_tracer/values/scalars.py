@@ -4,25 +4,32 @@ They derive from torch's symbolic numbers, which every torch function accepts, a
 whose value `range` and the like would read without telling us.
 """
 
-import collections
 import math
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any, TypeGuard, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.fx.node import Argument, map_aggregate
 
 from fx_passes._runtime.targets import numpy_number
 from fx_passes._sandbox.code.bytecode import asks_is_true
-from fx_passes._sandbox.code.sites import calling_frame, is_report
-from fx_passes._sandbox.state.objects import StandIn
+from fx_passes._sandbox.code.sites import calling_frame
 from fx_passes._torch_private.execution import SymNodeOf
 from fx_passes._tracer.values.assumptions import MIRRORED, Comparison
 from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.protocol import Integers, RecorderProtocol
 from fx_passes._tracer.values.steps import Step
+from fx_passes._tracer.values.traced import (
+    Traced,
+    is_number,
+    is_traced,
+    nested_map,
+    nested_parts,
+    plain,
+    python_number,
+)
 
 # To the checkers, as to `isinstance`, a stand-in is of the type that it stands for.
 _Value = TypeVar("_Value")
@@ -53,67 +60,6 @@ _NUMPY_MATH = ("sqrt", "log", "log2", "log10", "exp", "sin", "cos", "tanh", "cei
 _CONVERSIONS: frozenset[object] = frozenset(
     {*_IDENTITIES, *MIRRORED, operator.not_, math.sqrt, math.exp, math.log}
 )
-
-
-class Traced(StandIn):
-    """A Python value that the graph computes."""
-
-    def __init__(self, recorder: RecorderProtocol, value: object) -> None:
-        StandIn.__init__(self, value)
-        self.recorder = recorder
-
-    def argument(self) -> object:
-        """What a step that uses this value takes as its argument."""
-        raise NotImplementedError
-
-    def pinned(self) -> object:
-        """The plain value, which from now on is assumed."""
-        raise NotImplementedError
-
-    def _shown(self) -> object:
-        return (
-            self.value
-            if not self.recorder.is_open() or is_report(self.recorder.log.site())
-            else self.pinned()
-        )
-
-    def __repr__(self) -> str:
-        return repr(self._shown())
-
-    def __format__(self, spec: str) -> str:
-        return format(self._shown(), spec)
-
-    def __hash__(self) -> int:
-        # einops works around its cache for sizes that cannot be hashed, and so keeps them dynamic.
-        if calling_frame().f_globals.get("__name__", "").startswith("einops."):
-            raise TypeError("unhashable type: traced size")
-        self.recorder.notify(Event.SIZE_AS_KEY, self.argument())
-        return hash(self.pinned())
-
-    def __copy__(self) -> "Traced":
-        return self
-
-    def __deepcopy__(self, memo: object) -> "Traced":
-        return self
-
-    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
-        return type(self.value), (self.pinned(),)
-
-    def __array__(self, dtype: object = None, copy: object = None) -> object:
-        return sys.modules["numpy"].array(self.pinned(), dtype)
-
-
-def is_really(value: object, kind: type[_Value]) -> TypeGuard[_Value]:
-    """Unlike `isinstance`, this does not read `__class__`, which stand-ins fake and the tracer watches."""
-    return issubclass(type(value), kind)
-
-
-def is_traced(value: object) -> TypeGuard[Traced]:
-    return issubclass(type(value), Traced)
-
-
-def plain(value: _Value) -> _Value:
-    return cast(_Value, value.pinned()) if is_traced(value) else value
 
 
 class Scalar(Traced):
@@ -278,15 +224,6 @@ def stand_in(
     return cast(_Value, condition)
 
 
-def python_number(value: Any) -> object:
-    """A scalar of NumPy's as one of Python's, and anything else as it is."""
-    return value.item() if type(value).__module__ == "numpy" and getattr(value, "ndim", 1) == 0 else value
-
-
-def is_number(value: object) -> bool:
-    return isinstance(python_number(value), (int, float, complex))
-
-
 def compute(function: Callable[..., _Value], *operands: object) -> _Value:
     """Applies a function of numbers, and records it if it depends on a traced one."""
     operands = tuple(map(python_number, operands))
@@ -348,23 +285,6 @@ def through_numpy(
         return None
     step = recorder.log.lookup(numpy_number, name, *nested_map((args, kwargs), _as_argument))
     return stand_in(recorder, result, step)
-
-
-def nested_map(value: object, function: Callable[[object], object]) -> Any:
-    """Applies a function inside dicts, tuples, lists and deques, though not inside a stand-in for a shape."""
-    if type(value) is dict:
-        return {key: nested_map(part, function) for key, part in value.items()}
-    if type(value) is tuple:
-        return tuple(nested_map(part, function) for part in value)
-    if type(value) is list or type(value) is collections.deque:
-        return [nested_map(part, function) for part in value]
-    return function(value)
-
-
-def nested_parts(value: object) -> list[object]:
-    parts: list[object] = []
-    nested_map(value, parts.append)
-    return parts
 
 
 def _is_numeric(value: object) -> bool:

@@ -13,8 +13,9 @@ from fx_passes._sandbox.code.sites import calling_frame, is_users
 from fx_passes._tracer.values.assumptions import Assumptions
 from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.protocol import RecorderProtocol
-from fx_passes._tracer.values.scalars import Traced, TracedInt, compute, is_traced, plain, stand_in
+from fx_passes._tracer.values.scalars import TracedInt, compute, stand_in
 from fx_passes._tracer.values.steps import Step
+from fx_passes._tracer.values.traced import Traced, is_traced, plain
 
 _TUPLE: Any = tuple  # whose own methods the checkers cannot apply to a subclass with two bases
 

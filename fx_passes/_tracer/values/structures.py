@@ -37,9 +37,10 @@ from fx_passes._tracer.values.arrays import NumpyArray
 from fx_passes._tracer.values.assumptions import describe
 from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.protocol import RecorderProtocol
-from fx_passes._tracer.values.scalars import is_traced, stand_in
+from fx_passes._tracer.values.scalars import stand_in
 from fx_passes._tracer.values.shapes import TracedShape
 from fx_passes._tracer.values.steps import Role, Step
+from fx_passes._tracer.values.traced import is_traced
 
 
 class _Record(NamedTuple):
