@@ -1,7 +1,7 @@
 """The registry of the functions that our nodes call, and how such a function records itself."""
 
 from collections.abc import Callable, Mapping
-from typing import Generic, Literal, NamedTuple, TypeVar, cast
+from typing import Generic, Literal, TypeVar, cast
 
 from torch.fx.node import has_side_effect
 
@@ -13,14 +13,21 @@ from tensorlike._base.torch_private import Function
 _Result = TypeVar("_Result")
 
 
-class NodeTarget(NamedTuple):
+class NodeTarget:  # as a dataclass, it would add a millisecond to importing the package
     """What the passes may assume of a function that nodes call. As a decorator, it registers the function."""
 
-    # Set for a guard, which must take `assumed`, and `origin` or `clauses`. The arguments decide "varies".
-    kind: Literal["type", "metadata", "value", "storage", "varies"] | None = None
-    only_reads: bool = False  # so a pass may erase an unused node
-    has_effect: bool = False  # so dead-code elimination must keep the node, as it must a guard's
-    inlined: bool = False  # so dynamo and TorchScript treat the function as they do a guard
+    def __init__(
+        self,
+        kind: Literal["type", "metadata", "value", "storage", "varies"] | None = None,
+        only_reads: bool = False,
+        has_effect: bool = False,
+        inlined: bool = False,
+    ) -> None:
+        # A guard has a kind, and takes `assumed`, and `origin` or `clauses`. Its arguments decide "varies".
+        self.kind = kind
+        self.only_reads = only_reads  # so a pass may erase an unused node
+        self.has_effect = has_effect  # so dead-code elimination must keep the node, as it must a guard's
+        self.inlined = inlined  # so dynamo and TorchScript treat the function as they do a guard
 
     def __call__(self, target: Function) -> Function:
         NODE_TARGETS[target] = self
