@@ -14,6 +14,26 @@ from fx_passes._passes.strip import strip_guards
 from fx_passes._passes.verify import verify
 from fx_passes._runtime.report import GuardReport
 from fx_passes._tracer.api import trace
+from tensorlike._internal import stored_in
+
+# Pickles name the public functions and records by these paths.
+_STORED: dict[str, tuple[object, ...]] = {
+    "_draw": (Drawing, draw),
+    "_guards": (Guard, list_guards),
+    "_hoist": (hoist_guards,),
+    "_infer": (infer_shapes,),
+    "_inferred": (Inferred,),
+    "_lowering": (lower_guards,),
+    "_optimize": (optimize,),
+    "_prove": (prove_guards,),
+    "_reuse_storage": (reuse_storage,),
+    "_strip": (strip_guards,),
+    "_summary": (summary,),
+    "_verify": (verify,),
+}
+for _path, _members in _STORED.items():
+    for _member in _members:
+        stored_in(f"fx_passes.{_path}")(_member)
 
 __all__ = [
     "Drawing",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from torch.fx import GraphModule, Tracer, symbolic_trace
 
-from fx_passes._sandbox.arguments import Call
+from fx_passes._sandbox.arguments import CallArguments
 from fx_passes._sandbox.examples import example_from_annotations
 from fx_passes._sandbox.harness import Harness, compare, summary
 from fx_passes._sandbox.observation import stock_trace
@@ -54,13 +54,13 @@ def assert_traceable(
     compare(harness, traced, calls, refused)
 
 
-def _as_call(example: object, what: str) -> Call:
+def _as_call(example: object, what: str) -> CallArguments:
     if type(example) is not tuple:
         raise SpecError(f"{what} must be a tuple of arguments, such as (x,), got {type(example).__name__}")
-    return Call(example, {})
+    return CallArguments(example, {})
 
 
-def _traced(model: Callable[..., object], tracer: object, call: Call) -> GraphModule:
+def _traced(model: Callable[..., object], tracer: object, call: CallArguments) -> GraphModule:
     if isinstance(tracer, type) and issubclass(tracer, Tracer):
         tracer = tracer()
     if isinstance(tracer, Tracer):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from tensorlike._base.errors import GuardError, SpecError
 from tensorlike._base.level import set_level
 from tensorlike._base.recording import is_tracing
-from tensorlike._base.stored import stored_by
+from tensorlike._base.stored import stored_by, stored_in
 from tensorlike._guards.asserts import (
     assert_broadcastable,
     assert_device,
@@ -38,6 +38,9 @@ _ON_FIRST_USE = {
     "assert_same_structure": "_guards.trees",
 }
 
+stored_in("tensorlike._checked")(checked)
+stored_in("tensorlike._level")(set_level)
+stored_in("tensorlike._recording")(is_tracing)
 stored_by("tensorlike._guards.trees", "tensorlike._tree_guards", "tensorlike._layout")
 stored_by("tensorlike.storage", "tensorlike._owned")
 

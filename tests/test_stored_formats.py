@@ -14,6 +14,7 @@ from tensordict import TensorDict
 from torch import fx, nn
 
 import fx_passes
+import tensorlike as tl
 from tensorlike import GuardError
 from tensorlike.tensordict.errors import SchemaError
 from tests.fixtures import belongings, deployed
@@ -119,6 +120,16 @@ def test_a_saved_lowered_module():
         module(chances * 2, taken)
 
 
+def test_saved_references_and_findings():
+    saved = loaded("references")
+    assert saved["names"] == {
+        name: getattr(tl, name, None) or getattr(fx_passes, name) for name in saved["names"]
+    }
+    assert len(saved["names"]) > 40
+    assert saved["inferred"].shape == ("batch", 3)
+    assert [guard.description.partition(": ")[2] for guard in saved["guards"]] == ["[batch 3]"]
+
+
 @pytest.fixture
 def stored():
     return loaded("belongings")
@@ -185,11 +196,14 @@ def names_in(data):
 
 
 def test_new_files_hold_only_stored_names():
+    chooser = fx_passes.trace(deployed.Chooser(), deployed.good())
     saved = [
         *belongings.objects().values(),
         fx.symbolic_trace(Trainer()),
         fx_passes.trace(Learner(), (torch.ones(2, 3),)),
         fx_passes.optimize(fx.symbolic_trace(Agent())),
+        *(getattr(package, name) for package in (tl, fx_passes) for name in package.__all__),
+        *(fx_passes.lower_guards(chooser, target=target) for target in ("script", "export")),
         fx_passes.reuse_storage(fx_passes.trace(Agent().eval(), good()[:2])),
     ]
     names = names_in(pickle.dumps(saved))

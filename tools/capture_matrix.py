@@ -1,6 +1,6 @@
 """Every kind of guard under every way that PyTorch captures or runs a model.
 
-tests/tensorlike/test_capture.py runs each cell. Run this file to rewrite the table in docs/compile.md.
+tests/tensorlike/nodes/test_capture.py runs each cell. Run this file to rewrite the table in docs/compile.md.
 """
 
 import contextlib

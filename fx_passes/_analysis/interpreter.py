@@ -13,7 +13,7 @@ from fx_passes._analysis import scalars
 from fx_passes._analysis.fake.operations import KnownCall, Operation
 from fx_passes._analysis.guards import GuardChecker, MatchResult
 from fx_passes._analysis.memory import ELEMENTS, MEMBERS, SHAPES, Memory
-from fx_passes._analysis.model_values import ModelValues, Reliance
+from fx_passes._analysis.model_values import ModelValues, ProofReliance
 from fx_passes._analysis.scalars import UNKNOWN
 from fx_passes._analysis.shape_match import BoundSizes
 from fx_passes._analysis.sizes.expressions import Condition, Size
@@ -57,7 +57,7 @@ class Analysis:
         self.verdicts: dict[Node, Verdict] = {}
         self.problems: dict[Node, str] = {}  # of the operations whose arguments cannot fit
         self.equalities: dict[Node, tuple[Condition, ...]] = {}  # that an operation needs
-        self.reliance: dict[Node, Reliance] = {}
+        self.reliance: dict[Node, ProofReliance] = {}
         self.infallible: set[Node] = set()  # cannot raise, or only where an earlier node has
         self.symbols = Symbols(scenario.ones)
         self.checker = SpecChecker(self.symbols, scenario.proving, scenario.run_lengths)
@@ -75,7 +75,7 @@ class Analysis:
         self._spec_names: BoundSizes = {}
         needed = self._needed()
         for node in module.graph.nodes:
-            self.reliance[node] = Reliance(reads=self._reads(node))
+            self.reliance[node] = ProofReliance(reads=self._reads(node))
             value = self._visit(node) if node in needed else UNKNOWN
             self._follow_effects(node)
             self.values[node] = value = TensorFacts() if value is UNKNOWN else value

@@ -32,7 +32,7 @@ _ELEMENTWISE: frozenset[str] = frozenset(
 
 
 @dataclasses.dataclass
-class Reliance:
+class ProofReliance:
     """What the facts about one node rest on, besides those of its operands."""
 
     on_precision: bool = False  # no autocast, and the default dtype
@@ -49,7 +49,7 @@ def attribute_at(module: nn.Module, path: str) -> object:
 
 
 class ModelValues:
-    """Gives the value of a node that reads from the model, and notes in a `Reliance` what must stay true."""
+    """Gives the value of a node that reads from the model, and notes what must stay true."""
 
     def __init__(self, module: GraphModule, memory: Memory, metadata: Collection[Node]) -> None:
         self._module = module
@@ -60,7 +60,7 @@ class ModelValues:
         # The operands of what may reshape the module's tensors for the next call.
         self._exposed: set[Node] = set().union(*(own for own in changed if any(map(memory.is_outside, own))))
 
-    def attribute(self, node: Node, reliance: Reliance) -> TensorFacts:
+    def attribute(self, node: Node, reliance: ProofReliance) -> TensorFacts:
         """The facts about the parameter or buffer that a `get_attr` node reads."""
         path = str(node.target)
         tensor = attribute_at(self._module, path)
@@ -74,7 +74,7 @@ class ModelValues:
         device = tensor.device.type if self._proving else None  # it may be moved before it is run
         return _facts_of(tensor, device)
 
-    def setting(self, node: Node, place: Place, reliance: Reliance) -> object:
+    def setting(self, node: Node, place: Place, reliance: ProofReliance) -> object:
         """The value of a number, a tensor or an object that the graph reads from the model on each call."""
         value = value_read_by(node)
         if isinstance(value, Tensor):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fx_passes._cli.targets import failure_text
 from fx_passes._cli.terminal import UsageError
 from fx_passes._doctor.examination import Inputs, fails_at_every_size, failure_on
-from fx_passes._sandbox.arguments import Call
+from fx_passes._sandbox.arguments import CallArguments
 from fx_passes._sandbox.examples import example_from_annotations, example_tensors
 from tensorlike import Spec, SpecError, checked
 from tensorlike._internal import contract_of
@@ -21,7 +21,7 @@ class NoExampleError(UsageError):
     """Neither the user nor the model says what the inputs are."""
 
 
-def inputs_for(model: nn.Module, texts: Sequence[str], built: Call | None) -> Inputs:
+def inputs_for(model: nn.Module, texts: Sequence[str], built: CallArguments | None) -> Inputs:
     if texts and built is not None:
         raise UsageError("the target gives its own example, so it takes no --input")
     if texts:
@@ -77,7 +77,7 @@ def _from_texts(model: nn.Module, texts: Sequence[str]) -> Inputs:
     except (SpecError, RuntimeError, AssertionError) as error:  # torch's, for a missing device or memory
         raise UsageError(f"cannot make the inputs: {str(error).splitlines()[0]}") from None
     args = tuple(tensors[key] for key in specs if key.isdecimal())
-    call = Call(args, {key: tensors[key] for key in specs if not key.isdecimal()})
+    call = CallArguments(args, {key: tensors[key] for key in specs if not key.isdecimal()})
     spec_of = {id(tensors[key]): spec for key, spec in specs.items()}
     given = _by_name(model, call).items()
     return Inputs(call, {name: spec_of[id(value)] for name, value in given if id(value) in spec_of})
@@ -106,7 +106,7 @@ def _is_dtype(word: str) -> bool:
     return True
 
 
-def _by_name(model: nn.Module, call: Call) -> dict[str, object]:
+def _by_name(model: nn.Module, call: CallArguments) -> dict[str, object]:
     try:
         return call.by_name(model.forward)
     except TypeError as error:
@@ -114,6 +114,6 @@ def _by_name(model: nn.Module, call: Call) -> dict[str, object]:
         raise UsageError(f"the inputs do not fit forward({names}): {error}") from None
 
 
-def _specs_of(model: nn.Module, call: Call) -> dict[str, Spec]:
+def _specs_of(model: nn.Module, call: CallArguments) -> dict[str, Spec]:
     tensors = {name: value for name, value in _by_name(model, call).items() if isinstance(value, Tensor)}
     return {name: Spec(tuple(tensor.shape), dtype=tensor.dtype) for name, tensor in tensors.items()}

@@ -16,12 +16,12 @@ import torch
 from torch import nn
 
 from fx_passes._cli.terminal import UsageError, shown_path
-from fx_passes._sandbox.arguments import Call
+from fx_passes._sandbox.arguments import CallArguments
 from fx_passes._sandbox.code.diagnostics import one_line
 from fx_passes._sandbox.code.sites import is_users, site_of_error
 
 
-def load(target: str) -> tuple[nn.Module, Call | None]:
+def load(target: str) -> tuple[nn.Module, CallArguments | None]:
     """The model, and the example if its builder gives one."""
     source, _, name = target.rpartition(":")
     if not source or not all(part.isidentifier() for part in name.split(".")):
@@ -39,9 +39,9 @@ def load(target: str) -> tuple[nn.Module, Call | None]:
         case nn.Module():
             return _written_in_python(found, name), None
         case (nn.Module() as model, tuple(args)):
-            return _written_in_python(model, name), Call(args, {})
+            return _written_in_python(model, name), CallArguments(args, {})
         case (nn.Module() as model, tuple(args), dict(kwargs)):
-            return _written_in_python(model, name), Call(args, kwargs)
+            return _written_in_python(model, name), CallArguments(args, kwargs)
     raise UsageError(
         f"{name} {verb} an object of type {type(found).__name__}, "
         "not a torch.nn.Module or a tuple (model, args) with args a tuple"

@@ -11,7 +11,7 @@ from fx_passes._doctor.diagnose import diagnose
 from fx_passes._fix.find_checks import guards_for
 from fx_passes._graph.nodes import input_nodes
 from fx_passes._passes.verify import findings
-from fx_passes._sandbox.arguments import Call
+from fx_passes._sandbox.arguments import CallArguments
 from fx_passes._sandbox.code.diagnostics import Diagnostic, one_line
 from fx_passes._sandbox.code.sites import is_users, site_of_error
 from fx_passes._sandbox.harness import Harness
@@ -24,7 +24,7 @@ _OF_CHECKS = ("size decision", "dtype or device decision", "type check", "len", 
 
 
 class Inputs(NamedTuple):
-    call: Call
+    call: CallArguments
     specs: dict[str, Spec]  # by parameter: what the passes cannot read off the model's own guards
     are_annotated: bool = False
 
@@ -64,7 +64,7 @@ def _with_guard_as_cure(fault: Diagnostic) -> Diagnostic:
     return fault._replace(remedy=cure) if guards else fault
 
 
-def failure_on(model: nn.Module, call: Call) -> Exception | None:
+def failure_on(model: nn.Module, call: CallArguments) -> Exception | None:
     """What the model raises when it is called. This initialises lazy layers, and changes nothing else."""
     try:
         if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):

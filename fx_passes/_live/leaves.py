@@ -14,7 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fx_passes._live.facts import users_hooks
 from fx_passes._live.members import tables_of_children
-from fx_passes._live.reliance import Call, Reliance, Values
+from fx_passes._live.reliance import LayerCall, StateReliance, Values
 from fx_passes._live.state import State, Tie, module_place
 from fx_passes._live.state_nodes import attribute_taken_by, lowered_read_by
 from fx_passes._torch_private.modules import GLOBAL_FORWARD_HOOKS, forward_hook_tables
@@ -34,8 +34,8 @@ class Leaves(Tie):
         self.key = str(id(self))
         self._view = State(module)  # which also finds the layers that were added for the graph
         self._traced: dict[str, tuple[tuple[str, str, str], ...]] = state.leaf_code
-        self.calls: dict[str, Call] = {}  # by the name of the node
-        self._reliance = Reliance(module, list(graph.nodes), self._view)
+        self.calls: dict[str, LayerCall] = {}  # by the name of the node
+        self._reliance = StateReliance(module, list(graph.nodes), self._view)
         self._late: frozenset[str] = frozenset()  # the names of the nodes whose layers have gained code
         # What that answer rests on: tables that are empty, others with a copy of each, and the layers.
         self._empty: list[object] = [True]
@@ -48,7 +48,9 @@ class Leaves(Tie):
                 self._traced[path] = self._first_code(path, holders)
             kinds = {kind for kind, _, _ in self._traced[path]}
             label = module_place(path).label
-            self.calls[node.name] = Call(node.name, path, label, region, bool(kinds), bool(kinds - {_HOOK}))
+            self.calls[node.name] = LayerCall(
+                node.name, path, label, region, bool(kinds), bool(kinds - {_HOOK})
+            )
         getters = filter(attribute_taken_by, graph.find_nodes(op="call_module"))  # which lowering has made
         self._getters: set[str] = {node.name for node in getters}
         _by_key[self.key] = self

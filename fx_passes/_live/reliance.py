@@ -1,4 +1,4 @@
-"""`Reliance`: what a graph takes from the model's state, and whether a change in mid-call spoils the result.
+"""What a graph takes from the model's state, and whether a change in mid-call spoils the result.
 
 A graph does not show when `forward` read a value, only bounds: a number is read no earlier than its node,
 and anything else no later than its last use. A change is followed or let pass only where these decide.
@@ -27,7 +27,7 @@ _Snapshot: TypeAlias = tuple[dict[str, object], list[list[Fact] | None]]
 _NUMBER, _NUMBERS_HOLDER, _STORED, _OTHER = "number", "holder of a number", "stored", "other"
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     """A graph's call of a layer."""
 
     name: str  # of the node
@@ -55,7 +55,7 @@ class _Rule(NamedTuple):
     unsettled: frozenset[str]  # the labels of the facts that the tracer has seen change
 
 
-class Reliance(Tie):
+class StateReliance(Tie):
     """Compares the state before and after the call of a layer."""
 
     def __init__(self, module: nn.Module, nodes: list[Node], view: State) -> None:
@@ -126,7 +126,7 @@ class Reliance(Tie):
             return noted
         return module_place(path) if path else None
 
-    def rule_for(self, call: Call) -> _Rule:
+    def rule_for(self, call: LayerCall) -> _Rule:
         if call.name not in self._rules:
             now = self._positions[call.name]
             if (
@@ -173,7 +173,7 @@ class Reliance(Tie):
         ]
         return self._reader.surely() or self._reader.read(), held
 
-    def settle(self, before: _Snapshot, call: Call, values: Values) -> None:
+    def settle(self, before: _Snapshot, call: LayerCall, values: Values) -> None:
         """Gives `values` the numbers that have changed, or raises if the graph cannot follow a change."""
         for watch, held in zip(self._watches, before[1]):  # noqa: B905  # for the dynamo of torch 2.9
             for fact in held if held is not None else () if watch.surely() else watch.cases[0]:
@@ -223,7 +223,7 @@ def _is_alike(old: object, new: object) -> bool:
     return not isinstance(old, Tensor)
 
 
-def _refuse(label: str, call: Call) -> NoReturn:
+def _refuse(label: str, call: LayerCall) -> NoReturn:
     raise GuardError(
         f"{label} changed during the call of {call.label}, and the graph cannot follow that\n"
         "  the layer has gained a hook or other code since the model was traced; trace it again"

@@ -14,7 +14,7 @@ from fx_passes._sandbox.state.structures import LITERALS, mapped, tensors_in
 from tensorlike import SpecError
 
 
-class Call(NamedTuple):
+class CallArguments(NamedTuple):
     args: tuple[object, ...]
     kwargs: dict[str, object]
 
@@ -63,7 +63,7 @@ class Example:
             raise SpecError(f"args must be a tuple of arguments, such as (x,), got {type(args).__name__}")
         if not isinstance(kwargs, dict):
             raise SpecError(f"kwargs must be a dict of keyword arguments, got {type(kwargs).__name__}")
-        signature, bound = _bound(info, Call(tuple(args), kwargs))
+        signature, bound = _bound(info, CallArguments(tuple(args), kwargs))
         if "self" in signature.parameters:
             raise SpecError(f"{info.name} has an argument called self; pass a module or a bound method")
         self._positional: int = len(args)
@@ -91,7 +91,7 @@ class Example:
     def tensors(self) -> list[Tensor]:
         return tensors_in(self.values)
 
-    def as_call(self, values: dict[str, object]) -> Call:
+    def as_call(self, values: dict[str, object]) -> CallArguments:
         """Passes each value as the example did, since a decorator may care."""
         args: list[object] = []
         kwargs: dict[str, object] = {}
@@ -107,10 +107,10 @@ class Example:
                 args.append(value)
             elif name in self._given or value is not parameter.default:
                 kwargs[name] = value
-        return Call(tuple(args), kwargs)
+        return CallArguments(tuple(args), kwargs)
 
 
-def _bound(info: ModelInfo, call: Call) -> tuple[inspect.Signature, inspect.BoundArguments]:
+def _bound(info: ModelInfo, call: CallArguments) -> tuple[inspect.Signature, inspect.BoundArguments]:
     problem = None
     for follow_wrapped in (True, False):  # a decorator may take arguments of its own
         try:

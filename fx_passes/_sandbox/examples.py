@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from fx_passes._runtime.entry_point import STARS
-from fx_passes._sandbox.arguments import Call
+from fx_passes._sandbox.arguments import CallArguments
 from tensorlike import Schema, Spec, SpecError
 from tensorlike._internal import ParsedPattern, Pattern, contract_of, parsed_spec
 
@@ -30,7 +30,7 @@ def _fit_for_indexing(spec: Spec) -> Spec:
     return spec.replace(low=0, high=1) if parsed.dtypes and not is_inexact and parsed.rules is None else spec
 
 
-def example_from_annotations(model: Callable[..., object]) -> Call:
+def example_from_annotations(model: Callable[..., object]) -> CallArguments:
     """A call that the model's annotations admit. Arguments that have a default are left out."""
     function = model.forward if isinstance(model, nn.Module) else model
     contract, parameters = contract_of(function), inspect.signature(function).parameters
@@ -48,7 +48,7 @@ def example_from_annotations(model: Callable[..., object]) -> Call:
     tensors = example_tensors(specs)
     values = {name: recipe(tensors) for name, recipe in recipes.items()}
     by_position = [name for name in values if parameters[name].kind is not Parameter.KEYWORD_ONLY]
-    return Call(tuple(values.pop(name) for name in by_position), values)
+    return CallArguments(tuple(values.pop(name) for name in by_position), values)
 
 
 class _Planner(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from fx_passes._sandbox.arguments import Call, copier
+from fx_passes._sandbox.arguments import CallArguments, copier
 from fx_passes._sandbox.code.sites import site_of_error
 from fx_passes._sandbox.differences import Observation, first_difference, frozen, observed
 from fx_passes._sandbox.model import ModelInfo
@@ -46,7 +46,7 @@ class Harness:
         flags = set(self._info.flags().values())
         return [None, *(mode for mode in (True, False) if flags != {mode} or self._info.overrides_train())]
 
-    def accepts(self, call: Call) -> bool:
+    def accepts(self, call: CallArguments) -> bool:
         with self._undone():
             args, kwargs = _copied(call, with_gradients=False)
             try:
@@ -55,7 +55,9 @@ class Harness:
                 return False
         return True
 
-    def history(self, calls: list[Call], mode: bool | None, with_gradients: bool = False) -> Observation:
+    def history(
+        self, calls: list[CallArguments], mode: bool | None, with_gradients: bool = False
+    ) -> Observation:
         """All that is seen when each call is made twice. `with_gradients` makes the inputs require them."""
         seen: Observation = {}
         with self._undone():
@@ -69,7 +71,7 @@ class Harness:
                 seen.update({f"{where}, {path}": part for path, part in parts.items()})
         return seen
 
-    def _observed(self, call: Call, with_gradients: bool, before: dict[str, Tensor]) -> Observation:
+    def _observed(self, call: CallArguments, with_gradients: bool, before: dict[str, Tensor]) -> Observation:
         args, kwargs = _copied(call, with_gradients)
         arguments = observed(args=args, kwargs=kwargs) if with_gradients else {}
         parts = observed(result=self.model(*args, **kwargs), args=args, kwargs=kwargs)
@@ -89,9 +91,9 @@ class Harness:
         }
 
 
-def _copied(call: Call, with_gradients: bool) -> Call:
+def _copied(call: CallArguments, with_gradients: bool) -> CallArguments:
     (args, kwargs), copy = call, copier(own_memory=True, with_gradients=with_gradients)
-    return Call(tuple(map(copy, args)), {name: copy(value) for name, value in kwargs.items()})
+    return CallArguments(tuple(map(copy, args)), {name: copy(value) for name, value in kwargs.items()})
 
 
 def _differentiable(parts: Mapping[str, object]) -> dict[str, Tensor]:
@@ -116,7 +118,9 @@ def _gradients(parts: Observation, candidates: Mapping[str, object]) -> dict[str
     }
 
 
-def compare(harness: Harness, traced: GraphModule, calls: list[Call], refused: list[Call]) -> None:
+def compare(
+    harness: Harness, traced: GraphModule, calls: list[CallArguments], refused: list[CallArguments]
+) -> None:
     """Raises AssertionError at the first difference. It removes the dead code of `traced`."""
     __tracebackhide__ = True
     expected = {}

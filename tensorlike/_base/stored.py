@@ -24,6 +24,8 @@ def stored_in(path: str) -> Decorator:
     module: ModuleType = _module_at(path)
 
     def register(stored: _Stored) -> _Stored:
+        if isinstance(stored, type):  # so that `inspect` finds its source
+            vars(module).setdefault("__file__", sys.modules[stored.__module__].__file__)
         stored.__module__ = path
         setattr(module, cast(type[object], stored).__name__, stored)
         return stored

@@ -27,7 +27,7 @@ _PLACE = "_tensorlike_place"
 _READS: tuple[object, ...] = (operator.getitem, getattr, values_at)
 
 
-class Follower:
+class EntryFollower:
     """Follows the reads of one validated batch, for as long as nothing can have changed it."""
 
     def __init__(self, tensors: list[TensorEntry], bindings: Bindings, origin: Origin) -> None:

@@ -22,7 +22,7 @@ from tensorlike._schemas.diagnosis import Diagnosis, failed_text, verdict
 from tensorlike._schemas.entries import batch_size_of, entries, joined
 from tensorlike._schemas.failures import Failure, label_of, origin_of
 from tensorlike._schemas.outline import Batch, CustomCheck, Keys, Outline, TensorEntry, tensor_entries
-from tensorlike._schemas.proxy_entries import Follower
+from tensorlike._schemas.proxy_entries import EntryFollower
 from tensorlike._schemas.spaces import SampleReader
 from tensorlike._schemas.structure import Found, KeyTree, Substitute, batch_size_fits, find
 from tensorlike._spec.spec import ParsedSpec, parsed_spec
@@ -112,7 +112,7 @@ class Validator:
             for custom in self._checks:
                 _capture_custom(custom, found.get(custom.path), origin)
         for path, proxy in opened:
-            Follower(self._tensors, bindings, origin).follow(proxy, path)
+            EntryFollower(self._tensors, bindings, origin).follow(proxy, path)
         return batch
 
     def _generate_fast(self, values: list[object]) -> object:

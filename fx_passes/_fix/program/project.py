@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fx_passes._fix.program.files import SourceFiles, connected, optimizing_launcher, root_of
 from fx_passes._fix.program.heap import Heap
-from fx_passes._fix.program.reliance import Reliance
+from fx_passes._fix.program.reliance import CheckReliance
 from fx_passes._fix.program.solver import CallSolver
 from fx_passes._fix.program.tracing import StockTracing
 from fx_passes._fix.program.units import Unit
@@ -38,8 +38,8 @@ class Project:
         return StockTracing(self._solver, runs_asserts=__debug__ and self._optimizer is None)
 
     @functools.cached_property
-    def _reliance(self) -> Reliance:
-        return Reliance(self._solver)
+    def _reliance(self) -> CheckReliance:
+        return CheckReliance(self._solver)
 
     @functools.cached_property
     def _optimizer(self) -> Path | None:

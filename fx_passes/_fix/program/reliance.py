@@ -23,7 +23,7 @@ _NOT_COMPILED: frozenset[str] = frozenset({"ignore", "unused"})
 _EXPECTS: re.Pattern[str] = re.compile(r"raises$|assertRaises")  # a failure, in a test
 
 
-class Reliance:
+class CheckReliance:
     def __init__(self, solver: CallSolver) -> None:
         self._solver = solver
         self._callees: dict[Unit, list[Unit]] = inverted(solver.callers)

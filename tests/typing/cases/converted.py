@@ -1,4 +1,4 @@
-"""Checks on which type checkers rely: cli/narrowing_checks.py before `fix`, cases/converted.py after."""
+"""Checks on which type checkers rely: fix/narrowing_checks.py before `fix`, cases/converted.py after."""
 
 from typing import Any
 
