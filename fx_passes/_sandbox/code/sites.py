@@ -37,6 +37,7 @@ def is_ours(file: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=4096)
 def _is_relay(file: str) -> bool:
     """Whether its frames only pass a call on to the tracer."""
     is_torchs = file in (_TORCH + "_tensor.py", _TORCH + "overrides.py")

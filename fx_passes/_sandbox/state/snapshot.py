@@ -31,6 +31,8 @@ from fx_passes._torch_private.shared_module import SharesState
 
 __all__ = ["WHOLE", "Change", "Snapshot"]
 
+_TABLES: frozenset[str] = frozenset({*MEMBER_TABLES, *HOOK_TABLES})
+
 
 class _TensorState(NamedTuple):
     memory: tuple[int, torch.Size, tuple[int, ...], torch.dtype] | None
@@ -180,7 +182,7 @@ class Snapshot:
         attributes = vars(module)
         self._classes.append((module, type(module)))
         for name, table in attributes.items():
-            if isinstance(table, (dict, set)) and (name in MEMBER_TABLES or name in HOOK_TABLES):
+            if name in _TABLES and isinstance(table, (dict, set)):
                 self.seen[id(table)] = table
                 if not table and name not in MEMBER_TABLES:
                     self._empty.append((way, table))
