@@ -24,8 +24,17 @@ from tensorlike._guards.asserts import (
     check,
     is_tensor_like,
 )
+from tensorlike._guards.broadcasting import strict_broadcasting
 from tensorlike._guards.checked import checked
 from tensorlike._guards.dims import Dims
+from tensorlike._guards.training import (
+    assert_detached,
+    assert_distribution,
+    assert_index,
+    assert_log_probabilities,
+    assert_mask,
+    assert_requires_grad,
+)
 from tensorlike._nodes import elimination  # noqa: F401  # importing it tells torch of the guards
 from tensorlike._proxies import captures  # noqa: F401  # importing it tells torch of the guards
 from tensorlike._spec.spec import Spec
@@ -71,16 +80,22 @@ __all__ = [
     "TensorVisitorPlan",
     "assert_all_finite",
     "assert_broadcastable",
+    "assert_detached",
     "assert_device",
+    "assert_distribution",
     "assert_dtype",
     "assert_finite",
     "assert_in_range",
+    "assert_index",
     "assert_is_tensor_like",
+    "assert_log_probabilities",
+    "assert_mask",
     "assert_matches",
     "assert_not_none",
     "assert_one_hot",
     "assert_probabilities",
     "assert_rank",
+    "assert_requires_grad",
     "assert_same_shape",
     "assert_same_structure",
     "assert_shape",
@@ -89,4 +104,5 @@ __all__ = [
     "is_tensor_like",
     "is_tracing",
     "set_level",
+    "strict_broadcasting",
 ]

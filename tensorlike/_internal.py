@@ -30,6 +30,10 @@ from tensorlike._spec.shapes import Axis as Axis, Shape as Shape
 from tensorlike._spec.spec import ParsedSpec as ParsedSpec
 from tensorlike._spec.spec import ShapeLike as ShapeLike, parsed_spec as parsed_spec
 
+# Broadcasting and distributions.
+from tensorlike._nodes.distributions import DISTRIBUTION_SHAPES as DISTRIBUTION_SHAPES
+from tensorlike._spec.broadcasting import INDEXING as INDEXING, expanded_pair as expanded_pair
+
 # Checked functions, and the names that their guards share.
 from tensorlike._guards.bindings import Bindings as Bindings
 from tensorlike._guards.checked import contract_of as contract_of

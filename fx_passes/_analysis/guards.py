@@ -3,17 +3,27 @@
 from collections.abc import Callable, Collection
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from fx_passes._analysis.gradients import Gradients
 from fx_passes._analysis.memory import Memory
 from fx_passes._analysis.shape_match import BoundSizes, VariadicSizes, given_names
 from fx_passes._analysis.sizes.algebra import Boolean, Ne
-from fx_passes._analysis.sizes.expressions import is_size
+from fx_passes._analysis.sizes.expressions import Size, is_size
 from fx_passes._analysis.sizes.facts import Dtypes, KnownType, TensorFacts, leaves, mapped
 from fx_passes._analysis.spec_check import CATEGORY, DTYPE, GuardedValue, SpecChecker, Verdict
-from fx_passes._graph.guard_nodes import Clause, GuardNode, HasType, Match, MatchOptions, Require
+from fx_passes._graph.guard_nodes import (
+    Broadcasts,
+    Clause,
+    DistributionShapes,
+    GuardNode,
+    HasType,
+    Match,
+    MatchOptions,
+    Require,
+)
 from tensorlike import SpecError
-from tensorlike._internal import ParsedSpec, filled
+from tensorlike._internal import INDEXING, ParsedSpec, expanded_pair, filled
 
 
 class MatchResult:
@@ -37,6 +47,7 @@ class GuardChecker:
         self._memory = memory
         self._inputs = inputs
         self._passed: set[object] = set()
+        self._gradients: dict[Graph, Gradients] = {}
 
     def visit(self, guard: GuardNode, token: Callable[[object], object]) -> tuple[object, Verdict]:
         """The node's value and its verdict. `token` gives arguments a key that only equal ones share."""
@@ -54,8 +65,16 @@ class GuardChecker:
         elif isinstance(guard, HasType):
             self._has_type(guard, verdict)
             claim = (guard.value, guard.expected)
+        elif isinstance(guard, Broadcasts):
+            self._broadcasts(guard, verdict)
+            claim = (guard.operands, guard.operation == INDEXING)
+        elif isinstance(guard, DistributionShapes) and isinstance(guard.shapes, tuple):
+            self._distribution(guard, verdict)
+            claim = (guard.shapes, guard.specs, guard.sizes)
         else:
             return None, Verdict(is_open=True)
+        if guard.reads_gradients:  # which the mode decides, and not the values alone
+            return value, verdict
         # The same claim about the same values has the same answer, whatever we make of it.
         key = (type(guard), token(claim))
         if key in self._passed and not verdict.problems:
@@ -66,7 +85,43 @@ class GuardChecker:
     def _guarded(self, guard: GuardNode, clause: Clause, index: int | None, verdict: Verdict) -> GuardedValue:
         value = self._memory.read(clause.value)
         node = clause.value if isinstance(clause.value, Node) else None
-        return GuardedValue(value, verdict, clause.origin, node, guard.node, index, node in self._inputs)
+        gradients = self._gradients_in(guard.node.graph) if guard.reads_gradients else None
+        is_input = node in self._inputs
+        return GuardedValue(value, verdict, clause.origin, node, guard.node, index, is_input, gradients)
+
+    def _gradients_in(self, graph: Graph) -> Gradients:
+        if graph not in self._gradients:
+            self._gradients[graph] = Gradients(graph, self._memory.calls, self._memory.effects)
+        return self._gradients[graph]
+
+    def _broadcasts(self, guard: Broadcasts, verdict: Verdict) -> None:
+        solver = self._checker.symbols.solver
+        operands = [each for each in self._memory.read(guard.operands) if isinstance(each, TensorFacts)]
+        operands = [each for each in operands if each.shape != ()]
+        shapes = [[*map(solver.simplified, each.shape)] for each in operands if each.shape is not None]
+        if len(shapes) < len(operands):
+            verdict.is_open = len(operands) > 1
+        elif len({*map(len, shapes)}) > 1:
+            verdict.is_open = not any(all(_fits_into(shape, whole) for shape in shapes) for whole in shapes)
+            pair = expanded_pair(shapes, lambda size, number: bool(size == number))
+            if pair is not None and guard.operation != INDEXING and not self._memory.proving:
+                first, second = (self._checker.text(operands[index]) for index in pair)
+                verdict.problems.append(
+                    (guard.origin, f"{guard.operation} expands both {first} and {second}")
+                )
+
+    def _distribution(self, guard: DistributionShapes, verdict: Verdict) -> None:
+        """Each shape is checked as that of a tensor."""
+        names: BoundSizes = {}
+        shapes, sizes = self._memory.read((guard.shapes, guard.sizes))
+        for shape, spec, given, origin in zip(
+            shapes, guard.specs, map(given_names, sizes), guard.origins, strict=True
+        ):
+            is_known = isinstance(shape, tuple) and all(map(is_size, shape))
+            facts = TensorFacts(KnownType.TENSOR, tuple(shape) if is_known else None)
+            verdict.is_open |= None in given.values()
+            guarded = GuardedValue(facts, verdict, origin, None, guard.node, None, is_input=False)
+            names = self._checker.check(guarded, spec, {**names, **given})
 
     def _match(self, guard: Match, verdict: Verdict) -> object:
         scope, given = self._memory.read(guard.scope), given_names(self._memory.read(guard.sizes))
@@ -121,3 +176,9 @@ class GuardChecker:
         elif not (guard.admits_none if value is None else not guard.wants_tensor):
             expected = "a tensor" if guard.wants_tensor else "a value"
             verdict.problems.append((guard.origin, f"expected {expected}, got {self._checker.text(value)}"))
+
+
+def _fits_into(shape: list[Size], whole: list[Size]) -> bool:
+    """Whether broadcasting with `shape` surely leaves `whole` as many elements."""
+    padded = [1] * (len(shape) - len(whole)) + whole
+    return all(size in (1, other) for size, other in zip(reversed(shape), reversed(padded), strict=False))

@@ -14,14 +14,15 @@ def implies_rules(met: Rules | None, wanted: Rules) -> bool:
     if met is None:
         return False
     stated = [name for name in Rules._fields if getattr(wanted, name) is not Rules._field_defaults[name]]
-    by_row = wanted.one_hot or wanted.probabilities
-    if met.atol != wanted.atol or (by_row and met.dim != wanted.dim):
+    if met.atol != wanted.atol or (wanted.reads_rows() and met.dim != wanted.dim):
         return stated == ["finite"] and wanted.finite and met.finite
     return all(_implies_rule(name, met, wanted) for name in stated if name != "dim")
 
 
 def _implies_rule(name: str, met: Rules, wanted: Rules) -> bool:
     inner, outer = getattr(met, name), getattr(wanted, name)
+    if name == "index":  # a name may stand for another size in each guard
+        return isinstance(inner, int) and isinstance(outer, int) and inner <= outer
     end = next((end for end in wanted.ends() if end.name == name), None)
     if end is None or not all(isinstance(bound, (int, float)) for bound in (inner, outer)):
         return bool(inner == outer)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.fx import Node
 
+from fx_passes._analysis.gradients import Gradients
 from fx_passes._analysis.implication import implies_device, implies_rules, implies_shape
 from fx_passes._analysis.shape_match import BoundSizes, ShapeMatch, VariadicSizes, size_of
 from fx_passes._analysis.sizes.algebra import Eq
@@ -52,6 +53,14 @@ class GuardedValue:
     guard: Node | None
     clause: int | None  # its place in a `match`, if it has a Spec to itself there
     is_input: bool
+    gradients: Gradients | None = None
+
+    def has_gradient(self, requires_grad: bool) -> bool:
+        """Whether it surely requires grad, or surely is detached."""
+        gradients, guard, node = self.gradients, self.guard, self.node
+        if gradients is None or guard is None or node is None or self.clause is None:
+            return False
+        return gradients.holds(guard, node, requires_grad)
 
     def reject(self, problem: str) -> None:
         self.verdict.problems.append((self.origin, problem))
@@ -124,7 +133,11 @@ class SpecChecker:
             if facts is not None or not spec.optional:
                 guarded.reject(f"expected a tensor, got {self.text(facts)}")
             return names
-        if facts.kind < KnownType.ARRAY and spec.optional and self._proving:
+        is_unsure = facts.kind < KnownType.ARRAY and spec.optional and self._proving
+        if spec.requires_grad is not None:  # what a tensor has met says nothing of its gradient later on
+            verdict.is_open |= not guarded.has_gradient(spec.requires_grad)
+            spec = spec._replace(requires_grad=None)
+        if is_unsure:
             verdict.is_open |= not any(self._repeats(met, spec, names) for met in facts.met)
             facts.met = (*facts.met[-7:], spec)
             return _unsure(names, spec.text)
@@ -145,7 +158,7 @@ class SpecChecker:
 
     def _repeats(self, met: ParsedSpec, spec: ParsedSpec, names: BoundSizes) -> bool:
         is_alike = met._replace(text="", shapes=()) == spec._replace(text="", shapes=())
-        return is_alike and implies_shape(met, spec, _bare(names))
+        return is_alike and spec.index_axis() is None and implies_shape(met, spec, _bare(names))
 
     def text(self, value: object) -> str:
         return str(self.symbols.inferred(value)) or "None"

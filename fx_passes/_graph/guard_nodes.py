@@ -18,7 +18,17 @@ from torch.fx.node import Argument
 
 from fx_passes._graph.nodes import expression_text, target_name
 from fx_passes._live.state_nodes import watch_of
-from tensorlike._internal import TORCH_NAMES, KeyTree, NodeTarget, Origin, ParsedPattern, Pattern, Rules
+from tensorlike._internal import (
+    DISTRIBUTION_SHAPES,
+    TORCH_NAMES,
+    KeyTree,
+    NodeTarget,
+    Origin,
+    ParsedPattern,
+    ParsedSpec,
+    Pattern,
+    Rules,
+)
 
 KINDS = ("type", "metadata", "value", "storage")
 
@@ -59,6 +69,11 @@ class _View:
         return self.may_move
 
     @property
+    def reads_gradients(self) -> bool:
+        """Whether its verdict depends on the gradient mode, or on what any write has attached."""
+        return False
+
+    @property
     def values(self) -> tuple[Argument, ...]:
         """What it guards."""
         return self.node.args[:1]
@@ -80,8 +95,15 @@ class Match(_View, may_move=True):
     sizes: Mapping[str, Argument]
 
     def kind(self, metadata: Collection[Node]) -> str:
-        specs = [spec for clause in self.clauses for spec in ParsedPattern(clause.pattern).specs()]
-        return "metadata" if all(spec.rules is None for spec in specs) else "value"
+        return "metadata" if all(spec.rules is None for spec in self.specs) else "value"
+
+    @property
+    def specs(self) -> list[ParsedSpec]:
+        return [spec for clause in self.clauses for spec in ParsedPattern(clause.pattern).specs()]
+
+    @property
+    def reads_gradients(self) -> bool:
+        return any(spec.requires_grad is not None for spec in self.specs)
 
     @property
     def values(self) -> tuple[Argument, ...]:
@@ -154,6 +176,39 @@ class HasType(_View, kind="type", may_move=True):
 
     def _detail(self) -> str:
         return self.expected
+
+
+@dataclasses.dataclass(frozen=True)
+class Broadcasts(_View, may_move=True):
+    """Requires that the operation which follows expands no two of its operands whose ranks differ."""
+
+    operands: tuple[Argument, ...]
+    operation: str
+
+    @property
+    def values(self) -> tuple[Argument, ...]:
+        return self.operands
+
+    def _detail(self) -> str:
+        names = ", ".join(expression_text(operand, depth=0) for operand in self.operands)
+        return f"strict broadcasting in {self.operation}({names})"
+
+
+@dataclasses.dataclass(frozen=True)
+class DistributionShapes(_View, may_move=True):
+    """Holds a batch and an event shape against two Specs. `shapes` is the pair, or a distribution's node."""
+
+    shapes: Argument
+    specs: tuple[str, str]
+    sizes: tuple[Mapping[str, Argument], Mapping[str, Argument]]
+    optional: bool
+
+    @property
+    def origins(self) -> list[Origin]:
+        return [self.origin.named(f"{self.origin.label}.{name}") for name in DISTRIBUTION_SHAPES]
+
+    def _detail(self) -> str:
+        return "batch {} event {}".format(*self.specs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -253,6 +308,8 @@ GuardNode: TypeAlias = (
     | MatchOptions
     | Require
     | HasType
+    | Broadcasts
+    | DistributionShapes
     | Mutable
     | NoAlias
     | SameStructure

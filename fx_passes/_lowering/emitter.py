@@ -119,6 +119,10 @@ class Emitter:
         is_float = self.all_of(self.negated(self.call(torch.is_tensor, operand)), plain.is_floating_point())
         return self.call(torch.as_tensor, operand, dtype=self.choose(is_float, torch.float64, None))
 
+    def tensor_or_scalar(self, value: Proxy) -> Proxy:
+        """A tensor as it is, and a tensor without axes for anything else."""
+        return self.choose(self.call(torch.is_tensor, value), value, self.call(torch.zeros, []))
+
     def tensor(self, value: Proxy, optional: bool, message: str) -> tuple[Proxy, Condition]:
         """Asserts that `value` is a tensor. Returns one that is safe to read, and whether `value` is None."""
         if value.node in self._tensors:
@@ -185,6 +189,15 @@ class Emitter:
         is_tensor = self.call(torch.is_tensor, value)
         self.require(self.truth(self.choose(is_tensor, True, value)), message)
         self.require_all(self.choose(is_tensor, value, self.constant(True, torch.bool)), message)
+
+    def require_gradient(self, tensor: Proxy, requires_grad: bool, message: str, unless: Condition) -> None:
+        """Asserts that a tensor is detached, or that it requires grad wherever gradients are on."""
+        attached: Condition = self.call(getattr, tensor, "requires_grad")
+        if self._has_levels:  # vmap's tensors deny it
+            attached = self.any_of(attached, self.call(torch.func.debug_unwrap, tensor).requires_grad)
+        is_off = self.negated(self.call(torch.is_grad_enabled))
+        holds = self.any_of(attached, is_off) if requires_grad else self.negated(attached)
+        self.require(self.any_of(unless, holds), message)
 
     def pin(self, tensor: Proxy, rank: bool = False, dtype: bool = False, device: bool = False) -> None:
         """Announces a condition on these properties of a tensor, for a target that decides it only once."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
+from fx_passes._analysis.gradients import changes_mode
 from fx_passes._analysis.sizes.algebra import Eq
 from fx_passes._analysis.sizes.expressions import PYTHON, Condition, fold, symbols_in, text_of
 from fx_passes._analysis.sizes.solver import SizeSolver
@@ -73,8 +74,11 @@ def _move_input_guards_up(module: GraphModule) -> set[Node]:
     later = list(graph.nodes)[len(start) :]
     used: set[Node] = set()  # these may have other entries afterwards, or need gradients
     for node in later:
-        if effect_of(node, torch_call(node, module)) >= Effect.UNKNOWN:
+        effect = effect_of(node, torch_call(node, module))
+        if effect >= Effect.UNKNOWN:
             break
+        if effect is not Effect.NONE or changes_mode(node):
+            movable -= {later for later in movable - early if guards[later].reads_gradients}
         is_read = node in metadata or node in inputs or node in movable
         lasts = guards[node].survives_writes if node in guards else _reads_what_lasts(node)
         if is_read and (lasts or used.isdisjoint(node.all_input_nodes)) and early >= {*node.all_input_nodes}:

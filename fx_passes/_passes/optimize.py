@@ -157,5 +157,9 @@ def _unused(name: str, taken: set[str]) -> str:
 
 def _renamed(clause: Clause, names: dict[str, str]) -> Clause:
     spec = Spec.parse(str(clause.pattern))
-    shape = re.sub(r"\{[^}]*\}|\w+\(?", lambda word: names.get(word[0], word[0]), spec.options["shape"])
-    return clause._replace(pattern=str(spec.replace(shape=shape)))
+    renamed = {
+        option: re.sub(r"\{[^}]*\}|\w+\(?", lambda word: names.get(word[0], word[0]), text)
+        for option, text in spec.options.items()
+        if option in ("shape", "index") and isinstance(text, str)
+    }
+    return clause._replace(pattern=str(spec.replace(**renamed)))

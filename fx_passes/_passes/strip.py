@@ -86,7 +86,8 @@ def _split_off_values(match: Match) -> None:
         second = graph.node_copy(match.node)
     rules = _narrowed(match, lambda option: option in Rules._fields)
     write_match(dataclasses.replace(match, clauses=metadata))
-    write_match(dataclasses.replace(match, node=second, clauses=rules, scope=None, sizes={}))
+    scope = match.node if any(spec.index_axis() for spec in match.specs) else None
+    write_match(dataclasses.replace(match, node=second, clauses=rules, scope=scope, sizes={}))
 
 
 def _narrowed(match: Match, keeps: Callable[[str], bool]) -> tuple[Clause, ...]:

@@ -13,7 +13,15 @@ from torch.fx import Proxy
 from torch.fx.node import has_side_effect
 
 from tensorlike._base.symbolic import is_jit_size, specialized
-from tensorlike._base.torch_private import compile_time, keep_under_inductor, tracer_of
+from tensorlike._base.torch_private import (
+    below_autograd,
+    compile_time,
+    is_functional,
+    is_recording_operators,
+    is_transformed,
+    keep_under_inductor,
+    tracer_of,
+)
 from tensorlike._base.types import Size
 
 _library: Any = cast(Any, torch.library).Library("tensorlike", "DEF")
@@ -32,6 +40,31 @@ def declare(
     else:
         torch.library.register_fake(f"tensorlike::{name}", fake, lib=_library)
     torch.library.register_vmap(f"tensorlike::{name}", batched, lib=_library)
+
+
+def define_above_autograd(schema: str, check: Callable[..., None]) -> None:
+    """Adds an operator that runs `check(tensor, text)` where the tensor still shows its place in autograd."""
+    name = schema.partition("(")[0]
+
+    def with_autograd(tensor: Tensor, text: str) -> None:
+        check(tensor, text)
+        # AOTAutograd compiles the gradients in, so that nothing of them is left to check in its graph.
+        if is_recording_operators() and not is_functional(tensor) and not is_transformed():
+            below_autograd(getattr(torch.ops.tensorlike, name), tensor, text)
+
+    def batched(_: object, __: object, tensor: Tensor, text: str) -> tuple[None, None]:
+        getattr(torch.ops.tensorlike, name)(tensor, text)
+        return None, None
+
+    declare(schema, check, lambda *_: None, batched)
+    _library.impl(name, with_autograd, "Autograd")
+    _keep_calls_of(name)
+
+
+def _keep_calls_of(name: str) -> None:
+    packet = getattr(torch.ops.tensorlike, name)
+    has_side_effect(packet)
+    has_side_effect(packet.default)
 
 
 def define(name: str, kernel: Callable[..., None], reads_values: bool) -> None:
@@ -54,11 +87,9 @@ def define(name: str, kernel: Callable[..., None], reads_values: bool) -> None:
         return None, None
 
     declare(f"{name}(Tensor[] tensors, SymInt[] sizes, str text) -> ()", run, lambda *_: None, batched)
-    packet = getattr(torch.ops.tensorlike, name)
-    has_side_effect(packet)
-    has_side_effect(packet.default)
+    _keep_calls_of(name)
     if reads_values:  # under torch.compile, metadata is checked while compiling
-        keep_under_inductor(packet.default)
+        keep_under_inductor(getattr(torch.ops.tensorlike, name).default)
 
 
 def call(name: str, values: Sequence[object], constants: tuple[object, ...]) -> None:
@@ -81,18 +112,18 @@ def call(name: str, values: Sequence[object], constants: tuple[object, ...]) -> 
             layout.append(("size", None))
         else:
             layout.append(("constant", specialized(value) if isinstance(value, float) else f"{value}"))
-    getattr(torch.ops.tensorlike, name)(tensors, sizes, _encoded(tuple(layout), constants))
+    getattr(torch.ops.tensorlike, name)(tensors, sizes, encoded(tuple(layout), constants))
 
 
 def call_on_node(name: str, tensor: Proxy, constants: tuple[object, ...]) -> Proxy:
     """`call`, for a tensor that is known only as a Proxy of the graph of operators."""
     operator = getattr(torch.ops.tensorlike, name).default
-    text = _encoded((("tensor", None),), constants)
+    text = encoded((("tensor", None),), constants)
     return tracer_of(tensor).create_proxy("call_function", operator, ([tensor], [], text), {})
 
 
 @compile_time()
-def _encoded(*parts: object) -> str:
+def encoded(*parts: object) -> str:
     return json.dumps(parts)
 
 

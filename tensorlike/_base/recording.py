@@ -157,6 +157,11 @@ def recorder_for(*values: object) -> GuardRecorder | None:
     return _thread.recorder if tracer is None else ProxyRecorder(tracer)
 
 
+def stock_trace() -> RealTensors | None:
+    """The stock trace that is running on this thread."""
+    return _thread.real_tensors
+
+
 def _tracer_of(values: Iterable[object], real: RealTensors | None) -> TracerBase | None:
     for value in values:
         if isinstance(value, Proxy):

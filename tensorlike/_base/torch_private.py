@@ -121,6 +121,26 @@ def is_intercepted() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
 
 
+# Whether a torch.func transform is running. It is the builtin itself, since fast paths call it.
+is_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether it is one of vmap's tensors, which deny that they require grad."""
+    return torch._C._functorch.is_batchedtensor(tensor)
+
+
+def is_functional(tensor: torch.Tensor) -> bool:
+    """Whether it is one of the tensors with which AOTAutograd traces."""
+    return isinstance(tensor, torch._subclasses.functional_tensor.FunctionalTensor)
+
+
+def below_autograd(operator: Callable[..., object], *args: object) -> None:
+    """Passes a call on from an operator's autograd kernel."""
+    with torch._C._AutoDispatchBelowAutograd():
+        operator(*args)
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 

@@ -23,6 +23,7 @@ from tensorlike._base.torch_private import (
     jit_trace_inputs,
 )
 from tensorlike._base.types import Sizes
+from tensorlike._match.gradients import keep_gradient_check
 from tensorlike._match.matcher import Binding, Scope, match_value, with_sizes
 from tensorlike._spec.arrays import is_distributed
 from tensorlike._spec.spec import ParsedSpec, Spec, parsed_spec
@@ -56,6 +57,8 @@ def keep_in_graph(value: object, spec: ParsedSpec, scope: Scope, origin: Origin,
         return scope
     if value.is_nested or value.layout != torch.strided or not is_enforced(assumed):
         return scope
+    if spec.requires_grad is not None:
+        keep_gradient_check(value, spec.requires_grad, origin, assumed)
     if is_exporting():
         # Export checks the sizes of its inputs itself. Its programs get torch's operators only.
         stated = (spec.says_shape(), len(spec.dtypes) > 0, spec.device is not None)
@@ -127,7 +130,8 @@ def _check_metadata(values: list[object], *checks: _Constants) -> None:
     for text, names, origin, assumed in checks:
         tensor = next(operands)
         scope = with_sizes(scope, {name: next(operands) for name in names})
-        scope = match_value(tensor, parsed_spec(text)._replace(rules=None), scope, Origin.of(origin), assumed)
+        metadata = parsed_spec(text)._replace(rules=None, requires_grad=None)
+        scope = match_value(tensor, metadata, scope, Origin.of(origin), assumed)
 
 
 operators.define("check_metadata", _check_metadata, reads_values=False)

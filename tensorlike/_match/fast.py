@@ -1,5 +1,7 @@
 """Generated code for the common case. It answers "surely fine", or None to leave it to the matcher."""
 
+import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FunctionType
@@ -11,6 +13,7 @@ from tensorlike._base.codegen import CodeWriter
 from tensorlike._base.errors import SpecError
 from tensorlike._base.level import VALUES, current_level
 from tensorlike._base.torch_private import is_intercepted
+from tensorlike._match.gradients import gradient_fits
 from tensorlike._spec.arrays import ArrayAsTensor, as_tensor, device_fits
 from tensorlike._spec.rules import Rules, rules_hold
 from tensorlike._spec.shapes import NAME, Axis, Expression, Shape
@@ -89,12 +92,21 @@ def _values_fit(value: torch.Tensor | ArrayAsTensor, rules: Rules, assumed: bool
     return not special and rules.fits_rank(tensor.ndim) and rules_hold(tensor, rules)
 
 
+def _by_size(rules: Rules) -> Callable[[int], Rules]:
+    """The rules for each size that the names in their `index` may come to."""
+    return functools.lru_cache(64, typed=True)(
+        lambda size: rules._replace(index=max(0, operator.index(size)))
+    )
+
+
 class _Writer(CodeWriter):
     """Keeps each name's size in a local variable, which is None while the name is unbound."""
 
     def __init__(self, scoped: bool, binds: bool, assumed: bool) -> None:
         classes = {"Tensor": torch.Tensor, "Parameter": torch.nn.Parameter, "ArrayAsTensor": ArrayAsTensor}
-        super().__init__(**classes, device_fits=device_fits, values_fit=_values_fit)
+        super().__init__(
+            **classes, device_fits=device_fits, values_fit=_values_fit, gradient_fits=gradient_fits
+        )
         self._scoped = scoped
         self._binds = binds
         self._assumed = assumed
@@ -154,8 +166,13 @@ class _Writer(CodeWriter):
         if spec.says_shape():
             self.line(f"s = {value}.shape")
             self._check_shapes(spec.shapes, f"{entry.who or self.constant(entry.label)}, {dtype}, s")
+        if spec.requires_grad is not None:
+            self.reject(f"not gradient_fits({value}, {spec.requires_grad})")
         if spec.rules is not None:
-            self.reject(f"not values_fit({value}, {self.constant(spec.rules)}, {self._assumed})")
+            rules = self.constant(spec.rules)
+            if (index := spec.index_axis()) is not None:
+                rules = f"{self.constant(_by_size(spec.rules))}({self._expression(index.value)})"
+            self.reject(f"not values_fit({value}, {rules}, {self._assumed})")
 
     def _check_shapes(self, shapes: tuple[Shape, ...], source: str) -> None:
         if len(shapes) == 1:

@@ -11,6 +11,7 @@ from tensorlike._base.origin import CallSite, Origin, label_of
 from tensorlike._base.symbolic import confirmed, is_jit_size, may_be_symbolic, refuted
 from tensorlike._base.torch_private import assert_symbolic
 from tensorlike._base.types import Size, Sizes, Truth
+from tensorlike._match.gradients import check_gradient
 from tensorlike._match.values import check_values
 from tensorlike._spec.arrays import Description, as_tensor, describe, sizes_text, summary
 from tensorlike._spec.dtypes import TORCH_NAMES, admits
@@ -88,11 +89,31 @@ def match_value(
     if not spec.admits_device(found.device):
         problem = f"expected device {spec.device}, got {value_text(value)} on {found.device}"
         raise origin.failure(problem, assumed)
+    _keep_undecided(attempt, spec, origin)
+    if spec.requires_grad is not None:
+        check_gradient(value, spec.requires_grad, origin, assumed)
+    if spec.rules is not None and level >= VALUES:
+        index = spec.index_axis()
+        size = None if index is None else _expected_size(index, attempt.scope)
+        check_values(as_tensor(value), spec, origin, assumed, size)
+    return attempt.scope
+
+
+def match_sizes(
+    sizes: Sequence[Size], spec: ParsedSpec, scope: Scope, origin: Origin, assumed: bool
+) -> Scope:
+    """`match_value` for a shape that no tensor has, such as the `batch_shape` of a distribution."""
+    found = Description("torch", sizes, "", "")
+    attempt = _best_attempt(spec, found, scope, origin.label)
+    if not attempt.fits:
+        raise origin.failure(_mismatch(spec, found, attempt, dtype_fits=True), assumed)
+    _keep_undecided(attempt, spec, origin)
+    return attempt.scope
+
+
+def _keep_undecided(attempt: _Attempt, spec: ParsedSpec, origin: Origin) -> None:
     for condition in attempt.undecided:
         assert_symbolic(condition, static_message(origin, "expected " + _shapes_text(spec.shapes, {})))
-    if spec.rules is not None and level >= VALUES:
-        check_values(as_tensor(value), spec, origin, assumed)
-    return attempt.scope
 
 
 def static_message(origin: Origin, problem: str) -> str:

@@ -120,7 +120,7 @@ class ParsedPattern:
     def names(self) -> set[str]:
         """The size names that it shares with its surroundings."""
         if self.spec is not None:
-            return {name for shape in self.spec.shapes for axis in shape.axes() for name in axis.names()}
+            return set(self.spec.names())
         parts = [] if self.form == "own names" else subpatterns(self.pattern)
         return {name for part in parts for name in ParsedPattern(part).names()}
 

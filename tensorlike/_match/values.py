@@ -1,5 +1,6 @@
 """Reads a tensor's values for a guard: now, or through an operator when a graph is being captured."""
 
+import math
 import string
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -19,18 +20,21 @@ from tensorlike._spec.spec import ParsedSpec, parsed_spec
 _CONVERSIONS: dict[str, Callable[..., object]] = {"tuple": tuple, "list": list}
 
 
-def check_values(tensor: Tensor, spec: ParsedSpec, origin: Origin, assumed: bool) -> None:
-    """Raises unless the value rules of `spec` hold."""
+def check_values(
+    tensor: Tensor, spec: ParsedSpec, origin: Origin, assumed: bool, size: object = None
+) -> None:
+    """Raises unless the value rules of `spec` hold. `size` is what the names in its `index` come to."""
     assert spec.rules is not None
     dim = spec.rules.dim
     if not spec.rules.fits_rank(tensor.ndim):
         raise origin.failure(f"expected rows along axis {dim}, got a tensor of rank {tensor.ndim}", assumed)
     # Counted from the end, an axis keeps its number when vmap adds one in front.
     constants = (spec.text, dim - tensor.ndim if dim >= 0 else dim, tuple(origin), assumed)
+    values: list[object] = [readable(tensor)] if size is None else [readable(tensor), size]
     if is_captured(tensor):
-        operators.call("check_values", [readable(tensor)], constants)
+        operators.call("check_values", values, constants)
     else:
-        _check_values([readable(tensor)], *constants)
+        _check_values(values, *constants)
 
 
 def check_all(
@@ -52,10 +56,11 @@ def _operand(value: object) -> object:
     return f"{value}" if is_huge else value
 
 
-def _check_values(values: list[Tensor], spec: str, dim: int, origin: StoredOrigin, assumed: bool) -> None:
-    (tensor,), rules = values, parsed_spec(spec).rules
+def _check_values(values: list[object], spec: str, dim: int, origin: StoredOrigin, assumed: bool) -> None:
+    tensor, rules = cast(Tensor, values[0]), parsed_spec(spec).rules
     if rules is not None and not tensor.is_meta and is_enforced(assumed, VALUES):
-        found = violation(tensor, rules._replace(dim=dim))
+        index = max(0, math.ceil(cast(float, values[1]))) if len(values) > 1 else rules.index
+        found = violation(tensor, rules._replace(dim=dim, index=index))
         if found is not None:
             error = Origin.of(origin).failure(found[0], assumed)
             if isinstance(error, GuardError):

@@ -28,6 +28,7 @@ from tensorlike._proxies.stand_ins import TensorStandIn
 from tensorlike._spec.arrays import library_of
 
 _Arguments: TypeAlias = tuple[Sequence[object], Mapping[str, object]]  # args and kwargs
+Watcher: TypeAlias = Callable[[object, Sequence[object], Mapping[str, object]], None]
 _METADATA = ("shape", "ndim", "dtype", "device", "size", "dim", "numel")
 _TORCH_ANSWERS: tuple[type[object], ...] = (torch.Size, torch.dtype, torch.device, torch.layout)
 _ANSWERS: tuple[type[object], ...] = (int, float, complex, *_TORCH_ANSWERS)
@@ -61,6 +62,7 @@ class StockTrace(TorchFunctionMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self.tracer = tracer
+        self.watch: Watcher | None = None  # sees each operation on real tensors before it runs
         # For each new tensor: its computation, or None for a constant, and its version at the time.
         self._made: MutableMapping[Tensor, tuple[_Computation | None, int | None]] = WeakIdKeyDictionary()
 
@@ -90,6 +92,8 @@ class StockTrace(TorchFunctionMode):
         if any(issubclass(kind, Proxy) for kind in types):
             return NotImplemented
         name, kwargs = _name_of(func), kwargs or {}
+        if self.watch is not None and not is_ours(sys._getframe(1).f_code.co_filename):
+            self.watch(func, args, kwargs)
         answer = func(*args, **kwargs) if name in _METADATA else self._run_and_note(func, (args, kwargs))
         if name != "__hash__" and (isinstance(answer, _ANSWERS) or _is_data(answer)):
             return self._asked(func, (args, kwargs), answer, sys._getframe(1))
@@ -132,7 +136,8 @@ class StockTrace(TorchFunctionMode):
     def _read(self, tensor: Tensor) -> Proxy:
         tracer: Any = self.tracer
         if isinstance(tensor, nn.Parameter) and all(tensor is not own for own in tracer.root.parameters()):
-            tensor = tensor.detach()  # the tracer refuses another model's parameter
+            # The tracer refuses another model's parameter.
+            tensor = tensor.detach().requires_grad_(tensor.requires_grad)
         return self.tracer.proxy(tracer.create_arg(tensor))
 
     def _call(self, step: _Computation, done: dict[int, object]) -> object:

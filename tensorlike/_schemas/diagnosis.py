@@ -21,10 +21,13 @@ from tensorlike._spec.spec import ParsedSpec, Spec, parsed_spec
 # Each part of a Spec: the kind of its failures, the options that state it, and those that qualify it.
 _PARTS: list[tuple[str, list[str], list[str]]] = [
     *((name, [name], []) for name in ("shape", "dtype", "device")),
+    ("gradient", ["detached", "requires_grad"], []),
     ("values", ["finite"], []),
+    ("values", ["index"], []),
+    ("values", ["mask"], ["dim"]),
     ("values", ["low", "high"], ["atol"]),
     *(("values", [rule], []) for rule in ("above", "below", "one_of", "none_of")),
-    *(("values", [rule], ["dim", "atol"]) for rule in ("one_hot", "probabilities")),
+    *(("values", [rule], ["dim", "atol"]) for rule in ("one_hot", "probabilities", "log_probabilities")),
 ]
 
 
@@ -55,7 +58,8 @@ class Diagnosis:
         members = stack_members(node)
         if type(node) is Stack and are_alike(members):
             # The members are copied into one tensor only if its values are to be read.
-            reads = parsed_spec(entry.spec).rules is not None and current_level() >= VALUES
+            spec = parsed_spec(entry.spec)
+            reads = spec.requires_grad is not None or (spec.rules is not None and current_level() >= VALUES)
             whole = joined(node)[0] if reads else members[0].stacked
             members = stack_members(whole)
         for member in members:
@@ -68,7 +72,9 @@ class Diagnosis:
         origin = Origin(label_of(entry.path, member.position))
         broken: list[str] = []
         for kind, spec in [is_tensor, *(("batch_size", parsed_spec(shape)) for shape in leading), *rest]:
-            value = member.value if kind == "values" else member.stacked
+            value = member.value if kind in ("values", "gradient") else member.stacked
+            if kind == "values" and spec.dtypes and "dtype" in broken:  # no index or mask at all
+                continue
             try:
                 self.scope = match_value(value, spec, self.scope, origin)
             except GuardError as error:
@@ -80,7 +86,7 @@ class Diagnosis:
                 # It may follow from an earlier failure: a name left unbound, bounds for another shape.
                 if not self.failures:
                     raise
-        if set(broken) - {"values"}:
+        if set(broken) - {"values", "gradient"}:
             self._unsound.update(entry.path[:n] for n in range(len(entry.path) + 1))
 
     def custom(self, path: Keys, check: CustomCheck, node: object) -> None:

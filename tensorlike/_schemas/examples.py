@@ -10,7 +10,7 @@ from torch import Tensor
 from tensorlike._base.errors import SpecError
 from tensorlike._schemas.coercion import preferred_dtype
 from tensorlike._schemas.outline import Keys, Outline, TensorEntry, tensor_entries
-from tensorlike._spec.bounds import Bound, require_ordered, whole_number
+from tensorlike._spec.bounds import Bound, read_bound, require_ordered, whole_number
 from tensorlike._spec.precision import Precision
 from tensorlike._spec.rules import Rules, rules_hold
 from tensorlike._spec.shapes import Axis, Shape
@@ -27,8 +27,9 @@ def example(outline: Outline, given: Mapping[str, int | Sequence[int]], seed: in
     """Nested dicts of tensors. A generator of its own leaves the global random state alone."""
     generator = torch.Generator().manual_seed(seed)
     wanted = list(tensor_entries(outline))
-    shapes = _shapes(wanted, given)
-    tensors = {each.path: _tensor(parsed_spec(each.spec), shapes[each.path], generator) for each in wanted}
+    shapes, sizes = _shapes(wanted, given)
+    specs = {each.path: _with_index_as_range(parsed_spec(each.spec), sizes) for each in wanted}
+    tensors = {path: _tensor(spec, shapes[path], generator) for path, spec in specs.items()}
     return _assemble(outline, (), tensors)
 
 
@@ -39,7 +40,19 @@ def _assemble(outline: Outline, at: Keys, tensors: dict[Keys, object]) -> object
     return tuple(parts.values()) if outline.space == "Tuple" else parts
 
 
-def _shapes(wanted: list[TensorEntry], given: Mapping[str, int | Sequence[int]]) -> dict[Keys, list[int]]:
+def _with_index_as_range(spec: ParsedSpec, sizes: Sizes) -> ParsedSpec:
+    rules, axis = spec.rules, spec.index_axis()
+    if rules is None or rules.index is None:
+        return spec
+    size = int(rules.index if axis is None else axis.evaluate(sizes.__getitem__))
+    low, below = _numbers(rules.low, 0).clamp(min=0), _numbers(rules.below, size).clamp(max=size)
+    ranged = rules._replace(index=None, low=read_bound(low, "low"), below=read_bound(below, "below"))
+    return spec._replace(rules=ranged)
+
+
+def _shapes(
+    wanted: list[TensorEntry], given: Mapping[str, int | Sequence[int]]
+) -> tuple[dict[Keys, list[int]], Sizes]:
     """A shape for each entry, such that all of them agree with each other and with the `given` sizes."""
     shapes = {entry.path: parsed_spec(entry.spec).shapes[0] for entry in wanted}
     leading = {
@@ -60,6 +73,7 @@ def _shapes(wanted: list[TensorEntry], given: Mapping[str, int | Sequence[int]])
     axes = {path: _single_axes(path, shape, ranks, leading[path]) for path, shape in shapes.items()}
     pairs = [pair for path in axes for head in leading[path] for pair in zip(head, axes[path], strict=False)]
     every = [axis for pair in pairs for axis in pair] + [axis for run in axes.values() for axis in run]
+    every += [axis for entry in wanted if (axis := parsed_spec(entry.spec).index_axis()) is not None]
     names = dict.fromkeys(name for axis in every for name in axis.names())
     unknown = [name for name in given if name not in names and name not in ranks]
     if unknown:
@@ -71,7 +85,8 @@ def _shapes(wanted: list[TensorEntry], given: Mapping[str, int | Sequence[int]])
         if name not in sizes:
             sizes[name] = _UNNAMED_SIZE if name.startswith("_") else next(fresh)
             _propagate(pairs, sizes)
-    return {path: [max(0, int(axis.evaluate(sizes.__getitem__))) for axis in axes[path]] for path in axes}
+    found = {path: [max(0, int(axis.evaluate(sizes.__getitem__))) for axis in axes[path]] for path in axes}
+    return found, sizes
 
 
 def _size(size: object, name: str) -> int:
@@ -108,10 +123,14 @@ def _propagate(pairs: list[tuple[Axis, Axis]], sizes: Sizes) -> None:
 
 def _tensor(spec: ParsedSpec, shape: list[int], generator: torch.Generator) -> object:
     dtype, rules = preferred_dtype(spec.dtypes), spec.rules or Rules()
-    if rules.one_hot or rules.probabilities:
+    if rules.reads_rows():
         scores = torch.rand(shape, dtype=torch.float64, generator=generator, device="cpu")
         hard = rules.one_hot or not dtype.is_floating_point
         values = scores == scores.amax(rules.dim, keepdim=True) if hard else scores.softmax(rules.dim)
+        if rules.log_probabilities:
+            values = values.double().log()
+        elif rules.mask and not (rules.one_hot or rules.probabilities):
+            values |= scores > 0.5
     elif rules.one_of is not None:
         require_ordered(dtype)
         held = Precision.of(dtype).held(rules.one_of)
@@ -123,7 +142,8 @@ def _tensor(spec: ParsedSpec, shape: list[int], generator: torch.Generator) -> o
         values = _in_range(rules, shape, dtype, generator)
     tensor = values.to(spec.device, dtype)
     if spec.library in (None, "torch"):
-        return tensor
+        is_differentiable = dtype.is_floating_point or dtype.is_complex
+        return tensor.requires_grad_() if spec.requires_grad and is_differentiable else tensor
     adapter = adapter_for(spec.library)
     return adapter.squeeze(adapter.concatenate([tensor[None]]))
 

@@ -9,8 +9,9 @@ from tensorlike._schemas.outline import Keys
 class Failure(NamedTuple):
     """One thing that is wrong with a batch.
 
-    `kind` is "missing", "unexpected", "type", "batch_size", "shape", "dtype", "device", "values", "check" or
-    "coercion". Where elements are at fault, the last three fields count them and give the first few.
+    `kind` is "missing", "unexpected", "type", "batch_size", "shape", "dtype", "device", "gradient",
+    "values", "check" or "coercion". Where elements are at fault, the last three fields count them and give
+    the first few.
     """
 
     path: Keys

@@ -52,7 +52,7 @@ class EntryFollower:
             earlier = self._tensors.setdefault(path, [])
             if not any(changes_to(tensor) for tensor in earlier):
                 earlier.append(value)
-                metadata = Spec.parse(self._specs[path]).replace(**Rules()._asdict())
+                metadata = Spec.parse(self._specs[path]).replace(**Rules()._asdict(), requires_grad=None)
                 self._bindings.match([Leaf(value, str(metadata), origin_of(path, self._origin))], {})
 
     def _is_unchanged(self) -> bool:

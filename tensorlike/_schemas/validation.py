@@ -144,6 +144,8 @@ def _needs_other_keys(spec: str) -> bool:
     """Whether a size such as `n+1` uses a name that this Spec does not bind, so that others must go first."""
     axes = [axis for shape in parsed_spec(spec).shapes for axis in shape.axes()]
     used = {name for axis in axes if axis.kind == "size" for name in axis.names()}
+    index = parsed_spec(spec).index_axis()
+    used.update(() if index is None else index.names())
     return bool(used - {axis.text for axis in axes})
 
 

@@ -24,6 +24,8 @@ class Precision:
     # The default tolerance of a row's sum grows with its length, between these two.
     TIGHTEST: ClassVar[float] = 1e-5
     LOOSEST: ClassVar[float] = 0.25
+    # `logits - logits.logsumexp()`, as `Categorical` has it, is this close in float32 for logits up to 2,000.
+    TIGHTEST_FOR_LOGS: ClassVar[float] = 1e-4
     # Along the last axis, softmax keeps this many partial sums or more, and drifts that much less. Up to the
     # drift of 131,072 classes, a row is still allowed to have been summed along another axis, and transposed.
     PARTIAL_SUMS: ClassVar[int] = 8

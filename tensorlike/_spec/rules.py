@@ -16,11 +16,26 @@ from tensorlike._spec.arrays import summary
 from tensorlike._spec.bounds import Bound, End, among, as_compared, comparable, outermost, within
 from tensorlike._spec.dtypes import TORCH_NAMES
 from tensorlike._spec.precision import Precision
+from tensorlike._spec.shapes import Axis, parse_size
 
 _SHOWN = 5
 _ENDS = ("low", "high", "above", "below")
+ROW_RULES = ("one_hot", "probabilities", "log_probabilities", "mask")
+
+
+def _read_index(size: object, name: str) -> int | str:
+    if isinstance(size, str):
+        axis = parse_size(size)
+        return axis.value if isinstance(axis.value, int) else axis.text
+    count = bounds.whole_number(size, "the size for an index")
+    if count < 0:
+        raise SpecError(f"the size for an {name} cannot be negative, got {count}")
+    return count
+
+
 _READERS: dict[str, Callable[[object, str], object]] = {
-    **dict.fromkeys(("finite", "one_hot", "probabilities"), bounds.read_flag),
+    **dict.fromkeys(("finite", *ROW_RULES), bounds.read_flag),
+    "index": _read_index,
     **dict.fromkeys(_ENDS, bounds.read_bound),
     **dict.fromkeys(("one_of", "none_of"), bounds.read_members),
     "dim": bounds.whole_number,
@@ -40,6 +55,10 @@ class Rules(NamedTuple):
     none_of: tuple[float, ...] | None = None
     one_hot: bool = False
     probabilities: bool = False
+    log_probabilities: bool = False
+    mask: bool = False
+    # A size, or the text of one such as `actions`, which the matcher replaces before values are read.
+    index: int | str | None = None  # type: ignore[assignment]  # nothing calls `tuple.index` on rules
     dim: int = -1
     atol: float | None = None
 
@@ -54,11 +73,11 @@ class Rules(NamedTuple):
         return Rules(**read)
 
     def require_consistent(self) -> None:
-        by_row = self.one_hot or self.probabilities
-        if self.dim != -1 and not by_row:
-            raise SpecError("dim applies only to one_hot and probabilities")
-        if self.atol is not None and not by_row and self.low is None and self.high is None:
-            raise SpecError("atol applies only to low, high, one_hot and probabilities")
+        if self.dim != -1 and not self.reads_rows():
+            raise SpecError("dim applies only to one_hot, probabilities, log_probabilities and mask")
+        is_approximate = self.one_hot or self.probabilities or self.log_probabilities
+        if self.atol is not None and not is_approximate and self.low is None and self.high is None:
+            raise SpecError("atol applies only to low, high, one_hot, probabilities and log_probabilities")
         ends: list[float] = [end for end in (self.low, self.high) if isinstance(end, (int, float))]
         if ends != sorted(ends):
             raise SpecError(f"the range is empty: low={self.low} is above high={self.high}")
@@ -66,9 +85,16 @@ class Rules(NamedTuple):
     def ends(self) -> list[End]:
         return [End(name, bound) for name in _ENDS if (bound := getattr(self, name)) is not None]
 
+    def reads_rows(self) -> bool:
+        return self.one_hot or self.probabilities or self.log_probabilities or self.mask
+
+    def index_axis(self) -> Axis | None:
+        """The size for `index`, if it is made of names."""
+        return parse_size(self.index) if isinstance(self.index, str) else None
+
     def fits_rank(self, rank: int) -> bool:
         """Whether the axis along which rows are read, if any are, exists."""
-        return not (self.one_hot or self.probabilities) or -rank <= self.dim < rank
+        return not self.reads_rows() or -rank <= self.dim < rank
 
 
 class _Breach(NamedTuple):
@@ -138,6 +164,9 @@ def _scalar_limits(rules: Rules, dtype: torch.dtype) -> Iterator[tuple[str, floa
         return
     if rules.finite and dtype.is_floating_point:
         yield "finite values", torch.finfo(dtype).min, torch.finfo(dtype).max
+    if isinstance(size := rules.index, int):
+        words = f"indices in 0..{size - 1}" if size else "no indices, since the size is 0"
+        yield words, *_interval({"low": 0, "below": size}, dtype, None)
     ends = {name: bound for name, bound in rules.ends() if not isinstance(bound, tuple)}
     if "low" in ends or "high" in ends:
         both = {"low": ends.get("low", -math.inf), "high": ends.get("high", math.inf)}
@@ -160,7 +189,7 @@ def _plan(rules: Rules, dtype: torch.dtype) -> tuple[tuple[float, float] | None,
     found = list(_scalar_limits(rules, dtype))
     limits = (max(low for _, low, _ in found), min(high for _, _, high in found)) if found else None
     listed = any(isinstance(part, tuple) for part in rules)
-    return limits, listed or rules.one_hot or rules.probabilities or dtype.is_complex
+    return limits, listed or rules.reads_rows() or dtype.is_complex
 
 
 def _limit_breaches(tensor: Tensor, rules: Rules) -> Iterator[_Breach]:
@@ -183,7 +212,10 @@ def _mask_breaches(tensor: Tensor, rules: Rules) -> Iterator[_Breach]:
         yield _Breach(f"values among {_listed(rules.one_of)}", ~among(tensor, rules.one_of), tensor)
     if rules.none_of is not None:
         yield _Breach(f"values other than {_listed(rules.none_of)}", among(tensor, rules.none_of), tensor)
-    if rules.one_hot or rules.probabilities:
+    if rules.mask:
+        found = tensor.any(rules.dim)
+        yield _Breach("a mask with a True in each row", ~found, found, "rows", "is all")
+    if rules.one_hot or rules.probabilities or rules.log_probabilities:
         yield from _row_breaches(tensor, rules)
 
 
@@ -203,13 +235,21 @@ def _row_breaches(tensor: Tensor, rules: Rules) -> Iterator[_Breach]:
         yield _Breach("one-hot rows with a single 1", counts != 1, counts, "rows", "has")
     if rules.probabilities:
         yield _Breach("probabilities of at least 0", ~(values >= 0), tensor)
-        sums = values.sum(dim)
-        default = precision.sum_tolerance(tensor.shape[dim], dim in (-1, tensor.ndim - 1))
-        atol = default if rules.atol is None else float(rules.atol)
-        expected = f"probabilities that sum to 1 within {atol:.3g}"
-        slack: float | Tensor = atol
-        epsilon = precision.logarithms
-        if epsilon and rules.atol is None:
-            drift = precision.log_roundings(values, dim) * epsilon
-            slack = drift.clamp(min=atol).clamp(max=precision.LOOSEST)
-        yield _Breach(expected, ~((sums - 1).abs() <= slack), sums, "rows", "sums to")
+        yield _sum_breach("probabilities that sum", values, precision, rules, precision.TIGHTEST)
+    if rules.log_probabilities:
+        words, floor = "log-probabilities whose exponentials sum", precision.TIGHTEST_FOR_LOGS
+        yield _sum_breach(words, values.exp(), precision, rules, floor)
+
+
+def _sum_breach(words: str, values: Tensor, precision: Precision, rules: Rules, floor: float) -> _Breach:
+    """The rows that do not sum to 1. Unless the rules give one, the tolerance is at least `floor`."""
+    dim = rules.dim
+    sums = values.sum(dim)
+    default = max(floor, precision.sum_tolerance(values.shape[dim], dim in (-1, values.ndim - 1)))
+    atol = default if rules.atol is None else float(rules.atol)
+    slack: float | Tensor = atol
+    epsilon = precision.logarithms
+    if epsilon and rules.atol is None:
+        drift = precision.log_roundings(values, dim) * epsilon
+        slack = drift.clamp(min=atol).clamp(max=precision.LOOSEST)
+    return _Breach(f"{words} to 1 within {atol:.3g}", ~((sums - 1).abs() <= slack), sums, "rows", "sums to")

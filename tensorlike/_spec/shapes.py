@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 import torch
 
 from tensorlike._base.errors import SpecError
+from tensorlike._base.torch_private import compile_time
 
 # A number, a name, or (operator, left, right). A name in braces stands for a size given from outside.
 Expression: TypeAlias = "int | str | tuple[str, Expression, Expression]"
@@ -137,6 +138,16 @@ def parse_shape(text: str) -> tuple[Shape, ...]:
             raise SpecError(f"bad axis {token[0]!r}: {cause}\n  {shown}\n  {pointer}") from None
         groups[-1].append(axis)
     return tuple(_split(axes) for axes in groups)
+
+
+@compile_time(cache=256)
+def parse_size(text: str) -> Axis:
+    """One size that stands by itself: a number, a name or arithmetic."""
+    first, *others = parse_shape(text)
+    axes = first.axes()
+    if others or len(axes) != 1 or axes[0].kind not in (NAME, SIZE) or axes[0].broadcasts:
+        raise SpecError(f"expected one size, such as 4, 'actions' or 'n+1', got {text!r}")
+    return axes[0]
 
 
 def _split(axes: list[Axis]) -> Shape:

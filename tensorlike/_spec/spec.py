@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import EllipsisType
-from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, SupportsIndex, TypeAlias, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -16,16 +16,25 @@ from tensorlike._base.symbolic import is_jit_size, specialized
 from tensorlike._base.torch_private import compile_time
 from tensorlike._spec.arrays import device_fits
 from tensorlike._spec.bounds import read_flag, whole_number
-from tensorlike._spec.dtypes import parse_dtypes, torch_dtypes
+from tensorlike._spec.dtypes import FAMILIES, admits, parse_dtypes, torch_dtypes
 from tensorlike._spec.rules import Rules
-from tensorlike._spec.shapes import Shape, parse_shape, shape_text
+from tensorlike._spec.shapes import Axis, Shape, parse_shape, shape_text
 
-ShapeLike: TypeAlias = "str | Sequence[int | str | torch.SymInt | EllipsisType | None]"
-BoundLike: TypeAlias = "float | Sequence[BoundLike]"
+
+class _Array(Protocol):
+    """An array or a scalar of NumPy, or of another library."""
+
+    def tolist(self) -> object: ...
+
+
+SizeLike: TypeAlias = SupportsIndex | torch.SymInt  # NumPy's integers are no ints
+ShapeLike: TypeAlias = "str | Sequence[SizeLike | str | EllipsisType | None]"
+BoundLike: TypeAlias = "float | _Array | Sequence[BoundLike]"
 _Option = TypeVar("_Option")
 
 _NO_RULES = Rules()
-_METADATA = ("dtype", "device", "library", "optional")
+_METADATA = ("dtype", "device", "library", "optional", "detached", "requires_grad")
+_IMPLIED_DTYPES = {"index": "integer", "mask": "bool"}
 
 
 class ParsedSpec(NamedTuple):
@@ -38,6 +47,7 @@ class ParsedSpec(NamedTuple):
     library: str | None
     optional: bool
     rules: Rules | None
+    requires_grad: bool | None = None  # False stands for `detached`
 
     @staticmethod
     def from_options(options: Mapping[str, object]) -> "ParsedSpec":
@@ -58,15 +68,26 @@ class ParsedSpec(NamedTuple):
     def admits_device(self, device: str) -> bool:
         return self.device is None or device_fits(device, self.device)
 
+    def index_axis(self) -> Axis | None:
+        """The size for the rule `index`, if it is made of names."""
+        return None if self.rules is None else self.rules.index_axis()
+
+    def names(self) -> list[str]:
+        """The names of sizes that it mentions."""
+        axes = [*(axis for shape in self.shapes for axis in shape.axes()), self.index_axis()]
+        return list(dict.fromkeys(name for axis in axes if axis is not None for name in axis.names()))
+
     def braced_names(self) -> list[str]:
         """The sizes that must be given from outside, such as `{self.width}`."""
-        names = (name for shape in self.shapes for axis in shape.axes() for name in axis.names())
-        return list(dict.fromkeys(name for name in names if name.startswith("{")))
+        return [name for name in self.names() if name.startswith("{")]
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments of `Spec` that say the same, without those at their default."""
         rules = () if self.rules is None else zip(Rules._fields, self.rules, _NO_RULES, strict=True)
-        others = zip(_METADATA, (self.dtypes, self.device, self.library, self.optional), strict=True)
+        gradient = (self.requires_grad is False, self.requires_grad)
+        others = zip(
+            _METADATA, (self.dtypes, self.device, self.library, self.optional, *gradient), strict=True
+        )
         return {
             "shape": shape_text(self.shapes),
             **{name: value for name, value in others if value},
@@ -80,10 +101,13 @@ class Spec:
 
     `shape` is shape text or a tuple; `dtype` a dtype, a family or several; `device` a type such as
     `"cuda"` or one device; `library` the only array library to accept. `optional` lets None through.
+    `detached` and `requires_grad` say what `assert_detached` and `assert_requires_grad` check, and
+    `requires_grad=False` means `detached`.
 
     The rest are rules about values. `low` and `high` include their ends, and `above` and `below` exclude
-    theirs; each may be a nested sequence with a bound per element. `one_hot` and `probabilities` look along
-    `dim`. `atol` is the tolerance of those two, and of `low` and `high`.
+    theirs; each may be a nested sequence with a bound per element. `index` admits integers from 0 to below
+    a size, which may be text such as `"actions"`. `one_hot`, `probabilities`, `log_probabilities` and `mask`
+    look along `dim`. `atol` is the tolerance of the first three, and of `low` and `high`.
 
     >>> actions = tl.Spec("batch 2", dtype=torch.float32, low=-1, high=1)
     >>> str(actions)
@@ -105,24 +129,32 @@ class Spec:
         device: str | torch.device | None = None,
         library: str | None = None,
         optional: bool = False,
+        detached: bool = False,
+        requires_grad: bool | None = None,
         finite: bool = False,
         low: "BoundLike | None" = None,
         high: "BoundLike | None" = None,
         above: "BoundLike | None" = None,
         below: "BoundLike | None" = None,
-        one_of: Sequence[float] | None = None,
-        none_of: Sequence[float] | None = None,
+        one_of: "Iterable[float | _Array] | None" = None,
+        none_of: "Iterable[float | _Array] | None" = None,
         one_hot: bool = False,
         probabilities: bool = False,
+        log_probabilities: bool = False,
+        mask: bool = False,
+        index: "SizeLike | str | None" = None,
         dim: int = -1,
         atol: float | None = None,
     ) -> None:
         text, sizes = split_shape("..." if shape is None else shape)
-        ends = (low, high, above, below)
-        rules: tuple[object, ...] = (finite, *ends, one_of, none_of, one_hot, probabilities, dim, atol)
+        if _is_traced_size(index):
+            index = _placeholder(index, sizes)
+        ends, rows = (low, high, above, below), (one_hot, probabilities, log_probabilities, mask)
+        rules: tuple[object, ...] = (finite, *ends, one_of, none_of, *rows, index, dim, atol)
         if is_dynamo_compiling():
             rules = tuple([specialized(rule) for rule in rules])
-        object.__setattr__(self, "_text", _canonical(text, dtype, device, library, optional, rules))
+        metadata = (dtype, device, library, optional, detached, requires_grad)
+        object.__setattr__(self, "_text", _canonical(text, metadata, rules))
         object.__setattr__(self, "_sizes", sizes)
 
     @staticmethod
@@ -141,10 +173,12 @@ class Spec:
         >>> tl.Spec("n", low=0).replace(shape="n 2", optional=True)
         Spec.parse('[n 2] optional low=0')
         """
-        spec = Spec(**{**parsed_spec(self._text).options(), **changes})
-        if "shape" not in changes:
-            object.__setattr__(spec, "_sizes", self._sizes)
-        return spec
+        options = parsed_spec(self._text).options()
+        if self._sizes:  # the traced sizes take the places of their names again
+            options = {**options, **_with_traced_sizes(options, self._sizes)}
+        if "detached" in changes or "requires_grad" in changes:  # two spellings of one option
+            options = {name: options[name] for name in options if name not in ("detached", "requires_grad")}
+        return Spec(**{**options, **changes})
 
     @property
     def options(self) -> dict[str, Any]:
@@ -189,8 +223,6 @@ def split_shape(shape: object) -> tuple[str, dict[str, object]]:
         raise SpecError(f"expected a shape, got {shape!r}; assert_matches takes a whole Spec")
     if not isinstance(shape, (tuple, list)):
         raise SpecError(f"a shape is text such as 'batch 4' or a tuple such as ('batch', 4), got {shape!r}")
-    # Dynamo shows symbolic sizes as ints.
-    traced = (Proxy, torch.SymInt, int) if is_dynamo_compiling() else (Proxy, torch.SymInt)
     tokens: list[str] = []
     sizes: dict[str, object] = {}
     for size in shape:
@@ -200,12 +232,31 @@ def split_shape(shape: object) -> tuple[str, dict[str, object]]:
             if len(size.split()) != 1 or "|" in size:
                 raise SpecError(f"each entry of a tuple shape is one axis, got {size!r}")
             tokens.append(size)
-        elif isinstance(size, traced) or is_jit_size(size):
-            tokens.append("{" + str(len(sizes)) + "}")
-            sizes[tokens[-1]] = size
+        elif _is_traced_size(size):
+            tokens.append(_placeholder(size, sizes))
         else:
             tokens.append(str(whole_number(size, "a size")))
     return " ".join(tokens), sizes
+
+
+def _is_traced_size(size: object) -> bool:
+    """Dynamo shows symbolic sizes as ints."""
+    traced = (Proxy, torch.SymInt, int) if is_dynamo_compiling() else (Proxy, torch.SymInt)
+    return isinstance(size, traced) or is_jit_size(size)
+
+
+def _placeholder(size: object, sizes: dict[str, object]) -> str:
+    """Adds a traced size to `sizes`, and returns its name there."""
+    name = "{" + str(len(sizes)) + "}"
+    sizes[name] = size
+    return name
+
+
+def _with_traced_sizes(options: dict[str, Any], sizes: dict[str, object]) -> dict[str, object]:
+    shape, index = options["shape"], options.get("index")
+    if "{0}" in shape:
+        shape = sizes["{0}"] if shape == "*{0}" else [sizes.get(axis, axis) for axis in shape.split()]
+    return {"shape": shape, "index": sizes.get(index, index) if isinstance(index, str) else index}
 
 
 def _ranks_shape(ranks: object) -> str:
@@ -234,22 +285,17 @@ def required(option: _Option | None, what: str) -> _Option:
 def parsed_spec(text: str) -> ParsedSpec:
     """The meaning of a Spec's text."""
     options = _options_in(text)
-    shape = options.pop("shape")
-    dtype, device, library, optional = (options.pop(name, None) for name in _METADATA)
-    return _normalized(shape, dtype, device, library, optional, options)
+    shape, metadata = options.pop("shape"), tuple(options.pop(name, None) for name in _METADATA)
+    return _normalized(shape, metadata, options)
 
 
 @compile_time()
-def _canonical(
-    shape: str, dtype: object, device: object, library: object, optional: object, rules: tuple[object, ...]
-) -> str:
-    given = dict(zip(Rules._fields, rules, strict=True))
-    return _normalized(shape, dtype, device, library, optional, given).text
+def _canonical(shape: str, metadata: tuple[object, ...], rules: tuple[object, ...]) -> str:
+    return _normalized(shape, metadata, dict(zip(Rules._fields, rules, strict=True))).text
 
 
-def _normalized(
-    shape: str, dtype: object, device: object, library: object, optional: object, given: dict[str, object]
-) -> ParsedSpec:
+def _normalized(shape: str, metadata: tuple[object, ...], given: dict[str, object]) -> ParsedSpec:
+    dtype, device, library, optional, detached, requires_grad = metadata
     if any(isinstance(option, Proxy) for option in (dtype, device, *given.values())):
         raise SpecError(
             "only the sizes of a Spec can be traced values; "
@@ -262,11 +308,12 @@ def _normalized(
     draft = ParsedSpec(
         text="",
         shapes=tuple(dict.fromkeys(parse_shape(shape))),
-        dtypes=() if dtype is None else parse_dtypes(dtype),
+        dtypes=_with_implied(() if dtype is None else parse_dtypes(dtype), rules),
         device=None if device is None else _device_name(device),
         library=library,
         optional=read_flag(optional or False, "optional"),
         rules=None if rules == _NO_RULES else rules,
+        requires_grad=_gradient(detached, requires_grad),
     )
     options = draft.options()
     words = [f"{'|'.join(options.pop('dtype', ()))}[{options.pop('shape')}]"]
@@ -274,6 +321,25 @@ def _normalized(
         written = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
         words.append(name if value is True else f"{name}={written}")
     return draft._replace(text=" ".join(words))
+
+
+def _with_implied(dtypes: tuple[str, ...], rules: Rules) -> tuple[str, ...]:
+    """An index is an integer and a mask is boolean. As a dtype, that is checked at level "metadata" too."""
+    for rule, implied in _IMPLIED_DTYPES.items():
+        if getattr(rules, rule) is not getattr(_NO_RULES, rule):
+            dtypes = dtypes or (implied,)
+            if not all(admits((implied,), name) or name in FAMILIES.get(implied, ()) for name in dtypes):
+                raise SpecError(f"{rule} needs the dtype {implied}, got {' or '.join(dtypes)}")
+    return dtypes
+
+
+def _gradient(detached: object, requires_grad: object) -> bool | None:
+    wanted = None if requires_grad is None else read_flag(requires_grad, "requires_grad")
+    if detached is None or not read_flag(detached, "detached"):
+        return wanted
+    if wanted:
+        raise SpecError("a tensor cannot be detached and require grad")
+    return False
 
 
 def _options_in(text: str) -> dict[str, Any]:
@@ -284,10 +350,10 @@ def _options_in(text: str) -> dict[str, Any]:
     options: dict[str, object] = {"dtype": parts[1] or None, "shape": parts[2]}
     for word in re.findall(r"(?:\[[^a-df-z]*\]|\S)+", parts[3].replace("Infinity", "1E999")):
         name, assigned, written = word.partition("=")
-        if name not in ("device", "library", "optional", *Rules._fields) or name in options:
+        if name not in (*_METADATA, *Rules._fields) or name in options:
             raise SpecError(f"{'repeated' if name in options else 'unknown'} option {word!r} in {text!r}")
         try:
-            is_text = name in ("device", "library")
+            is_text = name in ("device", "library") or (name == "index" and bool(assigned))
             options[name] = written if is_text else json.loads(written) if assigned else True
         except json.JSONDecodeError:
             raise SpecError(f"cannot read the value of {word!r} in {text!r}") from None

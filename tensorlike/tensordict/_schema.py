@@ -29,6 +29,7 @@ _REASONS: dict[str, SchemaErrorReason] = {
     "missing": SchemaErrorReason.COLUMN_NOT_IN_DATAFRAME,
     "unexpected": SchemaErrorReason.COLUMN_NOT_IN_SCHEMA,
     "coercion": SchemaErrorReason.DATATYPE_COERCION,
+    "gradient": SchemaErrorReason.CHECK_ERROR,
     "values": SchemaErrorReason.CHECK_ERROR,
     "check": SchemaErrorReason.CHECK_ERROR,
 }

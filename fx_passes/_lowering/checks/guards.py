@@ -9,6 +9,7 @@ from fx_passes._graph import guard_nodes
 from fx_passes._graph.guard_nodes import Clause, GuardNode, view
 from fx_passes._graph.nodes import NameRead, expression_text, metadata_nodes, name_read, replace_uses
 from fx_passes._live.state_nodes import watch_of
+from fx_passes._lowering.checks.broadcasting import check_broadcasting
 from fx_passes._lowering.checks.containers import check_entries
 from fx_passes._lowering.checks.shapes import Names, given
 from fx_passes._lowering.checks.specs import ValueCheck
@@ -67,6 +68,13 @@ class _Lowering:
             check_entries(check, emit.operand(guard.tree), guard.keys, guard.path)
         elif isinstance(guard, guard_nodes.Require):
             self._require(guard, check)
+        elif isinstance(guard, guard_nodes.Broadcasts):
+            operands = [
+                each for each in guard.operands if isinstance(each, Node) and each not in self._metadata
+            ]
+            check_broadcasting(check, list(map(emit.proxy, operands)), guard.operation)
+        elif isinstance(guard, guard_nodes.DistributionShapes):
+            self._distribution(guard, check)
         elif isinstance(guard, guard_nodes.Premises):
             self._premises(guard, check.at(guard.origin._replace(message=ADVICE)))
         elif isinstance(guard, guard_nodes.Unchanged) and watch_of(guard.node) is not None:
@@ -93,6 +101,19 @@ class _Lowering:
         for value, pattern, origin in clauses:
             names = check.at(origin).pattern(self._emit.operand(value), pattern, names)
         return names
+
+    def _distribution(self, guard: guard_nodes.DistributionShapes, check: ValueCheck) -> None:
+        """Each shape is checked as that of a tensor, which needs no memory of its own."""
+        emit, shapes = self._emit, guard.shapes
+        if not isinstance(shapes, tuple):
+            raise NotLowerableError("the distribution comes from outside the graph; make it inside the model")
+        names: Names = {}
+        for shape, spec, sizes, origin in zip(shapes, guard.specs, guard.sizes, guard.origins, strict=True):
+            like = emit.call(torch.zeros, []).expand(
+                emit.operand(list(shape) if isinstance(shape, tuple) else shape)
+            )
+            names = names | given({name: emit.operand(size) for name, size in sizes.items()})
+            names = check.at(origin).pattern(like, spec, names)
 
     def _require(self, guard: guard_nodes.Require, check: ValueCheck) -> None:
         emit, node = self._emit, guard.condition

@@ -78,7 +78,7 @@ class ShapeMatch:
         exempt = size == 1 if axis.broadcasts else False
         if axis.kind != "name":
             valid: list[Condition] = []
-            equal = size == self._evaluate(axis, valid)
+            equal = size == stated_size(emit, self.names, axis, valid)
             self._conditions.append(emit.any_of(exempt, emit.all_of(equal, *valid)))
             return
         key = str(axis.value)
@@ -87,31 +87,6 @@ class ShapeMatch:
             self._conditions.append(emit.any_of(exempt, emit.negated(known.bound), size == known.size))
         bound = emit.any_of(known.bound, emit.negated(exempt))
         self.names[key] = Name(emit.choose(known.bound, known.size, size), bound)
-
-    def _evaluate(self, axis: Axis, valid: list[Condition]) -> Number:
-        """The size that an axis states. Adds to `valid` what must hold for that to mean anything."""
-        emit: Emitter = self._emit
-
-        def size_of(name: str) -> Number:
-            known = self.names.get(name) or self.names.get(name.strip("{}"))
-            if known is None:
-                raise NotLowerableError(f"nothing has bound {name!r}")
-            valid.append(known.bound)
-            return cast(Number, known.size)
-
-        def safe(right: Number, is_valid: Condition) -> Number:
-            valid.append(is_valid)
-            return emit.choose(is_valid, right, 1)
-
-        operators: dict[str, _Operator] = {
-            "min": lambda a, b: emit.choose(a < b, a, b),
-            "max": lambda a, b: emit.choose(a > b, a, b),
-            "/": lambda a, b: operator.truediv(a, safe(b, b != 0)),
-            "//": lambda a, b: operator.floordiv(a, safe(b, b != 0)),
-            "%": lambda a, b: operator.mod(a, safe(b, b != 0)),
-            "**": lambda a, b: operator.pow(a, safe(b, b <= 64)),
-        }
-        return axis.evaluate(size_of, operators)
 
     def _variadic(self, axis: Axis, sizes: Proxy) -> None:
         emit, key = self._emit, f"*{axis.value}"
@@ -133,6 +108,31 @@ class ShapeMatch:
         if not axis.broadcasts:
             self._conditions.append(emit.same_sizes(joint, sizes))
         self.names[key] = Name(joint, exact=emit.any_of(exact, not axis.broadcasts))
+
+
+def stated_size(emit: Emitter, names: Names, axis: Axis, valid: list[Condition]) -> Number:
+    """The size that an axis states. Adds to `valid` what must hold for that to mean anything."""
+
+    def size_of(name: str) -> Number:
+        known = names.get(name) or names.get(name.strip("{}"))
+        if known is None:
+            raise NotLowerableError(f"nothing has bound {name!r}")
+        valid.append(known.bound)
+        return cast(Number, known.size)
+
+    def safe(right: Number, is_valid: Condition) -> Number:
+        valid.append(is_valid)
+        return emit.choose(is_valid, right, 1)
+
+    operators: dict[str, _Operator] = {
+        "min": lambda a, b: emit.choose(a < b, a, b),
+        "max": lambda a, b: emit.choose(a > b, a, b),
+        "/": lambda a, b: operator.truediv(a, safe(b, b != 0)),
+        "//": lambda a, b: operator.floordiv(a, safe(b, b != 0)),
+        "%": lambda a, b: operator.mod(a, safe(b, b != 0)),
+        "**": lambda a, b: operator.pow(a, safe(b, b <= 64)),
+    }
+    return axis.evaluate(size_of, operators)
 
 
 def described(spec: ParsedSpec, names: Names) -> str:

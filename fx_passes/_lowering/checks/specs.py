@@ -41,7 +41,11 @@ class ValueCheck(NamedTuple):
             return names
         if parsed.form == "optional" and specs:  # or a key that may be absent, for which `get` gives None
             return self._specs(value, [specs[0]._replace(optional=True)], names)
-        if parsed.form == "either" and len(specs) == len(children) and len({s.rules for s in specs}) == 1:
+        if (
+            parsed.form == "either"
+            and len(specs) == len(children)
+            and len({(s.rules, s.requires_grad) for s in specs}) == 1
+        ):
             return self._specs(value, specs, names)
         for child, part in zip(children, self._parts(value, parsed), strict=True):
             origin = self.origin.named(self.origin.label + child.step)
@@ -94,7 +98,7 @@ class ValueCheck(NamedTuple):
             self._rules(tensor, absent, Rules.read(rules), None)
 
     def _specs(self, value: object, specs: list[ParsedSpec], names: Names) -> Names:
-        """The first of `specs` that fits binds the names. They all have the same rules."""
+        """The first of `specs` that fits binds the names. They agree on values and gradients."""
         emit = self.emit
         specs = [spec for spec in specs if spec.library in (None, "torch")]
         if not specs:
@@ -112,7 +116,10 @@ class ValueCheck(NamedTuple):
         else:
             fits, bound = first_that_fits(emit, [self._attempt(tensor, spec, names) for spec in specs])
             self.expect(fits, " or ".join(spec.text for spec in specs), absent)
+        if first.requires_grad is not None:
+            self._gradient(tensor, absent, first.requires_grad)
         if first.rules is not None:
+            self._index(tensor, absent, first, bound)
             self._rules(tensor, absent, first.rules, values.sole_float(specs))
         return bound if absent is False else merged(emit, absent, names, bound)
 
@@ -166,6 +173,23 @@ class ValueCheck(NamedTuple):
             tensor.get_device() == int(index) if int(index) else tensor.get_device() <= 0
         )
         return self.emit.all_of(tensor.device.type == kind, numbered)
+
+    def _gradient(self, tensor: Proxy, absent: Condition, requires_grad: bool) -> None:
+        message = self.message(
+            "expected " + ("a tensor that requires grad" if requires_grad else "a detached tensor")
+        )
+        self.emit.require_gradient(tensor, requires_grad, message, unless=absent)
+
+    def _index(self, tensor: Proxy, absent: Condition, spec: ParsedSpec, names: Names) -> None:
+        stated, axis = None if spec.rules is None else spec.rules.index, spec.index_axis()
+        if stated is None:
+            return
+        valid: list[Condition] = []
+        size = int(stated) if axis is None else shapes.stated_size(self.emit, names, axis, valid)
+        words = f"indices in 0..{text_of(size)}-1" if is_traced(size) else f"indices in 0..{size - 1}"
+        self.expect(self.emit.all_of(*valid), words, absent)
+        indices = tensor.long()  # a narrower dtype would wrap the size round
+        self.emit.require_all((indices >= 0) & (indices < size), self.message("expected " + words), absent)
 
     def _rules(self, tensor: Proxy, absent: Condition, rules: Rules, known: torch.dtype | None) -> None:
         for expected, condition in values.preconditions(self.emit, tensor, rules, known):

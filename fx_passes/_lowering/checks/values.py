@@ -36,7 +36,7 @@ def preconditions(
             bound = emit.as_tensor(end.bound)
             yield "a real bound", emit.negated(bound.is_complex())
             yield "a bound that is not empty", emit.any_of(bound.numel() != 0, tensor.numel() == 0)
-    if rules.one_hot or rules.probabilities:
+    if rules.reads_rows():
         rank = tensor.dim()
         has_axis = emit.all_of(rank > rules.dim, rank >= -rules.dim, emit.negated(tensor.is_complex()))
         axis = "the axis" if isinstance(rules.dim, Proxy) else f"axis {rules.dim}"
@@ -62,7 +62,9 @@ def masks(
         if members is not None:
             found = values.among(members)
             yield f"values {words} {list(members)}"[:120], found if words == "among" else ~found
-    if rules.one_hot or rules.probabilities:
+    if rules.mask:
+        yield "a mask with a True in each row", tensor.any(rules.dim)
+    if rules.one_hot or rules.probabilities or rules.log_probabilities:
         yield from _rows(emit, values, rules, float(atol) if isinstance(atol, int) else atol)
 
 
@@ -88,6 +90,10 @@ def _rows(
         yield "probabilities of at least 0", values >= 0
         slack = _sum_tolerance(emit, elements, values, rules.dim) if atol is None else atol
         yield "probabilities that sum to 1", (values.sum(rules.dim) - 1).abs() <= slack
+    if rules.log_probabilities:
+        values, floor = values.exp(), Precision.TIGHTEST_FOR_LOGS
+        slack = _sum_tolerance(emit, elements, values, rules.dim).clamp(min=floor) if atol is None else atol
+        yield "log-probabilities whose exponentials sum to 1", (values.sum(rules.dim) - 1).abs() <= slack
 
 
 def _sum_tolerance(emit: Emitter, elements: Elements, values: Proxy, dim: Proxy | int) -> Proxy:

@@ -55,7 +55,7 @@ class Contract:
         self._locals: Locals = {**named, **type_parameters(getattr(self._inner, "__type_params__", ()))}
         # A method's quoted annotations may name the type parameters of its class.
         self._spare: Locals = type_parameters(locals_.get("__type_params__"))
-        self._asks_for_dims: bool = "current" in names_in(code)
+        self._asks_for_dims: bool = not {"current", "assert_index"}.isdisjoint(names_in(code))
         self._record_classes: dict[str, dict[object, type[object]]] = {}
         self._read: _CallDemands | None = None
         # Not a method, since older dynamo passes only constants to a function that it runs while compiling.

@@ -103,6 +103,12 @@ SAMPLES = {
     "has_type": lambda: guarding(
         lambda x, y: tl.assert_not_none(x), ones(1, 1), lambda: (None, torch.ones(1))
     ),
+    "broadcasts": lambda: guarding(tl.strict_broadcasting(lambda x, y: x - y), ones(2, 2), ones((2, 1), 2)),
+    "distribution_shapes": lambda: guarding(
+        lambda x, y: tl.assert_distribution(torch.distributions.Normal(x, y, validate_args=False), "n"),
+        ones(2, 2),
+        ones((2, 3), 3),
+    ),
     "mutable": lambda: guarding(
         lambda x, y: assert_can_mut(x.float()),
         lambda: (torch.arange(2), None),

@@ -113,6 +113,9 @@ class ScriptTarget(CompilerTarget):
     def as_tensor(self, operand: Number) -> Proxy:
         return self.call(scripted_tensor, operand)
 
+    def tensor_or_scalar(self, value: Proxy) -> Proxy:
+        return self.as_tensor(value)
+
     def tensor(self, value: Proxy, optional: bool, message: str) -> tuple[Proxy, Condition]:
         if optional or value.node.type in (None, Tensor):
             return super().tensor(value, optional, message)
