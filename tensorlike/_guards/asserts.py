@@ -1,6 +1,6 @@
 """The guards on single values that model code calls."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Literal, TypeVar, cast, overload
 
 import torch
@@ -10,21 +10,18 @@ from torch.fx import Proxy
 from typing_extensions import TypeIs
 
 from tensorlike import _nodes
-from tensorlike._base.compilers import guard
+from tensorlike._base.compilers import fronted_by, guard
 from tensorlike._base.errors import SpecError
-from tensorlike._base.level import OFF, current_level, slow_path_reasons
+from tensorlike._base.level import slow_path_reasons
 from tensorlike._base.origin import caller
-from tensorlike._base.recording import recorder_for
 from tensorlike._base.stored import stored_in
 from tensorlike._base.torch_private import Function, for_dynamo
-from tensorlike._guards.enforcing import Error, enforce, enforce_options, fast_shape, fast_spec
-from tensorlike._match.fast import remembered
+from tensorlike._guards.enforcing import Error, enforce, enforce_options, fast_assert_shape, fast_spec
 from tensorlike._nodes.targets import NOT_NONE, TENSOR
 from tensorlike._proxies.predictions import is_known_not_to_be_a_tensor
 from tensorlike._spec.spec import BoundLike, ShapeLike, Spec, required, spec_parts
 
 _T = TypeVar("_T")
-_fast_shapes: dict[object, Callable[..., object]] = {}
 
 
 def _public(function: Function) -> Function:
@@ -94,6 +91,7 @@ def assert_not_none(x: _T | None, *, message: str | None = None, error: Error = 
 
 
 @_public
+@fronted_by(fast_assert_shape)
 def assert_shape(
     x: _T, shape: ShapeLike, *, optional: bool = False, message: str | None = None, error: Error = None
 ) -> _T:
@@ -109,16 +107,6 @@ def assert_shape(
     tensorlike.GuardError: state: expected [batch, 4], got f32[32, 8]
       guard at ...
     """
-    if not is_dynamo_compiling():
-        if not slow_path_reasons:
-            try:
-                fast = _fast_shapes[shape]
-            except (KeyError, TypeError):
-                fast = remembered(_fast_shapes, shape, fast_shape)
-            if fast(x, shape):
-                return x
-        elif current_level() == OFF and recorder_for(x, shape) is None:
-            return x
     enforce("assert_shape", (x,), Spec(required(shape, "a shape"), optional=optional), message, error)
     return x
 

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
+from tensorlike._base.compilers import NO_STRAY, behind, fronted_by
 from tensorlike._base.errors import SpecError
 from tensorlike._base.level import slow_path_reasons
 from tensorlike._base.origin import caller
@@ -18,6 +20,7 @@ from tensorlike._guards.bindings import Bindings
 from tensorlike._match.fast import FastCheck, generate, remembered
 from tensorlike._match.matcher import Scope
 from tensorlike._match.patterns import Leaf
+from tensorlike._match.recall import NO_NAMES, UNKNOWN, Binders, Trail, trail_from
 from tensorlike._spec.spec import ShapeLike, Spec, parsed_spec, required, spec_parts
 
 _T = TypeVar("_T")
@@ -41,6 +44,46 @@ def _fast_check(spec: "Spec | ShapeLike") -> Callable[..., Scope | None]:
     return generate(("scope", "x", "who"), [entry], scoped=True, binds=True)
 
 
+def _front_of_check(
+    self: "Dims",
+    x: Any,
+    spec: "Spec | ShapeLike",
+    stray: object = NO_STRAY,
+    optional: bool = False,
+    message: str | None = None,
+    error: type[BaseException] | None = None,
+) -> object:
+    """Follows the trail of earlier calls while it lasts, and then asks generated code."""
+    if not slow_path_reasons and stray is NO_STRAY:
+        trail = self._trail
+        if trail is not None and (type(x) is Tensor or type(x) is Parameter):
+            try:
+                passed, found = trail.onward[spec], x.shape
+                after = passed.after_latest if found == passed.latest else passed.all[found]
+            except UNKNOWN:
+                pass
+            else:
+                if after is not None:
+                    frame = sys._getframe(1)
+                    self._trail = after
+                    self._binders = (self._binders, x.dtype, frame.f_code, frame.f_lasti)
+                return x
+        bindings = self._bindings or bindings_of(self)
+        if bindings.is_real:
+            try:
+                fast = _fast_checks[spec]
+            except (KeyError, TypeError):
+                fast = remembered(_fast_checks, spec, _fast_check)
+            frame = sys._getframe(1)
+            scope = fast(bindings.scope, x, (frame.f_code, frame.f_lasti))
+            if scope is not None:
+                bindings.scope = scope
+                if trail is not None and not isinstance(spec, Spec):  # which may ask for more than sizes
+                    trail.learn(spec, x, scope)
+                return x
+    return behind(_front_of_check, stray, self, x, spec, optional=optional, message=message, error=error)
+
+
 @stored_in("tensorlike")
 class Dims:
     """Size names that stay bound from one check to the next. Keywords give sizes in advance.
@@ -53,14 +96,19 @@ class Dims:
     32
     """
 
-    __slots__ = ("_bindings",)
+    __slots__ = ("_binders", "_bindings", "_trail")
 
     def __init__(self, /, **sizes: int | tuple[int, ...]) -> None:
-        self._bindings = Bindings({})
+        # The names are in a trail and its binders, until `bindings_of` moves them.
+        self._trail: Trail | None = NO_NAMES
+        self._binders: Binders = None
+        self._bindings: Bindings | None = None
         if sizes:
-            self._bindings.give(sizes)
+            self._trail = None if is_dynamo_compiling() else trail_from(sizes)
+            if self._trail is None:
+                bindings_of(self).give(sizes)
 
-    @inline_only
+    @fronted_by(_front_of_check)
     def check(
         self,
         x: _T,
@@ -80,26 +128,17 @@ class Dims:
           batch is 32, set by state (f32[32, 8])
           guard at ...
         """
-        bindings = self._bindings
-        if not is_dynamo_compiling() and not slow_path_reasons and bindings.is_real:
-            try:
-                fast = _fast_checks[spec]
-            except (KeyError, TypeError):
-                fast = remembered(_fast_checks, spec, _fast_check)
-            frame = sys._getframe(1)
-            scope = fast(bindings.scope, x, (frame.f_code, frame.f_lasti))
-            if scope is not None:
-                bindings.scope = scope
-                return x
         spec = spec if isinstance(spec, Spec) else Spec(required(spec, "a shape or a Spec"))
         text, sizes = spec_parts(spec.replace(optional=True) if optional else spec)
-        bindings.match([Leaf(x, text, caller("check", 0, message, error))], sizes)
+        bindings_of(self).match([Leaf(x, text, caller("check", 0, message, error))], sizes)
         return x
 
     @inline_only
     def __getitem__(self, name: str) -> Any:
         """The size bound to `name`: an int, a tuple for `*name`, or a traced value under a tracer."""
-        return self._bindings.size(name)
+        if self._trail is not None and name in self._trail.sizes:
+            return self._trail.sizes[name]
+        return bindings_of(self).size(name)
 
     __iter__: None = None  # or Python would iterate by index, since there is a __getitem__
 
@@ -125,16 +164,19 @@ class Dims:
         return innermost
 
     def __repr__(self) -> str:
-        sizes = (f"{name.lstrip('*#')}={size}" for name, size in self._bindings.real_sizes().items())
+        sizes = (f"{name.lstrip('*#')}={size}" for name, size in bindings_of(self).real_sizes().items())
         return f"Dims({', '.join(sizes)})"
 
     def __reduce__(self) -> tuple[object, ...]:
         make: Callable[..., Dims] = Dims  # its signature leaves out symbolic sizes
-        return functools.partial(make, **self._bindings.real_sizes()), ()
+        return functools.partial(make, **bindings_of(self).real_sizes()), ()
 
 
 @inline_only
 def bindings_of(dims: Dims) -> Bindings:
+    if dims._bindings is None:
+        dims._bindings = Bindings({} if dims._trail is None else dims._trail.scope(dims._binders))
+        dims._trail = None
     return dims._bindings
 
 
@@ -143,5 +185,5 @@ def dims_of(call: "Scope | Dims") -> Dims:
     if isinstance(call, Dims):
         return call
     dims = Dims()
-    dims._bindings.scope = call
+    dims._trail, dims._bindings = None, Bindings(call)
     return dims

@@ -4,20 +4,27 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
+from torch.nn import Parameter
 
 from tensorlike import _nodes
+from tensorlike._base.compilers import NO_STRAY, behind
 from tensorlike._base.level import OFF, current_level, slow_path_reasons
 from tensorlike._base.origin import caller
 from tensorlike._base.recording import recorder_for
 from tensorlike._guards.bindings import Bindings
-from tensorlike._match.fast import FastCheck, generate
+from tensorlike._match.fast import FastCheck, generate, remembered
 from tensorlike._match.patterns import Leaf
+from tensorlike._match.recall import LONE_CHECKS, UNKNOWN
 from tensorlike._spec.spec import ParsedSpec, ShapeLike, Spec, parsed_spec, spec_parts
 from tensorlike._spec.tensor_bounds import as_option, is_mutable, varies
 
 Error: TypeAlias = "type[BaseException] | None"
+
+_fast_shapes: dict[object, Callable[..., object]] = {}
+_passed = LONE_CHECKS.onward
 
 
 def enforce(name: str, values: Sequence[object], spec: Spec | str, message: str | None, error: Error) -> None:
@@ -74,7 +81,37 @@ def _fast_options(**options: object) -> Callable[..., object]:
     return fast_spec(ParsedSpec.from_options(options).text)
 
 
-def fast_shape(shape: ShapeLike) -> Callable[..., object]:
+def fast_assert_shape(
+    x: Any,
+    shape: ShapeLike,
+    stray: object = NO_STRAY,
+    optional: bool = False,
+    message: str | None = None,
+    error: Error = None,
+) -> object:
+    """The front of `assert_shape`: sizes that have passed before, and then generated code."""
+    if stray is NO_STRAY:
+        if not slow_path_reasons:
+            try:
+                if type(x) is Tensor or type(x) is Parameter:
+                    found, passed = x.shape, _passed[shape]
+                    if found == passed.latest or found in passed.all:
+                        return x
+            except UNKNOWN:
+                pass
+            try:
+                fast = _fast_shapes[shape]
+            except (KeyError, TypeError):
+                fast = remembered(_fast_shapes, shape, _fast_shape)
+            if fast(x, shape):
+                LONE_CHECKS.learn(shape, x)
+                return x
+        elif current_level() == OFF and recorder_for(x, shape) is None:
+            return x
+    return behind(fast_assert_shape, stray, x, shape, optional=optional, message=message, error=error)
+
+
+def _fast_shape(shape: ShapeLike) -> Callable[..., object]:
     """The fast path for a shape. It takes the value and `shape` itself."""
     if isinstance(shape, str):
         return generate(("x", "shape"), [FastCheck("x", parsed_spec(str(Spec(shape))))])
@@ -86,7 +123,7 @@ def fast_shape(shape: ShapeLike) -> Callable[..., object]:
 
 @functools.lru_cache(maxsize=1024)
 def _fast_sizes(form: tuple[Any, ...]) -> Callable[..., object]:
-    """`fast_shape` for a tuple that has `int` in place of each size."""
+    """`_fast_shape` for a tuple that has `int` in place of each size."""
     givens = {f"{{{index}}}": f"shape[{index}]" for index, size in enumerate(form) if size is int}
     axes = [f"{{{index}}}" if size is int else size for index, size in enumerate(form)]
     return generate(("x", "shape"), [FastCheck("x", parsed_spec(str(Spec(axes))))], givens=givens)

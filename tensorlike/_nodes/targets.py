@@ -25,7 +25,7 @@ from tensorlike._base.targets import NodeTarget, recorded
 from tensorlike._base.torch_private import assert_symbolic, for_dynamo, is_fake, is_jit_tracing
 from tensorlike._base.types import Sizes
 from tensorlike._match.aten import keep_in_graph, keep_inputs_alike
-from tensorlike._match.fast import FastCheck, generate, never
+from tensorlike._match.fast import FastCheck, generate, never, remembered
 from tensorlike._match.matcher import Scope, match_value, size_in, static_message, value_text, with_sizes
 from tensorlike._match.pattern_matcher import match_pattern
 from tensorlike._match.patterns import Pattern
@@ -49,18 +49,21 @@ def read_clause(clause: StoredClause) -> tuple[Pattern, Origin]:
     return parts[0], Origin.of(parts[1:])
 
 
-@functools.lru_cache(maxsize=4096)
 def _fast_match(
-    clauses: tuple[StoredClause, ...], scoped: bool, given: tuple[str, ...], assumed: bool
+    clauses: tuple[StoredClause, ...], given: tuple[str, ...] = (), assumed: bool = False
 ) -> Callable[..., Scope | None]:
     entries = []
     for index, (pattern, origin) in enumerate(map(read_clause, clauses)):
         if not isinstance(pattern, str):
             return never
-        entries.append(FastCheck(f"v{index}", parsed_spec(pattern), origin.label))
+        entries.append(FastCheck(f"values[{index}]", parsed_spec(pattern), origin.label))
     givens = {name: f"g{index}" for index, name in enumerate(given)}
-    parameters = ["scope", *(entry.value for entry in entries), *givens.values()]
-    return generate(parameters, entries, scoped=scoped, binds=True, givens=givens, assumed=assumed)
+    parameters = ["scope", "values", *givens.values()]
+    return generate(parameters, entries, scoped=True, binds=True, givens=givens, assumed=assumed)
+
+
+_fast_checks: dict[object, Callable[..., Scope | None]] = {}  # by their clauses alone
+_other_fast_match: Callable[..., Callable[..., Scope | None]] = functools.lru_cache(4096)(_fast_match)
 
 
 @stored_in("tensorlike._nodes")
@@ -78,10 +81,12 @@ def match(
     """
     if not is_dynamo_compiling() and not slow_path_reasons and (scope is None or type(scope) is dict):
         if sizes:
-            fast = _fast_match(clauses, scope is not None, tuple(sizes), assumed)
-            result = fast(scope, *values, *sizes.values())
+            result = _other_fast_match(clauses, tuple(sizes), assumed)(scope or {}, values, *sizes.values())
+        elif assumed:
+            result = _other_fast_match(clauses, (), True)(scope or {}, values)
         else:
-            result = _fast_match(clauses, scope is not None, (), assumed)(scope, *values)
+            fast = _fast_checks.get(clauses) or remembered(_fast_checks, clauses, _fast_match)
+            result = fast(scope or {}, values)
         if result is not None:
             return result
     recorder = recorder_for(values, sizes, scope if isinstance(scope, Proxy) else None)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import tensorlike as tl
 from tensorlike import GuardError, Spec, SpecError
-from tensorlike._guards import asserts, enforcing
+from tensorlike._guards import enforcing
 
 
 class Subclass(Tensor):
@@ -177,7 +177,7 @@ def test_ever_new_sizes_share_one_fast_path_and_a_bounded_cache():
     for length in range(3000):
         tl.assert_shape(torch.empty(length, 0), (length, "rest"))
     assert enforcing._fast_sizes.cache_info().misses == generated + 1
-    assert len(asserts._fast_shapes) <= 1024
+    assert len(enforcing._fast_shapes) <= 1024
 
 
 def test_optimised_python_keeps_guards():
