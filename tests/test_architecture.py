@@ -16,7 +16,7 @@ LAYERS = {
     "fx_passes": "_torch_private _live _runtime _graph _sandbox _tracer _analysis _passes _lowering _display "
     "_fix _doctor _cli testing",
     "fx_passes._sandbox": "code state",
-    "fx_passes._tracer": "values rewriting recording following",
+    "fx_passes._tracer": "values rewriting recording following scopes paths",
     "fx_passes._analysis": "sizes fake",
 }
 FILES = {

@@ -117,16 +117,18 @@ class DoctorRecorder(Recorder):
             frame.f_code in self._wrapped for frame, _ in traceback.walk_stack(None)
         )
 
-    def pin(self, step: Step, value: object) -> None:
+    def pin(self, step: Step, value: object) -> object:
         # The traced builtins know which of them the stock tracer wraps.
         self.rewriter.wants(calling_frame(), traced_builtins.CONVERTERS)
         self.decide(step, True, None, "size as int")
+        return value
 
     def decide(
         self, step: Step, outcome: bool, integers: Integers | None, kind: str = "size decision"
-    ) -> None:
+    ) -> bool:
         if _is_asked_by_model():
             self._note(kind if self.assumptions.is_size(step) else "value decision", step)
+        return outcome
 
     def is_fixed_parameter(self, tensor: Tensor) -> bool:
         return False

@@ -22,3 +22,12 @@ def numpy_number(name: str, args: tuple[object, ...], kwargs: dict[str, object])
     if call := recorded(numpy_number, (name, args, kwargs), proxies_only=True):
         return call.result
     return getattr(importlib.import_module("numpy"), name)(*args, **kwargs)
+
+
+@stored_in("fx_passes._runtime")
+@NodeTarget(has_effect=True)
+def draw(library: str, name: str, /, *args: object, **kwargs: object) -> object:
+    """Calls a function of `random` or of `numpy.random`, which draws from that library's shared generator."""
+    if call := recorded(draw, (library, name, *args), kwargs=kwargs, proxies_only=True):
+        return call.result
+    return getattr(importlib.import_module(library), name)(*args, **kwargs)

@@ -242,11 +242,11 @@ class Constants:
         self._names: dict[Hashable, str] = {}
         self.values: dict[str, object] = {}
 
-    def name_of(self, value: object, key: Hashable = None) -> str:
+    def name_of(self, value: object, key: Hashable = None, word: str = "constant") -> str:
         """Runs that pass equal keys get the same name; by default only the same object does."""
         key = key or _key_of(value)
         if key not in self._names:
-            word = type(value).__name__.lower() if isinstance(value, Tie) else "constant"
+            word = type(value).__name__.lower() if isinstance(value, Tie) else word
             word = value.__name__ if isinstance(value, type) else word
             candidates = (f"_{word}{number}" for number in itertools.count(len(self.values)))
             self._names[key] = next(name for name in candidates if not hasattr(self._root, name))

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal
 
 from torch import nn
 from torch.fx import GraphModule
@@ -19,6 +20,7 @@ from fx_passes._tracer.capture import Capture
 from fx_passes._tracer.modes import ModeTracer
 from fx_passes._tracer.recording import isolation, patching
 from fx_passes._tracer.rewriting.functions import Rewriter
+from fx_passes._tracer.scopes.loops import Opener
 
 Leaves = Iterable[type[nn.Module] | nn.Module | str]
 
@@ -35,7 +37,7 @@ def capturing(
 ) -> Iterator[Capture]:
     with _one_at_a_time, without_collections(), turns.taken(), without_compiling():
         model = uncompiled(model)
-        info, rewriter = ModelInfo(model, leaves), Rewriter()
+        info, rewriter = ModelInfo(model, leaves), Rewriter(Opener)
         if args is None and kwargs is None:
             args, kwargs = example_from_annotations(model)
         example = Example(info, () if args is None else args, {} if kwargs is None else kwargs)
@@ -52,6 +54,8 @@ def trace(
     kwargs: dict[str, object] | None = None,
     *,
     leaves: Leaves = (),
+    also: Iterable[Sequence[object] | dict[str, object]] = (),
+    paths: Literal["examples", "all", "flat"] = "flat",
 ) -> GraphModule:
     """Traces a module, a bound method or a function by running it on an example, and leaves no mark on it.
 
@@ -68,7 +72,11 @@ def trace(
     torch.Size([7, 3, 8])
     """
     with capturing(model, args, kwargs, leaves) as capture:
-        tracing = ModeTracer(capture)
+        tracing = ModeTracer(
+            capture,
+            [Example(capture.info, *(((), each) if isinstance(each, dict) else (each, {}))) for each in also],
+            paths,
+        )
         traced = tracing.run()
     pins = {
         site: pin

@@ -5,6 +5,7 @@ import inspect
 import keyword
 import operator
 import re
+from collections.abc import Collection, Sequence
 from typing import cast
 
 from torch.fx import Graph, Node
@@ -14,39 +15,59 @@ from fx_passes._live.facts import Fact
 from fx_passes._live.nodes import current_values, unchanged
 from fx_passes._live.places import Place
 from fx_passes._live.watch import Reader, Watch
-from fx_passes._runtime.traced_module import TracedModule, blank
+from fx_passes._runtime.control_flow import branch, holds, loop
+from fx_passes._runtime.traced_module import Modes, TracedModule, Variant, blank, install
 from fx_passes._sandbox.code.diagnostics import refusal
 from fx_passes._sandbox.model import ModelInfo, has_extra_state
 from fx_passes._torch_private.modules import MEMBER_TABLES
+from fx_passes._tracer.paths.blocks import Block
 from fx_passes._tracer.recorded_run import Recording
-from fx_passes._tracer.values.steps import READ, Role, Step, substituted
+from fx_passes._tracer.values.steps import READ, WATCH, Role, Step, substituted, with_keeps
 from tensorlike._internal import Origin
 
 _ADVICE = "the model has changed since it was traced; trace it again"
 
 
-def graph_of(info: ModelInfo, record: Recording) -> Graph:
+def graph_of(
+    info: ModelInfo, steps: list[Step], whole: Collection[Place], names: Sequence[str] | None = None
+) -> Graph:
+    """`whole` has the places whose objects are passed on. A block is given the `names` of its operands."""
     graph = Graph()
     nodes: dict[Step, Node] = {}
     stack_trace = functools.cache(operator.attrgetter("stack_trace"))
-    steps, keys = _with_state(info, record)
+    info.state.note_uses((step.op, step.target) for step in steps)
+    steps, keys = _with_state(info, steps, whole)
+    unnamed = iter(names or ())
     for step in steps:
         op, target, args, name = step.op, cast(Target, step.target), step.args, None
         if op in ("get_attr", "call_module"):
             _require_writable(step)
         elif op == "placeholder":
-            name = str(target).lstrip("*")
+            name = str(target).lstrip("*") or next(unnamed)
         elif op == READ:
             op, target, args = "call_function", operator.getitem, keys[step]
             name = "_".join(re.findall("[A-Za-z0-9]+", keys[step][1].removeprefix("self"))) or "model"
+        elif target is branch or target is loop:
+            operands = [node.name for node in substituted(args[-1], nodes)]
+            args = tuple(
+                _block(info, graph, arg, whole, operands) if isinstance(arg, Block) else arg for arg in args
+            )
         node = graph.create_node(op, target, substituted(args, nodes), substituted(step.kwargs, nodes), name)
+        if op == "placeholder" and names is not None:
+            node.target = node.name
         nodes[step] = node
         if step.site.file:
             node.meta["stack_trace"] = stack_trace(step.site)
         if step.modules:
             node.meta["nn_module_stack"] = {path: (path, kind) for path, kind in step.modules}
-    info.state.note_uses((step.op, step.target) for step in record.steps)
     return graph
+
+
+def _block(info: ModelInfo, parent: Graph, block: Block, whole: Collection[Place], names: list[str]) -> Node:
+    graph = graph_of(info, with_keeps(block.steps), whole, names)
+    module = module_for(info, None, [graph])
+    install(module, Modes([Variant({}, graph)], {}, {}))
+    return parent.create_node("get_attr", info.constants.name_of(module, word=block.word))
 
 
 def _require_writable(step: Step) -> None:
@@ -55,46 +76,88 @@ def _require_writable(step: Step) -> None:
         raise refusal(step.site, f"FX cannot write the name {name!r} into code", "Rename it.")
 
 
-def _with_state(info: ModelInfo, record: Recording) -> tuple[list[Step], dict[Step, tuple[Step | None, str]]]:
-    """The steps, with those that check and read the model's state, and where each read finds its value."""
-    inputs: list[Step] = [step for step in record.steps if step.op == "placeholder"]
-    steps: list[Step] = list(inputs)
-    keys, known = {}, record.recorder.known
+def with_watches(record: Recording, state: int = 0) -> list[Step]:
+    """The steps, with a watch at the start and after each leaf or hook that may change the model's state."""
+    info, after = record.recorder.info, record.recorder.known.after
 
-    def call(target: object, tie: object, *rest: object, **keywords: object) -> Step:
-        held = Step("get_attr", info.constants.name_of(tie), (), {}, Role.LOOKUP, info.site)
-        arguments = (held, next(iter(inputs), None), *rest)
-        steps.extend([held, Step("call_function", target, arguments, keywords, Role.GUARD, info.site)])
+    def watch(facts: list[Fact], *args: object) -> Step:
+        return Step(WATCH, None, args, {"facts": facts}, Role.OPERATION, info.site)
+
+    steps = [step for step in record.steps if step.op == "placeholder"]
+    steps.append(last := watch(record.cases[0], state))
+    last.kwargs["other cases"] = record.cases[1:]
+    for step in [step for step in record.steps if step.op != "placeholder"]:
+        steps.append(step)
+        if step in after:
+            steps.append(last := watch(list(after[step].values())))
+    if not last.args:  # for another input, such code may have set a flag
+        last.kwargs["facts"] += record.lasting
+    for place in record.stores:
+        if any(fact.place == place for facts in record.cases for fact in facts):
+            info.state.need(place, True)  # the next call reads what this one stores
+    return steps
+
+
+def _with_state(
+    info: ModelInfo, given: list[Step], whole: Collection[Place]
+) -> tuple[list[Step], dict[Step, tuple[Step | None, str]]]:
+    """The steps, with those that check and read the model's state, and where each read finds its value."""
+    inputs: list[Step] = [step for step in given if step.op == "placeholder"]
+    steps: list[Step] = list(inputs)
+    keys: dict[Step, tuple[Step | None, str]] = {}
+
+    def held(tie: object) -> Step:
+        steps.append(Step("get_attr", info.constants.name_of(tie), (), {}, Role.LOOKUP, info.site))
         return steps[-1]
 
-    for cases, stretch in _stretches(record):
-        if any(cases):
-            origin = Origin.at(info.site, message=_ADVICE)[:6]
-            call(unchanged, Watch(info.state, cases), "the graph holds only if {}", origin, assumed=True)
+    def call(target: object, tie: object, *rest: object, **keywords: object) -> Step:
+        arguments = (held(tie), next(iter(inputs), None), *rest)
+        steps.append(Step("call_function", target, arguments, keywords, Role.GUARD, info.site))
+        return steps[-1]
+
+    stretches: list[list[Step]] = [[]]
+    for step in given[len(inputs) :]:
+        stretches[-1].append(step)
+        if step.op == WATCH or step.target is branch or step.target is loop:
+            stretches.append([])
+    for stretch in stretches:
         reads = [step for step in stretch if step.op == READ]
         places = _by_name([step.place for step in reads])
         values = call(current_values, Reader(info.state, places)) if reads else None
         for place in places.values():
-            info.state.need(place, place in known.whole)
+            info.state.need(place, place in whole)
         keys.update({step: (values, name) for step, name in zip(reads, places, strict=True)})
-        steps += stretch
-    for place in record.stores.keys() & {fact.place for facts in record.cases for fact in facts}:
-        info.state.need(place, True)  # the next call reads what this one stores
+        for step in stretch:
+            cases = (
+                [_distinct(step.kwargs["facts"]), *step.kwargs.get("other cases", ())]
+                if step.op == WATCH
+                else []
+            )
+            if step.op != WATCH:
+                steps.append(step)
+            elif step.target is holds:
+                step.op, step.args, step.kwargs = "call_function", (held(Watch(info.state, cases)),), {}
+                steps.append(step)
+            elif any(cases):
+                origin = Origin.at(info.site, message=_ADVICE)[:6]
+                call(unchanged, Watch(info.state, cases), "the graph holds only if {}", origin, assumed=True)
     return steps, keys
 
 
-def _stretches(record: Recording) -> list[tuple[list[list[Fact]], list[Step]]]:
-    """The facts to check, and the steps that follow, up to each leaf or hook that may change the state."""
-    after = record.recorder.known.after
-    stretches: list[tuple[list[list[Fact]], list[Step]]] = [(record.cases, [])]
-    for step in record.steps:
-        if step.op != "placeholder":
-            stretches[-1][1].append(step)
-        if step in after:
-            stretches.append(([list(after[step].values())], []))
-    if len(stretches) > 1:  # for another input, such code may have set a flag
-        stretches[-1][0][0].extend(record.lasting)
-    return stretches
+def _distinct(facts: list[Fact]) -> list[Fact]:
+    """Runs from one state find the same facts, but for those whose expectation depends on the run."""
+    return list(
+        {
+            (
+                fact.place,
+                fact.test,
+                repr(fact.expected)
+                if type(fact.expected) is tuple
+                else id(fact.expected) * (fact.test == "is"),
+            ): fact
+            for fact in reversed(facts)
+        }.values()
+    )[::-1]
 
 
 def _by_name(places: list[Place]) -> dict[str, Place]:
@@ -107,7 +170,7 @@ def _by_name(places: list[Place]) -> dict[str, Place]:
     return named
 
 
-def module_for(info: ModelInfo, signature: inspect.Signature, graphs: list[Graph]) -> TracedModule:
+def module_for(info: ModelInfo, signature: inspect.Signature | None, graphs: list[Graph]) -> TracedModule:
     """It has the model's own tables of submodules and tensors, and holds the constants of these graphs."""
     traced = blank(info.name, signature)
     for table in MEMBER_TABLES:

@@ -1,6 +1,7 @@
 """What the runs of one trace share, and the plain runs, which show what the model does and needs."""
 
 import contextlib
+from collections.abc import Iterator
 from types import FrameType
 
 import torch
@@ -47,16 +48,45 @@ class Capture:
                 is_settled = not self._keep_initialisation(state, changes, kept)
             if is_settled and seeded == info.seeds:
                 break
+        self.note_run([], state)
+        return result
+
+    @property
+    def version(self) -> object:
+        """Changes with the way in which runs are recorded."""
+        strategy = self.strategy
+        return (
+            self.rewriter.version,
+            strategy.uses_real_bools,
+            strategy.keeps_identity,
+            strategy.compares_identity,
+            len(strategy.stateful_hooks),
+        )
+
+    def note_run(self, changes: list[Change], state: Snapshot) -> None:
+        """Prepares for recording the lines that a watched run has gone through."""
+        info = self.info
+        self.strategy.assigned |= {(id(change.holder), change.key): change for change in changes}
         for code, namespace in info.usage.users_code():
             self.strategy.compares_identity |= bool(identity_lines(code, namespace))
             if code in info.usage.lines:
                 self.rewriter.wants_classes(code, namespace)
         self.rewriter.rewrite(state.seen.values())
-        return result
+
+    @contextlib.contextmanager
+    def watched_anew(self, run: Run, state: Snapshot) -> Iterator[None]:
+        """The same for a recorded run, which meanwhile goes by the lines of the one before."""
+        usage, before = self.info.usage, self.info.usage.lines
+        usage.lines = found = {}
+        with self.watched(run, state):
+            usage.lines = before
+            yield
+        usage.lines = found
 
     def watched(self, run: Run, state: Snapshot) -> "contextlib.AbstractContextManager[None, bool | None]":
         """Notes which code a plain run goes through."""
         info: ModelInfo = self.info
+        seen: set[object] = set()
 
         def on_new(frame: FrameType) -> None:
             code = frame.f_code
@@ -70,7 +100,8 @@ class Capture:
         def is_replaced(frame: FrameType) -> bool:
             if run.inside_leaf is not None or inside_autograd_function():
                 return False
-            if frame.f_code not in info.usage.lines:
+            if frame.f_code not in seen:
+                seen.add(frame.f_code)
                 info.find_globals(frame, state)
             return True
 

@@ -21,7 +21,8 @@ def drive(
     state: Snapshot,
     examine: Callable[[Recording], _Result],
     confirm: Callable[[_Result], object] = lambda result: None,
-    kind: type[Recorder] = Recorder,
+    kind: Callable[..., Recorder] = Recorder,
+    falls_back: bool = True,
 ) -> _Result:
     """Gives what `examine` makes of the last recording, while the model is still as that run left it.
 
@@ -38,7 +39,10 @@ def drive(
             confirm(result)
             return result
         except MismatchError as mismatch:
-            if not (capture.rewriter.rewrite(state.seen.values()) or _falls_back_to_real_values(capture)):
+            if not (
+                capture.rewriter.rewrite(state.seen.values())
+                or (falls_back and _falls_back_to_real_values(capture))
+            ):
                 raise mismatch.refusal from mismatch.__cause__
 
 

@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import itertools
+import os
+import traceback
+from collections.abc import Iterator, Sequence
 from types import CodeType
 
 from torch import Tensor
@@ -10,24 +13,32 @@ from torch.fx.proxy import TraceError
 
 from fx_passes._live.facts import is_number
 from fx_passes._live.places import MISSING, Place, is_plain
+from fx_passes._runtime.control_flow import loop
 from fx_passes._runtime.traced_module import Modes, TracedModule, Variant, install
+from fx_passes._sandbox.arguments import Example
 from fx_passes._sandbox.code.diagnostics import refusal
 from fx_passes._sandbox.differences import Observation
 from fx_passes._sandbox.model import Flags, ModelInfo
 from fx_passes._sandbox.observation import difference_from, observe
 from fx_passes._sandbox.runs import Run, sandbox
 from fx_passes._sandbox.state.snapshot import Snapshot
-from fx_passes._tracer.building import graph_of, module_for
+from fx_passes._tracer.building import graph_of, module_for, with_watches
 from fx_passes._tracer.capture import Capture
+from fx_passes._tracer.exploring import Explorer, ParadoxError, whole_places
 from fx_passes._tracer.recorded_run import MismatchError, Recording, record_next_run
+from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.repetition import is_served, repeatable_record
+from fx_passes._tracer.scopes.recorder import Scout
 from fx_passes._tracer.values import steps
+from fx_passes._tracer.values.strategy import RestartError
 
 
 class ModeTracer:
     """Traces a model in each mode: True is `train()`, False `eval()`, None the flags that it came with."""
 
-    def __init__(self, capture: Capture) -> None:
+    def __init__(self, capture: Capture, also: Sequence[Example], paths: str) -> None:
+        self._examples, self._paths = [capture.example, *also], paths
+        self.explorers: dict[bool | None, Explorer] = {}
         self.capture = capture
         self.info: ModelInfo = capture.info
         self.state: Snapshot = self.info.snapshot()
@@ -55,7 +66,7 @@ class ModeTracer:
             ):
                 with self._attempt(mode):
                     self._trace(mode)
-                    for other in self.records.keys() - {mode}:
+                    for other in self.records.keys() - {mode} if mode in self.records else ():
                         self._check_independent(mode, other)
                         self._check_independent(other, mode)
         exceptions = {
@@ -104,15 +115,99 @@ class ModeTracer:
             yield self.info.snapshot() if changed else state
 
     def _trace(self, mode: bool | None) -> None:
+        """A flat graph if one will do, or if it is all that can be had."""
         with self._in_mode(mode) as state:
-            expected = self.capture.eagerly(self._flags[mode], state)
-            self._lines[mode] = dict(self.info.usage.lines)
-            confirm = functools.partial(self._build, mode, state, expected)
-            self.records[mode] = repeatable_record(self.capture, self._flags[mode], state, confirm)
+            is_optional = len(self._examples) == 1
+            problem: Exception | None = None
+            if is_optional and self._paths != "all":
+                try:
+                    return self._trace_flat(mode, state, Recorder if self._paths == "flat" else Scout)
+                except RestartError:
+                    pass
+                except TraceError as error:
+                    if self._paths == "flat":
+                        raise
+                    problem = error
+            try:
+                if self._trace_paths(mode, state) or problem or not is_optional:
+                    return None
+            except TraceError as error:
+                if os.environ.get("WHY"):
+                    traceback.print_exc()
+                if problem or not is_optional:
+                    raise problem or error from (problem or error).__cause__
+            finally:
+                self.capture.example = self._examples[0]
+            self.explorers.pop(mode, None)
+            return self._trace_flat(mode, state, Recorder)
+
+    def _trace_flat(self, mode: bool | None, state: Snapshot, kind: type[Recorder]) -> None:
+        expected = self.capture.eagerly(self._flags[mode], state)
+        self._lines[mode] = dict(self.info.usage.lines)
+        confirm = functools.partial(self._build, mode, state, expected)
+        self.records[mode] = repeatable_record(self.capture, self._flags[mode], state, confirm, kind)
+
+    def _trace_paths(self, mode: bool | None, state: Snapshot) -> bool:
+        """Says whether the graph has a branch or a loop."""
+        capture, needed = self.capture, dict(self.info.state.needed)
+        for attempt in itertools.count():
+            assert attempt < 25
+            capture.rewriter.rewrite(state.seen.values())
+            self.info.state.needed = dict(needed)
+            explorer = self.explorers[mode] = Explorer(
+                capture, self._flags[mode], state, self._paths == "all"
+            )
+            try:
+                found = explorer.steps(self._examples)
+                self._build_paths(mode, explorer, found)
+                return explorer.has_forks or any(step.target is loop for step in found)
+            except RestartError:
+                if os.environ.get("WHY"):
+                    print(
+                        "restart",
+                        traceback.format_exc().splitlines()[-4:-2],
+                        [p.problem for p in capture.strategy.scopes.values()],
+                    )
+                continue
+            except ParadoxError as error:
+                raise error.refusal() from None
+        raise AssertionError
+
+    def _build_paths(self, mode: bool | None, explorer: Explorer, found: list[steps.Step]) -> None:
+        graph = graph_of(
+            self.info, steps.with_keeps(steps.without_unused(found)), whole_places(explorer.recordings)
+        )
+        flags = {
+            path: flag for record in explorer.recordings for path, flag in record.recorder.flags_read.items()
+        }
+        variant = self._variants[mode] = Variant(flags, graph)
+        traced = self._modules[mode] = self._module([variant])
+        install(traced, Modes([variant], {}, {}))
+        for history, example, expected in explorer.trials:
+            with explorer.after(history) as state:
+                problem = difference_from(
+                    expected, traced.forward, example, self.info, self._flags[mode], state
+                )
+            if problem is None:
+                continue
+            if os.environ.get("WHY"):
+                print(problem, traced.code)
+            plans = [plan for plan in self.capture.strategy.scopes.values() if plan.problem is None]
+            if any(plan.skips_rounds for plan in plans):
+                for plan in plans:
+                    plan.skips_rounds = False
+            elif plans:
+                plans[-1].problem = problem
+            else:
+                raise refusal(
+                    self.info.site, f"on an example, the graph does not do what the model does: {problem}"
+                )
+            raise RestartError
 
     def _build(self, mode: bool | None, state: Snapshot, expected: Observation, record: Recording) -> None:
         """Makes the graph of a recording, and holds it against the plain run."""
-        variant = self._variants[mode] = Variant(record.recorder.flags_read, graph_of(self.info, record))
+        graph = graph_of(self.info, with_watches(record), record.recorder.known.whole)
+        variant = self._variants[mode] = Variant(record.recorder.flags_read, graph)
         traced = self._modules[mode] = self._module([variant])
         install(traced, Modes([variant], {}, {}))
         example, flags = self.capture.example, self._flags[mode]

@@ -25,8 +25,10 @@ from fx_passes._tracer.following.stores import recorded_stores
 from fx_passes._tracer.recording import outside, patches, patching, settings
 from fx_passes._tracer.recording.operations import Operations
 from fx_passes._tracer.recording.recorder import Recorder
+from fx_passes._tracer.values.sequences import TracedSequence
 from fx_passes._tracer.values.steps import OUTSIDE, Step
 from fx_passes._tracer.values.structures import InputUnpacker, OutputBuilder
+from fx_passes._tracer.values.traced import is_really
 
 
 @dataclasses.dataclass
@@ -126,6 +128,9 @@ def _execute(
 
 def _finish(recorder: Recorder, inputs: InputUnpacker, result: object) -> Recording:
     log, known, changes = recorder.log, recorder.known, recorder.state.changes()
+    for held in recorder.held.values():
+        if is_really(held, TracedSequence):
+            held.require_intact()
     builder, end = OutputBuilder(recorder, inputs.steps), len(log.steps)
     inputs.write_back(builder)
     output = builder.build(result)

@@ -16,6 +16,7 @@ from fx_passes._sandbox.state.snapshot import Change, Snapshot
 from fx_passes._tracer.capture import Capture
 from fx_passes._tracer.driver import drive
 from fx_passes._tracer.recorded_run import Recording, record_next_run
+from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.steps import READ, Step, first_difference, same_use_of_inputs
 
 _STATE: tuple[str, ...] = ("get_attr", READ)
@@ -27,10 +28,14 @@ class _UnrepeatableError(Exception):
 
 
 def repeatable_record(
-    capture: Capture, flags: Flags, state: Snapshot, confirm: Callable[[Recording], object]
+    capture: Capture,
+    flags: Flags,
+    state: Snapshot,
+    confirm: Callable[[Recording], object],
+    kind: type[Recorder],
 ) -> Recording:
     try:
-        return drive(capture, flags, state, functools.partial(_repeatable, capture), confirm)
+        return drive(capture, flags, state, functools.partial(_repeatable, capture), confirm, kind)
     except _UnrepeatableError as error:
         (change,) = error.args
     site = capture.line_where(change, flags)

@@ -131,7 +131,9 @@ class Usage:
 
 def _is_written(code: CodeType, namespace: dict[str, object]) -> bool:
     """Whether a user wrote this code. The constructor of a named tuple only looks so."""
-    return is_users(code.co_filename) and not str(namespace.get("__name__")).startswith("namedtuple_")
+    return is_users(code.co_filename) and not str(namespace.get("__name__")).startswith(
+        ("namedtuple_", "fx_passes.")
+    )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -63,7 +63,7 @@ class Snapshot:
         self.seen: dict[int, object] = {}  # all that was reached, by id
         self.owns_gradients: Callable[[], bool] = lambda: True
         self._is_leaf = is_leaf
-        self._entries: list[Entry] = []
+        self.entries: list[Entry] = []
         self._empty: list[tuple[Way, Items | set[object]]] = []  # the modules' tables of hooks
         self._classes: list[tuple[object, type[object]]] = []  # a lazy module or tensor changes its own
         self._tensors: list[_SavedTensor] = []
@@ -105,7 +105,7 @@ class Snapshot:
                 queue.append((way if entry is None else Way(entry.label(key), *way[1:]), part))
 
     def _track(self, entry: Entry) -> None:
-        self._entries.append(entry)
+        self.entries.append(entry)
         self._follow(entry.way, entry.saved, entry)
 
     def _track_keys(self, way: Way, holder: object, how: str, read: Callable[[], Items]) -> None:
@@ -115,7 +115,7 @@ class Snapshot:
         self, way: Way, holder: object, get: Callable[[], object], assign: Callable[..., object]
     ) -> None:
         entry = Entry(way, holder, WHOLE, lambda: {0: get()}, lambda saved: assign(saved[0]), {0: get()})
-        self._entries.append(entry)
+        self.entries.append(entry)
 
     def _visit(self, way: Way, value: object) -> None:
         if type(value) in weakref.ProxyTypes or behind(value) is not MISSING:
@@ -193,7 +193,7 @@ class Snapshot:
                     self._track(entry)
                     continue
                 hooks = way._replace(label=f"the hooks of {way.label}")
-                self._entries.append(entry._replace(way=hooks, holder=table, how=TARGET))
+                self.entries.append(entry._replace(way=hooks, holder=table, how=TARGET))
                 for hook in entry.saved.values():
                     self._follow(Way(f"a hook of {way.label}", way.owner or hook), {None: hook})
         write = functools.partial(refill, attributes)
@@ -201,14 +201,14 @@ class Snapshot:
         self._follow(way, {None: type(module)})
 
     def _differences(self) -> Iterator[tuple[Entry, list[Change]]]:
-        for entry in self._entries:
+        for entry in self.entries:
             if (changes := entry.changes(entry.saved, entry.read())) is not None:
                 yield entry, changes
 
     @contextlib.contextmanager
     def lent(self, changes: list[Change]) -> Iterator[None]:
         """Hides the stand-ins from other threads. What those change is accepted, and added to `changes`."""
-        readings = [(entry, entry.read()) for entry in self._entries]
+        readings = [(entry, entry.read()) for entry in self.entries]
         lifted = [
             (entry, key, value)
             for entry, old in readings
@@ -256,9 +256,13 @@ class Snapshot:
             if table
         ]
 
+    def forget(self) -> None:
+        """Lets go of all that it holds."""
+        vars(self).update(vars(Snapshot((), self._is_leaf)))
+
     def drop_scratch(self) -> None:
         """Empties the caches of the TensorDicts."""
-        for entry in self._entries:
+        for entry in self.entries:
             for name in scratch_of(entry.holder):
                 if entry.saved.get(name) is not None:
                     set_attribute(entry.holder, name, None)

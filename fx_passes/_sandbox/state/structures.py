@@ -15,6 +15,7 @@ from fx_passes._sandbox.state.objects import (
     Items,
     attributes_of,
     is_record,
+    is_traced,
     items_of,
     scratch_of,
     set_attribute,
@@ -36,7 +37,9 @@ def has_hooks(module: nn.Module) -> bool:
 
 def base_of(value: object) -> Any:
     """The built-in class that stores this structure, to call its methods on; None for no structure."""
-    if isinstance(value, (Tensor, nn.Module, enum.Enum, torch.Size, types.FunctionType, types.MethodType)):
+    if is_traced(value) or isinstance(
+        value, (Tensor, nn.Module, enum.Enum, torch.Size, types.FunctionType, types.MethodType)
+    ):
         return None
     base = next((base for base in BASES if isinstance(value, base)), None)
     if base is None and is_record(value):

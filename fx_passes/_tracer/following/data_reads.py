@@ -8,6 +8,7 @@ import io
 import logging
 import os
 import queue
+import random
 import sys
 import threading
 import types
@@ -26,7 +27,9 @@ from fx_passes._sandbox.state.randomness import is_generator
 from fx_passes._sandbox.state.structures import tuple_like
 from fx_passes._tracer.following.planting import Planting
 from fx_passes._tracer.recording import outside
+from fx_passes._tracer.recording.draws import TracedGenerator
 from fx_passes._tracer.values.known import Known
+from fx_passes._tracer.values.sequences import can_be_traced, sequence_for
 from fx_passes._tracer.values.traced import is_traced
 
 # Above this, a container of plain values is compared as a whole, which is quicker than reading each.
@@ -87,9 +90,32 @@ class DataReads(Planting):
             known.assume(place, facts.EQUALS, value)
         elif id(value) in self._twins and self._can_replace:
             return self._twins[id(value)]
+        elif (held := self._held(place, value)) is not None:
+            return held
         elif not self._code(place, value, use):
             self._object(place, value, use)
         return value
+
+    def _held(self, place: Place, value: object) -> object:
+        """The stand-in for a list or a generator that the graph itself reads and changes; else None."""
+        known, recorder = self.known, self.known.recorder
+        is_list = can_be_traced(value) and (
+            place[:2] in recorder.strategy.held_lists or id(value) in recorder.held
+        )
+        is_drawn_from = (
+            is_generator(value) and hasattr(value, "random") and not isinstance(value, random.SystemRandom)
+        )
+        if not (is_list or (is_drawn_from and self._can_replace)):
+            return None
+        if not self._can_replace:
+            known.refuse_state(place, value)
+        place = known.holder(place, value)
+        if id(value) not in recorder.held:
+            known.whole.add(place)
+            recorder.held[id(value)] = (sequence_for if is_list else TracedGenerator)(
+                recorder, value, known.read(place)
+            )
+        return recorder.held[id(value)]
 
     def _tuple(self, place: Place, value: tuple[object, ...]) -> object:
         if is_plain(value) and (len(value) > _MOST_ENTRIES or all(type(part) is str for part in value)):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor, nn
 
-from fx_passes._live.places import Place
+from fx_passes._live.places import MISSING, Place, child, put
 from fx_passes._live.state import module_place
 from fx_passes._sandbox.code.interrupts import following
 from fx_passes._sandbox.turns import turns
@@ -43,6 +43,7 @@ class Follower:
             with recorder.log.at(recorder.info.site):
                 self.reads.start()
             lines = following(self.identities.on_event) if self.identities else contextlib.nullcontext()
+            lines = lines if recorder.watching is None else recorder.watching()
             with turns.lending(self.reads.lifted), lines:
                 yield
         finally:
@@ -89,6 +90,27 @@ class Follower:
             return read(holder, name)
         self.identities.saw(value)
         return value
+
+    def value_at(self, holder: object, how: str, key: object, place: Place | None) -> object:
+        """What the model would get there, or MISSING."""
+        known = self._recorder.known
+        if id(holder) in self._inputs.records:
+            with contextlib.suppress(AttributeError):
+                return self._inputs.read(holder, str(key), getattr)
+        value = child(holder, how, key)
+        if place is None or known.settled.get(place, value) is not value:
+            return value
+        if not isinstance(holder, dict) or place.steps[:-1]:
+            known.holder(place._replace(steps=place.steps[:-1]), holder)
+        return self.reads.follow(place, value)
+
+    def assign(self, holder: object, how: str, key: object, place: Place | None, value: object) -> None:
+        if place is not None:
+            self._recorder.known.assigned(place, holder, how, key, has_happened=True)
+        elif id(holder) in self._inputs.records:
+            self._inputs.wrote(holder, str(key))
+        if value is not MISSING or child(holder, how, key) is not MISSING:
+            put(holder, how, key, value)
 
     def _meet(self, holder: object) -> Place | None:
         """Follows an object that the model has come to by a way that we did not see."""

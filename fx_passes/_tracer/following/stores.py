@@ -47,7 +47,7 @@ def recorded_stores(known: Known, changes: list[Change], builder: OutputBuilder,
     for parent, flag in known.flags_set.items():
         wanted[parent.attribute("training")] = _Store(parent, nodes.SET, "training", flag)
     left_over, moments = [], dict(known.moments)
-    for change in changes:
+    for change in [change for change in changes if id(change.holder) not in known.recorder.held]:
         parent = known.place_of(change.holder)
         if parent is not None and parent.step(change.how, change.key) in wanted:
             continue

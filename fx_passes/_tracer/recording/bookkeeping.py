@@ -6,7 +6,7 @@ import dataclasses
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, Protocol, TypeVar
 
@@ -92,6 +92,11 @@ class Bookkeeper(Run, abc.ABC):
         self.strategy = strategy
         self.unused: dict[int, tuple[Callable[[], object], Site]] = {}
         self.item_dtypes: dict[Step, torch.dtype] = {}
+        self.held: dict[int, object] = {}
+        self.draws: set[Step] = set()
+        self.options: dict[Step, Sequence[int]] = {}  # the integers that a draw may give
+        self.carried_from: dict[Step, Step] = {}  # for a value that has passed through a scope
+        self.watching: Callable[[], contextlib.AbstractContextManager[object, None]] | None = None
         self.ranks: dict[Step, Step] = {}
         self.objects: dict[int, tuple[object, Step]] = {}
         self.flags_read: dict[str, bool] = {}
@@ -120,6 +125,17 @@ class Bookkeeper(Run, abc.ABC):
         self._has_drawn = self._has_drawn or bool(self._generators.advanced())
         return self._has_drawn
 
+    @contextlib.contextmanager
+    def drawing(self) -> Iterator[None]:
+        """For draws that the graph makes too."""
+        self.has_drawn_in_python()
+        yield
+        self._generators = Generators()
+
+    def varying_sequence(self, value: Sequence[object], step: Step) -> object:
+        """The stand-in for a result whose length depends on the input; None to assume the length."""
+        return None
+
     @abc.abstractmethod
     def converted(self, kind: Callable[[Tensor], _Value], tensor: Tensor) -> _Value: ...
 
@@ -128,27 +144,29 @@ class Bookkeeper(Run, abc.ABC):
 
     # Decisions
 
-    def pin(self, step: Step, value: object) -> None:
+    def pin(self, step: Step, value: object) -> object:
         assumptions = self.assumptions
         if self.rewriter.wants(calling_frame(), traced_builtins.CONVERTERS):
-            return  # this run will be repeated
+            return value  # this run will be repeated
         if step.op == READ:
             self.known.assume(step.place, facts.EQUALS, value)
             assumptions.known[step] = value
-            return
+            return value
         if not step.is_typed:  # 3 equals 3.0
             self._assume_type(step, value)
         if step.varies and not assumptions.is_of_ranks(step) and not assumptions.is_written_out(step, value):
             assumptions.pins.setdefault(self.log.site(), f"{describe(step)} to {value!r}")
         assumptions.equal(step, value)
+        return value
 
-    def decide(self, step: Step, outcome: bool, integers: Integers | None) -> None:
+    def decide(self, step: Step, outcome: bool, integers: Integers | None) -> bool:
         self.wants_twin_of(min, max)
         if integers is None:
             self.assumptions.decided(step, outcome)
         else:
             self.assumptions.compared(*integers, outcome)
         self.assumptions.known[step] = outcome
+        return outcome
 
     def assume_class(self, value: object, may_be_subclass: bool = False) -> None:
         if isinstance(value, Tensor):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import random
 import sys
 import threading
 import time
@@ -11,6 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from fx_passes._runtime import targets
 from fx_passes._sandbox.code.diagnostics import DRAW_WITH_TORCH
 from fx_passes._sandbox.code.interrupts import is_alone
 from fx_passes._sandbox.code.sites import is_users
@@ -18,6 +20,7 @@ from fx_passes._sandbox.runs import thread
 from fx_passes._sandbox.state import randomness
 from fx_passes._sandbox.turns import turns
 from fx_passes._torch_private.modules import MODULE_CALL
+from fx_passes._tracer.recording.draws import drawn, recorded_draw
 from fx_passes._tracer.recording.patching import Patch, recorder
 
 _SETTERS = (
@@ -53,19 +56,33 @@ class _TrainingFlag:
             vars(module)["training"] = value
 
 
-def _refusing_draws(library: types.ModuleType, name: str) -> Patch:
+def _drawing(library: types.ModuleType, name: str) -> Patch:
     original: Callable[..., object] = getattr(library, name)
 
+    def real(*args: object, **kwargs: object) -> object:
+        draws = None if thread.run is None else thread.run.undo_log.draws
+        return (original if draws is None else getattr(draws.generator_of(library), name))(*args, **kwargs)
+
     def draw(*args: object, **kwargs: object) -> object:
-        if (active := recorder()) is not None:
+        if (active := recorder()) is not None and active.follows_state:
+            record = functools.partial(
+                recorded_draw,
+                active,
+                targets.draw,
+                lambda _, __, *a, **k: real(*a, **k),
+                library.__name__,
+                name,
+            )
+            return drawn(active, record, name, library is not random, args, kwargs)
+        if active is not None:
             active.refuse(
                 f"{library.__name__}.{name}() would be drawn once and for all",
                 DRAW_WITH_TORCH,
                 "Python random",
             )
-        draws = None if thread.run is None else thread.run.undo_log.draws
-        return (original if draws is None else getattr(draws.generator_of(library), name))(*args, **kwargs)
+        return real(*args, **kwargs)
 
+    vars(draw)["__wrapped__"] = original
     draw.__self__ = getattr(library, name).__self__  # type: ignore[attr-defined]  # so that a nested trace finds it too
     return Patch(library, name, draw)
 
@@ -110,7 +127,7 @@ def for_every_run() -> list[Patch]:
         *map(_refusing_setter, _SETTERS),
         *(_giving_a_turn(*each) for each in _WAITS),
         *(
-            _refusing_draws(library, name)
+            _drawing(library, name)
             for library in randomness.libraries()
             for name in randomness.drawing_functions(library)
         ),

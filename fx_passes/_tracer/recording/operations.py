@@ -23,10 +23,10 @@ from fx_passes._tracer.recording.bookkeeping import Handle
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.assumptions import describe
 from fx_passes._tracer.values.events import Event
-from fx_passes._tracer.values.scalars import compute, stand_in
+from fx_passes._tracer.values.scalars import Scalar, compute, stand_in
 from fx_passes._tracer.values.shapes import shape_of
 from fx_passes._tracer.values.steps import Role, Step
-from fx_passes._tracer.values.traced import Traced, is_traced
+from fx_passes._tracer.values.traced import Traced, is_really, is_traced
 
 Function = Callable[..., object]
 Arguments = Sequence[Any]  # of one of torch's functions, which its name tells more of
@@ -187,6 +187,14 @@ class Operations(TorchFunctionMode):
             with unobserved():
                 step.is_typed, recorder.item_dtypes[step] = False, args[0].dtype
         is_fixed = not isinstance(result, (tuple, list)) or not any(word in name for word in _SPLITTERS)
+        is_varying = not is_fixed and name in ("unbind", "split") and not isinstance(args[-1], (tuple, list))
+        is_own = not any(map(is_tensor_iteration, relays())) if is_varying else False
+        if (
+            is_own
+            and not self._is_written_out(name, args, kwargs)
+            and (held := recorder.varying_sequence(result, step)) is not None
+        ):
+            return held
         if not is_fixed and name == "unbind":
             axis: Any = args[1] if len(args) > 1 else kwargs.get("dim", 0)
             if any(map(is_tensor_iteration, relays())):
@@ -194,6 +202,14 @@ class Operations(TorchFunctionMode):
             int(self._size(args[0], axis))
             is_fixed = True
         return recorder.adopt(result, step, effects, is_fixed)
+
+    def _is_written_out(self, name: str, args: Arguments, kwargs: dict[str, object]) -> bool:
+        size = (
+            self._size(args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0))
+            if name == "unbind"
+            else None
+        )
+        return is_really(size, Scalar) and self.recorder.assumptions.is_written_out(size.step, size.value)
 
     def _attribute(self, func: Any, args: Arguments) -> object:
         recorder, descriptor = self.recorder, func.__self__
@@ -280,6 +296,12 @@ class Operations(TorchFunctionMode):
         if tensor.numel() > _LARGEST_LIST:
             self.recorder.refuse(f"tolist() takes {tensor.numel()} values out of torch")
             return tensor.tolist()
+        if tensor.dim() == 1 and isinstance(recorder := self.recorder, Recorder) and self._rank(tensor) == 1:
+            result, step, _ = recorder.call("call_method", "tolist", Tensor.tolist, (tensor,), {})
+            step.role = Role.LOOKUP
+            if (held := recorder.varying_sequence(result, step)) is not None:
+                step.role = Role.OPERATION
+                return held
         for size in self._size(tensor):
             int(size)
         return self._method("tolist", tensor)

@@ -78,6 +78,12 @@ class Recorder(Bookkeeper):
         has_effect = runs_user_code or op == "call_module" or effects.written or effects.drew
         step = self.log.add(op, target, arguments, keywords, Role.EFFECT if has_effect else Role.OPERATION)
         step.varies |= effects.drew
+        if (
+            effects.drew
+            and op != "call_module"
+            and not any(s.varies and s.role is not Role.LOOKUP for s in step.inputs())
+        ):
+            self.draws.add(step)
         self.log.epoch += effects.reshaped
         if (runs_user_code or hooked) and (follower := self.follower) is not None:
             self.known.after_others(step, changes)

@@ -10,12 +10,13 @@ import dis
 import functools
 import gc
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from fx_passes._sandbox.code import bytecode
 from fx_passes._tracer.rewriting import traced_builtins
+from fx_passes._tracer.rewriting.constructs import Construct, instrumented, nested
 
 # With other bytecode the sizes are pinned, which is safe.
 _KNOWS_BYTECODE: bool = sys.implementation.name == "cpython" and sys.version_info < (3, 15)
@@ -86,13 +87,6 @@ def _with_twins(code: CodeType, namespace: dict[str, object]) -> CodeType:
     return code.replace(co_code=bytes(words), co_consts=tuple(constants))
 
 
-def nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested(constant)
-
-
 def functions_of(codes: list[CodeType]) -> list[FunctionType]:
     return [each for each in (gc.get_referrers(*codes) if codes else ()) if type(each) is FunctionType]
 
@@ -124,7 +118,13 @@ def _functions_around(
 class Rewriter:
     """Gives functions code that calls traced builtins, and their own code back when the trace ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, opener: Callable[[list[Construct]], object]) -> None:
+        self._opener = opener
+        self._structured: dict[
+            int, tuple[CodeType, dict[str, object]]
+        ] = {}  # that are to show their constructs
+        self._instrumented: set[FunctionType] = set()
+        self.version = 0
         self._wanted: dict[int, tuple[CodeType, dict[str, object]]] = {}
         self._tried: dict[int, CodeType] = {}
         self._originals: dict[FunctionType, CodeType] = {}
@@ -146,6 +146,15 @@ class Rewriter:
         """Asks to see what this code asks with `type` and `isinstance`, and for `type(size)` to be `int`."""
         self._want(code, namespace, traced_builtins.of(type, isinstance), None)
 
+    def wants_constructs(self, code: CodeType, namespace: dict[str, object]) -> None:
+        """Asks for the function to report its loops and statements."""
+        if not any(inner is code for each in self._instrumented for inner in nested(each.__code__)):
+            self._structured[id(code)] = (code, namespace)
+
+    @property
+    def has_wishes(self) -> bool:
+        return bool(self._wanted)
+
     def original_of(self, function: FunctionType) -> CodeType:
         return self._originals.get(function, function.__code__)
 
@@ -164,15 +173,27 @@ class Rewriter:
 
     def rewrite(self, nearby: Iterable[object] = ()) -> bool:
         """Rewrites what was asked for, and says whether there was anything. It looks in `nearby` first."""
-        wanted, self._wanted = self._wanted, {}
-        for code, namespace in wanted.values():
-            functions = [] if id(code) in self._tried else _functions_around(code, namespace, nearby)
-            self._tried[id(code)] = code
-            for function in functions:
-                self._originals.setdefault(function, function.__code__)
-                self._tried.update({id(inner): inner for inner in nested(function.__code__)})
-                function.__code__ = _with_twins(function.__code__, function.__globals__)
-                self._tried.update({id(inner): inner for inner in nested(function.__code__)})
+        wanted, self._wanted, structured, self._structured = self._wanted, {}, self._structured, {}
+        functions = [f for each in structured.values() for f in _functions_around(*each, nearby)]
+        plain = [
+            f
+            for key, each in wanted.items()
+            if key not in self._tried
+            for f in _functions_around(*each, nearby)
+        ]
+        self._tried.update({key: code for key, (code, _) in wanted.items()})
+        for function in dict.fromkeys([*functions, *plain]):
+            code = self._originals.setdefault(function, function.__code__)
+            if function in functions and function not in self._instrumented:
+                self._instrumented.add(function)
+                constructs: list[Construct] = []
+                code = instrumented(code, self._opener(constructs), constructs) or code
+            elif function in self._instrumented:
+                continue
+            self._tried.update({id(inner): inner for inner in nested(function.__code__)})
+            function.__code__ = _with_twins(code, function.__globals__)
+            self._tried.update({id(inner): inner for inner in nested(function.__code__)})
+        self.version += bool(wanted)
         return bool(wanted)
 
     def restore(self) -> None:

@@ -14,8 +14,9 @@ from fx_passes._sandbox.runs import thread
 from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.protocol import RecorderProtocol
 from fx_passes._tracer.values.scalars import compute, through_numpy
+from fx_passes._tracer.values.sequences import TracedSequence
 from fx_passes._tracer.values.shapes import TracedShape
-from fx_passes._tracer.values.traced import is_number, is_traced, nested_parts
+from fx_passes._tracer.values.traced import is_number, is_really, is_traced, nested_parts
 
 
 def _recorder() -> RecorderProtocol | None:
@@ -24,6 +25,8 @@ def _recorder() -> RecorderProtocol | None:
 
 def _numeric(function: Callable[..., object]) -> Callable[..., object]:
     def twin(*args: Any, **kwargs: Any) -> object:
+        if function in (min, max) and len(args) == 1 and is_really(args[0], TracedSequence) and not kwargs:
+            return args[0].applied(function)
         if function is math.prod and args and type(args[0]) is TracedShape and not kwargs:
             return args[0].numel()
         listed = args[0] if function in (min, max) and len(args) == 1 else None
@@ -40,6 +43,15 @@ def _numeric(function: Callable[..., object]) -> Callable[..., object]:
             and (recorder := _recorder())
         ):
             return recorder.converted(function, args[0])
+        return function(*args, **kwargs)
+
+    return twin
+
+
+def _taking_all(function: Callable[..., object]) -> Callable[..., object]:
+    def twin(*args: object, **kwargs: object) -> object:
+        if args and is_really(sequence := args[0], TracedSequence) and not kwargs:
+            return sequence.applied(function, *args[1:])
         return function(*args, **kwargs)
 
     return twin
@@ -175,6 +187,7 @@ ALL: dict[int, object] = {
     **CONVERTERS,
     id(min): _numeric(min),
     id(max): _numeric(max),
+    **{id(function): _taking_all(function) for function in (sum, list, tuple)},
     id(type): _type,
     id(isinstance): _isinstance,
 }

@@ -183,6 +183,20 @@ class Assumptions:
         if low == high:
             self.known[step] = int(low)
 
+    def learn(self, condition: Step, outcome: bool, integers: tuple[Comparison, Step, object] | None) -> None:
+        """Notes what follows from a condition that a guard has fixed."""
+        self.known[condition] = outcome
+        if integers is not None and type(limit := integers[2]) is int:
+            self._narrow(integers[0] if outcome else _OPPOSITE[integers[0]], integers[1], limit)
+
+    def saved(self) -> Any:
+        self._open = None
+        return dict(self.known), dict(self._bounds), set(self._said), set(self._provisional)
+
+    def restore(self, saved: Any) -> None:
+        self.known, self._bounds, self._said, self._provisional = saved
+        self._open = None
+
     def decided(self, condition: Step, outcome: bool) -> None:
         """Assumes that a value is true, or that it is false."""
         self.require(condition if outcome else self.log.lookup(operator.not_, condition))

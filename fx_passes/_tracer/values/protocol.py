@@ -27,6 +27,7 @@ class RecorderProtocol(Protocol):
     paused: bool
     # By id, how to pin the stand-ins that we have not seen used: C code may have looked at them.
     unused: dict[int, tuple[Callable[[], object], Site]]
+    held: dict[int, object]  # by the id of an object that the graph holds and changes: its stand-in
     ranks: dict[Step, Step]  # for the step of a shape, that of its length
     objects: dict[int, tuple[object, Step]]  # by id: context managers, and the handles of hooks
 
@@ -38,11 +39,12 @@ class RecorderProtocol(Protocol):
         """Runs code without recording it."""
         raise NotImplementedError
 
-    def pin(self, step: Step, value: object) -> None:
-        """Python needs this number as a plain one."""
+    def pin(self, step: Step, value: Any) -> Any:
+        """Python needs this number as a plain one. A forced run may give it another."""
 
-    def decide(self, step: Step, outcome: bool, integers: Integers | None) -> None:
-        """Python asks for the truth of this condition."""
+    def decide(self, step: Step, outcome: bool, integers: Integers | None) -> bool:
+        """Python asks for the truth of this condition. A forced run may give it the opposite."""
+        raise NotImplementedError
 
     def assume_class(self, value: object, may_be_subclass: bool = False) -> None:
         """Python asks for the class of a tensor, a module or a number."""

@@ -100,9 +100,7 @@ class Scalar(Traced):
 
     def pinned(self) -> float:
         step = self.argument()
-        if isinstance(step, Step):
-            self.recorder.pin(step, self.value)
-        return self.value
+        return self.recorder.pin(step, self.value) if isinstance(step, Step) else self.value
 
     def __bool__(self) -> bool:
         return bool(compute(operator.ne, self, 0))
@@ -182,9 +180,8 @@ class TracedBool(Scalar, torch.SymBool):
 
     def pinned(self) -> bool:
         step = self.argument()
-        if isinstance(step, Step):
-            self.recorder.decide(step, bool(self.value), self.integers)
-        return bool(self.value)
+        outcome = bool(self.value)
+        return self.recorder.decide(step, outcome, self.integers) if isinstance(step, Step) else outcome
 
     def __bool__(self) -> bool:
         return self.pinned()

@@ -13,6 +13,8 @@ from tensorlike._internal import Site
 
 # Besides FX's opcodes: a read of the model's state, whose target is a place, and of what no graph can read.
 READ, OUTSIDE = "read", "outside"
+WATCH = "watch"  # checks facts about that state, after which the graph reads it anew
+OPEN, ROUND, CLOSE, END = "open", "round", "close", "end"  # of a scope
 
 
 class Role(enum.Enum):
@@ -58,6 +60,13 @@ class Step:
         """The first argument, if that is a step."""
         first = self.args[0] if self.args else None
         return first if isinstance(first, Step) else None
+
+    def using(self, table: "Table") -> "Step":
+        """A copy with other operands."""
+        args, kwargs = substituted((self.args, self.kwargs), table)
+        step = Step(self.op, self.target, args, kwargs, self.role, self.site)
+        step.name, step.modules = self.name, self.modules
+        return step
 
     def inputs(self) -> Iterator["Step"]:
         pending = [*self.args, *self.kwargs.values()]
@@ -143,24 +152,40 @@ class StepLog:
             self._lookups[key] = self.call(target, *args, role=Role.LOOKUP)
         return self._lookups[key]
 
+    def forget_lookups(self) -> None:
+        self.epoch += 1
+
     def finish(self, output: Step, without: Collection[Step] = ()) -> list[Step]:
-        """The steps of the graph: without unused lookups, and safe from dead-code elimination."""
-        used: set[Step] = set()
-        feeds_output = {output}  # not through guards, which a pass may remove
-        backwards = []
-        for step in reversed([*(step for step in self.steps if step is not output), output]):
-            if (step.role is Role.LOOKUP and step not in used) or step in without:
-                continue
-            if step.role is Role.EFFECT and step not in feeds_output:
-                backwards.append(Step("call_function", keep, (step,), {}, Role.GUARD, step.site))
-                backwards[-1].modules = step.modules
-                feeds_output.add(step)
+        """The steps of the graph."""
+        return with_keeps(
+            without_unused([*(s for s in self.steps if s is not output and s not in without), output])
+        )
+
+
+def without_unused(steps: list[Step]) -> list[Step]:
+    """Leaves out the lookups that nothing uses."""
+    used: set[Step] = set()
+    backwards = []
+    for step in reversed(steps):
+        if step.role is not Role.LOOKUP or step in used:
             backwards.append(step)
-            inputs = list(step.inputs())
-            used.update(inputs)
-            if step in feeds_output:
-                feeds_output.update(inputs)
-        return backwards[::-1]
+            used.update(step.inputs())
+    return backwards[::-1]
+
+
+def with_keeps(steps: list[Step]) -> list[Step]:
+    """Makes the steps that have an effect safe from dead-code elimination."""
+    feeds_output = {steps[-1]}  # not through guards, which a pass may remove
+    backwards = []
+    for step in reversed(steps):
+        if step.role is Role.EFFECT and step not in feeds_output:
+            backwards.append(Step("call_function", keep, (step,), {}, Role.GUARD, step.site))
+            backwards[-1].modules = step.modules
+            feeds_output.add(step)
+        backwards.append(step)
+        if step in feeds_output:
+            feeds_output.update(step.inputs())
+    return backwards[::-1]
 
 
 def _identity(value: object) -> object:

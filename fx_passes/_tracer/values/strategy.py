@@ -2,7 +2,29 @@
 
 import dataclasses
 
+from fx_passes._live.places import Place, Steps
 from fx_passes._sandbox.state.entries import Change
+
+# Where a loop or a branch keeps a value: a variable, a place of the model, or a label, a `how` and a key.
+SlotName = str | Place | tuple[str, str, object]
+
+
+class RestartError(BaseException):
+    """The strategy has changed, so the runs so far are void. A model's `except Exception` lets this pass."""
+
+
+@dataclasses.dataclass(eq=False)
+class ScopePlan:
+    """What the runs have learnt about one loop, or one statement after which paths join."""
+
+    problem: str | None = None  # why it is recorded as if it were none
+    counts_rounds: bool = False  # whether even a constant range is a loop, since a `break` may end it
+    skips_rounds: bool = True  # whether the rounds in the middle may run unrecorded
+    last_rounds: set[int] = dataclasses.field(default_factory=set)  # in which a `break` has ended it
+    slots: list[SlotName] = dataclasses.field(default_factory=list)  # that it changes, besides variables
+    lists: list[str] = dataclasses.field(default_factory=list)  # the labels of the lists that it changes
+    looseness: dict[SlotName, int] = dataclasses.field(default_factory=dict)
+    layouts: dict[SlotName, object] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
@@ -15,6 +37,10 @@ class Strategy:
     assigned: dict[tuple[int, object], Change] = dataclasses.field(default_factory=dict)
     # By id, the hooks that keep what they see. The graph calls them, since tracing through would lose that.
     stateful_hooks: dict[int, object] = dataclasses.field(default_factory=dict)
+    scopes: dict[object, ScopePlan] = dataclasses.field(default_factory=dict)  # by the construct's key
+    held_lists: set[tuple[str, Steps]] = dataclasses.field(
+        default_factory=set
+    )  # that the graph reads and changes itself
 
     def is_stateful_hook(self, code: object) -> bool:
         return any(getattr(hook, "__code__", None) == code for hook in self.stateful_hooks.values())

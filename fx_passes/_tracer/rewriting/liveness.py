@@ -1,0 +1,118 @@
+"""Which variables of a function may still be read at each of its statements.
+
+An error towards "dead" is safe: the tracer deletes a dead variable, so reading one raises.
+"""
+
+import ast
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+Names = frozenset[str]
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+class _Exits(NamedTuple):
+    """What is live where `continue` and `break` lead."""
+
+    head: Names = Names()
+    after: Names = Names()
+
+
+def named_in(*nodes: ast.AST) -> Names:
+    return Names(each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name))
+
+
+def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """The node and those below it that run in the same frame, whatever the version of Python."""
+    yield node
+    if not isinstance(node, (*_DEFINITIONS, ast.Lambda)):
+        for name, value in ast.iter_fields(node):
+            is_private = isinstance(node, ast.comprehension) and name == "target"
+            for part in () if is_private else value if isinstance(value, list) else [value]:
+                if isinstance(part, ast.AST):
+                    yield from own_nodes(part)
+
+
+def assigned_in(*nodes: ast.AST) -> Names:
+    names: set[str | None] = set()
+    for each in (each for node in nodes for each in own_nodes(node)):
+        if isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Load):
+            names.add(each.id)
+        elif isinstance(each, ast.alias):
+            names.add(each.asname or each.name.partition(".")[0])
+        elif isinstance(each, (*_DEFINITIONS, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)):
+            names.add(each.name)
+    return Names(filter(None, names))
+
+
+def _read_in(*nodes: ast.AST) -> Names:
+    found = [each for node in nodes for each in ast.walk(node)]
+    updated = named_in(*(each.target for each in found if isinstance(each, ast.AugAssign)))
+    reads = {each.id for each in found if isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Store)}
+    # The variable of a comprehension hides the function's, unless that is what it goes through.
+    clauses = [each for each in found if isinstance(each, ast.comprehension)]
+    hidden = named_in(*(each.target for each in clauses)) - named_in(*(each.iter for each in clauses))
+    return updated | (reads - hidden)
+
+
+class Liveness:
+    """`after` has what is live after each statement, and `inside` what a loop's next round may read."""
+
+    def __init__(self, function: ast.FunctionDef) -> None:
+        self.after: dict[ast.stmt, Names] = {}
+        self.inside: dict[ast.stmt, Names] = {}
+        nodes = (each for statement in function.body for each in own_nodes(statement))
+        self._captured: Names = _read_in(*(each for each in nodes if isinstance(each, _DEFINITIONS)))
+        self._before_all(function.body, Names(), _Exits())
+
+    def _before_all(self, statements: Sequence[ast.stmt], live: Names, exits: _Exits) -> Names:
+        for statement in reversed(statements):
+            self.after[statement] = self.after.get(statement, self._captured) | live
+            live = self._before(statement, live, exits)
+        return live
+
+    def _before(self, statement: ast.stmt, live: Names, exits: _Exits) -> Names:
+        match statement:
+            case ast.Continue():
+                return exits.head
+            case ast.Break():
+                return exits.after
+            case ast.Return() | ast.Raise():
+                return _read_in(statement)
+            case ast.Assign(targets):
+                return (live - assigned_in(*targets)) | _read_in(statement)
+            case ast.AnnAssign(target, _, ast.expr()):
+                return (live - assigned_in(target)) | _read_in(statement)
+            case ast.If(test, body, orelse):
+                return (
+                    _read_in(test)
+                    | self._before_all(body, live, exits)
+                    | self._before_all(orelse, live, exits)
+                )
+            case ast.With(items, body):
+                return _read_in(*items) | (self._before_all(body, live, exits) - assigned_in(*items))
+            case ast.For() | ast.While():
+                return self._before_loop(statement, live, exits)
+        live |= _read_in(statement)
+        for block in () if isinstance(statement, _DEFINITIONS) else blocks_of(statement):
+            live |= self._before_all(block, live, exits)
+        return live
+
+    def _before_loop(self, loop: ast.For | ast.While, live: Names, exits: _Exits) -> Names:
+        header = [loop.target, loop.iter] if isinstance(loop, ast.For) else [loop.test]
+
+        def before_round(exits: _Exits) -> Names:
+            inside = self._before_all(loop.body, exits.head, exits)
+            return _read_in(header[0]) | (inside - assigned_in(header[0]))
+
+        inside = before_round(_Exits())
+        self.inside[loop] = inside | self._captured
+        head = inside | self._before_all(loop.orelse, live, exits)
+        return head | before_round(_Exits(head, live)) | _read_in(*header)
+
+
+def blocks_of(statement: ast.stmt) -> Iterable[list[ast.stmt]]:
+    """The lists of statements directly inside one, such as its body and those of its handlers."""
+    holders = [statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
+    blocks = (getattr(holder, name, None) for holder in holders for name in ("body", "orelse", "finalbody"))
+    return [block for block in blocks if block]
