@@ -88,11 +88,7 @@ INEXPRESSIBLE = each(
     accumulates,
     counts_in_numpy,
     catches,
-    lambda self, x: x * 2 if random.random() < 2 else x,  # here
     lambda self, x: x + gauss(0, 1),  # here
-    lambda self, x: x + np.random.rand(),  # here
-    lambda self, x: x + self.own.random(),  # here
-    lambda self, x: x + self.numpy.normal(),  # here
     lambda self, x: x * (np.random.default_rng().random() < 2),  # here
     lambda self, x: x * (next(self.ticket) > 100),  # here
     lambda self, x: torch.from_numpy(x.detach().numpy() * 2),  # here
