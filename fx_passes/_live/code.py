@@ -13,9 +13,8 @@ from fx_passes._live.nodes import current_values, unchanged
 from fx_passes._live.places import MODEL
 from fx_passes._live.state import State
 from fx_passes._live.watch import Watch
-from fx_passes._torch_private.graphs import edit_forward, editable_lookups
 from fx_passes._torch_private.modules import GLOBAL_HOOKS, MODULES
-from tensorlike._internal import slow_path_reasons
+from tensorlike._internal import GeneratedForward, slow_path_reasons
 
 _HAS_THE_MODELS_LAYERS: str = f"self.{MODULES}.__class__ is dict"  # and none in their stead
 
@@ -37,7 +36,8 @@ def quicken(module: GraphModule, graph: Graph) -> None:
     state = vars(module).get("_tied_state")
     leaves = Leaves(module, graph, state) if isinstance(state, State) else None
     asked: set[Node | None] = set()
-    editable = editable_lookups(module)
+    forward = GeneratedForward(module)
+    editable = forward.lookups()
     for node, values in _with_pending_reads(graph):
         is_lookup = node.op in ("call_module", "get_attr") and node.name in editable
         if is_lookup and (text := _direct_lookup(module, str(node.target))):
@@ -56,7 +56,7 @@ def quicken(module: GraphModule, graph: Graph) -> None:
         prefixes[node.name] = f"_tl_{node.name} = {' and '.join(tests)} or "
     if lookups:
         names = {"_tl_is_unobserved": _is_unobserved, "_tl_Tensor": Tensor, "_tl_leaves": leaves}
-        edit_forward(module, lookups, prefixes, **names)
+        forward.edit(lookups, prefixes, **names)
 
 
 def _with_pending_reads(graph: Graph) -> Iterator[tuple[Node, str]]:

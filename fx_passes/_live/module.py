@@ -166,4 +166,5 @@ def reloaded(plain: GraphModule) -> FollowingModule:
     for name, value in vars(plain).items():
         if isinstance(value, Watch):
             vars(result)[name] = Watch(result._followed_state, value.cases)
+    result.recompile()  # whose shortcuts depend on the watches
     return result

@@ -163,15 +163,19 @@ def stock_trace() -> RealTensors | None:
 
 
 def _tracer_of(values: Iterable[object], real: RealTensors | None) -> TracerBase | None:
-    for value in values:
-        if isinstance(value, Proxy):
-            return value.tracer
-        if isinstance(value, (tuple, list, dict)):
-            tracer = _tracer_of(value.values() if isinstance(value, dict) else value, real)
-            if tracer is not None:
-                return tracer
-        elif real is not None and isinstance(value, Tensor) and real.follows(value):
-            return real.tracer
+    """It opens each container once, without recursion, since these are whatever users pass."""
+    pending: list[Iterable[object]] = [values]
+    opened: set[int] = set()
+    for container in pending:
+        for value in container:
+            if isinstance(value, Proxy):
+                return value.tracer
+            if isinstance(value, (tuple, list, dict)):
+                if id(value) not in opened:
+                    opened.add(id(value))
+                    pending.append(value.values() if isinstance(value, dict) else value)
+            elif real is not None and isinstance(value, Tensor) and real.follows(value):
+                return real.tracer
     return None
 
 

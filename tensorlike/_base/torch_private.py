@@ -2,10 +2,11 @@
 
 import functools
 import importlib
+import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from types import FrameType, FunctionType
 from typing import Any, TypeVar, cast
@@ -295,3 +296,53 @@ def captured_inputs(by_dynamo: bool) -> tuple[list[Proxy], str]:
 def wrapped_function_running(frame: FrameType) -> object:
     """The function, such as `math.isnan`, that FX's wrapper in `frame` calls. Only a local variable says."""
     return frame.f_locals.get("orig_fn") if frame.f_globals is vars(_symbolic_trace) else None
+
+
+# The starts of FX's lines for a node that finds a submodule or an attribute, and for any other call.
+_LOOKUP: re.Pattern[str] = re.compile(
+    r'(?m)^( +(\w+)(?: : [^=\n]+)? = )(?:getattr\()*self(?:\.\w+|, "[^"]*"\))+(?=[(;\n])'
+)
+_CALL: re.Pattern[str] = re.compile(r"(?m)^    (\w+) = (?=\w+\()")
+
+
+class GeneratedForward:
+    """The code that FX has just generated for a module."""
+
+    def __init__(self, module: torch.fx.GraphModule) -> None:
+        self._class: type[torch.fx.GraphModule] = type(module)
+        self._text: str = vars(module)["_code"]
+
+    def lookups(self) -> dict[str, str]:
+        """The text of each lookup that `edit` finds, by the name of its node."""
+        return {at[2]: at[0][len(at[1]) :] for at in _LOOKUP.finditer(self._text)}
+
+    def edit(self, lookups: Mapping[str, str], prefixes: Mapping[str, str], **names: object) -> None:
+        """Compiles an edit of `forward`, which may use `names`. Each line keeps its number.
+
+        Given by node name, a text in `lookups` replaces the `self.a.b` of a `get_attr` or `call_module`, and
+        one in `prefixes` goes before the call of a function. FX's own hook, `on_generate_code`, would put the
+        edits into `module.code` and into tracebacks too, and cannot add a global.
+        """
+        text = _LOOKUP.sub(lambda at: at[1] + lookups[at[2]] if at[2] in lookups else at[0], self._text)
+        text = _CALL.sub(lambda at: at[0] + prefixes.get(at[1], ""), text)
+        forward = vars(self._class)["forward"]
+        made: dict[str, Callable[..., object]] = {}
+        forward.__globals__.update(names)
+        exec(
+            compile(text, forward.__code__.co_filename, "exec", dont_inherit=True), forward.__globals__, made
+        )
+        self._class.forward = made["forward"]
+
+
+def after_stock_recompile(action: Callable[[torch.fx.GraphModule], None]) -> None:
+    """Calls `action` whenever a GraphModule that does not override `recompile` has got a new `forward`."""
+    stock = torch.fx.GraphModule.recompile
+
+    @functools.wraps(stock)
+    def recompile(self: torch.fx.GraphModule) -> object:
+        code = stock(self)
+        if type(self).recompile is recompile:
+            action(self)
+        return code
+
+    cast(Any, torch.fx.GraphModule).recompile = recompile

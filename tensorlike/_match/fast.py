@@ -115,7 +115,7 @@ class _Writer(CodeWriter):
         self._loaded: set[str] = set()  # read while perhaps unbound, so they need a first value
 
     def prologue(self) -> list[str]:
-        lines = ["scope = scope.copy()" if self._scoped else "scope = {}"] if self._binds else []
+        lines = ["given = scope" if self._scoped else "scope = {}"] if self._binds else []
         for name in sorted(self._loaded):
             variable = self._variables[name]
             if self._scoped:
@@ -129,7 +129,7 @@ class _Writer(CodeWriter):
         self.line(f"{variable} = {code}")
         if self._binds:
             self.reject(f"type({variable}) is not int")
-            self.line(f"scope[{self.constant(name)}] = ({variable}, None, None, None)")
+            self.line(self._store(name, f"{variable}, None, None, None"))
         self._bound.add(name)
 
     def check(self, entry: FastCheck) -> None:
@@ -213,7 +213,7 @@ class _Writer(CodeWriter):
         variable = self._variable(name)
         bind = f"{variable} = {size}"
         if self._binds:
-            bind += f"; scope[{self.constant(name)}] = ({variable}, {source})"
+            bind += "; " + self._store(name, f"{variable}, {source}")
         if name in self._bound:
             self.reject(f"{variable} != {size}")
         elif fresh:
@@ -223,6 +223,11 @@ class _Writer(CodeWriter):
             self.line(f"if {variable} is None: {bind}")
             self.line(f"elif {variable} != {size}: return None")
         self._bound.add(name)
+
+    def _store(self, name: str, binding: str) -> str:
+        """Code that adds a name. Most checks add none, so the given scope is copied only here."""
+        copy = "scope = scope.copy() if scope is given else scope; " if self._scoped else ""
+        return f"{copy}scope[{self.constant(name)}] = ({binding})"
 
     def _expression(self, expression: Expression) -> str:
         """An unbound name is None here, which fails arithmetic and equals no size."""

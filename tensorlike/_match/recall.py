@@ -116,17 +116,17 @@ def with_memory(
     ):
         return fast
     scopes: dict[Hashable, Scope] = {}
+    latest: list[tuple[Hashable, Scope]] = [(None, {})]  # one pair, which another thread replaces whole
 
     def learn(key: Hashable, scope: Scope | None) -> Scope | None:
         if scope is not None:
             if len(scopes) >= _LARGEST_OF_A_FUNCTION:
                 scopes.clear()
-            scopes[key] = scope
+            scopes[key], latest[0] = scope, (key, scope)
         return scope
 
-    writer = CodeWriter(
-        Tensor=torch.Tensor, Parameter=torch.nn.Parameter, fast=fast, scopes=scopes, learn=learn
-    )
+    classes = {"Tensor": torch.Tensor, "Parameter": torch.nn.Parameter}
+    writer = CodeWriter(**classes, fast=fast, scopes=scopes, latest=latest, learn=learn)
     call, key = f"fast({', '.join(parameters)})", []
     for value, spec in ((entry.value, entry.spec) for entry in entries):
         absent = f" and {value} is not None" if spec.optional else ""
@@ -139,5 +139,6 @@ def with_memory(
         writer.line(f"if type(g{index} := {code}) is not int: return {call}")
         key.append(f"g{index}")
     writer.line(f"key = ({''.join(part + ', ' for part in key)})")
-    writer.line("if (scope := scopes.get(key)) is not None: return scope")
+    writer.line("known, scope = latest[0]")
+    writer.line("if key == known or (scope := scopes.get(key)) is not None: return scope")
     return writer.function("recall", parameters, f"learn(key, {call})", "<tensorlike fast path>", UNKNOWN)

@@ -1,7 +1,6 @@
 """What a schema says, as a tree of immutable records, and the paths by which users name its parts."""
 
 import hashlib
-import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from tensorlike._base.errors import SpecError
+from tensorlike._base.limits import MAX_NESTING, quoted
 from tensorlike._spec.dtypes import FAMILIES, TORCH_DTYPES
 from tensorlike._spec.shapes import parse_shape, shape_text
 from tensorlike._spec.spec import ShapeLike, Spec, parsed_spec, split_shape
@@ -16,12 +16,6 @@ from tensorlike._spec.spec import ShapeLike, Spec, parsed_spec, split_shape
 Batch = TypeVar("Batch")
 Keys = tuple[str, ...]
 CustomCheck = Callable[[Any], object]
-
-# How much a schema and its file may hold: far more than real use, and little enough to refuse quickly.
-MAX_NESTING = 32
-MAX_FILE_DEPTH = 100
-MAX_FILE_VALUES = 1_000_000
-
 
 ARRAY_SPACES = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
 CONTAINER_SPACES = ("Dict", "Tuple")
@@ -99,11 +93,11 @@ def make_outline(contents: Spec | Iterable[tuple[Keys, Outline]], **options: Any
     for option, value in options.items():
         wanted = _OPTION_TYPES.get(option)
         if wanted is not None and not isinstance(value, wanted[0]):
-            raise SpecError(f"{option} must be {wanted[1]}, got {value!r:.80}")
+            raise SpecError(f"{option} must be {wanted[1]}, got {quoted(value)}")
     draft = Outline(**options)
     checks = (draft.checks,) if callable(draft.checks) else draft.checks
     if not isinstance(checks, (list, tuple)) or not all(callable(check) for check in checks):
-        raise SpecError(f"checks must be a function or a list of functions, got {checks!r:.80}")
+        raise SpecError(f"checks must be a function or a list of functions, got {quoted(checks)}")
     draft = draft._replace(
         batch_size=None if draft.batch_size is None else _batch_text(draft.batch_size),
         device=None if draft.device is None else Spec(device=draft.device).options["device"],
@@ -128,7 +122,7 @@ def _require_fitting_space(space: object, spec: Spec | None) -> None:
     kinds = CONTAINER_SPACES if spec is None else ARRAY_SPACES
     if space not in (None, *kinds):
         what = "container" if spec is None else "tensor"
-        raise SpecError(f"the space of a {what} must be one of {', '.join(kinds)}, got {space!r:.80}")
+        raise SpecError(f"the space of a {what} must be one of {', '.join(kinds)}, got {quoted(space)}")
     dtypes = () if spec is None else parsed_spec(str(spec)).dtypes
     if space is not None and spec is not None and (len(dtypes) != 1 or dtypes[0] in FAMILIES):
         raise SpecError(f"a {space} space needs a Spec with one dtype, got {spec}")
@@ -150,7 +144,7 @@ def _batch_text(batch_size: object) -> str:
     shapes = parse_shape(text)
     if not all(axis.isidentifier() or axis.isdecimal() for axis in shape_text(shapes).split()):
         raise SpecError(
-            f"batch_size must be a fixed number of sizes or names, got {batch_size!r}; "
+            f"batch_size must be a fixed number of sizes or names, got {quoted(batch_size)}; "
             "for any number of axes, start each shape with '*batch'"
         )
     return shape_text(shapes)
@@ -196,7 +190,7 @@ def parse_path(path: object) -> Keys:
         return tuple(keys)
     parts = path if isinstance(path, tuple) else (path,)
     if not all(isinstance(part, (str, int)) for part in parts):
-        raise SpecError(f"a path is text such as 'next.obs' or a tuple of keys, got {path!r}")
+        raise SpecError(f"a path is text such as 'next.obs' or a tuple of keys, got {quoted(path)}")
     return tuple(str(part) for part in parts)
 
 
@@ -213,9 +207,6 @@ def as_spec(given: "Spec | ShapeLike") -> Spec:
 
 def parse_spec(text: str) -> Spec:
     """`as_spec` for the text in a schema, which may come from a file or be meant as a dtype."""
-    steps = (1 if bracket == "[" else -1 for bracket in re.findall(r"[\[\]]", text))
-    if max(itertools.accumulate(steps, lambda depth, step: max(depth + step, 0), initial=0)) > MAX_NESTING:
-        raise SpecError(f"a Spec can nest at most {MAX_NESTING} brackets deep")
     if text in TORCH_DTYPES or isinstance(vars(torch).get(text), torch.dtype):
         raise SpecError(f"{text!r} would be the name of an axis; for the dtype, write '{text}[...]'")
     return as_spec(text)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from tensorlike._base.errors import SpecError
+from tensorlike._base.limits import MAX_ALTERNATIVES, quoted
 from tensorlike._base.torch_private import compile_time
 
 _PREFIXES = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
@@ -62,6 +63,8 @@ def parse_dtypes(dtypes: object) -> tuple[str, ...]:
     names = {_parse_one(entry) for entry in entries}
     if not names:
         raise SpecError("an empty collection of dtypes admits nothing")
+    if len(names) > MAX_ALTERNATIVES:
+        raise SpecError(f"a Spec can name at most {MAX_ALTERNATIVES} dtypes")
     return tuple(sorted(name for name in names if not admits(tuple(names - {name}), name)))
 
 
@@ -76,6 +79,6 @@ def _parse_one(entry: object) -> str:
     if re.fullmatch(r"f128|c256|float[468]_e\dm\d\w*|prng_key", name):  # NumPy's and JAX's, which torch lacks
         return name
     raise SpecError(
-        f"unknown dtype {entry!r}; give a dtype, a name such as 'float32' or 'f32', "
+        f"unknown dtype {quoted(entry)}; give a dtype, a name such as 'float32' or 'f32', "
         f"or one of the families {', '.join(FAMILIES)}"
     )

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 import torch
 
 from tensorlike._base.errors import SpecError
+from tensorlike._base.limits import MAX_ALTERNATIVES, MAX_AXES, MAX_AXIS_LENGTH, quoted
 from tensorlike._base.torch_private import compile_time
 
 # A number, a name, or (operator, left, right). A name in braces stands for a size given from outside.
@@ -21,7 +22,9 @@ ANY: Literal["any"] = "any"
 NAME: Literal["name"] = "name"
 SIZE: Literal["size"] = "size"
 VARIADIC: Literal["variadic"] = "variadic"
-_LONGEST_AXIS = 200
+_TOKEN: re.Pattern[str] = re.compile(rf"\||(?:\{{[^{{}}]*\}}|[^\s|]){{1,{MAX_AXIS_LENGTH + 1}}}")
+_CONTEXT = 60  # characters that a message shows on each side of a bad axis
+_TOO_LONG = f"an axis can have at most {MAX_AXIS_LENGTH} characters"
 _EXPECTED = "expected a size, a name, '_', '...' or arithmetic without spaces, such as 'n+1'"
 
 
@@ -73,7 +76,7 @@ class Shape(NamedTuple):
 
 
 def _power(base: float, exponent: float) -> object:
-    if exponent > 64 or base > 2**64:
+    if exponent > 64 or abs(base) > 2**64:
         raise OverflowError("no tensor is that large")
     return base**exponent
 
@@ -124,20 +127,39 @@ def shape_text(alternatives: tuple[Shape, ...]) -> str:
 def parse_shape(text: str) -> tuple[Shape, ...]:
     """The alternatives that `text` allows, in order."""
     groups: list[list[Axis]] = [[]]
-    for token in re.finditer(r"\||(?:\{[^{}]*\}|[^\s|])+", text):
+    for token in _TOKEN.finditer(text):
         if token[0] == "|":
             groups.append([])
+            require_few_alternatives(len(groups))
             continue
+        require_few_axes(len(groups[-1]) + 1)
         try:
             axis = _parse_axis(token[0])
             if axis.kind == VARIADIC and any(other.kind == VARIADIC for other in groups[-1]):
                 raise SpecError("a shape can have only one '...' or '*name'")
         except SpecError as cause:
-            shown = re.sub(r"\s", " ", text)
-            pointer = " " * token.start() + "^" * len(token[0])
-            raise SpecError(f"bad axis {token[0]!r}: {cause}\n  {shown}\n  {pointer}") from None
+            raise SpecError(f"bad axis {quoted(token[0])}: {cause}{_pointing_at(token)}") from None
         groups[-1].append(axis)
     return tuple(_split(axes) for axes in groups)
+
+
+def require_few_axes(count: int) -> None:
+    if count > MAX_AXES:
+        raise SpecError(f"a shape can have at most {MAX_AXES} axes")
+
+
+def require_few_alternatives(count: int) -> None:
+    if count > MAX_ALTERNATIVES:
+        raise SpecError(f"a shape can have at most {MAX_ALTERNATIVES} alternatives")
+
+
+def _pointing_at(token: re.Match[str]) -> str:
+    """Two lines: the text around a token, and a mark under it."""
+    start, width = token.start(), min(len(token[0]), _CONTEXT)
+    first, last = max(start - _CONTEXT, 0), start + width + _CONTEXT
+    shown = re.sub(r"\s", " ", token.string[first:last])
+    before, after = "(...) " * (first > 0), " (...)" * (last < len(token.string))
+    return f"\n  {before}{shown}{after}\n  {' ' * (len(before) + start - first)}{'^' * width}"
 
 
 @compile_time(cache=256)
@@ -146,7 +168,7 @@ def parse_size(text: str) -> Axis:
     first, *others = parse_shape(text)
     axes = first.axes()
     if others or len(axes) != 1 or axes[0].kind not in (NAME, SIZE) or axes[0].broadcasts:
-        raise SpecError(f"expected one size, such as 4, 'actions' or 'n+1', got {text!r}")
+        raise SpecError(f"expected one size, such as 4, 'actions' or 'n+1', got {quoted(text)}")
     return axes[0]
 
 
@@ -158,8 +180,8 @@ def _split(axes: list[Axis]) -> Shape:
 
 
 def _parse_axis(token: str) -> Axis:
-    if len(token) > _LONGEST_AXIS:
-        raise SpecError(f"an axis can have at most {_LONGEST_AXIS} characters")
+    if len(token) > MAX_AXIS_LENGTH:
+        raise SpecError(_TOO_LONG)
     if "," in token and "(" not in token:
         raise SpecError("axes are separated by spaces, not commas")
     if token == "...":
@@ -177,6 +199,8 @@ def _parse_axis(token: str) -> Axis:
         return Axis("...", VARIADIC) if "*" in marks else Axis("_", ANY)
     value, text = (body, body) if body.isidentifier() else _parse_expression(body)
     text = "#" * broadcasts + text
+    if len(text) + ("*" in marks) > MAX_AXIS_LENGTH:  # in decimal, 0xff... is longer
+        raise SpecError(_TOO_LONG)
     if "*" not in marks:
         return Axis(text, NAME if body.isidentifier() else SIZE, value, broadcasts)
     if not isinstance(value, str):

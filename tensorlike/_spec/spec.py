@@ -1,8 +1,9 @@
 """`Spec`: an immutable statement about one tensor, and its canonical text."""
 
+import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, NamedTuple, NoReturn, Protocol, SupportsIndex, TypeAlias, TypeVar
 
@@ -11,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from tensorlike._base.errors import SpecError
+from tensorlike._base.limits import MAX_ALTERNATIVES, MAX_NESTING, quoted, require_small_option
 from tensorlike._base.stored import stored_in
 from tensorlike._base.symbolic import is_jit_size, specialized
 from tensorlike._base.torch_private import compile_time
@@ -18,7 +20,14 @@ from tensorlike._spec.arrays import device_fits
 from tensorlike._spec.bounds import read_flag, whole_number
 from tensorlike._spec.dtypes import FAMILIES, admits, parse_dtypes, torch_dtypes
 from tensorlike._spec.rules import Rules
-from tensorlike._spec.shapes import Axis, Shape, parse_shape, shape_text
+from tensorlike._spec.shapes import (
+    Axis,
+    Shape,
+    parse_shape,
+    require_few_alternatives,
+    require_few_axes,
+    shape_text,
+)
 
 
 class _Array(Protocol):
@@ -220,9 +229,12 @@ def split_shape(shape: object) -> tuple[str, dict[str, object]]:
     if isinstance(shape, Proxy):
         return "*{0}", {"{0}": shape}
     if isinstance(shape, Spec):
-        raise SpecError(f"expected a shape, got {shape!r}; assert_matches takes a whole Spec")
+        raise SpecError(f"expected a shape, got {quoted(shape)}; assert_matches takes a whole Spec")
     if not isinstance(shape, (tuple, list)):
-        raise SpecError(f"a shape is text such as 'batch 4' or a tuple such as ('batch', 4), got {shape!r}")
+        raise SpecError(
+            f"a shape is text such as 'batch 4' or a tuple such as ('batch', 4), got {quoted(shape)}"
+        )
+    require_few_axes(len(shape))
     tokens: list[str] = []
     sizes: dict[str, object] = {}
     for size in shape:
@@ -230,7 +242,7 @@ def split_shape(shape: object) -> tuple[str, dict[str, object]]:
             tokens.append("_" if size is None else "...")
         elif isinstance(size, str):
             if len(size.split()) != 1 or "|" in size:
-                raise SpecError(f"each entry of a tuple shape is one axis, got {size!r}")
+                raise SpecError(f"each entry of a tuple shape is one axis, got {quoted(size)}")
             tokens.append(size)
         elif _is_traced_size(size):
             tokens.append(_placeholder(size, sizes))
@@ -263,9 +275,11 @@ def _ranks_shape(ranks: object) -> str:
     """Shape text for one rank or a collection of them."""
     ranks = specialized(ranks) if is_dynamo_compiling() else ranks
     several = ranks if isinstance(ranks, (tuple, list, set, frozenset, range)) else (ranks,)
+    require_few_alternatives(len(several[: MAX_ALTERNATIVES + 1] if isinstance(several, range) else several))
     counts = sorted([whole_number(rank, "a rank") for rank in several])
     if not counts or counts[0] < 0:
-        raise SpecError(f"expected one or more ranks of at least 0, got {ranks!r}")
+        raise SpecError(f"expected one or more ranks of at least 0, got {quoted(ranks)}")
+    require_few_axes(counts[-1])
     return " | ".join([" ".join(["_"] * count) for count in counts])
 
 
@@ -302,7 +316,10 @@ def _normalized(shape: str, metadata: tuple[object, ...], given: dict[str, objec
             "assert_dtype, assert_device and assert_in_range take traced arguments"
         )
     if library is not None and not (isinstance(library, str) and re.fullmatch(r"[\w.-]+", library)):
-        raise SpecError(f"library must be a name such as 'torch' or 'numpy', got {library!r}")
+        raise SpecError(f"library must be a name such as 'torch' or 'numpy', got {quoted(library)}")
+    for name, option in (*zip(_METADATA, metadata, strict=True), *given.items()):
+        if isinstance(option, Collection) and not isinstance(option, str):
+            require_small_option(option, name)
     rules = Rules.read(given)
     rules.require_consistent()
     draft = ParsedSpec(
@@ -346,17 +363,23 @@ def _options_in(text: str) -> dict[str, Any]:
     form = r"\s*([\w|.]*)\[([^\[\]]*)\](.*)"
     parts = re.fullmatch(form, text, re.DOTALL) if isinstance(text, str) else None
     if parts is None:
-        raise SpecError(f"expected a Spec such as 'f32[batch 4] finite', got {text!r}")
+        raise SpecError(f"expected a Spec such as 'f32[batch 4] finite', got {quoted(text)}")
+    steps = (1 if bracket[0] == "[" else -1 for bracket in re.finditer(r"[\[\]]", parts[3]))
+    depths = itertools.accumulate(steps, lambda depth, step: max(depth + step, 0))
+    if any(depth > MAX_NESTING for depth in depths):
+        raise SpecError(f"a Spec can nest at most {MAX_NESTING} brackets deep")
     options: dict[str, object] = {"dtype": parts[1] or None, "shape": parts[2]}
     for word in re.findall(r"(?:\[[^a-df-z]*\]|\S)+", parts[3].replace("Infinity", "1E999")):
         name, assigned, written = word.partition("=")
         if name not in (*_METADATA, *Rules._fields) or name in options:
-            raise SpecError(f"{'repeated' if name in options else 'unknown'} option {word!r} in {text!r}")
+            raise SpecError(
+                f"{'repeated' if name in options else 'unknown'} option {quoted(word)} in {quoted(text)}"
+            )
         try:
             is_text = name in ("device", "library") or (name == "index" and bool(assigned))
             options[name] = written if is_text else json.loads(written) if assigned else True
-        except json.JSONDecodeError:
-            raise SpecError(f"cannot read the value of {word!r} in {text!r}") from None
+        except (ValueError, RecursionError):
+            raise SpecError(f"cannot read the value of {quoted(word)} in {quoted(text)}") from None
     return options
 
 
@@ -364,4 +387,6 @@ def _device_name(device: object) -> str:
     try:
         return str(torch.device(str(device)))
     except RuntimeError:
-        raise SpecError(f"unknown device {device!r}; give one such as 'cpu', 'cuda' or 'cuda:1'") from None
+        raise SpecError(
+            f"unknown device {quoted(device)}; give one such as 'cpu', 'cuda' or 'cuda:1'"
+        ) from None

@@ -2,7 +2,7 @@
 
 import enum
 import logging
-from collections.abc import Callable, Hashable, Iterable, Set
+from collections.abc import Callable, Collection, Hashable, Iterable, Set
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, TypeGuard, cast
 
@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from torch.compiler import is_dynamo_compiling
 
 from tensorlike._base.errors import SpecError
+from tensorlike._base.limits import MAX_DEPTH, require_within
 from tensorlike._base.torch_private import compile_time
 from tensorlike._spec.arrays import library_of
 from tensorlike._trees.containers import kind_of
@@ -17,7 +18,7 @@ from tensorlike._trees.containers import kind_of
 Path = tuple[Hashable, ...]
 Placed = list[tuple[Path, object]]  # values, each with its path
 
-MAX_DEPTH = 100
+_MEASURED_FROM = 50_000  # values: a smaller tree is walked before measuring it would pay
 # Code, and what leads to the whole program: none of it is data of the tree.
 _NO_DATA: tuple[type[object], ...] = (
     *(int, float, complex, str, bytes, type(None), enum.Enum),
@@ -39,7 +40,7 @@ def dotted(path: Path, root: str = "") -> str:
 def walk(tree: object, at: Path = ()) -> Placed:
     """Every value in `tree` with its path, depth first: containers, tensors and anything else.
 
-    A cycle raises `SpecError`.
+    A cycle, or a tree beyond the limits, raises `SpecError`.
     """
     found: Placed = []
     _walk(tree, at, (), found)
@@ -74,6 +75,8 @@ def require_tree(tree: object, name: str) -> None:
 
 def _walk(node: object, path: Path, ancestors: tuple[object, ...], found: Placed) -> None:
     found.append((path, node))
+    if len(found) == _MEASURED_FROM:
+        require_within(ancestors[0], _children, "the tree")
     kind = kind_of(node)
     if kind is None:
         return
@@ -83,6 +86,13 @@ def _walk(node: object, path: Path, ancestors: tuple[object, ...], found: Placed
         raise SpecError(_why_so_deep(path, lineage))
     for key, child in kind.children(node).items():
         _walk(child, (*path, key), lineage, found)
+
+
+def _children(node: object) -> Collection[object]:
+    if type(node) is list or type(node) is tuple:  # without numbering them, which takes memory
+        return node
+    kind = kind_of(node)
+    return () if kind is None else kind.children(node).values()
 
 
 def _why_so_deep(path: Path, ancestors: tuple[object, ...]) -> str:
@@ -118,6 +128,8 @@ def concealed(everything: Placed, attributes: bool = False) -> list[tuple[Path, 
                 continue
             seen[id(value)] = value
         if not is_leaf(value):
+            if len(path) > 2 * MAX_DEPTH:  # or the paths along a linked list would take quadratic memory
+                path = (*path[: MAX_DEPTH + 2], "(...)", *path[-10:])
             closed += [((*path, key), part, only_torch) for key, part in _parts(value)][::-1]
         elif isinstance(value, (Tensor, fx.Proxy)) or not only_torch:
             found.append((path, value))

@@ -25,6 +25,7 @@ from tensorlike._match import patterns as tags
 from tensorlike._match.fast import FastCheck, generate, never
 from tensorlike._match.matcher import Scope
 from tensorlike._match.patterns import Pattern, braced_value, has_specs, subpatterns, with_subpatterns
+from tensorlike._match.recall import with_memory
 from tensorlike._spec.spec import parsed_spec
 
 RESULT = "return"
@@ -137,7 +138,9 @@ class Contract:
         if all(name in specs for name in arguments):
             entries = [FastCheck(variables[name], specs[name], name) for name in arguments]
             givens = {name: name[1:-1].replace(first, variables[first], 1) for name, first in braced.items()}
-            self.bind = generate(list(variables.values()), entries, binds=True, givens=givens)
+            parameters = list(variables.values())
+            fast = generate(parameters, entries, binds=True, givens=givens)
+            self.bind = with_memory(fast, parameters, entries, givens)
         if RESULT in specs:
             self.accepts = generate(("scope", "result"), [FastCheck("result", specs[RESULT])], scoped=True)
 

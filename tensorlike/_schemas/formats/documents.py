@@ -12,10 +12,11 @@ from types import ModuleType
 from typing import Any, BinaryIO
 
 from tensorlike._base.errors import SpecError
-from tensorlike._schemas.outline import MAX_FILE_DEPTH, MAX_FILE_VALUES, Keys, path_text
+from tensorlike._base.limits import MAX_DEPTH, plain_parts, quoted, require_within
+from tensorlike._schemas.outline import Keys, path_text
 
 MAX_FILE_BYTES: int = 8 * 2**20
-_TOO_DEEP = f"the text nests more than {MAX_FILE_DEPTH} levels deep"
+_TOO_DEEP = f"the text nests more than {MAX_DEPTH} levels deep"
 _SUFFIXES = {".json": "json", ".yaml": "yaml", ".yml": "yaml"}
 
 
@@ -46,7 +47,7 @@ def parse(text: str | bytes, syntax: str) -> object:
         raise
     except ValueError as error:
         raise SpecError(f"not valid {syntax.upper()}: {error}") from None
-    _require_limits(document)
+    require_within(document, plain_parts, "the text")
     return document
 
 
@@ -81,24 +82,9 @@ def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
     mapping = {}
     for key, value in pairs:
         if key in mapping:
-            raise SpecError(f"the key {key!r} appears twice")
+            raise SpecError(f"the key {quoted(key)} appears twice")
         mapping[key] = value
     return mapping
-
-
-def _require_limits(document: object) -> None:
-    """Counts a value once for each YAML alias that leads to it, as every later step will."""
-    level, total = [document], 0
-    for _ in range(MAX_FILE_DEPTH + 1):
-        containers = [value for value in level if isinstance(value, (dict, list))]
-        if not containers:
-            return
-        total += sum(map(len, containers))
-        if total > MAX_FILE_VALUES:
-            raise SpecError(f"the text holds more than {MAX_FILE_VALUES:,} values")
-        children = (value.values() if isinstance(value, dict) else value for value in containers)
-        level = [child for each in children for child in each]
-    raise SpecError(_TOO_DEEP)
 
 
 def _yaml() -> ModuleType:
@@ -114,7 +100,7 @@ def require_known(given: Collection[object], known: Collection[str]) -> None:
         if name not in known:
             close = difflib.get_close_matches(str(name).lower(), known, 1)
             hint = f"did you mean {close[0]!r}?" if close else "the options are " + ", ".join(known)
-            raise SpecError(f"unknown option {name!r}; {hint}")
+            raise SpecError(f"unknown option {quoted(name)}; {hint}")
 
 
 def keys_in(container: Mapping[str, object]) -> dict[object, object]:
@@ -125,7 +111,7 @@ def keys_in(container: Mapping[str, object]) -> dict[object, object]:
 
 
 def brief(value: object) -> str:
-    return "nothing" if value is None else f"{value!r:.80}"
+    return "nothing" if value is None else quoted(value)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import yaml
 
 from tensorlike._base.errors import SpecError
-from tensorlike._schemas.outline import MAX_FILE_DEPTH, MAX_FILE_VALUES
+from tensorlike._base.limits import MAX_DEPTH, MAX_VALUES, quoted
 
 
 class _Loader(yaml.SafeLoader):
@@ -13,7 +13,7 @@ class _Loader(yaml.SafeLoader):
 
     def fetch_flow_collection_start(self, TokenClass: type[yaml.Token]) -> None:
         # The scanner takes quadratic time over a run of brackets, so this cannot wait for the result.
-        if self.flow_level >= MAX_FILE_DEPTH:
+        if self.flow_level >= MAX_DEPTH:
             raise RecursionError
         super().fetch_flow_collection_start(TokenClass)
 
@@ -30,10 +30,10 @@ class _Loader(yaml.SafeLoader):
                         raise SpecError(f"line {key_node.start_mark.line + 1}: '<<' merges only mappings")
                     inherited.update(base)
                     self.merged += len(base)
-                    if self.merged > MAX_FILE_VALUES:
-                        raise SpecError(f"the text holds more than {MAX_FILE_VALUES:,} values")
+                    if self.merged > MAX_VALUES:
+                        raise SpecError(f"the text holds more than {MAX_VALUES:,} values")
             elif (key := _key(key_node)) in own:
-                raise SpecError(f"line {key_node.start_mark.line + 1}: the key {key!r} appears twice")
+                raise SpecError(f"line {key_node.start_mark.line + 1}: the key {quoted(key)} appears twice")
             else:
                 own[key] = value
         return {**inherited, **own}

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import fx, nn
 
-from fx_passes._torch_private.graphs import GRAPH, drop_call_wrapper, edit_forward, generated_code
+from fx_passes._torch_private.graphs import GRAPH, drop_call_wrapper, generated_code
+from tensorlike._internal import GeneratedForward
 
 X = torch.tensor([-1.0, 2.0])
 
@@ -32,7 +33,7 @@ def edited(lookups, prefixes):
     x = graph.call_module("layers.0", (graph.placeholder("x"),))
     graph.output((x, graph.get_attr("scale"), graph.call_function(len, (x,))))
     module = fx.GraphModule(Model(), graph)
-    edit_forward(module, lookups, prefixes, negate=torch.neg)
+    GeneratedForward(module).edit(lookups, prefixes, negate=torch.neg)
     return module
 
 
