@@ -3,6 +3,7 @@
 from fx_passes._analysis.sizes.inferred import Inferred
 from fx_passes._display.draw import Drawing, draw
 from fx_passes._display.summary import summary
+from fx_passes._export.api import export
 from fx_passes._graph.guards import Guard, list_guards
 from fx_passes._lowering import lower_guards
 from fx_passes._passes.hoist import hoist_guards
@@ -41,6 +42,7 @@ __all__ = [
     "GuardReport",
     "Inferred",
     "draw",
+    "export",
     "hoist_guards",
     "infer_shapes",
     "list_guards",

@@ -13,8 +13,8 @@ LAYERS = {
     "": "tensorlike fx_passes",
     "tensorlike": "_base adapters _spec _trees _match _nodes _proxies _guards _plan storage _schemas "
     "tensordict _internal",
-    "fx_passes": "_torch_private _live _runtime _graph _sandbox _tracer _analysis _passes _lowering _display "
-    "_fix _doctor _cli testing",
+    "fx_passes": "_torch_private _live _runtime _graph _sandbox _tracer _analysis _passes _lowering _export "
+    "_display _fix _doctor _cli testing",
     "fx_passes._sandbox": "code state",
     "fx_passes._tracer": "values rewriting recording following scopes paths",
     "fx_passes._analysis": "sizes fake",

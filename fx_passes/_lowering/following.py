@@ -2,8 +2,11 @@
 
 import copy
 import os
+from collections.abc import Iterator
 from typing import Any
 
+import torch
+from torch import nn
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import PythonCode
 
@@ -14,9 +17,12 @@ from fx_passes._live.state import State, module_place
 from fx_passes._live.state_nodes import ATTRIBUTE_PATH, PLACE
 from fx_passes._lowering.state import ELSEWHERE, STORE, WatchCall, drop_stores
 from fx_passes._lowering.targets.base import Target
+from fx_passes._lowering.targets.export import ExportTarget
 from fx_passes._lowering.targets.fx import FxTarget
+from fx_passes._lowering.weights import drop_unused, is_needed, paths_used_by
 from fx_passes._runtime.entry_point import checked_first
 from fx_passes._torch_private.graphs import forget_tracer
+from tensorlike import SpecError
 
 
 class LoweredFollower(FollowingModule):
@@ -38,6 +44,27 @@ class LoweredFollower(FollowingModule):
             type(self).forward = checked_first(type(self).forward, LoweredFollower._check_model)
         return code
 
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        """Export collects the weights from these. It calls nothing else of ours, not even `forward`."""
+        if torch.compiler.is_exporting():
+            self._check_model()
+            self._require_target_of_exporter()
+        if not issubclass(self._lowered_for, ExportTarget):
+            yield from super().named_modules(memo, prefix, remove_duplicate)
+            return
+        memo, paths = set() if memo is None else memo, paths_used_by(self.graph)
+        for name, module in super().named_modules(remove_duplicate=False):
+            if module not in memo and is_needed(module, name, paths):
+                memo.update([module] * remove_duplicate)
+                yield ".".join(filter(None, (prefix, name))), module
+
+    def _require_target_of_exporter(self) -> None:
+        target = self._lowered_for.name
+        if torch.onnx.is_in_onnx_export() and target != "onnx" and self.meta.get("lower_guards"):
+            raise SpecError(f"ONNX would drop guards that are lowered for {target!r}; use target='onnx'")
+
     def _as_plain_module(self) -> GraphModule:
         """It has the current values of what the graph reads, and nothing else of the model's Python state."""
         graph = copy.deepcopy(self.graph)
@@ -47,6 +74,7 @@ class LoweredFollower(FollowingModule):
         for node in graph.find_nodes(op="get_attr"):
             if str(node.target).startswith(ELSEWHERE):
                 vars(module)[node.target] = getattr(self, node.target)
+        drop_unused(module, paths_used_by(graph))
         forget_tracer(module)
         module.graph = graph
         return self._lowered_for.saved(module)

@@ -11,6 +11,7 @@ from fx_passes._lowering.checks.containers import read_entries
 from fx_passes._lowering.checks.guards import replace_guards
 from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._lowering.following import LoweredFollower, lowerable_copy
+from fx_passes._lowering.inputs import dynamic_shapes
 from fx_passes._lowering.targets import target_named
 from fx_passes._lowering.targets.base import Target
 from fx_passes._runtime.traced_module import TracedModule
@@ -18,12 +19,15 @@ from tensorlike import SpecError
 from tensorlike._internal import Site
 
 
-def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] = "fx") -> GraphModule:
+def lower_guards(
+    traced: GraphModule, target: Literal["fx", "script", "export", "onnx"] = "fx"
+) -> GraphModule:
     """Rewrites a traced module's guards as torch's own assertions, so that it runs without this library.
 
     `target` says how it will be saved: "fx" for `torch.save` and `to_folder`, "script" for
-    `torch.jit.script`, "export" for `torch.export.export`. A guard that plain operations cannot express
-    raises `SpecError` with its line. `meta["lower_guards"]` lists what was lowered.
+    `torch.jit.script`, "export" for `torch.export.export`, "onnx" for `torch.onnx.export`. A guard that
+    plain operations cannot express raises `SpecError` with its line. `meta["lower_guards"]` lists what was
+    lowered. For ONNX, `meta["dynamic_shapes"]` names the dynamic sizes as the Specs do.
 
     >>> traced = torch.fx.symbolic_trace(lambda x: tl.assert_shape(x, "batch 4") * 2)
     >>> fx_passes.lower_guards(traced)(torch.ones(2, 3))
@@ -52,6 +56,8 @@ def lower_guards(traced: GraphModule, target: Literal["fx", "script", "export"] 
             module._shadow_submodule(name, lowered := lower_guards(child, target))
             module.meta["lower_guards"] += lowered.meta["lower_guards"]
     emit.finish(module)
+    if target == "onnx":
+        module.meta["dynamic_shapes"] = dynamic_shapes(traced)
     if emit.lost_errors:
         warnings.warn(
             "torch's assertions cannot raise another class, so error= only shows in the message of: "

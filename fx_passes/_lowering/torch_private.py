@@ -1,9 +1,15 @@
 """The private torch APIs that only lowering uses."""
 
+import dataclasses
 from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import torch
+from torch.utils import _pytree
 from torch.utils._contextlib import context_decorator
+
+# The keys, indices and field names that lead to a tensor in a container.
+Path: TypeAlias = tuple[object, ...]
 
 # What `set_grad_enabled` calls when it is used as a decorator, which a graph then holds.
 SET_GRAD_MODE: object = torch._C._set_grad_enabled
@@ -17,3 +23,29 @@ def hide_from_dynamo(function: Callable[..., object]) -> None:
     from torch._dynamo.decorators import skip  # dynamo takes seconds to load
 
     skip(function)
+
+
+# Export takes containers apart as pytrees, for which torch 2.9 has no public module.
+
+
+def map_tensors(change: Callable[[torch.Tensor], object], tree: object) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, change, tree)
+
+
+def map_leaves(change: Callable[[Path, object], object], tree: object) -> Any:
+    return _pytree.tree_map_with_path(lambda keys, leaf: change(_path(keys), leaf), tree)
+
+
+def tensors_by_path(tree: object) -> dict[Path, torch.Tensor]:
+    """In the order of an exported file's inputs or outputs."""
+    leaves = _pytree.tree_leaves_with_path(tree)
+    return {_path(keys): leaf for keys, leaf in leaves if isinstance(leaf, torch.Tensor)}
+
+
+def _path(keys: tuple[Any, ...]) -> Path:
+    return tuple(getattr(key, dataclasses.fields(key)[0].name) for key in keys)
+
+
+def is_fixed(size: int | torch.SymInt) -> bool:
+    """Whether export has settled on one value. The public test would count a range of one value too."""
+    return not isinstance(size, torch.SymInt) or bool(size.node.expr.is_number)

@@ -13,6 +13,7 @@ from fx_passes._sandbox.arguments import Example
 from fx_passes._sandbox.collector import without_collections
 from fx_passes._sandbox.examples import example_from_annotations
 from fx_passes._sandbox.model import ModelInfo
+from fx_passes._sandbox.outlines import EXAMPLE, outline_of
 from fx_passes._sandbox.turns import turns
 from fx_passes._torch_private.execution import without_compiling
 from fx_passes._torch_private.modules import uncompiled
@@ -78,6 +79,7 @@ def trace(
             paths,
         )
         traced = tracing.run()
+    traced.meta[EXAMPLE] = outline_of(capture.example.values)
     pins = {
         site: pin
         for record in tracing.records.values()

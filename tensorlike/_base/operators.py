@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.fx.node import has_side_effect
 
+from tensorlike._base.onnx import refuse_onnx_export
 from tensorlike._base.symbolic import is_jit_size, specialized
 from tensorlike._base.torch_private import (
     below_autograd,
@@ -94,6 +95,7 @@ def define(name: str, kernel: Callable[..., None], reads_values: bool) -> None:
 
 def call(name: str, values: Sequence[object], constants: tuple[object, ...]) -> None:
     """Tensors and sizes among the `values` become operands; the rest travels as text."""
+    refuse_onnx_export("the guards of this model")
     tensors: list[Tensor] = []
     sizes: list[Size] = []
     layout: list[tuple[str, object]] = []

@@ -3,6 +3,7 @@
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from tensorlike._base.onnx import refuse_onnx_export
 from tensorlike._base.torch_private import is_jit_tracing
 from tensorlike._base.types import Truth
 
@@ -20,6 +21,7 @@ def refuted(condition: Truth) -> bool:
         return not condition
     from torch.fx.experimental.symbolic_shapes import guard_or_true
 
+    refuse_onnx_export("a guard on dynamic sizes")
     return not guard_or_true(condition)
 
 
@@ -29,6 +31,7 @@ def confirmed(condition: Truth) -> bool:
         return bool(condition)
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+    refuse_onnx_export("a guard on dynamic sizes")
     return guard_or_false(condition)
 
 

@@ -6,10 +6,13 @@ To add one, subclass `Target` or `CompilerTarget` in a new file, and name it her
 from fx_passes._lowering.targets.base import Target
 from fx_passes._lowering.targets.export import ExportTarget
 from fx_passes._lowering.targets.fx import FxTarget
+from fx_passes._lowering.targets.onnx.target import OnnxTarget
 from fx_passes._lowering.targets.script.target import ScriptTarget
 from tensorlike import SpecError
 
-_TARGETS: dict[str, type[Target]] = {kind.name: kind for kind in (FxTarget, ScriptTarget, ExportTarget)}
+_TARGETS: dict[str, type[Target]] = {
+    kind.name: kind for kind in (FxTarget, ScriptTarget, ExportTarget, OnnxTarget)
+}
 
 
 def target_named(name: object) -> type[Target]:

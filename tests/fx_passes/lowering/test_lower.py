@@ -350,7 +350,7 @@ def test_a_guard_of_an_unknown_target_is_refused(monkeypatch):
 
 def test_misuse():
     with pytest.raises(SpecError, match="target must be"):
-        lower_guards(symbolic_trace(nn.ReLU()), "onnx")
+        lower_guards(symbolic_trace(nn.ReLU()), "tflite")
     with pytest.raises(SpecError, match="trace it first"):
         lower_guards(nn.ReLU())
 

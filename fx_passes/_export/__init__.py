@@ -1,0 +1,5 @@
+"""`export`: from a traced module to a file that has been held against it.
+
+`example` makes the inputs, `axes` finds their dynamic sizes, `formats` writes and loads each kind of file,
+and `trials` compares the file with the module. It imports the folders up to `_lowering`.
+"""

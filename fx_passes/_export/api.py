@@ -1,0 +1,75 @@
+"""The steps of `export`."""
+
+import contextlib
+import io
+import os
+import pathlib
+from collections.abc import Sequence
+from typing import cast
+
+from torch.fx import GraphModule
+
+from fx_passes._export.axes import dynamic_axes
+from fx_passes._export.example import example_for
+from fx_passes._export.formats import FORMATS
+from fx_passes._export.trials import hold_against_module
+from fx_passes._graph.guards import require_graph_module
+from fx_passes._lowering import lower_guards
+from fx_passes._lowering.following import LoweredFollower
+from fx_passes._lowering.inputs import input_facts
+from fx_passes._sandbox.harness import Harness
+from tensorlike import SpecError, set_level
+from tensorlike._internal import write_atomically
+
+
+def export(
+    traced: GraphModule,
+    path: str | os.PathLike[str],
+    args: Sequence[object] | None = None,
+    kwargs: dict[str, object] | None = None,
+    *,
+    tolerance: float | None = None,
+) -> None:
+    """Writes a traced module, with its guards, to an `.onnx` or a `.pt2` file that needs none of our code.
+
+    The example and the dynamic sizes come from the guards, and from the shapes that `trace` was given.
+    Pass `args` and `kwargs` where that is not enough. The file holds only the weights that the graph uses.
+
+    Before it replaces anything, the file is loaded and held against the module: at several sizes, and on
+    inputs that the guards reject. `tolerance` is the error that a result may have, relative to its largest
+    element. If the file differs or cannot be made, this raises `SpecError` and leaves `path` as it was.
+
+    >>> import tempfile
+    >>> traced = torch.fx.symbolic_trace(lambda x: tl.assert_shape(x, "batch 4").sum(-1))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     fx_passes.export(traced, f"{folder}/sums.pt2")
+    ...     torch.export.load(f"{folder}/sums.pt2").module()(torch.ones(3, 4))
+    tensor([4., 4., 4.])
+    """
+    if "lower_guards" in require_graph_module(traced).meta:
+        raise SpecError("export lowers the guards itself; pass the module that lower_guards was given")
+    if not isinstance(path, (str, os.PathLike)):
+        raise SpecError(f"path must be the name of a file, got {type(path).__name__}")
+    kind = FORMATS.get(pathlib.Path(path).suffix.lower())
+    if kind is None:
+        raise SpecError(f"the name of the file must end in {' or '.join(FORMATS)}, got {os.fspath(path)!r}")
+    if tolerance is not None and not (isinstance(tolerance, (int, float)) and tolerance >= 0):
+        raise SpecError(f"tolerance must be a number of at least 0, got {tolerance!r}")
+    file, harness = kind(), Harness(traced)
+    with set_level("values"):
+        lowered = cast(LoweredFollower, lower_guards(traced, kind.target))._as_plain_module()
+        facts = input_facts(traced)
+        with _quietly():
+            example, axes = dynamic_axes(example_for(traced, harness, facts, args, kwargs), harness)
+        with harness.isolated():
+            result = example.given_to(traced)
+        with harness.isolated():
+            data = file.written(lowered, example, axes, result)
+        with _quietly():
+            hold_against_module(file.loaded(data), harness, example, axes, tolerance)
+    write_atomically(path, lambda stream: stream.write(data))
+
+
+def _quietly() -> "contextlib.redirect_stderr[io.StringIO]":
+    """FX prints each error of a graph, also for an input that is only being tried."""
+    return contextlib.redirect_stderr(io.StringIO())

@@ -1,0 +1,227 @@
+"""How each kind of file is written, and how it is run."""
+
+import abc
+import contextlib
+import io
+import logging
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from fx_passes._export.axes import Axes
+from fx_passes._export.example import Inputs, name_of
+from fx_passes._lowering.optional import require_onnx
+from fx_passes._lowering.torch_private import map_leaves, tensors_by_path
+from tensorlike import SpecError
+
+_RANDOM = re.compile("Random.*|Multinomial|Bernoulli|Dropout")
+_LARGEST_ONNX = 2**31  # bytes, which is protobuf's limit
+
+
+class Loaded(NamedTuple):
+    """A file that is ready to run."""
+
+    run: Callable[[Inputs], list[Tensor]]
+    draws: frozenset[int] = frozenset()  # the outputs that depend on random numbers other than torch's
+
+
+class Format(abc.ABC):
+    target: Literal["export", "onnx"]
+
+    @abc.abstractmethod
+    def written(self, lowered: GraphModule, example: Inputs, axes: Axes, result: object) -> bytes:
+        """The content of the file. `result` is what the module gives for the example."""
+
+    @abc.abstractmethod
+    def loaded(self, data: bytes) -> Loaded: ...
+
+
+def _by_position(inputs: Inputs) -> tuple[object, ...]:
+    """A lowered module has no keyword-only parameters, and export would pass keywords in the wrong places."""
+    return tuple(inputs.bound.arguments.values())
+
+
+def _dynamic_shapes(example: Inputs, axes: Axes) -> Any:
+    """With `AUTO`, a size that the layers fix is no error."""
+    shapes = torch.export.ShapesCollection()
+    every = [axis for group in axes.values() for axis in group]
+    for path, tensor in example.tensors.items():
+        shapes[tensor] = {index: torch.export.Dim.AUTO for at, index in every if at == path}
+    return shapes
+
+
+@contextlib.contextmanager
+def _exporting(what: str) -> Iterator[None]:
+    """Keeps torch's notes on its own workings from the user, and puts the cause of a failure first."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            for category in (FutureWarning, DeprecationWarning):
+                warnings.simplefilter("ignore", category)
+            warnings.filterwarnings("ignore", "Exporting a model while it is in training|.*_flat_weights")
+            yield
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None and not isinstance(cause, SpecError):
+            cause = cause.__cause__
+        reason = str(cause).strip().partition("\n\n")[0]
+        raise SpecError(reason if isinstance(cause, SpecError) else f"cannot {what}: {reason}") from error
+    finally:
+        logger.setLevel(level)
+
+
+class ProgramFile(Format):
+    target = "export"
+
+    def written(self, lowered: GraphModule, example: Inputs, axes: Axes, result: object) -> bytes:
+        # The file holds its example, and the whole storage of each tensor.
+        blank = example.with_tensors({path: torch.zeros_like(each) for path, each in example.tensors.items()})
+        stream = io.BytesIO()
+        with _exporting("export the module"):
+            shapes = _dynamic_shapes(blank, axes)
+            program = torch.export.export(lowered, _by_position(blank), dynamic_shapes=shapes, strict=False)
+            _give_regions_results(program.graph_module)
+            torch.export.save(program, stream)
+        return stream.getvalue()
+
+    def loaded(self, data: bytes) -> Loaded:
+        with _exporting("load the exported program"):
+            module = torch.export.load(io.BytesIO(data)).module()
+        return Loaded(lambda inputs: list(tensors_by_path(module(*_by_position(inputs.copy()))).values()))
+
+
+def _give_regions_results(program: GraphModule) -> None:
+    """torch cannot load a region without a result, such as a `no_grad` that only updates a buffer."""
+    for module in [module for module in program.modules() if isinstance(module, GraphModule)]:
+        for node in [node for node in module.graph.nodes if node.meta.get("val", None).__class__ is tuple]:
+            if node.meta["val"] or node.op != "call_function":
+                continue
+            name = next(source.target for source in node.all_input_nodes if source.op == "get_attr")
+            body = module.get_submodule(name)
+            last = body.graph.output_node().prev
+            while last.op != "root" and not isinstance(last.meta.get("val"), Tensor):
+                last = last.prev
+            if last.op == "root":
+                module.graph.erase_node(node)
+            else:
+                body.graph.output_node().args, node.meta["val"] = ((last,),), (last.meta["val"],)
+                body.recompile()
+        module.recompile()
+
+
+class OnnxFile(Format):
+    target = "onnx"
+
+    def __init__(self) -> None:
+        require_onnx("onnx", "onnxscript", "onnxruntime")
+        self._draws: frozenset[int] = frozenset()
+
+    def written(self, lowered: GraphModule, example: Inputs, axes: Axes, result: object) -> bytes:
+        if sum(tensor.nbytes for tensor in (*lowered.parameters(), *lowered.buffers())) >= _LARGEST_ONNX:
+            remedy = "give lower_guards(traced, target='onnx') to torch.onnx.export"
+            raise SpecError(f"one ONNX file holds less than 2 GiB of weights; {remedy}")
+        inputs = list(map(name_of, example.tensors))
+        outputs = _output_names(result, inputs)
+        with _exporting("export the module to ONNX"):
+            program: Any = torch.onnx.export(
+                lowered,
+                (*_by_position(example), {}),  # it takes a last dict for the keyword arguments
+                dynamic_shapes=_dynamic_shapes(example, axes),
+                verbose=False,
+            )
+        signature = program.exported_program.graph_signature
+        if changed := [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]:
+            remedy = "call eval() first, or export to .pt2"
+            raise SpecError(f"the module changes {changed[0]}, and an ONNX file has no state; {remedy}")
+        for node in program.model.graph.all_nodes():
+            node.metadata_props.clear()  # stack traces, which would be most of a small file
+            if node.op_type == "Dropout":
+                warnings.warn("the file applies dropout; call eval() first to turn that off", stacklevel=3)
+        _name_values(program.model.graph, inputs + outputs)
+        _name_sizes(program.model.graph, example, axes)
+        self._draws = _drawn_outputs(program.model.graph)
+        return bytes(program.model_proto.SerializeToString())
+
+    def loaded(self, data: bytes) -> Loaded:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # it would print each rejection
+        with _exporting("load the file in onnxruntime"):
+            session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+
+        def run(inputs: Inputs) -> list[Tensor]:
+            arrays = {name_of(path): tensor.numpy(force=True) for path, tensor in inputs.tensors.items()}
+            return list(map(torch.as_tensor, session.run(None, arrays)))
+
+        return Loaded(run, self._draws)
+
+
+def _output_names(result: object, taken: list[str]) -> list[str]:
+    """The keys or fields of the result where it has them, and otherwise `output`, `output_0` and so on."""
+
+    def require_tensor(path: tuple[object, ...], part: object) -> None:
+        if part is not None and not isinstance(part, Tensor):
+            where = "".join(f"[{key!r}]" for key in path)
+            raise SpecError(f"ONNX gives only tensors, and result{where} is a {type(part).__name__}")
+
+    map_leaves(require_tensor, result)
+    paths = list(tensors_by_path(result))
+    if not paths:
+        raise SpecError("ONNX gives only tensors, and the module returns none")
+    is_named = all(path and isinstance(path[0], str) and name_of(path) not in taken for path in paths)
+    return [name_of(path if is_named else ("output", *path)) for path in paths]
+
+
+def _name_values(graph: Any, names: list[str]) -> None:
+    """Names the inputs and the outputs. The exporter's own options let a weight keep the same name."""
+    for value in [
+        *graph.initializers.values(),
+        *(each for node in graph.all_nodes() for each in node.outputs),
+    ]:
+        if value.name in names:
+            value.name += ".inner"
+    for value, name in zip([*graph.inputs, *graph.outputs], names, strict=True):
+        value.name = name
+
+
+def _name_sizes(graph: Any, example: Inputs, axes: Axes) -> None:
+    """Puts the names in the place of export's symbols, also in a size such as `2*s77`."""
+    import onnx_ir
+
+    shapes = {path: value.shape for path, value in zip(example.tensors, graph.inputs, strict=True)}
+    names = {str(shapes[path][index]): name for name in reversed(axes) for path, index in axes[name]}
+    for value in [*graph.inputs, *(output for node in graph.all_nodes() for output in node.outputs)]:
+        if value.shape is not None:
+            sizes = [size if isinstance(size, int) else size.value for size in value.shape]
+            value.shape = onnx_ir.Shape([_renamed(size, names) for size in sizes])
+
+
+def _renamed(size: int | str | None, names: dict[str, str]) -> int | str | None:
+    return re.sub(r"\bs\d+\b", lambda at: names.get(at[0], at[0]), size) if isinstance(size, str) else size
+
+
+def _drawn_outputs(graph: Any) -> frozenset[int]:
+    import onnx_ir
+
+    drawn: set[object] = set()
+    for node in graph:
+        blocks = [each.value for each in node.attributes.values() if each.type == onnx_ir.AttributeType.GRAPH]
+        steps = [
+            node,
+            *(step for block in blocks for step in block.all_nodes()),
+        ]
+        is_drawn = any(_RANDOM.fullmatch(step.op_type) or drawn.intersection(step.inputs) for step in steps)
+        if is_drawn and node.op_type not in ("Range", "Shape"):  # a guard's token holds no value
+            drawn.update(node.outputs)
+    return frozenset(index for index, output in enumerate(graph.outputs) if output in drawn)
+
+
+FORMATS: dict[str, type[Format]] = {".onnx": OnnxFile, ".pt2": ProgramFile}

@@ -1,0 +1,97 @@
+"""Holds a loaded file against the module that it was made from."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from fx_passes._export.axes import Axes, resized, size_of
+from fx_passes._export.example import Inputs, name_of
+from fx_passes._export.formats import Loaded
+from fx_passes._lowering.torch_private import tensors_by_path
+from fx_passes._sandbox.harness import Harness
+from fx_passes._sandbox.state.randomness import seed_all
+from tensorlike import GuardError, SpecError
+
+_TOLERANCE = 1e-3
+
+
+def hold_against_module(
+    file: Loaded, harness: Harness, example: Inputs, axes: Axes, tolerance: float | None
+) -> None:
+    """Both get the same calls in the same order, so a module's state is compared too."""
+
+    def module(inputs: Inputs) -> list[Tensor]:
+        return [
+            tensor.detach().clone() for tensor in tensors_by_path(inputs.given_to(harness.model)).values()
+        ]
+
+    candidates = [example, *_at_other_sizes(example, axes)]
+    valid = [inputs for inputs in candidates if harness.accepts(inputs.call)]
+    with harness.isolated():
+        for count, inputs in enumerate(valid):
+            expected, found = _outcome(module, inputs, count), _outcome(file.run, inputs, count)
+            if isinstance(expected, Exception):  # a guard on a random value
+                continue
+            if isinstance(found, Exception):
+                remedy = "If torch cannot leave that size open, give it as a number in the Spec"
+                problem = f"the file fails on {inputs}, which the module accepts: {found}"
+                raise SpecError(problem if inputs is example else f"{problem}\n{remedy}") from found
+            if problem := _difference(expected, found, file.draws, tolerance):
+                raise SpecError(f"the file differs from the module on {inputs}: {problem}")
+        suspects = {str(inputs): inputs for inputs in candidates if all(inputs is not each for each in valid)}
+        for words, inputs in (suspects | dict(_with_bad_values(example))).items():
+            error = _outcome(module, inputs, 0)
+            if isinstance(error, GuardError) and not isinstance(_outcome(file.run, inputs, 0), Exception):
+                raise SpecError(f"the file accepts {words}, which the module rejects: {error}")
+
+
+def _outcome(run: Callable[[Inputs], list[Tensor]], inputs: Inputs, seed: int) -> list[Tensor] | Exception:
+    seed_all(seed)
+    try:
+        return run(inputs)
+    except Exception as error:  # noqa: BLE001  # each runtime has exceptions of its own
+        return error
+
+
+def _at_other_sizes(example: Inputs, axes: Axes) -> Iterator[Inputs]:
+    for group in axes.values():
+        size = size_of(example, group[0])
+        yield from (resized(example, group, other) for other in (1, size + 3) if other != size)
+        yield from (resized(example, [axis], size + 1) for axis in group[1:])
+
+
+def _with_bad_values(example: Inputs) -> Iterator[tuple[str, Inputs]]:
+    """For each input that has rules about its values, some that most rules exclude."""
+    for path, tensor in example.tensors.items():
+        if path in example.facts and example.facts[path].has_rules:
+            for value in (torch.nan, 1000.0, -1000.0) if tensor.is_floating_point() else (0, 100, -100):
+                filled = torch.full(tensor.shape, value).to(tensor)
+                yield f"{name_of(path)} filled with {value}", example.with_tensors({path: filled})
+
+
+def _difference(
+    expected: list[Tensor], found: list[Tensor], draws: frozenset[int], tolerance: float | None
+) -> str | None:
+    if len(expected) != len(found):
+        return f"it gives {len(found)} tensors, not {len(expected)}"
+    for index, (wanted, given) in enumerate(zip(expected, found, strict=True)):
+        compare = functools.partial(torch.testing.assert_close, check_device=False, equal_nan=True)
+        try:
+            if index in draws:
+                compare(torch.zeros_like(given), torch.zeros_like(wanted))
+            else:
+                compare(given, wanted, rtol=0, atol=_slack(wanted, tolerance))
+        except AssertionError as error:
+            return f"output {index}: " + "; ".join(line for line in str(error).splitlines() if line)
+    return None
+
+
+def _slack(wanted: Tensor, tolerance: float | None) -> float:
+    """Rounding errors follow the largest terms of a sum, not its value."""
+    if not (wanted.is_floating_point() or wanted.is_complex()) or not wanted.numel():
+        return 0
+    if tolerance is None:
+        tolerance = max(_TOLERANCE, 8 * torch.finfo(wanted.dtype).eps)
+    return tolerance * max(float(wanted.abs().nan_to_num(0, 0).max()), _TOLERANCE)

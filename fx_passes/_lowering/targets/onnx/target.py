@@ -1,0 +1,154 @@
+"""Lowering for `torch.onnx.export`, which runs `torch.export` and then removes torch's assertions."""
+
+import operator
+from typing import TypeVar
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from fx_passes._graph.aliases import Aliases
+from fx_passes._graph.effects import Effect, effect_of
+from fx_passes._graph.nodes import metadata_nodes, operation_name
+from fx_passes._lowering.optional import require_onnx
+from fx_passes._lowering.proxy import Condition, Proxy
+from fx_passes._lowering.targets.export import ExportTarget
+from fx_passes._torch_private.execution import ASSERT_SCALAR, ASSERT_TENSOR
+from tensorlike._internal import Origin
+
+_IfTrue = TypeVar("_IfTrue")
+_IfFalse = TypeVar("_IfFalse")
+_SIZE_READS = ("shape", "size", "numel", "nelement", "len")
+_IDENTITY_TESTS: tuple[object, ...] = (operator.is_, operator.is_not)
+
+
+class OnnxTarget(ExportTarget):
+    """Turns the assertions for export into steps of the data flow: see `operators`."""
+
+    name = "onnx"
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        require_onnx("onnxscript")
+        from fx_passes._lowering.targets.onnx import operators
+
+        self._operators = operators
+        self._is_prepared = False
+        self._models_own: set[Node] = set()
+        self._unwritten: set[Node] = set()  # the values for which a copy can stand
+
+    def prepare(self) -> None:
+        super().prepare()
+        self._is_prepared, module = True, self.graph.owning_module
+        assert module is not None
+        aliases = Aliases(module)
+        writers = [node for node, call in aliases.calls.items() if effect_of(node, call) is not Effect.NONE]
+        written = {value for node in writers for value in node.all_input_nodes}
+        self._unwritten = {
+            node
+            for node in self.graph.nodes
+            if node not in written and not any(aliases.may_alias(node, value) for value in written)
+        }
+
+    def respell(self, nodes: list[Node]) -> None:
+        self._models_own = set(nodes)
+        super().respell(nodes)
+
+    def choose(
+        self, condition: Condition, if_true: _IfTrue, if_false: _IfFalse
+    ) -> Proxy | _IfTrue | _IfFalse:
+        """Before `prepare`, the only choices are those that take containers apart."""
+        if not (self._is_prepared and isinstance(condition, Proxy)) or if_true is if_false:
+            return super().choose(condition, if_true, if_false)
+        return self.call(self._operators.chosen, condition, if_true, if_false)
+
+    def broadcast(self, first: Proxy, second: Proxy) -> tuple[Proxy, Proxy]:
+        both = self.call(self._operators.broadcast, first, second)
+        return both[0], both[1]
+
+    def require_gradient(self, tensor: Proxy, requires_grad: bool, message: str, unless: Condition) -> None:
+        """ONNX has no gradients, so every tensor is detached and none has to require them."""
+
+    def message(self, origin: Origin, problem: str, assumed: bool) -> str:
+        """It becomes the name of a node, so it has one line."""
+        return "; ".join(line.strip() for line in super().message(origin, problem, assumed).splitlines())
+
+    def finish(self, module: GraphModule) -> None:
+        for node in self.graph.find_nodes(op="call_function", target=torch.isin):
+            node.target = torch.isin if node in self._models_own else self._operators.among
+        self._measure_at_run_time()
+        self._thread_token(module)
+        self.erase_unused()
+        super().finish(module)
+
+    def _measure_at_run_time(self) -> None:
+        """Gives each condition on sizes a copy of its arithmetic, which starts from `measured`."""
+        graph, metadata = self.graph, metadata_nodes(self.graph)
+        copies: dict[Node, Node] = {}
+
+        def copy_of(value: Node) -> Node:
+            return copies.get(value, value)
+
+        for node in [node for node in graph.nodes if node.op in ("call_function", "call_method")]:
+            is_pure = node in metadata or not (node in self._models_own or node.target is ASSERT_TENSOR)
+            with graph.inserting_before(node):
+                if node.target is ASSERT_SCALAR:
+                    node.args = map_arg(node.args, copy_of)
+                elif (name := operation_name(node)) in _SIZE_READS:
+                    args = map_arg(node.args[:1] if node.target is getattr else node.args, copy_of)
+                    copies[node] = self.call(self._operators.measured, name, *args, **node.kwargs).node
+                elif is_pure and not copies.keys().isdisjoint(node.all_input_nodes):
+                    copies[node] = graph.node_copy(node, copy_of)
+
+    def _thread_token(self, module: GraphModule) -> None:
+        """Each assertion takes the token of the one before, and later steps and the results wait for it."""
+        graph, operators = self.graph, self._operators
+        inputs = {str(node.target): node for node in graph.find_nodes(op="placeholder")}
+        metadata = metadata_nodes(graph)
+        token: Node | None = None
+        current: dict[Node, Node] = {}  # for each value that has waited for `token`, the node that gives it
+
+        def waited(value: Node) -> Node:
+            if token is None or value not in self._unwritten or value in metadata or value.op == "get_attr":
+                return value
+            if value not in current:
+                current[value] = self.call(operators.waiting, value, token).node
+            return current[value]
+
+        for node in list(graph.nodes):
+            with graph.inserting_before(node):
+                if node.target in (ASSERT_SCALAR, ASSERT_TENSOR):
+                    node.target, node.args = operators.required, (token, *node.args)
+                    token, current = node, {}
+                elif node.op == "output":
+                    node.args = (self.call(operators.finished, node.args[0], token, inputs).node,)
+                elif node not in metadata and node.target is not operators.measured and _computes(node):
+                    node.args, node.kwargs = map_arg((node.args, node.kwargs), waited)
+                    current[node] = node
+            if node.op == "call_module" and isinstance(module.get_submodule(str(node.target)), GraphModule):
+                token, current = self._joined_with_child(module, node, token), {}
+
+    def _joined_with_child(self, module: GraphModule, call: Node, token: Node | None) -> Node:
+        """Has a lowered submodule return its token too, since its result may be unused or hold no tensor."""
+        child = module.get_submodule(str(call.target))
+        assert isinstance(child, GraphModule)
+        output = child.graph.output_node()
+        if isinstance(last := output.args[0], Node):  # or an earlier call has seen to it
+            output.args = (last.args[:2],)
+            child.graph.erase_node(last)
+            child.recompile()
+        users = list(call.users)
+        with self.graph.inserting_before(call.next):
+            result = self.call(operator.getitem, call, 0).node
+            both = self.call(self._operators.joined, token, self.call(operator.getitem, call, 1)).node
+        for user in users:
+            user.replace_input_with(call, result)
+        self._unwritten |= {result} if call in self._unwritten else set()
+        return both
+
+
+def _computes(node: Node) -> bool:
+    """Whether it may fail on a value, unlike a step that only takes a container apart or asks for a type."""
+    is_entry = node.target is operator.getitem and isinstance(node.args[1], (str, int))
+    is_builtin = getattr(node.target, "__module__", None) == "builtins"
+    return node.op.startswith("call_") and not (is_entry or is_builtin or node.target in _IDENTITY_TESTS)
