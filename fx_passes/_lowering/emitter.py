@@ -6,7 +6,7 @@ A graph has no `if`, so conditions are combined and values chosen. Whatever is k
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import TypeVar, cast
+from typing import TypeAlias, TypeVar, cast
 
 import torch
 from torch import fx
@@ -21,6 +21,7 @@ from tensorlike._internal import Origin
 
 _IfTrue = TypeVar("_IfTrue")
 _IfFalse = TypeVar("_IfFalse")
+Template: TypeAlias = tuple[str, list[Operand]]  # text for `str.format`, and its values
 
 
 class NotLowerableError(Exception):
@@ -37,6 +38,8 @@ class Emitter:
     def __init__(self, graph: Graph) -> None:
         self.graph: Graph = graph
         self.lost_errors: dict[str, None] = {}  # the places of the guards that have an `error=`
+        # A fuller message for the guard that is being lowered, for a target that can make text at run time.
+        self.template: Template | None = None
         self._tracer = fx.proxy.GraphAppendingTracer(graph)
         self._kept: set[Node] = set(graph.nodes)
         self._tensors: set[Node] = set()

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias, cast
 from torch.compiler import is_dynamo_compiling
 
 from tensorlike._base.errors import GuardError, SpecError
-from tensorlike._base.sites import Site, frame_outside, is_ours, location
+from tensorlike._base.sites import Site, author_of, frame_outside, is_ours, location
 from tensorlike._base.torch_private import compile_time, dynamo_stack
 
 # A call that has not been looked up in the source yet: the caller's code and instruction offset.
@@ -106,10 +106,20 @@ def caller(
     if is_dynamo_compiling():
         label, file, line, function = _compiled_site(guard, argument)
     else:
-        frame = frame_outside(start or sys._getframe(1), is_ours)
+        # `dataclasses.replace` or a collate function may have built the record that is being validated.
+        frame = frame_outside(start or sys._getframe(1), _is_not_users if guard == "validate" else is_ours)
         code = frame.f_code
         label, file, line, function = _site(code.co_filename, code, frame.f_lasti, guard, argument)
     return Origin(label, file, line, function, "", message, None if error is None else error_name(error))
+
+
+def _is_not_users(file: str) -> bool:
+    return author_of(file) in ("tensorlike", "library", "torch")
+
+
+def written_call(frame: FrameType, guard: str) -> ast.Call | None:
+    """The call of `guard` that a frame is making, if its source can be found."""
+    return _call_at(frame.f_code.co_filename, frame.f_code, frame.f_lasti, guard)
 
 
 def label_of(who: str | CallSite) -> str:
@@ -121,7 +131,7 @@ def label_of(who: str | CallSite) -> str:
 def _compiled_site(guard: str, argument: int | None) -> tuple[str, str, int, str]:
     frames = [frame for frame in dynamo_stack() if not is_ours(frame.filename)]
     site = Site(frames[-1].filename, frames[-1].lineno or 0, frames[-1].name) if frames else Site()
-    return _label(site, None, guard, argument), site.file, site.line, site.function
+    return _label(_call_in(site, None, guard), argument), site.file, site.line, site.function
 
 
 # The file is part of the key because equal code objects can come from different files.
@@ -129,26 +139,42 @@ def _compiled_site(guard: str, argument: int | None) -> tuple[str, str, int, str
 def _site(
     file: str, code: CodeType, offset: int, guard: str, argument: int | None
 ) -> tuple[str, str, int, str]:
+    site = _running(code, offset)[0]
+    call = None if argument is None else _call_at(file, code, offset, guard)
+    return _label(call, argument), file, site.line, site.function
+
+
+@functools.lru_cache(maxsize=4096)
+def _call_at(file: str, code: CodeType, offset: int, guard: str) -> ast.Call | None:
+    return _call_in(*_running(code, offset), guard)
+
+
+def _running(code: CodeType, offset: int) -> tuple[Site, tuple[int | None, int] | None]:
+    """The line of an instruction, and where its expression ends."""
     line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
     site, end = Site.of_code(code, line), None
     if sys.version_info >= (3, 11):
         _, end_line, _, end_column = list(code.co_positions())[offset // 2]
         end = None if end_column is None else (end_line, end_column)
-    return _label(site, end, guard, argument), file, site.line, site.function
+    return site, end
 
 
-def _label(site: Site, end: tuple[int | None, int] | None, guard: str, argument: int | None) -> str:
-    if argument is None:
-        return ""
+def _call_in(site: Site, end: tuple[int | None, int] | None, guard: str) -> ast.Call | None:
     calls = [
         call
         for call in site.calls()
         if ((call.end_lineno, call.end_col_offset) == end if end else ast.unparse(call.func).endswith(guard))
     ]
-    if len(calls) != 1:
+    return calls[0] if len(calls) == 1 else None
+
+
+def _label(call: ast.Call | None, argument: int | None) -> str:
+    if argument is None:
+        return ""
+    if call is None:
         return _UNNAMED
-    first_keywords = [word.value for word in calls[0].keywords if word.arg in ("x", "something")]
-    written = calls[0].args or first_keywords
+    first_keywords = [word.value for word in call.keywords if word.arg in ("x", "something")]
+    written = call.args or first_keywords
     if argument >= len(written) or any(isinstance(node, ast.Starred) for node in written[: argument + 1]):
         return f"argument {argument + 1}"
     text = ast.unparse(written[argument])

@@ -16,7 +16,9 @@ from tensorlike._base.level import slow_path_reasons
 from tensorlike._base.origin import caller
 from tensorlike._base.stored import stored_in
 from tensorlike._base.torch_private import Function, for_dynamo
+from tensorlike._guards.conditions import require_as_written
 from tensorlike._guards.enforcing import Error, enforce, enforce_options, fast_assert_shape, fast_spec
+from tensorlike._match.values import CHECK_FAILED
 from tensorlike._nodes.targets import NOT_NONE, TENSOR
 from tensorlike._proxies.predictions import is_known_not_to_be_a_tensor
 from tensorlike._spec.spec import BoundLike, ShapeLike, Spec, required, spec_parts
@@ -307,7 +309,7 @@ def assert_probabilities(
 @_public
 def check(
     condition: object,
-    template: str = "check failed",
+    template: str = CHECK_FAILED,
     *values: object,
     message: str | None = None,
     error: Error = None,
@@ -325,4 +327,8 @@ def check(
     if is_dynamo_compiling() or condition is not True or slow_path_reasons:
         if not isinstance(template, str):
             raise SpecError(f"the template of check must be text, got {type(template).__name__}")
-        _nodes.require(condition, template, values, caller("check", None, message, error))
+        origin = caller("check", None, message, error)
+        if template == CHECK_FAILED and not values:
+            require_as_written(condition, origin)
+        else:
+            _nodes.require(condition, template, values, origin)

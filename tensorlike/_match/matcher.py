@@ -85,6 +85,9 @@ def match_value(
         return attempt.scope
     dtype_fits = not spec.dtypes or admits(spec.dtypes, found.dtype)
     if not attempt.fits or not dtype_fits:
+        for axis in [axis for shape in spec.shapes for axis in shape.axes()]:
+            for name in axis.names():
+                _refuse_wrong_count("*" + name if axis.kind == VARIADIC else name, attempt.scope)
         raise origin.failure(_mismatch(spec, found, attempt, dtype_fits), assumed)
     if not spec.admits_device(found.device):
         problem = f"expected device {spec.device}, got {value_text(value)} on {found.device}"
@@ -169,12 +172,23 @@ def _expected_size(axis: Axis, scope: Scope) -> Sizes:
         # `Dims(width=8)` also answers for `{width}`.
         binding = scope.get(name) or scope.get(name.strip("{}"))
         if binding is None:
+            _refuse_wrong_count(name, scope)
             raise _unbound(name, axis)
         sizes[name] = binding[0]
     try:
         return axis.evaluate(lambda name: sizes[name], None)  # dynamo cannot read a constant's defaults
     except ArithmeticError:
         return -1  # no size equals n // 0
+
+
+def _refuse_wrong_count(key: str, scope: Scope) -> None:
+    """Raises if a tuple that was given stands for one size in a shape, or one size for several."""
+    name = key.lstrip("*")
+    other = "*" + name if key == name else name
+    binding = scope.get(other) or scope.get(other.replace("{", "").replace("}", ""))
+    if key not in scope and binding is not None and binding[1] is None:
+        what = "several sizes" if key == name else "one size"
+        raise SpecError(f"{name} is {binding[0]}, which is {what}; write {other} in place of {key}")
 
 
 def _unbound(name: str, axis: Axis) -> SpecError:
@@ -192,6 +206,7 @@ def _match_variadic(axis: Axis, sizes: tuple[Size, ...], scope: Scope, source: _
     key = exact_key if exact_key in scope else loose_key
     if key not in scope:
         if exact_key.startswith("*{"):
+            _refuse_wrong_count(exact_key, scope)
             raise _unbound(exact_key[1:], axis)
         scope[loose_key if axis.broadcasts else exact_key] = (sizes, *source)
         return []

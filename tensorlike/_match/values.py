@@ -5,6 +5,7 @@ import string
 from collections.abc import Callable, Sequence
 from typing import cast
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -13,11 +14,28 @@ from tensorlike._base.errors import GuardError
 from tensorlike._base.level import VALUES, is_enforced
 from tensorlike._base.origin import Origin, StoredOrigin
 from tensorlike._base.symbolic import is_dynamic
-from tensorlike._spec.arrays import as_tensor, describe, is_captured, readable
+from tensorlike._spec.arrays import as_tensor, describe, is_captured, readable, summary
 from tensorlike._spec.rules import first_places, violation
 from tensorlike._spec.spec import ParsedSpec, parsed_spec
 
-_CONVERSIONS: dict[str, Callable[..., object]] = {"tuple": tuple, "list": list}
+CHECK_FAILED = "check failed"  # how the words of a `check` without a template begin
+_FEW_ELEMENTS = 8
+
+
+def _brief(value: object) -> object:
+    """An array's dtype and shape, with its elements or their range. Anything else stays as it is."""
+    found = describe(value)
+    if found is None:
+        return value
+    tensor, text = readable(as_tensor(value)).detach(), summary(found.dtype, found.shape)
+    if tensor.is_meta or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_complex():
+        return text
+    if tensor.numel() <= _FEW_ELEMENTS:
+        return f"{text} = [{', '.join([f'{number:g}' for number in tensor.flatten().tolist()])}]"
+    return f"{text}, from {tensor.double().min():g} to {tensor.double().max():g}"
+
+
+_CONVERSIONS: dict[str, Callable[..., object]] = {"tuple": tuple, "list": list, "brief": _brief}
 
 
 def check_values(
@@ -81,7 +99,7 @@ def _check_all(values: list[object], template: str, origin: StoredOrigin, assume
 
 
 class _Formatter(string.Formatter):
-    """Adds `{:tuple}` and `{:list}`, since `tuple(x.shape)` would stop the stock tracer."""
+    """Adds `{:tuple}` and `{:list}`, since `tuple(x.shape)` would stop the stock tracer; and `{:brief}`."""
 
     def format_field(self, value: object, format_spec: str) -> str:
         convert = _CONVERSIONS.get(format_spec)

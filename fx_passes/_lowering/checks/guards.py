@@ -1,6 +1,7 @@
 """Lowers each kind of guard node, or says why it cannot."""
 
 import operator
+import re
 
 import torch
 from torch.fx import Node
@@ -13,7 +14,7 @@ from fx_passes._lowering.checks.broadcasting import check_broadcasting
 from fx_passes._lowering.checks.containers import check_entries
 from fx_passes._lowering.checks.shapes import Names, given
 from fx_passes._lowering.checks.specs import ValueCheck
-from fx_passes._lowering.emitter import Emitter, NotLowerableError
+from fx_passes._lowering.emitter import Emitter, NotLowerableError, Template
 from fx_passes._lowering.proxy import COMPARISONS, as_argument, is_traced, text_of
 from fx_passes._runtime.premises import ADVICE
 from tensorlike._internal import TORCH_NAMES, filled
@@ -118,7 +119,9 @@ class _Lowering:
     def _require(self, guard: guard_nodes.Require, check: ValueCheck) -> None:
         emit, node = self._emit, guard.condition
         shown = [f"<{text_of(part)}>" if is_traced(part) else part for part in map(emit.operand, guard.shown)]
-        message = check.message(filled(guard.template, shown))
+        # The values of a `check` without a template have a line each, which says nothing without the value.
+        message = check.message(re.sub(r"\n  .* is <.*>(?=\n|$)", "", filled(guard.template, shown)))
+        emit.template = self._template(guard, check)
         if not isinstance(node, Node):
             emit.require(bool(node), message)
         elif node.target in _GIVE_A_BOOL or (node in self._metadata and node.target in COMPARISONS):
@@ -127,6 +130,18 @@ class _Lowering:
             emit.require(emit.truth(emit.proxy(node)), message)
         else:
             emit.require_true(emit.proxy(node), message)
+        emit.template = None
+
+    def _template(self, guard: guard_nodes.Require, check: ValueCheck) -> Template | None:
+        """For a user's check whose fields need nothing of this library."""
+        values = [*map(self._emit.operand, guard.shown)]
+        fields = re.findall(r"\{\{|\}\}|(\{.*?\}|[{}])", guard.template)
+        is_plain = [field in ("{}", "{!r}") for field in fields if field] == [True] * len(values)
+        # A compiler could not choose the message by a number that only the data decides.
+        reads_data = any(node.target == "item" for node in self._emit.graph.find_nodes(op="call_method"))
+        if guard.assumed or not is_plain or not is_traced(values) or reads_data:
+            return None
+        return check.message("\0").replace("{", "{{").replace("}", "}}").replace("\0", guard.template), values
 
     def _premises(self, guard: guard_nodes.Premises, check: ValueCheck) -> None:
         emit, dtype = self._emit, guard.default_dtype
