@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test lint types bench reference zoo test-versions test-install
 
-demo: .venv/.ready
+demo: .venv/.ready-for-demo
 	$(BIN)/python examples/dqn.py
 
 test: lint types
@@ -28,18 +28,24 @@ reference: .venv/.ready
 zoo: .venv-zoo/.ready
 	.venv-zoo/bin/python tools/zoo.py
 
-# The suite on the oldest Python with the oldest torch, and on the newest torch with torchvision.
-test-versions: .venv-oldest/.ready .venv-zoo/.ready
+# The suite on the oldest Python with the oldest torch, and on the newest of both with torchvision.
+test-versions: .venv-oldest/.ready .venv-newest/.ready
 	.venv-oldest/bin/python -m pytest -n 2 --dist worksteal --ignore tests/typing
-	.venv-zoo/bin/python -m pytest -n 2 --dist worksteal --ignore tests/typing
+	.venv-newest/bin/python -m pytest -n 2 --dist worksteal --ignore tests/typing
 
 test-install:
 	PYTHON=$(PYTHON) tools/check_install.sh
 
+# The demo installs only what it imports. The tests add to the same environment, so torch is installed once.
+.venv/.ready-for-demo: setup.cfg constraints.txt
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[demo]'
+	touch $@
+
 .venv/.ready: setup.cfg constraints.txt
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[test]'
-	touch $@
+	touch $@ .venv/.ready-for-demo
 
 .venv-zoo/.ready: setup.cfg
 	test -d .venv-zoo || $(PYTHON) -m venv .venv-zoo
@@ -52,4 +58,10 @@ test-install:
 	test -d .venv-oldest || micromamba create --yes --quiet --prefix "$(CURDIR)/.venv-oldest" \
 		--channel conda-forge python=3.10 pytorch-cpu=2.9.1 pip
 	.venv-oldest/bin/python -m pip install --quiet torch==2.9.1 --editable '.[test]'
+	touch $@
+
+.venv-newest/.ready: setup.cfg
+	test -d .venv-newest || micromamba create --yes --quiet --prefix "$(CURDIR)/.venv-newest" \
+		--channel conda-forge python=3.14 pip
+	.venv-newest/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 --editable '.[test]'
 	touch $@

@@ -7,6 +7,7 @@ import torch
 
 from tensorlike._base.errors import SpecError
 from tensorlike._base.level import OFF, VALUES, current_level
+from tensorlike._base.limits import quoted
 from tensorlike._base.origin import CallSite, Origin, label_of
 from tensorlike._base.symbolic import confirmed, is_jit_size, may_be_symbolic, refuted
 from tensorlike._base.torch_private import assert_symbolic
@@ -51,7 +52,7 @@ def with_sizes(scope: Scope | None, sizes: Mapping[str, object] | None) -> Scope
 
 def _given_size(name: str, size: object) -> Size:
     if isinstance(size, bool) or not hasattr(type(size), "__index__"):
-        raise SpecError(f"the size {name} must be an integer or a tuple of integers, got {size!r}")
+        raise SpecError(f"the size {name} must be an integer or a tuple of integers, got {quoted(size)}")
     whole = cast(int, size)
     return whole if isinstance(size, (int, torch.SymInt)) or is_jit_size(size) else whole.__index__()
 

@@ -23,6 +23,7 @@ NAME: Literal["name"] = "name"
 SIZE: Literal["size"] = "size"
 VARIADIC: Literal["variadic"] = "variadic"
 _TOKEN: re.Pattern[str] = re.compile(rf"\||(?:\{{[^{{}}]*\}}|[^\s|]){{1,{MAX_AXIS_LENGTH + 1}}}")
+_WORD: re.Pattern[str] = re.compile(r"|n\d+|min|max|[\d_]+|(?i:0[xob][\da-f_]+)")  # in arithmetic
 _CONTEXT = 60  # characters that a message shows on each side of a bad axis
 _TOO_LONG = f"an axis can have at most {MAX_AXIS_LENGTH} characters"
 _EXPECTED = "expected a size, a name, '_', '...' or arithmetic without spaces, such as 'n+1'"
@@ -231,8 +232,10 @@ def _parse_expression(body: str) -> tuple[Expression, str]:
     if re.fullmatch(r"-\d+", body):
         raise SpecError("a size cannot be negative; '_' stands for any size")
     swapped = re.sub(r"(?<![\w}])(?:\{[^{}]*\}(?!\w)|(?!m(?:in|ax)\()[^\W\d]\w*)", swap, body)
+    if not all(_WORD.fullmatch(word) for word in re.split(r"[-+*/%(),]", swapped)):
+        raise SpecError(_EXPECTED)  # Python would warn of '1if', and take '#' for a comment
     try:
-        tree = ast.parse(swapped.replace("#", "?"), mode="eval").body  # '#' would start a comment
+        tree = ast.parse(swapped, mode="eval").body
     except (SyntaxError, ValueError):
         raise SpecError(_EXPECTED) from None
     expression = convert(tree)

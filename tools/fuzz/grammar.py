@@ -8,6 +8,7 @@ import functools
 import pickle
 import random
 import re
+from collections.abc import Callable
 from typing import Annotated
 
 import torch
@@ -115,7 +116,7 @@ def reference_fits(axes: list[str], sizes: list[int]) -> bool | None:
 def verdict(spec: Spec, x: torch.Tensor) -> object:
     """The matcher's verdict, which each fast path must give too, and again once it has seen the sizes."""
 
-    def function(x):
+    def function(x: torch.Tensor) -> torch.Tensor:
         return x
 
     function.__annotations__ = {"x": Annotated[torch.Tensor, spec]}
@@ -131,7 +132,7 @@ def verdict(spec: Spec, x: torch.Tensor) -> object:
     return expected
 
 
-def examine(read, samples: list[list[int]], text: str) -> None:
+def examine(read: Callable[[str], Spec], samples: list[list[int]], text: str) -> None:
     spec = outcome(read, text)
     if spec is not SpecError:
         assert Spec.parse(str(spec)) == spec == pickle.loads(pickle.dumps(spec)), "it does not read back"

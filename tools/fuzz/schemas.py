@@ -9,6 +9,7 @@ import json
 import math
 import random
 import re
+from collections.abc import Callable
 
 import torch
 import yaml
@@ -63,7 +64,7 @@ ODD_VALUES = [
 ]
 ODD_VALUES += [
     "float32",
-    "cuda:0",
+    "cpu",
     "x" * 3000,
     [],
     [[]],
@@ -86,7 +87,14 @@ CHECKS = {
     "no_nan": {},
 }
 _TENSOR = torch.ones(2, 2)
-BATCHES = [None, _TENSOR, {}, [_TENSOR], dict.fromkeys(KEYS, _TENSOR), dict.fromkeys(KEYS, {"obs": _TENSOR})]
+BATCHES = [
+    None,
+    _TENSOR,
+    {},
+    [_TENSOR],
+    dict.fromkeys(KEYS, _TENSOR),
+    {key: {"obs": _TENSOR} for key in KEYS},
+]
 
 
 def some(options: dict[str, object], draw: random.Random) -> dict[str, object]:
@@ -140,7 +148,7 @@ def with_an_odd_part(value: object, draw: random.Random) -> object:
     return draw.choice(ODD_VALUES)
 
 
-def examine(read, text: str) -> None:
+def examine(read: Callable[[str], Schema], text: str) -> None:
     schema = outcome(read, text)
     if schema is SpecError:
         return

@@ -29,7 +29,7 @@ def damaged(text: str, pieces: Sequence[str], draw: random.Random) -> str:
 
 
 def outcome(function: Callable[..., _T], *args: object) -> "_T | type[GuardError] | type[SpecError]":
-    """The result of a call, or the class of its refusal. Any other error is a fault, and so is a long text."""
+    """The result of a call, or the class of its refusal. Another error is a fault, as is a long message."""
     try:
         return function(*args)
     except SpecError as refusal:
@@ -44,7 +44,7 @@ def _fault(case: Case) -> Exception | None:
         warnings.simplefilter("always")
         try:
             case.examine(case.text)
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 - whatever escapes is the finding
             return error
     return Exception(f"a warning: {caught[0].message}") if caught else None
 

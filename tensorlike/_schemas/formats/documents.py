@@ -120,4 +120,4 @@ def located(at: Keys) -> Iterator[None]:
     try:
         yield
     except SpecError as error:
-        raise SpecError(f"{path_text(at)}: {error}" if at else str(error)) from None
+        raise SpecError(f"{path_text(at):.200}: {error}" if at else str(error)) from None

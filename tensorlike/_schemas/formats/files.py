@@ -5,6 +5,7 @@ import json
 import os
 
 from tensorlike._base.errors import SpecError
+from tensorlike._base.limits import plain_parts, require_within
 from tensorlike._schemas.formats import documents
 from tensorlike._schemas.formats.documents import MAX_FILE_BYTES, brief, keys_in, located, require_known
 from tensorlike._schemas.formats.pandera_terms import from_pandera_document
@@ -78,6 +79,7 @@ def _fields(outline: Outline, at: Keys) -> dict[str, object]:
 
 
 def _plain(metadata: dict[str, object], where: str) -> object:
+    require_within(metadata, plain_parts, f"{where}: metadata")
     with contextlib.suppress(TypeError, ValueError):
         reread = json.loads(json.dumps(metadata, allow_nan=False))
         if reread == metadata:

@@ -53,12 +53,12 @@ _COMBINED: dict[str, Callable[..., object]] = {
 def rules_of(name: object, statistics: Mapping[str, object]) -> Options:
     """The options of a Spec that say what one of pandera's built-in checks says."""
     if not isinstance(name, str) or name not in BUILT_IN:
-        raise SpecError(f"the check {name!r} is not built in; those that are: {', '.join(BUILT_IN)}")
+        raise SpecError(f"the check {brief(name)} is not built in; those that are: {', '.join(BUILT_IN)}")
     expected = inspect.signature(BUILT_IN[name])
     try:
         expected.bind(**statistics)
     except TypeError as error:
-        raise SpecError(f"{name} takes ({', '.join(expected.parameters)}): {error}") from None
+        raise SpecError(f"{name} takes ({', '.join(expected.parameters)}): {error!s:.200}") from None
     stated = BUILT_IN[name](**statistics)
     if any(value is None for value in stated.values()):
         raise SpecError(f"{name} needs a value for each of {', '.join(statistics)}")
@@ -72,7 +72,9 @@ def spec_of(dtype: object, shape: "ShapeLike | None", optional: bool, rules: Ite
     for options in rules:
         for option, value in options.items():
             merged[option] = _COMBINED[option](merged[option], value) if option in merged else value
-    if isinstance(shape, (tuple, list)) and -1 in shape:
+    if isinstance(shape, (tuple, list)) and any(
+        isinstance(size, (int, float)) and size == -1 for size in shape
+    ):
         raise SpecError("a size cannot be -1; None (null in a file) stands for any size")
     return Spec(shape, dtype=torch_dtype(dtype), optional=optional, **merged)
 
