@@ -15,11 +15,11 @@ from tensorlike._base.level import OFF, current_level, slow_path_reasons
 from tensorlike._base.origin import caller
 from tensorlike._base.recording import recorder_for
 from tensorlike._guards.bindings import Bindings
-from tensorlike._match.fast import FastCheck, generate, remembered
+from tensorlike._match.fast import FastCheck, generate, never, remembered
 from tensorlike._match.patterns import Leaf
 from tensorlike._match.recall import LONE_CHECKS, UNKNOWN
 from tensorlike._spec.spec import ParsedSpec, ShapeLike, Spec, parsed_spec, spec_parts
-from tensorlike._spec.tensor_bounds import as_option, is_mutable, varies
+from tensorlike._spec.tensor_bounds import as_key, as_option, is_mutable, varies
 
 Error: TypeAlias = "type[BaseException] | None"
 
@@ -45,10 +45,11 @@ def enforce_options(
                 return
         elif not isinstance(x, Proxy):
             try:
-                if _fast_options(**options)(x):
-                    return
+                fast = _fast_options(**options)
             except TypeError:
-                pass
+                fast = _fast_with_arrays(options)
+            if fast(x):
+                return
     options = {
         key: as_option(value) if key in ("low", "high", "atol") else value
         for key, value in {**options, "optional": optional}.items()
@@ -79,6 +80,14 @@ def _fast_options(**options: object) -> Callable[..., object]:
     if any(_is_traced(option) or is_mutable(option) for option in options.values()):
         raise TypeError("traced values and arrays must stay out of the cache")
     return fast_spec(ParsedSpec.from_options(options).text)
+
+
+def _fast_with_arrays(options: dict[str, object]) -> Callable[..., object]:
+    """NumPy's arrays, such as the bounds of a space, have no hash and may change."""
+    try:
+        return _fast_options(**{name: as_key(option) for name, option in options.items()})
+    except TypeError:
+        return never
 
 
 def fast_assert_shape(

@@ -33,7 +33,7 @@ from tensorlike._match.values import check_all, filled
 from tensorlike._spec.arrays import as_tensor, describe
 from tensorlike._spec.bounds import read_flag
 from tensorlike._spec.spec import ParsedSpec, parsed_spec
-from tensorlike._spec.tensor_bounds import outside, varies
+from tensorlike._spec.tensor_bounds import outside, surely_inside, varies
 from tensorlike._trees.memory import Labelled, alias_problem, outside_compilers, why_not_mutable
 
 # A pattern and a stored origin.
@@ -145,8 +145,10 @@ def match_options(
     optional = read_flag(options.get("optional") or False, "optional")
     match_value(value, parsed_spec("[...] optional" if optional else "[...]"), {}, Origin.of(origin), assumed)
     if value is not None and is_enforced(assumed, VALUES):
-        inside = ~outside(as_tensor(value), low, high, options.get("atol"))
-        check_all(inside, "expected values between {} and {}", (low, high), Origin.of(origin), assumed)
+        tensor, atol = as_tensor(value), options.get("atol")
+        if not surely_inside(tensor, low, high, atol):
+            inside = ~outside(tensor, low, high, atol)
+            check_all(inside, "expected values between {} and {}", (low, high), Origin.of(origin), assumed)
 
 
 @stored_in("tensorlike._nodes")

@@ -17,6 +17,7 @@ from tensorlike._schemas.failures import Failure, label_of
 from tensorlike._schemas.outline import ARRAY_SPACES, CONTAINER_SPACES, Keys, Outline, make_outline, path_text
 from tensorlike._spec.arrays import as_tensor, describe
 from tensorlike._spec.dtypes import TORCH_DTYPES
+from tensorlike._spec.extremes import without_repeats
 from tensorlike._spec.spec import Spec, parsed_spec
 from tensorlike.adapters._convert import to_numpy
 
@@ -72,10 +73,15 @@ def _kind_of(space: object, where: str) -> str | None:
 
 
 def _compact(bound: Any) -> Any:
-    """One number if every element has the same bound, which is far quicker to check."""
+    """The bound without the axes along which it repeats: one for each channel, say, or one number."""
     if getattr(bound, "ndim", 0) == 0:
         return bound
-    return None if bound.size == 0 else bound.flat[0] if (bound == bound.flat[0]).all() else bound
+    if bound.size == 0:
+        return None
+    compact = without_repeats(torch.tensor(bound.copy()))
+    while compact.ndim and len(compact) == 1:
+        compact = compact[0]
+    return compact
 
 
 class SampleReader:

@@ -10,7 +10,7 @@ import numbers
 import operator
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias, cast, overload
 
 import torch
@@ -180,15 +180,19 @@ def as_compared(number: float, dtype: torch.dtype) -> float:
 
 def within(tensor: Tensor, end: End, atol: float | None = None) -> Tensor:
     """Marks the values that a number, or a nest of numbers, admits."""
-    limits, possible = _limit_tensors(end, tensor.dtype, atol)
-    if isinstance(end.bound, tuple):
-        sizes = zip(reversed(limits.shape), reversed(tensor.shape), strict=False)
-        if limits.ndim > tensor.ndim or any(size not in (1, actual) for size, actual in sizes):
-            raise misfit(limits, tensor)
+    limits, possible = limit_tensors(end, tensor.dtype, atol)
+    if not fits(limits.shape, tensor):
+        raise misfit(limits, tensor)
     values = comparable(tensor)
     limits = limits if values.is_cpu else limits.to(values.device, non_blocking=True)
     marks = values >= limits if end.inward > 0 else values <= limits
     return marks if possible is None else marks & possible.to(values.device, non_blocking=True)
+
+
+def fits(shape: Sequence[int], tensor: Tensor) -> bool:
+    """Whether a bound of this shape broadcasts to the tensor's."""
+    sizes = zip(reversed(shape), reversed(tensor.shape), strict=False)
+    return len(shape) <= tensor.ndim and all([size in (1, actual) for size, actual in sizes])
 
 
 def misfit(bound: Tensor, tensor: Tensor) -> SpecError:
@@ -196,7 +200,7 @@ def misfit(bound: Tensor, tensor: Tensor) -> SpecError:
 
 
 @functools.lru_cache(maxsize=256)
-def _limit_tensors(end: End, dtype: torch.dtype, atol: float | None) -> tuple[Tensor, Tensor | None]:
+def limit_tensors(end: End, dtype: torch.dtype, atol: float | None) -> tuple[Tensor, Tensor | None]:
     """The last value that each bound admits, in the dtype that is compared; if some admit none, which do."""
     compared = comparable(torch.empty(0, dtype=dtype, device="cpu")).dtype
     edge = functools.cache(lambda part: outermost(part, dtype, end, atol))

@@ -15,10 +15,12 @@ from tensorlike._spec import bounds
 from tensorlike._spec.arrays import summary
 from tensorlike._spec.bounds import Bound, End, among, as_compared, comparable, outermost, within
 from tensorlike._spec.dtypes import TORCH_NAMES
+from tensorlike._spec.extremes import nest_test
 from tensorlike._spec.precision import Precision
 from tensorlike._spec.shapes import Axis, parse_size
 
 _SHOWN = 5
+_MOST_PLANS = 1024
 _ENDS = ("low", "high", "above", "below")
 ROW_RULES = ("one_hot", "probabilities", "log_probabilities", "mask")
 
@@ -97,30 +99,47 @@ class Rules(NamedTuple):
         return not self.reads_rows() or -rank <= self.dim < rank
 
 
-class _Breach(NamedTuple):
-    """Where one rule is broken, and the numbers to show for those places."""
+class _Finding(NamedTuple):
+    """Where one rule holds, and the numbers to show for the other places."""
 
     expected: str
-    broken: Tensor
+    holds: Tensor
     shown: Tensor
     unit: str = "values"
     verb: str = "="
 
 
+class _Plan(NamedTuple):
+    """How to decide some rules for one dtype."""
+
+    rules: Rules
+    limits: tuple[float, float] | None  # the interval in which the least and the greatest value must lie
+    tests: tuple[Callable[[Tensor], Tensor], ...]  # for the other rules; each gives one bool
+
+
+# By the identity of the rules, since hashing them would read every bound of an image.
+_plans: dict[tuple[int, torch.dtype], _Plan] = {}
+
+
 def rules_hold(tensor: Tensor, rules: Rules) -> bool:
     """Reads the device once, however many rules there are."""
     tensor = tensor.detach() if tensor.requires_grad else tensor
-    limits, needs_masks = _plan(rules, tensor.dtype)
-    limits = limits if tensor.numel() else None
-    numbers = list(torch.aminmax(comparable(tensor))) if limits else []
-    if needs_masks:
-        flags = [breach.broken.any() for breach in _mask_breaches(tensor, rules)]
-        numbers += [flag.to(numbers[0].dtype) for flag in flags] if limits else flags
-    if not numbers:
-        return True
-    read = [number.item() for number in numbers] if tensor.is_cpu else torch.stack(numbers).tolist()
+    key = (id(rules), tensor.dtype)
+    _, limits, tests = _plans.get(key) or _remembered_plan(rules, key)
+    limits = limits if limits and tensor.numel() else None
     # NaN reaches both extremes and fails both comparisons.
-    return limits[0] <= read[0] and read[1] <= limits[1] and not any(read[2:]) if limits else not any(read)
+    if tensor.is_cpu:
+        for test in tests:
+            if not test(tensor).item():
+                return False
+        if limits is None:
+            return True
+        least, most = torch.aminmax(comparable(tensor))
+        return limits[0] <= least.item() and most.item() <= limits[1]
+    numbers = list(torch.aminmax(comparable(tensor))) if limits else []
+    numbers += [test(tensor).to(numbers[0].dtype if limits else torch.bool) for test in tests]
+    read = torch.stack(numbers).tolist() if numbers else []
+    return limits[0] <= read[0] and read[1] <= limits[1] and all(read[2:]) if limits else all(read)
 
 
 def violation(tensor: Tensor, rules: Rules) -> tuple[str, BadElements] | None:
@@ -128,8 +147,9 @@ def violation(tensor: Tensor, rules: Rules) -> tuple[str, BadElements] | None:
     if rules_hold(tensor, rules):
         return None
     tensor = tensor.detach()
-    breaches = itertools.chain(_limit_breaches(tensor, rules), _mask_breaches(tensor, rules))
-    expected, broken, shown, unit, verb = next(found for found in breaches if found.broken.count_nonzero())
+    findings = itertools.chain(_limit_findings(tensor, rules), _mask_findings(tensor, rules))
+    expected, holds, shown, unit, verb = next(found for found in findings if not found.holds.all())
+    broken = ~holds
     count, places = first_places(broken)
     examples = ", ".join(f"{list(place)} {verb} {_number_text(shown[place])}" for place in places)
     words = (
@@ -182,41 +202,57 @@ def _interval(ends: dict[str, float], dtype: torch.dtype, atol: float | None) ->
     return (1, 0) if first is None or last is None else (as_compared(first, dtype), as_compared(last, dtype))
 
 
-@functools.lru_cache(maxsize=1024)
-def _plan(rules: Rules, dtype: torch.dtype) -> tuple[tuple[float, float] | None, bool]:
-    """The interval in which the extremes must lie, and whether some rule needs more than those."""
+def _remembered_plan(rules: Rules, key: tuple[int, torch.dtype]) -> _Plan:
+    if len(_plans) >= _MOST_PLANS:
+        _plans.clear()
+    # It holds these very rules, so that no others come to have their identity.
+    plan = _plans[key] = _Plan(rules, *_plan(rules, key[1])[1:])
+    return plan
+
+
+@functools.lru_cache(maxsize=_MOST_PLANS)
+def _plan(rules: Rules, dtype: torch.dtype) -> _Plan:
     (bounds.require_readable if rules == Rules(finite=True) else bounds.require_ordered)(dtype)
     found = list(_scalar_limits(rules, dtype))
     limits = (max(low for _, low, _ in found), min(high for _, _, high in found)) if found else None
-    listed = any(isinstance(part, tuple) for part in rules)
-    return limits, listed or rules.reads_rows() or dtype.is_complex
+    tests = [nest_test(end, dtype, rules.atol) for end in rules.ends() if isinstance(end.bound, tuple)]
+    if rules.mask:
+        tests.append(lambda tensor: tensor.any(rules.dim).all())
+    others: Rules = rules._replace(low=None, high=None, above=None, below=None, mask=False)
+    if others.reads_rows() or others.one_of is not None or others.none_of is not None or dtype.is_complex:
+        tests.append(lambda tensor: _all_hold(_mask_findings(tensor, others)))
+    return _Plan(rules, limits, tuple(tests))
 
 
-def _limit_breaches(tensor: Tensor, rules: Rules) -> Iterator[_Breach]:
+def _all_hold(findings: Iterator[_Finding]) -> Tensor:
+    return functools.reduce(torch.logical_and, [finding.holds.all() for finding in findings])
+
+
+def _limit_findings(tensor: Tensor, rules: Rules) -> Iterator[_Finding]:
     for expected, low, high in _scalar_limits(rules, tensor.dtype):
         values = comparable(tensor)
         if values.is_floating_point():
             values = values.cpu().double()  # the limits are exact only in double precision
-        yield _Breach(expected, ~((values >= low) & (values <= high)), tensor)
+        yield _Finding(expected, (values >= low) & (values <= high), tensor)
 
 
-def _mask_breaches(tensor: Tensor, rules: Rules) -> Iterator[_Breach]:
+def _mask_findings(tensor: Tensor, rules: Rules) -> Iterator[_Finding]:
     if tensor.is_complex():
-        yield _Breach("finite values", ~tensor.isfinite(), tensor)
+        yield _Finding("finite values", tensor.isfinite(), tensor)
         return
     for name in _ENDS:
         if isinstance(bound := getattr(rules, name), tuple):
             end = End(name, bound)
-            yield _Breach(f"values {end.words} {_listed(bound)}", ~within(tensor, end, rules.atol), tensor)
+            yield _Finding(f"values {end.words} {_listed(bound)}", within(tensor, end, rules.atol), tensor)
     if rules.one_of is not None:
-        yield _Breach(f"values among {_listed(rules.one_of)}", ~among(tensor, rules.one_of), tensor)
+        yield _Finding(f"values among {_listed(rules.one_of)}", among(tensor, rules.one_of), tensor)
     if rules.none_of is not None:
-        yield _Breach(f"values other than {_listed(rules.none_of)}", among(tensor, rules.none_of), tensor)
+        yield _Finding(f"values other than {_listed(rules.none_of)}", ~among(tensor, rules.none_of), tensor)
     if rules.mask:
         found = tensor.any(rules.dim)
-        yield _Breach("a mask with a True in each row", ~found, found, "rows", "is all")
+        yield _Finding("a mask with a True in each row", found, found, "rows", "is all")
     if rules.one_hot or rules.probabilities or rules.log_probabilities:
-        yield from _row_breaches(tensor, rules)
+        yield from _row_findings(tensor, rules)
 
 
 def _listed(numbers: tuple[Bound, ...]) -> str:
@@ -224,24 +260,24 @@ def _listed(numbers: tuple[Bound, ...]) -> str:
     return text if len(text) <= 80 else text[:76] + " ..."
 
 
-def _row_breaches(tensor: Tensor, rules: Rules) -> Iterator[_Breach]:
+def _row_findings(tensor: Tensor, rules: Rules) -> Iterator[_Finding]:
     precision, dim = Precision.of(tensor.dtype), rules.dim
     values = tensor if tensor.dtype == torch.float64 else tensor.float()
     if rules.one_hot:
         atol = precision.element if rules.atol is None else float(rules.atol)
         hot = (values - 1).abs() <= atol
-        yield _Breach("one-hot rows of zeros and ones", ~(hot | (values.abs() <= atol)), tensor)
+        yield _Finding("one-hot rows of zeros and ones", hot | (values.abs() <= atol), tensor)
         counts = hot.sum(dim)
-        yield _Breach("one-hot rows with a single 1", counts != 1, counts, "rows", "has")
+        yield _Finding("one-hot rows with a single 1", counts == 1, counts, "rows", "has")
     if rules.probabilities:
-        yield _Breach("probabilities of at least 0", ~(values >= 0), tensor)
-        yield _sum_breach("probabilities that sum", values, precision, rules, precision.TIGHTEST)
+        yield _Finding("probabilities of at least 0", values >= 0, tensor)
+        yield _sum_finding("probabilities that sum", values, precision, rules, precision.TIGHTEST)
     if rules.log_probabilities:
         words, floor = "log-probabilities whose exponentials sum", precision.TIGHTEST_FOR_LOGS
-        yield _sum_breach(words, values.exp(), precision, rules, floor)
+        yield _sum_finding(words, values.exp(), precision, rules, floor)
 
 
-def _sum_breach(words: str, values: Tensor, precision: Precision, rules: Rules, floor: float) -> _Breach:
+def _sum_finding(words: str, values: Tensor, precision: Precision, rules: Rules, floor: float) -> _Finding:
     """The rows that do not sum to 1. Unless the rules give one, the tolerance is at least `floor`."""
     dim = rules.dim
     sums = values.sum(dim)
@@ -252,4 +288,4 @@ def _sum_breach(words: str, values: Tensor, precision: Precision, rules: Rules, 
     if epsilon and rules.atol is None:
         drift = precision.log_roundings(values, dim) * epsilon
         slack = drift.clamp(min=atol).clamp(max=precision.LOOSEST)
-    return _Breach(f"{words} to 1 within {atol:.3g}", ~((sums - 1).abs() <= slack), sums, "rows", "sums to")
+    return _Finding(f"{words} to 1 within {atol:.3g}", (sums - 1).abs() <= slack, sums, "rows", "sums to")

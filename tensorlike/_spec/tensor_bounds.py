@@ -5,6 +5,7 @@ Exported programs store its name and arguments, so both are a stored format.
 """
 
 import json
+import sys
 from typing import Any, cast
 
 import torch
@@ -18,7 +19,13 @@ from tensorlike._base.torch_private import compile_time
 from tensorlike._spec import bounds
 from tensorlike._spec.arrays import as_tensor, describe, is_captured, library_of, readable
 from tensorlike._spec.bounds import End, read_bound, read_tolerance, require_ordered
+from tensorlike._spec.dtypes import torch_dtypes
+from tensorlike._spec.extremes import LARGE, extremes
 from tensorlike.adapters import adapter_for
+
+_REDUCIBLE: frozenset[torch.dtype] = torch_dtypes(
+    ("u8", "i8", "i16", "i32", "i64", "bf16", "f16", "f32", "f64")
+)
 
 
 def varies(option: object) -> bool:
@@ -31,6 +38,34 @@ def is_mutable(option: object) -> bool:
     if isinstance(option, tuple):
         return any(map(is_mutable, option))
     return library_of(type(option)) not in (None, "numpy")
+
+
+class ArrayContents:
+    """A NumPy array's values as they are now, as the key of a cache. Its hash reads only a few of them."""
+
+    __slots__ = ("_data", "_dtype", "_shape")
+
+    def __init__(self, array: Any) -> None:
+        self._data: bytes = array.tobytes()
+        self._dtype: object = array.dtype
+        self._shape: tuple[int, ...] = array.shape
+
+    def __hash__(self) -> int:
+        return hash((self._shape, self._data[:: len(self._data) // 64 | 1]))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ArrayContents):
+            return NotImplemented
+        return (self._shape, self._dtype, self._data) == (other._shape, other._dtype, other._data)
+
+    def tolist(self) -> object:
+        return sys.modules["numpy"].frombuffer(self._data, self._dtype).reshape(self._shape).tolist()
+
+
+def as_key(option: object) -> object:
+    """An option in a form that can be hashed, if it is a NumPy array of numbers."""
+    is_array = type(option) is getattr(sys.modules.get("numpy"), "ndarray", None)
+    return ArrayContents(option) if is_array and cast(Any, option).dtype.kind in "biuf" else option
 
 
 def as_option(option: object) -> object:
@@ -50,6 +85,23 @@ def outside(tensor: Tensor, low: object, high: object, atol: object) -> Tensor:
         name, end = ("high", high) if low is None else ("low", low)
         return ~compare(tensor, name, _operand(end), atol)
     return ~(compare(tensor, "low", _operand(low), atol) & compare(tensor, "high", _operand(high), atol))
+
+
+def surely_inside(tensor: Tensor, low: object, high: object, atol: object) -> bool:
+    """A quick way to tell that nothing of a large tensor is `outside`."""
+    if is_captured(tensor) or not tensor.is_cpu or tensor.dtype not in _REDUCIBLE:
+        return False
+    tensor = _detached(tensor)
+    if tensor.numel() <= LARGE:
+        return False
+    for name, bound in (("low", _operand(low)), ("high", _operand(high))):
+        if bound is not None:
+            shape = bound.shape if isinstance(bound, Tensor) else bounds.extent(read_bound(bound, name))
+            if not bounds.fits(shape, tensor):
+                return False
+            if not _inside(extremes(tensor, shape, End(name)), name, bound, _operand(atol)).all():
+                return False
+    return True
 
 
 def _detached(tensor: Tensor) -> Tensor:
