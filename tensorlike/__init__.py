@@ -40,6 +40,7 @@ from tensorlike._proxies import captures  # noqa: F401  # importing it tells tor
 from tensorlike._spec.spec import Spec
 
 _ON_FIRST_USE = {
+    "GuardedPolicy": "_schemas.policies",
     "Schema": "_schemas.schema",
     "SchemaModel": "_schemas.model",
     "TensorVisitorPlan": "_plan",
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from tensorlike._guards.trees import assert_all_finite, assert_same_structure
     from tensorlike._plan.plan import TensorVisitorPlan
     from tensorlike._schemas.model import SchemaModel
+    from tensorlike._schemas.policies import GuardedPolicy
     from tensorlike._schemas.schema import Schema
 else:
 
@@ -73,6 +75,7 @@ else:
 __all__ = [
     "Dims",
     "GuardError",
+    "GuardedPolicy",
     "Schema",
     "SchemaModel",
     "Spec",

@@ -31,6 +31,7 @@ from tensorlike._spec.spec import ParsedSpec as ParsedSpec
 from tensorlike._spec.spec import ShapeLike as ShapeLike, parsed_spec as parsed_spec
 
 # Broadcasting and distributions.
+from tensorlike._guards.broadcasting import before_layer as before_layer
 from tensorlike._nodes.distributions import DISTRIBUTION_SHAPES as DISTRIBUTION_SHAPES
 from tensorlike._spec.broadcasting import INDEXING as INDEXING, expanded_pair as expanded_pair
 

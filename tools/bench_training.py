@@ -38,6 +38,12 @@ def detached_by_hand(x: Tensor) -> Tensor:
     return x
 
 
+def detached_under_vmap_too(x: Tensor) -> Tensor:
+    if not isinstance(x, Tensor) or torch.func.debug_unwrap(x).requires_grad:
+        raise ValueError("expected a detached tensor")
+    return x
+
+
 def requires_grad_by_hand(x: Tensor) -> Tensor:
     if not isinstance(x, Tensor) or (torch.is_grad_enabled() and not x.requires_grad):
         raise ValueError("expected a tensor that requires grad")
@@ -99,7 +105,8 @@ def guards() -> None:
             "by hand",
             "log_probabilities_by_hand(log_p)",
         ),
-        ("`assert_detached`", "tl.assert_detached(target)", "by hand", "detached_by_hand(target)"),
+        ("`assert_detached`", "tl.assert_detached(target)", "by hand", "detached_under_vmap_too(target)"),
+        ("the same", "tl.assert_detached(target)", "by hand, blind under vmap", "detached_by_hand(target)"),
         ("`assert_requires_grad`", "tl.assert_requires_grad(q)", "by hand", "requires_grad_by_hand(q)"),
         (
             "`assert_distribution`",

@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType, FunctionType
 from typing import Any, TypeVar, cast
@@ -34,6 +34,40 @@ def module_tables(module: torch.nn.Module) -> list[dict[str, object]]:
 def pytree_node(cls: type[object]) -> Any:
     """How `cls` was registered as a pytree node, or None. torch 2.9 has no public pytree module."""
     return torch.utils._pytree.SUPPORTED_NODES.get(cls)
+
+
+def register_record(
+    cls: type[object],
+    flatten: Callable[[Any], tuple[dict[str, object], object]],
+    unflatten: Callable[[Iterable[object], Any], object],
+) -> None:
+    """Makes `cls` a pytree node. `flatten` gives the children by attribute, and a context."""
+    pytree: Any = torch.utils._pytree
+
+    def without_keys(record: object) -> tuple[list[object], object]:
+        children, context = flatten(record)
+        return list(children.values()), context
+
+    def with_keys(record: object) -> tuple[list[tuple[object, object]], object]:
+        children, context = flatten(record)
+        return [(pytree.GetAttrKey(name), child) for name, child in children.items()], context
+
+    name = f"{cls.__module__}.{cls.__qualname__}"
+    pytree.register_pytree_node(
+        cls, without_keys, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys
+    )
+
+
+def register_collation(
+    base: type[object], collated: Callable[[Sequence[object], Callable[[list[object]], object]], object]
+) -> None:
+    """Has `default_collate` give `collated` the instances of `base`, and the way to collate their parts."""
+    module: Any = importlib.import_module("torch.utils.data._utils.collate")
+
+    def collate(batch: Sequence[object], *, collate_fn_map: object) -> object:
+        return collated(batch, functools.partial(module.collate, collate_fn_map=collate_fn_map))
+
+    module.default_collate_fn_map[base] = collate
 
 
 def other_storage_users(tensor: torch.Tensor) -> int:

@@ -1,7 +1,7 @@
 """The guards on single values that model code calls."""
 
 from collections.abc import Collection
-from typing import Literal, TypeVar, cast, overload
+from typing import Literal, SupportsFloat, SupportsIndex, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
@@ -134,7 +134,7 @@ def assert_matches(
 @_public
 def assert_rank(
     x: _T,
-    rank: int | Collection[int],
+    rank: SupportsIndex | Collection[SupportsIndex],
     *,
     optional: bool = False,
     message: str | None = None,
@@ -247,7 +247,7 @@ def assert_in_range(
     low: "BoundLike | Tensor | None" = None,
     high: "BoundLike | Tensor | None" = None,
     *,
-    atol: float | None = None,
+    atol: SupportsFloat | None = None,
     optional: bool = False,
     message: str | None = None,
     error: Error = None,
@@ -268,8 +268,8 @@ def assert_in_range(
 def assert_one_hot(
     x: _T,
     *,
-    dim: int = -1,
-    atol: float | None = None,
+    dim: SupportsIndex = -1,
+    atol: SupportsFloat | None = None,
     optional: bool = False,
     message: str | None = None,
     error: Error = None,
@@ -287,8 +287,8 @@ def assert_one_hot(
 def assert_probabilities(
     x: _T,
     *,
-    dim: int = -1,
-    atol: float | None = None,
+    dim: SupportsIndex = -1,
+    atol: SupportsFloat | None = None,
     optional: bool = False,
     message: str | None = None,
     error: Error = None,

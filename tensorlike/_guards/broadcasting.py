@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
-from typing import TypeVar, cast, overload
+from typing import Any, TypeAlias, TypeVar, cast, overload
 
 import torch
 from torch import Tensor, nn
@@ -20,18 +20,20 @@ from torch.overrides import TorchFunctionMode
 from tensorlike._base.codegen import with_signature
 from tensorlike._base.compilers import unscriptable
 from tensorlike._base.errors import SpecError
+from tensorlike._base.level import slow_path_reasons
 from tensorlike._base.origin import Origin, error_name
 from tensorlike._base.recording import recorder_for, stock_trace
 from tensorlike._base.sites import Site, author_of, frame_outside
 from tensorlike._base.stored import stored_in
 from tensorlike._base.torch_private import compile_time, dynamo_stack
 from tensorlike._guards.enforcing import Error
-from tensorlike._nodes.broadcasting import broadcasts
+from tensorlike._nodes.broadcasting import broadcasts, expansion
 from tensorlike._proxies.stock_tracing import StockTrace
 from tensorlike._proxies.watching import watching
 from tensorlike._spec.broadcasting import INDEXING, broadcasting_operation
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
+_Watch: TypeAlias = "contextlib.AbstractContextManager[object, bool | None]"
 _DISTRIBUTIONS: str = os.path.dirname(torch.distributions.__file__)
 # These give a sample a last axis of their own, and broadcast that with their classes or components.
 _ADD_AN_AXIS = tuple(
@@ -63,7 +65,7 @@ class _Mode(TorchFunctionMode):
         if kwargs:
             self._watch(func, args, kwargs)
             return func(*args, **kwargs)
-        if len(args) > 1:
+        if len(args) > 1 and (is_dynamo_compiling() or slow_path_reasons or not _are_harmless(args)):
             self._watch(func, args, {})
         return func(*args)
 
@@ -71,7 +73,9 @@ class _Mode(TorchFunctionMode):
         operation = broadcasting_operation(getattr(func, "__name__", ""))
         if operation is not None:
             tensors = [each for each in _operands(operation, args, kwargs) if isinstance(each, Tensor)]
-            if len(tensors) > 1:
+            if len(tensors) > 1 and (
+                is_dynamo_compiling() or slow_path_reasons or expansion(tensors, operation)
+            ):
                 self.check(operation, tensors)
 
     def check(self, operation: str, operands: Sequence[object]) -> None:
@@ -86,7 +90,8 @@ class _Mode(TorchFunctionMode):
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.blocks: list[tuple[StrictBroadcasting, object, contextlib.ExitStack[bool | None]]] = []
+        # The open blocks, each with the tracer in which it was opened and with what watches for it.
+        self.blocks: list[tuple[StrictBroadcasting, object, _Watch]] = []
 
 
 _thread = _Thread()
@@ -99,16 +104,15 @@ class StrictBroadcasting:
         self._mode = _Mode(message, error)
 
     def __enter__(self) -> None:
-        stack, trace = contextlib.ExitStack(), stock_trace()
-        tracer = trace or recorder_for()
-        if not isinstance(trace, StockTrace):
-            stack.enter_context(self._mode)
-        elif trace.watch is None:
-            stack.enter_context(watching(trace, self._watch))
-        _thread.blocks.append((self, tracer, stack))
+        tracer = (stock_trace() or recorder_for()) if slow_path_reasons else None
+        watch: _Watch = self._mode
+        if isinstance(tracer, StockTrace):
+            watch = watching(tracer, self._watch) if tracer.watch is None else contextlib.nullcontext()
+        watch.__enter__()
+        _thread.blocks.append((self, tracer, watch))
 
     def __exit__(self, *_: object) -> None:
-        _thread.blocks.pop()[2].close()
+        _thread.blocks.pop()[2].__exit__(None, None, None)
 
     def __call__(self, function: _Function) -> _Function:
         inner = inspect.unwrap(function) if isinstance(function, FunctionType) else None
@@ -134,9 +138,8 @@ class StrictBroadcasting:
         name = type(target).__name__ if isinstance(target, nn.Module) else getattr(target, "__name__", target)
         if isinstance(code, FunctionType) and author_of(code.__code__.co_filename) == "user":
             raise SpecError(
-                f"a graph cannot watch the broadcasting inside {name}, which it keeps as one call; move the "
-                f"call at {Site(*_site()[:3]).location} out of the strict_broadcasting block, "
-                "and put a block inside it"
+                f"a graph cannot watch the broadcasting inside {name}, which it keeps as one call\n"
+                "Call it outside the strict_broadcasting block, and put a block inside it."
             )
         operation = broadcasting_operation(str(name))
         operands = (
@@ -184,6 +187,19 @@ def before_layer(layer: nn.Module, args: Sequence[object], kwargs: Mapping[str, 
     """A tracer of real tensors calls this before it records a layer as one call."""
     if _thread.blocks and _thread.blocks[-1][1] is recorder_for():
         _thread.blocks[-1][0]._watch(layer, args, kwargs)
+
+
+def _are_harmless(args: Sequence[Any]) -> bool:
+    """Whether they are a tensor and a number, or two tensors of one rank, as most are."""
+    if len(args) > 2:
+        return False
+    first, second = args
+    kind = type(second)
+    return (
+        kind is float
+        or kind is int
+        or (kind is Tensor and type(first) is Tensor and first.ndim == second.ndim)
+    )
 
 
 def _operands(operation: str, args: Sequence[object], kwargs: Mapping[str, object]) -> Sequence[object]:

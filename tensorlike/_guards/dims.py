@@ -3,8 +3,8 @@
 import functools
 import sys
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -21,7 +21,7 @@ from tensorlike._match.fast import FastCheck, generate, remembered
 from tensorlike._match.matcher import Scope
 from tensorlike._match.patterns import Leaf
 from tensorlike._match.recall import NO_NAMES, UNKNOWN, Binders, Trail, trail_from
-from tensorlike._spec.spec import ShapeLike, Spec, parsed_spec, required, spec_parts
+from tensorlike._spec.spec import ShapeLike, SizeLike, Spec, parsed_spec, required, spec_parts
 
 _T = TypeVar("_T")
 
@@ -98,7 +98,7 @@ class Dims:
 
     __slots__ = ("_binders", "_bindings", "_trail")
 
-    def __init__(self, /, **sizes: int | tuple[int, ...]) -> None:
+    def __init__(self, /, **sizes: SizeLike | Sequence[SizeLike]) -> None:
         # The names are in a trail and its binders, until `bindings_of` moves them.
         self._trail: Trail | None = NO_NAMES
         self._binders: Binders = None
@@ -134,11 +134,23 @@ class Dims:
         return x
 
     @inline_only
-    def __getitem__(self, name: str) -> Any:
-        """The size bound to `name`: an int, a tuple for `*name`, or a traced value under a tracer."""
+    def __getitem__(self, name: str) -> int:
+        """The size bound to `name`. Under a tracer it is a traced value, which passes for an int."""
         if self._trail is not None and name in self._trail.sizes:
-            return self._trail.sizes[name]
-        return bindings_of(self).size(name)
+            return cast(int, self._trail.sizes[name])
+        return cast(int, bindings_of(self).size(name))
+
+    @inline_only
+    def sizes(self, name: str) -> tuple[int, ...]:
+        """The sizes bound to `*name`, typed as a tuple.
+
+        >>> dims = tl.Dims()
+        >>> rollout = dims.check(torch.zeros(128, 8, 4), "*batch obs")
+        >>> dims.sizes("batch"), dims["obs"]
+        ((128, 8), 4)
+        """
+        found = bindings_of(self).size(name.lstrip("*"))
+        return (found,) if isinstance(found, int) else cast("tuple[int, ...]", found)
 
     __iter__: None = None  # or Python would iterate by index, since there is a __getitem__
 

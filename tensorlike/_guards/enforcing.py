@@ -51,7 +51,7 @@ def enforce_options(
             if fast(x):
                 return
     options = {
-        key: as_option(value) if key in ("low", "high", "atol") else value
+        key: as_option(value) if key in ("low", "high", "below", "atol") else value
         for key, value in {**options, "optional": optional}.items()
         if value is not None
     }

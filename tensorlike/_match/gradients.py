@@ -59,7 +59,7 @@ def _requires_grad(tensor: Tensor) -> bool:
 def _cause(value: object, wanted: bool) -> str:
     is_plain = isinstance(value, Tensor) and not is_dynamo_compiling() and not is_transformed()
     if not wanted:
-        remedy = "call .detach(), or compute it under torch.no_grad()"
+        remedy = "call .detach(), or use torch.no_grad(), which symbolic_trace ignores"
         if not (is_plain and isinstance(value, Tensor)):
             return remedy
         if value.grad_fn is None:

@@ -3,14 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias, cast
 
+import torch
 from torch.distributions import Distribution
 
 from tensorlike._base.level import is_enforced
 from tensorlike._base.origin import Origin, StoredOrigin
 from tensorlike._base.stored import stored_in
+from tensorlike._base.symbolic import is_jit_size
 from tensorlike._base.targets import NodeTarget, recorded
 from tensorlike._base.types import Size
-from tensorlike._match.aten import keep_inputs_alike
+from tensorlike._match.aten import keep_in_graph, keep_inputs_alike
 from tensorlike._match.matcher import Scope, match_sizes, value_text, with_sizes
 from tensorlike._spec.spec import parsed_spec
 
@@ -52,6 +54,10 @@ def distribution_shapes(
     for name, shape, text, given in zip(DISTRIBUTION_SHAPES, pair, specs, sizes, strict=True):
         part = where.named(f"{where.label}.{name}")
         scope = match_sizes(shape, parsed_spec(text), with_sizes(scope, given), part, assumed)
+        if any([is_jit_size(size) for size in shape]):  # which only a tensor can carry into the trace
+            scope = keep_in_graph(
+                torch.zeros(()).expand(tuple(shape)), parsed_spec(text), scope, part, assumed
+            )
     keep_inputs_alike(where, "assert_distribution", assumed)
 
 

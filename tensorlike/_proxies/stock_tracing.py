@@ -62,6 +62,7 @@ class StockTrace(TorchFunctionMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self.tracer = tracer
+        self.began_with_gradients: bool = torch.is_grad_enabled()
         self.watch: Watcher | None = None  # sees each operation on real tensors before it runs
         # For each new tensor: its computation, or None for a constant, and its version at the time.
         self._made: MutableMapping[Tensor, tuple[_Computation | None, int | None]] = WeakIdKeyDictionary()

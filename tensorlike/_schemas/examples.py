@@ -23,7 +23,7 @@ _UNNAMED_SIZE = 2
 _REDRAWS = 200
 
 
-def example(outline: Outline, given: Mapping[str, int | Sequence[int]], seed: int) -> object:
+def example(outline: Outline, given: Mapping[str, object], seed: int) -> object:
     """Nested dicts of tensors. A generator of its own leaves the global random state alone."""
     generator = torch.Generator().manual_seed(seed)
     wanted = list(tensor_entries(outline))
@@ -50,9 +50,7 @@ def _with_index_as_range(spec: ParsedSpec, sizes: Sizes) -> ParsedSpec:
     return spec._replace(rules=ranged)
 
 
-def _shapes(
-    wanted: list[TensorEntry], given: Mapping[str, int | Sequence[int]]
-) -> tuple[dict[Keys, list[int]], Sizes]:
+def _shapes(wanted: list[TensorEntry], given: Mapping[str, object]) -> tuple[dict[Keys, list[int]], Sizes]:
     """A shape for each entry, such that all of them agree with each other and with the `given` sizes."""
     shapes = {entry.path: parsed_spec(entry.spec).shapes[0] for entry in wanted}
     leading = {

@@ -15,9 +15,11 @@ from tensorlike._guards.annotations.hints import Hint
 from tensorlike._guards.annotations.namespaces import class_statement_locals, keep_locals
 from tensorlike._guards.annotations.reader import PatternReader
 from tensorlike._guards.dims import Dims
+from tensorlike._schemas.batching import register_as_tree, register_for_collation
 from tensorlike._schemas.outline import Batch, CustomCheck
 from tensorlike._schemas.records import fields_outline, instance_of
 from tensorlike._schemas.schema import Schema, schema_of
+from tensorlike._spec.spec import SizeLike
 
 Model = TypeVar("Model", bound="SchemaModel")
 
@@ -29,6 +31,7 @@ class SchemaModel:
 
     Annotate fields as `Annotated[Tensor, Spec(...)]` or with a nested model. Class keywords are `Schema`'s
     options, and are inherited: `class Step(SchemaModel, batch_size="batch", strict=True)`.
+    torch's `tree_map` and `default_collate` take instances, and do not validate those that they make.
 
     >>> class Step(tl.SchemaModel):
     ...     obs: Annotated[Tensor, tl.Spec("batch 4")]
@@ -38,11 +41,12 @@ class SchemaModel:
 
     _schema: ClassVar[Schema] = Schema({})
     _options: ClassVar[dict[str, object]] = {}
+    _tensorlike_plain_dataclass: ClassVar[bool] = True  # to our own walks, although it is a pytree node
 
     def __init_subclass__(
         cls,
         *,
-        batch_size: int | str | Sequence[int | str | None] | None = None,
+        batch_size: SizeLike | str | Sequence[SizeLike | str | None] | None = None,
         device: str | torch.device | None = None,
         strict: bool | None = None,
         coerce: bool | None = None,
@@ -50,6 +54,7 @@ class SchemaModel:
     ) -> None:
         super().__init_subclass__()
         if "_schema" in vars(cls):  # a copy of a model, as `@dataclass(slots=True)` makes
+            register_as_tree(cls, cls._schema._outline.keys)
             return
         inherited = [vars(base)["_options"] for base in reversed(cls.__mro__[1:]) if "_options" in vars(base)]
         options = {name: value for earlier in inherited for name, value in earlier.items()}
@@ -67,6 +72,7 @@ class SchemaModel:
         keep_locals(cls, class_statement_locals())
         dataclasses.dataclass(kw_only=True, eq=False)(cls)
         cls._schema = schema_of(fields_outline(Hint(cls), PatternReader(), cls._options))
+        register_as_tree(cls, cls._schema._outline.keys)
         initialise: Callable[..., None] = cls.__init__
         depth: int = len(cls.__mro__)
 
@@ -93,7 +99,10 @@ class SchemaModel:
         return cls._schema
 
     @classmethod
-    def example(cls: type[Model], seed: int = 0, /, **sizes: int | Sequence[int]) -> Model:
+    def example(cls: type[Model], seed: int = 0, /, **sizes: SizeLike | Sequence[SizeLike]) -> Model:
         """An instance with random tensors; see `Schema.example`."""
         instance: Model = instance_of(Hint(cls), PatternReader(), cls._schema.example(seed, **sizes))
         return instance
+
+
+register_for_collation(SchemaModel)

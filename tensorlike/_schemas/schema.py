@@ -28,7 +28,7 @@ from tensorlike._schemas.outline import (
     tensor_entries,
 )
 from tensorlike._schemas.validation import Validator
-from tensorlike._spec.spec import Spec
+from tensorlike._spec.spec import SizeLike, Spec
 
 
 @stored_in("tensorlike")
@@ -54,7 +54,7 @@ class Schema:
         self,
         keys: "Mapping[Any, object] | Spec | str",
         *,
-        batch_size: int | str | Sequence[int | str | None] | None = None,
+        batch_size: SizeLike | str | Sequence[SizeLike | str | None] | None = None,
         device: str | torch.device | None = None,
         strict: bool = False,
         coerce: bool = False,
@@ -113,7 +113,7 @@ class Schema:
         contents = outline.spec or [((key,), child) for key, child in outline.keys.items()]
         return schema_of(make_outline(contents, **{**outline.options(), **changes}))
 
-    def example(self, seed: int = 0, /, **sizes: int | Sequence[int]) -> Any:
+    def example(self, seed: int = 0, /, **sizes: SizeLike | Sequence[SizeLike]) -> Any:
         """A random batch that fits, as nested dicts. Keywords give named sizes, such as `batch=32`.
 
         >>> tl.Schema({"obs": "f32[batch 4]"}).example(batch=32)["obs"].shape
@@ -145,14 +145,17 @@ class Schema:
         return schema_of(records.outline_of_class(cls))
 
     @staticmethod
-    def from_gymnasium(space: object, batch: str = "*batch") -> "Schema":
+    def from_gymnasium(space: object, batch: str = "*batch", *, dtype: object = None) -> "Schema":
         """Accepts what a space, or a dict of spaces, contains, with the axes in `batch` before each shape.
+
+        An environment stands for its spaces under "obs" and "action", and a vector environment for those of
+        one of its members. `dtype` takes the place of each `Box`'s, for a model that gets them converted.
 
         >>> from gymnasium.spaces import Discrete
         >>> tl.Schema.from_gymnasium(Discrete(3))
         Schema('i64[*batch] low=0 high=2', space='Discrete')
         """
-        return schema_of(spaces.from_space(space, batch))
+        return schema_of(spaces.from_space(spaces.spaces_of_environment(space) or space, batch, dtype))
 
     def to_json(self) -> str:
         """The text that `from_json` reads back. A custom check cannot be written, and is an error."""

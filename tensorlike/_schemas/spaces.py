@@ -25,7 +25,21 @@ if TYPE_CHECKING:
     from numpy import dtype as NumpyDtype
 
 
-def from_space(space: Any, batch: str, at: Keys = (), is_inside: bool = False) -> Outline:
+OBSERVATION, ACTION = "obs", "action"
+
+
+def spaces_of_environment(env: Any) -> dict[str, object] | None:
+    """Those of one environment, also for a vector environment; None for what is no environment."""
+    for prefix in ("single_", ""):
+        if hasattr(env, prefix + "observation_space") and hasattr(env, prefix + "action_space"):
+            return {
+                OBSERVATION: getattr(env, prefix + "observation_space"),
+                ACTION: getattr(env, prefix + "action_space"),
+            }
+    return None
+
+
+def from_space(space: Any, batch: str, box_dtype: object, at: Keys = (), is_inside: bool = False) -> Outline:
     """The outline of samples of a space, or of a dict of spaces, with the axes `batch` in front."""
     kind = _kind_of(space, path_text(at) or "space")
     if kind not in ARRAY_SPACES:
@@ -33,7 +47,7 @@ def from_space(space: Any, batch: str, at: Keys = (), is_inside: bool = False) -
         if not all(isinstance(key, (str, int)) for key, _ in parts):
             raise SpecError(f"{path_text(at) or 'space'}: a schema's keys must be text or integers")
         placed = [
-            ((str(key),), from_space(part, batch, (*at, str(key)), is_inside or kind is not None))
+            ((str(key),), from_space(part, batch, box_dtype, (*at, str(key)), is_inside or kind is not None))
             for key, part in parts
         ]
         return make_outline(placed, space=kind, strict=kind is not None and not is_inside)
@@ -46,7 +60,8 @@ def from_space(space: Any, batch: str, at: Keys = (), is_inside: bool = False) -
     else:
         low, high = 0, 1
     shape = " ".join([batch, *map(str, space.shape or ())])
-    return make_outline(Spec(shape, dtype=space.dtype, low=_compact(low), high=_compact(high)), space=kind)
+    dtype = box_dtype if kind == "Box" and box_dtype is not None else space.dtype
+    return make_outline(Spec(shape, dtype=dtype, low=_compact(low), high=_compact(high)), space=kind)
 
 
 def _kind_of(space: object, where: str) -> str | None:

@@ -21,6 +21,7 @@ from tensorlike._spec.shapes import Axis, parse_size
 
 _SHOWN = 5
 _MOST_PLANS = 1024
+_ONE: Tensor = torch.ones((), dtype=torch.float32, device="cpu")  # torch takes longer over a Python number
 _ENDS = ("low", "high", "above", "below")
 ROW_RULES = ("one_hot", "probabilities", "log_probabilities", "mask")
 
@@ -219,6 +220,9 @@ def _plan(rules: Rules, dtype: torch.dtype) -> _Plan:
     if rules.mask:
         tests.append(lambda tensor: tensor.any(rules.dim).all())
     others: Rules = rules._replace(low=None, high=None, above=None, below=None, mask=False)
+    if rules.log_probabilities and dtype in (torch.float32, torch.float64):
+        others = others._replace(log_probabilities=False)
+        tests.append(lambda tensor: _log_finding(tensor, Precision.of(dtype), rules).holds.all())
     if others.reads_rows() or others.one_of is not None or others.none_of is not None or dtype.is_complex:
         tests.append(lambda tensor: _all_hold(_mask_findings(tensor, others)))
     return _Plan(rules, limits, tuple(tests))
@@ -273,8 +277,12 @@ def _row_findings(tensor: Tensor, rules: Rules) -> Iterator[_Finding]:
         yield _Finding("probabilities of at least 0", values >= 0, tensor)
         yield _sum_finding("probabilities that sum", values, precision, rules, precision.TIGHTEST)
     if rules.log_probabilities:
-        words, floor = "log-probabilities whose exponentials sum", precision.TIGHTEST_FOR_LOGS
-        yield _sum_finding(words, values.exp(), precision, rules, floor)
+        yield _log_finding(values, precision, rules)
+
+
+def _log_finding(values: Tensor, precision: Precision, rules: Rules) -> _Finding:
+    words = "log-probabilities whose exponentials sum"
+    return _sum_finding(words, values.exp(), precision, rules, precision.TIGHTEST_FOR_LOGS)
 
 
 def _sum_finding(words: str, values: Tensor, precision: Precision, rules: Rules, floor: float) -> _Finding:
@@ -288,4 +296,5 @@ def _sum_finding(words: str, values: Tensor, precision: Precision, rules: Rules,
     if epsilon and rules.atol is None:
         drift = precision.log_roundings(values, dim) * epsilon
         slack = drift.clamp(min=atol).clamp(max=precision.LOOSEST)
-    return _Finding(f"{words} to 1 within {atol:.3g}", (sums - 1).abs() <= slack, sums, "rows", "sums to")
+    holds = (sums - _ONE).abs_() <= slack
+    return _Finding(f"{words} to 1 within {atol:.3g}", holds, sums, "rows", "sums to")

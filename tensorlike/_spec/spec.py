@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import EllipsisType
-from typing import Any, NamedTuple, NoReturn, Protocol, SupportsIndex, TypeAlias, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, SupportsFloat, SupportsIndex, TypeAlias, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -152,8 +152,8 @@ class Spec:
         log_probabilities: bool = False,
         mask: bool = False,
         index: "SizeLike | str | None" = None,
-        dim: int = -1,
-        atol: float | None = None,
+        dim: SupportsIndex = -1,
+        atol: SupportsFloat | None = None,
     ) -> None:
         text, sizes = split_shape("..." if shape is None else shape)
         if _is_traced_size(index):

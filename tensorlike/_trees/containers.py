@@ -209,7 +209,8 @@ def kind_of(node: object) -> ContainerKind[Any] | None:
         return NAMED_TUPLE
     # torch registers the standard library's and FX's own dicts and lists, which are just dicts and lists.
     standard = cls.__module__ in ("collections", "torch.fx.immutable_collections")
-    if not (standard and isinstance(node, (dict, list))) and pytree_node(cls) is not None:
+    is_plain = (standard and isinstance(node, (dict, list))) or hasattr(cls, "_tensorlike_plain_dataclass")
+    if not is_plain and pytree_node(cls) is not None:
         return REGISTERED
     if isinstance(node, nn.Module):
         return MODULE

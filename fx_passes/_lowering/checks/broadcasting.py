@@ -26,7 +26,8 @@ def check_broadcasting(check: ValueCheck, operands: list[Proxy], operation: str)
 
 
 def _one_is_whole(emit: Emitter, tensors: list[Proxy]) -> Condition:
-    count = emit.call(torch.broadcast_tensors, *tensors)[0].numel()
+    # Detached, or export would give the model the results in place of the operands that it gets back.
+    count = emit.call(torch.broadcast_tensors, *(tensor.detach() for tensor in tensors))[0].numel()
     return emit.any_of(*(tensor.numel() >= count for tensor in tensors))
 
 

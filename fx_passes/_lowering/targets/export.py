@@ -47,6 +47,12 @@ class ExportTarget(CompilerTarget):
         if rank or dtype or device:
             self._statement(assert_metadata, tensor, rank, dtype, device)
 
+    def require_gradient(self, tensor: Proxy, requires_grad: bool, message: str, unless: Condition) -> None:
+        """Export decides this on the example. To be detached is also asked of each later call."""
+        super().require_gradient(tensor, requires_grad, message, unless)
+        if not requires_grad:
+            self.require_all(self.call(accepts_no_gradient, tensor), message)
+
     def _assert(self, verdict: Condition, message: str, is_tensor: bool) -> None:
         self._statement(ASSERT_TENSOR if is_tensor else ASSERT_SCALAR, verdict, message)
 
@@ -121,6 +127,14 @@ def same_sizes(first: list[int], second: list[int]) -> bool:
     for axis in range(min(len(first), len(second))):
         same = same & (first[axis] == second[axis])
     return same
+
+
+@stored_in(SCRIPTABLE)
+def accepts_no_gradient(tensor: Tensor) -> Tensor:
+    """True. No ATen operator reads `requires_grad`, but autograd refuses it in the weight of this loss."""
+    zero = tensor.unsqueeze(0)[:0].sum().abs().float().reshape(1)
+    scores, target = zero.new_zeros([1, 1]), zero.new_zeros([1], dtype=torch.int64)
+    return torch.nn.functional.nll_loss(scores, target, zero, reduction="sum") == 0
 
 
 @stored_in("fx_passes._lowering.elements")

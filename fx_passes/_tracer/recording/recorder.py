@@ -31,7 +31,8 @@ from fx_passes._tracer.values.scalars import stand_in
 from fx_passes._tracer.values.shapes import TracedShape
 from fx_passes._tracer.values.steps import Role, Step
 from fx_passes._tracer.values.structures import InputUnpacker
-from tensorlike._internal import NodeTarget
+from tensorlike import SpecError
+from tensorlike._internal import NodeTarget, before_layer
 
 _Value = TypeVar("_Value")
 
@@ -220,6 +221,10 @@ class Recorder(Bookkeeper):
         args: tuple[object, ...],
         kwargs: dict[str, object],
     ) -> object:
+        try:
+            before_layer(leaf, args, kwargs)
+        except SpecError as refusal:
+            self.refuse(*str(refusal).splitlines())
         is_users = id(leaf) in self.info.user_leaves
         may_rebind = is_users or any(map(structures.has_hooks, modules_in(leaf)))
         if may_rebind:  # read them now, since afterwards their names may mean other tensors
