@@ -38,6 +38,14 @@ _ON_CONDITIONS: dict[object, Callable[..., Condition]] = {
 _TO_FLOAT: list[object] = [operator.add, operator.sub, operator.mul, operator.truediv, operator.neg]
 _TO_FLOAT += [operator.pow, math.sqrt, math.log, math.pow, float, torch.sym_float]
 _ON_CONSTANTS: list[object] = [*_ON_SIZES, *_ON_CONDITIONS, *_TO_FLOAT, math.floor, math.ceil, round, abs]
+# How many arguments a draw takes before one that asks for an array, and whether it is whole.
+_DRAWS: dict[str, tuple[int, bool]] = {
+    **{f"random.{name}": (2, False) for name in ("random", "uniform", "gauss", "normalvariate")},
+    **{f"random.{name}": (3, True) for name in ("randint", "randrange")},
+    **{f"numpy.random.{name}": (0, False) for name in ("rand", "randn", "random", "random_sample")},
+    **{f"numpy.random.{name}": (2, False) for name in ("uniform", "normal", "beta")},
+    "numpy.random.randint": (2, True),
+}
 
 
 def metadata(name: str, tensor: TensorFacts, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
@@ -85,6 +93,14 @@ def computed(function: Target, args: Sequence[object]) -> object:
     if function not in _ON_SIZES or not all(is_size(a) or a == SomeFloat(True) for a in args):
         return SomeFloat()
     return SomeFloat(True) if function is not operator.pow and not all(map(is_size, args)) else UNKNOWN
+
+
+def drawn(args: Sequence[object]) -> object:
+    """What a function of `random` or `numpy.random` draws, if that is surely one number."""
+    library, name, *rest = args
+    are_numbers = all(is_size(each) or isinstance(each, (float, SomeFloat)) for each in rest)
+    most, is_whole = _DRAWS.get(f"{library}.{name}", (-1, False))
+    return SomeFloat(is_whole) if are_numbers and len(rest) <= most else UNKNOWN
 
 
 def _same_object(left: object, right: object) -> bool | None:

@@ -8,11 +8,13 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from fx_passes._display.overview import Overview, guard_text, operation_text, overview, place_text
+from fx_passes._graph.blocks import Control, nodes_in
 from fx_passes._passes.infer import Specs
 from fx_passes._runtime.targets import keep
+from fx_passes._sandbox.code.diagnostics import Diagnostic
 from tensorlike import SpecError
 from tensorlike._internal import write_atomically
 
@@ -30,6 +32,7 @@ _DEFAULTS = """\
   node [fontname="Helvetica", fontsize=11, shape=box, style="filled,rounded", height=0.3]
   node [color="#777777", fillcolor="#f4f4f4"]
   edge [fontname="Helvetica", fontsize=10, color="#555555", arrowsize=0.7]"""
+_FRAME = {"style": "rounded", "color": "#777777", "fontname": "Helvetica", "fontsize": "11", "labeljust": "l"}
 _LINE_LENGTH, _MOST_LINES = 44, 6
 
 
@@ -69,7 +72,7 @@ def draw(
         raise SpecError(f"cannot draw to {str(path)!r}: it must end in {', '.join(_PICTURES + _SOURCES)}")
     if suffix in _PICTURES:
         _dot_program()
-    statements = _statements(traced, overview(traced, specs))
+    statements = _Picture(overview(traced, specs)).statements(traced.graph)
     source = "\n".join([f"digraph {_quoted(type(traced).__name__)} {{", _DEFAULTS, *statements, "}\n"])
     if path is not None:
         data: bytes = source.encode() if suffix in _SOURCES else _rendered(source, suffix)
@@ -77,39 +80,105 @@ def draw(
     return Drawing(source)
 
 
-def _statements(traced: GraphModule, found: Overview) -> Iterator[str]:
-    problems = {finding.node: finding for finding in reversed(found.findings)}
-    guards, hidden = found.guards, _scaffolding(found)
-    shown_for: dict[Node, list[Node]] = {}  # the drawn nodes that stand for a value
-    for node in found.nodes:
-        inputs = [source for source in node.all_input_nodes if node not in guards or source not in guards]
-        sources = list(dict.fromkeys(shown for source in inputs for shown in shown_for.get(source, ())))
-        shown_for[node] = sources if node in hidden else [node]
-        if node in hidden:
-            continue
-        status = found.status.get(node) or ("warning" if node in problems else "")
-        if node in guards:
-            heading = " \N{MIDDLE DOT} ".join(filter(None, [status, place_text(guards[node])]))
-            look, lines = {"shape": "note", "style": "filled"}, [heading, guard_text(guards[node])]
-        else:
-            look, lines = {}, [_title(node, traced), status]
-        if node in problems:
-            lines.append(problems[node].problem.partition("\n")[0])
-        if node.op in ("placeholder", "output"):
-            look["shape"] = "ellipse"
-        yield _statement(_quoted(node.name), label=_label(lines), **{**look, **_LOOKS.get(status, {})})
-        for source in sources:
-            edge = f"{_quoted(source.name)} -> {_quoted(node.name)}"
-            if node in guards:
-                yield _statement(edge, style="dashed", arrowhead="none", color=_LOOKS[status]["color"])
+class _Picture:
+    """Writes the statements. A block is a frame, whose nodes have edges straight from its operands."""
+
+    def __init__(self, found: Overview) -> None:
+        self._found = found
+        self._problems: dict[Node | None, Diagnostic] = {each.node: each for each in reversed(found.findings)}
+        self._hidden: set[Node] = _scaffolding(found)
+        self._shown_for: dict[Node, list[Node]] = {}  # the drawn nodes that stand for a value
+        # An edge inside a frame would pull both of its ends in.
+        self._edges_of_blocks: list[str] = []
+
+    def statements(self, graph: Graph) -> Iterator[str]:
+        found = self._found
+        for node in found.nodes(graph):
+            control, given = found.wiring.controls.get(node), found.wiring.links.get(node, ())
+            is_operand = len(given) == 1
+            if control is not None:
+                yield from self._frames(control)
+            inputs = self._inputs(node)
+            is_idle = node.op == "placeholder" and graph in found.wiring.parents and not node.users
+            if node in self._hidden or is_operand or is_idle or self._is_spent(node):
+                self._shown_for[node] = self._shown(inputs)
+                continue
+            self._shown_for[node] = [node]
+            yield self._node(node)
+            edges = [self._edge(source, node) for source in self._shown(inputs)]
+            if graph in found.wiring.parents:
+                self._edges_of_blocks += edges
             else:
-                yield _statement(edge, label=" " + _label([str(found.inferred[source])]), weight="8")
+                yield from edges
+        if graph not in found.wiring.parents:
+            yield from self._edges_of_blocks
+
+    def _is_spent(self, node: Node) -> bool:
+        """Whether it is a block's output or a branch or loop itself, for which the results stand."""
+        wiring = self._found.wiring
+        if node in wiring.controls:
+            return len(wiring.controls[node].picks) == len(node.users)
+        return node.op == "output" and node.graph in wiring.parents
+
+    def _inputs(self, node: Node) -> list[Node]:
+        wiring, guards = self._found.wiring, self._found.guards
+        if node in wiring.links:
+            return nodes_in(wiring.links[node])
+        if node in wiring.controls:
+            return nodes_in([block.results for block in wiring.controls[node].blocks])
+        inputs = [source for source in node.all_input_nodes if node not in guards or source not in guards]
+        lists = wiring.origins(source for source in inputs if source in wiring.lists)
+        return inputs + [each for origin in lists for each in wiring.sources(origin) if each in wiring.appends]
+
+    def _shown(self, nodes: list[Node]) -> list[Node]:
+        return list(dict.fromkeys(shown for node in nodes for shown in self._shown_for.get(node, ())))
+
+    def _frames(self, control: Control) -> Iterator[str]:
+        for block in control.blocks:
+            name, heading = str(block.source.target), _label([self._found.heading(control, block)])
+            yield f"  subgraph {_quoted(f'cluster {name}')} {{"
+            yield _statement("graph", label=heading, **_FRAME)
+            yield _statement(_quoted(name), label="", shape="point")
+            yield from self.statements(block.graph)
+            yield "  }"
+            for source in self._shown(nodes_in(control.test)):
+                self._edges_of_blocks.append(_statement(f"{self._name(source)} -> {_quoted(name)}", style="dotted"))
+        body = control.blocks[0]
+        for node, result in zip(body.inputs[1:], body.results[1 : 1 + len(control.carried)], strict=False):
+            for source in self._shown(nodes_in(result)) if node.users else ():
+                edge = f"{self._name(source)} -> {self._name(node)}"
+                self._edges_of_blocks.append(_statement(edge, label=" next round", constraint="false"))
+
+    def _name(self, node: Node) -> str:
+        return _quoted(self._found.wiring.name_of(node))
+
+    def _node(self, node: Node) -> str:
+        found = self._found
+        status = found.status.get(node) or ("warning" if node in self._problems else "")
+        if (guard := found.guards.get(node)) is not None:
+            heading = " \N{MIDDLE DOT} ".join(filter(None, [status, place_text(guard)]))
+            look, lines = {"shape": "note", "style": "filled"}, [heading, guard_text(guard)]
+        else:
+            is_result = node in found.wiring.links and node.op != "placeholder"
+            look, lines = {}, ["result" if is_result else _title(node), status]
+        if node in self._problems:
+            lines.append(self._problems[node].problem.partition("\n")[0])
+        if node.op in ("placeholder", "output") or node in found.wiring.links:
+            look["shape"] = "ellipse"
+        return _statement(self._name(node), label=_label(lines), **{**look, **_LOOKS.get(status, {})})
+
+    def _edge(self, source: Node, node: Node) -> str:
+        edge, found = f"{self._name(source)} -> {self._name(node)}", self._found
+        if node in found.guards:
+            return _statement(edge, style="dashed", arrowhead="none", color=_LOOKS[found.status[node]]["color"])
+        shape = "" if source in found.wiring.appends else str(found.inferred[source])
+        return _statement(edge, label=" " + _label([shape]), weight="8")
 
 
 def _scaffolding(found: Overview) -> set[Node]:
     """The sizes, flags and comparisons that only guards use, which the guards' own text shows."""
     hidden: set[Node] = set()
-    for node in reversed(found.nodes):
+    for node in reversed([node for node in found.wiring.order if node not in found.unlisted]):
         inferred = found.inferred[node]
         is_tensor = inferred.shape is not None or inferred.dtype is not None
         may_go = not (is_tensor or node in found.status or node.op in ("placeholder", "call_module"))
@@ -120,8 +189,8 @@ def _scaffolding(found: Overview) -> set[Node]:
     return hidden
 
 
-def _title(node: Node, root: GraphModule) -> str:
-    operation = str(node.target) if node.op == "placeholder" else operation_text(node, root)
+def _title(node: Node) -> str:
+    operation = str(node.target) if node.op == "placeholder" else operation_text(node)
     return f"{node.target}: {operation}" if node.op == "call_module" else operation
 
 

@@ -3,13 +3,16 @@
 import collections
 import itertools
 import textwrap
-from typing import TextIO
+from collections.abc import Iterator
+from typing import TextIO, TypeAlias
 
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
-from fx_passes._display.overview import guard_text, operation_text, overview, place_text
+from fx_passes._display.overview import Overview, guard_text, operation_text, overview, place_text
 from fx_passes._passes.infer import Specs
 from fx_passes._runtime.in_place import in_place
+
+_Row: TypeAlias = tuple[str, str, str, str, str]
 
 _HEADINGS = ("node", "operation", "shape", "status", "guard at")
 _WIDEST_CELL, _MOST_LINES = 56, 12
@@ -28,21 +31,34 @@ def summary(traced: GraphModule, specs: "Specs | None" = None, *, file: TextIO |
     ...
     """
     found = overview(traced, specs)
-    guards, rows = found.guards, [_HEADINGS]
-    for node in found.nodes:
-        status = found.status.get(node, "")
-        if node in guards:
-            rows.append((node.name, guard_text(guards[node]), "", status, place_text(guards[node])))
-        else:
-            rows.append((node.name, _call_text(node, traced), str(found.inferred[node]), status, ""))
-    counts = collections.Counter(found.status[node] for node in guards)
+    rows = [_HEADINGS, *_rows(traced.graph, found, "")]
+    counts = collections.Counter(found.status[node] for node in found.guards)
     tally = ", ".join(f"{counts[status]} {status}" for status in ("kept", "proved", "failing"))
     findings = [f"{finding.effect}: {finding}" for finding in found.findings]
     print(_table(rows), f"guards: {tally}", *findings, sep="\n\n", file=file)
 
 
-def _call_text(node: Node, root: GraphModule) -> str:
-    operation = operation_text(node, root)
+def _rows(graph: Graph, found: Overview, indent: str) -> Iterator[_Row]:
+    """The nodes of a block are indented below a heading, and above the branch or loop that has the results."""
+    for node in found.nodes(graph):
+        name, status, inferred = indent + node.name, found.status.get(node, ""), str(found.inferred[node])
+        if (control := found.wiring.controls.get(node)) is not None:
+            for block in control.blocks:
+                yield f"{indent}{block.source.target}:", found.heading(control, block), "", "", ""
+                yield from _rows(block.graph, found, indent + "  ")
+            yield name, "results", inferred, status, ""
+        elif (guard := found.guards.get(node)) is not None:
+            yield name, guard_text(guard), "", status, place_text(guard)
+        elif node.op == "placeholder" and graph in found.wiring.parents:
+            given = " then ".join(map(repr, found.wiring.links.get(node, ())))
+            if node.users and given != node.name:
+                yield name, given or "the round, from 0", inferred, status, ""
+        else:
+            yield name, _call_text(node), inferred, status, ""
+
+
+def _call_text(node: Node) -> str:
+    operation = operation_text(node)
     if node.op in ("placeholder", "get_attr"):
         return operation
     if node.target is getattr:
@@ -52,7 +68,7 @@ def _call_text(node: Node, root: GraphModule) -> str:
     return f"{operation}({', '.join(arguments)})"
 
 
-def _table(rows: list[tuple[str, str, str, str, str]]) -> str:
+def _table(rows: list[_Row]) -> str:
     wrap = textwrap.TextWrapper(_WIDEST_CELL, max_lines=_MOST_LINES).wrap
     wrapped = [[wrap(cell) or [""] for cell in row] for row in rows]
     lines = [line for row in wrapped for line in itertools.zip_longest(*row, fillvalue="")]

@@ -5,11 +5,15 @@ import enum
 import torch
 from torch import fx
 
+from fx_passes._graph.blocks import Control, nodes_in, owner_of
 from fx_passes._graph.calls import TorchCall, torch_call
 from fx_passes._graph.guard_nodes import HasType, Match, is_guard, view
 from fx_passes._graph.nodes import name_read
 from fx_passes._graph.operations import Result, traits_of
-from fx_passes._live.state_nodes import reads_number
+from fx_passes._graph.wiring import Wiring
+from fx_passes._live.places import Place
+from fx_passes._live.state_nodes import read_by, reads_number
+from fx_passes._runtime.control_flow import holds, meets
 from fx_passes._runtime.targets import keep
 
 
@@ -29,17 +33,27 @@ class _Memory:
 
 
 class Aliases:
-    """The aliases in one graph. It needs no example and no shape, and errs towards "shared" and "alive"."""
+    """The aliases in a graph and its blocks. It needs no example, and errs towards "shared" and "alive".
+
+    A branch or a loop reads its operands last, so none of them dies inside a block.
+    """
 
     def __init__(self, module: fx.GraphModule) -> None:
-        self.calls: dict[fx.Node, TorchCall | None] = {n: torch_call(n, module) for n in module.graph.nodes}
+        self.wiring = Wiring(module.graph)
+        self._order: dict[fx.Node, int] = self.wiring.order
+        self.calls: dict[fx.Node, TorchCall | None] = {n: torch_call(n, owner_of(n)) for n in self._order}
+        # The reads of the model's numbers. The graph leaves them so, but its user might not.
+        self.numbers: dict[fx.Node, Place] = {
+            node: found[1]
+            for node in filter(reads_number, self.calls)
+            if (found := read_by(node)) and not (self.wiring.varies(found[1]) or self.wiring.has_another_model(node))
+        }
         # The calls whose names say what they do with memory, unlike a custom operator or a layer of layers.
         self.operations: dict[fx.Node, TorchCall] = {
             node: call.as_function()
             for node, call in self.calls.items()
             if call and call.space != "other" and (call.layer is None or not list(call.layer.children()))
         }
-        self._order: dict[fx.Node, int] = {node: index for index, node in enumerate(self.calls)}
         self._kinds: dict[fx.Node, _ValueKind] = {}
         self._memory: dict[fx.Node, _Memory] = {}
         self._tensors: set[fx.Node] = self._used_as_tensors()
@@ -61,23 +75,57 @@ class Aliases:
         return not memory.foreign and memory.last_read == self._order[node]
 
     def _visit(self, node: fx.Node) -> None:
-        operands = [value for value in node.all_input_nodes if self._kinds[value] is not _ValueKind.PLAIN]
+        given = self.wiring.links.get(node)
+        sources = node.all_input_nodes if given is None else nodes_in(given)
+        # What a loop's body hands to the next round comes later, and is merged at the loop.
+        operands = [value for value in sources if self._kinds.get(value, _ValueKind.PLAIN) is not _ValueKind.PLAIN]
         for value in operands:
             self._find(value).last_read = self._order[node]
-        kind, shared = self._effect(node, operands)
+        kind, shared = self._effect_of_flow(node, operands) or self._effect(node, operands)
         is_tensor = kind is _ValueKind.ANY and (node in self._tensors or node.type is torch.Tensor)
         self._kinds[node] = _ValueKind.TENSOR if is_tensor else kind
-        memory = self._memory[node] = _Memory(self._order[node], foreign=shared is None)
-        for value in operands if shared is None else shared:
+        self._memory[node] = _Memory(self._order[node], foreign=shared is None)
+        self._merge(node, operands if shared is None else shared)
+        if (control := self.wiring.controls.get(node)) is not None:
+            self._close(control)
+
+    def _merge(self, node: fx.Node, values: list[fx.Node]) -> None:
+        memory = self._find(node)
+        for value in values:
             other = self._find(value)
             if other is not memory:
                 other.merged_into = memory
                 memory.foreign |= other.foreign
+                memory.last_read = max(memory.last_read, other.last_read)
+
+    def _close(self, control: Control) -> None:
+        """Ties each carried value to the next round's, and the results to a node that takes them all."""
+        for node in control.blocks[0].inputs[1 : 1 + len(control.carried)]:
+            self._merge(node, nodes_in(self.wiring.links[node]))
+        if len(control.picks) < len(control.node.users):
+            self._kinds[control.node], self._find(control.node).foreign = _ValueKind.ANY, True
+            self._merge(control.node, nodes_in([control.carried, *(b.results for b in control.blocks)]))
+
+    def _effect_of_flow(
+        self, node: fx.Node, operands: list[fx.Node]
+    ) -> tuple[_ValueKind, list[fx.Node] | None] | None:
+        """As `_effect`, for the nodes that hand values into blocks, out of them and into lists."""
+        wiring, is_in_block = self.wiring, node.graph in self.wiring.parents
+        if (given := wiring.links.get(node)) is not None:
+            if node.op == "placeholder" and len(given) > 1:  # what a later round brings is not known yet
+                return _ValueKind.ANY, None
+            are_tensors = all(isinstance(v, fx.Node) and self._kinds[v] is _ValueKind.TENSOR for v in given)
+            is_plain = not operands and not any(isinstance(value, (list, dict, tuple)) for value in given)
+            return _ValueKind.TENSOR if are_tensors else _ValueKind.PLAIN if is_plain else _ValueKind.ANY, operands
+        if node in wiring.lists or node in wiring.appends:
+            return _ValueKind.ANY, operands
+        is_edge = node in wiring.controls or (is_in_block and node.op in ("placeholder", "output"))
+        return (_ValueKind.PLAIN, []) if is_edge or node.target in (holds, meets) else None
 
     def _effect(self, node: fx.Node, operands: list[fx.Node]) -> tuple[_ValueKind, list[fx.Node] | None]:
         """What `node` returns, and the operands that it may share memory with; None if anyone may hold it."""
         call = self.operations.get(node)
-        if is_guard(node) or name_read(node) or node.target in (len, keep) or reads_number(node):
+        if is_guard(node) or name_read(node) or node.target in (len, keep) or node in self.numbers:
             return _ValueKind.PLAIN, []
         if call is None:  # inputs, attributes and the output too
             return _ValueKind.ANY, None

@@ -64,9 +64,15 @@ def control_of(node: Node) -> Control | None:
         return None
     test, *middle, operands = node.args
     sources, carried = (middle[:1], _items(middle[1])) if node.target is loop else (middle, ())
-    owner = node.graph.owning_module
-    blocks = tuple(Block(source, operator.attrgetter(str(source.target))(owner)) for source in nodes_in(sources))
+    blocks = tuple(Block(at, operator.attrgetter(str(at.target))(owner_of(at))) for at in nodes_in(sources))
     return Control(node, test, blocks, carried, _items(operands))
+
+
+def owner_of(node: Node) -> GraphModule:
+    """The module or the block whose attributes a node reads."""
+    owner = node.graph.owning_module
+    assert isinstance(owner, GraphModule)
+    return owner
 
 
 def _items(argument: Argument) -> tuple[Argument, ...]:

@@ -6,12 +6,13 @@ import math
 from torch import Tensor
 from torch.fx import Node
 
-from fx_passes._graph.calls import TorchCall
+from fx_passes._graph.blocks import control_of
+from fx_passes._graph.calls import TorchCall, torch_call
 from fx_passes._graph.guard_nodes import is_guard
 from fx_passes._graph.nodes import name_read
 from fx_passes._graph.operations import IN_PLACE_OPERATORS, overloads_of
 from fx_passes._live.nodes import store
-from fx_passes._runtime.targets import keep
+from fx_passes._runtime.targets import draw, keep
 from fx_passes._torch_private.execution import OPERATOR_TYPES, REGIONS, operator_arguments
 from tensorlike._internal import NodeTarget
 
@@ -30,6 +31,11 @@ def effect_of(node: Node, call: TorchCall | None) -> Effect:
     """The most that a node may change. `call` is its `torch_call`."""
     if node.op in ("placeholder", "get_attr", "output") or is_guard(node) or name_read(node):
         return Effect.NONE
+    if (control := control_of(node)) is not None:
+        inner = ((each, block.module) for block in control.blocks for each in block.graph.nodes)
+        return max(effect_of(each, torch_call(each, owner)) for each, owner in inner)
+    if node.target is draw:  # to its generator, and `shuffle` to its operand
+        return Effect.UNKNOWN if node.args[1] == "shuffle" else Effect.WRITES
     if any(node.target is reader for reader in _READERS) or node.target in ("__enter__", "__exit__"):
         return Effect.NONE
     if NodeTarget.of(node.target).only_reads:

@@ -2,15 +2,18 @@
 
 import inspect
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import Argument, map_arg
 
+from fx_passes._graph.blocks import all_nodes, control_of, controls_in, links_in, nodes_in
 from fx_passes._graph.operations import MEASURES
 from fx_passes._live.state_nodes import read_by, reads_number
-from tensorlike._internal import _nodes
+from fx_passes._runtime.targets import draw
+from tensorlike._internal import NodeTarget, _nodes
 
 
 class NameRead(NamedTuple):
@@ -50,8 +53,10 @@ def replace_uses(node: Node, value: Argument) -> None:
 
 def input_nodes(graph: Graph) -> set[Node]:
     """The inputs, and their fields and entries by name, such as `batch.state` or `observation["image"]`."""
-    found = set(graph.find_nodes(op="placeholder"))
-    for node in graph.nodes:
+    found, links = set(graph.find_nodes(op="placeholder")), links_in(graph)
+    for node in all_nodes(graph):
+        if len(given := links.get(node, ())) == 1 and found.issuperset(nodes_in(given)):
+            found.add(node)
         is_entry = node.target is operator.getitem and isinstance(node.args[1], str)
         is_field = node.target is getattr and not is_tensor_attribute(str(node.args[1]))
         if (is_entry or is_field) and node.all_input_nodes and found.issuperset(node.all_input_nodes):
@@ -66,9 +71,17 @@ def is_tensor_attribute(name: str) -> bool:
 
 def metadata_nodes(graph: Graph) -> set[Node]:
     """The nodes that compute from shapes, dtypes and the like, never from a tensor's data."""
-    found: set[Node] = set()
-    for node in graph.nodes:
-        if node.op not in ("call_function", "call_method"):
+    links = links_in(graph)
+    found: set[Node] = {each.blocks[0].inputs[0] for each in controls_in(graph) if each.is_loop}
+    for node in all_nodes(graph):
+        if node in links:
+            control = control_of(node.all_input_nodes[0]) if node.all_input_nodes else None
+            is_fixed = len(links[node]) == 1 or (control is not None and not control.is_loop)
+            if is_fixed and found.issuperset(nodes_in((links[node], control and control.test))):
+                found.add(node)
+            continue
+        has_effect = NodeTarget.of(node.target).has_effect or node.target == "append"
+        if has_effect or node.op not in ("call_function", "call_method"):
             continue
         name = operation_name(node)
         package = str(getattr(node.target, "__module__", None)).partition(".")[0]
@@ -79,18 +92,25 @@ def metadata_nodes(graph: Graph) -> set[Node]:
     return found
 
 
-def expression_text(value: object, depth: int = 6) -> str:
-    """A short computation as Python would write it, such as `x.shape[1] == 4`."""
+_FORMS: dict[str, str] = {"not_": "not {}", "is_": "{} is {}", "is_not": "{} is not {}"}
+_FORMS |= torch.fx.graph.magic_methods
+
+
+def expression_text(value: Argument, depth: int = 6, resolve: Callable[[Argument], Argument] | None = None) -> str:
+    """A short computation as Python would write it, such as `x.shape[1] == 4`. `resolve` swaps each part."""
+    value = value if resolve is None else resolve(value)
     if not isinstance(value, Node):
         return repr(value)
     if depth == 0 or value.op not in ("call_function", "call_method"):
         return str(value.target) if value.op == "get_attr" else value.name
     if read_by(value) or name_read(value):
         return str(value.args[1])
-    parts, name = [expression_text(argument, depth - 1) for argument in value.args], target_name(value)
+    parts, name = [expression_text(part, depth - 1, resolve) for part in value.args], target_name(value)
+    if value.target is draw:
+        return f"{value.args[0]}.{value.args[1]}({', '.join(parts[2:])})"
     if value.target is getattr:
         return f"{parts[0]}.{value.args[1]}"
-    form = torch.fx.graph.magic_methods.get(name) if value.target is getattr(operator, name, None) else None
+    form = _FORMS.get(name) if value.target is getattr(operator, name, None) else None
     if form is not None:
         text = form.format(*parts)
         return text if depth == 6 or name == "getitem" else f"({text})"

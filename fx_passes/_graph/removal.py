@@ -1,11 +1,13 @@
 """Takes guard nodes out of a graph, with what only they needed, and keeps their names flowing."""
 
 import dataclasses
+import itertools
 from collections.abc import Collection
 
 from torch.fx import Graph, Node
 from torch.fx.node import Argument
 
+from fx_passes._graph.blocks import Control, all_nodes, control_of, controls_in
 from fx_passes._graph.calls import torch_call
 from fx_passes._graph.effects import Effect, effect_of
 from fx_passes._graph.guard_nodes import Match, is_guard, view
@@ -21,21 +23,47 @@ def remove_guards(graph: Graph, guards: Collection[Node], only: Collection[Node]
     What was computed for them alone goes too, if it has no effect and is among `only`.
     """
     doomed = set(guards)
-    links = _links(graph, doomed)
-    unused = doomed.union(*[link.rewire(node in doomed) for node, link in links.items()])
-    relieved: set[Node] = set()
-    for node in reversed(list(graph.nodes)):
-        is_spare = node in relieved and (only is None or node in only)
-        if not node.users and (node in unused or (is_spare and _is_pure(node))):
-            relieved.update(node.all_input_nodes)
-            graph.erase_node(node)
+    _remove(graph, doomed, only)
     return [node for node in guards if node not in doomed]
 
 
+def _remove(graph: Graph, doomed: set[Node], only: Collection[Node] | None) -> None:
+    """Blocks come first, as what they then do without may free a guard around them."""
+    relieved: set[Node] = set()
+    for control in filter(None, map(control_of, list(graph.nodes))):
+        if not any(node in doomed for block in control.blocks for node in all_nodes(block.graph)):
+            continue
+        for block in control.blocks:
+            _remove(block.graph, doomed, only)
+        relieved.update(control.node.all_input_nodes)
+        _trim(control)
+    links = _links(graph, doomed)
+    unused = doomed.union(*[link.rewire(node in doomed) for node, link in links.items()])
+    for node in reversed(list(graph.nodes)):
+        is_spare = node in relieved and (only is None or node in only or node.op == "get_attr")
+        if not node.users and (node in unused or (is_spare and _is_pure(node))):
+            relieved.update(node.all_input_nodes)
+            graph.erase_node(node)
+
+
+def _trim(control: Control) -> None:
+    """Drops the operands that no block uses, and a branch or a counted loop that has nothing left to do."""
+    node, columns = control.node, list(zip(*map(control.operand_inputs, control.blocks), strict=True))
+    are_used = [any(each.users for each in column) for column in columns]
+    node.update_arg(3, tuple(itertools.compress(control.operands, are_used)))
+    for column, is_used in zip(columns, are_used, strict=True):
+        for each in () if is_used else column:
+            each.graph.erase_node(each)
+    is_idle = all(len(block.graph.nodes) == len(block.inputs) + 1 for block in control.blocks)
+    if is_idle and not node.users and control.test is not None:
+        node.graph.erase_node(node)
+
+
 def removable(graph: Graph, guards: Collection[Node]) -> set[Node]:
-    """The guards among these that `remove_guards` would erase."""
+    """The guards among these that `remove_guards` would surely erase."""
     doomed = set(guards)
-    _links(graph, doomed)
+    for each in [graph, *(block.graph for control in controls_in(graph) for block in control.blocks)]:
+        _links(each, doomed)
     return doomed
 
 
@@ -77,14 +105,14 @@ class _Link:
         self.reads: dict[Node, str] = {n: read.name for n in match.node.users if (read := name_read(n))}
         self.needed: set[str] = set(self.reads.values())
         # Once the node is gone: the scope to use in its place, and the sizes which that scope lacks.
-        self._scope: Node | None = match.node
+        self._scope: Argument = match.node
         self._sizes: dict[str, Argument] = {}
 
     def rewire(self, is_doomed: bool) -> list[Node]:
         """Reads the names that outlive a doomed node off its tensors. Returns the reads that it replaced."""
         match, graph = view(self._node), self._node.graph  # an earlier link may have replaced a given size
         assert isinstance(match, Match)
-        scope, sizes = (self.parent._scope, self.parent._sizes) if self.parent else (None, {})
+        scope, sizes = (self.parent._scope, self.parent._sizes) if self.parent else (match.scope, {})
         if not is_doomed:
             if self.parent and scope is not match.scope:
                 write_match(dataclasses.replace(match, scope=scope, sizes={**sizes, **match.sizes}))

@@ -1,5 +1,6 @@
 """`infer_shapes`: a dtype and a symbolic shape for every node, without data."""
 
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias, TypeVar, cast
@@ -22,7 +23,7 @@ _MOST_RUNS = 2
 
 
 def infer_shapes(traced: Traced, specs: "Specs | None" = None) -> Traced:
-    """Puts an `Inferred` into every node's `meta["inferred"]`, and returns `traced`.
+    """Puts an `Inferred` into every node's `meta["inferred"]`, inside blocks too, and returns `traced`.
 
     Shapes come from the guards, and from `specs`: a Spec or a shape for each input, by name or by position,
     which share their names; for a dict, a mapping of them. The shapes hold for sizes from 2 up.
@@ -38,22 +39,24 @@ def infer_shapes(traced: Traced, specs: "Specs | None" = None) -> Traced:
 
 
 def inferences(analysis: Analysis) -> dict[Node, Inferred]:
-    values = analysis.values | dict.fromkeys(analysis.guards)  # a guard has no value to show
-    return {node: analysis.symbols.inferred(value) for node, value in values.items()}
+    return {node: analysis.inferred(node) for node in analysis.values}
 
 
 def failing(analysis: Analysis) -> set[Node]:
-    return {*analysis.problems, *(node for node, verdict in analysis.verdicts.items() if verdict.problems)}
+    return {node for node, visits in analysis.visits.items() if any(visit.fails for visit in visits)}
 
 
 def analyses(traced: GraphModule, specs: "Specs | None") -> list[Analysis]:
     """One analysis in which nothing fails, or else one for each number of axes that a `*name` may have."""
-    given = _by_input(require_graph_module(traced), specs)
-    found = [Analysis(traced, Scenario(specs=given, run_lengths=_RUN_LENGTHS[:1]))]
+    return analyses_of(traced, Scenario(specs=_by_input(require_graph_module(traced), specs)))
+
+
+def analyses_of(traced: GraphModule, scenario: Scenario) -> list[Analysis]:
+    found = [Analysis(traced, dataclasses.replace(scenario, run_lengths=_RUN_LENGTHS[:1]))]
     for lengths in _run_lengths(found[0].checker.runs)[1:]:
         if not failing(found[-1]):
             break
-        found.append(Analysis(traced, Scenario(specs=given, run_lengths=lengths)))
+        found.append(Analysis(traced, dataclasses.replace(scenario, run_lengths=lengths)))
     return sorted(found, key=lambda analysis: len(failing(analysis))) if failing(found[-1]) else found[-1:]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph, Node
 
+from fx_passes._graph.blocks import all_nodes, owner_of
 from fx_passes._graph.guard_nodes import Unchanged, views_in
 from fx_passes._graph.guard_writing import add_unchanged
 from fx_passes._graph.nodes import first_after_inputs
@@ -25,7 +26,7 @@ from tensorlike._internal import Origin
 def layer_facts(module: FollowingModule, call: Node, with_shapes: bool) -> Iterator[Fact]:
     """All that the passes read from the layer which a node calls."""
     path = str(call.target)
-    layer, state = module.get_submodule(path), module._followed_state
+    layer, state = owner_of(call).get_submodule(path), module._followed_state
     place = module_place(path)
     if state.at(place) is not layer:  # it was added for the graph alone
         place = _outside(state, layer, place.label)
@@ -103,12 +104,14 @@ def expire_with(
     origin: Origin = Origin(message="run the pass again, or use the module that it was given")
 
     def add(before: Node, known: Collection[Fact], values: list[Node]) -> None:
-        with graph.inserting_before(before):
-            path = module._hold_constant("premises", Watch(module._followed_state, [known]))
-            add_unchanged(graph, graph.create_node("get_attr", path), words, values, origin, assumed)
+        owner, home = owner_of(before), before.graph
+        assert isinstance(owner, FollowingModule)
+        with home.inserting_before(before):
+            path = owner._hold_constant("premises", Watch(owner._followed_state, [known]))
+            add_unchanged(home, home.create_node("get_attr", path), words, values, origin, assumed)
 
     whole = sorted(node for node in inputs if node.op == "placeholder")
     if unique or whole:
         add(first_after_inputs(graph), unique.values(), whole)
-    for field in sorted(node for node in inputs if node.op != "placeholder"):
+    for field in [node for node in all_nodes(graph) if node in inputs and node.op != "placeholder"]:
         add(field.next, (), [field])

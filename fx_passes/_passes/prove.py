@@ -9,7 +9,8 @@ from torch.fx import GraphModule, Node
 from fx_passes._analysis.interpreter import Analysis, Scenario
 from fx_passes._analysis.model_values import attribute_at
 from fx_passes._analysis.spec_check import CATEGORY, DEVICE, DTYPE, Verdict
-from fx_passes._graph.guard_nodes import Clause, GuardNode, Match, view, views_in
+from fx_passes._graph.blocks import all_nodes
+from fx_passes._graph.guard_nodes import Clause, GuardNode, Match, view
 from fx_passes._graph.guard_writing import add_premises, write_match
 from fx_passes._graph.guards import Guard, guards_in
 from fx_passes._graph.nodes import first_after_inputs, input_nodes
@@ -53,7 +54,7 @@ class Proofs:
     def __init__(self, module: GraphModule) -> None:
         self._module = module
         self.guards: dict[Node, Guard] = {guard.node: guard for guard in guards_in(module.graph)}
-        self.views: dict[Node, GuardNode] = views_in(module.graph)
+        self.views: dict[Node, GuardNode] = {n: found for n in self.guards if (found := view(n)) is not None}
         self._by_level: dict[bool, Analysis] = {
             checks: Analysis(module, Scenario(proving=True, checks=checks))
             for checks in {not self.views[node].is_unconditional for node in self.guards}
@@ -77,7 +78,7 @@ class Proofs:
         basis, graph = _Basis(self._module), self._module.graph
         if moved:
             is_assumed = any(self.views[node].is_unconditional for node in moved)
-            basis.add_layers(graph.find_nodes(op="call_module"), is_assumed)
+            basis.add_layers([node for node in all_nodes(graph) if node.op == "call_module"], is_assumed)
         for checks, analysis in self._by_level.items():
             basis.add(analysis, [node for node in doomed if self.analysis(node) is analysis], not checks)
         rests_on = basis.enforce()
@@ -107,33 +108,39 @@ class _Basis:
             self._facts += layer_facts(self._module, node, with_shapes=False)
 
     def add(self, analysis: Analysis, doomed: Collection[Node], assumed: bool) -> None:
-        if doomed:
-            last = max(doomed)
-            self.add_layers([n for n in analysis.values if n.op == "call_module" and n < last], assumed)
-        doomed = {node for node in doomed if not analysis.verdicts[node].is_repeat}
-        wanted: dict[Node, set[str]] = {}
-        in_play: set[str] | None = None  # what the doomed guards from here on look at
-        for node in reversed(analysis.values):
-            verdict = analysis.verdicts.get(node)
-            if verdict is not None and node in doomed:
-                in_play = (in_play or set()) | verdict.reads
-                self._first = analysis.guards[node].origin if verdict.reads - {CATEGORY} else self._first
-            if verdict is not None and in_play is not None:
-                # A guard that stays tells of its own tensor afresh, but what it says of sizes reaches others.
-                wanted.setdefault(node, set()).update(verdict.reads if node in doomed else ())
-            if node in wanted:
-                self._take(node, analysis, wanted[node], assumed)
-                for source in node.all_input_nodes:
-                    is_scope = source in analysis.verdicts
-                    aspects = wanted[node] - ({CATEGORY} if analysis.absorbs(node, source) else set())
-                    wanted.setdefault(source, set()).update(() if is_scope else aspects)
+        wiring = analysis.wiring
+        last = max(map(wiring.horizon, doomed), default=-1)
+        self.add_layers([n for n, at in wiring.order.items() if n.op == "call_module" and at < last], assumed)
+        # Whether the guard that another repeats has run may rest on a branch.
+        doomed = [node for node in doomed if wiring.controls or not analysis.verdicts[node].is_repeat]
+        last = max(map(wiring.horizon, doomed), default=-1)
+        # A guard that stays tells of its own tensor afresh, but what it says of sizes reaches others.
+        wanted = {node: set[str]() for node in analysis.verdicts if wiring.order[node] <= last}
+        for node in wiring.controls if doomed else ():
+            wanted[node] = set().union(*(analysis.reliance[n].reads for n in wiring.ancestors([node])))
+        for node in sorted(doomed, key=wiring.order.__getitem__, reverse=True):
+            wanted[node] |= (reads := analysis.verdicts[node].reads)
+            self._first = analysis.guards[node].origin if reads - {CATEGORY} else self._first
+        pending = list(wanted)
+        while pending:
+            node = pending.pop()
+            for source in wiring.sources(node):
+                aspects = wanted[node] - ({CATEGORY} if analysis.absorbs(node, source) else set())
+                aspects = set() if source in analysis.verdicts else aspects  # which is a scope
+                if source not in wanted or not aspects <= wanted[source]:
+                    wanted.setdefault(source, set()).update(aspects)
+                    pending.append(source)
+        for node in sorted(wanted, key=wiring.order.__getitem__, reverse=True):
+            self._take(node, analysis, wanted[node], assumed)
+        if self._first is None and doomed and any(wanted[node] - {CATEGORY} for node in wiring.controls):
+            self._first = analysis.guards[doomed[0]].origin
 
     def _take(self, node: Node, analysis: Analysis, aspects: set[str], assumed: bool) -> None:
         reliance = analysis.reliance[node]
         self._clauses.update(dict.fromkeys(reliance.clauses))
         self._facts += [*reliance.facts, *reliance.facts_for_category * (CATEGORY in aspects)]
         if reliance.on_precision:  # as every operation does that was worked out by torch's rules
-            self._operands.update(node.all_input_nodes)
+            self._operands.update(analysis.wiring.origins(node.all_input_nodes))
         if node.op == "call_module":
             self._facts += layer_facts(self._module, node, with_shapes=True)
         dtypes, devices = reliance.dtypes * (DTYPE in aspects), reliance.devices * (DEVICE in aspects)

@@ -3,12 +3,12 @@
 from torch.fx import GraphModule, Node
 
 from fx_passes._graph.aliases import Aliases
+from fx_passes._graph.blocks import all_nodes, controls_in
 from fx_passes._graph.nodes import first_after_inputs
 from fx_passes._graph.rewrite import rewritten
 from fx_passes._live.facts import NUMBER, Fact
 from fx_passes._live.module import FollowingModule
 from fx_passes._live.state import Tie
-from fx_passes._live.state_nodes import read_by, reads_number
 from fx_passes._passes.layers import expire_with, layer_facts
 from fx_passes._runtime.in_place import FORMS, in_place, no_gradients
 from fx_passes._runtime.report import ReuseReport
@@ -34,8 +34,7 @@ def _edit(module: FollowingModule) -> None:
     aliases = Aliases(module)
     layers = [node for node in aliases.operations if node.op == "call_module"]
     relied_on = [fact for node in layers for fact in layer_facts(module, node, with_shapes=False)]
-    numbers = [read_by(node) for node in aliases.calls if reads_number(node)]
-    relied_on += [Fact(found[1], NUMBER, None) for found in numbers if found is not None]
+    relied_on += [Fact(place, NUMBER, None) for place in aliases.numbers.values()]
     changes = {}
     for node, call in aliases.operations.items():
         if call.writes or (form := call.form) is None:
@@ -49,7 +48,7 @@ def _edit(module: FollowingModule) -> None:
             node.op, node.target = "call_function", in_place
             node.args = (form, tuple(dead), *call.args)
             node.kwargs = {key: value for key, value in call.kwargs.items() if key not in ("inplace", "out")}
-            changes[node.name] = tuple(dict.fromkeys(dead.values()))
+            changes[aliases.wiring.name_of(node)] = tuple(dict.fromkeys(dead.values()))
     _refuse_gradients(module)
     expire_with(module, relied_on if changes else (), "the reuse of storage", assumed=True)
     module.meta["reuse_storage"] = ReuseReport(changes)
@@ -66,8 +65,10 @@ def _refuse_gradients(module: GraphModule) -> None:
     if graph.find_nodes(op="call_function", target=no_gradients):
         return
     inputs = [(str(node.target).lstrip("*"), node) for node in graph.find_nodes(op="placeholder")]
-    state = [str(n.target).partition(".")[0] for n in graph.nodes if n.op in ("get_attr", "call_module")]
-    state = [name for name in state if not isinstance(getattr(module, name), Tie)]
+    blocks = {block.source for control in controls_in(graph) for block in control.blocks}
+    reads = [node for node in all_nodes(graph) if node.op in ("get_attr", "call_module") and node not in blocks]
+    state = [str(node.target).partition(".")[0] for node in reads]
+    state = [name for name in state if hasattr(module, name) and not isinstance(getattr(module, name), Tie)]
     with graph.inserting_before(first_after_inputs(graph)):
         # Whole submodules, which are only walked when autograd is on, rather than a node for each parameter.
         owners = [(name, graph.create_node("get_attr", name)) for name in dict.fromkeys(state)]

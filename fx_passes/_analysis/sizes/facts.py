@@ -87,6 +87,15 @@ class Items(tuple[object, ...]):
         return items
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows:
+    """A sequence whose length may vary. `item` holds for each of its items, but for the `ragged` axes."""
+
+    length: Size
+    item: TensorFacts | None  # None while it is empty
+    ragged: frozenset[int] = frozenset()
+
+
 def leaves(value: object) -> list[object]:
     if isinstance(value, slice):
         value = (value.start, value.stop, value.step)

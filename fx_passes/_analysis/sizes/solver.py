@@ -1,5 +1,6 @@
 """What is known about symbolic sizes. It may fail to decide a condition, but never decides one wrongly."""
 
+import copy
 import functools
 import math
 from collections.abc import Iterable
@@ -57,8 +58,15 @@ class SizeSolver:
         self._ranges: dict[Expr, _Range] = {}
         self._gaps: set[_Claim] = set()
         self._truths: set[Condition] = set()
+        self.learnt: list[Condition] = []
         for condition in conditions:
             self.learn(condition)
+
+    def forked(self) -> "SizeSolver":
+        """A solver that knows as much, and learns apart from this one."""
+        other = SizeSolver()
+        vars(other).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return other
 
     def simplified(self, expression: Term) -> Term:
         if not self._values or self._values.keys().isdisjoint(symbols_in(expression)):
@@ -113,6 +121,7 @@ class SizeSolver:
         if self.decide(condition) is not None:
             return
         condition = self.simplified(condition)
+        self.learnt.append(condition)
         if isinstance(condition, And):
             for part in condition.args:
                 self.learn(part)

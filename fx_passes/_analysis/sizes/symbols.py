@@ -1,13 +1,15 @@
 """The symbols of one analysis: where each came from, and what the user calls it."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch.fx import Node
 
 from fx_passes._analysis.sizes.algebra import Boolean, Expr, Symbol
 from fx_passes._analysis.sizes.expressions import Size, Term, is_size, symbol, symbols_in, text_of
-from fx_passes._analysis.sizes.facts import Dtypes, Items, KnownType, TensorFacts
+from fx_passes._analysis.sizes.facts import Dtypes, Items, KnownType, Rows, TensorFacts
 from fx_passes._analysis.sizes.inferred import Inferred
 from fx_passes._analysis.sizes.solver import SizeSolver
 
@@ -32,20 +34,37 @@ class Symbols:
         self.sources: dict[Size, Source] = {}
         self.names: dict[Size, str] = {}
         self.ones = ones
-        self._count = 0
+        self.count = 0
         self._shown: dict[Size, str] = {}
         self._uses: dict[str, int] = {}
 
     def new(self, source: Source | None = None, name: str | None = None) -> Size:
-        self._count += 1
-        made = symbol(f"n{self._count}")
+        made = self.fresh(name)
         if made in self.ones:
             return 1
         if source is not None:
             self.sources[made] = source
+        return made
+
+    def fresh(self, name: str | None = None) -> Symbol:
+        self.count += 1
+        made = symbol(f"n{self.count}")
         if name is not None:
             self.names[made] = name
         return made
+
+    def since(self, count: int) -> set[Symbol]:
+        """The symbols that were made after the first `count`."""
+        return {symbol(f"n{number + 1}") for number in range(count, self.count)}
+
+    @contextlib.contextmanager
+    def using(self, solver: SizeSolver) -> Iterator[None]:
+        """Goes by what is known on one path."""
+        outer, self.solver = self.solver, solver
+        try:
+            yield
+        finally:
+            self.solver = outer
 
     def give_name(self, size: Size, name: str) -> None:
         """Names a symbol, unless it has a name already."""
@@ -102,6 +121,8 @@ class Symbols:
                 shape = self.shape(tuple(value))
                 return Inferred(value=None if shape is None else str(Inferred(shape=shape)))
             return Inferred(items=tuple(map(self.inferred, parts)))
+        if isinstance(value, Rows):
+            return Inferred(value=f"{self.text(value.length)} x {self._item_text(value)}" if value.item else "[]")
         if isinstance(value, Dtypes):
             return Inferred(value=None if value.only is None else str(value.only))
         if isinstance(value, Expr):
@@ -110,6 +131,13 @@ class Symbols:
             return Inferred(value=self.text(value))
         is_constant = isinstance(value, (int, float, str))
         return Inferred(value="" if value is None else repr(value) if is_constant else None)
+
+    def _item_text(self, rows: Rows) -> str:
+        item = self.inferred(rows.item)
+        if item.shape is None or not rows.ragged:
+            return str(item)
+        shape = tuple(UNKNOWN_SIZE if axis in rows.ragged else size for axis, size in enumerate(item.shape))
+        return str(Inferred(item.dtype, shape))
 
     def is_batch(self, size: Size) -> bool:
         return re.fullmatch(r"b|bs|\w*batch\w*", self.names.get(size, ""), re.IGNORECASE) is not None
