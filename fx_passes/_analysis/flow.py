@@ -9,7 +9,6 @@ from torch.fx import Node
 from fx_passes._analysis.joins import Copies, Join, Rounds, Widening, outline
 from fx_passes._analysis.knowledge import Knowledge, Question, Step, Tests, Way, negated
 from fx_passes._analysis.memory import Memory
-from fx_passes._analysis.sizes.algebra import Symbol
 from fx_passes._analysis.sizes.expressions import Condition, Size, is_size, plain, symbols_in
 from fx_passes._analysis.sizes.facts import Items, TensorFacts
 from fx_passes._analysis.sizes.solver import SizeSolver
@@ -162,7 +161,11 @@ class Flow:
         runs: Condition | Question = True if count is None else Question((object(), None))
         if is_size(count):
             runs = self._tests.of(plain(count > 0), self.known)
-            if not self._memory.proving and runs is not False and SizeSolver(least=2).decide(plain(count > 0)):
+            if (
+                not self._memory.proving
+                and runs is not False
+                and SizeSolver(least=2).decide(plain(count > 0))
+            ):
                 self._tests.learn(runs, self.known)
                 runs = True
         limit = count if is_size(count) else None
@@ -175,57 +178,59 @@ class Flow:
 
     def _rounds(self, control: Control, count: Size | None, start: _State) -> _State:
         """The state after one round or more. The first is followed alone, as it often starts from None."""
-        rounds = Rounds(self._symbols.fresh("index"))
-        operands = control.operand_inputs(control.blocks[0])
-        is_list = [operand in self._memory.wiring.lists for operand in operands]
-        before = self._memory.changes()
+        rounds, before = Rounds(self._symbols.fresh("index")), self._memory.changes()
         with self._on(Step(control, Way.FIRST, True, rounds.index), self.known):
             goes_on, first = self._round(control, 0, start)
-        if goes_on is False or (count is not None and self.known.solver.decide(plain(count > 1)) is False):
+        if goes_on is False or (count is not None and self.known.solver.decide(count > 1) is False):
             return first
-        # The operands are held by the body's inputs, where each change to their memory finds them.
-        held = self._memory.held(operands)
+        inputs = control.operand_inputs(control.blocks[0])
+        lists = [position for position, node in enumerate(inputs) if node in self._memory.wiring.lists]
+        held = self._memory.held(inputs)
 
-        def state(values: Sequence[Sequence[object]]) -> _State:
-            lists = iter(values[1])
-            current = zip(held(), is_list, strict=True)
-            return _State(tuple(values[0]), tuple(next(lists) if grows else value for value, grows in current))
+        def varying(state: _State) -> object:
+            return state.results, tuple(state.operands[position] for position in lists)
 
-        def varying(end: _State) -> tuple[tuple[object, ...], tuple[object, ...]]:
-            return end.results, tuple(v for v, grows in zip(end.operands, is_list, strict=True) if grows)
+        def at(guess: object, index: Size) -> _State:
+            carried, grown = rounds.at(guess, index)
+            return _State(
+                carried, tuple((dict(enumerate(held())) | dict(zip(lists, grown, strict=True))).values())
+            )
 
-        guess, is_first_guess = _unrelated(varying(first), self._symbols, rounds), True
+        guess = first_guess = _unrelated(varying(first), self._symbols, rounds)
         while True:
             seen, mark, made = self._memory.changed_since(before), len(self.visits), self._symbols.count
-            end, is_steady = self._later(control, Way.LATER, rounds.index, count, state(rounds.at(guess, rounds.index)))
-            goes_on = goes_on is True and is_steady
-            widening = Widening(self._symbols, end.known.solver, end.copies, rounds, self._symbols.since(made))
+            goes_on_later, end = self._later(control, Way.LATER, rounds, count, at(guess, rounds.index))
+            widening = Widening(
+                self._symbols, end.known.solver, end.copies, rounds, self._symbols.since(made)
+            )
             wider = guess if end.known.is_untraced else widening.values(guess, varying(end.state))
             is_wider = outline(wider) != outline(guess)
             if not is_wider and seen == self._memory.changed_since(before):
                 break
             del self.visits[mark:]
-            if is_wider and is_first_guess and not self._memory.proving:  # what it loses may be a fault
-                self._later(control, Way.SECOND, rounds.index, count, state(rounds.at(guess, 1)))
-            guess, is_first_guess = wider, is_first_guess and not is_wider
-        total = count if goes_on and count is not None else self._symbols.fresh()
-        self.known.solver.learn(plain(total >= 1))
-        return state(rounds.at(guess, total))
+            if is_wider and guess is first_guess and not self._memory.proving:  # it may widen a fault away
+                self._later(control, Way.SECOND, rounds, count, at(guess, 1))
+            guess = wider if is_wider else guess
+        never_breaks = goes_on is True and goes_on_later is True
+        total = count if never_breaks and count is not None else self._symbols.fresh()
+        self.known.solver.learn(total >= 1)
+        return at(guess, total)
 
     def _later(
-        self, control: Control, way: Way, symbol: Symbol, count: Size | None, start: _State
-    ) -> tuple[_End, bool]:
-        """Follows a round after the first. Also says whether it never breaks off."""
-        index, answers = 1 if way is Way.SECOND else symbol, list[object]()
+        self, control: Control, way: Way, rounds: Rounds, count: Size | None, start: _State
+    ) -> tuple[object, _End]:
+        """As `_round`, for one after the first, which not every call has."""
+        index, answers = 1 if way is Way.SECOND else rounds.index, list[object]()
 
         def one_round(state: _State) -> _State:
-            self.known.solver.learn(plain(index >= 1))
-            self.known.solver.learn(count is None or plain(index < count))
+            self.known.solver.learn(index >= 1)
+            self.known.solver.learn(count is None or count > index)
             goes_on, end = self._round(control, index, state)
             answers.append(goes_on)
             return end
 
-        return self._apart(Step(control, way, None, symbol), True, start, one_round), answers[0] is True
+        end = self._apart(Step(control, way, None, rounds.index), True, start, one_round)
+        return answers[0], end
 
 
 def _unrelated(values: object, symbols: Symbols, rounds: Rounds) -> object:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch.fx import Graph, Node
 
+from fx_passes._graph.blocks import is_control
 from fx_passes._graph.calls import TorchCall
 from fx_passes._graph.effects import Effect
 from fx_passes._graph.operations import Result
@@ -15,8 +16,9 @@ from fx_passes._torch_private.execution import REGIONS
 
 
 def changes_mode(node: Node) -> bool:
-    """Whether the node makes, enters or leaves a context manager. `set_grad_enabled` acts when it is made."""
-    return node.target in ("__enter__", "__exit__") or any(node.target is region for region in REGIONS)
+    """Whether the node may make, enter or leave a context manager. `set_grad_enabled` acts when made."""
+    is_region = any(node.target is region for region in REGIONS)
+    return is_region or node.target in ("__enter__", "__exit__") or is_control(node)
 
 
 class Gradients:
@@ -33,7 +35,7 @@ class Gradients:
         writes = switches = 0
         is_off = False
         for node in graph.nodes:
-            writes += effects[node] is not Effect.NONE
+            writes += effects[node] is not Effect.NONE or is_control(node)
             if changes_mode(node) or effects[node] >= Effect.UNKNOWN:
                 switches += 1
                 is_off = node.target == "__enter__" and node.all_input_nodes[0].target is torch.no_grad

@@ -46,11 +46,23 @@ class GuardChecker:
         self._checker = checker
         self._memory = memory
         self._inputs = inputs
-        self._passed: set[object] = set()
         self._gradients: dict[Graph, Gradients] = {}
 
-    def visit(self, guard: GuardNode, token: Callable[[object], object]) -> tuple[object, Verdict]:
-        """The node's value and its verdict. `token` gives arguments a key that only equal ones share."""
+    def enter(self, block: Graph) -> None:
+        """Forgets the guards on gradients that have passed in another round."""
+        self._gradients.pop(block, None)
+
+    def visit(
+        self,
+        guard: GuardNode,
+        token: Callable[[object], object],
+        passed: set[object],
+        truth: Callable[[object], object],
+    ) -> tuple[object, Verdict]:
+        """The node's value and its verdict. It adds its claim to those that have `passed` on this path.
+
+        `token` gives arguments a key that only equal ones share, and `truth` settles a condition if it can.
+        """
         verdict, value = Verdict(), None
         claim: object
         if isinstance(guard, Match):
@@ -60,7 +72,7 @@ class GuardChecker:
             self._match_options(guard, verdict)
             claim = (guard.value, guard.options)
         elif isinstance(guard, Require):
-            self._require(guard, verdict)
+            self._require(guard, truth, verdict)
             claim = guard.condition
         elif isinstance(guard, HasType):
             self._has_type(guard, verdict)
@@ -77,9 +89,9 @@ class GuardChecker:
             return value, verdict
         # The same claim about the same values has the same answer, whatever we make of it.
         key = (type(guard), token(claim))
-        if key in self._passed and not verdict.problems:
+        if key in passed and not verdict.problems:
             return value, Verdict(is_repeat=True)
-        self._passed.add(key)
+        passed.add(key)
         return value, verdict
 
     def _guarded(self, guard: GuardNode, clause: Clause, index: int | None, verdict: Verdict) -> GuardedValue:
@@ -156,9 +168,9 @@ class GuardChecker:
         else:
             self._checker.check(self._guarded(guard, clause, None, verdict), clause.pattern, {})
 
-    def _require(self, guard: Require, verdict: Verdict) -> None:
+    def _require(self, guard: Require, truth: Callable[[object], object], verdict: Verdict) -> None:
         condition, values = self._memory.read((guard.condition, guard.shown))
-        condition = Ne(condition, 0) if is_size(condition) else condition
+        condition = Ne(condition, 0) if is_size(condition) else truth(condition)
         if not isinstance(condition, (bool, Boolean)):
             verdict.is_open = True
             return

@@ -98,7 +98,9 @@ class Analysis:
             node: merged_verdict(self.visits[node]) for node in self.guards if node in self._needed
         }
         # These cannot raise, or only where an earlier node has.
-        self.infallible: set[Node] = {n for n, own in self.visits.items() if all(v.is_infallible for v in own)}
+        self.infallible: set[Node] = {
+            n for n, own in self.visits.items() if all(v.is_infallible for v in own)
+        }
         for node, own in self.visits.items():
             self.values[node] = merged_value(own, self.symbols) if own else TensorFacts()
         self.symbols.forget_numbers()
@@ -144,6 +146,7 @@ class Analysis:
         return token(mapped(argument, key))
 
     def _enter(self, block: Block, inputs: Sequence[object]) -> None:
+        self._guard_checker.enter(block.graph)
         for node, value in zip(block.inputs, inputs, strict=True):
             self._memory.store(node, value)
         for node in block.graph.nodes:
@@ -190,7 +193,11 @@ class Analysis:
             return UNKNOWN
         if node.op == "get_attr" or found is not None:
             visit.is_infallible, reliance = True, self.reliance[node]
-            return self._model.setting(node, found[1], reliance) if found else self._model.attribute(node, reliance)
+            return (
+                self._model.setting(node, found[1], reliance)
+                if found
+                else self._model.attribute(node, reliance)
+            )
         if node in self.guards:
             return self._guard(visit, self.guards[node])
         args, kwargs = self._memory.read((node.args, node.kwargs))
@@ -200,11 +207,10 @@ class Analysis:
             size = args[0].size(read.name) if isinstance(args[0], MatchResult) else None
             visit.is_infallible = size is not None
             return UNKNOWN if size is None else size
-        if self.wiring.controls:
-            value = self._tests.value_of(node, args, self._flow.known, self.reliance[node])
-            if value is not None:
-                return value
-        value = self._evaluator.of_sequence(node, args, kwargs)
+        if not self.wiring.controls:
+            return self._call(visit, args, kwargs)
+        value = self._tests.value_of(node, args, self._flow.known, self.reliance[node])
+        value = self._evaluator.of_sequence(node, args, kwargs) if value is None else value
         return self._call(visit, args, kwargs) if value is None else value
 
     def _guard(self, visit: Visit, guard: GuardNode) -> object:

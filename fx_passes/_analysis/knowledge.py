@@ -95,7 +95,9 @@ class Tests:
         answer = known.answers.get(question.key)
         return question if answer is None else answer != question.is_negated
 
-    def value_of(self, node: Node, args: Sequence[object], known: Knowledge, reliance: ProofReliance) -> object:
+    def value_of(
+        self, node: Node, args: Sequence[object], known: Knowledge, reliance: ProofReliance
+    ) -> object:
         """What `not`, `bool`, `is None` or `meets` gives; None for any other node."""
         found: Condition | Question
         if node.target in (bool, operator.truth, operator.not_) and args and isinstance(args[0], TensorFacts):
@@ -123,7 +125,9 @@ class Tests:
     def _is_taken_as_given(self, value: TensorFacts) -> bool:
         return not self._proving and any(spec.optional for spec in value.met)
 
-    def _meets(self, value: object, spec: object, known: Knowledge, reliance: ProofReliance) -> Condition | Question:
+    def _meets(
+        self, value: object, spec: object, known: Knowledge, reliance: ProofReliance
+    ) -> Condition | Question:
         if not isinstance(value, TensorFacts):
             return False
         question = self._answered(Question((_MEETS, value.identity, spec)), known)

@@ -51,7 +51,9 @@ class Memory(Aliases):
     def changed_since(self, before: Mapping[object, tuple[int, ...]]) -> set[tuple[object, int]]:
         """What has been changed after `changes` gave this, and with which reach."""
         pairs = ((group, now, before.get(group, (0, 0, 0))) for group, now in self._changes.items())
-        return {(group, level) for group, now, then in pairs for level in range(3) if now[level] != then[level]}
+        return {
+            (group, level) for group, now, then in pairs for level in range(3) if now[level] != then[level]
+        }
 
     def held(self, nodes: Sequence[Node]) -> Callable[[], list[object]]:
         """Gives what is left, at a later time, of the values that the nodes have now."""

@@ -104,7 +104,9 @@ def _facts_of(tensor: Tensor, device: str | None) -> TensorFacts:
     return TensorFacts(KnownType.TENSOR, tuple(tensor.shape), dtypes, device=device)
 
 
-def _used_as_sizes(calls: Mapping[Node, TorchCall | None], metadata: Collection[Node], wiring: Wiring) -> set[Node]:
+def _used_as_sizes(
+    calls: Mapping[Node, TorchCall | None], metadata: Collection[Node], wiring: Wiring
+) -> set[Node]:
     """The reads that may decide a shape. The others, such as a counter, can change under a proof."""
     shaping: set[Node] = set()
 

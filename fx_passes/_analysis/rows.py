@@ -82,7 +82,8 @@ class Sequences:
             return None
         dtypes = Dtypes(rows.item.dtypes.options)
         shape = rows.item.shape and tuple(
-            self._symbols.fresh() if axis in rows.ragged else size for axis, size in enumerate(rows.item.shape)
+            self._symbols.fresh() if axis in rows.ragged else size
+            for axis, size in enumerate(rows.item.shape)
         )
         return dataclasses.replace(rows.item, shape=shape, dtypes=dtypes, members={}, identity=object())
 

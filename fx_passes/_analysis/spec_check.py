@@ -74,10 +74,13 @@ class SpecChecker:
 
     def __init__(self, symbols: Symbols, proving: bool, run_lengths: Sequence[int]) -> None:
         self.symbols = symbols
-        self._solver: SizeSolver = symbols.solver
         self._proving = proving
         self._run_lengths = run_lengths
         self.runs = 0
+
+    @property
+    def _solver(self) -> SizeSolver:
+        return self.symbols.solver
 
     def require(self, conditions: Sequence[Condition | None], verdict: Verdict) -> bool:
         """Whether the conditions can hold. If so, they do from now on."""

@@ -9,7 +9,7 @@ from torch.fx import Node
 from fx_passes._analysis.joins import Join
 from fx_passes._analysis.knowledge import Step, Way
 from fx_passes._analysis.sizes.algebra import And, Basic, Eq, Not, Or
-from fx_passes._analysis.sizes.expressions import Condition
+from fx_passes._analysis.sizes.expressions import Condition, plain
 from fx_passes._analysis.sizes.solver import SizeSolver
 from fx_passes._analysis.sizes.symbols import Symbols
 from fx_passes._analysis.sizes.torch_private import FloorDiv, Mod
@@ -52,7 +52,8 @@ def merged_verdict(visits: Sequence[Visit]) -> Verdict:
             stated = [condition for condition in path if condition is not None]
             is_exact = len(stated) == len(path) and not verdict.dtypes
             result.is_open |= not is_exact or any(map(_may_raise, stated + verdict.conditions))
-            result.conditions.append(Or(Not(And(*stated)), And(*verdict.conditions)))
+            implied = plain(Or(Not(And(*stated)), And(*verdict.conditions)))
+            result.conditions += [implied] * (implied is not True)
     return result
 
 

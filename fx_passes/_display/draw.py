@@ -128,7 +128,9 @@ class _Picture:
             return nodes_in([block.results for block in wiring.controls[node].blocks])
         inputs = [source for source in node.all_input_nodes if node not in guards or source not in guards]
         lists = wiring.origins(source for source in inputs if source in wiring.lists)
-        return inputs + [each for origin in lists for each in wiring.sources(origin) if each in wiring.appends]
+        return inputs + [
+            each for origin in lists for each in wiring.sources(origin) if each in wiring.appends
+        ]
 
     def _shown(self, nodes: list[Node]) -> list[Node]:
         return list(dict.fromkeys(shown for node in nodes for shown in self._shown_for.get(node, ())))
@@ -142,7 +144,9 @@ class _Picture:
             yield from self.statements(block.graph)
             yield "  }"
             for source in self._shown(nodes_in(control.test)):
-                self._edges_of_blocks.append(_statement(f"{self._name(source)} -> {_quoted(name)}", style="dotted"))
+                self._edges_of_blocks.append(
+                    _statement(f"{self._name(source)} -> {_quoted(name)}", style="dotted")
+                )
         body = control.blocks[0]
         for node, result in zip(body.inputs[1:], body.results[1 : 1 + len(control.carried)], strict=False):
             for source in self._shown(nodes_in(result)) if node.users else ():
@@ -170,7 +174,9 @@ class _Picture:
     def _edge(self, source: Node, node: Node) -> str:
         edge, found = f"{self._name(source)} -> {self._name(node)}", self._found
         if node in found.guards:
-            return _statement(edge, style="dashed", arrowhead="none", color=_LOOKS[found.status[node]]["color"])
+            return _statement(
+                edge, style="dashed", arrowhead="none", color=_LOOKS[found.status[node]]["color"]
+            )
         shape = "" if source in found.wiring.appends else str(found.inferred[source])
         return _statement(edge, label=" " + _label([shape]), weight="8")
 

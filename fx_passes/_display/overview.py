@@ -33,7 +33,11 @@ class Overview(NamedTuple):
     def heading(self, control: Control, block: Block) -> str:
         """The line that Python would have above a block."""
         if control.is_loop:
-            text = "loop" if control.test is None else f"for index in range({control_text(control, self.wiring)})"
+            text = (
+                "loop"
+                if control.test is None
+                else f"for index in range({control_text(control, self.wiring)})"
+            )
         else:
             text = f"if {control_text(control, self.wiring)}" if block is control.blocks[0] else "else"
         return text + " (never taken)" * (block.graph in self.excluded)
@@ -51,7 +55,9 @@ def overview(traced: GraphModule, specs: "Specs | None" = None) -> Overview:
     blocks = [block for control in wiring.controls.values() for block in control.blocks]
     unlisted |= {block.source for block in blocks}
     # The rank of a `*name` is a guess, which excludes nothing.
-    excluded = {b.graph for b in blocks if not (found[0].visits[b.graph.output_node()] or found[0].checker.runs)}
+    excluded = {
+        b.graph for b in blocks if not (found[0].visits[b.graph.output_node()] or found[0].checker.runs)
+    }
     return Overview(wiring, unlisted, guards, inferences(found[0]), status, findings, excluded)
 
 

@@ -39,7 +39,7 @@ def summary(traced: GraphModule, specs: "Specs | None" = None, *, file: TextIO |
 
 
 def _rows(graph: Graph, found: Overview, indent: str) -> Iterator[_Row]:
-    """The nodes of a block are indented below a heading, and above the branch or loop that has the results."""
+    """A block is indented below a heading, and above the branch or loop that has its results."""
     for node in found.nodes(graph):
         name, status, inferred = indent + node.name, found.status.get(node, ""), str(found.inferred[node])
         if (control := found.wiring.controls.get(node)) is not None:

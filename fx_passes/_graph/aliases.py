@@ -46,7 +46,8 @@ class Aliases:
         self.numbers: dict[fx.Node, Place] = {
             node: found[1]
             for node in filter(reads_number, self.calls)
-            if (found := read_by(node)) and not (self.wiring.varies(found[1]) or self.wiring.has_another_model(node))
+            if (found := read_by(node))
+            and not (self.wiring.varies(found[1]) or self.wiring.has_another_model(node))
         }
         # The calls whose names say what they do with memory, unlike a custom operator or a layer of layers.
         self.operations: dict[fx.Node, TorchCall] = {
@@ -78,7 +79,9 @@ class Aliases:
         given = self.wiring.links.get(node)
         sources = node.all_input_nodes if given is None else nodes_in(given)
         # What a loop's body hands to the next round comes later, and is merged at the loop.
-        operands = [value for value in sources if self._kinds.get(value, _ValueKind.PLAIN) is not _ValueKind.PLAIN]
+        operands = [
+            value for value in sources if self._kinds.get(value, _ValueKind.PLAIN) is not _ValueKind.PLAIN
+        ]
         for value in operands:
             self._find(value).last_read = self._order[node]
         kind, shared = self._effect_of_flow(node, operands) or self._effect(node, operands)
@@ -116,7 +119,10 @@ class Aliases:
                 return _ValueKind.ANY, None
             are_tensors = all(isinstance(v, fx.Node) and self._kinds[v] is _ValueKind.TENSOR for v in given)
             is_plain = not operands and not any(isinstance(value, (list, dict, tuple)) for value in given)
-            return _ValueKind.TENSOR if are_tensors else _ValueKind.PLAIN if is_plain else _ValueKind.ANY, operands
+            return (
+                _ValueKind.TENSOR if are_tensors else _ValueKind.PLAIN if is_plain else _ValueKind.ANY,
+                operands,
+            )
         if node in wiring.lists or node in wiring.appends:
             return _ValueKind.ANY, operands
         is_edge = node in wiring.controls or (is_in_block and node.op in ("placeholder", "output"))

@@ -97,7 +97,9 @@ def all_nodes(graph: Graph) -> Iterator[Node]:
 
 def controls_in(graph: Graph) -> Iterator[Control]:
     """The branches and loops at every depth, each before those inside it."""
-    nodes = [node for target in (branch, loop) for node in graph.find_nodes(op="call_function", target=target)]
+    nodes = [
+        node for target in (branch, loop) for node in graph.find_nodes(op="call_function", target=target)
+    ]
     for control in filter(None, map(control_of, sorted(nodes))):
         yield control
         for block in control.blocks:

@@ -77,7 +77,9 @@ def guards_in(graph: Graph, of_model: bool = False) -> list[Guard]:
     """The guards of a graph and its blocks. `of_model` adds those on the model's Python state."""
     metadata, wiring = metadata_nodes(graph), Wiring(graph)
     views = [guard for guard in map(view, wiring.order) if guard is not None]
-    return [_listed(guard, metadata, wiring) for guard in views if of_model or not isinstance(guard, Unchanged)]
+    return [
+        _listed(guard, metadata, wiring) for guard in views if of_model or not isinstance(guard, Unchanged)
+    ]
 
 
 def _listed(guard: GuardNode, metadata: set[Node], wiring: Wiring) -> Guard:

@@ -96,7 +96,9 @@ _FORMS: dict[str, str] = {"not_": "not {}", "is_": "{} is {}", "is_not": "{} is 
 _FORMS |= torch.fx.graph.magic_methods
 
 
-def expression_text(value: Argument, depth: int = 6, resolve: Callable[[Argument], Argument] | None = None) -> str:
+def expression_text(
+    value: Argument, depth: int = 6, resolve: Callable[[Argument], Argument] | None = None
+) -> str:
     """A short computation as Python would write it, such as `x.shape[1] == 4`. `resolve` swaps each part."""
     value = value if resolve is None else resolve(value)
     if not isinstance(value, Node):

@@ -45,14 +45,14 @@ class Wiring:
             for user in name.users:
                 is_once = nodes_in((user.args, user.kwargs)).count(name) == 1
                 is_first = is_once and user.args[:1] == (name,)
+                is_last = user is self._root.output_node()
                 if is_once and (control := self.controls.get(user)) and name in control.operands:
                     position = control.operands.index(name)
                     names += [control.operand_inputs(block)[position] for block in control.blocks]
                 elif is_first and user.op == "call_method" and user.target == "append":
                     appends.append(user)
-                elif not (is_first and user.target in (len, operator.getitem, *JOINS)):
-                    if user.op != "output" or user.graph in self.parents:
-                        return
+                elif not (is_last or (is_first and user.target in (len, operator.getitem, *JOINS))):
+                    return
         self.lists.update(names)
         self.appends.update(appends)
         self._additions[origin] = appends
@@ -62,7 +62,7 @@ class Wiring:
         return place[:2] in self._tested_places or any(key in self._stored_keys for _, key in place.steps)
 
     def has_another_model(self, node: Node) -> bool:
-        """Whether a node's block runs on other state than the graph, as once the stock tracer has taken it."""
+        """Whether a node's block runs on other state than the graph, as after the stock tracer."""
         ours, theirs = (vars(graph.owning_module).get("_tied_state") for graph in (self._root, node.graph))
         return ours is not theirs
 
@@ -99,7 +99,7 @@ class Wiring:
         return [] if parent is None else [*self.enclosing(parent.node), parent]
 
     def name_of(self, node: Node) -> str:
-        """A name that no other node has. That of a block's node starts with the block's, as in `_body0.add`."""
+        """A name that no other node has, such as `_body0.add` inside a block."""
         blocks = self.parents[node.graph].blocks if node.graph in self.parents else ()
         return "".join(f"{block.source.target}." for block in blocks if block.graph is node.graph) + node.name
 

@@ -34,7 +34,8 @@ def hoist_guards(traced: GraphModule) -> GraphModule:
     """A module whose metadata guards all stand before its first operation, wherever that is equivalent.
 
     A guard on a computed tensor becomes a condition on the inputs, or none if it cannot fail. For that, the
-    inputs need guards that fix their ranks. `meta["hoist_guards"]` is a `GuardReport`.
+    inputs need guards that fix their ranks. One leaves a branch or a loop only if the inputs' sizes tell
+    when it runs, which then becomes a part of its condition. `meta["hoist_guards"]` is a `GuardReport`.
 
     >>> def scores(x):
     ...     tl.assert_shape(x, "rows columns")
@@ -59,8 +60,9 @@ def hoist(module: GraphModule) -> GuardReport:
     replaced = {n for n in proofs.guards.keys() - start - proved if _is_about_inputs(n, proofs, start)}
     doomed = removable(graph, proved | replaced)
     with graph.inserting_before(next(node for node in graph.nodes if node not in start)):
-        for node in sorted(replaced & doomed):
-            _Conditions(proofs.views[node], proofs).write()
+        for node in proofs.guards:
+            if node in replaced and node in doomed:
+                _Conditions(proofs.views[node], proofs, graph).write()
     report, hoisted = proofs.remove(doomed, moved), (replaced & doomed) | (moved - doomed)
     return dataclasses.replace(report, proved=proofs.texts(proved & doomed), hoisted=proofs.texts(hoisted))
 
@@ -114,10 +116,10 @@ def _is_about_inputs(node: Node, proofs: Proofs, start: set[Node]) -> bool:
 class _Conditions:
     """Writes what one guard needs of the inputs: as a Spec where one can say it, and else as arithmetic."""
 
-    def __init__(self, guard: GuardNode, proofs: Proofs) -> None:
+    def __init__(self, guard: GuardNode, proofs: Proofs, graph: Graph) -> None:
         self._verdict: Verdict = proofs.verdict(guard.node)
         self._symbols: Symbols = proofs.analysis(guard.node).symbols
-        self._graph: Graph = guard.node.graph
+        self._graph = graph
         self._assumed: bool = guard.assumed
         reason = "\n  ".join(filter(None, [f"needed for {guard.description}", guard.origin.message]))
         self._origin: Origin = guard.origin._replace(label="", message=reason)

@@ -66,7 +66,9 @@ def _refuse_gradients(module: GraphModule) -> None:
         return
     inputs = [(str(node.target).lstrip("*"), node) for node in graph.find_nodes(op="placeholder")]
     blocks = {block.source for control in controls_in(graph) for block in control.blocks}
-    reads = [node for node in all_nodes(graph) if node.op in ("get_attr", "call_module") and node not in blocks]
+    reads = [
+        node for node in all_nodes(graph) if node.op in ("get_attr", "call_module") and node not in blocks
+    ]
     state = [str(node.target).partition(".")[0] for node in reads]
     state = [name for name in state if hasattr(module, name) and not isinstance(getattr(module, name), Tie)]
     with graph.inserting_before(first_after_inputs(graph)):

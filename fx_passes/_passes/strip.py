@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 
 from torch.fx import Graph, GraphModule, Node
 
+from fx_passes._graph.blocks import modules_in
 from fx_passes._graph.guard_nodes import KINDS, Clause, Match, is_guard, view
 from fx_passes._graph.guard_writing import write_match
 from fx_passes._graph.guards import Guard, guards_in, list_guards
@@ -46,9 +47,11 @@ def strip_guards(
                 if guard.kind == "value" and isinstance(match := view(guard.node), Match):
                     _split_off_values(match)
         chosen = [g for g in guards_in(result.graph, of_model=True) if g.kind in kinds and is_in_reach(g)]
-        _read_state_where_it_is_used(result.graph, {guard.node for guard in chosen})
+        for each in modules_in(result):
+            _read_state_where_it_is_used(each.graph, {guard.node for guard in chosen})
         kept = set(remove_guards(result.graph, [guard.node for guard in chosen]))
-        result.graph = _renumbered(result.graph)
+        for each in modules_in(result):
+            each.graph = _renumbered(each.graph)
         result.meta["strip_guards"] = [str(g) for g in chosen if g.node not in kept and g.description]
 
     return rewritten(traced, edit)

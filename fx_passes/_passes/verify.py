@@ -104,7 +104,9 @@ def _findings_on_path(traced: GraphModule, found: list[Analysis]) -> list[Diagno
             for problem, place in faults:
                 effect: Effect = "warning" if caveat else "error"
                 results.append(Diagnostic(place, problem + path + caveat, "verify", effect, node=node))
-            results += [Diagnostic(site, d + path, "verify", "warning", node=node) for d in doubts if d not in said]
+            results += [
+                Diagnostic(site, d + path, "verify", "warning", node=node) for d in doubts if d not in said
+            ]
             said.update(doubts)
             if faults:
                 break
@@ -221,8 +223,13 @@ def _broadcasts(visit: Visit, analysis: Analysis, data: set[Node]) -> Iterator[s
     node, call = visit.node, analysis.calls[visit.node]
     if call is None or visit.problem is not None:
         return
-    shapes = {source: _shape_of(value, analysis) for source, value in visit.operands.items() if source in data}
-    result, names = _shape_of(visit.value, analysis), analysis.symbols.names  # a warning can go by names alone
+    shapes = {
+        source: _shape_of(value, analysis) for source, value in visit.operands.items() if source in data
+    }
+    result, names = (
+        _shape_of(visit.value, analysis),
+        analysis.symbols.names,
+    )  # a warning can go by names alone
     is_loss = re.search("loss|kl_div", call.name) and not re.search("entropy|nll", call.name)
     for column, shape in shapes.items():
         if len(shape) != 2 or shape[1] != 1 or shape[0] in (0, 1):

@@ -122,7 +122,9 @@ class Symbols:
                 return Inferred(value=None if shape is None else str(Inferred(shape=shape)))
             return Inferred(items=tuple(map(self.inferred, parts)))
         if isinstance(value, Rows):
-            return Inferred(value=f"{self.text(value.length)} x {self._item_text(value)}" if value.item else "[]")
+            return Inferred(
+                value=f"{self.text(value.length)} x {self._item_text(value)}" if value.item else "[]"
+            )
         if isinstance(value, Dtypes):
             return Inferred(value=None if value.only is None else str(value.only))
         if isinstance(value, Expr):
