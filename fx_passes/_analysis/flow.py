@@ -136,7 +136,7 @@ class Flow:
         self._tests.learn(truth, self.known, start)
         # Short of a proof no tensor is empty, so `n < 2` means that n is 1.
         for size in () if self._memory.proving else sorted(symbols_in(truth), key=str):
-            if size not in {step.index for step in self.known.path} and self.known.solver.decide(size <= 1):
+            if size not in {step.counter for step in self.known.path} and self.known.solver.decide(size <= 1):
                 self.known.solver.learn(size >= 1)
 
     def _joined(self, one: _End, other: _End) -> tuple[_State, bool]:
@@ -150,8 +150,8 @@ class Flow:
         join = Join(self._symbols, one.known.solver, other.known.solver, originals)
         for dtypes, copy in one.copies.dtypes.items():
             dtypes.options = copy.options | other.copies.dtypes[dtypes].options
-        for facts, copy in one.copies.tensors.items():
-            join.refine(facts, copy, other.copies.tensors[facts])
+        for facts, learnt in one.copies.tensors.items():
+            join.refine(facts, learnt, other.copies.tensors[facts])
         results, was_lossy = join.values(one.state.results, other.state.results), join.is_lossy
         return _State(results, join.values(one.state.operands, other.state.operands)), was_lossy
 
@@ -224,7 +224,7 @@ class Flow:
 
         def one_round(state: _State) -> _State:
             self.known.solver.learn(index >= 1)
-            self.known.solver.learn(count is None or count > index)
+            self.known.solver.learn(count is None or count - index >= 1)
             goes_on, end = self._round(control, index, state)
             answers.append(goes_on)
             return end

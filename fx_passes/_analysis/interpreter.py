@@ -67,7 +67,7 @@ class Analysis:
 
     def __init__(self, module: GraphModule, scenario: Scenario) -> None:
         self.scenario = scenario
-        self.symbols = Symbols(scenario.ones)
+        self.symbols = Symbols(scenario.ones, 0 if scenario.proving else 2)
         self.checker = SpecChecker(self.symbols, scenario.proving, scenario.run_lengths)
         self._memory = Memory(module, scenario.proving)
         self.wiring: Wiring = self._memory.wiring

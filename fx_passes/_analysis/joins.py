@@ -33,7 +33,8 @@ class Copies:
 
     @property
     def originals(self) -> dict[_Mutable, _Mutable]:
-        return {copy: original for original, copy in [*self.tensors.items(), *self.dtypes.items()]}
+        pairs: list[tuple[_Mutable, _Mutable]] = [*self.tensors.items(), *self.dtypes.items()]
+        return {copy: original for original, copy in pairs}
 
 
 class Join:
@@ -112,7 +113,12 @@ class Join:
 
     def _shape(self, a: tuple[Size, ...] | None, b: tuple[Size, ...] | None) -> tuple[Size, ...] | None:
         if a is not None and b is not None and len(a) == len(b):
-            return tuple(map(self._size, a, b))
+            pairs = zip(map(self._one.simplified, a), map(self._other.simplified, b), strict=True)
+            # A new symbol would be taken for a size that does not broadcast.
+            are_small = [any(type(n) is int and n < self._symbols.least for n in pair) for pair in pairs]
+            sizes = tuple(map(self._size, a, b))
+            if not any(small and self._is_new(*s) for small, *s in zip(are_small, sizes, a, b, strict=True)):
+                return sizes
         self.is_lossy |= a is not None or b is not None
         return None
 

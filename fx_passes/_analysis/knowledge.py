@@ -1,6 +1,5 @@
 """What holds on the path that the analysis is on, and what the tests of branches say."""
 
-import copy
 import dataclasses
 import enum
 import operator
@@ -34,7 +33,7 @@ class Step(NamedTuple):
     control: Control
     way: Way
     condition: Condition | None
-    index: Symbol | None = None  # of a loop
+    counter: Symbol | None = None  # the index of a loop
 
 
 class Question(NamedTuple):
@@ -60,8 +59,8 @@ class Knowledge:
     is_untraced: bool = False  # an assumption has failed, so no call gets further on this path
 
     def forked(self) -> "Knowledge":
-        solver, known = self.solver.forked(), (self.passed, self.identities, self.answers)
-        return Knowledge(solver, *map(copy.copy, known), self.path, is_untraced=self.is_untraced)
+        known = set(self.passed), dict(self.identities), dict(self.answers)
+        return Knowledge(self.solver.forked(), *known, self.path, is_untraced=self.is_untraced)
 
     @property
     def is_certain(self) -> bool:

@@ -69,8 +69,8 @@ def merged_value(visits: Sequence[Visit], symbols: Symbols) -> object:
     def solver_of(visit: Visit) -> SizeSolver:
         solver = visit.solver.forked()
         for step in visit.path:
-            if step.index is not None and step.way is not Way.LATER:
-                solver.learn(Eq(step.index, int(step.way is Way.SECOND)))
+            if step.counter is not None and step.way is not Way.LATER:
+                solver.learn(Eq(step.counter, int(step.way is Way.SECOND)))
         return solver
 
     def joined(later: tuple[object, SizeSolver], visit: Visit) -> tuple[object, SizeSolver]:

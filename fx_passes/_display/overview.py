@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch.fx import Graph, GraphModule, Node
 
 from fx_passes._analysis.sizes.inferred import Inferred
+from fx_passes._analysis.sizes.symbols import UNKNOWN_SIZE
 from fx_passes._graph.blocks import Block, Control, owner_of
 from fx_passes._graph.guards import Guard, list_guards
 from fx_passes._graph.nodes import target_name
@@ -33,11 +34,9 @@ class Overview(NamedTuple):
     def heading(self, control: Control, block: Block) -> str:
         """The line that Python would have above a block."""
         if control.is_loop:
-            text = (
-                "loop"
-                if control.test is None
-                else f"for index in range({control_text(control, self.wiring)})"
-            )
+            count = self.inferred[control.test].value if isinstance(control.test, Node) else None
+            count = control_text(control, self.wiring) if count is None or UNKNOWN_SIZE in count else count
+            text = "loop" if control.test is None else f"for index in range({count})"
         else:
             text = f"if {control_text(control, self.wiring)}" if block is control.blocks[0] else "else"
         return text + " (never taken)" * (block.graph in self.excluded)

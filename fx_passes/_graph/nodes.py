@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import Argument, map_arg
 
-from fx_passes._graph.blocks import all_nodes, control_of, controls_in, links_in, nodes_in
+from fx_passes._graph.blocks import all_nodes, control_of, controls_in, is_control, links_in, nodes_in
 from fx_passes._graph.operations import MEASURES
 from fx_passes._live.state_nodes import read_by, reads_number
 from fx_passes._runtime.targets import draw
@@ -103,7 +103,8 @@ def expression_text(
     value = value if resolve is None else resolve(value)
     if not isinstance(value, Node):
         return repr(value)
-    if depth == 0 or value.op not in ("call_function", "call_method"):
+    is_result = any(map(is_control, value.all_input_nodes))
+    if depth == 0 or is_result or value.op not in ("call_function", "call_method"):
         return str(value.target) if value.op == "get_attr" else value.name
     if read_by(value) or name_read(value):
         return str(value.args[1])

@@ -108,15 +108,17 @@ class _Basis:
             self._facts += layer_facts(self._module, node, with_shapes=False)
 
     def add(self, analysis: Analysis, doomed: Collection[Node], assumed: bool) -> None:
+        if not doomed:
+            return
         wiring = analysis.wiring
-        last = max(map(wiring.horizon, doomed), default=-1)
+        last = max(map(wiring.horizon, doomed))
         self.add_layers([n for n, at in wiring.order.items() if n.op == "call_module" and at < last], assumed)
         # Whether the guard that another repeats has run may rest on a branch.
         doomed = [node for node in doomed if wiring.controls or not analysis.verdicts[node].is_repeat]
         last = max(map(wiring.horizon, doomed), default=-1)
         # A guard that stays tells of its own tensor afresh, but what it says of sizes reaches others.
         wanted = {node: set[str]() for node in analysis.verdicts if wiring.order[node] <= last}
-        for node in wiring.controls if doomed else ():
+        for node in wiring.controls:
             wanted[node] = set().union(*(analysis.reliance[n].reads for n in wiring.ancestors([node])))
         for node in sorted(doomed, key=wiring.order.__getitem__, reverse=True):
             wanted[node] |= (reads := analysis.verdicts[node].reads)
@@ -132,7 +134,7 @@ class _Basis:
                     pending.append(source)
         for node in sorted(wanted, key=wiring.order.__getitem__, reverse=True):
             self._take(node, analysis, wanted[node], assumed)
-        if self._first is None and doomed and any(wanted[node] - {CATEGORY} for node in wiring.controls):
+        if self._first is None and any(wanted[node] - {CATEGORY} for node in wiring.controls):
             self._first = analysis.guards[doomed[0]].origin
 
     def _take(self, node: Node, analysis: Analysis, aspects: set[str], assumed: bool) -> None:

@@ -27,9 +27,13 @@ class Source(NamedTuple):
 
 
 class Symbols:
-    """Makes the symbols, and writes sizes with the user's names. Those in `ones` are 1 from the start."""
+    """Makes the symbols, and writes sizes with the user's names. Those in `ones` are 1 from the start.
 
-    def __init__(self, ones: frozenset[Size]) -> None:
+    `least` is the size from which the facts about a symbol hold.
+    """
+
+    def __init__(self, ones: frozenset[Size], least: int) -> None:
+        self.least = least
         self.solver = SizeSolver()
         self.sources: dict[Size, Source] = {}
         self.names: dict[Size, str] = {}
