@@ -32,7 +32,13 @@ _VALUES = [
 _IN_LOOP = ["{0} + x[{i}]", "x[{i}]", "x[: {i} + 1].sum(1)", "{0} * {i}", "{0}[{i} :]"]
 _EFFECTS = ["{0}.neg_()", "{0}.unsqueeze_(0)", "{0}.t_()", "{0} += 1", "{0}[:1] = -1", "self.calls += 1"]
 _TESTS = [
-    *("{0}.shape[0] > 2", "{0}.shape[0] == {1}.shape[0]", "x.shape[0] % 2", "{0}.sum() > 20", "({0} < 0).any()"),
+    *(
+        "{0}.shape[0] > 2",
+        "{0}.shape[0] == {1}.shape[0]",
+        "x.shape[0] % 2",
+        "{0}.sum() > 20",
+        "({0} < 0).any()",
+    ),
     *("{0}.dim() == 2", "y.shape[1] != 3", "random.random() < 0.5", "self.calls > 1", "x.shape[1] < 2"),
 ]
 _LOOPS = ["for {i} in range(x.shape[0]):", "for {i} in range(1, len(x)):", "for {i}, row in enumerate(x):"]
@@ -75,7 +81,11 @@ def _statement(rng, index, is_nested):
     kinds += [rng.choice(_GUARDS)] * 6 + [rng.choice(_EFFECTS), "rows.append({0})"]
     kinds += [rng.choice(_ENDINGS)] * (not is_nested) + ["if {0}.sum() > 60: break"] * bool(index)
     line = rng.choice(kinds).format(first, second, i=index)
-    return line.replace("dims.check", "tl.assert_shape").replace("n+t", "n").replace("n-1", "n") if index else line
+    return (
+        line.replace("dims.check", "tl.assert_shape").replace("n+t", "n").replace("n-1", "n")
+        if index
+        else line
+    )
 
 
 def generated(rng, length=12):

@@ -25,7 +25,9 @@ class ShapeAudit(torch.fx.Interpreter):
     def run_node(self, node):
         args, _ = self.fetch_args_kwargs_from_env(node)
         if control_of(node) is not None:
-            return node.target(*(self._audited(a) if isinstance(a, torch.fx.GraphModule) else a for a in args))
+            return node.target(
+                *(self._audited(a) if isinstance(a, torch.fx.GraphModule) else a for a in args)
+            )
         value, inferred = super().run_node(node), node.meta["inferred"]
         if isinstance(value, torch.Tensor) and inferred.shape is not None:
             known = [None if re.search("[?_]|index|k", str(size)) else size for size in inferred.shape]
