@@ -139,6 +139,8 @@ def _drawn(
         if isinstance(leaf, Spec):
             rules = [spec.options() for spec in facts[path].specs] if path in facts else []
             options = {name: option for each in rules for name, option in each.items() if name != "optional"}
+            if isinstance(options.get("index"), str):  # its size is another guard's, and 0 fits any
+                options["index"] = 1
             specs[name_of(path)] = Spec(**{**options, **leaf.options})
 
     try:

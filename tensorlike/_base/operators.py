@@ -45,7 +45,7 @@ def declare(
 
 def define_above_autograd(schema: str, check: Callable[..., None]) -> None:
     """Adds an operator that runs `check(tensor, text)` where the tensor still shows its place in autograd."""
-    name = schema.partition("(")[0]
+    name: str = schema.partition("(")[0]
 
     def with_autograd(tensor: Tensor, text: str) -> None:
         check(tensor, text)

@@ -36,7 +36,7 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 _Watch: TypeAlias = "contextlib.AbstractContextManager[object, bool | None]"
 _DISTRIBUTIONS: str = os.path.dirname(torch.distributions.__file__)
 # These give a sample a last axis of their own, and broadcast that with their classes or components.
-_ADD_AN_AXIS = tuple(
+_ADD_AN_AXIS: tuple[str, ...] = tuple(
     os.path.join(_DISTRIBUTIONS, name + ".py") for name in ("categorical", "mixture_same_family")
 )
 _METADATA = ("shape", "size", "ndim", "dim", "numel")
@@ -150,9 +150,13 @@ class StrictBroadcasting:
 
 
 @overload
-def strict_broadcasting(*, message: str | None = None, error: Error = None) -> StrictBroadcasting: ...
+def strict_broadcasting(
+    function: None = None, /, *, message: str | None = None, error: Error = None
+) -> StrictBroadcasting: ...
 @overload
-def strict_broadcasting(function: _Function, /) -> _Function: ...
+def strict_broadcasting(
+    function: _Function, /, *, message: str | None = None, error: Error = None
+) -> _Function: ...
 def strict_broadcasting(
     function: Callable[..., object] | None = None, /, *, message: str | None = None, error: Error = None
 ) -> object:
@@ -204,7 +208,7 @@ def _are_harmless(args: Sequence[Any]) -> bool:
 
 def _operands(operation: str, args: Sequence[object], kwargs: Mapping[str, object]) -> Sequence[object]:
     if operation == INDEXING:
-        return args[1] if isinstance(args[1], tuple) else ()
+        return index if isinstance(index := args[1], tuple) else ()
     return [*args, *[value for name, value in kwargs.items() if name != "out"]]
 
 
@@ -223,7 +227,7 @@ def _is_size(node: Node) -> bool:
 
 
 def _is_not_the_users(file: str) -> bool:
-    return author_of(file) not in ("user", "graph")
+    return author_of(file) != "user"
 
 
 def _site() -> tuple[str, int, str, bool]:

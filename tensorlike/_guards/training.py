@@ -21,10 +21,12 @@ from tensorlike._base.torch_private import is_intercepted, is_transformed
 from tensorlike._guards.dims import Dims, bindings_of, thread
 from tensorlike._guards.enforcing import Error, enforce, enforce_options, fast_spec
 from tensorlike._match.fast import FastCheck, generate, remembered
+from tensorlike._match.matcher import value_text
 from tensorlike._match.patterns import Leaf
 from tensorlike._nodes.distributions import distribution_shapes, shapes_of
 from tensorlike._proxies.stock_tracing import StockTrace
 from tensorlike._spec.arrays import describe
+from tensorlike._spec.dtypes import admits
 from tensorlike._spec.shapes import parse_size
 from tensorlike._spec.spec import ShapeLike, SizeLike, Spec, parsed_spec, required, spec_parts
 
@@ -68,6 +70,9 @@ def assert_index(
             fast = _fast_indices.get(size) or remembered(_fast_indices, size, _fast_named_index)
             if isinstance(call, dict) and fast(call, x):
                 return x
+    found = describe(size)
+    if found is not None and not admits(("integer",), found.dtype):
+        raise SpecError(f"the size for an index must be an integer, got {value_text(size)}")
     if isinstance(size, str) and parse_size(size).names():
         if not thread.calls:
             raise SpecError(
@@ -79,17 +84,12 @@ def assert_index(
     elif isinstance(size, Tensor) and not is_jit_size(size):
         enforce_options("assert_index", x, optional, message, error, dtype="integer")
         enforce_options("assert_index", x, optional, message, error, low=0, high=size.long() - 1)
-    elif isinstance(size, (list, tuple)) or _has_axes(size):
+    elif isinstance(size, (list, tuple)) or (found is not None and len(found.shape or ()) > 0):
         enforce_options("assert_index", x, optional, message, error, dtype="integer", low=0, below=size)
     else:
         spec = Spec(index=cast(SizeLike, required(size, "a size")), optional=optional)
         enforce("assert_index", (x,), spec, message, error)
     return x
-
-
-def _has_axes(value: object) -> bool:
-    found = describe(value)
-    return found is not None and len(found.shape or ()) > 0
 
 
 def _fast_index(size: SizeLike) -> Callable[..., object]:
@@ -125,7 +125,7 @@ def assert_mask(
       guard at ...
     """
     if is_dynamo_compiling() or slow_path_reasons or not _is_surely_a_mask(x, dim):
-        enforce_options("assert_mask", x, optional, message, error, mask=True, dim=dim)
+        enforce_options("assert_mask", x, optional, message, error, dtype="bool", mask=True, dim=dim)
     return x
 
 

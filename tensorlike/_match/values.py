@@ -48,7 +48,7 @@ def check_values(
         raise origin.failure(f"expected rows along axis {dim}, got a tensor of rank {tensor.ndim}", assumed)
     # Counted from the end, an axis keeps its number when vmap adds one in front.
     constants = (spec.text, dim - tensor.ndim if dim >= 0 else dim, tuple(origin), assumed)
-    values: list[object] = [readable(tensor)] if size is None else [readable(tensor), size]
+    values: list[object] = [readable(tensor), *([] if size is None else [size])]
     if is_captured(tensor):
         operators.call("check_values", values, constants)
     else:

@@ -14,8 +14,8 @@ from tensorlike._proxies.stock_tracing import StockTrace, Watcher
 def watching(trace: StockTrace, watch: Watcher) -> Iterator[None]:
     """`watch` gets a function, a method's name or a layer. No torch function mode sees `a - b` on Proxies."""
     tracer: Any = trace.tracer
-    own, create = vars(tracer).get("create_proxy"), tracer.create_proxy
-    record: Callable[..., Proxy] = create
+    had_its_own = "create_proxy" in vars(tracer)
+    record: Callable[..., Proxy] = tracer.create_proxy
 
     def create_proxy(
         kind: str,
@@ -33,6 +33,6 @@ def watching(trace: StockTrace, watch: Watcher) -> Iterator[None]:
     try:
         yield
     finally:
-        del tracer.create_proxy
-        vars(tracer).update({} if own is None else {"create_proxy": own})
-        trace.watch = None
+        tracer.create_proxy, trace.watch = record, None
+        if not had_its_own:
+            del tracer.create_proxy

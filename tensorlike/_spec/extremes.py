@@ -30,10 +30,12 @@ def extremes(tensor: Tensor, shape: Sequence[int], end: End) -> Tensor:
 def nest_test(end: End, dtype: torch.dtype, atol: float | None) -> Callable[[Tensor], Tensor]:
     """A function that tells whether a nest of bounds admits every value of a tensor of `dtype`."""
     limits, possible = limit_tensors(end, dtype, atol)
-    shape, compact = limits.shape, without_repeats(limits)
+    shape: torch.Size = limits.shape
+    compact: Tensor = without_repeats(limits)
+    is_simple: bool = possible is None
 
     def holds(tensor: Tensor) -> Tensor:
-        if possible is not None or not fits(shape, tensor):
+        if not (is_simple and fits(shape, tensor)):
             return within(tensor, end, atol).all()
         values = comparable(tensor)
         values = extremes(values, compact.shape, end) if values.numel() > LARGE else values

@@ -317,7 +317,7 @@ def _normalized(shape: str, metadata: tuple[object, ...], given: dict[str, objec
         )
     if library is not None and not (isinstance(library, str) and re.fullmatch(r"[\w.-]+", library)):
         raise SpecError(f"library must be a name such as 'torch' or 'numpy', got {quoted(library)}")
-    for name, option in (*zip(_METADATA, metadata, strict=True), *given.items()):
+    for name, option in {**dict(zip(_METADATA, metadata, strict=True)), **given}.items():
         if isinstance(option, Collection) and not isinstance(option, str):
             require_small_option(option, name)
     rules = Rules.read(given)

@@ -88,8 +88,11 @@ class Contract:
         self._refuse_lost_specs(patterns.keys(), reader)
         for pattern in patterns.values():
             refuse_inner_streams(pattern, self._site.function, is_outermost=True)
-        # The items of an iterable come last, so that they see the names of all other arguments.
-        order = sorted(patterns, key=lambda name: name == RESULT or _has_tag(patterns[name], tags.ITERABLE))
+        # Indices and the items of an iterable come last, so that they see the names of all other arguments.
+        late = {name for name in patterns if name == RESULT or _has_tag(patterns[name], tags.ITERABLE)}
+        order = sorted(
+            patterns, key=lambda name: (name in late, name not in late and _has_index(patterns[name]))
+        )
         patterns = _sharing_a_lone_record({name: patterns[name] for name in order})
         braced = {name: re.split(r"[{.}]", name)[1] for name in braced_names((tags.ALL, *patterns.values()))}
         for name, first in braced.items():
@@ -216,6 +219,11 @@ def _gathered(hint: Hint, kind: str, reader: PatternReader) -> Hint:
 
 def _has_tag(pattern: Pattern, tag: str) -> bool:
     return pattern[0] == tag or any(_has_tag(part, tag) for part in subpatterns(pattern))
+
+
+def _has_index(pattern: Pattern) -> bool:
+    """Whether it holds indices whose size is a name."""
+    return any(spec.index_axis() is not None for spec in tags.ParsedPattern(pattern).specs())
 
 
 def refuse_inner_streams(pattern: Pattern, owner: str, is_outermost: bool) -> None:

@@ -25,7 +25,7 @@ def by_name(x, q: Annotated[Tensor, Spec("batch actions")]):
 
 
 @tl.checked
-def by_annotation(q: Annotated[Tensor, Spec("batch n")], x: Annotated[Tensor, Spec("batch", index="n-1")]):
+def by_annotation(x: Annotated[Tensor, Spec("batch", index="n-1")], q: Annotated[Tensor, Spec("batch n")]):
     return x + 1
 
 
@@ -49,7 +49,7 @@ CASES = {
     ),
     "name": (by_name, (T([0, 2]), ones(2, 3)), (T([0, 3]), ones(2, 3)), "indices in"),
     "annotation": (
-        lambda x, y: by_annotation(y, x),
+        by_annotation,
         (T([0, 1]), ones(2, 3)),
         (T([0, 2]), ones(2, 3)),
         "indices in",
@@ -108,7 +108,7 @@ def test_the_forms_of_a_size(size):
                 run(bad)
 
 
-@pytest.mark.parametrize("size", [None, -1, True, 3.0, "a b", "_", "*n", "unbound"])
+@pytest.mark.parametrize("size", [None, -1, True, 3.0, T(2.5), "a b", "_", "*n", "unbound"])
 def test_what_is_no_size(size):
     tl.assert_index(T([0]), 1), tl.assert_index(T([0]), 3)  # whose fast paths must not answer for these
     with pytest.raises(SpecError):
@@ -126,6 +126,13 @@ def test_the_dtype_is_metadata_and_the_elements_are_values():
         tl.assert_index(T([9]), 2), tl.assert_mask(T([False]))
         with pytest.raises(GuardError, match="dtype bool"):
             tl.assert_mask(T([1]))
+
+
+def test_a_mask_along_a_traced_axis_is_boolean_too():
+    lowered = fx_passes.lower_guards(torch.fx.symbolic_trace(lambda x: tl.assert_mask(x, x.ndim - 1)))
+    lowered(ones(2, 2).bool())
+    with pytest.raises(AssertionError, match="dtype bool"):
+        lowered(ones(2, 2).int())
 
 
 def test_a_mask_names_its_empty_rows_and_needs_an_axis():
@@ -209,9 +216,9 @@ def test_a_wider_index_is_proved_and_one_of_another_name_is_not():
 @pytest.mark.parametrize(("kind", "rejects"), [("metadata", True), ("value", False)])
 def test_stripping_one_kind_keeps_the_name_of_a_size(kind, rejects):
     stripped = fx_passes.strip_guards(torch.fx.symbolic_trace(by_annotation), kind=kind)
-    stripped(ones(2, 3), T([0, 1]))
+    stripped(T([0, 1]), ones(2, 3))
     try:
-        stripped(ones(2, 3), T([0, 2]))
+        stripped(T([0, 2]), ones(2, 3))
     except GuardError:
         assert rejects
     else:
