@@ -135,6 +135,7 @@ class PatternReader(HintResolver):
                 members.append((field.name, (tags.IF_SET, pattern) if field.may_be_absent else pattern))
         if not members:
             return None
+        members.sort(key=lambda member: has_named_index((tags.FIELDS, member)))
         if is_typeddict(hint.origin):
             return tags.KEYS, *members
         fields: Pattern = (tags.FIELDS, *members)
@@ -295,6 +296,11 @@ def _from_jaxtyping(origin: Any) -> str:
     if names is not None and family in FAMILIES and names == origin.dtype.dtypes:
         names = (family,) if all(admits((family,), short_name(name)) for name in names) else names
     return str(Spec(origin.dim_str, dtype=names, library=_library(origin.array_type)))
+
+
+def has_named_index(pattern: Pattern) -> bool:
+    """Whether it holds indices whose size is a name, so that what binds the name must be checked first."""
+    return any(spec.index_axis() is not None for spec in ParsedPattern(pattern).specs())
 
 
 def record_key(fields: Pattern) -> object:

@@ -18,7 +18,13 @@ from tensorlike._base.sites import Site
 from tensorlike._base.torch_private import compile_time, inline_only, with_all_arguments_positional
 from tensorlike._guards.annotations.hints import Hint
 from tensorlike._guards.annotations.namespaces import HintNamespace, Locals, named_locals, type_parameters
-from tensorlike._guards.annotations.reader import PatternReader, braced_names, optional, record_key
+from tensorlike._guards.annotations.reader import (
+    PatternReader,
+    braced_names,
+    has_named_index,
+    optional,
+    record_key,
+)
 from tensorlike._guards.checked.streams import admitted
 from tensorlike._guards.dims import Dims, bindings_of, dims_of, thread
 from tensorlike._match import patterns as tags
@@ -91,7 +97,7 @@ class Contract:
         # Indices and the items of an iterable come last, so that they see the names of all other arguments.
         late = {name for name in patterns if name == RESULT or _has_tag(patterns[name], tags.ITERABLE)}
         order = sorted(
-            patterns, key=lambda name: (name in late, name not in late and _has_index(patterns[name]))
+            patterns, key=lambda name: (name in late, name not in late and has_named_index(patterns[name]))
         )
         patterns = _sharing_a_lone_record({name: patterns[name] for name in order})
         braced = {name: re.split(r"[{.}]", name)[1] for name in braced_names((tags.ALL, *patterns.values()))}
@@ -219,11 +225,6 @@ def _gathered(hint: Hint, kind: str, reader: PatternReader) -> Hint:
 
 def _has_tag(pattern: Pattern, tag: str) -> bool:
     return pattern[0] == tag or any(_has_tag(part, tag) for part in subpatterns(pattern))
-
-
-def _has_index(pattern: Pattern) -> bool:
-    """Whether it holds indices whose size is a name."""
-    return any(spec.index_axis() is not None for spec in tags.ParsedPattern(pattern).specs())
 
 
 def refuse_inner_streams(pattern: Pattern, owner: str, is_outermost: bool) -> None:

@@ -200,6 +200,22 @@ def test_a_schema_takes_the_size_from_a_later_key():
     assert [failure.kind for failure in STEP.failures({"action": ones(2), "q": ones(2, 3)})] == ["dtype"]
 
 
+def test_a_record_takes_the_size_from_a_later_field():
+    class Step(tl.SchemaModel):
+        action: Annotated[Tensor, Spec("batch", index="actions")]
+        legal: Annotated[Tensor, Spec("batch actions", mask=True)]
+
+    @tl.checked
+    def first(step: Step):
+        return step.action[0]
+
+    step = Step.example(actions=3)
+    assert 0 <= first(step) < 3
+    step.action[0] = 3
+    with pytest.raises(GuardError, match=r"step.action: expected indices in 0\.\.2"):
+        first(step)
+
+
 def test_a_wider_index_is_proved_and_one_of_another_name_is_not():
     def twice(x, y):
         tl.assert_index(x, 3), tl.assert_index(x, 5), tl.assert_index(x, 2)
