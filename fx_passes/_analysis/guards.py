@@ -110,7 +110,9 @@ class GuardChecker:
         solver = self._checker.symbols.solver
         operands = [each for each in self._memory.read(guard.operands) if isinstance(each, TensorFacts)]
         operands = [each for each in operands if each.shape != ()]
-        shapes = [[*map(solver.simplified, each.shape)] for each in operands if each.shape is not None]
+        shapes = [
+            [solver.simplified(size) for size in each.shape] for each in operands if each.shape is not None
+        ]
         if len(shapes) < len(operands):
             verdict.is_open = len(operands) > 1
         elif len({*map(len, shapes)}) > 1:
