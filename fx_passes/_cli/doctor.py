@@ -24,7 +24,7 @@ _EFFECTS: dict[Effect, tuple[str, str]] = {
 
 def run(target: str, texts: Sequence[str], as_json: bool) -> int:
     with contextlib.redirect_stdout(sys.stderr):  # the model's own printing
-        model, built = load(target)
+        model, built = load(target, has_inputs=bool(texts))
         inputs = inputs_for(model, texts, built)
         findings, skipped = examine(model, inputs, own_failure(model, inputs))
     if as_json:

@@ -2,15 +2,14 @@
 
 import inspect
 import re
-import types
 import warnings
 from collections.abc import Callable, Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from fx_passes._cli.targets import failure_text
 from fx_passes._cli.terminal import UsageError
-from fx_passes._doctor.examination import Inputs, fails_at_every_size, failure_on
+from fx_passes._doctor.examination import Inputs, Model, fails_at_every_size, failure_on, function_of
 from fx_passes._sandbox.arguments import CallArguments
 from fx_passes._sandbox.examples import example_from_annotations, example_tensors
 from tensorlike import Spec, SpecError, checked
@@ -21,7 +20,7 @@ class NoExampleError(UsageError):
     """Neither the user nor the model says what the inputs are."""
 
 
-def inputs_for(model: nn.Module, texts: Sequence[str], built: CallArguments | None) -> Inputs:
+def inputs_for(model: Model, texts: Sequence[str], built: CallArguments | None) -> Inputs:
     if texts and built is not None:
         raise UsageError("the target gives its own example, so it takes no --input")
     if texts:
@@ -31,7 +30,7 @@ def inputs_for(model: nn.Module, texts: Sequence[str], built: CallArguments | No
     return _from_annotations(model)
 
 
-def own_failure(model: nn.Module, inputs: Inputs) -> Exception | None:
+def own_failure(model: Model, inputs: Inputs) -> Exception | None:
     """What the model raises through a fault of its own. If the inputs are to blame, that is misuse."""
     error = failure_on(model, inputs.call)
     if error is None or inputs.are_annotated or fails_at_every_size(model, inputs):
@@ -40,14 +39,14 @@ def own_failure(model: nn.Module, inputs: Inputs) -> Exception | None:
     raise UsageError(f"the model fails on {given}: {failure_text(error)}") from error
 
 
-def _from_annotations(model: nn.Module) -> Inputs:
-    forward: Callable[..., object] = model.forward
+def _from_annotations(model: Model) -> Inputs:
+    forward: Callable[..., object] = function_of(model)
     is_checked = contract_of(forward) is not None
     try:
-        if not is_checked and inspect.ismethod(forward):
-            forward = types.MethodType(checked(forward.__func__), model)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about annotations that cannot be read; the error covers those
+            if not is_checked and (inspect.ismethod(forward) or inspect.isfunction(forward)):
+                forward = checked(forward)
             call = example_from_annotations(forward)
     except SpecError as error:
         reason = str(error).partition("\n")[0].removesuffix("; pass example inputs").replace("@checked ", "")
@@ -62,7 +61,7 @@ def _from_annotations(model: nn.Module) -> Inputs:
     return Inputs(call, specs, are_annotated=True)
 
 
-def _from_texts(model: nn.Module, texts: Sequence[str]) -> Inputs:
+def _from_texts(model: Model, texts: Sequence[str]) -> Inputs:
     specs: dict[str, Spec] = {}
     for position, text in enumerate(texts):
         named = re.fullmatch(r"\s*([^\W\d]\w*)\s*=(.*)", text, re.DOTALL)
@@ -106,14 +105,14 @@ def _is_dtype(word: str) -> bool:
     return True
 
 
-def _by_name(model: nn.Module, call: CallArguments) -> dict[str, object]:
+def _by_name(model: Model, call: CallArguments) -> dict[str, object]:
     try:
-        return call.by_name(model.forward)
+        return call.by_name(function_of(model))
     except TypeError as error:
-        names = ", ".join(inspect.signature(model.forward).parameters)
-        raise UsageError(f"the inputs do not fit forward({names}): {error}") from None
+        name, names = getattr(model, "__name__", "forward"), inspect.signature(function_of(model)).parameters
+        raise UsageError(f"the inputs do not fit {name}({', '.join(names)}): {error}") from None
 
 
-def _specs_of(model: nn.Module, call: CallArguments) -> dict[str, Spec]:
+def _specs_of(model: Model, call: CallArguments) -> dict[str, Spec]:
     tensors = {name: value for name, value in _by_name(model, call).items() if isinstance(value, Tensor)}
     return {name: Spec(tuple(tensor.shape), dtype=tensor.dtype) for name, tensor in tensors.items()}

@@ -36,7 +36,7 @@ def run(target: str, texts: Sequence[str], output: Path | None) -> int:
 
 
 def _graph(target: str, texts: Sequence[str]) -> Graph:
-    model, built = load(target)
+    model, built = load(target, has_inputs=bool(texts))
     try:
         inputs = inputs_for(model, texts, built)
     except NoExampleError:

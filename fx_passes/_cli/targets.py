@@ -7,52 +7,86 @@ import importlib.machinery
 import importlib.util
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import TypeGuard
 
 import torch
 from torch import nn
 
 from fx_passes._cli.terminal import UsageError, shown_path
+from fx_passes._doctor.examination import Model
+from fx_passes._runtime.entry_point import STARS
 from fx_passes._sandbox.arguments import CallArguments
 from fx_passes._sandbox.code.diagnostics import one_line
 from fx_passes._sandbox.code.sites import is_users, site_of_error
+from tensorlike._internal import contract_of
 
 
-def load(target: str) -> tuple[nn.Module, CallArguments | None]:
+def load(target: str, has_inputs: bool) -> tuple[Model, CallArguments | None]:
     """The model, and the example if its builder gives one."""
     source, _, name = target.rpartition(":")
     if not source or not all(part.isidentifier() for part in name.split(".")):
         raise UsageError(f"a target is package.module:name or file.py:name, got {target!r}")
     found: object = _imported(source)
-    for part in name.split("."):
+    parts = name.split(".")
+    for index, part in enumerate(parts):
+        if _needs_an_instance(found, part):
+            found = _built_by(found, ".".join(parts[:index]))
         if not hasattr(found, part):
             close = difflib.get_close_matches(part, dir(found), n=1)
             raise UsageError(f"{source} has no {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
         found = getattr(found, part)
     verb = "is"
-    if callable(found) and not isinstance(found, nn.Module):
+    if callable(found) and _is_builder(found, has_inputs):
         found, verb = _built_by(found, name), "returns"
     match found:
-        case nn.Module():
-            return _written_in_python(found, name), None
-        case (nn.Module() as model, tuple(args)):
+        case (model, tuple(args)) if _is_model(model):
             return _written_in_python(model, name), CallArguments(args, {})
-        case (nn.Module() as model, tuple(args), dict(kwargs)):
+        case (model, tuple(args), dict(kwargs)) if _is_model(model):
             return _written_in_python(model, name), CallArguments(args, kwargs)
+    if _is_model(found):
+        return _written_in_python(found, name), None
     raise UsageError(
         f"{name} {verb} an object of type {type(found).__name__}, "
-        "not a torch.nn.Module or a tuple (model, args) with args a tuple"
+        "not a torch.nn.Module, a method, a function or a tuple (model, args) with args a tuple"
     )
 
 
-def _written_in_python(model: nn.Module, name: str) -> nn.Module:
-    if isinstance(model, torch.jit.ScriptModule) or type(model).forward is nn.Module.forward:
+def _is_model(value: object) -> TypeGuard[Model]:
+    return isinstance(value, nn.Module) or inspect.ismethod(value) or inspect.isfunction(value)
+
+
+def _needs_an_instance(holder: object, name: str) -> TypeGuard[Callable[..., object]]:
+    """Whether it is a class or a builder, as in `Critic.values` or `build.actor`."""
+    if inspect.isclass(holder):
+        member = inspect.getattr_static(holder, name, None)
+        return inspect.isfunction(member) or (member is None and issubclass(holder, nn.Module))
+    return inspect.isfunction(holder) and not hasattr(holder, name)
+
+
+def _is_builder(found: Callable[..., object], has_inputs: bool) -> bool:
+    """A function or a method is itself the model if it needs arguments, and something says what they are."""
+    if not _is_model(found) or isinstance(found, nn.Module):
+        return not isinstance(found, nn.Module)
+    parameters = inspect.signature(found).parameters.values()
+    needed = [each for each in parameters if each.default is each.empty and each.kind not in STARS]
+    if inspect.ismethod(found) and isinstance(found.__self__, nn.Module):
+        is_torchs = found.__name__ != "forward" and hasattr(nn.Module, found.__name__)  # such as `eval`
+        return not needed and (is_torchs or not (has_inputs and parameters))
+    is_described = any(re.search(r"Spec|Tensor|jaxtyping", str(each.annotation)) for each in needed)
+    return not (needed and (has_inputs or is_described or contract_of(found) or inspect.ismethod(found)))
+
+
+def _written_in_python(model: Model, name: str) -> Model:
+    is_blank = isinstance(model, nn.Module) and type(model).forward is nn.Module.forward
+    if isinstance(model, torch.jit.ScriptModule) or is_blank:
         raise UsageError(
             f"the class of {name}, {type(model).__name__}, has no forward to read; "
-            "name the model itself, before any compiling or scripting"
+            f"name one of its methods, as in {name}.act, or the model before any compiling or scripting"
         )
     return model
 

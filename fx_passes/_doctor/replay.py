@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.fx import Proxy, Tracer
 from torch.fx.node import Argument, map_aggregate
+from torch.fx.proxy import TraceError
 
 from fx_passes._doctor.faults import fault
 from fx_passes._doctor.recorder import NOTE, DoctorRecorder
@@ -116,6 +117,8 @@ class Replay:
                 self._note("dtype or device decision", note)
         elif self.faults[-1:] == [fault("size as key", note.site)]:
             return  # the dict compares the keys, but a Proxy's hash never gets it that far
+        elif kind == "size as key" and _is_fixed(about[0]):
+            return
         elif kind in _QUESTIONS:
             try:
                 _QUESTIONS[kind](about[0])
@@ -154,6 +157,13 @@ def _match(
     bindings = scope if isinstance(scope, Bindings) else Bindings({})
     bindings.match_clauses(values, clauses, sizes or {})
     return bindings
+
+
+def _is_fixed(size: Any) -> bool:
+    """Whether a guard has told a traced size its value, so that it hashes as that number does."""
+    with contextlib.suppress(TypeError, TraceError):
+        return hash(size) == hash(int(size))
+    return False
 
 
 def _holds_proxy(value: Argument) -> bool:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fx_passes._fix.flow import Check, checks_in, scopes_in
-from fx_passes._fix.formatting import Style, statement_text
+from fx_passes._fix.formatting import Style, expression_text, statement_text
 from fx_passes._fix.kinds import ExprKind, FlowFacts
-from fx_passes._fix.planning import CheckPlan, plan_for
+from fx_passes._fix.planning import CheckPlan, Kept, Replacement, plan_for
 from fx_passes._fix.program.project import Project
 from fx_passes._fix.syntax import bindings, own_nodes
 
@@ -58,9 +58,17 @@ def guards_for(file: str, line: int) -> list[str]:
     source = "".join(linecache.getlines(file))
     for check, plan in plans_in(ast.parse(source), source.split("\n")):
         if check.lineno <= line <= (check.test.end_lineno or 0) and plan.obstacle is None:
-            guards = [statement_text(call, Style("tl", '"', "", sys.maxsize)) for call in plan.calls]
+            guards = [_step_text(step, check) for step in plan.steps]
             return guards or [f"tl.is_tensor_like({ast.unparse(each)})" for each in plan.type_tests.values()]
     return []
+
+
+def _step_text(step: Replacement, check: Check) -> str:
+    style = Style("tl", '"', "", sys.maxsize)
+    if isinstance(step, Kept):
+        return f"{'assert' if isinstance(check, ast.Assert) else 'if'} {expression_text(step.test, style)}"
+    gate = "" if step.gate is None else f"if {expression_text(step.gate, style)}: "
+    return gate + statement_text(step, style)
 
 
 def _objection(project: Project, file: Path, check: Check, plan: CheckPlan, facts: FlowFacts) -> str | None:

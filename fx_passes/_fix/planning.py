@@ -14,7 +14,7 @@ from fx_passes._fix.kinds import FlowFacts, tested_for_tensor
 from fx_passes._fix.messages import MessagePart, fixed_text, pieces_of, template_arguments
 from fx_passes._fix.named_guards import GuardCall, named_guard
 from fx_passes._fix.narrowing import Narrowing, narrowed_by_equality, narrowed_until_a_call, narrowing_of
-from fx_passes._fix.syntax import DEFINED_HERE, callee_of, path_of
+from fx_passes._fix.syntax import DEFINED_HERE, callee_of, path_of, rank_owner
 
 
 class Kept(NamedTuple):
@@ -86,6 +86,35 @@ def _measures(formula: Formula, facts: FlowFacts) -> bool:
             return True
         facts = assuming(facts, spelled(part), formula.needs_all)
     return False
+
+
+def _choice(demand: Formula, facts: FlowFacts) -> ast.expr | None:
+    """`a in (1, 2)` for `a == 1 or 2 == a`."""
+    options = terms(demand, needs_all=False)
+    sides: list[dict[str, tuple[ast.expr, ast.expr]]] = []
+    for option in options:
+        is_simple = (
+            isinstance(option, Atom) and is_about_tensors(option, facts) and len(links(option, facts)) == 1
+        )
+        match comparison(option, facts) if isinstance(option, Atom) and is_simple else None:
+            case ast.Compare(left, [ast.Eq()], [right]):
+                sides.append(
+                    {_measure_text(one): (one, other) for one, other in ((left, right), (right, left))}
+                )
+            case _:
+                return None
+    shared = [text for text in sides[0] if all(text in each for each in sides)]
+    if len(sides) < 2 or not shared:
+        return None
+    return ast.Compare(
+        sides[0][shared[0]][0], [ast.In()], [ast.Tuple([each[shared[0]][1] for each in sides])]
+    )
+
+
+def _measure_text(node: ast.expr) -> str:
+    """The same for `x.dim()` and `x.ndim`."""
+    owner = rank_owner(node)
+    return ast.unparse(node if owner is None else ast.Attribute(owner, "ndim"))
 
 
 def _raise_in(check: ast.If) -> ast.Raise | None:
@@ -190,13 +219,19 @@ class _Planner(NamedTuple):
         certain = Certainties(map(spelled, [*excuses, parts[0]]), facts)
         if not all(certain.include(part.test) for part in parts[1:]):
             raise LeftAloneError("its `and` and `or` guard against errors in an order that must stay")
+        # A choice between values of one measure is that measure `in` a tuple, which a named guard may take.
+        is_fixed = fixed_text(failure.message) is not None
+        if is_fixed and (choice := _choice(demand, facts)) and (named := named_guard(choice, facts)):
+            return [failure.raised_by(named)]
         if isinstance(demand, Atom) and (demand.holds or len(links(demand, facts)) == 1):
             test = comparison(demand, facts)
             if name := narrowed_by_equality(test, self.check.end_lineno or 0, self.scope):
                 raise LeftAloneError(f"mypy learns from it that `{name}` is not None")
-            if fixed_text(failure.message) is not None and (named := named_guard(test, facts)):
+            if is_fixed and (named := named_guard(test, facts)):
                 return [failure.raised_by(named)]
         each = links(demand, facts) if isinstance(demand, Atom) and demand.holds else [demand]
+        if is_fixed:  # without a template, `check` shows the sizes by itself
+            return [failure.raised_by(GuardCall("check", [condition(part, facts)])) for part in each]
         # When the check passes, everything that it demands outright has been evaluated.
         outright = [part for part in conjuncts(self.demand) if isinstance(part, Atom) and part.holds]
         chains = [link for part in outright if is_about_tensors(part, facts) for link in links(part, facts)]

@@ -317,6 +317,7 @@ def check(
     """An `assert` that stays in a traced graph. A tensor as `condition` must be true everywhere.
 
     On failure the message is `template.format(*values)`; an f-string would be filled in while tracing.
+    Without a template, it shows the condition and the values in it.
 
     >>> x = torch.zeros(32, 5)
     >>> tl.check(x.shape[1] % 2 == 0, "expected an even width, got {}", x.shape[1])

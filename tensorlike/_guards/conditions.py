@@ -23,6 +23,7 @@ from tensorlike._base.origin import Origin, written_call
 from tensorlike._base.recording import recorder_for
 from tensorlike._base.sites import frame_outside, is_ours
 from tensorlike._base.torch_private import compile_time
+from tensorlike._match.matcher import value_text
 from tensorlike._match.values import CHECK_FAILED
 from tensorlike._spec.arrays import describe
 
@@ -99,7 +100,20 @@ class _Reader:
         is_literal = isinstance(node, (ast.Constant, ast.UnaryOp)) or text.startswith("torch.")
         if not is_literal and not is_whole and _is_shown(value):
             may_be_array = describe(value) is not None or (isinstance(value, Proxy) and not _is_measure(node))
-            yield text, ("{:brief}" if may_be_array else "{!r}" if isinstance(value, str) else "{}", value)
+            field = "{:brief}" if may_be_array else "{!r}" if isinstance(value, str) else "{}"
+            yield text, (field + self._owner_text(node), value)
+
+    def _owner_text(self, node: ast.expr) -> str:
+        """The whole shape, after one of its sizes. A graph would have to keep the tensor for that."""
+        while isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)) and not self._is_traced:
+            if isinstance(node, ast.Call):
+                node = node.func if _is_measure(node) else node.args[0]  # or else it is `len`
+            else:
+                node = node.value
+            with contextlib.suppress(_UnreadableError):
+                if describe(owner := self._read(node)) is not None:
+                    return _escaped(f" ({ast.unparse(node)} is {value_text(owner)})")
+        return ""
 
     def _parts(self, node: ast.expr) -> list[ast.expr]:
         """A graph would compute them on every call, so it gets only those that Python surely has."""

@@ -137,10 +137,10 @@ class _Lowering:
         values = [*map(self._emit.operand, guard.shown)]
         fields = re.findall(r"\{\{|\}\}|(\{.*?\}|[{}])", guard.template)
         is_plain = [field in ("{}", "{!r}") for field in fields if field] == [True] * len(values)
-        # A compiler could not choose the message by a number that only the data decides.
-        reads_data = any(node.target == "item" for node in self._emit.graph.find_nodes(op="call_method"))
-        if guard.assumed or not is_plain or not is_traced(values) or reads_data:
+        if guard.assumed or not is_plain or not is_traced(values):
             return None
+        if any(node.target == "item" for node in self._emit.graph.find_nodes(op="call_method")):
+            return None  # a compiler could not choose the message by a number that only the data decides
         return check.message("\0").replace("{", "{{").replace("}", "}}").replace("\0", guard.template), values
 
     def _premises(self, guard: guard_nodes.Premises, check: ValueCheck) -> None:

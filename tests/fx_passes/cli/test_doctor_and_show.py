@@ -124,7 +124,7 @@ def test_every_line_comes_in_one_run_with_its_cure(command):
 def test_the_cures_cure(command, write):
     pytest.importorskip("libcst")
     cured = MODELS.replace("zeros(x.size(0), 8)", "zeros((x.size(0), 8))").replace(
-        "randn(8)", "randn_like(x)"
+        "randn(8)", "randn(8, device=x.device)"
     )
     command("fix", "--write", write("cured.py", cured))
     assert found(command, "cured.py:Messy", "-i", "4 8") == []

@@ -16,6 +16,7 @@ import tensorlike as tl
 from tests.support import reloaded, saved_and_loaded
 
 GOOD, BAD = torch.ones(4, 6), torch.ones(4, 5)
+SHAPE = " (x is f32[4, 5])"
 
 
 class Net(nn.Module):
@@ -40,7 +41,7 @@ def failure(function, *arguments, error=tl.GuardError):
 def test_the_condition_and_its_values_are_shown_in_every_form():
     net, heading = Net(), "check failed: (x.shape[-1] == self.width) | (x.dim() == 3)"
     expected = f"{heading}\n  x.shape[-1] is 5\n  self.width is 6\n  x.dim() is 2"
-    assert failure(net, BAD) == expected
+    assert failure(net, BAD).replace(SHAPE, "") == expected
     for traced in (symbolic_trace(net), fx_passes.trace(net, (GOOD,))):
         lowered = fx_passes.lower_guards(traced)
         for form in (
@@ -84,7 +85,7 @@ def test_showing_values_makes_no_compiled_graph_depend_on_them():
 def test_values_of_each_kind(function, lines):
     heading, *rest = failure(function, BAD).split("\n  ")
     assert heading.startswith("check failed: ") and "{{" not in heading
-    assert rest == lines
+    assert rest == [line + SHAPE * line.startswith(("x.", "len(x")) for line in lines]
 
 
 def test_a_graph_shows_the_tensor_that_it_was_given():
