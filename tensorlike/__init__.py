@@ -1,4 +1,7 @@
-"""Tensor guards that accept FX Proxies, narrow types and stay in the traced graph."""
+"""Tensor guards that accept FX Proxies, narrow types and stay in the traced graph.
+
+PYTEST_DONT_REWRITE: pytest takes every package that ships beside a plugin for part of that plugin.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -46,6 +49,7 @@ _ON_FIRST_USE = {
     "TensorVisitorPlan": "_plan",
     "assert_all_finite": "_guards.trees",
     "assert_same_structure": "_guards.trees",
+    "install_import_hook": "_hook.decorating",
 }
 
 stored_in("tensorlike._checked")(checked)
@@ -56,6 +60,7 @@ stored_by("tensorlike.storage", "tensorlike._owned")
 
 if TYPE_CHECKING:
     from tensorlike._guards.trees import assert_all_finite, assert_same_structure
+    from tensorlike._hook.decorating import install_import_hook
     from tensorlike._plan.plan import TensorVisitorPlan
     from tensorlike._schemas.model import SchemaModel
     from tensorlike._schemas.policies import GuardedPolicy
@@ -104,6 +109,7 @@ __all__ = [
     "assert_shape",
     "check",
     "checked",
+    "install_import_hook",
     "is_tensor_like",
     "is_tracing",
     "set_level",

@@ -39,6 +39,10 @@ from tensorlike._spec.broadcasting import INDEXING as INDEXING, expanded_pair as
 from tensorlike._guards.bindings import Bindings as Bindings
 from tensorlike._guards.checked import contract_of as contract_of
 
+# Changing a package's modules as they are imported.
+from tensorlike._hook.importing import ImportHook as ImportHook, add_import as add_import
+from tensorlike._hook.importing import placed as placed, preamble_length as preamble_length
+
 # Generated code, and code that torch's compilers trace.
 from tensorlike._base.codegen import CodeWriter as CodeWriter, with_signature as with_signature
 from tensorlike._base.symbolic import is_dynamic as is_dynamic

@@ -1,22 +1,19 @@
 """`tensorlike fix`: walks the paths, shows the diff or writes the files, and says what was left."""
 
-import difflib
 import importlib.util
-import os
 import stat
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fx_passes._cli import terminal
-from fx_passes._cli.terminal import UsageError, counted, note
+from fx_passes._cli.terminal import UsageError, counted, diff_lines, note, print_diff
 from fx_passes._fix.program.files import python_files_under
 from fx_passes._fix.program.project import Project
 from fx_passes._sandbox.collector import without_collections
 from tensorlike._internal import write_atomically
 
 _LARGE_TREE = 100
-_DIFF_COLOURS: dict[bytes, str] = {b"+": terminal.GREEN, b"-": terminal.RED, b"@": terminal.CYAN}
 
 
 @without_collections()
@@ -43,7 +40,7 @@ def run(paths: Sequence[Path], write: bool) -> int:
         remarks += [f"{file}:{line}: left alone: {reason}" for line, reason in result.left_alone]
         if result.converted:
             changes[file] = result
-            diff += _diff(file, old, result.source)
+            diff += diff_lines(file, old, result.source)
     # Nothing is written until every file has been read, so an interrupt until then changes nothing.
     for file in list(changes) if write else ():
         try:
@@ -52,7 +49,7 @@ def run(paths: Sequence[Path], write: bool) -> int:
             failures.append(_skipped(file, error))
             del changes[file]
     if not write:
-        _print_diff(diff)
+        print_diff(diff)
     for line in remarks + failures:
         note(line)
     checks = counted(sum(each.converted for each in changes.values()), "check")
@@ -103,21 +100,3 @@ def _replace(file: Path, source: bytes) -> None:
     if not file.stat().st_mode & stat.S_IWUSR:  # replacing it would succeed all the same
         raise PermissionError("it is read-only")
     write_atomically(file, lambda stream: stream.write(source))
-
-
-def _diff(file: Path, old: bytes, new: bytes) -> Iterator[bytes]:
-    """In the file's own bytes, so that `git apply` and `patch -p1` take it."""
-    name = os.fsencode(Path(os.path.relpath(file)).as_posix())
-    before, after = (source.splitlines(keepends=True) for source in (old, new))
-    for line in difflib.diff_bytes(difflib.unified_diff, before, after, b"a/" + name, b"b/" + name):
-        yield line if line.endswith((b"\n", b"\r")) else line + b"\n\\ No newline at end of file\n"
-
-
-def _print_diff(lines: list[bytes]) -> None:
-    if not terminal.has_colour(sys.stdout):
-        sys.stdout.buffer.writelines(lines)
-    else:
-        for line in lines:
-            text = line.decode(errors="replace").rstrip("\r\n")
-            print(terminal.painted(text, _DIFF_COLOURS[line[:1]]) if line[:1] in _DIFF_COLOURS else text)
-    sys.stdout.flush()

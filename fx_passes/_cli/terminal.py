@@ -1,11 +1,15 @@
-"""What the commands share: exit codes, one-line errors, and colour on a terminal only."""
+"""What the commands share: exit codes, one-line errors, diffs, and colour on a terminal only."""
 
+import difflib
 import os
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TextIO
 
 CLEAN, FINDINGS, MISUSE = 0, 1, 2
 BOLD, RED, GREEN, YELLOW, CYAN = "1", "31", "32", "33", "36"
+_DIFF_COLOURS: dict[bytes, str] = {b"+": GREEN, b"-": RED, b"@": CYAN}
 
 
 class UsageError(Exception):
@@ -32,3 +36,22 @@ def counted(number: int, noun: str) -> str:
 
 def shown_path(file: str) -> str:
     return file.removeprefix(os.getcwd() + os.sep)
+
+
+def diff_lines(file: Path, old: bytes, new: bytes, folder: Path = Path()) -> Iterator[bytes]:
+    """In the file's own bytes, so that `git apply` and `patch -p1` take it."""
+    name = os.fsencode(Path(os.path.relpath(file, folder)).as_posix())
+    name += b"\t" * (b" " in name)  # or `patch` would take the space for the end of the name
+    before, after = (source.splitlines(keepends=True) for source in (old, new))
+    for line in difflib.diff_bytes(difflib.unified_diff, before, after, b"a/" + name, b"b/" + name):
+        yield line if line.endswith((b"\n", b"\r")) else line + b"\n\\ No newline at end of file\n"
+
+
+def print_diff(lines: list[bytes]) -> None:
+    if not has_colour(sys.stdout):
+        sys.stdout.buffer.writelines(lines)
+    else:
+        for line in lines:
+            text = line.decode(errors="replace").rstrip("\r\n")
+            print(painted(text, _DIFF_COLOURS[line[:1]]) if line[:1] in _DIFF_COLOURS else text)
+    sys.stdout.flush()

@@ -26,6 +26,7 @@ from tensorlike._match.patterns import ALL, OWN_NAMES, Pattern, braced_value
 # On an `__init__` that checks, since a tracer may put the old one back. Holds the class; a copy is another.
 _CHECKS = "_tensorlike_checks"
 _ONLY_WRAPS = "_tensorlike_only_wraps"  # on our `__new__`: whether the class had none of its own
+_MakeReader: TypeAlias = Callable[..., PatternReader]
 _Check: TypeAlias = Callable[[object, tuple[object, ...], dict[str, object]], object]
 
 
@@ -39,8 +40,7 @@ class _InstanceDemands(NamedTuple):
     origin: Origin
 
 
-def _read(cls: type[object], file: str, line: int, final: bool) -> _InstanceDemands:
-    reader = PatternReader(final=final)
+def _read(cls: type[object], file: str, line: int, reader: PatternReader) -> _InstanceDemands:
     pattern = reader.pattern(Hint(cls))
     init_only = [
         (field.name, part)
@@ -60,13 +60,13 @@ def _read(cls: type[object], file: str, line: int, final: bool) -> _InstanceDema
     )
 
 
-def _checker(file: str, line: int) -> _Check:
+def _checker(file: str, line: int, make_reader: _MakeReader) -> _Check:
     """A check for a class and its subclasses. Dynamo lets an `__init__` close over functions, not objects."""
     known: dict[type[object], _InstanceDemands] = {}
 
     @compile_time()
     def demands(cls: type[object]) -> _InstanceDemands:
-        return known.get(cls) or known.setdefault(cls, _read(cls, file, line, final=True))
+        return known.get(cls) or known.setdefault(cls, _read(cls, file, line, make_reader(final=True)))
 
     @inline_only
     def check(instance: object, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
@@ -101,22 +101,26 @@ def check_class(cls: type[object], frame: FrameType, locals_: Locals) -> None:
     has_fields = is_record(cls) or reader.may_hold_specs(inspect.get_annotations(cls).values())
     if not has_fields and not has_methods:
         raise SpecError(f"{cls.__name__} is not a dataclass, and no field or method of its own has a Spec")
-    if not has_fields:
-        _on_subclass(cls, None)
-        return
+    check = check_instances(cls, frame, locals_) if has_fields else None
+    _on_subclass(cls, check)
+
+
+def check_instances(
+    cls: type[object], frame: FrameType, locals_: Locals, make_reader: _MakeReader = PatternReader
+) -> _Check | None:
+    """Has the fields checked after construction. Returns the check, if a subclass must be given it anew."""
     keep_locals(cls, locals_)
     with contextlib.suppress(NameError):  # so that a malformed Spec is reported where it is written
-        _read(cls, "", 0, final=False)
-    check = _checker(frame.f_code.co_filename, frame.f_lineno)
+        _read(cls, "", 0, make_reader(final=False))
+    check = _checker(frame.f_code.co_filename, frame.f_lineno, make_reader)
     if hasattr(cls, "__pydantic_fields__"):
-        _on_subclass(cls, None)
         validate_after(cls, lambda instance: check(instance, (), {}))
-        return
-    _on_subclass(cls, check)
+        return None
     if "__init__" in vars(cls) and has_declared_fields(cls):
         _wrap_init(cls, check)
     else:
         _wrap_init_on_first_use(cls, check)
+    return check
 
 
 def _on_subclass(cls: Any, check: _Check | None) -> None:

@@ -98,9 +98,11 @@ def _template(function: FunctionType, result: object) -> str:
     return _WITHOUT_RESULT if result in (None, "None", Parameter.empty) else _FUNCTION
 
 
-def checked_function(function: FunctionType, locals_: Locals) -> FunctionType:
+def checked_function(
+    function: FunctionType, locals_: Locals, kind: type[Contract] = Contract
+) -> FunctionType:
     """A wrapper that checks each call. `function` must take and give what its signature speaks of."""
-    contract = Contract(function, locals_)
+    contract = kind(function, locals_)
     inner = inspect.unwrap(function)
     # It reaches shared state through modules, which cloudpickle saves by name where it would copy the state.
     shared = {"_tl_level": level, "_tl_dims": dims, "_tl_streams": streams}
