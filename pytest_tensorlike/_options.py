@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from fx_passes._annotate.instrumenting import instrument
+from fx_passes._annotate.instrumenting import watch
 from pytest_tensorlike._annotating import Annotating
 from tensorlike import SpecError, install_import_hook
 from tensorlike._internal import ImportHook
@@ -24,7 +24,7 @@ def start(config: pytest.Config, options: dict[str, object]) -> None:
             hooks.add(config, install_import_hook(packages))
         if packages := _packages(options["tensorlike_annotate"]):
             config.pluginmanager.register(Annotating(config, None if diff is None else str(diff)))
-            hooks.add(config, ImportHook(packages, instrument))
+            hooks.add(config, watch(packages))
         elif diff is not None:
             raise pytest.UsageError("--tensorlike-diff needs --tensorlike-annotate=PACKAGE")
     except SpecError as error:

@@ -60,7 +60,7 @@ stored_by("tensorlike.storage", "tensorlike._owned")
 
 if TYPE_CHECKING:
     from tensorlike._guards.trees import assert_all_finite, assert_same_structure
-    from tensorlike._hook.decorating import install_import_hook
+    from tensorlike._hook.decorating import install_import_hook as install_import_hook
     from tensorlike._plan.plan import TensorVisitorPlan
     from tensorlike._schemas.model import SchemaModel
     from tensorlike._schemas.policies import GuardedPolicy
@@ -109,7 +109,6 @@ __all__ = [
     "assert_shape",
     "check",
     "checked",
-    "install_import_hook",
     "is_tensor_like",
     "is_tracing",
     "set_level",

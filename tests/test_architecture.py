@@ -11,10 +11,10 @@ ROOT = Path(__file__).parent.parent
 # The parts of each folder that has subfolders. Those that are not listed come last.
 LAYERS = {
     "": "tensorlike fx_passes",
-    "tensorlike": "_base adapters _spec _trees _match _nodes _proxies _guards _plan storage _schemas "
-    "tensordict _internal",
+    "tensorlike": "_base adapters _spec _trees _match _nodes _proxies _guards _hook _plan storage "
+    "_schemas tensordict _internal __main__",
     "fx_passes": "_torch_private _live _runtime _graph _sandbox _tracer _analysis _passes _lowering _export "
-    "_display _fix _doctor _cli testing",
+    "_display _fix _annotate _doctor _cli testing",
     "fx_passes._sandbox": "code state",
     "fx_passes._tracer": "values rewriting recording following scopes paths",
     "fx_passes._analysis": "sizes fake",
@@ -84,6 +84,7 @@ def test_private_torch_modules_are_used_only_in_the_files_meant_for_them():
     users = {module for module, file in FILES.items() if private_names(file)}
     assert users == {
         "tensorlike._base.torch_private",
+        "fx_passes._torch_private.autograd",
         "fx_passes._torch_private.execution",
         "fx_passes._torch_private.graphs",
         "fx_passes._torch_private.shared_module",

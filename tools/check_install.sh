@@ -42,7 +42,7 @@ PYTHON
 use_the_core() {
     venv/bin/python model.py
     venv/bin/tensorlike doctor model.py:policy
-    venv/bin/tensorlike show model.py:policy
+    venv/bin/python -m tensorlike show model.py:policy
     test -f venv/lib/python*/site-packages/tensorlike/py.typed
     test -f venv/lib/python*/site-packages/fx_passes/py.typed
 }
@@ -53,6 +53,18 @@ install "$wheel"
 use_the_core
 install "$wheel[demo]"
 venv/bin/python dqn.py --steps 1500
+
+echo "== the pytest plugin"
+install pytest
+cat > test_model.py <<'PYTHON'
+import sys
+
+
+def test_torch_is_loaded_only_on_request(request):
+    assert ("torch" in sys.modules) == bool(request.config.getoption("--tensorlike"))
+PYTHON
+venv/bin/python -m pytest --quiet test_model.py
+venv/bin/python -m pytest --quiet test_model.py --tensorlike=model
 
 echo "== the git URL"
 venv/bin/pip uninstall --quiet --yes tensorlike

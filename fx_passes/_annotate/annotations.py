@@ -8,7 +8,17 @@ from typing import NamedTuple, TypeAlias
 
 from fx_passes._annotate.instrumenting import Function, parameters_of
 from fx_passes._annotate.naming import SeenTensor, shape_texts
-from fx_passes._annotate.watching import ARRAY, OTHER, PROXY, RESULT, TENSOR, Call, Sighting, merged, sighting_of
+from fx_passes._annotate.watching import (
+    ARRAY,
+    OTHER,
+    PROXY,
+    RESULT,
+    TENSOR,
+    Call,
+    Sighting,
+    merged,
+    sighting_of,
+)
 from tensorlike import Spec, SpecError
 
 Spell: TypeAlias = Callable[[str], str]  # how the file can write a dotted name; asking may add an import

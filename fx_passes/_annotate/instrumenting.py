@@ -7,7 +7,7 @@ import ast
 from typing import TypeAlias
 
 from fx_passes._annotate import watching
-from tensorlike._internal import add_import, placed
+from tensorlike._internal import ImportHook, add_import, placed
 
 Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -15,7 +15,12 @@ _ALIAS = "__tensorlike_watch__"
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
-def instrument(tree: ast.Module, file: str) -> bool:
+def watch(packages: list[str]) -> ImportHook:
+    """Has the modules of these packages instrumented as they are imported."""
+    return ImportHook(packages, _instrument_module)
+
+
+def _instrument_module(tree: ast.Module, file: str) -> bool:
     functions = functions_in(tree)
     for function in functions:
         _instrument(function, file)

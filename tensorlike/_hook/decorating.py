@@ -6,6 +6,7 @@ import re
 import typing
 from collections.abc import Iterable
 
+from tensorlike._base.stored import stored_in
 from tensorlike._hook import decorators
 from tensorlike._hook.importing import ImportHook, add_import, placed
 
@@ -17,6 +18,7 @@ _PLAIN_WORDS: frozenset[str] = frozenset(
 )
 
 
+@stored_in("tensorlike")
 def install_import_hook(packages: str | Iterable[str]) -> ImportHook:
     """Applies `@checked` to every function, method and dataclass with a Spec in a package, or in several.
 

@@ -29,7 +29,7 @@ def signatures(source):
         f.name: ast.unparse(f.args) + (f" -> {ast.unparse(f.returns)}" if f.returns else "")
         for f in functions
     }
-    spec = r"Annotated\[[\w.]*?(T)ensor, Spec\('([^']*)', dtype='floating'\)\]"
+    spec = r"Annotated\[[\w.]*?(T)ensor, Spec\(.([^'\"]*)., dtype=.floating.\)\]"
     return {name: re.sub(spec, r"\1(\2)", text) for name, text in texts.items()}
 
 
@@ -52,7 +52,7 @@ CASES = [
      "parts: dict[str, T(batch _)] -> T(batch 2)"),
     ("*xs, by", "xs[0]", "f(ones(b), ones(b), by=len)", "*xs: T(batch), by -> T(batch)"),
     ("x: Optional[Tensor], y: 'list[torch.Tensor]'", "0", "f(None, []), f(ones(b), [ones(b)])",
-     "x: Optional[T(batch)], y: \"list[T(batch)]\""),
+     "x: Optional[T(batch)], y: 'list[T(batch)]'"),
     ("x: Tensor, y: Tensor", "0", "f(1.0, ones(b)), f(ones(b), ones(b))", "x: Tensor, y: T(batch)"),
     ("x", "x @ torch.ones(4)", "f(ones(b, 4)); pytest.raises(Exception, f, ones(b, 5))",
      "x: T(batch 4) -> T(batch)"),

@@ -69,7 +69,7 @@ CASES = [
     ("traced argument", "return x + torch.tensor(x.size(1))", "return x + x.new_tensor(x.size(1))"),
     ("setitem", "y = x * 1; y[:1] = 0; return y", "return torch.cat([x[:1] * 0, x[1:]])"),
     ("module built in forward", "return nn.Tanh()(x)", "return self.tanh(x)"),
-    ("vmap", "return x + torch.vmap(torch.sum)(torch.ones(6, 2))", None),
+    ("vmap", "return torch.func.grad(torch.sum)(x)", None),
     ("library", "return einops.rearrange(x, 'b n -> n b')", "return rearranged(x)"),
     ("leaves torch", "return self.leaf(x)", None),
     ("error", "return Box(x)", None),

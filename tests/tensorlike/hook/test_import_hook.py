@@ -156,7 +156,7 @@ def test_hooked_code_traces_compiles_and_pickles(load):
 
 def test_lines_keep_their_numbers(write):
     body = 'def fail(x: Row):\n    """Fails."""\n    raise KeyError\n'
-    body += '@dataclasses.dataclass\nclass A:\n    x: Row\n'
+    body += "@dataclasses.dataclass\nclass A:\n    x: Row\n"
     file, first = write(body), HEADER.count("\n") + 1
     with tl.install_import_hook("hooked"):
         module = importlib.import_module("hooked.model")

@@ -51,7 +51,7 @@ def subclass(weight: nn.Parameter | None) -> nn.Parameter:
 
 def either(x: Tensor | float) -> float:
     if tl.is_tensor_like(x):
-        tl.check(x.numel() == 1, "one number", error=ValueError)
+        tl.check(x.numel() == 1, message="one number", error=ValueError)
     return float(x)
 
 
