@@ -3,6 +3,7 @@
 It only ever answers "surely the same structure". Keys and types reach it as values, never as source text.
 """
 
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tensorlike._base.codegen import CodeWriter
+from tensorlike._base.collector import without_collections
 from tensorlike._base.torch_private import MODULE_TABLES, module_tables
 from tensorlike._trees.containers import DATACLASS, MODULE, NAMED_TUPLE, REGISTERED, ContainerKind, kind_of
 from tensorlike._trees.layout import Layout
@@ -21,22 +23,30 @@ _Layouts = dict[Hashable, Layout]  # of the children that lead to a tensor
 # The stock tracer replaces this method to hand out Proxies, which reading the tables would miss.
 _UNTRACED_GETATTR: object = nn.Module.__getattr__
 _NO_TENSORS: Layout = ("", ())
+_SHORTEST_RUN = 16
 
 
+@without_collections
 def generate_reader(tree: object, layout: Layout) -> Reader:
     """A function that gives the tensors of trees like `tree`, which has `layout`, and None for others."""
     writer = _ReaderWriter()
     writer.visit(tree, layout, "tree", 0)
-    result = "[" + ", ".join(f"t{index}" for index in sorted(writer.seen)) + "]"
+    result = "[" + ", ".join(code for _, code in sorted(writer.seen.items())) + "]"
     return writer.function("read", ["tree"], result, "<tensorlike plan>", (LookupError, AttributeError))
+
+
+def _are_tensors(values: Iterable[object]) -> bool:
+    return all(isinstance(value, Tensor) for value in values)
 
 
 class _ReaderWriter(CodeWriter):
     """In its code `t3` is tensor 3, and `n2` and `d2` are a container at depth 2 and its table."""
 
     def __init__(self) -> None:
-        super().__init__(Module=nn.Module, leaves=leaves, kind_of=kind_of, Tensor=Tensor)
-        self.seen: set[int] = set()
+        super().__init__(
+            Module=nn.Module, leaves=leaves, kind_of=kind_of, Tensor=Tensor, are_tensors=_are_tensors
+        )
+        self.seen: dict[int, str] = {}  # what the result lists, by the index of its first tensor
         self._reads_modules = False
 
     def visit(self, node: object, layout: Layout, source: str, depth: int) -> None:
@@ -44,7 +54,7 @@ class _ReaderWriter(CodeWriter):
         if isinstance(layout, int) and layout in self.seen:
             self.reject(f"{source} is not t{layout}")
         elif isinstance(layout, int):
-            self.seen.add(layout)
+            self.seen[layout] = f"t{layout}"
             self.reject(f"type(t{layout} := {source}) is not {cls} and not isinstance(t{layout}, Tensor)")
         elif kind is None:
             self.reject(f"type({source}) is not {cls}")
@@ -64,7 +74,8 @@ class _ReaderWriter(CodeWriter):
                 untraced = self.constant(_UNTRACED_GETATTR)
                 self.lines.insert(0, f"if Module.__getattr__ is not {untraced}: return None")
             for attribute, children in zip(MODULE_TABLES, module_tables(node), strict=True):
-                self._visit_table(children.items(), f"({table} := {here}.{attribute})", table, layouts, depth)
+                fetch = f"({table} := {here}.{attribute})"
+                self._visit_table(children.items(), fetch, table, layouts, depth, may_tie=True)
         elif type(node) in (dict, OrderedDict):
             self._visit_table(node.items(), here, here, layouts, depth)
         elif type(node) in (list, tuple):
@@ -86,10 +97,28 @@ class _ReaderWriter(CodeWriter):
             self._visit_table(kind.children(node).items(), fetch, table, layouts, depth)
 
     def _visit_table(
-        self, items: Iterable[tuple[Hashable, object]], fetch: str, table: str, layouts: _Layouts, depth: int
+        self,
+        items: Iterable[tuple[Hashable, object]],
+        fetch: str,
+        table: str,
+        layouts: _Layouts,
+        depth: int,
+        may_tie: bool = False,
     ) -> None:
         items = list(items)
         self.reject(f"len({fetch}) != {len(items)}")
+        indices = [index for index in layouts.values() if isinstance(index, int)]
+        if not may_tie and len(indices) == len(items) >= _SHORTEST_RUN:
+            given = dict(items)  # perhaps in another order than the plan's
+            self._visit_run({key: given[key] for key in layouts}, table, indices[0])
+            return
         for key, child in items:
             source = f"{table}[{self.shared_constant(key)}]"
             self.visit(child, layouts.get(key, _NO_TENSORS), source, depth + 1)
+
+    def _visit_run(self, tensors: dict[Hashable, object], table: str, first: int) -> None:
+        """A table of nothing but tensors, such as a state dict, is read by loops in C. `r3` starts at 3."""
+        self.seen[first] = f"*r{first}"
+        self.line(f"r{first} = {self.constant(operator.itemgetter(*tensors))}({table})")
+        classes = self.constant(frozenset(map(type, tensors.values())))
+        self.reject(f"not {classes}.issuperset(map(type, r{first})) and not are_tensors(r{first})")

@@ -413,3 +413,22 @@ def test_a_captured_update_refuses_one_tensor_twice(capture):
     assert torch.stack(distinct).eq(1).all()
     with pytest.raises(SpecError, match="updated twice"):
         captured([distinct[0], distinct[0]], pair())
+
+
+@pytest.mark.parametrize("kind", [dict, lambda table: list(table.values())])
+def test_a_long_table_of_tensors_is_read_at_once_and_as_strictly(kind):
+    table = {f"k{index}": torch.tensor(index + 1) for index in range(40)}
+    plan = TensorVisitorPlan([torch.tensor(0), kind(table), torch.tensor(41)])
+
+    def read(changed):
+        return plan.all_tensors([torch.tensor(0), kind(changed), torch.tensor(41)])
+
+    for _ in range(2):
+        assert read(dict(reversed(table.items())) if kind is dict else table) == list(range(42))
+    assert read({**table, "k7": nn.Parameter(torch.tensor(8.0))}) == list(range(42))
+    for changed, problem in (
+        ({**table, "k7": 8}, "expected a tensor"),
+        ({**table, "more": table["k0"]}, "unexpected"),
+    ):
+        with pytest.raises(GuardError, match=problem):
+            read(changed)
