@@ -1,7 +1,7 @@
 """How large and how deep an input may be: far more than real use, and little enough to refuse quickly."""
 
 import reprlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from tensorlike._base.errors import SpecError
 
@@ -65,5 +65,8 @@ def plain_parts(value: object) -> Collection[object]:
     return value if isinstance(value, (tuple, list, set, frozenset)) else ()
 
 
-def require_small_option(value: object, name: str) -> None:
-    require_within(value, plain_parts, name, MAX_NESTING, MAX_NUMBERS)
+def require_small_options(options: Mapping[str, object]) -> None:
+    """For the options of a Spec, or of a guard that stands for one."""
+    for name, option in options.items():
+        if plain_parts(option):
+            require_within(option, plain_parts, name, MAX_NESTING, MAX_NUMBERS)

@@ -12,13 +12,14 @@ from torch.nn import Parameter
 from tensorlike import _nodes
 from tensorlike._base.compilers import NO_STRAY, behind
 from tensorlike._base.level import OFF, current_level, slow_path_reasons
+from tensorlike._base.limits import require_small_options
 from tensorlike._base.origin import caller
 from tensorlike._base.recording import recorder_for
 from tensorlike._guards.bindings import Bindings
 from tensorlike._match.fast import FastCheck, generate, never, remembered
 from tensorlike._match.patterns import Leaf
 from tensorlike._match.recall import LONE_CHECKS, UNKNOWN
-from tensorlike._spec.spec import ParsedSpec, ShapeLike, Spec, parsed_spec, spec_parts
+from tensorlike._spec.spec import ParsedSpec, ShapeLike, Spec, parsed_spec, spec_parts, split_shape
 from tensorlike._spec.tensor_bounds import as_key, as_option, is_mutable, varies
 
 Error: TypeAlias = "type[BaseException] | None"
@@ -50,6 +51,7 @@ def enforce_options(
                 fast = _fast_with_arrays(options)
             if fast(x):
                 return
+        require_small_options(options)
     options = {
         key: as_option(value) if key in ("low", "high", "below", "atol") else value
         for key, value in {**options, "optional": optional}.items()
@@ -77,6 +79,7 @@ def fast_spec(text: str, count: int = 1) -> Callable[..., object]:
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _fast_options(**options: object) -> Callable[..., object]:
+    require_small_options(options)
     if any(_is_traced(option) or is_mutable(option) for option in options.values()):
         raise TypeError("traced values and arrays must stay out of the cache")
     return fast_spec(ParsedSpec.from_options(options).text)
@@ -124,7 +127,7 @@ def _fast_shape(shape: ShapeLike) -> Callable[..., object]:
     """The fast path for a shape. It takes the value and `shape` itself."""
     if isinstance(shape, str):
         return generate(("x", "shape"), [FastCheck("x", parsed_spec(str(Spec(shape))))])
-    if not isinstance(shape, tuple) or _is_traced(shape):
+    if not isinstance(shape, tuple) or split_shape(shape)[1] or _is_traced(shape):
         raise TypeError("traced sizes must stay out of the cache")
     # Sizes vary without end, as sequence lengths do, so the code reads them from the tuple.
     return _fast_sizes(tuple(int if type(size) is int else size for size in shape))

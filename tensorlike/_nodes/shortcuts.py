@@ -13,8 +13,7 @@ from torch.fx import GraphModule, Node
 
 from tensorlike._base.level import slow_path_reasons
 from tensorlike._base.torch_private import MODULE_TABLES, GeneratedForward, after_stock_recompile
-from tensorlike._match.fast import remembered
-from tensorlike._nodes.targets import _fast_checks, _fast_match, match
+from tensorlike._nodes.targets import fast_check, match
 
 _CHILDREN: str = MODULE_TABLES[-1]
 _UNWATCHED = "not _tl_is_compiling() and not _tl_is_traced"
@@ -32,7 +31,7 @@ def _add_shortcuts(module: GraphModule) -> None:
         if node.name in written and _is_in_the_tables(module, path := str(node.target).split("."))
     }
     plain = [node for node in guards if _is_plain(node)]
-    checks = {f"_tl_{node.name}": remembered(_fast_checks, node.args[1], _fast_match) for node in plain}
+    checks = {f"_tl_{node.name}": fast_check(node.args[1]) for node in plain}
     prefixes = {node.name: _direct_check(node) for node in plain}
     forward.edit(
         lookups, prefixes, _tl_is_compiling=is_dynamo_compiling, _tl_is_traced=slow_path_reasons, **checks

@@ -66,6 +66,14 @@ _fast_checks: dict[object, Callable[..., Scope | None]] = {}  # by their clauses
 _other_fast_match: Callable[..., Callable[..., Scope | None]] = functools.lru_cache(4096)(_fast_match)
 
 
+def fast_check(clauses: Any) -> Callable[..., Scope | None]:
+    """The fast path of a `match` without `sizes` or `assumed`. It takes a scope and the values."""
+    try:
+        return _fast_checks[clauses]
+    except (KeyError, TypeError):
+        return remembered(_fast_checks, clauses, _fast_match)
+
+
 @stored_in("tensorlike._nodes")
 @NodeTarget("varies")
 def match(
@@ -85,8 +93,7 @@ def match(
         elif assumed:
             result = _other_fast_match(clauses, (), True)(scope or {}, values)
         else:
-            fast = _fast_checks.get(clauses) or remembered(_fast_checks, clauses, _fast_match)
-            result = fast(scope or {}, values)
+            result = (_fast_checks.get(clauses) or fast_check(clauses))(scope or {}, values)
         if result is not None:
             return result
     recorder = recorder_for(values, sizes, scope if isinstance(scope, Proxy) else None)

@@ -27,9 +27,16 @@ def example(outline: Outline, given: Mapping[str, object], seed: int) -> object:
     """Nested dicts of tensors. A generator of its own leaves the global random state alone."""
     generator = torch.Generator().manual_seed(seed)
     wanted = list(tensor_entries(outline))
-    shapes, sizes = _shapes(wanted, given)
-    specs = {each.path: _with_index_as_range(parsed_spec(each.spec), sizes) for each in wanted}
-    tensors = {path: _tensor(spec, shapes[path], generator) for path, spec in specs.items()}
+    try:
+        shapes, sizes = _shapes(wanted, given)
+        specs = {each.path: _with_index_as_range(parsed_spec(each.spec), sizes) for each in wanted}
+        tensors = {path: _tensor(spec, shapes[path], generator) for path, spec in specs.items()}
+    except (
+        ArithmeticError,
+        IndexError,
+        RuntimeError,
+    ) as error:  # as for `n//0`, or a `dim` that is not there
+        raise SpecError(f"found no example that fits the schema: {error}") from error
     return _assemble(outline, (), tensors)
 
 

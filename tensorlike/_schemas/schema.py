@@ -1,12 +1,13 @@
 """`Schema`: what each tensor in a batch must be."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from tensorlike._base.errors import SpecError
+from tensorlike._base.limits import quoted, require_within
 from tensorlike._base.origin import caller
 from tensorlike._base.stored import stored_in
 from tensorlike._base.torch_private import inline_only
@@ -66,6 +67,7 @@ class Schema:
         metadata: Mapping[str, object] | None = None,
         space: str | None = None,
     ) -> None:
+        require_within(keys, _described, "the schema")
         options = {"batch_size": batch_size, "device": device, "strict": strict, "coerce": coerce}
         notes = {"name": name, "title": title, "description": description, "metadata": metadata}
         self._outline: Outline = make_outline(
@@ -209,6 +211,18 @@ def schema_of(outline: Outline) -> Schema:
     return schema
 
 
+def _described(part: object) -> Collection[object]:
+    """What stands under the keys of a part of a schema."""
+    part = part._outline if isinstance(part, Schema) else part
+    return (
+        part.keys.values()
+        if isinstance(part, Outline)
+        else part.values()
+        if isinstance(part, Mapping)
+        else ()
+    )
+
+
 def _contents(keys: object, at: Keys) -> Spec | list[tuple[Keys, Outline]]:
     if isinstance(keys, Spec):
         return keys
@@ -218,7 +232,7 @@ def _contents(keys: object, at: Keys) -> Spec | list[tuple[Keys, Outline]]:
     require_shallow(len(at))
     if not isinstance(keys, Mapping):
         raise SpecError(
-            f"{path_text(at) or 'keys'}: expected a Spec, a shape, a dict or a Schema, got {keys!r:.80}"
+            f"{path_text(at) or 'keys'}: expected a Spec, a shape, a dict or a Schema, got {quoted(keys)}"
         )
     placed = [(parse_path(path), value) for path, value in keys.items()]
     return [

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from tensorlike._base.errors import SpecError
+from tensorlike._base.limits import MAX_AXIS_LENGTH, quoted
 from tensorlike._spec.dtypes import TORCH_NAMES
 from tensorlike._spec.precision import Precision
 
@@ -30,6 +31,7 @@ _READABLE: frozenset[torch.dtype] = frozenset(Precision.FLOATS).union(
 _FIT_INT64: frozenset[torch.dtype] = frozenset(
     dtype for dtype in _READABLE if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.uint64)
 )
+_TOO_LARGE: int = 10**MAX_AXIS_LENGTH
 _UINT64_OFFSET: int = 2**63
 _ADMITS: dict[str, Callable[..., bool | Tensor]] = {
     "low": operator.ge,
@@ -84,14 +86,20 @@ def _listed(value: object) -> object:
 
 def whole_number(value: object, what: str) -> int:
     if isinstance(value, bool) or not hasattr(type(value), "__index__"):
-        raise SpecError(f"{what} must be an integer, got {value!r}")
-    return operator.index(cast(int, value))
+        raise SpecError(f"{what} must be an integer, got {quoted(value)}")
+    try:
+        number = operator.index(cast(int, value))
+    except TypeError:  # an array of several numbers, or of floats
+        raise SpecError(f"{what} must be an integer, got {quoted(value)}") from None
+    if abs(number) >= _TOO_LARGE:
+        raise SpecError(f"{what} is too large: {quoted(number)}")
+    return number
 
 
 def read_number(given: object, name: str) -> float:
     value = cast(float, _listed(given))
     if not issubclass(type(value), numbers.Real) or value != value:
-        raise SpecError(f"{name} must be a real number, got {value!r}")
+        raise SpecError(f"{name} must be a real number, got {quoted(value)}")
     # 1 and 1.0 are the same bound, so they get the same text.
     fits = abs(value) < (2**53 if isinstance(value, float) else math.inf)
     return int(value) if fits and value == int(value) else float(value)
@@ -117,13 +125,13 @@ def read_tolerance(value: object, name: str) -> float:
 def read_members(values: object, name: str) -> tuple[float, ...]:
     values = _listed(values)
     if isinstance(values, str) or not isinstance(values, Iterable):
-        raise SpecError(f"{name} must be a collection of numbers, got {values!r}")
+        raise SpecError(f"{name} must be a collection of numbers, got {quoted(values)}")
     return tuple(sorted({read_number(value, f"each of {name}") for value in values}))
 
 
 def read_flag(value: object, name: str) -> bool:
     if not isinstance(value, bool):
-        raise SpecError(f"{name} must be True or False, got {value!r}")
+        raise SpecError(f"{name} must be True or False, got {quoted(value)}")
     return value
 
 

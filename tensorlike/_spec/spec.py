@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, NamedTuple, NoReturn, Protocol, SupportsFloat, SupportsIndex, TypeAlias, TypeVar
 
@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from tensorlike._base.errors import SpecError
-from tensorlike._base.limits import MAX_ALTERNATIVES, MAX_NESTING, quoted, require_small_option
+from tensorlike._base.limits import MAX_ALTERNATIVES, MAX_NESTING, quoted, require_small_options
 from tensorlike._base.stored import stored_in
 from tensorlike._base.symbolic import is_jit_size, specialized
 from tensorlike._base.torch_private import compile_time
@@ -317,9 +317,7 @@ def _normalized(shape: str, metadata: tuple[object, ...], given: dict[str, objec
         )
     if library is not None and not (isinstance(library, str) and re.fullmatch(r"[\w.-]+", library)):
         raise SpecError(f"library must be a name such as 'torch' or 'numpy', got {quoted(library)}")
-    for name, option in {**dict(zip(_METADATA, metadata, strict=True)), **given}.items():
-        if isinstance(option, Collection) and not isinstance(option, str):
-            require_small_option(option, name)
+    require_small_options({"dtype": dtype, "device": device, **given})
     rules = Rules.read(given)
     rules.require_consistent()
     draft = ParsedSpec(
