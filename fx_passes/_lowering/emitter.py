@@ -15,6 +15,7 @@ from torch.fx.node import Argument, map_arg
 
 from fx_passes._lowering.proxy import Condition, Number, Operand, Proxy, Sizes, as_argument
 from fx_passes._lowering.regions import opens_level
+from fx_passes._runtime.errors import VALIDATION_ERROR
 from fx_passes._runtime.targets import keep
 from fx_passes._torch_private.execution import ASSERT
 from tensorlike._internal import Origin
@@ -164,7 +165,7 @@ class Emitter:
 
     def message(self, origin: Origin, problem: str, assumed: bool) -> str:
         text = str(origin._replace(error=None).failure(problem, assumed))
-        if origin.error is None:
+        if origin.error is None or origin.error == VALIDATION_ERROR:  # which the user has not asked for
             return text
         self.lost_errors[origin.site.location] = None
         return f"{origin.error.partition(':')[2].partition('#')[0]}: {text}"

@@ -16,8 +16,6 @@ OPERATOR_TYPES: tuple[type[object], ...] = (torch._ops.OpOverload, torch._ops.Op
 ASSERT: Callable[..., None] = torch._assert
 ASSERT_SCALAR: Callable[..., None] = torch.ops.aten._assert_scalar.default
 ASSERT_TENSOR: Callable[..., None] = torch.ops.aten._assert_async.msg
-# Where a distribution checks a sample, and the attribute behind its read-only `batch_shape`.
-VALIDATE_SAMPLE, BATCH_SHAPE = "_validate_sample", "_batch_shape"
 # How `checkpoint(use_reentrant=False)` sets up recomputation. Users bind `checkpoint` itself at import.
 CHECKPOINT_STEPS = ("_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl")
 # `torch.from_numpy` and the legacy constructors show only as these operators.

@@ -1,7 +1,6 @@
 """The patches that record what a torch function mode cannot see."""
 
 import contextlib
-import copy
 import functools
 import inspect
 import random
@@ -18,16 +17,14 @@ from fx_passes._sandbox.code.diagnostics import DRAW_WITH_TORCH
 from fx_passes._sandbox.code.sites import is_users_module
 from fx_passes._sandbox.code.usage import Usage
 from fx_passes._torch_private.execution import (
-    BATCH_SHAPE,
     CHECKPOINT_STEPS,
     REGIONS,
     TRANSFORM_LEVELS,
     TRANSFORM_WRAPPERS,
-    VALIDATE_SAMPLE,
     python_source_of,
 )
 from fx_passes._torch_private.modules import Hook, forward_hook_tables
-from fx_passes._tracer.recording import outside, settings
+from fx_passes._tracer.recording import distributions, outside, settings
 from fx_passes._tracer.recording.bookkeeping import Handle
 from fx_passes._tracer.recording.patching import Patch, as_step, originals, recorder, static, while_recording
 from fx_passes._tracer.recording.recorder import Recorder
@@ -150,22 +147,6 @@ def _nothing_to_recompute(
     yield
 
 
-def _validate_sample(
-    active: Recorder,
-    original: Callable[..., object],
-    distribution: Any,
-    value: object,
-) -> None:
-    """torch tests an axis in three steps, and assuming the example's way would reject batch 1."""
-    if isinstance(value, torch.Tensor):
-        expected = distribution.batch_shape + distribution.event_shape
-        pairs = zip(reversed(value.size()), reversed(expected), strict=False)
-        if all((size == other) | (size == 1) | (other == 1) for size, other in pairs):
-            distribution = copy.copy(distribution)
-            setattr(distribution, BATCH_SHAPE, torch.Size())
-    original(distribution, value)
-
-
 def _fresh_entropy(active: Recorder, original: Callable[..., object], *args: object) -> object:
     active.refuse(
         "a generator without a seed would be drawn from once and for all", DRAW_WITH_TORCH, "Python random"
@@ -245,7 +226,6 @@ def for_recording(active: Recorder) -> list[Patch]:
         static(while_recording(nn.Parameter, "__new__", _new_parameter)),
         while_recording(RemovableHandle, "remove", _remove_hook),
         while_recording(random.Random, "seed", _seed),
-        while_recording(torch.distributions.Distribution, VALIDATE_SAMPLE, _validate_sample),
         *(
             while_recording(kind, "__call__", _scripted)
             for kind in (torch.jit.ScriptFunction, torch.ScriptMethod)
@@ -264,6 +244,7 @@ def for_recording(active: Recorder) -> list[Patch]:
         patches += _region(kind, arguments_of)
     patches += settings.patches(info.usage, follows_state)
     if follows_state:
+        patches += distributions.patches(executed)
         patches += [while_recording(*each) for each in outside.HANDLERS]
         patches.append(while_recording(torch, "from_numpy", as_step(Role.OPERATION)))
         patches.append(while_recording(torch.Tensor, "as_subclass", _as_subclass))

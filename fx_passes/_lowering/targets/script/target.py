@@ -21,6 +21,7 @@ from fx_passes._lowering.targets.compiler import SCRIPTABLE, CompilerTarget
 from fx_passes._lowering.targets.script import source
 from fx_passes._lowering.targets.script.arithmetic import REFLECTED, ScriptArithmetic
 from fx_passes._runtime.targets import numpy_number
+from fx_passes._torch_private.distributions import DIRICHLET, SAMPLE_DIRICHLET
 from tensorlike._internal import stored_in, values_at
 
 _SCALARS: dict[str, type[object]] = {kind.__name__: kind for kind in (bool, int, float, str)}
@@ -32,6 +33,7 @@ _METHODS: dict[object, Callable[..., object]] = {
     "__rtruediv__": REFLECTED[operator.truediv],
     "__rpow__": REFLECTED[pow],
     "__rmod__": REFLECTED[operator.mod],
+    torch.ops.aten.detach.default: lambda x: x.detach(),
     "bool": lambda x: x.to(torch.bool),
 }
 
@@ -77,6 +79,11 @@ class ScriptTarget(CompilerTarget):
         args = [self.operand(argument) for argument in node.args]
         if node.target in _METHODS and not node.kwargs:
             return as_argument(_METHODS[node.target](*args))
+        if node.target is operator.add and () in node.args:  # TorchScript cannot type an empty shape
+            return node.args[node.args[0] == ()]
+        if node.target == "apply" and _value_of(kind := node.args[0]) is DIRICHLET:
+            self.disown(kind)
+            return self.call(SAMPLE_DIRICHLET, args[1])  # whose backward raises
         if node.target not in (operator.is_, operator.is_not):
             return super()._respelt(node)
         if args[1] is None:
@@ -134,6 +141,11 @@ class ScriptTarget(CompilerTarget):
 
     def require_true(self, value: Proxy, message: str) -> None:
         self.require_all(self.call(torch.as_tensor, value), message)
+
+
+def _value_of(node: object) -> object:
+    is_attribute = isinstance(node, Node) and node.op == "get_attr"
+    return operator.attrgetter(str(node.target))(node.graph.owning_module) if is_attribute else None
 
 
 def _assumed_type(kind: Node) -> type[object]:
