@@ -1,4 +1,4 @@
-"""The PPO example learns and ends in onnxruntime, and each bug that is planted in it is caught at its line."""
+"""The PPO example learns and ends in onnxruntime, and each bug planted in it is caught at its line."""
 
 import runpy
 from pathlib import Path
@@ -15,7 +15,7 @@ BUGS = {
     "a target that is not detached": ("next_value.detach()", "next_value", "detached"),
     "[B] minus [B, 1]": ("(batch.obs)).squeeze(1)", "(batch.obs))", "expands both"),
     "a log-probability that is not summed": ("Independent(normal, 1)", "normal", "batch_shape|event_shape"),
-    "a mask with no legal action": (">= COSTS[None]", "> COSTS[None]", "at least one True"),
+    "a mask with no legal action": (">= COSTS[None]", "> COSTS[None]", "a True in each row"),
 }
 
 
@@ -39,7 +39,7 @@ def test_it_learns_and_onnxruntime_agrees(capsys):
     printed = capsys.readouterr().out
     before, after, deployed = (float(line.split()[-1]) for line in printed.splitlines()[:3])
     assert after < before / 2 and deployed == pytest.approx(after, abs=0.02)
-    assert "obs: expected finite values; guard at" in printed and "at least one True" in printed
+    assert "obs: expected finite values; guard at" in printed and "a True in each row" in printed
 
 
 @pytest.mark.parametrize("bug", BUGS)

@@ -1,7 +1,7 @@
 """The zoo's Stable-Baselines3 policies in onnxruntime: `python tools/zoo_onnx.py [PART_OF_A_NAME ...]`.
 
 Each is traced at one batch size and exported with no further help. The file must then give what the untraced
-model gives, at other batch sizes. A policy that samples is exported both as it is and with `deterministic=True`.
+model gives, at other batch sizes. One that samples is exported as it is, and with `deterministic=True`.
 """
 
 import argparse

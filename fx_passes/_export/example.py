@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from inspect import Parameter
 from typing import Any, NamedTuple, cast
@@ -185,5 +186,7 @@ def _with_plainer_values(inputs: Inputs) -> Iterator[Inputs]:
     yield inputs
     tensors = inputs.tensors
     free = [path for path in tensors if path not in inputs.facts or not inputs.facts[path].has_rules]
-    for change in (torch.sigmoid, torch.zeros_like, torch.ones_like):
-        yield inputs.with_tensors({path: change(tensors[path]).to(tensors[path]) for path in free})
+    for change, paths in itertools.product(
+        (torch.sigmoid, torch.zeros_like, torch.ones_like), (free, tensors)
+    ):
+        yield inputs.with_tensors({path: change(tensors[path]).to(tensors[path]) for path in paths})
