@@ -85,6 +85,7 @@ def test_private_torch_modules_are_used_only_in_the_files_meant_for_them():
     assert users == {
         "tensorlike._base.torch_private",
         "fx_passes._torch_private.autograd",
+        "fx_passes._torch_private.distributions",
         "fx_passes._torch_private.execution",
         "fx_passes._torch_private.graphs",
         "fx_passes._torch_private.shared_module",
