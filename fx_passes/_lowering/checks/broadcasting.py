@@ -17,12 +17,11 @@ def check_broadcasting(check: ValueCheck, operands: list[Proxy], operation: str)
         emit.pin(tensor, rank=True)
     if operation == INDEXING:
         tensors = [_unless_a_mask(emit, tensor) for tensor in tensors]
-    pairs = [
-        emit.any_of(first.dim() == second.dim(), _one_is_whole(emit, [first, second]))
-        for first, second in itertools.combinations(tensors, 2)
-    ]
-    holds = emit.any_of(emit.all_of(*pairs), len(tensors) > 2 and _one_is_whole(emit, tensors))
-    emit.require(holds, check.message(f"{operation} expands both of two operands whose ranks differ"))
+    message = check.message(f"{operation} expands both of two operands whose ranks differ")
+    has_whole = len(tensors) > 2 and _one_is_whole(emit, tensors)
+    for first, second in itertools.combinations(tensors, 2):
+        fits = emit.any_of(has_whole, _one_is_whole(emit, [first, second]))
+        emit.require(emit.choose(first.dim() == second.dim(), True, fits), message)
 
 
 def _one_is_whole(emit: Emitter, tensors: list[Proxy]) -> Condition:
