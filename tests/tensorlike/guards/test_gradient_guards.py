@@ -1,5 +1,6 @@
 """`assert_detached` and `assert_requires_grad`, whose verdicts change with the gradient mode."""
 
+import operator
 from typing import Annotated
 
 import numpy as np
@@ -182,3 +183,27 @@ def test_annotations_and_schemas():
     schema = tl.Schema({"target": "[n] detached"})
     assert [failure.kind for failure in schema.failures({"target": attached()})] == ["gradient"]
     rejects(torch.fx.symbolic_trace(lambda batch: schema.validate(batch)["target"]), {"target": attached()})
+
+
+@pytest.mark.parametrize(
+    "same", [operator.iadd, operator.imul, torch.Tensor.add_, lambda x, _: +x, lambda x, _: x.float()]
+)
+def test_what_hands_its_operand_back_under_no_grad_is_not_proved(same):
+    def update(x):
+        with torch.no_grad():
+            result = same(x, 1)
+        return tl.assert_detached(result)
+
+    rejects(fx_passes.optimize(fx_passes.trace(update, (ones(2),))), attached(), match="detached")
+
+
+def test_a_loop_can_attach_what_was_detached_before_it():
+    def accumulate(x, w):
+        total = tl.assert_detached(x.detach())
+        for _ in range(x.shape[0]):
+            total = tl.assert_detached(total) + w
+        return total
+
+    lean = fx_passes.optimize(fx_passes.trace(accumulate, (ones(3), ones(1)), paths="all"))
+    lean(ones(1), attached())
+    rejects(lean, ones(2), attached(), match="total: expected a detached")

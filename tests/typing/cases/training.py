@@ -13,29 +13,32 @@ import tensorlike as tl
 
 
 def with_numpy(
-    x: Tensor, n: np.int64, bounds: npt.NDArray[np.float32], nvec: npt.NDArray[np.int64]
+    x: Tensor, n: np.int64, tiny: np.float32, bounds: npt.NDArray[np.float32], nvec: npt.NDArray[np.int64]
 ) -> Tensor:
     tl.assert_shape(x, ("batch", n))
     tl.assert_rank(x, n)
     tl.assert_rank(x, (n, 2))
-    tl.assert_in_range(x, bounds, np.float32(1), atol=np.float32(0.1))
-    tl.assert_in_range(x, [np.float32(0), n], n)
+    tl.assert_in_range(x, bounds, tiny, atol=tiny)
+    tl.assert_in_range(x, [tiny, n], n)
     tl.assert_one_hot(x, dim=n)
-    tl.assert_probabilities(x, dim=n, atol=np.float32(0.1))
-    tl.assert_log_probabilities(x, dim=n, atol=np.float32(0.1))
+    tl.assert_probabilities(x, dim=n, atol=tiny)
+    tl.assert_log_probabilities(x, dim=n, atol=tiny)
     tl.assert_mask(x, n)
     tl.assert_index(x, nvec)
     tl.Dims(n=n, frame=(n, n)).check(x, (n, ...))
-    tl.Spec((n,), dtype=bounds.dtype, low=bounds, below=n, one_of=nvec, index=n, dim=n, atol=np.float32(0.1))
+    tl.Spec((n,), dtype=bounds.dtype, low=bounds, below=n, one_of=nvec, index=n, dim=n, atol=tiny)
     tl.Schema({"x": "[n]"}, batch_size=n).example(n=n)
     tl.assert_shape(x, ("batch", 1.5))  # error
-    tl.assert_in_range(x, "low")  # error
+    tl.assert_in_range(x, object())  # error
     return tl.assert_index(x, n)
 
 
-def with_spaces(x: Tensor, box: gymnasium.spaces.Box, env: gymnasium.Env[object, object]) -> torch.nn.Module:
+def with_spaces(x: Tensor, box: gymnasium.spaces.Box) -> torch.nn.Module:
     tl.assert_matches(x, tl.Spec(("batch", *box.shape), low=box.low, high=box.high))
-    return tl.GuardedPolicy(torch.nn.Identity(), env)
+    n = gymnasium.spaces.Discrete(3).n
+    tl.assert_index(tl.assert_shape(x, (None, n)), tl.Dims(n=n)["n"])
+    tl.assert_in_range(x, box.low, box.high)
+    return tl.GuardedPolicy(torch.nn.Identity(), gymnasium.make("CartPole-v1"))
 
 
 def typed_sizes(x: Tensor) -> tuple[int, tuple[int, ...]]:
