@@ -91,6 +91,7 @@ def test_private_torch_modules_are_used_only_in_the_files_meant_for_them():
         "fx_passes._torch_private.shared_module",
         "fx_passes._analysis.sizes.torch_private",
         "fx_passes._lowering.torch_private",
+        "fx_passes._lowering.targets.export_flow.torch_private",
     }
 
 

@@ -85,6 +85,13 @@ def _equals(value: object, expected: object) -> bool:
     return bool(value == expected or (value != value and expected != expected))
 
 
+def _is_same(value: object, expected: object) -> bool:
+    """Two tuples of the same objects count as one: dynamo keeps no identity for a function's defaults."""
+    if type(value) is tuple and type(expected) is tuple and len(value) == len(expected):
+        return all([one is other for one, other in zip(value, expected)])  # noqa: B905, C419  # for dynamo
+    return value is expected
+
+
 def _is_equivalent(value: object, expected: object) -> bool:
     """Whether they are equal and read alike. Equal dates may differ in time zone, and decimals in digits."""
     return value is expected or (_equals(value, expected) and repr(value) == repr(expected))
@@ -153,7 +160,7 @@ _IDENTICAL = "{value} is {expected}"
 _NO_HOOKS: str = " or ".join(f"{{own}}[{table!r}]" for table in CALL_HOOKS)
 
 TESTS: dict[str, Test] = {
-    IS: Test(operator.is_, _IDENTICAL, _is),
+    IS: Test(_is_same, _IDENTICAL, _is),
     EQUALS: Test(_equals, _IDENTICAL, _is),
     NUMBER: Test(
         lambda value, _: is_number(value), "type({value}) is float", lambda _: "is a number", lambda _: None

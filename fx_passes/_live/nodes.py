@@ -89,7 +89,7 @@ def store(holder: Any, how: str, key: Any, *value: Any) -> None:
     may_be_traced = isinstance(holder, Proxy) or (not is_dynamo_compiling() and slow_path_reasons)
     if may_be_traced and recorded(store, (holder, how, key, *value), deciding=(holder,)):
         return
-    if _is_fake_run():
+    if is_fake_run():
         if value and _is_lent_buffer(holder, how, key):
             setattr(holder, key, value[0])  # which is how export learns of it
     elif how in (EXTEND, REFILL):
@@ -104,7 +104,7 @@ def store(holder: Any, how: str, key: Any, *value: Any) -> None:
         put(holder, how, key, value[0] if value else MISSING)
 
 
-def _is_fake_run() -> bool:
+def is_fake_run() -> bool:
     """Whether a tool runs the graph on fake tensors, which is no call of the model."""
     return _is_exporting() if is_dynamo_compiling() else is_faking()
 

@@ -10,9 +10,10 @@ from typing import TypeAlias, TypeVar, cast
 
 import torch
 from torch import fx
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import Argument, map_arg
 
+from fx_passes._lowering.flow import markers
 from fx_passes._lowering.proxy import Condition, Number, Operand, Proxy, Sizes, as_argument
 from fx_passes._lowering.regions import opens_level
 from fx_passes._runtime.errors import VALIDATION_ERROR
@@ -44,7 +45,20 @@ class Emitter:
         self._tracer = fx.proxy.GraphAppendingTracer(graph)
         self._kept: set[Node] = set(graph.nodes)
         self._tensors: set[Node] = set()
+        self._outer_tensors: list[set[Node]] = []
         self._has_levels: bool = any(map(opens_level, graph.nodes))
+
+    @property
+    def module(self) -> GraphModule:
+        assert self.graph.owning_module is not None
+        return self.graph.owning_module
+
+    def pass_marker(self, node: Node) -> None:
+        """What a guard in a block has shown does not hold after that block."""
+        if node.target in (markers.otherwise, markers.end):
+            self._tensors = self._outer_tensors.pop()
+        if node.target in (markers.when, markers.otherwise, markers.repeat):
+            self._outer_tensors.append(set(self._tensors))
 
     # Nodes
 
@@ -138,6 +152,13 @@ class Emitter:
             self._tensors.add(value.node)
         self.require_type(self.call(torch.is_tensor, value), message)
         return value, absent
+
+    def any_tensor(self, value: Proxy) -> tuple[Proxy, Condition]:
+        """`value` if it is a tensor, and else one that is safe to read; and whether it is one."""
+        if value.node in self._tensors:
+            return value, True
+        is_tensor = self.call(torch.is_tensor, value)
+        return self.choose(is_tensor, value, self.call(torch.zeros, [1])), is_tensor
 
     def _or_else(self, value: Proxy, is_none: Condition, other: Proxy) -> Proxy:
         return self.choose(is_none, other, value)

@@ -1,15 +1,17 @@
 """The steps of `lower_guards`."""
 
 import warnings
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
-from fx_passes._graph.guards import Guard, guards_in, require_graph_module
+from fx_passes._graph.blocks import controls_in
+from fx_passes._graph.guards import guards_in, require_graph_module
 from fx_passes._lowering import standalone, state
 from fx_passes._lowering.checks.containers import read_entries
 from fx_passes._lowering.checks.guards import replace_guards
 from fx_passes._lowering.emitter import NotLowerableError
+from fx_passes._lowering.flow.inlining import Inliner
 from fx_passes._lowering.following import LoweredFollower, lowerable_copy
 from fx_passes._lowering.inputs import dynamic_shapes
 from fx_passes._lowering.targets import target_named
@@ -37,40 +39,81 @@ def lower_guards(
     """
     kind = target_named(target)
     standalone.require_plain_signature(require_graph_module(traced))
+    try:
+        module, lost_errors = _lowered_or_pinned(traced, kind)
+    except NotLowerableError as cause:
+        raise SpecError(_refusal(cause)) from None
+    if target == "onnx":
+        module.meta["dynamic_shapes"] = dynamic_shapes(traced)
+    if lost_errors:
+        warnings.warn(
+            "torch's assertions cannot raise another class, so error= only shows in the message of: "
+            + ", ".join(lost_errors),
+            stacklevel=2,
+        )
+    return module
+
+
+class _Lowered(NamedTuple):
+    module: LoweredFollower
+    lost_errors: list[str]
+
+
+def _lowered_or_pinned(traced: GraphModule, kind: type[Target]) -> _Lowered:
+    """With its loops as loops if the target can have them, and else unrolled as the example ran them."""
+    loops = [control.node for control in controls_in(traced.graph) if control.is_loop]
+    if not loops:
+        return _lowered(traced, kind, pins_loops=False)
+    try:
+        result = _lowered(traced, kind, pins_loops=False)
+        if (fault := kind.fault_in(result.module)) is None:
+            return result
+    except NotLowerableError as cause:
+        pinned, fault = _lowered(traced, kind, pins_loops=True), f"{cause}{_where(cause.node)}"
+    else:
+        pinned = _lowered(traced, kind, pins_loops=True)
+        if kind.fault_in(pinned.module) is not None:  # so the loops are not to blame
+            return result
+    site = Site.of_node(loops[0]) or Site()
+    message = f"lowering for {kind.name!r} pins each loop to the rounds of the example: {fault}"
+    warnings.warn_explicit(message, UserWarning, site.file, site.line)
+    return pinned
+
+
+def _lowered(traced: GraphModule, kind: type[Target], pins_loops: bool) -> _Lowered:
     module = lowerable_copy(traced, kind)
+    own = _inline_blocks(module, kind.inliner(module, pins_loops))
     watches = state.watches_in(module.graph)
     watches += state.watch_number_types(module.graph) if kind.fixes_number_types else []
     vars(module)["_watches"] = module._watches + tuple(watches)
     if isinstance(traced, TracedModule):
         standalone.pin_flags(module, traced._flags_beyond_graph())
     state.drop_checks_of_own_tensors(module.graph)
-    guards = guards_in(module.graph)
+    module.meta["lower_guards"] = [str(guard) for guard in guards_in(module.graph)]
     emit = kind(module.graph)  # pyre-ignore[45]: a subclass, and so not abstract
-    try:
-        _rewrite(module, emit)
-    except NotLowerableError as cause:
-        raise SpecError(_refusal(cause, guards)) from None
-    module.meta["lower_guards"] = [str(guard) for guard in guards]
+    _rewrite(module, emit, own)
     for name in dict.fromkeys(str(node.target) for node in module.graph.find_nodes(op="call_module")):
         if isinstance(child := module.get_submodule(name), GraphModule):
-            module._shadow_submodule(name, lowered := lower_guards(child, target))
+            module._shadow_submodule(name, lowered := lower_guards(child, kind.name))
             module.meta["lower_guards"] += lowered.meta["lower_guards"]
     emit.finish(module)
-    if target == "onnx":
-        module.meta["dynamic_shapes"] = dynamic_shapes(traced)
-    if emit.lost_errors:
-        warnings.warn(
-            "torch's assertions cannot raise another class, so error= only shows in the message of: "
-            + ", ".join(emit.lost_errors),
-            stacklevel=2,
-        )
     module.graph.lint()
     module.recompile()
-    return module
+    return _Lowered(module, list(emit.lost_errors))
 
 
-def _rewrite(module: LoweredFollower, target: Target) -> None:
+def _inline_blocks(module: LoweredFollower, inliner: Inliner) -> set[Node]:
+    """Gives the nodes that this adds."""
+    if next(controls_in(module.graph), None) is not None:
+        module.graph = inliner.inlined()
+    for name in [name for name, value in vars(module).items() if isinstance(value, TracedModule)]:
+        del vars(module)[name]
+    return inliner.own
+
+
+def _rewrite(module: LoweredFollower, target: Target, own: set[Node]) -> None:
     graph = module.graph
+    state.store_what_lists_gain(graph)
     state.require_unread_stores(graph)
     elsewhere = state.respell_state(module, len(module._elsewhere))
     vars(module)["_elsewhere"] = module._elsewhere + tuple(elsewhere)
@@ -79,19 +122,22 @@ def _rewrite(module: LoweredFollower, target: Target) -> None:
             raise NotLowerableError(cause, node)
     read_entries(target)
     standalone.call_numpy_directly(graph)
-    standalone.require_plain_nodes(graph)
+    standalone.require_plain_nodes(graph, own)
     target.prepare()
     target.respell(replace_guards(target))
     target.erase_unused()
 
 
-def _refusal(cause: NotLowerableError, guards: list[Guard]) -> str:
+def _where(node: Node | None) -> str:
+    return f"\n{site.stack_trace.rstrip()}" if node and (site := Site.of_node(node)) else ""
+
+
+def _refusal(cause: NotLowerableError) -> str:
     node = cause.node
     assert node is not None
-    guard = next((guard for guard in guards if guard.node is node), None)
+    guard = next((guard for guard in guards_in(node.graph) if guard.node is node), None)
     if guard is None:
-        where = f"\n{site.stack_trace.rstrip()}" if (site := Site.of_node(node)) else ""
-        return f"cannot lower the node {node.name!r}: {cause}{where}"
+        return f"cannot lower the node {node.name!r}: {cause}{_where(node)}"
     assumptions = ", assumptions=True" if guard.assumed else ""
     return (
         f"cannot lower the {guard}\n  {cause}\n"

@@ -49,15 +49,9 @@ def enclose_regions(module: GraphModule, stretch: list[Node], path: str) -> Grap
     graph = module.graph
     after = stretch[-1].next
     with graph.inserting_before(stretch[0]):
-        for node in stretch:
-            if node.op == "call_module":
-                layer = graph.create_node("get_attr", node.target)
-                node.op, node.target, node.args = "call_method", "__call__", (layer, *node.args)
-            elif MAY_HAVE_CHANGED in node.meta and "." in str(node.target):
-                owner, _, name = str(node.target).rpartition(".")
-                node.op, node.target, node.args = "call_function", getattr, (graph.get_attr(owner), name)
+        reads = detach_from_root(stretch)
     inside = dict.fromkeys(node for node in stretch if node.op != "get_attr")
-    inputs = list(dict.fromkeys(s for node in inside for s in node.all_input_nodes if s not in inside))
+    inputs = operands_of(list(inside))
     outputs = [node for node in inside if any(user not in inside for user in node.users)]
     body = GraphModule({}, _body(inputs, list(inside), outputs), "Regions").train(module.training)
     module.add_submodule(path, body)
@@ -70,14 +64,39 @@ def enclose_regions(module: GraphModule, stretch: list[Node], path: str) -> Grap
         graph.call_function(id, (results,))  # as `keep` does
         for index, node in enumerate(outputs):
             node.replace_all_uses_with(graph.call_function(operator.getitem, (results, index)))
-        # The body cannot read an attribute of the root, so that was read before it ran.
-        for node in [node for node in stretch if node.op == "get_attr" and MAY_HAVE_CHANGED in node.meta]:
-            problem = f"a hook changed {node.meta[MAY_HAVE_CHANGED]} inside a region such as no_grad"
-            is_same = graph.call_function(operator.is_, (graph.node_copy(node), node))
-            graph.call_function(ASSERT, (is_same, f"{problem}; to lower this, keep it in a submodule"))
+        require_unchanged(reads, "a region such as no_grad")
     for node in reversed(inside):
         graph.erase_node(node)
     return body
+
+
+def detach_from_root(nodes: list[Node]) -> list[Node]:
+    """Makes nodes fit for a submodule without state: they take their layers from the insertion point.
+
+    Gives the reads of the root's own attributes, which such a submodule cannot make.
+    """
+    for node in nodes:
+        if node.op == "call_module":
+            layer = node.graph.create_node("get_attr", node.target)
+            node.op, node.target, node.args = "call_method", "__call__", (layer, *node.args)
+        elif node.op == "get_attr" and MAY_HAVE_CHANGED in node.meta and "." in str(node.target):
+            owner, _, name = str(node.target).rpartition(".")
+            node.op, node.target, node.args = "call_function", getattr, (node.graph.get_attr(owner), name)
+    return [node for node in nodes if node.op == "get_attr"]
+
+
+def operands_of(nodes: list[Node]) -> list[Node]:
+    """The other nodes that these use."""
+    inside = set(nodes)
+    return list(dict.fromkeys(s for node in nodes for s in node.all_input_nodes if s not in inside))
+
+
+def require_unchanged(reads: list[Node], where: str) -> None:
+    """Asserts that attributes which were read ahead of a submodule are still the same after it."""
+    for node in [node for node in reads if MAY_HAVE_CHANGED in node.meta]:
+        problem = f"a hook changed {node.meta[MAY_HAVE_CHANGED]} inside {where}"
+        is_same = node.graph.call_function(operator.is_, (node.graph.node_copy(node), node))
+        node.graph.call_function(ASSERT, (is_same, f"{problem}; to lower this, keep it in a submodule"))
 
 
 def _body(inputs: list[Node], nodes: list[Node], outputs: list[Node]) -> Graph:

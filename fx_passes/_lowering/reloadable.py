@@ -19,6 +19,7 @@ from torch.fx.graph import magic_methods
 from torch.fx.node import map_arg
 
 from fx_passes._live.state_nodes import ATTRIBUTE_PATH
+from fx_passes._lowering.flow.markers import MARKERS
 from fx_passes._lowering.regions import enclose_regions, stretch_of_regions
 from fx_passes._torch_private.execution import ASSERT
 from fx_passes._torch_private.graphs import qualified_name, spare_from_elimination
@@ -30,12 +31,12 @@ _HOLDER = "lowered"
 def close_regions(module: GraphModule) -> None:
     """Moves the regions into a submodule, which runs inside a real `with`."""
     if stretch := stretch_of_regions(module.graph):
-        body = enclose_regions(module, stretch, _unused_name(module, f"{_HOLDER}_regions"))
-        _call_submodules(body)
+        body = enclose_regions(module, stretch, unused_name(module, f"{_HOLDER}_regions"))
+        call_submodules(body)
         body.recompile()
 
 
-def _unused_name(module: nn.Module, name: str) -> str:
+def unused_name(module: nn.Module, name: str) -> str:
     while hasattr(module, name):
         name += "_"
     return name
@@ -44,13 +45,14 @@ def _unused_name(module: nn.Module, name: str) -> str:
 def make_reloadable(module: GraphModule, moves_state: bool = True) -> None:
     """Only a module whose state is its own can move that."""
     close_regions(module)
-    _call_submodules(module, moves_state)
+    call_submodules(module, moves_state)
 
 
-def _call_submodules(module: GraphModule, moves_state: bool = True) -> None:
+def call_submodules(module: GraphModule, moves_state: bool = True) -> None:
+    """Turns each node that loading would run on the spot, and not record, into the call of a submodule."""
     graph = module.graph
     holder: nn.Module = nn.Module().train(module.training)
-    path: str = _unused_name(module, _HOLDER)
+    path: str = unused_name(module, _HOLDER)
     module.add_submodule(path, holder)
     if moves_state:
         _move_loose_state(module, path)
@@ -69,7 +71,7 @@ def _call_submodules(module: GraphModule, moves_state: bool = True) -> None:
             with graph.inserting_before(node):
                 method = graph.call_module(as_submodule(getattr), (node.args[0], node.target))
             node.target, node.args = "__call__", (method, *node.args[1:])
-        elif node.op == "call_function" and not _is_traced_again(node):
+        elif node.op == "call_function" and node.target not in MARKERS and not _is_traced_again(node):
             node.op, node.target = "call_module", as_submodule(node.target)
         elif node.op == "get_attr":
             node.meta[ATTRIBUTE_PATH] = node.target

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import operator
+from collections.abc import Collection
 from inspect import Parameter
 
 from torch.fx import Graph, GraphModule, Node
@@ -11,7 +12,8 @@ from fx_passes._graph.guard_nodes import is_guard
 from fx_passes._graph.guard_writing import add_require
 from fx_passes._graph.nodes import first_after_inputs, name_read
 from fx_passes._lowering.emitter import NotLowerableError
-from fx_passes._runtime.targets import keep, numpy_number
+from fx_passes._runtime.control_flow import meets
+from fx_passes._runtime.targets import draw, keep, numpy_number
 from fx_passes._torch_private.modules import BUFFERS
 from tensorlike import SpecError
 from tensorlike._internal import Origin
@@ -43,14 +45,17 @@ def call_numpy_directly(graph: Graph) -> None:
         node.target, node.args, node.kwargs = getattr(importlib.import_module("numpy"), name), args, kwargs
 
 
-def require_plain_nodes(graph: Graph) -> None:
+def require_plain_nodes(graph: Graph, own: Collection[Node]) -> None:
+    """`own` are the nodes that lowering has added."""
     for node in graph.nodes:
         package = str(getattr(node.target, "__module__", "")).partition(".")[0]
         if node.target is operator.setitem and _is_table_of_buffers(node.args[0]):
             problem = f"a saved graph would lose the assignment to {node.args[1]!r}"
             raise NotLowerableError(f"{problem}; use copy_ instead", node)
         is_ours = node.op == "call_function" and package in ("tensorlike", "fx_passes")
-        if is_ours and not (is_guard(node) or name_read(node) or node.target is keep):
+        if is_ours and not (
+            is_guard(node) or name_read(node) or node.target in (keep, meets, draw) or node in own
+        ):
             raise NotLowerableError(
                 "it calls this library; if a pass added it, lower the module that the pass was given", node
             )

@@ -8,6 +8,7 @@ from typing import TypeAlias
 from torch import nn
 from torch.fx import Graph, Node
 
+from fx_passes._graph.calls import torch_call
 from fx_passes._graph.guard_nodes import Unchanged, Writable, views_in
 from fx_passes._graph.nodes import metadata_nodes
 from fx_passes._live.facts import INSTANCE, Fact, is_number
@@ -18,6 +19,7 @@ from fx_passes._live.state import State
 from fx_passes._live.state_nodes import PLACE, read_by, reads_number, value_read_by, watch_of
 from fx_passes._live.watch import Watch
 from fx_passes._lowering.emitter import NotLowerableError
+from fx_passes._lowering.flow.markers import structures_in
 from fx_passes._lowering.proxy import as_argument
 from fx_passes._lowering.regions import MAY_HAVE_CHANGED, stretch_of_regions
 from fx_passes._runtime.targets import keep
@@ -29,6 +31,19 @@ ELSEWHERE = "_model_value"
 STORE = "_store_on_model"
 # Keys of `node.meta`.
 ONLY_STORES, NUMBER_TYPE = "only_stores", "number_type"
+DECIDES = "decides"  # of the `get_attr` of a watch by which lowering has chosen the side of a branch
+LIST_CHANGES = (
+    "append",
+    "extend",
+    "insert",
+    "pop",
+    "reverse",
+    "clear",
+    "appendleft",
+    "extendleft",
+    "popleft",
+    "rotate",
+)
 WatchCall: TypeAlias = tuple[Watch, None, str, StoredOrigin, bool]  # the arguments of `unchanged`
 
 
@@ -64,10 +79,32 @@ def watch_number_types(graph: Graph) -> list[WatchCall]:
     ]
 
 
+def store_what_lists_gain(graph: Graph) -> None:
+    """Makes a store of each `append` to a list of the model's, of which the graph must read nothing."""
+    places = {node: found[1] for node in graph.nodes if (found := read_by(node))}
+    for node in [node for node in graph.nodes if node.target in LIST_CHANGES and node.args[0] in places]:
+        items, *given = node.args
+        users = [user for other, place in places.items() if place == places[items] for user in other.users]
+        if not all(user.target in ("append", "extend", store) for user in users):
+            problem = f"a saved graph would lose the change of {places[items].label}"
+            raise NotLowerableError(f"{problem}; pass that in as a tensor, and return the new one", node)
+        for kept in list(node.users):
+            graph.erase_node(kept)
+        added = given if node.target == "append" else given[0]
+        node.op, node.target, node.args = "call_function", store, (items, EXTEND, None, added)
+
+
 def require_unread_stores(graph: Graph) -> None:
     """A saved graph stores nothing, which is right only if no later call reads that."""
     read = [found[1] for found in map(read_by, graph.nodes) if found is not None]
+    watches = [watch_of(user) for node in graph.nodes if DECIDES in node.meta for user in node.users]
+    read += [fact.place for watch in watches if watch for case in watch.cases for fact in case]
+    enclosed = {node for structure in structures_in(graph) for node in structure.nodes}
     for node in graph.find_nodes(op="call_function", target=store):
+        if node in enclosed:
+            raise NotLowerableError(
+                "it changes the model's Python state; do that after the branch or loop", node
+            )
         source, how, key = node.args[:3]
         found = read_by(source)
         if found is None or not isinstance(source, Node):
@@ -86,7 +123,7 @@ def respell_state(module: FollowingModule, first: int) -> list[tuple[State, Plac
     graph = module.graph
     elsewhere: list[tuple[State, Place]] = []
     _mark_what_only_stores(graph)
-    late = _reads_after_hooks_in_regions(graph)
+    late = _reads_after_hooks_in_regions(graph) | _reads_beside_hooks_in_blocks(module)
     for node in list(graph.nodes):
         found, before = read_by(node), node.prev
         with graph.inserting_before(node):
@@ -118,6 +155,15 @@ def _reads_after_hooks_in_regions(graph: Graph) -> set[Node]:
     stored = {(*found[1].steps, node.args[1:3]) for node in stores if (found := read_by(node.args[0]))}
     reads = {node: found[1] for node in stretch if (found := read_by(node)) and node.args[0] in stretch}
     return {node for node, place in reads.items() if place.steps not in stored}
+
+
+def _reads_beside_hooks_in_blocks(module: FollowingModule) -> set[Node]:
+    """Those in a branch or a loop that also calls code of the user's."""
+    found: set[Node] = set()
+    for nodes in (structure.nodes for structure in structures_in(module.graph)):
+        if any(node.op == "call_module" and torch_call(node, module) is None for node in nodes):
+            found.update(filter(read_by, nodes))
+    return found
 
 
 def _chain(graph: Graph, state: State, place: Place) -> Node | None:

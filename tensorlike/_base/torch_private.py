@@ -344,11 +344,11 @@ class GeneratedForward:
 
     def __init__(self, module: torch.fx.GraphModule) -> None:
         self._class: type[torch.fx.GraphModule] = type(module)
-        self._text: str = vars(module)["_code"]
+        self.text: str = vars(module)["_code"]
 
     def lookups(self) -> dict[str, str]:
         """The text of each lookup that `edit` finds, by the name of its node."""
-        return {at[2]: at[0][len(at[1]) :] for at in _LOOKUP.finditer(self._text)}
+        return {at[2]: at[0][len(at[1]) :] for at in _LOOKUP.finditer(self.text)}
 
     def edit(self, lookups: Mapping[str, str], prefixes: Mapping[str, str], **names: object) -> None:
         """Compiles an edit of `forward`, which may use `names`. Each line keeps its number.
@@ -357,7 +357,7 @@ class GeneratedForward:
         one in `prefixes` goes before the call of a function. FX's own hook, `on_generate_code`, would put the
         edits into `module.code` and into tracebacks too, and cannot add a global.
         """
-        text = _LOOKUP.sub(lambda at: at[1] + lookups[at[2]] if at[2] in lookups else at[0], self._text)
+        text = _LOOKUP.sub(lambda at: at[1] + lookups[at[2]] if at[2] in lookups else at[0], self.text)
         text = _CALL.sub(lambda at: at[0] + prefixes.get(at[1], ""), text)
         forward = vars(self._class)["forward"]
         made: dict[str, Callable[..., object]] = {}

@@ -16,8 +16,9 @@ from fx_passes._lowering.checks.shapes import Names, given
 from fx_passes._lowering.checks.specs import ValueCheck
 from fx_passes._lowering.emitter import Emitter, NotLowerableError, Template
 from fx_passes._lowering.proxy import COMPARISONS, as_argument, is_traced, text_of
+from fx_passes._runtime.control_flow import meets
 from fx_passes._runtime.premises import ADVICE
-from tensorlike._internal import TORCH_NAMES, filled
+from tensorlike._internal import TORCH_NAMES, Origin, filled
 
 _GIVE_A_BOOL: tuple[object, ...] = (bool, operator.not_, operator.is_, operator.is_not)
 
@@ -29,13 +30,17 @@ def replace_guards(emit: Emitter) -> list[Node]:
     others: list[Node] = []
     for node in list(graph.nodes):
         found = view(node) or name_read(node)
-        (others if found is None else replaced).append(node)
+        (others if found is None and node.target is not meets else replaced).append(node)
+        emit.pass_marker(node)
         with graph.inserting_before(node):
             try:
                 if isinstance(found, NameRead):
                     lowering.read_name(node, found)
                 elif found is not None:
                     lowering.lower(found)
+                elif node.target is meets:
+                    fits = ValueCheck(emit, Origin(), True).meets(*map(emit.operand, node.args))
+                    replace_uses(node, as_argument(fits))
             except NotLowerableError as cause:
                 raise NotLowerableError(str(cause), node) from None
     for node in reversed(replaced):

@@ -123,6 +123,13 @@ class ValueCheck(NamedTuple):
             self._rules(tensor, absent, first.rules, values.sole_float(specs))
         return bound if absent is False else merged(emit, absent, names, bound)
 
+    def meets(self, value: object, text: str | None = None) -> Condition:
+        """Whether `value` is a tensor with this metadata."""
+        if not isinstance(value, Proxy):
+            return False
+        tensor, is_tensor = self.emit.any_tensor(value)
+        return self.emit.all_of(is_tensor, text is None or self._attempt(tensor, parsed_spec(text), {})[0])
+
     def _attempt(self, tensor: Proxy, spec: ParsedSpec, names: Names) -> tuple[Condition, Names]:
         fits, bound = self._shapes(tensor, spec, names, must_fit=False)
         others = [condition for _, condition in self._dtype_and_device(tensor, spec.dtypes, spec.device)]

@@ -7,6 +7,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.graph import PythonCode
 
 from fx_passes._lowering.emitter import Emitter
+from fx_passes._lowering.flow.inlining import Inliner
+from fx_passes._runtime.targets import draw
 
 
 class Target(Emitter, abc.ABC):
@@ -15,10 +17,14 @@ class Target(Emitter, abc.ABC):
     name: str = ""  # as `lower_guards` takes it
     # Whether the code is right only while each number that it reads from the model keeps its type.
     fixes_number_types: bool = False
+    inliner: type[Inliner] = Inliner  # which writes the blocks of branches and loops into the one graph
 
     def refusal(self, node: Node) -> str | None:
         """Why this target cannot have a node of the given graph, if so."""
-        return None
+        if node.target is not draw:
+            return None
+        remedy = "draw with torch, or use the target 'fx'"
+        return f"only Python can call {node.args[0]}.{node.args[1]}; {remedy}"
 
     def prepare(self) -> None:
         """Edits the graph while it still has its guards."""
@@ -29,6 +35,11 @@ class Target(Emitter, abc.ABC):
     @abc.abstractmethod
     def finish(self, module: GraphModule) -> None:
         """Makes the last edits to the lowered module: those for regions, and for `keep` nodes."""
+
+    @staticmethod
+    def fault_in(module: GraphModule) -> str | None:
+        """Why this target's compiler rejects a lowered module, if that can be known in advance."""
+        return None
 
     @staticmethod
     def recompile(module: GraphModule, generate: Callable[[], PythonCode]) -> PythonCode:

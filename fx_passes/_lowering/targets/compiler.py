@@ -32,7 +32,7 @@ class CompilerTarget(Target):
 
     def refusal(self, node: Node) -> str | None:
         if node.target not in self.lost_regions:
-            return None
+            return super().refusal(node)
         remedy = f"move it around the call of the model, or use another target than {self.name!r}"
         return f"the {getattr(node.target, '__name__', '')} region would be lost; {remedy}"
 

@@ -7,14 +7,22 @@ from typing import cast
 
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
+from fx_passes._graph.guard_nodes import HasType, views_in
+from fx_passes._graph.nodes import first_after_inputs, target_name
 from fx_passes._lowering.emitter import NotLowerableError
+from fx_passes._lowering.flow.inlining import UnsharingInliner
+from fx_passes._lowering.flow.markers import Structure, assigned, has_markers, structures_in, when
+from fx_passes._lowering.flow.outlining import Outlined, outline
 from fx_passes._lowering.proxy import BITWISE, Condition, Number, Operand, Proxy
 from fx_passes._lowering.regions import stretch_of_regions
 from fx_passes._lowering.reloadable import close_regions
 from fx_passes._lowering.targets.compiler import SCRIPTABLE, CompilerTarget
+from fx_passes._lowering.targets.export_flow.planning import Planner, respell_inside
+from fx_passes._lowering.targets.export_flow.running import exported_branch, exported_loop
 from fx_passes._lowering.targets.number_types import BOOL, FLOAT, function_of, is_math
+from fx_passes._lowering.targets.saved import assembled
 from fx_passes._torch_private.execution import ASSERT_SCALAR, ASSERT_TENSOR
 from tensorlike._internal import assert_metadata, is_dynamic, stored_in
 
@@ -30,6 +38,24 @@ class ExportTarget(CompilerTarget):
     """Export runs the code once. What Python decides on that run is fixed in the program, and not checked."""
 
     name = "export"
+    inliner = UnsharingInliner
+    runners: tuple[Callable[..., object], ...] = (exported_branch, exported_loop)
+    _planner: Planner | None = None
+
+    def refusal(self, node: Node) -> str | None:
+        if node.target in (min, max) and len(node.args) == 1:
+            return f"export cannot take the {target_name(node)} of a list; stack tensors instead"
+        return super().refusal(node)
+
+    def prepare(self) -> None:
+        if has_markers(self.graph):
+            self._planner = Planner(self.module)
+            for node, guard in views_in(self.graph).items():  # a branch on a rank is decided only once
+                if isinstance(guard, HasType) and guard.wants_tensor and not guard.admits_none:
+                    with self.graph.inserting_after(node):
+                        self.pin(
+                            self.operand(guard.value), rank=getattr(guard.value, "op", "") == "placeholder"
+                        )
 
     def _not(self, condition: Proxy) -> Proxy:
         return self.call(negation, condition)
@@ -89,11 +115,37 @@ class ExportTarget(CompilerTarget):
         return self.call(function, *operands) if BOOL in given else None
 
     def finish(self, module: GraphModule) -> None:
-        """Export's own `no_grad` has no `finally`, so each assertion runs in the caller's gradient mode."""
         super().finish(module)
+        self._assert_outside_regions()
+        for structure in list(structures_in(self.graph)):
+            for node in (structure.end.prev,) if structure.is_loop else (structure.start,):
+                self._decide_by_truth(node)
+            respell_inside(structure)
+            outline(module, structure, _block, functools.partial(self._run_blocks, structure))
+        close_regions(module)
+
+    def _decide_by_truth(self, node: Node) -> None:
+        """Makes a bool of the condition of a branch, or of whether a loop goes on."""
+        values = node.args if node.target is when else assigned(node)
+        if isinstance(values[0], Node) and values[0].target is not truth:
+            with self.graph.inserting_before(node):
+                values = (self.truth(values[0]).node, *values[1:])
+            node.args = values if node.target is when else (node.args[0], values)
+
+    def _run_blocks(self, structure: Structure, parts: Outlined) -> Node:
+        assert self._planner is not None
+        plan = tuple(self._planner.plan(structure, parts.operands))
+        first = (assigned(structure.start.prev),) if structure.is_loop else ()
+        run = self.runners[structure.is_loop]
+        blocks, operands = map(tuple, parts)
+        return self.call(run, *structure.start.args, *first, blocks, operands, structure.loops, plan).node
+
+    def _assert_outside_regions(self) -> None:
+        """Export's own `no_grad` has no `finally`, so each assertion runs in the caller's gradient mode."""
         if not (stretch := stretch_of_regions(self.graph)):
             return
-        with self.graph.inserting_before(stretch[0]):
+        first = first_after_inputs(self.graph) if has_markers(self.graph) else stretch[0]
+        with self.graph.inserting_before(first):
             callers = self.call(torch.is_grad_enabled)
         for node in stretch:
             if node.target in (ASSERT_SCALAR, ASSERT_TENSOR, assert_metadata):
@@ -102,7 +154,13 @@ class ExportTarget(CompilerTarget):
                     self.graph.call_method("__enter__", (manager,))
                 with self.graph.inserting_after(node):
                     self.graph.call_method("__exit__", (manager, None, None, None))
-        close_regions(module)
+
+
+def _block(graph: Graph) -> GraphModule:
+    block = assembled("Block", {}, graph)
+    close_regions(block)
+    block.recompile()
+    return block
 
 
 @stored_in(SCRIPTABLE)

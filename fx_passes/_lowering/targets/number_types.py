@@ -3,6 +3,7 @@
 import builtins
 import itertools
 import math
+import numbers
 import operator
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -12,11 +13,16 @@ from torch.fx import Graph, Node
 
 from fx_passes._graph.nodes import operation_name
 from fx_passes._graph.operations import MEASURES, Measure
+from fx_passes._live.state_nodes import reads_number, value_read_by
+from fx_passes._lowering.flow.markers import repeat
 from fx_passes._lowering.proxy import BITWISE, COMPARISONS
 from fx_passes._lowering.state import NUMBER_TYPE
 
 # The types that a value may have. Empty for a tensor, and for whatever else is no number.
 Types: TypeAlias = frozenset[type[object]]
+
+# Keys of `node.meta`, for a value that a block hands on: a number, a shape, a list of numbers.
+DECLARED, IS_SHAPE, ITEM_TYPES = "number_types", "is_shape", "item_types"
 
 BOOL: Types = frozenset({bool})
 INT: Types = frozenset({int})
@@ -77,7 +83,7 @@ class NumberTypes:
 
     def read(self, graph: Graph) -> None:
         for node in graph.nodes:
-            self._read(node)
+            self.add(node)
 
     def of(self, value: object) -> Types:
         if isinstance(value, Node):
@@ -103,10 +109,17 @@ class NumberTypes:
     def _is_count(self, value: object) -> bool:
         return value in self._counts if isinstance(value, Node) else type(value) is int and value >= 0
 
-    def _read(self, node: Node) -> None:
+    def add(self, node: Node) -> None:
+        """Reads one node, whose arguments have been read."""
         function, name, args = function_of(node), operation_name(node), node.args
         is_call = node.op in ("call_function", "call_method")
-        if self.is_arithmetic(node):
+        if DECLARED in node.meta or node.target is repeat:
+            self._types[node] = node.meta.get(DECLARED, INT)
+        elif IS_SHAPE in node.meta:
+            self._shapes.add(node)
+        elif reads_number(node):
+            self._types[node] = INT if isinstance(value_read_by(node), numbers.Integral) else FLOAT
+        elif self.is_arithmetic(node):
             self._types[node] = self._result(function, args)
             if function in _KEEP_SIGN and all(map(self._is_count, args)):
                 self._counts.add(node)

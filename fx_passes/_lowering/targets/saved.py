@@ -9,6 +9,8 @@ from torch.fx import Graph, GraphModule
 from torch.fx.graph import PythonCode
 
 from fx_passes._live.module import follower_of
+from fx_passes._lowering.flow.markers import has_markers
+from fx_passes._lowering.reloadable import call_submodules
 from fx_passes._lowering.targets.fx import FxTarget
 from fx_passes._lowering.targets.script import source
 from fx_passes._runtime.graph_data import NodeData, from_data, to_data
@@ -24,7 +26,13 @@ class LoweredModule(GraphModule):
         return source.recompile(self, super().recompile)
 
     def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:
-        FxTarget.saved(follower_of(self)._as_plain_module()).to_folder(folder, module_name)
+        plain = follower_of(self)._as_plain_module()
+        if has_markers(plain.graph):  # a folder holds the code itself, with its `if` and `for`
+            call_submodules(plain)
+            source.recompile(plain, plain.recompile)
+        else:
+            FxTarget.saved(plain)
+        plain.to_folder(folder, module_name)
 
     def __reduce__(self) -> tuple[Callable[..., GraphModule], tuple[object, ...]]:
         attributes = {name: value for name, value in vars(self).items() if name != GRAPH}

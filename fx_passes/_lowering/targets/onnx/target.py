@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 from fx_passes._graph.aliases import Aliases
 from fx_passes._graph.effects import Effect, effect_of
 from fx_passes._graph.nodes import metadata_nodes, operation_name
+from fx_passes._lowering.flow import markers
 from fx_passes._lowering.optional import require_onnx
 from fx_passes._lowering.proxy import Condition, Proxy
 from fx_passes._lowering.targets.export import ExportTarget
@@ -30,9 +31,10 @@ class OnnxTarget(ExportTarget):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         require_onnx("onnxscript")
-        from fx_passes._lowering.targets.onnx import operators
+        from fx_passes._lowering.targets.onnx import flow, operators
 
-        self._operators = operators
+        self._operators, self._handed_on = operators, flow.handed_on
+        self.runners = (flow.onnx_branch, flow.onnx_loop)
         self._is_prepared = False
         self._models_own: set[Node] = set()
         self._unwritten: set[Node] = set()  # the values for which a copy can stand
@@ -92,8 +94,10 @@ class OnnxTarget(ExportTarget):
         for node in [node for node in graph.nodes if node.op in ("call_function", "call_method")]:
             is_pure = node in metadata or not (node in self._models_own or node.target is ASSERT_TENSOR)
             with graph.inserting_before(node):
-                if node.target is ASSERT_SCALAR:
+                if node.target in (ASSERT_SCALAR, markers.when):
                     node.args = map_arg(node.args, copy_of)
+                elif node.target in markers.MARKERS:
+                    continue
                 elif (name := operation_name(node)) in _SIZE_READS:
                     args = map_arg(node.args[:1] if node.target is getattr else node.args, copy_of)
                     copies[node] = self.call(self._operators.measured, name, *args, **node.kwargs).node
@@ -108,6 +112,8 @@ class OnnxTarget(ExportTarget):
         token: Node | None = None
         current: dict[Node, Node] = {}  # for each value that has waited for `token`, the node that gives it
 
+        at_start: list[Node | None] = []  # the token with which each open branch or loop began
+
         def waited(value: Node) -> Node:
             if token is None or value not in self._unwritten or value in metadata or value.op == "get_attr":
                 return value
@@ -120,6 +126,8 @@ class OnnxTarget(ExportTarget):
                 if node.target in (ASSERT_SCALAR, ASSERT_TENSOR):
                     node.target, node.args = operators.required, (token, *node.args)
                     token, current = node, {}
+                elif node.target in markers.MARKERS or markers.is_read(node):
+                    token, current = self._token_after(node, token, at_start), {}
                 elif node.op == "output":
                     node.args = (self.call(operators.finished, node.args[0], token, inputs).node,)
                 elif node not in metadata and node.target is not operators.measured and _computes(node):
@@ -127,6 +135,22 @@ class OnnxTarget(ExportTarget):
                     current[node] = node
             if node.op == "call_module" and isinstance(module.get_submodule(str(node.target)), GraphModule):
                 token, current = self._joined_with_child(module, node, token), {}
+
+    def _token_after(self, marker: Node, token: Node | None, at_start: list[Node | None]) -> Node | None:
+        """A branch or a loop hands the token on as one more of its values."""
+        if marker.target is markers.assign:
+            marker.update_arg(1, (*markers.assigned(marker), self.call(self._handed_on, token).node))
+        elif marker.target is markers.when:
+            at_start.append(token)
+        elif marker.target is markers.otherwise:
+            return at_start.pop()
+        elif marker.target in (markers.repeat, markers.end):
+            assignment = marker.prev
+            with self.graph.inserting_after(marker):
+                return self.call(
+                    operator.getitem, assignment.args[0], len(markers.assigned(assignment)) - 1
+                ).node
+        return token
 
     def _joined_with_child(self, module: GraphModule, call: Node, token: Node | None) -> Node:
         """Has a lowered submodule return its token too, since its result may be unused or hold no tensor."""

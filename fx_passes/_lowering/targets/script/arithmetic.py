@@ -10,9 +10,18 @@ from torch.fx import Node
 from torch.fx.node import Argument, map_aggregate
 
 from fx_passes._lowering.emitter import Emitter, NotLowerableError
+from fx_passes._lowering.flow.markers import assign
 from fx_passes._lowering.proxy import BITWISE, COMPARISONS, Operand, Proxy, as_argument
 from fx_passes._lowering.state import ONLY_STORES
-from fx_passes._lowering.targets.number_types import BOOL, FLOAT, INT, NumberTypes, Types, function_of
+from fx_passes._lowering.targets.number_types import (
+    BOOL,
+    FLOAT,
+    INT,
+    ITEM_TYPES,
+    NumberTypes,
+    Types,
+    function_of,
+)
 from fx_passes._lowering.targets.script import numbers
 
 _OPERATORS = "add sub mul truediv floordiv mod lshift rshift and_ or_ xor neg invert index"
@@ -134,11 +143,14 @@ class ScriptArithmetic:
         first = next(iter(node.args), None)
         if node.target is getattr and isinstance(first, Node) and first.target is type:
             return self._type_name(first)
+        if node.target is hasattr and self._types.of(first):  # how the tracer tells a float from an int
+            name = self._call(numbers.type_name, self._number(first))
+            return name == "float" if node.args[1] == "hex" else name != "float"
         if function in (torch.tensor, torch.as_tensor) and node.all_input_nodes:
             return self._tensor(node)
         if _is_operator(function) and len(node.args) == 2:
             return self._with_tensor(node, function)
-        leaves = node.op == "output" or ONLY_STORES in node.meta
+        leaves = node.op == "output" or ONLY_STORES in node.meta or node.target in (assign, "append")
         if not leaves and not (function is operator.getitem and isinstance(first, list)):
             is_indexing = function in (operator.getitem, operator.setitem)
             node.args = tuple(self._argument(x, is_indexing and i == 1) for i, x in enumerate(node.args))
@@ -179,8 +191,10 @@ class ScriptArithmetic:
             if len(node.args) > 1 or node.kwargs.get("requires_grad"):
                 raise NotLowerableError("TorchScript needs torch.full for this", node)
             return self._call(torch.full, [], self._number(data), **options)
-        found: set[Types] = set()
-        map_aggregate(data, lambda part: found.add(self._types.of(part)))
+        found: set[Types] = (
+            {data.meta[ITEM_TYPES]} if isinstance(data, Node) and ITEM_TYPES in data.meta else set()
+        )
+        map_aggregate(() if found else data, lambda part: found.add(self._types.of(part)))
         is_exact = found != {FLOAT} or node.kwargs.get("dtype") in (None, torch.float32)
         if len(found) > 1 or len(next(iter(found), ())) > 1 or not is_exact:
             raise NotLowerableError("TorchScript would change these numbers; stack tensors of them", node)

@@ -1,6 +1,7 @@
 """Edits the code that FX generates, which is what TorchScript compiles."""
 
 import re
+import sys
 from collections.abc import Callable
 
 from torch.fx import Graph, GraphModule, Node
@@ -8,6 +9,7 @@ from torch.fx.graph import PythonCode
 from torch.fx.node import Argument, map_aggregate
 
 from fx_passes._lowering.emitter import Emitter, NotLowerableError
+from fx_passes._lowering.flow.markers import STATEMENTS, is_read
 from fx_passes._lowering.regions import is_entry, is_exit, stretch_of_regions
 from fx_passes._lowering.targets.number_types import NumberTypes
 from fx_passes._lowering.torch_private import hide_from_dynamo
@@ -16,6 +18,21 @@ from tensorlike._internal import stored_in
 
 _ENTER: re.Pattern[str] = re.compile(r"\w+ = (\w+)\.__enter__\(\)")
 _EXIT: re.Pattern[str] = re.compile(r"\w+ = \w+\.__exit__\(")
+_MARKER: re.Pattern[str] = re.compile(r"(?m)^(\w+) = fx_passes__lowering_markers_(\w+)\((.*)\)")
+_RELEASE: re.Pattern[str] = re.compile(r"(?m);  (\w+ = )+None$")
+# The code for each marker, and how the indentation changes before it and after it.
+_STATEMENTS: dict[str, tuple[str, int, int]] = {
+    "variable": ("pass", 0, 0),
+    "assign": ("{first} = {second}", 0, 0),
+    "when": ("if {first}:", 0, 1),
+    "otherwise": ("else:", -1, 1),
+    "repeat": ("for {result} in range({count}):", 0, 1),
+    "end": ("pass", 0, -1),
+    "leave_unless": ("if not {first}: break", 0, 0),
+    "unreachable": ("raise AssertionError()", 0, 0),
+    "is_absent": ("{result} = {first} is None", 0, 0),
+    "or_default": ("{result} = {second} if {first} is None else {first}", 0, 0),
+}
 # TorchScript takes this for a type comment even inside a string, which is the only place for it here.
 _TYPE_COMMENT: re.Pattern[str] = re.compile(r"#(?=\s*type)")
 
@@ -36,9 +53,9 @@ def keep_regions_apart(emit: Emitter, types: NumberTypes) -> None:
     depth, renamed = 0, dict[Node, Node]()
     for node in list(emit.graph.nodes):
         depth += is_entry(node) - is_exit(node)
-        if depth == 0:
+        if depth == 0 or node.target in STATEMENTS:
             renamed.clear()
-        elif not (is_entry(node) or is_exit(node) or node.target is keep):
+        elif not (is_entry(node) or is_exit(node) or node.target is keep or is_read(node)):
             for source in node.all_input_nodes:
                 if source not in renamed and not types.of(source):
                     with emit.graph.inserting_before(node):
@@ -88,16 +105,26 @@ def recompile(module: GraphModule, generate: Callable[[], PythonCode]) -> Python
 
 
 def _edited(pieces: list[str]) -> list[str]:
-    """Regions become `with` blocks, which TorchScript closes on an error too. No line is added or lost."""
-    lines, depth = [], 0
-    for line in "".join(pieces).split("\n"):
+    """Markers become statements, and regions `with` blocks, which TorchScript closes on an error too."""
+    lines, depth, text = [], 0, "".join(pieces)
+    # FX lets go of a value after its last use, which a later round or the other side would then lack.
+    for line in (_RELEASE.sub("", text) if _MARKER.search(text) else text).split("\n"):
         indent = "    " * depth
-        if entry := _ENTER.match(line):
+        line = _TYPE_COMMENT.sub(r"\\x23", line)
+        if marker := _MARKER.match(line):
+            form, before, after = _STATEMENTS[marker[2]]
+            first, _, second = marker[3].partition(", ")
+            parts = {"result": marker[1], "first": first, "second": second}
+            parts["count"] = str(sys.maxsize) if first == "None" else first
+            depth += before
+            lines += ["    " * depth + each for each in form.format(**parts).split("\n")]
+            depth += after
+        elif entry := _ENTER.match(line):
             lines.append(f"{indent}with {entry[1]}:")
             depth += 1
         elif _EXIT.match(line):
             lines.append(indent + "pass")
             depth -= 1
         else:
-            lines.append(indent + _TYPE_COMMENT.sub(r"\\x23", line))
+            lines.append(indent + line)
     return ["\n".join(lines)]

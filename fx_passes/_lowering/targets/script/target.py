@@ -2,6 +2,7 @@
 
 import math
 import operator
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -20,11 +21,12 @@ from fx_passes._lowering.proxy import Condition, Number, Operand, Proxy, Sizes, 
 from fx_passes._lowering.targets.compiler import SCRIPTABLE, CompilerTarget
 from fx_passes._lowering.targets.script import source
 from fx_passes._lowering.targets.script.arithmetic import REFLECTED, ScriptArithmetic
+from fx_passes._lowering.targets.script.inlining import TypedInliner
+from fx_passes._lowering.targets.script.kinds import SCALARS
 from fx_passes._runtime.targets import numpy_number
 from fx_passes._torch_private.distributions import DIRICHLET, SAMPLE_DIRICHLET
 from tensorlike._internal import stored_in, values_at
 
-_SCALARS: dict[str, type[object]] = {kind.__name__: kind for kind in (bool, int, float, str)}
 # Methods of a tensor that TorchScript knows only under another spelling.
 _METHODS: dict[object, Callable[..., object]] = {
     "__invert__": lambda x: x.bitwise_not(),
@@ -36,12 +38,14 @@ _METHODS: dict[object, Callable[..., object]] = {
     torch.ops.aten.detach.default: lambda x: x.detach(),
     "bool": lambda x: x.to(torch.bool),
 }
+_ONLY_FUNCTIONS = ("norm", "unique", "unique_consecutive")  # as methods, it lacks them or their keywords
 
 
 class ScriptTarget(CompilerTarget):
     """TorchScript compiles the module's source, in which each value must have one static type."""
 
     name = "script"
+    inliner = TypedInliner
     lost_regions = (torch.autocast, torch.inference_mode, torch.enable_grad, torch.set_grad_enabled)
 
     def refusal(self, node: Node) -> str | None:
@@ -84,6 +88,8 @@ class ScriptTarget(CompilerTarget):
         if node.target == "apply" and _value_of(kind := node.args[0]) is DIRICHLET:
             self.disown(kind)
             return self.call(SAMPLE_DIRICHLET, args[1])  # whose backward raises
+        if node.op == "call_method" and node.target in _ONLY_FUNCTIONS:
+            return self.call(getattr(torch, node.target), *args, **node.kwargs)
         if node.target not in (operator.is_, operator.is_not):
             return super()._respelt(node)
         if args[1] is None:
@@ -94,6 +100,16 @@ class ScriptTarget(CompilerTarget):
 
     def _respelt_arithmetic(self, node: Node) -> Operand:
         return ScriptArithmetic(self, self.types).respelt(node)
+
+    @staticmethod
+    def fault_in(module: GraphModule) -> str | None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # TorchScript is deprecated
+            try:
+                torch.jit.script(module)
+            except Exception as error:  # noqa: BLE001  # its compiler raises many classes
+                return "TorchScript says: " + str(error).strip().partition("\n")[0].rstrip(":.")
+        return None
 
     @staticmethod
     def recompile(module: GraphModule, generate: Callable[[], PythonCode]) -> PythonCode:
@@ -152,7 +168,7 @@ def _assumed_type(kind: Node) -> type[object]:
     """Reads `type(x).__qualname__ == "float"`, and leaves the comparison true."""
     (name,) = kind.users
     expected = str(next(iter(name.users)).args[1])
-    if expected not in _SCALARS:
+    if expected not in SCALARS:
         raise NotLowerableError(
             f"TorchScript cannot be told what the {expected} {kind.args[0]} holds; "
             "trace a function that takes its tensors one by one",
@@ -161,7 +177,7 @@ def _assumed_type(kind: Node) -> type[object]:
     replace_uses(name, expected)
     kind.graph.erase_node(name)
     kind.graph.erase_node(kind)
-    return _SCALARS[expected]
+    return SCALARS[expected]
 
 
 def _freeze_settings(module: GraphModule) -> None:

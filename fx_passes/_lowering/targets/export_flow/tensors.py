@@ -1,0 +1,124 @@
+"""What lets values pass into torch's operators for control flow, and out of them. Only tensors can."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import SymBool, SymFloat, SymInt, Tensor
+
+from tensorlike._internal import stored_in
+
+FLOW = "fx_passes._lowering.exported_flow"  # a stored path
+
+
+def packed(value: Any) -> Any:
+    """A tree of new tensors, whose keys say what `unpacked` is to make of them."""
+    if isinstance(value, Tensor):
+        return value.clone(memory_format=torch.contiguous_format)
+    if isinstance(value, (bool, SymBool)):
+        return {"bool": torch.scalar_tensor(value, dtype=torch.bool).float()}  # else `cond` has no gradients
+    if isinstance(value, (int, SymInt)):
+        return {"int": torch.scalar_tensor(value, dtype=torch.int64)}
+    if isinstance(value, (float, SymFloat)):
+        return {"float": torch.scalar_tensor(value, dtype=torch.float64)}
+    if isinstance(value, tuple):
+        return {"shape" if isinstance(value, torch.Size) else "tuple": [packed(part) for part in value]}
+    if value is None or value is ...:
+        return {"None" if value is None else "...": []}
+    raise TypeError(f"it hands on a {type(value).__name__}")
+
+
+def unpacked(tree: Any) -> Any:
+    if isinstance(tree, Tensor):
+        return tree
+    ((kind, content),) = tree.items()
+    if kind == "bool":
+        return content.long().item() != 0  # torch 2.9 cannot save the `item` of a bool
+    if kind in ("int", "float"):
+        return content.item()
+    if kind in ("tuple", "shape"):
+        parts = tuple([unpacked(part) for part in content])
+        return torch.Size(parts) if kind == "shape" else parts
+    return None if kind == "None" else ...
+
+
+@stored_in(FLOW)
+def joined(how: str, items: Sequence[Any], dim: int = 0) -> object:
+    """`torch.stack`, `torch.cat` or `sum` of a list, in which `(rows,)` stands for all items of a loop."""
+    if not any(isinstance(item, tuple) for item in items):
+        return sum(items) if how == "sum" else getattr(torch, how)(items, dim)
+    if how == "cat":
+        return torch.cat(
+            [_side_by_side(each[0], dim) if isinstance(each, tuple) else each for each in items], dim
+        )
+    if how == "sum":
+        return sum(
+            [each[0].sum(0, dtype=(0 + each[0]).dtype) if isinstance(each, tuple) else each for each in items]
+        )
+    rows = torch.cat([each[0] if isinstance(each, tuple) else each.unsqueeze(0) for each in items])
+    return rows.movedim(0, dim).contiguous()
+
+
+def _side_by_side(rows: Tensor, dim: int) -> Tensor:
+    axis = range(rows.dim() - 1)[dim]
+    return rows.movedim(0, axis).flatten(axis, axis + 1)
+
+
+@stored_in(FLOW)
+def tensor_of(copies: bool, data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
+    """`torch.tensor` or `torch.as_tensor`, which leaves no constant in an exported program."""
+    if not torch.compiler.is_compiling() or isinstance(data, Tensor):
+        return (torch.tensor if copies else torch.as_tensor)(data, dtype=dtype, device=device)
+    if not isinstance(data, (tuple, list)):
+        is_float = isinstance(data, (float, SymFloat))
+        own = torch.bool if isinstance(data, (bool, SymBool)) else None if is_float else torch.int64
+        return torch.scalar_tensor(data, dtype=dtype or own, device=device)
+    parts = [tensor_of(False, part, dtype, device) for part in data]
+    return torch.stack(parts).detach() if parts else torch.empty(0, dtype=dtype, device=device)
+
+
+@stored_in(FLOW)
+def item_of(holder: Any, index: object) -> object:
+    view, rest = _selected(holder, index)
+    return view[rest]
+
+
+@stored_in(FLOW)
+def set_item(holder: Any, index: object, value: object) -> object:
+    view, rest = _selected(holder, index)
+    is_number = isinstance(view, Tensor) and isinstance(value, (int, float)) and torch.compiler.is_compiling()
+    view[rest] = torch.scalar_tensor(value, dtype=view.dtype, device=view.device) if is_number else value
+    return holder
+
+
+def _selected(holder: Any, index: Any) -> tuple[Any, object]:
+    """Applies the numbers and slices of an index. Inside its operators, torch can take only plain ones."""
+    if not (isinstance(holder, Tensor) and torch.compiler.is_compiling()):
+        return holder, index
+    parts = index if isinstance(index, tuple) else (index,)
+    rest, axis = [], 0
+    for position, part in enumerate(parts):
+        if _is_whole_number(part):
+            holder = holder.select(axis, part.clone().item() if isinstance(part, Tensor) else part)
+            continue
+        if isinstance(part, slice):
+            holder = torch.ops.aten.slice.Tensor(
+                holder, axis, part.start, part.stop, 1 if part.step is None else part.step
+            )
+        part = tensor_of(False, part) if isinstance(part, list) else part
+        rest.append(slice(None) if isinstance(part, slice) else part)
+        later = sum([_axes_taken_by(each) for each in parts[position + 1 :]])
+        axis = holder.dim() - later if part is ... else axis + _axes_taken_by(part)
+    return holder, tuple(rest)
+
+
+def _is_whole_number(part: object) -> bool:
+    if isinstance(part, Tensor):
+        return part.dim() == 0 and part.dtype in (torch.int64, torch.int32)
+    return isinstance(part, (int, SymInt)) and not isinstance(part, bool)
+
+
+def _axes_taken_by(part: object) -> int:
+    if isinstance(part, Tensor) and part.dtype in (torch.bool, torch.uint8):
+        return part.dim()
+    return 0 if part is None or part is ... or isinstance(part, (bool, SymBool)) else 1

@@ -1,0 +1,340 @@
+"""Writes out branches and loops so that each variable has one type, as TorchScript demands.
+
+A value such as `hidden = None` or `last = 0.0` changes its type in the first round. A loop therefore gets one
+version of its body for each combination of types, in which the tests of types are decided.
+"""
+
+import contextlib
+import functools
+import operator
+import types
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import Argument, map_arg
+
+from fx_passes._graph.blocks import nodes_in
+from fx_passes._graph.guard_nodes import HasType, Require, view
+from fx_passes._graph.guard_writing import add_require
+from fx_passes._live.module import FollowingModule
+from fx_passes._lowering.emitter import NotLowerableError
+from fx_passes._lowering.flow import markers
+from fx_passes._lowering.flow.inlining import Inliner
+from fx_passes._lowering.flow.scope import Arm, DeadEndError, Entry, Scope, Step
+from fx_passes._lowering.targets.compiler import SCRIPTABLE
+from fx_passes._lowering.targets.number_types import BOOL, DECLARED, INT, IS_SHAPE, ITEM_TYPES, NumberTypes
+from fx_passes._lowering.targets.script import kinds
+from fx_passes._lowering.targets.script.kinds import NUMBER, SHAPE, TENSOR, Constant, ListOf
+from fx_passes._runtime.control_flow import meets
+from tensorlike._internal import stored_in
+
+_MOST_VERSIONS = 8
+_FOLDED: tuple[object, ...] = (operator.eq, operator.ne, operator.is_, operator.is_not, operator.not_, bool)
+
+
+class _Optional(NamedTuple):
+    """An input that may be None."""
+
+    is_absent: Node
+    plain: Node  # the input, or else any value of its type
+
+
+class TypedInliner(Inliner):
+    splits_results = True
+
+    def __init__(self, module: FollowingModule, pins_loops: bool) -> None:
+        super().__init__(module, pins_loops)
+        self._types = NumberTypes()
+        self._kinds: dict[Node, Hashable] = {}  # where it is sure
+        self._optional: dict[Node, _Optional] = {}
+        self._containers: set[Node] = set()  # the inputs that the target refuses later
+        self._blank_lists: set[Node] = set()  # of whose items nothing has been assumed yet
+
+    # Kinds
+
+    def kind_of(self, value: Argument) -> Hashable:
+        if isinstance(value, (tuple, list)):
+            parts = tuple(map(self.kind_of, value))
+            return parts if isinstance(value, tuple) else ListOf(next(iter(parts), TENSOR))
+        if not isinstance(value, Node):
+            return self._types.of(value) or Constant(value)
+        self._blank_lists.discard(value)
+        if value in self._kinds:
+            return self._kinds[value]
+        if found := self._types.of(value):
+            return found if len(found) == 1 else NUMBER
+        return SHAPE if self._types.is_shape(value) else TENSOR
+
+    def _declare(self, node: Node, kind: Hashable) -> Node:
+        self._kinds[node] = kind
+        if isinstance(kind, frozenset) or kind == SHAPE:
+            node.meta.update({IS_SHAPE: True} if kind == SHAPE else {DECLARED: kind})
+        elif isinstance(kind, ListOf) and isinstance(kind.item, frozenset):
+            node.meta[ITEM_TYPES] = kind.item
+        self._types.add(node)
+        return node
+
+    def mark(self, function: Callable[..., object], *args: Argument) -> Node:
+        self._types.add(node := super().mark(function, *args))
+        return node
+
+    def read(self, variable: Node, position: int, kind: Hashable) -> Node:
+        return self._declare(super().read(variable, position, kind), kind)
+
+    def condition(self, value: Argument) -> Argument:
+        return value if self._types.of(value) == BOOL else self.mark(bool, value)
+
+    def require_one_result(self, leaves: list[Node]) -> None:
+        if len({_outline(self.kind_of(leaf.args[1])) for leaf in leaves} - {(None,)}) > 1:
+            problem = "TorchScript needs one type of result, and the paths give several"
+            raise NotLowerableError(f"{problem}; trace each path by itself", leaves[0])
+
+    # Inputs
+
+    def take_input(self, node: Node, scope: Scope) -> None:
+        super().take_input(node, scope)
+        new, classes = scope.values[node], kinds.classes_tested(node)
+        if not classes:
+            self._containers.update([new] * (classes is None))
+            return
+        (only,) = classes - {types.NoneType} or {Tensor}
+        kind = kinds.OF_CLASS[only]
+        if types.NoneType in classes:
+            new.type = only | None
+            plain = self.mark(markers.or_default, new, kinds.sample_of(kind, self.mark))
+            self._optional[new] = _Optional(self.mark(markers.is_absent, new), self._declare(plain, kind))
+            self._kinds[new] = new
+        else:
+            new.type = None if only is Tensor else only
+            self._declare(new, kind)
+
+    def value(self, argument: Argument, scope: Scope) -> Any:
+        def narrowed(node: Node) -> Argument:
+            optional = self._optional.get(node)
+            is_absent = None if optional is None else scope.truth_of(optional.is_absent)
+            return node if optional is None or is_absent is None else None if is_absent else optional.plain
+
+        return map_arg(super().value(argument, scope), narrowed)
+
+    def _tested_optional(self, node: Node, args: tuple[Any, ...], scope: Scope) -> Argument:
+        """A test of an input of which it is not known yet whether it is None."""
+        is_absent, plain = self._optional[args[0]]
+        if node.target is operator.is_ and args[1] is None:
+            return is_absent
+        if node.target is type:
+            return self.mark(
+                operator.getitem,
+                [kinds.class_of(self._kinds[plain]).__name__, "NoneType"],
+                self.mark(int, is_absent),
+            )
+        inner = scope.inner()
+        inner.learn(is_absent, False)
+        is_given = self.mark(operator.not_, is_absent)
+        if isinstance(guard := view(node), HasType):
+            add_require(self.graph, is_given, "expected a tensor", (), guard.origin, guard.assumed)
+            scope.learn(is_absent, False)
+            return None
+        return (
+            is_given if (fits := self.copy(node, inner)) is True else self.mark(operator.and_, is_given, fits)
+        )
+
+    # Single nodes
+
+    def copy(self, node: Node, scope: Scope) -> Argument:
+        args, guard = self.value(node.args, scope), view(node)
+        first = next(iter(args), None)
+        needs_tensor = isinstance(guard, HasType) and guard.wants_tensor and not guard.admits_none
+        if isinstance(first, Node) and first in self._containers:
+            return self.add(node, scope)
+        if isinstance(first, Node) and first in self._optional:
+            if needs_tensor or node.target in (operator.is_, type, meets):
+                return self._tested_optional(node, args, scope)
+        elif (folded := self._folded(node, args)) is not None:
+            return folded.value
+        if isinstance(guard, Require) and scope.truth_of(first):
+            return None
+        if isinstance(guard, Require) and scope.truth_of(first) is False:
+            self._fail(node, False, scope)
+        if (needs_tensor and self._class_of(first) not in (Tensor, None)) or (
+            needs_tensor and self._types.of(first)
+        ):
+            self._fail(node, None, scope)
+        if node.target is sum and self.kind_of(first) == ListOf(TENSOR):
+            return self.mark(summed, *args)
+        new = super().copy(node, scope)
+        if isinstance(guard, Require):
+            scope.learn(first, True)
+        if isinstance(new, Node) and new.next.op == "root" and new not in self._kinds:
+            self._types.add(new)
+            return self._with_items(new)
+        return new
+
+    def _fail(self, guard: Node, value: Argument, scope: Scope) -> None:
+        new = self.add(guard, scope)
+        new.update_arg(0, value)
+        self.mark(markers.unreachable)
+        raise DeadEndError
+
+    def _class_of(self, value: Argument) -> type[object] | None:
+        """None unless it is sure."""
+        is_sure = not isinstance(value, Node) or value in self._kinds or self.kind_of(value) != TENSOR
+        return kinds.class_of(self.kind_of(value)) if is_sure else None
+
+    def _folded(self, node: Node, args: tuple[Any, ...]) -> Constant | None:
+        """The result of a node that the kinds decide."""
+        target = node.target
+        if target in _FOLDED and callable(target) and not nodes_in(args):
+            return Constant(target(*args))
+        if target is getattr and args[1] == "__qualname__":
+            is_name = isinstance(args[0], str) or (args[0] in self.own and args[0].target is operator.getitem)
+            return Constant(args[0]) if is_name else None
+        if target is len:
+            kind = self._kinds.get(args[0]) if isinstance(args[0], Node) else args[0]
+            return Constant(len(kind)) if isinstance(kind, tuple) else None
+        if target not in (type, meets, hasattr, operator.is_, operator.eq):
+            return None
+        if target is type and self.kind_of(args[0]) == TENSOR and self._class_of(args[0]) is None:
+            self.mark(only_tensor, args[0])
+            self._kinds[args[0]] = TENSOR
+        kind, known = self.kind_of(args[0]), self._class_of(args[0])
+        if target is type:
+            return None if known is None else Constant(known.__qualname__)
+        if target is hasattr:
+            return Constant(hasattr(known, args[1])) if known in (int, float, bool) else None
+        if known is None and kind != NUMBER and not (target is operator.eq and args[1] is ...):
+            return None
+        if target is meets:
+            return Constant(known is Tensor) if known is not Tensor or len(args) == 1 else None
+        return Constant(False) if args[1] is None or args[1] is ... else None
+
+    def _with_items(self, node: Node) -> Node:
+        """Follows the kinds of lists and of their items."""
+        first = next(iter(node.args), None)
+        if node.target is list and first == []:
+            self._kinds[node] = ListOf(TENSOR)
+            self._blank_lists.add(node)
+        elif (
+            node.target in ("append", "insert", "extend") and isinstance(first, Node) and first in self._kinds
+        ):
+            added = self.kind_of(node.args[-1])
+            self._takes(first, added if node.target == "extend" else ListOf(added), node)
+        elif node.target in (min, max, sum) and len(node.args) == 1:
+            if isinstance(kind := self.kind_of(first), ListOf):
+                self._declare(node, kind.item if kind.item == TENSOR or node.target is not sum else NUMBER)
+        elif node.target in (list, operator.add, operator.getitem, "pop") and isinstance(first, (Node, list)):
+            kind = self.kind_of(first)
+            takes_one = node.target == "pop" or (
+                node.target is operator.getitem and type(node.args[1]) is not slice
+            )
+            if isinstance(kind, ListOf):
+                self._declare(node, kind.item if takes_one else kind)
+            elif isinstance(kind, tuple) and takes_one and type(position := node.args[1]) is int:
+                self._declare(node, kind[position])
+        return node
+
+    def _takes(self, items: Node, kind: Hashable, at: Node) -> None:
+        if kind != self._kinds[items] and isinstance(kind, ListOf):
+            if items not in self._blank_lists:
+                raise NotLowerableError("TorchScript needs one type for the items of this list", at)
+            with self.graph.inserting_before(items):
+                items.update_arg(0, [] if self.pins_loops else kinds.sample_of(kind, self.mark))
+            self._declare(items, kind)
+        self._blank_lists.discard(items)
+
+    # Loops
+
+    def loop(self, entry: Entry, scope: Scope) -> list[Arm]:
+        control, count, carried, operands = entry
+        (body,), versions = control.blocks, [tuple(map(self.kind_of, carried))]
+        if count is not None and self._types.of(count) != INT:
+            count = self.mark(operator.index, count)
+        while len(versions) <= _MOST_VERSIONS:
+            state = _LoopState(self, self.mark(markers.variable), versions)
+            state.assign(carried)
+            index = self._declare(self.mark(markers.repeat, count), INT)
+
+            def enter(values: tuple[Argument, ...], inner: Scope, index: Node = index) -> list[Step]:
+                return self.enter(body, (index, *values, *operands), inner)
+
+            with contextlib.suppress(DeadEndError):
+                self.write_arms(state.arms(enter), [], scope, body.results, state.end_round, control.node)
+            self.mark(markers.end)
+            if state.met == versions:
+                return state.arms(entry.leave)
+            self.erase_from(state.variable)
+            versions = state.met
+        raise NotLowerableError("the values of this loop take too many types for TorchScript", control.node)
+
+
+class _LoopState:
+    """The variable of a loop: the number of a version, and a slot for each carried value of each kind."""
+
+    def __init__(self, inliner: TypedInliner, variable: Node, versions: list[tuple[Hashable, ...]]) -> None:
+        self._inliner, self.variable, self._versions = inliner, variable, versions
+        self.met = list(versions)
+        slots = (slot for version in versions for slot in enumerate(version))
+        self._slots = [slot for slot in dict.fromkeys(slots) if not isinstance(slot[1], Constant)]
+
+    def assign(self, values: tuple[Argument, ...]) -> None:
+        inliner = self._inliner
+        version = tuple(map(inliner.kind_of, values))
+        self.met += [version] * (version not in self.met)
+        slots = [
+            values[position] if version[position] == kind else kinds.sample_of(kind, inliner.mark)
+            for position, kind in self._slots
+        ]
+        inliner.assign(self.variable, (self.met.index(version), *slots))
+
+    def end_round(self, results: tuple[Argument, ...]) -> None:
+        self.assign(results[1:])
+        if results[0] is not True:
+            self._inliner.mark(markers.leave_unless, self._inliner.condition(results[0]))
+
+    def arms(self, enter: Callable[[tuple[Argument, ...], Scope], list[Step]]) -> list[Arm]:
+        """`enter` takes the carried values and a scope, and gives the steps of the arm."""
+        inliner = self._inliner
+
+        def entered(version: tuple[Hashable, ...], scope: Scope) -> list[Step]:
+            values = [
+                kind.value
+                if isinstance(kind, Constant)
+                else inliner.read(self.variable, self._slots.index((position, kind)) + 1, kind)
+                for position, kind in enumerate(version)
+            ]
+            return enter(tuple(values), scope)
+
+        number = inliner.read(self.variable, 0, INT) if len(self._versions) > 1 else None
+        return [
+            Arm(number and inliner.mark(operator.eq, number, position), functools.partial(entered, version))
+            for position, version in enumerate(self._versions)
+        ]
+
+
+def _outline(kind: Hashable) -> Hashable:
+    """Equal for kinds that TorchScript can join, if need be as optional."""
+    if isinstance(kind, tuple):
+        return (
+            (None,)
+            if kind == (Constant(None),)
+            else tuple(isinstance(part, tuple) and len(part) for part in kind)
+        )
+    return kind
+
+
+@stored_in(SCRIPTABLE)
+def only_tensor(value: Tensor) -> None:
+    """It does not compile for another type."""
+    if not isinstance(value, Tensor):
+        raise TypeError("expected a tensor")
+
+
+@stored_in(SCRIPTABLE)
+def summed(items: list[Tensor]) -> Tensor:
+    if len(items) == 0:
+        raise ValueError("TorchScript cannot sum no tensors, since that gives the int 0")
+    total = 0 + items[0]
+    for item in items[1:]:
+        total = total + item
+    return total
