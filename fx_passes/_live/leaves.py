@@ -26,6 +26,11 @@ _Table: TypeAlias = Mapping[str, object] | Mapping[int, object]
 _CLASS, _FORWARD, _HOOK = "class", "forward", "hook"
 _by_key: "weakref.WeakValueDictionary[str, Leaves]" = weakref.WeakValueDictionary()
 
+# For the block of a branch or a loop, the graphs around it and their calls of it.
+_around: "weakref.WeakKeyDictionary[GraphModule, list[tuple[weakref.ref[Leaves], LayerCall]]]" = (
+    weakref.WeakKeyDictionary()
+)
+
 
 class Leaves(Tie):
     """The layers that one graph calls. Its generated code asks `are_as_traced`, or else calls `watched`."""
@@ -37,6 +42,7 @@ class Leaves(Tie):
         self.calls: dict[str, LayerCall] = {}  # by the name of the node
         self._reliance = StateReliance(module, list(graph.nodes), self._view)
         self._late: frozenset[str] = frozenset()  # the names of the nodes whose layers have gained code
+        self._callers: dict[str, list[tuple[StateReliance, LayerCall]]] = {}  # of each of them
         # What that answer rests on: tables that are empty, others with a copy of each, and the layers.
         self._empty: list[object] = [True]
         self._tables: list[_Table] = []
@@ -53,6 +59,11 @@ class Leaves(Tie):
             )
         getters = filter(attribute_taken_by, graph.find_nodes(op="call_module"))  # which lowering has made
         self._getters: set[str] = {node.name for node in getters}
+        self._module = module
+        for node in graph.find_nodes(op="get_attr"):
+            if isinstance(block := vars(module).get(node.target), GraphModule):
+                calls = [LayerCall(node.name, "", "", user.name, False, False) for user in node.users]
+                _around.setdefault(block, []).extend((weakref.ref(self), call) for call in calls)
         _by_key[self.key] = self
 
     def _first_code(self, path: str, holders: dict[str, object]) -> tuple[tuple[str, str, str], ...]:
@@ -93,9 +104,8 @@ class Leaves(Tie):
         is_global = any(map(users_hooks, GLOBAL_FORWARD_HOOKS))
         late = {path for path in inside if is_global or set(_code_in(inside[path])) - set(self._traced[path])}
         names = frozenset(name for name, call in self.calls.items() if call.path in late)
-        if names:
-            self._reliance.prepare()
         vars(self).update(  # at once, for other threads
+            _callers={name: self._callers_of(self.calls[name]) for name in names},
             _late=names,
             _empty=[table for table in tables if not table],
             _tables=[table for table in tables if table],
@@ -114,12 +124,23 @@ class Leaves(Tie):
 
     def _watching(self, name: str, layer: _Layer, values: Values) -> _Layer:
         def call(*args: object, **kwargs: object) -> object:
-            before = self._reliance.snapshot()
+            before = [reliance.snapshot() for reliance, _ in callers]
             result = layer(*args, **kwargs)
-            self._reliance.settle(before, self.calls[name], values)
+            for position, (reliance, made) in enumerate(callers):
+                reliance.settle(before[position], made, {} if position else values)
             return result
 
+        callers: list[tuple[StateReliance, LayerCall]] = self._callers[name]
         return call
+
+    def _callers_of(self, call: LayerCall) -> list[tuple[StateReliance, LayerCall]]:
+        """This graph and those around it, which have taken values from the state before they ran it."""
+        self._reliance.prepare()
+        found = [(self._reliance, call)]
+        for reference, outer_call in reversed(_around.get(self._module, [])):
+            if (outer := reference()) is not None:
+                return found + outer._callers_of(outer_call._replace(label=call.label))
+        return found
 
 
 def _calls_in(graph: Graph, state: State) -> Iterator[tuple[Node, str, str | None]]:
@@ -141,8 +162,8 @@ def _are_as_traced_for_dynamo(key: str) -> bool:
     """Dynamo guards the layers itself. It cannot trace the making of a rule, so that is done here."""
     leaves = _by_key[key]
     leaves._look_again()
-    for name in leaves._late:
-        leaves._reliance.rule_for(leaves.calls[name])
+    for reliance, call in (caller for callers in leaves._callers.values() for caller in callers):
+        reliance.rule_for(call)
     return not leaves._late
 
 

@@ -82,8 +82,9 @@ class StateReliance(Tie):
                 places[key] = place if is_end else places.get(key, way)
                 uses[key].append(use if is_end or use.kind != _NUMBER else use._replace(kind=_NUMBERS_HOLDER))
         # A lowered module runs its watches outside the graph.
-        watches = [watch for watch in map(watch_of, self._nodes) if watch is not None]
-        self._watches = watches or [each for each in vars(self._module).values() if isinstance(each, Watch)]
+        held = {name: each for name, each in vars(self._module).items() if isinstance(each, Watch)}
+        watches = [watch_of(node) or held.get(str(node.target)) for node in self._nodes]
+        self._watches = list(dict.fromkeys(filter(None, watches))) or list(held.values())
         self._reader, self._uses = Reader(self._view, places), dict(uses)
         for tie in (self._reader, *self._watches):
             vars(tie)["surely"] = tie.generated()

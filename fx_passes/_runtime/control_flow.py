@@ -6,8 +6,6 @@ returns a tuple.
 """
 
 import itertools
-import operator
-from collections.abc import Iterator
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -77,10 +75,6 @@ def block_names(node: Node) -> list[str]:
     return [str(source.target) for source in sources if isinstance(source, Node)]
 
 
-def named_blocks(module: GraphModule) -> Iterator[tuple[str, GraphModule]]:
-    """The blocks of the module's current graph, each followed by those inside it."""
-    for node in module.graph.nodes:
-        for name in block_names(node):
-            block = operator.attrgetter(name)(module)
-            yield name, block
-            yield from named_blocks(block)
+def own_blocks(module: GraphModule) -> list[tuple[str, GraphModule]]:
+    """The blocks of the module's current graph, without those inside them."""
+    return [(name, getattr(module, name)) for node in module.graph.nodes for name in block_names(node)]

@@ -1,6 +1,7 @@
 """The node targets, other than guards, that `trace` adds. Saved modules name them."""
 
 import importlib
+from collections.abc import Iterable
 
 from torch.fx import Proxy
 
@@ -22,6 +23,15 @@ def numpy_number(name: str, args: tuple[object, ...], kwargs: dict[str, object])
     if call := recorded(numpy_number, (name, args, kwargs), proxies_only=True):
         return call.result
     return getattr(importlib.import_module("numpy"), name)(*args, **kwargs)
+
+
+@stored_in("fx_passes._runtime")
+@NodeTarget()
+def columns(rows: Iterable[Iterable[object]]) -> tuple[tuple[object, ...], ...]:
+    """`zip(*rows)`, for a number of rows that differs between calls."""
+    if call := recorded(columns, (rows,), proxies_only=True):
+        return call.result
+    return tuple(zip(*rows, strict=False))
 
 
 @stored_in("fx_passes._runtime")

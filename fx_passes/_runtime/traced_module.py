@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph
 from torch.fx.graph import PythonCode
 
 from fx_passes._live.module import Duplicate, FollowingModule, with_own_containers
@@ -15,7 +15,7 @@ from fx_passes._live.reunion import Reunion
 from fx_passes._live.sharing import FXS_OWN, TABLES
 from fx_passes._live.state import State
 from fx_passes._live.state_nodes import supposing
-from fx_passes._runtime.control_flow import named_blocks
+from fx_passes._runtime.control_flow import own_blocks
 from fx_passes._runtime.entry_point import Runner
 from fx_passes._runtime.graph_data import fingerprint, from_data, to_data
 from fx_passes._torch_private.graphs import GRAPH, generated_code
@@ -82,11 +82,8 @@ class TracedModule(FollowingModule):
     @property
     def code(self) -> str:
         self.graph  # noqa: B018  # brings the code of the current mode
-        blocks = [
-            GraphModule.code.fget(block).replace("def forward(", f"def {name}(", 1)
-            for name, block in named_blocks(self)
-        ]
-        return "".join([super().code, *blocks])
+        texts = [super().code, *(block.code.replace("forward", name, 1) for name, block in own_blocks(self))]
+        return "".join(f"\n\n{text.strip()}\n" for text in texts) if texts[1:] else texts[0]
 
     def recompile(self) -> PythonCode:
         """Also notices edits that the graph of the other mode lacks."""

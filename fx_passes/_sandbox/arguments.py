@@ -1,5 +1,6 @@
 """The example inputs: bound to the model's signature, and copied for each run."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from inspect import Parameter
@@ -44,12 +45,12 @@ def copier(
         if not isinstance(value, Tensor):
             return value
         if id(value) not in tensors or not same_tensor_twice:
-            copy = value.detach()
-            copy = copy if type(copy) is type(value) else copy.as_subclass(type(value))
-            copy.requires_grad_(value.requires_grad or (with_gradients and value.is_floating_point()))
+            made = value.detach()
+            made = made if type(made) is type(value) else made.as_subclass(type(value))
+            made.requires_grad_(value.requires_grad or (with_gradients and value.is_floating_point()))
             with torch.enable_grad():
-                copy = tensors[id(value)] = copy.clone() if own_memory or not value.is_leaf else copy
-            copy.__dict__.update(value.__dict__ | copy.__dict__)
+                made = tensors[id(value)] = made.clone() if own_memory or not value.is_leaf else made
+            made.__dict__.update(value.__dict__ | made.__dict__)
         return tensors[id(value)]
 
     return lambda value: mapped(value, fresh, structures)
@@ -87,6 +88,11 @@ class Example:
 
     def copy(self, same_tensor_twice: bool) -> dict[str, object]:
         return dict(zip(self.values, map(copier(same_tensor_twice), self.values.values()), strict=True))
+
+    def replacing(self, values: dict[str, object]) -> "Example":
+        other = copy.copy(self)
+        other.values = self.values | values
+        return other
 
     def tensors(self) -> list[Tensor]:
         return tensors_in(self.values)

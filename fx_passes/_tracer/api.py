@@ -4,9 +4,9 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal
+from typing import Literal, get_args
 
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from fx_passes._sandbox.arguments import Example
@@ -21,9 +21,11 @@ from fx_passes._tracer.capture import Capture
 from fx_passes._tracer.modes import ModeTracer
 from fx_passes._tracer.recording import isolation, patching
 from fx_passes._tracer.rewriting.functions import Rewriter
-from fx_passes._tracer.scopes.loops import Opener
+from fx_passes._tracer.scopes.frames import Opener
+from tensorlike import SpecError
 
 Leaves = Iterable[type[nn.Module] | nn.Module | str]
+Paths = Literal["examples", "all", "flat"]
 
 # Traces share the patches and the random generators.
 _one_at_a_time = threading.RLock()
@@ -56,13 +58,17 @@ def trace(
     *,
     leaves: Leaves = (),
     also: Iterable[Sequence[object] | dict[str, object]] = (),
-    paths: Literal["examples", "all", "flat"] = "flat",
+    paths: Paths = "examples",
 ) -> GraphModule:
     """Traces a module, a bound method or a function by running it on an example, and leaves no mark on it.
 
-    The result gives what the model would, or raises: each decision that Python took from the example
-    is an assumption in the graph, which `list_guards` shows. Sizes stay dynamic wherever Python allows.
+    The result gives what the model would, or raises: a decision that Python took only one way is an
+    assumption in the graph, which `list_guards` shows. Sizes and the lengths of loops stay dynamic.
     Without `args` and `kwargs`, the example is made from the annotations of a `@checked` model.
+
+    `also` has more examples, each a tuple of arguments or a dict of keyword arguments, whose paths the result
+    serves too. `paths="all"` also follows the sides that no example takes, and `paths="flat"` makes a graph
+    without branches and loops.
 
     `leaves` names the submodules, by class, instance or qualified name, that run as written, as those
     of `torch.nn` do. What a graph cannot express raises `torch.fx.proxy.TraceError`, with the line.
@@ -72,20 +78,36 @@ def trace(
     >>> traced(torch.rand(7, 3, 8)).shape
     torch.Size([7, 3, 8])
     """
+    if paths not in get_args(Paths):
+        raise SpecError(f"paths must be one of {', '.join(map(repr, get_args(Paths)))}, got {paths!r}")
     with capturing(model, args, kwargs, leaves) as capture:
-        tracing = ModeTracer(
-            capture,
-            [Example(capture.info, *(((), each) if isinstance(each, dict) else (each, {}))) for each in also],
-            paths,
-        )
+        examples = _examples(capture.info, also)
+        if examples and paths == "flat":
+            raise SpecError('a flat graph has one path, so paths="flat" takes no also=')
+        tracing = ModeTracer(capture, examples, paths)
         traced = tracing.run()
     traced.meta[EXAMPLE] = outline_of(capture.example.values)
-    pins = {
-        site: pin
-        for record in tracing.records.values()
-        for site, pin in record.recorder.assumptions.pins.items()
+    traced.meta["unexplored"] = {
+        str(site).splitlines()[0]: why for site, why in sorted(tracing.unexplored.items())
     }
-    for site, pin in pins.items():
+    for site, pin in tracing.pins().items():
         message = f"tracing pins {pin}, because Python needs a plain number at {site}"
+        if (problem := capture.strategy.problem_at(site)) is not None:
+            message += f". The loop there is unrolled: {problem}"
         warnings.warn_explicit(message, UserWarning, site.file, site.line)
     return traced
+
+
+def _examples(info: ModelInfo, also: object) -> list[Example]:
+    if isinstance(also, (Tensor, dict, str)) or not isinstance(also, Iterable):
+        raise SpecError(f"also must be a list of examples, such as [(x,)], got {type(also).__name__}")
+    examples = []
+    for position, each in enumerate(also):
+        if not isinstance(each, (tuple, list, dict)) or hasattr(each, "_fields"):
+            expected = "a tuple of arguments, such as (x,), or a dict of keyword arguments"
+            raise SpecError(f"also[{position}] must be {expected}, got {type(each).__name__}")
+        try:
+            examples.append(Example(info, (), each) if isinstance(each, dict) else Example(info, each, {}))
+        except SpecError as error:
+            raise SpecError(f"also[{position}]: {error}") from None
+    return examples

@@ -80,18 +80,17 @@ def with_watches(record: Recording, state: int = 0) -> list[Step]:
     """The steps, with a watch at the start and after each leaf or hook that may change the model's state."""
     info, after = record.recorder.info, record.recorder.known.after
 
-    def watch(facts: list[Fact], *args: object) -> Step:
-        return Step(WATCH, None, args, {"facts": facts}, Role.OPERATION, info.site)
+    def watch(cases: list[list[Fact]], *args: object) -> Step:
+        return Step(WATCH, None, args, {"cases": cases}, Role.OPERATION, info.site)
 
     steps = [step for step in record.steps if step.op == "placeholder"]
-    steps.append(last := watch(record.cases[0], state))
-    last.kwargs["other cases"] = record.cases[1:]
+    steps.append(last := watch([list(case) for case in record.cases], state))
     for step in [step for step in record.steps if step.op != "placeholder"]:
         steps.append(step)
         if step in after:
-            steps.append(last := watch(list(after[step].values())))
+            steps.append(last := watch([list(after[step].values())]))
     if not last.args:  # for another input, such code may have set a flag
-        last.kwargs["facts"] += record.lasting
+        last.cases[0].extend(record.lasting)
     for place in record.stores:
         if any(fact.place == place for facts in record.cases for fact in facts):
             info.state.need(place, True)  # the next call reads what this one stores
@@ -128,11 +127,7 @@ def _with_state(
             info.state.need(place, place in whole)
         keys.update({step: (values, name) for step, name in zip(reads, places, strict=True)})
         for step in stretch:
-            cases = (
-                [_distinct(step.kwargs["facts"]), *step.kwargs.get("other cases", ())]
-                if step.op == WATCH
-                else []
-            )
+            cases = step.cases if step.op == WATCH else []
             if step.op != WATCH:
                 steps.append(step)
             elif step.target is holds:
@@ -142,22 +137,6 @@ def _with_state(
                 origin = Origin.at(info.site, message=_ADVICE)[:6]
                 call(unchanged, Watch(info.state, cases), "the graph holds only if {}", origin, assumed=True)
     return steps, keys
-
-
-def _distinct(facts: list[Fact]) -> list[Fact]:
-    """Runs from one state find the same facts, but for those whose expectation depends on the run."""
-    return list(
-        {
-            (
-                fact.place,
-                fact.test,
-                repr(fact.expected)
-                if type(fact.expected) is tuple
-                else id(fact.expected) * (fact.test == "is"),
-            ): fact
-            for fact in reversed(facts)
-        }.values()
-    )[::-1]
 
 
 def _by_name(places: list[Place]) -> dict[str, Place]:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
@@ -45,6 +45,8 @@ class Capture:
                     result = observe(info.call, self.example, run)
                 changes = state.changes()
                 self.strategy.assigned |= {(id(change.holder), change.key): change for change in changes}
+                tensors = info.places_of_tensors() if undo_log.wrote else ()
+                self.strategy.written |= {place[:2] for place, each in tensors if undo_log.has_saved(each)}
                 is_settled = not self._keep_initialisation(state, changes, kept)
             if is_settled and seeded == info.seeds:
                 break
@@ -74,10 +76,11 @@ class Capture:
         self.rewriter.rewrite(state.seen.values())
 
     @contextlib.contextmanager
-    def watched_anew(self, run: Run, state: Snapshot) -> Iterator[None]:
+    def watched_anew(self, state: Snapshot, run: Run) -> Iterator[None]:
         """The same for a recorded run, which meanwhile goes by the lines of the one before."""
         usage, before = self.info.usage, self.info.usage.lines
-        usage.lines = found = {}
+        found: dict[CodeType, set[int]] = {}
+        usage.lines = found
         with self.watched(run, state):
             usage.lines = before
             yield

@@ -11,6 +11,9 @@ from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._tracer.capture import Capture
 from fx_passes._tracer.recorded_run import MismatchError, Recording, record_run
 from fx_passes._tracer.recording.recorder import Recorder
+from fx_passes._tracer.values.sequences import can_be_held
+from fx_passes._tracer.values.strategy import RestartError
+from fx_passes._tracer.values.traced import nested_parts, real_value
 
 _Result = TypeVar("_Result")
 
@@ -64,11 +67,25 @@ def _took_one_tensor_for_two(capture: Capture, recording: Recording) -> bool:
     return is_new
 
 
+def _changes_container_at_varying_key(capture: Capture, recording: Recording) -> bool:
+    """As `self.buffer[self.position] = x` does. Then the graph holds the container, and so needs no pin."""
+    recorder = recording.recorder
+    for change in recording.changes if recorder.varying_keys else ():
+        keys = map(real_value, nested_parts(change.key))
+        is_varying = any(type(key) is int and key in recorder.varying_keys for key in keys)
+        place = recorder.known.place_of(change.holder) if is_varying and can_be_held(change.holder) else None
+        if place is not None and place[:2] not in capture.strategy.held:
+            capture.strategy.held.add(place[:2])
+            raise RestartError
+    return False
+
+
 # Each changes how the next run is recorded, and holds only if that is a change. So the loop ends.
 _REASONS: tuple[Callable[[Capture, Recording], bool], ...] = (
     _needs_traced_builtins,
     _has_new_stateful_hooks,
     _took_one_tensor_for_two,
+    _changes_container_at_varying_key,
 )
 
 

@@ -3,39 +3,39 @@
 import collections
 import contextlib
 import functools
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch.fx.proxy import TraceError
 
 from fx_passes._live import facts
 from fx_passes._live.facts import Fact
-from fx_passes._live.places import Place
 from fx_passes._live.watch import Watch
 from fx_passes._sandbox.arguments import Example
 from fx_passes._sandbox.code.diagnostics import AS_LEAF, DRAW_WITH_TORCH, refusal
 from fx_passes._sandbox.differences import Observation
 from fx_passes._sandbox.model import Flags
-from fx_passes._sandbox.observation import observe
-from fx_passes._sandbox.runs import Run, sandbox
 from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._tracer.building import with_watches
 from fx_passes._tracer.capture import Capture
 from fx_passes._tracer.driver import drive
-from fx_passes._tracer.paths.blocks import steps_of
+from fx_passes._tracer.histories import Call, History, after, kinds_stored
 from fx_passes._tracer.paths.tree import ConflictError, Tree
+from fx_passes._tracer.paths.unfolding import steps_of
 from fx_passes._tracer.recorded_run import Recording
+from fx_passes._tracer.recording import patching
+from fx_passes._tracer.recording.draws import is_numeric_array
 from fx_passes._tracer.rewriting.constructs import constructs_around
-from fx_passes._tracer.scopes.recorder import Choice, ChoiceKey, DeadEndError, PathRecorder
+from fx_passes._tracer.scopes import quiet
+from fx_passes._tracer.scopes.recorder import RAISES, Choice, DeadEndError, Forced, PathRecorder
 from fx_passes._tracer.values.sequences import can_be_traced
 from fx_passes._tracer.values.steps import Step
 from fx_passes._tracer.values.strategy import RestartError
 from tensorlike._internal import Site
 
-History = tuple[Example, ...]  # the calls that lead to a state
-Forced = Mapping[ChoiceKey, int]
-_MOST_STATES, _MOST_FORCED_RUNS = 8, 512
+_MOST_STATES, _MOST_FORCED_RUNS = 16, 512
+_WARM_UPS = (4, 32, 256)  # calls that fill a model's lists, for a side that fails while they are short
+_Position = tuple[Step, int, int]  # of a side: the first guard there, what that is about, and the outcome
 
 
 class Trial(NamedTuple):
@@ -46,110 +46,137 @@ class Trial(NamedTuple):
     expected: Observation
 
 
+class _Side(NamedTuple):
+    forced: Forced
+    position: _Position
+    site: Site
+
+
 class Explorer:
     """One attempt. It ends with a `RestartError` whenever it has learnt something that changes the runs."""
 
     def __init__(self, capture: Capture, flags: Flags, state: Snapshot, explores_all: bool) -> None:
-        self._capture, self._flags, self._state, self._explores_all = capture, flags, state, explores_all
+        self._capture = capture
+        self._flags = flags
+        self._state = state
+        self._explores_all = explores_all
         self._tree = Tree()
-        self._facts: list[list[Fact]] = []  # of each state
-        self._taken: set[tuple[Step, int, int]] = set()
+        self._facts: dict[int, list[Fact]] = {}  # of each state
+        self._histories: collections.deque[History] = collections.deque([()])
+        self._stored: list[object] = []  # what the forced runs have left in the model, in outline
+        self._taken: set[_Position] = set()
         self._flag_steps: dict[str, list[Step]] = {}
         self._forced_runs = 0
+        self._dead_ends: dict[_Position, tuple[Site, str]] = {}
         self.trials: list[Trial] = []
         self.recordings: list[Recording] = []
-        self.unexplored: dict[Site, str] = {}
 
-    def steps(self, examples: Sequence[Example]) -> list[Step]:
-        histories: collections.deque[History] = collections.deque([()])
-        while histories:
-            with self.after(history := histories.popleft()) as state:
-                broken = [Watch(self._capture.info.state, [each]).broken() for each in self._facts]
-                if (
-                    None in broken
-                ):  # a known state. The first one is recorded again, in case something is hidden
-                    if history == (examples[0],):
-                        self._explore(history, examples[0], state, broken.index(None))
-                    continue
-                self._add_state([fact for fact in broken if fact])
-                for example in examples:
-                    if self._explore(history, example, state, len(self._facts) - 1):
-                        histories.append((*history, example))
+    def steps(self, examples: Sequence[Example], guesses: Sequence[Example]) -> list[Step]:
+        """The steps of the graph. It need not serve the `guesses`."""
+        while self._histories:
+            history = self._histories.popleft()
+            with self._if_possible(any(call.forced for call in history)), self.after(history) as state:
+                broken = self._broken_facts()
+                if None not in broken:
+                    number = self._new_state([fact for fact in broken if fact])
+                    for example in (*examples, *guesses):
+                        with self._if_possible(example in guesses):
+                            self._explore(history, example, state, number)
+                elif history == (Call(examples[0]),):  # a known state, unless something is hidden
+                    self._explore(history, examples[0], state, broken.index(None))
+        for count in _WARM_UPS if self._capture.strategy.held else ():
+            if any(why.startswith(RAISES) for why in self.unexplored.values()):
+                self._explore_known((Call(examples[0]),) * count)
         steps = steps_of(self._tree)
         inputs = [step for step in steps if step.op == "placeholder"]
-        return [
-            *inputs,
-            *(step for each in self._flag_steps.values() for step in each),
-            *steps[len(inputs) :],
-        ]
+        flags = [step for each in self._flag_steps.values() for step in each]
+        return [*inputs, *flags, *steps[len(inputs) :]]
+
+    def _broken_facts(self) -> list[Fact | None]:
+        """For each known state, a fact that tells it from the model's."""
+        return [Watch(self._capture.info.state, [each]).broken() for each in self._facts.values()]
+
+    def _explore_known(self, history: History) -> None:
+        with self._if_possible(True), self.after(history) as state:
+            self._explore(history, history[0].example, state, self._broken_facts().index(None))
 
     @property
     def has_forks(self) -> bool:
         return any(self._tree.forks())
 
-    @contextlib.contextmanager
-    def after(self, history: History) -> Iterator[Snapshot]:
-        """Has the model as these calls leave it."""
-        info, settings = self._capture.info, self._capture.info.settings
-        if not history:
-            yield self._state
-            return
-        with sandbox(info, self._state) as undo_log:
-            run = Run(info, undo_log, self._flags)
-            for example in history:
-                observe(info.call, example, run)
-            info.settings = run.settings
-            try:
-                yield info.snapshot()
-            finally:
-                info.settings = settings
+    @property
+    def unexplored(self) -> dict[Site, str]:
+        """Why the other side of a test could not be followed."""
+        return dict(reversed(self._dead_ends.values()))
 
-    def _add_state(self, broken: list[Fact]) -> None:
-        info, held = self._capture.info, self._capture.strategy.held_lists
+    def after(self, history: History) -> "contextlib.AbstractContextManager[Snapshot, bool | None]":
+        return after(history, self._capture, self._flags, self._state)
+
+    def _if_possible(self, is_optional: bool) -> "contextlib.AbstractContextManager[None, bool | None]":
+        return contextlib.suppress(*(Exception, DeadEndError) if is_optional else ())
+
+    def _new_state(self, broken: list[Fact]) -> int:
+        """Gives its number, unless the graph had better hold the list or the array that has changed."""
+        state, held = self._capture.info.state, self._capture.strategy.held
         for fact in broken:
             for length in range(1, len(fact.place.steps) + 1):
                 place = fact.place._replace(steps=fact.place.steps[:length])
-                is_changed = length < len(fact.place.steps) or fact.test in (facts.LENGTH, facts.EQUALS)
-                if is_changed and can_be_traced(info.state.at(place)) and place[:2] not in held:
+                is_inside = length < len(fact.place.steps)
+                is_changed = is_inside or fact.test in (facts.LENGTH, facts.EQUALS, facts.CONTENTS)
+                value = state.at(place)
+                if is_changed and (can_be_traced(value) or is_numeric_array(value)) and place[:2] not in held:
                     held.add(place[:2])
                     raise RestartError
         if len(self._facts) == _MOST_STATES:
-            fact = broken[-1]
-            problem = f"the model changes {fact.place.label} in a way that a graph cannot follow"
-            raise refusal(Site(*fact.where), problem, AS_LEAF)
-        self._facts.append([])
+            problem = f"the model changes {broken[-1].place.label} in a way that a graph cannot follow"
+            raise refusal(Site(*broken[-1].where), problem, AS_LEAF)
+        return len(self._facts)
 
-    def _explore(self, history: History, example: Example, state: Snapshot, number: int) -> bool:
-        """Says whether the example's own call may change what the next one does."""
+    def _explore(self, history: History, example: Example, state: Snapshot, number: int) -> None:
+        """Records a call, and the sides of its choices."""
         capture = self._capture
         capture.example = example
-        self.trials.append(Trial(history, example, capture.eagerly(self._flags, state)))
+        try:
+            expected = capture.eagerly(self._flags, state)
+        except Exception:
+            if history:  # the example need not suit the state that another has left
+                return
+            raise
+        self._taken -= self._dead_ends.keys()  # with other values they may be none
         first = self._record(state, {})
         pending = collections.deque(self._merge(first, number, {}))
+        self.trials.append(Trial(history, example, expected))
+        if first.changes or first.recorder.uses_constants or first.recorder.flags_written:
+            self._histories.append((*history, Call(example)))
+        self._stored.append(kinds_stored(first))
         while pending:
-            forced, position, site = pending.popleft()
-            if position in self._taken:
-                continue
-            self._taken.add(position)
-            self._forced_runs += 1
-            try:
-                if self._forced_runs > _MOST_FORCED_RUNS:
-                    raise DeadEndError(f"the model has more than {_MOST_FORCED_RUNS} sides")
-                self._record(state, forced, finds_lines=True)
-                pending += self._merge(self._record(state, forced), number, forced)
-            except (DeadEndError, TraceError) as error:
-                self.unexplored.setdefault(site, str(error).partition("\n")[0])
-        return bool(first.changes or first.recorder.uses_constants or first.recorder.flags_written)
+            if (side := pending.popleft()).position not in self._taken:
+                self._taken.add(side.position)
+                try:
+                    pending += self._follow(side, history, state, number)
+                except (DeadEndError, TraceError) as error:
+                    self._dead_ends[side.position] = side.site, str(error).partition("\n")[0]
+
+    def _follow(self, side: _Side, history: History, state: Snapshot, number: int) -> list[_Side]:
+        self._forced_runs += 1
+        if self._forced_runs > _MOST_FORCED_RUNS:
+            raise DeadEndError(f"the model has more than {_MOST_FORCED_RUNS} sides")
+        with patching.applied(quiet.patches()):
+            self._record(state, side.forced, finds_lines=True)
+            recording = self._record(state, side.forced)
+        sides = self._merge(recording, number, side.forced)
+        if (stored := kinds_stored(recording)) not in self._stored:
+            self._stored.append(stored)
+            call = Call(self._capture.example, side.forced, self._capture.info.usage.lines)
+            self._histories.append((*history, call))
+        return sides
 
     def _record(self, state: Snapshot, forced: Forced, finds_lines: bool = False) -> Recording:
+        """A run that `finds_lines` does the work of the plain run, since none has been this way."""
         capture, version = self._capture, self._capture.version
-
-        def recorder(*arguments: object) -> PathRecorder:
-            made = PathRecorder(*arguments)
-            made.forced = forced
-            if finds_lines:  # no plain run has been this way
-                made.watching = functools.partial(capture.watched_anew, made, state)
-            return made
+        count = len(two_sided := capture.strategy.two_sided)
+        watched = functools.partial(capture.watched_anew, state) if finds_lines else None
+        kind = functools.partial(PathRecorder, forced=forced, watched=watched)
 
         def examine(recording: Recording) -> Recording:
             if finds_lines:
@@ -158,51 +185,50 @@ class Explorer:
                 _require_faithful(recording)
             return recording
 
-        recording = drive(capture, self._flags, state, examine, kind=recorder, falls_back=not forced)
-        if self.recordings and capture.version != version:
+        recording = drive(capture, self._flags, state, examine, kind=kind, falls_back=not forced)
+        if len(two_sided) > count or (self.recordings and capture.version != version):
             raise RestartError
         return recording
 
-    def _merge(
-        self, recording: Recording, number: int, forced: Forced
-    ) -> list[tuple[Forced, tuple[Step, int, int], Site]]:
+    def _merge(self, recording: Recording, number: int, forced: Forced) -> list[_Side]:
         """Adds a run to the tree, and gives the runs that would take its other sides."""
         recorder, tree = recording.recorder, self._tree
         assert isinstance(recorder, PathRecorder)
         try:
             tree.add(with_watches(recording, number))
         except ConflictError as conflict:
-            if os.environ.get("WHY"):
-                print("restart conflict", conflict.step.op, conflict.step.target, conflict.step.args, forced)
-            plan = self._capture.strategy.scopes.get(conflict.scope)
-            if plan is None:
+            strategy = self._capture.strategy
+            if any(each.stores for each in (recording, *self.recordings)) and not strategy.stores_last:
+                strategy.stores_last = True
+            elif conflict.scope is not None:
+                strategy.scopes[
+                    conflict.scope
+                ].problem = "its rounds or paths differ in a way that no guard tells"
+            else:
                 raise ParadoxError(conflict.step.site) from None
-            plan.problem = "its rounds or paths differ in a way that no guard tells"
             raise RestartError from None
         self.recordings.append(recording)
-        self._facts[number] += recording.cases[0]
+        self._facts.setdefault(number, []).extend(recording.cases[0])
         self._flag_steps = recorder.flag_steps | self._flag_steps
-        forked, others, is_new = {fork.guard for fork in tree.forks()}, [], False
+        forked, sides, wants_join = {fork.guard for fork in tree.forks()}, [], False
         for choice in [choice for choice in recorder.choices if choice.guard in tree.heads]:
             head, about = tree.heads[choice.guard], tree.meaning(choice.about)
             self._taken.add((head, about, choice.outcome))
-            is_explored = self._explores_all or choice.is_expected
+            self._dead_ends.pop((head, about, choice.outcome), None)
+            is_explored = choice.is_expected or (self._explores_all and bool(choice.callers))
             if is_explored or head in forked:
-                is_new |= _want_join(recorder, choice)
+                wants_join |= _want_join(recorder, choice)
+            order = recorder.order
+            earlier = {key: way for key, way in forced.items() if order.get(key, -1) < order[choice.key]}
             for option in choice.options if is_explored else ():
-                earlier = {
-                    key: way
-                    for key, way in forced.items()
-                    if recorder.order.get(key, -1) < recorder.order[choice.key]
-                }
-                others.append(({**earlier, choice.key: option}, (head, about, option), choice.guard.site))
-        if is_new:
+                sides.append(_Side({**earlier, choice.key: option}, (head, about, option), choice.guard.site))
+        if wants_join:
             raise RestartError
-        return others
+        return sides
 
 
-class ParadoxError(Exception):
-    """Two runs from one state differ, and no guard tells them apart."""
+class ParadoxError(BaseException):
+    """Two runs from one state differ, and no guard tells them apart. The tree is then of no use."""
 
     def refusal(self) -> TraceError:
         return refusal(
@@ -213,19 +239,16 @@ class ParadoxError(Exception):
 
 
 def _want_join(recorder: PathRecorder, choice: Choice) -> bool:
-    """Asks for the innermost statement after which the sides of a choice may join. False if it has one."""
+    """Asks for the innermost construct after which the sides of a choice may join. False if it has one."""
     for caller in choice.callers:
         for construct in reversed(constructs_around(caller.site)):
-            if construct.site.line <= caller.site.line <= construct.last_line:
-                if construct.kind == "statement" and recorder.want(construct, caller):
-                    return True
-                plan = recorder.strategy.scopes.get(construct.key)
-                if (
-                    plan is not None
-                    and plan.problem is None
-                    and (construct.kind == "statement" or plan in recorder.used_scopes)
-                ):
-                    return False
+            is_last = construct.kind == "function" and caller is choice.callers[-1]  # nothing follows it
+            if is_last or not construct.site.line <= caller.site.line <= construct.last_line:
+                continue
+            if not construct.is_loop and recorder.want(construct, caller):
+                return True
+            if construct.key in choice.scopes:
+                return False
     return False
 
 
@@ -244,7 +267,3 @@ def _require_faithful(recording: Recording) -> None:
         recorder.blame_scope(str(errors[0]).partition("\n")[0])
     if errors:
         raise errors[0]
-
-
-def whole_places(recordings: Sequence[Recording]) -> set[Place]:
-    return {place for recording in recordings for place in recording.recorder.known.whole}

@@ -2,9 +2,6 @@
 
 import contextlib
 import functools
-import itertools
-import os
-import traceback
 from collections.abc import Iterator, Sequence
 from types import CodeType
 
@@ -13,7 +10,6 @@ from torch.fx.proxy import TraceError
 
 from fx_passes._live.facts import is_number
 from fx_passes._live.places import MISSING, Place, is_plain
-from fx_passes._runtime.control_flow import loop
 from fx_passes._runtime.traced_module import Modes, TracedModule, Variant, install
 from fx_passes._sandbox.arguments import Example
 from fx_passes._sandbox.code.diagnostics import refusal
@@ -24,25 +20,28 @@ from fx_passes._sandbox.runs import Run, sandbox
 from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._tracer.building import graph_of, module_for, with_watches
 from fx_passes._tracer.capture import Capture
-from fx_passes._tracer.exploring import Explorer, ParadoxError, whole_places
 from fx_passes._tracer.recorded_run import MismatchError, Recording, record_next_run
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.repetition import is_served, repeatable_record
-from fx_passes._tracer.scopes.recorder import Scout
+from fx_passes._tracer.scopes.scout import Flat, Scout
+from fx_passes._tracer.structured import Structured, free_inputs, structured
 from fx_passes._tracer.values import steps
 from fx_passes._tracer.values.strategy import RestartError
+from tensorlike._internal import Site
 
 
 class ModeTracer:
     """Traces a model in each mode: True is `train()`, False `eval()`, None the flags that it came with."""
 
     def __init__(self, capture: Capture, also: Sequence[Example], paths: str) -> None:
-        self._examples, self._paths = [capture.example, *also], paths
-        self.explorers: dict[bool | None, Explorer] = {}
+        self._examples: list[Example] = [capture.example, *also]
+        self._paths = paths
+        self._pins: dict[bool | None, dict[Site, str]] = {}
+        self.unexplored: dict[Site, str] = {}  # why the other side of a test stays an assumption
         self.capture = capture
         self.info: ModelInfo = capture.info
         self.state: Snapshot = self.info.snapshot()
-        self.records: dict[bool | None, Recording] = {}
+        self._records: dict[bool | None, Recording] = {}
         self._variants: dict[bool | None, Variant] = {}
         self._modules: dict[bool | None, TracedModule] = {}
         self._lines: dict[bool | None, dict[CodeType, set[int]]] = {}  # that a call in each mode goes through
@@ -55,6 +54,8 @@ class ModeTracer:
         self._overrides_train: bool = self.info.overrides_train()
 
     def run(self) -> TracedModule:
+        if self._paths != "flat":
+            self.capture.strategy.free_inputs = free_inputs(self.info, self._examples, self._paths == "all")
         if self._overrides_train:
             for mode in (True, False):
                 with self._attempt(mode), self._in_mode(mode):
@@ -66,7 +67,7 @@ class ModeTracer:
             ):
                 with self._attempt(mode):
                     self._trace(mode)
-                    for other in self.records.keys() - {mode} if mode in self.records else ():
+                    for other in self._records.keys() - {mode} if mode in self._records else ():
                         self._check_independent(mode, other)
                         self._check_independent(other, mode)
         exceptions = {
@@ -85,7 +86,7 @@ class ModeTracer:
         try:
             yield
         except Exception as error:  # noqa: BLE001  # whatever the model raises
-            self.records.pop(mode, None)
+            self._records.pop(mode, None)
             self._variants.pop(mode, None)
             reason = error if isinstance(error, TraceError) else f"the example raises {error!r}"
             self._refusals[mode] = (
@@ -115,101 +116,66 @@ class ModeTracer:
             yield self.info.snapshot() if changed else state
 
     def _trace(self, mode: bool | None) -> None:
-        """A flat graph if one will do, or if it is all that can be had."""
+        """Makes a flat graph if one will do, or if it is all that can be had."""
         with self._in_mode(mode) as state:
-            is_optional = len(self._examples) == 1
-            problem: Exception | None = None
-            if is_optional and self._paths != "all":
-                try:
-                    return self._trace_flat(mode, state, Recorder if self._paths == "flat" else Scout)
-                except RestartError:
-                    pass
-                except TraceError as error:
-                    if self._paths == "flat":
-                        raise
-                    problem = error
-            try:
-                if self._trace_paths(mode, state) or problem or not is_optional:
-                    return None
-            except TraceError as error:
-                if os.environ.get("WHY"):
-                    traceback.print_exc()
-                if problem or not is_optional:
-                    raise problem or error from (problem or error).__cause__
-            finally:
-                self.capture.example = self._examples[0]
-            self.explorers.pop(mode, None)
-            return self._trace_flat(mode, state, Recorder)
+            if self._paths == "flat":
+                self._trace_flat(mode, state, Flat)
+            elif len(self._examples) > 1:
+                self._trace_paths(mode, state)
+            else:
+                self._trace_as_needed(mode, state)
+
+    def _trace_as_needed(self, mode: bool | None, state: Snapshot) -> None:
+        refused: TraceError | None = None
+        try:
+            if self._paths != "all" and not self.capture.strategy.free_inputs:
+                self._trace_flat(mode, state, Scout)
+                return
+        except RestartError:
+            pass
+        except TraceError as error:
+            refused = error
+        try:
+            if self._trace_paths(mode, state).is_needed or refused:
+                return
+        except TraceError as error:
+            if refused:
+                raise refused from refused.__cause__
+            refused = error
+        try:
+            self._trace_flat(mode, state, Flat)
+        except TraceError as error:
+            raise refused or error from (refused or error).__cause__
 
     def _trace_flat(self, mode: bool | None, state: Snapshot, kind: type[Recorder]) -> None:
         expected = self.capture.eagerly(self._flags[mode], state)
         self._lines[mode] = dict(self.info.usage.lines)
         confirm = functools.partial(self._build, mode, state, expected)
-        self.records[mode] = repeatable_record(self.capture, self._flags[mode], state, confirm, kind)
-
-    def _trace_paths(self, mode: bool | None, state: Snapshot) -> bool:
-        """Says whether the graph has a branch or a loop."""
-        capture, needed = self.capture, dict(self.info.state.needed)
-        for attempt in itertools.count():
-            assert attempt < 25
-            capture.rewriter.rewrite(state.seen.values())
-            self.info.state.needed = dict(needed)
-            explorer = self.explorers[mode] = Explorer(
-                capture, self._flags[mode], state, self._paths == "all"
-            )
-            try:
-                found = explorer.steps(self._examples)
-                self._build_paths(mode, explorer, found)
-                return explorer.has_forks or any(step.target is loop for step in found)
-            except RestartError:
-                if os.environ.get("WHY"):
-                    print(
-                        "restart",
-                        traceback.format_exc().splitlines()[-4:-2],
-                        [p.problem for p in capture.strategy.scopes.values()],
-                    )
-                continue
-            except ParadoxError as error:
-                raise error.refusal() from None
-        raise AssertionError
-
-    def _build_paths(self, mode: bool | None, explorer: Explorer, found: list[steps.Step]) -> None:
-        graph = graph_of(
-            self.info, steps.with_keeps(steps.without_unused(found)), whole_places(explorer.recordings)
+        self._records[mode] = record = repeatable_record(
+            self.capture, self._flags[mode], state, confirm, kind
         )
-        flags = {
-            path: flag for record in explorer.recordings for path, flag in record.recorder.flags_read.items()
-        }
-        variant = self._variants[mode] = Variant(flags, graph)
-        traced = self._modules[mode] = self._module([variant])
-        install(traced, Modes([variant], {}, {}))
-        for history, example, expected in explorer.trials:
-            with explorer.after(history) as state:
-                problem = difference_from(
-                    expected, traced.forward, example, self.info, self._flags[mode], state
-                )
-            if problem is None:
-                continue
-            if os.environ.get("WHY"):
-                print(problem, traced.code)
-            plans = [plan for plan in self.capture.strategy.scopes.values() if plan.problem is None]
-            if any(plan.skips_rounds for plan in plans):
-                for plan in plans:
-                    plan.skips_rounds = False
-            elif plans:
-                plans[-1].problem = problem
-            else:
-                raise refusal(
-                    self.info.site, f"on an example, the graph does not do what the model does: {problem}"
-                )
-            raise RestartError
+        self._pins[mode] = record.recorder.assumptions.pins
+
+    def _trace_paths(self, mode: bool | None, state: Snapshot) -> Structured:
+        explores_all, flags = self._paths == "all", self._flags[mode]
+        result = structured(self.capture, self._examples, explores_all, flags, state, self._module_of)
+        self._variants[mode], self._modules[mode], self._pins[mode] = (
+            result.variant,
+            result.module,
+            result.pins,
+        )
+        self.unexplored.update(result.unexplored)
+        return result
+
+    def pins(self) -> dict[Site, str]:
+        """The sizes that the graphs assume, since Python needed them as plain numbers."""
+        return {site: pin for mode in self._variants for site, pin in self._pins[mode].items()}
 
     def _build(self, mode: bool | None, state: Snapshot, expected: Observation, record: Recording) -> None:
         """Makes the graph of a recording, and holds it against the plain run."""
         graph = graph_of(self.info, with_watches(record), record.recorder.known.whole)
         variant = self._variants[mode] = Variant(record.recorder.flags_read, graph)
-        traced = self._modules[mode] = self._module([variant])
-        install(traced, Modes([variant], {}, {}))
+        traced = self._modules[mode] = self._module_of(variant)
         example, flags = self.capture.example, self._flags[mode]
         if problem := difference_from(expected, traced.forward, example, self.info, flags, state):
             detail = (
@@ -217,6 +183,10 @@ class ModeTracer:
                 "The model may use state that no tracer can see, such as that of an extension"
             )
             raise MismatchError(refusal(self.info.site, detail))
+
+    def _module_of(self, variant: Variant) -> TracedModule:
+        install(traced := self._module([variant]), Modes([variant], {}, {}))
+        return traced
 
     def _module(self, variants: list[Variant]) -> TracedModule:
         return module_for(self.info, self.capture.example.signature, [each.graph for each in variants])
@@ -241,7 +211,7 @@ class ModeTracer:
 
     def _check_independent(self, first: bool | None, then: bool | None) -> None:
         """What a call in one mode leaves in the model must not change what the other mode does."""
-        changes = [change for change in self.records[first].changes if change.owner is None]
+        changes = [change for change in self._records[first].changes if change.owner is None]
         if not changes:
             return
         capture = self.capture
@@ -251,7 +221,7 @@ class ModeTracer:
             with self._in_mode(then, self.info.snapshot()):
                 self.info.usage.lines = dict(self._lines[then])
                 record = record_next_run(capture, run, self._flags[then])
-        if not is_served(self.records[then], record):
-            step = steps.first_difference(self.records[then].steps, record.steps)
+        if not is_served(self._records[then], record):
+            step = steps.first_difference(self._records[then].steps, record.steps)
             site = self.info.site if step is None else step.site
             raise refusal(site, f"this depends on {changes[0].label}, which the other mode changes")

@@ -13,6 +13,7 @@ from fx_passes._live.facts import Fact
 from fx_passes._live.places import Place
 from fx_passes._runtime.entry_point import STARS
 from fx_passes._sandbox.arguments import Example
+from fx_passes._sandbox.code.bytecode import asks_is_true
 from fx_passes._sandbox.code.diagnostics import CAUGHT_EXCEPTION, PASS_IT_IN, Diagnostic, obstacle, refusal
 from fx_passes._sandbox.code.sites import site_of_error
 from fx_passes._sandbox.model import Flags
@@ -22,10 +23,11 @@ from fx_passes._torch_private.modules import GLOBAL_HOOKS
 from fx_passes._tracer.capture import Capture
 from fx_passes._tracer.following.routing import Follower
 from fx_passes._tracer.following.stores import recorded_stores
-from fx_passes._tracer.recording import outside, patches, patching, settings
+from fx_passes._tracer.recording import isolation, outside, patches, patching, settings
 from fx_passes._tracer.recording.operations import Operations
 from fx_passes._tracer.recording.recorder import Recorder
-from fx_passes._tracer.values.sequences import TracedSequence
+from fx_passes._tracer.values.scalars import stand_in
+from fx_passes._tracer.values.sequences import Held, sequence_for
 from fx_passes._tracer.values.steps import OUTSIDE, Step
 from fx_passes._tracer.values.structures import InputUnpacker, OutputBuilder
 from fx_passes._tracer.values.traced import is_really
@@ -63,7 +65,7 @@ def record_run(example: Example, recorder: Recorder) -> Recording:
     log, info, follows_state = recorder.log, recorder.info, recorder.follows_state
     inputs = InputUnpacker(recorder, usage=info.usage if follows_state else None)
     applied = patches.for_recording(recorder)
-    follower = Follower(recorder, inputs, patching.originals(applied))
+    follower = Follower(recorder, inputs, patching.originals([*applied, *isolation.drawing_in_force()]))
     if follows_state:
         applied += follower.identities.patches()
         settings.assume_flags(recorder)
@@ -101,7 +103,17 @@ def _take_inputs(example: Example, recorder: Recorder, inputs: InputUnpacker) ->
     values = example.copy(same_tensor_twice=strategy.compares_identity)
     steps = [(p.parameter, log.add("placeholder", p.target, p.default)) for p in example.placeholders()]
     for parameter, step in steps:
-        values[parameter.name] = inputs.adopt(values[parameter.name], step, parameter.kind not in STARS)
+        value = values[parameter.name]
+        if (
+            recorder.follows_paths
+            and parameter.name in strategy.free_inputs
+            and _can_be_free(recorder, value)
+        ):
+            recorder.assumptions.has_class(step, type(value))
+            make = stand_in if type(value) is bool else sequence_for
+            values[parameter.name] = make(recorder, value, step)
+        else:
+            values[parameter.name] = inputs.adopt(value, step, parameter.kind not in STARS)
     if strategy.compares_identity:
         for (one, first), (other, second) in itertools.combinations(inputs.tensors, 2):
             relation = operator.is_ if one is other else operator.is_not
@@ -109,6 +121,13 @@ def _take_inputs(example: Example, recorder: Recorder, inputs: InputUnpacker) ->
     if strategy.mode_changes_state:
         recorder.assume_flag(root, recorder.flags[id(root)])
     return values
+
+
+def _can_be_free(recorder: Recorder, value: object) -> bool:
+    """Whether the model would take a stand-in for this flag or sequence."""
+    if type(value) is bool:
+        return not any(map(asks_is_true, recorder.info.usage.executed))
+    return type(value) in (list, tuple) and not recorder.strategy.compares_identity
 
 
 def _execute(
@@ -129,7 +148,7 @@ def _execute(
 def _finish(recorder: Recorder, inputs: InputUnpacker, result: object) -> Recording:
     log, known, changes = recorder.log, recorder.known, recorder.state.changes()
     for held in recorder.held.values():
-        if is_really(held, TracedSequence):
+        if is_really(held, Held):
             held.require_intact()
     builder, end = OutputBuilder(recorder, inputs.steps), len(log.steps)
     inputs.write_back(builder)

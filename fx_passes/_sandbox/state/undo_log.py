@@ -109,6 +109,10 @@ class UndoLog(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's
             elif tensor.numel():
                 self._undo.append(functools.partial(tensor.detach().copy_, tensor.detach().clone()))
 
+    def has_saved(self, tensor: Tensor) -> bool:
+        """Whether a run has written to the memory of a tensor that was there before."""
+        return address_of(tensor) in self._refills
+
     def begin_again(self, inputs: list[Tensor]) -> None:
         """Prepares for a second call: the inputs are as they were, and all memory counts as old."""
         self._expendable.clear()

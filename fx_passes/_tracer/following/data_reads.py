@@ -8,7 +8,6 @@ import io
 import logging
 import os
 import queue
-import random
 import sys
 import threading
 import types
@@ -27,9 +26,15 @@ from fx_passes._sandbox.state.randomness import is_generator
 from fx_passes._sandbox.state.structures import tuple_like
 from fx_passes._tracer.following.planting import Planting
 from fx_passes._tracer.recording import outside
-from fx_passes._tracer.recording.draws import TracedGenerator
+from fx_passes._tracer.recording.draws import (
+    TracedArray,
+    TracedGenerator,
+    can_be_drawn_from,
+    is_numeric_array,
+)
 from fx_passes._tracer.values.known import Known
-from fx_passes._tracer.values.sequences import can_be_traced, sequence_for
+from fx_passes._tracer.values.sequences import can_be_held, held_for
+from fx_passes._tracer.values.steps import Step
 from fx_passes._tracer.values.traced import is_traced
 
 # Above this, a container of plain values is compared as a whole, which is quicker than reading each.
@@ -97,24 +102,26 @@ class DataReads(Planting):
         return value
 
     def _held(self, place: Place, value: object) -> object:
-        """The stand-in for a list or a generator that the graph itself reads and changes; else None."""
+        """The stand-in for a container, an array or a generator that the graph itself works on; else None."""
         known, recorder = self.known, self.known.recorder
-        is_list = can_be_traced(value) and (
-            place[:2] in recorder.strategy.held_lists or id(value) in recorder.held
-        )
-        is_drawn_from = (
-            is_generator(value) and hasattr(value, "random") and not isinstance(value, random.SystemRandom)
-        )
-        if not (is_list or (is_drawn_from and self._can_replace)):
+        make: Callable[[Any, Any, Step], object]
+        is_held = (recorder.follows_paths and place[:2] in recorder.strategy.held) or id(
+            value
+        ) in recorder.held
+        if is_held and can_be_held(value):
+            make = held_for
+        elif is_held and is_numeric_array(value):
+            make = TracedArray
+        elif can_be_drawn_from(value) and self._can_replace:
+            make = TracedGenerator
+        else:
             return None
         if not self._can_replace:
             known.refuse_state(place, value)
         place = known.holder(place, value)
         if id(value) not in recorder.held:
             known.whole.add(place)
-            recorder.held[id(value)] = (sequence_for if is_list else TracedGenerator)(
-                recorder, value, known.read(place)
-            )
+            recorder.held[id(value)] = make(cast(Any, recorder), value, known.read(place))
         return recorder.held[id(value)]
 
     def _tuple(self, place: Place, value: tuple[object, ...]) -> object:

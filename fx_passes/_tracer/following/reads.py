@@ -25,8 +25,8 @@ from fx_passes._sandbox.code.usage import ANY_USE, Use, asked_in
 from fx_passes._sandbox.state.objects import is_record, users_classes
 from fx_passes._tracer.following.data_reads import DataReads
 from fx_passes._tracer.recording import outside
-from fx_passes._tracer.rewriting.constructs import nested
 from fx_passes._tracer.rewriting.functions import Rewriter, functions_of
+from fx_passes._tracer.rewriting.recompiling import nested
 from fx_passes._tracer.values.known import Known
 from fx_passes._tracer.values.traced import is_traced
 from tensorlike._internal import Site, contract_of

@@ -42,13 +42,17 @@ class Follower:
             self._watch_records()
             with recorder.log.at(recorder.info.site):
                 self.reads.start()
-            lines = following(self.identities.on_event) if self.identities else contextlib.nullcontext()
-            lines = lines if recorder.watching is None else recorder.watching()
-            with turns.lending(self.reads.lifted), lines:
+            with turns.lending(self.reads.lifted), self._lines():
                 yield
         finally:
             self._hooks.remove()
             self.reads.uproot()
+
+    def _lines(self) -> "contextlib.AbstractContextManager[object, bool | None]":
+        """Python allows one trace function at a time."""
+        if (watching := self._recorder.watching) is not None:
+            return watching()
+        return following(self.identities.on_event) if self.identities else contextlib.nullcontext()
 
     def _watch_records(self) -> None:
         for record in self._inputs.records.values():

@@ -72,6 +72,7 @@ def recorded_stores(known: Known, changes: list[Change], builder: OutputBuilder,
             values = () if value is MISSING else (known.read(layer) if layer else builder.build(value),)
             log.call(nodes.store, known.read(parent), how, builder.build(key), *values, role=Role.GUARD)
             parts[place] = log.steps[first:]
+    moments = {} if known.recorder.follows_paths and known.recorder.strategy.stores_last else moments
     _refuse_what_others_would_miss(known, _move_into_place(log, parts, moments, end))
     return Stores({place: steps[-1] for place, steps in parts.items()}, left_over)
 

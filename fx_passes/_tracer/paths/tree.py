@@ -8,17 +8,22 @@ only at the end of a scope, where the recorder has made sure that Python cannot 
 import dataclasses
 import operator
 from collections.abc import Iterator
+from typing import Any, cast
 
+from fx_passes._live.facts import Fact
+from fx_passes._live.places import is_plain
 from fx_passes._runtime.targets import keep
 from fx_passes._tracer.values.steps import CLOSE, END, OPEN, READ, ROUND, WATCH, Role, Step, substituted
+from fx_passes._tracer.values.strategy import ScopeKey
 from tensorlike._internal import _nodes
 
 
 class ConflictError(Exception):
-    """Runs differ where no guard tells them apart. `scope` is the key of the one to blame, if any."""
+    """Runs differ where no guard tells them apart. `scope` is the one to blame, if any."""
 
-    def __init__(self, step: Step, scope: object) -> None:
-        self.step, self.scope = step, scope
+    def __init__(self, step: Step, scope: ScopeKey | None) -> None:
+        self.step = step
+        self.scope = scope
 
 
 @dataclasses.dataclass
@@ -36,62 +41,84 @@ class Fork:
     failing: Path
 
 
-def is_assumption(step: Step) -> bool:
-    return step.kwargs.get("assumed") is True and step.target in (
-        _nodes.require,
-        _nodes.match,
-        _nodes.has_type,
-    )
+def tested_by(step: Step) -> tuple[object, ...] | None:
+    """What an assumption tests, without its words and its line. None for any other step."""
+    args: tuple[Any, ...] = step.args
+    if step.op == WATCH:
+        return args or None  # only the first watch of a run names a state
+    if step.kwargs.get("assumed") is not True:
+        return None
+    if step.target is _nodes.match:
+        return args[0][0], args[1][0][0]
+    return args[:1] if step.target is _nodes.require or step.target is _nodes.has_type else None
 
 
-class _Rounds(dict[Step, list[list[Step]]]):
-    """The steps of a run by scope: `top`, and the rounds under each OPEN step."""
+class _Rounds:
+    """The steps of a run by scope: those of no scope, and the rounds under each OPEN step."""
 
     def __init__(self, steps: list[Step]) -> None:
         self.top: list[Step] = []
+        self.under: dict[Step, list[list[Step]]] = {}
         stack, opens = [self.top], list[Step]()
         for step in steps:
             if step.op in (READ, "get_attr") and opens:  # the run reuses these after the scope
                 self.top.insert(len(self.top) - 1, step)
             elif step.op == ROUND:
                 stack.append([step])
-                self[opens[-1]].append(stack[-1])
+                self.under[opens[-1]].append(stack[-1])
             elif step.target is not keep:
                 stack[-1].append(step)
             if step.op == OPEN:
                 opens.append(step)
-                self[step] = [] if step.args else [[]]
-                stack += self[step]
+                self.under[step] = [] if step.args else [[]]
+                stack += self.under[step]
             elif step.op == CLOSE:
                 stack.pop()
             elif step.op == END:
                 opens.pop()
 
 
+@dataclasses.dataclass
+class _Cursor:
+    """How far a run has come in the tree."""
+
+    path: Path
+    merged: dict[Step, Step]  # the step of the tree for each of the run
+    position: int = 0
+    lookups: list[Step] = dataclasses.field(default_factory=list)  # that have no place yet
+
+
 class Tree:
     def __init__(self) -> None:
         self.root = Path()
         self.bodies: dict[Step, Path] = {}  # by OPEN step
-        self.heads: dict[
-            Step, Step
-        ] = {}  # for a step of the latest run, the first that stands in its position
+        self.heads: dict[Step, Step] = {}  # for a step of the latest run, the first that stands in its place
         self._meanings: dict[Step, int] = {}
         self._numbers: dict[object, int] = {}
-        self._scope: object = None  # the latest that the run has been in
+        self._scope: ScopeKey | None = None  # the latest that the run has been in
 
     def add(self, steps: list[Step]) -> None:
         self._scope, self.heads = None, {}
-        self._rounds = _Rounds(steps)
-        self._merge(self.root, self._rounds.top, {})
+        rounds = _Rounds(steps)
+        self._merge(_Cursor(self.root, {}), rounds.top, rounds)
 
     def meaning(self, value: object) -> int:
         """Equal for lookups that compute the same, wherever they stand, and for steps that were merged."""
-        if isinstance(value, Step) and value not in self._meanings:
+        if not isinstance(value, Step):
+            return self._number(repr(value))
+        if value not in self._meanings:
             self._meanings[value] = self._number(self._content(value))
-        return self._meanings[value] if isinstance(value, Step) else self._number(repr(value))
+        return self._meanings[value]
 
     def __getitem__(self, step: Step) -> object:
         return ..., self.meaning(step)
+
+    def forks(self) -> Iterator[Fork]:
+        pending = [self.root, *self.bodies.values()]
+        while pending:
+            if (fork := pending.pop().fork) is not None:
+                yield fork
+                pending += (fork.passing, fork.failing)
 
     def _number(self, content: object) -> int:
         return self._numbers.setdefault(content, len(self._numbers))
@@ -99,13 +126,7 @@ class Tree:
     def _content(self, step: Step) -> object:
         if step.op == WATCH:
             return step.op, step.args
-        args = step.args
-        if is_assumption(step):  # without its words and its line
-            args = {_nodes.require: args[:1], _nodes.has_type: args[:2]}.get(step.target) or (
-                args[0],
-                args[1][0][0],
-            )
-        return step.op, step.target, repr(substituted((args, step.kwargs), self))
+        return step.op, step.target, repr(substituted(tested_by(step) or (step.args, step.kwargs), self))
 
     def _is_negation(self, one: Step, other: Step) -> bool:
         if not (one.target is other.target is _nodes.require and one.receiver and other.receiver):
@@ -113,74 +134,77 @@ class Tree:
         pairs = ((one.receiver, other.receiver), (other.receiver, one.receiver))
         return any(a.target is operator.not_ and self.meaning(a.args[0]) == self.meaning(b) for a, b in pairs)
 
-    def _merge(self, path: Path, steps: list[Step], outer: dict[Step, Step]) -> None:
-        merged, at, lookups = dict(outer), 0, list[Step]()
+    def _merge(self, cursor: _Cursor, steps: list[Step], rounds: _Rounds) -> None:
         for step in steps:
             if step.role is Role.LOOKUP:
-                lookups.append(step)
+                cursor.lookups.append(step)
                 continue
-            while True:
-                gap = at
-                while at < len(path.steps) and path.steps[at].role is Role.LOOKUP:
-                    at += 1
-                old = path.steps[at] if at < len(path.steps) else path.fork and path.fork.guard
-                self.heads.setdefault(step, old) if old else None
-                if old is None or self._content(old) == self._content(step):
-                    at = self._place(path, lookups, gap, at, merged)
-                    if old is None:
-                        old = self._copy(step, merged)
-                        path.steps.append(old)
-                        self._meanings[old] = self._number(old)
-                        self.heads.setdefault(step, old)
-                    elif step.op == WATCH:
-                        old.kwargs["facts"] = [*old.kwargs["facts"], *step.kwargs["facts"]]
-                    path, at = (
-                        (path.fork.passing, 0) if path.fork and old is path.fork.guard else (path, at + 1)
-                    )
-                    merged[step], self._meanings[step] = old, self.meaning(old)
-                    break
-                if not all(is_assumption(each) or (each.op == WATCH and each.args) for each in (old, step)):
-                    raise ConflictError(step, self._scope)
-                if at < len(path.steps):
-                    path.steps, path.fork = (
-                        path.steps[:at],
-                        Fork(old, Path(path.steps[at + 1 :], path.fork), Path()),
-                    )
-                path, at = path.fork.failing, 0
-                if self._is_negation(old, step):
-                    break
-            if step in merged:
-                lookups = []
-            for steps_of_round in self._rounds.get(step, ()):
-                self._scope = step.target
-                self._merge(self.bodies.setdefault(merged[step], Path()), steps_of_round, merged)
-            self._scope = step.target if step.op == END else self._scope
+            self._advance(cursor, step)
+            for steps_of_round in rounds.under.get(step, ()):
+                self._scope = cast(ScopeKey, step.target)
+                body = self.bodies.setdefault(cursor.merged[step], Path())
+                self._merge(_Cursor(body, dict(cursor.merged)), steps_of_round, rounds)
+            if step.op == END:
+                self._scope = cast(ScopeKey, step.target)
 
-    def _place(self, path: Path, lookups: list[Step], gap: int, at: int, merged: dict[Step, Step]) -> int:
-        """Puts lookups among those that stand from `gap` to `at`, and gives the position after them."""
-        present = {(old.op, old.target, repr(_by_id(old))): old for old in path.steps[gap:at]}
-        for lookup in lookups:
-            new = self._copy(lookup, merged)
-            merged[lookup] = present.setdefault((new.op, new.target, repr(_by_id(new))), new)
-            if merged[lookup] is new:
-                path.steps.insert(at, new)
-                at += 1
-        return at
+    def _advance(self, cursor: _Cursor, step: Step) -> None:
+        """Finds or makes the place of a step. On the way, each guard that differs from it becomes a fork."""
+        while True:
+            path, end = cursor.path, cursor.position
+            while end < len(path.steps) and path.steps[end].role is Role.LOOKUP:
+                end += 1
+            old = path.steps[end] if end < len(path.steps) else path.fork.guard if path.fork else None
+            if old is None or self._content(old) == self._content(step):
+                self._place_lookups(cursor, end)
+                self._join(cursor, step, old)
+                return
+            if tested_by(old) is None or tested_by(step) is None:
+                raise ConflictError(step, self._scope)
+            self.heads.setdefault(step, old)
+            fork = path.fork
+            if fork is None or end < len(path.steps):
+                fork = Fork(old, Path(path.steps[end + 1 :], path.fork), Path())
+                path.steps, path.fork = path.steps[:end], fork
+            cursor.path, cursor.position = fork.failing, 0
+            if self._is_negation(old, step):
+                return
 
-    def _copy(self, step: Step, merged: dict[Step, Step]) -> Step:
+    def _join(self, cursor: _Cursor, step: Step, old: Step | None) -> None:
+        path = cursor.path
+        if old is None:
+            path.steps.append(old := self._copy(step, cursor))
+            self._meanings[old] = self._number(old)
+        elif step.op == WATCH:
+            known = set(map(_statement_of, old.cases[0]))
+            old.cases[0].extend(fact for fact in step.cases[0] if _statement_of(fact) not in known)
+        self.heads.setdefault(step, old)
+        cursor.merged[step], self._meanings[step] = old, self.meaning(old)
+        cursor.position += 1
+        if path.fork is not None and old is path.fork.guard:
+            cursor.path, cursor.position = path.fork.passing, 0
+
+    def _place_lookups(self, cursor: _Cursor, end: int) -> None:
+        """Puts the waiting lookups among those that stand before `end`, and moves the cursor past them."""
+        steps = cursor.path.steps
+        present = {_identity(old): old for old in steps[cursor.position : end]}
+        for lookup in cursor.lookups:
+            new = self._copy(lookup, cursor)
+            cursor.merged[lookup] = present.setdefault(_identity(new), new)
+            if cursor.merged[lookup] is new:
+                steps.insert(end, new)
+                end += 1
+        cursor.position, cursor.lookups = end, []
+
+    def _copy(self, step: Step, cursor: _Cursor) -> Step:
         try:
-            return step.using(merged)
+            return step.using(cursor.merged)
         except KeyError:  # a value has left a scope by no slot
             raise ConflictError(step, self._scope) from None
 
-    def forks(self, path: Path | None = None) -> Iterator[Fork]:
-        path = path or self.root
-        inner = [self.bodies[step] for step in path.steps if step in self.bodies]
-        if path.fork:
-            yield path.fork
-            inner += [path.fork.passing, path.fork.failing]
-        for each in inner:
-            yield from self.forks(each)
+
+def _statement_of(fact: Fact) -> object:
+    """Equal for the same fact, which runs from one state find again and again."""
+    return fact.place, fact.test, repr(fact.expected) if is_plain(fact.expected) else id(fact.expected)
 
 
 class _Ids:
@@ -188,5 +212,5 @@ class _Ids:
         return ..., id(step)
 
 
-def _by_id(step: Step) -> object:
-    return substituted((step.args, step.kwargs), _Ids())
+def _identity(step: Step) -> object:
+    return step.op, step.target, repr(substituted((step.args, step.kwargs), _Ids()))

@@ -71,6 +71,7 @@ class Bookkeeper(Run, abc.ABC):
     """The base of the recorder: the steps of its values, and its decisions. See `RecorderProtocol`."""
 
     follows_state = True
+    follows_paths = False  # whether the graph may have branches and loops
 
     def __init__(
         self,
@@ -95,8 +96,10 @@ class Bookkeeper(Run, abc.ABC):
         self.held: dict[int, object] = {}
         self.draws: set[Step] = set()
         self.options: dict[Step, Sequence[int]] = {}  # the integers that a draw may give
+        self.rounds: set[Step] = set()  # the numbers that tell the rounds of a loop, or how it has ended
+        self.varying_keys: set[int] = set()  # the integers that were pinned, though they differ between calls
         self.carried_from: dict[Step, Step] = {}  # for a value that has passed through a scope
-        self.watching: Callable[[], contextlib.AbstractContextManager[object, None]] | None = None
+        self.watching: Callable[[], contextlib.AbstractContextManager[object, bool | None]] | None = None
         self.ranks: dict[Step, Step] = {}
         self.objects: dict[int, tuple[object, Step]] = {}
         self.flags_read: dict[str, bool] = {}
@@ -135,6 +138,19 @@ class Bookkeeper(Run, abc.ABC):
     def varying_sequence(self, value: Sequence[object], step: Step) -> object:
         """The stand-in for a result whose length depends on the input; None to assume the length."""
         return None
+
+    def may_be_empty(self) -> None:
+        """What the model does next is of another kind if the latest loop has no rounds."""
+
+    @abc.abstractmethod
+    def call(
+        self,
+        op: str,
+        target: object,
+        function: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> tuple[object, Step, CallEffects]: ...
 
     @abc.abstractmethod
     def converted(self, kind: Callable[[Tensor], _Value], tensor: Tensor) -> _Value: ...

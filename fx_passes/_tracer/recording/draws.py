@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from fx_passes._runtime.targets import numpy_number
 from fx_passes._sandbox.code.diagnostics import DRAW_WITH_TORCH
+from fx_passes._sandbox.state.randomness import is_generator
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.assumptions import describe
 from fx_passes._tracer.values.scalars import stand_in
 from fx_passes._tracer.values.sequences import element, sequence_for
 from fx_passes._tracer.values.steps import Role, Step
-from fx_passes._tracer.values.traced import Traced, is_number, is_traced
+from fx_passes._tracer.values.traced import Traced, is_number, is_traced, nested_map, real_value
 
 Draw = Callable[..., tuple[Any, Step]]  # records one, given its arguments
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
@@ -54,6 +55,14 @@ def drawn(
         if name == "choice" and not is_numpys
         else _result(recorder, result, step)
     )
+
+
+def can_be_drawn_from(value: object) -> bool:
+    return is_generator(value) and hasattr(value, "random") and not isinstance(value, random.SystemRandom)
+
+
+def is_numeric_array(value: Any) -> bool:
+    return type(value) is getattr(sys.modules.get("numpy"), "ndarray", None) and value.dtype.kind in "biuf"
 
 
 def _holds_objects(value: object) -> bool:
@@ -137,7 +146,7 @@ class TracedGenerator(_TracedObject):
 
 
 class TracedArray(_TracedObject):
-    """The stand-in for an array that NumPy has drawn, and for what the model computes from it."""
+    """The stand-in for an array that NumPy has drawn or that calls change, and for what comes of it."""
 
     __array_priority__ = 2000  # above a tensor's
 
@@ -145,11 +154,7 @@ class TracedArray(_TracedObject):
         self, target: object, function: Callable[..., object], *args: object, **kwargs: object
     ) -> Any:
         if not self._is_recorded():
-            return (
-                self.recorder.unrecorded(function, *args, **kwargs)
-                if self.recorder.is_open()
-                else function(*(a.value if is_traced(a) else a for a in args), **kwargs)
-            )
+            return function(*nested_map(args, real_value), **nested_map(kwargs, real_value))
         op = "call_method" if isinstance(target, str) else "call_function"
         result, step, _ = self.recorder.call(op, target, function, args, kwargs)
         step.role = Role.EFFECT  # it may write to the array
@@ -161,6 +166,9 @@ class TracedArray(_TracedObject):
         if callable(getattr(self.value, name)):
             return functools.partial(self._applied, name, getattr(type(self.value), name), self)
         return self._applied(getattr, getattr, self, name)
+
+    def _as_number(self, kind: Callable[[Any], object]) -> object:
+        return (int if kind is len else kind)(self._applied(kind, kind, self))
 
     def __array_function__(
         self, function: Any, types: object, args: tuple[object, ...], kwargs: dict[str, object]
@@ -188,10 +196,4 @@ for _name in _OPERATORS:
 for _name in (*_OPERATORS, "neg", "invert", "abs", "eq", "ne", "lt", "le", "gt", "ge", "getitem", "setitem"):
     setattr(TracedArray, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
 for _kind in (len, int, float, bool):
-    setattr(
-        TracedArray,
-        f"__{_kind.__name__}__",
-        functools.partialmethod(
-            lambda self, kind: (int if kind is len else kind)(self._applied(kind, kind, self)), _kind
-        ),
-    )
+    setattr(TracedArray, f"__{_kind.__name__}__", functools.partialmethod(TracedArray._as_number, _kind))

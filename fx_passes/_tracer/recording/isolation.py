@@ -87,6 +87,17 @@ def _drawing(library: types.ModuleType, name: str) -> Patch:
     return Patch(library, name, draw)
 
 
+def drawing_in_force() -> list[Patch]:
+    """The patches of the drawing functions, while they are applied."""
+    named = (
+        (library, name)
+        for library in randomness.libraries()
+        for name in randomness.drawing_functions(library)
+    )
+    found = (Patch(library, name, getattr(library, name)) for library, name in named)
+    return [patch for patch in found if hasattr(patch.replacement, "__wrapped__")]
+
+
 def _refusing_setter(name: str) -> Patch:
     """Refuses one of torch's global setters. The model's call has no effect, as it could not be undone."""
     original: Callable[..., object] = getattr(torch, name)

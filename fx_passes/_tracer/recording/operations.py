@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -187,29 +187,26 @@ class Operations(TorchFunctionMode):
             with unobserved():
                 step.is_typed, recorder.item_dtypes[step] = False, args[0].dtype
         is_fixed = not isinstance(result, (tuple, list)) or not any(word in name for word in _SPLITTERS)
-        is_varying = not is_fixed and name in ("unbind", "split") and not isinstance(args[-1], (tuple, list))
-        is_own = not any(map(is_tensor_iteration, relays())) if is_varying else False
-        if (
-            is_own
-            and not self._is_written_out(name, args, kwargs)
-            and (held := recorder.varying_sequence(result, step)) is not None
-        ):
+        is_held = not is_fixed and self._has_any_length(name, args, kwargs)
+        if is_held and (held := recorder.varying_sequence(cast(Sequence[object], result), step)) is not None:
             return held
         if not is_fixed and name == "unbind":
-            axis: Any = args[1] if len(args) > 1 else kwargs.get("dim", 0)
             if any(map(is_tensor_iteration, relays())):
                 recorder.notify(Event.ITERATION, recorder.step_of(args[0]))
-            int(self._size(args[0], axis))
+            int(self._size(args[0], _axis_in(args, kwargs)))
             is_fixed = True
         return recorder.adopt(result, step, effects, is_fixed)
 
-    def _is_written_out(self, name: str, args: Arguments, kwargs: dict[str, object]) -> bool:
-        size = (
-            self._size(args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0))
-            if name == "unbind"
-            else None
-        )
-        return is_really(size, Scalar) and self.recorder.assumptions.is_written_out(size.step, size.value)
+    def _has_any_length(self, name: str, args: Arguments, kwargs: dict[str, object]) -> bool:
+        """Whether the model itself takes a tensor apart into a number of pieces that it has not spelt out."""
+        if name in ("chunk", "tensor_split"):
+            return any(is_really(arg, Scalar) for arg in args[1:2])
+        if name == "split":
+            return not any(isinstance(arg, (tuple, list)) for arg in (*args[1:], *kwargs.values()))
+        if name != "unbind" or any(map(is_tensor_iteration, relays())):
+            return False
+        size = self._size(args[0], _axis_in(args, kwargs))
+        return is_really(size, Scalar) and not self.recorder.assumptions.is_written_out(size.step, size.value)
 
     def _attribute(self, func: Any, args: Arguments) -> object:
         recorder, descriptor = self.recorder, func.__self__
@@ -296,12 +293,12 @@ class Operations(TorchFunctionMode):
         if tensor.numel() > _LARGEST_LIST:
             self.recorder.refuse(f"tolist() takes {tensor.numel()} values out of torch")
             return tensor.tolist()
-        if tensor.dim() == 1 and isinstance(recorder := self.recorder, Recorder) and self._rank(tensor) == 1:
-            result, step, _ = recorder.call("call_method", "tolist", Tensor.tolist, (tensor,), {})
-            step.role = Role.LOOKUP
-            if (held := recorder.varying_sequence(result, step)) is not None:
-                step.role = Role.OPERATION
+        if tensor.dim() == 1 and self._rank(tensor) == 1:
+            result, step, _ = self.recorder.call("call_method", "tolist", Tensor.tolist, (tensor,), {})
+            held = self.recorder.varying_sequence(cast(Sequence[object], result), step)
+            if held is not None:
                 return held
+            step.role = Role.LOOKUP  # which nothing uses
         for size in self._size(tensor):
             int(size)
         return self._method("tolist", tensor)
@@ -333,6 +330,10 @@ class Operations(TorchFunctionMode):
         _assume_if_default(key[0])
         recorder.bind(tensor, recorder.log.call("clone", recorder.constant(data, key)))
         return tensor
+
+
+def _axis_in(args: Arguments, kwargs: dict[str, object]) -> int:
+    return cast(int, args[1] if len(args) > 1 else kwargs.get("dim", 0))
 
 
 def _assume_if_default(dtype: object) -> None:

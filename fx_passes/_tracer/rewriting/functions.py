@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 from fx_passes._sandbox.code import bytecode
 from fx_passes._tracer.rewriting import traced_builtins
-from fx_passes._tracer.rewriting.constructs import Construct, instrumented, nested
+from fx_passes._tracer.rewriting.constructs import Construct
+from fx_passes._tracer.rewriting.recompiling import instrumented, nested
 
 # With other bytecode the sizes are pinned, which is safe.
 _KNOWS_BYTECODE: bool = sys.implementation.name == "cpython" and sys.version_info < (3, 15)
@@ -120,9 +121,7 @@ class Rewriter:
 
     def __init__(self, opener: Callable[[list[Construct]], object]) -> None:
         self._opener = opener
-        self._structured: dict[
-            int, tuple[CodeType, dict[str, object]]
-        ] = {}  # that are to show their constructs
+        self._structured: dict[int, tuple[CodeType, dict[str, object]]] = {}  # to report their constructs
         self._instrumented: set[FunctionType] = set()
         self.version = 0
         self._wanted: dict[int, tuple[CodeType, dict[str, object]]] = {}
@@ -187,7 +186,7 @@ class Rewriter:
             if function in functions and function not in self._instrumented:
                 self._instrumented.add(function)
                 constructs: list[Construct] = []
-                code = instrumented(code, self._opener(constructs), constructs) or code
+                code = instrumented(code, function.__globals__, self._opener(constructs), constructs) or code
             elif function in self._instrumented:
                 continue
             self._tried.update({id(inner): inner for inner in nested(function.__code__)})

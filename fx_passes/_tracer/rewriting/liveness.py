@@ -5,17 +5,13 @@ An error towards "dead" is safe: the tracer deletes a dead variable, so reading 
 
 import ast
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 Names = frozenset[str]
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-class _Exits(NamedTuple):
-    """What is live where `continue` and `break` lead."""
-
-    head: Names = Names()
-    after: Names = Names()
+class Once(ast.While):
+    """A block that `break` can leave: a `while True` whose body ends with one."""
 
 
 def named_in(*nodes: ast.AST) -> Names:
@@ -56,27 +52,28 @@ def _read_in(*nodes: ast.AST) -> Names:
 
 
 class Liveness:
-    """`after` has what is live after each statement, and `inside` what a loop's next round may read."""
+    """`after` has what is live after each statement, and `inside` what a loop's next round may read.
+
+    The function's only jump is `break`, and `broken` is what is live where that leads.
+    """
 
     def __init__(self, function: ast.FunctionDef) -> None:
         self.after: dict[ast.stmt, Names] = {}
         self.inside: dict[ast.stmt, Names] = {}
         nodes = (each for statement in function.body for each in own_nodes(statement))
         self._captured: Names = _read_in(*(each for each in nodes if isinstance(each, _DEFINITIONS)))
-        self._before_all(function.body, Names(), _Exits())
+        self._before_all(function.body, Names(), Names())
 
-    def _before_all(self, statements: Sequence[ast.stmt], live: Names, exits: _Exits) -> Names:
+    def _before_all(self, statements: Sequence[ast.stmt], live: Names, broken: Names) -> Names:
         for statement in reversed(statements):
             self.after[statement] = self.after.get(statement, self._captured) | live
-            live = self._before(statement, live, exits)
+            live = self._before(statement, live, broken)
         return live
 
-    def _before(self, statement: ast.stmt, live: Names, exits: _Exits) -> Names:
+    def _before(self, statement: ast.stmt, live: Names, broken: Names) -> Names:
         match statement:
-            case ast.Continue():
-                return exits.head
             case ast.Break():
-                return exits.after
+                return broken
             case ast.Return() | ast.Raise():
                 return _read_in(statement)
             case ast.Assign(targets):
@@ -86,29 +83,30 @@ class Liveness:
             case ast.If(test, body, orelse):
                 return (
                     _read_in(test)
-                    | self._before_all(body, live, exits)
-                    | self._before_all(orelse, live, exits)
+                    | self._before_all(body, live, broken)
+                    | self._before_all(orelse, live, broken)
                 )
             case ast.With(items, body):
-                return _read_in(*items) | (self._before_all(body, live, exits) - assigned_in(*items))
+                return _read_in(*items) | (self._before_all(body, live, broken) - assigned_in(*items))
+            case Once():
+                return self._before_all(statement.body, live, live)
             case ast.For() | ast.While():
-                return self._before_loop(statement, live, exits)
+                return self._before_loop(statement, live)
         live |= _read_in(statement)
         for block in () if isinstance(statement, _DEFINITIONS) else blocks_of(statement):
-            live |= self._before_all(block, live, exits)
+            live |= self._before_all(block, live, broken)
         return live
 
-    def _before_loop(self, loop: ast.For | ast.While, live: Names, exits: _Exits) -> Names:
+    def _before_loop(self, loop: ast.For | ast.While, live: Names) -> Names:
         header = [loop.target, loop.iter] if isinstance(loop, ast.For) else [loop.test]
 
-        def before_round(exits: _Exits) -> Names:
-            inside = self._before_all(loop.body, exits.head, exits)
+        def before_round(after_round: Names, after_loop: Names) -> Names:
+            inside = self._before_all(loop.body, after_round, after_loop)
             return _read_in(header[0]) | (inside - assigned_in(header[0]))
 
-        inside = before_round(_Exits())
+        inside = before_round(Names(), Names())
         self.inside[loop] = inside | self._captured
-        head = inside | self._before_all(loop.orelse, live, exits)
-        return head | before_round(_Exits(head, live)) | _read_in(*header)
+        return inside | live | before_round(inside | live, live) | _read_in(*header)
 
 
 def blocks_of(statement: ast.stmt) -> Iterable[list[ast.stmt]]:

@@ -16,6 +16,7 @@ from fx_passes._tracer.values.protocol import RecorderProtocol
 from fx_passes._tracer.values.scalars import compute, through_numpy
 from fx_passes._tracer.values.sequences import TracedSequence
 from fx_passes._tracer.values.shapes import TracedShape
+from fx_passes._tracer.values.steps import Role
 from fx_passes._tracer.values.traced import is_number, is_really, is_traced, nested_parts
 
 
@@ -51,10 +52,23 @@ def _numeric(function: Callable[..., object]) -> Callable[..., object]:
 def _taking_all(function: Callable[..., object]) -> Callable[..., object]:
     def twin(*args: object, **kwargs: object) -> object:
         if args and is_really(sequence := args[0], TracedSequence) and not kwargs:
+            if function is sum:
+                sequence.recorder.may_be_empty()
             return sequence.applied(function, *args[1:])
         return function(*args, **kwargs)
 
     return twin
+
+
+def _range(*args: Any, **kwargs: Any) -> object:
+    recorder = _recorder()
+    if recorder and recorder.follows_paths and not kwargs and all(isinstance(arg, int) for arg in args):
+        real, arguments = recorder.split(args)
+        step = recorder.log.call(range, *cast(tuple[object, ...], arguments), role=Role.LOOKUP)
+        is_size = not all(map(recorder.assumptions.is_of_ranks, step.inputs()))
+        if is_size and (held := recorder.varying_sequence(range(*real), step)) is not None:
+            return held
+    return range(*args, **kwargs)
 
 
 def _length(value: Any) -> object:
@@ -188,6 +202,7 @@ ALL: dict[int, object] = {
     id(min): _numeric(min),
     id(max): _numeric(max),
     **{id(function): _taking_all(function) for function in (sum, list, tuple)},
+    id(range): _range,
     id(type): _type,
     id(isinstance): _isinstance,
 }

@@ -6,25 +6,27 @@ Whatever a round changes, in variables or in objects, is a slot, and passes thro
 no slot covers is learnt for the next run, or else the scope is given up and recorded as if it were none.
 """
 
+import collections
 import contextlib
 import itertools
 import sys
 from types import CellType, FrameType
 from typing import NoReturn
 
-from fx_passes._live.places import TARGET, child, is_plain, put
+from fx_passes._live.places import TARGET, Place, child, is_plain, put
 from fx_passes._sandbox.state.entries import WHOLE, Change
 from fx_passes._sandbox.state.randomness import is_generator
 from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._torch_private.execution import unobserved
 from fx_passes._tracer.following.routing import Follower
 from fx_passes._tracer.rewriting.constructs import Construct
+from fx_passes._tracer.rewriting.jumps import EXIT
 from fx_passes._tracer.scopes import slots
 from fx_passes._tracer.scopes.recorder import PathRecorder
-from fx_passes._tracer.scopes.slots import ALL, NUMBERS, TENSORS, Slot
+from fx_passes._tracer.scopes.slots import Slot
 from fx_passes._tracer.values.sequences import can_be_traced, sequence_for
 from fx_passes._tracer.values.steps import CLOSE, END, OPEN, Step
-from fx_passes._tracer.values.strategy import RestartError, ScopePlan, SlotName
+from fx_passes._tracer.values.strategy import Looseness, RestartError, ScopePlan, SlotName
 
 
 class Scope:
@@ -40,6 +42,8 @@ class Scope:
         self._follower: Follower = recorder.follower
         self._cells = cells
         self._muting = contextlib.ExitStack()
+        self._arguments: dict[Slot, list[object]] = {}  # by which the latest round passes its values on
+        self._shared_entries = 0  # how many of the snapshot's do not come from an assigned variable
         self._hold_lists(frame)
         self.snapshot: Snapshot = self._snapshot()
         self._moment: int = len(recorder.log.steps)
@@ -51,7 +55,7 @@ class Scope:
 
     def open(self) -> None:
         for slot in self.slots:  # a path that leaves one alone passes on what it was before
-            if not isinstance(slot.name, str):
+            if not slot.is_variable:
                 self._follower.value_at(slot.holder, slot.how, slot.key, slot.place)
         self.recorder.log.add(OPEN, self.construct.key)
         self.recorder.open_scopes.append(self)
@@ -80,6 +84,7 @@ class Scope:
             snapshot = self.recorder.info.snapshot()
             known = len(snapshot.seen)
             snapshot.include((name, self._cells[name]) for name in sorted(names))
+            self._shared_entries = len(snapshot.entries)
             # An object may change in a variable that is also assigned, as a list does by `+=`.
             held = [
                 (name, child(self._cells[name], TARGET, None))
@@ -95,47 +100,44 @@ class Scope:
         return snapshot
 
     def _find(self, name: SlotName) -> Slot:
+        if isinstance(name, Place):
+            holder = self.recorder.info.state.at(name._replace(steps=name.steps[:-1]))
+            return Slot(name, holder, *name.steps[-1], name)
         assert not isinstance(name, str)
-        if not hasattr(name, "steps"):
-            label, how, key = name
-            entry = next((e for e in self.snapshot.entries if (e.way.label, e.how) == (label, how)), None)
-            return (
-                Slot(name, entry.holder, how, key) if entry else self.give_up(f"{label} is not always there")
-            )
-        holder = self.recorder.info.state.at(name._replace(steps=name.steps[:-1]))
-        return Slot(name, holder, *name.steps[-1], name)
+        label, how, key = name
+        entry = next((e for e in self.snapshot.entries if (e.way.label, e.how) == (label, how)), None)
+        return Slot(name, entry.holder, how, key) if entry else self.give_up(f"{label} is not always there")
 
     def _hold_lists(self, frame: FrameType) -> None:
         """Hands the lists that the scope changes over to the graph."""
         recorder = self.recorder
         for label in self.plan.lists:
             snapshot = self._snapshot()
-            held = [
-                entry.holder
-                for entry in snapshot.entries
-                if entry.way.label == label and can_be_traced(entry.holder)
-            ][:1]
+            held = [e.holder for e in snapshot.entries if e.way.label == label and can_be_traced(e.holder)][
+                :1
+            ]
             if not held:
                 continue
-            for outer in recorder.open_scopes:
-                if outer.learn_list(held[0]):
-                    raise RestartError
-            real, items = recorder.split(list(held[0]))
-            kind, limit = type(held[0]), (held[0].maxlen,) if type(held[0]) is not list else ()
-            traced = sequence_for(recorder, kind(real, *limit), recorder.log.call(kind, items, *limit))
-            places = [
-                (e.holder, e.how, key)
-                for e in snapshot.entries
-                for key, part in e.saved.items()
-                if part is held[0]
-            ]
-            for place in [*places, *((cell, TARGET, None) for cell in self._cells.values())]:
-                if child(*place) is held[0]:
-                    put(*place, traced)
+            if any(outer.learn_list(held[0]) for outer in recorder.open_scopes):
+                raise RestartError
+            self._replace(held[0], snapshot)
             snapshot.forget()
             frame.f_locals  # noqa: B018  # renews the copy of the variables that a trace function has left
             if sys.getrefcount(held[0]) > sys.getrefcount([object()][0]) + 1:
                 self.give_up(f"something else holds the list {label}")
+
+    def _replace(self, old: list[object] | collections.deque[object], snapshot: Snapshot) -> None:
+        """Puts the stand-in for a copy of a list wherever that list is."""
+        recorder, kind = self.recorder, type(old)
+        real, items = recorder.split(list(old))
+        limit = (old.maxlen,) if isinstance(old, collections.deque) else ()
+        traced = sequence_for(recorder, kind(real, *limit), recorder.log.call(kind, items, *limit))
+        places = [
+            (e.holder, e.how, key) for e in snapshot.entries for key, part in e.saved.items() if part is old
+        ]
+        for place in [*places, *((cell, TARGET, None) for cell in self._cells.values())]:
+            if child(*place) is old:
+                put(*place, traced)
 
     def learn_list(self, value: object) -> bool:
         labels = [entry.way.label for entry in self.snapshot.entries if entry.holder is value]
@@ -149,19 +151,15 @@ class Scope:
         with recorder.pause(), unobserved():
             changes = [change for change in self.snapshot.changes() if not self._is_covered(change)]
         assigned = [place for place, moment in known.moments.items() if moment > self._moment]
-        new = [
+        new: list[SlotName] = [
             place
             for place in assigned
             if place not in self.plan.slots and not can_be_traced(known.assignments[place][0])
         ]
         for change in {id(c.holder) if can_be_traced(c.holder) else id(c): c for c in changes}.values():
             place = known.place_of(change.holder)
-            if (
-                can_be_traced(change.holder)
-                and place is not None
-                and place[:2] not in recorder.strategy.held_lists
-            ):
-                recorder.strategy.held_lists.add(place[:2])
+            if can_be_traced(change.holder) and place is not None and place[:2] not in recorder.strategy.held:
+                recorder.strategy.held.add(place[:2])
             elif can_be_traced(change.holder) and not recorder.is_models(change.holder):
                 self.learn_list(change.holder)
             elif (name := self._name_of(change)) is None or name in self.plan.slots:
@@ -205,22 +203,44 @@ class Scope:
     def _value_in(self, slot: Slot) -> object:
         return self._follower.value_at(slot.holder, slot.how, slot.key, slot.place)
 
-    def _looseness(self, slot: Slot) -> int:
-        return self.plan.looseness.get(slot.name, TENSORS)
+    def _looseness(self, slot: Slot) -> Looseness:
+        return self.plan.looseness.get(slot.name, Looseness.TENSORS)
 
     def _check_layouts(self, values: dict[Slot, object]) -> None:
         """Loosens each slot whose value differs by more than it may from those seen before."""
-        plan, loose = self.plan, {}
+        plan, loose, origins = self.plan, {}, self._origins(values)
         for slot, value in values.items():
             looseness = self._looseness(slot)
-            layout = slots.layout_of(self.recorder, value, looseness)
-            has_numbers = looseness == TENSORS and slots.has_traced_numbers(self.recorder, value)
-            if has_numbers or plan.layouts.setdefault(slot.name, layout) != layout:
-                loose[slot.name] = min(looseness + 1, ALL) if not has_numbers else NUMBERS
-                plan.layouts.pop(slot.name, None)
-        plan.looseness.update(loose)
+            is_copied = looseness in (Looseness.LENGTH, Looseness.ALL)
+            if is_copied and any(id(each) in origins for each in slots.mutable_in(value)):
+                self.give_up(f"{slot.word} is one of several objects that have other names too")
+            layout = slots.layout_of(self.recorder, value, looseness, origins)
+            if looseness is Looseness.TENSORS and slots.has_traced_numbers(self.recorder, value):
+                loose[slot.name] = Looseness.NUMBERS
+            elif (known := plan.layouts.setdefault(slot.name, layout)) != layout:
+                loose[slot.name] = slots.loosened(looseness, known, layout)
+        for name, looseness in loose.items():
+            plan.looseness[name] = looseness
+            plan.layouts.pop(name, None)
         if loose:
             raise RestartError
+
+    def _origins(self, values: dict[Slot, object]) -> dict[int, str]:
+        """By id, another name for each structure in the slots that has one."""
+        held = [(id(each), slot.word) for slot, value in values.items() for each in slots.mutable_in(value)]
+        counts, first = collections.Counter(key for key, _ in held), dict(reversed(held))
+        older = self._older() if held else {}
+        return {key: older.get(key, first[key]) for key in first if key in older or counts[key] > 1}
+
+    def _older(self) -> dict[int, str]:
+        """By id, the names of the structures that the model can reach without a variable of the slots."""
+        construct = self.construct
+        others = (construct.live_after - construct.assigned) & self._cells.keys()
+        found = {id(each.holder): each.way.label for each in self.snapshot.entries[: self._shared_entries]}
+        for name in sorted(others):
+            value = child(self._cells[name], TARGET, None)
+            found |= {id(each): name for each in slots.mutable_in(value) if id(each) not in found}
+        return found
 
     def _read_slots(self) -> dict[Slot, object]:
         return {slot: self._value_in(slot) for slot in self.slots}
@@ -256,8 +276,9 @@ class Scope:
             items[slot] = [recorder.log.item(source, next(positions)) for _ in self._arguments[slot]]
             for item, argument in zip(items[slot], self._arguments[slot], strict=True):
                 item.name = slot.word
+                recorder.rounds.update([item] if str(slot.name).startswith(EXIT) else ())
                 recorder.carried_from.update({item: argument} if isinstance(argument, Step) else {})
-            if not isinstance(slot.name, str) or slot.name in live:
+            if not slot.is_variable or slot.name in live:
                 new = slots.unpacked(recorder, value, self._looseness(slot), iter(items[slot]).__next__)
                 self._follower.assign(slot.holder, slot.how, slot.key, slot.place, new)
         return items

@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx.graph import magic_methods
@@ -15,6 +15,8 @@ from tensorlike import Spec
 from tensorlike._internal import Origin, Site, _nodes
 
 Comparison = Callable[[float, float], bool]
+
+ADD_TO_ALSO = "to serve such a call too, add its arguments to `also` of fx_passes.trace"
 
 _COMPARISONS: tuple[Comparison, ...] = (
     operator.eq,
@@ -92,6 +94,15 @@ def _spec_text(shape: str, dtype: torch.dtype | None = None, device: torch.devic
     return str(Spec(shape, dtype=dtype, device=device))
 
 
+class Learnt(NamedTuple):
+    """What the assumptions so far have established."""
+
+    known: dict[Step, object]
+    bounds: dict[Step, tuple[float, float]]
+    said: set[tuple[object, ...]]
+    provisional: set[tuple[object, ...]]
+
+
 class Assumptions:
     """Adds assumptions to a log of steps, and keeps what they have established."""
 
@@ -130,7 +141,7 @@ class Assumptions:
     def is_of_ranks(self, step: Step) -> bool:
         """Whether this was computed from ranks alone."""
         if step in self._axes or step.target is len:
-            return step.target is len or self._axes[step][1] is None
+            return step.role is Role.LOOKUP if step.target is len else self._axes[step][1] is None
         return (
             step.role is Role.LOOKUP and step.target in _SYMBOLS and all(map(self.is_of_ranks, step.inputs()))
         )
@@ -189,11 +200,11 @@ class Assumptions:
         if integers is not None and type(limit := integers[2]) is int:
             self._narrow(integers[0] if outcome else _OPPOSITE[integers[0]], integers[1], limit)
 
-    def saved(self) -> Any:
+    def saved(self) -> Learnt:
         self._open = None
-        return dict(self.known), dict(self._bounds), set(self._said), set(self._provisional)
+        return Learnt(dict(self.known), dict(self._bounds), set(self._said), set(self._provisional))
 
-    def restore(self, saved: Any) -> None:
+    def restore(self, saved: Learnt) -> None:
         self.known, self._bounds, self._said, self._provisional = saved
         self._open = None
 
@@ -223,10 +234,10 @@ class Assumptions:
             "}", "}}"
         )
         template = text + (", got " + " and ".join(["{}"] * len(shown)) if shown else "")
-        self._guard(_nodes.require, condition, template, shown, self._origin(""))
+        self._guard(_nodes.require, condition, template, shown, self._origin("", condition))
 
     def has_type(self, step: Step, kind: str) -> None:
-        self._guard(_nodes.has_type, step, kind, self._origin(describe(step)))
+        self._guard(_nodes.has_type, step, kind, self._origin(describe(step), step))
 
     def has_class(self, step: Step, kind: type[object]) -> None:
         """Assumes a class by its name, so that a saved module loads without the class."""
@@ -262,7 +273,7 @@ class Assumptions:
         facts.options.update(options)
         guard.args = (
             (tensor,),
-            ((facts.text(rank if isinstance(rank, int) else None), *self._origin(describe(tensor))),),
+            ((facts.text(rank if isinstance(rank, int) else None), *self._origin(describe(tensor), tensor)),),
         )
         self._open = (guard, facts, len(self.log.steps))
 
@@ -282,18 +293,10 @@ class Assumptions:
     def _guard(self, target: Callable[..., object], *args: object) -> Step:
         return self.log.add("call_function", target, args, {"assumed": True}, Role.GUARD)
 
-    def _origin(self, label: str) -> tuple[object, ...]:
+    def _origin(self, label: str, about: Step) -> tuple[object, ...]:
         site, modules = self.log.site(), self.log.modules
-        return tuple(
-            Origin(
-                label,
-                site.file,
-                site.line,
-                site.function,
-                modules[-1][0] if modules else "",
-                site.source or None,
-            )
-        )
+        message = "\n  ".join(filter(None, (site.source, ADD_TO_ALSO * about.varies))) or None
+        return tuple(Origin(label, *site[:3], modules[-1][0] if modules else "", message))
 
     def _was_said(self, *fact: object) -> bool:
         before = len(self._said)

@@ -1,6 +1,6 @@
 """What stand-ins and structures ask of the recorder, which in turn hands them out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, Protocol, TypeVar
@@ -25,6 +25,7 @@ class RecorderProtocol(Protocol):
     assumptions: Assumptions
     strategy: Strategy
     paused: bool
+    follows_paths: bool
     # By id, how to pin the stand-ins that we have not seen used: C code may have looked at them.
     unused: dict[int, tuple[Callable[[], object], Site]]
     held: dict[int, object]  # by the id of an object that the graph holds and changes: its stand-in
@@ -46,6 +47,12 @@ class RecorderProtocol(Protocol):
         """Python asks for the truth of this condition. A forced run may give it the opposite."""
         raise NotImplementedError
 
+    def varying_sequence(self, value: Sequence[object], step: Step) -> object:
+        """The stand-in for a result whose length depends on the input; None to assume the length."""
+
+    def may_be_empty(self) -> None:
+        """What the model does next is of another kind if the latest loop has no rounds."""
+
     def assume_class(self, value: object, may_be_subclass: bool = False) -> None:
         """Python asks for the class of a tensor, a module or a number."""
 
@@ -63,6 +70,17 @@ class RecorderProtocol(Protocol):
 
     def split(self, value: object) -> tuple[Any, object]:
         """A value as real code needs it, and as the argument of a step."""
+        raise NotImplementedError
+
+    def call(
+        self,
+        op: str,
+        target: object,
+        function: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> tuple[object, Step, CallEffects]:
+        """Runs and records one call."""
         raise NotImplementedError
 
     def converted(self, kind: Callable[[Tensor], _Value], tensor: Tensor) -> _Value:

@@ -20,7 +20,7 @@ from fx_passes._torch_private.execution import SymNodeOf
 from fx_passes._tracer.values.assumptions import MIRRORED, Comparison
 from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.protocol import Integers, RecorderProtocol
-from fx_passes._tracer.values.steps import Step
+from fx_passes._tracer.values.steps import Role, Step
 from fx_passes._tracer.values.traced import (
     Traced,
     is_number,
@@ -307,10 +307,26 @@ def _literal(number: Any) -> object:
     return next((kind(number) for kind in (bool, int, float) if isinstance(number, kind)), number)
 
 
+def _repeated(items: list[object], count: Scalar) -> object:
+    """The stand-in for `[None] * size`, which a loop may go on to fill. None to pin the size."""
+    recorder, step = count.recorder, count.argument()
+    if not recorder.follows_paths or not isinstance(step, Step) or recorder.assumptions.is_of_ranks(step):
+        return None
+    real, arguments = recorder.split(items)
+    result = recorder.log.call(operator.mul, arguments, step, role=Role.LOOKUP)
+    return recorder.varying_sequence(real * count.value, result)
+
+
 def _binary(function: Callable[..., object], reflected: bool = False) -> Callable[[Scalar, object], object]:
     def method(self: Scalar, other: object) -> object:
         if is_number(other):
             return compute(function, *((other, self) if reflected else (self, other)))
+        if (
+            function is operator.mul
+            and type(other) is list
+            and (repeated := _repeated(other, self)) is not None
+        ):
+            return repeated
         if isinstance(other, torch.Tensor) or other is None or isinstance(other, (str, tuple, list)):
             return NotImplemented  # a tensor records the operation, and a sequence asks for the index
         return function(*((other, self.pinned()) if reflected else (self.pinned(), other)))

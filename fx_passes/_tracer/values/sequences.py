@@ -1,106 +1,131 @@
-"""Stand-ins for a list, a deque or a tuple whose length varies. The graph holds the real one."""
+"""Stand-ins for a list, a deque, a tuple or a dict whose length varies. The graph holds the real one."""
 
 import collections
 import functools
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, TypeGuard
 
 import torch
 from torch import Tensor
 
-from fx_passes._sandbox.state.structures import LITERALS, base_of, contents, tuple_like
+from fx_passes._sandbox.state.objects import items_of
+from fx_passes._sandbox.state.structures import LITERALS, base_of, contents, mapped, tuple_like
 from fx_passes._sandbox.state.undo_log import CallEffects
 from fx_passes._tracer.values.assumptions import describe
 from fx_passes._tracer.values.protocol import RecorderProtocol
 from fx_passes._tracer.values.scalars import stand_in
 from fx_passes._tracer.values.steps import Role, Step
-from fx_passes._tracer.values.traced import Traced, is_number, is_traced
+from fx_passes._tracer.values.structures import InputUnpacker
+from fx_passes._tracer.values.traced import Traced, is_number, is_traced, real_value
 
-_CHANGES = (
-    "append appendleft clear extend extendleft insert pop popleft reverse rotate __setitem__ __delitem__"
-)
+_LIST_CHANGES = "append appendleft clear extend extendleft insert pop popleft reverse rotate"
+_DICT_CHANGES = "clear move_to_end pop popitem setdefault update"
+_DICTS = (dict, collections.defaultdict, collections.OrderedDict, collections.Counter)
 # torch's parser wants a tensor in the list before it calls the function mode. C code that reads this, and
 # not our methods, gets another result than the model did, and so the trace fails.
 _FILLER: Tensor = torch.empty(0, device="meta")
 
 
-class TracedSequence(Traced):
-    """Its length is a traced size, which is pinned only when Python goes through it."""
+class Held(Traced):
+    """A container whose every use is a step. Its length is pinned only when Python goes through it."""
 
     value: Any
 
     def __init__(self, recorder: RecorderProtocol, value: object, step: Step) -> None:
         Traced.__init__(self, recorder, value)
-        self.step = step
-        self._contents: list[object] = list(self.value)
-        self._added: list[tuple[object, object]] = []  # what the model may go on to change, and how it was
+        self.step, step.varies = step, True
+        self._contents: list[object] = self._parts()
+        self._watched: list[tuple[object, object]] = []  # items that the model must not change, as they were
         recorder.held[id(value)] = self
 
     @property  # type: ignore[misc]  # read-only on purpose
     def __class__(self) -> type[Any]:
         return type(self.value)
 
+    def _parts(self) -> list[object]:
+        if isinstance(self.value, dict):
+            return [part for item in items_of(self.value).items() for part in item]
+        return list(self.value) if can_be_traced(self.value) else []
+
     def argument(self) -> object:
         return self.step
 
-    def pinned(self) -> object:
-        return type(self.value)(list(self))
-
     def require_intact(self) -> None:
-        if len(self._contents) != len(self.value) or any(map(operator.is_not, self._contents, self.value)):
-            self.recorder.refuse(
-                f"{describe(self.step)} is changed under another name", "Use one name for it."
-            )
-        if any(_outline(item) != before for item, before in self._added):
-            self.recorder.refuse(
-                f"an item is changed after it went into {describe(self.step)}", "Finish it first."
-            )
+        parts, name = self._parts(), describe(self.step)
+        if len(self._contents) != len(parts) or any(map(operator.is_not, self._contents, parts)):
+            self.recorder.refuse(f"{name} is changed under another name", "Use one name for it.")
+        if any(_outline(item) != before for item, before in self._watched):
+            self.recorder.refuse(f"an item of {name} is changed in place", "Make a new item instead.")
 
     def accept_changes(self) -> None:
-        self._contents = list(self.value)
+        self._contents = self._parts()
 
-    def applied(self, function: Callable[..., object], *args: object, role: Role = Role.OPERATION) -> Any:
-        """Records `function(self, *args)`."""
-        return self._recorded(function, function, (self, *args), role)
+    def applied(self, function: Callable[..., object], *args: object) -> Any:
+        """Records `function(self, *args)`, which gives a value or a new sequence."""
+        return self._recorded(function, function, (self, *args), Role.OPERATION, is_new=True)
 
     def _recorded(
-        self, target: object, function: Callable[..., object], args: tuple[object, ...], role: Role
+        self,
+        target: object,
+        function: Callable[..., object],
+        args: tuple[object, ...],
+        role: Role,
+        is_new: bool = False,
     ) -> Any:
         recorder = self.recorder
         if recorder.paused or not recorder.is_open():
-            return function(*(each.value if is_traced(each) else each for each in args))
+            return function(*map(real_value, args))
         self.require_intact()
         op = "call_method" if isinstance(target, str) else "call_function"
         result, step, _ = recorder.call(op, target, function, args, {})
         step.role, step.varies = role, True
         if role is Role.EFFECT:
-            self._added += [(each, _outline(each)) for each in args if type(each) is not list]
+            items = [each for each in args if each is not result and base_of(each) is not None]
+            self._watched += [(each, _outline(each)) for each in items]
             self.accept_changes()
-        is_sequence = isinstance(result, (list, tuple)) and (
-            target is not operator.getitem or type(args[1]) is slice
-        )
-        if is_sequence and not isinstance(target, str):
+        if is_new and target not in (min, max) and type(result) in (list, tuple, range):
             return sequence_for(recorder, result, step)
-        return None if result is None and role is Role.EFFECT else element(recorder, result, step)
+        if result is None and role is Role.EFFECT and target not in ("pop", "setdefault", operator.getitem):
+            return None
+        item = element(recorder, result, step)
+        self._watched += [(item, _outline(item))] if base_of(item) is not None else []
+        return item
 
-    def _changed(self, name: str, *args: object) -> object:
+    def _changed(self, name: str, *args: Any) -> object:
         if name.startswith("extend") and not is_traced(args[0]):
-            args = (list(args[0]),)  # type: ignore[call-overload]  # a wrong argument raises as it should
+            args = (list(args[0]),)
         return self._recorded(name, getattr(type(self.value), name), (self, *args), Role.EFFECT)
 
     def __len__(self) -> int:
         if self.recorder.paused or not self.recorder.is_open():
             return len(self.value)
-        step = self.recorder.log.call(len, self.step)
-        step.varies = True
-        return stand_in(self.recorder, len(self.value), step)
+        return stand_in(self.recorder, len(self.value), self.recorder.log.call(len, self.step))
 
     def __bool__(self) -> bool:
         return bool(self.__len__() > 0)
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._recorded(operator.setitem, operator.setitem, (self, key, value), Role.EFFECT)
+
+    def __delitem__(self, key: Any) -> None:
+        self._recorded(operator.delitem, operator.delitem, (self, key), Role.EFFECT)
+
+    def _as_plain(self, name: str, *args: object, **kwargs: object) -> object:
+        return getattr(self.pinned(), name)(*args, **kwargs)
+
+
+class TracedSequence(Held):
+    def pinned(self) -> object:
+        items = [*iter(self)]
+        if type(self.value) is range:
+            return range(*(operator.index(self.applied(getattr, name)) for name in ("start", "stop", "step")))
+        return type(self.value)(items)
+
     def __getitem__(self, index: Any) -> Any:
-        return self.applied(operator.getitem, index)
+        return self._recorded(
+            operator.getitem, operator.getitem, (self, index), Role.OPERATION, is_new=type(index) is slice
+        )
 
     def __iter__(self) -> Iterator[object]:
         self.recorder.wants_twin_of(sum, list, tuple, min, max)
@@ -110,28 +135,29 @@ class TracedSequence(Traced):
             position += 1
 
     def __reversed__(self) -> Iterator[object]:
-        return reversed(list(self))
+        return reversed([*iter(self)])
 
     def __contains__(self, item: object) -> bool:
-        return item in list(self)
+        return bool(self.applied(operator.contains, item)) if is_number(item) else item in [*iter(self)]
 
     def __add__(self, other: object) -> Any:
         return self.applied(operator.add, other)
 
     def __radd__(self, other: object) -> Any:
-        return self._recorded(operator.add, operator.add, (other, self), Role.OPERATION)
-
-    def _as_plain(self, name: str, *args: object, **kwargs: object) -> object:
-        return getattr(self.pinned(), name)(*args, **kwargs)
+        return self._recorded(operator.add, operator.add, (other, self), Role.OPERATION, is_new=True)
 
 
 class TracedTuple(TracedSequence, tuple[object, ...]):
+    """It also stands for a range."""
+
     def __new__(cls, *arguments: object) -> "TracedTuple":
         return tuple.__new__(cls, (_FILLER,))
 
 
 class TracedList(TracedSequence, list[object]):
     """It also stands for a deque."""
+
+    __hash__: ClassVar[None] = None  # type: ignore[assignment]  # as for the real one
 
     def __init__(self, recorder: RecorderProtocol, value: object, step: Step) -> None:
         super().__init__(recorder, value, step)
@@ -141,62 +167,109 @@ class TracedList(TracedSequence, list[object]):
     def maxlen(self) -> object:
         return self.applied(getattr, "maxlen")
 
-    def __iadd__(self, other: object) -> "TracedList":  # type: ignore[misc]  # `__add__` takes a tuple too
+    def copy(self) -> Any:
+        return self.applied(list)
+
+    def __iadd__(self, other: object) -> "TracedList":
         self._changed("extend", other)
         return self
 
     def _refused(self, name: str, *args: object, **kwargs: object) -> None:
-        self.recorder.refuse(
-            f"a graph cannot {name} {describe(self.step)}, whose length varies", "Use a tensor."
-        )
+        problem = f"a graph cannot {name} {describe(self.step)}, whose length varies"
+        self.recorder.refuse(problem, "Use a tensor.")
 
 
-for _name in _CHANGES.split():
-    setattr(TracedList, _name, functools.partialmethod(TracedSequence._changed, _name))
+class TracedDict(Held, dict[object, object]):
+    __hash__: ClassVar[None] = None  # type: ignore[assignment]  # as for the real one
+
+    def pinned(self) -> object:
+        return dict(self.items())
+
+    def __getitem__(self, key: object) -> object:
+        role = Role.OPERATION if type(self.value) is dict else Role.EFFECT  # a default may be added
+        return self._recorded(operator.getitem, operator.getitem, (self, key), role)
+
+    def get(self, *args: object) -> Any:
+        return self._recorded("get", dict.get, (self, *args), Role.OPERATION)
+
+    def __contains__(self, key: object) -> bool:
+        return bool(self.applied(operator.contains, key))
+
+    def __iter__(self) -> Iterator[object]:
+        keys: Iterable[object] = self.keys()
+        return iter(keys)
+
+    def keys(self) -> Any:
+        return self.applied(list)
+
+    def values(self) -> Any:
+        return self._listed("values")
+
+    def items(self) -> Any:
+        return self._listed("items")
+
+    def _listed(self, view: str) -> object:
+        recorder, found = self.recorder, list(getattr(self.value, view)())
+        if recorder.paused or not recorder.is_open():
+            return found
+        return sequence_for(recorder, found, recorder.log.call(list, recorder.log.call(view, self.step)))
+
+
+for _kind, _names in ((TracedList, _LIST_CHANGES), (TracedDict, _DICT_CHANGES)):
+    for _name in _names.split():
+        setattr(_kind, _name, functools.partialmethod(Held._changed, _name))
 for _name in ("sort", "remove", "__imul__"):
     setattr(TracedList, _name, functools.partialmethod(TracedList._refused, _name))
-for _name in (
-    "count",
-    "index",
-    "__mul__",
-    "__rmul__",
-    *(f"__{n}__" for n in ("eq", "ne", "lt", "le", "gt", "ge")),
-):
-    setattr(TracedSequence, _name, functools.partialmethod(TracedSequence._as_plain, _name))
-TracedList.copy = functools.partialmethod(TracedSequence.applied, list)  # type: ignore[method-assign,assignment]
+for _name in ("count", "index", "__mul__", "__rmul__", "__lt__", "__le__", "__gt__", "__ge__"):
+    setattr(TracedSequence, _name, functools.partialmethod(Held._as_plain, _name))
+for _name in ("__eq__", "__ne__"):
+    setattr(Held, _name, functools.partialmethod(Held._as_plain, _name))
+for _name in ("copy", "__or__", "__ror__", "__reversed__"):
+    setattr(TracedDict, _name, functools.partialmethod(Held._as_plain, _name))
 
 
 def sequence_for(recorder: RecorderProtocol, value: object, step: Step) -> TracedSequence:
-    return (TracedTuple if isinstance(value, tuple) else TracedList)(recorder, value, step)
+    return (TracedTuple if isinstance(value, (tuple, range)) else TracedList)(recorder, value, step)
 
 
-def can_be_traced(value: object) -> bool:
+def can_be_traced(value: object) -> TypeGuard[list[object] | collections.deque[object]]:
     return type(value) is list or type(value) is collections.deque
 
 
+def can_be_held(value: object) -> bool:
+    return can_be_traced(value) or type(value) in _DICTS
+
+
+def held_for(recorder: RecorderProtocol, value: object, step: Step) -> Held:
+    return TracedDict(recorder, value, step) if type(value) in _DICTS else sequence_for(recorder, value, step)
+
+
 def element(recorder: RecorderProtocol, value: object, step: Step) -> object:
-    """What the model gets for an item of a sequence. On another call that may be of another kind."""
-    assumptions = recorder.assumptions
+    """What the model gets for an item of a container. On another call that may be of another kind."""
+    assumptions, log = recorder.assumptions, recorder.log
     if isinstance(value, Tensor):
         assumptions.has_type(step, "tensor")
         return recorder.adopt_tensor(value, step, CallEffects())
     if type(value) is bool:
         assumptions.has_class(step, bool)
     elif is_number(value):
-        assumptions.require(
-            recorder.log.lookup(hasattr, step, "denominator" if isinstance(value, int) else "hex")
-        )
+        assumptions.require(log.lookup(hasattr, step, "denominator" if isinstance(value, int) else "hex"))
         step.is_typed = False
     elif isinstance(value, tuple):
         assumptions.has_class(step, type(value))
-        assumptions.equal(recorder.log.lookup(len, step), len(value))
+        assumptions.equal(log.lookup(len, step), len(value))
         return tuple_like(
-            value, [element(recorder, part, recorder.log.item(step, at)) for at, part in enumerate(value)]
+            value, [element(recorder, part, log.item(step, at)) for at, part in enumerate(value)]
         )
+    elif can_be_traced(value):
+        assumptions.has_class(step, type(value))
+        return sequence_for(recorder, value, step)
+    elif base_of(value) is not None:
+        copy = mapped(value, real_value, {})
+        return InputUnpacker(recorder, CallEffects()).adopt(copy, step)
     elif type(value) not in LITERALS:
-        recorder.refuse(
-            f"{describe(step)} is a {type(value).__name__} in a list whose length varies", "Use a tuple."
-        )
+        problem = f"{describe(step)} is a {type(value).__name__} in a container whose length varies"
+        recorder.refuse(problem, "Keep tensors and numbers in it.")
         return value
     return stand_in(recorder, value, step)
 

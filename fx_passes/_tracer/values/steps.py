@@ -4,8 +4,9 @@ import contextlib
 import enum
 import operator
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
+from fx_passes._live.facts import Fact
 from fx_passes._live.places import Place
 from fx_passes._runtime.targets import keep
 from fx_passes._sandbox.code.sites import current_site
@@ -60,6 +61,11 @@ class Step:
         """The first argument, if that is a step."""
         first = self.args[0] if self.args else None
         return first if isinstance(first, Step) else None
+
+    @property
+    def cases(self) -> list[list[Fact]]:
+        """What a WATCH checks: that all the facts of any one case hold."""
+        return cast(list[list[Fact]], self.kwargs["cases"])
 
     def using(self, table: "Table") -> "Step":
         """A copy with other operands."""

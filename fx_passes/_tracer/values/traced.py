@@ -70,6 +70,11 @@ def is_traced(value: object) -> TypeGuard[Traced]:
     return issubclass(type(value), Traced)
 
 
+def real_value(value: object) -> object:
+    """What a stand-in stands for on this run, without assuming that."""
+    return value.value if is_traced(value) else value
+
+
 def plain(value: _Value) -> _Value:
     return cast(_Value, value.pinned()) if is_traced(value) else value
 

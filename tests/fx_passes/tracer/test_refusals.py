@@ -3,7 +3,6 @@ import inspect
 import itertools
 import random
 import time
-from random import gauss
 
 import numpy as np
 import pytest
@@ -88,7 +87,6 @@ INEXPRESSIBLE = each(
     accumulates,
     counts_in_numpy,
     catches,
-    lambda self, x: x + gauss(0, 1),  # here
     lambda self, x: x * (np.random.default_rng().random() < 2),  # here
     lambda self, x: x * (next(self.ticket) > 100),  # here
     lambda self, x: torch.from_numpy(x.detach().numpy() * 2),  # here
