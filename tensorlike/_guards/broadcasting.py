@@ -23,6 +23,7 @@ from tensorlike._base.errors import SpecError
 from tensorlike._base.level import slow_path_reasons
 from tensorlike._base.origin import Origin, error_name
 from tensorlike._base.recording import recorder_for, stock_trace
+from tensorlike._base.signatures import signature_of
 from tensorlike._base.sites import Site, author_of, frame_outside
 from tensorlike._base.stored import stored_in
 from tensorlike._base.torch_private import compile_time, dynamo_stack
@@ -125,7 +126,7 @@ class StrictBroadcasting:
         values = {"strict": strict_broadcasting, "message": self._mode.message, "error": self._mode.error}
         wrapper = with_signature(
             _WRAPPER,
-            list(inspect.signature(function).parameters.values()),
+            list(signature_of(function).parameters.values()),
             f"<checked broadcasting of {inner.__module__}.{inner.__qualname__}>",
             {f"_tl_{name}": value for name, value in {**values, "function": function}.items()},
             inner.__globals__,  # so that the stock tracer finds the same `math` functions to wrap

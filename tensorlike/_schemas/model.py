@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -10,6 +9,7 @@ import torch
 from typing_extensions import dataclass_transform
 
 from tensorlike._base.errors import SpecError
+from tensorlike._base.signatures import annotations_of
 from tensorlike._base.stored import stored_in
 from tensorlike._guards.annotations.hints import Hint
 from tensorlike._guards.annotations.namespaces import class_statement_locals, keep_locals
@@ -62,7 +62,7 @@ class SchemaModel:
         every = [check for earlier in inherited for check in earlier.get("checks", ())]
         options["checks"] = list(dict.fromkeys(every + ([checks] if callable(checks) else list(checks))))
         cls._options = options | {name: value for name, value in stated.items() if value is not None}
-        reserved = inspect.get_annotations(cls).keys() & {"validate", "to_schema", "example"}
+        reserved = annotations_of(cls).keys() & {"validate", "to_schema", "example"}
         if reserved:
             raise SpecError(f"a field cannot be called {reserved.pop()!r}, which is a method of SchemaModel")
         if "Config" in vars(cls):

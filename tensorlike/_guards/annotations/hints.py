@@ -132,7 +132,11 @@ def hint_of(annotation: object, namespace: HintNamespace, variables: Variables =
 def _may_hold_specs(metadata: object) -> bool:
     if isinstance(metadata, (list, tuple, set, dict)):
         return any(map(_may_hold_specs, metadata.values() if isinstance(metadata, dict) else metadata))
-    return _is_spec_or_schema(metadata) or get_origin(metadata) is not None or isinstance(metadata, type)
+    return (
+        _is_spec_or_schema(metadata)
+        or get_origin(metadata) is not None
+        or isinstance(metadata, (type, typing.ForwardRef))
+    )
 
 
 def _spliced(hint: Hint) -> tuple[Hint, ...]:

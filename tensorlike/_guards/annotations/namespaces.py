@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from typing_extensions import TypeAliasType
 
+from tensorlike._base.signatures import annotations_of
 from tensorlike._base.sites import Site
 
 Locals: TypeAlias = dict[str, object]
@@ -80,7 +81,7 @@ def class_statement_locals() -> Locals:
 
 def keep_locals(cls: type[object], locals_: Locals) -> None:
     """Stores on `cls` the locals that its annotations name, for reading them once the frame is gone."""
-    named = named_locals(inspect.get_annotations(cls), locals_)
+    named = named_locals(annotations_of(cls), locals_)
     setattr(cls, KEPT_LOCALS, {**vars(cls).get(KEPT_LOCALS, {}), **named})
 
 
@@ -93,7 +94,7 @@ def named_locals(annotations: object, locals_: Locals) -> Locals:
             value = named[word] = locals_[word]
             with contextlib.suppress(NameError):
                 if isinstance(value, type):
-                    pending += [inspect.get_annotations(base) for base in value.__mro__]
+                    pending += [annotations_of(base) for base in value.__mro__]
                 if type(value).__module__ in _TYPING_MODULES:
                     pending += [value, getattr(value, "__value__", ""), getattr(value, "__bound__", "")]
     return named

@@ -1,6 +1,5 @@
 """Opens what a hint leaves closed: quotes, aliases, qualifiers and the fields of records."""
 
-import inspect
 from collections import abc
 from dataclasses import InitVar
 from typing import Annotated, Any, ClassVar, Final, NamedTuple, TypeGuard, Union
@@ -8,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Final, NamedTuple, TypeGuard, Union
 from typing_extensions import NotRequired, ReadOnly, Required, is_protocol, is_typeddict
 
 from tensorlike._base.errors import SpecError
+from tensorlike._base.signatures import annotations_of
 from tensorlike._guards.annotations import hints
 from tensorlike._guards.annotations.hints import ANY, Hint, Quoted, Unresolved, hint_of, is_spec, text_of
 from tensorlike._guards.annotations.namespaces import KEPT_LOCALS, HintNamespace
@@ -148,7 +148,7 @@ class HintResolver:
         is_keyed = is_typeddict(cls)
         written: dict[str, tuple[type[object], object]] = {}
         for owner in lineage if is_keyed else reversed(cls.__mro__):
-            for name, annotation in inspect.get_annotations(owner).items():
+            for name, annotation in annotations_of(owner).items():
                 # A TypedDict repeats the annotations of its bases.
                 if not (is_keyed and name in written and written[name][1] is annotation):
                     written[name] = owner, annotation

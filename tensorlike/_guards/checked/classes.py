@@ -11,6 +11,7 @@ from typing_extensions import is_protocol, is_typeddict
 
 from tensorlike._base.errors import SpecError
 from tensorlike._base.origin import Origin
+from tensorlike._base.signatures import annotations_of, signature_of
 from tensorlike._base.torch_private import compile_time, inline_only
 from tensorlike._guards.annotations import namespaces
 from tensorlike._guards.annotations.hints import Hint
@@ -55,7 +56,7 @@ def _read(cls: type[object], file: str, line: int, reader: PatternReader) -> _In
         fields,
         tuple(init_only),
         tuple(braced_names((ALL, *parts))),
-        tuple(inspect.signature(cls.__init__).parameters)[1:] if init_only else (),
+        tuple(signature_of(cls.__init__).parameters)[1:] if init_only else (),
         Origin(cls.__name__, file, line, cls.__qualname__.rpartition("<locals>.")[2]),
     )
 
@@ -98,7 +99,7 @@ def check_class(cls: type[object], frame: FrameType, locals_: Locals) -> None:
     namespace = HintNamespace(frame.f_globals, {**locals_, cls.__name__: cls}, dict(vars(cls)))
     reader = PatternReader(namespace, final=False)
     has_methods = check_methods(cls, locals_)
-    has_fields = is_record(cls) or reader.may_hold_specs(inspect.get_annotations(cls).values())
+    has_fields = is_record(cls) or reader.may_hold_specs(annotations_of(cls).values())
     if not has_fields and not has_methods:
         raise SpecError(f"{cls.__name__} is not a dataclass, and no field or method of its own has a Spec")
     check = check_instances(cls, frame, locals_) if has_fields else None
@@ -179,7 +180,7 @@ class _SignatureOfInit:
     def __get__(self, instance: object, owner: type[object]) -> inspect.Signature:
         if instance is not None:
             raise AttributeError("__signature__")
-        return inspect.signature(MethodType(owner.__init__, owner))
+        return signature_of(MethodType(owner.__init__, owner))
 
 
 def _wrap_init(cls: Any, check: _Check) -> bool:

@@ -14,6 +14,7 @@ from typing_extensions import Unpack, get_overloads
 from tensorlike._base.bytecode import names_in
 from tensorlike._base.errors import SpecError
 from tensorlike._base.origin import Origin
+from tensorlike._base.signatures import annotations_of, signature_of
 from tensorlike._base.sites import Site
 from tensorlike._base.torch_private import compile_time, inline_only, with_all_arguments_positional
 from tensorlike._guards.annotations.hints import Hint
@@ -51,14 +52,14 @@ class Contract:
 
     def __init__(self, function: FunctionType, locals_: Locals) -> None:
         self.function = function
-        self.signature: inspect.Signature = inspect.signature(function)
+        self.signature: inspect.Signature = signature_of(function)
         self._inner: FunctionType = inspect.unwrap(function)
         code, name = self._inner.__code__, function.__qualname__.rpartition("<locals>.")[2]
         self._site = Site(code.co_filename, code.co_firstlineno, name)
         self._parameters: tuple[tuple[str, str], ...] = tuple(
             (name, parameter.kind.name) for name, parameter in self.signature.parameters.items()
         )
-        named = named_locals([f.__annotations__ for f in (self._inner, *self._overloads())], locals_)
+        named = named_locals([annotations_of(f) for f in (self._inner, *self._overloads())], locals_)
         self._locals: Locals = {**named, **type_parameters(getattr(self._inner, "__type_params__", ()))}
         # A method's quoted annotations may name the type parameters of its class.
         self._spare: Locals = type_parameters(locals_.get("__type_params__"))
@@ -130,7 +131,7 @@ class Contract:
 
     def _refuse_lost_specs(self, checked: Set[str], reader: PatternReader) -> None:
         """Python never runs an overload, and only a type checker can tell which of them a call means."""
-        for name, annotation in (item for f in self._overloads() for item in f.__annotations__.items()):
+        for name, annotation in (item for f in self._overloads() for item in annotations_of(f).items()):
             is_starred = name != RESULT and name not in self.signature.parameters
             is_covered = name in checked or (is_starred and bool(checked - {RESULT}))
             if not is_covered and reader.has_written_spec([annotation]):

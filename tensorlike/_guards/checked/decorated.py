@@ -14,6 +14,7 @@ from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from tensorlike._base.errors import SpecError
+from tensorlike._base.signatures import annotations_of, signature_of
 from tensorlike._guards.annotations.namespaces import HintNamespace, Locals
 from tensorlike._guards.annotations.reader import PatternReader
 from tensorlike._guards.checked.contract import contract_of
@@ -117,7 +118,7 @@ def _content(cell: CellType) -> object:
 
 def _takes_the_same(wrapper: FunctionType, inner: object) -> bool:
     def parameters(function: FunctionType) -> list[tuple[str, object]]:
-        found = inspect.signature(function, follow_wrapped=False).parameters.values()
+        found = signature_of(function, follow_wrapped=False).parameters.values()
         return [(parameter.name, parameter.kind) for parameter in found]
 
     return isinstance(inner, FunctionType) and parameters(wrapper) == parameters(inspect.unwrap(inner))
@@ -126,7 +127,7 @@ def _takes_the_same(wrapper: FunctionType, inner: object) -> bool:
 def _hidden_function(wrapper: FunctionType, locals_: Locals, depth: int = 8) -> FunctionType | None:
     """The function with Specs inside a decorator that does without `functools.wraps`."""
     code = wrapper.__code__
-    if wrapper.__annotations__.keys() & code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+    if annotations_of(wrapper).keys() & code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
         return None
     for inner in map(_content, wrapper.__closure__ or ()):
         if not isinstance(inner, FunctionType) or inner is wrapper or contract_of(inner):
@@ -134,7 +135,7 @@ def _hidden_function(wrapper: FunctionType, locals_: Locals, depth: int = 8) -> 
         reader = PatternReader(HintNamespace(inspect.unwrap(inner).__globals__, locals_, {}), final=False)
         # One that was defined beside the wrapper is its helper.
         is_helper = inner.__qualname__.rpartition(".")[0] == wrapper.__qualname__.rpartition(".")[0]
-        if not is_helper and reader.may_hold_specs(inner.__annotations__.values()):
+        if not is_helper and reader.may_hold_specs(annotations_of(inner).values()):
             return inner
         if depth > 0 and _hidden_function(inner, locals_, depth - 1) is not None:
             return inner
@@ -222,8 +223,8 @@ def _checked_dispatcher(dispatcher: Any, locals_: Locals) -> object:
         if len(arguments) + len(keywords) == 1 and result is not next(iter(arguments), None):
             return functools.partial(register, *arguments, *keywords.values())  # given only the class
         for cls, function in list(rebuilt.registry.items()):
-            is_annotated = hasattr(function, "__annotations__") and not isinstance(function, type)
-            if is_annotated and function is not before.get(cls):
+            is_annotated = isinstance(function, FunctionType) or hasattr(function, "__annotations__")
+            if is_annotated and not isinstance(function, type) and function is not before.get(cls):
                 enter(cls, checked_callable(function, locals_))
         return result
 

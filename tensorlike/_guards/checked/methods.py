@@ -6,6 +6,7 @@ from types import FunctionType
 from typing import Any
 
 from tensorlike._base.errors import SpecError
+from tensorlike._base.signatures import annotations_of
 from tensorlike._guards.annotations.namespaces import HintNamespace, Locals
 from tensorlike._guards.annotations.reader import PatternReader
 from tensorlike._guards.annotations.resolver import has_declared_fields
@@ -27,7 +28,7 @@ def check_methods(cls: type[object], locals_: Locals) -> bool:
         member = vars(owner)[name]
         visible = {**locals_, **vars(owner), owner.__name__: owner}
         is_foreign = _package(owner) != _package(cls)
-        if name in inspect.get_annotations(owner) or not _has_specs(member, owner, visible, is_foreign):
+        if name in annotations_of(owner) or not _has_specs(member, owner, visible, is_foreign):
             continue
         found = True
         if owner is not cls and _COPIED in vars(owner):
@@ -49,7 +50,7 @@ def _package(cls: type[object]) -> str:
 def _has_specs(member: object, owner: type[object], locals_: Locals, is_foreign: bool) -> bool:
     def holds_specs(function: FunctionType) -> bool:
         reader = PatternReader(HintNamespace(function.__globals__, locals_, dict(vars(owner))), is_foreign)
-        written = function.__annotations__.values()
+        written = annotations_of(function).values()
         if not is_foreign:
             return reader.may_hold_specs(written, through_records=False)
         # Another package's names that do not resolve are not the user's to mend.

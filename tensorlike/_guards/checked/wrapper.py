@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from tensorlike._base import level
 from tensorlike._base.codegen import with_signature
 from tensorlike._base.compilers import unscriptable
+from tensorlike._base.signatures import annotations_of
 from tensorlike._guards import dims
 from tensorlike._guards.annotations.namespaces import Locals
 from tensorlike._guards.checked import streams
@@ -82,7 +83,7 @@ class _Annotations(dict[str, object]):
 
 def _shown_annotations(function: FunctionType) -> _Annotations:
     """The wrapper's annotations. The tracer reads the result's from a plain copy, so that one is cut down."""
-    shown = _Annotations(function.__annotations__)
+    shown = _Annotations(annotations_of(function))
     result = shown.get(RESULT)
     shown.pop(RESULT, None)
     return shown if result is None else _Annotations({**shown, RESULT: result})
