@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from fx_passes._annotate import watching
+from fx_passes._annotate.annotations import batch_sizes
 from fx_passes._annotate.editing import annotate
 from fx_passes._annotate.watching import Call, Place
 from fx_passes._cli.terminal import counted, diff_lines, print_diff
@@ -47,14 +48,14 @@ class Annotating:
 
     def _annotated(self) -> list[bytes]:
         files: dict[Path, dict[tuple[int, str], set[Call]]] = {}
-        for (file, line, name), calls in sorted(self._calls.items()):
-            files.setdefault(Path(file).resolve(), {}).setdefault((line, name), set()).update(calls)
+        for (path, line, name), calls in sorted(self._calls.items()):
+            files.setdefault(Path(path).resolve(), {}).setdefault((line, name), set()).update(calls)
         diff: list[bytes] = []
-        functions, narrow = 0, []
+        functions, narrow, batches = 0, [], batch_sizes(self._calls.values())
         for file, calls_by_function in files.items():
             try:
                 old = file.read_bytes()
-                result = annotate(old, calls_by_function)
+                result = annotate(old, calls_by_function, batches)
             except (OSError, SyntaxError, ValueError) as error:
                 self._notes.append(f"{file}: skipped: {error}")
                 continue

@@ -3,7 +3,7 @@
 import ast
 import copy
 import json
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Set
 from typing import NamedTuple, TypeAlias
 
 from fx_passes._annotate.instrumenting import Function, parameters_of
@@ -41,7 +41,7 @@ class Change(NamedTuple):
 class FunctionAnnotator:
     """Goes through the annotations twice: to find the tensors, and to write them once they have shapes."""
 
-    def __init__(self, function: Function, calls: Iterable[Call]) -> None:
+    def __init__(self, function: Function, calls: Iterable[Call], batches: Set[int]) -> None:
         self.function = function
         every = sorted(calls)
         real = [call for call in every if all(sighting[0] != PROXY for _, sighting in call[0])]
@@ -51,9 +51,8 @@ class FunctionAnnotator:
         self._shapes: dict[Hashable, str] = {}
         self._spell: Spell = str
         self.changes(str)
-        self._shapes = shape_texts(
-            self._tensors, [dict(call[1]) for call in real], function.name == "forward"
-        )
+        numbers = [dict(call[1]) for call in real]
+        self._shapes = shape_texts(self._tensors, numbers, batches, function.name == "forward")
 
     @property
     def has_tensors(self) -> bool:
@@ -62,7 +61,8 @@ class FunctionAnnotator:
     @property
     def saw_one_shape(self) -> bool:
         seen = [set(tensor.shapes.values()) for tensor in self._tensors.values()]
-        return all(len(shapes) == 1 for shapes in seen) and seen != [{()}] * len(seen)
+        has_number = any(text[:1].isdecimal() for text in self._shapes.values())
+        return has_number and all(len(shapes) == 1 for shapes in seen)
 
     def changes(self, spell: Spell) -> list[Change]:
         self._spell = spell
@@ -170,6 +170,18 @@ class FunctionAnnotator:
             dtype and f', dtype="{dtype}"'
         )
         return f"{self._spell('typing.Annotated')}[{base}, {self._spell('tensorlike.Spec')}({arguments})]"
+
+
+def batch_sizes(functions: Iterable[Iterable[Call]]) -> set[int]:
+    """The sizes that the first axis of some argument moved between, in all the calls of a run."""
+    found: set[int] = set()
+    for calls in functions:
+        sizes: dict[tuple[str, int], set[int]] = {}
+        for name, (_, _, shape, _) in (argument for call in calls for argument in call[0]):
+            if len(shape) > 1 and name != RESULT:
+                sizes.setdefault((name, len(shape)), set()).add(shape[0])
+        found.update(size for each in sizes.values() if len(each) > 1 for size in each)
+    return found - {1}
 
 
 def _parts(node: ast.expr) -> list[ast.expr]:

@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 import tokenize
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Set
 from typing import NamedTuple
 
 from fx_passes._annotate.annotations import Change, FunctionAnnotator
@@ -29,11 +29,13 @@ class _Edit(NamedTuple):
     text: str
 
 
-def annotate(source: bytes, calls: Mapping[tuple[int, str], Collection[Call]]) -> AnnotatedFile:
-    """`calls` goes by the line and the name of a function. Raises SyntaxError if the file does not parse."""
+def annotate(
+    source: bytes, calls: Mapping[tuple[int, str], Collection[Call]], batches: Set[int]
+) -> AnnotatedFile:
+    """`calls` goes by the line and the name of a function, and `batches` is from `batch_sizes`."""
     tree, text = ast.parse(source), _Text(source)
     watched = [(each, calls.get((each.lineno, each.name))) for each in functions_in(tree)]
-    annotators = {function: FunctionAnnotator(function, seen) for function, seen in watched if seen}
+    annotators = {function: FunctionAnnotator(function, seen, batches) for function, seen in watched if seen}
     chosen = sorted((f for f, each in annotators.items() if each.has_tensors), key=lambda each: each.lineno)
     if not chosen:
         return AnnotatedFile(source, [], [])
@@ -148,21 +150,25 @@ class _Text:
                 )
             else:
                 edits.append(_Edit(closing + 1, closing + 1, f" -> {text}"))
-        line = self._lines[function.lineno - 1]
-        length = len(line.rstrip()) + sum(len(text) - (end - start) for start, end, text in edits)
-        is_one_line = closing < self._starts[function.lineno]
-        if not edits or not is_one_line or length <= _WIDTH or not self._text[opening + 1 : closing].strip():
+        line_end = next(start for start in self._starts if start > closing)
+        lines = _applied(self._text[:line_end], edits)[self._starts[function.lineno - 1] :].splitlines()
+        parameters = self._text[opening + 1 : closing]
+        if not edits or max(map(len, lines)) <= _WIDTH or not parameters.strip() or "#" in parameters:
             return edits
-        # One parameter a line.
+        return edits + self._one_a_line(function, [opening, *commas], closing)
+
+    def _one_a_line(self, function: Function, marks: list[int], closing: int) -> list[_Edit]:
+        """Starts a line after each mark, which is the opening parenthesis or a comma."""
         indent = self.indent(function)
         outer = self._newline(function.lineno) + indent
         inner = outer + ("\t" if "\t" in indent + self._lines[function.body[0].lineno - 1][:1] else "    ")
-        commas = [comma for comma in commas if self._text[comma + 1 : closing].strip()]
-        for mark in (opening, *commas):
-            spaces = len(rest := self._text[mark + 1 : closing]) - len(rest.lstrip())
-            edits.append(_Edit(mark + 1, mark + 1 + spaces, inner))
-        has_comma = self._text[opening:closing].rstrip().endswith(",")
-        return [*edits, _Edit(closing, closing, outer if has_comma else "," + outer)]
+        end = len(self._text[:closing].rstrip())
+        edits = [
+            _Edit(mark + 1, end - len(self._text[mark + 1 : end].lstrip()), inner)
+            for mark in marks
+            if mark + 1 < end
+        ]
+        return [*edits, _Edit(end, closing, outer if marks[-1] + 1 == end else "," + outer)]
 
     def _punctuation(self, function: Function) -> list[int]:
         """Where the parameter list opens, where its commas are, and where it closes."""

@@ -7,7 +7,7 @@ import collections
 import itertools
 import math
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple, TypeAlias
 
 from fx_passes._annotate.watching import UNEVEN
@@ -35,14 +35,17 @@ class _Axis(NamedTuple):
 
 
 def shape_texts(
-    tensors: Mapping[Hashable, SeenTensor], numbers: Sequence[Mapping[str, int]], is_forward: bool
+    tensors: Mapping[Hashable, SeenTensor],
+    numbers: Sequence[Mapping[str, int]],
+    batches: Set[int],
+    is_forward: bool,
 ) -> dict[Hashable, str]:
     """`numbers` has, for each call, the ints of the call and of its model by their text in a Spec."""
     layouts = _layouts(tensors)
     axes = [
         axis for layout in layouts.values() for shape in layout for axis in shape if isinstance(axis, _Axis)
     ]
-    namer = _Namer(axes, numbers, is_forward)
+    namer = _Namer(axes, numbers, _fixed_batch(axes, batches, is_forward))
     return {
         key: " | ".join(
             " ".join(namer.words[id(axis)] if isinstance(axis, _Axis) else axis for axis in shape)
@@ -99,13 +102,13 @@ def _count(series: Series) -> int:
 class _Namer:
     """Gives each axis its word."""
 
-    def __init__(self, axes: list[_Axis], numbers: Sequence[Mapping[str, int]], is_forward: bool) -> None:
+    def __init__(self, axes: list[_Axis], numbers: Sequence[Mapping[str, int]], batch: Series | None) -> None:
         self.words: dict[int, str] = {}
         self._numbers = numbers
         self._taken: set[str] = {name for call in numbers for name in call}
         self._known: list[tuple[_Axis, str]] = []  # the first axis that got each word
         self._axes = axes
-        self._batch: Series | None = _fixed_batch(axes) if is_forward else None
+        self._batch = batch
         # Arguments explain results, and an axis that is always there explains one that is sometimes.
         for axis in sorted(axes, key=lambda a: (a.is_result, -len(a.series), 1 in a.series.values())):
             word = self._same_as(axis)
@@ -187,17 +190,20 @@ class _Namer:
         return "{" in word or order.index(id(source)) < order.index(id(axis))
 
     def _new_name(self, axis: _Axis) -> str:
-        first = ["batch"] if axis.position == 0 and not axis.is_result else []
+        first = ["batch"] if axis.position == 0 and (not axis.is_result or not self._known) else []
         later = (f"n{number}" for number in itertools.count(2))
         name = next(name for name in itertools.chain(first, "nmk", later) if name not in self._taken)
         self._taken.add(name)
         return name
 
 
-def _fixed_batch(axes: list[_Axis]) -> Series | None:
-    """The first axis of a module's input is a batch even if it never moved, unless a width equals it."""
-    first = next((axis for axis in axes if not axis.is_result), None)
-    if first is None or first.position != 0 or first.rank < 2:
+def _fixed_batch(axes: list[_Axis], batches: Set[int], is_forward: bool) -> Series | None:
+    """The very first axis, if it is likely a batch although it never moved, and no width equals it."""
+    first = next(iter(axes), None)
+    if first is None or first.position != 0:
+        return None
+    is_input = is_forward and first.rank > 1 and not first.is_result
+    if not is_input and not batches >= {*first.series.values()}:
         return None
     is_ambiguous = any(axis.position and axis.series.items() <= first.series.items() for axis in axes)
     return None if is_ambiguous else first.series

@@ -3,9 +3,11 @@
 So it leaves alone what has no Spec, and an annotation that cannot be enforced costs only a warning.
 """
 
+import ast
 import contextlib
 import functools
 import inspect
+import re
 import sys
 import warnings
 from collections.abc import Callable, Set
@@ -17,7 +19,7 @@ from typing_extensions import is_protocol, is_typeddict
 from tensorlike._base.errors import SpecError
 from tensorlike._base.sites import Site
 from tensorlike._base.torch_private import inline_only
-from tensorlike._guards.annotations.hints import Hint, Unresolved
+from tensorlike._guards.annotations.hints import Hint, Unresolved, is_spec
 from tensorlike._guards.annotations.namespaces import HintNamespace, Locals, visible_locals
 from tensorlike._guards.annotations.reader import PatternReader
 from tensorlike._guards.annotations.resolver import RecordField, has_declared_fields
@@ -50,9 +52,13 @@ class _LenientReader(PatternReader):
     ) -> "Pattern | None":
         depth = len(self._reading)
         try:
-            for part in self.reachable([hint], through_records=False):
-                if isinstance(missing := part.origin, Unresolved):
-                    raise SpecError(f"it cannot be resolved, since {missing.cause}")
+            parts = self.reachable([hint], through_records=False)
+            missing = [part.origin for part in parts if isinstance(part.origin, Unresolved)]
+            for each in missing:
+                if any(map(is_spec, parts)) or _may_be_a_spec(each.text, self._site):
+                    raise SpecError(f"it cannot be resolved, since {each.cause}")
+            if missing:
+                return None
             pattern = read()
             if pattern is not None:
                 refuse_inner_streams(pattern, self._site.function, is_outermost)
@@ -61,6 +67,17 @@ class _LenientReader(PatternReader):
             _warn(self._site, "an annotation", error)
             return None
         return pattern
+
+
+def _may_be_a_spec(text: str, site: Site) -> bool:
+    """Whether it has a shape or a call in it, or a name that its file defines only for type checkers."""
+    names: set[str] = set()
+    for node in ast.walk(site.syntax_tree()):
+        if isinstance(node, ast.ImportFrom):
+            names.update(alias.asname or alias.name for alias in node.names)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+    return re.search(r"""["'(]""", text) is not None or not names.isdisjoint(re.findall(r"\w+", text))
 
 
 class _LenientContract(Contract):

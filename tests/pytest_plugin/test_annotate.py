@@ -57,6 +57,10 @@ CASES = [
     ("x", "x @ torch.ones(4)", "f(ones(b, 4)); pytest.raises(Exception, f, ones(b, 5))",
      "x: T(batch 4) -> T(batch)"),
     ("x, by=1.0", "x * by", "f(ones(b), ones(b))", "x: T(batch), by: T(batch) | float=1.0 -> T(batch)"),
+    ("x, y", "0", "f(ones(9), ones(9, 4))", "x: T(batch), y: T(batch 4)"),
+    ("x, y", "0", "f(ones(13), ones(13, 4))", "x: T(13), y: T(13 4)"),
+    ("\n    x, y,\n", "0", "f(ones(b), ones(t))", "x: T(batch), y: T(n)"),
+    ("x,  # why\n    y", "0", "f(ones(b), ones(t))", "x: T(batch), y: T(n)"),
     ("x", "(yield x)", "next(f(ones(b)))", "x: T(batch)"),
     ("x, y", "0", "f(numpy.zeros(b, bool), ones(b).long())",
      "x: Annotated[ndarray, Spec('batch', dtype='bool')], "

@@ -113,7 +113,7 @@ def _elements_text(tensor: Tensor, where: Tensor) -> str:
 
 def _distinct_infinities(values: Tensor) -> list[float]:
     infinite = values[values.isinf() & ~values.isnan()]
-    return list((infinite.abs() if values.is_complex() else infinite).double().unique().tolist())
+    return sorted({*(infinite.abs() if values.is_complex() else infinite).tolist()})
 
 
 def _operand_text(operand: object, where: Tensor | None) -> str:

@@ -85,7 +85,7 @@ class Watch(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's c
                 if tensor.dtype == value.dtype and (unknown := self._unexplained(tensor)).any():
                     self.causes.append(not_made_here(tensor, unknown, name, used_by))
                     self._assign(tensor, unknown, len(self.causes) - 1)
-        return set(self._shadow(value)[~finite].unique().tolist())
+        return set(torch.unique(self._shadow(value)[~finite]).tolist())
 
     def _unexplained(self, tensor: Tensor) -> Tensor:
         return ~tensor.isfinite() & (self._shadow(tensor) == NEW)
@@ -115,7 +115,7 @@ class Watch(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's c
 
         for result, numbers in zip(results, blame(results, causes, rerun), strict=True):
             bad, is_nan = ~result.isfinite(), result.isnan()
-            for cause in numbers[bad].unique().tolist():
+            for cause in torch.unique(numbers[bad]).tolist():
                 own = bad & (numbers == cause)
                 # The operation that turns an infinity into a NaN is a link in the chain.
                 is_link = cause != NEW and not self.causes[cause].has_nan

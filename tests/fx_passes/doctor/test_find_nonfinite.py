@@ -164,7 +164,13 @@ def by_hand(y):
 
 
 @pytest.mark.parametrize(
-    "reject", [by_hand, tl.assert_finite, lambda y: Normal(y, 1), lambda y: torch.multinomial(y, 1)]
+    "reject",
+    [
+        by_hand,
+        tl.assert_finite,
+        lambda y: Normal(y, 1, validate_args=True),
+        lambda y: torch.multinomial(y, 1),
+    ],
 )
 def test_a_value_that_gets_rejected_on_its_way_is_reported(reject):
     found = find_nonfinite(lambda x: reject(x.sqrt()), (x(),))

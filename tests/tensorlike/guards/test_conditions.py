@@ -60,7 +60,9 @@ def test_the_condition_and_its_values_are_shown_in_every_form():
 def test_showing_values_makes_no_compiled_graph_depend_on_them():
     graphs = []
     lowered = fx_passes.lower_guards(symbolic_trace(lambda x: (tl.check(x.shape[0] > 1), x + 1)[1]))
-    compiled = torch.compile(lowered, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True)
+    compiled = torch.compile(
+        lowered, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True, fullgraph=True
+    )
     assert [len(compiled(torch.ones(n))) for n in (2, 3, 4)] == [2, 3, 4]
     assert len(graphs) == 1
     assert torch.compile(Net(), backend="eager", fullgraph=True)(GOOD) is GOOD

@@ -124,6 +124,8 @@ def test_it_agrees_with_checked_where_that_is_written(load):
 def test_an_annotation_that_cannot_be_enforced_costs_only_itself(load, annotation):
     with pytest.warns(UserWarning, match="does not check an annotation of") as caught:
         module = load(f"""
+            if TYPE_CHECKING:
+                Missing = Row
             def apply(x: Row, other: {annotation}): return x
             @dataclasses.dataclass
             class Step:
@@ -135,6 +137,16 @@ def test_an_annotation_that_cannot_be_enforced_costs_only_itself(load, annotatio
     for call in (module.apply, module.Step):
         with pytest.raises(tl.GuardError):
             call(MATRIX, None)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_name_that_can_be_no_spec_need_not_resolve(load):
+    module = load("""
+        if TYPE_CHECKING:
+            import not_installed
+        def apply(x: Row, env: "not_installed.Env"): return x
+    """)
+    assert module.apply(ROW, MATRIX) is ROW
 
 
 def test_hooked_code_traces_compiles_and_pickles(load):
