@@ -25,9 +25,8 @@ class FxTarget(Target):
         if (template := self.template) is None or is_tensor or isinstance(verdict, bool):
             super()._assert(verdict, message, is_tensor)
             return
-        # An empty text ignores its values, so a check that passes formats nothing. Of the ways to get a
-        # bool, `all` is the one that makes dynamo decide a symbolic condition.
-        text = self.call(operator.getitem, [template[0], ""], self.call(all, [verdict]))
+        # An empty text ignores its values, so a check that passes formats nothing.
+        text = self.call(operator.mul, template[0], self.call(int, self.call(operator.not_, verdict)))
         self._statement(ASSERT, verdict, text.format(*template[1]))
 
     def refusal(self, node: Node) -> None:
