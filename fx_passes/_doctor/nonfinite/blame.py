@@ -30,7 +30,7 @@ def blame(
     """
 
     def agreement(cause: int | None, value: float) -> list[Tensor]:
-        with contextlib.suppress(RuntimeError):  # the operator rejects these inputs, or gives other sizes
+        with contextlib.suppress(RuntimeError, ValueError):  # it rejects these inputs, or gives other sizes
             pairs = zip(results, rerun(cause, value), strict=True)
             return [kinds_of(result) == kinds_of(other) for result, other in pairs]
         return [torch.zeros_like(result, dtype=torch.bool) for result in results]

@@ -69,7 +69,8 @@ def made_by(operation: Operation, result: Tensor, where: Tensor, parent: int | N
 def not_made_here(value: Tensor, where: Tensor, name: str | None, used_by: Operation | None) -> Cause:
     has_nan = bool(value[where].isnan().any())
     subject = f"{name} came with" if name else "a constant, or a tensor from outside the call, has"
-    return Cause(used_by, subject, _elements_text(value, where), (), has_nan, False, not has_nan)
+    is_mask = bool((value[where] == -math.inf).all())
+    return Cause(used_by, subject, _elements_text(value, where), (), has_nan, False, is_mask)
 
 
 def outside_torch(number: float) -> Cause:

@@ -4,16 +4,18 @@ import re
 import sys
 import traceback
 from collections.abc import Mapping
+from types import FrameType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Graph
 
 from fx_passes._sandbox.code.sites import enter_model, is_users
 from fx_passes._sandbox.state.undo_log import address_of
 from fx_passes._torch_private.autograd import next_node_number, node_number, running_node
 from fx_passes._torch_private.execution import Operator
-from tensorlike._internal import Site
+from tensorlike._internal import Site, author_of
 
 
 class Operation(NamedTuple):
@@ -56,11 +58,10 @@ class Places:
         )
         here = Operation(name, *self._where(), operands, is_elementwise)
         node = running_node()
-        if node is None:
+        # The user's lines run in the backward pass too: as a `backward`, a hook or a checkpoint.
+        if node is None or here.site.file:
             self._number(here)
-            return here
-        if here.site.file:  # a `backward` or a hook of the user's, or a checkpoint that is run again
-            return here._replace(in_backward=True)
+            return here._replace(in_backward=node is not None)
         node_name = re.sub(r"Backward\d*$|.*::", "", node.name())
         unknown = Operation(node_name, Site(), "", (), is_elementwise=False)
         return self._by_node.get(node_number(node), unknown)._replace(in_backward=True)
@@ -85,7 +86,15 @@ class Places:
             if code is enter_model.__code__ or frame.f_globals is vars(torch.autograd):
                 break
             if site is None and is_users(code.co_filename):
-                site = Site.of_code(code, line)
+                site = _written_at(frame, Site.of_code(code, line))
             if module is None and code.co_name == "forward":
                 module = self._paths.get(id(frame.f_locals.get("self")))
         return site or Site(), module or ""
+
+
+def _written_at(frame: FrameType, site: Site) -> Site:
+    """A line of a traced module's code starts with the name of its node, which knows the user's line."""
+    graph = getattr(frame.f_locals.get("self"), "graph", None) if author_of(site.file) == "graph" else None
+    name = re.split(r"\W", site.source)[0] if isinstance(graph, Graph) else ""
+    sites = (Site.of_node(node) for node in getattr(graph, "nodes", ()) if node.name == name)
+    return next(sites, None) or site

@@ -10,7 +10,7 @@ from torch.distributions import Categorical, Normal
 from torch.utils.checkpoint import checkpoint
 
 import tensorlike as tl
-from fx_passes import find_nonfinite
+from fx_passes import find_nonfinite, trace
 
 INF = math.inf
 
@@ -69,6 +69,8 @@ class Faulty(torch.autograd.Function):
         (lambda x: (x**2).pow(0.25).sum().backward(), "pow", True, "the gradient of x"),
         (lambda x: checkpoint(lambda y: y.abs().sqrt(), x, use_reentrant=False),
          "sqrt", True, "the gradient of x"),
+        (lambda x: checkpoint(lambda y: y.abs().sqrt(), x, use_reentrant=True),
+         "sqrt", True, "the gradient of a tensor"),
         (stored, "sqrt", True, "the gradient of x"),
         (lambda x: Faulty.apply(x), "div", True, "the gradient of x"),
     ],
@@ -142,9 +144,15 @@ def test_it_leaves_no_mark(method):
     assert gradient.tolist() == [1, 1, 1]
 
 
+def test_a_traced_module_names_the_line_of_its_model():
+    found = find_nonfinite(trace(Head(), (x(),)), (x(),))
+    assert (found.file, found.line) == (__file__, Head.forward.__code__.co_firstlineno + 1)
+
+
 def test_a_value_that_came_from_outside_is_named():
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     assert str(find_nonfinite(model, (tensor([1, math.nan]),))).startswith("input came with NaN in 1 of 2")
+    assert str(find_nonfinite(lambda y: y * 0, (tensor(INF),))).startswith("y came with inf")
     with torch.no_grad():
         model[1].weight[0, 1] = math.nan
     found = find_nonfinite(model, (torch.ones(3, 2),))
