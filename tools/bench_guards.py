@@ -1,6 +1,7 @@
 """The cost of eager guards, beside hand-written checks, Pearl's guard and jaxtyping."""
 
 import compileall
+import itertools
 import statistics
 import subprocess
 import sys
@@ -61,6 +62,23 @@ def jaxtyping_annotated(
     pass
 
 
+@jaxtyped(typechecker=beartype)
+def jaxtyping_without_result(  # noqa: ANN201 - with a result, jaxtyping checks the arguments twice
+    state: Float[Tensor, "batch 8"], action: Float[Tensor, "batch actions"], reward: Float[Tensor, "batch"]
+):
+    pass
+
+
+def empty(state: Tensor, action: Tensor, reward: Tensor) -> None:
+    pass
+
+
+def only_reading(state: Tensor, action: Tensor, reward: Tensor) -> None:
+    """The floor of any decorator in Python: it reads the shapes and dtypes, compares nothing, and calls."""
+    state.shape, state.dtype, action.shape, action.dtype, reward.shape, reward.dtype  # noqa: B018
+    empty(state, action, reward)
+
+
 def import_seconds() -> float:
     """Importing torch leaves a full collection of its objects due, which is not ours to count."""
     compileall.compile_dir(tl.__path__[0], quiet=1)  # as an installation does
@@ -72,11 +90,24 @@ def import_seconds() -> float:
 
 
 SHAPE = 'assert_shape(x, "batch 8")'
+WITHOUT_RESULT = "jaxtyping_without_result(x, action, reward)"
 CASES = [
     ("`assert_is_tensor_like`", "assert_is_tensor_like(x)", "Pearl's", "two_isinstance_calls(x)"),
     ("`assert_shape`", SHAPE, "by hand", "shape_by_hand(x, 8)"),
     ("`assert_shape`, Parameter", 'assert_shape(p, "batch 8")', "by hand", "shape_by_hand(p, 8)"),
     ("`assert_shape`, tuple", 'assert_shape(x, ("batch", n))', "by hand", "shape_by_hand(x, n)"),
+    (
+        "`assert_shape`, 500 sizes in turn",
+        'assert_shape(next(some), "batch 8")',
+        "by hand",
+        "shape_by_hand(next(some), 8)",
+    ),
+    (
+        "`assert_shape`, sizes never met",
+        'assert_shape(next(new), "batch 8")',
+        "by hand",
+        "shape_by_hand(next(some), 8)",
+    ),
     ("`assert_shape`", SHAPE, "jaxtyping `isinstance`", "isinstance(x, Batch)"),
     (
         "`@checked`, three arguments",
@@ -84,6 +115,8 @@ CASES = [
         "jaxtyping with beartype",
         "jaxtyping_annotated(x, action, reward)",
     ),
+    ("the same", "annotated(x, action, reward)", "the same, no result annotated", WITHOUT_RESULT),
+    ("only reading shapes and dtypes", "only_reading(x, action, reward)", "the same", WITHOUT_RESULT),
     (
         "`Dims` and three checks",
         "shared_sizes(x, action, reward)",
@@ -105,6 +138,8 @@ def main() -> None:
     x = torch.rand(32, 8)
     values = {"x": x, "p": torch.nn.Parameter(x), "action": torch.rand(32, 2), "reward": torch.rand(32)}
     others = {"n": 8, "big": torch.rand(4096, 64), "Batch": Float[Tensor, "batch 8"]}
+    for name, count in {"some": 500, "new": 20_000}.items():  # the second is more than guards remember
+        others[name] = itertools.cycle([torch.empty(rows, 8, device="meta") for rows in range(count)])
     namespace = {**globals(), **{name: getattr(tl, name) for name in tl.__all__}, **values, **others}
     heading()
     for what, ours, peer_name, peer in CASES:

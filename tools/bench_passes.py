@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 import time
 from collections.abc import Callable
 
@@ -65,9 +66,13 @@ def run_time() -> None:
     heading()
     cases = {
         "guarded, eager": guarded,
+        "unguarded, traced": fx.symbolic_trace(policy),
         "guarded, traced": traced,
+        "guarded, traced and copied": copy.deepcopy(traced),
+        "guarded, traced and reloaded": pickle.loads(pickle.dumps(traced)),
         "`optimize`": lean,
-        "a copy of that": copy.copy(lean),
+        "`optimize`, copied": copy.deepcopy(lean),
+        "`optimize`, reloaded": pickle.loads(pickle.dumps(lean)),
         "`optimize` of `fx_passes.trace`": fx_passes.optimize(fx_passes.trace(guarded, (state,))),
         "`strip_guards`": fx_passes.strip_guards(traced),
     }

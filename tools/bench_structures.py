@@ -2,6 +2,10 @@
 
 import contextlib
 import functools
+import gc
+import statistics
+import time
+import timeit
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -15,7 +19,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_leaves_with_path
 
 import tensorlike.tensordict
-from tensorlike import GuardError, Schema, Spec, TensorVisitorPlan
+from tensorlike import GuardError, Schema, Spec, TensorVisitorPlan, assert_all_finite, assert_same_structure
+from tensorlike.storage import assert_no_alias
 
 SHAPES = {"obs": (16,), "action": (), "reward": (), "done": (), "next_obs": (16,)}
 DTYPES = {"action": torch.int64, "done": torch.bool}
@@ -113,22 +118,37 @@ def visiting() -> None:
     report("`all_tensors`, a module of 200 weights", times["module"], "`parameters()`", times["parameters"])
 
 
-def growth() -> None:
-    """The time per leaf at two sizes; linear cost keeps their ratio near 1."""
-    per_leaf = {}
-    for leaves in (1_000, 10_000):
-        tree = weights(leaves)
-        plan, schema = TensorVisitorPlan(tree), Schema.infer(tree)
-        cases = {
-            "building a plan and its first read": lambda tree=tree: TensorVisitorPlan(tree).all_tensors(tree),
-            "`all_tensors`": functools.partial(plan.all_tensors, tree),
-            "`map_tensors`": functools.partial(plan.map_tensors, tree, tree, lambda a, b, _: None),
-            "`validate`": functools.partial(schema.validate, tree),
-        }
-        per_leaf[leaves] = {name: seconds / leaves for name, seconds in race(cases, rounds=4).items()}
+def work_on(leaves: int) -> dict[str, Callable[[], object]]:
+    tree, other = weights(leaves), weights(leaves)
+    plan, schema = TensorVisitorPlan(tree), Schema.infer(tree)
+    return {
+        "building a plan and its first read": lambda: TensorVisitorPlan(tree).all_tensors(tree),
+        "`all_tensors`": lambda: plan.all_tensors(tree),
+        "`map`": lambda: plan.map(tree, lambda tensor: tensor),
+        "`map_tensors`": lambda: plan.map_tensors(tree, other, lambda a, b, _: None),
+        "`validate`": lambda: schema.validate(tree),
+        "`assert_all_finite`": lambda: assert_all_finite(tree),
+        "`assert_same_structure`": lambda: assert_same_structure(tree, other),
+        "`assert_no_alias`": lambda: assert_no_alias(tree, other),
+    }
+
+
+def growth(rounds: int = 10) -> None:
+    """The time per leaf at two sizes; linear cost keeps their ratio near 1.
+
+    A round visits 20,000 leaves at either size. It is the mean, with the garbage collector on, since a best
+    round would hide the collections that a large tree brings about.
+    """
+    work = {leaves: work_on(leaves) for leaves in (1_000, 10_000)}
     print("\n| Per leaf | At 1,000 leaves | At 10,000 leaves | Ratio |\n|---|---|---|---|")
-    for name, small in per_leaf[1_000].items():
-        large = per_leaf[10_000][name]
+    for name in work[1_000]:
+        timers = {
+            leaves: timeit.Timer(cases[name], gc.enable, time.process_time) for leaves, cases in work.items()
+        }
+        times = [
+            [timer.timeit(20_000 // leaves) for leaves, timer in timers.items()] for _ in range(rounds + 1)
+        ]
+        small, large = (statistics.mean(column[1:]) / 20_000 for column in zip(*times, strict=True))
         print(f"| {name} | {duration(small)} | {duration(large)} | {large / small:.2f} |")
 
 

@@ -13,6 +13,7 @@ from tensorlike import _nodes
 from tensorlike._base.compilers import fronted_by, guard
 from tensorlike._base.errors import SpecError
 from tensorlike._base.level import slow_path_reasons
+from tensorlike._base.limits import quoted
 from tensorlike._base.origin import caller
 from tensorlike._base.stored import stored_in
 from tensorlike._base.torch_private import Function, for_dynamo
@@ -124,7 +125,7 @@ def assert_matches(
     tensor([0, 3, 1])
     """
     if not isinstance(spec, Spec):
-        raise SpecError(f"assert_matches takes a Spec, got {spec!r}; assert_shape takes a bare shape")
+        raise SpecError(f"assert_matches takes a Spec, got {quoted(spec)}; assert_shape takes a bare shape")
     text, sizes = spec_parts(spec)
     if is_dynamo_compiling() or slow_path_reasons or sizes or not fast_spec(text)(x):
         enforce("assert_matches", (x,), spec.replace(optional=True) if optional else spec, message, error)

@@ -1,5 +1,6 @@
 """Walking a tree of containers to its tensors."""
 
+import contextlib
 import enum
 import logging
 from collections.abc import Callable, Collection, Hashable, Iterable, Set
@@ -73,6 +74,16 @@ def require_tree(tree: object, name: str) -> None:
         )
 
 
+def require_limits(tree: object, name: str) -> None:
+    """Refuses a tree that is too deep or too large, for code that has its own way round a cycle."""
+    with contextlib.suppress(_CycleError):
+        walk(tree, (name,))
+
+
+class _CycleError(SpecError):
+    """A container holds itself."""
+
+
 def _walk(node: object, path: Path, ancestors: tuple[object, ...], found: Placed) -> None:
     found.append((path, node))
     if len(found) == _MEASURED_FROM:
@@ -83,7 +94,7 @@ def _walk(node: object, path: Path, ancestors: tuple[object, ...], found: Placed
     lineage = (*ancestors, node)
     # Looking for a cycle only at the limit keeps identity tests, which torch.compile lacks, off good trees.
     if len(ancestors) >= MAX_DEPTH:
-        raise SpecError(_why_so_deep(path, lineage))
+        raise _too_deep(path, lineage)
     for key, child in kind.children(node).items():
         _walk(child, (*path, key), lineage, found)
 
@@ -95,14 +106,14 @@ def _children(node: object) -> Collection[object]:
     return () if kind is None else kind.children(node).values()
 
 
-def _why_so_deep(path: Path, ancestors: tuple[object, ...]) -> str:
+def _too_deep(path: Path, ancestors: tuple[object, ...]) -> SpecError:
     first_seen: dict[int, Path] = {}
     for depth, node in enumerate(ancestors, start=len(path) + 1 - len(ancestors)):
         if id(node) in first_seen:
             earlier = dotted(first_seen[id(node)]) or "the root"
-            return f"the tree has a cycle: {dotted(path[:depth])} leads back to {earlier}"
+            return _CycleError(f"the tree has a cycle: {dotted(path[:depth])} leads back to {earlier}")
         first_seen[id(node)] = path[:depth]
-    return f"the tree is nested more than {MAX_DEPTH} deep, under {dotted(path[:5])}"
+    return SpecError(f"the tree is nested more than {MAX_DEPTH} deep, under {dotted(path[:5])}")
 
 
 def concealed(everything: Placed, attributes: bool = False) -> list[tuple[Path, Tensor]]:
