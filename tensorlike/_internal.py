@@ -34,10 +34,14 @@ from tensorlike._spec.spec import ShapeLike as ShapeLike, parsed_spec as parsed_
 from tensorlike._guards.broadcasting import before_layer as before_layer
 from tensorlike._nodes.distributions import DISTRIBUTION_SHAPES as DISTRIBUTION_SHAPES
 from tensorlike._spec.broadcasting import INDEXING as INDEXING, expanded_pair as expanded_pair
+from tensorlike._spec.broadcasting import broadcasting_operation as broadcasting_operation
 
 # Checked functions, and the names that their guards share.
+from tensorlike._guards.annotations.namespaces import HintNamespace as HintNamespace
+from tensorlike._guards.annotations.reader import PatternReader as PatternReader
 from tensorlike._guards.bindings import Bindings as Bindings
 from tensorlike._guards.checked import contract_of as contract_of
+from tensorlike._guards.checked.contract import Contract as Contract
 
 # Changing a package's modules as they are imported.
 from tensorlike._hook.importing import ImportHook as ImportHook, add_import as add_import

@@ -14,10 +14,11 @@ LAYERS = {
     "tensorlike": "_base adapters _spec _trees _match _nodes _proxies _guards _hook _plan storage "
     "_schemas tensordict _internal __main__",
     "fx_passes": "_torch_private _live _runtime _graph _sandbox _tracer _analysis _passes _lowering _export "
-    "_display _fix _annotate _doctor _cli testing",
+    "_display _fix _annotate _doctor _check _cli testing",
     "fx_passes._sandbox": "code state",
     "fx_passes._tracer": "values rewriting recording following scopes paths",
     "fx_passes._analysis": "sizes fake",
+    "fx_passes._check": "findings settings sources comments inputs functions targets running",
 }
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file

@@ -30,6 +30,11 @@ inputs:
   --input "i64[4 16] low=0 high=99"    a whole Spec
   --input "mask=4 16 bool"             a keyword argument
 """
+_CHECK = """\
+Calls each function and method that has Spec or jaxtyping annotations, or guards on its arguments,
+on tiny tensors, and reports shape and dtype bugs. It IMPORTS AND RUNS your code, in a separate
+process and a temporary folder. Settings are read from pyproject.toml or setup.cfg.
+"""
 _DOCTOR = """\
 Runs the model on an example. Lists every line on its path that stops symbolic_trace or that it
 would silently get wrong, each with its cure, and then the shape bugs that fx_passes.verify finds.
@@ -67,6 +72,14 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=importlib.metadata.version("tensorlike"))
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     command = functools.partial(commands.add_parser, formatter_class=argparse.RawDescriptionHelpFormatter)
+    _add_check_arguments(
+        command(
+            "check",
+            help="find the shape bugs of annotated functions, without data",
+            description=_CHECK,
+            epilog="exit status: 0 no errors, 1 errors, 2 misuse",
+        )
+    )
     examine = command(
         "doctor",
         help="list every line that stops torch.fx.symbolic_trace, or that it gets wrong",
@@ -95,3 +108,18 @@ def _parser() -> argparse.ArgumentParser:
     rewrite.add_argument("paths", nargs="+", type=Path, metavar="PATH", help=_PATH)
     rewrite.add_argument("--write", action="store_true", help="change the files instead of printing a diff")
     return parser
+
+
+def _add_check_arguments(check: argparse.ArgumentParser) -> None:
+    check.add_argument("paths", nargs="*", metavar="PATH", help=f"{_PATH}, or the name of a package")
+    output = check.add_mutually_exclusive_group().add_argument
+    output("--format", dest="output_format", choices=("text", "json", "github", "sarif"))
+    output("--json", dest="output_format", action="store_const", const="json", help="as --format json")
+    option = check.add_argument
+    option("--strict", action="store_true", help="fail on warnings and on skipped functions too")
+    option("--exclude", action="append", metavar="PATTERN", help="paths or dotted names to leave out")
+    option("--ignore", action="append", metavar="CODE", help="codes to leave out")
+    option("--timeout", metavar="SECONDS", help="for one call (default: 15)")
+    option("--memory", metavar="GIB", help="for one function (default: 4)")
+    option("--runs", metavar="COUNT", help="combinations of options for one function (default: 64)")
+    option("--config", type=Path, metavar="FILE", help="the file with the settings")

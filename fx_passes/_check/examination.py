@@ -1,0 +1,300 @@
+"""Checks one target: finds a call that works, varies it, and judges each failure that nothing repairs."""
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+from fx_passes._check import wording
+from fx_passes._check.findings import Effect, Finding, Outcome
+from fx_passes._check.inputs import names
+from fx_passes._check.inputs.choices import Plan, Size
+from fx_passes._check.running.broadcasts import Square
+from fx_passes._check.running.failures import Failure
+from fx_passes._check.running.trial import Run, Trials
+from fx_passes._check.search import Repair, equal_sizes, repair
+from fx_passes._check.targets import Target
+from tensorlike._internal import Site
+
+# How many calls may go into repairing the first call, one variation, and all of them.
+_FIRST_BUDGET, _LATER_BUDGET, _WHOLE_BUDGET = 600, 300, 1500
+
+
+class _Change(NamedTuple):
+    """One step away from a call: another value of an option, a size at 1, or a default at another size."""
+
+    kind: Literal["option", "one", "default"]
+    name: str
+    label: str = ""
+
+
+def examine(target: Target, most_runs: int, before_call: Callable[[], None]) -> Outcome:
+    return _Examination(Trials(target, before_call)).outcome(most_runs)
+
+
+class _Examination:
+    def __init__(self, trials: Trials) -> None:
+        self._trials, self._target = trials, trials.target
+        self._findings: dict[Site, Finding] = {}
+        self._hopeless: set[tuple[Site, str]] = set()  # the failures that a search has not got past
+        self._has_worked = False
+
+    def outcome(self, most_runs: int) -> Outcome:
+        first = self._repaired(self._trials.run(Plan({}, {})), frozenset(), _FIRST_BUDGET)
+        run, failure = first.run, first.run.failure
+        if failure is None:
+            self._judge_result_names(run)
+        else:
+            self._judge_first(first, failure)
+        if failure is None or (run.entered and failure.nature != "environment"):
+            self._vary(run, most_runs)
+        findings = tuple(sorted(self._findings.values(), key=lambda each: each.site))
+        if failure is None or self._has_worked or any(each.effect == "error" for each in findings):
+            return Outcome(findings)
+        return Outcome(findings, wording.skip(self._target, run, failure))
+
+    def _report(self, run: Run, effect: Effect, kind: str, site: Site, problem: str) -> None:
+        """A line gets one finding. What rests on a made-up argument is no error."""
+        effect = "warning" if run.choices.doubts else effect
+        known = self._findings.get(site)
+        if known is None or (known.effect, effect) == ("warning", "error"):
+            self._findings[site] = wording.finding(self._target, run, effect, kind, site, problem)
+
+    def _report_failure(self, run: Run, failure: Failure, effect: Effect) -> None:
+        problem, kind = wording.problem_of(run, failure), failure.kind
+        if failure.site not in self._findings and (pair := equal_sizes(self._trials, run)):
+            problem, kind = f"works only when {pair[0].name} == {pair[1].name}; {problem}", "equal-sizes"
+        self._report(run, effect, kind, failure.site, problem)
+
+    def _repaired(self, run: Run, frozen: frozenset[str], budget: int) -> Repair:
+        found = Repair(run, [], True)
+        if run.failure is not None and (run.failure.site, run.failure.nature) not in self._hopeless:
+            found = repair(self._trials, run, frozen, min(budget, _WHOLE_BUDGET - self._trials.cost))
+        if (failure := found.run.failure) is None:
+            self._has_worked = True
+            self._judge_preconditions(found)
+        elif failure.is_of_tensors and found.is_complete:
+            self._hopeless.add((failure.site, failure.nature))
+        self._judge_squares(found.run)
+        return found
+
+    def _judge_first(self, found: Repair, failure: Failure) -> None:
+        run = found.run
+        if run.choices.doubts:
+            return
+        is_refused_by_callee = failure.nature == "rejected" and failure.kind == "call"
+        if failure.is_of_tensors or is_refused_by_callee or self._is_fixed_index(run, failure):
+            self._report_failure(run, failure, "error" if found.is_complete else "warning")
+
+    def _is_fixed_index(self, run: Run, failure: Failure) -> bool:
+        """Whether an index is out of range although no input's values can have decided it."""
+        values = {name: pick for name, pick in run.choices.picks.items() if name.startswith("values of")}
+        if "out of bounds for dim" not in failure.message or any(
+            "counting" in each.labels for each in values.values()
+        ):
+            return False
+        others = (
+            self._trials.run(run.plan.picked(dict.fromkeys(values, label))) for label in ("zeros", "ones")
+        )
+        return all(each.failure is not None and each.failure.site == failure.site for each in others)
+
+    def _vary(self, start: Run, most_runs: int) -> None:
+        """Tries each change alone, then in pairs and so on, until `most_runs` calls are made."""
+        pending = collections.deque([(start, frozenset[_Change]())])
+        seen: set[frozenset[_Change]] = set()
+        dead_ends: set[_Change] = set()
+        while pending:
+            parent, made = pending.popleft()
+            for change in _changes(parent, self._target, is_first=not made):
+                changes = made | {change}
+                if changes in seen or change in dead_ends or any(each.name == change.name for each in made):
+                    continue
+                if len(seen) >= most_runs - 1 or self._trials.cost > _WHOLE_BUDGET:
+                    return
+                seen.add(changes)
+                run = self._try(parent, change, frozenset(each.name for each in changes))
+                if run.failure is None and change.kind == "option":
+                    pending.append((run, changes))
+                elif run.failure is not None and not made and parent.failure is None:
+                    dead_ends.add(change)
+
+    def _try(self, parent: Run, change: _Change, changed: frozenset[str]) -> Run:
+        if change.kind == "option":
+            return self._try_option(parent, change, changed)
+        size = parent.choices.sizes[change.name]
+        return self._try_one(parent, size) if change.kind == "one" else self._try_default(parent, size)
+
+    def _try_option(self, parent: Run, change: _Change, changed: frozenset[str]) -> Run:
+        in_constructor = parent.choices.picks[change.name].in_constructor
+        # The same model wants the same sizes, whatever the mode or the other arguments.
+        tied = {name for name, value in parent.plan.sizes.items() if value in parent.choices.held}
+        frozen = (
+            changed
+            if in_constructor
+            else changed
+            | (tied & {each.name for each in parent.choices.sizes.values() if each.origin == "axis"})
+        )
+        tried = self._trials.run(parent.plan.picked({change.name: change.label}))
+        found = self._repaired(tried, frozen, _LATER_BUDGET)
+        run, failure = found.run, found.run.failure
+        if failure is None or (
+            parent.failure is not None and (run.choices.doubts or not failure.is_of_tensors)
+        ):
+            return run
+        effect: Effect = "error" if found.is_complete else "warning"
+        if failure.is_of_tensors:
+            self._report_failure(run, failure, effect)
+        elif failure.nature in ("none", "other") and run.entered:
+            is_sure = not in_constructor and (
+                failure.nature == "none" or "UnboundLocalError" in failure.message
+            )
+            problem = f"fails with {change.name}={change.label}: {failure.message}"
+            self._report(run, effect if is_sure else "warning", "option", failure.site, problem)
+        return run
+
+    def _try_one(self, parent: Run, size: Size) -> Run:
+        """Too small a size is a precondition. A rank that changes with a size is a bug."""
+        equal = [
+            each.name
+            for each in parent.choices.sizes.values()
+            if each.value == size.value and not each.is_fixed
+        ]
+        run = self._trials.run(parent.plan.sized(dict.fromkeys(equal, 1)))
+        if run.failure is not None and run.failure.nature == "value":
+            zeros = {name: "zeros" for name, pick in run.choices.picks.items() if "counting" in pick.labels}
+            run = self._trials.run(run.plan.picked(zeros))
+        failure = run.failure
+        if (
+            failure is None
+            or not run.entered
+            or failure.nature not in ("shape", "type", "other")
+            or run.made_empty
+        ):
+            return run
+        problem = f"fails when {size.name} is 1: {wording.problem_of(run, failure)}"
+        lost = next((step for step, rank in run.ranks.items() if rank < parent.ranks.get(step, rank)), None)
+        if lost is not None:
+            code, _, line, name = lost
+            where = "" if line == failure.site.line else f" (line {failure.site.line})"
+            self._report(
+                run,
+                "error",
+                "size-one",
+                Site.of_code(code, line),
+                f"{name} drops an axis, and the call {problem}{where}",
+            )
+        elif failure.nature == "shape" and failure.kind == "result" and not run.lines <= parent.lines:
+            self._report(run, "error", "size-one", failure.site, problem)
+        return run
+
+    def _try_default(self, parent: Run, size: Size) -> Run:
+        """Two defaults that are equal hide a mix-up of the two."""
+        sizes = parent.choices.sizes.values()
+        other = size.value // 2 if size.value % 128 == 0 else size.value * 2
+        equal = [each for each in sizes if each.value == size.value and each is not size]
+        found = repair(
+            self._trials,
+            self._trials.run(parent.plan.sized({size.name: other})),
+            frozenset(),
+            _LATER_BUDGET // 3,
+        )
+        run, failure = found.run, found.run.failure
+        if failure is None or failure.nature != "shape":
+            return run
+        problem = wording.problem_of(run, failure)
+        for twin in (each for each in equal if each.origin == "default" and size.value > 1):
+            tied = {each.name: other for each in (size, *equal) if each in (size, twin) or not each.is_fixed}
+            if found.is_complete and self._trials.run(parent.plan.sized(tied)).failure is None:
+                problem = f"works only when {size.name} == {twin.name}; {problem}"
+                self._report(run, "error", "equal-sizes", failure.site, problem)
+                return run
+        if size.tensors or size.value == 1:
+            self._report(
+                run,
+                "warning",
+                "precondition",
+                failure.site,
+                f"works only at the default {size.name}; {problem}",
+            )
+        return run
+
+    def _judge_preconditions(self, found: Repair) -> None:
+        """Warns of each size that had to change, unless the code says so or a layer fixes it."""
+        choices = found.run.choices
+        explained = {*choices.held, *(each.value for each in choices.sizes.values() if not each.is_free_axis)}
+        for failure, move in found.steps:
+            changed = {
+                name: value
+                for name, value in move.sizes.items()
+                if name in choices.sizes and choices.sizes[name].is_free_axis
+            }
+            is_explained = set(changed.values()) <= explained or (move.kind == "pin" and bool(choices.held))
+            if changed and failure.nature == "shape" and not is_explained and not choices.doubts:
+                sizes = ", ".join(f"{name}={value}" for name, value in changed.items())
+                problem = f"works with {sizes}, but not at every size: {failure.message}"
+                self._report(found.run, "warning", "precondition", failure.site, problem)
+
+    def _judge_result_names(self, run: Run) -> None:
+        """A name that stands only in the result binds to anything, yet an argument may have that name."""
+        sizes = run.choices.sizes
+        for name, got in run.bound.items():
+            size = sizes.get(name)
+            if (
+                size is not None
+                and not size.tensors
+                and size.origin != "unnamed"
+                and len(name) > 1
+                and got != size.value
+            ):
+                other = next((each.name for each in sizes.values() if each.value == got), None)
+                found = f"{got}, which is {other}" if other else got
+                problem = f"the result's {name} is {found}, but the argument {name} is {size.value}"
+                self._report(run, "error" if other else "warning", "result", run.return_site, problem)
+
+    def _judge_squares(self, run: Run) -> None:
+        for square in run.squares:
+            effect = square.effect
+            # What follows a failure might have shown it to be meant.
+            is_unsure = run.failure is not None and (square.added or not run.failure.is_of_tensors)
+            if (
+                effect is not None
+                and not is_unsure
+                and square.site not in self._findings
+                and self._is_no_accident(run, square)
+            ):
+                first, second = (wording.shape_text(run, shape) for shape in square.shapes)
+                size = wording.shape_text(run, [square.size])[1:-1]
+                problem = f"{first} and {second} broadcast into a square of {size} by {size}"
+                self._report(run, effect, "broadcast", square.site, problem)
+
+    def _is_no_accident(self, run: Run, square: Square) -> bool:
+        """Whether the two sides stay equal when the sizes that may have made them change."""
+        sizes = [each for each in run.choices.sizes.values() if each.value > 1 and each.origin != "example"]
+        causes = [
+            each
+            for each in sizes
+            if square.size % each.value == 0
+            or each.value % square.size == 0
+            or abs(each.value - square.size) < 3
+        ]
+        for size in causes:
+            other = self._trials.run(run.plan.sized({size.name: size.value * 3}))
+            if other.progress >= run.progress and not any(each.site == square.site for each in other.squares):
+                return False
+        return bool(causes) or not square.added
+
+
+def _changes(run: Run, target: Target, is_first: bool) -> Iterator[_Change]:
+    choices = run.choices
+    options = [(name, pick) for name, pick in choices.picks.items() if pick.role == "option"]
+    for name, pick in sorted(options, key=lambda each: each[1].in_constructor):  # building is the slow part
+        yield from (_Change("option", name, label) for label in pick.others())
+    for size in choices.sizes.values() if run.failure is None else ():
+        is_named = size.is_free_axis or size.name in target.size_names or bool(size.tensors)
+        if size.origin not in ("unnamed", "example") and is_named and size.value > 1:
+            yield _Change("one", size.name)
+        is_shared = any(
+            each.value == size.value and each.is_fixed and each is not size for each in choices.sizes.values()
+        )
+        is_width = names.family(size.name) == "features" or is_named
+        if is_first and size.origin == "default" and is_width and (is_shared or is_named):
+            yield _Change("default", size.name)
