@@ -7,6 +7,7 @@ import pytest
 
 _OPTIONS = {
     "--tensorlike": "enforce the package's shape annotations, as if each function had @checked",
+    "--tensorlike-check": "collect a test for each function that `tensorlike check` would check",
     "--tensorlike-annotate": "print a diff that annotates the package with the shapes that the tests used",
 }
 

@@ -7,6 +7,7 @@ import pytest
 
 from fx_passes._annotate.instrumenting import watch
 from pytest_tensorlike._annotating import Annotating
+from pytest_tensorlike._checking import Checking
 from tensorlike import SpecError, install_import_hook
 from tensorlike._internal import ImportHook
 
@@ -22,6 +23,8 @@ def start(config: pytest.Config, options: dict[str, object]) -> None:
     try:
         if packages := _packages(options["tensorlike"]):
             hooks.add(config, install_import_hook(packages))
+        if packages := _packages(options["tensorlike_check"]):
+            config.pluginmanager.register(Checking(packages))
         if packages := _packages(options["tensorlike_annotate"]):
             config.pluginmanager.register(Annotating(config, None if diff is None else str(diff)))
             hooks.add(config, watch(packages))

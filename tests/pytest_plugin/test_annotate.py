@@ -94,6 +94,7 @@ def test_a_module_names_its_widths_and_still_traces(project):
             form(ones(3, 4))
     """
     result = annotated(project, source, calls)
+    assert b"2 passed" in project.pytest("--tensorlike-check=agents")[1]
     assert signatures(result) == {
         "__init__": "self, obs_dim: int, n_actions: int, layers=2",
         "forward": "self, obs: T(batch obs_dim) -> T(batch {self.n_actions})",

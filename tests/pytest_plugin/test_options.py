@@ -56,6 +56,7 @@ def test_tests_inside_the_package_keep_the_messages_of_their_asserts(project):
     [
         ("--tensorlike=agnets", "no package 'agnets'"),
         ("--tensorlike-annotate=agents.modle", "no package 'agents.modle'"),
+        ("--tensorlike-check=agnets", "no such file, folder or package: agnets"),
         ("--tensorlike=src/agents", "as in an import"),
         ("--tensorlike-diff=shapes.diff", "needs --tensorlike-annotate"),
         ("--tensorlike-annotate=agents --tensorlike-diff=nowhere/shapes.diff", "no place for a file"),
@@ -66,3 +67,26 @@ def test_misuse_is_named(project, options, problem):
     status, output = project.pytest(*options.split())
     assert status == pytest.ExitCode.USAGE_ERROR
     assert problem.encode() in output
+
+
+CHECKED = """
+    def right(x: Annotated[Tensor, Spec("batch n")]) -> Annotated[Tensor, Spec("batch")]:
+        return x.sum(1)
+
+    def opaque(x: Annotated[Tensor, Spec("batch")], simulator):
+        return simulator.step(x)
+"""
+
+
+def test_checks_are_collected_as_tests(project):
+    project.write("agents/model.py", MODEL + CHECKED)
+    project.write("test_it.py", "def test(): pass")
+    status, output = project.pytest("--tensorlike-check=agents", "--strict-markers", "-rfs")
+    assert status == 1 and b"1 failed, 2 passed, 1 skipped" in output
+    assert b"FAILED agents/model.py::tensorlike[agents.model.total]" in output
+    assert b"return x.sum(0)" in output and b"simulator" in output
+    assert b"1 passed, 3 deselected" in project.pytest("--tensorlike-check=agents", "-k", "right")[1]
+    project.write("setup.cfg", "[tensorlike]\nstrict = true\n")
+    assert (
+        b"2 failed, 1 passed, 1 deselected" in project.pytest("--tensorlike-check=agents", "-mtensorlike")[1]
+    )
