@@ -8,7 +8,15 @@ from torch.fx import Node
 
 from fx_passes._graph import guard_nodes
 from fx_passes._graph.guard_nodes import Clause, GuardNode, view
-from fx_passes._graph.nodes import NameRead, expression_text, metadata_nodes, name_read, replace_uses
+from fx_passes._graph.nodes import (
+    NameRead,
+    expression_text,
+    metadata_nodes,
+    name_read,
+    operation_name,
+    replace_uses,
+)
+from fx_passes._graph.operations import MEASURES, Measure
 from fx_passes._live.state_nodes import watch_of
 from fx_passes._lowering.checks.broadcasting import check_broadcasting
 from fx_passes._lowering.checks.containers import check_entries
@@ -56,6 +64,7 @@ class _Lowering:
     def __init__(self, emit: Emitter) -> None:
         self._emit = emit
         self._metadata: set[Node] = metadata_nodes(emit.graph)
+        self._pinned: set[tuple[Node, bool]] = set()
         self._scopes: dict[object, Names] = {None: {}}  # by the `match` node that bound them
 
     def lower(self, guard: GuardNode) -> None:
@@ -114,6 +123,7 @@ class _Lowering:
         if not isinstance(shapes, tuple):
             raise NotLowerableError("the distribution comes from outside the graph; make it inside the model")
         names: Names = {}
+        self._pin_what_is_read(guard.node, counts_axes=True)
         for shape, spec, sizes, origin in zip(shapes, guard.specs, guard.sizes, guard.origins, strict=True):
             like = emit.call(torch.zeros, []).expand(
                 emit.operand(list(shape) if isinstance(shape, tuple) else shape)
@@ -121,7 +131,21 @@ class _Lowering:
             names = names | given({name: emit.operand(size) for name, size in sizes.items()})
             names = check.at(origin).pattern(like, spec, names)
 
+    def _pin_what_is_read(self, node: Node, counts_axes: bool = False) -> None:
+        """Export takes the ranks and dtypes that a node's metadata comes from as constants of the example."""
+        measure = MEASURES.get(operation_name(node)) if node.op != "placeholder" else None
+        for source in node.all_input_nodes:
+            if source in self._metadata:
+                if (key := (source, counts_axes or measure is Measure.LENGTH)) not in self._pinned:
+                    self._pinned.add(key)
+                    self._pin_what_is_read(*key)
+            elif measure in (Measure.RANK, Measure.DTYPE) or (measure is Measure.SHAPE and counts_axes):
+                tensor = self._emit.tensor_or_scalar(self._emit.proxy(source))
+                self._emit.pin(tensor, rank=measure is not Measure.DTYPE, dtype=measure is Measure.DTYPE)
+
     def _require(self, guard: guard_nodes.Require, check: ValueCheck) -> None:
+        if isinstance(guard.condition, Node) and guard.condition in self._metadata:
+            self._pin_what_is_read(guard.condition)
         emit, node = self._emit, guard.condition
         shown = [f"<{text_of(part)}>" if is_traced(part) else part for part in map(emit.operand, guard.shown)]
         # The values of a `check` without a template have a line each, which says nothing without the value.

@@ -69,7 +69,7 @@ CASES = {
     "distribution": (
         lambda x, y: tl.assert_distribution(normal(x, y), (y.shape[0],), "").mean + 1,
         (ones(3), ones(3)),
-        (ones(3), ones(1)),
+        (ones(3, 1), ones(3)),
         "batch_shape: expected",
     ),
 }
@@ -275,3 +275,15 @@ def test_the_shapes_of_a_distribution_are_proved_and_refuted():
     unsummed = torch.fx.symbolic_trace(lambda x: tl.assert_distribution(normal(x, x), "batch").mean)
     with pytest.raises(GuardError, match=r"batch_shape: expected \[batch\]"):
         fx_passes.verify(unsummed, ["f32[batch 2]"])
+
+
+@pytest.mark.parametrize(
+    ("condition", "bad"),
+    [(lambda x: x.ndim == 1, ones(3, 1)), (lambda x: x.dtype == torch.float32, ones(3).double())],
+)
+def test_an_exported_check_of_what_export_takes_for_constant(condition, bad):
+    traced = torch.fx.symbolic_trace(lambda x: [tl.check(condition(x)), x * 2][1])
+    program = torch.export.export(fx_passes.lower_guards(traced, "export"), (ones(3),)).module()
+    program(ones(3))
+    with pytest.raises(RuntimeError):
+        program(bad)
