@@ -21,7 +21,7 @@ from tensorlike._schemas.structure import KeyTree as KeyTree, values_at as value
 
 # What a Spec or a pattern of Specs says.
 from tensorlike._match.patterns import ParsedPattern as ParsedPattern, Pattern as Pattern
-from tensorlike._schemas.outline import as_spec as as_spec
+from tensorlike._schemas.as_pattern import as_pattern as as_pattern
 from tensorlike._spec.bounds import End as End
 from tensorlike._spec.dtypes import TORCH_NAMES as TORCH_NAMES
 from tensorlike._spec.precision import Precision as Precision

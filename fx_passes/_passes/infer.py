@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias, TypeVar, cast
+from typing import TypeAlias, TypeVar
 
 from torch.fx import GraphModule, Node
 
@@ -11,10 +11,10 @@ from fx_passes._analysis.interpreter import Analysis, Scenario
 from fx_passes._analysis.sizes.inferred import Inferred
 from fx_passes._graph.guards import require_graph_module
 from tensorlike import Schema, Spec, SpecError
-from tensorlike._internal import ParsedPattern, Pattern, ShapeLike, as_spec
+from tensorlike._internal import Pattern, ShapeLike, as_pattern
 
-_Given: TypeAlias = "Spec | ShapeLike | Mapping[str, object] | None"
-Specs: TypeAlias = "Mapping[str, _Given] | Sequence[_Given]"
+_Given: TypeAlias = "Spec | Schema | ShapeLike | Mapping[str, object] | None"
+Specs: TypeAlias = "Mapping[str, _Given] | Sequence[_Given] | Spec | Schema"
 Traced = TypeVar("Traced", bound=GraphModule)
 
 # How many axes a `*name` is taken to have, the likeliest to show a shape clearly first.
@@ -69,7 +69,7 @@ def _run_lengths(runs: int) -> list[tuple[int, ...]]:
 def _by_input(traced: GraphModule, specs: "Specs | None") -> dict[Node, Pattern]:
     inputs = {str(node.target): node for node in traced.graph.find_nodes(op="placeholder")}
     listed = ", ".join(inputs) or "none"
-    if isinstance(specs, (str, Spec)):
+    if isinstance(specs, (str, Spec, Schema)):
         specs = [specs]
     if isinstance(specs, Sequence):
         if len(specs) > len(inputs):
@@ -82,12 +82,4 @@ def _by_input(traced: GraphModule, specs: "Specs | None") -> dict[Node, Pattern]
     for name in specs or ():
         if name not in inputs:
             raise SpecError(f"there is no input {name!r}; the inputs are: {listed}")
-    return {inputs[name]: _pattern(spec) for name, spec in (specs or {}).items() if spec is not None}
-
-
-def _pattern(spec: object) -> Pattern:
-    if isinstance(spec, Schema):
-        raise SpecError("specs takes a mapping of keys to Specs in place of a Schema, such as schema.specs")
-    if isinstance(spec, Mapping):
-        return ParsedPattern.for_keys({key: _pattern(part) for key, part in spec.items()})
-    return str(as_spec(cast("Spec | ShapeLike", spec)))  # which rejects anything else
+    return {inputs[name]: as_pattern(spec) for name, spec in (specs or {}).items() if spec is not None}

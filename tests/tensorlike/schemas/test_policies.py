@@ -59,6 +59,14 @@ def test_one_line_checks_a_policy_without_data():
         fx_passes.verify(torch.fx.symbolic_trace(guarded_maze(maze_policy(width=3))))
 
 
+def test_verify_takes_the_schema_of_a_space():
+    schema = Schema.from_gymnasium(Maze.observation_space, "batch", dtype=torch.float32)
+    traced = fx_passes.infer_shapes(torch.fx.symbolic_trace(maze_policy()), [schema])
+    assert str(traced.graph.output_node().meta["inferred"]) == "i64[batch]"
+    with pytest.raises(GuardError):
+        fx_passes.verify(torch.fx.symbolic_trace(maze_policy(width=3)), schema)
+
+
 def test_actions_are_held_against_their_space_and_the_batch():
     env, obs = gymnasium.make("Pendulum-v1"), torch.zeros(4, 3)
     rejects(tl.GuardedPolicy(lambda x: x[:, :1] + 3, env), obs, match=r"action: expected values in \[-2, 2\]")
