@@ -13,6 +13,7 @@ from fx_passes._analysis.fake.operations import KnownCall, Operation
 from fx_passes._analysis.memory import Memory
 from fx_passes._analysis.model_values import ProofReliance
 from fx_passes._analysis.rows import Sequences
+from fx_passes._analysis.rules.outcome import by_rule
 from fx_passes._analysis.scalars import UNKNOWN
 from fx_passes._analysis.sizes.facts import KnownType, Rows, TensorFacts
 from fx_passes._analysis.sizes.symbols import Symbols
@@ -99,7 +100,7 @@ class Evaluator:
         return not self._proving or None not in guards
 
     def in_torch(self, visit: Visit, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        if (callee := self._memory.calls[visit.node]) is None:
+        if (callee := self._memory.calls[visit.node]) is None or callee.name in ("is_", "is_not"):
             return TensorFacts()
         call = KnownCall(visit.node, callee, args, kwargs)
         if self._follows_torchs_rules(call) and (value := self._run_fake(visit, call)) is not None:
@@ -120,8 +121,10 @@ class Evaluator:
         weights = {} if layer is None else dict([*layer.named_parameters(path), *layer.named_buffers(path)])
         if any(type(weight) not in (Tensor, nn.Parameter) for weight in weights.values()):
             return None
-        operation = Operation(call, self._symbols)
-        outcome = operation.apply(self._proving, bool(self.autocasts), list(weights.values()))
+        outcome = None if self.autocasts else by_rule(call, self._symbols)
+        if outcome is None:
+            operation = Operation(call, self._symbols)
+            outcome = operation.apply(self._proving, bool(self.autocasts), list(weights.values()))
         visit.problem = outcome.problem
         reliance = self._reliance[call.node]
         reliance.on_precision, reliance.devices = True, tuple(weights)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -25,7 +25,7 @@ class Promotion(NamedTuple):
 
     options: tuple[frozenset[torch.dtype], ...]
     follows: tuple[int | None, ...]
-    changes_shapes: bool  # as for `view(dtype)`
+    changes_shapes: bool = False  # as for `view(dtype)`
 
 
 def loosened(options: frozenset[torch.dtype], autocast: bool) -> frozenset[torch.dtype]:
@@ -33,15 +33,15 @@ def loosened(options: frozenset[torch.dtype], autocast: bool) -> frozenset[torch
     return options | FLOATS if autocast and options & FLOATS else options
 
 
-def _candidates(options: Options) -> list[list[torch.dtype]]:
+def candidates(options: Options) -> list[list[torch.dtype]]:
     return [[dtype for dtype in _COMMON if dtype in own] or [min(own, key=str)] for own in options]
 
 
 def likely_dtypes(options: Options) -> Iterator[tuple[torch.dtype, ...]]:
     """A dtype for each variable: first all alike as far as they can be, then mixed."""
-    candidates = _candidates(options)
-    alike = (tuple(dtype if dtype in own else own[0] for own in candidates) for dtype in _COMMON)
-    mixed = itertools.islice(itertools.product(*(own[:3] for own in candidates)), _MOST_SETTINGS)
+    choices = candidates(options)
+    alike = (tuple(dtype if dtype in own else own[0] for own in choices) for dtype in _COMMON)
+    mixed = itertools.islice(itertools.product(*(own[:3] for own in choices)), _MOST_SETTINGS)
     return iter(dict.fromkeys(itertools.chain(alike, mixed)))
 
 
@@ -58,12 +58,12 @@ def promotion(
 
     A proof does not count on a dtype's being rejected, since many kernels check nothing of an empty tensor.
     """
-    candidates = _candidates(options)
-    is_complete = math.prod(map(len, candidates)) <= _MOST_SETTINGS
+    choices = candidates(options)
+    is_complete = math.prod(map(len, choices)) <= _MOST_SETTINGS
     results: list[tuple[_Dtypes, _Dtypes]] = []
     has_gaps = changes_shapes = False
     for example in examples if is_complete else examples[:1]:
-        tried = itertools.product(*candidates) if is_complete else likely_dtypes(options)
+        tried = itertools.product(*choices) if is_complete else likely_dtypes(options)
         runs = {dtypes: plain_run(call, Setting(dtypes, weights), example) for dtypes in tried}
         fitting = {dtypes: run.outputs for dtypes, run in runs.items() if len(run.outputs) == count}
         results += [(dtypes, tuple(output.dtype for output in fitting[dtypes])) for dtypes in fitting]
@@ -73,13 +73,20 @@ def promotion(
         )
         if has_gaps:
             break
-    if not is_complete or (proving and has_gaps):
-        return Promotion((ALL_DTYPES,) * count, (None,) * count, changes_shapes)
+    found = summarised(results, options, count, is_complete and not (proving and has_gaps))
+    return found._replace(changes_shapes=changes_shapes)
+
+
+def summarised(
+    results: Sequence[tuple[_Dtypes, _Dtypes]], options: Options, count: int, is_complete: bool
+) -> Promotion:
+    """What runs say, each of which pairs the variables' dtypes with those of the results."""
+    if not is_complete:
+        return Promotion((ALL_DTYPES,) * count, (None,) * count)
     columns = [[(dtypes, result[index]) for dtypes, result in results] for index in range(count)]
     return Promotion(
         tuple(_possible({dtype for _, dtype in column}, options) for column in columns),
         tuple(_followed(column, len(options)) for column in columns),
-        changes_shapes,
     )
 
 

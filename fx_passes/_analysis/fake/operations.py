@@ -104,10 +104,10 @@ class Operation:
         if callee.space == "Tensor" and target in _MOVES:
             target, args, kwargs = "to", (args[0], _MOVES[callee.name]), {}
         elif callee.name == "to":
-            args = [_as_device(argument) for argument in args]
-        kwargs = {name: _as_device(value) if name == "device" else value for name, value in kwargs.items()}
+            args = [as_device(argument) for argument in args]
+        kwargs = {name: as_device(value) if name == "device" else value for name, value in kwargs.items()}
         given = leaves((args, kwargs))
-        devices = [_as_device(leaf) for leaf in given if isinstance(leaf, (Device, torch.device))]
+        devices = [as_device(leaf) for leaf in given if isinstance(leaf, (Device, torch.device))]
         self._tensors: list[TensorFacts] = known.operands
         self._destinations: set[str | None] = {place.kind for place in devices if isinstance(place, Device)}
         dims = [symbols.solver.simplified(size) for tensor in self._tensors for size in tensor.shape or ()]
@@ -210,5 +210,5 @@ def _agreed(cases: Sequence[Case]) -> Shapes:
     return agreement(tuple((case.conditions, case.run) for case in cases))
 
 
-def _as_device(value: object) -> object:
+def as_device(value: object) -> object:
     return Device(str(value).partition(":")[0]) if isinstance(value, (str, torch.device)) else value
