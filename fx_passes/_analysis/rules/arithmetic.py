@@ -86,6 +86,8 @@ PROBED: dict[str, Rule] = {
     **dict.fromkeys(SIZE_FACTORIES, _filled),
     **dict.fromkeys(("new_zeros", "new_ones", "new_empty"), lambda fit, x, *a, **k: _filled(fit, *a, **k)),
     "full": lambda fit, size, fill_value, **options: _filled(fit, size, **options),
+    "argsort": lambda fit, x, dim=-1, descending=False: _along(fit, x, dim),
+    "normalize": lambda fit, x, p=2, dim=1, eps=None, out=None: _along(fit, x, dim),
     "where": _where,
     "arange": _arange,
 }

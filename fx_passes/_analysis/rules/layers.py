@@ -144,8 +144,8 @@ def _layer_norm(
 
 
 def _channel_norm(fit: Fitting, x: Shape, *args: object, **kwargs: object) -> Sizes:
-    """Each other tensor has a value for each channel. An empty batch may pass with any number of those."""
-    given((len(shape_of(x)) >= 2 and not all(isinstance(size, int) for size in x[:1] + x[2:])) or x[0] > 1)
+    """Each other tensor has a value for each channel. A single element for each may be rejected."""
+    given(len(shape_of(x)) >= 2 and any(size != 1 for size in x[:1] + x[2:]))
     for other in (*args, *kwargs.values()):
         if isinstance(other, Shape):
             given(len(other) == 1)
@@ -204,6 +204,8 @@ _CALLS: dict[str, str] = {
     "RMSNorm": "rms_norm normalized_shape weight",
     "GroupNorm": "group_norm num_groups weight bias",
     "Embedding": "embedding weight",
+    "Softmax": "softmax dim",
+    "LogSoftmax": "log_softmax dim",
     "Flatten": "flatten start_dim end_dim",
 }
 _LAYERS: dict[object, list[str]] = {getattr(nn, name): call.split() for name, call in _CALLS.items()}

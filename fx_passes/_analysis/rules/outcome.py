@@ -67,7 +67,7 @@ class _RuledCall:
         elif call.node.target is getattr:
             args = args[:1]
         given(callee.space in ("nn", "F") or (callee.space != "other" and name not in _ONLY_OF_F))
-        given(callee.space != "aten" and "out" not in kwargs)
+        given(callee.space != "aten" and kwargs.get("out") is None)
         self._has_weights = callee.layer is not None
         is_method = callee.space in ("Tensor", "nn")
         self._target: Target = (

@@ -224,6 +224,7 @@ VIEWS: dict[str, Rule] = {
     **dict.fromkeys(("view", "reshape"), _reshaped),
     **dict.fromkeys(("t", "T"), _matrix_transpose),
     "mT": lambda fit, x: _transpose(fit, x, -1, -2),
+    **dict.fromkeys(("view_as", "reshape_as"), lambda fit, x, other: _reshaped(fit, x, *shape_of(other))),
     "expand_as": lambda fit, x, other: _expand(fit, x, *shape_of(other)),
     **{
         rule.__name__[1:]: rule for rule in (_flatten, _unflatten, _permute, _transpose, _unsqueeze, _squeeze)

@@ -1,6 +1,7 @@
 """Symbolic sizes: sympy expressions over integers from 0 up, and conditions on them."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeGuard, TypeVar, cast
@@ -44,6 +45,7 @@ def _unwrapped(value: object) -> object:
     return int(value) if isinstance(value, Integer) else value
 
 
+@functools.lru_cache(maxsize=4096)
 def _floor_division(size: Size, divisor: Size) -> Size:
     """In a normal form, so that `(n-3)//2 + 1` is the same expression as `(n-1)//2`."""
     expanded, divisor = expand(size), plain(divisor)
@@ -54,7 +56,11 @@ def _floor_division(size: Size, divisor: Size) -> Size:
     constant, rest = expand(expanded - whole * divisor).as_coeff_Add()
     if isinstance(rest, FloorDiv) and isinstance(inner := rest.args[1], Integer) and inner > 0:
         return whole + _floor_division(rest.args[0] + constant * inner, divisor * inner)
-    return whole + FloorDiv(constant + rest, divisor)
+    common = math.gcd(divisor, *(int(factor) for factor in rest.as_coefficients_dict().values()))
+    if plain(rest) == 0:
+        return whole
+    # torch would look for more to simplify, which takes far longer than all the rest.
+    return whole + FloorDiv(rest / common + int(constant) // common, divisor // common, evaluate=False)
 
 
 def _power(base: Size, exponent: Size) -> Size:

@@ -14,24 +14,28 @@ from fx_passes._analysis.interpreter import Analysis, Scenario
 from fx_passes._analysis.sizes.expressions import PYTHON, fold, symbols_in
 from tests.fx_passes.passes.support import stock
 
-_FLAT = """x.view(-1); x.reshape(x.shape[1], -1); x.flatten(); x.t(); x.T; x.mT; x.permute(1, 0); x.unsqueeze(-1)
-x[None].squeeze(0); x.expand(2, -1, -1); x[:, None].expand(-1, x.shape[0], -1); x.repeat(2, 1, 3); x[0]; x[-1, 1]
-x[1:]; x[:-1]; x[1:-1]; x[::2]; x[1::3]; x[:5]; x[-2:]; x[..., None, :1]; x[: x.shape[0]]; x[: x.shape[1]]; x[2:1]
-x[x.shape[0] - 1 :]; x[x.long()]; x[:, x[0].long()]; x[x[:, 0].long(), x[:, 1].long()]; x[0, x.long()]
-torch.cat([x, x.double()]); torch.cat([x, x[:, :1]], -1); torch.stack([x, x], -1); torch.stack([x, x]).unbind()[1]
-x.new_ones(7).split(3)[2]; x.new_ones(5).chunk(4)[2]; x.new_ones(5).split([1, 4])[1]; F.pad(x, (1, 2, 0, 3))
-x.roll(1, 0); x + x[:1]; x * x[0]; x > 1; 2 - x.long(); x.long() / 2; x.long() * 0.5; x.int() + x.sum().long()
-x.clone().add_(x[0]); ~(x > 0); torch.where(x > 0, x, 1); x.masked_fill(x[0] > 0, 1); x.to(torch.int8).sum(0)
-x.mean(); x.sum((0, 1), keepdim=True); x.softmax(-1); x.bool().cumsum(0); x.type_as(x.long()); F.gelu(x); x.var(-1)
-torch.zeros(x.shape[0], 2); torch.arange(x.shape[1]); torch.arange(1, x.shape[0] + 2); torch.full((2, 3), 1)
-torch.rand_like(x); x @ x.t(); x[None] @ x.t(); torch.bmm(x[None], x.t()[None]); torch.addmm(x[:, 0], x, x.t())
+_FLAT = """\
+x.view(-1); x.reshape(x.shape[1], -1); x.flatten(); x.t(); x.T; x.mT; x.permute(1, 0); x.unsqueeze(-1)
+x[None].squeeze(0); x.expand(2, -1, -1); x[:, None].expand(-1, x.shape[0], -1); x.repeat(2, 1, 3); x[0]
+x[-1, 1]; x[1:]; x[:-1]; x[1:-1]; x[::2]; x[1::3]; x[:5]; x[-2:]; x[..., None, :1]; x[: x.shape[0]]
+x[: x.shape[1]]; x[2:1]; x[x.shape[0] - 1 :]; x[x.long()]; x[:, x[0].long()]
+x[x[:, 0].long(), x[:, 1].long()]; x[0, x.long()]; torch.cat([x, x.double()])
+torch.cat([x, x[:, :1]], -1); torch.stack([x, x], -1); torch.stack([x, x]).unbind()[1]
+x.new_ones(7).split(3)[2]; x.new_ones(5).chunk(4)[2]; x.new_ones(5).split([1, 4])[1]
+F.pad(x, (1, 2, 0, 3)); x.roll(1, 0); x + x[:1]; x * x[0]; x > 1; 2 - x.long(); x.long() / 2
+x.long() * 0.5; x.int() + x.sum().long(); x.clone().add_(x[0]); ~(x > 0); torch.where(x > 0, x, 1)
+x.masked_fill(x[0] > 0, 1); x.to(torch.int8).sum(0); x.mean(); x.sum((0, 1), keepdim=True); x.softmax(-1)
+x.bool().cumsum(0); x.type_as(x.long()); F.gelu(x); x.var(-1); torch.zeros(x.shape[0], 2)
+torch.arange(x.shape[1]); torch.arange(1, x.shape[0] + 2); torch.full((2, 3), 1); torch.rand_like(x)
+x @ x.t(); x[None] @ x.t(); torch.bmm(x[None], x.t()[None]); torch.addmm(x[:, 0], x, x.t())
 x.gather(1, x.long()); x.unflatten(0, (-1, 1)); F.dropout(x); F.linear(x, x); x.expand_as(x[None])
+F.normalize(x); x.t().reshape_as(x); x.argsort()
 F.scaled_dot_product_attention(x[None], x[None], x[None, :, :1])"""
 _LAYERS = [
     *(nn.Conv2d(2, 4, 3, 2, 1), nn.Conv2d(2, 2, (1, 2), dilation=2, groups=2), nn.AdaptiveAvgPool2d((1, 2))),
     *(nn.MaxPool2d(3, 2, 1, ceil_mode=True), nn.MaxPool2d(1, 3, ceil_mode=True), nn.MaxPool2d(2, dilation=2)),
     *(nn.AvgPool2d(2), nn.AvgPool2d(3, 2, 1, ceil_mode=True), nn.BatchNorm2d(2).eval(), nn.GroupNorm(1, 2)),
-    *(nn.Flatten(), nn.Dropout(), nn.ReLU(), nn.SiLU(inplace=True)),
+    *(nn.Flatten(), nn.Dropout(), nn.ReLU(), nn.Softmax(1), nn.SiLU(inplace=True)),
 ]
 
 
