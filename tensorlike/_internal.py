@@ -39,6 +39,7 @@ from tensorlike._spec.broadcasting import broadcasting_operation as broadcasting
 # Checked functions, and the names that their guards share.
 from tensorlike._guards.annotations.namespaces import HintNamespace as HintNamespace
 from tensorlike._guards.annotations.reader import PatternReader as PatternReader
+from tensorlike._base.signatures import annotations_of as annotations_of, signature_of as signature_of
 from tensorlike._guards.bindings import Bindings as Bindings
 from tensorlike._guards.checked import contract_of as contract_of
 from tensorlike._guards.checked.contract import Contract as Contract
@@ -57,4 +58,5 @@ from tensorlike._base.torch_private import compile_time as compile_time, inline_
 # Tensors, trees and files.
 from tensorlike._schemas.formats.documents import write_atomically as write_atomically
 from tensorlike._trees.memory import is_ordinary as is_ordinary
-from tensorlike._trees.walks import first_path as first_path
+from tensorlike._trees.walks import first_path as first_path, require_limits as require_limits
+from tensorlike._base.collector import without_collections as without_collections

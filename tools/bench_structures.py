@@ -133,10 +133,10 @@ def work_on(leaves: int) -> dict[str, Callable[[], object]]:
     }
 
 
-def growth(rounds: int = 10) -> None:
+def growth(rounds: int = 4) -> None:
     """The time per leaf at two sizes; linear cost keeps their ratio near 1.
 
-    A round visits 20,000 leaves at either size. It is the mean, with the garbage collector on, since a best
+    A round visits 50,000 leaves at either size. It is the mean, with the garbage collector on, since a best
     round would hide the collections that a large tree brings about.
     """
     work = {leaves: work_on(leaves) for leaves in (1_000, 10_000)}
@@ -145,10 +145,10 @@ def growth(rounds: int = 10) -> None:
         timers = {
             leaves: timeit.Timer(cases[name], gc.enable, time.process_time) for leaves, cases in work.items()
         }
-        times = [
-            [timer.timeit(20_000 // leaves) for leaves, timer in timers.items()] for _ in range(rounds + 1)
-        ]
-        small, large = (statistics.mean(column[1:]) / 20_000 for column in zip(*times, strict=True))
+        for timer in timers.values():
+            timer.timeit(12)  # Python tunes a function only after some calls
+        times = [[timer.timeit(50_000 // leaves) for leaves, timer in timers.items()] for _ in range(rounds)]
+        small, large = (statistics.mean(column) / 50_000 for column in zip(*times, strict=True))
         print(f"| {name} | {duration(small)} | {duration(large)} | {large / small:.2f} |")
 
 

@@ -12,7 +12,15 @@ from fx_passes._check.comments import first_line
 from fx_passes._check.inputs.guards import BodyGuards
 from fx_passes._torch_private.execution import python_source_of
 from tensorlike import SpecError
-from tensorlike._internal import Contract, ParsedPattern, ParsedSpec, Pattern, Site, contract_of
+from tensorlike._internal import (
+    Contract,
+    ParsedPattern,
+    ParsedSpec,
+    Pattern,
+    Site,
+    annotations_of,
+    contract_of,
+)
 
 RESULT = "return"
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
@@ -31,7 +39,7 @@ class Function:
     def contract(self) -> Contract | None:
         """None if no annotation holds a Spec, or if they cannot be read."""
         try:
-            contract = Contract(self.plain, {}) if self.plain.__annotations__ else None
+            contract = Contract(self.plain, {}) if annotations_of(self.plain) else None
             patterns = {} if contract is None else contract.patterns()
         except Exception as error:  # noqa: BLE001  # a postponed annotation is the user's code
             self.unreadable = (

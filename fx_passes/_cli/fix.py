@@ -10,8 +10,7 @@ from fx_passes._cli import terminal
 from fx_passes._cli.terminal import UsageError, counted, diff_lines, note, print_diff
 from fx_passes._fix.program.files import python_files_under
 from fx_passes._fix.program.project import Project
-from fx_passes._sandbox.collector import without_collections
-from tensorlike._internal import write_atomically
+from tensorlike._internal import without_collections, write_atomically
 
 _LARGE_TREE = 100
 

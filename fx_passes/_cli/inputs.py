@@ -13,7 +13,7 @@ from fx_passes._doctor.examination import Inputs, Model, fails_at_every_size, fa
 from fx_passes._sandbox.arguments import CallArguments
 from fx_passes._sandbox.examples import example_from_annotations, example_tensors
 from tensorlike import Spec, SpecError, checked
-from tensorlike._internal import contract_of
+from tensorlike._internal import contract_of, signature_of
 
 
 class NoExampleError(UsageError):
@@ -109,7 +109,7 @@ def _by_name(model: Model, call: CallArguments) -> dict[str, object]:
     try:
         return call.by_name(function_of(model))
     except TypeError as error:
-        name, names = getattr(model, "__name__", "forward"), inspect.signature(function_of(model)).parameters
+        name, names = getattr(model, "__name__", "forward"), signature_of(function_of(model)).parameters
         raise UsageError(f"the inputs do not fit {name}({', '.join(names)}): {error}") from None
 
 

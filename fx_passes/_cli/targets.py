@@ -23,7 +23,7 @@ from fx_passes._runtime.entry_point import STARS
 from fx_passes._sandbox.arguments import CallArguments
 from fx_passes._sandbox.code.diagnostics import one_line
 from fx_passes._sandbox.code.sites import is_users, site_of_error
-from tensorlike._internal import contract_of
+from tensorlike._internal import contract_of, signature_of
 
 
 def load(target: str, has_inputs: bool) -> tuple[Model, CallArguments | None]:
@@ -72,7 +72,7 @@ def _is_builder(found: Callable[..., object], has_inputs: bool) -> bool:
     """A function or a method is itself the model if it needs arguments, and something says what they are."""
     if not _is_model(found) or isinstance(found, nn.Module):
         return not isinstance(found, nn.Module)
-    parameters = inspect.signature(found).parameters.values()
+    parameters = signature_of(found).parameters.values()
     needed = [each for each in parameters if each.default is each.empty and each.kind not in STARS]
     if inspect.ismethod(found) and isinstance(found.__self__, nn.Module):
         is_torchs = found.__name__ != "forward" and hasattr(nn.Module, found.__name__)  # such as `eval`
@@ -108,7 +108,7 @@ def _blamed_on(what: str) -> Iterator[None]:
 
 def _built_by(builder: Callable[..., object], name: str) -> object:
     try:
-        inspect.signature(builder).bind()
+        signature_of(builder).bind()
     except ValueError:
         pass  # a builtin, which has no signature
     except TypeError as error:

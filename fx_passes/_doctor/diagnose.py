@@ -24,6 +24,7 @@ from fx_passes._tracer.api import capturing
 from fx_passes._tracer.capture import Capture
 from fx_passes._tracer.driver import drive
 from fx_passes._tracer.recorded_run import Recording
+from tensorlike._internal import annotations_of
 
 # After one of these the stock tracer takes another path, so what befalls it says little about other lines.
 _STRAYS = ("isinstance", "None test", "identity test", "annotation")
@@ -62,7 +63,7 @@ def diagnose(
 
 def _has_writable_annotations(function: Callable[..., object]) -> bool:
     graph = Graph()
-    annotations = getattr(inspect.unwrap(function), "__annotations__", {})
+    annotations = annotations_of(inspect.unwrap(function))
     for name in annotations:
         graph.placeholder(f"_{name}", annotations.get(name))  # as the stock tracer asks
     graph.output(None)

@@ -13,6 +13,7 @@ from fx_passes._graph.operations import Traits, traits_of
 from fx_passes._runtime.in_place import FORMS, NAMESPACES
 from fx_passes._torch_private.execution import OPERATOR_TYPES
 from fx_passes._torch_private.modules import has_forward_hooks
+from tensorlike._internal import signature_of
 
 _OTHER_NAMESPACES: tuple[object, ...] = (torch.fft, torch.linalg, torch.special)
 # The function that an activation module calls, and the attributes that it passes.
@@ -93,7 +94,7 @@ def torch_call(node: fx.Node, root: nn.Module) -> TorchCall | None:
         is_known = is_torchs or isinstance(target, OPERATOR_TYPES)
         return TorchCall("other", name, args, kwargs) if is_known else None
     if len(args) > 1 and inspect.isfunction(target):
-        parameters = list(inspect.signature(target).parameters)
+        parameters = list(signature_of(target).parameters)
         if "inplace" in parameters:  # which may have been given by position
             args, kwargs = args[:1], kwargs | dict(zip(parameters[1:], args[1:], strict=False))
     return TorchCall(space, name, args, kwargs)

@@ -13,6 +13,7 @@ from fx_passes._runtime.entry_point import STARS
 from fx_passes._sandbox.model import ModelInfo
 from fx_passes._sandbox.state.structures import LITERALS, mapped, tensors_in
 from tensorlike import SpecError
+from tensorlike._internal import require_limits, signature_of
 
 
 class CallArguments(NamedTuple):
@@ -21,7 +22,7 @@ class CallArguments(NamedTuple):
 
     def by_name(self, function: Callable[..., object]) -> dict[str, object]:
         """Raises TypeError if the function does not take these arguments."""
-        return dict(inspect.signature(function).bind(*self.args, **self.kwargs).arguments)
+        return dict(signature_of(function).bind(*self.args, **self.kwargs).arguments)
 
 
 class Placeholder(NamedTuple):
@@ -64,6 +65,8 @@ class Example:
             raise SpecError(f"args must be a tuple of arguments, such as (x,), got {type(args).__name__}")
         if not isinstance(kwargs, dict):
             raise SpecError(f"kwargs must be a dict of keyword arguments, got {type(kwargs).__name__}")
+        for name, value in (*((f"args.{n}", each) for n, each in enumerate(args)), *kwargs.items()):
+            require_limits(value, name)
         signature, bound = _bound(info, CallArguments(tuple(args), kwargs))
         if "self" in signature.parameters:
             raise SpecError(f"{info.name} has an argument called self; pass a module or a bound method")
@@ -120,9 +123,9 @@ def _bound(info: ModelInfo, call: CallArguments) -> tuple[inspect.Signature, ins
     problem = None
     for follow_wrapped in (True, False):  # a decorator may take arguments of its own
         try:
-            signature = inspect.signature(info.function, follow_wrapped=follow_wrapped)
+            signature = signature_of(info.function, follow_wrapped=follow_wrapped)
         except ValueError:  # a builtin
-            signature = inspect.signature(lambda *args, **kwargs: None)
+            signature = signature_of(lambda *args, **kwargs: None)
         try:
             return signature, signature.bind(*call.args, **call.kwargs)
         except TypeError as error:

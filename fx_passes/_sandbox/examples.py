@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fx_passes._runtime.entry_point import STARS
 from fx_passes._sandbox.arguments import CallArguments
 from tensorlike import Schema, Spec, SpecError
-from tensorlike._internal import ParsedPattern, Pattern, contract_of, parsed_spec
+from tensorlike._internal import ParsedPattern, Pattern, contract_of, parsed_spec, signature_of
 
 # Given the tensors by key, this gives a value.
 Recipe = Callable[[Mapping[str, Tensor]], object]
@@ -33,7 +33,7 @@ def _fit_for_indexing(spec: Spec) -> Spec:
 def example_from_annotations(model: Callable[..., object]) -> CallArguments:
     """A call that the model's annotations admit. Arguments that have a default are left out."""
     function = model.forward if isinstance(model, nn.Module) else model
-    contract, parameters = contract_of(function), inspect.signature(function).parameters
+    contract, parameters = contract_of(function), signature_of(function).parameters
     known = {name: p.default for name, p in parameters.items() if p.default is not Parameter.empty}
     if contract is not None and inspect.ismethod(function):
         known[next(iter(contract.signature.parameters))] = function.__self__
@@ -91,7 +91,7 @@ class _Planner(NamedTuple):
 
     def _constructor(self, pattern: Pattern, fields: set[str]) -> Callable[..., object]:
         kind = self.record_class(pattern)
-        if kind is None or not fields <= (parameters := inspect.signature(kind).parameters).keys():
+        if kind is None or not fields <= (parameters := signature_of(kind).parameters).keys():
             raise _unknown(self.argument, "its class cannot be found")
         for name, parameter in parameters.items():
             if name not in fields and parameter.default is Parameter.empty:

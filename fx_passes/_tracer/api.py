@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from fx_passes._sandbox.arguments import Example
-from fx_passes._sandbox.collector import without_collections
 from fx_passes._sandbox.examples import example_from_annotations
 from fx_passes._sandbox.model import ModelInfo
 from fx_passes._sandbox.outlines import EXAMPLE, outline_of
@@ -23,6 +22,7 @@ from fx_passes._tracer.recording import isolation, patching
 from fx_passes._tracer.rewriting.functions import Rewriter
 from fx_passes._tracer.scopes.frames import Opener
 from tensorlike import SpecError
+from tensorlike._internal import without_collections
 
 Leaves = Iterable[type[nn.Module] | nn.Module | str]
 Paths = Literal["examples", "all", "flat"]

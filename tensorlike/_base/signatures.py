@@ -14,11 +14,8 @@ _Read = TypeVar("_Read")
 
 def annotations_of(owner: Any) -> dict[str, Any]:
     """Those that a function or a class has itself; none for what is no callable."""
-    return (
-        _with_late_names(functools.partial(inspect.get_annotations, owner), "format")
-        if callable(owner)
-        else {}
-    )
+    read = functools.partial(inspect.get_annotations, owner)
+    return _with_late_names(read, "format") if callable(owner) else {}
 
 
 def signature_of(function: Callable[..., object], follow_wrapped: bool = True) -> inspect.Signature:

@@ -6,7 +6,6 @@ So it leaves alone what has no Spec, and an annotation that cannot be enforced c
 import ast
 import contextlib
 import functools
-import inspect
 import re
 import sys
 import warnings
@@ -17,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from typing_extensions import is_protocol, is_typeddict
 
 from tensorlike._base.errors import SpecError
+from tensorlike._base.signatures import annotations_of
 from tensorlike._base.sites import Site
 from tensorlike._base.torch_private import inline_only
 from tensorlike._guards.annotations.hints import Hint, Unresolved, is_spec
@@ -114,7 +114,7 @@ def hooked_function(function: FunctionType) -> FunctionType:
 
 def _may_hold_specs(annotated: FunctionType, locals_: Locals) -> bool:
     reader = PatternReader(HintNamespace(annotated.__globals__, locals_, {}), final=False)
-    return reader.may_hold_specs(annotated.__annotations__.values())
+    return reader.may_hold_specs(annotations_of(annotated).values())
 
 
 @inline_only
@@ -128,7 +128,7 @@ def hooked_class(cls: type[object]) -> type[object]:
     site, locals_ = Site(frame.f_code.co_filename, frame.f_lineno, cls.__name__), visible_locals(frame)
     reader = PatternReader(HintNamespace(frame.f_globals, {**locals_, cls.__name__: cls}, {}), final=False)
     try:
-        if reader.may_hold_specs(inspect.get_annotations(cls).values()):
+        if reader.may_hold_specs(annotations_of(cls).values()):
             check_instances(cls, frame, locals_, functools.partial(_LenientReader, site))
     except (ValueError, NameError) as error:
         _warn(site, "the instances", error)

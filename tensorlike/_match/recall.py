@@ -17,7 +17,7 @@ from tensorlike._match.matcher import Scope
 # Nothing is remembered, symbolic sizes have no hash, or a nested tensor has no shape.
 UNKNOWN = (AttributeError, KeyError, RuntimeError, TypeError)
 _LARGEST_MEMORY = 8192
-_LARGEST_OF_A_FUNCTION = 256
+_LARGEST_OF_A_CHECK = 1024
 _READ_FROM_THE_KEY = frozenset({"shape", "dtype", "optional", "library"})
 
 # What a `Trail` leaves out because it differs from call to call: the dtype and the caller of each check.
@@ -52,12 +52,15 @@ class Trail:
 
     def learn(self, asked: object, x: object, scope: Scope | None = None) -> None:
         """Notes that `x` has the shape that was `asked` for, and that `scope` holds the names after that."""
+        earlier = self.onward.get(asked)
+        if earlier is not None and len(earlier.all) >= _LARGEST_OF_A_CHECK:
+            return  # its sizes are ever new, and learning takes longer than checking
         found = x.shape if isinstance(x, torch.Tensor) and type(x) in _PLAIN else None
         if found is not None and all([type(size) is int for size in found]):
             _make_room()
             sizes = {name: binding[0] for name, binding in (scope or {}).items()}
             after = Trail(sizes, self, found) if len(sizes) > len(self.sizes) else None
-            earlier = self.onward.get(asked)
+            earlier = self.onward.get(asked)  # which may have been forgotten just now
             self.onward[asked] = Passed(found, after, {} if earlier is None else earlier.all)
 
 
@@ -120,7 +123,7 @@ def with_memory(
 
     def learn(key: Hashable, scope: Scope | None) -> Scope | None:
         if scope is not None:
-            if len(scopes) >= _LARGEST_OF_A_FUNCTION:
+            if len(scopes) >= _LARGEST_OF_A_CHECK:
                 scopes.clear()
             scopes[key], latest[0] = scope, (key, scope)
         return scope

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-from tensorlike._base.collector import without_collections
+from tensorlike._base.collector import uncollected
 from tensorlike._base.errors import GuardError
 from tensorlike._base.level import METADATA, VALUES, is_enforced, slow_path_reasons
 from tensorlike._base.origin import Origin, StoredOrigin
@@ -31,7 +31,7 @@ def _is_switched_off(level: int, assumed: bool) -> bool:
 
 @stored_in("tensorlike._tree_guards")
 @NodeTarget("metadata")
-@without_collections
+@uncollected
 def same_structure(
     first: object, second: object, other: str, origin: StoredOrigin, assumed: bool = False
 ) -> None:
@@ -62,7 +62,7 @@ def _may_differ(a: Sequence[Size], b: Sequence[Size]) -> bool:
 
 @stored_in("tensorlike._tree_guards")
 @NodeTarget("value")
-@without_collections
+@uncollected
 def all_finite(tree: object, optional: bool, origin: StoredOrigin, assumed: bool = False) -> None:
     if isinstance(tree, Proxy):
         recorded(all_finite, (tree, optional), origin, assumed)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.compiler import is_compiling
 
-from tensorlike._base.collector import without_collections
+from tensorlike._base.collector import uncollected
 from tensorlike._base.errors import SpecError
 from tensorlike._base.origin import caller
 from tensorlike._base.recording import is_tracing
@@ -36,7 +36,7 @@ class TensorVisitorPlan:
     ['actor.weight', 'actor.bias', 'log_std']
     """
 
-    @without_collections
+    @uncollected
     def __init__(self, tree: object) -> None:
         require_tree(tree, "tree")
         if isinstance(tree, fx.Proxy):

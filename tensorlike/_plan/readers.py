@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tensorlike._base.codegen import CodeWriter
-from tensorlike._base.collector import without_collections
+from tensorlike._base.collector import uncollected
 from tensorlike._base.torch_private import MODULE_TABLES, module_tables
 from tensorlike._trees.containers import DATACLASS, MODULE, NAMED_TUPLE, REGISTERED, ContainerKind, kind_of
 from tensorlike._trees.layout import Layout
@@ -26,7 +26,7 @@ _NO_TENSORS: Layout = ("", ())
 _SHORTEST_RUN = 16
 
 
-@without_collections
+@uncollected
 def generate_reader(tree: object, layout: Layout) -> Reader:
     """A function that gives the tensors of trees like `tree`, which has `layout`, and None for others."""
     writer = _ReaderWriter()

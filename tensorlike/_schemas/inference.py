@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tensorlike._base.collector import without_collections
+from tensorlike._base.collector import uncollected
 from tensorlike._base.errors import SpecError
 from tensorlike._schemas.entries import batch_size_of, entries, stack_members
 from tensorlike._schemas.outline import Keys, Outline, make_outline, parse_path, path_text
@@ -14,7 +14,7 @@ from tensorlike._trees.containers import MODULE, kind_of
 from tensorlike._trees.walks import require_tree, walk
 
 
-@without_collections
+@uncollected
 def infer(batches: Sequence[object], ranges: bool, free_batch: bool = True) -> Outline:
     """The outline that all of `batches` meet, by default at any batch size."""
     for batch in batches:

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.multiprocessing import reductions
 
 from tensorlike._base import torch_private
-from tensorlike._base.collector import without_collections
+from tensorlike._base.collector import uncollected
 from tensorlike._base.errors import SpecError
 from tensorlike._trees.holders import why_kept
 from tensorlike._trees.walks import Path, dotted, leaves, require_tree
@@ -101,7 +101,7 @@ def outside_compilers(question: Callable[..., _T], name: str) -> Callable[..., _
     return uncompiled(question)
 
 
-@without_collections
+@uncollected
 def alias_problem(left: Labelled, right: Labelled, optional: bool) -> str | None:
     """Names a pair of paths, one on each side, that share storage; None if there is none."""
     sides: list[list[tuple[Path, Tensor]]] = [[], []]

@@ -23,7 +23,7 @@ def test_fx_passes_uses_every_name():
 
 
 def test_there_are_few_names_and_the_only_module_is_that_of_the_node_targets():
-    assert len(OFFERED) <= 55
+    assert len(OFFERED) <= 58
     assert [name for name in OFFERED if name[0] == "_" or isinstance(vars(_internal)[name], ModuleType)] == [
         "_nodes"
     ]

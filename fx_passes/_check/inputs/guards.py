@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fx_passes._check.inputs.choices import Choices
 from tensorlike import Dims, Spec
-from tensorlike._internal import ParsedSpec
+from tensorlike._internal import ParsedSpec, signature_of
 
-_SPEC_OPTIONS = frozenset({*inspect.signature(Spec).parameters, "rank"})
+_SPEC_OPTIONS = frozenset({*signature_of(Spec).parameters, "rank"})
 _OF_SEVERAL = ("assert_same_shape", "assert_broadcastable")
 
 
@@ -127,7 +127,7 @@ class BodyGuards:
     def _options(self, found: ArgumentGuard, scope: Mapping[str, object]) -> dict[str, Any]:
         """The options of the Spec that a guard stands for; none if they cannot be worked out yet."""
         name = found.guard.__name__.removeprefix("assert_")
-        parameters = [*inspect.signature(found.guard).parameters][1 + (name == "check") :]
+        parameters = [*signature_of(found.guard).parameters][1 + (name == "check") :]
         written = dict(zip(parameters, found.call.args[1:], strict=False))
         written |= {word.arg or "": word.value for word in found.call.keywords}
         options = {"index" if key == "size" else key: node for key, node in written.items()}

@@ -14,7 +14,15 @@ from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 import typing_extensions
 from typing_extensions import is_typeddict
 
-from tensorlike._internal import HintNamespace, ParsedSpec, PatternReader, contract_of, parsed_spec
+from tensorlike._internal import (
+    HintNamespace,
+    ParsedSpec,
+    PatternReader,
+    annotations_of,
+    contract_of,
+    parsed_spec,
+    signature_of,
+)
 
 _WRAPPERS = ("Annotated", "Final", "Required", "NotRequired", "ReadOnly")
 _DEEPEST = 8
@@ -46,22 +54,22 @@ class Field(NamedTuple):
 def fields_of(target: Callable[..., object]) -> tuple[Field, ...]:
     """The parameters of a function or a class, and those that its `**kwargs` must pass on to a base."""
     if not isinstance(target, type):
-        return _read(inspect.signature(target), [_namespace(_plain(target).__globals__)])
+        return _read(signature_of(target), [_namespace(_plain(target).__globals__)])
     namespaces = [
         _namespace(vars(sys.modules[base.__module__]), base)
         for base in target.__mro__
         if base.__module__ in sys.modules
     ]
     if is_typeddict(target):
-        written = inspect.get_annotations(target).items()
+        written = annotations_of(target).items()
         return tuple(Field(name, _forms_in(each, namespaces), Parameter.empty) for name, each in written)
     if hasattr(target, "__signature__") or issubclass(target, tuple):
-        return _read(inspect.signature(target), namespaces)
+        return _read(signature_of(target), namespaces)
     fields: dict[str, Field] = {}
     for base in target.__mro__:
         if inspect.isfunction(initializer := vars(base).get("__init__")):
             own = _read(
-                inspect.signature(initializer),
+                signature_of(initializer),
                 [_namespace(_plain(initializer).__globals__, base), *namespaces],
             )[1:]
             inherited = [

@@ -6,7 +6,6 @@ Objects of Python classes report their own reads (`attributes`). What cannot has
 import datetime
 import functools
 import gc
-import inspect
 import itertools
 import sys
 import types
@@ -29,7 +28,7 @@ from fx_passes._tracer.rewriting.functions import Rewriter, functions_of
 from fx_passes._tracer.rewriting.recompiling import nested
 from fx_passes._tracer.values.known import Known
 from fx_passes._tracer.values.traced import is_traced
-from tensorlike._internal import Site, contract_of
+from tensorlike._internal import Site, contract_of, signature_of
 
 _ASKS_THE_TIME = ("now", "utcnow", "today")
 _CACHED: type[object] = type(functools.cache(len))
@@ -201,7 +200,7 @@ class Reads(DataReads):
     def _cached(self, function: Any) -> None:
         """Follows the objects that `lru_cache` hands out again and again, such as settings."""
         root = self.known.outside(function, f"{function.__name__}()")
-        if function.cache_info().currsize and not inspect.signature(function).parameters:
+        if function.cache_info().currsize and not signature_of(function).parameters:
             results = [(root.target(), function())]
         else:
             held = [part for each in gc.get_referents(function) for part in (each, *gc.get_referents(each))]

@@ -110,6 +110,7 @@ TAKE_A_TREE = [
     Schema.infer,
     lambda tree: tl.assert_same_structure(tree, tree),
     lambda tree: assert_no_alias(tree, torch.ones(1)),
+    lambda tree: fx_passes.trace(lambda tree: 0, (tree,)),
 ]
 
 
