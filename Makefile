@@ -27,6 +27,7 @@ reference: .venv/.ready
 # Real models held against eager. Two of them are downloaded.
 zoo: .venv-zoo/.ready
 	.venv-zoo/bin/python tools/zoo.py
+	.venv-zoo/bin/python tools/zoo_onnx.py
 
 # The suite on the oldest Python with the oldest torch, and on the newest of both with torchvision.
 test-versions: .venv-oldest/.ready .venv-newest/.ready

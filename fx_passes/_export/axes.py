@@ -44,6 +44,7 @@ def dynamic_axes(inputs: Inputs, harness: Harness) -> tuple[Inputs, Axes]:
     for name, group in _with_batch(named, undescribed, inputs, harness).items():
         for count, tied in enumerate(_tied(group, inputs, harness), 1):
             axes[name if count == 1 else f"{name}_{count}"] = tied
+    _join_those_that_go_together(axes, inputs, harness)
     for group in axes.values():
         if size_of(inputs, group[0]) == 1 and harness.accepts((larger := resized(inputs, group, 3)).call):
             inputs = larger
@@ -78,3 +79,19 @@ def _tied(group: list[Axis], inputs: Inputs, harness: Harness) -> list[list[Axis
         else:
             by_size.setdefault(size, []).append(axis)
     return sorted([*by_size.values(), *free], key=lambda tied: group.index(tied[0]))
+
+
+def _join_those_that_go_together(axes: Axes, inputs: Inputs, harness: Harness) -> None:
+    """An operation may need two sizes to be equal although their names differ. They keep the first name."""
+
+    def can_grow(group: list[Axis]) -> bool:
+        return harness.accepts(resized(inputs, group, size_of(inputs, group[0]) + 1).call)
+
+    for first, second in itertools.combinations(list(axes), 2):
+        if {first, second} <= axes.keys() and size_of(inputs, axes[first][0]) == size_of(
+            inputs, axes[second][0]
+        ):
+            both = axes[first] + axes[second]
+            if not can_grow(axes[second]) and can_grow(both):
+                axes[first] = both
+                del axes[second]

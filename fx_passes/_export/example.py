@@ -123,7 +123,7 @@ def _at(value: Any, path: Path) -> object:
 def _drawn(
     traced: GraphModule, signature: inspect.Signature, facts: dict[Path, InputFacts]
 ) -> Mapping[str, object]:
-    outline = traced.meta.get(EXAMPLE)
+    outline: Any = traced.meta.get(EXAMPLE)
     if outline is None:
         weight = next(
             (tensor for tensor in traced.parameters() if tensor.is_floating_point()), torch.empty(0)
@@ -186,7 +186,6 @@ def _with_plainer_values(inputs: Inputs) -> Iterator[Inputs]:
     yield inputs
     tensors = inputs.tensors
     free = [path for path in tensors if path not in inputs.facts or not inputs.facts[path].has_rules]
-    for change, paths in itertools.product(
-        (torch.sigmoid, torch.zeros_like, torch.ones_like), (free, tensors)
-    ):
+    changes: list[Callable[[Tensor], Tensor]] = [torch.sigmoid, torch.zeros_like, torch.ones_like]
+    for change, paths in itertools.product(changes, (free, list(tensors))):
         yield inputs.with_tensors({path: change(tensors[path]).to(tensors[path]) for path in paths})

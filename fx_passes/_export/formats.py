@@ -7,7 +7,7 @@ import logging
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -48,7 +48,7 @@ def _by_position(inputs: Inputs) -> tuple[object, ...]:
 
 def _dynamic_shapes(example: Inputs, axes: Axes) -> Any:
     """With `AUTO`, a size that the layers fix is no error."""
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = cast(Any, torch.export).ShapesCollection()
     every = [axis for group in axes.values() for axis in group]
     for path, tensor in example.tensors.items():
         shapes[tensor] = {index: torch.export.Dim.AUTO for at, index in every if at == path}
@@ -100,19 +100,19 @@ class ProgramFile(Format):
 def _give_regions_results(program: GraphModule) -> None:
     """torch cannot load a region without a result, such as a `no_grad` that only updates a buffer."""
     for module in [module for module in program.modules() if isinstance(module, GraphModule)]:
-        for node in [node for node in module.graph.nodes if node.meta.get("val", None).__class__ is tuple]:
-            if node.meta["val"] or node.op != "call_function":
+        for node in list(module.graph.nodes):
+            if node.op != "call_function" or not isinstance(given := node.meta.get("val"), tuple) or given:
                 continue
             name = next(source.target for source in node.all_input_nodes if source.op == "get_attr")
-            body = module.get_submodule(name)
-            last = body.graph.output_node().prev
-            while last.op != "root" and not isinstance(last.meta.get("val"), Tensor):
-                last = last.prev
-            if last.op == "root":
-                module.graph.erase_node(node)
-            else:
-                body.graph.output_node().args, node.meta["val"] = ((last,),), (last.meta["val"],)
+            body = cast(GraphModule, module.get_submodule(name))
+            if tensors := [step for step in body.graph.nodes if isinstance(step.meta.get("val"), Tensor)]:
+                body.graph.output_node().args, node.meta["val"] = (
+                    ((tensors[-1],),),
+                    (tensors[-1].meta["val"],),
+                )
                 body.recompile()
+            else:
+                module.graph.erase_node(node)
         module.recompile()
 
 
@@ -150,7 +150,7 @@ class OnnxFile(Format):
         return bytes(program.model_proto.SerializeToString())
 
     def loaded(self, data: bytes) -> Loaded:
-        import onnxruntime
+        import onnxruntime  # type: ignore[import-untyped]  # it has no annotations
 
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # it would print each rejection

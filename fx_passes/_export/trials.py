@@ -36,8 +36,8 @@ def hold_against_module(
                 continue
             if isinstance(found, Exception):
                 remedy = "If torch cannot leave that size open, give it as a number in the Spec"
-                problem = f"the file fails on {inputs}, which the module accepts: {found}"
-                raise SpecError(problem if inputs is example else f"{problem}\n{remedy}") from found
+                failure = f"the file fails on {inputs}, which the module accepts: {found}"
+                raise SpecError(failure if inputs is example else f"{failure}\n{remedy}") from found
             if problem := _difference(expected, found, file.draws, tolerance):
                 raise SpecError(f"the file differs from the module on {inputs}: {problem}")
         suspects = {str(inputs): inputs for inputs in candidates if all(inputs is not each for each in valid)}

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,7 +51,7 @@ class LoweredFollower(FollowingModule):
         """Export collects the weights from these. It calls nothing else of ours, not even `forward`."""
         if torch.compiler.is_exporting():
             self._check_model()
-            self._require_target_of_exporter()
+        self._require_target_of_exporter()
         if not issubclass(self._lowered_for, ExportTarget):
             yield from super().named_modules(memo, prefix, remove_duplicate)
             return
@@ -62,7 +63,8 @@ class LoweredFollower(FollowingModule):
 
     def _require_target_of_exporter(self) -> None:
         target = self._lowered_for.name
-        if torch.onnx.is_in_onnx_export() and target != "onnx" and self.meta.get("lower_guards"):
+        is_for_onnx = "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+        if is_for_onnx and target != "onnx" and self.meta.get("lower_guards"):
             raise SpecError(f"ONNX would drop guards that are lowered for {target!r}; use target='onnx'")
 
     def _as_plain_module(self) -> GraphModule:

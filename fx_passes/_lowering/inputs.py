@@ -91,8 +91,8 @@ def _input_paths(graph: Graph) -> dict[Node, Path]:
         if node.target not in (operator.getitem, getattr) or not isinstance(source := node.args[0], Node):
             continue
         key = node.args[1]
-        if source.target is values_at and source.args[0] in paths:
-            paths[node] = (*paths[source.args[0]], *source.args[1][key])
+        if source.target is values_at and (tree := source.all_input_nodes[0]) in paths:
+            paths[node] = (*paths[tree], *cast(tuple[Path, ...], source.args[1])[cast(int, key)])
         elif source in paths and isinstance(key, (str, int)) and not _reads_tensor_attribute(node):
             paths[node] = (*paths[source], key)
     return paths

@@ -28,5 +28,5 @@ def let_compilers_sample_dirichlet() -> object:
     library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]  # as torch has it
     for name in ("_sample_dirichlet", "_dirichlet_grad"):
         if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "Meta"):
-            library.impl(name, lambda first, *_: torch.empty_like(first), "Meta")
+            library.impl(name, lambda first, *_: first.new_empty(first.shape), "Meta")
     return library  # whose kernels last as long as it does

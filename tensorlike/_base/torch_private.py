@@ -305,6 +305,7 @@ def around_jit_traces(context: "Callable[[], AbstractContextManager[None, bool |
     for suffix in ("", "_with_dict"):
         wrap(torch._C, "_create_function_from_trace" + suffix, 2)
         wrap(torch._C.ScriptModule, "_create_method_from_trace" + suffix, 3)
+    wrap(torch._C, "_create_graph_by_tracing", 1)  # for `torch.onnx.export(dynamo=False)`
 
 
 def is_jit_tracing() -> bool:

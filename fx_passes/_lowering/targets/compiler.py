@@ -13,6 +13,7 @@ from fx_passes._lowering.targets.base import Target
 from fx_passes._lowering.targets.number_types import NumberTypes
 from fx_passes._lowering.targets.saved import assembled
 from fx_passes._runtime.targets import keep
+from fx_passes._torch_private.distributions import DIRICHLET, SAMPLE_DIRICHLET
 from tensorlike._internal import Origin, stored_in
 
 # The path under which a pickle names the functions that nodes call. A compiler takes them into its program.
@@ -55,6 +56,9 @@ class CompilerTarget(Target):
 
     def _respelt(self, node: Node) -> Operand:
         """What is to take the place of one of the model's calls, if anything."""
+        if node.target == "apply" and _value_of(kind := node.all_input_nodes[0]) is DIRICHLET:
+            self.disown(kind)
+            return self.call(SAMPLE_DIRICHLET, node.args[1])  # whose backward raises
         if node.target not in (bool, operator.not_):
             return None
         value = self.truth(self.operand(node.args[0]))
@@ -91,6 +95,10 @@ class CompilerTarget(Target):
         """C++ ends a message at a NUL, and takes only UTF-8."""
         text = super().message(origin, problem, assumed)
         return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
+def _value_of(node: Node) -> object:
+    return operator.attrgetter(str(node.target))(node.graph.owning_module) if node.op == "get_attr" else None
 
 
 @stored_in(SCRIPTABLE)

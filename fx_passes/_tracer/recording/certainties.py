@@ -29,7 +29,9 @@ def is_filled(active: Recorder, value: object) -> bool:
     item = step = active.bound_step(value) if isinstance(value, Tensor) else None
     spread = item.receiver if item is not None and item.target is operator.getitem else None
     if item is not None and spread is not None and spread.target is torch.broadcast_tensors:
-        step = dict(enumerate(spread.args)).get(item.args[1])
+        step = next(
+            (arg for at, arg in enumerate(spread.args) if at == item.args[1] and type(arg) is Step), None
+        )
     if item is None or not isinstance(step, Step) or step.target not in _FILLS:
         return False
     place = _FILLS[step.target]

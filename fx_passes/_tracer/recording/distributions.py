@@ -9,7 +9,7 @@ import os
 import weakref
 from collections.abc import Callable, Collection, Hashable
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, distributions, nn
@@ -163,7 +163,9 @@ def _around_base(
 def _shape_of_sample(active: Recorder, original: object, own: Distribution, sample_shape: Any = ()) -> Any:
     """The same sum of shapes, without the conversions that would assume their ranks."""
     first = sample_shape if is_traced(sample_shape) else torch.Size(sample_shape)
-    shapes = [shape for shape in (first, own.batch_shape, own.event_shape) if is_traced(shape) or shape]
+    shapes: list[Any] = [
+        shape for shape in (first, own.batch_shape, own.event_shape) if is_traced(shape) or shape
+    ]
     if not any(map(is_traced, shapes)):
         return torch.Size([size for shape in shapes for size in shape])
     return functools.reduce(operator.add, [shape if is_traced(shape) else tuple(shape) for shape in shapes])
@@ -216,5 +218,5 @@ def _broadcast_size(first: int, second: int) -> int:
         return first
     gives_larger = same | (compute(min, first, second) == 1)
     if gives_larger:
-        return compute(max, first, second)
+        return cast(int, compute(max, first, second))
     return plain(first) * plain(second)  # they are 0 and 1

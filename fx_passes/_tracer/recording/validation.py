@@ -54,7 +54,7 @@ def initialise(
         is_lazy = name not in vars(distribution) and isinstance(
             getattr(type(distribution), name), lazy_property
         )
-        if not (is_lazy or constraints.is_dependent(constraint)):
+        if not (is_lazy or isinstance(constraint, type(constraints.dependent))):
             expected = f"Expected parameter {name} to satisfy the constraint"
             _require(active, distribution, name, getattr(distribution, name), constraint, expected)
 

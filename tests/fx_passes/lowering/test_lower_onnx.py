@@ -1,5 +1,6 @@
 """`lower_guards(target="onnx")` with `torch.onnx.export`, run in onnxruntime."""
 
+import io
 import pickle
 from typing import Annotated
 
@@ -32,10 +33,10 @@ class Critic(nn.Module):
         action: Annotated[Tensor, tl.Spec("batch", dtype=torch.int64)],
         scale: Annotated[Tensor, tl.Spec("#batch", dtype=torch.int64, one_of=[1, 2])],
     ):
-        tl.check(obs.shape[0] < 9, "a small batch")
+        tl.check((obs.dim() == 1) | (obs.shape[0] < 9), "a small batch")
         tl.assert_index(action, 4)
         q = tl.assert_finite(self.body(obs).relu_())
-        return q.gather(1, action[:, None])[:, 0] * scale, obs.sum(-1)
+        return q.gather(1, action[:, None])[:, 0] * scale, obs * 2
 
 
 def inputs(batch=2, **changes):
@@ -75,7 +76,7 @@ REJECTED = {
     r"scale: expected values among \[1, 2\]": inputs(scale=torch.tensor([1, 3])),
     "obs: expected values of at least -5": inputs(obs=torch.full((2, 3), -6.0)),
     "a small batch": inputs(9),
-    r"action: expected .*; guard at .*test_lower_onnx.py:\d+ in Critic.forward": inputs(
+    r"action: expected .*; guard at .*test_lower_onnx.py:\d+ in .*forward": inputs(
         action=torch.tensor([0, 4])  # on which `gather` would fail too, with an error of its own
     ),
     r"relu_\(\): expected finite": inputs(obs=torch.full((2, 3), torch.inf)),
@@ -142,3 +143,12 @@ class Plain(nn.Module):
 def test_guards_that_onnx_would_drop_stop_the_export(module):
     with pytest.raises(torch.onnx.OnnxExporterError, match=r"(?s)ONNX would drop.*target='onnx'"):
         exported(module, (torch.ones(2), torch.ones(2)), ({0: "n"}, {0: "n"}))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("target", [None, "fx", "onnx"])
+def test_the_exporter_that_uses_torchscript_is_stopped_too(target):
+    model = Plain(lambda x, y: tl.assert_finite(x))
+    module = model if target is None else lower_guards(symbolic_trace(model), target)
+    with pytest.raises(tl.SpecError, match="would drop"):
+        torch.onnx.export(module, (torch.ones(2), torch.ones(2)), io.BytesIO(), dynamo=False)

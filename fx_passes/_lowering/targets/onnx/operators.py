@@ -6,13 +6,14 @@ the node, which is the guard's message. A tensor waits for a token by taking it 
 which adds none and copies nothing.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
-from onnxscript import BOOL, INT64
-from onnxscript import opset18 as op
+from onnxscript import BOOL, INT64, opset18
 from onnxscript.function_libs.torch_lib.registration import torch_op
 from onnxscript.onnx_types import TensorType
 from torch import SymBool, SymInt, Tensor
@@ -22,8 +23,11 @@ from fx_passes._lowering.torch_private import is_fixed, map_tensors, tensors_by_
 from tensorlike import SpecError
 
 Token: TypeAlias = Tensor | None  # None until a guard has had to be left to run time
-_CHOOSE: Callable[[object, object, object], Any] = torch.sym_ite  # torch leaves it untyped
+# These take more than their annotations say.
 _NOT: Callable[[object], Any] = torch.sym_not
+_SCALAR_TENSOR: Callable[..., Tensor] = torch.scalar_tensor
+_is_jit_tracing: Callable[[], bool] = vars(torch.jit)["is_tracing"]  # public, but not declared so
+op: Any = opset18
 
 
 @torch.library.custom_op("tensorlike::onnx_require", mutates_args=())
@@ -51,29 +55,29 @@ _size.register_fake(lambda tensor, axis: torch.empty((), dtype=torch.int64))
 @torch_op("tensorlike::onnx_require", trace_only=True)
 def _require_nodes(verdict: BOOL, message: str) -> INT64:
     zero = op.Constant(value_int=0)
-    token: Any = op.Range(zero, zero, op.Cast(verdict, to=INT64.dtype))
+    token = op.Range(zero, zero, op.Cast(verdict, to=INT64.dtype))
     token.producer().name = message
-    return op.Identity(token)  # the exporter renames the last node
+    return cast(INT64, op.Identity(token))  # the exporter renames the last node
 
 
 @torch_op("tensorlike::onnx_wait", trace_only=True)
 def _wait_nodes(tensor: TensorType, token: INT64) -> TensorType:
-    return op.Unsqueeze(tensor, token)
+    return cast(TensorType, op.Unsqueeze(tensor, token))
 
 
 @torch_op("tensorlike::onnx_size", trace_only=True)
 def _size_nodes(tensor: TensorType, axis: int) -> INT64:
-    return op.Gather(op.Shape(tensor), op.Constant(value_int=axis))
+    return cast(INT64, op.Gather(op.Shape(tensor), op.Constant(value_int=axis)))
 
 
 def required(token: Token, verdict: Tensor | SymBool | bool, message: str) -> Token:
     """A token that stands for `token` and for this assertion, which runs after those before it."""
-    if torch.jit.is_tracing():
+    if _is_jit_tracing():
         raise SpecError("jit.trace would drop the guards; call torch.onnx.export without dynamo=False")
     if torch.compiler.is_exporting() and not isinstance(verdict, bool):
         if not isinstance(verdict, Tensor):
-            verdict = torch.scalar_tensor(verdict, dtype=torch.bool)
-        return _require(waiting(verdict, token), message)
+            verdict = _SCALAR_TENSOR(verdict, dtype=torch.bool)
+        return cast(Tensor, _require(waiting(verdict, token), message))
     if not verdict:
         raise AssertionError(message)
     return token
@@ -130,14 +134,34 @@ def measured(name: str, value: Any, /, *args: int, **kwargs: int) -> object:
     return torch.Size(sizes) if name in ("shape", "size") else math.prod(sizes)
 
 
+def both(first: Any, second: Any) -> Any:
+    """`first & second`. The exporter cannot join a plain bool with a condition on sizes."""
+    if {type(first), type(second)} != {bool, SymBool}:
+        return first & second
+    plain, other = (first, second) if type(first) is bool else (second, first)
+    return plain and other
+
+
+def either(first: Any, second: Any) -> Any:
+    """The same for `first | second`."""
+    if {type(first), type(second)} != {bool, SymBool}:
+        return first | second
+    plain, other = (first, second) if type(first) is bool else (second, first)
+    return plain or other
+
+
+def same_sizes(first: list[int], second: list[int]) -> Any:
+    return functools.reduce(both, map(operator.eq, first, second), len(first) == len(second))
+
+
 def chosen(condition: SymBool | bool, if_true: Any, if_false: Any) -> Any:
     """`if_true if condition else if_false`, which leaves a condition on sizes to run time."""
     if not isinstance(condition, SymBool):
         return if_true if condition else if_false
     if all(isinstance(value, (bool, SymBool)) for value in (if_true, if_false)):
-        return (condition & if_true) | (_NOT(condition) & if_false)
+        return either(both(condition, if_true), both(_NOT(condition), if_false))
     if all(isinstance(value, (int, SymInt)) for value in (if_true, if_false)):
-        return if_false + torch.scalar_tensor(condition, dtype=torch.int64).item() * (if_true - if_false)
+        return if_false + _SCALAR_TENSOR(condition, dtype=torch.int64).item() * (if_true - if_false)
     if isinstance(if_true, (tuple, list)) and len(if_true) == len(if_false):
         return torch.Size([chosen(condition, *pair) for pair in zip(if_true, if_false, strict=True)])
     if statically_known_true(condition) or statically_known_true(_NOT(condition)):
@@ -151,10 +175,15 @@ def broadcast(first: list[int], second: list[int]) -> tuple[bool, list[int]]:
     pairs = list(zip(*([1] * (rank - len(sizes)) + list(sizes) for sizes in (first, second)), strict=True))
     fits = True
     for left, right in pairs:
-        fits = fits & ((left == right) | (left == 1) | (right == 1))
+        fits = both(fits, either(left == right, either(left == 1, right == 1)))
     return fits, [chosen(left == 1, right, left) for left, right in pairs]
 
 
 def among(tensor: Tensor, members: Tensor) -> Tensor:
     """`torch.isin`, which may search in a way that ONNX lacks."""
     return (tensor.unsqueeze(-1) == members).any(-1)
+
+
+def everywhere(mask: Tensor) -> Tensor:
+    """`mask.all()`, which onnxruntime 1.23 takes to be false for an empty batch."""
+    return mask.logical_not().sum() == 0

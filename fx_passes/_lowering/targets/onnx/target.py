@@ -68,6 +68,9 @@ class OnnxTarget(ExportTarget):
         both = self.call(self._operators.broadcast, first, second)
         return both[0], both[1]
 
+    def same_sizes(self, first: Proxy, second: Proxy) -> Proxy:
+        return self.call(self._operators.same_sizes, first, second)
+
     def require_gradient(self, tensor: Proxy, requires_grad: bool, message: str, unless: Condition) -> None:
         """ONNX has no gradients, so every tensor is detached and none has to require them."""
 
@@ -76,12 +79,23 @@ class OnnxTarget(ExportTarget):
         return "; ".join(line.strip() for line in super().message(origin, problem, assumed).splitlines())
 
     def finish(self, module: GraphModule) -> None:
-        for node in self.graph.find_nodes(op="call_function", target=torch.isin):
-            node.target = torch.isin if node in self._models_own else self._operators.among
+        self._respell_for_onnxruntime()
         self._measure_at_run_time()
         self._thread_token(module)
         self.erase_unused()
         super().finish(module)
+
+    def _respell_for_onnxruntime(self) -> None:
+        operators = self._operators
+        spellings = {operator.and_: operators.both, operator.or_: operators.either}
+        for node in self.graph.nodes:
+            is_ours = node not in self._models_own
+            if node.op == "call_function" and node.target in spellings:
+                node.target = spellings[node.target]
+            elif is_ours and node.target is torch.isin:
+                node.target = operators.among
+            elif is_ours and node.target == "all" and len(node.args) == 1 and not node.kwargs:
+                node.op, node.target = "call_function", operators.everywhere
 
     def _measure_at_run_time(self) -> None:
         """Gives each condition on sizes a copy of its arithmetic, which starts from `measured`."""

@@ -24,7 +24,6 @@ from fx_passes._lowering.targets.script.arithmetic import REFLECTED, ScriptArith
 from fx_passes._lowering.targets.script.inlining import TypedInliner
 from fx_passes._lowering.targets.script.kinds import SCALARS
 from fx_passes._runtime.targets import numpy_number
-from fx_passes._torch_private.distributions import DIRICHLET, SAMPLE_DIRICHLET
 from tensorlike._internal import stored_in, values_at
 
 # Methods of a tensor that TorchScript knows only under another spelling.
@@ -85,11 +84,6 @@ class ScriptTarget(CompilerTarget):
             return as_argument(_METHODS[node.target](*args))
         if node.target is operator.add and () in node.args:  # TorchScript cannot type an empty shape
             return node.args[node.args[0] == ()]
-        if node.target == "apply" and _value_of(kind := node.args[0]) is DIRICHLET:
-            self.disown(kind)
-            return self.call(SAMPLE_DIRICHLET, args[1])  # whose backward raises
-        if node.op == "call_method" and node.target in _ONLY_FUNCTIONS:
-            return self.call(getattr(torch, node.target), *args, **node.kwargs)
         if node.target not in (operator.is_, operator.is_not):
             return super()._respelt(node)
         if args[1] is None:
@@ -157,11 +151,6 @@ class ScriptTarget(CompilerTarget):
 
     def require_true(self, value: Proxy, message: str) -> None:
         self.require_all(self.call(torch.as_tensor, value), message)
-
-
-def _value_of(node: object) -> object:
-    is_attribute = isinstance(node, Node) and node.op == "get_attr"
-    return operator.attrgetter(str(node.target))(node.graph.owning_module) if is_attribute else None
 
 
 def _assumed_type(kind: Node) -> type[object]:
