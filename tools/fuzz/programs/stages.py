@@ -1,0 +1,155 @@
+"""The modules that are made of a program, and what each of them promises."""
+
+import copy
+import io
+import pickle
+import random
+import re
+import tempfile
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import onnxruntime
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+import fx_passes
+from tensorlike import GuardError, SpecError
+from tools.fuzz.programs.observing import inputs_of
+from tools.fuzz.programs.program import Program
+
+EVERYTHING = ("result", "input", "state", "draws", "memory", "gradient")
+# The stock tracer freezes Python state and draws, drops regions, and records `a += b` as `a = a + b`.
+_BEYOND_THE_STOCK_TRACER = re.compile(
+    r"self\.(?!fc|same|cell|helper)|CONFIG|rand|with |\b[abc] [+*]= | is |\b(mask|flag|k=)"
+)
+
+
+class Stage(NamedTuple):
+    name: str
+    make: Callable[[Any, Program], Any]  # is given the module of the stage `source`, or else the model
+    source: str = "trace"
+    share: float = 1.0  # of the programs
+    aspects: tuple[str, ...] = EVERYTHING
+    tolerance: float = 0.0
+    keeps_checks: bool = True
+    is_copy: bool = False  # it has state of its own, so changes to the model do not reach it
+    is_foreign: bool = False  # a tool of torch's runs it, which may drop unused steps and fix sizes
+
+    def takes(self, seed: int) -> bool:
+        return random.Random(f"{self.name} {seed}").random() < self.share
+
+
+class Refused(Exception):  # a stage does not take the program, and says so
+    pass
+
+
+def _traced(model: Any, program: Program) -> GraphModule:
+    first, *others = [inputs_of(example) for example in program.examples]
+    also = [
+        dict(zip("xy", each.args, strict=True), **each.kwargs) if each.kwargs else each.args
+        for each in others
+    ]
+    inputs_of(program.examples[0])  # seeds the draws
+    return fx_passes.trace(model, first.args, first.kwargs, also=also, paths=program.paths)
+
+
+def _stock(model: Any, program: Program) -> GraphModule:
+    if _BEYOND_THE_STOCK_TRACER.search("\n".join(program.forward + program.helper)):
+        raise Refused("it promises nothing")
+    try:
+        return torch.fx.symbolic_trace(program.model())
+    except (TypeError, RuntimeError, ValueError) as error:
+        raise Refused(error) from error
+
+
+def _verified(traced: GraphModule, program: Program) -> GraphModule:
+    """Since the examples run, `verify` may only find faults on paths that it names."""
+    try:
+        fx_passes.verify(traced)
+    except GuardError as error:
+        if not re.search(r"\n +(where|in the later|in (train|eval))", str(error)):
+            raise
+    return fx_passes.infer_shapes(traced)
+
+
+def _reloaded(module: GraphModule, program: Program) -> GraphModule:
+    loaded = pickle.loads(pickle.dumps(module))
+    loaded.graph.eliminate_dead_code()
+    return loaded
+
+
+def _scripted(traced: GraphModule, program: Program) -> Any:
+    return torch.jit.load(
+        io.BytesIO(torch.jit.script(fx_passes.lower_guards(traced, "script")).save_to_buffer())
+    )
+
+
+def _exported(traced: GraphModule, program: Program) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        fx_passes.export(traced, path := f"{folder}/program.pt2")
+        return torch.export.load(path).module()
+
+
+def _in_onnx(traced: GraphModule, program: Program) -> Callable[..., object]:
+    with tempfile.TemporaryDirectory() as folder:
+        fx_passes.export(traced, path := f"{folder}/program.onnx")
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, 1
+        session = onnxruntime.InferenceSession(path, options)
+
+    def run(x: Tensor, y: Tensor, **options: object) -> object:
+        given = {name: torch.as_tensor(value).numpy() for name, value in dict(x=x, y=y, **options).items()}
+        return [torch.from_numpy(result) for result in session.run(None, given)[:3]]
+
+    if program.uses("rand|randn_like|dropout"):
+        raise Refused("ONNX has generators of its own")
+    return run
+
+
+def _compiled(traced: GraphModule, program: Program) -> Any:
+    torch.compiler.reset()
+    return torch.compile(traced, backend="eager", dynamic=True)
+
+
+def _pass(name: str, *args: object) -> Callable[[GraphModule, Program], Any]:
+    return lambda traced, _: getattr(fx_passes, name)(traced, *args)
+
+
+_NO_GRADIENTS = EVERYTHING[:-1]
+_TENSORS = ("result[0]", "result[1]", "result[2]")
+_SAVED: dict[str, Any] = {"is_copy": True, "is_foreign": True, "tolerance": 1e-4}
+STAGES = {
+    stage.name: stage
+    for stage in (
+        Stage("trace", _traced, source=""),
+        Stage("deepcopy", lambda traced, _: copy.deepcopy(traced), is_copy=True, share=0.05),
+        Stage("pickle", _reloaded, is_copy=True, share=0.05),
+        Stage("verify", _verified, share=0.05),
+        Stage("prove_guards", _pass("prove_guards"), share=0.05),
+        Stage("hoist_guards", _pass("hoist_guards"), share=0.05),
+        Stage("optimize", _pass("optimize"), share=0.4),
+        Stage("strip_guards", _pass("strip_guards"), share=0.15, keeps_checks=False),
+        Stage("reuse_storage", _pass("reuse_storage"), share=0.25, aspects=_NO_GRADIENTS),
+        Stage("lower fx", _pass("lower_guards", "fx"), share=0.15),
+        Stage("lower fx, saved", _reloaded, "lower fx", share=0.2, aspects=("result", "input"), is_copy=True),
+        Stage("optimize, lower fx", _pass("lower_guards", "fx"), "optimize", share=0.05),
+        Stage("lower script", _scripted, share=0.03, aspects=("result", "input"), **_SAVED),
+        Stage("lower export", _exported, share=0.002, aspects=("result", "input"), **_SAVED),
+        Stage("lower onnx", _in_onnx, share=0.001, aspects=_TENSORS, **_SAVED),
+        Stage("compile", _compiled, share=0.001, is_foreign=True, tolerance=1e-5),
+        Stage("stock", _stock, source="", is_copy=True),
+        Stage("stock, optimize", _pass("optimize"), "stock", share=0.25, is_copy=True),
+        Stage(
+            "stock, reuse_storage",
+            _pass("reuse_storage"),
+            "stock",
+            share=0.25,
+            aspects=_NO_GRADIENTS,
+            is_copy=True,
+        ),
+        Stage("stock, lower fx", _pass("lower_guards", "fx"), "stock", share=0.25, is_copy=True),
+    )
+}
+REFUSALS = (Refused, SpecError, torch.fx.proxy.TraceError)
