@@ -6,6 +6,7 @@ PYTEST_DONT_REWRITE: pytest takes every package that ships beside a plugin for p
 import importlib
 from typing import TYPE_CHECKING
 
+from tensorlike._base.deferring import defer_value_checks
 from tensorlike._base.errors import GuardError, SpecError
 from tensorlike._base.level import set_level
 from tensorlike._base.recording import is_tracing
@@ -109,6 +110,7 @@ __all__ = [
     "assert_shape",
     "check",
     "checked",
+    "defer_value_checks",
     "is_tensor_like",
     "is_tracing",
     "set_level",

@@ -9,6 +9,8 @@ from torch import Tensor, fx, nn
 import fx_passes
 import tensorlike as tl
 
+SPECS = ("f32[batch 8]", "f32[batch 8] finite low=-10 high=10")
+
 
 class Policy(nn.Module):
     def __init__(self, spec: tl.Spec) -> None:
@@ -26,7 +28,7 @@ def main() -> None:
     torch.set_num_threads(1)
     heading()
     state = torch.zeros(1, 8)
-    for text in ("f32[batch 8]", "f32[batch 8] finite low=-10 high=10"):
+    for text in SPECS:
         traced = fx.symbolic_trace(Policy(tl.Spec.parse(text)))
         stripped = fx_passes.strip_guards(traced)
         pairs = {

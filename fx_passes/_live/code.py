@@ -1,6 +1,7 @@
 """Adds shortcuts and a check of the leaves to the code that FX generates for a module with a model."""
 
 import itertools
+import re
 from collections.abc import Iterator
 
 from torch import Tensor, nn
@@ -38,6 +39,7 @@ def quicken(module: GraphModule, graph: Graph) -> None:
     asked: set[Node | None] = set()
     forward = GeneratedForward(module)
     editable = forward.lookups()
+    nested = set(re.findall(r"(?m)^ {5,}(\w+) = ", forward.text))  # in an `if` or a `for`, which may not run
     for node, values in _with_pending_reads(graph):
         is_lookup = node.op in ("call_module", "get_attr") and node.name in editable
         if is_lookup and (text := _direct_lookup(module, str(node.target))):
@@ -47,7 +49,7 @@ def quicken(module: GraphModule, graph: Graph) -> None:
                 answer = f"_tl_as_traced_{check or ''}"
                 test = answer if check in asked else f"({answer} := _tl_leaves.are_as_traced())"
                 lookup = f"({text} if {test} else _tl_leaves.watched({node.name!r}, {text}, {values}))"
-                asked.add(check)
+                asked.update([check] * (node.name not in nested))
             lookups[node.name] = f"({text}.forward if _tl_{check.name} else {lookup})" if check else lookup
     for node in watches:
         watch, *inputs = node.all_input_nodes

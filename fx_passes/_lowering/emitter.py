@@ -209,6 +209,13 @@ class Emitter:
             verdict = verdict | self.constant(unless, torch.bool)
         self._assert(verdict, message, is_tensor=True)
 
+    def require_equal(self, first: Proxy, second: Proxy, message: str, unless: Condition) -> None:
+        """Asserts that two tensors of one shape are equal."""
+        if self._has_levels:
+            self.require_all(first == second, message, unless)
+        else:
+            self.require(self.any_of(unless, first.equal(second)), message)
+
     def require_true(self, value: Proxy, message: str) -> None:
         """Asserts a value of unknown type: a tensor everywhere, and any other object by its truth."""
         is_tensor = self.call(torch.is_tensor, value)

@@ -10,6 +10,7 @@ from fx_passes._graph.guards import guards_in, require_graph_module
 from fx_passes._lowering import standalone, state
 from fx_passes._lowering.checks.containers import read_entries
 from fx_passes._lowering.checks.guards import replace_guards
+from fx_passes._lowering.containers import make_stores_of_changes, refuse_draws
 from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._lowering.flow.inlining import Inliner
 from fx_passes._lowering.following import LoweredFollower, lowerable_copy
@@ -42,7 +43,8 @@ def lower_guards(
     try:
         module, lost_errors = _lowered_or_pinned(traced, kind)
     except NotLowerableError as cause:
-        raise SpecError(_refusal(cause)) from None
+        flat = '\n  With paths="flat", `trace` unrolls the loops.' if _first_loop(traced) else ""
+        raise SpecError(_refusal(cause) + flat) from None
     if target == "onnx":
         module.meta["dynamic_shapes"] = dynamic_shapes(traced)
     if lost_errors:
@@ -61,28 +63,29 @@ class _Lowered(NamedTuple):
 
 def _lowered_or_pinned(traced: GraphModule, kind: type[Target]) -> _Lowered:
     """With its loops as loops if the target can have them, and else unrolled as the example ran them."""
-    loops = [control.node for control in controls_in(traced.graph) if control.is_loop]
-    if not loops:
-        return _lowered(traced, kind, pins_loops=False)
     try:
-        result = _lowered(traced, kind, pins_loops=False)
-        if (fault := kind.fault_in(result.module)) is None:
-            return result
+        return _lowered(traced, kind, pins_loops=False)
     except NotLowerableError as cause:
-        pinned, fault = _lowered(traced, kind, pins_loops=True), f"{cause}{_where(cause.node)}"
-    else:
-        pinned = _lowered(traced, kind, pins_loops=True)
-        if kind.fault_in(pinned.module) is not None:  # so the loops are not to blame
-            return result
-    site = Site.of_node(loops[0]) or Site()
-    message = f"lowering for {kind.name!r} pins each loop to the rounds of the example: {fault}"
+        if (loop := _first_loop(traced)) is None:
+            raise
+        reason = f"{cause}{_where(cause.node)}"
+    pinned, site = _lowered(traced, kind, pins_loops=True), Site.of_node(loop) or Site()
+    message = f"lowering for {kind.name!r} pins each loop to the rounds of the example: {reason}"
     warnings.warn_explicit(message, UserWarning, site.file, site.line)
     return pinned
 
 
+def _first_loop(traced: GraphModule) -> Node | None:
+    return next((control.node for control in controls_in(traced.graph) if control.is_loop), None)
+
+
 def _lowered(traced: GraphModule, kind: type[Target], pins_loops: bool) -> _Lowered:
     module = lowerable_copy(traced, kind)
-    own = _inline_blocks(module, kind.inliner(module, pins_loops))
+    inliner, first = kind.inliner(module, pins_loops), next(controls_in(traced.graph), None)
+    if first is not None:
+        module.graph = inliner.inlined()
+    for name in [name for name, value in vars(module).items() if isinstance(value, TracedModule)]:
+        del vars(module)[name]  # the blocks, those of the other mode too
     watches = state.watches_in(module.graph)
     watches += state.watch_number_types(module.graph) if kind.fixes_number_types else []
     vars(module)["_watches"] = module._watches + tuple(watches)
@@ -91,7 +94,7 @@ def _lowered(traced: GraphModule, kind: type[Target], pins_loops: bool) -> _Lowe
     state.drop_checks_of_own_tensors(module.graph)
     module.meta["lower_guards"] = [str(guard) for guard in guards_in(module.graph)]
     emit = kind(module.graph)  # pyre-ignore[45]: a subclass, and so not abstract
-    _rewrite(module, emit, own)
+    _rewrite(module, emit, inliner)
     for name in dict.fromkeys(str(node.target) for node in module.graph.find_nodes(op="call_module")):
         if isinstance(child := module.get_submodule(name), GraphModule):
             module._shadow_submodule(name, lowered := lower_guards(child, kind.name))
@@ -99,22 +102,17 @@ def _lowered(traced: GraphModule, kind: type[Target], pins_loops: bool) -> _Lowe
     emit.finish(module)
     module.graph.lint()
     module.recompile()
+    if first is not None and (fault := kind.fault_in(module)) is not None:
+        raise NotLowerableError(fault, first.node)
     return _Lowered(module, list(emit.lost_errors))
 
 
-def _inline_blocks(module: LoweredFollower, inliner: Inliner) -> set[Node]:
-    """Gives the nodes that this adds."""
-    if next(controls_in(module.graph), None) is not None:
-        module.graph = inliner.inlined()
-    for name in [name for name, value in vars(module).items() if isinstance(value, TracedModule)]:
-        del vars(module)[name]
-    return inliner.own
-
-
-def _rewrite(module: LoweredFollower, target: Target, own: set[Node]) -> None:
+def _rewrite(module: LoweredFollower, target: Target, inliner: Inliner) -> None:
     graph = module.graph
-    state.store_what_lists_gain(graph)
-    state.require_unread_stores(graph)
+    make_stores_of_changes(graph)
+    if not target.draws_in_python:
+        refuse_draws(graph)
+    state.require_unread_stores(graph, inliner.branches_on_state)
     elsewhere = state.respell_state(module, len(module._elsewhere))
     vars(module)["_elsewhere"] = module._elsewhere + tuple(elsewhere)
     for node in graph.nodes:
@@ -122,7 +120,8 @@ def _rewrite(module: LoweredFollower, target: Target, own: set[Node]) -> None:
             raise NotLowerableError(cause, node)
     read_entries(target)
     standalone.call_numpy_directly(graph)
-    standalone.require_plain_nodes(graph, own)
+    standalone.call_zip_directly(graph)
+    standalone.require_plain_nodes(graph, inliner.own)
     target.prepare()
     target.respell(replace_guards(target))
     target.erase_unused()

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import itertools
 import operator
 from collections.abc import Collection
 from inspect import Parameter
@@ -13,7 +14,7 @@ from fx_passes._graph.guard_writing import add_require
 from fx_passes._graph.nodes import first_after_inputs, name_read
 from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._runtime.control_flow import meets
-from fx_passes._runtime.targets import draw, keep, numpy_number
+from fx_passes._runtime.targets import columns, draw, keep, numpy_number
 from fx_passes._torch_private.modules import BUFFERS
 from tensorlike import SpecError
 from tensorlike._internal import Origin
@@ -43,6 +44,15 @@ def call_numpy_directly(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=numpy_number):
         name, args, kwargs = node.args
         node.target, node.args, node.kwargs = getattr(importlib.import_module("numpy"), name), args, kwargs
+
+
+def call_zip_directly(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=columns):
+        with graph.inserting_before(node):
+            calls = graph.call_function(
+                itertools.starmap, (graph.call_function(type, (graph.call_function(zip),)), [node.args[0]])
+            )
+            node.target, node.args = tuple, (graph.call_function(next, (calls,)),)
 
 
 def require_plain_nodes(graph: Graph, own: Collection[Node]) -> None:

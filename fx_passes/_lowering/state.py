@@ -31,19 +31,7 @@ ELSEWHERE = "_model_value"
 STORE = "_store_on_model"
 # Keys of `node.meta`.
 ONLY_STORES, NUMBER_TYPE = "only_stores", "number_type"
-DECIDES = "decides"  # of the `get_attr` of a watch by which lowering has chosen the side of a branch
-LIST_CHANGES = (
-    "append",
-    "extend",
-    "insert",
-    "pop",
-    "reverse",
-    "clear",
-    "appendleft",
-    "extendleft",
-    "popleft",
-    "rotate",
-)
+_IF_ONLY_STORED = ". A cache only has to be filled by a call first"
 WatchCall: TypeAlias = tuple[Watch, None, str, StoredOrigin, bool]  # the arguments of `unchanged`
 
 
@@ -79,26 +67,9 @@ def watch_number_types(graph: Graph) -> list[WatchCall]:
     ]
 
 
-def store_what_lists_gain(graph: Graph) -> None:
-    """Makes a store of each `append` to a list of the model's, of which the graph must read nothing."""
-    places = {node: found[1] for node in graph.nodes if (found := read_by(node))}
-    for node in [node for node in graph.nodes if node.target in LIST_CHANGES and node.args[0] in places]:
-        items, *given = node.args
-        users = [user for other, place in places.items() if place == places[items] for user in other.users]
-        if not all(user.target in ("append", "extend", store) for user in users):
-            problem = f"a saved graph would lose the change of {places[items].label}"
-            raise NotLowerableError(f"{problem}; pass that in as a tensor, and return the new one", node)
-        for kept in list(node.users):
-            graph.erase_node(kept)
-        added = given if node.target == "append" else given[0]
-        node.op, node.target, node.args = "call_function", store, (items, EXTEND, None, added)
-
-
-def require_unread_stores(graph: Graph) -> None:
+def require_unread_stores(graph: Graph, branches_on_state: bool) -> None:
     """A saved graph stores nothing, which is right only if no later call reads that."""
     read = [found[1] for found in map(read_by, graph.nodes) if found is not None]
-    watches = [watch_of(user) for node in graph.nodes if DECIDES in node.meta for user in node.users]
-    read += [fact.place for watch in watches if watch for case in watch.cases for fact in case]
     enclosed = {node for structure in structures_in(graph) for node in structure.nodes}
     for node in graph.find_nodes(op="call_function", target=store):
         if node in enclosed:
@@ -113,9 +84,10 @@ def require_unread_stores(graph: Graph) -> None:
         changed = holder if how in (EXTEND, REFILL) else holder._replace(steps=(*holder.steps, (how, key)))
         is_buffer = isinstance(owner, nn.Module) and key in vars(owner)[BUFFERS]
         is_read = any(place.is_within(changed) and place != holder for place in read)
-        if is_read or is_buffer or how in (BUFFER, UNSAVED_BUFFER):
+        if is_read or branches_on_state or is_buffer or how in (BUFFER, UNSAVED_BUFFER):
             problem = f"a saved graph would lose the assignment to {key or holder.label!r}"
-            raise NotLowerableError(f"{problem}; keep it in a buffer, and use copy_ instead", node)
+            remedy = "keep it in a buffer, and use copy_ instead" + _IF_ONLY_STORED * branches_on_state
+            raise NotLowerableError(f"{problem}; {remedy}", node)
 
 
 def respell_state(module: FollowingModule, first: int) -> list[tuple[State, Place]]:

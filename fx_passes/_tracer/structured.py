@@ -1,6 +1,7 @@
 """Makes the graph of one mode with its branches and loops, and holds it against every call that was tried."""
 
 import ast
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from torch.fx.proxy import TraceError
 
 from fx_passes._runtime.control_flow import loop
 from fx_passes._runtime.entry_point import STARS
+from fx_passes._runtime.route import noting_route
 from fx_passes._runtime.traced_module import TracedModule, Variant
 from fx_passes._sandbox.arguments import Example
 from fx_passes._sandbox.code.diagnostics import refusal
@@ -123,8 +125,8 @@ def _built(
 
 
 def _confirm(traced: TracedModule, explorer: Explorer, capture: Capture, flags: Flags) -> None:
-    for history, example, expected in explorer.trials:
-        with explorer.after(history) as state:
+    for position, (history, example, expected) in enumerate(explorer.trials):
+        with explorer.after(history) as state, contextlib.nullcontext() if position else noting_route(traced):
             problem = difference_from(expected, traced.forward, example, capture.info, flags, state)
         if problem is not None:
             if _records_more_carefully(capture.strategy, problem):

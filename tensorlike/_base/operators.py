@@ -3,6 +3,7 @@
 Exported programs store the operators' names and arguments, so both are a stored format.
 """
 
+import functools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -75,8 +76,8 @@ def define(name: str, kernel: Callable[..., None], reads_values: bool) -> None:
     """
 
     def run(tensors: list[Tensor], sizes: list[int], text: str) -> None:
-        layout, constants = json.loads(text)
-        kernel(_unpacked(tensors, sizes, layout), *constants)
+        layout, constants = _decoded(text)
+        kernel(tensors if layout is None else _unpacked(tensors, sizes, layout), *constants)
 
     def batched(
         _: object, axes: tuple[list[int | None], ...], tensors: list[Tensor], *rest: object
@@ -127,6 +128,13 @@ def call_on_node(name: str, tensor: Proxy, constants: tuple[object, ...]) -> Pro
 @compile_time()
 def encoded(*parts: object) -> str:
     return json.dumps(parts)
+
+
+@functools.lru_cache(maxsize=4096)
+def _decoded(text: str) -> tuple[Any, Any]:
+    """The layout, or None if there are only tensors, and the constants."""
+    layout, constants = json.loads(text)
+    return None if all(kind == "tensor" for kind, _ in layout) else layout, constants
 
 
 def _unpacked(tensors: list[Tensor], sizes: list[int], layout: list[tuple[str, Any]]) -> list[object]:

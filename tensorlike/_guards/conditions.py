@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from tensorlike import _nodes
+from tensorlike._base.deferring import is_deferring
 from tensorlike._base.errors import GuardError
 from tensorlike._base.origin import Origin, written_call
 from tensorlike._base.recording import recorder_for
@@ -45,7 +46,7 @@ def require_as_written(condition: object, origin: Origin) -> None:
     frame = frame_outside(sys._getframe(1), is_ours)
     written = _condition_of(written_call(frame, "check"))
     is_traced = recorder_for(condition) is not None
-    if not is_traced:
+    if not is_traced and not (origin.error and is_deferring()):
         # A check that passes pays nothing for its values. One that fails runs again, with them.
         with contextlib.suppress(GuardError):
             _nodes.require(condition, _heading(written), (), origin._replace(error=None))

@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 from torch.fx import Proxy
 
 from tensorlike._base.compilers import NO_STRAY, behind, fronted_by, guard
+from tensorlike._base.deferring import is_deferring
 from tensorlike._base.errors import SpecError
 from tensorlike._base.level import OFF, VALUES, current_level, slow_path_reasons
 from tensorlike._base.origin import caller
@@ -105,7 +106,8 @@ def _is_surely_a_mask(x: object, dim: SupportsIndex) -> bool:
     if type(x) is not Tensor or x.dtype is not torch.bool or type(dim) is not int or not x.ndim:
         return False
     try:
-        return current_level() == VALUES and not is_intercepted() and x.any(dim).all().item() is True
+        is_plain = current_level() == VALUES and not (is_intercepted() or is_deferring())
+        return is_plain and x.any(dim).all().item() is True
     except (IndexError, RuntimeError):  # the matcher says why
         return False
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from tensorlike._base.codegen import CodeWriter
+from tensorlike._base.deferring import is_deferring
 from tensorlike._base.errors import SpecError
 from tensorlike._base.level import VALUES, current_level
 from tensorlike._base.torch_private import is_intercepted
@@ -88,7 +89,7 @@ def _values_fit(value: torch.Tensor | ArrayAsTensor, rules: Rules, assumed: bool
         return True
     tensor = as_tensor(value.array) if isinstance(value, ArrayAsTensor) else value
     special = tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized
-    special = special or is_intercepted()
+    special = special or is_intercepted() or is_deferring()
     return not special and rules.fits_rank(tensor.ndim) and rules_hold(tensor, rules)
 
 

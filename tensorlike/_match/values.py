@@ -1,21 +1,24 @@
 """Reads a tensor's values for a guard: now, or through an operator when a graph is being captured."""
 
+import functools
 import math
 import string
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tensorlike._base import operators
+from tensorlike._base.deferring import defer, is_deferring, may_defer
 from tensorlike._base.errors import GuardError
 from tensorlike._base.level import VALUES, is_enforced
 from tensorlike._base.origin import Origin, StoredOrigin
 from tensorlike._base.symbolic import is_dynamic
 from tensorlike._spec.arrays import as_tensor, describe, is_captured, readable, summary
-from tensorlike._spec.rules import first_places, violation
+from tensorlike._spec.dtypes import TORCH_NAMES
+from tensorlike._spec.rules import Limits, Rules, first_places, measures, measures_fit, violation
 from tensorlike._spec.spec import ParsedSpec, parsed_spec
 
 CHECK_FAILED = "check failed"  # how the words of a `check` without a template begin
@@ -46,13 +49,20 @@ def check_values(
     dim = spec.rules.dim
     if not spec.rules.fits_rank(tensor.ndim):
         raise origin.failure(f"expected rows along axis {dim}, got a tensor of rank {tensor.ndim}", assumed)
-    # Counted from the end, an axis keeps its number when vmap adds one in front.
-    constants = (spec.text, dim - tensor.ndim if dim >= 0 else dim, tuple(origin), assumed)
+    constants = operator_constants(spec, tensor.ndim, origin, assumed)
     values: list[object] = [readable(tensor), *([] if size is None else [size])]
     if is_captured(tensor):
         operators.call("check_values", values, constants)
     else:
         _check_values(values, *constants)
+
+
+def operator_constants(
+    spec: ParsedSpec, rank: int, origin: Origin, assumed: bool
+) -> tuple[str, int, StoredOrigin, bool]:
+    """Counted from the end, an axis keeps its number when vmap adds one in front."""
+    assert spec.rules is not None
+    return spec.text, spec.rules.dim - rank if spec.rules.dim >= 0 else spec.rules.dim, tuple(origin), assumed
 
 
 def check_all(
@@ -75,20 +85,45 @@ def _operand(value: object) -> object:
 
 
 def _check_values(values: list[object], spec: str, dim: int, origin: StoredOrigin, assumed: bool) -> None:
-    tensor, rules = cast(Tensor, values[0]), parsed_spec(spec).rules
-    if rules is not None and not tensor.is_meta and is_enforced(assumed, VALUES):
-        index = max(0, math.ceil(cast(float, values[1]))) if len(values) > 1 else rules.index
-        found = violation(tensor, rules._replace(dim=dim, index=index))
-        if found is not None:
-            error = Origin.of(origin).failure(found[0], assumed)
-            if isinstance(error, GuardError):
-                error._bad_elements = found[1]
-            raise error
+    tensor: Any = values[0]
+    rules = _rules_of(spec, dim, *values[1:])
+    if rules is None or tensor.is_meta or not is_enforced(assumed, VALUES):
+        return
+    if is_deferring() and may_defer(Origin.of(origin), assumed):
+        numbers, limits = measures(tensor, rules)
+        defer(numbers, functools.partial(_late_problem, spec, limits, tensor.dtype), Origin.of(origin))
+    elif (found := violation(tensor, rules)) is not None:
+        error = Origin.of(origin).failure(found[0], assumed)
+        if isinstance(error, GuardError):
+            error._bad_elements = found[1]
+        raise error
+
+
+@functools.lru_cache(maxsize=1024)
+def _rules_of(spec: str, dim: int, size: float | None = None) -> Rules | None:
+    """The same object each time, by which its plan is found."""
+    rules = parsed_spec(spec).rules
+    return rules and rules._replace(dim=dim, index=rules.index if size is None else max(0, math.ceil(size)))
+
+
+def _late_problem(spec: str, limits: Limits, dtype: torch.dtype, numbers: list[float]) -> str | None:
+    if measures_fit(numbers, limits):
+        return None
+    has_range = limits is not None and dtype != torch.uint64  # whose extremes are shifted
+    found = f", got values from {numbers[0]:.8g} to {numbers[1]:.8g}" if has_range else ""
+    return f"expected {spec[:200]}{found}"
 
 
 def _check_all(values: list[object], template: str, origin: StoredOrigin, assumed: bool) -> None:
     condition, shown = cast(Tensor, values[0]), values[1:]
-    if condition.is_meta or not is_enforced(assumed, VALUES) or condition.all():
+    if condition.is_meta or not is_enforced(assumed, VALUES):
+        return
+    if may_defer(Origin.of(origin), assumed):
+        kept = [_kept(value) for value in shown]
+        verdict = condition.all().reshape(1)
+        defer(verdict, lambda read: None if read[0] else filled(template, kept), Origin.of(origin))
+        return
+    if condition.all():
         return
     problem = filled(template, shown)
     if condition.numel() > 1:
@@ -96,6 +131,14 @@ def _check_all(values: list[object], template: str, origin: StoredOrigin, assume
         first = ", ".join(str(list(place)) for place in places)
         problem += f"\n  false at {count} of {condition.numel()} elements, first at {first}"
     raise Origin.of(origin).failure(problem, assumed)
+
+
+def _kept(value: object) -> object:
+    """What a message can still show of a value after that has changed, without holding much memory."""
+    if not isinstance(value, Tensor):
+        return value
+    is_small = value.numel() <= _FEW_ELEMENTS
+    return value.detach().clone() if is_small else summary(TORCH_NAMES[value.dtype], value.shape)
 
 
 class _Formatter(string.Formatter):

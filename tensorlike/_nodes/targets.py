@@ -24,6 +24,7 @@ from tensorlike._base.symbolic import is_decided, may_be_symbolic, refuted
 from tensorlike._base.targets import NodeTarget, recorded
 from tensorlike._base.torch_private import assert_symbolic, for_dynamo, is_fake, is_jit_tracing
 from tensorlike._base.types import Sizes
+from tensorlike._match.ahead import match_ahead
 from tensorlike._match.aten import keep_in_graph, keep_inputs_alike
 from tensorlike._match.fast import FastCheck, generate, never, remembered
 from tensorlike._match.matcher import Scope, match_value, size_in, static_message, value_text, with_sizes
@@ -87,7 +88,10 @@ def match(
 
     Under a tracer, a traced value stands for each scope.
     """
-    if not is_dynamo_compiling() and not slow_path_reasons and (scope is None or type(scope) is dict):
+    if is_dynamo_compiling():
+        if not (scope or sizes) and (result := match_ahead(values, clauses, assumed)) is not None:
+            return result
+    elif not slow_path_reasons and (scope is None or type(scope) is dict):
         if sizes:
             result = _other_fast_match(clauses, tuple(sizes), assumed)(scope or {}, values, *sizes.values())
         elif assumed:

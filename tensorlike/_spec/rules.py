@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ _SHOWN = 5
 _MOST_PLANS = 1024
 _ONE: Tensor = torch.ones((), dtype=torch.float32, device="cpu")  # torch takes longer over a Python number
 _ENDS = ("low", "high", "above", "below")
+Limits: TypeAlias = tuple[float, float] | None  # the interval for the least and the greatest value
 ROW_RULES = ("one_hot", "probabilities", "log_probabilities", "mask")
 
 
@@ -114,7 +115,7 @@ class _Plan(NamedTuple):
     """How to decide some rules for one dtype."""
 
     rules: Rules
-    limits: tuple[float, float] | None  # the interval in which the least and the greatest value must lie
+    limits: Limits
     tests: tuple[Callable[[Tensor], Tensor], ...]  # for the other rules; each gives one bool
 
 
@@ -124,22 +125,32 @@ _plans: dict[tuple[int, torch.dtype], _Plan] = {}
 
 def rules_hold(tensor: Tensor, rules: Rules) -> bool:
     """Reads the device once, however many rules there are."""
+    if not tensor.is_cpu:
+        numbers, limits = measures(tensor, rules)
+        return measures_fit(numbers.tolist(), limits)
     tensor = tensor.detach() if tensor.requires_grad else tensor
     key = (id(rules), tensor.dtype)
     _, limits, tests = _plans.get(key) or _remembered_plan(rules, key)
-    limits = limits if limits and tensor.numel() else None
-    # NaN reaches both extremes and fails both comparisons.
-    if tensor.is_cpu:
-        for test in tests:
-            if not test(tensor).item():
-                return False
-        if limits is None:
-            return True
-        least, most = torch.aminmax(comparable(tensor))
-        return limits[0] <= least.item() and most.item() <= limits[1]
+    for test in tests:
+        if not test(tensor).item():
+            return False
+    if limits is None or not tensor.numel():
+        return True
+    least, most = torch.aminmax(comparable(tensor))
+    return limits[0] <= least.item() and most.item() <= limits[1]  # NaN reaches both, and fails both
+
+
+def measures(tensor: Tensor, rules: Rules) -> tuple[Tensor, Limits]:
+    """The few numbers that decide the rules, still on the device, and the limits for the first two."""
+    tensor, key = tensor.detach(), (id(rules), tensor.dtype)
+    _, limits, tests = _plans.get(key) or _remembered_plan(rules, key)
+    limits = limits if tensor.numel() else None
     numbers = list(torch.aminmax(comparable(tensor))) if limits else []
     numbers += [test(tensor).to(numbers[0].dtype if limits else torch.bool) for test in tests]
-    read = torch.stack(numbers).tolist() if numbers else []
+    return torch.stack(numbers) if numbers else torch.empty(0, device="cpu"), limits
+
+
+def measures_fit(read: list[float], limits: Limits) -> bool:
     return limits[0] <= read[0] and read[1] <= limits[1] and all(read[2:]) if limits else all(read)
 
 

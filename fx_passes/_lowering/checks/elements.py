@@ -24,6 +24,7 @@ class Elements:
     def __init__(self, emit: Emitter, tensor: Proxy, known: torch.dtype | None = None) -> None:
         self._emit = emit
         self._known = known
+        self._given = tensor
         tensor = tensor.detach()
         if known is None:
             quantized = tensor.is_quantized
@@ -66,6 +67,31 @@ class Elements:
         for_floats = self._rounded(self._constant(end.mapped(lambda part: _double(part, end) + slack)))
         pairs = self._constant(end.mapped(lambda part: _in_two_parts(integers.limit(part, slack))))
         return self._either(end, for_floats, self._doubles - pairs.select(-1, 0), pairs.select(-1, 1))
+
+    def clamped(self, ends: list[End], atol: float, finite: bool) -> tuple[Proxy, Proxy] | None:
+        """The values, and the same held within closed ends that are numbers; None unless that is exact."""
+        known, by_side = self._known, {end.inward: end for end in ends}
+
+        def limit(dtype: torch.dtype, inward: int) -> float:
+            far = torch.finfo(known or torch.float64).max if finite else math.inf
+            end = by_side.get(inward)
+            stated = (
+                -inward * far
+                if end is None
+                else Precision.of(dtype).limit(cast(float, end.bound), -inward * atol)
+            )
+            return max(stated, -far) if inward > 0 else min(stated, far)
+
+        for dtype in [known] if known else [torch.int64, *Precision.FLOATS]:
+            low, high = limit(dtype, 1), limit(dtype, -1)
+            stated = [edge for inward, edge in ((1, low), (-1, high)) if inward in by_side]
+            if low > high or not all(
+                abs(edge) <= (torch.finfo(known).max if known else 2**53 - 1) for edge in stated
+            ):
+                return None
+        values = self._given if known else self._doubles
+        edges = [self.by_dtype(functools.partial(limit, inward=inward)) for inward in (1, -1)]
+        return values, values.clamp(*edges)
 
     def within_traced(self, bound: "Elements", end: End, atol: Number) -> Proxy:
         """`within`, for bounds that are the elements of another tensor. `atol` may be a tensor too."""

@@ -201,6 +201,11 @@ class ValueCheck(NamedTuple):
     def _rules(self, tensor: Proxy, absent: Condition, rules: Rules, known: torch.dtype | None) -> None:
         for expected, condition in values.preconditions(self.emit, tensor, rules, known):
             self.expect(condition, expected, absent)
+        if (found := values.interval(self.emit, tensor, rules, known)) is not None:
+            words, pair, rules = found
+            self.emit.require_equal(
+                *pair, self.message("; ".join(f"expected {each}" for each in words)), absent
+            )
         for expected, mask in values.masks(self.emit, tensor, rules, known):
             self.emit.require_all(mask, self.message("expected " + expected), unless=absent)
 

@@ -1,7 +1,7 @@
 """The rules about values, as tensor operations that suit whichever dtype arrives."""
 
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -41,6 +41,24 @@ def preconditions(
         has_axis = emit.all_of(rank > rules.dim, rank >= -rules.dim, emit.negated(tensor.is_complex()))
         axis = "the axis" if isinstance(rules.dim, Proxy) else f"axis {rules.dim}"
         yield f"real rows along {axis}", has_axis
+
+
+def interval(
+    emit: Emitter, tensor: Proxy, rules: Rules, known: torch.dtype | None
+) -> tuple[list[str], tuple[Proxy, Proxy], Rules] | None:
+    """For the rules that make one closed interval: their words, two tensors that must be equal, and the rest.
+
+    Clamping changes nothing inside it, and NaN equals nothing. That is far quicker than a mask for each rule.
+    """
+    ends = [end for end in rules.ends() if not end.strict and isinstance(end.bound, (int, float))]
+    if isinstance(rules.atol, Proxy) or not (ends or (known and rules.finite is True)):
+        return None
+    found = Elements(emit, tensor, known).clamped(ends, rules.atol or 0, rules.finite is True)
+    words = ["finite values"] * (rules.finite is True) + [
+        f"values {end.words} {end.bound}"[:120] for end in ends
+    ]
+    done: dict[str, Any] = {"finite": False, **{end.name: None for end in ends}}
+    return found and (words, found, rules._replace(**done))
 
 
 def masks(

@@ -20,7 +20,6 @@ from fx_passes._lowering.flow import markers
 from fx_passes._lowering.flow.lists import fold_lists
 from fx_passes._lowering.flow.scope import Arm, DeadEndError, Entry, Finish, Scope, Step
 from fx_passes._lowering.regions import is_entry, is_exit
-from fx_passes._lowering.state import DECIDES
 from fx_passes._runtime.control_flow import holds
 from fx_passes._runtime.route import route_of
 from tensorlike._internal import Origin, Site
@@ -42,6 +41,7 @@ class Inliner:
         self.graph: Graph = Graph(owning_module=module)
         self.own: set[Node] = set()  # the nodes that stand for none of the model's
         self.pins_loops = pins_loops
+        self.branches_on_state = False
         self._indices: list[int] = []  # of the pinned loops around the current node
         self._prefixes: dict[Graph, str] = {}  # of the paths in a block, if another graph has taken it in
         self._held: dict[int, str] = {}
@@ -73,7 +73,7 @@ class Inliner:
         return self.graph
 
     def require_one_result(self, leaves: list[Node]) -> None:
-        """Raises if the values of these assignments cannot all be the module's result."""
+        """Sees to it that the values of these assignments can all be the module's result."""
 
     # Single nodes
 
@@ -100,6 +100,8 @@ class Inliner:
         args = self.value(node.args, scope)
         if node.target is operator.getitem and isinstance(args[0], tuple) and type(args[1]) is int:
             return args[0][args[1]] if -len(args[0]) <= args[1] < len(args[0]) else self.add(node, scope)
+        if node.target is operator.getitem and isinstance(args[0], dict) and args[1] in list(args[0]):
+            return args[0][args[1]]
         if node.target is holds:
             return self._decided(node, args[0])
         return self.add(node, scope)
@@ -131,11 +133,11 @@ class Inliner:
 
     def _decided(self, node: Node, watch: Node) -> bool:
         """A branch on the model's Python state takes the side of this moment, which a watch then guards."""
+        self.branches_on_state = True
         if operator.attrgetter(str(watch.target))(self.module).broken() is not None:
             return False
         origin = Origin.at(Site.of_node(node) or Site(), message="lower the module again")
         add_unchanged(self.graph, watch, "the lowered graph holds only if {}", (), origin, True)
-        watch.meta[DECIDES] = True
         return True
 
     # Sequences

@@ -2,15 +2,16 @@
 
 import functools
 import operator
+from typing import cast
 
 from torch.fx import Graph, Node
 from torch.fx.node import Argument, map_arg
 
 from fx_passes._graph.blocks import nodes_in
 from fx_passes._graph.nodes import replace_uses
+from fx_passes._lowering.containers import CHANGES, ITEM_CHANGES
 from fx_passes._lowering.flow.markers import structures_in
-from fx_passes._lowering.state import LIST_CHANGES
-from fx_passes._runtime.targets import keep
+from fx_passes._runtime.targets import columns, keep
 
 
 def fold_lists(graph: Graph) -> None:
@@ -25,7 +26,7 @@ def fold_lists(graph: Graph) -> None:
 
 
 def _changes(user: Node, items: Node) -> bool:
-    return user.target in (*LIST_CHANGES, operator.setitem, operator.delitem) and user.args[0] is items
+    return user.target in (*CHANGES, *ITEM_CHANGES) and user.args[0] is items
 
 
 def _is_known(user: Node, items: Node) -> bool:
@@ -33,7 +34,7 @@ def _is_known(user: Node, items: Node) -> bool:
     if user.target in ("append", "reverse", "insert"):
         return user.args[0] is items and not (user.target == "insert" and nodes_in(user.args[1]))
     is_torchs = str(getattr(user.target, "__module__", "")).startswith("torch")
-    return is_torchs or user.target in (len, operator.getitem, sum, min, max)
+    return is_torchs or user.target in (len, operator.getitem, sum, min, max, columns)
 
 
 def _fold(node: Node, items: list[Argument]) -> None:
@@ -67,6 +68,8 @@ def _computed(user: Node, node: Node, items: list[Argument]) -> Argument:
             and -len(items) <= at < len(items)
         ):
             return items[at]
+        if user.target is columns and all(isinstance(row, tuple) for row in items):
+            return tuple(zip(*cast(list[tuple[Argument, ...]], items), strict=False))
         if user.target is sum:
             terms = [*(user.args[1:] or (0,)), *items]
             return functools.reduce(lambda a, b: user.graph.call_function(operator.add, (a, b)), terms)

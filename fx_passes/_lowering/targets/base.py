@@ -8,7 +8,6 @@ from torch.fx.graph import PythonCode
 
 from fx_passes._lowering.emitter import Emitter
 from fx_passes._lowering.flow.inlining import Inliner
-from fx_passes._runtime.targets import draw
 
 
 class Target(Emitter, abc.ABC):
@@ -17,14 +16,12 @@ class Target(Emitter, abc.ABC):
     name: str = ""  # as `lower_guards` takes it
     # Whether the code is right only while each number that it reads from the model keeps its type.
     fixes_number_types: bool = False
+    draws_in_python: bool = False  # whether the saved module can call `random` and `numpy.random`
     inliner: type[Inliner] = Inliner  # which writes the blocks of branches and loops into the one graph
 
     def refusal(self, node: Node) -> str | None:
         """Why this target cannot have a node of the given graph, if so."""
-        if node.target is not draw:
-            return None
-        remedy = "draw with torch, or use the target 'fx'"
-        return f"only Python can call {node.args[0]}.{node.args[1]}; {remedy}"
+        return None
 
     def prepare(self) -> None:
         """Edits the graph while it still has its guards."""

@@ -21,6 +21,7 @@ from fx_passes._lowering.reloadable import close_regions
 from fx_passes._lowering.targets.compiler import SCRIPTABLE, CompilerTarget
 from fx_passes._lowering.targets.export_flow.planning import Planner, respell_inside
 from fx_passes._lowering.targets.export_flow.running import exported_branch, exported_loop
+from fx_passes._lowering.targets.export_flow.tensors import assert_tensor
 from fx_passes._lowering.targets.number_types import BOOL, FLOAT, function_of, is_math
 from fx_passes._lowering.targets.saved import assembled
 from fx_passes._torch_private.execution import ASSERT_SCALAR, ASSERT_TENSOR
@@ -69,6 +70,9 @@ class ExportTarget(CompilerTarget):
     def same_sizes(self, first: Proxy, second: Proxy) -> Proxy:
         return self.call(same_sizes, first, second)  # comparing tuples would fix what is symbolic
 
+    def require_equal(self, first: Proxy, second: Proxy, message: str, unless: Condition) -> None:
+        self.require_all(first == second, message, unless)  # `equal` would wait for the device
+
     def pin(self, tensor: Proxy, rank: bool = False, dtype: bool = False, device: bool = False) -> None:
         if rank or dtype or device:
             self._statement(assert_metadata, tensor, rank, dtype, device)
@@ -85,6 +89,8 @@ class ExportTarget(CompilerTarget):
     def _respelt_arithmetic(self, node: Node) -> Operand:
         types, function = self.types, function_of(node)
         given = [types.of(argument) for argument in node.args]
+        if function in (min, max) and len(given) > 1 and not (any(given) or node.kwargs):
+            return functools.reduce(functools.partial(self._extreme_tensor, function is max), node.args)
         if function is None or not types.is_arithmetic(node) or not all(given) or node.kwargs:
             return None
         operands = [self.operand(argument) for argument in node.args]
@@ -114,9 +120,15 @@ class ExportTarget(CompilerTarget):
             return self.call(pow, -first, last) * (1 - 2 * self.call(operator.mod, last, 2))
         return self.call(function, *operands) if BOOL in given else None
 
+    def _extreme_tensor(self, is_max: bool, best: object, other: object) -> Node:
+        is_better = self.call(operator.gt if is_max else operator.lt, other, best)
+        return self.call(torch.where, is_better, other, best).node
+
     def finish(self, module: GraphModule) -> None:
         super().finish(module)
         self._assert_outside_regions()
+        for node in self.graph.find_nodes(op="call_function", target=ASSERT_TENSOR):
+            node.target, node.args = assert_tensor, (node.args[0], str(node.args[1]).replace("\n  ", "; "))
         for structure in list(structures_in(self.graph)):
             for node in (structure.end.prev,) if structure.is_loop else (structure.start,):
                 self._decide_by_truth(node)

@@ -20,6 +20,7 @@ class FxTarget(Target):
     """Python runs the code, so nothing is respelt. The saved module needs nothing but torch."""
 
     name = "fx"
+    draws_in_python = True
 
     def _assert(self, verdict: Condition, message: str, is_tensor: bool) -> None:
         if (template := self.template) is None or is_tensor or isinstance(verdict, bool):
@@ -28,9 +29,6 @@ class FxTarget(Target):
         # An empty text ignores its values, so a check that passes formats nothing.
         text = self.call(operator.mul, template[0], self.call(int, self.call(operator.not_, verdict)))
         self._statement(ASSERT, verdict, text.format(*template[1]))
-
-    def refusal(self, node: Node) -> None:
-        return None
 
     def prepare(self) -> None:
         for node in self.graph.find_nodes(op="call_function", target=draw):

@@ -13,10 +13,10 @@ from fx_passes._graph.effects import Effect, effect_of
 from fx_passes._graph.guard_nodes import is_guard
 from fx_passes._graph.nodes import metadata_nodes
 from fx_passes._graph.operations import Result
+from fx_passes._lowering.containers import CHANGES
 from fx_passes._lowering.flow import markers
 from fx_passes._lowering.flow.markers import Structure
 from fx_passes._lowering.regions import operands_of
-from fx_passes._lowering.state import LIST_CHANGES
 
 _CALLERS = "the caller's"  # the origin of all inputs, which may be one tensor
 
@@ -53,7 +53,7 @@ class Memory:
             self._add(node, {_CALLERS if node.op == "placeholder" else node.target})
         elif markers.is_read(node):
             self._add(node, self._origins.get(node.args, set()))
-        elif node.target in LIST_CHANGES:
+        elif node.target in CHANGES:
             self._add(first, self.of(node.args))
             self._add(node, self.of(node.args))
         elif call is None or call.traits.result is not Result.NO_TENSOR:

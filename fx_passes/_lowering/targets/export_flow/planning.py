@@ -8,9 +8,9 @@ from torch.fx import GraphModule, Node
 from fx_passes._graph.blocks import nodes_in
 from fx_passes._graph.calls import torch_call
 from fx_passes._graph.nodes import target_name
+from fx_passes._lowering.containers import CHANGES
 from fx_passes._lowering.flow import markers
 from fx_passes._lowering.flow.markers import Structure, structures_in
-from fx_passes._lowering.state import LIST_CHANGES
 from fx_passes._lowering.targets.export_flow import tensors
 from fx_passes._lowering.targets.export_flow.memory import Memory
 from fx_passes._lowering.targets.export_flow.running import Plan
@@ -97,7 +97,7 @@ def _breaks(structure: Structure) -> bool:
 def _lists_changed_in(structure: Structure) -> list[Node]:
     """Those from outside it, and those of which it cannot be told."""
     inside = set(structure.nodes)
-    changed = (node.all_input_nodes[0] for node in structure.nodes if node.target in LIST_CHANGES)
+    changed = (node.all_input_nodes[0] for node in structure.nodes if node.target in CHANGES)
     return [items for items in dict.fromkeys(changed) if not (items in inside and items.target is list)]
 
 

@@ -16,8 +16,7 @@ from torch.fx import GraphModule
 
 from fx_passes._live.nodes import is_fake_run
 from fx_passes._lowering.targets.export_flow import torch_private as operators
-from fx_passes._lowering.targets.export_flow.tensors import FLOW, packed, unpacked
-from fx_passes._torch_private.execution import ASSERT_TENSOR
+from fx_passes._lowering.targets.export_flow.tensors import FLOW, assert_tensor, packed, unpacked
 from tensorlike import SpecError
 from tensorlike._internal import Site, is_dynamic, stored_in
 
@@ -64,7 +63,7 @@ class Control:
         self._word = "loop" if len(blocks) == 1 else "branch"
 
     def require(self, verdict: Tensor, message: str) -> None:
-        ASSERT_TENSOR(verdict, message)
+        assert_tensor(verdict, message)
 
     def differentiable(self, state: object, operands: object) -> object:
         return operators.with_gradients(state, operands)
@@ -208,7 +207,7 @@ class Control:
             return flag if count is None else flag & (now[0] < inner[1])
 
         def step(inner: _Values, now: Any) -> Any:
-            ASSERT_TENSOR(goes_on(inner, now), _NO_ROUND)
+            assert_tensor(goes_on(inner, now), _NO_ROUND)
             index = now[0].item()
             operators.assume(index >= first, *([] if count is None else [index < inner[1]]))
             carried = tuple([x.clone() if isinstance(x, Tensor) else x for x in unpacked(now[1])])

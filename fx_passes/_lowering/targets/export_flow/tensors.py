@@ -1,14 +1,29 @@
 """What lets values pass into torch's operators for control flow, and out of them. Only tensors can."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 
-from tensorlike._internal import stored_in
+from fx_passes._live.nodes import is_fake_run
+from fx_passes._torch_private.execution import ASSERT_TENSOR
+from tensorlike._internal import compile_time, stored_in
 
 FLOW = "fx_passes._lowering.exported_flow"  # a stored path
+
+
+@stored_in(FLOW)
+def assert_tensor(verdict: Tensor, message: str) -> None:
+    """Inductor writes the message into its code as it is, so compiled code gets only what is safe there."""
+    is_compiled = torch.compiler.is_dynamo_compiling() and not is_fake_run()
+    ASSERT_TENSOR(verdict, _fit_for_code(message) if is_compiled else message)
+
+
+@compile_time()
+def _fit_for_code(message: str) -> str:
+    return re.sub(r"[^ -~]|['\"\\?]", " ", message)
 
 
 def packed(value: Any) -> Any:

@@ -23,14 +23,15 @@ from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._lowering.flow import markers
 from fx_passes._lowering.flow.inlining import Inliner
 from fx_passes._lowering.flow.scope import Arm, DeadEndError, Entry, Scope, Step
-from fx_passes._lowering.targets.compiler import SCRIPTABLE
 from fx_passes._lowering.targets.number_types import BOOL, DECLARED, INT, IS_SHAPE, ITEM_TYPES, NumberTypes
 from fx_passes._lowering.targets.script import kinds
 from fx_passes._lowering.targets.script.kinds import NUMBER, SHAPE, TENSOR, Constant, ListOf
+from fx_passes._lowering.targets.script.sequences import extreme_tensor, only_tensor, summed, whole_numbers
 from fx_passes._runtime.control_flow import meets
-from tensorlike._internal import stored_in
+from tensorlike._internal import Origin, Site
 
 _MOST_VERSIONS = 8
+_NO_TENSOR = "TorchScript needs one type of result, and after so few rounds of a loop this is still a number"
 _FOLDED: tuple[object, ...] = (operator.eq, operator.ne, operator.is_, operator.is_not, operator.not_, bool)
 
 
@@ -47,6 +48,7 @@ class TypedInliner(Inliner):
     def __init__(self, module: FollowingModule, pins_loops: bool) -> None:
         super().__init__(module, pins_loops)
         self._types = NumberTypes()
+        self._has_versions = False
         self._kinds: dict[Node, Hashable] = {}  # where it is sure
         self._optional: dict[Node, _Optional] = {}
         self._containers: set[Node] = set()  # the inputs that the target refuses later
@@ -59,7 +61,9 @@ class TypedInliner(Inliner):
             parts = tuple(map(self.kind_of, value))
             return parts if isinstance(value, tuple) else ListOf(next(iter(parts), TENSOR))
         if not isinstance(value, Node):
-            return self._types.of(value) or Constant(value)
+            return (
+                kinds.OTHER if isinstance(value, (dict, slice)) else self._types.of(value) or Constant(value)
+            )
         self._blank_lists.discard(value)
         if value in self._kinds:
             return self._kinds[value]
@@ -87,9 +91,16 @@ class TypedInliner(Inliner):
         return value if self._types.of(value) == BOOL else self.mark(bool, value)
 
     def require_one_result(self, leaves: list[Node]) -> None:
-        if len({_outline(self.kind_of(leaf.args[1])) for leaf in leaves} - {(None,)}) > 1:
-            problem = "TorchScript needs one type of result, and the paths give several"
-            raise NotLowerableError(f"{problem}; trace each path by itself", leaves[0])
+        """A sum that starts at 0 stays an int if its loop has no round. That call raises instead."""
+        tensors = {leaf: repr(self.kind_of(leaf.args[1])).count(TENSOR) for leaf in leaves}
+        for leaf in leaves if self._has_versions else ():
+            if tensors[leaf] < max(tensors.values()) and not _has_none(leaf):
+                with self.graph.inserting_before(leaf):
+                    add_require(
+                        self.graph, False, _NO_TENSOR, (), Origin.at(Site.of_node(leaf) or Site()), True
+                    )
+                    self.mark(markers.unreachable)
+                self.graph.erase_node(leaf)
 
     # Inputs
 
@@ -161,8 +172,13 @@ class TypedInliner(Inliner):
             needs_tensor and self._types.of(first)
         ):
             self._fail(node, None, scope)
-        if node.target is sum and self.kind_of(first) == ListOf(TENSOR):
+        if node.target is sum and len(args) == 1 and self.kind_of(first) == ListOf(TENSOR):
             return self.mark(summed, *args)
+        if node.target in (min, max) and len(args) == 1 and self.kind_of(first) == ListOf(TENSOR):
+            return self.mark(extreme_tensor, node.target is max, first)
+        if node.target is range:
+            ends = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
+            return self._declare(self.mark(whole_numbers, *ends), ListOf(INT))
         new = super().copy(node, scope)
         if isinstance(guard, Require):
             scope.learn(first, True)
@@ -195,7 +211,7 @@ class TypedInliner(Inliner):
             return Constant(len(kind)) if isinstance(kind, tuple) else None
         if target not in (type, meets, hasattr, operator.is_, operator.eq):
             return None
-        if target is type and self.kind_of(args[0]) == TENSOR and self._class_of(args[0]) is None:
+        if target in (type, meets) and self.kind_of(args[0]) == TENSOR and self._class_of(args[0]) is None:
             self.mark(only_tensor, args[0])
             self._kinds[args[0]] = TENSOR
         kind, known = self.kind_of(args[0]), self._class_of(args[0])
@@ -264,7 +280,7 @@ class TypedInliner(Inliner):
             if state.met == versions:
                 return state.arms(entry.leave)
             self.erase_from(state.variable)
-            versions = state.met
+            versions, self._has_versions = state.met, True
         raise NotLowerableError("the values of this loop take too many types for TorchScript", control.node)
 
 
@@ -312,29 +328,7 @@ class _LoopState:
         ]
 
 
-def _outline(kind: Hashable) -> Hashable:
-    """Equal for kinds that TorchScript can join, if need be as optional."""
-    if isinstance(kind, tuple):
-        return (
-            (None,)
-            if kind == (Constant(None),)
-            else tuple(isinstance(part, tuple) and len(part) for part in kind)
-        )
-    return kind
-
-
-@stored_in(SCRIPTABLE)
-def only_tensor(value: Tensor) -> None:
-    """It does not compile for another type."""
-    if not isinstance(value, Tensor):
-        raise TypeError("expected a tensor")
-
-
-@stored_in(SCRIPTABLE)
-def summed(items: list[Tensor]) -> Tensor:
-    if len(items) == 0:
-        raise ValueError("TorchScript cannot sum no tensors, since that gives the int 0")
-    total = 0 + items[0]
-    for item in items[1:]:
-        total = total + item
-    return total
+def _has_none(assignment: Node) -> bool:
+    """Which TorchScript can join with any other type."""
+    (result,) = markers.assigned(assignment)
+    return any(part is None for part in (result if isinstance(result, tuple) else (result,)))

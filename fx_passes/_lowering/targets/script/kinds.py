@@ -22,6 +22,7 @@ TENSOR, SHAPE, TEXT = (
     "a shape",
     "a string",
 )  # a value of which nothing is known counts as a tensor
+OTHER = "a dict or a slice"
 NUMBER: Types = BOOL | INT | FLOAT  # TorchScript has one type for all numbers whose type the data decides
 SCALARS: dict[str, type[object]] = {kind.__name__: kind for kind in (bool, int, float, str)}
 OF_CLASS: dict[type[object], Hashable] = {Tensor: TENSOR, str: TEXT, bool: BOOL, int: INT, float: FLOAT}
@@ -58,6 +59,9 @@ def sample_of(kind: Hashable, call: Callable[..., Node]) -> Argument:
         return call(operator.getitem, call(list, [sample_of(kind.item, call)]), slice(0, 0))
     if kind in (TENSOR, SHAPE):
         return call(torch.empty, [0]) if kind == TENSOR else call(getattr, call(torch.empty, [0]), "shape")
+    if kind not in (NUMBER, *OF_CLASS.values()):
+        problem = "TorchScript cannot have a dict, or an input that may be None, in a loop's variable or list"
+        raise NotLowerableError(problem, call(tuple))
     return call(numbers.number, 0) if kind == NUMBER else {TEXT: "", BOOL: False, INT: 0, FLOAT: 0.0}[kind]
 
 

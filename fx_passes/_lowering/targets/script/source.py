@@ -19,6 +19,8 @@ from tensorlike._internal import stored_in
 _ENTER: re.Pattern[str] = re.compile(r"\w+ = (\w+)\.__enter__\(\)")
 _EXIT: re.Pattern[str] = re.compile(r"\w+ = \w+\.__exit__\(")
 _MARKER: re.Pattern[str] = re.compile(r"(?m)^(\w+) = fx_passes__lowering_markers_(\w+)\((.*)\)")
+# TorchScript misreads the ends of a `slice()` that may run backwards.
+_SLICE: re.Pattern[str] = re.compile(r"^(\w+ = \w+)\[slice\((-?\w+), (-?\w+), (-\d+|[a-z]\w*)\)\]")
 _RELEASE: re.Pattern[str] = re.compile(r"(?m);  (\w+ = )+None$")
 # The code for each marker, and how the indentation changes before it and after it.
 _STATEMENTS: dict[str, tuple[str, int, int]] = {
@@ -111,6 +113,7 @@ def _edited(pieces: list[str]) -> list[str]:
     for line in (_RELEASE.sub("", text) if _MARKER.search(text) else text).split("\n"):
         indent = "    " * depth
         line = _TYPE_COMMENT.sub(r"\\x23", line)
+        line = _SLICE.sub(lambda at: f"{at[1]}[{':'.join(at.groups()[1:]).replace('None', '')}]", line)
         if marker := _MARKER.match(line):
             form, before, after = _STATEMENTS[marker[2]]
             first, _, second = marker[3].partition(", ")

@@ -140,6 +140,9 @@ class ScriptTarget(CompilerTarget):
         self.require(self.negated(absent), message)
         return tensor, False
 
+    def any_tensor(self, value: Proxy) -> tuple[Proxy, Condition]:
+        return value, True  # the inliner has decided the tests of any other value
+
     def _or_else(self, value: Proxy, is_none: Condition, other: Proxy) -> Proxy:
         return self.call(or_else, value, other)
 

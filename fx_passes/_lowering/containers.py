@@ -1,0 +1,89 @@
+"""The lists, dicts and generators of the model that a graph changes by calling their methods."""
+
+import operator
+
+from torch import Tensor, nn
+from torch.fx import Graph, Node
+
+from fx_passes._live.nodes import EXTEND, store
+from fx_passes._live.places import ITEM, Place
+from fx_passes._live.state_nodes import read_by, value_read_by
+from fx_passes._lowering.emitter import NotLowerableError
+from fx_passes._lowering.flow import markers
+from fx_passes._runtime.targets import draw, keep
+
+CHANGES: frozenset[object] = frozenset(
+    [
+        "append",
+        "appendleft",
+        "clear",
+        "extend",
+        "extendleft",
+        "insert",
+        "move_to_end",
+        "pop",
+        "popitem",
+        "popleft",
+        "reverse",
+        "rotate",
+        "setdefault",
+        "update",
+    ]
+)
+ITEM_CHANGES: tuple[object, ...] = (operator.setitem, operator.delitem)
+_PICKS: tuple[object, ...] = (operator.getitem, "get", "setdefault")
+
+
+def make_stores_of_changes(graph: Graph) -> None:
+    """A saved graph leaves out what only adds to a container of the model's, as it does any store."""
+    places = {node: found[1] for node in graph.nodes if (found := read_by(node)) and _is_container(node)}
+    parts: dict[Node, Place] = dict(places)
+    for node in list(graph.nodes):
+        source = next((each for each in node.all_input_nodes if each in parts), None)
+        if source is None:
+            continue
+        if node.target is markers.assign:
+            parts[node.all_input_nodes[0]] = parts[source]
+        elif node.args[0] is source and (node.target in CHANGES or node.target in ITEM_CHANGES):
+            users = [user for each, place in places.items() if place == parts[source] for user in each.users]
+            if source not in places or not all(_only_adds(user, parts) for user in users):
+                problem = f"a saved graph would lose the change of {parts[source].label}"
+                raise NotLowerableError(f"{problem}; pass that in as a tensor, and return the new one", node)
+            _make_store(node)
+        elif node.args[0] is source and node.target in _PICKS:
+            parts[node] = parts[source]
+
+
+def refuse_draws(graph: Graph) -> None:
+    """Those from the shared generators of Python and NumPy, and from any that the model holds."""
+    for node in graph.nodes:
+        source = node.args[0] if node.op == "call_method" else None
+        if node.target is draw:
+            name = f"{node.args[0]}.{node.args[1]}"
+        elif (
+            isinstance(source, Node)
+            and (found := read_by(source))
+            and hasattr(value_read_by(source), "shuffle")
+        ):
+            name = f"{found[1].label}.{node.target}"
+        else:
+            continue
+        raise NotLowerableError(f"only Python can call {name}; draw with torch, or use the target 'fx'", node)
+
+
+def _is_container(read: Node) -> bool:
+    value = value_read_by(read)
+    return hasattr(value, "__setitem__") and not isinstance(value, (Tensor, nn.Module))
+
+
+def _only_adds(node: Node, containers: dict[Node, Place]) -> bool:
+    return node.target in ("append", "extend", operator.setitem, store) and node.args[0] in containers
+
+
+def _make_store(node: Node) -> None:
+    holder, *given = node.args
+    for kept in [user for user in node.users if user.target is keep]:
+        node.graph.erase_node(kept)
+    rest = (ITEM, *given) if node.target is operator.setitem else (EXTEND, None, given)
+    node.args = (holder, EXTEND, None, *given) if node.target == "extend" else (holder, *rest)
+    node.op, node.target = "call_function", store

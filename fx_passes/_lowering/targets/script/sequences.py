@@ -1,0 +1,37 @@
+"""What Python does with sequences and TorchScript does not, in code that it compiles into the program."""
+
+from torch import Tensor
+
+from fx_passes._lowering.targets.compiler import SCRIPTABLE
+from tensorlike._internal import stored_in
+
+
+@stored_in(SCRIPTABLE)
+def only_tensor(value: Tensor) -> None:
+    """It does not compile for another type."""
+    if not isinstance(value, Tensor):
+        raise TypeError("expected a tensor")
+
+
+@stored_in(SCRIPTABLE)
+def summed(items: list[Tensor]) -> Tensor:
+    if len(items) == 0:
+        raise ValueError("TorchScript cannot sum no tensors, since that gives the int 0")
+    total = 0 + items[0]
+    for item in items[1:]:
+        total = total + item
+    return total
+
+
+@stored_in(SCRIPTABLE)
+def extreme_tensor(is_max: bool, items: list[Tensor]) -> Tensor:
+    best = items[0]
+    for item in items[1:]:
+        if bool(item > best if is_max else item < best):
+            best = item
+    return best
+
+
+@stored_in(SCRIPTABLE)
+def whole_numbers(start: int, stop: int, step: int) -> list[int]:
+    return [number for number in range(start, stop, step)]  # noqa: C416  # a range is no value to it
