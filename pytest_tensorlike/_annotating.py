@@ -17,8 +17,8 @@ _MOST_NAMES = 8
 
 
 class Annotating:
-    def __init__(self, config: pytest.Config, output: str | None) -> None:
-        self._folder: Path = config.invocation_params.dir
+    def __init__(self, output: str | None) -> None:
+        self._folder: Path = Path.cwd()  # now, since a test may leave it
         self._output: Path | None = None if output is None else self._folder / output
         if (path := self._output) is not None and (path.is_dir() or not path.parent.is_dir()):
             raise pytest.UsageError(f"--tensorlike-diff: {output} is no place for a file")

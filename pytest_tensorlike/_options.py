@@ -26,7 +26,7 @@ def start(config: pytest.Config, options: dict[str, object]) -> None:
         if packages := _packages(options["tensorlike_check"]):
             config.pluginmanager.register(Checking(packages))
         if packages := _packages(options["tensorlike_annotate"]):
-            config.pluginmanager.register(Annotating(config, None if diff is None else str(diff)))
+            config.pluginmanager.register(Annotating(None if diff is None else str(diff)))
             hooks.add(config, watch(packages))
         elif diff is not None:
             raise pytest.UsageError("--tensorlike-diff needs --tensorlike-annotate=PACKAGE")

@@ -84,8 +84,8 @@ class FunctionAnnotator:
                 # `tensorlike check` needs the type of a number too, unless a default shows it.
                 text = self._written(seen, (parameter.arg,), plain_too=parameter not in defaults)
                 found += [Change(parameter, text)] if text else []
-        if self.function.returns is not None:
-            return found + self._refined(self.function.returns, self._seen(RESULT), (RESULT,))
+        if (returns := self.function.returns) is not None:
+            return found + self._refined(returns, self._seen(RESULT), (RESULT,))
         text = self._written(self._seen(RESULT), (RESULT,), plain_too=False)
         return [*found, Change(self.function, text)] if text else found
 
@@ -177,7 +177,8 @@ def batch_sizes(functions: Iterable[Iterable[Call]]) -> set[int]:
     found: set[int] = set()
     for calls in functions:
         sizes: dict[tuple[str, int], set[int]] = {}
-        for name, (_, _, shape, _) in (argument for call in calls for argument in call[0]):
+        for name, sighting in (argument for call in calls for argument in call[0]):
+            shape = sighting[2]
             if len(shape) > 1 and name != RESULT:
                 sizes.setdefault((name, len(shape)), set()).add(shape[0])
         found.update(size for each in sizes.values() if len(each) > 1 for size in each)

@@ -68,7 +68,7 @@ class _Imports:
         meanings: dict[str, set[str]] = {}
         for name, meaning in itertools.chain.from_iterable(map(bindings, ast.walk(tree))):
             meanings.setdefault(name, set()).add(meaning)
-        self._meanings = meanings
+        self._meanings: dict[str, set[str]] = meanings
         self._used: set[str] = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
         bound = [binding for statement in self._earlier for binding in bindings(statement)]
         self._names: dict[str, str] = {meaning: name for name, meaning in bound if len(meanings[name]) == 1}
@@ -173,7 +173,7 @@ class _Text:
     def _punctuation(self, function: Function) -> list[int]:
         """Where the parameter list opens, where its commas are, and where it closes."""
         defaults = [
-            self._span(each) for each in (*function.args.defaults, *function.args.kw_defaults) if each
+            self._span(each) for each in [*function.args.defaults, *function.args.kw_defaults] if each
         ]
         lines = (line.rstrip("\r\n") + "\n" for line in self._lines[function.lineno - 1 :])
         found: list[int] = []

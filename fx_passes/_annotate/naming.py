@@ -15,7 +15,9 @@ from fx_passes._annotate.watching import UNEVEN
 Series: TypeAlias = dict[int, int]  # a size, by the number of the call
 Shapes: TypeAlias = dict[int, tuple[int, ...]]
 
-_SIZE_WORDS = re.compile(r"dim|size|features|channels|width|height|len|hidden|(\b|_)(n|num|d)_")
+_SIZE_WORDS: re.Pattern[str] = re.compile(
+    r"dim|size|features|channels|width|height|len|hidden|(\b|_)(n|num|d)_"
+)
 # How many different values it takes to believe in arithmetic between sizes. A test's sizes may be in step.
 _EVIDENCE_FOR_RESULTS, _EVIDENCE_FOR_ARGUMENTS = 3, 4
 

@@ -77,7 +77,7 @@ def _sizes_of(instance: object, built_with: dict[str, int] | None) -> dict[str, 
     kind = type(instance)
     if built_with is not None and kind.__weakrefoffset__ and id(instance) not in _built_with:
         _built_with[id(instance)] = built_with
-        weakref.finalize(instance, _built_with.pop, id(instance), None)
+        weakref.finalize(instance, _built_with.__delitem__, id(instance))
     attributes = object.__getattribute__(instance, "__dict__") if kind.__dictoffset__ else {}
     own = {f"{{self.{name}}}": value for name, value in list(attributes.items()) if type(value) is int}
     return {**own, **_built_with.get(id(instance), {})}

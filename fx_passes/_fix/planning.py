@@ -90,25 +90,21 @@ def _measures(formula: Formula, facts: FlowFacts) -> bool:
 
 def _choice(demand: Formula, facts: FlowFacts) -> ast.expr | None:
     """`a in (1, 2)` for `a == 1 or 2 == a`."""
-    options = terms(demand, needs_all=False)
-    sides: list[dict[str, tuple[ast.expr, ast.expr]]] = []
-    for option in options:
-        is_simple = (
+    options: list[dict[str, tuple[ast.expr, ast.expr]]] = []  # each both ways round, by its left side
+    for option in terms(demand, needs_all=False):
+        if not (
             isinstance(option, Atom) and is_about_tensors(option, facts) and len(links(option, facts)) == 1
-        )
-        match comparison(option, facts) if isinstance(option, Atom) and is_simple else None:
+        ):
+            return None
+        match comparison(option, facts):
             case ast.Compare(left, [ast.Eq()], [right]):
-                sides.append(
-                    {_measure_text(one): (one, other) for one, other in ((left, right), (right, left))}
-                )
+                options.append({_measure_text(left): (left, right), _measure_text(right): (right, left)})
             case _:
                 return None
-    shared = [text for text in sides[0] if all(text in each for each in sides)]
-    if len(sides) < 2 or not shared:
+    shared = next((text for text in options[0] if all(text in each for each in options)), None)
+    if shared is None or len(options) < 2:
         return None
-    return ast.Compare(
-        sides[0][shared[0]][0], [ast.In()], [ast.Tuple([each[shared[0]][1] for each in sides])]
-    )
+    return ast.Compare(options[0][shared][0], [ast.In()], [ast.Tuple([each[shared][1] for each in options])])
 
 
 def _measure_text(node: ast.expr) -> str:

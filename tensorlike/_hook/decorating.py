@@ -14,7 +14,7 @@ _ALIAS = "__tensorlike__"
 _LEAVE_ALONE = ("checked", "no_type_check", "overload")
 # A function inside another is defined anew on each call, so it is spared if it has only these words.
 _PLAIN_WORDS: frozenset[str] = frozenset(
-    (*vars(builtins), *typing.__all__, "torch", "Tensor", "nn", "Module")
+    [*vars(builtins), *typing.__all__, "torch", "Tensor", "nn", "Module"]
 )
 
 

@@ -137,7 +137,9 @@ def hooked_class(cls: type[object]) -> type[object]:
 
 def release_those_without_specs(module: str) -> None:
     """Unwraps the functions that were wrapped only because they name something from later in the module."""
-    holders: list[object] = [sys.modules[module]] if module in sys.modules else []
+    if module not in sys.modules:  # as under `runpy`
+        return
+    holders: list[object] = [sys.modules[module]]
     for holder in holders:
         for name, member in list(vars(holder).items()):
             if issubclass(type(member), type) and member.__module__ == module:

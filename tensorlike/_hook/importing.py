@@ -50,13 +50,13 @@ class ImportHook(MetaPathFinder):
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (finder.find_spec(fullname, path, target) for finder in later if hasattr(finder, "find_spec"))
         spec = next(filter(None, specs), None)
-        if spec is None or spec.origin is None:
+        if spec is None or (file := spec.origin) is None:
             return spec
         if isinstance(loader := spec.loader, _Loader):
             loader.transforms[self._transform] = None
         elif _has_source(spec):
-            spec.loader = _Loader(fullname, spec.origin, loader, self._transform)
-        elif spec.origin.endswith((".py", ".pyc")):
+            spec.loader = _Loader(fullname, file, loader, self._transform)
+        elif file.endswith((".py", ".pyc")):
             warnings.warn(f"{fullname} comes without its source, so the hook passes it over", stacklevel=2)
         return spec
 
@@ -71,11 +71,11 @@ class ImportHook(MetaPathFinder):
         ]
 
     def _would_change(self, spec: ModuleSpec | None) -> bool:
-        if spec is None or spec.origin is None or not _has_source(spec):
+        if spec is None or (file := spec.origin) is None or not _has_source(spec):
             return False
         loader: Any = spec.loader
         is_done = isinstance(loader, _Loader) and self._transform in loader.transforms
-        return not is_done and self._transform(ast.parse(loader.get_data(spec.origin)), spec.origin)
+        return not is_done and self._transform(ast.parse(loader.get_data(file)), file)
 
 
 def _names(packages: str | Iterable[str]) -> tuple[str, ...]:
@@ -99,15 +99,16 @@ class _Loader(SourceFileLoader):
     """Neither reads nor writes a .pyc, so runs with and without the hook cannot get each other's code."""
 
     def __init__(self, fullname: str, path: str, original: Any, transform: Transform) -> None:
-        super().__init__(fullname, path)
+        self.name: str = fullname
+        self.path: str = path
         self.transforms: dict[Transform, None] = {transform: None}
         self._original: Any = original  # it may read from an archive
 
     def get_data(self, path: str) -> bytes:
         return bytes(self._original.get_data(path))
 
-    def get_resource_reader(self, name: str | None = None) -> Any:
-        return self._original.get_resource_reader(name)
+    def get_resource_reader(self, *args: object, **kwargs: object) -> Any:
+        return self._original.get_resource_reader(*args, **kwargs)
 
     def syntax_tree(self) -> ast.Module:
         """The module as it runs, which is not quite what its source says."""

@@ -41,6 +41,7 @@ def blame(
         for numbers, agrees in zip(found, agreement(cause, _HEALTHY[0]), strict=True):
             numbers.masked_fill_(agrees, cause)
     if causes:
-        for numbers, one, other in zip(found, *(agreement(None, value) for value in _HEALTHY), strict=True):
+        first, second = (agreement(None, value) for value in _HEALTHY)
+        for numbers, one, other in zip(found, first, second, strict=True):
             numbers.masked_fill_(one & other, NEW)
     return found

@@ -4,8 +4,8 @@ import re
 import sys
 import traceback
 from collections.abc import Mapping
-from types import FrameType
-from typing import NamedTuple
+from types import CodeType, FrameType, FunctionType
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from fx_passes._sandbox.state.undo_log import address_of
 from fx_passes._torch_private.autograd import next_node_number, node_number, running_node
 from fx_passes._torch_private.execution import Operator
 from tensorlike._internal import Site, author_of
+
+_ENTRY: CodeType = cast(FunctionType, enter_model).__code__
 
 
 class Operation(NamedTuple):
@@ -83,7 +85,7 @@ class Places:
         site, module = None, None
         for frame, line in traceback.walk_stack(sys._getframe(1)):
             code = frame.f_code
-            if code is enter_model.__code__ or frame.f_globals is vars(torch.autograd):
+            if code is _ENTRY or frame.f_globals is vars(torch.autograd):
                 break
             if site is None and is_users(code.co_filename):
                 site = _written_at(frame, Site.of_code(code, line))

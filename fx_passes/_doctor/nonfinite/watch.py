@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 from fx_passes._doctor.nonfinite.blame import NEW, blame
 from fx_passes._doctor.nonfinite.causes import Cause, made_by, not_made_here
 from fx_passes._doctor.nonfinite.places import Names, Operation, Places
-from fx_passes._graph.operations import schema_traits
+from fx_passes._graph.operations import SchemaTraits, schema_traits
 from fx_passes._sandbox.state.randomness import Generators
 from fx_passes._torch_private.autograd import running_node
 from fx_passes._torch_private.execution import EagerDispatchMode, Operator
@@ -101,7 +101,7 @@ class Watch(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's c
     def _explain(
         self, func: Operator, call: _Arguments, operation: Operation, results: list[Tensor], causes: set[int]
     ) -> None:
-        traits = schema_traits(func)
+        traits: SchemaTraits = schema_traits(func)
 
         def rerun(kept: int | None, healthy: float) -> list[Tensor]:
             args, kwargs = _replaced(call, lambda value: self._healed(value, kept, healthy))
@@ -153,7 +153,7 @@ class Watch(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's c
         """By position in the storage, since an expanded tensor takes no ordinary write."""
         shadow = self._shadow(tensor)
         strides = torch.tensor(shadow.stride(), dtype=torch.int64, device=where.device)
-        positions = (where.nonzero() * strides).sum(1) + shadow.storage_offset()
+        positions = (where.nonzero() * strides).sum(1) + int(shadow.storage_offset())
         self._shadows[tensor.untyped_storage()][tensor.element_size()][positions] = cause
 
 
