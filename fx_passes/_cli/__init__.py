@@ -19,9 +19,10 @@ _INPUT = "one argument; repeat it for each"
 _OUTPUT = "write a picture: .svg, .png, .pdf, or .dot without Graphviz"
 _PATH = "a Python file, or a folder of them"
 _TARGETS = """\
-TARGET is package.module:name or file.py:name. It names a torch.nn.Module, or a class or function
-that builds one without arguments. For inputs that are not plain tensors, the function returns
-(model, args) or (model, args, kwargs). Otherwise inputs come from --input or from annotations.
+TARGET is package.module:name or file.py:name. It names a torch.nn.Module, a method such as
+Critic.values, a function of tensors, or a class or function that builds one of these without
+arguments. For inputs that are not plain tensors, the builder returns (model, args) or
+(model, args, kwargs). Otherwise inputs come from --input or from annotations.
 
 inputs:
   --input "4 8"                        float32

@@ -83,11 +83,7 @@ def fixed_text(pieces: list[MessagePart]) -> str | None:
 
 
 def template_arguments(pieces: list[MessagePart], certain: Certainties, facts: FlowFacts) -> list[ast.expr]:
-    """The arguments of `check` that follow its condition."""
-    if not pieces:
-        return []
-    if (text := fixed_text(pieces)) is not None:
-        return [ast.Constant(text)]
+    """The arguments of `check` that follow its condition, for a message that shows values."""
     fields = [_deferred(piece, certain, facts) for piece in pieces if isinstance(piece, FormatField)]
     values = {ast.unparse(field.value): field.value for field in fields}
     is_numbered = len(values) < len(fields) or any(field.suffix.startswith((".", "[")) for field in fields)

@@ -166,6 +166,22 @@ def test_hooked_code_traces_compiles_and_pickles(load):
             reloaded(traced)(MATRIX)
 
 
+def test_a_traced_loop_keeps_the_checks_of_an_inner_function(load):
+    module = load("""
+        def total(rows):
+            def step(left: Row, right: Row) -> Row:
+                return left * 2 + right
+            result = rows[0]
+            for row in rows:
+                result = step(result, row)
+            return result
+    """)
+    traced, rows = fx_passes.trace(module.total, (MATRIX,), paths="examples"), torch.rand(6, 4)
+    torch.testing.assert_close(traced(rows), module.total(rows))
+    with pytest.raises(tl.GuardError, match=r"left: expected \[n\]"):
+        traced(torch.ones(3, 2, 2))
+
+
 def test_lines_keep_their_numbers(write):
     body = 'def fail(x: Row):\n    """Fails."""\n    raise KeyError\n'
     body += "@dataclasses.dataclass\nclass A:\n    x: Row\n"
