@@ -6,8 +6,8 @@ PYTEST_DONT_REWRITE: pytest takes every package that ships beside a plugin for p
 from fx_passes._analysis.sizes.inferred import Inferred
 from fx_passes._display.draw import Drawing, draw
 from fx_passes._display.summary import summary
-from fx_passes._doctor.nonfinite.causes import NonFinite as NonFinite
-from fx_passes._doctor.nonfinite.search import find_nonfinite as find_nonfinite
+from fx_passes._doctor.nonfinite.causes import NonFinite
+from fx_passes._doctor.nonfinite.search import find_nonfinite
 from fx_passes._export.api import export
 from fx_passes._graph.guards import Guard, list_guards
 from fx_passes._lowering import lower_guards
@@ -46,8 +46,10 @@ __all__ = [
     "Guard",
     "GuardReport",
     "Inferred",
+    "NonFinite",
     "draw",
     "export",
+    "find_nonfinite",
     "hoist_guards",
     "infer_shapes",
     "list_guards",

@@ -61,7 +61,7 @@ stored_by("tensorlike.storage", "tensorlike._owned")
 
 if TYPE_CHECKING:
     from tensorlike._guards.trees import assert_all_finite, assert_same_structure
-    from tensorlike._hook.decorating import install_import_hook as install_import_hook
+    from tensorlike._hook.decorating import install_import_hook
     from tensorlike._plan.plan import TensorVisitorPlan
     from tensorlike._schemas.model import SchemaModel
     from tensorlike._schemas.policies import GuardedPolicy
@@ -111,6 +111,7 @@ __all__ = [
     "check",
     "checked",
     "defer_value_checks",
+    "install_import_hook",
     "is_tensor_like",
     "is_tracing",
     "set_level",
