@@ -1,8 +1,11 @@
 """Decides what each parameter and the result of a function are to be annotated with."""
 
 import ast
+import builtins
 import copy
 import json
+import re
+import typing
 from collections.abc import Callable, Hashable, Iterable, Set
 from typing import NamedTuple, TypeAlias
 
@@ -28,6 +31,8 @@ _Path: TypeAlias = tuple[str | int, ...]
 _ARRAYS: dict[str, str] = {"Tensor": TENSOR, "ndarray": ARRAY, "NDArray": ARRAY}
 _ARRAYS |= dict.fromkeys(("FloatTensor", "LongTensor", "IntTensor", "BoolTensor"), TENSOR)
 _CONTAINERS = ("list", "List", "Sequence", "dict", "Dict", "Mapping", "tuple", "Tuple")
+_NUMPY_SCALARS = ("float32", "float64", "int64", "uint8", "bool_")
+_PLAIN_WORDS: set[str] = {*vars(builtins), *typing.__all__, *_ARRAYS, *_NUMPY_SCALARS} - {"Annotated"}
 _CONTAINER_TEXTS = {"list": "list[{}]", "dict": "dict[str, {}]", "tuple...": "tuple[{}, ...]"}
 
 
@@ -50,9 +55,19 @@ class FunctionAnnotator:
         self._tensors: dict[Hashable, SeenTensor] = {}
         self._shapes: dict[Hashable, str] = {}
         self._spell: Spell = str
-        self.changes(str)
+        if not self._may_have_specs():
+            self.changes(str)
         numbers = [dict(call[1]) for call in real]
         self._shapes = shape_texts(self._tensors, numbers, batches, function.name == "forward")
+
+    def _may_have_specs(self) -> bool:
+        """Whether a tensor has an annotation that may name sizes, with which new names could clash."""
+        written = {each.arg: each.annotation for each in parameters_of(self.function)}
+        for name, annotation in {**written, RESULT: self.function.returns}.items():
+            words = set(re.findall(r"\w+\b(?!\.)", ast.unparse(annotation) if annotation else ""))
+            if words - _PLAIN_WORDS and any(map(_has_array, self._seen(name).values())):
+                return True
+        return False
 
     @property
     def has_tensors(self) -> bool:

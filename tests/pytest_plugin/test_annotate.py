@@ -61,6 +61,7 @@ CASES = [
     ("x, y", "0", "f(ones(13), ones(13, 4))", "x: T(13), y: T(13 4)"),
     ("\n    x, y,\n", "0", "f(ones(b), ones(t))", "x: T(batch), y: T(n)"),
     ("x,  # why\n    y", "0", "f(ones(b), ones(t))", "x: T(batch), y: T(n)"),
+    ("x: Row, y", "0", "f(ones(b), ones(t))", "x: Row, y"),
     ("x", "(yield x)", "next(f(ones(b)))", "x: T(batch)"),
     ("x, y", "0", "f(numpy.zeros(b, bool), ones(b).long())",
      "x: Annotated[ndarray, Spec('batch', dtype='bool')], "
@@ -70,6 +71,7 @@ CASES = [
 
 def test_sizes_that_moved_together_get_one_name(project):
     source = "from typing import Optional\nimport torch\nfrom torch import Tensor\n"
+    source += "from jaxtyping import Float\nRow = Float[Tensor, 'batch']\n"
     source += "".join(f"def f{i}({case[0]}):\n    return {case[1]}\n" for i, case in enumerate(CASES))
     calls = "".join(f"{SIZES}\n    f = f{i}; {case[2]}\n" for i, case in enumerate(CASES))
     assert list(signatures(annotated(project, source, calls)).values()) == [case[3] for case in CASES]
@@ -177,6 +179,11 @@ def test_the_diff_keeps_the_bytes_of_the_file(project, coding, codec, newline, a
         text.format(coding=coding).replace("\n", newline).encode(codec) for text in (BEFORE, AFTER)
     )
     assert annotated(project, before, "scale(ones(2), 1), scale(ones(3), 1)", apply) == after
+
+
+def test_a_byte_order_mark_stays_first(project):
+    result = annotated(project, b"\xef\xbb\xbfdef f(x): return x\n", "f(ones(2))")
+    assert result.startswith(b"\xef\xbb\xbffrom typing") and signatures(result) == {"f": "x: T(2) -> T(2)"}
 
 
 def test_a_file_without_imports_gets_them(project):
