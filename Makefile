@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint types bench reference zoo test-versions test-install
+.PHONY: demo test lint types bench fuzz reference zoo test-versions test-install
 
 demo: .venv/.ready-for-demo
 	$(BIN)/python examples/dqn.py
@@ -19,6 +19,12 @@ types: .venv/.ready
 
 bench: .venv/.ready
 	for benchmark in tools/bench_*.py; do echo "$$benchmark"; $(BIN)/python "$$benchmark" || exit; done
+
+# Generated programs against eager, then shape text and schema files. See docs/fuzzing.md.
+fuzz: .venv/.ready
+	$(BIN)/python -m tools.fuzz.programs $(PROGRAMS)
+	$(BIN)/python tools/fuzz/grammar.py
+	$(BIN)/python tools/fuzz/schemas.py
 
 # Writes docs/reference.md from the docstrings.
 reference: .venv/.ready

@@ -13,6 +13,7 @@ import textwrap
 
 import torch
 
+from tools.fuzz.programs.forms import TOPICS
 from tools.fuzz.programs.generating import generated
 from tools.fuzz.programs.judging import Fault, Tally, Trial, with_sources
 from tools.fuzz.programs.planted import PLANTS
@@ -39,7 +40,7 @@ def examined(options: argparse.Namespace, seed: int) -> tuple[Tally, list[str]]:
     chosen = [name for stage in options.stage for name in with_sources(stage)]
     names = chosen or [name for name, stage in STAGES.items() if stage.takes(seed)]
     with PLANTS[options.plant]() if options.plant else contextlib.nullcontext():
-        trial, reports = Trial(generated(seed, options.length)).run(names), []
+        trial, reports = Trial(generated(seed, options.length, options.topic)).run(names), []
         for fault in trial.faults:
             smallest = (
                 (trial.program, fault)
@@ -72,8 +73,8 @@ def _print(tally: Tally) -> None:
             )
             print(f"{name:22}", *programs, *calls, f"{tally[name, 'ms'] / tried:8.0f}")
     for (name, event), count in tally.most_common():
-        if name == "trace" and event.startswith("refused:"):
-            print(f"{count:6} {event}")
+        if event.startswith("refused:") and name != "stock":
+            print(f"{count:6} {name} {event}")
 
 
 def _warm_up() -> None:
@@ -96,6 +97,7 @@ def main() -> int:
         help="run this on every program, and no others",
     )
     parser.add_argument("--length", type=int, help="about how many statements each program has")
+    parser.add_argument("--topic", action="append", default=[], choices=TOPICS, help="give each program this")
     parser.add_argument("--plant", choices=PLANTS, help="break this part of the library first")
     parser.add_argument("--no-shrink", action="store_true", help="report programs as they were generated")
     parser.add_argument("--save", type=pathlib.Path, help="a folder that gets a script for each fault")
@@ -103,12 +105,14 @@ def main() -> int:
     total: Tally = collections.Counter()
     seeds, faults = range(options.first, options.first + options.count), 0
     _warm_up()
-    with concurrent.futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
+    pool = concurrent.futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork"))
+    with contextlib.suppress(KeyboardInterrupt):  # an interrupted run prints its tally too
         for tally, reports in pool.map(functools.partial(examined, options), seeds, chunksize=5):
             total += tally
             faults += len(reports)
             for report in reports:
                 print(report, flush=True)
+    pool.shutdown(cancel_futures=True)
     _print(total)
     return int(faults > 0 or total["trace", "made"] < _LEAST_TRACED * total["trace", "tried"])
 

@@ -4,6 +4,7 @@ import dataclasses
 import random
 import re
 import traceback
+from collections.abc import Collection
 
 from tools.fuzz.programs import forms
 from tools.fuzz.programs.forms import lines
@@ -136,10 +137,10 @@ def _mended(program: Program) -> Program | None:
     return program
 
 
-def generated(seed: int, length: int | None = None) -> Program:
+def generated(seed: int, length: int | None = None, with_topics: Collection[str] = ()) -> Program:
     """A program that runs on its examples, of about `length` statements. No tracer has a say in it."""
     draw = random.Random(seed)
-    topics = [name for name in forms.TOPICS if draw.random() < _LIKELY.get(name, 0.3)]
+    topics = [name for name in forms.TOPICS if draw.random() < _LIKELY.get(name, 0.3) or name in with_topics]
     inner_topics = [name for name in topics if name not in ("calls", "options")]
     length = length or draw.choice(_LENGTHS)
     while True:

@@ -70,6 +70,8 @@ class Trial:
             fault: Fault | None = Fault(stage.name, "crashes", f"{_gist(error)}\n{error}")
         else:
             self.tally[stage.name, "made"] += 1
+            if stage.runs_the_model:
+                self._reset()
             fault = self._compare(stage, module)
         if fault is None:
             self.modules[stage.name] = module

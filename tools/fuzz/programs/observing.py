@@ -84,12 +84,10 @@ def _gradients(tensors: dict[str, Tensor], sources: dict[str, Tensor]) -> Seen:
         return {}
     weights = [torch.rand(end.shape, dtype=end.dtype) for end in ends.values()]
     try:
-        found = torch.autograd.grad(
-            list(ends.values()), list(sources.values()), weights, materialize_grads=True
-        )
+        found = torch.autograd.grad(list(ends.values()), list(sources.values()), weights, allow_unused=True)
     except RuntimeError:  # the program wrote to a tensor that the backward pass needs
         return {"gradient fails": True}
-    return {f"gradient of {name}": gradient for name, gradient in zip(sources, found, strict=True)}
+    return {f"gradient of {name}": g for name, g in zip(sources, found, strict=True) if g is not None}
 
 
 def _state(owner: nn.Module) -> Iterator[tuple[str, object]]:

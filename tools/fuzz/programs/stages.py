@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 import fx_passes
-from tensorlike import GuardError, SpecError
+from tensorlike import SpecError
+from tools.fuzz.programs.auditing import audited
 from tools.fuzz.programs.observing import inputs_of
 from tools.fuzz.programs.program import Program
 
@@ -34,6 +35,7 @@ class Stage(NamedTuple):
     aspects: tuple[str, ...] = EVERYTHING
     tolerance: float = 0.0
     keeps_checks: bool = True
+    runs_the_model: bool = False  # while it is made; any other stage must leave no mark on the model
     is_copy: bool = False  # it has state of its own, so changes to the model do not reach it
     is_foreign: bool = False  # a tool of torch's runs it, which may drop unused steps and fix sizes
 
@@ -62,16 +64,6 @@ def _stock(model: Any, program: Program) -> GraphModule:
         return torch.fx.symbolic_trace(program.model())
     except (TypeError, RuntimeError, ValueError) as error:
         raise Refused(error) from error
-
-
-def _verified(traced: GraphModule, program: Program) -> GraphModule:
-    """Since the examples run, `verify` may only find faults on paths that it names."""
-    try:
-        fx_passes.verify(traced)
-    except GuardError as error:
-        if not re.search(r"\n +(where|in the later|in (train|eval))", str(error)):
-            raise
-    return fx_passes.infer_shapes(traced)
 
 
 def _reloaded(module: GraphModule, program: Program) -> GraphModule:
@@ -126,7 +118,7 @@ STAGES = {
         Stage("trace", _traced, source=""),
         Stage("deepcopy", lambda traced, _: copy.deepcopy(traced), is_copy=True, share=0.05),
         Stage("pickle", _reloaded, is_copy=True, share=0.05),
-        Stage("verify", _verified, share=0.05),
+        Stage("verify", audited, share=0.05, runs_the_model=True),
         Stage("prove_guards", _pass("prove_guards"), share=0.05),
         Stage("hoist_guards", _pass("hoist_guards"), share=0.05),
         Stage("optimize", _pass("optimize"), share=0.4),
