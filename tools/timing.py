@@ -26,8 +26,8 @@ def race(
 
 def _calls_per_round(timer: timeit.Timer, seconds: float = 0.003) -> int:
     timer.timeit(1)  # fills caches
-    calls, start = 0, time.perf_counter()
-    while time.perf_counter() - start < seconds:
+    calls, start = 0, time.process_time()
+    while time.process_time() - start < seconds:
         timer.timeit(calls + 1)
         calls += calls + 1
     return calls
