@@ -18,6 +18,14 @@ def annotations_of(owner: Any) -> dict[str, Any]:
     return _with_late_names(read, "format") if callable(owner) else {}
 
 
+def set_annotations(function: Any, annotations: dict[str, Any]) -> None:
+    """From Python 3.14 on, `functools` takes a function without `__annotate__` for one without any."""
+    if sys.version_info >= (3, 14):
+        function.__annotate__ = lambda _: annotations
+    else:
+        function.__annotations__ = annotations
+
+
 def signature_of(function: Callable[..., object], follow_wrapped: bool = True) -> inspect.Signature:
     read = functools.partial(inspect.signature, function, follow_wrapped=follow_wrapped)
     return _with_late_names(read, "annotation_format")

@@ -34,7 +34,6 @@ class Tally(NamedTuple):
 
 class _Variables(NamedTuple):
     variables: frozenset[str]  # without those that closures share
-    parameters: frozenset[str]
     as_given: dict[str, int]  # for each parameter, the offset up to which it is what the call was given
     starred: tuple[str, ...]
     repacking: frozenset[int]  # the offsets of calls like `f(a, *args)`, which may keep a new tuple
@@ -65,7 +64,6 @@ def _names_of(code: CodeType) -> _Variables:
     parameters = frozenset(code.co_varnames[:count])
     return _Variables(
         frozenset(code.co_varnames) - frozenset(code.co_cellvars),
-        parameters,
         {} if code.co_flags & _RESUMABLE else {name: stored.get(name, sys.maxsize) for name in parameters},
         code.co_varnames[count : count + stars],
         frozenset(step.offset for index, step in enumerate(steps) if _follows_a_new_tuple(steps, index)),
@@ -74,7 +72,7 @@ def _names_of(code: CodeType) -> _Variables:
 
 def _follows_a_new_tuple(steps: list[dis.Instruction], index: int) -> bool:
     before = [
-        "LIST_TO_TUPLE" if step.argrepr == "INTRINSIC_LIST_TO_TUPLE" else step.opname
+        "LIST_TO_TUPLE" if step.argrepr == "INTRINSIC_LIST_TO_TUPLE" else step.opname.removesuffix("_BORROW")
         for step in steps[max(index - 4, 0) : index]
     ]
     with_keywords = ["LIST_TO_TUPLE", "BUILD_MAP", "LOAD_FAST", "DICT_MERGE"]
@@ -140,7 +138,8 @@ def tally(box: list[object], start: FrameType, known: int, with_globals: bool = 
     for frame in running(start):
         if is_function(frame):
             names, starred = _in_function(box, frame)
-            left -= starred + len(names) - (_borrowers(frame, names) if _PARAMETERS_MAY_BORROW else 0)
+            borrows = _PARAMETERS_MAY_BORROW and names and _may_borrow(box, frame, is_handed_on=not keeps)
+            left -= starred + (0 if borrows else len(names))
         else:
             names, starred = _in_script(box, frame) if with_globals else [], 0
             left -= len(names)
@@ -149,8 +148,6 @@ def tally(box: list[object], start: FrameType, known: int, with_globals: bool = 
         elif callee is not None and _keeps_arguments(frame, keeps):
             given = _names_of(callee.f_code).as_given
             left -= callee_starred + sum([callee.f_lasti < given.get(name, 0) for name in callee_names])
-        elif callee is not None and _PARAMETERS_MAY_BORROW and not names:
-            left -= _borrowers(callee, callee_names)
         if keeps and sys.version_info >= (3, 11) and is_compiled_call(frame):
             keeps = False
         has_second_name |= len(names) > 1 and sum(map(str.isidentifier, names)) > 1  # pytest adds others
@@ -181,8 +178,43 @@ def _references_within() -> int:
     return sys.getrefcount(variable)
 
 
-def _borrowers(frame: FrameType, names: list[str]) -> int:
-    return len(_names_of(frame.f_code).parameters.intersection(names))
+def _may_borrow(box: list[object], frame: FrameType, is_handed_on: bool) -> bool:
+    """Whether the frame's variables may hold the object without counting as references.
+
+    From Python 3.14 on, a caller may lend its own variable, and what was lent is lent on by any kind of load.
+    """
+    caller = frame.f_back
+    if caller is None or is_unpacking(caller):
+        return False
+    loads = _loaded_for(caller.f_code)(caller.f_lasti)
+    variables = variables_of(caller) if loads else {}
+    kinds = [kind for name, kind in loads if variables.get(name) is box[0]]
+    is_lent = any("BORROW" in kind for kind in kinds)
+    return is_lent or (is_handed_on and len(kinds) > 0 and _may_borrow(box, caller, is_handed_on))
+
+
+@_per_code
+def _loaded_for(code: CodeType) -> Callable[[int], list[tuple[str, str]]]:
+    """For the offset of a call, the variables that its operands are made from, each with its kind of load."""
+    steps = list(dis.get_instructions(code))
+
+    @functools.cache
+    def loads(offset: int) -> list[tuple[str, str]]:
+        *before, call = (step for step in steps if step.offset <= offset)
+        found, missing = [], 1 - dis.stack_effect(call.opcode, call.arg)
+        for step in reversed(before):
+            if missing <= 0:
+                break
+            # Past a jump the heights of the stack are unknown, so all earlier loads count.
+            missing = (
+                len(steps) * 2 if step.opcode in _JUMPS else missing - dis.stack_effect(step.opcode, step.arg)
+            )
+            if "LOAD_FAST" in step.opname:
+                names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+                found += [(name, step.opname) for name in names]
+        return found
+
+    return loads
 
 
 def _in_function(box: list[object], frame: FrameType) -> tuple[list[str], int]:
@@ -228,7 +260,9 @@ def _for_module_call(box: list[object], caller: FrameType, callee: FrameType) ->
         return 0
     held = _held_by_module_call(callee.f_globals.get("__name__"), is_keyword, bool(starred[1]))
     # Only `module(x)` puts the argument on the caller's stack, and from there into a tuple.
-    return max(held - 2, 0) if is_unpacking(caller) or "__call__" in caller.f_code.co_names else held
+    if is_unpacking(caller) or "__call__" in caller.f_code.co_names:
+        return max(held - 2, 0)
+    return held - (_PARAMETERS_MAY_BORROW and _may_borrow(box, callee, is_handed_on=True))
 
 
 def _entry_of(frame: FrameType) -> CodeType | None:
@@ -261,5 +295,5 @@ def _held_by_module_call(entry: str | None, is_keyword: bool, has_keywords: bool
         graph.output(None)
         probe = fx.GraphModule(nn.Module(), graph)
         vars(probe)["forward"] = _Probe().forward
-    x = object()
-    return (probe(x=x) if is_keyword else probe(x, y=None) if has_keywords else probe(x)) - 1
+    box = [object()]  # a variable might be lent
+    return (probe(x=box[0]) if is_keyword else probe(box[0], y=None) if has_keywords else probe(box[0])) - 1

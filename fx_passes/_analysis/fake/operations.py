@@ -20,6 +20,7 @@ from fx_passes._analysis.sizes.facts import Device, Dtypes, KnownType, SomeFloat
 from fx_passes._analysis.sizes.symbols import Symbols
 from fx_passes._analysis.sizes.torch_private import result_types
 from fx_passes._graph.calls import TorchCall
+from tensorlike._internal import signature_of
 
 _CONSTANTS: tuple[type[object], ...] = (int, float, complex, str, type(None), type(...), SomeFloat, Dtypes)
 _CONSTANTS += (Device, torch.device, torch.dtype, torch.layout, torch.memory_format)
@@ -77,7 +78,7 @@ class KnownCall(NamedTuple):
         if layer is not None:
             if getattr(layer, "return_indices", False) or not (on_tensor or list(layer.parameters())):
                 return False
-            return inspect.signature(type(layer).forward).return_annotation in (Tensor, "Tensor")
+            return signature_of(type(layer).forward).return_annotation in (Tensor, "Tensor")
         if space == "operator":
             are_numbers = all(_is_tensor(a) or isinstance(a, (int, float, SomeFloat, Expr)) for a in args)
             is_arithmetic = hasattr(Tensor, f"__{name.rstrip('_')}__") and name not in _GIVE_NO_TENSOR
@@ -86,7 +87,7 @@ class KnownCall(NamedTuple):
         if (not on_tensor and space != "torch") or target is getattr:
             return False
         if inspect.isfunction(target):
-            return on_tensor and inspect.signature(target).return_annotation in (Tensor, "Tensor")
+            return on_tensor and signature_of(target).return_annotation in (Tensor, "Tensor")
         return space not in ("aten", "other") and result_types(name) == {("Tensor",)}
 
 

@@ -14,7 +14,7 @@ from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from tensorlike._base.errors import SpecError
-from tensorlike._base.signatures import annotations_of, signature_of
+from tensorlike._base.signatures import annotations_of, set_annotations, signature_of
 from tensorlike._guards.annotations.namespaces import HintNamespace, Locals
 from tensorlike._guards.annotations.reader import PatternReader
 from tensorlike._guards.checked.contract import contract_of
@@ -108,7 +108,7 @@ def _rebuilt(wrapper: FunctionType, inner: object, locals_: Locals) -> FunctionT
     if hasattr(wrapper, "__wrapped__"):
         rebuilt.__dict__ = {**getattr(replacement, "__dict__", {}), **vars(rebuilt)}
         vars(rebuilt)["__wrapped__"] = replacement
-        rebuilt.__annotations__ = getattr(replacement, "__annotations__", {})
+        set_annotations(rebuilt, getattr(replacement, "__annotations__", {}))
     return rebuilt
 
 

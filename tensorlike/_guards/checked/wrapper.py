@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from tensorlike._base import level
 from tensorlike._base.codegen import with_signature
 from tensorlike._base.compilers import unscriptable
-from tensorlike._base.signatures import annotations_of
+from tensorlike._base.signatures import annotations_of, set_annotations
 from tensorlike._guards import dims
 from tensorlike._guards.annotations.namespaces import Locals
 from tensorlike._guards.checked import streams
@@ -119,6 +119,6 @@ def checked_function(
     marks = {name: value for name, value in vars(function).items() if not re.search("dynamo|compile", name)}
     vars(wrapper).update(marks, __signature__=contract.signature, _tensorlike_contract=contract)
     del vars(wrapper)["__wrapped__"]  # or TorchScript would compile the function without its checks
-    wrapper.__annotations__ = _shown_annotations(function)
+    set_annotations(wrapper, _shown_annotations(function))
     wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
     return unscriptable(wrapper)

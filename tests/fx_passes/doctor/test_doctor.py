@@ -1,5 +1,6 @@
 import math
 import random
+import sys
 from typing import Annotated
 
 import einops
@@ -136,7 +137,11 @@ def hooked():
     ("model", "kind"),
     [
         (lambda x: Box(x), "error"),
-        (annotated, "annotation"),
+        pytest.param(
+            annotated,
+            "annotation",
+            marks=pytest.mark.skipif(sys.version_info >= (3, 14), reason="FX's code never evaluates it"),
+        ),
         (hooked(), "hook"),
         (Net(lambda self, x: torch.func.functional_call(self.fc, {"bias": X[0]}, x)), "wrong result"),
     ],

@@ -2,6 +2,7 @@
 
 import functools
 import runpy
+import sys
 import textwrap
 import types
 
@@ -230,3 +231,31 @@ def test_asking_keeps_nothing_alive_and_leaves_locals_whole():
     seen = locals()
     can_mut(x)
     assert seen["x"] is x
+
+
+def handed_on(x, is_wanted=True):
+    return is_wanted and can_mut(x if is_wanted else None)
+
+
+def renamed(x):
+    y = x
+    del x
+    return can_mut(y)
+
+
+def assigned(x):
+    x = x.contiguous()
+    return can_mut(x)
+
+
+@pytest.mark.parametrize(
+    "ask", [handed_on, renamed, assigned, lambda x: handed_on(x=x), lambda x: renamed(x)]
+)
+def test_an_argument_that_is_lent_hides_no_keeper(ask):
+    """From Python 3.14 on, a variable that is passed to a function may gain no reference there."""
+    weight, x = torch.ones(3, requires_grad=True), torch.ones(3)
+    result = KEEPERS["identity"](weight, x)
+    assert not ask(x)
+    del result
+    assert ask(torch.ones(3)) or sys.version_info < (3, 11)
+    assert handed_on(x)
