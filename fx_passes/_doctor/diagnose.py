@@ -24,7 +24,7 @@ from fx_passes._tracer.api import capturing
 from fx_passes._tracer.capture import Capture
 from fx_passes._tracer.driver import drive
 from fx_passes._tracer.recorded_run import Recording
-from tensorlike._internal import annotations_of, contract_of
+from tensorlike._internal import contract_of
 
 # After one of these the stock tracer takes another path, so what befalls it says little about other lines.
 _STRAYS = ("isinstance", "None test", "identity test", "annotation")
@@ -65,11 +65,11 @@ def _has_writable_annotations(function: Callable[..., object]) -> bool:
     if contract_of(function) is not None:  # its wrapper shows the tracer only plain types
         return True
     graph = Graph()
-    annotations = annotations_of(inspect.unwrap(function))
-    for name in annotations:
-        graph.placeholder(f"_{name}", annotations.get(name))  # as the stock tracer asks
-    graph.output(None)
-    with contextlib.suppress(Exception):  # whatever the generated code raises
+    with contextlib.suppress(Exception):  # whatever a lazy annotation or the generated code raises
+        annotations = getattr(inspect.unwrap(function), "__annotations__", {})
+        for name in annotations:
+            graph.placeholder(f"_{name}", annotations.get(name))  # as the stock tracer asks
+        graph.output(None)
         GraphModule(nn.Module(), graph)
         return True
     return False

@@ -3,6 +3,7 @@
 import functools
 import math
 import random
+import sys
 from typing import Annotated
 
 import einops
@@ -147,7 +148,10 @@ def test_concrete_args_cure_a_decision_on_an_argument(build, kind, test, value):
 
 def test_the_cures_of_the_whole_model_work(build):
     annotated = functools.partial(build, "return x", "x: Annotated[Tensor, tl.Spec('b 6')]")
-    follow_the_advice_to_trace(annotated(), "annotation")
+    if sys.version_info < (3, 14):
+        follow_the_advice_to_trace(annotated(), "annotation")
+    else:  # FX's code never evaluates the annotation, so there is nothing to cure
+        assert diagnose(annotated(), (X,)) == [] and torch.equal(symbolic_trace(annotated())(X), X)
     assert diagnose(annotated("@tl.checked"), (X,)) == []
     hooked = build("return x")
     hooked.register_forward_hook(lambda module, args, result: -result)

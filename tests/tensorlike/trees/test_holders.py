@@ -257,5 +257,6 @@ def test_an_argument_that_is_lent_hides_no_keeper(ask):
     result = KEEPERS["identity"](weight, x)
     assert not ask(x)
     del result
-    assert ask(torch.ones(3)) or sys.version_info < (3, 11)
+    is_fresh = ask(torch.ones(3))
+    assert is_fresh or sys.version_info < (3, 11)
     assert handed_on(x)
