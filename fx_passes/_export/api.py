@@ -52,10 +52,10 @@ def export(
         raise SpecError(f"path must be the name of a file, got {type(path).__name__}")
     kind = FORMATS.get(pathlib.Path(path).suffix.lower())
     if kind is None:
-        raise SpecError(f"the name of the file must end in {' or '.join(FORMATS)}, got {os.fspath(path)!r}")
+        raise SpecError(f"the name of the file must end in {' or '.join(FORMATS)}, got {str(path)!r}")
     if tolerance is not None and not (isinstance(tolerance, (int, float)) and tolerance >= 0):
         raise SpecError(f"tolerance must be a number of at least 0, got {tolerance!r}")
-    file, harness = kind(), Harness(traced)
+    file, harness = kind(), Harness(traced)  # pyre-ignore[45]: a subclass, and so not abstract
     with set_level("values"):
         lowered = cast(LoweredFollower, lower_guards(traced, kind.target))._as_plain_module()
         facts = input_facts(traced)

@@ -7,7 +7,7 @@ import logging
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -19,8 +19,9 @@ from fx_passes._lowering.optional import require_onnx
 from fx_passes._lowering.torch_private import map_leaves, tensors_by_path
 from tensorlike import SpecError
 
-_RANDOM = re.compile("Random.*|Multinomial|Bernoulli|Dropout")
-_LARGEST_ONNX = 2**31  # bytes, which is protobuf's limit
+_Target: TypeAlias = Literal["export", "onnx"]
+_RANDOM: re.Pattern[str] = re.compile("Random.*|Multinomial|Bernoulli|Dropout")
+_LARGEST_ONNX: int = 2**31  # bytes, which is protobuf's limit
 
 
 class Loaded(NamedTuple):
@@ -31,7 +32,7 @@ class Loaded(NamedTuple):
 
 
 class Format(abc.ABC):
-    target: Literal["export", "onnx"]
+    target: _Target
 
     @abc.abstractmethod
     def written(self, lowered: GraphModule, example: Inputs, axes: Axes, result: object) -> bytes:
@@ -78,7 +79,7 @@ def _exporting(what: str) -> Iterator[None]:
 
 
 class ProgramFile(Format):
-    target = "export"
+    target: _Target = "export"
 
     def written(self, lowered: GraphModule, example: Inputs, axes: Axes, result: object) -> bytes:
         # The file holds its example, and the whole storage of each tensor.
@@ -117,14 +118,14 @@ def _give_regions_results(program: GraphModule) -> None:
 
 
 class OnnxFile(Format):
-    target = "onnx"
+    target: _Target = "onnx"
 
     def __init__(self) -> None:
         require_onnx("onnx", "onnxscript", "onnxruntime")
         self._draws: frozenset[int] = frozenset()
 
     def written(self, lowered: GraphModule, example: Inputs, axes: Axes, result: object) -> bytes:
-        if sum(tensor.nbytes for tensor in (*lowered.parameters(), *lowered.buffers())) >= _LARGEST_ONNX:
+        if sum(tensor.nbytes for tensor in [*lowered.parameters(), *lowered.buffers()]) >= _LARGEST_ONNX:
             remedy = "give lower_guards(traced, target='onnx') to torch.onnx.export"
             raise SpecError(f"one ONNX file holds less than 2 GiB of weights; {remedy}")
         inputs = list(map(name_of, example.tensors))
@@ -155,7 +156,7 @@ class OnnxFile(Format):
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # it would print each rejection
         with _exporting("load the file in onnxruntime"):
-            session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+            session: Any = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
 
         def run(inputs: Inputs) -> list[Tensor]:
             arrays = {name_of(path): tensor.numpy(force=True) for path, tensor in inputs.tensors.items()}

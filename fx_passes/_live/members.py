@@ -22,6 +22,7 @@ STATE_METHODS: tuple[str, ...] = (
 # The code that only passes an assignment on.
 _RELAYS: tuple[str, ...] = (
     *(f"fx_passes.{part}." for part in ("_live", "_sandbox", "_tracer", "_doctor", "_torch_private")),
+    "fx_passes._lowering.following",
     "torch.nn.modules.module",
 )
 

@@ -45,16 +45,18 @@ class LoweredFollower(FollowingModule):
             type(self).forward = checked_first(type(self).forward, LoweredFollower._check_model)
         return code
 
-    def named_modules(
-        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, nn.Module]]:
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         """Export collects the weights from these. It calls nothing else of ours, not even `forward`."""
         if torch.compiler.is_exporting():
             self._check_model()
         self._require_target_of_exporter()
-        if not issubclass(self._lowered_for, ExportTarget):
-            yield from super().named_modules(memo, prefix, remove_duplicate)
-            return
+        if issubclass(self._lowered_for, ExportTarget):
+            return self._needed_modules(*args, **kwargs)
+        return super().named_modules(*args, **kwargs)
+
+    def _needed_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
         memo, paths = set() if memo is None else memo, paths_used_by(self.graph)
         for name, module in super().named_modules(remove_duplicate=False):
             if module not in memo and is_needed(module, name, paths):

@@ -68,8 +68,9 @@ def input_facts(traced: GraphModule) -> dict[Path, InputFacts]:
     paths = _input_paths(traced.graph)
     specs: dict[Path, list[ParsedSpec]] = {}
     for guard in views_in(traced.graph).values():
-        if isinstance(guard, HasType) and guard.wants_tensor and guard.value in list(paths):
-            specs.setdefault(paths[cast(Node, guard.value)], [])
+        if isinstance(guard, HasType) and guard.wants_tensor and isinstance(guard.value, Node):
+            for path in filter(None, [paths.get(guard.value)]):
+                specs.setdefault(path, [])
         for value, pattern, _ in guard.clauses if isinstance(guard, Match) else ():
             if isinstance(value, Node) and value in paths:
                 for path, spec in _specs_in(pattern, paths[value]):
@@ -92,7 +93,7 @@ def _input_paths(graph: Graph) -> dict[Node, Path]:
             continue
         key = node.args[1]
         if source.target is values_at and (tree := source.all_input_nodes[0]) in paths:
-            paths[node] = (*paths[tree], *cast(tuple[Path, ...], source.args[1])[cast(int, key)])
+            paths[node] = paths[tree] + cast(tuple[Path, ...], source.args[1])[cast(int, key)]
         elif source in paths and isinstance(key, (str, int)) and not _reads_tensor_attribute(node):
             paths[node] = (*paths[source], key)
     return paths

@@ -1,7 +1,7 @@
 """The steps of `lower_guards`."""
 
 import warnings
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from torch.fx import GraphModule, Node
 
@@ -97,7 +97,7 @@ def _lowered(traced: GraphModule, kind: type[Target], pins_loops: bool) -> _Lowe
     _rewrite(module, emit, inliner)
     for name in dict.fromkeys(str(node.target) for node in module.graph.find_nodes(op="call_module")):
         if isinstance(child := module.get_submodule(name), GraphModule):
-            module._shadow_submodule(name, lowered := lower_guards(child, kind.name))
+            module._shadow_submodule(name, lowered := lower_guards(child, cast(Any, kind.name)))
             module.meta["lower_guards"] += lowered.meta["lower_guards"]
     emit.finish(module)
     module.graph.lint()

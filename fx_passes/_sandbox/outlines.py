@@ -14,7 +14,7 @@ def outline_of(arguments: dict[str, object]) -> object:
     def outline(value: object) -> object:
         if isinstance(value, Tensor) and not value.is_nested:
             return Spec(tuple(value.shape), dtype=value.dtype, device=value.device)
-        if type(value) is dict and set(map(type, value)) <= LITERALS:
+        if type(value) is dict and all(type(key) in LITERALS for key in value):
             return {key: outline(part) for key, part in value.items()}
         if type(value) is list or type(value) is tuple:
             return type(value)(map(outline, value))

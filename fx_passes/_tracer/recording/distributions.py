@@ -9,7 +9,7 @@ import os
 import weakref
 from collections.abc import Callable, Collection, Hashable
 from types import CodeType
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, distributions, nn
@@ -147,7 +147,8 @@ def _categorical(
     else:
         own.probs = weights = given / given.sum(-1, keepdim=True)
     private.hold_categories(own, weights)
-    super(distributions.Categorical, own).__init__(weights.size()[:-1], validate_args=validate_args)
+    parent: Any = super(distributions.Categorical, own)
+    parent.__init__(weights.size()[:-1], validate_args=validate_args)
 
 
 def _around_base(
@@ -211,12 +212,12 @@ def _broadcast_shapes(active: Recorder, original: Handler, *shapes: Any) -> obje
     return torch.Size([functools.reduce(_broadcast_size, sizes) for sizes in axes])
 
 
-def _broadcast_size(first: int, second: int) -> int:
+def _broadcast_size(first: Any, second: Any) -> Any:
     if not is_traced(first) and first == 1:
         return second
     if (not is_traced(second) and second == 1) or (same := first == second) is True:
         return first
     gives_larger = same | (compute(min, first, second) == 1)
     if gives_larger:
-        return cast(int, compute(max, first, second))
-    return plain(first) * plain(second)  # they are 0 and 1
+        return compute(max, first, second)
+    return operator.mul(plain(first), plain(second))  # they are 0 and 1

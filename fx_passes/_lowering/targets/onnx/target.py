@@ -1,6 +1,8 @@
 """Lowering for `torch.onnx.export`, which runs `torch.export` and then removes torch's assertions."""
 
 import operator
+from collections.abc import Callable
+from types import ModuleType
 from typing import TypeVar
 
 import torch
@@ -33,8 +35,9 @@ class OnnxTarget(ExportTarget):
         require_onnx("onnxscript")
         from fx_passes._lowering.targets.onnx import flow, operators
 
-        self._operators, self._handed_on = operators, flow.handed_on
-        self.runners = (flow.onnx_branch, flow.onnx_loop)
+        self._operators: ModuleType = operators
+        self._handed_on: Callable[..., object] = flow.handed_on
+        self.runners: tuple[Callable[..., object], Callable[..., object]] = (flow.onnx_branch, flow.onnx_loop)
         self._is_prepared = False
         self._models_own: set[Node] = set()
         self._unwritten: set[Node] = set()  # the values for which a copy can stand
@@ -120,9 +123,10 @@ class OnnxTarget(ExportTarget):
 
     def _thread_token(self, module: GraphModule) -> None:
         """Each assertion takes the token of the one before, and later steps and the results wait for it."""
-        graph, operators = self.graph, self._operators
+        graph = self.graph
+        operators: ModuleType = self._operators
         inputs = {str(node.target): node for node in graph.find_nodes(op="placeholder")}
-        metadata = metadata_nodes(graph)
+        metadata: set[Node] = metadata_nodes(graph)
         token: Node | None = None
         current: dict[Node, Node] = {}  # for each value that has waited for `token`, the node that gives it
 
@@ -138,7 +142,8 @@ class OnnxTarget(ExportTarget):
         for node in list(graph.nodes):
             with graph.inserting_before(node):
                 if node.target in (ASSERT_SCALAR, ASSERT_TENSOR):
-                    node.target, node.args = operators.required, (token, *node.args)
+                    node.target = operators.required
+                    node.insert_arg(0, token)
                     token, current = node, {}
                 elif node.target in markers.MARKERS or markers.is_read(node):
                     token, current = self._token_after(node, token, at_start), {}
