@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import importlib.util
 import inspect
+import operator
 import re
 import sys
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ from fx_passes._check.functions import (
 )
 from fx_passes._check.settings import Settings
 from fx_passes._check.sources import Source
-from fx_passes._check.targets import Target, class_definition
+from fx_passes._check.targets import Target, class_definition, home_of, is_own
 from fx_passes._sandbox.code.diagnostics import one_line
 from fx_passes._sandbox.code.sites import is_users, site_of_error
 from tensorlike import SpecError
@@ -44,13 +45,16 @@ def discover(source: Source, settings: Settings) -> Discovered:
     except BaseException as error:  # noqa: BLE001  # a script may well call `sys.exit`
         return {whole: _import_failure(error)}
     found: Discovered = {}
-    if problems := malformed_comments(file):
-        found[whole] = Outcome(tuple(problems))
+    outcome = Outcome(tuple(malformed_comments(file)), _unused_setting(module, source, settings))
+    if any(outcome):
+        found[whole] = outcome
     seen: set[int] = set()
     for name, function, holder, attribute in _members(module):
         is_here = function.site.file == file
         seen |= {function.site.line} if is_here else set()
         site, name = _site_of(function, holder), f"{source.module}.{name}"
+        if not is_own(function.site.file, home_of(module.__name__)):  # inherited from a library
+            continue
         if function.contract is None and function.guards is None and not _has_written_spec(function.node):
             continue
         if (
@@ -71,6 +75,17 @@ def discover(source: Source, settings: Settings) -> Discovered:
             remedy = "Define it at the top level, under decorators that use functools.wraps."
             found[Unit(name, site)] = Outcome(skipped=Skip(reason, remedy))
     return dict(sorted(found.items(), key=lambda item: item[0].site.line))
+
+
+def _unused_setting(module: ModuleType, source: Source, settings: Settings) -> Skip | None:
+    """A factory or an example for something that the module does not have."""
+    for name in (*settings.factories, *settings.examples):
+        if name.startswith(source.module + ".") and not hasattr(module, "__path__"):
+            try:
+                operator.attrgetter(name.removeprefix(source.module + "."))(module)
+            except AttributeError:
+                return Skip(f"the settings name {name}, which does not exist", "Correct the name.")
+    return None
 
 
 def _imported(source: Source) -> ModuleType:
@@ -150,13 +165,8 @@ def _is_worth_calling_on(cls: type[object], name: str, member: object, function:
     """A subclass may change what an inherited method meets. An abstract class leaves it to its subclasses."""
     is_static = isinstance(member, (staticmethod, classmethod))
     if name not in vars(cls) or not function.site.function.startswith(cls.__qualname__ + "."):
-        return not is_static and not inspect.isabstract(cls) and _is_same_project(cls, function)
+        return not is_static and not inspect.isabstract(cls)
     return is_static or not (inspect.isabstract(cls) and cls.__subclasses__())
-
-
-def _is_same_project(cls: type[object], function: Function) -> bool:
-    is_installed = "-packages" in function.site.file
-    return not is_installed or cls.__module__.partition(".")[0] == function.plain.__module__.partition(".")[0]
 
 
 def _site_of(function: Function, holder: object) -> Site:

@@ -1,6 +1,7 @@
 """Checks one target: finds a call that works, varies it, and judges each failure that nothing repairs."""
 
 import collections
+import re
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
@@ -16,7 +17,8 @@ from fx_passes._check.targets import Target
 from tensorlike._internal import Site
 
 # How many calls may go into repairing the first call, one variation, and all of them.
-_FIRST_BUDGET, _LATER_BUDGET, _WHOLE_BUDGET = 600, 300, 1500
+_FIRST_BUDGET, _LATER_BUDGET, _WHOLE_BUDGET = 600, 300, 1200
+_INDEX = r"out of bounds|index out of range in self|Class values must be smaller"
 
 
 class _Change(NamedTuple):
@@ -35,7 +37,8 @@ class _Examination:
     def __init__(self, trials: Trials) -> None:
         self._trials, self._target = trials, trials.target
         self._findings: dict[Site, Finding] = {}
-        self._hopeless: set[tuple[Site, str]] = set()  # the failures that a search has not got past
+        # The failures that a search has not got past, and whether it tried every move.
+        self._hopeless: dict[tuple[Site, str], bool] = {}
         self._has_worked = False
 
     def outcome(self, most_runs: int) -> Outcome:
@@ -66,14 +69,14 @@ class _Examination:
         self._report(run, effect, kind, failure.site, problem)
 
     def _repaired(self, run: Run, frozen: frozenset[str], budget: int) -> Repair:
-        found = Repair(run, [], True)
-        if run.failure is not None and (run.failure.site, run.failure.nature) not in self._hopeless:
-            found = repair(self._trials, run, frozen, min(budget, _WHOLE_BUDGET - self._trials.cost))
+        known = None if run.failure is None else self._hopeless.get((run.failure.site, run.failure.nature))
+        budget = min(budget, _WHOLE_BUDGET - self._trials.cost)
+        found = repair(self._trials, run, frozen, budget) if known is None else Repair(run, [], known)
         if (failure := found.run.failure) is None:
             self._has_worked = True
             self._judge_preconditions(found)
-        elif failure.is_of_tensors and found.is_complete:
-            self._hopeless.add((failure.site, failure.nature))
+        else:
+            self._hopeless[failure.site, failure.nature] = found.is_complete
         self._judge_squares(found.run)
         return found
 
@@ -82,18 +85,23 @@ class _Examination:
         if run.choices.doubts:
             return
         is_refused_by_callee = failure.nature == "rejected" and failure.kind == "call"
-        if failure.is_of_tensors or is_refused_by_callee or self._is_fixed_index(run, failure):
+        if failure.is_of_tensors or is_refused_by_callee or self._is_always_out_of_range(run, failure):
             self._report_failure(run, failure, "error" if found.is_complete else "warning")
 
-    def _is_fixed_index(self, run: Run, failure: Failure) -> bool:
-        """Whether an index is out of range although no input's values can have decided it."""
-        values = {name: pick for name, pick in run.choices.picks.items() if name.startswith("values of")}
-        if "out of bounds for dim" not in failure.message or any(
-            "counting" in each.labels for each in values.values()
+    def _is_always_out_of_range(self, run: Run, failure: Failure) -> bool:
+        """Whether an index or a window does not fit, although no size or value that we chose decided it."""
+        choices = run.choices
+        if failure.nature == "minimum" and "more than 1" not in failure.message:  # eval mode would allow that
+            doubled = {name: size.value * 2 for name, size in choices.sizes.items() if not size.is_fixed}
+            other = self._trials.run(run.plan.sized(doubled)).failure
+            return bool(failure.numbers) and other is not None and other.message == failure.message
+        if any(pick.is_of_integers for pick in choices.picks.values()) or not re.search(
+            _INDEX, failure.message
         ):
             return False
+        values = [name for name, pick in choices.picks.items() if pick.role == "values"]
         others = (
-            self._trials.run(run.plan.picked(dict.fromkeys(values, label))) for label in ("zeros", "ones")
+            self._trials.run(run.plan.picked(dict.fromkeys(values, each))) for each in ("zeros", "ones")
         )
         return all(each.failure is not None and each.failure.site == failure.site for each in others)
 
@@ -134,7 +142,8 @@ class _Examination:
             | (tied & {each.name for each in parent.choices.sizes.values() if each.origin == "axis"})
         )
         tried = self._trials.run(parent.plan.picked({change.name: change.label}))
-        found = self._repaired(tried, frozen, _LATER_BUDGET)
+        is_promising = parent.failure is None or tried.is_further_than(parent)
+        found = self._repaired(tried, frozen, _LATER_BUDGET if is_promising else _LATER_BUDGET // 8)
         run, failure = found.run, found.run.failure
         if failure is None or (
             parent.failure is not None and (run.choices.doubts or not failure.is_of_tensors)
@@ -144,9 +153,8 @@ class _Examination:
         if failure.is_of_tensors:
             self._report_failure(run, failure, effect)
         elif failure.nature in ("none", "other") and run.entered:
-            is_sure = not in_constructor and (
-                failure.nature == "none" or "UnboundLocalError" in failure.message
-            )
+            is_sure = failure.nature == "none" or "UnboundLocalError" in failure.message
+            is_sure &= not in_constructor or change.label == "False"  # a feature that is on may need more
             problem = f"fails with {change.name}={change.label}: {failure.message}"
             self._report(run, effect if is_sure else "warning", "option", failure.site, problem)
         return run
@@ -156,11 +164,11 @@ class _Examination:
         equal = [
             each.name
             for each in parent.choices.sizes.values()
-            if each.value == size.value and not each.is_fixed
+            if each is size or (each.value == size.value and not each.is_fixed)
         ]
         run = self._trials.run(parent.plan.sized(dict.fromkeys(equal, 1)))
         if run.failure is not None and run.failure.nature == "value":
-            zeros = {name: "zeros" for name, pick in run.choices.picks.items() if "counting" in pick.labels}
+            zeros = {name: "zeros" for name, pick in run.choices.picks.items() if pick.is_of_integers}
             run = self._trials.run(run.plan.picked(zeros))
         failure = run.failure
         if (
@@ -228,7 +236,13 @@ class _Examination:
                 if name in choices.sizes and choices.sizes[name].is_free_axis
             }
             is_explained = set(changed.values()) <= explained or (move.kind == "pin" and bool(choices.held))
-            if changed and failure.nature == "shape" and not is_explained and not choices.doubts:
+            if (
+                changed
+                and failure.nature == "shape"
+                and move.kind != "shrink"
+                and not is_explained
+                and not choices.doubts
+            ):
                 sizes = ", ".join(f"{name}={value}" for name, value in changed.items())
                 problem = f"works with {sizes}, but not at every size: {failure.message}"
                 self._report(found.run, "warning", "precondition", failure.site, problem)
@@ -245,6 +259,9 @@ class _Examination:
                 and len(name) > 1
                 and got != size.value
             ):
+                rounder = self._trials.run(run.plan.sized({name: size.value * 8}))
+                if rounder.failure is None and rounder.bound.get(name) == size.value * 8:
+                    continue
                 other = next((each.name for each in sizes.values() if each.value == got), None)
                 found = f"{got}, which is {other}" if other else got
                 problem = f"the result's {name} is {found}, but the argument {name} is {size.value}"

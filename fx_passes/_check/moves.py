@@ -3,133 +3,144 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
+from fx_passes._check.fairness import Fairness
 from fx_passes._check.inputs import names
-from fx_passes._check.inputs.choices import Plan, Size
-from fx_passes._check.running.failures import Failure
+from fx_passes._check.inputs.choices import Pick, Plan, Size
+from fx_passes._check.running.failures import Failure, essence
 from fx_passes._check.running.trial import Run, Trials
 
-_FACTORS = (2, 4, 8, 16, 32)
+# A "pin" gives sizes one exact value, a "scale" makes larger multiples, and a "shrink" gets under a limit.
+Kind: TypeAlias = Literal["pick", "pin", "scale", "shrink"]
+
 _IMAGE_SIDES = (28, 32, 64, 84, 224)
-_LARGEST, _MOST_ELEMENTS = 2**14, 2**21
+_LARGEST_SIZE, _LARGEST_FACTOR = 2**14, 64
+_FEW_ELEMENTS, _MOST_ELEMENTS = 2**13, 2**22
 _MOST_ARRANGEMENTS = 60
+_ABOUT_RANK = r"Dimension out of range|too many indices|[Nn]umber of dim|\d-?[Dd] (input|tensor)"
 
 
 class Move(NamedTuple):
-    """A change of plan. A "pin" gives sizes one exact value, and a "scale" makes them larger multiples."""
+    """A change of plan."""
 
-    kind: Literal["pick", "pin", "scale"]
+    kind: Kind
     plan: Plan
     sizes: Mapping[str, int]
+    is_long_shot: bool = False  # slow and seldom needed, so a search that stops short of it still counts
 
 
 class Moves:
-    """The moves from one failed run. None of them changes what is `frozen`, or hides a bug by coincidence."""
+    """The moves from one failed run. None of them changes what is `frozen`."""
 
     def __init__(self, trials: Trials, run: Run, failure: Failure, frozen: frozenset[str]) -> None:
         self._trials, self._run, self._failure, self._frozen = trials, run, failure, frozen
         self._choices = run.choices
+        self._fairness = Fairness(trials.target, run.choices)
         self._is_stated: bool = failure.nature == "rejected"  # so whatever satisfies the code is right
         sizes = run.choices.sizes.values()
         self._movable: list[Size] = [each for each in sizes if not each.is_fixed and each.name not in frozen]
-        self._given: list[Size] = [each for each in sizes if each.origin not in ("axis", "unnamed")]
+        self._given: list[int] = [each.value for each in self._fairness.given]
 
     def __iter__(self) -> Iterator[Move]:
-        nature = self._failure.nature
+        nature, message = self._failure.nature, self._failure.message
         if nature in ("environment", "unbuildable"):
             return
-        about_sizes = nature in ("shape", "minimum") or (
-            self._is_stated and not re.search("None|dtype", self._failure.message)
+        is_about_sizes = nature in ("shape", "minimum") or (
+            self._is_stated and not re.search("None|dtype", message)
         )
-        yield from () if about_sizes else self._picks()
-        if nature not in ("dtype", "type", "none") and not _is_about_rank(self._failure):
-            yield from (move for move in self._resizings() if self._is_innocent(move))
-        yield from self._picks() if about_sizes else ()
+        yield from () if is_about_sizes else self._picks()
+        sizes = [] if nature in ("dtype", "type", "none") or _is_about_rank(message) else self._relevant()
+        slow: list[Move] = []
+        for move in filter(self._is_fair, self._resizings(sizes) if sizes else ()):
+            if self._is_stated or self._largest_after(move) <= max(
+                _FEW_ELEMENTS, 8 * self._largest_after(None)
+            ):
+                yield move
+            else:
+                slow.append(move)
+        yield from self._picks() if is_about_sizes else ()
+        for move in itertools.chain(slow, filter(self._is_fair, self._long_shots(sizes))):
+            yield move._replace(is_long_shot=True)
 
     def _picks(self) -> Iterator[Move]:
         """Other guesses: first the same change for all that allow it, then one at a time."""
-        is_of_tensors = self._failure.is_of_tensors or self._failure.nature == "minimum"
         takers: dict[str, list[str]] = {}
         for name, pick in self._choices.picks.items():
-            if name in self._frozen or (
-                pick.role == "option" and (is_of_tensors or self._failure.nature == "value")
-            ):
-                continue
-            # Only integers decide shapes rightly, as lengths do. A mask of ones would hide `x[mask]`.
-            if (
-                pick.role != "values"
-                or not is_of_tensors
-                or ("counting" in pick.labels and self._failure.nature != "dtype")
-            ):
-                for label in pick.others():
-                    takers.setdefault(label, []).append(name)
+            for label in pick.others() if name not in self._frozen and self._may_help(pick) else ():
+                takers.setdefault(label, []).append(name)
         together = [dict.fromkeys(each, label) for label, each in takers.items() if len(each) > 1]
         for picks in (*together, *({name: label} for label, each in takers.items() for name in each)):
             yield Move("pick", self._run.plan.picked(picks), {})
 
-    def _resizings(self) -> Iterator[Move]:
-        sizes = self.relevant()
-        numbers, held = self._failure.numbers, [*self._choices.held]
-        given = [each.value for each in self._given]
+    def _may_help(self, pick: Pick) -> bool:
+        nature = self._failure.nature
+        if pick.role == "option":
+            return nature in ("rejected", "none", "other")
+        if pick.role == "values" and self._failure.is_of_tensors:
+            # Only integers decide shapes rightly, as lengths do. A mask of ones would hide `x[mask]`.
+            return pick.is_of_integers and nature != "dtype"
+        return True
+
+    def _resizings(self, sizes: Sequence[Size]) -> Iterator[Move]:
+        numbers, given, held = self._failure.numbers, self._given, [*self._choices.held]
         axes = [each for each in sizes if each.origin != "constructor"]
+        factors = [*dict.fromkeys(each for each in (*numbers, *given) if each <= _LARGEST_FACTOR)]
         if self._failure.nature in ("minimum", "value"):
             yield from self._scalings(sizes, (2, 4, 16))
-            yield from self._pins(
-                [(each, value) for each in sizes for value in (*given, 2, *self._tiny(each))]
-            )
+            yield from self._shrinkings(sizes)
+            yield from self._pins(axes, given)
+            yield from (move for each in sizes for move in self._pins([each], self._tiny(each)))
             return
-        if self._is_stated:  # divisibility is the commonest, and a multiple hides less than the divisor does
-            yield from self._scalings(
-                sizes, [*dict.fromkeys(each for each in (*numbers, *given) if each <= 64)][:6]
-            )
-        # A layer names the size that it wants, as a rule.
-        yield from self._pins(
-            [(each, value) for value in numbers if value in (*given, *held) for each in reversed(axes)]
-        )
-        yield from self._scalings(sizes, [value for value in given if value in numbers][:4], singly=True)
-        yield from self._pins(
-            [(each, value) for value in (*numbers, *given, *held[:8]) for each in reversed(sizes)]
-        )
+        yield from self._shrinkings(axes if held or given or self._is_stated else [])
+        # Divisibility is the commonest precondition, and a multiple hides less than the divisor does.
+        yield from self._scalings(sizes, factors[:6] if self._is_stated else ())
+        yield from self._pins(axes, [each for each in numbers if each in (*given, *held)])
+        yield from self._scalings(sizes, [each for each in given if each in numbers][:4], singly=True)
+        yield from self._pins(sizes, (*numbers, *given, *held[:8]))
         yield from self._arrangements(axes)
-        yield from self._scalings(
-            sizes, [*dict.fromkeys((2, *given, *(each for each in numbers if each <= 64), *_FACTORS))][:12]
-        )
-        yield from self._pins([(each, value) for each in reversed(sizes) for value in self._solutions(each)])
-        spatial = [each.name for each in axes if names.family(each.name) == "spatial"]
-        for side in (
-            (*given, *held[:8], *numbers, *_IMAGE_SIDES) if len(spatial) > 1 and (held or given) else ()
-        ):
-            yield self._move("pin", dict.fromkeys(spatial, side))
+        yield from self._scalings(sizes, (2, 4, *(each for each in factors[:8] if each < 16), 8))
+        yield from (move for each in reversed(sizes) for move in self._pins([each], self._solutions(each)))
+        yield from self._squares(axes, (*given, *held[:8], *numbers))
 
-    def relevant(self) -> list[Size]:
-        """The sizes that the failure depends on, as far as its message shows; those that it names first."""
-        words = re.findall(r"\w+", self._failure.message + self._failure.site.source)
-        if self._failure.numbers and not self._is_stated:
-            probes = [
-                (each, self._trials.run(self._scaled([each], 2).plan).failure) for each in self._movable
-            ]
-            found = [
-                each for each, other in probes if other is None or other.message != self._failure.message
-            ]
-            return found or self._movable
-        return sorted(self._movable, key=lambda each: each.name not in words)
+    def _long_shots(self, sizes: Sequence[Size]) -> Iterator[Move]:
+        factors = [each for each in (*self._failure.numbers, *self._given) if 16 <= each <= _LARGEST_FACTOR]
+        yield from self._squares([each for each in sizes if each.origin == "axis"], _IMAGE_SIDES)
+        yield from self._scalings(sizes, [*dict.fromkeys((16, 32, *factors))][:6])
+
+    def _squares(self, axes: Sequence[Size], sides: Sequence[int]) -> Iterator[Move]:
+        """A model may be made for one size of image."""
+        spatial = [each.name for each in axes if names.family(each.name) == "spatial"]
+        is_possible = len(spatial) > 1 and (self._choices.held or self._given)
+        return (self._move("pin", dict.fromkeys(spatial, side)) for side in sides if is_possible)
+
+    def _relevant(self) -> list[Size]:
+        """The sizes that the failure depends on, as far as it shows. The likeliest come last."""
+        failure, sizes = self._failure, self._movable
+        if failure.nature == "value":  # whose message depends on the elements
+            is_stated = self._choices.has_only_stated_indices()  # and so they must fit at every size
+            return [each for each in sizes if not (is_stated and each.is_free_axis)]
+        if failure.numbers and not self._is_stated:
+            return [each for each in sizes if self._matters(each)] or sizes
+        words = re.findall(r"\w+", failure.message + failure.site.source)
+        return sorted(sizes, key=lambda each: each.name in words)
+
+    def _matters(self, size: Size) -> bool:
+        other = self._trials.run(self._scaled([size], 2).plan).failure
+        return other is None or essence(other.message) != essence(self._failure.message)
 
     def _solutions(self, size: Size) -> Iterator[int]:
         """Values that would make two numbers of the message agree, or that the other sizes add up to."""
-        others = [each.value for each in self._choices.sizes.values() if each is not size]
         for got, wanted in itertools.permutations(self._failure.numbers[:5], 2):
             if size.value * wanted % got == 0:
                 yield size.value * wanted // got
-            if self._choices.held or self._is_stated or abs(wanted - got) == 1:
-                yield size.value + wanted - got
-        given = [each.value for each in self._given if each is not size]
-        yield from (
-            math.prod(group) for count in (2, 3) for group in itertools.combinations(given[:5], count)
-        )
+            yield size.value + wanted - got
+        given = [each for each in self._given if each != size.value][:5]
+        yield from (math.prod(group) for count in (2, 3) for group in itertools.combinations(given, count))
         yield from (size.value**2, *self._tiny(size))
         if self._is_stated or not self._failure.numbers:
+            others = [each.value for each in self._choices.sizes.values() if each is not size]
             yield from (value + step for value in others for step in (0, 1, -1))
             yield from (value for a, b in itertools.combinations(others[:7], 2) for value in (a * b, a + b))
 
@@ -139,111 +150,77 @@ class Moves:
             return 2, 1
         if size.origin == "axis" and re.search(r"to have 1 channels| and 1x\d+\)", self._failure.message):
             return (1,) if self._choices.held else ()  # a layer with one input
-        return (2, 1, 0, -1) if size.origin != "axis" and not self._is_size(size) else ()
+        return (2, 1, 0, -1) if size.origin != "axis" and not self._fairness.is_size(size) else ()
 
-    def _is_size(self, size: Size) -> bool:
-        is_named = (
-            bool(size.tensors) or size.name in self._trials.target.size_names or names.is_size_like(size.name)
-        )
-        return size.origin != "unnamed" and is_named
-
-    def _pins(self, pairs: Sequence[tuple[Size, int]]) -> Iterator[Move]:
-        return (self._move("pin", {size.name: value}) for size, value in pairs if value != size.value)
+    def _pins(self, sizes: Sequence[Size], values: Iterable[int]) -> Iterator[Move]:
+        pairs = ((size, value) for value in values for size in reversed(sizes) if value != size.value)
+        return (self._move("pin", {size.name: value}) for size, value in pairs)
 
     def _arrangements(self, axes: Sequence[Size]) -> Iterator[Move]:
         """Several axes at once take the constructor's sizes, as those that are concatenated must."""
-        unused = [each.value for each in self._given if not each.tensors and self._is_size(each)]
-        groups = (group for count in (2, 3) for group in itertools.combinations(axes, count))
+        unused = [
+            each.value for each in self._fairness.given if not each.tensors and self._fairness.is_size(each)
+        ]
         moves = (
             self._move("pin", {each.name: value for each, value in zip(group, values, strict=True)})
-            for group in groups
-            for values in itertools.permutations(unused, len(group))
+            for count in (2, 3)
+            for group in itertools.combinations(axes, count)
+            for values in itertools.permutations(unused, count)
         )
-        return itertools.islice(filter(self._is_innocent, moves), _MOST_ARRANGEMENTS)
+        return itertools.islice(filter(self._is_fair, moves), _MOST_ARRANGEMENTS)
+
+    def _shrinkings(self, sizes: Sequence[Size]) -> Iterator[Move]:
+        """A limit, as on the length of a sequence, lets 3 and an even size through. Luck lets only one."""
+        free = [each for each in (4, 2, 6) if each not in self._choices.values().values()][:2]
+        for size in (each for each in sizes if each.value > 3):
+            if size.origin != "axis" or self._trials.run(
+                self._run.plan.sized({size.name: 3})
+            ).is_further_than(self._run):
+                yield from (self._move("shrink", {size.name: value}) for value in free)
 
     def _scalings(
         self, sizes: Sequence[Size], factors: Sequence[int], singly: bool = False
     ) -> Iterator[Move]:
         groups = [[each] for each in reversed(sizes)]
-        axes = [each for each in sizes if each.origin != "constructor" and names.family(each.name) != "batch"]
-        if not singly:
-            groups += [axes[-count:] for count in (2, 3) if len(axes) >= count] + [axes[-3:-1]] * (
-                len(axes) > 2
-            )
-        for factor in factors:
-            yield from (self._scaled(group, factor) for group in groups if 1 < factor != group[0].value)
+        axes = [each for each in self._movable if each in sizes and each.origin != "constructor"]
+        axes = [each for each in axes if names.family(each.name) != "batch"]
+        if not singly:  # the sides of an image or a volume, with its channels first or last
+            groups += [group for group in (axes[-2:], axes[-3:], axes[-3:-1]) if len(group) > 1]
+        return (
+            self._scaled(group, each) for each in factors for group in groups if 1 < each != group[0].value
+        )
 
     def _scaled(self, group: Sequence[Size], factor: int) -> Move:
         """Sizes that were made equal grow together."""
-        values = {each.value for each in group}
-        return self._move(
-            "scale", {each.name: each.value * factor for each in self._movable if each.value in values}
-        )
+        equal = [each for each in self._movable if any(each.value == size.value for size in group)]
+        return self._move("scale", {each.name: each.value * factor for each in equal})
 
-    def _move(self, kind: Literal["pin", "scale"], sizes: Mapping[str, int]) -> Move:
+    def _move(self, kind: Kind, sizes: Mapping[str, int]) -> Move:
         return Move(kind, self._run.plan.sized(sizes), sizes)
 
-    def _is_innocent(self, move: Move) -> bool:
-        """Whether a caller may fairly be expected to choose these sizes."""
-        sizes, after = self._choices.sizes, {**self._choices.values(), **move.sizes}
-        for tensor, shape in self._choices.shapes.items():
-            growth = math.prod(
-                after[name] / sizes[name].value for name in move.sizes if tensor in sizes[name].tensors
-            )
-            if growth > 1 and growth * math.prod(shape) > _MOST_ELEMENTS:
-                return False
-        for name, value in move.sizes.items():
-            size = sizes[name]
-            if value > _LARGEST or (value < 2 and value not in self._tiny(size)):
-                return False
-            if self._is_stated:
-                continue
-            if move.kind == "pin" and not self._may_pin(size, value):
-                return False
-            newly = [
-                each for each in sizes.values() if after[each.name] == value and each.value != size.value
-            ]
-            if not all(self._may_equal(size, other, value) for other in newly):
-                return False
-        return True
-
-    def _may_pin(self, size: Size, value: int) -> bool:
-        target = self._trials.target
-        if size.origin == "constructor" and self._is_size(size):
-            return value in target.stated_sizes or (value == 2 and self._failure.nature == "minimum")
-        if size.namesake is not None:
-            return value % self._choices.sizes[size.namesake].value == 0
-        if not size.is_free_axis or any(each.value == value for each in self._given):
-            return True
-        is_hard_coded = value > 4 and value in target.literals and value not in self._choices.held
-        return names.family(size.name) != "batch" and not is_hard_coded
-
-    def _may_equal(self, size: Size, other: Size, value: int) -> bool:
-        if any(each.origin != "axis" and not self._is_size(each) for each in (size, other)):
-            return True
-        if size.is_free_axis and other.is_free_axis:
-            is_image = {names.family(size.name), names.family(other.name)} == {"spatial"}
-            is_given = value in (
-                *self._choices.held,
-                *(each.value for each in self._given if not each.tensors),
-            )
-            return is_image if size.tensors & other.tensors else is_given
-        axis, given = (size, other) if size.origin == "axis" else (other, size)
-        if axis.origin != "axis":
-            return "argument" in (size.origin, other.origin)
-        return (
-            not axis.tensors & given.tensors
-            and axis.namesake is None
-            and names.may_stand_for(axis.name, given.name)
+    def _largest_after(self, move: Move | None) -> float:
+        """About how many elements the largest input would have."""
+        changes = [(self._choices.sizes[name], value) for name, value in (move.sizes if move else {}).items()]
+        counts = (
+            math.prod([*shape, *(value / size.value for size, value in changes if tensor in size.tensors)])
+            for tensor, shape in self._choices.shapes.items()
         )
+        return max(counts, default=0)
+
+    def _is_fair(self, move: Move) -> bool:
+        changes = [(self._choices.sizes[name], value) for name, value in move.sizes.items()]
+        if any(
+            value > _LARGEST_SIZE or (value < 2 and value not in self._tiny(size)) for size, value in changes
+        ):
+            return False
+        if self._largest_after(move) > max(_MOST_ELEMENTS, self._largest_after(None)):
+            return False
+        is_fixable = move.kind != "pin" or all(self._fairness.may_fix(size, value) for size, value in changes)
+        return self._is_stated or (is_fixable and self._fairness.has_no_coincidence(move.sizes))
 
 
-def _is_about_rank(failure: Failure) -> bool:
+def _is_about_rank(message: str) -> bool:
     """Whether no size could help."""
-    if ranks := re.search(r"expected [^\[]*\[([^\]*.]*)\], got \w+\[([^\]]*)\]", failure.message):
-        return len(ranks[1].split()) != len(ranks[2].split())
-    return bool(
-        re.search(
-            r"Dimension out of range|too many indices|number of dim|\d-?[Dd] (input|tensor)", failure.message
-        )
-    )
+    if ranks := re.search(r"expected [^\[]*\[([^\]*]*)\], got \w+\[([^\]]*)\]", message):
+        return "..." not in ranks[1] and len(ranks[1].split()) != len(ranks[2].split())
+    return re.search(_ABOUT_RANK, message) is not None

@@ -22,20 +22,34 @@ class Repair(NamedTuple):
 def repair(trials: Trials, run: Run, frozen: frozenset[str], budget: int) -> Repair:
     """Takes the first move that gets the call further, again and again."""
     steps: list[tuple[Failure, Move]] = []
-    limit = trials.cost + budget
+    start = trials.cost
     while (failure := run.failure) is not None and len(steps) < _LONGEST_CLIMB:
+        # A failure that cannot become an error is worth less of the budget.
+        limit = start + (budget if failure.is_of_tensors and not run.choices.doubts else budget // 2)
+        best: Move | None = None
         for move in Moves(trials, run, failure, frozen):
             if trials.cost > limit:
-                return Repair(run, steps, False)
+                return Repair(run, steps, move.is_long_shot)
             tried = trials.run(move.plan)
-            if tried.is_further_than(run) and (
-                failure.nature == "rejected" or not _needs_only_equality(trials, run, move)
-            ):
-                run, steps = tried, [*steps, (failure, move)]
+            if not tried.is_further_than(run):
+                best = best or (move if _settles_one_axis(run, move, tried) else None)
+            elif failure.nature == "rejected" or not _needs_only_equality(trials, run, move):
+                best = move
                 break
-        else:
+        if best is None:
             break
+        run, steps = trials.run(best.plan), [*steps, (failure, best)]
     return Repair(run, steps, True)
+
+
+def _settles_one_axis(run: Run, move: Move, tried: Run) -> bool:
+    """Whether an operation that still fails now complains of other sizes than the model's that was taken."""
+    before, after = run.failure, tried.failure
+    if before is None or after is None or move.kind != "pin" or tried.progress != run.progress:
+        return False
+    is_named = all(value in before.numbers and value in run.choices.held for value in move.sizes.values())
+    is_new = run.plan.sizes.keys().isdisjoint(move.sizes)
+    return is_named and is_new and bool(after.numbers) and set(after.numbers).isdisjoint(move.sizes.values())
 
 
 def _needs_only_equality(trials: Trials, run: Run, move: Move) -> bool:

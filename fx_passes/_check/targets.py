@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import operator
+import os
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -28,6 +29,7 @@ class Target:
         self.cls: type[object] | None = holder if isinstance(holder, type) else None
         self.member: object = inspect.getattr_static(holder, attribute)
         self._settings = settings
+        self.home: str = home_of(function.plain.__module__)
 
     @property
     def needs_instance(self) -> bool:
@@ -89,6 +91,11 @@ class Target:
             )
         ]
 
+    def is_own(self, cls: type[object]) -> bool:
+        """Whether a class is of the user's project, and not of a library."""
+        found = class_definition(cls)
+        return found is not None and is_own(found[0], self.home)
+
     def factory_of(self, cls: type[object]) -> Callable[..., object] | None:
         found = class_definition(cls)
         site = None if found is None else Site(found[0], first_line(found[1]))
@@ -149,6 +156,20 @@ def class_definition(cls: type[object]) -> tuple[str, ast.ClassDef] | None:
 @functools.cache
 def _classes_in(file: str) -> dict[str, ast.ClassDef]:
     return {node.name: node for node in ast.walk(Site(file).syntax_tree()) if isinstance(node, ast.ClassDef)}
+
+
+def home_of(module: str) -> str:
+    """The folder of a module's top package, or the file of a lone module."""
+    top = sys.modules.get(module.partition(".")[0])
+    folder = next(iter(getattr(top, "__path__", ())), None)
+    return str(getattr(top, "__file__", module)) if folder is None else os.path.join(folder, "")
+
+
+@functools.cache
+def is_own(file: str, home: str) -> bool:
+    """Whether a file is the user's. A library's is not, unless its folder is `home`, the checked package."""
+    is_installed = "-packages" + os.sep in file and not file.startswith(home)
+    return author_of(file) == "user" and not file.startswith("<") and not is_installed
 
 
 def literals_in(code: CodeType) -> list[int]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from typing_extensions import is_protocol
 
 from fx_passes._check.findings import GIVE_EXAMPLE, GIVE_FACTORY
@@ -22,12 +23,12 @@ from fx_passes._check.inputs.guards import BodyGuards
 from fx_passes._check.inputs.signatures import NONE, UNKNOWN, Field, Form, fields_of
 from fx_passes._check.inputs.tensors import make_tensor
 from fx_passes._sandbox.arguments import CallArguments
-from tensorlike._internal import ParsedSpec, author_of, parsed_spec
+from tensorlike._internal import ParsedSpec, parsed_spec
 
 _DEEPEST = 4
-_LARGE = 2**20  # weights, from which copying a model is quicker than building it again
+_LARGE = 2**17  # weights, from which copying a model is quicker than building it again
 _FRACTIONS = (0.5, 1.0, 0.1, 2.0)
-_FRACTION = r"drop|eps|rate|gamma|lam|alpha|beta|tau|momentum|temp|scale|weight|coef|clip|prob|^(p|lr)$"
+_FRACTION = r"drop|eps|rate|gamma|lam|alpha|beta|tau|momentum|temp|scale|coef|clip|discount|^(p|lr)$"
 _STARS = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _ANY_TENSOR: ParsedSpec = parsed_spec("[...]")
 _Make = Callable[[], object]
@@ -42,6 +43,7 @@ class Subject(Protocol):
     def guards(self) -> BodyGuards | None: ...
     def words_for(self, name: str) -> list[str]: ...
     def keys_of(self, path: str) -> list[str]: ...
+    def is_own(self, cls: type[object]) -> bool: ...
     def factory_of(self, cls: type[object]) -> Callable[..., object] | None: ...
 
 
@@ -58,7 +60,7 @@ class _Slot(NamedTuple):
 
 
 class Builder:
-    """Makes the values of one call. `kept` holds a large model from one call to the next."""
+    """Makes the values of one call. `kept` holds large models from one call to the next."""
 
     def __init__(self, subject: Subject, choices: Choices, kept: dict[object, nn.Module]) -> None:
         self._subject, self._choices, self._kept = subject, choices, kept
@@ -98,10 +100,10 @@ class Builder:
             raise CannotBuild(f"{cls.__name__} is abstract", GIVE_FACTORY)
         if cls in self._building or len(self._building) == _DEEPEST:
             raise CannotBuild(f"{cls.__name__} is built from objects that nest too deeply", GIVE_FACTORY)
-        if (
-            make is cls
-            and author_of(getattr(inspect.getmodule(cls), "__file__", None) or "<frozen") != "user"
-        ):
+        if make is cls and not self._subject.is_own(cls):
+            # A library's other classes may open a file or a connection.
+            if not issubclass(cls, (nn.Module, Distribution)) and not cls.__name__.endswith("Config"):
+                raise CannotBuild(f"nothing says which {cls.__name__} to pass as {path}")
             choices.doubts.append(f"{path} is a made-up {cls.__name__}")
         outer, choices.in_constructor = choices.in_constructor, True
         self._building.append(cls)
@@ -134,7 +136,8 @@ class Builder:
         choices.work += 0 if key in self._kept else count
         if count < _LARGE or len(self._building) > 1:
             return built
-        self._kept.clear()
+        for stale in [each for each in self._kept if each != key][1:]:  # the first is what most calls use
+            del self._kept[stale]
         self._kept[key] = built
         return copy.deepcopy(built, {id(each): each for each in weights})
 
@@ -229,8 +232,6 @@ class Builder:
             "torch",
         ):
             return self._container(origin, form.arguments, slot)
-        if origin.__module__ == "builtins":
-            raise CannotBuild(f"nothing says which {origin.__name__} to pass as {slot.path}")
         return self.instance(origin, slot.path)
 
     def _integer(self, slot: _Slot) -> int:
@@ -253,15 +254,14 @@ class Builder:
             return "cpu"
         if re.search(r"^(config|cfg|conf|args|opts?|options|h?params|env)$", name):
             raise CannotBuild(f"no annotation describes {slot.path}")
-        choices.doubts.append(f"no annotation describes {slot.path}")
-        kinds: list[type[object]] = (
-            [int, float, nn.Module, Tensor] if choices.in_constructor else [Tensor, int, float, nn.Module]
+        likeliest = (
+            float if re.search(_FRACTION, name) else int if choices.in_constructor or is_count else Tensor
         )
-        kinds.sort(key=lambda kind: kind is not float or re.search(_FRACTION, name) is None)
-        return self._make(
-            Form(kinds[choices.pick(f"type of {slot.path}", [each.__name__ for each in kinds], "guess")]),
-            slot,
-        )
+        kinds = [*dict.fromkeys((likeliest, int, float, Tensor, nn.Module))]
+        kind = kinds[choices.pick(f"type of {slot.path}", [each.__name__ for each in kinds], "guess")]
+        if kind is not likeliest:
+            choices.doubts.append(f"no annotation describes {slot.path}")
+        return self._make(Form(kind), slot)
 
     def _container(self, origin: type[Any], arguments: Sequence[Sequence[Form]], slot: _Slot) -> object:
         if _is_a(origin, abc.Mapping):

@@ -81,6 +81,11 @@ class Pick(NamedTuple):
     role: Role
     in_constructor: bool
 
+    @property
+    def is_of_integers(self) -> bool:
+        """Whether it is about the elements of an integer tensor whose range nothing states."""
+        return "counting" in self.labels
+
     def others(self) -> list[str]:
         return [label for label in self.labels if label != self.label]
 
@@ -112,6 +117,7 @@ class Choices:
         self.picks: dict[str, Pick] = {}
         self.shapes: dict[str, list[int]] = {}  # of the tensors so far
         self.doubts: list[str] = []  # what was made up without an annotation to go by
+        self.has_stated_indices = False  # whether the Spec of an integer tensor gives its range
         self.in_constructor = False
         self.attributes: dict[str, int] = {}  # the integer attributes of the objects that were built
         self.held: dict[int, None] = {}  # those integers, and the sizes of the objects' tensors
@@ -157,6 +163,9 @@ class Choices:
                 self.picks[f"rank of {name}"] = Pick((str(len(size)),), str(len(size)), "option", False)
             elif isinstance(size, int):
                 self.size(name, "example", size)
+
+    def has_only_stated_indices(self) -> bool:
+        return self.has_stated_indices and not any(pick.is_of_integers for pick in self.picks.values())
 
     def values(self) -> dict[str, int]:
         return {name: size.value for name, size in self.sizes.items()}

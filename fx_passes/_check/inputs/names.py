@@ -15,6 +15,7 @@ _FAMILIES: dict[Family, str] = {
     "sequence": r"t|l|time|pos|horizon|(\w+_)?(seq|sequence|len|length|steps|timesteps|frames)(_\w+)?",
     "features": r"(\w+_)?(dim|features|channels|ch|hidden|embd|embed|classes|actions)(_\w+)?|d_\w+",
 }
+_WIDTHS = r"[cde]|ch|xyz|rgb|coords|d_\w+|(\w+_)?(dim|features|channels|hidden|embd|embed)(_\w+)?"
 _SIZE = r"dim|size|feature|channel|width|height|hidden|head|class|action|input|output|embe?d|^(n|d|num)_|len"
 # Integers that are no sizes, with the values to try.
 _USUAL: dict[str, tuple[int, ...]] = {
@@ -31,6 +32,11 @@ _COUNT, _WIDTH = r"(?:n|num)_?(\w+?)s?", r"d_(\w+)|dim_(\w+)|(\w+?)_(?:dim|size|
 @functools.cache
 def family(name: str) -> Family | None:
     return next((each for each, form in _FAMILIES.items() if re.fullmatch(form, name.lower())), None)
+
+
+def is_width(name: str) -> bool:
+    """Whether it plainly counts the features or the channels of one element."""
+    return re.fullmatch(_WIDTHS, name.lower()) is not None
 
 
 def is_size_like(name: str) -> bool:

@@ -1,5 +1,6 @@
 """Makes a tensor that meets a Spec."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor
 
 from fx_passes._check.inputs.choices import CannotBuild, Choices, UnfitSizes
-from tensorlike import Schema, Spec
+from tensorlike import GuardError, Schema, Spec, assert_matches
 from tensorlike._internal import TORCH_NAMES, Axis, ParsedSpec, Shape
+from tensorlike.adapters import adapter_for
 
 _MOST_ELEMENTS = 2**24
 _DTYPES: dict[str, torch.dtype] = {name: dtype for dtype, name in TORCH_NAMES.items()}
@@ -66,8 +68,18 @@ def make_tensor(spec: ParsedSpec, path: str, choices: Choices, scope: Mapping[st
     options = {**spec.options(), "shape": tuple(shape), "dtype": dtype, "optional": False}
     if (index := spec.index_axis()) is not None:
         options["index"] = sizes.of_axis(index, 0)
-    if spec.rules is None and dtype in (torch.int64, torch.uint8):
-        options.update(low=0, high=1)
+    is_integer = not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+    if is_integer and options.keys() & {"index", "high", "below", "one_of"}:
+        choices.has_stated_indices = True
+    else:  # our usual values serve if they meet the rules
+        with contextlib.suppress(GuardError):
+            values = _values(shape, dtype, path, choices).to(dtype)
+            values.requires_grad_(bool(spec.requires_grad) and dtype.is_floating_point)
+            assert_matches(values, Spec(**{**options, "library": None}))
+            if spec.library in (None, "torch"):
+                return values
+            adapter = adapter_for(spec.library)
+            return adapter.squeeze(adapter.concatenate([values[None]]))
     return _schema(Spec(**options)).example(len(choices.shapes))["tensor"]
 
 

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from fx_passes._check.functions import function_of
 from fx_passes._check.inputs.choices import CannotBuild
-from fx_passes._check.targets import literals_in
+from fx_passes._check.targets import is_own, literals_in
 from fx_passes._sandbox.code.diagnostics import one_line
 from tensorlike import SpecError
 from tensorlike._internal import Site, author_of
@@ -35,7 +35,7 @@ _NATURES: dict[Nature, str] = {
     "rejected": r"must be divisible|should be divisible",
     "minimum": r"more than 1 (value|spatial)|Kernel size can't|too small|Padding size should|non-empty"
     r"|k (out of|not in) range|maximum size for tensor|non-zero size|exceeds dimension size|greater than 0"
-    r"|must be smaller than|no larger than|negative dimension|numel\(\) == 0|of 0 elements",
+    r"|no larger than|negative dimension|numel\(\) == 0|of 0 elements",
     "value": r"out of bounds|out of range in|index -?\d+ out of range|Class values|constraint|support of"
     r"|within the support|positive.definite|singular|probability tensor|multinomial|between 0 and 1"
     r"|\b(nan|NaN|inf)\b|sorted|converge|non-negative",
@@ -88,12 +88,15 @@ def mismatch(message: str, site: Site, kind: str) -> Failure:
     return Failure(nature, message, site, kind, numbers_in(message))
 
 
+def essence(message: str) -> str:
+    """A message without the numbers that play no part in the mismatch, such as the rows of a product."""
+    message = re.sub(r"\(\d+x(\d+) and (\d+)x\d+\)", r"(\1 and \2)", message)
+    return re.sub(r"(dimension|dim|number|tensor) \d\b|, set by [^;]*", "", message)
+
+
 def numbers_in(message: str) -> tuple[int, ...]:
-    found = re.findall(
-        r"(?<![\w.])\d+(?![\w.]\w)|(?<=\dx)\d+|\d+(?=x\d)",
-        re.sub(r"(dimension|dim|number|tensor) \d\b", "", message),
-    )
-    return tuple(dict.fromkeys(number for number in map(int, found) if 1 < number < 10**7))
+    found = map(int, re.findall(r"(?<![\w.])\d+(?!\w|\.\d)", essence(message)))
+    return tuple(dict.fromkeys(number for number in found if 1 < number < 10**7))
 
 
 def failure_of(error: BaseException, entry: FrameType | None, home: str) -> Failure:
@@ -122,16 +125,6 @@ def failure_of(error: BaseException, entry: FrameType | None, home: str) -> Fail
     ):
         return _of_guard(str(error), frame, line, site, caller)
     return _of_operation(error, message, site, in_constructor=entry is None)
-
-
-@functools.cache
-def is_own(file: str, home: str) -> bool:
-    """Whether a finding may point into this file: it is no library's, unless that library is checked."""
-    return (
-        author_of(file) == "user"
-        and not file.startswith("<")
-        and ("-packages" not in file or file.startswith(home))
-    )
 
 
 def _last_instruction(error: BaseException) -> int:

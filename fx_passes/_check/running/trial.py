@@ -4,7 +4,6 @@ import ast
 import asyncio
 import inspect
 import itertools
-import os
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -27,7 +26,7 @@ from tensorlike import GuardError, SpecError
 from tensorlike._internal import Bindings, Origin, ParsedPattern, Site
 
 _GRADIENTS = ("on", "off", "on for the inputs")
-_WORK_OF_A_CALL = 2**19  # elements, which take about as long as all the rest of a small call
+_WORK_OF_A_CALL = 2**18  # elements, which take about as long as all the rest of a small call
 _ITEMS = 8  # how many to take from a generator
 
 
@@ -63,10 +62,6 @@ class Trials:
         self._primes = Primes([*target.stated_sizes, *target.literals])
         self._runs: dict[object, Run] = {}
         self._kept: dict[object, nn.Module] = {}
-        top = sys.modules.get(target.function.plain.__module__.partition(".")[0])
-        self._home: str = (
-            os.path.dirname(getattr(top, "__file__", None) or target.function.site.file) + os.sep
-        )
 
     def run(self, plan: Plan) -> Run:
         if plan.key not in self._runs:
@@ -79,7 +74,7 @@ class Trials:
         return self._runs[plan.key]
 
     def _run(self, plan: Plan) -> Run:
-        choices, watcher = Choices(plan, self._primes), Watcher(self.target.function, self._home)
+        choices, watcher = Choices(plan, self._primes), Watcher(self.target.function, self.target.home)
         failure, dtype = None, torch.get_default_dtype()
         _seed()
         try:
@@ -88,7 +83,7 @@ class Trials:
         except Breach as breach:
             failure = breach.failure
         except BaseException as error:  # noqa: BLE001  # `sys.exit` too costs only this call
-            failure = failure_of(error, watcher.entry, self._home)
+            failure = failure_of(error, watcher.entry, self.target.home)
         torch.set_default_dtype(dtype)
         self.cost += 1 + (watcher.work + choices.work) // _WORK_OF_A_CALL
         return Run(

@@ -14,17 +14,18 @@ from torch.overrides import TorchFunctionMode
 
 from fx_passes._check.functions import RESULT, Function, function_of
 from fx_passes._check.running.broadcasts import Broadcasts
-from fx_passes._check.running.failures import Failure, is_own, mismatch, statement_at
+from fx_passes._check.running.failures import Failure, mismatch, statement_at
+from fx_passes._check.targets import is_own
 from fx_passes._sandbox.state.structures import tensors_in
 from fx_passes._torch_private.execution import unobserved
 from tensorlike import GuardError, SpecError
-from tensorlike._internal import Bindings, Origin, ParsedPattern, Pattern, Site, frame_outside
+from tensorlike._internal import Bindings, Origin, ParsedPattern, Pattern, Site, author_of, frame_outside
 
 _Tracer: TypeAlias = "Callable[[FrameType, str, Any], _Tracer | None]"
 # An operation: its code, instruction and line, and its name.
 Step: TypeAlias = tuple[CodeType, int, int, str]
 
-_WORK_OF_AN_OPERATION = 2**12
+_WORK_OF_AN_OPERATION = 2**11
 _RESUMABLE: int = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR | inspect.CO_COROUTINE
 
 
@@ -148,7 +149,7 @@ class Watcher(TorchFunctionMode):
         except Exception:
             self.operands = _name_of(func), [each.shape for each in _tensors((*args, *keywords.values()))]
             raise
-        if results := _tensors((result,)):
+        if (results := _tensors((result,))) and not _is_a_guards(sys._getframe(1)):
             frame = frame_outside(sys._getframe(1), lambda file: not is_own(file, self._home))
             name = _name_of(func)
             self.ranks.setdefault((frame.f_code, frame.f_lasti, frame.f_lineno, name), results[0].ndim)
@@ -158,6 +159,13 @@ class Watcher(TorchFunctionMode):
                 name, _tensors((*args, *keywords.values())), results, lambda: Site.of_frame(frame)
             )
         return result
+
+
+def _is_a_guards(caller: FrameType) -> bool:
+    """Whether an operation is part of a guard's own work, and not the user's through another mode."""
+    return (
+        author_of(caller.f_code.co_filename) == "tensorlike" and caller.f_code.co_name != "__torch_function__"
+    )
 
 
 def _name_of(function: Any) -> str:
