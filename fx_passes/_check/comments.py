@@ -32,9 +32,11 @@ def comments_in(file: str) -> list[Comment]:
     tree = Site(file).syntax_tree() if _FORM.search(text) else None
     if tree is None or not tree.body:
         return []
-    statements = [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
+    heads = [
+        (first_line(node), _end_of_head(node), node) for node in ast.walk(tree) if isinstance(node, ast.stmt)
+    ]
     return [
-        Comment(found[1], "[" + found[2] if found[3] == "" else found[2], line, _covered(line, statements))
+        Comment(found[1], "[" + found[2] if found[3] == "" else found[2], line, _covered(line, heads))
         for token in tokenize.generate_tokens(io.StringIO(text).readline)
         if token.type == tokenize.COMMENT
         for found in _FORM.finditer(token.string)
@@ -47,9 +49,8 @@ def first_line(node: ast.stmt) -> int:
     return min([node.lineno, *(each.lineno for each in getattr(node, "decorator_list", ()))])
 
 
-def _covered(line: int, statements: list[ast.stmt]) -> range:
+def _covered(line: int, heads: list[tuple[int, int, ast.stmt]]) -> range:
     """A comment on a line of its own is about the next statement."""
-    heads = [(first_line(node), _end_of_head(node), node) for node in statements]
     start, end, node = min(
         (head for head in heads if head[1] >= line), key=lambda head: head[0], default=heads[0]
     )

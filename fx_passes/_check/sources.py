@@ -113,6 +113,8 @@ def _text(file: Path) -> bytes:
 def may_have_units(source: Source) -> bool:
     """Whether a file is worth importing. One that surely has no Spec, such as `setup.py`, is never run."""
     text = _text(source.file)
+    if b"def" in text and (b"tensorlike" in text or b"jaxtyping" in text) and source.file.name != "setup.py":
+        return True
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about the file's own escapes
@@ -121,8 +123,6 @@ def may_have_units(source: Source) -> bool:
         return True  # importing it says what is wrong
     if not any(isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)) for node in nodes):
         return False
-    if b"tensorlike" in text or b"jaxtyping" in text:
-        return True
     foreign = set(_foreign_names(nodes))
     for node in nodes:
         if isinstance(node, ast.Assign) and foreign & _names_in(node.value) and not _is_call(node.value):

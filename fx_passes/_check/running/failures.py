@@ -5,6 +5,7 @@ import dis
 import functools
 import re
 import traceback
+from collections.abc import Iterator
 from types import FrameType
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -192,10 +193,7 @@ def _of_check(message: str, frame: FrameType, line: int, site: Site, caller: Sit
 @functools.lru_cache(maxsize=1024)
 def statement_at(file: str, line: int) -> tuple[ast.stmt | None, ast.expr | None]:
     """The innermost statement at a line, and its condition if it is a check."""
-    nodes = ast.walk(Site(file).syntax_tree())
-    around = [
-        node for node in nodes if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
-    ]
+    around = [*_statements_around(Site(file).syntax_tree(), line)]
     match around:
         case [*_, ast.Assert(test) as found] | [*_, ast.If(test), ast.Raise() as found]:
             return found, test
@@ -204,3 +202,13 @@ def statement_at(file: str, line: int) -> tuple[ast.stmt | None, ast.expr | None
         ):
             return found, test
     return (around[-1] if around else None), None
+
+
+def _statements_around(node: ast.AST, line: int) -> Iterator[ast.stmt]:
+    """From the outermost inwards."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.stmt) and child.lineno <= line <= (child.end_lineno or 0):
+            yield child
+            yield from _statements_around(child, line)
+        elif isinstance(child, (ast.ExceptHandler, ast.match_case)):
+            yield from _statements_around(child, line)
