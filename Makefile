@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint types bench fuzz reference zoo test-versions test-install
+.PHONY: demo test lint types shapes bench fuzz reference zoo test-versions test-install
 
 demo: .venv/.ready-for-demo
 	$(BIN)/python examples/dqn.py
 
-test: lint types
+test: lint types shapes
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/.ready
@@ -16,6 +16,9 @@ lint: .venv/.ready
 types: .venv/.ready
 	PATH="$(CURDIR)/$(BIN):$$PATH" pyre --noninteractive check
 	$(BIN)/mypy
+
+shapes: .venv/.ready
+	$(BIN)/tensorlike check --strict --timeout 60 examples
 
 bench: .venv/.ready
 	for benchmark in tools/bench_*.py; do echo "$$benchmark"; $(BIN)/python "$$benchmark" || exit; done

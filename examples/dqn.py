@@ -50,7 +50,7 @@ class BuggyQNetwork(QNetwork):
     def forward(
         self, state: Annotated[Tensor, Spec("batch {self.observations}", dtype=torch.float32)]
     ) -> Annotated[Tensor, Spec("batch {self.actions}")]:
-        return super().forward(state).amax(1, keepdim=True)
+        return super().forward(state).amax(1, keepdim=True)  # tensorlike: ignore[result]
 
 
 class EpsilonGreedy(nn.Module):
