@@ -22,7 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """This comes before any conftest.py has imported the package."""
-    _start(early_config, vars(vars(early_config)["known_args_namespace"]))
+    _start(early_config, {**vars(vars(early_config)["known_args_namespace"])})
 
 
 def pytest_configure(config: pytest.Config) -> None:
