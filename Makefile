@@ -60,7 +60,7 @@ test-install:
 .venv-zoo/.ready: setup.cfg
 	test -d .venv-zoo || $(PYTHON) -m venv .venv-zoo
 	.venv-zoo/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 \
-		stable-baselines3 timm torchrl transformers --editable '.[test]'
+		sb3-contrib stable-baselines3 timm torchrl transformers --editable '.[test]'
 	touch $@
 
 # conda-forge supplies both the interpreter and a CPU build of torch.

@@ -1,6 +1,7 @@
 """`trace` beside `torch.export` and eager. With the zoo's libraries installed, real models are added."""
 
 import contextlib
+import functools
 import importlib.util
 import io
 import logging
@@ -118,6 +119,32 @@ def growth() -> None:
         report(f"capture, for each of {nodes:,} nodes", each, f"each of {first[0]}", first[1])
 
 
+class Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cell = nn.GRUCell(16, 64)
+
+    def forward(self, observations: Tensor) -> Tensor:
+        hidden, outputs = observations.new_zeros(observations.shape[1], 64), []
+        for step in observations:
+            hidden = self.cell(step, hidden)
+            outputs.append(hidden)
+        return torch.stack(outputs)
+
+
+def loops() -> None:
+    model, steps = Recurrent(), torch.randn(64, 8, 16)
+    traced = fx_passes.trace(model, (steps,))
+    times = race({"traced": lambda: traced(steps), "eager": lambda: model(steps)})
+    report("run a GRU cell for 64 steps", times["traced"], "eager", times["eager"])
+    short, long = torch.randn(16, 8, 16), torch.randn(1016, 8, 16)
+    added = {
+        name: seconds(functools.partial(action, long)) - seconds(functools.partial(action, short))
+        for name, action in (("capture", lambda x: fx_passes.trace(model, (x,))), ("eager", model))
+    }
+    report("capture, for 1,000 more steps", added["capture"], "eager, for those steps", added["eager"])
+
+
 def main() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
@@ -126,6 +153,7 @@ def main() -> None:
     ratios = [ratio for name, build in models() if (ratio := capture(name, build))]
     print(f"| capture, the median | | torch.export | | {statistics.median(ratios):.1f}x faster |")
     growth()
+    loops()
     for name, build in models():
         run(name, build)
 

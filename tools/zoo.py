@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import zoo_paths
 import zoo_rl
 import zoo_text
 import zoo_vision
@@ -23,7 +24,7 @@ from zoo_cases import Builder
 import fx_passes
 from fx_passes._sandbox.harness import Harness, compare
 
-CASES: dict[str, Builder] = {**zoo_rl.CASES, **zoo_vision.CASES, **zoo_text.CASES}
+CASES: dict[str, Builder] = {**zoo_rl.CASES, **zoo_vision.CASES, **zoo_text.CASES, **zoo_paths.CASES}
 
 SIZES = ((3, 8), (5, 11))  # the first is traced
 

@@ -87,7 +87,7 @@ class ModelInfo:
         self.sets_default_dtype = False
         self.seeds = False  # whether the model sets torch's random state
         self._generators: dict[str, object] = {}  # those that its code names as globals
-        self._globals: list[tuple[dict[str, object], tuple[str, ...]]] = []
+        self._globals: dict[tuple[int, tuple[str, ...]], dict[str, object]] = {}  # by its id, and the names
         self._root_names: dict[int, str] = {}
 
     def _user_leaves(self, leaves: Iterable[object]) -> set[int]:
@@ -135,7 +135,7 @@ class ModelInfo:
         roots = [("self", self.root), (self.name, self.call), *self._generators.items()]
         snapshot = Snapshot(roots, self.is_leaf)
         self.threads.share(snapshot)
-        for namespace, names in self._globals:
+        for (_, names), namespace in self._globals.items():
             snapshot.include_globals(namespace, names)
         return snapshot
 
@@ -150,8 +150,8 @@ class ModelInfo:
 
     def find_globals(self, frame: types.FrameType, state: Snapshot) -> None:
         """Adds to the state the globals that a function may change, before it runs."""
-        self._globals.append((frame.f_globals, frame.f_code.co_names))
-        state.include_globals(*self._globals[-1])
+        self._globals[id(frame.f_globals), frame.f_code.co_names] = frame.f_globals
+        state.include_globals(frame.f_globals, frame.f_code.co_names)
 
     def starting_points(self) -> list[tuple[Place, object]]:
         """The object that the model has in hand before it reads anything, with its place."""

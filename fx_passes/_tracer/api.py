@@ -91,9 +91,9 @@ def trace(
         str(site).splitlines()[0]: why for site, why in sorted(tracing.unexplored.items())
     }
     for site, pin in tracing.pins().items():
-        message = f"tracing pins {pin}, because Python needs a plain number at {site}"
-        if (problem := capture.strategy.problem_at(site)) is not None:
-            message += f". The loop there is unrolled: {problem}"
+        problem = capture.strategy.problem_at(site)
+        reason = "Python needs a plain number" if problem is None else f"a loop must be unrolled ({problem})"
+        message = f"tracing pins {pin}, because {reason} at {site}"
         warnings.warn_explicit(message, UserWarning, site.file, site.line)
     return traced
 

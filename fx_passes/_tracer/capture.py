@@ -75,16 +75,25 @@ class Capture:
                 self.rewriter.wants_classes(code, namespace)
         self.rewriter.rewrite(state.seen.values())
 
+    def note_forced_run(
+        self, lines: dict[CodeType, set[int]], changes: list[Change], state: Snapshot
+    ) -> bool:
+        """Says whether it must be recorded again, as it has done more than the runs that gave these lines."""
+        assigned = len(self.strategy.assigned)
+        self.note_run(changes, state)
+        is_new = self.info.usage.lines != lines or len(self.strategy.assigned) > assigned
+        return is_new or self.strategy.compares_identity  # which the same run cannot watch
+
     @contextlib.contextmanager
     def watched_anew(self, state: Snapshot, run: Run) -> Iterator[None]:
-        """The same for a recorded run, which meanwhile goes by the lines of the one before."""
+        """Adds to the lines of earlier runs, by which a recorded run meanwhile goes."""
         usage, before = self.info.usage, self.info.usage.lines
         found: dict[CodeType, set[int]] = {}
         usage.lines = found
         with self.watched(run, state):
             usage.lines = before
             yield
-        usage.lines = found
+        usage.lines = before | {code: lines | before.get(code, set()) for code, lines in found.items()}
 
     def watched(self, run: Run, state: Snapshot) -> "contextlib.AbstractContextManager[None, bool | None]":
         """Notes which code a plain run goes through."""

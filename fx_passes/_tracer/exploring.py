@@ -13,7 +13,6 @@ from fx_passes._live.facts import Fact
 from fx_passes._live.watch import Watch
 from fx_passes._sandbox.arguments import Example
 from fx_passes._sandbox.code.diagnostics import AS_LEAF, DRAW_WITH_TORCH, refusal
-from fx_passes._sandbox.differences import Observation
 from fx_passes._sandbox.model import Flags
 from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._tracer.building import with_watches
@@ -43,7 +42,6 @@ class Trial(NamedTuple):
 
     history: History
     example: Example
-    expected: Observation
 
 
 class _Side(NamedTuple):
@@ -67,6 +65,7 @@ class Explorer:
         self._taken: set[_Position] = set()
         self._flag_steps: dict[str, list[Step]] = {}
         self._forced_runs = 0
+        self._has_found_more = False  # whether the latest forced run went where none had been
         self._dead_ends: dict[_Position, tuple[Site, str]] = {}
         self.trials: list[Trial] = []
         self.recordings: list[Recording] = []
@@ -137,7 +136,7 @@ class Explorer:
         capture = self._capture
         capture.example = example
         try:
-            expected = capture.eagerly(self._flags, state)
+            capture.eagerly(self._flags, state)
         except Exception:
             if history:  # the example need not suit the state that another has left
                 return
@@ -145,7 +144,7 @@ class Explorer:
         self._taken -= self._dead_ends.keys()  # with other values they may be none
         first = self._record(state, {})
         pending = collections.deque(self._merge(first, number, {}))
-        self.trials.append(Trial(history, example, expected))
+        self.trials.append(Trial(history, example))
         if first.changes or first.recorder.uses_constants or first.recorder.flags_written:
             self._histories.append((*history, Call(example)))
         self._stored.append(kinds_stored(first))
@@ -162,8 +161,9 @@ class Explorer:
         if self._forced_runs > _MOST_FORCED_RUNS:
             raise DeadEndError(f"the model has more than {_MOST_FORCED_RUNS} sides")
         with patching.applied(quiet.patches()):
-            self._record(state, side.forced, finds_lines=True)
-            recording = self._record(state, side.forced)
+            recording = self._record(state, side.forced, finds_lines=True)
+            if self._has_found_more:
+                recording = self._record(state, side.forced)
         sides = self._merge(recording, number, side.forced)
         if (stored := kinds_stored(recording)) not in self._stored:
             self._stored.append(stored)
@@ -173,15 +173,14 @@ class Explorer:
 
     def _record(self, state: Snapshot, forced: Forced, finds_lines: bool = False) -> Recording:
         """A run that `finds_lines` does the work of the plain run, since none has been this way."""
-        capture, version = self._capture, self._capture.version
+        capture, version, lines = self._capture, self._capture.version, self._capture.info.usage.lines
         count = len(two_sided := capture.strategy.two_sided)
         watched = functools.partial(capture.watched_anew, state) if finds_lines else None
         kind = functools.partial(PathRecorder, forced=forced, watched=watched)
 
         def examine(recording: Recording) -> Recording:
-            if finds_lines:
-                capture.note_run(recording.changes, state)
-            else:
+            self._has_found_more = finds_lines and capture.note_forced_run(lines, recording.changes, state)
+            if not self._has_found_more:
                 _require_faithful(recording)
             return recording
 

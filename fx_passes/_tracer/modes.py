@@ -128,7 +128,7 @@ class ModeTracer:
     def _trace_as_needed(self, mode: bool | None, state: Snapshot) -> None:
         refused: TraceError | None = None
         try:
-            if self._paths != "all" and not self.capture.strategy.free_inputs:
+            if self._paths != "all" and not self.capture.strategy.expects_paths:
                 self._trace_flat(mode, state, Scout)
                 return
         except RestartError:
@@ -142,6 +142,8 @@ class ModeTracer:
             if refused:
                 raise refused from refused.__cause__
             refused = error
+        self.capture.rewriter.forget_constructs()
+        self.capture.strategy.forget_scopes()
         try:
             self._trace_flat(mode, state, Flat)
         except TraceError as error:

@@ -13,7 +13,6 @@ from fx_passes._live.facts import Fact
 from fx_passes._live.places import Place
 from fx_passes._runtime.entry_point import STARS
 from fx_passes._sandbox.arguments import Example
-from fx_passes._sandbox.code.bytecode import asks_is_true
 from fx_passes._sandbox.code.diagnostics import CAUGHT_EXCEPTION, PASS_IT_IN, Diagnostic, obstacle, refusal
 from fx_passes._sandbox.code.sites import site_of_error
 from fx_passes._sandbox.model import Flags
@@ -126,7 +125,7 @@ def _take_inputs(example: Example, recorder: Recorder, inputs: InputUnpacker) ->
 def _can_be_free(recorder: Recorder, value: object) -> bool:
     """Whether the model would take a stand-in for this flag or sequence."""
     if type(value) is bool:
-        return not any(map(asks_is_true, recorder.info.usage.executed))
+        return not recorder.needs_real_bools
     return type(value) in (list, tuple) and not recorder.strategy.compares_identity
 
 

@@ -83,6 +83,9 @@ class Snapshot:
                 self.seen[id(value)] = value
                 self._visit(way, value)
 
+    def has_changed_attributes_of_tensors(self) -> bool:
+        return not all(same_items(now, saved) for now, saved in self._carried)
+
     def include_globals(self, namespace: dict[str, object], names: Collection[str]) -> None:
         """Adds the globals of these names, and the attributes so named of the user's modules among them."""
         new: list[str] = [name for name in names if (id(namespace), name) not in self._named]
@@ -132,7 +135,8 @@ class Snapshot:
                     self._track_keys(Way(kind.__name__, way.owner, True), kind, ATTRIBUTE, vars(kind).copy)
                 self._follow(way, {None: kind})
         elif isinstance(value, types.FunctionType):
-            self._visit_function(way, value)
+            if not hasattr(value, "is_hook"):  # which the tracer has put on a class, and which leads to it
+                self._visit_function(way, value)
         elif isinstance(value, (types.MethodType, staticmethod, classmethod, property, functools.partial)):
             parts = ("__self__", "__func__", "fget", "func", "args", "keywords")
             self._follow(way, {name: getattr(value, name, None) for name in parts})

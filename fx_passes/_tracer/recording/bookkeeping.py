@@ -71,6 +71,7 @@ class Bookkeeper(Run, abc.ABC):
     """The base of the recorder: the steps of its values, and its decisions. See `RecorderProtocol`."""
 
     follows_state = True
+    needs_real_bools = False
     follows_paths = False  # whether the graph may have branches and loops
 
     def __init__(

@@ -17,7 +17,14 @@ from fx_passes._tracer.values.assumptions import describe
 from fx_passes._tracer.values.scalars import stand_in
 from fx_passes._tracer.values.sequences import element, sequence_for
 from fx_passes._tracer.values.steps import Role, Step
-from fx_passes._tracer.values.traced import Traced, is_number, is_traced, nested_map, real_value
+from fx_passes._tracer.values.traced import (
+    Traced,
+    decline_in_subscript,
+    is_number,
+    is_traced,
+    nested_map,
+    real_value,
+)
 
 Draw = Callable[..., tuple[Any, Step]]  # records one, given its arguments
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
@@ -168,7 +175,12 @@ class TracedArray(_TracedObject):
         return self._applied(getattr, getattr, self, name)
 
     def _as_number(self, kind: Callable[[Any], object]) -> object:
-        return (int if kind is len else kind)(self._applied(kind, kind, self))
+        return kind(self._applied(kind, kind, self))
+
+    def __len__(self) -> int:
+        decline_in_subscript(sys._getframe(1))
+        length: int = self._applied(len, len, self)
+        return length
 
     def __array_function__(
         self, function: Any, types: object, args: tuple[object, ...], kwargs: dict[str, object]
@@ -195,5 +207,5 @@ for _name in _OPERATORS:
     setattr(TracedArray, f"__i{_name}__", _operator(getattr(operator, f"__i{_name}__")))
 for _name in (*_OPERATORS, "neg", "invert", "abs", "eq", "ne", "lt", "le", "gt", "ge", "getitem", "setitem"):
     setattr(TracedArray, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
-for _kind in (len, int, float, bool):
+for _kind in (int, float, bool):
     setattr(TracedArray, f"__{_kind.__name__}__", functools.partialmethod(TracedArray._as_number, _kind))

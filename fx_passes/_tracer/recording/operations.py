@@ -199,6 +199,11 @@ class Operations(TorchFunctionMode):
 
     def _has_any_length(self, name: str, args: Arguments, kwargs: dict[str, object]) -> bool:
         """Whether the model itself takes a tensor apart into a number of pieces that it has not spelt out."""
+        frame = calling_frame()
+        if (
+            use := bytecode.consumer(frame.f_code, frame.f_lasti)
+        ) is not None and use.name == "UNPACK_SEQUENCE":
+            return False
         if name in ("chunk", "tensor_split"):
             return any(is_really(arg, Scalar) for arg in args[1:2])
         if name == "split":

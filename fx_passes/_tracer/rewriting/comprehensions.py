@@ -1,14 +1,14 @@
 """Writes out the loops that hide in expressions, such as `[f(row) for row in x]` and `list(map(f, x))`."""
 
 import ast
+import copy
 
 from fx_passes._tracer.rewriting.liveness import named_in
 from fx_passes._tracer.rewriting.syntax import assignment, at_start, load, method_call, placed
 
 FRAME = "<tensorlike frame>"  # no program has such a name
 _LAZY = ("range", "zip", "enumerate", "reversed", "map")
-_COLLECT = ("list", "tuple")
-TAKE_ALL: tuple[str, ...] = (*_COLLECT, "sum", "min", "max")  # and so need no generator
+_CONSUMERS = ("list", "tuple", "sum", "min", "max", "any", "all")
 _ITEM, _ITEMS, _SOURCE = "<item>", "<items>", "<source>"
 
 
@@ -36,27 +36,32 @@ class Comprehensions(ast.NodeTransformer):
 
     def visit(self, node: ast.AST) -> ast.AST:
         match node:
-            case ast.Call(ast.Name(name), [ast.GeneratorExp() as first, *_]) if name in TAKE_ALL:
-                node.args[0] = ast.copy_location(ast.ListComp(first.elt, first.generators), first)
-            case ast.Call(ast.Name(name), [first], []) if name in _COLLECT and _is_lazy(first):
-                clause = ast.comprehension(ast.Name(_ITEM, ast.Store()), first, [], 0)
-                node.args[0] = placed(ast.ListComp(load(_ITEM), [clause]), first)
             case ast.Call(ast.Name("zip") as function, [ast.Starred(rows)], []):
                 node = at_start(method_call(load(FRAME), "columns", function, rows), node)
-            case ast.Call(ast.Name("any" | "all" as name), [ast.GeneratorExp() as first], []) if (
-                not _needs_frame(first)
-            ):
-                test = first.elt if name == "any" else ast.UnaryOp(ast.Not(), first.elt)
-                found = ast.copy_location(
-                    ast.If(test, [ast.Return(ast.Constant(name == "any"))], []), first.elt
+            case ast.Call(ast.Name(name), [first, *rest], []) if loop := _loop_in(name, first, rest):
+                original = copy.deepcopy(node)
+                test = method_call(load(FRAME), "is_builtin", load(name), ast.Constant(name))
+                return placed(
+                    ast.IfExp(at_start(test, node), self._consuming(name, loop, rest), original), node
                 )
-                return self._as_call(first, ast.Constant(name == "all"), found)
             case ast.ListComp() if not _needs_frame(node):
                 appended = ast.Expr(method_call(load(_ITEMS), "append", node.elt))
                 return self._as_call(node, ast.List([], ast.Load()), appended)
             case ast.Lambda() | ast.GeneratorExp() | ast.ListComp() | ast.SetComp() | ast.DictComp():
                 return node
         return self.generic_visit(node)
+
+    def _consuming(self, name: str, loop: ast.GeneratorExp, rest: list[ast.expr]) -> ast.expr:
+        """What the builtin of this name makes of a generator."""
+        if name == "sum":
+            added = assignment(_ITEMS, ast.BinOp(load(_ITEMS), ast.Add(), loop.elt))
+            return self._as_call(loop, rest[0] if rest else ast.Constant(0), added)
+        if name in ("any", "all"):
+            test = loop.elt if name == "any" else ast.UnaryOp(ast.Not(), loop.elt)
+            found = ast.copy_location(ast.If(test, [ast.Return(ast.Constant(name == "any"))], []), loop.elt)
+            return self._as_call(loop, ast.Constant(name == "all"), found)
+        items = self.through(ast.copy_location(ast.ListComp(loop.elt, loop.generators), loop))
+        return placed(ast.Call(load(name), [items], []), loop)
 
     def through(self, source: ast.expr) -> ast.expr:
         """Rewrites the expression in the head of a loop or an `if`."""
@@ -77,6 +82,17 @@ class Comprehensions(ast.NodeTransformer):
         self.functions.append(placed(function, node))
         source = lazy(self.through(node.generators[0].iter))
         return placed(ast.Call(load(function.name), [source], []), node)
+
+
+def _loop_in(name: str, first: ast.expr, rest: list[ast.expr]) -> ast.GeneratorExp | None:
+    """The first argument of a call as a generator, if the call is a loop over it."""
+    has_start = name == "sum" and len(rest) == 1 and isinstance(rest[0], ast.Constant)
+    if name not in _CONSUMERS or (rest and not has_start) or _needs_frame(first):
+        return None
+    if _is_lazy(first):
+        clause = ast.comprehension(ast.Name(_ITEM, ast.Store()), first, [], 0)
+        return placed(ast.GeneratorExp(load(_ITEM), [clause]), first)
+    return first if isinstance(first, ast.GeneratorExp) else None
 
 
 def _needs_frame(node: ast.expr) -> bool:

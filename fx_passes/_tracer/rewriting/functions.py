@@ -6,11 +6,12 @@ calls a twin, and the run is repeated.
 """
 
 import builtins
+import contextlib
 import dis
 import functools
 import gc
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
@@ -194,6 +195,26 @@ class Rewriter:
             self._tried.update({id(inner): inner for inner in nested(function.__code__)})
         self.version += bool(wanted)
         return bool(wanted)
+
+    @contextlib.contextmanager
+    def as_written(self) -> Iterator[None]:
+        """Gives the functions whose source was rewritten their own code meanwhile."""
+        codes = {function: function.__code__ for function in self._instrumented}
+        for function in codes:
+            function.__code__ = self._originals[function]
+        try:
+            yield
+        finally:
+            for function, code in codes.items():
+                function.__code__ = code
+
+    def forget_constructs(self) -> None:
+        """Takes back the rewriting of source, for a flat graph."""
+        for function in self._instrumented:
+            function.__code__ = _with_twins(self._originals[function], function.__globals__)
+            self._tried.update({id(inner): inner for inner in nested(function.__code__)})
+        self._instrumented.clear()
+        self._structured.clear()
 
     def restore(self) -> None:
         for function, code in self._originals.items():

@@ -1,5 +1,6 @@
 """The objects through which a rewritten function reports its loops and statements."""
 
+import builtins
 import itertools
 import operator
 import sys
@@ -51,6 +52,9 @@ class Frame:
             args = tuple(recorder.converted(operator.index, n) if is_really(n, Tensor) else n for n in args)
         return iterables.Lazy(function, args, kwargs)
 
+    def is_builtin(self, function: object, name: str) -> bool:
+        return function is getattr(builtins, name)
+
     def columns(self, function: Callable[..., object], rows: Iterable[object]) -> object:
         """`zip(*rows)`."""
         recorder = patching.recorder()
@@ -71,6 +75,7 @@ class Frame:
             return iterables.made(source)
         items = iterables.items_of(recorder, source)
         self._scopes[number] = loop = Loop(recorder, construct, self._cells, sys._getframe(1), items)
+        loop.lists = [(each, len(each)) for each in iterables.lists_in(source)]
         return loop
 
     def repeat(self, number: int) -> Iterable[object]:

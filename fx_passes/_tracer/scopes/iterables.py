@@ -1,13 +1,13 @@
 """What a loop goes through, as a length and an item for each position."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from fx_passes._tracer.scopes.recorder import PathRecorder
 from fx_passes._tracer.values.scalars import Scalar, compute
-from fx_passes._tracer.values.sequences import TracedSequence, sequence_for
+from fx_passes._tracer.values.sequences import TracedList, TracedSequence, sequence_for
 from fx_passes._tracer.values.steps import Step
 from fx_passes._tracer.values.traced import is_really
 
@@ -88,6 +88,13 @@ def items_of(recorder: PathRecorder, source: Any) -> Items:
         length = compute(min, length, part.length)
     combine: Callable[..., object] = source.args[0] if source.function is map else lambda *items: items
     return Items(length, lambda index: combine(*[part.at(index) for part in parts]))
+
+
+def lists_in(source: object) -> list[Sized]:
+    """The real lists that a loop goes through. Python would notice if it changed their lengths."""
+    if type(source) is Lazy:
+        return [each for part in source.sources for each in lists_in(part)]
+    return [source.value] if is_really(source, TracedList) else []
 
 
 def rows_of(recorder: PathRecorder, tensor: Tensor) -> TracedSequence:

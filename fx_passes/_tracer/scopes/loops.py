@@ -1,6 +1,7 @@
 """A loop as a scope. Its rounds are recorded as functions of the carried values, and merged into one body."""
 
 import itertools
+from collections.abc import Sized
 from types import CellType, FrameType
 
 from fx_passes._live.places import MISSING
@@ -31,6 +32,7 @@ class Loop(Scope):
     ) -> None:
         super().__init__(recorder, construct, cells, frame)
         self._items = items
+        self.lists: list[tuple[Sized, int]] = []  # that it goes through, and their lengths
         self._key: ChoiceKey = recorder.next_key()
         self._position = 0
         self._is_in_round = False
@@ -67,7 +69,7 @@ class Loop(Scope):
             is_guessing and position >= _MOST_FORCED_ROUNDS
         )
         is_last = position + 1 == count or position in self.plan.last_rounds
-        skips = self.plan.skips_rounds and position >= _FIRST_ROUNDS and not (is_last or is_guessing)
+        skips = self.plan.skips_rounds and position >= _FIRST_ROUNDS and not is_last
         if self._is_in_round and not (recorder.is_muted and skips and not is_over):
             self._end_round(True)
         if is_over:
@@ -108,6 +110,8 @@ class Loop(Scope):
         return {slot: value for slot, value in values.items() if slot not in self._passed_on}
 
     def _end_round(self, goes_on: bool) -> None:
+        if goes_on and any(len(each) != length for each, length in self.lists):
+            self.give_up("it changes the length of the list that it goes through")
         if self.recorder.is_muted:
             self.unmute()
             self.plan.skips_rounds = False  # if what follows ends the run, the next one sees every round
@@ -124,7 +128,7 @@ class Loop(Scope):
         return step in self._indices or (step.role is Role.LOOKUP and any(map(self.counts, step.inputs())))
 
     def leave(self) -> None:
-        if self._is_in_round and self.recorder.is_muted:
+        if self._is_in_round and self.recorder.is_muted and not self.recorder.forced:
             self.plan.last_rounds.add(self._position - 1)
             raise RestartError
         if self._is_in_round:

@@ -13,7 +13,9 @@ from collections.abc import Callable
 
 import torch
 
+from fx_passes._sandbox.code.sites import current_site
 from fx_passes._sandbox.runs import thread
+from fx_passes._torch_private.execution import SAVES_FILE
 from fx_passes._tracer.recording.patching import Patch
 from fx_passes._tracer.scopes.recorder import DeadEndError
 
@@ -27,7 +29,7 @@ _ACTIONS: tuple[tuple[object, str], ...] = (
     *((os, name) for name in ("open", "remove", "unlink", "rename", "replace", "mkdir", "rmdir", "system")),
     *((socket.socket, name) for name in ("connect", "send", "sendall", "sendto")),
     (subprocess.Popen, "__init__"),
-    (torch, "save"),
+    (torch.serialization, SAVES_FILE),
     (builtins, "breakpoint"),
     (builtins, "input"),
 )
@@ -43,13 +45,13 @@ def _in_a_run(owner: object, name: str, instead: Callable[..., object]) -> Patch
     return Patch(owner, name, patched)
 
 
-def _stop(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-    raise DeadEndError(f"it calls {original.__qualname__}(), which acts outside the model")
+def _stop(*args: object, **kwargs: object) -> object:
+    raise DeadEndError(f"it acts outside the model, at {str(current_site()).splitlines()[0]}")
 
 
 def _open(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     mode = args[1] if len(args) > 1 else kwargs.get("mode", "r")
-    return _stop(original) if set(str(mode)) & set("wax+") else original(*args, **kwargs)
+    return _stop() if set(str(mode)) & set("wax+") else original(*args, **kwargs)
 
 
 def patches() -> list[Patch]:

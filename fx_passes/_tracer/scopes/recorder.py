@@ -10,6 +10,7 @@ from typing import NamedTuple, NoReturn, Protocol
 
 from torch import Tensor, nn
 
+from fx_passes._sandbox.code.bytecode import asks_is_true
 from fx_passes._sandbox.code.sites import calling_frame
 from fx_passes._sandbox.model import Flags, ModelInfo
 from fx_passes._sandbox.runs import Run
@@ -100,6 +101,8 @@ class PathRecorder(Scout):
     ) -> None:
         super().__init__(info, undo_log, flags, state, rewriter, strategy)
         self.forced = forced
+        # No plain run shows whether a forced one was misled by `is True`.
+        self.needs_real_bools: bool = any(map(asks_is_true, info.usage.lines))
         self.watching = None if watched is None else functools.partial(watched, self)
         self.choices: list[Choice] = []
         self.flag_steps: dict[str, list[Step]] = {}  # they hold on every path, so the graph begins with them

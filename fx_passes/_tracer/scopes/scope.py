@@ -15,7 +15,6 @@ from typing import NoReturn
 
 from fx_passes._live.places import TARGET, Place, child, is_plain, put
 from fx_passes._sandbox.state.entries import WHOLE, Change
-from fx_passes._sandbox.state.randomness import is_generator
 from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._torch_private.execution import unobserved
 from fx_passes._tracer.following.routing import Follower
@@ -46,6 +45,8 @@ class Scope:
         self._shared_entries = 0  # how many of the snapshot's do not come from an assigned variable
         self._hold_lists(frame)
         self.snapshot: Snapshot = self._snapshot()
+        with recorder.pause():
+            self._older: dict[int, tuple[str, object]] = self._find_older()
         self._moment: int = len(recorder.log.steps)
         live = construct.assigned & (construct.live_inside | construct.live_after)
         self.slots: list[Slot] = [
@@ -82,19 +83,17 @@ class Scope:
         names = (construct.named - construct.assigned) & self._cells.keys()
         with self.recorder.pause(), unobserved():
             snapshot = self.recorder.info.snapshot()
+            snapshot.seen[id(self.recorder)] = self.recorder  # which a `Dims` holds
             known = len(snapshot.seen)
             snapshot.include((name, self._cells[name]) for name in sorted(names))
             self._shared_entries = len(snapshot.entries)
-            # An object may change in a variable that is also assigned, as a list does by `+=`.
-            held = [
-                (name, child(self._cells[name], TARGET, None))
-                for name in sorted(construct.assigned & self._cells.keys())
-            ]
-            snapshot.include(
-                (name, value)
-                for name, value in held
-                if name in construct.live_inside and can_be_traced(value)
-            )
+            # An object may change in a variable that is also assigned, as a list or an array does by `+=`.
+            for name in sorted(
+                construct.assigned & (construct.live_inside | construct.live_after) & self._cells.keys()
+            ):
+                value = child(self._cells[name], TARGET, None)
+                is_list = can_be_traced(value) and (name in construct.live_inside or not construct.is_loop)
+                snapshot.include((name, part) for part in ([value] if is_list else slots.opaque_in(value)))
         if any(hasattr(type(value), "__next__") for value in list(snapshot.seen.values())[known:]):
             self.give_up("it uses an iterator that was made before it")
         return snapshot
@@ -105,25 +104,29 @@ class Scope:
             return Slot(name, holder, *name.steps[-1], name)
         assert not isinstance(name, str)
         label, how, key = name
-        entry = next((e for e in self.snapshot.entries if (e.way.label, e.how) == (label, how)), None)
-        return Slot(name, entry.holder, how, key) if entry else self.give_up(f"{label} is not always there")
+        holder = _holders_in(self.snapshot).get(label)
+        return (
+            self.give_up(f"{label} is not always there") if holder is None else Slot(name, holder, how, key)
+        )
 
     def _hold_lists(self, frame: FrameType) -> None:
         """Hands the lists that the scope changes over to the graph."""
         recorder = self.recorder
-        for label in self.plan.lists:
-            snapshot = self._snapshot()
-            held = [e.holder for e in snapshot.entries if e.way.label == label and can_be_traced(e.holder)][
-                :1
-            ]
-            if not held:
-                continue
-            if any(outer.learn_list(held[0]) for outer in recorder.open_scopes):
-                raise RestartError
-            self._replace(held[0], snapshot)
-            snapshot.forget()
-            frame.f_locals  # noqa: B018  # renews the copy of the variables that a trace function has left
-            if sys.getrefcount(held[0]) > sys.getrefcount([object()][0]) + 1:
+        if not self.plan.lists:
+            return
+        snapshot = self._snapshot()
+        holders = _holders_in(snapshot)
+        lists = {label: held for label in self.plan.lists if can_be_traced(held := holders.get(label))}
+        if any(outer.learn_list(held) for outer in recorder.open_scopes for held in lists.values()):
+            raise RestartError
+        for label in lists:
+            self._replace(lists[label], snapshot)
+        held = None
+        holders.clear()
+        snapshot.forget()
+        frame.f_locals  # noqa: B018  # renews the copy of the variables that a trace function has left
+        for label in lists:
+            if sys.getrefcount(lists[label]) > sys.getrefcount({label: object()}[label]) + 1:
                 self.give_up(f"something else holds the list {label}")
 
     def _replace(self, old: list[object] | collections.deque[object], snapshot: Snapshot) -> None:
@@ -140,16 +143,21 @@ class Scope:
                 put(*place, traced)
 
     def learn_list(self, value: object) -> bool:
-        labels = [entry.way.label for entry in self.snapshot.entries if entry.holder is value]
-        if labels and labels[0] in self.plan.lists:
-            self.give_up(f"two lists are called {labels[0]}")
-        self.plan.lists += labels[:1]
-        return bool(labels)
+        label = self._label_of(value)
+        if label in self.plan.lists:
+            self.give_up(f"{label} is not always the same list")
+        self.plan.lists += [label] if label else []
+        return label is not None
+
+    def _label_of(self, holder: object) -> str | None:
+        return next((label for label, each in _holders_in(self.snapshot).items() if each is holder), None)
 
     def _learn_changes(self) -> None:
         recorder, known = self.recorder, self.recorder.known
         with recorder.pause(), unobserved():
             changes = [change for change in self.snapshot.changes() if not self._is_covered(change)]
+        if self.snapshot.has_changed_attributes_of_tensors():
+            self.give_up("it changes a Python attribute of a tensor")
         assigned = [place for place, moment in known.moments.items() if moment > self._moment]
         new: list[SlotName] = [
             place
@@ -175,7 +183,6 @@ class Scope:
         return (
             change.owner is not None
             or id(holder) in self.recorder.held
-            or (change.how == WHOLE and is_generator(holder))  # the run is refused if the graph does not draw
             or any(holder is self._cells.get(name) for name in self.construct.assigned)
             or any(holder is slot.holder and change.key == slot.key for slot in self.slots)
             or self._follower.reads.original_of(change.after) is change.before
@@ -191,12 +198,8 @@ class Scope:
             return None
         if (place := self.recorder.known.place_of(change.holder)) is not None:
             return place.step(change.how, change.key)
-        entry = next((entry for entry in self.snapshot.entries if entry.holder is change.holder), None)
-        return (
-            None
-            if entry is None or self.recorder.is_models(change.holder)
-            else (entry.way.label, change.how, change.key)
-        )
+        label = None if self.recorder.is_models(change.holder) else self._label_of(change.holder)
+        return None if label is None else (label, change.how, change.key)
 
     # The values in the slots
 
@@ -226,21 +229,22 @@ class Scope:
             raise RestartError
 
     def _origins(self, values: dict[Slot, object]) -> dict[int, str]:
-        """By id, another name for each structure in the slots that has one."""
+        """By id, another name for each object in the slots that has one."""
         held = [(id(each), slot.word) for slot, value in values.items() for each in slots.mutable_in(value)]
-        counts, first = collections.Counter(key for key, _ in held), dict(reversed(held))
-        older = self._older() if held else {}
-        return {key: older.get(key, first[key]) for key in first if key in older or counts[key] > 1}
+        counts = collections.Counter(key for key, _ in held)
+        shared = {key: word for key, word in reversed(held) if counts[key] > 1}
+        return shared | {key: name for key, (name, _) in self._older.items()}
 
-    def _older(self) -> dict[int, str]:
-        """By id, the names of the structures that the model can reach without a variable of the slots."""
-        construct = self.construct
-        others = (construct.live_after - construct.assigned) & self._cells.keys()
-        found = {id(each.holder): each.way.label for each in self.snapshot.entries[: self._shared_entries]}
-        for name in sorted(others):
-            value = child(self._cells[name], TARGET, None)
-            found |= {id(each): name for each in slots.mutable_in(value) if id(each) not in found}
-        return found
+    def _find_older(self) -> dict[int, tuple[str, object]]:
+        """By id, the objects that a slot cannot simply take over, with names that hold from run to run."""
+        construct, cells = self.construct, self._cells
+        shared = {id(entry.holder) for entry in self.snapshot.entries[: self._shared_entries]}
+        found = [(label, each) for label, each in _holders_in(self.snapshot).items() if id(each) in shared]
+        for name in sorted((construct.live_after | construct.live_inside) & cells.keys()):
+            value = child(cells[name], TARGET, None)
+            parts = slots.opaque_in(value) if name in construct.assigned else slots.mutable_in(value)
+            found += [(f"{name} {position}", part) for position, part in enumerate(parts)]
+        return {id(each): (name, each) for name, each in reversed(found)}
 
     def _read_slots(self) -> dict[Slot, object]:
         return {slot: self._value_in(slot) for slot in self.slots}
@@ -289,3 +293,14 @@ class Scope:
         end = recorder.log.add(END, self.construct.key)
         self._fill(values, end, 0, self.construct.live_after)
         return end
+
+
+def _holders_in(snapshot: Snapshot) -> dict[str, object]:
+    """Its objects, by names that are the same from run to run. The items of a list share a label."""
+    found: dict[str, object] = {}
+    counts: collections.Counter[str] = collections.Counter()
+    for entry in {id(entry.holder): entry for entry in snapshot.entries}.values():
+        label = f"the variable {entry.way.label}" if type(entry.holder) is CellType else entry.way.label
+        counts[label] += 1
+        found[label if counts[label] == 1 else f"{label} (number {counts[label]})"] = entry.holder
+    return found

@@ -1,5 +1,6 @@
 """The recorders of a flat graph. One of them watches for signs that the model needs more."""
 
+import functools
 import linecache
 import traceback
 from collections.abc import Iterator, Sequence
@@ -93,7 +94,7 @@ class Scout(Flat):
         is_varying = condition.varies and not self.assumptions.is_of_ranks(condition)
         skips = False
         for caller in callers() if is_varying or self.is_moving(condition) else ():
-            for loop in _loops_with_jumps(caller):
+            for loop in _loops_in(caller):
                 if caller.site.line in loop.turns.ends and self.want(loop, caller, counts_rounds=True):
                     raise RestartError
                 skips |= caller.site.line in loop.turns.skips
@@ -177,9 +178,14 @@ class Scout(Flat):
         return bool(place.steps) and (id(parent), place.steps[-1][1]) in strategy.assigned
 
 
-def _loops_with_jumps(caller: Caller) -> list[Construct]:
-    """The loops of a function that a test may turn. Most functions have none, and need no parsing."""
-    last = max((line or 0 for _, _, line in caller.code.co_lines()), default=0)
-    text = "".join(linecache.getlines(caller.site.file)[caller.code.co_firstlineno - 1 : last])
-    may_turn = "while " in text or "for " in text
-    return [each for each in constructs_around(caller.site) if each.is_loop] if may_turn else []
+def _loops_in(caller: Caller) -> list[Construct]:
+    has_loop = _has_loop(caller.code, caller.site.file)
+    return [each for each in constructs_around(caller.site) if each.is_loop] if has_loop else []
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_loop(code: CodeType, file: str) -> bool:
+    """Most functions have none, and need no parsing."""
+    last = max((line or 0 for _, _, line in code.co_lines()), default=0)
+    text = "".join(linecache.getlines(file)[code.co_firstlineno - 1 : last])
+    return "while " in text or "for " in text

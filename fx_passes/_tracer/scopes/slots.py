@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fx_passes._live.places import MISSING, Place
+from fx_passes._live.places import MISSING, Place, is_plain
 from fx_passes._sandbox.state.objects import set_attribute
-from fx_passes._sandbox.state.structures import LITERALS, base_of, contents, mapped, tuple_like
+from fx_passes._sandbox.state.structures import LITERALS, base_of, contents, mapped, parts_of, tuple_like
 from fx_passes._sandbox.state.undo_log import CallEffects
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.scalars import stand_in
@@ -58,7 +58,10 @@ class _Container(NamedTuple):
 def _kind_of(value: object, looseness: Looseness) -> object:
     """The layout of a value that the graph passes on as a whole; None for any other."""
     if is_really(value, Tensor):
-        return Tensor if type(value) is nn.Parameter else type(value), sorted(vars(value))
+        attributes = {
+            name: repr(part) if type(part) in LITERALS else None for name, part in vars(value).items()
+        }
+        return Tensor if type(value) is nn.Parameter else type(value), attributes
     if is_really(value, Held) or (looseness is Looseness.LENGTH and type(value) in (list, tuple)):
         return _Container(type(real_value(value)))
     real = real_value(value)
@@ -84,6 +87,12 @@ def mutable_in(value: object) -> list[object]:
     return [each for each in found.values() if not isinstance(each, tuple)]
 
 
+def opaque_in(value: object) -> list[object]:
+    """The objects in a value that no slot can look into, such as an array or a set."""
+    parts = (part for part in parts_of(value) if not (is_traced(part) or is_really(part, Tensor)))
+    return [part for part in parts if part is not MISSING and not is_plain(part)]
+
+
 def layout_of(recorder: Recorder, value: object, looseness: Looseness, origins: Mapping[int, str]) -> object:
     """Equal for two values if the model cannot tell them apart, but through what the graph passes on."""
     if looseness is Looseness.ALL:
@@ -94,7 +103,9 @@ def layout_of(recorder: Recorder, value: object, looseness: Looseness, origins: 
         parts = {key: part for table in contents(value) for key, part in table.items()}
         layouts = {key: layout_of(recorder, part, looseness, origins) for key, part in parts.items()}
         return _Structure(type(value), origins.get(id(value)), {**layouts, ...: list(parts)})
-    return repr(value) if type(value) in LITERALS or type(value) in (torch.Size, range) else id(value)
+    if value is MISSING or type(value) in LITERALS or type(value) in (torch.Size, range):
+        return repr(value)
+    return id(value) if recorder.is_models(value) else origins.get(id(value), object())
 
 
 def loosened(looseness: Looseness, one: object, other: object) -> Looseness:
@@ -127,7 +138,9 @@ def packed(recorder: Recorder, value: object, looseness: Looseness) -> list[obje
     """The arguments by which a step passes the value on."""
     if looseness is Looseness.ALL and value is MISSING:
         return [...]
-    if looseness is Looseness.LENGTH and type(value) is list:  # a list in a node's arguments is immutable
+    if (
+        looseness in (Looseness.LENGTH, Looseness.ALL) and type(value) is list
+    ):  # a list in a node's arguments is immutable
         return [recorder.log.call(list, OutputBuilder(recorder).build(value))]
     if looseness is Looseness.ALL or looseness is Looseness.LENGTH:
         return [OutputBuilder(recorder).build(value)]
@@ -161,9 +174,10 @@ def _adopted(recorder: Recorder, value: object, step: Step) -> object:
     if value is MISSING:
         recorder.assumptions.require(recorder.log.lookup(operator.is_, step, ...))
         return value
-    if is_really(value, TracedSequence):
-        recorder.assumptions.has_class(step, type(value.value))
-        return held_for(recorder, value.value, step)
+    if is_really(value, TracedSequence) or type(value) is list:
+        real = value.value if is_traced(value) else mapped(value, real_value, {})
+        recorder.assumptions.has_class(step, type(real))
+        return held_for(recorder, real, step)
     return InputUnpacker(recorder, CallEffects()).adopt(mapped(value, real_value, {}), step)
 
 

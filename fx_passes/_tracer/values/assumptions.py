@@ -45,8 +45,11 @@ _SYMBOLS: dict[object, str] = {
 
 def describe(value: object, depth: int = 4) -> str:
     """Roughly the Python that computes a step, for messages."""
-    if (type(value) is tuple or type(value) is list) and any(type(part) is Step for part in value):
+    if (type(value) is tuple or type(value) is list) and any(type(part) in (Step, slice) for part in value):
         return f"({', '.join(describe(part, depth - 1) for part in value)})"
+    if type(value) is slice:
+        ends = (value.start, value.stop, value.step)
+        return ":".join("" if end is None else describe(end, depth - 1) for end in ends).removesuffix(":")
     if type(value) is not Step:
         return repr(value)
     if value.name or value.op in ("placeholder", "get_attr", "call_module", OUTSIDE):

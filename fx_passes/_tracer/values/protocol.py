@@ -26,6 +26,7 @@ class RecorderProtocol(Protocol):
     strategy: Strategy
     paused: bool
     follows_paths: bool
+    needs_real_bools: bool
     # By id, how to pin the stand-ins that we have not seen used: C code may have looked at them.
     unused: dict[int, tuple[Callable[[], object], Site]]
     held: dict[int, object]  # by the id of an object that the graph holds and changes: its stand-in

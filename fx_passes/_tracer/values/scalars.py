@@ -215,7 +215,7 @@ def stand_in(
         return value
     condition = TracedBool(recorder, value, step)
     condition.integers = integers
-    if recorder.strategy.uses_real_bools or asks_is_true(calling_frame().f_code):
+    if recorder.strategy.uses_real_bools or recorder.needs_real_bools or asks_is_true(calling_frame().f_code):
         return cast(_Value, condition.pinned())
     recorder.unused[id(condition)] = (condition.pinned, recorder.log.site())
     return cast(_Value, condition)

@@ -3,12 +3,14 @@
 import collections
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, TypeGuard
 
 import torch
 from torch import Tensor
 
+from fx_passes._runtime.targets import numpy_number
 from fx_passes._sandbox.state.objects import items_of
 from fx_passes._sandbox.state.structures import LITERALS, base_of, contents, mapped, tuple_like
 from fx_passes._sandbox.state.undo_log import CallEffects
@@ -17,7 +19,15 @@ from fx_passes._tracer.values.protocol import RecorderProtocol
 from fx_passes._tracer.values.scalars import stand_in
 from fx_passes._tracer.values.steps import Role, Step
 from fx_passes._tracer.values.structures import InputUnpacker
-from fx_passes._tracer.values.traced import Traced, is_number, is_traced, real_value
+from fx_passes._tracer.values.traced import (
+    Traced,
+    decline_in_subscript,
+    is_number,
+    is_traced,
+    nested_map,
+    plain,
+    real_value,
+)
 
 _LIST_CHANGES = "append appendleft clear extend extendleft insert pop popleft reverse rotate"
 _DICT_CHANGES = "clear move_to_end pop popitem setdefault update"
@@ -100,6 +110,7 @@ class Held(Traced):
     def __len__(self) -> int:
         if self.recorder.paused or not self.recorder.is_open():
             return len(self.value)
+        decline_in_subscript(sys._getframe(1))
         return stand_in(self.recorder, len(self.value), self.recorder.log.call(len, self.step))
 
     def __bool__(self) -> bool:
@@ -139,6 +150,23 @@ class TracedSequence(Held):
 
     def __contains__(self, item: object) -> bool:
         return bool(self.applied(operator.contains, item)) if is_number(item) else item in [*iter(self)]
+
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
+        """Follows a statistic such as `numpy.mean(self.returns)`."""
+        name, real = function.__name__, nested_map((args, kwargs), real_value)
+        is_numpys = vars(sys.modules["numpy"]).get(name) is function and "out" not in kwargs
+        if is_numpys and all(map(is_number, self.value)) and is_number(function(*real[0], **real[1])):
+            arguments = (name, args, kwargs)
+            return self._recorded(
+                numpy_number, lambda _, a, k: function(*real[0], **real[1]), arguments, Role.OPERATION
+            )
+        return function(*nested_map(args, plain), **nested_map(kwargs, plain))
 
     def __add__(self, other: object) -> Any:
         return self.applied(operator.add, other)
@@ -250,11 +278,11 @@ def element(recorder: RecorderProtocol, value: object, step: Step) -> object:
     if isinstance(value, Tensor):
         assumptions.has_type(step, "tensor")
         return recorder.adopt_tensor(value, step, CallEffects())
-    if type(value) is bool:
-        assumptions.has_class(step, bool)
-    elif is_number(value):
-        assumptions.require(log.lookup(hasattr, step, "denominator" if isinstance(value, int) else "hex"))
+    if type(value) is int or type(value) is float:
+        assumptions.require(log.lookup(hasattr, step, "as_integer_ratio"), f"{describe(step)} is a number")
         step.is_typed = False
+    elif is_number(value):
+        assumptions.has_class(step, type(value))
     elif isinstance(value, tuple):
         assumptions.has_class(step, type(value))
         assumptions.equal(log.lookup(len, step), len(value))

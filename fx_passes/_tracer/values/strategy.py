@@ -62,6 +62,16 @@ class Strategy:
     outcomes: dict[tuple[CodeType, int], bool] = dataclasses.field(default_factory=dict)
     two_sided: set[tuple[str, int]] = dataclasses.field(default_factory=set)
 
+    @property
+    def expects_paths(self) -> bool:
+        """Whether there is a sign that a flat graph will not do."""
+        has_scope = any(plan.problem is None for plan in self.scopes.values())
+        return has_scope or bool(self.held or self.free_inputs)
+
+    def forget_scopes(self) -> None:
+        """Keeps only the reasons why constructs are none."""
+        self.scopes = {key: plan for key, plan in self.scopes.items() if plan.problem is not None}
+
     def problem_at(self, site: Site) -> str | None:
         """Why a loop on this line is recorded as if it were none."""
         plans = (plan for key, plan in self.scopes.items() if key[:2] == site[:2] and key[3] == "for")

@@ -3,8 +3,10 @@
 import collections
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeGuard, TypeVar, cast
 
+from fx_passes._sandbox.code import bytecode
 from fx_passes._sandbox.code.sites import calling_frame, is_report
 from fx_passes._sandbox.state.objects import StandIn
 from fx_passes._tracer.values.events import Event
@@ -68,6 +70,12 @@ def is_really(value: object, kind: type[_Value]) -> TypeGuard[_Value]:
 
 def is_traced(value: object) -> TypeGuard[Traced]:
     return issubclass(type(value), Traced)
+
+
+def decline_in_subscript(frame: FrameType) -> None:
+    """For `__len__`. torch asks an index for its length, which would pin that, and does without an answer."""
+    if bytecode.running(frame) in ("BINARY_SUBSCR", "STORE_SUBSCR"):
+        raise TypeError("a traced index has no length")
 
 
 def real_value(value: object) -> object:
