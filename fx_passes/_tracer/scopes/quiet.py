@@ -15,7 +15,7 @@ import torch
 
 from fx_passes._sandbox.code.sites import current_site
 from fx_passes._sandbox.runs import thread
-from fx_passes._torch_private.execution import SAVES_FILE
+from fx_passes._torch_private.saving import SAVES_FILE
 from fx_passes._tracer.recording.patching import Patch
 from fx_passes._tracer.scopes.recorder import DeadEndError
 
