@@ -4,6 +4,7 @@ import copy
 import itertools
 import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from timing import duration, heading, race, report
@@ -33,12 +34,28 @@ def residual_mlp(width: int) -> nn.Module:
     )
 
 
+def mlp(*widths: int) -> nn.Module:
+    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.GELU())]
+    return nn.Sequential(*layers[:-1])
+
+
+def convolution(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs)]
+
+
+def bottleneck_resnet() -> nn.Module:
+    """Blocks like those of ResNet-50."""
+
+    def block() -> nn.Module:
+        narrow = [*convolution(64, 16, kernel=1), nn.ReLU(), *convolution(16, 16), nn.ReLU()]
+        return Residual(*narrow, *convolution(16, 64, kernel=1))
+
+    stem = [*convolution(3, 64), nn.ReLU()]
+    return nn.Sequential(*stem, block(), block(), block(), nn.AdaptiveAvgPool2d(1), nn.Flatten()).eval()
+
+
 def resnet() -> nn.Module:
     """A ResNet for 32x32 images, with out-of-place activations."""
-
-    def convolution(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
-        return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)]
-
     layers = []
     for inputs, width, stride in ((3, 16, 1), (16, 32, 2), (32, 64, 2)):
         layers += [*convolution(inputs, width, stride), nn.ReLU()]
@@ -54,6 +71,19 @@ def peak_bytes(run: Callable[[], object]) -> int:
         run()
     events = [event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
+
+
+class Floor(fx.Interpreter):
+    """Finds the most memory that one linear layer or convolution needs, with all that is alive around it."""
+
+    most = 0
+
+    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+        layer = self.fetch_attr(target)
+        if isinstance(layer, (nn.Linear, nn.Conv2d)):
+            alive = sum(value.nbytes for node, value in self.env.items() if node.op != "placeholder")
+            self.most = max(self.most, alive + peak_bytes(lambda: layer(*args)))
+        return layer(*args)
 
 
 @torch.no_grad()
@@ -76,6 +106,8 @@ def compare(name: str, model: Callable[[Tensor], Tensor], x: Tensor) -> None:
             f"{times['plain'] / times[key]:.2f}x the speed, {peaks[key] / peaks['plain']:.2f}x the peak"
         )
     cells += ["does not apply"] * (4 - len(cells))
+    (floor := Floor(plain)).run(x)
+    cells.append(f"{floor.most / peaks['plain']:.2f}x" if floor.most else "")
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
@@ -127,11 +159,21 @@ def guards() -> None:
 def main() -> None:
     os.environ["KINETO_LOG_LEVEL"] = "6"  # the profiler would log each start and stop
     torch.set_num_threads(1)
-    print("| Model | Plain graph | reuse_storage | reinplace | make_fx + reinplace |\n" + "|---" * 5 + "|")
+    print(
+        "| Model | Plain graph | reuse_storage | reinplace | make_fx + reinplace | Floor |\n"
+        + "|---" * 6
+        + "|"
+    )
     compare("ten elementwise operations, 4096x1024", chain, torch.randn(4096, 1024))
+    compare("ten elementwise operations, 1x1024", chain, torch.randn(1, 1024))
+    compare("MLP 256-1024-256, batch 2048", mlp(256, 1024, 256), torch.randn(2048, 256))
+    compare("MLP 8-64-64-4, batch 1", mlp(8, 64, 64, 4), torch.randn(1, 8))
     compare("residual MLP, 2048x256", residual_mlp(256), torch.randn(2048, 256))
     compare("residual MLP, 1x256", residual_mlp(256), torch.randn(1, 256))
     compare("ResNet, 32 images of 32x32", resnet(), torch.randn(32, 3, 32, 32))
+    for name, model in (("ResNet", resnet()), ("ResNet of bottlenecks", bottleneck_resnet())):
+        images = torch.randn(32, 3, 32, 32).to(memory_format=torch.channels_last)
+        compare(f"{name}, channels last", model.to(memory_format=torch.channels_last), images)
     print()
     guards()
 

@@ -207,7 +207,7 @@ class Widening(Join):
             return a
         step = plain(expand(b - a))
         if not (symbols_in(step) | symbols_in(a)) & self._varying:
-            return a + step * (index - 1)
+            return plain(expand(a + step * (index - 1)))
         self._rounds.free.add(size := self._symbols.fresh())
         return size
 

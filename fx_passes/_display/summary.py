@@ -63,8 +63,10 @@ def _call_text(node: Node) -> str:
         return operation
     if node.target is getattr:
         return f"{node.args[0]}{operation}"
-    args = node.args[2:] if node.target is in_place else node.args
-    arguments = [*map(repr, args), *(f"{name}={value!r}" for name, value in node.kwargs.items())]
+    args, kwargs = node.args, dict(node.kwargs)
+    if node.target is in_place:
+        args, _ = args[2:], kwargs.pop("least", None)
+    arguments = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
     return f"{operation}({', '.join(arguments)})"
 
 

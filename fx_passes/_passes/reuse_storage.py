@@ -1,5 +1,6 @@
-"""`reuse_storage`: lets elementwise operations write into memory that nothing will read again."""
+"""`reuse_storage`: lets elementwise operations and batch norms write into memory that nothing will read again."""
 
+from torch import nn
 from torch.fx import GraphModule, Node
 
 from fx_passes._graph.aliases import Aliases
@@ -10,8 +11,11 @@ from fx_passes._live.facts import NUMBER, Fact
 from fx_passes._live.module import FollowingModule
 from fx_passes._live.state import Tie
 from fx_passes._passes.layers import expire_with, layer_facts
-from fx_passes._runtime.in_place import FORMS, in_place, no_gradients
+from fx_passes._runtime.in_place import FORMS, in_place, no_gradients, normalize_in_place
 from fx_passes._runtime.report import ReuseReport
+
+# Below so many elements, the checks before a write take longer than an allocation.
+_LEAST = 2**15
 
 
 def reuse_storage(traced: GraphModule) -> GraphModule:
@@ -35,8 +39,14 @@ def _edit(module: FollowingModule) -> None:
     layers = [node for node in aliases.operations if node.op == "call_module"]
     relied_on = [fact for node in layers for fact in layer_facts(module, node, with_shapes=False)]
     relied_on += [Fact(place, NUMBER, None) for place in aliases.numbers.values()]
-    changes = {}
+    changes: dict[str, tuple[str, ...]] = {}
     for node, call in aliases.operations.items():
+        first = call.args[0] if len(call.args) == 1 else None
+        if type(call.layer) is nn.BatchNorm2d and isinstance(first, Node) and aliases.dies_at(first, node):
+            with node.graph.inserting_before(node):
+                layer = node.graph.create_node("get_attr", node.target)
+            node.op, node.target, node.args = "call_function", normalize_in_place, (layer, first, _LEAST)
+            changes[aliases.wiring.name_of(node)] = (first.name,)
         if call.writes or (form := call.form) is None:
             continue
         dead = {
@@ -48,6 +58,7 @@ def _edit(module: FollowingModule) -> None:
             node.op, node.target = "call_function", in_place
             node.args = (form, tuple(dead), *call.args)
             node.kwargs = {key: value for key, value in call.kwargs.items() if key not in ("inplace", "out")}
+            node.update_kwarg("least", _LEAST)
             changes[aliases.wiring.name_of(node)] = tuple(dict.fromkeys(dead.values()))
     _refuse_gradients(module)
     expire_with(module, relied_on if changes else (), "the reuse of storage", assumed=True)

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
-from fx_passes._torch_private.execution import is_view
+from fx_passes._torch_private.execution import dispatch_modes, is_view, undispatched
 from tensorlike import GuardError, is_tracing
 from tensorlike._internal import NodeTarget, StoredOrigin, first_path, is_ordinary, recorded, stored_in
 
@@ -95,21 +96,68 @@ _PLAIN: frozenset[type[object]] = frozenset({bool, int, float, str, type(None)})
 
 @stored_in("fx_passes._in_place")
 @NodeTarget()
-def in_place(form: str, dead: tuple[int, ...], /, *args: Any, **kwargs: object) -> object:
-    """Computes `form(*args, **kwargs)` into the first `dead` argument that is laid out as the result."""
-    if is_tracing():
-        if call := recorded(in_place, (form, dead, *args), kwargs=kwargs, proxies_only=True):
+def in_place(form: str, dead: tuple[int, ...], /, *args: Any, least: int = 0, **kwargs: object) -> object:
+    """Computes `form(*args, **kwargs)` into the first `dead` argument that is laid out as the result.
+
+    For fewer than `least` elements it allocates, which is quicker than finding that out. A tool that follows
+    operators with a dispatch mode, on inputs that are often small, still sees what large ones get.
+    """
+    first = args[0] if type(args[0]) is Tensor else args[dead[0]]
+    is_plain = type(first) is Tensor and not (is_dynamo_compiling() or dispatch_modes() or _is_jit_tracing())
+    if is_plain and first.numel() < least:
+        if first is args[0]:
+            return _ALLOCATING[form](*args, **kwargs)
+    elif is_tracing():
+        keywords = {**kwargs, "least": least} if least else kwargs
+        if call := recorded(in_place, (form, dead, *args), kwargs=keywords, proxies_only=True):
             return call.result
-    elif (position := _position(form, dead, args + tuple(kwargs.values()), tuple(kwargs))) is not None:
-        operand = args[position]
-        is_whole = operand.untyped_storage().nbytes() == operand.nbytes  # else the rest would stay alive
-        is_as_new = not operand.requires_grad and operand.is_inference() == torch.is_inference_mode_enabled()
-        if is_whole and is_as_new:
+    else:
+        position = _position(form, dead, args + tuple(kwargs.values()), tuple(kwargs))
+        if position is not None and _is_as_new(operand := args[position]):
             _write(form, operand, args, kwargs)
-            return operand.detach() if is_view(operand) else operand  # a new tensor would have no base
+            return _without_base(operand)
     if form.startswith("Tensor."):  # the receiver may override the method, or be no tensor
         return getattr(args[0], form.removeprefix("Tensor."))(*args[1:], **kwargs)
     return _ALLOCATING[form](*args, **kwargs)
+
+
+def _is_as_new(operand: Tensor) -> bool:
+    is_whole = operand.untyped_storage().nbytes() == operand.nbytes  # else the rest would stay alive
+    return (
+        is_whole and not operand.requires_grad and operand.is_inference() == torch.is_inference_mode_enabled()
+    )
+
+
+def _without_base(operand: Tensor) -> Tensor:
+    return operand.detach() if is_view(operand) else operand
+
+
+@stored_in("fx_passes._in_place")
+@NodeTarget(has_effect=True)
+def normalize_in_place(layer: nn.BatchNorm2d, x: Any, least: int) -> object:
+    """Calls a batch norm that has no hook. On the CPU, with its running statistics, it overwrites `x`."""
+    if type(x) is not Tensor or is_dynamo_compiling() or _is_jit_tracing():
+        call = is_tracing() and recorded(normalize_in_place, (layer, x, least), proxies_only=True)
+        return call.result if call else layer.forward(x)
+    if x.numel() < least or layer.training or is_tracing() or not _can_normalize(layer, x):
+        return layer.forward(x)
+    settings = (layer.weight, layer.bias, layer.running_mean, layer.running_var, False, 0.0, layer.eps)
+    torch.native_batch_norm(x, *settings, out=(x, x.new_empty(0), x.new_empty(0)))
+    return _without_base(x)
+
+
+def _can_normalize(layer: nn.BatchNorm2d, x: Tensor) -> bool:
+    """Whether the call is a usual one, whose result would have the very strides of `x`."""
+    if not (is_ordinary(x) and x.is_cpu and x.dim() == 4 and min(x.shape[1:]) > 1 and _is_as_new(x)):
+        return False
+    if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not layer.eps > 0:
+        return False
+    _, channels, height, width = x.shape
+    size = channels * height * width
+    return x.stride() in ((size, height * width, width, 1), (size, 1, width * channels, channels)) and all(
+        each is not None and is_ordinary(each) and _layout(each) == ((channels,), (1,), x.dtype, x.device)
+        for each in (layer.weight, layer.bias, layer.running_mean, layer.running_var)
+    )
 
 
 def _write(form: str, operand: Tensor, args: tuple[Any, ...], kwargs: dict[str, object]) -> None:
@@ -138,6 +186,7 @@ def _position(
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
+@undispatched()
 def _fitting(
     form: str, dead: tuple[int, ...], names: tuple[str, ...], *described: _Layout | float | str | None
 ) -> tuple[int | None, str]:

@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ContextDecorator, nullcontext
 from typing import Any, TypeAlias
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 # The classes of ATen's and custom operators have no public name.
 Operator: TypeAlias = torch._ops.OpOverload
@@ -36,6 +36,10 @@ TRANSFORM_LEVELS = ("vmap_increment_nesting", "grad_increment_nesting", "enable_
 TRANSFORM_WRAPPERS = ("_add_batch_dim", "_remove_batch_dim", "_wrap_for_grad", "_unwrap_for_grad")
 # The public `is_autocast_enabled` asks about one type of device at a time. This one leaves out only "mps".
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+# How many dispatch modes see each operator. No public function tells.
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+# Hides operators from those modes.
+undispatched: Callable[[], ContextDecorator] = _disable_current_modes
 
 
 def is_faking() -> bool:

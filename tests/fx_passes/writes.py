@@ -39,7 +39,8 @@ def writes_of(traced, *inputs):
         expected = bits(traced(*inputs))
     assert bits(reusing(*inputs)) == expected
     with Writes() as rewritten:
-        reusing(*inputs)
+        result = reusing(*inputs)  # where small tensors are overwritten too
+    assert bits(result) == expected
     assert bits([inputs, list(traced.state_dict().values())]) == before
     for write in original.seen:
         rewritten.seen.remove(write)

@@ -244,3 +244,23 @@ def test_generated_graphs_keep_their_bits_their_errors_and_their_inputs(by_examp
 
     run()
     assert sum(reused) > len(reused) / 4
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("again", [copy.copy, saved_and_loaded, fx.symbolic_trace])
+def test_a_batch_norm_overwrites_a_large_operand_in_eval_mode(layout, again):
+    model = nn.Sequential(nn.Conv2d(2, 9, 1), nn.BatchNorm2d(9)).to(memory_format=layout)
+    x, twin = torch.randn(2, 2, 45, 47).to(memory_format=layout), copy.deepcopy(model)
+    reusing = again(fx_passes.reuse_storage(fx.symbolic_trace(model)))
+    for is_training in (True, False):
+        with Writes() as written:
+            result = reusing.train(is_training)(x)
+        assert bits(result) == bits(twin.train(is_training)(x))
+        assert (("native_batch_norm", None) in written.seen) != is_training
+
+
+@torch.no_grad()
+def test_only_a_large_operand_is_worth_overwriting():
+    reusing = fx_passes.reuse_storage(fx.symbolic_trace(lambda x: 1 - torch.exp(x).neg()))
+    assert [reusing(torch.ones(size))._version for size in (8, 2**15)] == [0, 2]
