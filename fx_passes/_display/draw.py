@@ -123,7 +123,8 @@ class _Picture:
     def _inputs(self, node: Node) -> list[Node]:
         wiring, guards = self._found.wiring, self._found.guards
         if node in wiring.links:
-            return nodes_in(wiring.links[node])
+            controls = [wiring.controls[each] for each in node.all_input_nodes]
+            return nodes_in(wiring.links[node]) or nodes_in([control.test for control in controls])
         if node in wiring.controls:
             return nodes_in([block.results for block in wiring.controls[node].blocks])
         inputs = [source for source in node.all_input_nodes if node not in guards or source not in guards]
@@ -140,7 +141,7 @@ class _Picture:
             name, heading = str(block.source.target), _label([self._found.heading(control, block)])
             yield f"  subgraph {_quoted(f'cluster {name}')} {{"
             yield _statement("graph", label=heading, **_FRAME)
-            yield _statement(_quoted(name), label="", shape="point")
+            yield _statement(_quoted(name), label="", shape="point", width="0.1", height="0.1")
             yield from self.statements(block.graph)
             yield "  }"
             for source in self._shown(nodes_in(control.test)):

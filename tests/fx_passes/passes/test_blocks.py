@@ -65,7 +65,7 @@ def test_a_size_that_grows_in_each_round():
             seen = torch.cat([seen, row])
         return seen
 
-    assert result(trace(grow), "f32[t b 4]") == "f32[b*t + b, 4]"
+    assert result(trace(grow), "f32[t b 4]") == "f32[t*b + b, 4]"
 
 
 @pytest.mark.parametrize("again", [copy.copy, copy.deepcopy, saved_and_loaded])
