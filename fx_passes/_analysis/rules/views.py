@@ -31,7 +31,7 @@ def _quotient(dividend: tuple[Size, ...], divisor: tuple[Size, ...]) -> Size | N
     """That of two products, if their factors cancel."""
     if 0 in divisor:
         return None
-    above, below = (factor_terms(math.prod(sizes, start=sympify(1))) for sizes in (dividend, divisor))
+    above, below = (factor_terms(sympify(math.prod(sizes))) for sizes in (dividend, divisor))
     numerator, denominator = (above / below).as_numer_denom()
     return plain(numerator) if plain(denominator) == 1 else None
 
