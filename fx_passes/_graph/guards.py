@@ -8,6 +8,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fx_passes._graph.guard_nodes import GuardNode, Match, Unchanged, is_guard, view
 from fx_passes._graph.nodes import input_nodes, metadata_nodes
+from fx_passes._graph.path_text import path_of
 from fx_passes._graph.wiring import Wiring
 from fx_passes._live.nodes import current_values
 from tensorlike import Spec, SpecError
@@ -21,6 +22,7 @@ class Guard:
     `kind` is "type", "metadata", "value" or "storage". `assumed` tells an assumption, without which the graph
     is wrong, from a check. `values` holds what is guarded, usually nodes, and `specs` what each must meet,
     with None where no Spec says it. `module` is the qualified name of the submodule in which it was traced.
+    `path` names the sides and loops around it, from the outside in. It runs only there.
 
     >>> (guard,) = fx_passes.list_guards(torch.fx.symbolic_trace(lambda x: tl.assert_finite(x)))
     >>> guard.kind, guard.assumed, guard.values, str(guard.specs[0])
@@ -37,14 +39,16 @@ class Guard:
     line: int
     function: str
     module: str
+    path: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         where = f" at {Site(self.file, self.line, self.function).location}" if self.file else ""
-        return f"{'assumption' if self.assumed else 'check'} {self.description}{where}"
+        path = f" ({', '.join(self.path)})" if self.path else ""
+        return f"{'assumption' if self.assumed else 'check'} {self.description}{where}{path}"
 
 
 def list_guards(traced: GraphModule) -> list[Guard]:
-    """The guards of a traced module, checks and assumptions alike, in the order in which they run.
+    """The guards of a traced module, checks and assumptions alike, in order, inside branches and loops too.
 
     >>> traced = fx_passes.trace(lambda x: x.sum() if x.shape[0] > 1 else x, (torch.ones(3),))
     >>> [(guard.description, guard.assumed) for guard in fx_passes.list_guards(traced)]
@@ -82,5 +86,5 @@ def _listed(guard: GuardNode, metadata: set[Node], wiring: Wiring) -> Guard:
     patterns = [clause.pattern for clause in guard.clauses] if isinstance(guard, Match) else [None]
     specs = tuple(Spec.parse(pattern) if isinstance(pattern, str) else None for pattern in patterns)
     kind, at = guard.kind(metadata), guard.origin
-    where = (at.file, at.line, at.function, at.module)
+    where = (at.file, at.line, at.function, at.module, path_of(guard.node, wiring))
     return Guard(guard.node, kind, guard.assumed, guard.values, specs, guard.description, *where)
