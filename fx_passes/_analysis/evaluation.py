@@ -121,7 +121,7 @@ class Evaluator:
         weights = {} if layer is None else dict([*layer.named_parameters(path), *layer.named_buffers(path)])
         if any(type(weight) not in (Tensor, nn.Parameter) for weight in weights.values()):
             return None
-        outcome = None if self.autocasts else by_rule(call, self._symbols)
+        outcome = by_rule(call, self._symbols, bool(self.autocasts))
         if outcome is None:
             operation = Operation(call, self._symbols)
             outcome = operation.apply(self._proving, bool(self.autocasts), list(weights.values()))

@@ -108,8 +108,8 @@ class Fitting:
             is_free = any(
                 isinstance(a, Symbol) and a not in symbols_in(b) and self.is_large(b) for a, b in pairs
             )
-            given(answer is None and is_free and not self.equalities)
-            self.equalities.append(condition)
+            given(answer is None and is_free and self.equalities in ([], [condition]))
+            self.equalities = [condition]
         return other if isinstance(other, int) else one
 
     def broadcast(self, *shapes: Sizes) -> list[Size]:

@@ -46,9 +46,9 @@ def _attention(
     heads = -2 - bool(options.get("enable_gqa"))
     given(query[:heads] == key[:heads] and (heads == -2 or whole(query[-3]) % max(whole(key[-3]), 1) == 0))
     fit.equal(query[-1], key[-1])
-    scores = [*query[:-1], key[-2]]
-    given(attn_mask is None or fit.broadcast(shape_of(attn_mask), scores) == scores)
-    return [*query[:-1], value[-1]]
+    scores = fit.broadcast([*query[:-1], key[-2]], () if attn_mask is None else shape_of(attn_mask))
+    given(len(scores) == len(query) and (fit.is_proof or scores[:-1] == list(query[:-1])))
+    return [*scores[:-1], value[-1]]
 
 
 def _per_axis(value: object, count: int) -> list[int]:

@@ -1,5 +1,6 @@
 """Finds the rule for a call, and adds dtypes and devices to the shapes that it gives."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx.node import Target
 
-from fx_passes._analysis.fake.dtypes import Options, Promotion, candidates, summarised
+from fx_passes._analysis.fake.dtypes import Options, Promotion, candidates, loosened, summarised
 from fx_passes._analysis.fake.operations import KnownCall, Outcome, as_device
 from fx_passes._analysis.rules.arithmetic import COPIES, ELEMENTWISE, PROBED, into_first
 from fx_passes._analysis.rules.fitting import Fitting, NoRuleError, Rule, Several, Shape, given
@@ -46,12 +47,21 @@ _MOST_PROBES = 144
 _UNDRAWN = {f"{name}{like}": f"zeros{like}" for name in ("rand", "randn") for like in ("", "_like")}
 
 
-def by_rule(call: KnownCall, symbols: Symbols) -> Outcome | None:
-    """What a call gives outside autocast; None if no rule covers it."""
+def by_rule(call: KnownCall, symbols: Symbols, autocast: bool) -> Outcome | None:
+    """What a call gives; None if no rule covers it."""
+    if autocast:
+        call = call._replace(args=mapped(call.args, _of_any_width), kwargs=mapped(call.kwargs, _of_any_width))
     try:
-        return _RuledCall(call, symbols).outcome()
+        outcome = _RuledCall(call, symbols).outcome()
     except (NoRuleError, TypeError):  # the latter for arguments that the rule does not take
         return None
+    return outcome._replace(value=mapped(outcome.value, _of_any_width)) if autocast else outcome
+
+
+def _of_any_width(value: object) -> object:
+    if isinstance(value, TensorFacts):
+        return dataclasses.replace(value, dtypes=Dtypes(loosened(value.dtypes.options, True)))
+    return value
 
 
 class _RuledCall:
