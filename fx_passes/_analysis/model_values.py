@@ -9,11 +9,10 @@ from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from fx_passes._analysis.memory import Memory
 from fx_passes._analysis.sizes.facts import Dtypes, KnownType, SomeFloat, TensorFacts, leaves
-from fx_passes._graph.blocks import owner_of
 from fx_passes._graph.calls import TorchCall
 from fx_passes._graph.effects import Effect
 from fx_passes._graph.guard_nodes import MatchOptions, Require, view
@@ -55,6 +54,7 @@ class ModelValues:
     """Gives the value of a node that reads from the model, and notes what must stay true."""
 
     def __init__(self, memory: Memory, metadata: Collection[Node]) -> None:
+        self._module: GraphModule = memory.module
         self._wiring: Wiring = memory.wiring
         self._proving: bool = memory.proving
         self._sizes: set[Node] = _used_as_sizes(memory.calls, metadata, memory.wiring)
@@ -67,7 +67,7 @@ class ModelValues:
     def attribute(self, node: Node, reliance: ProofReliance) -> TensorFacts:
         """The facts about the parameter or buffer that a `get_attr` node reads."""
         path = str(node.target)
-        tensor = attribute_at(owner_of(node), path)
+        tensor = attribute_at(self._wiring.owner(node, self._module), path)
         if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, nn.Parameter):
             return TensorFacts()
         may_change = self._exposed and (node in self._exposed or type(tensor) is Tensor)

@@ -165,7 +165,7 @@ class _Picture:
             look, lines = {"shape": "note", "style": "filled"}, [heading, guard_text(guard)]
         else:
             is_result = node in found.wiring.links and node.op != "placeholder"
-            look, lines = {}, ["result" if is_result else _title(node), status]
+            look, lines = {}, ["result" if is_result else _title(node, found), status]
         if node in self._problems:
             lines.append(self._problems[node].problem.partition("\n")[0])
         if node.op in ("placeholder", "output") or node in found.wiring.links:
@@ -196,8 +196,8 @@ def _scaffolding(found: Overview) -> set[Node]:
     return hidden
 
 
-def _title(node: Node) -> str:
-    operation = str(node.target) if node.op == "placeholder" else operation_text(node)
+def _title(node: Node, found: Overview) -> str:
+    operation = str(node.target) if node.op == "placeholder" else operation_text(node, found)
     return f"{node.target}: {operation}" if node.op == "call_module" else operation
 
 

@@ -7,7 +7,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fx_passes._analysis.sizes.inferred import Inferred
 from fx_passes._analysis.sizes.symbols import UNKNOWN_SIZE
-from fx_passes._graph.blocks import Block, Control, owner_of
+from fx_passes._graph.blocks import Block, Control
 from fx_passes._graph.guards import Guard, list_guards
 from fx_passes._graph.nodes import target_name
 from fx_passes._graph.path_text import control_text
@@ -20,6 +20,7 @@ from fx_passes._sandbox.code.diagnostics import Diagnostic
 
 
 class Overview(NamedTuple):
+    root: GraphModule
     wiring: Wiring
     unlisted: set[Node]  # the reads of blocks, and the watches that `list_guards` leaves out
     guards: dict[Node, Guard]
@@ -57,14 +58,14 @@ def overview(traced: GraphModule, specs: "Specs | None" = None) -> Overview:
     excluded = {
         b.graph for b in blocks if not (found[0].visits[b.graph.output_node()] or found[0].checker.runs)
     }
-    return Overview(wiring, unlisted, guards, inferences(found[0]), status, findings, excluded)
+    return Overview(traced, wiring, unlisted, guards, inferences(found[0]), status, findings, excluded)
 
 
-def operation_text(node: Node) -> str:
+def operation_text(node: Node, found: Overview) -> str:
     if node.op == "placeholder":
         return "input"
     if node.op == "call_module":
-        return type(owner_of(node).get_submodule(str(node.target))).__name__
+        return type(found.wiring.owner(node, found.root).get_submodule(str(node.target))).__name__
     if node.op == "get_attr":
         return f"self.{node.target}"
     if node.target is getattr:

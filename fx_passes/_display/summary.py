@@ -54,11 +54,11 @@ def _rows(graph: Graph, found: Overview, indent: str) -> Iterator[_Row]:
             if node.users and given != node.name:
                 yield name, given or "the round, from 0", inferred, status, ""
         else:
-            yield name, _call_text(node), inferred, status, ""
+            yield name, _call_text(node, found), inferred, status, ""
 
 
-def _call_text(node: Node) -> str:
-    operation = operation_text(node)
+def _call_text(node: Node, found: Overview) -> str:
+    operation = operation_text(node, found)
     if node.op in ("placeholder", "get_attr"):
         return operation
     if node.target is getattr:

@@ -5,7 +5,7 @@ import enum
 import torch
 from torch import fx
 
-from fx_passes._graph.blocks import Control, nodes_in, owner_of
+from fx_passes._graph.blocks import Control, nodes_in
 from fx_passes._graph.calls import TorchCall, torch_call
 from fx_passes._graph.guard_nodes import HasType, Match, is_guard, view
 from fx_passes._graph.nodes import name_read
@@ -39,9 +39,12 @@ class Aliases:
     """
 
     def __init__(self, module: fx.GraphModule) -> None:
+        self.module = module
         self.wiring = Wiring(module.graph)
         self._order: dict[fx.Node, int] = self.wiring.order
-        self.calls: dict[fx.Node, TorchCall | None] = {n: torch_call(n, owner_of(n)) for n in self._order}
+        self.calls: dict[fx.Node, TorchCall | None] = {
+            n: torch_call(n, self.wiring.owner(n, module)) for n in self._order
+        }
         # The reads of the model's numbers. The graph leaves them so, but its user might not.
         self.numbers: dict[fx.Node, Place] = {
             node: found[1]

@@ -4,10 +4,10 @@ import operator
 from collections.abc import Iterable
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import Argument
 
-from fx_passes._graph.blocks import Control, all_nodes, controls_in, links_in, nodes_in
+from fx_passes._graph.blocks import Control, all_nodes, controls_in, links_in, nodes_in, owner_of
 from fx_passes._live.nodes import store
 from fx_passes._live.places import Place
 from fx_passes._live.watch import Watch
@@ -63,6 +63,8 @@ class Wiring:
 
     def has_another_model(self, node: Node) -> bool:
         """Whether a node's block runs on other state than the graph, as after the stock tracer."""
+        if node.graph is self._root:
+            return False
         ours, theirs = (vars(graph.owning_module).get("_tied_state") for graph in (self._root, node.graph))
         return ours is not theirs
 
@@ -97,6 +99,10 @@ class Wiring:
         """The branches and loops around a node, from the outside in."""
         parent = self.parents.get(node.graph)
         return [] if parent is None else [*self.enclosing(parent.node), parent]
+
+    def owner(self, node: Node, root: GraphModule) -> GraphModule:
+        """The module whose attributes a node reads. Several may share the graph of `root`."""
+        return root if node.graph is self._root else owner_of(node)
 
     def name_of(self, node: Node) -> str:
         """A name that no other node has, such as `_body0.add` inside a block."""

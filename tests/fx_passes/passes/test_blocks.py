@@ -51,7 +51,7 @@ class Recurrent(nn.Module):
 
 @pytest.fixture(scope="module")
 def recurrent():
-    return trace(Recurrent())
+    return fx_passes.trace(Recurrent(), (X,), also=[(X[:2],)])
 
 
 def test_shapes_flow_through_a_loop_and_its_list(recurrent):
