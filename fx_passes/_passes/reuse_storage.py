@@ -1,4 +1,4 @@
-"""`reuse_storage`: lets elementwise operations and batch norms write into memory that nothing will read again."""
+"""`reuse_storage`: lets operations write into memory that nothing will read again."""
 
 from torch import nn
 from torch.fx import GraphModule, Node
