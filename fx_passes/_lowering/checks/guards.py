@@ -47,7 +47,9 @@ def replace_guards(emit: Emitter) -> list[Node]:
                 elif found is not None:
                     lowering.lower(found)
                 elif node.target is meets:
-                    fits = ValueCheck(emit, Origin(), True).meets(*map(emit.operand, node.args))
+                    fits = ValueCheck(emit, Origin(), True).meets(
+                        emit.operand(node.args[0]), *map(str, node.args[1:])
+                    )
                     replace_uses(node, as_argument(fits))
             except NotLowerableError as cause:
                 raise NotLowerableError(str(cause), node) from None

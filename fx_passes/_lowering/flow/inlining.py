@@ -98,10 +98,14 @@ class Inliner:
     def copy(self, node: Node, scope: Scope) -> Argument:
         """What stands for a node that is no branch and no loop."""
         args = self.value(node.args, scope)
-        if node.target is operator.getitem and isinstance(args[0], tuple) and type(args[1]) is int:
-            return args[0][args[1]] if -len(args[0]) <= args[1] < len(args[0]) else self.add(node, scope)
-        if node.target is operator.getitem and isinstance(args[0], dict) and args[1] in list(args[0]):
-            return args[0][args[1]]
+        if (
+            node.target is operator.getitem
+            and isinstance(args[0], (tuple, dict))
+            and type(args[1]) in (int, str)
+        ):
+            with contextlib.suppress(LookupError):  # which the graph then raises
+                item: Argument = args[0][args[1]]
+                return item
         if node.target is holds:
             return self._decided(node, args[0])
         return self.add(node, scope)
@@ -311,13 +315,6 @@ class Inliner:
             template = f"the lowered graph holds only if the loop {words}"
             add_require(self.graph, condition, template, (), origin, assumed=True)
             scope.learn(condition, True)
-
-
-class UnsharingInliner(Inliner):
-    """For a target whose branches must give the same kinds of value, and which learns the kinds later."""
-
-    def kind_of(self, value: Argument) -> Hashable:
-        return value is None
 
 
 def _steps(nodes: Iterable[Node]) -> list[Step]:

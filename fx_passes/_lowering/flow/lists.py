@@ -38,7 +38,7 @@ def _is_known(user: Node, items: Node) -> bool:
 
 
 def _fold(node: Node, items: list[Argument]) -> None:
-    graph = node.graph
+    graph, kind = node.graph, tuple if node.target is tuple else list
     for user in sorted(node.users):
         if _changes(user, node):
             getattr(items, str(user.target))(*user.args[1:])
@@ -47,7 +47,7 @@ def _fold(node: Node, items: list[Argument]) -> None:
             result: Argument = None
         elif (result := _computed(user, node, items)) is None:
             user.args, user.kwargs = map_arg(
-                (user.args, user.kwargs), lambda n: node.target(items) if n is node else n
+                (user.args, user.kwargs), lambda n: kind(items) if n is node else n
             )
             continue
         replace_uses(user, result)
@@ -72,7 +72,10 @@ def _computed(user: Node, node: Node, items: list[Argument]) -> Argument:
             return tuple(zip(*cast(list[tuple[Argument, ...]], items), strict=False))
         if user.target is sum:
             terms = [*(user.args[1:] or (0,)), *items]
-            return functools.reduce(lambda a, b: user.graph.call_function(operator.add, (a, b)), terms)
+            total: Argument = functools.reduce(
+                lambda a, b: user.graph.call_function(operator.add, (a, b)), terms
+            )
+            return total
         if user.target in (min, max) and len(user.args) == 1 and items and callable(user.target):
             return user.graph.call_function(user.target, tuple(items)) if len(items) > 1 else items[0]
     return None

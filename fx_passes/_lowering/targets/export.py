@@ -12,13 +12,13 @@ from torch.fx import Graph, GraphModule, Node
 from fx_passes._graph.guard_nodes import HasType, views_in
 from fx_passes._graph.nodes import first_after_inputs, target_name
 from fx_passes._lowering.emitter import NotLowerableError
-from fx_passes._lowering.flow.inlining import UnsharingInliner
 from fx_passes._lowering.flow.markers import Structure, assigned, has_markers, structures_in, when
 from fx_passes._lowering.flow.outlining import Outlined, outline
 from fx_passes._lowering.proxy import BITWISE, Condition, Number, Operand, Proxy
 from fx_passes._lowering.regions import stretch_of_regions
 from fx_passes._lowering.reloadable import close_regions
 from fx_passes._lowering.targets.compiler import SCRIPTABLE, CompilerTarget
+from fx_passes._lowering.targets.export_flow.inlining import ExportInliner
 from fx_passes._lowering.targets.export_flow.planning import Planner, respell_inside
 from fx_passes._lowering.targets.export_flow.running import exported_branch, exported_loop
 from fx_passes._lowering.targets.export_flow.tensors import assert_tensor
@@ -39,7 +39,7 @@ class ExportTarget(CompilerTarget):
     """Export runs the code once. What Python decides on that run is fixed in the program, and not checked."""
 
     name = "export"
-    inliner = UnsharingInliner
+    inliner = ExportInliner
     runners: tuple[Callable[..., object], ...] = (exported_branch, exported_loop)
     _planner: Planner | None = None
 
@@ -52,11 +52,10 @@ class ExportTarget(CompilerTarget):
         if has_markers(self.graph):
             self._planner = Planner(self.module)
             for node, guard in views_in(self.graph).items():  # a branch on a rank is decided only once
-                if isinstance(guard, HasType) and guard.wants_tensor and not guard.admits_none:
+                is_tensor = isinstance(guard, HasType) and guard.wants_tensor and not guard.admits_none
+                for value in node.all_input_nodes if is_tensor else ():
                     with self.graph.inserting_after(node):
-                        self.pin(
-                            self.operand(guard.value), rank=getattr(guard.value, "op", "") == "placeholder"
-                        )
+                        self.pin(self.proxy(value), rank=value.op == "placeholder")
 
     def _not(self, condition: Proxy) -> Proxy:
         return self.call(negation, condition)

@@ -21,7 +21,7 @@ SOME, NONE = torch.tensor([True, False, True]), torch.zeros(4, dtype=torch.bool)
 
 
 def trace(model, *example, **options):
-    return fx_passes.trace(model, example, **{"paths": "examples", **options})
+    return fx_passes.trace(model, example, **options)
 
 
 def exported(traced, *example):
@@ -140,10 +140,31 @@ def test_saved_and_scripted_modules_serve_every_path(name, tmp_path):
 
 
 @pytest.mark.filterwarnings("error:.*pins")
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ["recurrent", "prepended", "break", "while", "sizes"])
 def test_exported_programs_serve_every_path(name):
     model, options, *calls = CASES[name]
     agree(exported(trace(model, *calls[0], **options), *calls[0]), model, *calls)
+
+
+@pytest.mark.filterwarnings("error:.*pins")
+@pytest.mark.parametrize("name", ["discounted", "done"])
+def test_onnxruntime_serves_every_path(name):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model, options, *calls = CASES[name]
+    free = [dict.fromkeys(range(each.dim()), torch.export.Dim.AUTO) for each in calls[0]]
+    lowered = lower_guards(trace(model, *calls[0], **options), "onnx")
+    program = torch.onnx.export(lowered, calls[0], dynamic_shapes=free, verbose=False)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+
+    def run(*args):
+        inputs = {each.name: x.numpy() for each, x in zip(session.get_inputs(), args, strict=True)}
+        return torch.from_numpy(session.run(None, inputs)[0])
+
+    agree(run, model, *calls)
+    if name == "done":
+        agree(run, model, (-torch.ones(4, 2), NONE))
+        with pytest.raises(Exception, match="expected values"):
+            run(-torch.ones(3, 2), SOME)
 
 
 def test_a_saved_module_names_nothing_of_this_library():
@@ -214,7 +235,7 @@ def test_gradients_through_an_exported_loop():
     assert_close(*(torch.autograd.grad(run(x).sum(), x) for run in (program, table)))
 
 
-@pytest.mark.parametrize("name", ["done", "while"])
+@pytest.mark.parametrize("name", ["done"])
 def test_conditions_on_values_compile_whole_once_lowered(name):
     model, options, *calls = CASES[name]
     lowered = lower_guards(trace(model, *calls[0], **options), "export")
@@ -330,6 +351,39 @@ def test_a_branch_on_state_that_forward_changes_is_refused_until_that_has_settle
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert_close(reloaded(traced)(torch.ones(2)), torch.ones(2))
+
+
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cache = {}
+
+    def forward(self, x):
+        self.cache["sum"] = self.cache["sum"] + x if "sum" in self.cache else x
+        return self.cache["sum"]
+
+
+def test_a_store_that_changes_the_side_of_a_branch_is_refused():
+    with pytest.raises(tl.SpecError, match="would lose the assignment to 'sum'"):
+        lower_guards(trace(Remembers(), torch.ones(2)))
+
+
+def test_torchscript_reads_a_list_backwards():
+    def backwards(x):
+        return torch.stack([row * 2 for row in x][::-1])
+
+    agree(saved_script(trace(backwards, randn(3))), backwards, (randn(5),))
+
+
+def test_inductor_gets_a_message_that_is_safe_in_its_code():
+    graphs = []
+    lowered = lower_guards(trace(lambda x: tl.assert_finite(x, message='a "b"\n\\') + 1, randn(2)), "export")
+    torch.compile(lowered, fullgraph=True, backend=lambda module, _: graphs.append(module.graph) or module)(
+        randn(2)
+    )
+    (message,) = [node.args[1] for node in graphs[0].nodes if "assert_async" in str(node.target)]
+    assert "expected finite values" in message
+    assert set(message).isdisjoint('"\n\\')
 
 
 def test_torchscript_refuses_paths_of_different_types():

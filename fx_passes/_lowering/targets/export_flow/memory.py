@@ -3,6 +3,7 @@
 import itertools
 import operator
 from collections.abc import Hashable
+from typing import cast
 
 from torch.fx import GraphModule, Node
 from torch.fx.node import Argument
@@ -46,15 +47,16 @@ class Memory:
         call, first = self._calls[node], next(iter(node.args), None)
         if node.target is markers.assign:
             for position, value in enumerate(markers.assigned(node)):
-                self._add((first, position), self.of(value) | {(first, position)})
+                slot = (node.all_input_nodes[0], position)
+                self._add(slot, self.of(value) | {slot})
         elif node.target in markers.MARKERS or node in self._plain:
             return
         elif node.op in ("placeholder", "get_attr"):
             self._add(node, {_CALLERS if node.op == "placeholder" else node.target})
         elif markers.is_read(node):
-            self._add(node, self._origins.get(node.args, set()))
+            self._add(node, self._origins.get(cast(Hashable, node.args), set()))
         elif node.target in CHANGES:
-            self._add(first, self.of(node.args))
+            self._add(node.all_input_nodes[0], self.of(node.args))
             self._add(node, self.of(node.args))
         elif call is None or call.traits.result is not Result.NO_TENSOR:
             is_new = call is not None and call.traits.allocates and not call.writes

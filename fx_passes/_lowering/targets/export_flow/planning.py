@@ -33,6 +33,7 @@ class Planner:
         self._draws = {each.start: any(map(self._may_draw, each.nodes)) for each in structures}
         for structure in structures:
             self._respell_joins(structure)
+        _admit_symbolic_numbers(module)
 
     def plan(self, structure: Structure, operands: list[Node]) -> Plan:
         start = structure.start
@@ -87,7 +88,19 @@ def respell_inside(structure: Structure) -> None:
             with node.graph.inserting_before(node):
                 node.update_arg(0, node.graph.call_method("clone", node.args[:1]))
         elif node.target in (torch.tensor, torch.as_tensor) and node.kwargs.keys() <= {"dtype", "device"}:
-            node.target, node.args = tensors.tensor_of, (node.target is torch.tensor, *node.args)
+            node.insert_arg(0, node.target is torch.tensor)
+            node.target = tensors.tensor_of
+
+
+def _admit_symbolic_numbers(module: GraphModule) -> None:
+    """What an operator hands on is symbolic, and must still pass the tracer's tests of its type."""
+    counts = {structure.start.args[0] for structure in structures_in(module.graph) if structure.is_loop}
+    for node in list(module.graph.nodes):
+        if node.target is type or (node.target is operator.index and node in counts):
+            node.target = tensors.type_of if node.target is type else tensors.whole_number
+        elif node.target is hasattr and node.args[1] in ("hex", "denominator"):
+            with module.graph.inserting_before(node):
+                node.update_arg(0, module.graph.call_function(tensors.type_of, node.args[:1]))
 
 
 def _breaks(structure: Structure) -> bool:
@@ -102,7 +115,7 @@ def _lists_changed_in(structure: Structure) -> list[Node]:
 
 
 def _adds_to(node: Node, items: Node) -> bool:
-    is_at_an_end = node.target == "append" or (node.target == "insert" and node.args[1] == 0)
+    is_at_an_end = node.target == "append" or (node.target == "insert" and node.args[1:2] == (0,))
     return is_at_an_end and items not in nodes_in(node.args[1:])
 
 

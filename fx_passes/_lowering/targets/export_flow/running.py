@@ -71,7 +71,7 @@ class Control:
     def branch(self, condition: Any) -> _Values:
         if _is_open(condition):
             if (problem := self._problem(lambda: self._either(condition))) is None:
-                return self._finished(*self._either(condition))
+                return self._finished(self._either(condition))
             condition = self._pinned(condition, problem)
         results: _Values = self._blocks[0 if condition else 1].forward(*self._operands)
         return results
@@ -84,14 +84,16 @@ class Control:
             is_open = _is_open(state[0]) or (count is not None and _is_open(index < count, count))
             if is_open and problem is None:
                 # A first round in Python shows what is appended, and gives `last = 0.0` its lasting type.
-                may_peel = index == 0 and count is not None and self._plan.obstacle is None
-                must_peel = may_peel and (self._plan.lists or _may_change(state))
+                may_peel = index == 0 and self._plan.obstacle is None and self._has_round(goes_on)
+                must_peel = index == 0 and (self._plan.lists or (may_peel and _may_change(state)))
                 rounds = functools.partial(self._rounds, count, state, index, added)
-                found = "" if must_peel else self._problem(rounds, state)
+                no_round = self._plan.obstacle or "it fills a list, and may have no round"
+                found = no_round if must_peel else self._problem(rounds, state)
                 if found is None:
-                    return self._finished(*rounds(), taken=added)
+                    return self._finished(rounds(), added)
                 if may_peel:
-                    self.require(torch.scalar_tensor(count) > 0, self._message("has a round"))
+                    has_round = torch.scalar_tensor(goes_on if count is None else count) > 0
+                    self.require(has_round, self._message("has a round"))
                     goes_on = True
                 else:
                     problem = found
@@ -102,6 +104,14 @@ class Control:
             state, added = self._round_in_python(state, index)
             index += 1
         return state
+
+    def _has_round(self, goes_on: Any) -> bool:
+        """Whether the example enters this loop, and so a program may demand that."""
+        truth = _truth_by_sizes(goes_on)
+        return bool(self._on_route() and self._plan.route[self._indices]) if truth is None else truth
+
+    def _on_route(self) -> bool:
+        return all(type(each) is int for each in self._indices) and self._indices in self._plan.route
 
     def _round_in_python(self, state: _Values, index: int) -> tuple[_Values, _Values]:
         """Also gives what it added to each list, at the start and at the end."""
@@ -132,7 +142,7 @@ class Control:
         if (truth := _truth_by_sizes(condition)) is not None:
             return truth
         route, indices = self._plan.route, self._indices
-        if not all(type(each) is int for each in indices) or indices not in route:
+        if not self._on_route():
             raise SpecError(
                 f"cannot export the {self._word} at {Site(*self._plan.site).location}: {problem}. "
                 'Change that, or trace with paths="flat" to keep to the path of the example.'
@@ -143,7 +153,8 @@ class Control:
         if not is_fake_run():  # `torch.compile` can leave it to Python
             return condition
         expected = self._routed(problem, condition, index)
-        self._warn(problem)
+        if index is not None or not _is_constant(condition):
+            self._warn(problem)
         words = "takes the example's side" if index is None else "has as many rounds as for the example"
         self.require(torch.scalar_tensor(condition, dtype=torch.bool) == expected, self._message(words))
         return expected
@@ -209,7 +220,7 @@ class Control:
         def step(inner: _Values, now: Any) -> Any:
             assert_tensor(goes_on(inner, now), _NO_ROUND)
             index = now[0].item()
-            operators.assume(index >= first, *([] if count is None else [index < inner[1]]))
+            operators.assume(index >= first)  # a bound from above would also be assumed of an outer index
             carried = tuple([x.clone() if isinstance(x, Tensor) else x for x in unpacked(now[1])])
             results, changed, items = self._on_copies(body, inner[0], unpacked(now[2]), carried, index)
             place = (now[0] - (first - 1)).unsqueeze(0)
@@ -230,8 +241,9 @@ class Control:
         ]
         return unpacked(last[1]), unpacked(last[2]), lists
 
-    def _finished(self, results: _Values, written: _Values, added: _Values, taken: _Values = ()) -> _Values:
+    def _finished(self, outcome: tuple[_Values, ...], taken: _Values = ()) -> _Values:
         """Makes the changes that the operator has made to its copies. `taken` are items that it has too."""
+        results, written, added = outcome
         for old, new in zip(self._written(self._operands), written, strict=True):
             old.copy_(new)
         for position, (before, after) in zip(self._plan.lists, taken):  # noqa: B905
@@ -264,10 +276,14 @@ def _is_open(condition: Any, count: object = None) -> bool:
     if not is_dynamo_compiling():
         return isinstance(condition, SymBool) and (count is None or is_dynamic(count))
     if is_fake_run():
-        from torch.fx.experimental.symbolic_shapes import has_static_value
-
-        return not has_static_value(condition) if count is None else is_dynamic(count)
+        return not _is_constant(condition) if count is None else is_dynamic(count)
     return _truth_by_sizes(condition) is None
+
+
+def _is_constant(condition: Any) -> bool:
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # which loads sympy
+
+    return has_static_value(condition)
 
 
 def _truth_by_sizes(condition: Any) -> bool | None:

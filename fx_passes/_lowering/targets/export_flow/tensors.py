@@ -1,7 +1,7 @@
 """What lets values pass into torch's operators for control flow, and out of them. Only tensors can."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from fx_passes._live.nodes import is_fake_run
 from fx_passes._torch_private.execution import ASSERT_TENSOR
 from tensorlike._internal import compile_time, stored_in
 
+_scalar: Callable[..., Tensor] = torch.scalar_tensor  # whose annotation lacks the symbolic numbers
 FLOW = "fx_passes._lowering.exported_flow"  # a stored path
 
 
@@ -31,11 +32,11 @@ def packed(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.clone(memory_format=torch.contiguous_format)
     if isinstance(value, (bool, SymBool)):
-        return {"bool": torch.scalar_tensor(value, dtype=torch.bool).float()}  # else `cond` has no gradients
+        return {"bool": _scalar(value, dtype=torch.bool).float()}  # else `cond` has no gradients
     if isinstance(value, (int, SymInt)):
-        return {"int": torch.scalar_tensor(value, dtype=torch.int64)}
+        return {"int": _scalar(value, dtype=torch.int64)}
     if isinstance(value, (float, SymFloat)):
-        return {"float": torch.scalar_tensor(value, dtype=torch.float64)}
+        return {"float": _scalar(value, dtype=torch.float64)}
     if isinstance(value, tuple):
         return {"shape" if isinstance(value, torch.Size) else "tuple": [packed(part) for part in value]}
     if value is None or value is ...:
@@ -87,9 +88,23 @@ def tensor_of(copies: bool, data: Any, dtype: torch.dtype | None = None, device:
     if not isinstance(data, (tuple, list)):
         is_float = isinstance(data, (float, SymFloat))
         own = torch.bool if isinstance(data, (bool, SymBool)) else None if is_float else torch.int64
-        return torch.scalar_tensor(data, dtype=dtype or own, device=device)
+        return _scalar(data, dtype=dtype or own, device=device)
     parts = [tensor_of(False, part, dtype, device) for part in data]
     return torch.stack(parts).detach() if parts else torch.empty(0, dtype=dtype, device=device)
+
+
+@stored_in(FLOW)
+def whole_number(value: Any) -> Any:
+    """`operator.index`, which would fix the value. `item` fails on a view at a symbolic place."""
+    return value.clone().item() if isinstance(value, Tensor) else value
+
+
+@stored_in(FLOW)
+def type_of(value: object) -> type[object]:
+    """`type`, where a symbolic number counts as a plain one."""
+    if isinstance(value, (SymBool, SymInt, SymFloat)):
+        return bool if isinstance(value, SymBool) else int if isinstance(value, SymInt) else float
+    return type(value)
 
 
 @stored_in(FLOW)
@@ -102,7 +117,7 @@ def item_of(holder: Any, index: object) -> object:
 def set_item(holder: Any, index: object, value: object) -> object:
     view, rest = _selected(holder, index)
     is_number = isinstance(view, Tensor) and isinstance(value, (int, float)) and torch.compiler.is_compiling()
-    view[rest] = torch.scalar_tensor(value, dtype=view.dtype, device=view.device) if is_number else value
+    view[rest] = _scalar(value, dtype=view.dtype, device=view.device) if is_number else value
     return holder
 
 
@@ -114,11 +129,15 @@ def _selected(holder: Any, index: Any) -> tuple[Any, object]:
     rest, axis = [], 0
     for position, part in enumerate(parts):
         if _is_whole_number(part):
-            holder = holder.select(axis, part.clone().item() if isinstance(part, Tensor) else part)
+            holder = holder.select(axis, whole_number(part))
             continue
         if isinstance(part, slice):
             holder = torch.ops.aten.slice.Tensor(
-                holder, axis, part.start, part.stop, 1 if part.step is None else part.step
+                holder,
+                axis,
+                whole_number(part.start),
+                whole_number(part.stop),
+                1 if part.step is None else part.step,
             )
         part = tensor_of(False, part) if isinstance(part, list) else part
         rest.append(slice(None) if isinstance(part, slice) else part)

@@ -20,10 +20,13 @@ from torch.utils import _pytree as pytree
 from fx_passes._lowering.targets.export_flow.tensors import packed, unpacked
 
 Function: TypeAlias = Callable[..., Any]
+# torch leaves these untyped.
+_WHILE_LOOP: Function = torch.while_loop
+_CHECK: Function = torch._check
 _PLAIN = (type(None), type(...), int, float, str, slice, torch.dtype, torch.device, GraphModule)
 
 
-def cond(condition: object, if_true: Function, if_false: Function, operands: object) -> Any:
+def cond(condition: Any, if_true: Function, if_false: Function, operands: object) -> Any:
     """Each side takes the operands, and gives a tree of new tensors."""
     if is_dynamo_compiling():
         return torch.cond(condition, lambda: if_true(operands), lambda: if_false(operands))
@@ -35,9 +38,9 @@ def cond(condition: object, if_true: Function, if_false: Function, operands: obj
 def while_loop(goes_on: Function, body: Function, state: Any, operands: object) -> Any:
     """Both functions take the operands and the state, which is a tree of tensors that the body gives anew."""
     if is_dynamo_compiling():
-        return torch.while_loop(
-            lambda now: goes_on(operands, now), lambda now: (body(operands, now),), (state,)
-        )[0]
+        return _WHILE_LOOP(lambda now: goes_on(operands, now), lambda now: (body(operands, now),), (state,))[
+            0
+        ]
     lifted = _Lifted(operands)
     carried, lifted.outline = pytree.tree_flatten(state)
 
@@ -61,7 +64,7 @@ def with_gradients(state: Any, operands: object) -> Any:
 
     The gradients of `while_loop` are wrong if a value starts to require one only in a later round.
     """
-    zero = sum([each.unsqueeze(0).narrow(0, 0, 0).sum().cpu() for each in floats_in((state, operands))])
+    zero: Any = sum([each.unsqueeze(0).narrow(0, 0, 0).sum().cpu() for each in floats_in((state, operands))])
     return pytree.tree_map(
         lambda each: each - zero.to(each.dtype) if each.is_floating_point() else each, state
     )
@@ -70,7 +73,7 @@ def with_gradients(state: Any, operands: object) -> Any:
 def assume(*conditions: object) -> None:
     """Tells export what holds of a number that it knows nothing of."""
     for condition in conditions:
-        torch._check(condition)
+        _CHECK(condition)
 
 
 def is_on_trial() -> bool:

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import operator
 import types
+import typing
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -131,15 +132,12 @@ class TypedInliner(Inliner):
 
     def _tested_optional(self, node: Node, args: tuple[Any, ...], scope: Scope) -> Argument:
         """A test of an input of which it is not known yet whether it is None."""
-        is_absent, plain = self._optional[args[0]]
+        is_absent = self._optional[args[0]].is_absent
         if node.target is operator.is_ and args[1] is None:
             return is_absent
         if node.target is type:
-            return self.mark(
-                operator.getitem,
-                [kinds.class_of(self._kinds[plain]).__name__, "NoneType"],
-                self.mark(int, is_absent),
-            )
+            names = [each.__name__ for each in typing.get_args(args[0].type)]
+            return self.mark(operator.getitem, names, self.mark(int, is_absent))
         inner = scope.inner()
         inner.learn(is_absent, False)
         is_given = self.mark(operator.not_, is_absent)

@@ -26,6 +26,7 @@ OTHER = "a dict or a slice"
 NUMBER: Types = BOOL | INT | FLOAT  # TorchScript has one type for all numbers whose type the data decides
 SCALARS: dict[str, type[object]] = {kind.__name__: kind for kind in (bool, int, float, str)}
 OF_CLASS: dict[type[object], Hashable] = {Tensor: TENSOR, str: TEXT, bool: BOOL, int: INT, float: FLOAT}
+_SAMPLES: dict[Hashable, Argument] = {TEXT: "", BOOL: False, INT: 0, FLOAT: 0.0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +63,7 @@ def sample_of(kind: Hashable, call: Callable[..., Node]) -> Argument:
     if kind not in (NUMBER, *OF_CLASS.values()):
         problem = "TorchScript cannot have a dict, or an input that may be None, in a loop's variable or list"
         raise NotLowerableError(problem, call(tuple))
-    return call(numbers.number, 0) if kind == NUMBER else {TEXT: "", BOOL: False, INT: 0, FLOAT: 0.0}[kind]
+    return call(numbers.number, 0) if kind == NUMBER else _SAMPLES[kind]
 
 
 def classes_tested(value: Node) -> set[type[object]] | None:
