@@ -14,6 +14,20 @@ class Unguarded(Policy):
         return self.body(state)
 
 
+_library = torch.library.Library("bench", "DEF")
+_library.define("idle(Tensor x) -> ()")
+_library.impl("idle", lambda x: None, "CompositeExplicitAutograd")
+fx.node.has_side_effect(torch.ops.bench.idle.default)
+
+
+class Idling(Policy):
+    """The floor for a guard that raises from Python: one operator, which does nothing."""
+
+    def forward(self, state: Tensor) -> Tensor:
+        torch.ops.bench.idle.default(state)
+        return self.body(state)
+
+
 @torch.no_grad()
 def main() -> None:
     torch.set_num_threads(1)
@@ -28,6 +42,8 @@ def main() -> None:
             "traced": (traced, fx.symbolic_trace(plain)),
             "lowered, export": (fx_passes.lower_guards(traced, "export"), stripped),
         }
+        if text is SPECS[-1]:
+            pairs["an idle operator"] = (Idling(model.spec), plain)
         for name, pair in pairs.items():
             torch.compiler.reset()
             ours, peer = (torch.compile(module, fullgraph=True) for module in pair)

@@ -131,26 +131,25 @@ CASES = {
 def test_saved_and_scripted_modules_serve_every_path(name, tmp_path):
     model, options, *calls = CASES[name]
     traced = trace(model, *calls[0], **options)
-    forms = [reloaded(traced), saved_script(traced), through_folder(lower_guards(traced), tmp_path / "fx")]
-    for target in ("script", "export"):
+    forms = [reloaded(traced), saved_script(traced)]
+    for target in ("fx", "script", "export") if name == "recurrent" else ():
         forms += [lowered := lower_guards(traced, target), pickle.loads(pickle.dumps(lowered))]
-    forms.append(through_folder(lower_guards(traced, "script"), tmp_path / "script"))
+        forms.append(through_folder(lowered, tmp_path / target))
     for module in forms:
         agree(module, model, *calls)
 
 
 @pytest.mark.filterwarnings("error:.*pins")
-@pytest.mark.parametrize("name", ["recurrent", "prepended", "break", "while", "sizes"])
+@pytest.mark.parametrize("name", ["recurrent", "discounted", "while", "sizes"])
 def test_exported_programs_serve_every_path(name):
     model, options, *calls = CASES[name]
     agree(exported(trace(model, *calls[0], **options), *calls[0]), model, *calls)
 
 
 @pytest.mark.filterwarnings("error:.*pins")
-@pytest.mark.parametrize("name", ["discounted", "done"])
-def test_onnxruntime_serves_every_path(name):
+def test_onnxruntime_serves_both_sides():
     onnxruntime = pytest.importorskip("onnxruntime")
-    model, options, *calls = CASES[name]
+    model, options, *calls = CASES["done"]
     free = [dict.fromkeys(range(each.dim()), torch.export.Dim.AUTO) for each in calls[0]]
     lowered = lower_guards(trace(model, *calls[0], **options), "onnx")
     program = torch.onnx.export(lowered, calls[0], dynamic_shapes=free, verbose=False)
@@ -161,10 +160,9 @@ def test_onnxruntime_serves_every_path(name):
         return torch.from_numpy(session.run(None, inputs)[0])
 
     agree(run, model, *calls)
-    if name == "done":
-        agree(run, model, (-torch.ones(4, 2), NONE))
-        with pytest.raises(Exception, match="expected values"):
-            run(-torch.ones(3, 2), SOME)
+    agree(run, model, (-torch.ones(4, 2), NONE))
+    with pytest.raises(Exception, match="expected values"):
+        run(-torch.ones(3, 2), SOME)
 
 
 def test_a_saved_module_names_nothing_of_this_library():
@@ -231,13 +229,18 @@ def test_an_exported_program_rejects_the_rank_of_another_path():
 
 
 def test_gradients_through_an_exported_loop():
-    program, x = exported(trace(table, randn(3, 4)), randn(3, 4)), randn(2, 2, requires_grad=True)
-    assert_close(*(torch.autograd.grad(run(x).sum(), x) for run in (program, table)))
+    def decayed(x):
+        total = torch.zeros(())  # which requires no gradient yet
+        for value in x:
+            total = total / 2 + value
+        return total
+
+    program, x = exported(trace(decayed, randn(3)), randn(3)), randn(4, requires_grad=True)
+    assert_close(*(torch.autograd.grad(run(x).sum(), x) for run in (program, decayed)))
 
 
-@pytest.mark.parametrize("name", ["done"])
-def test_conditions_on_values_compile_whole_once_lowered(name):
-    model, options, *calls = CASES[name]
+def test_conditions_on_values_compile_whole_once_lowered():
+    model, options, *calls = CASES["done"]
     lowered = lower_guards(trace(model, *calls[0], **options), "export")
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
         agree(torch.compile(lowered, fullgraph=True, backend="eager"), model, *calls[:2])

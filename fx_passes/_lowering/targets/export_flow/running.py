@@ -55,6 +55,8 @@ def exported_loop(
 class Control:
     """One run of a branch or a loop. `indices` are those of the loops around it."""
 
+    has_gradients = True
+
     def __init__(
         self, blocks: tuple[GraphModule, ...], operands: _Values, indices: _Values, plan: Plan
     ) -> None:
@@ -64,9 +66,6 @@ class Control:
 
     def require(self, verdict: Tensor, message: str) -> None:
         assert_tensor(verdict, message)
-
-    def differentiable(self, state: object, operands: object) -> object:
-        return operators.with_gradients(state, operands)
 
     def branch(self, condition: Any) -> _Values:
         if _is_open(condition):
@@ -125,7 +124,9 @@ class Control:
 
     def _problem(self, attempt: Callable[[], object], state: _Values = ()) -> str | None:
         """Why torch's operator cannot do this. Under dynamo nothing can be tried."""
-        floats = operators.floats_in((self._operands, state)) if self._plan.draws else []
+        floats = (
+            operators.floats_in((self._operands, state)) if self._plan.draws and self.has_gradients else []
+        )
         if torch.is_grad_enabled() and any(each.requires_grad for each in floats):
             return _DRAWS
         if self._plan.obstacle is not None or is_dynamo_compiling():
@@ -204,7 +205,7 @@ class Control:
             return lambda inner: packed((*self._on_copies(block, inner, self._written(inner)), True))
 
         sides = side(self._blocks[0]), side(self._blocks[1])
-        results: _Values = unpacked(operators.cond(condition, *sides, self._given()))
+        results: _Values = unpacked(operators.cond(condition, *sides, self._given(), self.has_gradients))
         return results[:3]
 
     def _rounds(self, count: Any, state: _Values, first: int, added: _Values) -> _Values:
@@ -232,7 +233,7 @@ class Control:
 
         start = [torch.full([], first), packed(state), packed(written), [packed(each) for each in rows]]
         operands = (self._given(), count)
-        last = operators.while_loop(goes_on, step, self.differentiable(start, operands), operands)
+        last = operators.while_loop(goes_on, step, start, operands, self.has_gradients)
         done = last[0].item() - (first - 1) if self._plan.breaks else None
         filled = iter(last[3])
         lists = [

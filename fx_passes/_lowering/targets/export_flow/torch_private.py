@@ -26,22 +26,23 @@ _CHECK: Function = torch._check
 _PLAIN = (type(None), type(...), int, float, str, slice, torch.dtype, torch.device, GraphModule)
 
 
-def cond(condition: Any, if_true: Function, if_false: Function, operands: object) -> Any:
+def cond(condition: Any, if_true: Function, if_false: Function, operands: object, has_gradients: bool) -> Any:
     """Each side takes the operands, and gives a tree of new tensors."""
     if is_dynamo_compiling():
         return torch.cond(condition, lambda: if_true(operands), lambda: if_false(operands))
-    lifted = _Lifted(operands)
+    lifted = _Lifted(operands, has_gradients)
     sides = [functools.partial(lifted.call, side, None) for side in (if_true, if_false)]
     return lifted.tree(torch.ops.higher_order.cond(condition, *sides, lifted.inputs))
 
 
-def while_loop(goes_on: Function, body: Function, state: Any, operands: object) -> Any:
+def while_loop(goes_on: Function, body: Function, state: Any, operands: object, has_gradients: bool) -> Any:
     """Both functions take the operands and the state, which is a tree of tensors that the body gives anew."""
+    state = _with_gradients(state, operands) if has_gradients else pytree.tree_map(Tensor.detach, state)
     if is_dynamo_compiling():
         return _WHILE_LOOP(lambda now: goes_on(operands, now), lambda now: (body(operands, now),), (state,))[
             0
         ]
-    lifted = _Lifted(operands)
+    lifted = _Lifted(operands, has_gradients)
     carried, lifted.outline = pytree.tree_flatten(state)
 
     def test(*inputs: object) -> object:
@@ -59,7 +60,7 @@ def floats_in(tree: object) -> list[Tensor]:
     return [each for each in leaves + parameters if isinstance(each, Tensor) and each.is_floating_point()]
 
 
-def with_gradients(state: Any, operands: object) -> Any:
+def _with_gradients(state: Any, operands: object) -> Any:
     """The same values, of which each float requires a gradient if any operand does.
 
     The gradients of `while_loop` are wrong if a value starts to require one only in a later round.
@@ -95,14 +96,17 @@ def on_trial() -> Iterator[None]:
 class _Lifted:
     """The tensors and symbolic numbers among some operands and in their layers, as inputs of an operator."""
 
-    def __init__(self, operands: object) -> None:
+    def __init__(self, operands: object, has_gradients: bool) -> None:
         self.outline: pytree.TreeSpec | None = None  # of the results
         self._leaves, self._operands = pytree.tree_flatten(operands)
         self._given: dict[int, object] = {}
         self._storages: set[object] = set()
         for leaf in self._leaves:
             self._lift(leaf)
-        self.inputs: tuple[object, ...] = tuple(self._given.values())
+        self.inputs: tuple[object, ...] = tuple(
+            each.detach() if isinstance(each, Tensor) and not has_gradients else each
+            for each in self._given.values()
+        )
 
     def _lift(self, leaf: object) -> None:
         if id(leaf) in self._given or isinstance(leaf, _PLAIN):

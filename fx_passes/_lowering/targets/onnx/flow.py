@@ -16,13 +16,11 @@ _is_in_operator: ContextVar[bool] = ContextVar("inside cond or while_loop", defa
 
 
 class _OnnxControl(Control):
+    has_gradients = False  # the exporter fails on a `cond` whose operands require them
     _token: Token = None
 
     def require(self, verdict: Tensor, message: str) -> None:
         self._token = required(self._token, verdict, message)
-
-    def differentiable(self, state: object, operands: object) -> object:
-        return state
 
     def _problem(self, attempt: Callable[[], object], state: _Values = ()) -> str | None:
         if len(self._blocks) == 2 and _is_in_operator.get():
@@ -44,21 +42,14 @@ def onnx_branch(
     condition: Any, blocks: _Values, operands: _Values, indices: _Values, plan: _Values
 ) -> _Values:
     control = _OnnxControl(blocks, operands, indices, Plan(*plan))
-    with _without_gradients():
-        return control.with_token(control.branch(condition))
+    return control.with_token(control.branch(condition))
 
 
 def onnx_loop(
     count: Any, state: _Values, blocks: _Values, operands: _Values, indices: _Values, plan: _Values
 ) -> _Values:
     control = _OnnxControl(blocks, operands, indices, Plan(*plan))
-    with _without_gradients():
-        return control.with_token(control.loop(count, state))
-
-
-def _without_gradients() -> torch.set_grad_enabled:
-    """ONNX has none, and the exporter fails on a `cond` whose operands require them."""
-    return torch.set_grad_enabled(torch.is_grad_enabled() and not torch.compiler.is_exporting())
+    return control.with_token(control.loop(count, state))
 
 
 def handed_on(token: Token) -> Token:
