@@ -9,7 +9,7 @@ from torch.fx import Node
 from fx_passes._analysis.joins import Copies, Join, Rounds, Widening, outline
 from fx_passes._analysis.knowledge import Knowledge, Question, Step, Tests, Way, negated
 from fx_passes._analysis.memory import Memory
-from fx_passes._analysis.sizes.expressions import Condition, Size, is_size, plain, symbols_in
+from fx_passes._analysis.sizes.expressions import Condition, Size, is_size, minus, plain, symbols_in
 from fx_passes._analysis.sizes.facts import Items, TensorFacts
 from fx_passes._analysis.sizes.solver import SizeSolver
 from fx_passes._analysis.sizes.symbols import Symbols
@@ -178,19 +178,20 @@ class Flow:
 
     def _rounds(self, control: Control, count: Size | None, start: _State) -> _State:
         """The state after one round or more. The first is followed alone, as it often starts from None."""
-        rounds, before = Rounds(self._symbols.fresh("index")), self._memory.changes()
+        rounds: Rounds = Rounds(self._symbols.fresh("index"))
+        before = self._memory.changes()
         with self._on(Step(control, Way.FIRST, True, rounds.index), self.known):
             goes_on, first = self._round(control, 0, start)
         if goes_on is False or (count is not None and self.known.solver.decide(count > 1) is False):
             return first
         inputs = control.operand_inputs(control.blocks[0])
-        lists = [position for position, node in enumerate(inputs) if node in self._memory.wiring.lists]
-        held = self._memory.held(inputs)
+        lists: list[int] = [at for at, node in enumerate(inputs) if node in self._memory.wiring.lists]
+        held: Callable[[], list[object]] = self._memory.held(inputs)
 
         def varying(state: _State) -> object:
             return state.results, tuple(state.operands[position] for position in lists)
 
-        def at(guess: object, index: Size) -> _State:
+        def in_round(guess: object, index: Size) -> _State:
             carried, grown = rounds.at(guess, index)
             return _State(
                 carried, tuple((dict(enumerate(held())) | dict(zip(lists, grown, strict=True))).values())
@@ -199,7 +200,7 @@ class Flow:
         guess = first_guess = _unrelated(varying(first), self._symbols, rounds)
         while True:
             seen, mark, made = self._memory.changed_since(before), len(self.visits), self._symbols.count
-            goes_on_later, end = self._later(control, Way.LATER, rounds, count, at(guess, rounds.index))
+            goes_on_later, end = self._later(control, Way.LATER, rounds, count, in_round(guess, rounds.index))
             widening = Widening(
                 self._symbols, end.known.solver, end.copies, rounds, self._symbols.since(made)
             )
@@ -209,22 +210,23 @@ class Flow:
                 break
             del self.visits[mark:]
             if is_wider and guess is first_guess and not self._memory.proving:  # it may widen a fault away
-                self._later(control, Way.SECOND, rounds, count, at(guess, 1))
+                self._later(control, Way.SECOND, rounds, count, in_round(guess, 1))
             guess = wider if is_wider else guess
         never_breaks = goes_on is True and goes_on_later is True
         total = count if never_breaks and count is not None else self._symbols.fresh()
         self.known.solver.learn(total >= 1)
-        return at(guess, total)
+        return in_round(guess, total)
 
     def _later(
         self, control: Control, way: Way, rounds: Rounds, count: Size | None, start: _State
     ) -> tuple[object, _End]:
         """As `_round`, for one after the first, which not every call has."""
-        index, answers = 1 if way is Way.SECOND else rounds.index, list[object]()
+        index: Size = 1 if way is Way.SECOND else rounds.index
+        answers: list[object] = []
 
         def one_round(state: _State) -> _State:
             self.known.solver.learn(index >= 1)
-            self.known.solver.learn(count is None or count - index >= 1)
+            self.known.solver.learn(count is None or minus(count, index) >= 1)
             goes_on, end = self._round(control, index, state)
             answers.append(goes_on)
             return end

@@ -5,7 +5,16 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from fx_passes._analysis.sizes.algebra import Eq, Symbol, expand
-from fx_passes._analysis.sizes.expressions import Size, is_size, plain, substituted, symbols_in
+from fx_passes._analysis.sizes.expressions import (
+    Size,
+    is_size,
+    minus,
+    plain,
+    plus,
+    substituted,
+    symbols_in,
+    times,
+)
 from fx_passes._analysis.sizes.facts import Dtypes, Items, KnownType, Rows, SomeFloat, TensorFacts, mapped
 from fx_passes._analysis.sizes.solver import SizeSolver
 from fx_passes._analysis.sizes.symbols import Symbols
@@ -44,7 +53,8 @@ class Join:
         self, symbols: Symbols, one: SizeSolver, other: SizeSolver, originals: Mapping[_Mutable, _Mutable]
     ) -> None:
         self._symbols = symbols
-        self._one, self._other = one, other
+        self._one = one
+        self._other = other
         self._originals = originals
         self.is_lossy = False  # whether a path knew a shape or a dtype that the result lacks
 
@@ -193,7 +203,7 @@ class Widening(Join):
 
     def rows(self, a: Rows, b: Rows, length: Size) -> Rows:
         joined = super().rows(a, b, length)
-        sizes = (joined.item and joined.item.shape) or ()
+        sizes = () if joined.item is None else joined.item.shape or ()
         varying = {axis for axis, size in enumerate(sizes) if symbols_in(size) & self._varying}
         return dataclasses.replace(joined, ragged=joined.ragged | varying)
 
@@ -205,9 +215,9 @@ class Widening(Join):
         index = self._rounds.index
         if a in self._rounds.free or self._common(a, b) is not None:
             return a
-        step = plain(expand(b - a))
+        step = plain(expand(minus(b, a)))
         if not (symbols_in(step) | symbols_in(a)) & self._varying:
-            return plain(expand(a + step * (index - 1)))
+            return plain(expand(plus(a, times(step, index - 1))))
         self._rounds.free.add(size := self._symbols.fresh())
         return size
 

@@ -34,17 +34,17 @@ class Sequences:
         if not isinstance(tensor, TensorFacts) or type(dim) is not int or not is_size(width):
             return None
         item = TensorFacts(KnownType.TENSOR, None, tensor.dtypes, shares_dtypes=True, device=tensor.device)
-        if tensor.shape is None:
+        if (shape := tensor.shape) is None:
             return Rows(self._symbols.fresh(), item)
-        if not -len(tensor.shape) <= dim < len(tensor.shape):
+        if not -len(shape) <= dim < len(shape):
             return None
-        axis, size = dim % len(tensor.shape), self._symbols.solver.simplified(tensor.shape[dim])
+        axis, size = dim % len(shape), self._symbols.solver.simplified(shape[dim])
         if call.name == "chunk" or (type(size) is int and type(width) is int and size <= _FEW * width):
             return None
         if call.name == "unbind":
-            item.shape = tensor.shape[:axis] + tensor.shape[axis + 1 :]
+            item.shape = shape[:axis] + shape[axis + 1 :]
             return Rows(size, item)
-        item.shape = tensor.shape
+        item.shape = shape
         if type(width) is not int or width <= 0:
             return Rows(self._symbols.fresh(), item, frozenset([axis]))
         count = plain(SYMPY["Max"](1, SYMPY["FloorDiv"](size + width - 1, width)))

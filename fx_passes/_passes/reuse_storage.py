@@ -15,7 +15,7 @@ from fx_passes._runtime.in_place import FORMS, in_place, no_gradients, normalize
 from fx_passes._runtime.report import ReuseReport
 
 # Below so many elements, the checks before a write take longer than an allocation.
-_LEAST = 2**15
+_LEAST: int = 2**15
 
 
 def reuse_storage(traced: GraphModule) -> GraphModule:

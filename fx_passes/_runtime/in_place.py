@@ -137,7 +137,7 @@ def _without_base(operand: Tensor) -> Tensor:
 def normalize_in_place(layer: nn.BatchNorm2d, x: Any, least: int) -> object:
     """Calls a batch norm that has no hook. On the CPU, with its running statistics, it overwrites `x`."""
     if type(x) is not Tensor or is_dynamo_compiling() or _is_jit_tracing():
-        call = is_tracing() and recorded(normalize_in_place, (layer, x, least), proxies_only=True)
+        call = recorded(normalize_in_place, (layer, x, least), proxies_only=True) if is_tracing() else None
         return call.result if call else layer.forward(x)
     if x.numel() < least or layer.training or is_tracing() or not _can_normalize(layer, x):
         return layer.forward(x)

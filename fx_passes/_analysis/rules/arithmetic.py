@@ -1,19 +1,19 @@
 """The rules for elementwise operations, reductions and factories."""
 
 from fx_passes._analysis.rules.fitting import Fitting, Rule, Shape, Sizes, axis_of, given, listed, shape_of
-from fx_passes._analysis.sizes.expressions import plain
+from fx_passes._analysis.sizes.expressions import minus, plus
 from fx_passes._graph.operations import SIZE_FACTORIES
 from fx_passes._runtime.in_place import FORMS
 
 
 def elementwise(fit: Fitting, *args: object, **kwargs: object) -> Sizes:
-    shapes = [value for value in (*args, *kwargs.values()) if isinstance(value, Shape)]
+    shapes = [value for value in [*args, *kwargs.values()] if isinstance(value, Shape)]
     given(shapes)
     return fit.broadcast(*shapes)
 
 
 def into_first(fit: Fitting, x: Shape, *args: object, **kwargs: object) -> Sizes:
-    for value in (*args, *kwargs.values()):
+    for value in [*args, *kwargs.values()]:
         if isinstance(value, Shape):
             fit.expands_to(value, x)
     return shape_of(x)
@@ -59,7 +59,7 @@ def _filled(fit: Fitting, *arguments: object, **options: object) -> Sizes:
 def _arange(fit: Fitting, *arguments: object, **options: object) -> Sizes:
     given(len(arguments) in (1, 2) and options.keys() <= {"dtype", "device"})
     *start, end = listed([arguments])
-    return _filled(fit, plain(end - sum(start)))
+    return _filled(fit, minus(end, plus(*start)))
 
 
 _OPERATORS = (

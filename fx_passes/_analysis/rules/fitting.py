@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from fx_passes._analysis.sizes.algebra import Eq, Symbol
-from fx_passes._analysis.sizes.expressions import Condition, Size, is_size, plain, symbols_in
+from fx_passes._analysis.sizes.expressions import Condition, Size, is_size, minus, symbols_in
 from fx_passes._analysis.sizes.solver import SizeSolver
 from fx_passes._analysis.sizes.symbols import Symbols
 
@@ -54,8 +54,9 @@ def axis_of(dim: object, rank: int) -> int:
 
 def listed(values: Sequence[object]) -> list[Size]:
     """Sizes that were given one by one, or as one sequence."""
-    if len(values) == 1 and isinstance(values[0], (tuple, list)) and not isinstance(values[0], Shape):
-        values = values[0]
+    only = values[0] if len(values) == 1 else None
+    if isinstance(only, (tuple, list)) and not isinstance(only, Shape):
+        values = only
     sizes = [value for value in values if is_size(value)]
     given(len(sizes) == len(values))
     return sizes
@@ -80,7 +81,7 @@ class Fitting:
 
     def at_least(self, size: Size, bound: Size) -> bool:
         """Whether `size >= bound` surely holds."""
-        difference = plain(size - bound)
+        difference = minus(size, bound)
         if isinstance(difference, int):
             return difference >= 0
         if _holds_from(0, difference):
@@ -94,7 +95,7 @@ class Fitting:
 
     def may_reach(self, size: Size, bound: Size) -> None:
         """Declines if `size >= bound` cannot hold."""
-        difference = plain(size - bound)
+        difference = minus(size, bound)
         if isinstance(difference, int) or not self.is_proof:
             given(self._solver.decide(difference >= 0) is not False)
 
@@ -113,7 +114,7 @@ class Fitting:
         return other if isinstance(other, int) else one
 
     def broadcast(self, *shapes: Sizes) -> list[Size]:
-        columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+        columns = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
         return [functools.reduce(self._broadcast, column) for column in columns][::-1]
 
     def _broadcast(self, one: Size, other: Size) -> Size:

@@ -65,9 +65,8 @@ def _positions(size: Size, slack: int, stride: int) -> Size:
 def _windows(fit: Fitting, sizes: Sizes, ceil_mode: object, *settings: object) -> list[Size]:
     """How many windows fit along each axis. `settings` are kernel size, stride, padding and dilation."""
     counts = []
-    for size, kernel, stride, pad, gap in zip(
-        sizes, *(_per_axis(s, len(sizes)) for s in settings), strict=True
-    ):
+    for axis, size in enumerate(sizes):
+        kernel, stride, pad, gap = (_per_axis(setting, len(sizes))[axis] for setting in settings)
         given(min(kernel, stride, gap) > 0 and pad >= 0)
         slack = 2 * pad - gap * (kernel - 1) - 1
         if ceil_mode:  # but no window starts in the padding after the input
@@ -146,7 +145,7 @@ def _layer_norm(
 def _channel_norm(fit: Fitting, x: Shape, *args: object, **kwargs: object) -> Sizes:
     """Each other tensor has a value for each channel. A single element for each may be rejected."""
     given(len(shape_of(x)) >= 2 and any(size != 1 for size in x[:1] + x[2:]))
-    for other in (*args, *kwargs.values()):
+    for other in [*args, *kwargs.values()]:
         if isinstance(other, Shape):
             given(len(other) == 1)
             fit.equal(x[1], other[0])

@@ -8,7 +8,6 @@ import operator
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ from fx_passes._analysis.rules.fitting import Fitting, NoRuleError, Rule, Severa
 from fx_passes._analysis.rules.layers import KERNELS, LOOKUPS, NORMS_AND_POOLS, PRODUCTS, call_made_by
 from fx_passes._analysis.rules.views import JOINS, VIEWS
 from fx_passes._analysis.sizes.algebra import Expr
-from fx_passes._analysis.sizes.expressions import plain
+from fx_passes._analysis.sizes.expressions import Size, plain
 from fx_passes._analysis.sizes.facts import (
     FLOATS,
     Device,
@@ -33,6 +32,7 @@ from fx_passes._analysis.sizes.facts import (
     leaves,
     mapped,
 )
+from fx_passes._analysis.sizes.solver import SizeSolver
 from fx_passes._analysis.sizes.symbols import Symbols
 from fx_passes._graph.operations import FACTORIES, IN_PLACE_OPERATORS
 from fx_passes._runtime.in_place import NAMESPACES
@@ -44,7 +44,9 @@ _ONLY_OF_F: frozenset[str] = frozenset(
 )  # torch's take other arguments
 _INDICES: frozenset[torch.dtype] = frozenset([torch.int64, torch.int32])
 _MOST_PROBES = 144
-_UNDRAWN = {f"{name}{like}": f"zeros{like}" for name in ("rand", "randn") for like in ("", "_like")}
+_UNDRAWN: dict[str, str] = {
+    f"{name}{like}": f"zeros{like}" for name in ("rand", "randn") for like in ("", "_like")
+}
 
 
 def by_rule(call: KnownCall, symbols: Symbols, autocast: bool) -> Outcome | None:
@@ -78,7 +80,7 @@ class _RuledCall:
             args = args[:1]
         given(callee.space in ("nn", "F") or (callee.space != "other" and name not in _ONLY_OF_F))
         given(callee.space != "aten" and kwargs.get("out") is None)
-        self._has_weights = callee.layer is not None
+        self._has_weights: bool = callee.layer is not None
         is_method = callee.space in ("Tensor", "nn")
         self._target: Target = (
             name if is_method else getattr(NAMESPACES[callee.space], _UNDRAWN.get(name, name))
@@ -95,7 +97,9 @@ class _RuledCall:
         given(self._name in _RULES)
         self._rule: Rule = into_first if is_in_place else _RULES[self._name]
         self._arguments: tuple[Sequence[object], Mapping[str, object]] = args, kwargs
-        self._tensors = [leaf for leaf in leaves(self._arguments) if isinstance(leaf, TensorFacts)]
+        self._tensors: list[TensorFacts] = [
+            leaf for leaf in leaves(self._arguments) if isinstance(leaf, TensorFacts)
+        ]
 
     def _weight(self, tensor: Tensor) -> TensorFacts:
         device = tensor.device.type if self._proving else None  # it may be moved before it is run
@@ -104,7 +108,8 @@ class _RuledCall:
         )
 
     def outcome(self) -> Outcome:
-        solver, fit = self._symbols.solver, Fitting(self._symbols)
+        solver: SizeSolver = self._symbols.solver
+        fit = Fitting(self._symbols)
 
         def for_rule(value: object) -> object:
             if isinstance(value, TensorFacts):
@@ -127,8 +132,8 @@ class _RuledCall:
             value, None, tuple(fit.equalities), follows_weights and self._has_weights and self._proving
         )
 
-    def _sized(self, shape: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(1 if size in self._symbols.ones else size for size in map(plain, shape))
+    def _sized(self, shape: Sequence[Size]) -> tuple[Size, ...]:
+        return tuple(1 if size in self._symbols.ones else plain(size) for size in shape)
 
     def _variables(self) -> list[Dtypes]:
         parts = [leaf.dtypes if isinstance(leaf, TensorFacts) else leaf for leaf in leaves(self._arguments)]
@@ -158,7 +163,7 @@ class _RuledCall:
         return Dtypes(shared), bool(operands[0].options & FLOATS - shared)
 
     def _probed(self) -> Dtypes:
-        variables = self._variables()
+        variables: list[Dtypes] = self._variables()
 
         def template(value: object) -> object:
             if isinstance(value, (TensorFacts, Dtypes)):
@@ -174,10 +179,11 @@ class _RuledCall:
 
         args, kwargs = mapped(self._arguments, template)
         options = tuple(variable.options for variable in variables)
-        call = _Probe(self._target, args, kwargs)
+        call = _Probe(self._target, repr((args, kwargs)), (args, kwargs))
         found = _promotion(call, options, self._proving, torch.get_default_dtype())
         given(found.options[0])
-        return Dtypes(found.options[0]) if found.follows[0] is None else variables[found.follows[0]]
+        followed = found.follows[0]
+        return Dtypes(found.options[0]) if followed is None else variables[followed]
 
     def _is_device(self, value: object) -> bool:
         is_named = isinstance(value, str) and (
@@ -195,25 +201,21 @@ def _kept(dtypes: Dtypes) -> Dtypes:
     return dtypes if dtypes.only is None else Dtypes(dtypes.options)
 
 
+@dataclasses.dataclass(frozen=True)
 class _Small:
     """A tensor of one element, whose dtype is that of a numbered variable. With no rank, that dtype."""
 
-    def __init__(self, variable: int, rank: int | None) -> None:
-        self.variable, self.rank = variable, rank
-
-    def __repr__(self) -> str:
-        return f"<{self.variable}, {self.rank}>"
+    variable: int
+    rank: int | None
 
 
-class _Probe(str):
-    """A call on small tensors, which equals those that have the same text."""
+@dataclasses.dataclass(frozen=True)
+class _Probe:
+    """A call on small tensors. Equal ones have the same text, which tells 1 from 1.0."""
 
-    call: tuple[Target, Sequence[object], Mapping[str, object]]
-
-    def __new__(cls, target: Target, args: Sequence[object], kwargs: Mapping[str, object]) -> "_Probe":
-        probe = super().__new__(cls, repr((target, args, kwargs)))
-        probe.call = target, args, kwargs
-        return probe
+    target: Target
+    text: str
+    arguments: object = dataclasses.field(compare=False)
 
     def dtype_with(self, dtypes: Sequence[torch.dtype]) -> torch.dtype | None:
         def built(value: object) -> object:
@@ -222,9 +224,9 @@ class _Probe(str):
             dtype = dtypes[value.variable]
             return dtype if value.rank is None else torch.ones((1,) * value.rank, dtype=dtype, device="cpu")
 
-        target = self.call[0]
+        target = self.target
         try:
-            args, kwargs = mapped(self.call[1:], built)
+            args, kwargs = mapped(self.arguments, built)
             result = (
                 getattr(args[0], target)(*args[1:], **kwargs)
                 if isinstance(target, str)

@@ -1,8 +1,8 @@
 """The rules for operations that rearrange, cut and join tensors."""
 
 import functools
-import math
 from collections.abc import Sequence
+from typing import Any
 
 from fx_passes._analysis.rules.fitting import (
     Fitting,
@@ -17,7 +17,7 @@ from fx_passes._analysis.rules.fitting import (
     whole,
 )
 from fx_passes._analysis.sizes.algebra import factor_terms, sympify
-from fx_passes._analysis.sizes.expressions import SYMPY, Size, is_size, plain
+from fx_passes._analysis.sizes.expressions import SYMPY, Size, is_size, minus, plain, plus, times
 
 _MOST_PIECES = 64
 
@@ -31,7 +31,7 @@ def _quotient(dividend: tuple[Size, ...], divisor: tuple[Size, ...]) -> Size | N
     """That of two products, if their factors cancel."""
     if 0 in divisor:
         return None
-    above, below = (factor_terms(sympify(math.prod(sizes))) for sizes in (dividend, divisor))
+    above, below = (factor_terms(sympify(times(*sizes))) for sizes in (dividend, divisor))
     numerator, denominator = (above / below).as_numer_denom()
     return plain(numerator) if plain(denominator) == 1 else None
 
@@ -42,20 +42,20 @@ def _reshaped(fit: Fitting, x: Sizes, *arguments: object) -> list[Size]:
     given(len(sizes) - len(others) <= 1 and all(fit.at_least(size, 0) for size in others))
     rest = _quotient(tuple(x), others)
     if len(others) == len(sizes):
-        given(rest == 1 or (fit.is_proof and not all(isinstance(size, int) for size in (*x, *sizes))))
+        given(rest == 1 or (fit.is_proof and not all(isinstance(size, int) for size in [*x, *sizes])))
         return sizes
     if rest is None:
-        divisor = math.prod(others)
+        divisor = times(*others)
         given(fit.is_proof and not (isinstance(divisor, int) and all(isinstance(size, int) for size in x)))
         is_plain = isinstance(divisor, int) and divisor > 0
-        rest = plain(SYMPY["FloorDiv"](math.prod(x), divisor)) if is_plain else fit.unknown()
+        rest = plain(SYMPY["FloorDiv"](times(*x), divisor)) if is_plain else fit.unknown()
     return _with(sizes, sizes.index(-1), rest)
 
 
 def _flatten(fit: Fitting, x: Shape, start_dim: object = 0, end_dim: object = -1) -> Sizes:
     start, end = axis_of(start_dim, len(x)), axis_of(end_dim, len(x))
     given(start <= end)
-    return [*x[:start], math.prod(x[start : end + 1]), *x[end + 1 :]]
+    return [*x[:start], times(*x[start : end + 1]), *x[end + 1 :]]
 
 
 def _unflatten(fit: Fitting, x: Shape, dim: object, sizes: object) -> Sizes:
@@ -103,10 +103,12 @@ def _expand(fit: Fitting, x: Shape, *arguments: object) -> Sizes:
 def _repeat(fit: Fitting, x: Shape, *arguments: object) -> Sizes:
     counts = listed(arguments)
     given(len(counts) >= len(x) and all(fit.at_least(count, 0) for count in counts))
-    return [size * count for size, count in zip([1] * (len(counts) - len(x)) + list(x), counts, strict=True)]
+    return [
+        times(size, count) for size, count in zip([1] * (len(counts) - len(x)) + list(x), counts, strict=True)
+    ]
 
 
-def _slice_length(fit: Fitting, size: Size, part: slice) -> Size:
+def _slice_length(fit: Fitting, size: Size, part: "slice[Any, Any, Any]") -> Size:
     step = whole(1 if part.step is None else part.step)
     given(step > 0 and all(end is None or is_size(end) for end in (part.start, part.stop)))
     if isinstance(size, int) and not any(hasattr(end, "args") for end in (part.start, part.stop)):
@@ -118,7 +120,7 @@ def _slice_length(fit: Fitting, size: Size, part: slice) -> Size:
             return default
         if not fit.at_least(end, 0):
             is_inside = fit.at_least(-1, end) and (fit.at_least(size, -end) or is_within(-end))
-            return size + end if is_inside else None
+            return plus(size, end) if is_inside else None
         return end if fit.at_least(size, end) or is_within(end) else size if fit.at_least(end, size) else None
 
     def is_within(count: Size) -> bool:
@@ -127,8 +129,8 @@ def _slice_length(fit: Fitting, size: Size, part: slice) -> Size:
     start, stop = position(part.start, 0), position(part.stop, size)
     if start is None or stop is None:
         return fit.unknown()
-    length = plain(stop - start)
-    if not (length == size or fit.at_least(length, 0) or is_within(plain(size - length))):
+    length = minus(stop, start)
+    if not (length == size or fit.at_least(length, 0) or is_within(minus(size, length))):
         return fit.unknown()
     return length if step == 1 else plain(SYMPY["FloorDiv"](length + step - 1, step))
 
@@ -208,10 +210,10 @@ def _pad(fit: Fitting, x: Shape, pad: object, mode: object = "constant", value: 
     widths = listed([pad])
     given(mode == "constant" and len(widths) % 2 == 0 and len(widths) <= 2 * len(x))
     added = [0] * (len(x) - len(widths) // 2) + [
-        a + b for a, b in zip(widths[-2::-2], widths[::-2], strict=True)
+        plus(a, b) for a, b in zip(widths[-2::-2], widths[::-2], strict=True)
     ]
     given(all(not isinstance(width, int) or width >= 0 for width in widths))
-    return [size + more for size, more in zip(x, added, strict=True)]
+    return [plus(size, more) for size, more in zip(x, added, strict=True)]
 
 
 def _roll(fit: Fitting, x: Shape, shifts: object, dims: object) -> Sizes:
@@ -226,11 +228,19 @@ VIEWS: dict[str, Rule] = {
     "mT": lambda fit, x: _transpose(fit, x, -1, -2),
     **dict.fromkeys(("view_as", "reshape_as"), lambda fit, x, other: _reshaped(fit, x, *shape_of(other))),
     "expand_as": lambda fit, x, other: _expand(fit, x, *shape_of(other)),
-    **{
-        rule.__name__[1:]: rule for rule in (_flatten, _unflatten, _permute, _transpose, _unsqueeze, _squeeze)
-    },
-    **{
-        rule.__name__[1:]: rule for rule in (_expand, _repeat, _getitem, _unbind, _split, _chunk, _pad, _roll)
-    },
+    "flatten": _flatten,
+    "unflatten": _unflatten,
+    "permute": _permute,
+    "transpose": _transpose,
+    "unsqueeze": _unsqueeze,
+    "squeeze": _squeeze,
+    "expand": _expand,
+    "repeat": _repeat,
+    "getitem": _getitem,
+    "unbind": _unbind,
+    "split": _split,
+    "chunk": _chunk,
+    "pad": _pad,
+    "roll": _roll,
 }
 JOINS: dict[str, Rule] = {"cat": _cat, "concat": _cat, "stack": _stack}

@@ -39,6 +39,18 @@ def plain(value: Term) -> Term:
     return cast(Term, _unwrapped(value))
 
 
+def plus(*sizes: Size) -> Size:
+    return plain(functools.reduce(operator.add, sizes, 0))
+
+
+def times(*sizes: Size) -> Size:
+    return plain(functools.reduce(operator.mul, sizes, 1))
+
+
+def minus(size: Size, other: Size) -> Size:
+    return plus(size, -other)
+
+
 def _unwrapped(value: object) -> object:
     if value is algebra.true or value is algebra.false:
         return bool(value)
