@@ -151,7 +151,13 @@ TOPICS = {
         {c} = sum(rows, {a})
         {c} = {a} + sum(row.mean() for row in x)
         {n} = len(rows)
+        rows[-1] = {a}
+        rows.clear()
+        kept = rows; kept.append({a})
+        rows.extend(x)
+        {a}, {b} = (sum(part) for part in zip(*[(row, row * {c}) for row in x]))
         notes["best"] = {a}
+        notes["count"] = notes.get("count", 0) + 1; {n} = notes["count"]
         {c} = notes.get("best", {b})
     """, tests="rows\nlen(rows) > 2\nany(row.sum() > 1 for row in x)\n'best' in notes",
         loops="for {i}, {row} in enumerate(rows[:4]):",
@@ -174,6 +180,9 @@ TOPICS = {
         self.hidden = {a}.detach().sum(0) if self.hidden is None else self.hidden * 0.5
         {c} = {a} if self.hidden is None else {a} + self.hidden
         self.hidden = None
+        {c} = {a} if self.last is None else {a} + self.last.sum()
+        {c} = {a} + self.history.pop().sum() if self.history else {b}
+        self.steps = {n}
         self.counts["calls"] += 1
         self.greedy = not self.greedy
     """, tests="""
@@ -187,6 +196,7 @@ TOPICS = {
     "draws": Topic("""
         r = random.random()
         {n} = random.randrange(4)
+        {c} = random.choice([{a}, {b}])
         {n} = random.randint(0, len(x))
         {n} = self.generator.choice([1, 2, 3])
         {c} = {a} + float(np.random.normal())
@@ -210,12 +220,20 @@ TOPICS = {
         {n} = k
     """, tests="mask is None\nmask is not None and mask.any()\nflag\nnot flag\nk > 2",
         loops="for {i} in range(k):"),
-    "calls": Topic("{c} = self.helper(x, y, {a}, {b}, {n})"),
+    "calls": Topic("""
+        {c} = self.helper(x, y, {a}, {b}, {n})
+        {c} = self.helper(x[1:], y, {a}, {b}, {n})
+        {c} = {a} + self.helper(x, y, {a}, {b}, {n})
+        later = lambda: {a} * 2; {a} = {b} + 1; {c} = later()
+        def bump():;     nonlocal n;     n += 1; bump()
+        try:;     {c} = {a} * 2; finally:;     {n} += 1
+    """),
     "branches": Topic("""
         {c} = {a} * 2 if {test} else {b}
         {n} = 1 if {test} else {m}
     """),
     "loops": Topic(
+        statements="{c} = row0\n{n} = i0\n{c} = {a} + {b}",  # what a loop has left behind
         loops="""
             for {i} in range(x.shape[0]):
             for {i} in range(len(x)):
@@ -227,9 +245,13 @@ TOPICS = {
             for {i} in range(2):
             for {row} in x:
             for {row} in x.unbind(0):
+            for {row} in x.split(2):;     {row} = {row}.sum(0)
+            for {row} in ({a}, {b}):
+            for {i} in ({a}[:, 0] > 0).nonzero().flatten().tolist():
             for {i}, {row} in enumerate(x):
             for {i}, {row} in zip(range(1, 4), x.flip(0)):
             {i} = 0; while {i} < len(x):;     {i} += 1
+            {i} = 0; while True:;     {i} += 1;     if {i} > len(x):;         break
             {i} = 0; while {i} < 3 and {test}:;     {i} += 1
         """,
         in_loops="""
@@ -239,6 +261,8 @@ TOPICS = {
             {c} = {row}
             {c} = {a} + {i}
             {n} = {i}
+            {i} += 1
+            x = x * 0.5
             {n} = ({n} + {i}) % 5
         """,
     ),
@@ -283,7 +307,7 @@ ATTRIBUTES = {
 # What a user does to the model between calls, by the attribute that makes it matter.
 CHANGES = {
     "fc": """
-        self.fc.weight.data.mul_(2)
+        next(self.fc.parameters()).data.mul_(2)
         self.fc = nn.Linear(3, 3)
         self.fc = nn.Sequential(nn.Linear(3, 3), nn.ReLU())
         self.fc = nn.Linear(3, 1)

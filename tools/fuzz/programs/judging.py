@@ -50,9 +50,9 @@ class Trial:
                     start = time.process_time()
                     seconds = _MOST_SECONDS * (6 if stage.is_foreign else 1)
                     try:
-                        with _limited(seconds):
+                        with limited(seconds):
                             self._try(stage)
-                    except _TooSlow:
+                    except TooSlow:
                         self._note(Fault(stage.name, "hangs", f"it takes over {seconds} s"))
                     self.tally[stage.name, "ms"] += round(1000 * (time.process_time() - start))
         return self
@@ -142,16 +142,16 @@ class Trial:
         self.model.reset()
 
 
-class _TooSlow(BaseException):
+class TooSlow(BaseException):
     """No `except Exception` may take this for an error of the program."""
 
 
 @contextlib.contextmanager
-def _limited(seconds: float) -> Iterator[None]:
+def limited(seconds: float) -> Iterator[None]:
     """Ends the block once it has had that much CPU time."""
 
     def stop(*_: object) -> None:
-        raise _TooSlow
+        raise TooSlow
 
     signal.signal(signal.SIGVTALRM, stop)
     signal.setitimer(signal.ITIMER_VIRTUAL, seconds, 1)

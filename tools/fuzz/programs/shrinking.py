@@ -2,11 +2,10 @@
 
 import dataclasses
 import itertools
-import re
 from collections.abc import Iterator
 
 from tools.fuzz.programs.generating import failing_line
-from tools.fuzz.programs.judging import Fault, Trial, with_sources
+from tools.fuzz.programs.judging import Fault, TooSlow, Trial, limited, with_sources
 from tools.fuzz.programs.program import Program
 
 
@@ -28,7 +27,11 @@ def _fault_like(fault: Fault, program: Program) -> Fault | None:
         program.model()
     except SyntaxError:
         return None
-    if failing_line(program) is not None:
+    try:
+        with limited(0.5):  # a loop may have lost its end
+            if failing_line(program) is not None:
+                return None
+    except TooSlow:
         return None
     found = Trial(program).run(with_sources(fault.stage)).faults
     return next((each for each in found if _kind(each) == _kind(fault)), None)
@@ -58,8 +61,6 @@ def _smaller(program: Program) -> Iterator[Program]:
 def _shorter(body: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
     """The body without a statement, with `pass` for it, or with a block in the place of its statement."""
     for index, line in enumerate(body):
-        if re.fullmatch(r" *i\d \+= 1", line):
-            continue  # its loop would never end
         indent = line.removesuffix(line.lstrip())
         block = tuple(itertools.takewhile(lambda each: each.startswith(indent + " "), body[index + 1 :]))  # noqa: B023
         before, after = body[:index], body[index + 1 + len(block) :]

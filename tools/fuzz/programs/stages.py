@@ -23,7 +23,7 @@ from tools.fuzz.programs.program import Program
 EVERYTHING = ("result", "input", "state", "draws", "memory", "gradient")
 # The stock tracer freezes Python state and draws, drops regions, and records `a += b` as `a = a + b`.
 _BEYOND_THE_STOCK_TRACER = re.compile(
-    r"self\.(?!fc|same|cell|helper)|CONFIG|rand|with |\b[abc] [+*]= | is |\b(mask|flag|k=)"
+    r"self\.(?!fc|same|cell|helper)|CONFIG|rand|with |nonlocal|\b[abc] [+*]= | is |\b(mask|flag|k=)"
 )
 
 
