@@ -46,7 +46,7 @@ class Trial:
         with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore")
             for stage in STAGES.values():
-                if stage.name in names and stage.source in self.modules:
+                if stage.name in names and stage.source in self.modules and stage.covers(self.program):
                     start = time.process_time()
                     seconds = _MOST_SECONDS * (6 if stage.is_foreign else 1)
                     try:

@@ -13,6 +13,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
+from torch.fx.proxy import TraceError
 
 import fx_passes
 from tensorlike import SpecError
@@ -22,9 +23,11 @@ from tools.fuzz.programs.program import Program
 
 EVERYTHING = ("result", "input", "state", "draws", "memory", "gradient")
 # The stock tracer freezes Python state and draws, drops regions, and records `a += b` as `a = a + b`.
-_BEYOND_THE_STOCK_TRACER = re.compile(
+_BEYOND_THE_STOCK_TRACER = (
     r"self\.(?!fc|same|cell|helper)|CONFIG|rand|with |nonlocal|\b[abc] [+*]= | is |\b(mask|flag|k=)"
 )
+# torch's compilers drop a draw that nothing uses, which shifts the later ones. ONNX has its own generator.
+_TORCH_DRAWS = r"torch\.rand|dropout"
 
 
 class Stage(NamedTuple):
@@ -38,13 +41,13 @@ class Stage(NamedTuple):
     runs_the_model: bool = False  # while it is made; any other stage must leave no mark on the model
     is_copy: bool = False  # it has state of its own, so changes to the model do not reach it
     is_foreign: bool = False  # a tool of torch's runs it, which may drop unused steps and fix sizes
+    excludes: str = "(?!)"  # a pattern in the programs for which it promises nothing
+
+    def covers(self, program: Program) -> bool:
+        return not re.search(self.excludes, "\n".join(program.forward + program.helper))
 
     def takes(self, seed: int) -> bool:
         return random.Random(f"{self.name} {seed}").random() < self.share
-
-
-class Refused(Exception):  # a stage does not take the program, and says so
-    pass
 
 
 def _traced(model: Any, program: Program) -> GraphModule:
@@ -58,12 +61,10 @@ def _traced(model: Any, program: Program) -> GraphModule:
 
 
 def _stock(model: Any, program: Program) -> GraphModule:
-    if _BEYOND_THE_STOCK_TRACER.search("\n".join(program.forward + program.helper)):
-        raise Refused("it promises nothing")
     try:
         return torch.fx.symbolic_trace(program.model())
     except (TypeError, RuntimeError, ValueError) as error:
-        raise Refused(error) from error
+        raise TraceError(error) from error
 
 
 def _reloaded(module: GraphModule, program: Program) -> GraphModule:
@@ -95,8 +96,6 @@ def _in_onnx(traced: GraphModule, program: Program) -> Callable[..., object]:
         given = {name: torch.as_tensor(value).numpy() for name, value in dict(x=x, y=y, **options).items()}
         return [torch.from_numpy(result) for result in session.run(None, given)[:3]]
 
-    if program.uses("rand|randn_like|dropout"):
-        raise Refused("ONNX has generators of its own")
     return run
 
 
@@ -111,7 +110,7 @@ def _pass(name: str, *args: object) -> Callable[[GraphModule, Program], Any]:
 
 _NO_GRADIENTS = EVERYTHING[:-1]
 _TENSORS = ("result[0]", "result[1]", "result[2]")
-_SAVED: dict[str, Any] = {"is_copy": True, "is_foreign": True, "tolerance": 1e-4}
+_SAVED: dict[str, Any] = {"is_copy": True, "is_foreign": True, "tolerance": 1e-4, "excludes": _TORCH_DRAWS}
 STAGES = {
     stage.name: stage
     for stage in (
@@ -131,7 +130,7 @@ STAGES = {
         Stage("lower export", _exported, share=0.002, aspects=("result", "input"), **_SAVED),
         Stage("lower onnx", _in_onnx, share=0.001, aspects=_TENSORS, **_SAVED),
         Stage("compile", _compiled, share=0.001, is_foreign=True, tolerance=1e-5),
-        Stage("stock", _stock, source="", is_copy=True),
+        Stage("stock", _stock, source="", excludes=_BEYOND_THE_STOCK_TRACER, is_copy=True),
         Stage("stock, optimize", _pass("optimize"), "stock", share=0.25, is_copy=True),
         Stage(
             "stock, reuse_storage",
@@ -144,4 +143,4 @@ STAGES = {
         Stage("stock, lower fx", _pass("lower_guards", "fx"), "stock", share=0.25, is_copy=True),
     )
 }
-REFUSALS = (Refused, SpecError, torch.fx.proxy.TraceError)
+REFUSALS = (SpecError, TraceError)
