@@ -1,5 +1,6 @@
 """Makes one call of a module, and writes down all that a user could see of it."""
 
+import contextlib
 import functools
 import random
 from collections.abc import Callable, Iterator
@@ -53,7 +54,8 @@ def called(module: Callable[..., object], call: Call, records_gradients: bool) -
 def change(model: Any, call: Call) -> None:
     if call.change:
         torch.default_generator.manual_seed(call.seed)
-        exec(call.change, {**type(model).forward.__globals__, "self": model})
+        with contextlib.suppress(AttributeError):  # a shrunk program may lack what is to be changed
+            exec(call.change, {**type(model).forward.__globals__, "self": model})
 
 
 def observed(module: Callable[..., object], owner: nn.Module, call: Call) -> Outcome:
