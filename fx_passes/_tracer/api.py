@@ -1,6 +1,7 @@
 """`trace`, and the setting in which every run of a model takes place."""
 
 import contextlib
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -38,6 +39,7 @@ def capturing(
     kwargs: dict[str, object] | None,
     leaves: Leaves,
 ) -> Iterator[Capture]:
+    getattr(sys.modules.get("numpy"), "random", None)  # NumPy loads this on first use, too late for a patch
     with _one_at_a_time, without_collections(), turns.taken(), without_compiling():
         model = uncompiled(model)
         info, rewriter = ModelInfo(model, leaves), Rewriter(Opener)

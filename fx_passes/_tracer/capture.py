@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 import torch
 
@@ -25,6 +26,12 @@ from tensorlike._internal import Site
 _SEEDERS = ("manual_seed", "seed", "set_rng_state")
 
 
+class _PlainRun(NamedTuple):
+    result: Observation
+    lines: dict[CodeType, set[int]]
+    setting: object  # kept alive, since its ids are the key
+
+
 class Capture:
     """The model, the example and the strategy of one trace. Each run leaves the model as it found it."""
 
@@ -33,15 +40,26 @@ class Capture:
         self.example = example
         self.rewriter = rewriter
         self.strategy = Strategy()
+        self._plain_runs: dict[tuple[int, int, int], _PlainRun] = {}
         self._not_initialised: set[tuple[int, object]] = set()  # the globals that change on every call
 
     def eagerly(self, flags: Flags, state: Snapshot) -> Observation:
-        """Observes a plain run. This also fills caches, so that no stand-in ends up in one."""
+        """Observes a plain run, once. This also fills caches, so that no stand-in ends up in one."""
+        key = id(self.example), id(flags), id(state)
+        if key not in self._plain_runs:
+            result = self._observed(flags, state)
+            self._plain_runs[key] = _PlainRun(
+                result, dict(self.info.usage.lines), (self.example, flags, state)
+            )
+        self.info.usage.lines = dict(self._plain_runs[key].lines)
+        return self._plain_runs[key].result
+
+    def _observed(self, flags: Flags, state: Snapshot) -> Observation:
         info, kept = self.info, list[Change]()
         while True:
             seeded = info.seeds
             with sandbox(info, state) as undo_log:
-                with self.watched(run := Run(info, undo_log, flags), state):
+                with self.rewriter.as_written(), self.watched(run := Run(info, undo_log, flags), state):
                     result = observe(info.call, self.example, run)
                 changes = state.changes()
                 self.strategy.assigned |= {(id(change.holder), change.key): change for change in changes}

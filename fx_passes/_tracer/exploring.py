@@ -13,6 +13,7 @@ from fx_passes._live.facts import Fact
 from fx_passes._live.watch import Watch
 from fx_passes._sandbox.arguments import Example
 from fx_passes._sandbox.code.diagnostics import AS_LEAF, DRAW_WITH_TORCH, refusal
+from fx_passes._sandbox.differences import Observation
 from fx_passes._sandbox.model import Flags
 from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._tracer.building import with_watches
@@ -42,6 +43,7 @@ class Trial(NamedTuple):
 
     history: History
     example: Example
+    expected: Observation
 
 
 class _Side(NamedTuple):
@@ -136,7 +138,7 @@ class Explorer:
         capture = self._capture
         capture.example = example
         try:
-            capture.eagerly(self._flags, state)
+            expected = capture.eagerly(self._flags, state)
         except Exception:
             if history:  # the example need not suit the state that another has left
                 return
@@ -144,7 +146,7 @@ class Explorer:
         self._taken -= self._dead_ends.keys()  # with other values they may be none
         first = self._record(state, {})
         pending = collections.deque(self._merge(first, number, {}))
-        self.trials.append(Trial(history, example))
+        self.trials.append(Trial(history, example, expected))
         if first.changes or first.recorder.uses_constants or first.recorder.flags_written:
             self._histories.append((*history, Call(example)))
         self._stored.append(kinds_stored(first))

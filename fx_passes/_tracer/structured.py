@@ -15,8 +15,7 @@ from fx_passes._runtime.traced_module import TracedModule, Variant
 from fx_passes._sandbox.arguments import Example
 from fx_passes._sandbox.code.diagnostics import refusal
 from fx_passes._sandbox.model import Flags, ModelInfo
-from fx_passes._sandbox.observation import difference_from, observe
-from fx_passes._sandbox.runs import Run, sandbox
+from fx_passes._sandbox.observation import difference_from
 from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._tracer.building import graph_of
 from fx_passes._tracer.capture import Capture
@@ -126,13 +125,9 @@ def _built(
 
 
 def _confirm(traced: TracedModule, explorer: Explorer, capture: Capture, flags: Flags) -> None:
-    info = capture.info
-    for position, (history, example) in enumerate(explorer.trials):
-        with explorer.after(history) as state:
-            with capture.rewriter.as_written(), sandbox(info, state) as undo_log:
-                expected = observe(info.call, example, Run(info, undo_log, flags))
-            with contextlib.nullcontext() if position else noting_route(traced):
-                problem = difference_from(expected, traced.forward, example, info, flags, state)
+    for position, (history, example, expected) in enumerate(explorer.trials):
+        with explorer.after(history) as state, contextlib.nullcontext() if position else noting_route(traced):
+            problem = difference_from(expected, traced.forward, example, capture.info, flags, state)
         if problem is not None:
             if _records_more_carefully(capture.strategy, problem):
                 raise RestartError
