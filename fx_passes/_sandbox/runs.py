@@ -1,6 +1,7 @@
 """One call of a model that leaves no mark, and that other threads do not notice."""
 
 import contextlib
+import functools
 import operator
 import threading
 from collections.abc import Callable, Iterator
@@ -15,7 +16,13 @@ from fx_passes._sandbox.state.objects import modules_in
 from fx_passes._sandbox.state.randomness import Draws, Generators
 from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._sandbox.state.undo_log import UndoLog
+from fx_passes._torch_private.modules import GLOBAL_FORWARD_HOOKS, PARAMETERS, forward_hook_tables
 from tensorlike._internal import Site, _nodes, recording
+
+# torch's layers that neither write nor draw.
+_PURE: frozenset[type[object]] = frozenset(
+    {nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.RNNCell, nn.GRUCell, nn.LSTMCell}
+)
 
 
 class _Thread(threading.local):
@@ -56,6 +63,16 @@ def unwatched_sandbox(info: ModelInfo, state: Snapshot) -> Iterator[None]:
                 with contextlib.suppress(RuntimeError):  # a tensor that a vmap has left behind
                     undo_log.preserve(value)
         yield
+
+
+def _only_computes(leaf: nn.Module, args: tuple[object, ...]) -> bool:
+    """Whether calling it runs nothing but torch's own code, on ordinary tensors."""
+    if type(leaf) not in _PURE or "forward" in vars(leaf) or leaf.forward.__module__ != type(leaf).__module__:
+        return False
+    given = [part for arg in args for part in (arg if type(arg) is tuple else (arg,))]
+    kinds = set(map(type, (*given, *vars(leaf)[PARAMETERS].values())))
+    has_hooks = any(forward_hook_tables(leaf)) or any(GLOBAL_FORWARD_HOOKS)
+    return kinds <= {torch.Tensor, nn.Parameter, type(None)} and not has_hooks
 
 
 class Run:
@@ -145,6 +162,8 @@ class Run:
     ) -> object:
         self.inside_leaf = leaf
         try:
+            if not kwargs and self.undo_log.effects.on_read is None and _only_computes(leaf, args):
+                return self.undo_log.unwatched(functools.partial(call, *args))
             return call(*args, **kwargs)
         finally:
             self.inside_leaf = None

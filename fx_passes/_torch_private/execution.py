@@ -80,6 +80,10 @@ def unobserved() -> "AbstractContextManager[object, bool | None]":
     return torch._C.DisableTorchFunction()
 
 
+def without_dispatch_modes() -> "AbstractContextManager[object, bool | None]":
+    return torch._C._DisableTorchDispatch()
+
+
 def version_restorer(tensor: torch.Tensor) -> Callable[[], object]:
     """A function that undoes the count of in-place changes, without which a pending `backward` would fail."""
     if tensor.is_inference():

@@ -46,9 +46,11 @@ def capturing(
         if args is None and kwargs is None:
             args, kwargs = example_from_annotations(model)
         example = Example(info, () if args is None else args, {} if kwargs is None else kwargs)
-        with turns.lending(info.threads.turn), patching.applied(isolation.for_every_run()):
+        capture, drawing = Capture(info, example, rewriter), isolation.drawing_patches()
+        capture.strategy.twins = patching.originals(drawing)
+        with turns.lending(info.threads.turn), patching.applied([*isolation.for_every_run(), *drawing]):
             try:
-                yield Capture(info, example, rewriter)
+                yield capture
             finally:
                 rewriter.restore()
 

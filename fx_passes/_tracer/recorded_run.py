@@ -22,7 +22,7 @@ from fx_passes._torch_private.modules import GLOBAL_HOOKS
 from fx_passes._tracer.capture import Capture
 from fx_passes._tracer.following.routing import Follower
 from fx_passes._tracer.following.stores import recorded_stores
-from fx_passes._tracer.recording import isolation, outside, patches, patching, settings
+from fx_passes._tracer.recording import outside, patches, patching, settings
 from fx_passes._tracer.recording.operations import Operations
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.scalars import stand_in
@@ -64,7 +64,7 @@ def record_run(example: Example, recorder: Recorder) -> Recording:
     log, info, follows_state = recorder.log, recorder.info, recorder.follows_state
     inputs = InputUnpacker(recorder, usage=info.usage if follows_state else None)
     applied = patches.for_recording(recorder)
-    follower = Follower(recorder, inputs, patching.originals([*applied, *isolation.drawing_in_force()]))
+    follower = Follower(recorder, inputs, patching.originals(applied) | recorder.strategy.twins)
     if follows_state:
         applied += follower.identities.patches()
         settings.assume_flags(recorder)

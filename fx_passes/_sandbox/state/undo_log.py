@@ -10,7 +10,13 @@ from torch import Tensor
 
 from fx_passes._graph.operations import schema_traits
 from fx_passes._sandbox.state.randomness import Draws
-from fx_passes._torch_private.execution import EagerDispatchMode, Operator, unobserved, version_restorer
+from fx_passes._torch_private.execution import (
+    EagerDispatchMode,
+    Operator,
+    unobserved,
+    version_restorer,
+    without_dispatch_modes,
+)
 
 
 @dataclasses.dataclass
@@ -108,6 +114,15 @@ class UndoLog(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's
                 self._refills.setdefault(address, self._undo[-1])
             elif tensor.numel():
                 self._undo.append(functools.partial(tensor.detach().copy_, tensor.detach().clone()))
+
+    def unwatched(self, function: Callable[[], object]) -> object:
+        """Calls a function that only makes new tensors, which spares a call of Python for each operator."""
+        with without_dispatch_modes():
+            result = function()
+        with unobserved():
+            made = result if isinstance(result, tuple) else (result,)
+            self._expendable.update(address_of(each) or -1 for each in made)
+        return result
 
     def has_saved(self, tensor: Tensor) -> bool:
         """Whether a run has written to the memory of a tensor that was there before."""

@@ -56,9 +56,8 @@ class _TrainingFlag:
             vars(module)["training"] = value
 
 
-def _drawing(library: types.ModuleType, name: str) -> Patch:
-    original: Callable[..., object] = getattr(library, name)
-
+@functools.lru_cache(maxsize=256)
+def _drawing(library: types.ModuleType, name: str, original: Callable[..., object]) -> Patch:
     def real(*args: object, **kwargs: object) -> object:
         draws = None if thread.run is None else thread.run.undo_log.draws
         return (original if draws is None else getattr(draws.generator_of(library), name))(*args, **kwargs)
@@ -83,19 +82,16 @@ def _drawing(library: types.ModuleType, name: str) -> Patch:
         return real(*args, **kwargs)
 
     vars(draw)["__wrapped__"] = original
-    draw.__self__ = getattr(library, name).__self__  # type: ignore[attr-defined]  # so that a nested trace finds it too
+    draw.__self__ = original.__self__  # type: ignore[attr-defined]  # so that a nested trace finds it too
     return Patch(library, name, draw)
 
 
-def drawing_in_force() -> list[Patch]:
-    """The patches of the drawing functions, while they are applied."""
-    named = (
-        (library, name)
+def drawing_patches() -> list[Patch]:
+    return [
+        _drawing(library, name, getattr(library, name))
         for library in randomness.libraries()
         for name in randomness.drawing_functions(library)
-    )
-    found = (Patch(library, name, getattr(library, name)) for library, name in named)
-    return [patch for patch in found if hasattr(patch.replacement, "__wrapped__")]
+    ]
 
 
 def _refusing_setter(name: str) -> Patch:
@@ -137,9 +133,4 @@ def for_every_run() -> list[Patch]:
         Patch(nn.Module, "training", _TrainingFlag()),
         *map(_refusing_setter, _SETTERS),
         *(_giving_a_turn(*each) for each in _WAITS),
-        *(
-            _drawing(library, name)
-            for library in randomness.libraries()
-            for name in randomness.drawing_functions(library)
-        ),
     ]

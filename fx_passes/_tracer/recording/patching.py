@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -61,13 +62,23 @@ def recorder() -> Recorder | None:
 def while_recording(owner: object, name: str, handler: Handler) -> Patch:
     """Sends calls to `handler(recorder, original, *args, **kwargs)`."""
     original: Callable[..., object] = owner[name] if isinstance(owner, dict) else getattr(owner, name)
+    is_lasting = getattr(handler, "__closure__", ()) is None and not inspect.ismethod(handler)  # holds no run
+    make = _cached_sending if is_lasting and isinstance(original, Hashable) else _sending
+    return Patch(owner, name, make(original, handler))
 
+
+def _sending(original: Callable[..., object], handler: Handler) -> Callable[..., object]:
     @functools.wraps(original)
     def patched(*args: object, **kwargs: object) -> object:
         active = recorder()
         return original(*args, **kwargs) if active is None else handler(active, original, *args, **kwargs)
 
-    return Patch(owner, name, patched)
+    return patched
+
+
+_cached_sending: Callable[[Callable[..., object], Handler], Callable[..., object]] = functools.lru_cache(256)(
+    _sending
+)
 
 
 def static(patch: Patch) -> Patch:

@@ -51,6 +51,7 @@ class Strategy:
     assigned: dict[tuple[int, object], Change] = dataclasses.field(default_factory=dict)
     # By id, the hooks that keep what they see. The graph calls them, since tracing through would lose that.
     stateful_hooks: dict[int, object] = dataclasses.field(default_factory=dict)
+    twins: dict[int, object] = dataclasses.field(default_factory=dict)  # the patches of all runs, by id
     scopes: dict[ScopeKey, ScopePlan] = dataclasses.field(default_factory=dict)
     # The containers and arrays of the model that the graph itself reads and changes.
     held: set[tuple[str, Steps]] = dataclasses.field(default_factory=set)
