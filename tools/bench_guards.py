@@ -98,13 +98,13 @@ CASES = [
     ("`assert_shape`, tuple", 'assert_shape(x, ("batch", n))', "by hand", "shape_by_hand(x, n)"),
     (
         "`assert_shape`, 500 sizes in turn",
-        'assert_shape(next(some), "batch 8")',
+        'assert_shape(next(some), "some 8")',
         "by hand",
         "shape_by_hand(next(some), 8)",
     ),
     (
         "`assert_shape`, sizes never met",
-        'assert_shape(next(new), "batch 8")',
+        'assert_shape(next(new), "new 8")',
         "by hand",
         "shape_by_hand(next(some), 8)",
     ),

@@ -19,7 +19,8 @@ class Policy(nn.Module):
 
     def forward(self, state):
         dims = tl.Dims()
-        return dims.check(self.body(dims.check(state, "batch 2")), "batch 2")
+        dims.check(state, "batch 2")
+        return dims.check(self.body(state), "batch 2")
 
 
 class Doubling(nn.Module):
