@@ -78,13 +78,21 @@ def build(body):
     )
 
 
+STATEFUL = each(counts, remembers, shortens, toggles, initialises, accumulates)
+
+
+@STATEFUL
+def test_a_flat_graph_refuses_state_that_changes_its_path(function):
+    with pytest.raises(TraceError, match=r"test_refusals\.py:\d+ .*\n.*# here\n.*leaves="):
+        trace(build(function), sequences()[0], paths="flat")
+
+
+@STATEFUL
+def test_any_other_follows_that_state(function):
+    assert_traceable(build(function), sequences()[0], tracer=trace)
+
+
 INEXPRESSIBLE = each(
-    counts,
-    remembers,
-    shortens,
-    toggles,
-    initialises,
-    accumulates,
     counts_in_numpy,
     catches,
     lambda self, x: x * (np.random.default_rng().random() < 2),  # here
@@ -168,7 +176,8 @@ def test_what_would_come_out_otherwise_later_is_no_cache(function):
         return x * self.scale
 
     with pytest.raises(TraceError, match=r"changes self\.scale(.|\n)*call the model once"):
-        trace(build(body), sequences()[0])
+        trace(build(body), sequences()[0], paths="flat")
+    assert_traceable(build(body), *sequences(), tracer=trace)
 
 
 def test_what_is_overwritten_before_it_is_read_is_no_state():

@@ -120,15 +120,7 @@ def test_batch_and_length_stay_dynamic(function):
     agrees(function, *sequences())
 
 
-def stepped(x):
-    state = x[:, 0]
-    for step in range(x.shape[1]):
-        state = state + x[:, step]
-    return state
-
-
 @each(
-    stepped,
     lambda x: sum(x.transpose(0, 1)),
     lambda x: torch.stack([x[:, 0]] * x.shape[1]),
     lambda x: x * [1, 2, 3, 4, 5, 6][x.shape[1]],

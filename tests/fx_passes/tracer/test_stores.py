@@ -338,17 +338,14 @@ def test_what_a_leaf_stores_is_read_after_its_call():
 
 
 @pytest.mark.parametrize("counts", [collections.Counter(), collections.defaultdict(int)])
-def test_a_counter_that_starts_absent_is_refused_until_the_model_has_run(counts):
+def test_a_counter_that_starts_absent_is_followed(counts):
     def body(self, x):
         self.counts["calls"] += 1
         return x
 
     model, x = Net(body, counts=counts), torch.ones(6)
-    with pytest.raises(TraceError, match="call the model once first"):
-        trace(model, (x,))
-    model(x)
     traced = trace(model, (x,))
-    traced(x), traced(x)
+    traced(x), traced(x), traced(x)
     assert counts == {"calls": 3}
 
 
