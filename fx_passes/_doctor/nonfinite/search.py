@@ -49,7 +49,9 @@ def find_nonfinite(
     values = example.copy(same_tensor_twice=True)
     names = Names({**observed(**values), **dict(info.slots())})
     watch = Watch(info.paths, names)
-    with sandbox(info, info.snapshot()) as undo_log, without_compiling(), undo_log:
+    state = info.snapshot()
+    state.owns_gradients = lambda: True  # the run has a backward pass, whatever other threads do
+    with sandbox(info, state) as undo_log, without_compiling(), undo_log:
         try:
             return _first(_arrivals(model, example.as_call(values), watch, names), watch.causes)
         finally:

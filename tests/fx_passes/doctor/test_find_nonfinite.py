@@ -1,3 +1,4 @@
+import concurrent.futures
 import copy
 import math
 import random
@@ -137,7 +138,9 @@ def test_it_leaves_no_mark(method):
     agent, obs, gradient = Agent(), torch.rand(4, 3), torch.ones(3)
     agent.body[0].bias.grad = gradient
     state, drawn = copy.deepcopy(agent.state_dict()), (obs.clone(), torch.get_rng_state(), random.getstate())
-    assert find_nonfinite(getattr(agent, method), (obs,)).operation == "sqrt"
+    with concurrent.futures.ThreadPoolExecutor(1) as idle:
+        idle.submit(int).result()
+        assert find_nonfinite(getattr(agent, method), (obs,)).operation == "sqrt"
     torch.testing.assert_close((agent.state_dict(), obs, torch.get_rng_state()), (state, *drawn[:2]))
     assert (agent.steps, random.getstate(), len(agent.optimizer.state)) == (0, drawn[2], 0)
     assert [each.grad for each in agent.parameters() if each.grad is not None] == [gradient]
