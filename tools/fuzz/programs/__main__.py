@@ -6,6 +6,7 @@ import concurrent.futures
 import contextlib
 import functools
 import gc
+import logging
 import multiprocessing
 import pathlib
 import sys
@@ -104,6 +105,7 @@ def main() -> int:
     options = parser.parse_args()
     total: Tally = collections.Counter()
     seeds, faults = range(options.first, options.first + options.count), 0
+    logging.disable(logging.ERROR)  # torch's compilers log each thing that they cannot do
     _warm_up()
     pool = concurrent.futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork"))
     with contextlib.suppress(KeyboardInterrupt):  # an interrupted run prints its tally too
