@@ -56,6 +56,7 @@ class Program:
     calls: tuple[Call, ...]
     paths: Literal["examples", "all", "flat"] = "examples"
     training: bool = True
+    results: tuple[str, ...] = ("a", "b", "c", "s", "n", "m", "r", "rows")  # of these, those that it has
 
     def uses(self, pattern: str) -> bool:
         return _uses(self.forward + self.helper, pattern)
@@ -63,7 +64,7 @@ class Program:
     @functools.cached_property
     def source(self) -> str:
         reset = [line for name, line in ATTRIBUTES.items() if self.uses(name)]
-        results = ", ".join(name for name in ("a", "b", "c", "s", "n", "m", "r", "rows") if self._has(name))
+        results = ", ".join(name for name in self.results if self._has(name))
         source = _TEMPLATE.format(
             reset=_indented([*reset, f"self.train({self.training})"]),
             options="".join(_DEFAULTS[name] for name in OPTIONS if self.uses(name)),

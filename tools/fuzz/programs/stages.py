@@ -1,6 +1,7 @@
 """The modules that are made of a program, and what each of them promises."""
 
 import copy
+import dataclasses
 import io
 import pickle
 import random
@@ -85,7 +86,9 @@ def _exported(traced: GraphModule, program: Program) -> Any:
         return torch.export.load(path).module()
 
 
-def _in_onnx(traced: GraphModule, program: Program) -> Callable[..., object]:
+def _in_onnx(_: GraphModule, program: Program) -> Callable[..., object]:
+    program = dataclasses.replace(program, results=("a", "b", "c"))  # ONNX gives only tensors
+    traced = _traced(program.model(), program)
     with tempfile.TemporaryDirectory() as folder:
         fx_passes.export(traced, path := f"{folder}/program.onnx")
         options = onnxruntime.SessionOptions()
@@ -94,7 +97,7 @@ def _in_onnx(traced: GraphModule, program: Program) -> Callable[..., object]:
 
     def run(x: Tensor, y: Tensor, **options: object) -> object:
         given = {name: torch.as_tensor(value).numpy() for name, value in dict(x=x, y=y, **options).items()}
-        return [torch.from_numpy(result) for result in session.run(None, given)[:3]]
+        return [torch.from_numpy(result) for result in session.run(None, given)]
 
     return run
 
