@@ -1,6 +1,7 @@
 """Walks a graph and its blocks, with what is known of each value in place of the value."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 
@@ -73,7 +74,7 @@ class Analysis:
         self.wiring: Wiring = self._memory.wiring
         self.calls: dict[Node, TorchCall | None] = self._memory.calls
         self.guards: dict[Node, GuardNode] = {n: found for n in self.calls if (found := view(n)) is not None}
-        self.values: dict[Node, object] = {node: TensorFacts() for node in self.calls}
+        self._latest: dict[Node, object] = {}
         self._effects: dict[Node, Effect] = self._memory.effects
         self._guard_checker = GuardChecker(self.checker, self._memory, input_nodes(module.graph))
         self._metadata: set[Node] = metadata_nodes(module.graph)
@@ -101,9 +102,12 @@ class Analysis:
         self.infallible: set[Node] = {
             n for n, own in self.visits.items() if all(v.is_infallible for v in own)
         }
-        for node, own in self.visits.items():
-            self.values[node] = merged_value(own, self.symbols) if own else TensorFacts()
         self.symbols.forget_numbers()
+
+    @functools.cached_property
+    def values(self) -> dict[Node, object]:
+        visits = self.visits.items()
+        return {node: merged_value(own, self.symbols) if own else TensorFacts() for node, own in visits}
 
     def inferred(self, node: Node) -> Inferred:
         own = self.visits[node]
@@ -155,7 +159,7 @@ class Analysis:
     def _visit(self, node: Node) -> None:
         flow = self._flow
         known, self._derivations[node] = flow.known, object()
-        operands = {source: self.values[source] for source in node.all_input_nodes}
+        operands = {source: self._latest[source] for source in node.all_input_nodes}
         visit = Visit(node, known.path, tuple(flow.chosen), known.solver, operands)
         if node in self.wiring.controls:
             value = self._through(self.wiring.controls[node])
@@ -164,7 +168,7 @@ class Analysis:
         else:
             value = self._value(visit) if node in self._needed else UNKNOWN
             self._follow_effects(node)
-        self.values[node] = visit.value = value = TensorFacts() if value is UNKNOWN else value
+        self._latest[node] = visit.value = value = TensorFacts() if value is UNKNOWN else value
         self._memory.store(node, value)
         if self._reshapes_its_first_operand(node) and isinstance(value, TensorFacts):
             self._memory.store(node.all_input_nodes[0], dataclasses.replace(value, shares_dtypes=True))

@@ -123,7 +123,7 @@ class Join:
 
     def _shape(self, a: tuple[Size, ...] | None, b: tuple[Size, ...] | None) -> tuple[Size, ...] | None:
         if a is not None and b is not None and len(a) == len(b):
-            pairs = zip(map(self._one.simplified, a), map(self._other.simplified, b), strict=True)
+            pairs = zip(self._one.simplified_shape(a), self._other.simplified_shape(b), strict=True)
             # A new symbol would be taken for a size that does not broadcast.
             are_small = [any(type(n) is int and n < self._symbols.least for n in pair) for pair in pairs]
             sizes = tuple(map(self._size, a, b))

@@ -29,7 +29,7 @@ from tensorlike import GuardError
 from tensorlike._internal import Origin, Site
 
 _MOST_WITNESSES = 6
-_MOST_PATHS = 32
+_MOST_PATHS, _MOST_NODES = 32, 20_000  # the latter over all paths
 _ADDS_AN_AXIS = ("unsqueeze", "view", "reshape", "getitem")
 
 
@@ -62,13 +62,14 @@ def findings(traced: GraphModule, specs: "Specs | None" = None) -> list[Diagnost
 def findings_in(traced: GraphModule, found: list[Analysis]) -> list[Diagnostic]:
     """Also follows each side of a branch alone, where the sides give different shapes or dtypes."""
     results = _findings_on_path(traced, found)
+    most = min(_MOST_PATHS, max(2, _MOST_NODES // len(found[0].visits)))
     pending = collections.deque([found[0]])
     tried: set[frozenset[tuple[Node, bool]]] = set()
     while pending:
         analysis = pending.popleft()
         for choice in itertools.product(analysis.lossy, (True, False)):
             choices = frozenset([*analysis.scenario.choices.items(), choice])
-            if choices in tried or len(tried) == _MOST_PATHS:
+            if choices in tried or len(tried) == most:
                 continue
             tried.add(choices)
             narrower = analyses_of(traced, dataclasses.replace(analysis.scenario, choices=dict(choices)))
