@@ -114,5 +114,9 @@ def _problem(comment: Comment, file: str) -> str | None:
     if verb != "skip" and not re.fullmatch(r"\s*([\w.]+:)?[\w.]+\s*", argument or ""):
         return f"{verb} needs the name of a function, as in {verb}[make] or {verb}[tests.helpers:make]"
     kinds = {"factory": _DEFINITIONS[2:], "example": _DEFINITIONS[:2]}.get(verb, _DEFINITIONS)
-    starts = [first_line(node) for node in ast.walk(Site(file).syntax_tree()) if isinstance(node, kinds)]
+    starts = [
+        first_line(node)
+        for node in ast.walk(Site(file).syntax_tree())
+        if isinstance(node, ast.stmt) and type(node) in kinds
+    ]
     return None if comment.covers.start in starts else f"{verb} has no effect on this statement"

@@ -79,7 +79,7 @@ def discover(source: Source, settings: Settings) -> Discovered:
 
 def _unused_setting(module: ModuleType, source: Source, settings: Settings) -> Skip | None:
     """A factory or an example for something that the module does not have."""
-    for name in (*settings.factories, *settings.examples):
+    for name in [*settings.factories, *settings.examples]:
         if name.startswith(source.module + ".") and not hasattr(module, "__path__"):
             try:
                 operator.attrgetter(name.removeprefix(source.module + "."))(module)
@@ -104,10 +104,11 @@ def _imported(source: Source) -> ModuleType:
             return sys.modules[name]
         name += "_"
     spec = importlib.util.spec_from_file_location(name, source.file)
-    assert spec is not None and spec.loader is not None
+    loader = None if spec is None else spec.loader
+    assert spec is not None and loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        loader.exec_module(module)
     except BaseException:
         del sys.modules[name]
         raise

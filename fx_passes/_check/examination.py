@@ -35,7 +35,8 @@ def examine(target: Target, most_runs: int, before_call: Callable[[], None]) -> 
 
 class _Examination:
     def __init__(self, trials: Trials) -> None:
-        self._trials, self._target = trials, trials.target
+        self._trials = trials
+        self._target: Target = trials.target
         self._findings: dict[Site, Finding] = {}
         # The failures that a search has not got past, and whether it tried every move.
         self._hopeless: dict[tuple[Site, str], bool] = {}
@@ -63,6 +64,8 @@ class _Examination:
             self._findings[site] = wording.finding(self._target, run, effect, kind, site, problem)
 
     def _report_failure(self, run: Run, failure: Failure, effect: Effect) -> None:
+        if not run.entered and run.choices.shapes:  # a constructor that takes tensors is checked by itself
+            return
         problem, kind = wording.problem_of(run, failure), failure.kind
         if failure.site not in self._findings and (pair := equal_sizes(self._trials, run)):
             problem, kind = f"works only when {pair[0].name} == {pair[1].name}; {problem}", "equal-sizes"
@@ -229,6 +232,7 @@ class _Examination:
         """Warns of each size that had to change, unless the code says so or a layer fixes it."""
         choices = found.run.choices
         explained = {*choices.held, *(each.value for each in choices.sizes.values() if not each.is_free_axis)}
+        explained |= {size for path in choices.tensors_of_self for size in choices.shapes[path]}
         for failure, move in found.steps:
             changed = {
                 name: value
@@ -293,11 +297,14 @@ class _Examination:
             or each.value % square.size == 0
             or abs(each.value - square.size) < 3
         ]
+        is_named = False
         for size in causes:
             other = self._trials.run(run.plan.sized({size.name: size.value * 3}))
-            if other.progress >= run.progress and not any(each.site == square.site for each in other.squares):
+            sides = [each.size for each in other.squares if each.site == square.site]
+            if other.progress >= run.progress and not sides:
                 return False
-        return bool(causes) or not square.added
+            is_named |= sides != [square.size]
+        return is_named or not square.added  # a constant square that was asked for, such as a rotation
 
 
 def _changes(run: Run, target: Target, is_first: bool) -> Iterator[_Change]:

@@ -1,6 +1,5 @@
 """Which sizes a caller may fairly be expected to choose. Others would hide a bug by a coincidence."""
 
-import itertools
 from collections.abc import Mapping
 
 from fx_passes._check.inputs import names
@@ -14,7 +13,8 @@ class Fairness:
     """Judges changes to the sizes of one call."""
 
     def __init__(self, target: Target, choices: Choices) -> None:
-        self._target, self._choices = target, choices
+        self._target = target
+        self._choices = choices
         self.given: list[Size] = [
             each for each in choices.sizes.values() if each.origin not in ("axis", "unnamed")
         ]
@@ -37,11 +37,15 @@ class Fairness:
             value in choices.shapes.get(each, ()) for each in size.tensors if value in stated
         ):
             return False
+        if any(
+            each.value == value and choices.are_named_apart([size, each]) for each in choices.sizes.values()
+        ):
+            return True
         if choices.held:
-            return value in choices.held or value not in (*stated, *self._target.literals)
+            return value in choices.held or value not in [*stated, *self._target.literals]
         others = [each.value for each in choices.sizes.values() if each is not size and each.value > 1]
         is_related = any(value % other == 0 or abs(value - other) == 1 for other in others)
-        is_related |= value in map(sum, itertools.combinations(others, 2))
+        is_related |= any(value - other in others for other in others)
         is_point = value <= _MOST_COORDINATES and names.is_width(size.name)  # as in three channels
         return value not in stated and (is_point or (is_related and value not in self._target.literals))
 
@@ -58,6 +62,8 @@ class Fairness:
         if any(each.origin != "axis" and not self.is_size(each) for each in (size, other)):
             return not (size.name.startswith("len(") and names.family(other.name) == "batch")
         if size.is_free_axis and other.is_free_axis:
+            if self._choices.are_named_apart([size, other]):
+                return True
             if size.tensors & other.tensors:
                 return {names.family(size.name), names.family(other.name)} == {"spatial"}
             return value in self._choices.held or any(

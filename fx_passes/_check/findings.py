@@ -47,7 +47,7 @@ class Finding(NamedTuple):
     @property
     def call(self) -> str:
         """Such as `losses.huber with b=3, n=5, reduce='max'`."""
-        chosen = ", ".join(f"{name}={value}" for name, value in (*self.sizes, *self.options))
+        chosen = ", ".join(f"{name}={value}" for name, value in [*self.sizes, *self.options])
         return self.unit + (chosen and f" with {chosen}")
 
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from fx_passes._check.fairness import Fairness
 from fx_passes._check.inputs import names
-from fx_passes._check.inputs.choices import Pick, Plan, Size
+from fx_passes._check.inputs.choices import Choices, Pick, Plan, Size
 from fx_passes._check.running.failures import Failure, essence
 from fx_passes._check.running.trial import Run, Trials
 
@@ -16,9 +16,12 @@ from fx_passes._check.running.trial import Run, Trials
 Kind: TypeAlias = Literal["pick", "pin", "scale", "shrink"]
 
 _IMAGE_SIDES = (28, 32, 64, 84, 224)
-_LARGEST_SIZE, _LARGEST_FACTOR = 2**14, 64
-_FEW_ELEMENTS, _MOST_ELEMENTS = 2**13, 2**22
+_LARGEST_SIZE: int = 2**14
+_LARGEST_FACTOR = 64
+_FEW_ELEMENTS: int = 2**13
+_MOST_ELEMENTS: int = 2**22
 _MOST_ARRANGEMENTS = 60
+_ABOUT_SIZES = r"\d|shape|size|len\(|divisi|multiple|%|[<>]"
 _ABOUT_RANK = r"Dimension out of range|too many indices|[Nn]umber of dim|\d-?[Dd] (input|tensor)"
 
 
@@ -35,8 +38,11 @@ class Moves:
     """The moves from one failed run. None of them changes what is `frozen`."""
 
     def __init__(self, trials: Trials, run: Run, failure: Failure, frozen: frozenset[str]) -> None:
-        self._trials, self._run, self._failure, self._frozen = trials, run, failure, frozen
-        self._choices = run.choices
+        self._trials = trials
+        self._run = run
+        self._failure = failure
+        self._frozen = frozen
+        self._choices: Choices = run.choices
         self._fairness = Fairness(trials.target, run.choices)
         self._is_stated: bool = failure.nature == "rejected"  # so whatever satisfies the code is right
         sizes = run.choices.sizes.values()
@@ -48,7 +54,7 @@ class Moves:
         if nature in ("environment", "unbuildable"):
             return
         is_about_sizes = nature in ("shape", "minimum") or (
-            self._is_stated and not re.search("None|dtype", message)
+            self._is_stated and re.search(_ABOUT_SIZES, message + self._failure.site.source) is not None
         )
         yield from () if is_about_sizes else self._picks()
         sizes = [] if nature in ("dtype", "type", "none") or _is_about_rank(message) else self._relevant()
@@ -71,7 +77,7 @@ class Moves:
             for label in pick.others() if name not in self._frozen and self._may_help(pick) else ():
                 takers.setdefault(label, []).append(name)
         together = [dict.fromkeys(each, label) for label, each in takers.items() if len(each) > 1]
-        for picks in (*together, *({name: label} for label, each in takers.items() for name in each)):
+        for picks in [*together, *({name: label} for label, each in takers.items() for name in each)]:
             yield Move("pick", self._run.plan.picked(picks), {})
 
     def _may_help(self, pick: Pick) -> bool:
@@ -86,7 +92,7 @@ class Moves:
     def _resizings(self, sizes: Sequence[Size]) -> Iterator[Move]:
         numbers, given, held = self._failure.numbers, self._given, [*self._choices.held]
         axes = [each for each in sizes if each.origin != "constructor"]
-        factors = [*dict.fromkeys(each for each in (*numbers, *given) if each <= _LARGEST_FACTOR)]
+        factors = [*dict.fromkeys(each for each in [*numbers, *given] if each <= _LARGEST_FACTOR)]
         if self._failure.nature in ("minimum", "value"):
             yield from self._scalings(sizes, (2, 4, 16))
             yield from self._shrinkings(sizes)
@@ -96,16 +102,16 @@ class Moves:
         yield from self._shrinkings(axes if held or given or self._is_stated else [])
         # Divisibility is the commonest precondition, and a multiple hides less than the divisor does.
         yield from self._scalings(sizes, factors[:6] if self._is_stated else ())
-        yield from self._pins(axes, [each for each in numbers if each in (*given, *held)])
+        yield from self._pins(axes, [each for each in numbers if each in [*given, *held]])
         yield from self._scalings(sizes, [each for each in given if each in numbers][:4], singly=True)
-        yield from self._pins(sizes, (*numbers, *given, *held[:8]))
+        yield from self._pins(sizes, [*numbers, *given, *held[:8]])
         yield from self._arrangements(axes)
         yield from self._scalings(sizes, (2, 4, *(each for each in factors[:8] if each < 16), 8))
         yield from (move for each in reversed(sizes) for move in self._pins([each], self._solutions(each)))
-        yield from self._squares(axes, (*given, *held[:8], *numbers))
+        yield from self._squares(axes, [*given, *held[:8], *numbers])
 
     def _long_shots(self, sizes: Sequence[Size]) -> Iterator[Move]:
-        factors = [each for each in (*self._failure.numbers, *self._given) if 16 <= each <= _LARGEST_FACTOR]
+        factors = [each for each in [*self._failure.numbers, *self._given] if 16 <= each <= _LARGEST_FACTOR]
         yield from self._squares([each for each in sizes if each.origin == "axis"], _IMAGE_SIDES)
         yield from self._scalings(sizes, [*dict.fromkeys((16, 32, *factors))][:6])
 

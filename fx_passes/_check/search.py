@@ -62,6 +62,8 @@ def _needs_only_equality(trials: Trials, run: Run, move: Move) -> bool:
     ]
     if move.kind != "pin" or len({after[each.name] for each in axes}) == len(axes):
         return False
+    if len(axes) == 2 and run.choices.are_named_apart(axes):
+        return False
     return trials.run(move.plan.sized({each.name: after[each.name] * 2 for each in axes})).is_further_than(
         run
     )

@@ -43,14 +43,17 @@ class _Worker:
         # A fork spares importing torch again, but only on Linux is it safe.
         context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         self._deadline: c_double = context.RawValue(c_double)
-        self._connection, theirs = context.Pipe()
+        ours, theirs = context.Pipe()
+        self._connection: multiprocessing.connection.Connection = ours
         path = [os.path.abspath(each) for each in (*sys.path, str(settings.root), "")]
         path = (
             path
             if "-packages" in str(source.root) and str(source.root) in path
             else [str(source.root), *path]
         )
-        self._process = context.Process(target=serve, args=(theirs, self._deadline, folder, path, settings))
+        self._process: Any = context.Process(
+            target=serve, args=(theirs, self._deadline, folder, path, settings)
+        )
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about threads, none of which the worker needs
             self._process.start()
@@ -64,7 +67,7 @@ class _Worker:
                 if ready := multiprocessing.connection.wait(
                     [self._connection, self._process.sentinel], min(left, 0.2)
                 ):
-                    if self._connection not in ready:
+                    if ready == [self._process.sentinel]:
                         raise EOFError
                     return self._connection.recv()
             os.kill(self._process.pid, signal.SIGABRT)  # which makes it write down where it is

@@ -14,7 +14,7 @@ from fx_passes._check.settings import Settings
 from fx_passes._fix.program.files import python_files_under
 
 # An annotation that names only these, and the standard library, holds no Spec.
-_WITHOUT_SPECS = frozenset({"torch", "numpy", "typing_extensions", *sys.stdlib_module_names})
+_WITHOUT_SPECS: frozenset[str] = frozenset({"torch", "numpy", "typing_extensions", *sys.stdlib_module_names})
 
 
 class SourceError(ValueError):

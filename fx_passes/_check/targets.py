@@ -7,7 +7,7 @@ import operator
 import os
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType
 
 from fx_passes._check.comments import first_line, function_named_at
@@ -25,7 +25,10 @@ class Target:
     def __init__(
         self, name: str, function: Function, holder: object, attribute: str, settings: Settings
     ) -> None:
-        self.name, self.function, self.holder, self.attribute = name, function, holder, attribute
+        self.name = name
+        self.function = function
+        self.holder = holder
+        self.attribute = attribute
         self.cls: type[object] | None = holder if isinstance(holder, type) else None
         self.member: object = inspect.getattr_static(holder, attribute)
         self._settings = settings
@@ -60,36 +63,19 @@ class Target:
         return literals_in(self.function.code)
 
     @functools.cached_property
-    def _nodes(self) -> list[ast.AST]:
-        """The source of the function, or of its whole class."""
+    def _sources(self) -> list[ast.AST]:
+        """The function, and its whole class."""
         classes = [] if self.cls is None else [class_definition(each) for each in self.cls.__mro__]
         roots = [self.function.node, *(found[1] for found in classes if found is not None)]
-        return [node for root in roots if root is not None for node in ast.walk(root)]
+        return [root for root in roots if root is not None]
 
     def words_for(self, name: str) -> list[str]:
         """The strings that the code compares an argument with, or an attribute of that name."""
-        words = [
-            part.value
-            for node in self._nodes
-            for subject, others in _comparisons(node)
-            if ast.unparse(subject).rpartition(".")[2] == name
-            for other in others
-            for part in ast.walk(other)
-            if isinstance(part, ast.Constant) and isinstance(part.value, str)
-        ]
-        return [*dict.fromkeys(words)]
+        return [*dict.fromkeys(word for root in self._sources for word in _strings_in(root).get(name, ()))]
 
     def keys_of(self, path: str) -> list[str]:
         """The strings that the code looks up in a mapping."""
-        lookups = [
-            node for node in self._nodes if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load)
-        ]
-        keys = [node.slice for node in lookups if ast.unparse(node.value) == path]
-        return [
-            *dict.fromkeys(
-                key.value for key in keys if isinstance(key, ast.Constant) and isinstance(key.value, str)
-            )
-        ]
+        return self.words_for(f"{path}[]")
 
     def is_own(self, cls: type[object]) -> bool:
         """Whether a class is of the user's project, and not of a library."""
@@ -100,7 +86,9 @@ class Target:
         found = class_definition(cls)
         site = None if found is None else Site(found[0], first_line(found[1]))
         named = self._settings.factories.get(f"{cls.__module__}.{cls.__qualname__}")
-        return _named_function(named or (site and function_named_at(site, "factory")), cls.__module__)
+        return _named_function(
+            named or (None if site is None else function_named_at(site, "factory")), cls.__module__
+        )
 
     @functools.cached_property
     def example(self) -> Callable[..., object] | None:
@@ -109,22 +97,24 @@ class Target:
         return _named_function(named, module)
 
 
-def _comparisons(node: ast.AST) -> list[tuple[ast.expr, list[ast.AST]]]:
-    match node:
-        case ast.Compare(left, _, others):
-            return [
-                (
-                    left,
-                    [
-                        each
-                        for each in others
-                        if isinstance(each, (ast.Constant, ast.Tuple, ast.List, ast.Set))
-                    ],
-                )
-            ]
-        case ast.Match(subject, cases):
-            return [(subject, [case.pattern for case in cases])]
-    return []
+@functools.cache
+def _strings_in(root: ast.AST) -> dict[str, list[str]]:
+    """For each name the strings that it is compared with, and for each `name[]` its keys."""
+    strings: dict[str, list[str]] = {}
+    for node in ast.walk(root):
+        parts: Sequence[ast.AST]
+        match node:
+            case ast.Compare(ast.Name(name) | ast.Attribute(_, name), _, others):
+                parts = [part for each in others for part in getattr(each, "elts", [each])]
+            case ast.Match(ast.Name(name) | ast.Attribute(_, name), cases):
+                parts = [part for case in cases for part in ast.walk(case.pattern)]
+            case ast.Subscript(mapping, ast.Constant(str()) as key, ast.Load()):
+                name, parts = f"{ast.unparse(mapping)}[]", [key]
+            case _:
+                continue
+        constants = [part.value for part in parts if isinstance(part, ast.Constant)]
+        strings.setdefault(name, []).extend(each for each in constants if isinstance(each, str))
+    return strings
 
 
 def _named_function(name: str | None, module: str) -> Callable[..., object] | None:
@@ -161,8 +151,8 @@ def _classes_in(file: str) -> dict[str, ast.ClassDef]:
 def home_of(module: str) -> str:
     """The folder of a module's top package, or the file of a lone module."""
     top = sys.modules.get(module.partition(".")[0])
-    folder = next(iter(getattr(top, "__path__", ())), None)
-    return str(getattr(top, "__file__", module)) if folder is None else os.path.join(folder, "")
+    folders: list[str] = [*getattr(top, "__path__", ())]
+    return folders[0] + os.sep if folders else str(getattr(top, "__file__", module))
 
 
 @functools.cache

@@ -26,10 +26,10 @@ from fx_passes._sandbox.arguments import CallArguments
 from tensorlike._internal import ParsedSpec, parsed_spec
 
 _DEEPEST = 4
-_LARGE = 2**17  # weights, from which copying a model is quicker than building it again
+_LARGE: int = 2**17  # weights, from which copying a model is quicker than building it again
 _FRACTIONS = (0.5, 1.0, 0.1, 2.0)
 _FRACTION = r"drop|eps|rate|gamma|lam|alpha|beta|tau|momentum|temp|scale|coef|clip|discount|^(p|lr)$"
-_STARS = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_STARS: tuple[object, ...] = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _ANY_TENSOR: ParsedSpec = parsed_spec("[...]")
 _Make = Callable[[], object]
 
@@ -63,7 +63,9 @@ class Builder:
     """Makes the values of one call. `kept` holds large models from one call to the next."""
 
     def __init__(self, subject: Subject, choices: Choices, kept: dict[object, nn.Module]) -> None:
-        self._subject, self._choices, self._kept = subject, choices, kept
+        self._subject = subject
+        self._choices = choices
+        self._kept = kept
         self._building: list[type[object]] = []
 
     def arguments(self, fields: Sequence[Field], prefix: str, given: Mapping[str, object]) -> CallArguments:
@@ -127,7 +129,7 @@ class Builder:
 
     def _constructed(self, make: Callable[..., object], call: CallArguments) -> object:
         choices = self._choices
-        key = (make, *choices.values().items(), *choices.picks.items())
+        key = (make, tuple(choices.values().items()), tuple(choices.picks.items()))
         built = self._kept.get(key) or make(*call.args, **call.kwargs)
         if not isinstance(built, nn.Module):
             return built

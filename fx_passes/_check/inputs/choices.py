@@ -112,10 +112,14 @@ class Choices:
     """Answers from a plan, and keeps a record."""
 
     def __init__(self, plan: Plan, primes: Primes) -> None:
-        self.plan, self.primes = plan, primes
+        self.plan = plan
+        self.primes = primes
         self.sizes: dict[str, Size] = {}
         self.picks: dict[str, Pick] = {}
         self.shapes: dict[str, list[int]] = {}  # of the tensors so far
+        self.batched: set[str] = set()  # the tensors that have a `*name`
+        self.tensors_of_self: set[str] = set()  # those that went to the constructor
+        self.batch_name: str | None = None  # the first such name
         self.doubts: list[str] = []  # what was made up without an annotation to go by
         self.has_stated_indices = False  # whether the Spec of an integer tensor gives its range
         self.in_constructor = False
@@ -166,6 +170,17 @@ class Choices:
 
     def has_only_stated_indices(self) -> bool:
         return self.has_stated_indices and not any(pick.is_of_integers for pick in self.picks.values())
+
+    def doubt_batches_of_records(self) -> None:
+        """A record's `*batch` is for all its users, and each may take only some of its forms."""
+        holders = {path.rpartition(".")[0] for path in self.shapes}
+        rank = self.picks.get(f"rank of {self.batch_name}")
+        if any("." in path for path in self.batched) and (len(holders) > 1 or (rank and rank.label != "1")):
+            self.doubts.append("nothing says which batch axes a record has here")
+
+    def are_named_apart(self, sizes: Iterable[Size]) -> bool:
+        """Whether some are axes of a constructor and the others of a method, which share no names."""
+        return len({size.tensors <= self.tensors_of_self for size in sizes if size.tensors}) > 1
 
     def values(self) -> dict[str, int]:
         return {name: size.value for name, size in self.sizes.items()}

@@ -13,7 +13,7 @@ from fx_passes._check.inputs.choices import Choices
 from tensorlike import Dims, Spec
 from tensorlike._internal import ParsedSpec, signature_of
 
-_SPEC_OPTIONS = frozenset({*signature_of(Spec).parameters, "rank"})
+_SPEC_OPTIONS: frozenset[str] = frozenset({*signature_of(Spec).parameters, "rank"})
 _OF_SEVERAL = ("assert_same_shape", "assert_broadcastable")
 
 
@@ -39,7 +39,7 @@ class BodyGuards:
         self.found: list[ArgumentGuard] = [
             ArgumentGuard(ast.unparse(subject), guard, call)
             for call, guard in guards.items()
-            for written in call.args[: None if guard.__name__ in _OF_SEVERAL else 1]
+            for written in call.args[: None if getattr(guard, "__name__", "") in _OF_SEVERAL else 1]
             if (name := _root(subject := self._unguarded(written))) in parameters
             and not self._is_rebound(name, call)
         ]

@@ -31,7 +31,10 @@ _COUNT, _WIDTH = r"(?:n|num)_?(\w+?)s?", r"d_(\w+)|dim_(\w+)|(\w+?)_(?:dim|size|
 
 @functools.cache
 def family(name: str) -> Family | None:
-    return next((each for each, form in _FAMILIES.items() if re.fullmatch(form, name.lower())), None)
+    for each, form in _FAMILIES.items():
+        if re.fullmatch(form, name.lower()):
+            return each
+    return None
 
 
 def is_width(name: str) -> bool:

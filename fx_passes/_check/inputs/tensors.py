@@ -16,9 +16,9 @@ from tensorlike import GuardError, Schema, Spec, assert_matches
 from tensorlike._internal import TORCH_NAMES, Axis, ParsedSpec, Shape
 from tensorlike.adapters import adapter_for
 
-_MOST_ELEMENTS = 2**24
+_MOST_ELEMENTS: int = 2**24
 _DTYPES: dict[str, torch.dtype] = {name: dtype for dtype, name in TORCH_NAMES.items()}
-_COMMON = (torch.int64, torch.bool, torch.complex64, torch.uint8)
+_COMMON: tuple[torch.dtype, ...] = (torch.int64, torch.bool, torch.complex64, torch.uint8)
 _RANKS = ("1", "2", "0")
 _GUESSED_RANKS = ("2", "1", "3", "4", "0")
 
@@ -75,7 +75,7 @@ def make_tensor(spec: ParsedSpec, path: str, choices: Choices, scope: Mapping[st
         with contextlib.suppress(GuardError):
             values = _values(shape, dtype, path, choices).to(dtype)
             values.requires_grad_(bool(spec.requires_grad) and dtype.is_floating_point)
-            assert_matches(values, Spec(**{**options, "library": None}))
+            assert_matches(values, Spec(**options).replace(library=None))
             if spec.library in (None, "torch"):
                 return values
             adapter = adapter_for(spec.library)
@@ -115,7 +115,9 @@ class _Sizes:
     """Works out the shape of one tensor."""
 
     def __init__(self, path: str, choices: Choices, scope: Mapping[str, object]) -> None:
-        self._path, self._choices, self._scope = path, choices, scope
+        self._path = path
+        self._choices = choices
+        self._scope = scope
 
     def of_spec(self, spec: ParsedSpec) -> list[int]:
         if not spec.says_shape():
@@ -152,6 +154,8 @@ class _Sizes:
             given = self._braced(name)
             return [operator.index(size) for size in given] if isinstance(given, (tuple, list)) else []
         choices = self._choices
+        # Batches of different names must mostly broadcast, which no annotation can say.
+        name = choices.batch_name = choices.batch_name or name
         if axis.broadcasts and choices.pick(f"{axis.text} of {self._path}", ("in full", "absent"), "option"):
             return []
         # A bare `*shape` says that shapes agree, and hardly that a scalar will do.
@@ -159,6 +163,9 @@ class _Sizes:
             choices.picks[key].labels if (key := f"rank of {name}") in choices.picks else _RANKS[: 3 - is_all]
         )
         rank = int(ranks[choices.pick(key, ranks, "option")])
+        choices.batched.add(self._path)
+        if name == "...":
+            return [choices.size(f"...[{index}]", "unnamed") for index in range(rank)]
         return [choices.axis(f"{name}[{index}]", self._path) for index in range(rank)]
 
     def of_axis(self, axis: Axis, index: int) -> int:

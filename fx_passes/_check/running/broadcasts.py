@@ -5,7 +5,6 @@ import dataclasses
 import operator
 import re
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -29,8 +28,8 @@ class Square:
     site: Site
     shapes: tuple[Sequence[int], Sequence[int]]
     size: int
-    # How an operand got its axis of 1, if the code added it: by `[:, None]` on this very line, or otherwise.
-    added: Literal["here", "elsewhere"] | None
+    added: bool  # whether the code gave an operand its axis of 1
+    added_here: bool  # by `[:, None]` on this very line
     is_matrix: bool = False  # an annotation or an operation treats it as one
     is_read_by_rows: bool = False
     meets_vector: bool = False  # it is combined with a vector once more, or goes into a loss
@@ -39,7 +38,7 @@ class Square:
     def effect(self) -> Effect | None:
         if self.is_matrix or (self.added and self.is_read_by_rows and not self.meets_vector):
             return None
-        return "warning" if self.added == "here" and not self.meets_vector else "error"
+        return "warning" if self.added_here and not self.meets_vector else "error"
 
 
 class Broadcasts:
@@ -98,10 +97,8 @@ class Broadcasts:
         if not shared or _is_same_vector(first, second):
             return
         place, added = site(), [self._added[each] for each in (first, second) if each in self._added]
-        how: Literal["here", "elsewhere"] | None = (
-            "here" if place in added else "elsewhere" if added else None
-        )
-        square = self.squares.setdefault(place, Square(place, (first.shape, second.shape), shared[0], how))
+        square = Square(place, (first.shape, second.shape), shared[0], bool(added), place in added)
+        square = self.squares.setdefault(place, square)
         square.meets_vector |= operation.endswith("_loss")
         self._descend(square, results)
 

@@ -41,7 +41,7 @@ _NATURES: dict[Nature, str] = {
     r"|within the support|positive.definite|singular|probability tensor|multinomial|between 0 and 1"
     r"|\b(nan|NaN|inf)\b|sorted|converge|non-negative",
     "dtype": r"dtype|scalar type|Expected .* type|Input type|not implemented for '|boolean|[Bb]ool tensor"
-    r"|[Ff]loating.point|used as indices|be cast to|\bLong|\bFloat(Tensor)?\b(?!\[)|integer tensor",
+    r"|[Ff]loating.point|used as indices|be cast to|\b(Long|Float)(Tensor)?\b(?![\[{])|integer tensor",
     "shape": r"(?i)shape|size|dimension|\bdims?\b|rank|\bax[ie]s\b|broadcast|elements|indices for|unpack"
     r"|\d-?d\b|channels|einsum|length|matri[xc]|ambiguous|permut|scalar|expected .*\[|was expecting",
     "type": r"Tensor|return_types|'tuple' object|not tuple",
@@ -79,14 +79,13 @@ class Failure(NamedTuple):
 def mismatch(message: str, site: Site, kind: str) -> Failure:
     """The failure for the message of a guard or of an annotation."""
     message = re.sub(r"\n\s*guard at .*", "", message).replace("\n  ", "; ")
-    nature: Nature = "shape"
+    found = Failure("shape", message, site, kind, numbers_in(message))
     if re.search(r"bad (values|rows)|values between", message):
-        nature = "value"
-    elif re.search(r"grad|detached|device", message.partition(": ")[2].partition(", got")[0]):
-        nature = "other"
-    elif re.search(r"expected dtype [^\[]*, got", message):
-        nature, kind = "dtype", "dtype"
-    return Failure(nature, message, site, kind, numbers_in(message))
+        return found._replace(nature="value")
+    if re.search(r"grad|detached|device", message.partition(": ")[2].partition(", got")[0]):
+        return found._replace(nature="other")
+    is_dtype = re.search(r"expected dtype [^\[]*, got", message)
+    return found._replace(nature="dtype", kind="dtype") if is_dtype else found
 
 
 def essence(message: str) -> str:
@@ -125,7 +124,10 @@ def failure_of(error: BaseException, entry: FrameType | None, home: str) -> Fail
         ("jaxtyping", "beartype", "typeguard")
     ):
         return _of_guard(str(error), frame, line, site, caller)
-    return _of_operation(error, message, site, in_constructor=entry is None)
+    nature = _nature_of(error, site, in_constructor=entry is None)
+    return Failure(
+        nature, message, site, "dtype" if nature == "dtype" else "operation", numbers_in(str(error))
+    )
 
 
 def _last_instruction(error: BaseException) -> int:
@@ -135,18 +137,21 @@ def _last_instruction(error: BaseException) -> int:
     return 0 if trail is None else trail.tb_lasti
 
 
-def _of_operation(error: BaseException, message: str, site: Site, in_constructor: bool) -> Failure:
-    text = str(error)
-    natures = [nature for nature, words in _NATURES.items() if re.search(words, text)]
-    if isinstance(error, _OF_PYTHON):  # which name an attribute or an argument, whatever that is called
-        natures = [each for each in natures if each in ("none", "type")]
-        natures = ["shape"] if "0-d tensor" in text else ["dtype"] if "only implemented" in text else natures
-    elif in_constructor and isinstance(error, (AssertionError, ValueError)):  # from one of torch's layers
-        natures = ["rejected"]
-    elif text == "tuple index out of range" and ".shape[" in site.source:
-        natures = ["shape"]
-    nature: Nature = natures[0] if natures else "other"
-    return Failure(nature, message, site, "dtype" if nature == "dtype" else "operation", numbers_in(text))
+def _nature_of(error: BaseException, site: Site, in_constructor: bool) -> Nature:
+    text, is_pythons = str(error), isinstance(error, _OF_PYTHON)
+    if in_constructor and isinstance(error, (AssertionError, ValueError)):  # from one of torch's layers
+        return "rejected"
+    if (is_pythons and "0-d tensor" in text) or (
+        text == "tuple index out of range" and ".shape[" in site.source
+    ):
+        return "shape"
+    if is_pythons and "only implemented" in text:
+        return "dtype"
+    for nature, words in _NATURES.items():
+        # Python's own errors name an attribute or an argument, whatever that is called.
+        if (not is_pythons or nature in ("none", "type")) and re.search(words, text):
+            return nature
+    return "other"
 
 
 def _of_guard(message: str, frame: FrameType, line: int, site: Site, caller: Site | None) -> Failure:
@@ -176,7 +181,7 @@ def _of_check(message: str, frame: FrameType, line: int, site: Site, caller: Sit
     numbers = tuple(
         dict.fromkeys(
             each
-            for each in (*numbers_in(message + " " + text), *values, *literals_in(frame.f_code))
+            for each in [*numbers_in(message + " " + text), *values, *literals_in(frame.f_code)]
             if each > 1
         )
     )

@@ -26,7 +26,7 @@ from tensorlike import GuardError, SpecError
 from tensorlike._internal import Bindings, Origin, ParsedPattern, Site
 
 _GRADIENTS = ("on", "off", "on for the inputs")
-_WORK_OF_A_CALL = 2**18  # elements, which take about as long as all the rest of a small call
+_WORK_OF_A_CALL: int = 2**18  # elements, which take about as long as all the rest of a small call
 _ITEMS = 8  # how many to take from a generator
 
 
@@ -113,9 +113,11 @@ class Trials:
             holder = (
                 given.pop("self") if "self" in given else builder.instance(target.cls, target.cls.__name__)
             )
+        choices.tensors_of_self = set(choices.shapes)
         choices.in_constructor = target.attribute == "__init__"
         call = builder.arguments(fields, "", {**given, **{each.name: holder for each in first}})
         args = call.args[len(first) :]
+        choices.doubt_batches_of_records()
         gradients = choices.pick("gradients", _GRADIENTS, "values")
         for tensor in tensors_in(call) if gradients == 2 else ():
             tensor.requires_grad_(tensor.is_floating_point())
@@ -172,8 +174,9 @@ class Trials:
             )
             return
         for item in items:
-            if watcher.bindings is not None and watcher.entry is not None:
-                watcher.leave(function, watcher.bindings.fork(), item, pattern, watcher.entry)
+            bindings, frame = watcher.bindings, watcher.entry
+            if bindings is not None and frame is not None:
+                watcher.leave(function, bindings.fork(), item, pattern, frame)
 
 
 def _seed() -> None:

@@ -25,7 +25,7 @@ _Tracer: TypeAlias = "Callable[[FrameType, str, Any], _Tracer | None]"
 # An operation: its code, instruction and line, and its name.
 Step: TypeAlias = tuple[CodeType, int, int, str]
 
-_WORK_OF_AN_OPERATION = 2**11
+_WORK_OF_AN_OPERATION: int = 2**11
 _RESUMABLE: int = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR | inspect.CO_COROUTINE
 
 
@@ -41,7 +41,8 @@ class Watcher(TorchFunctionMode):
 
     def __init__(self, function: Function, home: str) -> None:
         super().__init__()
-        self._function, self._home = function, home
+        self._function = function
+        self._home = home
         self.lines: dict[tuple[CodeType, int], None] = {}
         self.ranks: dict[Step, int] = {}  # of the result of each operation, the first time that it ran
         self.broadcasts = Broadcasts()
@@ -52,7 +53,7 @@ class Watcher(TorchFunctionMode):
         self.spare_sizes: Mapping[str, int] | None = None
         self.entry: FrameType | None = None
         self.bindings: Bindings | None = None  # of the checked function
-        self.return_site = function.site
+        self.return_site: Site = function.site
         self._running: dict[FrameType, tuple[Function, Bindings]] = {}
 
     @contextlib.contextmanager
@@ -110,7 +111,7 @@ class Watcher(TorchFunctionMode):
         self, function: Function, bindings: Bindings, value: object, pattern: Pattern | None, frame: FrameType
     ) -> None:
         """Holds what a function returns or yields against its annotation."""
-        problem = pattern and self._problem(bindings, value, pattern, "result")
+        problem = None if pattern is None else self._problem(bindings, value, pattern, "result")
         if problem or frame is self.entry:
             self.return_site = Site(function.site.file, self._last_return(frame), function.site.function)
         if problem:
@@ -147,7 +148,7 @@ class Watcher(TorchFunctionMode):
         try:
             result = func(*args, **keywords)
         except Exception:
-            self.operands = _name_of(func), [each.shape for each in _tensors((*args, *keywords.values()))]
+            self.operands = _name_of(func), [each.shape for each in _tensors([*args, *keywords.values()])]
             raise
         if (results := _tensors((result,))) and not _is_a_guards(sys._getframe(1)):
             frame = frame_outside(sys._getframe(1), lambda file: not is_own(file, self._home))
@@ -156,7 +157,7 @@ class Watcher(TorchFunctionMode):
             self.work += _WORK_OF_AN_OPERATION + results[0].numel()
             self.made_empty |= results[0].numel() == 0
             self.broadcasts.see(
-                name, _tensors((*args, *keywords.values())), results, lambda: Site.of_frame(frame)
+                name, _tensors([*args, *keywords.values()]), results, lambda: Site.of_frame(frame)
             )
         return result
 
