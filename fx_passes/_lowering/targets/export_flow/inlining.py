@@ -20,7 +20,7 @@ class ExportInliner(Inliner):
     """Only export learns the types of values, but where a side gives None or a number, the other must too."""
 
     def kind_of(self, value: Argument) -> Hashable:
-        return type(value) if value is None or type(value) in (int, float) else Node
+        return type(value).__name__ if value is None or type(value) in (int, float) else ""
 
     def loop(self, entry: Entry, scope: Scope) -> list[Arm]:
         """The tracer makes a branch of the test of a `while`. Here it becomes the loop's own test again."""
