@@ -1,6 +1,7 @@
 """The lists, dicts and generators of the model that a graph changes by calling their methods."""
 
 import operator
+from typing import Any
 
 from torch import Tensor, nn
 from torch.fx import Graph, Node
@@ -81,9 +82,10 @@ def _only_adds(node: Node, containers: dict[Node, Place]) -> bool:
 
 
 def _make_store(node: Node) -> None:
-    holder, *given = node.args
+    holder: Any = node.args[0]
+    given: list[Any] = list(node.args[1:])
     for kept in [user for user in node.users if user.target is keep]:
         node.graph.erase_node(kept)
-    rest = (ITEM, *given) if node.target is operator.setitem else (EXTEND, None, given)
+    rest: tuple[Any, ...] = (ITEM, *given) if node.target is operator.setitem else (EXTEND, None, given)
     node.args = (holder, EXTEND, None, *given) if node.target == "extend" else (holder, *rest)
     node.op, node.target = "call_function", store

@@ -42,7 +42,8 @@ def _blocks_in(module: GraphModule) -> Iterator[tuple[GraphModule, bool]]:
 
 
 def _noting(block: GraphModule, is_body: bool, indices: list[int]) -> Callable[..., object]:
-    route, forward = route_of(block), block.forward
+    route: Route = route_of(block)
+    forward: Callable[..., object] = block.forward
 
     def run(*inputs: object) -> object:
         key = tuple(indices)

@@ -47,7 +47,9 @@ class _Queue:
                 raise origin.failure(f"{words}\n  deferred, and {age - 1} more value checks have run since")
 
 
-_queue: contextvars.ContextVar[_Queue | None] = contextvars.ContextVar("deferred verdicts", default=None)
+_queue: contextvars.ContextVar[_Queue | None] = contextvars.ContextVar[_Queue | None](
+    "deferred verdicts", default=None
+)
 
 
 def is_deferring() -> bool:

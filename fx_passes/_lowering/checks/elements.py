@@ -70,7 +70,8 @@ class Elements:
 
     def clamped(self, ends: list[End], atol: float, finite: bool) -> tuple[Proxy, Proxy] | None:
         """The values, and the same held within closed ends that are numbers; None unless that is exact."""
-        known, by_side = self._known, {end.inward: end for end in ends}
+        known: torch.dtype | None = self._known
+        by_side: dict[int, End] = {end.inward: end for end in ends}
 
         def limit(dtype: torch.dtype, inward: int) -> float:
             far = torch.finfo(known or torch.float64).max if finite else math.inf

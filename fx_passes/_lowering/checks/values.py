@@ -58,7 +58,7 @@ def interval(
         f"values {end.words} {end.bound}"[:120] for end in ends
     ]
     done: dict[str, Any] = {"finite": False, **{end.name: None for end in ends}}
-    return found and (words, found, rules._replace(**done))
+    return None if found is None else (words, found, rules._replace(**done))
 
 
 def masks(

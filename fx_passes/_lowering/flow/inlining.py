@@ -178,7 +178,9 @@ class Inliner:
 
     def _arms_of(self, control: Control, scope: Scope) -> list[Arm]:
         test = self.value(control.test, scope)
-        operands = [scope.values[each] if isinstance(each, Node) else each for each in control.operands]
+        operands: list[Argument] = [
+            scope.values[each] if isinstance(each, Node) else each for each in control.operands
+        ]
         if control.is_loop:
             write = self._pinned_loop if self.pins_loops else self.loop
             return write(Entry(control, test, self.value(control.carried, scope), operands), scope)
@@ -280,7 +282,7 @@ class Inliner:
         self.assign(state, (True, *entry.carried))
         index = self.mark(markers.repeat, entry.rounds)
         index.meta[markers.ROUTE] = route_of(body.module)
-        steps = self.enter(body, (index, *self.carried(state, entry), *entry.operands), inner)
+        steps = self.enter(body, [index, *self.carried(state, entry), *entry.operands], inner)
         self.run(steps, inner, body.results, functools.partial(self.assign, state))
         self.mark(markers.end)
         return [Arm(None, functools.partial(entry.leave, self.carried(state, entry)))]
@@ -298,7 +300,7 @@ class Inliner:
             self._assume(results[-1][0], words, scope)
             self._indices.append(index)
             try:
-                steps = self.enter(body, (index, *results[-1][1:], *entry.operands), scope)
+                steps = self.enter(body, [index, *results[-1][1:], *entry.operands], scope)
                 self.run(steps, scope, body.results, results.append)
             finally:
                 self._indices.pop()

@@ -26,7 +26,7 @@ def fold_lists(graph: Graph) -> None:
 
 
 def _changes(user: Node, items: Node) -> bool:
-    return user.target in (*CHANGES, *ITEM_CHANGES) and user.args[0] is items
+    return user.target in [*CHANGES, *ITEM_CHANGES] and user.args[0] is items
 
 
 def _is_known(user: Node, items: Node) -> bool:

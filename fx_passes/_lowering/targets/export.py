@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
@@ -137,18 +137,18 @@ class ExportTarget(CompilerTarget):
 
     def _decide_by_truth(self, node: Node) -> None:
         """Makes a bool of the condition of a branch, or of whether a loop goes on."""
-        values = node.args if node.target is when else assigned(node)
-        if isinstance(values[0], Node) and values[0].target is not truth:
+        values: tuple[Any, ...] = node.args if node.target is when else assigned(node)
+        if isinstance(first := values[0], Node) and first.target is not truth:
             with self.graph.inserting_before(node):
                 values = (self.truth(values[0]).node, *values[1:])
-            node.args = values if node.target is when else (node.args[0], values)
+            node.update_arg(*((0, values[0]) if node.target is when else (1, values)))
 
     def _run_blocks(self, structure: Structure, parts: Outlined) -> Node:
         assert self._planner is not None
         plan = tuple(self._planner.plan(structure, parts.operands))
         first = (assigned(structure.start.prev),) if structure.is_loop else ()
         run = self.runners[structure.is_loop]
-        blocks, operands = map(tuple, parts)
+        blocks, operands = tuple(parts.blocks), tuple(parts.operands)
         return self.call(run, *structure.start.args, *first, blocks, operands, structure.loops, plan).node
 
     def _assert_outside_regions(self) -> None:

@@ -24,21 +24,24 @@ class ExportInliner(Inliner):
 
     def loop(self, entry: Entry, scope: Scope) -> list[Arm]:
         """The tracer makes a branch of the test of a `while`. Here it becomes the loop's own test again."""
-        (body,) = entry.control.blocks
-        test = _test_of_while(body, len(entry.carried)) if entry.rounds is None else None
-        if test is None or not isinstance(condition := test.test, Node):
+        body: Block = entry.control.blocks[0]
+        found = _test_of_while(body, len(entry.carried)) if entry.rounds is None else None
+        if found is None or not isinstance(tested := found.test, Node):
             return super().loop(entry, scope)
+        test: Control = found
+        condition: Node = tested
+        state: Node = self.mark(markers.variable)
 
         def assign_tested(index: Argument, carried: tuple[Argument, ...]) -> None:
-            steps = self.enter(body, (index, *carried, *entry.operands), inner := scope.inner())
+            steps = self.enter(body, [index, *carried, *entry.operands], inner := scope.inner())
             ahead = [step for step in steps if step.node < test.node]
             self.run(ahead, inner, condition, lambda goes_on: self.assign(state, (goes_on, *carried)))
 
-        state, inner = self.mark(markers.variable), scope.inner()
+        inner = scope.inner()
         assign_tested(0, entry.carried)
         index = self.mark(markers.repeat, None)
         index.meta[markers.ROUTE] = {key: tests - 1 for key, tests in route_of(body.module).items()}
-        steps = self.enter(body, (index, *self.carried(state, entry), *entry.operands), inner)
+        steps = self.enter(body, [index, *self.carried(state, entry), *entry.operands], inner)
         inner.values[condition], following = True, self.mark(operator.add, index, 1)
         rest = [step for step in steps if step.node >= test.node]
         self.run(rest, inner, body.results[1:], functools.partial(assign_tested, following))

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import Argument
 
 from fx_passes._graph.blocks import nodes_in
-from fx_passes._graph.calls import torch_call
+from fx_passes._graph.calls import TorchCall, torch_call
 from fx_passes._graph.effects import Effect, effect_of
 from fx_passes._graph.guard_nodes import is_guard
 from fx_passes._graph.nodes import metadata_nodes
@@ -27,15 +27,17 @@ class Memory:
 
     def __init__(self, module: GraphModule) -> None:
         graph = module.graph
-        self._calls = {node: torch_call(node, module) for node in graph.nodes}
+        self._calls: dict[Node, TorchCall | None] = {node: torch_call(node, module) for node in graph.nodes}
         self._origins: dict[Hashable, set[Hashable]] = {}  # of nodes, and of each position of a variable
-        self._plain = metadata_nodes(graph) | set(filter(is_guard, graph.nodes))
-        self._structures = list(markers.structures_in(graph))
+        self._plain: set[Node] = metadata_nodes(graph) | set(filter(is_guard, graph.nodes))
+        self._structures: list[Structure] = list(markers.structures_in(graph))
         size = -1
         while size != (size := sum(map(len, self._origins.values()))):
             for node in graph.nodes:
                 self._visit(node)
-        self._writes = {node: self.of(self._written_by(node)) for node in graph.nodes}
+        self._writes: dict[Node, set[Hashable]] = {
+            node: self.of(self._written_by(node)) for node in graph.nodes
+        }
 
     def of(self, value: Argument) -> set[Hashable]:
         return set().union(*(self._origins.get(node, ()) for node in nodes_in(value)))

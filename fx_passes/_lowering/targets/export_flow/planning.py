@@ -27,10 +27,16 @@ class Planner:
         structures = list(structures_in(module.graph))
         _select_instead_of_unbinding(module)
         memory = Memory(module)
-        self._lists = {each.start: _lists_changed_in(each) for each in structures}
-        self._written = {each.start: memory.written_operands(each) for each in structures}
-        self._obstacles = {each.start: self._obstacle(each, memory) for each in structures}
-        self._draws = {each.start: any(map(self._may_draw, each.nodes)) for each in structures}
+        self._lists: dict[Node, list[Node]] = {each.start: _lists_changed_in(each) for each in structures}
+        self._written: dict[Node, list[Node]] = {
+            each.start: memory.written_operands(each) for each in structures
+        }
+        self._obstacles: dict[Node, str | None] = {
+            each.start: self._obstacle(each, memory) for each in structures
+        }
+        self._draws: dict[Node, bool] = {
+            each.start: any(map(self._may_draw, each.nodes)) for each in structures
+        }
         for structure in structures:
             self._respell_joins(structure)
         _admit_symbolic_numbers(module)
@@ -74,7 +80,8 @@ class Planner:
     def _respell_joins(self, structure: Structure) -> None:
         for items in self._lists[structure.start] if structure.is_loop else ():
             for user in [user for user in items.users if _joins(user, items)]:
-                user.target, user.args = tensors.joined, (_JOINS[user.target], *user.args)
+                user.insert_arg(0, _JOINS[user.target])
+                user.target = tensors.joined
 
 
 def respell_inside(structure: Structure) -> None:
@@ -135,6 +142,8 @@ def _select_instead_of_unbinding(module: GraphModule) -> None:
         if node.op != "call_module" and all(user.target is len or user in picks for user in node.users):
             tensor, axis = (*node.args, node.kwargs.get("dim", 0))[:2]
             for user in list(node.users):
-                user.op, user.args = "call_method", (tensor, axis, *user.args[1:])
+                user.op = "call_method"
+                user.update_arg(0, tensor)
+                user.insert_arg(1, axis)
                 user.target = "select" if user in picks else "size"
             graph.erase_node(node)

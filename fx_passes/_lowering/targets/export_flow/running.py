@@ -60,7 +60,10 @@ class Control:
     def __init__(
         self, blocks: tuple[GraphModule, ...], operands: _Values, indices: _Values, plan: Plan
     ) -> None:
-        self._blocks, self._operands, self._indices, self._plan = blocks, operands, indices, plan
+        self._blocks = blocks
+        self._operands = operands
+        self._indices = indices
+        self._plan = plan
         self._has_warned = False
         self._word = "loop" if len(blocks) == 1 else "branch"
 
@@ -211,8 +214,9 @@ class Control:
     def _rounds(self, count: Any, state: _Values, first: int, added: _Values) -> _Values:
         """All rounds from `first`. `added` are the items of the one before, with which the rows begin."""
         ends = [items for pair in added for items in pair if items]
-        rows = [torch.stack(items).expand(count - first + 1, len(items), *items[0].shape) for items in ends]
-        body, written = self._blocks[0], self._written(self._operands)
+        rows = [torch.stack(items).expand([count - first + 1, len(items), *items[0].shape]) for items in ends]
+        body: GraphModule = self._blocks[0]
+        written = self._written(self._operands)
 
         def goes_on(inner: _Values, now: Any) -> Tensor:
             flag: Tensor = now[1]["tuple"][0]["bool"] != 0

@@ -69,7 +69,10 @@ def joined(how: str, items: Sequence[Any], dim: int = 0) -> object:
         )
     if how == "sum":
         return sum(
-            [each[0].sum(0, dtype=(0 + each[0]).dtype) if isinstance(each, tuple) else each for each in items]
+            [
+                each[0].sum(0, dtype=each[0].add(0).dtype) if isinstance(each, tuple) else each
+                for each in items
+            ]
         )
     rows = torch.cat([each[0] if isinstance(each, tuple) else each.unsqueeze(0) for each in items])
     return rows.movedim(0, dim).contiguous()

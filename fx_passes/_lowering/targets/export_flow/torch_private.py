@@ -23,7 +23,17 @@ Function: TypeAlias = Callable[..., Any]
 # torch leaves these untyped.
 _WHILE_LOOP: Function = torch.while_loop
 _CHECK: Function = torch._check
-_PLAIN = (type(None), type(...), int, float, str, slice, torch.dtype, torch.device, GraphModule)
+_PLAIN: tuple[type[object], ...] = (
+    type(None),
+    type(...),
+    int,
+    float,
+    str,
+    slice,
+    torch.dtype,
+    torch.device,
+    GraphModule,
+)
 
 
 def cond(condition: Any, if_true: Function, if_false: Function, operands: object, has_gradients: bool) -> Any:
@@ -42,8 +52,9 @@ def while_loop(goes_on: Function, body: Function, state: Any, operands: object, 
         return _WHILE_LOOP(lambda now: goes_on(operands, now), lambda now: (body(operands, now),), (state,))[
             0
         ]
-    lifted = _Lifted(operands, has_gradients)
-    carried, lifted.outline = pytree.tree_flatten(state)
+    lifted: _Lifted = _Lifted(operands, has_gradients)
+    carried: list[Tensor] = pytree.tree_leaves(state)
+    lifted.outline = pytree.tree_structure(state)
 
     def test(*inputs: object) -> object:
         with lifted.lowered(inputs[len(carried) :]) as inner:
@@ -98,7 +109,8 @@ class _Lifted:
 
     def __init__(self, operands: object, has_gradients: bool) -> None:
         self.outline: pytree.TreeSpec | None = None  # of the results
-        self._leaves, self._operands = pytree.tree_flatten(operands)
+        self._leaves: list[Any] = pytree.tree_leaves(operands)
+        self._operands: pytree.TreeSpec = pytree.tree_structure(operands)
         self._given: dict[int, object] = {}
         self._storages: set[object] = set()
         for leaf in self._leaves:
@@ -130,7 +142,7 @@ class _Lifted:
     @contextlib.contextmanager
     def lowered(self, inputs: tuple[Any, ...]) -> Iterator[object]:
         """The operands, with the operator's own inputs in the place of those that it was given."""
-        inner = dict(zip(self._given, inputs, strict=True))
+        inner: dict[int, Any] = dict(zip(self._given, inputs, strict=True))
         layers = {leaf: _tensors_of(leaf) for leaf in self._leaves if isinstance(leaf, nn.Module)}
 
         def restored(leaf: object) -> object:

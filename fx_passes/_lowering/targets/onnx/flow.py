@@ -12,7 +12,7 @@ from fx_passes._lowering.targets.export_flow.running import Control, Plan
 from fx_passes._lowering.targets.onnx.operators import Token, joined, required
 
 _Values = tuple[Any, ...]
-_is_in_operator: ContextVar[bool] = ContextVar("inside cond or while_loop", default=False)
+_is_in_operator: ContextVar[bool] = ContextVar[bool]("inside cond or while_loop", default=False)
 
 
 class _OnnxControl(Control):

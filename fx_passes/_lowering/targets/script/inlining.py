@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import Argument, map_arg
 
-from fx_passes._graph.blocks import nodes_in
+from fx_passes._graph.blocks import Block, nodes_in
 from fx_passes._graph.guard_nodes import HasType, Require, view
 from fx_passes._graph.guard_writing import add_require
 from fx_passes._live.module import FollowingModule
@@ -200,7 +200,7 @@ class TypedInliner(Inliner):
         """The result of a node that the kinds decide."""
         target = node.target
         if target in _FOLDED and callable(target) and not nodes_in(args):
-            return Constant(target(*args))
+            return Constant(bool(target(*args)))
         if target is getattr and args[1] == "__qualname__":
             is_name = isinstance(args[0], str) or (args[0] in self.own and args[0].target is operator.getitem)
             return Constant(args[0]) if is_name else None
@@ -253,15 +253,17 @@ class TypedInliner(Inliner):
             if items not in self._blank_lists:
                 raise NotLowerableError("TorchScript needs one type for the items of this list", at)
             with self.graph.inserting_before(items):
-                items.update_arg(0, [] if self.pins_loops else kinds.sample_of(kind, self.mark))
+                if not self.pins_loops:
+                    items.update_arg(0, kinds.sample_of(kind, self.mark))
             self._declare(items, kind)
         self._blank_lists.discard(items)
 
     # Loops
 
     def loop(self, entry: Entry, scope: Scope) -> list[Arm]:
-        control, count, carried, operands = entry
-        (body,), versions = control.blocks, [tuple(map(self.kind_of, carried))]
+        control, count, carried, _ = entry
+        body: Block = control.blocks[0]
+        versions = [tuple(map(self.kind_of, carried))]
         if count is not None and self._types.of(count) != INT:
             count = self.mark(operator.index, count)
         while len(versions) <= _MOST_VERSIONS:
@@ -270,7 +272,7 @@ class TypedInliner(Inliner):
             index = self._declare(self.mark(markers.repeat, count), INT)
 
             def enter(values: tuple[Argument, ...], inner: Scope, index: Node = index) -> list[Step]:
-                return self.enter(body, (index, *values, *operands), inner)
+                return self.enter(body, [index, *values, *entry.operands], inner)
 
             with contextlib.suppress(DeadEndError):
                 self.write_arms(state.arms(enter), [], scope, body.results, state.end_round, control.node)
@@ -286,10 +288,14 @@ class _LoopState:
     """The variable of a loop: the number of a version, and a slot for each carried value of each kind."""
 
     def __init__(self, inliner: TypedInliner, variable: Node, versions: list[tuple[Hashable, ...]]) -> None:
-        self._inliner, self.variable, self._versions = inliner, variable, versions
-        self.met = list(versions)
+        self._inliner = inliner
+        self.variable = variable
+        self._versions = versions
+        self.met: list[tuple[Hashable, ...]] = list(versions)
         slots = (slot for version in versions for slot in enumerate(version))
-        self._slots = [slot for slot in dict.fromkeys(slots) if not isinstance(slot[1], Constant)]
+        self._slots: list[tuple[int, Hashable]] = [
+            slot for slot in dict.fromkeys(slots) if not isinstance(slot[1], Constant)
+        ]
 
     def assign(self, values: tuple[Argument, ...]) -> None:
         inliner = self._inliner
@@ -308,7 +314,7 @@ class _LoopState:
 
     def arms(self, enter: Callable[[tuple[Argument, ...], Scope], list[Step]]) -> list[Arm]:
         """`enter` takes the carried values and a scope, and gives the steps of the arm."""
-        inliner = self._inliner
+        inliner: TypedInliner = self._inliner
 
         def entered(version: tuple[Hashable, ...], scope: Scope) -> list[Step]:
             values = [
