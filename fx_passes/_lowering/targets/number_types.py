@@ -23,6 +23,7 @@ Types: TypeAlias = frozenset[type[object]]
 
 # Keys of `node.meta`, for a value that a block hands on: a number, a shape, a list of numbers.
 DECLARED, IS_SHAPE, ITEM_TYPES = "number_types", "is_shape", "item_types"
+NUMBERS_HAVE = "as_integer_ratio"  # the attribute by which the tracer tests for an int or a float
 
 BOOL: Types = frozenset({bool})
 INT: Types = frozenset({int})

@@ -14,6 +14,7 @@ from fx_passes._lowering.flow.markers import Structure, structures_in
 from fx_passes._lowering.targets.export_flow import tensors
 from fx_passes._lowering.targets.export_flow.memory import Memory
 from fx_passes._lowering.targets.export_flow.running import Plan
+from fx_passes._lowering.targets.number_types import NUMBERS_HAVE
 from tensorlike._internal import Site
 
 _JOINS: dict[object, str] = {torch.stack: "stack", torch.cat: "cat", torch.concat: "cat", sum: "sum"}
@@ -105,7 +106,7 @@ def _admit_symbolic_numbers(module: GraphModule) -> None:
     for node in list(module.graph.nodes):
         if node.target is type or (node.target is operator.index and node in counts):
             node.target = tensors.type_of if node.target is type else tensors.whole_number
-        elif node.target is hasattr and node.args[1] in ("hex", "denominator"):
+        elif node.target is hasattr and node.args[1] == NUMBERS_HAVE:
             with module.graph.inserting_before(node):
                 node.update_arg(0, module.graph.call_function(tensors.type_of, node.args[:1]))
 

@@ -18,6 +18,7 @@ from fx_passes._lowering.targets.number_types import (
     FLOAT,
     INT,
     ITEM_TYPES,
+    NUMBERS_HAVE,
     NumberTypes,
     Types,
     function_of,
@@ -143,9 +144,8 @@ class ScriptArithmetic:
         first = next(iter(node.args), None)
         if node.target is getattr and isinstance(first, Node) and first.target is type:
             return self._type_name(first)
-        if node.target is hasattr and self._types.of(first):  # how the tracer tells a float from an int
-            name = self._call(numbers.type_name, self._number(first))
-            return name == "float" if node.args[1] == "hex" else name != "float"
+        if node.target is hasattr and self._types.of(first) and node.args[1] == NUMBERS_HAVE:
+            return True
         if function in (torch.tensor, torch.as_tensor) and node.all_input_nodes:
             return self._tensor(node)
         if _is_operator(function) and len(node.args) == 2:
