@@ -5,6 +5,7 @@ import itertools
 
 from torch import nn
 from torch.fx import Graph
+from torch.nn.utils.parametrize import is_parametrized
 
 from fx_passes._live.state_nodes import ATTRIBUTE_PATH, attribute_taken_by
 from fx_passes._torch_private.modules import BUFFERS, MODULES, PARAMETERS, UNSAVED_BUFFERS
@@ -47,6 +48,15 @@ def drop_unused(module: nn.Module, paths: set[str], prefix: str = "") -> None:
             continue
         if not is_needed(child, path, paths):
             del children[name]
-        elif _has_weights(child):
-            children[name] = copy.copy(child)
+        elif _has_weights(child) and not is_parametrized(child):  # whose class computes its tensors
+            children[name] = _holder_like(child)
             drop_unused(children[name], paths, f"{path}.")
+
+
+def _holder_like(module: nn.Module) -> nn.Module:
+    """A shallow copy without the `forward`, which TorchScript would compile although it lacks its weights."""
+    if type(module).forward in (nn.Module.forward, nn.Sequential.forward):
+        return copy.copy(module)
+    holder = nn.Module()
+    vars(holder).update(vars(module))
+    return holder
