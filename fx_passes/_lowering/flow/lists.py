@@ -63,7 +63,8 @@ def _computed(user: Node, node: Node, items: list[Argument]) -> Argument:
         if user.target is len:
             return len(items)
         if user.target is operator.getitem and isinstance(at := user.args[1], int):
-            return items[at] if -len(items) <= at < len(items) else None
+            item: Argument = items[at] if -len(items) <= at < len(items) else None
+            return item
         if user.target is columns and all(isinstance(row, tuple) for row in items):
             return tuple(zip(*cast(list[tuple[Argument, ...]], items), strict=False))
         if user.target is sum:
