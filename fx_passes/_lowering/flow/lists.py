@@ -61,7 +61,8 @@ def _computed(user: Node, node: Node, items: list[Argument]) -> Argument:
         return None
     with user.graph.inserting_before(user):
         if user.target is len:
-            return len(items)
+            length: int = len(items)
+            return length
         if user.target is operator.getitem and isinstance(at := user.args[1], int):
             item: Argument = items[at] if -len(items) <= at < len(items) else None
             return item
