@@ -65,7 +65,7 @@ class Example:
             raise SpecError(f"args must be a tuple of arguments, such as (x,), got {type(args).__name__}")
         if not isinstance(kwargs, dict):
             raise SpecError(f"kwargs must be a dict of keyword arguments, got {type(kwargs).__name__}")
-        for name, value in (*((f"args.{n}", each) for n, each in enumerate(args)), *kwargs.items()):
+        for name, value in ({f"args.{n}": each for n, each in enumerate(args)} | kwargs).items():
             require_limits(value, name)
         signature, bound = _bound(info, CallArguments(tuple(args), kwargs))
         if "self" in signature.parameters:

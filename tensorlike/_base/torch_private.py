@@ -371,7 +371,7 @@ class GeneratedForward:
 
 def after_stock_recompile(action: Callable[[torch.fx.GraphModule], None]) -> None:
     """Calls `action` whenever a GraphModule that does not override `recompile` has got a new `forward`."""
-    stock = torch.fx.GraphModule.recompile
+    stock: Callable[[torch.fx.GraphModule], object] = torch.fx.GraphModule.recompile
 
     @functools.wraps(stock)
     def recompile(self: torch.fx.GraphModule) -> object:

@@ -18,14 +18,14 @@ from tensorlike._base.recording import recorder_for
 from tensorlike._guards.bindings import Bindings
 from tensorlike._match.fast import FastCheck, generate, never, remembered
 from tensorlike._match.patterns import Leaf
-from tensorlike._match.recall import LONE_CHECKS, UNKNOWN
+from tensorlike._match.recall import LONE_CHECKS, UNKNOWN, Passed
 from tensorlike._spec.spec import ParsedSpec, ShapeLike, Spec, parsed_spec, spec_parts, split_shape
 from tensorlike._spec.tensor_bounds import as_key, as_option, is_mutable, varies
 
 Error: TypeAlias = "type[BaseException] | None"
 
 _fast_shapes: dict[object, Callable[..., object]] = {}
-_passed = LONE_CHECKS.onward
+_passed: dict[object, Passed] = LONE_CHECKS.onward
 
 
 def enforce(name: str, values: Sequence[object], spec: Spec | str, message: str | None, error: Error) -> None:

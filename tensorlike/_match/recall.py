@@ -18,7 +18,7 @@ from tensorlike._match.matcher import Scope
 UNKNOWN = (AttributeError, KeyError, RuntimeError, TypeError)
 _LARGEST_MEMORY = 8192
 _LARGEST_OF_A_CHECK = 1024
-_READ_FROM_THE_KEY = frozenset({"shape", "dtype", "optional", "library"})
+_READ_FROM_THE_KEY: frozenset[str] = frozenset({"shape", "dtype", "optional", "library"})
 
 # What a `Trail` leaves out because it differs from call to call: the dtype and the caller of each check.
 Binders: TypeAlias = "tuple[Binders, torch.dtype, CodeType, int] | None"

@@ -120,5 +120,5 @@ class _ReaderWriter(CodeWriter):
         """A table of nothing but tensors, such as a state dict, is read by loops in C. `r3` starts at 3."""
         self.seen[first] = f"*r{first}"
         self.line(f"r{first} = {self.constant(operator.itemgetter(*tensors))}({table})")
-        classes = self.constant(frozenset(map(type, tensors.values())))
+        classes = self.constant(frozenset(type(tensor) for tensor in tensors.values()))
         self.reject(f"not {classes}.issuperset(map(type, r{first})) and not are_tensors(r{first})")

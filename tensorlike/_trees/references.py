@@ -196,7 +196,7 @@ def _may_borrow(box: list[object], frame: FrameType, is_handed_on: bool) -> bool
 @_per_code
 def _loaded_for(code: CodeType) -> Callable[[int], list[tuple[str, str]]]:
     """For the offset of a call, the variables that its operands are made from, each with its kind of load."""
-    steps = list(dis.get_instructions(code))
+    steps: list[dis.Instruction] = list(dis.get_instructions(code))
 
     @functools.cache
     def loads(offset: int) -> list[tuple[str, str]]:
