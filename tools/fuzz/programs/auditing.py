@@ -29,7 +29,7 @@ class _ShapeAudit(Interpreter):
                 *(_ShapeAudit(a, self._names) if isinstance(a, GraphModule) else a for a in args)
             )
         value, inferred = super().run_node(node), node.meta["inferred"]
-        if isinstance(value, Tensor) and inferred.shape is not None:
+        if isinstance(value, Tensor) and inferred.shape is not None and "..." not in str(inferred):
             sizes = [self._size(str(size)) for size in inferred.shape]
             fits = all(size in (None, actual) for size, actual in zip(sizes, value.shape, strict=False))
             if len(sizes) != value.dim() or not fits or inferred.dtype not in (None, value.dtype):

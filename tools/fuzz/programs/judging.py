@@ -21,7 +21,9 @@ from tools.fuzz.programs.stages import REFUSALS, STAGES, Stage
 Tally = collections.Counter[tuple[str, str]]  # by stage and event
 _MOST_SECONDS = 10
 # How a graph says that it does not serve a call, as opposed to finding the call at fault.
-_NOT_SERVED = re.compile(r"assumed at|holds only|trace it again|trace again|a proof|pass again|`also`")
+_NOT_SERVED = re.compile(
+    r"assumed at|holds only|trace it again|trace again|a proof|pass again|`also`|no graph for"
+)
 
 
 class Fault(NamedTuple):
