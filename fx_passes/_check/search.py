@@ -73,7 +73,7 @@ def equal_sizes(trials: Trials, run: Run) -> tuple[Size, Size] | None:
     """Two different sizes such that a call which failed works once they are equal."""
     if run.failure is None or run.failure.nature != "shape":
         return None
-    sizes = [each for each in run.choices.sizes.values() if each.origin != "unnamed"]
+    sizes = [each for each in run.choices.sizes.values() if each.origin != "unnamed" and each.value > 1]
     for first, second in itertools.islice(itertools.combinations(reversed(sizes), 2), 45):
         moved, kept = (second, first) if first.is_fixed else (first, second)
         tied = {each.name: kept.value for each in sizes if each.value == moved.value and not each.is_fixed}
