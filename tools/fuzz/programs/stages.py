@@ -95,9 +95,8 @@ def _in_onnx(_: GraphModule, program: Program) -> Callable[..., object]:
         options.log_severity_level, options.intra_op_num_threads = 4, 1
         session = onnxruntime.InferenceSession(path, options)
 
-    def run(x: Tensor, y: Tensor, **options: object) -> object:
-        given = {name: torch.as_tensor(value).numpy() for name, value in dict(x=x, y=y, **options).items()}
-        return [torch.from_numpy(result) for result in session.run(None, given)]
+    def run(x: Tensor, y: Tensor) -> object:
+        return [torch.from_numpy(result) for result in session.run(None, {"x": x.numpy(), "y": y.numpy()})]
 
     return run
 
@@ -114,6 +113,8 @@ def _pass(name: str, *args: object) -> Callable[[GraphModule, Program], Any]:
 _NO_GRADIENTS = EVERYTHING[:-1]
 _TENSORS = ("result[0]", "result[1]", "result[2]")
 _SAVED: dict[str, Any] = {"is_copy": True, "is_foreign": True, "tolerance": 1e-4, "excludes": _TORCH_DRAWS}
+# An exported file takes its inputs by position, and only tensors among them can vary.
+_EXPORTED = _SAVED | {"excludes": rf"{_TORCH_DRAWS}|\b(mask|flag|k)\b"}
 STAGES = {
     stage.name: stage
     for stage in (
@@ -130,8 +131,8 @@ STAGES = {
         Stage("lower fx, saved", _reloaded, "lower fx", share=0.2, aspects=("result", "input"), is_copy=True),
         Stage("optimize, lower fx", _pass("lower_guards", "fx"), "optimize", share=0.05),
         Stage("lower script", _scripted, share=0.03, aspects=("result", "input"), **_SAVED),
-        Stage("lower export", _exported, share=0.002, aspects=("result", "input"), **_SAVED),
-        Stage("lower onnx", _in_onnx, share=0.001, aspects=_TENSORS, **_SAVED),
+        Stage("lower export", _exported, share=0.006, aspects=("result", "input"), **_EXPORTED),
+        Stage("lower onnx", _in_onnx, share=0.002, aspects=_TENSORS, **_EXPORTED),
         Stage("compile", _compiled, share=0.001, is_foreign=True, tolerance=1e-5),
         Stage("stock", _stock, source="", excludes=_BEYOND_THE_STOCK_TRACER, is_copy=True),
         Stage("stock, optimize", _pass("optimize"), "stock", share=0.25, is_copy=True),
