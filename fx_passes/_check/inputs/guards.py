@@ -39,7 +39,7 @@ class BodyGuards:
         self.found: list[ArgumentGuard] = [
             ArgumentGuard(ast.unparse(subject), guard, call)
             for call, guard in guards.items()
-            for written in call.args[: None if getattr(guard, "__name__", "") in _OF_SEVERAL else 1]
+            for written in call.args[: None if _takes_several(guard) else 1]
             if (name := _root(subject := self._unguarded(written))) in parameters
             and not self._is_rebound(name, call)
         ]
@@ -48,7 +48,7 @@ class BodyGuards:
         """Whether the guards on this line are about the arguments alone, and so state a precondition."""
         calls = [call for call in self._guards if call.lineno <= line <= (call.end_lineno or line)]
         counts = [(call, sum(each.call is call for each in self.found)) for call in calls]
-        several = [call for call in calls if self._guards[call].__name__ in _OF_SEVERAL]
+        several = [call for call in calls if _takes_several(self._guards[call])]
         return bool(calls) and all(
             count == (len(call.args) if call in several else 1) for call, count in counts
         )
@@ -118,7 +118,7 @@ class BodyGuards:
     def _shapes_of_peers(
         self, own: list[ArgumentGuard], choices: Choices, scope: Mapping[str, object]
     ) -> list[str]:
-        calls = [each.call for each in own if each.guard.__name__ in _OF_SEVERAL]
+        calls = [each.call for each in own if _takes_several(each.guard)]
         peers = [each.path for each in self.found if each.call in calls]
         built = [" ".join(map(str, choices.shapes[peer])) for peer in peers if peer in choices.shapes]
         stated = [self._options(each, scope).get("shape", "...") for each in self.found if each.path in peers]
@@ -157,6 +157,10 @@ class BodyGuards:
         except Exception:  # noqa: BLE001  # it names a local, or an argument that comes later
             return None
         return value.tolist() if isinstance(value, Tensor) else value
+
+
+def _takes_several(guard: object) -> bool:
+    return getattr(guard, "__name__", "") in _OF_SEVERAL
 
 
 @functools.cache
