@@ -49,3 +49,6 @@ def test_a_refusal_does_not_repeat_a_long_name():
     with pytest.raises(SpecError, match="is not built in") as caught:
         Schema.from_yaml("keys: {x: {checks: [{options: {check_name: " + "x" * 3000 + "}}]}}")
     assert len(str(caught.value)) < 1000
+    with pytest.raises(SpecError, match="found no example") as caught:
+        Schema({"x" * 3000: "n"}, space="Tuple").example()
+    assert len(str(caught.value)) < 1000

@@ -124,7 +124,7 @@ class Schema:
         batch = examples.example(self._outline, sizes, seed)
         failures = self.failures(batch)
         if failures:
-            raise SpecError("found no example that fits the schema: " + failures[0].message)
+            raise SpecError("found no example that fits the schema: " + failures[0].message[:500])
         return batch
 
     @staticmethod
