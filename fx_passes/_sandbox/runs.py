@@ -70,7 +70,7 @@ def _only_computes(leaf: nn.Module, args: tuple[object, ...]) -> bool:
     if type(leaf) not in _PURE or "forward" in vars(leaf) or leaf.forward.__module__ != type(leaf).__module__:
         return False
     given = [part for arg in args for part in (arg if type(arg) is tuple else (arg,))]
-    kinds = set(map(type, (*given, *vars(leaf)[PARAMETERS].values())))
+    kinds = {type(each) for each in [*given, *vars(leaf)[PARAMETERS].values()]}
     has_hooks = any(forward_hook_tables(leaf)) or any(GLOBAL_FORWARD_HOOKS)
     return kinds <= {torch.Tensor, nn.Parameter, type(None)} and not has_hooks
 

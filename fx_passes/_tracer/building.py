@@ -78,7 +78,8 @@ def _require_writable(step: Step) -> None:
 
 def with_watches(record: Recording, state: int = 0) -> list[Step]:
     """The steps, with a watch at the start and after each leaf or hook that may change the model's state."""
-    info, after = record.recorder.info, record.recorder.known.after
+    info: ModelInfo = record.recorder.info
+    after = record.recorder.known.after
 
     def watch(cases: list[list[Fact]], *args: object) -> Step:
         return Step(WATCH, None, args, {"cases": cases}, Role.OPERATION, info.site)

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Sequence
+from types import CodeType
 from typing import NamedTuple
 
 from torch.fx.proxy import TraceError
@@ -33,7 +34,9 @@ from fx_passes._tracer.values.steps import Step
 from fx_passes._tracer.values.strategy import RestartError
 from tensorlike._internal import Site
 
-_MOST_STATES, _MOST_FORCED_RUNS = 16, 512
+_MOST_STATES = 16
+_MOST_SIDES, _FEW_SIDES = 256, 32  # that an attempt follows; few, once the attempts have cost twice the most
+_MOST_REPEATS = 4  # of one line's choice in one forced run, which could keep an unrolled loop going for ever
 _WARM_UPS = (4, 32, 256)  # calls that fill a model's lists, for a side that fails while they are short
 _Position = tuple[Step, int, int]  # of a side: the first guard there, what that is about, and the outcome
 
@@ -80,7 +83,7 @@ class Explorer:
                 broken = self._broken_facts()
                 if None not in broken:
                     number = self._new_state([fact for fact in broken if fact])
-                    for example in (*examples, *guesses):
+                    for example in [*examples, *guesses]:
                         with self._if_possible(example in guesses):
                             self._explore(history, example, state, number)
                 elif history == (Call(examples[0]),):  # a known state, unless something is hidden
@@ -159,9 +162,13 @@ class Explorer:
                     self._dead_ends[side.position] = side.site, str(error).partition("\n")[0]
 
     def _follow(self, side: _Side, history: History, state: Snapshot, number: int) -> list[_Side]:
-        self._forced_runs += 1
-        if self._forced_runs > _MOST_FORCED_RUNS:
-            raise DeadEndError(f"the model has more than {_MOST_FORCED_RUNS} sides")
+        strategy, repeats = self._capture.strategy, collections.Counter(key[:2] for key in side.forced)
+        is_spent = self._forced_runs >= (
+            _MOST_SIDES if strategy.forced_runs < 2 * _MOST_SIDES else _FEW_SIDES
+        )
+        if is_spent or max(repeats.values()) > _MOST_REPEATS:
+            raise DeadEndError("the model has more sides than tracing follows")
+        self._forced_runs, strategy.forced_runs = self._forced_runs + 1, strategy.forced_runs + 1
         with patching.applied(quiet.patches()):
             recording = self._record(state, side.forced, finds_lines=True)
             if self._has_found_more:
@@ -175,7 +182,9 @@ class Explorer:
 
     def _record(self, state: Snapshot, forced: Forced, finds_lines: bool = False) -> Recording:
         """A run that `finds_lines` does the work of the plain run, since none has been this way."""
-        capture, version, lines = self._capture, self._capture.version, self._capture.info.usage.lines
+        capture: Capture = self._capture
+        lines: dict[CodeType, set[int]] = capture.info.usage.lines
+        version = capture.version
         count = len(two_sided := capture.strategy.two_sided)
         watched = functools.partial(capture.watched_anew, state) if finds_lines else None
         kind = functools.partial(PathRecorder, forced=forced, watched=watched)

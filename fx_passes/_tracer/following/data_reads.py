@@ -27,14 +27,12 @@ from fx_passes._sandbox.state.structures import tuple_like
 from fx_passes._tracer.following.planting import Planting
 from fx_passes._tracer.recording import outside
 from fx_passes._tracer.recording.draws import (
-    TracedArray,
-    TracedGenerator,
     can_be_drawn_from,
     is_numeric_array,
+    stand_in_for_object,
 )
 from fx_passes._tracer.values.known import Known
-from fx_passes._tracer.values.sequences import can_be_held, held_for
-from fx_passes._tracer.values.steps import Step
+from fx_passes._tracer.values.sequences import can_be_held
 from fx_passes._tracer.values.traced import is_traced
 
 # Above this, a container of plain values is compared as a whole, which is quicker than reading each.
@@ -104,24 +102,18 @@ class DataReads(Planting):
     def _held(self, place: Place, value: object) -> object:
         """The stand-in for a container, an array or a generator that the graph itself works on; else None."""
         known, recorder = self.known, self.known.recorder
-        make: Callable[[Any, Any, Step], object]
         is_held = (recorder.follows_paths and place[:2] in recorder.strategy.held) or id(
             value
         ) in recorder.held
-        if is_held and can_be_held(value):
-            make = held_for
-        elif is_held and is_numeric_array(value):
-            make = TracedArray
-        elif can_be_drawn_from(value) and self._can_replace:
-            make = TracedGenerator
-        else:
+        is_held = is_held and (can_be_held(value) or is_numeric_array(value))
+        if not is_held and not (can_be_drawn_from(value) and self._can_replace):
             return None
         if not self._can_replace:
             known.refuse_state(place, value)
         place = known.holder(place, value)
         if id(value) not in recorder.held:
             known.whole.add(place)
-            recorder.held[id(value)] = make(cast(Any, recorder), value, known.read(place))
+            recorder.held[id(value)] = stand_in_for_object(recorder, value, known.read(place))
         return recorder.held[id(value)]
 
     def _tuple(self, place: Place, value: tuple[object, ...]) -> object:

@@ -43,7 +43,7 @@ class Fork:
 
 def tested_by(step: Step) -> tuple[object, ...] | None:
     """What an assumption tests, without its words and its line. None for any other step."""
-    args: tuple[Any, ...] = step.args
+    args = cast(tuple[Any, ...], step.args)
     if step.op == WATCH:
         return args or None  # only the first watch of a run names a state
     if step.kwargs.get("assumed") is not True:

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +39,7 @@ from fx_passes._tracer.values.traced import is_really, is_traced, python_number
 from tensorlike._internal import Site
 
 _Value = TypeVar("_Value")
+Watching: TypeAlias = "Callable[[], contextlib.AbstractContextManager[object, bool | None]]"
 Arguments = tuple[tuple[object, ...], dict[str, object]]
 
 
@@ -100,7 +101,7 @@ class Bookkeeper(Run, abc.ABC):
         self.rounds: set[Step] = set()  # the numbers that tell the rounds of a loop, or how it has ended
         self.varying_keys: set[int] = set()  # the integers that were pinned, though they differ between calls
         self.carried_from: dict[Step, Step] = {}  # for a value that has passed through a scope
-        self.watching: Callable[[], contextlib.AbstractContextManager[object, bool | None]] | None = None
+        self.watching: Watching | None = None  # for a run that no plain run has gone before
         self.ranks: dict[Step, Step] = {}
         self.objects: dict[int, tuple[object, Step]] = {}
         self.flags_read: dict[str, bool] = {}

@@ -5,7 +5,7 @@ import operator
 import random
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -14,8 +14,9 @@ from fx_passes._sandbox.code.diagnostics import DRAW_WITH_TORCH
 from fx_passes._sandbox.state.randomness import is_generator
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.assumptions import describe
+from fx_passes._tracer.values.protocol import RecorderProtocol
 from fx_passes._tracer.values.scalars import stand_in
-from fx_passes._tracer.values.sequences import element, sequence_for
+from fx_passes._tracer.values.sequences import can_be_held, element, held_for, sequence_for
 from fx_passes._tracer.values.steps import Role, Step
 from fx_passes._tracer.values.traced import (
     Traced,
@@ -70,6 +71,15 @@ def can_be_drawn_from(value: object) -> bool:
 
 def is_numeric_array(value: Any) -> bool:
     return type(value) is getattr(sys.modules.get("numpy"), "ndarray", None) and value.dtype.kind in "biuf"
+
+
+def stand_in_for_object(recorder: RecorderProtocol, value: object, step: Step) -> object:
+    """For a container, an array or a generator of the model's that the graph holds."""
+    if can_be_held(value):
+        return held_for(recorder, value, step)
+    return (TracedArray if is_numeric_array(value) else TracedGenerator)(
+        cast(Recorder, recorder), value, step
+    )
 
 
 def _holds_objects(value: object) -> bool:

@@ -207,7 +207,7 @@ class Operations(TorchFunctionMode):
         if name in ("chunk", "tensor_split"):
             return any(is_really(arg, Scalar) for arg in args[1:2])
         if name == "split":
-            return not any(isinstance(arg, (tuple, list)) for arg in (*args[1:], *kwargs.values()))
+            return not any(isinstance(arg, (tuple, list)) for arg in [*args[1:], *kwargs.values()])
         if name != "unbind" or any(map(is_tensor_iteration, relays())):
             return False
         size = self._size(args[0], _axis_in(args, kwargs))

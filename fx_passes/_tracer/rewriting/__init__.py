@@ -1,4 +1,4 @@
-"""Keeps a size dynamic through the builtins that insist on plain numbers, by running copies of functions.
+"""Runs copies of functions, which call twins of the builtins and report their loops and statements.
 
 Of the tracer it imports `values`.
 """

@@ -36,8 +36,8 @@ class Comprehensions(ast.NodeTransformer):
 
     def visit(self, node: ast.AST) -> ast.AST:
         match node:
-            case ast.Call(ast.Name("zip") as function, [ast.Starred(rows)], []):
-                node = at_start(method_call(load(FRAME), "columns", function, rows), node)
+            case ast.Call(ast.Name("zip") as callee, [ast.Starred(rows)], []):
+                node = at_start(method_call(load(FRAME), "columns", callee, rows), node)
             case ast.Call(ast.Name(name), [first, *rest], []) if loop := _loop_in(name, first, rest):
                 original = copy.deepcopy(node)
                 test = method_call(load(FRAME), "is_builtin", load(name), ast.Constant(name))

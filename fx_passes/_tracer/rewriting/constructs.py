@@ -33,7 +33,7 @@ from tensorlike._internal import Site
 Kind = Literal["for", "while", "statement", "block", "function"]
 
 OPENER = "<tensorlike opener>"  # no program has such a constant
-_SEE_VARIABLES = Names({"locals", "eval", "exec"})
+_SEE_VARIABLES: Names = Names({"locals", "eval", "exec"})
 _SUSPEND = (ast.Yield, ast.YieldFrom, ast.Await)
 _DECLARATIONS = (ast.Global, ast.Nonlocal)
 _NO_JOIN = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Raise, ast.Assert)
@@ -72,7 +72,8 @@ class Instrumenter:
         if not is_plain or _SEE_VARIABLES & named_in(function):
             return
         declared = [each for each in nodes if isinstance(each, _DECLARATIONS)]
-        first, self._exits = function.body[0], SingleExits(function)
+        first = function.body[0]
+        self._exits = SingleExits(function)
         self._liveness = Liveness(function)
         self._locals: Names = assigned_in(*function.body) - {name for each in declared for name in each.names}
         variables = [load(name) for name in sorted(named_in(*function.body) - _private(function))]
@@ -113,7 +114,9 @@ class Instrumenter:
             yield _told("leave", join, node)
 
     def _kind_of(self, node: ast.stmt) -> Kind:
-        return "function" if node is self._exits.whole else "block" if isinstance(node, Once) else "statement"
+        if node is self._exits.whole:
+            return "function"
+        return "block" if isinstance(node, Once) else "statement"
 
     def _add(self, kind: Kind, node: ast.stmt) -> int:
         construct = Construct(
@@ -167,7 +170,7 @@ def _watched(loop: ast.For | ast.While, number: int) -> ast.For:
 
 
 def spans(node: ast.stmt, line: int) -> bool:
-    first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+    first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
     return first <= line <= (node.end_lineno or 0)
 
 

@@ -136,7 +136,8 @@ class SingleExits:
         """The block, and what passes on the jumps that lead further out."""
         before = [assignment(each.flag, ast.Constant(False)) for each in end.beyond if each is self._open[-1]]
         after: list[ast.stmt] = [ast.If(load(each.flag), [ast.Break()], []) for each in end.beyond]
-        after = [ast.Break()] if is_endless and after else after
+        if is_endless and after:  # no other way leads out of it
+            after[:] = [ast.Break()]
         return [
             *(at_start(each, block) for each in before),
             block,

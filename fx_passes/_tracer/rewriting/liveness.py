@@ -37,7 +37,7 @@ def assigned_in(*nodes: ast.AST) -> Names:
         elif isinstance(each, ast.alias):
             names.add(each.asname or each.name.partition(".")[0])
         elif isinstance(each, (*_DEFINITIONS, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)):
-            names.add(each.name)
+            names.add(vars(each)["name"])
     return Names(filter(None, names))
 
 
@@ -98,7 +98,7 @@ class Liveness:
         return live
 
     def _before_loop(self, loop: ast.For | ast.While, live: Names) -> Names:
-        header = [loop.target, loop.iter] if isinstance(loop, ast.For) else [loop.test]
+        header: list[ast.expr] = [loop.target, loop.iter] if isinstance(loop, ast.For) else [loop.test]
 
         def before_round(after_round: Names, after_loop: Names) -> Names:
             inside = self._before_all(loop.body, after_round, after_loop)

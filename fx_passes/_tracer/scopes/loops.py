@@ -44,7 +44,7 @@ class Loop(Scope):
         self._passed_on: dict[Slot, list[Step]] = {}  # those of them that this round has not set either
         self._values: dict[Slot, object] = self._read_slots()
         self._first: list[type[object]] = self._kinds()
-        self._arguments = self._packed(self._values)
+        self._arguments: dict[Slot, list[object]] = self._packed(self._values)
         real, count = (None, None) if items is None else recorder.split(items.length)
         self._real: int | None = real
         self._count: int | None = recorder.forced.get(self._key, real)
@@ -104,7 +104,10 @@ class Loop(Scope):
 
     def _packed(self, values: dict[Slot, object]) -> dict[Slot, list[object]]:
         arguments = super()._packed(self._own(values))
-        return {slot: arguments[slot] if slot in arguments else [*self._passed_on[slot]] for slot in values}
+        return {
+            slot: arguments[slot] if slot in arguments else list[object](self._passed_on[slot])
+            for slot in values
+        }
 
     def _own(self, values: dict[Slot, object]) -> dict[Slot, object]:
         return {slot: value for slot, value in values.items() if slot not in self._passed_on}

@@ -25,14 +25,14 @@ _REPORTS: tuple[tuple[object, str], ...] = (
     (logging.Logger, "handle"),
 )
 _OPENERS: tuple[tuple[object, str], ...] = ((builtins, "open"), (io, "open"), (pathlib.Path, "open"))
-_ACTIONS: tuple[tuple[object, str], ...] = (
+_ACTIONS: list[tuple[object, str]] = [
     *((os, name) for name in ("open", "remove", "unlink", "rename", "replace", "mkdir", "rmdir", "system")),
     *((socket.socket, name) for name in ("connect", "send", "sendall", "sendto")),
     (subprocess.Popen, "__init__"),
     (torch.serialization, SAVES_FILE),
     (builtins, "breakpoint"),
     (builtins, "input"),
-)
+]
 
 
 def _in_a_run(owner: object, name: str, instead: Callable[..., object]) -> Patch:

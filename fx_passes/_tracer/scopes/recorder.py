@@ -16,6 +16,7 @@ from fx_passes._sandbox.model import Flags, ModelInfo
 from fx_passes._sandbox.runs import Run
 from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._sandbox.state.undo_log import UndoLog
+from fx_passes._tracer.recording.bookkeeping import Watching
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.rewriting import traced_builtins
 from fx_passes._tracer.rewriting.constructs import Construct
@@ -103,7 +104,7 @@ class PathRecorder(Scout):
         self.forced = forced
         # No plain run shows whether a forced one was misled by `is True`.
         self.needs_real_bools: bool = any(map(asks_is_true, info.usage.lines))
-        self.watching = None if watched is None else functools.partial(watched, self)
+        self.watching: Watching | None = None if watched is None else functools.partial(watched, self)
         self.choices: list[Choice] = []
         self.flag_steps: dict[str, list[Step]] = {}  # they hold on every path, so the graph begins with them
         self.open_scopes: list[OpenScope] = []
@@ -158,6 +159,7 @@ class PathRecorder(Scout):
             return value
         options = self.options.get(step) or self._layers_indexed(step) or self._remainders(step)
         if isinstance(value, int) and len(options) <= _MOST_OPTIONS and value in options:
+            self.want_loops_here()
             return self._choose(step, value, options)
         for scope in self.open_scopes:
             if scope.counts(step):

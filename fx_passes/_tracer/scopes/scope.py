@@ -34,13 +34,14 @@ class Scope:
     def __init__(
         self, recorder: PathRecorder, construct: Construct, cells: dict[str, CellType], frame: FrameType
     ) -> None:
-        assert isinstance(recorder.follower, Follower)
+        follower = recorder.follower
+        assert isinstance(follower, Follower)
         self.recorder = recorder
         self.construct = construct
         self.plan: ScopePlan = recorder.strategy.scopes[construct.key]
-        self._follower: Follower = recorder.follower
+        self._follower: Follower = follower
         self._cells = cells
-        self._muting = contextlib.ExitStack()
+        self._muting: contextlib.ExitStack[bool | None] = contextlib.ExitStack()
         self._arguments: dict[Slot, list[object]] = {}  # by which the latest round passes its values on
         self._shared_entries = 0  # how many of the snapshot's do not come from an assigned variable
         self._hold_lists(frame)
@@ -105,9 +106,9 @@ class Scope:
         assert not isinstance(name, str)
         label, how, key = name
         holder = _holders_in(self.snapshot).get(label)
-        return (
-            self.give_up(f"{label} is not always there") if holder is None else Slot(name, holder, how, key)
-        )
+        if holder is None:
+            self.give_up(f"{label} is not always there")
+        return Slot(name, holder, how, key)
 
     def _hold_lists(self, frame: FrameType) -> None:
         """Hands the lists that the scope changes over to the graph."""
@@ -263,7 +264,7 @@ class Scope:
         values = self._read_slots()
         self._arguments = self._packed(values)
         recorder.pin_unused()
-        recorder.log.add(CLOSE, self.construct.key, (*flags, *itertools.chain(*self._arguments.values())))
+        recorder.log.add(CLOSE, self.construct.key, tuple(itertools.chain(flags, *self._arguments.values())))
         recorder.end_round()
         return values
 

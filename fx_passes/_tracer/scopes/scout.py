@@ -4,8 +4,8 @@ import functools
 import linecache
 import traceback
 from collections.abc import Iterator, Sequence
-from types import CodeType
-from typing import NamedTuple
+from types import CodeType, FunctionType
+from typing import NamedTuple, cast
 
 from fx_passes._live.state import module_place
 from fx_passes._runtime import targets
@@ -33,7 +33,7 @@ def callers() -> list[Caller]:
     """The frames of the user's that are running in the model, innermost first."""
     frames = []
     for frame, _ in traceback.walk_stack(calling_frame()):
-        if frame.f_code is enter_model.__code__:
+        if frame.f_code is cast(FunctionType, enter_model).__code__:
             break
         if is_users(frame.f_code.co_filename):
             frames.append(Caller(frame.f_code, frame.f_globals, Site.of_frame(frame)))

@@ -5,7 +5,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar, TypeGuard
+from typing import Any, ClassVar, TypeGuard, cast
 
 import torch
 from torch import Tensor
@@ -31,7 +31,12 @@ from fx_passes._tracer.values.traced import (
 
 _LIST_CHANGES = "append appendleft clear extend extendleft insert pop popleft reverse rotate"
 _DICT_CHANGES = "clear move_to_end pop popitem setdefault update"
-_DICTS = (dict, collections.defaultdict, collections.OrderedDict, collections.Counter)
+_DICTS: tuple[type[object], ...] = (
+    dict,
+    collections.defaultdict,
+    collections.OrderedDict,
+    collections.Counter,
+)
 # torch's parser wants a tensor in the list before it calls the function mode. C code that reads this, and
 # not our methods, gets another result than the model did, and so the trace fails.
 _FILLER: Tensor = torch.empty(0, device="meta")
@@ -44,7 +49,8 @@ class Held(Traced):
 
     def __init__(self, recorder: RecorderProtocol, value: object, step: Step) -> None:
         Traced.__init__(self, recorder, value)
-        self.step, step.varies = step, True
+        self.step = step
+        step.varies = True
         self._contents: list[object] = self._parts()
         self._watched: list[tuple[object, object]] = []  # items that the model must not change, as they were
         recorder.held[id(value)] = self
@@ -179,7 +185,8 @@ class TracedTuple(TracedSequence, tuple[object, ...]):
     """It also stands for a range."""
 
     def __new__(cls, *arguments: object) -> "TracedTuple":
-        return tuple.__new__(cls, (_FILLER,))
+        made: TracedTuple = tuple.__new__(cast(Any, cls), (_FILLER,))
+        return made
 
 
 class TracedList(TracedSequence, list[object]):
@@ -217,23 +224,23 @@ class TracedDict(Held, dict[object, object]):
         role = Role.OPERATION if type(self.value) is dict else Role.EFFECT  # a default may be added
         return self._recorded(operator.getitem, operator.getitem, (self, key), role)
 
-    def get(self, *args: object) -> Any:
+    def get(self, /, *args: object) -> Any:
         return self._recorded("get", dict.get, (self, *args), Role.OPERATION)
 
-    def __contains__(self, key: object) -> bool:
+    def __contains__(self, key: object, /) -> bool:
         return bool(self.applied(operator.contains, key))
 
-    def __iter__(self) -> Iterator[object]:
+    def __iter__(self, /) -> Iterator[object]:
         keys: Iterable[object] = self.keys()
         return iter(keys)
 
-    def keys(self) -> Any:
+    def keys(self, /) -> Any:
         return self.applied(list)
 
-    def values(self) -> Any:
+    def values(self, /) -> Any:
         return self._listed("values")
 
-    def items(self) -> Any:
+    def items(self, /) -> Any:
         return self._listed("items")
 
     def _listed(self, view: str) -> object:

@@ -47,6 +47,7 @@ class Strategy:
     keeps_identity: bool = False  # it must see which results are one object
     mode_changes_state: bool = False  # its `train()` does more than set flags
     stores_last: bool = False  # its paths assign to one place at different moments
+    forced_runs: int = 0
     # What a plain run changes, by the id of the holder and the key.
     assigned: dict[tuple[int, object], Change] = dataclasses.field(default_factory=dict)
     # By id, the hooks that keep what they see. The graph calls them, since tracing through would lose that.
