@@ -214,8 +214,8 @@ class TracedList(TracedSequence, list[object]):
         self.recorder.refuse(problem, "Use a tensor.")
 
 
-class TracedDict(Held, dict[object, object]):
-    __hash__: ClassVar[None] = None  # type: ignore[assignment]  # as for the real one
+class _Mapping(Held):
+    """The methods of `TracedDict`."""
 
     def pinned(self) -> object:
         return dict(self.items())
@@ -224,23 +224,23 @@ class TracedDict(Held, dict[object, object]):
         role = Role.OPERATION if type(self.value) is dict else Role.EFFECT  # a default may be added
         return self._recorded(operator.getitem, operator.getitem, (self, key), role)
 
-    def get(self, /, *args: object) -> Any:
+    def get(self, *args: object) -> Any:
         return self._recorded("get", dict.get, (self, *args), Role.OPERATION)
 
-    def __contains__(self, key: object, /) -> bool:
+    def __contains__(self, key: object) -> bool:
         return bool(self.applied(operator.contains, key))
 
-    def __iter__(self, /) -> Iterator[object]:
+    def __iter__(self) -> Iterator[object]:
         keys: Iterable[object] = self.keys()
         return iter(keys)
 
-    def keys(self, /) -> Any:
+    def keys(self) -> Any:
         return self.applied(list)
 
-    def values(self, /) -> Any:
+    def values(self) -> Any:
         return self._listed("values")
 
-    def items(self, /) -> Any:
+    def items(self) -> Any:
         return self._listed("items")
 
     def _listed(self, view: str) -> object:
@@ -248,6 +248,10 @@ class TracedDict(Held, dict[object, object]):
         if recorder.paused or not recorder.is_open():
             return found
         return sequence_for(recorder, found, recorder.log.call(list, recorder.log.call(view, self.step)))
+
+
+class TracedDict(_Mapping, dict[object, object]):
+    __hash__: ClassVar[None] = None  # type: ignore[assignment]  # as for the real one
 
 
 for _kind, _names in ((TracedList, _LIST_CHANGES), (TracedDict, _DICT_CHANGES)):
