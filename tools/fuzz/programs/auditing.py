@@ -12,6 +12,7 @@ from fx_passes._passes.verify import findings
 from tools.fuzz.programs.observing import inputs_of
 from tools.fuzz.programs.program import Program
 
+_ANY_RANK = re.compile(r"\.\.\.|[\[ ]\*")
 _NAMES_A_PATH = re.compile(r"\n  (where|in the later)")
 
 
@@ -29,7 +30,7 @@ class _ShapeAudit(Interpreter):
                 *(_ShapeAudit(a, self._names) if isinstance(a, GraphModule) else a for a in args)
             )
         value, inferred = super().run_node(node), node.meta["inferred"]
-        if isinstance(value, Tensor) and inferred.shape is not None and "..." not in str(inferred):
+        if isinstance(value, Tensor) and inferred.shape is not None and not _ANY_RANK.search(str(inferred)):
             sizes = [self._size(str(size)) for size in inferred.shape]
             fits = all(size in (None, actual) for size, actual in zip(sizes, value.shape, strict=False))
             if len(sizes) != value.dim() or not fits or inferred.dtype not in (None, value.dtype):

@@ -126,6 +126,8 @@ class Trial:
         has_changed = any(call.change for call in calls[: index + 1])
         # A pass must serve what its source serves, and every module must serve the example.
         must_serve = index == 0 or (index in self._served.get((stage.source, calls), ()) and not has_changed)
+        if index not in self._served.get((stage.source, calls), [index]):
+            return "not served", None  # nor by the source; a pass may change which guard says so
         if is_explained and (not must_serve or (index and stage.is_foreign)):
             return "not served", None
         return "raises", f"{_gist(got.error)}\n{said}"

@@ -19,6 +19,7 @@ from torch.fx.proxy import TraceError
 import fx_passes
 from tensorlike import SpecError
 from tools.fuzz.programs.auditing import audited
+from tools.fuzz.programs.forms import ATTRIBUTES
 from tools.fuzz.programs.observing import inputs_of
 from tools.fuzz.programs.program import Program
 
@@ -71,6 +72,9 @@ def _stock(model: Any, program: Program) -> GraphModule:
 def _reloaded(module: GraphModule, program: Program) -> GraphModule:
     loaded = pickle.loads(pickle.dumps(module))
     loaded.graph.eliminate_dead_code()
+    for name, value in vars(program.model()).items():  # a file lacks what its graph never touches
+        if name in ATTRIBUTES and not hasattr(loaded, name):
+            setattr(loaded, name, value)
     return loaded
 
 
