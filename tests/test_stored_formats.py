@@ -3,6 +3,7 @@
 import io
 import pickle
 import pkgutil
+import random
 import re
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from tensorlike.tensordict.errors import SchemaError
 from tests.fixtures import belongings, deployed
 from tests.fixtures.agent import Agent, Trainer, good
 from tests.fixtures.learner import Actor, Learner
+from tests.fixtures.wanderer import Wanderer
 
 FIXTURES = Path(__file__).parent / "fixtures"
 STORED_NAMES = (FIXTURES / "stored_names.txt").read_text().split()
@@ -94,6 +96,15 @@ def test_a_saved_proof_still_expires(name):
     module.linear = torch.nn.Linear(3, 7)
     with pytest.raises(GuardError, match="a proof has expired"):
         module(torch.ones(2, 3))
+
+
+def test_a_saved_module_with_loops_branches_and_draws():
+    results = []
+    for module in (loaded("paths", 2), Wanderer()):
+        random.seed(0)
+        steps = torch.arange(18.0).view(6, 3)
+        results.append([module(steps), module(steps[:1], steps[1]), module(steps[:4]), module.visited])
+    torch.testing.assert_close(*results)
 
 
 def test_an_exported_program():
@@ -201,6 +212,7 @@ def test_new_files_hold_only_stored_names():
         *belongings.objects().values(),
         fx.symbolic_trace(Trainer()),
         fx_passes.trace(Learner(), (torch.ones(2, 3),)),
+        fx_passes.trace(Wanderer(), (torch.ones(2, 3),), also=[(torch.ones(2, 3), torch.ones(3))]),
         fx_passes.optimize(fx.symbolic_trace(Agent())),
         *(getattr(package, name) for package in (tl, fx_passes) for name in package.__all__),
         *(fx_passes.lower_guards(chooser, target=target) for target in ("script", "export")),

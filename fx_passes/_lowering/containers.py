@@ -87,5 +87,7 @@ def _make_store(node: Node) -> None:
     for kept in [user for user in node.users if user.target is keep]:
         node.graph.erase_node(kept)
     rest: tuple[Any, ...] = (ITEM, *given) if node.target is operator.setitem else (EXTEND, None, given)
-    node.args = (holder, EXTEND, None, *given) if node.target == "extend" else (holder, *rest)
+    rest = (EXTEND, None, *given) if node.target == "extend" else rest
+    arguments: Any = (holder, *rest)
+    node.args = arguments
     node.op, node.target = "call_function", store

@@ -141,7 +141,7 @@ def _select_instead_of_unbinding(module: GraphModule) -> None:
         picks = [user for user in node.users if user.target is operator.getitem and user.args[0] is node]
         picks = [pick for pick in picks if not isinstance(pick.args[1], slice)]
         if node.op != "call_module" and all(user.target is len or user in picks for user in node.users):
-            tensor, axis = (*node.args, node.kwargs.get("dim", 0))[:2]
+            tensor, axis = [*node.args, node.kwargs.get("dim", 0)][:2]
             for user in list(node.users):
                 user.op = "call_method"
                 user.update_arg(0, tensor)
