@@ -148,6 +148,8 @@ class Snapshot:
             self._visit_structure(way, value)
 
     def _visit_structure(self, way: Way, value: object) -> None:
+        if type(value).__module__.startswith("fx_passes._tracer."):  # such as the run that a `Dims` holds
+            return
         if isinstance(value, (dict, list, set, collections.deque)):
             read = functools.partial(items_of, value)
             self._track(Entry(way, value, ITEM, read, functools.partial(refill, value), read()))

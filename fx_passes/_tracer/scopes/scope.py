@@ -84,7 +84,6 @@ class Scope:
         names = (construct.named - construct.assigned) & self._cells.keys()
         with self.recorder.pause(), unobserved():
             snapshot = self.recorder.info.snapshot()
-            snapshot.seen[id(self.recorder)] = self.recorder  # which a `Dims` holds
             known = len(snapshot.seen)
             snapshot.include((name, self._cells[name]) for name in sorted(names))
             self._shared_entries = len(snapshot.entries)

@@ -2,7 +2,6 @@
 
 import functools
 import runpy
-import sys
 import textwrap
 import types
 
@@ -14,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fx_passes
 import tensorlike as tl
+from tensorlike._trees.references import _callers_keep_arguments
 from tensorlike.storage import OwnedTensor, assert_can_mut, can_mut
 
 
@@ -258,5 +258,5 @@ def test_an_argument_that_is_lent_hides_no_keeper(ask):
     assert not ask(x)
     del result
     is_fresh = ask(torch.ones(3))
-    assert is_fresh or sys.version_info < (3, 11)
+    assert is_fresh or _callers_keep_arguments()  # as they do once dynamo has hooked Python's frames
     assert handed_on(x)
