@@ -52,6 +52,8 @@ def audited(traced: GraphModule, program: Program) -> GraphModule:
     fx_passes.infer_shapes(traced)
     (x, y), options, _ = inputs_of(program.examples[0])
     if not options and min(*x.shape, *y.shape) > 1 and not program.uses("squeeze"):  # sizes are from 2 up
-        names = {"x": x, "y": y} | ({"time": len(x), "batch": len(y)} if program.uses("time batch") else {})
+        names = {"x": x, "y": y} | (
+            {"time": len(x), "batch": len(y)} if "time batch" in program.forward[0] else {}
+        )
         _ShapeAudit(traced, names).run(x, y)
     return traced
