@@ -1,6 +1,7 @@
 """`trace` beside `torch.export` and eager. With the zoo's libraries installed, real models are added."""
 
 import contextlib
+import copy
 import functools
 import importlib.util
 import io
@@ -73,8 +74,22 @@ def seconds(action: Callable[[], object], repeats: int = 3) -> float:
     return min(times)
 
 
-def capture(name: str, build: Builder) -> float | None:
-    """How many times faster than export, which gets a dynamic batch size too."""
+def floor(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
+    """What a capture takes if recording is free: three calls, and FX making and compiling each graph."""
+    traced = fx_passes.trace(model, args, kwargs)
+    graphs = {traced.train(mode).graph for mode in (True, False)}
+
+    def least() -> None:
+        for graph in graphs:
+            for _ in range(3):
+                model(*args, **kwargs)
+            compile(copy.deepcopy(graph).python_code("self").src, "<floor>", "exec")
+
+    return seconds(least)
+
+
+def capture(name: str, build: Builder) -> tuple[float, float] | None:
+    """How many times faster than export we are, and the floor is. Export gets a dynamic batch size too."""
     model, inputs = build()
     args, kwargs = inputs(4)
     shapes = torch.export.ShapesCollection()
@@ -88,7 +103,7 @@ def capture(name: str, build: Builder) -> float | None:
         print(f"| capture {name} | {duration(ours)} | torch.export | {type(error).__name__} | | |")
         return None
     report(f"capture {name}", ours, "torch.export", theirs)
-    return theirs / ours
+    return theirs / ours, theirs / floor(model, args, kwargs)
 
 
 def run(name: str, build: Builder) -> None:
@@ -151,7 +166,8 @@ def main() -> None:
     torch.set_num_threads(1)
     heading()
     ratios = [ratio for name, build in models() if (ratio := capture(name, build))]
-    print(f"| capture, the median | | torch.export | | {statistics.median(ratios):.1f}x faster |")
+    for what, each in zip(("capture", "its floor"), zip(*ratios, strict=True), strict=True):
+        print(f"| {what}, the median | | torch.export | | {statistics.median(each):.1f}x faster |")
     growth()
     loops()
     for name, build in models():
