@@ -378,6 +378,15 @@ def test_torchscript_reads_a_list_backwards():
     agree(saved_script(trace(backwards, randn(3))), backwards, (randn(5),))
 
 
+def test_torchscript_takes_an_index_that_is_only_dots():
+    def whole(x):
+        y = x.clone()
+        y[...] = x[...] * 2
+        return y
+
+    agree(saved_script(trace(whole, randn(3))), whole, (randn(5),))
+
+
 def test_inductor_gets_a_message_that_is_safe_in_its_code():
     graphs = []
     lowered = lower_guards(trace(lambda x: tl.assert_finite(x, message='a "b"\n\\') + 1, randn(2)), "export")

@@ -84,6 +84,11 @@ class ScriptTarget(CompilerTarget):
             return as_argument(_METHODS[node.target](*args))
         if node.target is operator.add and () in node.args:  # TorchScript cannot type an empty shape
             return node.args[node.args[0] == ()]
+        # TorchScript takes the dots only beside another index.
+        if node.target is operator.getitem and node.args[1] is ... and isinstance(args[0], Proxy):
+            return args[0].view_as(args[0])
+        if node.target is operator.setitem and node.args[1] is ...:
+            node.update_arg(1, (None, ...))
         if node.target not in (operator.is_, operator.is_not):
             return super()._respelt(node)
         if args[1] is None:
