@@ -74,6 +74,7 @@ def _follows_a_new_tuple(steps: list[dis.Instruction], index: int) -> bool:
     before = [
         "LIST_TO_TUPLE" if step.argrepr == "INTRINSIC_LIST_TO_TUPLE" else step.opname.removesuffix("_BORROW")
         for step in steps[max(index - 4, 0) : index]
+        if step.opname != "PUSH_NULL"  # which stands for no keywords from Python 3.14 on
     ]
     with_keywords = ["LIST_TO_TUPLE", "BUILD_MAP", "LOAD_FAST", "DICT_MERGE"]
     return before[-1:] == ["LIST_TO_TUPLE"] or before == with_keywords
@@ -147,7 +148,11 @@ def tally(box: list[object], start: FrameType, known: int, with_globals: bool = 
             left -= _for_module_call(box, frame, callee) if left > 0 else 0
         elif callee is not None and _keeps_arguments(frame, keeps):
             given = _names_of(callee.f_code).as_given
-            left -= callee_starred + sum([callee.f_lasti < given.get(name, 0) for name in callee_names])
+            is_lent = (
+                _PARAMETERS_MAY_BORROW and callee_starred and _may_borrow(box, callee, is_handed_on=False)
+            )
+            left -= 0 if is_lent else callee_starred
+            left -= sum([callee.f_lasti < given.get(name, 0) for name in callee_names])
         if keeps and sys.version_info >= (3, 11) and is_compiled_call(frame):
             keeps = False
         has_second_name |= len(names) > 1 and sum(map(str.isidentifier, names)) > 1  # pytest adds others
@@ -258,7 +263,9 @@ def _for_module_call(box: list[object], caller: FrameType, callee: FrameType) ->
     is_keyword = bool(_count(box, starred[1]))
     if not (is_keyword or _count(box, starred[0])):
         return 0
-    held = _held_by_module_call(callee.f_globals.get("__name__"), is_keyword, bool(starred[1]))
+    held = _held_by_module_call(
+        callee.f_globals.get("__name__"), is_keyword, bool(starred[1]), _callers_keep_arguments()
+    )
     # Only `module(x)` puts the argument on the caller's stack, and from there into a tuple.
     if is_unpacking(caller) or "__call__" in caller.f_code.co_names:
         return max(held - 2, 0)
@@ -287,8 +294,8 @@ def _unexplained(box: list[object], frame: FrameType) -> int:
 
 
 @functools.cache
-def _held_by_module_call(entry: str | None, is_keyword: bool, has_keywords: bool) -> int:
-    """The hidden references of one form of module call. They vary by version, so a probe measures them."""
+def _held_by_module_call(entry: str | None, is_keyword: bool, has_keywords: bool, keeps: bool) -> int:
+    """The hidden references of one form of module call. They vary, also with `keeps`, so a probe counts."""
     probe: Callable[..., int] = _Probe() if entry in _MODULES else _Relay()
     if entry == _GRAPH_MODULE:
         graph = fx.Graph()

@@ -348,4 +348,7 @@ def _assume_if_default(dtype: object) -> None:
 
 
 def _is_method(func: Function, name: str) -> bool:
-    return getattr(func, "__qualname__", "").startswith(("Tensor.", "TensorBase.")) and hasattr(Tensor, name)
+    is_own = getattr(func, "__qualname__", "").startswith(("Tensor.", "TensorBase."))
+    return hasattr(Tensor, name) and (
+        is_own or getattr(Tensor, name) is func
+    )  # `functorch.dim` replaces some

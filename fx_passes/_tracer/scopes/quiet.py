@@ -27,6 +27,9 @@ _REPORTS: tuple[tuple[object, str], ...] = (
 _OPENERS: tuple[tuple[object, str], ...] = ((builtins, "open"), (io, "open"), (pathlib.Path, "open"))
 _ACTIONS: list[tuple[object, str]] = [
     *((os, name) for name in ("open", "remove", "unlink", "rename", "replace", "mkdir", "rmdir", "system")),
+    *(
+        (pathlib.Path, name) for name in ("mkdir", "rmdir", "unlink", "rename", "replace", "touch")
+    ),  # for 3.10
     *((socket.socket, name) for name in ("connect", "send", "sendall", "sendto")),
     (subprocess.Popen, "__init__"),
     (torch.serialization, SAVES_FILE),

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeGuard, TypeVar, cast
 
+import torch
+
 from fx_passes._sandbox.code import bytecode
 from fx_passes._sandbox.code.sites import calling_frame, is_report
 from fx_passes._sandbox.state.objects import StandIn
@@ -13,6 +15,7 @@ from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.protocol import RecorderProtocol
 
 _Value = TypeVar("_Value")
+_INDEX_NEEDS_NO_LENGTH: bool = torch.__version__ >= "2.10"  # before, `functorch.dim` may take over indexing
 
 
 class Traced(StandIn):
@@ -74,7 +77,7 @@ def is_traced(value: object) -> TypeGuard[Traced]:
 
 def decline_in_subscript(frame: FrameType) -> None:
     """For `__len__`. torch asks an index for its length, which would pin that, and does without an answer."""
-    if bytecode.running(frame) in ("BINARY_SUBSCR", "STORE_SUBSCR"):
+    if _INDEX_NEEDS_NO_LENGTH and bytecode.running(frame) in ("BINARY_SUBSCR", "STORE_SUBSCR"):
         raise TypeError("a traced index has no length")
 
 

@@ -93,7 +93,6 @@ class OrnsteinUhlenbeck(nn.Module):
         return x + torch.as_tensor(self.n, dtype=torch.float32)
 
 
-@many_calls()
 def mixup(x):
     lam = np.random.beta(1, 1)
     p = np.random.permutation(len(x))
@@ -118,7 +117,6 @@ def random_loops(x):
     return x
 
 
-@many_calls()
 def sample(x):
     return x[random.sample(range(4), 2)]
 
@@ -523,6 +521,10 @@ class Prints(nn.Module):
         if self.n % 10 == 0:
             logging.getLogger("x").debug(f"step {self.n} {x.mean().item()}")
         return x
+
+
+if torch.__version__ >= "2.10":  # before, the length of a drawn index is pinned
+    many_calls()(mixup), many_calls()(sample)
 
 
 @FORMS.each()

@@ -7,6 +7,7 @@ import types
 
 import pytest
 import torch
+import torch._dynamo
 from torch import fx, nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
@@ -150,7 +151,17 @@ MODULES = {
 
 
 @pytest.mark.parametrize("make", MODULES.values(), ids=MODULES)
-def test_the_call_of_a_module_hides_no_keeper_and_counts_as_none(make):
+@pytest.mark.parametrize("hook", [None, False], ids=["as it is", "with dynamo's hook"])
+def test_the_call_of_a_module_hides_no_keeper_and_counts_as_none(make, hook):
+    """A hook on Python's frames changes which references a call holds."""
+    before = torch._C._dynamo.eval_frame.set_eval_frame(hook)
+    try:
+        call_in_every_way(make)
+    finally:
+        torch._C._dynamo.eval_frame.set_eval_frame(before)
+
+
+def call_in_every_way(make):
     with tl.set_level("off"):
         module = make()
     for call in CALLS.values():
