@@ -4,7 +4,7 @@ import math
 import operator
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -84,11 +84,15 @@ class ScriptTarget(CompilerTarget):
             return as_argument(_METHODS[node.target](*args))
         if node.target is operator.add and () in node.args:  # TorchScript cannot type an empty shape
             return node.args[node.args[0] == ()]
+        indexed, is_all = (
+            args[0] if args else None,
+            any(each is Ellipsis for each in list[object](node.args[1:2])),
+        )
         # TorchScript takes the dots only beside another index.
-        if node.target is operator.getitem and node.args[1] is ... and isinstance(args[0], Proxy):
-            return args[0].view_as(args[0])
-        if node.target is operator.setitem and node.args[1] is ...:
-            node.update_arg(1, (None, ...))
+        if is_all and node.target is operator.getitem and isinstance(indexed, Proxy):
+            return as_argument(indexed.view_as(indexed))
+        if is_all and node.target is operator.setitem:
+            node.update_arg(1, (None, cast(Argument, ...)))
         if node.target not in (operator.is_, operator.is_not):
             return super()._respelt(node)
         if args[1] is None:
