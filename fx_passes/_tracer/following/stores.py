@@ -16,7 +16,7 @@ from fx_passes._tracer.values.authors import UNKEYED, changed_place, held, slot_
 from fx_passes._tracer.values.known import Known
 from fx_passes._tracer.values.steps import READ, Role, Step, StepLog
 from fx_passes._tracer.values.structures import OutputBuilder
-from fx_passes._tracer.values.traced import is_traced
+from fx_passes._tracer.values.traced import is_traced, real_value
 
 
 class Stores(NamedTuple):
@@ -148,4 +148,4 @@ def _for_list(known: Known, place: Place, first: Change) -> _Store:
 
 def _members(holder: set[object]) -> list[object]:
     """The members of a set, in an order that runs agree on. Hashing a stand-in has pinned it."""
-    return sorted((member.value if is_traced(member) else member for member in holder), key=repr)
+    return sorted(map(real_value, holder), key=repr)

@@ -83,8 +83,9 @@ def stand_in_for_object(recorder: RecorderProtocol, value: object, step: Step) -
 
 
 def _holds_objects(value: object) -> bool:
-    is_sequence = isinstance(value, (Sequence, nn.ModuleList))
-    return is_sequence and not all(is_number(item) or isinstance(item, Tensor) for item in value)  # type: ignore[attr-defined]
+    if not isinstance(value, (Sequence, nn.ModuleList)):
+        return False
+    return not all(is_number(item) or isinstance(item, Tensor) for item in value)
 
 
 def _options(name: str, is_numpys: bool, args: tuple[Any, ...], kwargs: dict[str, object]) -> Sequence[int]:

@@ -17,7 +17,7 @@ from fx_passes._tracer.values.scalars import compute, through_numpy
 from fx_passes._tracer.values.sequences import TracedSequence
 from fx_passes._tracer.values.shapes import TracedShape
 from fx_passes._tracer.values.steps import Role
-from fx_passes._tracer.values.traced import is_number, is_really, is_traced, nested_parts
+from fx_passes._tracer.values.traced import is_number, is_really, is_traced, nested_parts, real_value
 
 
 def _recorder() -> RecorderProtocol | None:
@@ -90,7 +90,7 @@ def _type(*args: object, **kwargs: object) -> object:
         return type(*args, **kwargs)
     if recorder := _recorder():
         recorder.assume_class(args[0])
-    return type(args[0].value if is_traced(args[0]) else args[0])
+    return type(real_value(args[0]))
 
 
 def _isinstance(value: object, kinds: Any) -> bool:

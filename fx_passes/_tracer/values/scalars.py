@@ -29,6 +29,7 @@ from fx_passes._tracer.values.traced import (
     nested_parts,
     plain,
     python_number,
+    real_value,
 )
 
 # To the checkers, as to `isinstance`, a stand-in is of the type that it stands for.
@@ -224,7 +225,7 @@ def stand_in(
 def compute(function: Callable[..., _Value], *operands: object) -> _Value:
     """Applies a function of numbers, and records it if it depends on a traced one."""
     operands = tuple(map(python_number, operands))
-    values = [x.value if is_traced(x) else x for x in operands]
+    values = list(map(real_value, operands))
     try:
         result = function(*values)
     except Exception:  # whether it raises depends on the values, and the model may catch it
@@ -264,7 +265,7 @@ def through_numpy(
     if not is_numpys or not traced or not all(map(_is_numeric, parts)):
         return None
     recorder = traced[0].recorder
-    values, keywords = nested_map((args, kwargs), lambda part: part.value if is_traced(part) else part)
+    values, keywords = nested_map((args, kwargs), real_value)
     if not recorder.is_open() or "out" in kwargs or isinstance(next(iter(args), None), numpy.ndarray):
         return None  # it may write to an array
     result = function(*values, **keywords)
