@@ -7,7 +7,8 @@ from types import ModuleType
 import fx_passes
 from tensorlike import _internal
 
-OFFERED = {name for name in vars(_internal) if not name.startswith("__")}
+# pytest rewrites the modules of a package that has a plugin, and adds names that start with "@".
+OFFERED = {name for name in vars(_internal) if not name.startswith(("__", "@"))}
 
 
 def test_fx_passes_uses_every_name():

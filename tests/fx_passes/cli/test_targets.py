@@ -1,5 +1,6 @@
 """What `doctor` and `show` take besides a module, and the cures that depend on the whole model."""
 
+import importlib.util
 import json
 import runpy
 import sys
@@ -111,5 +112,5 @@ def test_trace_is_not_the_cure_for_a_line_that_it_refuses(command):
 def test_the_package_runs_as_the_command(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["tensorlike", "doctor", "nothing"])
     with pytest.raises(SystemExit, match="2"):
-        runpy.run_module("tensorlike", run_name="__main__")
+        runpy.run_path(importlib.util.find_spec("tensorlike.__main__").origin, run_name="__main__")
     assert "tensorlike doctor: error: a target is" in capsys.readouterr().err
