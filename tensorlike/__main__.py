@@ -1,6 +1,7 @@
 """`python -m tensorlike` is the `tensorlike` command. Model code never imports this file."""
 
-import runpy
+import importlib
+import sys
 
 if __name__ == "__main__":
-    runpy.run_module("fx_passes._cli", run_name="__main__")
+    sys.exit(importlib.import_module("fx_passes._cli").main())
