@@ -27,6 +27,7 @@ from fx_passes._tracer.recorded_run import Recording
 from fx_passes._tracer.recording import patching
 from fx_passes._tracer.recording.draws import is_numeric_array
 from fx_passes._tracer.rewriting.constructs import constructs_around
+from fx_passes._tracer.rewriting.jumps import RESULT
 from fx_passes._tracer.scopes import quiet
 from fx_passes._tracer.scopes.recorder import RAISES, Choice, DeadEndError, Forced, PathRecorder
 from fx_passes._tracer.values.sequences import can_be_traced
@@ -111,7 +112,8 @@ class Explorer:
     @property
     def unexplored(self) -> dict[Site, str]:
         """Why the other side of a test could not be followed."""
-        return dict(reversed(self._dead_ends.values()))
+        # A side that returns from a loop in which no round has returned is none that a call can take.
+        return {site: why for site, why in reversed(self._dead_ends.values()) if RESULT not in why}
 
     def after(self, history: History) -> "contextlib.AbstractContextManager[Snapshot, bool | None]":
         return after(history, self._capture, self._flags, self._state)

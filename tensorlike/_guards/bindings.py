@@ -14,6 +14,7 @@ from tensorlike._match.matcher import Scope, size_in, with_sizes
 from tensorlike._match.patterns import Leaf, Pattern, flatten
 from tensorlike._nodes.targets import StoredClause, bound_size
 from tensorlike._proxies.predictions import attach, learn, learn_sizes
+from tensorlike._spec.shapes import SIZE
 from tensorlike._spec.spec import parsed_spec
 
 
@@ -23,6 +24,20 @@ class _Trace(NamedTuple):
     recorder: GuardRecorder
     scope: Scope  # what stands for the result of the last node
     known: dict[str, object]  # stand-ins for the names
+    settled: frozenset[str]  # the names that are bound for good, whatever the input
+
+    def after(self, scope: Scope, clauses: tuple[StoredClause, ...], sizes: Mapping[str, object]) -> "_Trace":
+        """A check that can bind nothing new leaves the chain as it is, and so may stand in a graph's loop."""
+        specs = [parsed_spec(pattern) for pattern, *_ in clauses if isinstance(pattern, str)]
+        names = {*sizes, *(name for spec in specs for name in spec.names())}
+        if len(specs) == len(clauses) and names <= self.settled:
+            return self
+        certain = [spec.shapes[0] for spec in specs if len(spec.shapes) == 1 and not spec.optional]
+        axes = [
+            axis for shape in certain for axis in shape.axes() if axis.kind != SIZE and not axis.broadcasts
+        ]
+        bound = {*sizes, *(name for axis in axes for name in axis.names())}
+        return self._replace(scope=scope, settled=self.settled | bound)
 
     def is_running(self) -> bool:
         if not isinstance(self.recorder, ProxyRecorder):
@@ -80,7 +95,7 @@ class Bindings:
         """Checks or records what a `match` node with these arguments would."""
         trace = self._running_trace(values)
         if trace is not None:
-            trace = trace._replace(scope=_nodes.match(values, clauses, trace.scope, sizes))
+            trace = trace.after(_nodes.match(values, clauses, trace.scope, sizes), clauses, sizes)
         else:
             sizes = {**(self._traced_sizes or {}), **sizes}
             recorder = recorder_for(values, sizes)
@@ -88,7 +103,8 @@ class Bindings:
                 self.scope = _nodes.match(values, clauses, self.scope, sizes)
                 return
             sizes = {**self.real_sizes(), **sizes}
-            trace = _Trace(recorder, _nodes.match(values, clauses, None, sizes), {})
+            scope = _nodes.match(values, clauses, None, sizes)
+            trace = _Trace(recorder, scope, {}, frozenset()).after(scope, clauses, sizes)
         self.trace, self.is_real = trace, False
         learn_sizes(sizes, trace.known)
         for value, (pattern, *origin) in zip(values, clauses, strict=True):

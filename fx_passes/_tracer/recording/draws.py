@@ -4,7 +4,7 @@ import functools
 import operator
 import random
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -192,6 +192,9 @@ class TracedArray(_TracedObject):
         decline_in_subscript(sys._getframe(1))
         length: int = self._applied(len, len, self)
         return length
+
+    def __iter__(self) -> Iterator[object]:
+        return (self._applied(operator.getitem, operator.getitem, self, at) for at in range(self.__len__()))
 
     def __array_function__(
         self, function: Any, types: object, args: tuple[object, ...], kwargs: dict[str, object]

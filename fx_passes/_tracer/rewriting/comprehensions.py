@@ -3,13 +3,23 @@
 import ast
 import copy
 
-from fx_passes._tracer.rewriting.liveness import named_in
-from fx_passes._tracer.rewriting.syntax import assignment, at_start, load, method_call, placed
+from fx_passes._tracer.rewriting.syntax import (
+    assignment,
+    at_start,
+    defining,
+    definition,
+    load,
+    method_call,
+    placed,
+)
 
 FRAME = "<tensorlike frame>"  # no program has such a name
 _LAZY = ("range", "zip", "enumerate", "reversed", "map")
-_CONSUMERS = ("list", "tuple", "sum", "min", "max", "any", "all")
+_TAKE_ALL = ("list", "tuple", "sum", "min", "max")
 _ITEM, _ITEMS, _SOURCE = "<item>", "<items>", "<source>"
+HIDE_LOOPS: frozenset[str] = frozenset({*_LAZY, *_TAKE_ALL})
+COPYING: frozenset[str] = frozenset({_ITEM, _ITEMS, _SOURCE})  # the names in a loop that only lists its items
+_Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 
 def lazy(source: ast.expr) -> ast.expr:
@@ -40,22 +50,77 @@ class Comprehensions(ast.NodeTransformer):
                 node = at_start(method_call(load(FRAME), "columns", callee, rows), node)
             case ast.Call(ast.Name(name), [first, *rest], []) if loop := _loop_in(name, first, rest):
                 original = copy.deepcopy(node)
-                test = method_call(load(FRAME), "is_builtin", load(name), ast.Constant(name))
                 return placed(
-                    ast.IfExp(at_start(test, node), self._consuming(name, loop, rest), original), node
+                    ast.IfExp(_is_builtin(name, node), self._consuming(name, loop, rest), original), node
                 )
-            case ast.ListComp() if not _needs_frame(node):
-                appended = ast.Expr(method_call(load(_ITEMS), "append", node.elt))
-                return self._as_call(node, ast.List([], ast.Load()), appended)
-            case ast.Lambda() | ast.GeneratorExp() | ast.ListComp() | ast.SetComp() | ast.DictComp():
+            case ast.Call(ast.Name(name), [first, *rest], []) if _takes_all(name, first, rest):
+                node.args = [self._listed(first, _is_builtin(name, node)), *map(self.through, rest)]
                 return node
+            case ast.Call(ast.Attribute(ast.Name() as items, "extend"), [ast.GeneratorExp() as loop], []):
+                return node if _needs_frame(loop) else self._extending(items, loop, copy.deepcopy(node))
+            case ast.List(parts, ast.Load()) | ast.Tuple(parts, ast.Load()) if _stars_in(parts):
+                return self._joined(node, parts)
+            case ast.Assign([ast.Tuple(parts) | ast.List(parts) as target], source) if _stars_in(parts):
+                star = _stars_in(parts)[0]
+                counts = ast.Constant(parts.index(star)), ast.Constant(len(parts) - parts.index(star) - 1)
+                target.elts = [star.value if part is star else part for part in parts]
+                node.value = at_start(
+                    method_call(load(FRAME), "unpacked", self._listed(source), *counts), source
+                )
+                return node
+            case ast.Lambda() if _has_comprehension(node) and not _needs_frame(node):
+                self.functions.append(defining(node, f"<lambda {len(self.functions)}>"))
+                return placed(load(self.functions[-1].name), node)
+            case ast.Lambda():
+                return node
+            case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
+                return node if _needs_frame(node) else self._written_out(node)
         return self.generic_visit(node)
+
+    def _written_out(self, node: _Comprehension) -> ast.expr:
+        if isinstance(node, ast.GeneratorExp):
+            return self._as_call(node, ast.Constant(None), ast.Expr(ast.Yield(node.elt)))
+        item = ast.Tuple([node.key, node.value], ast.Load()) if isinstance(node, ast.DictComp) else node.elt
+        items = self._as_call(node, ast.List([], ast.Load()), _appended(item))
+        if isinstance(node, ast.DictComp):
+            return at_start(method_call(load(FRAME), "mapping", items), node)
+        return (
+            items
+            if isinstance(node, ast.ListComp)
+            else placed(ast.Set([ast.Starred(items, ast.Load())]), node)
+        )
+
+    def _listed(self, source: ast.expr, is_wanted: ast.expr | None = None) -> ast.expr:
+        """The source, or its items as a list if that takes a loop which a graph can have."""
+        clause = ast.comprehension(placed(ast.Name(_ITEM, ast.Store()), source), source, [], 0)
+        function = self._defined([clause], _appended(load(_ITEM)), source)
+        arguments = function, lazy(self.through(source)), is_wanted or ast.Constant(True)
+        return at_start(method_call(load(FRAME), "listed", *arguments), source)
+
+    def _extending(self, items: ast.Name, loop: ast.GeneratorExp, original: ast.expr) -> ast.expr:
+        """`items.extend(...)`, whose generator may read the items that it has added."""
+        appends = self._as_call(loop, ast.Constant(None), ast.Expr(method_call(items, "append", loop.elt)))
+        test = at_start(method_call(load(FRAME), "is_list", copy.copy(items)), original)
+        return placed(ast.IfExp(test, appends, original), original)
+
+    def _joined(self, node: ast.List | ast.Tuple, parts: list[ast.expr]) -> ast.expr:
+        """`[first, *rest]`."""
+        made: ast.expr = ast.List([], ast.Load())
+        for part in parts:
+            if isinstance(part, ast.Starred):
+                more = self._listed(part.value)
+            else:
+                more = ast.List([self.through(part)], ast.Load())
+            made = method_call(load(FRAME), "joined", made, more)
+        return at_start(
+            made if isinstance(node, ast.List) else method_call(load(FRAME), "as_tuple", made), node
+        )
 
     def _consuming(self, name: str, loop: ast.GeneratorExp, rest: list[ast.expr]) -> ast.expr:
         """What the builtin of this name makes of a generator."""
         if name == "sum":
             added = assignment(_ITEMS, ast.BinOp(load(_ITEMS), ast.Add(), loop.elt))
-            return self._as_call(loop, rest[0] if rest else ast.Constant(0), added)
+            return self._as_call(loop, self.through(rest[0]) if rest else ast.Constant(0), added)
         if name in ("any", "all"):
             test = loop.elt if name == "any" else ast.UnaryOp(ast.Not(), loop.elt)
             found = ast.copy_location(ast.If(test, [ast.Return(ast.Constant(name == "any"))], []), loop.elt)
@@ -69,25 +134,44 @@ class Comprehensions(ast.NodeTransformer):
         assert isinstance(visited, ast.expr)
         return visited
 
-    def _as_call(self, node: ast.ListComp | ast.GeneratorExp, start: ast.expr, body: ast.stmt) -> ast.expr:
-        for clause in reversed(node.generators):
+    def _as_call(self, node: _Comprehension, start: ast.expr, body: ast.stmt) -> ast.expr:
+        function = self._defined(node.generators, body, node)
+        return placed(ast.Call(function, [lazy(self.through(node.generators[0].iter)), start], []), node)
+
+    def _defined(self, clauses: list[ast.comprehension], body: ast.stmt, where: ast.expr) -> ast.Name:
+        """A function of what the first clause goes through, and of the value that its body adds to."""
+        for clause in reversed(clauses):
             for test in reversed(clause.ifs):
                 body = ast.copy_location(ast.If(test, [body], [ast.Continue()]), test)
-            source = load(_SOURCE) if clause is node.generators[0] else clause.iter
+            source = load(_SOURCE) if clause is clauses[0] else clause.iter
             body = ast.copy_location(ast.For(clause.target, source, [body], []), clause.target)
-        function = ast.parse("def f(source): pass").body[0]
-        assert isinstance(function, ast.FunctionDef)
-        function.name, function.args.args[0].arg = f"<listcomp {len(self.functions)}>", _SOURCE
-        function.body = [assignment(_ITEMS, start), body, ast.Return(load(_ITEMS))]
-        self.functions.append(placed(function, node))
-        source = lazy(self.through(node.generators[0].iter))
-        return placed(ast.Call(load(function.name), [source], []), node)
+        name = f"<listcomp {len(self.functions)}>"
+        self.functions.append(
+            placed(definition(name, [_SOURCE, _ITEMS], [body, ast.Return(load(_ITEMS))]), where)
+        )
+        return load(name)
+
+
+def _appended(item: ast.expr) -> ast.stmt:
+    return ast.Expr(method_call(load(_ITEMS), "append", item))
+
+
+def _is_builtin(name: str, where: ast.expr) -> ast.expr:
+    return at_start(method_call(load(FRAME), "is_builtin", load(name), ast.Constant(name)), where)
+
+
+def _stars_in(parts: list[ast.expr]) -> list[ast.Starred]:
+    return [part for part in parts if isinstance(part, ast.Starred)]
+
+
+def _takes_all(name: str, first: ast.expr, rest: list[ast.expr]) -> bool:
+    """Whether a builtin of this name goes through the whole of its first argument."""
+    return name in _TAKE_ALL and len(rest) <= (name == "sum") and not _stars_in([first, *rest])
 
 
 def _loop_in(name: str, first: ast.expr, rest: list[ast.expr]) -> ast.GeneratorExp | None:
     """The first argument of a call as a generator, if the call is a loop over it."""
-    has_start = name == "sum" and len(rest) == 1 and isinstance(rest[0], ast.Constant)
-    if name not in _CONSUMERS or (rest and not has_start) or _needs_frame(first):
+    if not (_takes_all(name, first, rest) or (name in ("any", "all") and not rest)) or _needs_frame(first):
         return None
     if _is_lazy(first):
         clause = ast.comprehension(ast.Name(_ITEM, ast.Store()), first, [], 0)
@@ -95,5 +179,14 @@ def _loop_in(name: str, first: ast.expr, rest: list[ast.expr]) -> ast.GeneratorE
     return first if isinstance(first, ast.GeneratorExp) else None
 
 
+def _has_comprehension(node: ast.expr) -> bool:
+    return any(isinstance(each, ast.comprehension) for each in ast.walk(node))
+
+
 def _needs_frame(node: ast.expr) -> bool:
-    return "super" in named_in(node) or any(type(each) is ast.NamedExpr for each in ast.walk(node))
+    """Whether it would mean something else in a function that is defined before its statement."""
+    for each in ast.walk(node):
+        match each:
+            case ast.Call(ast.Name("super"), []) | ast.NamedExpr() | ast.comprehension(is_async=1):
+                return True
+    return isinstance(node, ast.Lambda) and any([*node.args.defaults, *node.args.kw_defaults])

@@ -27,14 +27,13 @@ from fx_passes._tracer.rewriting.liveness import (
     named_in,
     own_nodes,
 )
-from fx_passes._tracer.rewriting.syntax import assignment, at_start, load, method_call, placed
+from fx_passes._tracer.rewriting.syntax import assignment, at_start, defining, load, method_call, placed
 from tensorlike._internal import Site
 
 Kind = Literal["for", "while", "statement", "block", "function"]
 
 OPENER = "<tensorlike opener>"  # no program has such a constant
 _SEE_VARIABLES: Names = Names({"locals", "eval", "exec"})
-_SUSPEND = (ast.Yield, ast.YieldFrom, ast.Await)
 _DECLARATIONS = (ast.Global, ast.Nonlocal)
 _NO_JOIN = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Raise, ast.Assert)
 
@@ -51,6 +50,7 @@ class Construct(NamedTuple):
     live_inside: Names  # for a loop, at the start of a round
     live_after: Names
     turns: Turns
+    yields: bool
 
     @property
     def key(self) -> tuple[str, int, int, str]:
@@ -68,8 +68,7 @@ class Instrumenter:
         self._site = Site(file, function.lineno, function.name)
         self._constructs = constructs
         nodes = [each for statement in function.body for each in own_nodes(statement)]
-        is_plain = not any(isinstance(each, _SUSPEND) for each in nodes) and not has_jump_in_finally(function)
-        if not is_plain or _SEE_VARIABLES & named_in(function):
+        if has_jump_in_finally(function) or _SEE_VARIABLES & named_in(function):
             return
         declared = [each for each in nodes if isinstance(each, _DECLARATIONS)]
         first = function.body[0]
@@ -99,7 +98,7 @@ class Instrumenter:
         comprehensions = Comprehensions()
         if isinstance(node, ast.For):
             node.iter = comprehensions.through(node.iter)
-        elif isinstance(node, ast.If):
+        elif isinstance(node, (ast.If, ast.While)):
             node.test = comprehensions.through(node.test)
         elif not blocks_of(node):
             comprehensions.visit(node)
@@ -129,6 +128,7 @@ class Instrumenter:
             self._liveness.inside.get(node, Names()),
             self._liveness.after[node],
             self._exits.turns.get(node, Turns(set(), set())),
+            _yields(node),
         )
         self._constructs.append(construct)
         return len(self._constructs) - 1
@@ -141,7 +141,11 @@ def _can_join(node: ast.stmt) -> bool:
             return False
         case ast.Assign([ast.Name(name)]) if not name.isidentifier():
             return False
-    return not any(jumps_in(node))
+    return not any(jumps_in(node)) and not _yields(node)
+
+
+def _yields(node: ast.stmt) -> bool:
+    return any(isinstance(each, (ast.Yield, ast.YieldFrom)) for each in own_nodes(node))
 
 
 def _private(function: ast.FunctionDef) -> Names:
@@ -169,7 +173,7 @@ def _watched(loop: ast.For | ast.While, number: int) -> ast.For:
     return at_start(ast.For(ast.Name("<round>", ast.Store()), rounds, [test, *loop.body], []), loop)
 
 
-def spans(node: ast.stmt, line: int) -> bool:
+def spans(node: ast.stmt | ast.expr, line: int) -> bool:
     first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
     return first <= line <= (node.end_lineno or 0)
 
@@ -177,6 +181,12 @@ def spans(node: ast.stmt, line: int) -> bool:
 def definitions_at(top: ast.AST, line: int) -> list[ast.FunctionDef]:
     """From the outermost inwards."""
     return [node for node in ast.walk(top) if isinstance(node, ast.FunctionDef) and spans(node, line)]
+
+
+def lambdas_at(top: ast.AST, line: int) -> list[ast.FunctionDef]:
+    """Copies of them, as definitions."""
+    found = [node for node in ast.walk(top) if isinstance(node, ast.Lambda) and spans(node, line)]
+    return [defining(copy.deepcopy(node), "<lambda>") for node in found]
 
 
 def constructs_around(site: Site) -> list[Construct]:
@@ -187,7 +197,7 @@ def constructs_around(site: Site) -> list[Construct]:
 @functools.lru_cache(maxsize=256)
 def _constructs_around(tree: ast.Module, file: str, line: int) -> list[Construct]:
     constructs: list[Construct] = []
-    functions = [each for top in tree.body if spans(top, line) for each in definitions_at(top, line)]
-    for function in functions[-1:]:
-        Instrumenter(file, copy.deepcopy(function), constructs)
+    for top in [top for top in tree.body if spans(top, line)]:
+        for function in [*copy.deepcopy(definitions_at(top, line)[-1:]), *lambdas_at(top, line)]:
+            Instrumenter(file, function, constructs)
     return constructs

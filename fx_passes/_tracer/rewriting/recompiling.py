@@ -7,7 +7,15 @@ from collections.abc import Iterator
 from types import CodeType
 
 from fx_passes._sandbox.code import bytecode
-from fx_passes._tracer.rewriting.constructs import OPENER, Construct, Instrumenter, definitions_at, spans
+from fx_passes._tracer.rewriting.constructs import (
+    OPENER,
+    Construct,
+    Instrumenter,
+    definitions_at,
+    lambdas_at,
+    spans,
+)
+from fx_passes._tracer.rewriting.syntax import definition, placed
 from tensorlike._internal import Site
 
 _NAMING: frozenset[int] = frozenset(
@@ -33,19 +41,35 @@ def instrumented(
     site = Site.of_code(code)
     tree = getattr(namespace.get("__loader__"), "syntax_tree", site.syntax_tree)()  # our import hook edits it
     kept = [top for top in tree.body if spans(top, site.line) or type(top) is ast.ImportFrom]
-    module = ast.Module(copy.deepcopy(kept), [])
-    function = next(
-        (each for each in reversed(definitions_at(module, site.line)) if each.name == code.co_name), None
-    )
-    if function is None:
+    found = {
+        ast.dump(function): (module, function)
+        for module, function in _sources(ast.Module(kept, []), code)
+        if _is_source(module, function, code)
+    }
+    if len(found) != 1:  # a line may have several lambdas
         return None
-    asserts = [each for each in ast.walk(function) if isinstance(each, ast.Assert)]  # which pytest rewrites
-    unchanged = _compiled(module, code)
-    if unchanged is None or _essence(unchanged, asserts) != _essence(code, asserts):
-        return None
+    ((module, function),) = found.values()
     Instrumenter(site.file, function, constructs)
     result = _compiled(module, code)
     return None if result is None else _with_constant(result, opener)
+
+
+def _sources(module: ast.Module, code: CodeType) -> Iterator[tuple[ast.Module, ast.FunctionDef]]:
+    """Copies of the definitions that the code may come from, each in a module that gives it its closure."""
+    if code.co_name == "<lambda>":
+        for function in lambdas_at(module, code.co_firstlineno):
+            outer = placed(definition("<outer>", list(code.co_freevars), [function]), function)
+            yield ast.Module([outer], []), function
+    else:
+        module = copy.deepcopy(module)
+        named = [each for each in definitions_at(module, code.co_firstlineno) if each.name == code.co_name]
+        yield from ((module, function) for function in named[-1:])
+
+
+def _is_source(module: ast.Module, function: ast.FunctionDef, code: CodeType) -> bool:
+    asserts = [each for each in ast.walk(function) if isinstance(each, ast.Assert)]  # which pytest rewrites
+    unchanged = _compiled(module, code)
+    return unchanged is not None and _essence(unchanged, asserts) == _essence(code, asserts)
 
 
 def _compiled(module: ast.Module, like: CodeType) -> CodeType | None:

@@ -18,6 +18,20 @@ def method_call(holder: ast.expr, method: str, *args: ast.expr) -> ast.Call:
     return ast.Call(ast.Attribute(holder, method, ast.Load()), list(args), [])
 
 
+def definition(name: str, parameters: list[str], body: list[ast.stmt]) -> ast.FunctionDef:
+    function = ast.parse("def f(): pass").body[0]  # its fields differ between versions of Python
+    assert isinstance(function, ast.FunctionDef)
+    function.name, function.args.args, function.body = name, list(map(ast.arg, parameters)), body
+    return function
+
+
+def defining(function: ast.Lambda, name: str) -> ast.FunctionDef:
+    """A lambda as a `def`."""
+    made = definition(name, [], [ast.copy_location(ast.Return(function.body), function.body)])
+    made.args = function.args
+    return placed(made, function)
+
+
 def placed(node: _Node, where: ast.AST) -> _Node:
     return ast.fix_missing_locations(ast.copy_location(node, where))
 

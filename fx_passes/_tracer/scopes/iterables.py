@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fx_passes._tracer.recording.draws import TracedArray
 from fx_passes._tracer.scopes.recorder import PathRecorder
 from fx_passes._tracer.values.scalars import Scalar, compute
 from fx_passes._tracer.values.sequences import TracedList, TracedSequence, sequence_for
@@ -27,6 +28,12 @@ class Lazy(NamedTuple):
             return self.args[:1]
         return self.args if function is zip else self.args[1:] if function is map else ()
 
+    @property
+    def start(self) -> int:
+        """Of an `enumerate`."""
+        first: int = self.args[1] if len(self.args) > 1 else self.kwargs.get("start", 0)
+        return first
+
 
 class Items(NamedTuple):
     """The length and the positions may be stand-ins."""
@@ -42,7 +49,12 @@ def made(source: Any) -> Any:
 def has_items(source: object) -> bool:
     """Whether a graph can go through this."""
     if type(source) is not Lazy:
-        return is_really(source, TracedSequence) or (is_really(source, Tensor) and source.shape != ())
+        is_array = is_really(source, TracedArray) and source.value.shape != ()
+        return (
+            is_array
+            or is_really(source, TracedSequence)
+            or (is_really(source, Tensor) and source.shape != ())
+        )
     if source.function is range:
         return (
             0 < len(source.args) < 4
@@ -80,7 +92,7 @@ def items_of(recorder: PathRecorder, source: Any) -> Items:
     if source.function is reversed:
         return Items(length, lambda index: parts[0].at(length - 1 - index))
     if source.function is enumerate:
-        first: int = source.args[1] if len(source.args) > 1 else source.kwargs.get("start", 0)
+        first: int = source.start
         return Items(length, lambda index: (index + first if first else index, parts[0].at(index)))
     for part in parts[1:]:
         if source.kwargs.get("strict") and part.length != length:

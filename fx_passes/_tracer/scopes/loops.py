@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Sized
-from types import CellType, FrameType
 
 from fx_passes._live.places import MISSING
-from fx_passes._tracer.rewriting.constructs import Construct
+from fx_passes._tracer.rewriting.jumps import RESULT
 from fx_passes._tracer.scopes.iterables import Items
 from fx_passes._tracer.scopes.recorder import Choice, ChoiceKey, PathRecorder
-from fx_passes._tracer.scopes.scope import Scope
+from fx_passes._tracer.scopes.scope import Running, Scope
 from fx_passes._tracer.scopes.slots import Slot
 from fx_passes._tracer.values.scalars import stand_in
 from fx_passes._tracer.values.steps import OPEN, ROUND, Role, Step
@@ -22,15 +21,8 @@ _MOST_FORCED_ROUNDS = 64  # of a loop that only a test ends, since forced values
 class Loop(Scope):
     """The iterator of a loop that the graph has. Without `items`, only a `break` ends it."""
 
-    def __init__(
-        self,
-        recorder: PathRecorder,
-        construct: Construct,
-        cells: dict[str, CellType],
-        frame: FrameType,
-        items: Items | None = None,
-    ) -> None:
-        super().__init__(recorder, construct, cells, frame)
+    def __init__(self, recorder: PathRecorder, running: Running, items: Items | None) -> None:
+        super().__init__(recorder, running)
         self._items = items
         self.lists: list[tuple[Sized, int]] = []  # that it goes through, and their lengths
         self._key: ChoiceKey = recorder.next_key()
@@ -50,13 +42,19 @@ class Loop(Scope):
         self._count: int | None = recorder.forced.get(self._key, real)
         words = tuple(slot.word for slot, arguments in self._arguments.items() for _ in arguments)
         recorder.log.add(
-            OPEN, construct.key, (count, tuple(itertools.chain(*self._arguments.values())), words)
+            OPEN, self.construct.key, (count, tuple(itertools.chain(*self._arguments.values())), words)
         )
         recorder.open_scopes.append(self)
 
     def _kinds(self) -> list[type[object]]:
-        loose = [value for slot, value in self._values.items() if self._looseness(slot) is Looseness.ALL]
-        return [type(real_value(value)) for value in loose]
+        """Of the values that may be of any kind. A function has no result until a round returns."""
+        loose = {
+            slot: value for slot, value in self._values.items() if self._looseness(slot) is Looseness.ALL
+        }
+        return [
+            object if slot.name == RESULT and value is MISSING else type(real_value(value))
+            for slot, value in loose.items()
+        ]
 
     def __iter__(self) -> "Loop":
         return self

@@ -16,7 +16,7 @@ from fx_passes._sandbox.model import Flags, ModelInfo
 from fx_passes._sandbox.runs import Run
 from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._sandbox.state.undo_log import UndoLog
-from fx_passes._tracer.recording.bookkeeping import Watching
+from fx_passes._tracer.recording.bookkeeping import Handle, Watching
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.rewriting import traced_builtins
 from fx_passes._tracer.rewriting.constructs import Construct
@@ -27,7 +27,7 @@ from fx_passes._tracer.values.protocol import Integers
 from fx_passes._tracer.values.sequences import Held, TracedSequence, sequence_for
 from fx_passes._tracer.values.steps import READ, Step
 from fx_passes._tracer.values.strategy import RestartError, ScopeKey, ScopePlan, Strategy
-from fx_passes._tracer.values.traced import is_really
+from fx_passes._tracer.values.traced import is_really, nested_map
 
 ChoiceKey = tuple[str, int, int]  # the file, the line, and how many choices that line has made before
 Forced = Mapping[ChoiceKey, int]
@@ -108,6 +108,7 @@ class PathRecorder(Scout):
         self.choices: list[Choice] = []
         self.flag_steps: dict[str, list[Step]] = {}  # they hold on every path, so the graph begins with them
         self.open_scopes: list[OpenScope] = []
+        self.takers: dict[object, object] = {}  # by the frame of each generator that a `for` is advancing
         self.used_scopes: list[ScopePlan] = []
         self.no_rounds: Choice | None = None  # by which the latest loop would have had none
         self.is_muted = False
@@ -251,6 +252,15 @@ class PathRecorder(Scout):
             for held in self.held.values():
                 if is_really(held, Held):
                     held.accept_changes()
+
+    def record(
+        self, target: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        if self.is_muted:  # a `Dims` from before the loop has its names in a handle
+            args, kwargs = nested_map(
+                (args, kwargs), lambda part: part.value if type(part) is Handle else part
+            )
+        return super().record(target, args, kwargs)
 
     def execute(
         self, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]

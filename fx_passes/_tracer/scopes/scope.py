@@ -10,8 +10,8 @@ import collections
 import contextlib
 import itertools
 import sys
-from types import CellType, FrameType
-from typing import NoReturn
+from types import CellType, FrameType, GeneratorType
+from typing import NamedTuple, NoReturn
 
 from fx_passes._live.places import TARGET, Place, child, is_plain, put
 from fx_passes._sandbox.state.entries import WHOLE, Change
@@ -20,6 +20,7 @@ from fx_passes._torch_private.execution import unobserved
 from fx_passes._tracer.following.routing import Follower
 from fx_passes._tracer.rewriting.constructs import Construct
 from fx_passes._tracer.rewriting.jumps import EXIT
+from fx_passes._tracer.rewriting.liveness import Names
 from fx_passes._tracer.scopes import slots
 from fx_passes._tracer.scopes.recorder import PathRecorder
 from fx_passes._tracer.scopes.slots import Slot
@@ -28,23 +29,47 @@ from fx_passes._tracer.values.steps import CLOSE, END, OPEN, Step
 from fx_passes._tracer.values.strategy import Looseness, RestartError, ScopePlan, SlotName
 
 
+class Running(NamedTuple):
+    """A construct that is running, and the variables that it can reach."""
+
+    construct: Construct
+    cells: dict[str, CellType]
+    frames: list[FrameType]
+
+    def within(self, taker: "Running") -> "Running":
+        """With the variables of the loop that takes its items, under other names."""
+        own, other = self.construct, taker.construct
+
+        def both(ours: Names, theirs: Names) -> Names:
+            return ours | {name + "'" for name in theirs}
+
+        construct = own._replace(
+            assigned=both(own.assigned, other.assigned),
+            named=both(own.named, other.named),
+            live_inside=both(own.live_inside, other.live_inside),
+            live_after=both(own.live_after, other.live_inside | other.live_after),
+            turns=own.turns._replace(skips=own.turns.skips | other.turns.skips),
+        )
+        cells = self.cells | {name + "'": cell for name, cell in taker.cells.items()}
+        return Running(construct, cells, self.frames + taker.frames)
+
+
 class Scope:
     """A statement. Its one round ends where the paths through it join."""
 
-    def __init__(
-        self, recorder: PathRecorder, construct: Construct, cells: dict[str, CellType], frame: FrameType
-    ) -> None:
+    def __init__(self, recorder: PathRecorder, running: Running) -> None:
+        construct, cells, frames = running
         follower = recorder.follower
         assert isinstance(follower, Follower)
         self.recorder = recorder
-        self.construct = construct
+        self.construct: Construct = construct
         self.plan: ScopePlan = recorder.strategy.scopes[construct.key]
         self._follower: Follower = follower
-        self._cells = cells
+        self._cells: dict[str, CellType] = cells
         self._muting: contextlib.ExitStack[bool | None] = contextlib.ExitStack()
         self._arguments: dict[Slot, list[object]] = {}  # by which the latest round passes its values on
         self._shared_entries = 0  # how many of the snapshot's do not come from an assigned variable
-        self._hold_lists(frame)
+        self._hold_lists(frames)
         self.snapshot: Snapshot = self._snapshot()
         with recorder.pause():
             self._older: dict[int, tuple[str, object]] = self._find_older()
@@ -94,7 +119,7 @@ class Scope:
                 value = child(self._cells[name], TARGET, None)
                 is_list = can_be_traced(value) and (name in construct.live_inside or not construct.is_loop)
                 snapshot.include((name, part) for part in ([value] if is_list else slots.opaque_in(value)))
-        if any(hasattr(type(value), "__next__") for value in list(snapshot.seen.values())[known:]):
+        if any(map(_can_advance, list(snapshot.seen.values())[known:])):
             self.give_up("it uses an iterator that was made before it")
         return snapshot
 
@@ -109,7 +134,7 @@ class Scope:
             self.give_up(f"{label} is not always there")
         return Slot(name, holder, how, key)
 
-    def _hold_lists(self, frame: FrameType) -> None:
+    def _hold_lists(self, frames: list[FrameType]) -> None:
         """Hands the lists that the scope changes over to the graph."""
         recorder = self.recorder
         if not self.plan.lists:
@@ -124,7 +149,8 @@ class Scope:
         held = None
         holders.clear()
         snapshot.forget()
-        frame.f_locals  # noqa: B018  # renews the copy of the variables that a trace function has left
+        for frame in frames:
+            frame.f_locals  # noqa: B018  # renews the copy of the variables that a trace function has left
         for label in lists:
             if sys.getrefcount(lists[label]) > sys.getrefcount({label: object()}[label]) + 1:
                 self.give_up(f"something else holds the list {label}")
@@ -293,6 +319,10 @@ class Scope:
         end = recorder.log.add(END, self.construct.key)
         self._fill(values, end, 0, self.construct.live_after)
         return end
+
+
+def _can_advance(value: object) -> bool:
+    return hasattr(type(value), "__next__") and not (type(value) is GeneratorType and value.gi_running)
 
 
 def _holders_in(snapshot: Snapshot) -> dict[str, object]:

@@ -12,6 +12,7 @@ from fx_passes._runtime import targets
 from fx_passes._sandbox.code import bytecode
 from fx_passes._sandbox.code.sites import calling_frame, enter_model, is_users
 from fx_passes._tracer.recording.recorder import Recorder
+from fx_passes._tracer.rewriting.comprehensions import COPYING, HIDE_LOOPS
 from fx_passes._tracer.rewriting.constructs import Construct, constructs_around
 from fx_passes._tracer.rewriting.recompiling import nested
 from fx_passes._tracer.values.protocol import Integers
@@ -20,7 +21,7 @@ from fx_passes._tracer.values.steps import READ, Role, Step
 from fx_passes._tracer.values.strategy import RestartError, ScopePlan
 from tensorlike._internal import Site
 
-_HIDE_LOOPS: frozenset[str] = frozenset({"map", "zip", "enumerate", "reversed"})
+_ITERATING = ("GET_ITER", "FOR_ITER", "LIST_EXTEND", "UNPACK_EX")
 
 
 class Caller(NamedTuple):
@@ -78,16 +79,27 @@ class Scout(Flat):
         self.rewriter.wants_constructs(caller.code, caller.namespace)
         return True
 
-    def want_loops_here(self) -> None:
+    def want_loops_here(self, has_sequence: bool = False) -> None:
         """Python is about to depend on a length, and may well do so in order to loop."""
         for caller in callers()[:1]:
-            opnames = (each.opname for code in nested(caller.code) for each in bytecode.instructions(code))
-            may_loop = "GET_ITER" in opnames or not _HIDE_LOOPS.isdisjoint(caller.code.co_names)
-            loops = (
-                [each for each in constructs_around(caller.site) if each.kind == "for"] if may_loop else []
-            )
-            if sum(self.want(loop, caller) for loop in loops):
-                raise RestartError
+            # Many functions pin a size on one line, and call `tuple` on another.
+            loops = [
+                loop
+                for loop in _for_loops_in(caller)
+                if has_sequence
+                or loop.named != COPYING
+                or loop.site.line <= caller.site.line <= loop.last_line
+            ]
+            self._want_all(loops, caller)
+
+    def want_takers(self) -> None:
+        """A generator is about to loop, and its caller may take the items with a `for`."""
+        for caller in callers()[1:2]:
+            self._want_all(_for_loops_in(caller), caller)
+
+    def _want_all(self, loops: list[Construct], caller: Caller) -> None:
+        if sum(self.want(loop, caller) for loop in loops):
+            raise RestartError
 
     def turns_a_loop(self, condition: Step) -> bool:
         """Whether a value decides that a loop skips a round. A loop that it may end is wanted as a scope."""
@@ -134,7 +146,7 @@ class Scout(Flat):
 
     def varying_sequence(self, value: Sequence[object], step: Step) -> TracedSequence | None:
         if step.varies:
-            self.want_loops_here()
+            self.want_loops_here(has_sequence=True)
         return None
 
     def is_moving(self, condition: Step) -> bool:
@@ -176,6 +188,12 @@ class Scout(Flat):
             return True
         parent = self.info.state.at(place._replace(steps=place.steps[:-1]))
         return bool(place.steps) and (id(parent), place.steps[-1][1]) in strategy.assigned
+
+
+def _for_loops_in(caller: Caller) -> list[Construct]:
+    opnames = (each.opname for code in nested(caller.code) for each in bytecode.instructions(code))
+    may_loop = any(name in _ITERATING for name in opnames) or not HIDE_LOOPS.isdisjoint(caller.code.co_names)
+    return [each for each in constructs_around(caller.site) if each.kind == "for"] if may_loop else []
 
 
 def _loops_in(caller: Caller) -> list[Construct]:

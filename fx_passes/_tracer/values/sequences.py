@@ -100,8 +100,8 @@ class Held(Traced):
             items = [each for each in args if each is not result and base_of(each) is not None]
             self._watched += [(each, _outline(each)) for each in items]
             self.accept_changes()
-        if is_new and target not in (min, max) and type(result) in (list, tuple, range):
-            return sequence_for(recorder, result, step)
+        if is_new and target not in (min, max) and type(result) in (list, tuple, range, dict):
+            return held_for(recorder, result, step)
         if result is None and role is Role.EFFECT and target not in ("pop", "setdefault", operator.getitem):
             return None
         item = element(recorder, result, step)
