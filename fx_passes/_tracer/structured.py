@@ -64,14 +64,15 @@ def _loops_over(info: ModelInfo, name: str) -> bool:
 
 
 def without_options(example: Example) -> Iterator[Example]:
-    """The example without some of the arguments whose default is None."""
+    """The example without some of the arguments whose default is None: all of them first, and then one."""
     parameters = example.signature.parameters
     given = [
         name
         for name, value in example.values.items()
         if parameters[name].default is None and value is not None
     ]
-    subsets = (names for count in range(len(given)) for names in itertools.combinations(given, count + 1))
+    counts = sorted(range(1, len(given) + 1), key=lambda count: min(count, len(given) - count))
+    subsets = (names for count in counts for names in itertools.combinations(given, count))
     return (example.replacing(dict.fromkeys(names)) for names in itertools.islice(subsets, _MOST_GUESSES))
 
 
@@ -85,7 +86,7 @@ def structured(
 ) -> Structured:
     """Each attempt that fails has changed the strategy for good, and so there is a last one."""
     info, needed = capture.info, dict(capture.info.state.needed)
-    guesses = list(without_options(examples[0])) if explores_all else []
+    guesses = [guess for example in examples for guess in without_options(example)] if explores_all else []
     while True:
         capture.rewriter.rewrite(state.seen.values())
         info.state.needed = dict(needed)

@@ -21,7 +21,7 @@ def method_call(holder: ast.expr, method: str, *args: ast.expr) -> ast.Call:
 def definition(name: str, parameters: list[str], body: list[ast.stmt]) -> ast.FunctionDef:
     function = ast.parse("def f(): pass").body[0]  # its fields differ between versions of Python
     assert isinstance(function, ast.FunctionDef)
-    function.name, function.args.args, function.body = name, list(map(ast.arg, parameters)), body
+    function.name, function.args.args, function.body = name, [ast.arg(each) for each in parameters], body
     return function
 
 

@@ -95,7 +95,7 @@ class Frame:
             raise ValueError(
                 f"not enough values to unpack (expected at least {before + after}, got {len(items)})"
             )
-        ends = [items[position] for position in (*range(before), *range(-after, 0))]
+        ends = [items[position] for position in [*range(before), *range(-after, 0)]]
         return [*ends[:before], items[before : -after or None], *ends[before:]]
 
     def mapping(self, pairs: list[tuple[object, object]]) -> object:

@@ -24,12 +24,13 @@ class Taker:
         self._recorder = recorder
         self._count: CellType | None = None
         if type(source) is Lazy:
-            self._count, construct = CellType(source.start), running.construct
+            self._count = count = CellType(source.start)
+            construct = running.construct
             counted = construct._replace(
                 assigned=construct.assigned | {_COUNT}, live_inside=construct.live_inside | {_COUNT}
             )
             running, source = (
-                Running(counted, running.cells | {_COUNT: self._count}, running.frames),
+                Running(counted, running.cells | {_COUNT: count}, running.frames),
                 source.args[0],
             )
         self._generator: GeneratorType[object, None, object] = source
