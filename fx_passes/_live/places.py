@@ -65,6 +65,11 @@ class Place(NamedTuple):
         place = self.attribute(key) if how == ATTRIBUTE and isinstance(key, str) else self.item(key)
         return place if self.label else place._replace(label=str(key))
 
+    @property
+    def parent(self) -> "Place":
+        """The place of the holder, under this one's label."""
+        return Place(self.root, self.steps[:-1], self.label)
+
     def is_within(self, other: "Place") -> bool:
         return self.root == other.root and self.steps[: len(other.steps)] == other.steps
 

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, MODEL, OWNER, Place, child, is_plain, put
+from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, MODEL, OWNER, Place, Steps, child, is_plain, put
 from fx_passes._torch_private.modules import MEMBER_TABLES, MODULES, UNSAVED_BUFFERS, is_torchs_own
 from fx_passes._torch_private.shared_module import source_of
 
@@ -61,8 +61,21 @@ class State(Tie):
             value = child(value, how, key)
         return value
 
+    def finder(self) -> Callable[[Place], object]:
+        """As `at`, for many places while nothing changes: it takes no step twice."""
+        found: dict[tuple[str, Steps], object] = {}
+
+        def at(root: str, steps: Steps) -> object:
+            if not steps:
+                return self.roots.get(root, MISSING)
+            if (value := found.get(key := (root, steps), found)) is found:
+                value = found[key] = child(at(root, steps[:-1]), *steps[-1])
+            return value
+
+        return lambda place: at(place.root, place.steps)
+
     def assign(self, place: Place, value: object) -> None:
-        put(self.at(place._replace(steps=place.steps[:-1])), *place.steps[-1], value)
+        put(self.at(place.parent), *place.steps[-1], value)
 
     def need(self, place: Place, is_whole: bool) -> None:
         self.needed[place] = is_whole or self.needed.get(place, False)

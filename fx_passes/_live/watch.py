@@ -67,11 +67,12 @@ class Watch(_Quickened[bool]):
         holding = (case for case in self.cases if self._first_failure(case) is None)
         return quick.checker(self.state, next(holding, self.cases[0]))
 
-    def holds(self, fact: Fact) -> bool:
-        expected = self.state.at(fact.other) if fact.test in BETWEEN_PLACES else fact.expected
+    def holds(self, fact: Fact, at: Callable[[Place], object] | None = None) -> bool:
+        at = at or self.state.at
+        expected = at(fact.other) if fact.test in BETWEEN_PLACES else fact.expected
         if fact.test == APART:
-            expected = [self.state.at(place) for place in fact.others]
-        return TESTS[fact.test].passes(self.state.at(fact.place), expected)
+            expected = [at(place) for place in fact.others]
+        return TESTS[fact.test].passes(at(fact.place), expected)
 
     def broken(self) -> Fact | None:
         """The first fact that does not hold, unless all those of some case do."""
@@ -89,8 +90,9 @@ class Watch(_Quickened[bool]):
         return failures[0] if failures else None
 
     def _first_failure(self, case: Iterable[Fact]) -> Fact | None:
+        at = None if is_dynamo_compiling() else self.state.finder()
         for fact in case:
-            if not self.holds(fact):
+            if not self.holds(fact, at):
                 return fact
         return None
 
@@ -151,11 +153,11 @@ def _note_needs(state: State, fact: Fact) -> None:
     if _is_portable(fact):
         state.need(fact.place, fact.test in (facts.EQUALS, facts.NUMBER, facts.CONTENTS))
     else:
-        state.need(fact.place._replace(steps=fact.place.steps[:-1]), False)
+        state.need(fact.place.parent, False)
 
 
 def _has_plain_keys(place: Place) -> bool:
-    return all(how != ITEM or is_plain(key) for how, key in place.steps)
+    return all(is_plain(key) for how, key in place.steps if how == ITEM)
 
 
 def _stays(fact: Fact) -> bool:

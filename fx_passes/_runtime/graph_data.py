@@ -1,5 +1,6 @@
 """A graph as plain data. FX saves code and traces it again to load it, which changes what some nodes mean."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -63,11 +64,23 @@ def from_data(data: list[NodeData]) -> Graph:
     return graph
 
 
-def fingerprint(graph: Graph) -> int:
-    """A number that changes with what the graph does, but not when dead code goes."""
-    live: set[Node] = set()
-    for node in reversed(graph.nodes):
-        if not live.isdisjoint(node.users) or (node.op != "call_module" and node.is_impure()):
-            live.add(node)
-    nodes = (node for node in graph.nodes if node in live)
-    return hash(tuple((node.name, node.target, repr((node.args, node.kwargs))) for node in nodes))
+class Fingerprint:
+    """Equal for graphs that do the same, whether or not their dead code has gone."""
+
+    def __init__(self, graph: Graph) -> None:
+        live: set[Node] = set()
+        for node in reversed(graph.nodes):
+            if not live.isdisjoint(node.users) or (node.op != "call_module" and node.is_impure()):
+                live.add(node)
+        # An edit replaces a node's arguments, and leaves these as they are.
+        self._rows = [
+            (node.name, node.target, node.args, node.kwargs) for node in graph.nodes if node in live
+        ]
+
+    @functools.cached_property
+    def _text(self) -> list[tuple[str, Target, str]]:
+        """It is slow to write, and most graphs are never edited."""
+        return [(name, target, repr(arguments)) for name, target, *arguments in self._rows]
+
+    def differs_from(self, other: "Fingerprint | None") -> bool:
+        return other is None or self._text != other._text

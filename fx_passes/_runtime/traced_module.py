@@ -17,7 +17,7 @@ from fx_passes._live.state import State
 from fx_passes._live.state_nodes import supposing
 from fx_passes._runtime.control_flow import own_blocks
 from fx_passes._runtime.entry_point import Runner
-from fx_passes._runtime.graph_data import fingerprint, from_data, to_data
+from fx_passes._runtime.graph_data import Fingerprint, from_data, to_data
 from fx_passes._torch_private.graphs import GRAPH, generated_code
 from fx_passes._torch_private.modules import MODULES
 from tensorlike import GuardError
@@ -36,7 +36,7 @@ class Variant:
     flags: dict[str, bool]
     graph: Graph
     edits: int = 0  # how many an outsider has made, not counting the removal of dead code
-    fingerprint: int | None = None
+    fingerprint: Fingerprint | None = None
     runner: Runner | None = None
     generated: dict[str, object] = dataclasses.field(default_factory=dict)  # what FX keeps of its code
 
@@ -92,7 +92,7 @@ class TracedModule(FollowingModule):
             return super().recompile()
         modes.variants[modes.active].graph = vars(self)[GRAPH]
         for variant in modes.variants if len(modes.variants) > 1 else ():
-            if (now := fingerprint(variant.graph)) != variant.fingerprint:
+            if (now := Fingerprint(variant.graph)).differs_from(variant.fingerprint):
                 variant.edits, variant.fingerprint = variant.edits + 1, now
         return self._compile_all(modes)
 
@@ -208,7 +208,7 @@ def install(module: TracedModule, modes: Modes, is_compiled: bool = False) -> No
     vars(module)["_modes"] = modes
     for variant in modes.variants:
         variant.graph.owning_module = module
-        variant.fingerprint = fingerprint(variant.graph) if len(modes.variants) > 1 else None
+        variant.fingerprint = Fingerprint(variant.graph) if len(modes.variants) > 1 else None
     if is_compiled:
         module._show_variant(modes, modes.active)
         module._set_forward(modes)

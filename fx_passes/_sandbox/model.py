@@ -15,15 +15,14 @@ from fx_passes._live.places import MODEL, OWNER, Place
 from fx_passes._live.state import State, Tie, module_place
 from fx_passes._sandbox.code.usage import Usage
 from fx_passes._sandbox.other_threads import OtherThreads
-from fx_passes._sandbox.state.objects import attributes_of, modules_in
+from fx_passes._sandbox.state.objects import attributes_of, modules_in, own_dict
 from fx_passes._sandbox.state.randomness import Generators, is_generator
 from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._torch_private.modules import (
     BUFFERS,
+    CALL_HOOKS,
     MEMBER_TABLES,
-    MODULES,
     PARAMETERS,
-    forward_hook_tables,
     has_backward_hooks,
     is_torchs_own,
 )
@@ -32,6 +31,7 @@ from tensorlike import SpecError
 from tensorlike._internal import Site, contract_of
 
 _FUNCTIONS: tuple[type[object], ...] = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
+_SETTINGS_TABLES: tuple[str, ...] = (*MEMBER_TABLES, *CALL_HOOKS[:2])
 
 Flags = dict[int, bool]  # `training`, by the id of a module
 
@@ -68,9 +68,11 @@ class ModelInfo:
         self.leaves: set[int] = self.user_leaves | {
             id(module) for path, module in self.modules.items() if path and is_torchs_own(module)
         }
-        for name, tensor in itertools.chain(self.root.named_parameters(), self.root.named_buffers()):
-            if nn.parameter.is_lazy(tensor):
-                raise SpecError(f"{name} is not initialised yet; call the lazy module once before tracing it")
+        for path, module in self.modules.items():
+            for name, tensor in [*vars(module)[PARAMETERS].items(), *vars(module)[BUFFERS].items()]:
+                if nn.parameter.is_lazy(tensor):
+                    remedy = "call the lazy module once before tracing it"
+                    raise SpecError(f"{joined(path, name)} is not initialised yet; {remedy}")
         self.constants = Constants(self.root)
         self.settings: dict[int, list[object]] = {
             leaf: settings_of(self.modules[self.paths[leaf]]) for leaf in self.leaves
@@ -180,10 +182,10 @@ class ModelInfo:
         self, modules: Iterable[nn.Module] | None = None
     ) -> Iterator[tuple[Place, torch.Tensor]]:
         for module in self.modules.values() if modules is None else modules:
-            place = None
-            for table in (PARAMETERS, BUFFERS, "__dict__"):
-                for name, value in getattr(module, table).items():
-                    if isinstance(value, torch.Tensor) and id(module) in self.paths:
+            place, own = None, own_dict(module)
+            for table in (PARAMETERS, BUFFERS, "__dict__") if id(module) in self.paths else ():
+                for name, value in own.get(table, own).items():
+                    if issubclass(type(value), torch.Tensor):
                         place = place or module_place(self.paths[id(module)])
                         yield place.member(table, name) if "." in name else place.attribute(name), value
 
@@ -200,11 +202,11 @@ def has_extra_state(module: nn.Module) -> bool:
 def settings_of(leaf: nn.Module) -> list[object]:
     """Everything that a leaf holds. If a model swaps any of it, calling the leaf by name would be wrong."""
     held: list[object] = []
-    for module in modules_in(leaf) if vars(leaf)[MODULES] else (leaf,):
-        attributes = vars(module)
+    for module in modules_in(leaf):
+        attributes = own_dict(module)
         held += attributes.values()
-        for table in (*map(attributes.__getitem__, MEMBER_TABLES), *forward_hook_tables(module)):
-            if type(table) in (dict, OrderedDict) and table:  # TorchScript has its own
+        for table in filter(None, map(attributes.__getitem__, _SETTINGS_TABLES)):
+            if type(table) in (dict, OrderedDict):  # TorchScript has its own
                 held += table.values()
     return held
 

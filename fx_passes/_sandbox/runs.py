@@ -1,7 +1,6 @@
 """One call of a model that leaves no mark, and that other threads do not notice."""
 
 import contextlib
-import functools
 import operator
 import threading
 from collections.abc import Callable, Iterator
@@ -9,6 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import nn
 
+from fx_passes._sandbox import layers
 from fx_passes._sandbox.code.diagnostics import AS_LEAF, LEAVES_TORCH, Diagnostic, obstacle
 from fx_passes._sandbox.code.sites import current_site, enter_model
 from fx_passes._sandbox.model import Flags, ModelInfo, settings_of
@@ -16,13 +16,8 @@ from fx_passes._sandbox.state.objects import modules_in
 from fx_passes._sandbox.state.randomness import Draws, Generators
 from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._sandbox.state.undo_log import UndoLog
-from fx_passes._torch_private.modules import GLOBAL_FORWARD_HOOKS, PARAMETERS, forward_hook_tables
+from fx_passes._torch_private.execution import is_only_function_mode, unobserved
 from tensorlike._internal import Site, _nodes, recording
-
-# torch's layers that neither write nor draw.
-_PURE: frozenset[type[object]] = frozenset(
-    {nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.RNNCell, nn.GRUCell, nn.LSTMCell}
-)
 
 
 class _Thread(threading.local):
@@ -30,27 +25,28 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+_NOTHING: "contextlib.nullcontext[None]" = contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def sandbox(info: ModelInfo, state: Snapshot) -> Iterator[UndoLog]:
     """Undoes whatever the runs inside it do to the model, its inputs and the random generators."""
-    undo_log = UndoLog(None if info.seeds else Draws(info.generators))
-    generators, default_dtype = Generators(), torch.get_default_dtype()
+    undo_log = UndoLog(None if info.seeds else Draws(info.generators), Generators())
+    default_dtype = torch.get_default_dtype()
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()):
             yield undo_log
     finally:
         undo_log.undo()
         state.restore()
-        rewind(info, undo_log, generators)
+        rewind(info, undo_log)
         if info.sets_default_dtype:
             torch.set_default_dtype(default_dtype)
 
 
-def rewind(info: ModelInfo, undo_log: UndoLog, generators: Generators) -> None:
+def rewind(info: ModelInfo, undo_log: UndoLog) -> None:
     """Sets the shared generators back, if it is the run that has drawn from them."""
-    generators.restore(of_torch=info.seeds or undo_log.draws is None)
+    undo_log.generators.restore(of_torch=info.seeds or undo_log.draws is None)
 
 
 @contextlib.contextmanager
@@ -65,23 +61,13 @@ def unwatched_sandbox(info: ModelInfo, state: Snapshot) -> Iterator[None]:
         yield
 
 
-def _only_computes(leaf: nn.Module, args: tuple[object, ...]) -> bool:
-    """Whether calling it runs nothing but torch's own code, on ordinary tensors."""
-    if type(leaf) not in _PURE or "forward" in vars(leaf) or leaf.forward.__module__ != type(leaf).__module__:
-        return False
-    given = [part for arg in args for part in (arg if type(arg) is tuple else (arg,))]
-    kinds = {type(each) for each in [*given, *vars(leaf)[PARAMETERS].values()]}
-    has_hooks = any(forward_hook_tables(leaf)) or any(GLOBAL_FORWARD_HOOKS)
-    return kinds <= {torch.Tensor, nn.Parameter, type(None)} and not has_hooks
-
-
 class Run:
     """One call of a model. It has `training` flags of its own, so that trying a mode changes nothing."""
 
     def __init__(self, info: ModelInfo, undo_log: UndoLog, flags: Flags) -> None:
         self.info = info
         self.undo_log = undo_log
-        self.generators = Generators()  # as they are before the call
+        self.function_mode: object = None  # its own, which need not see inside a leaf
         self.flags: Flags = dict(flags)
         self.flags_written: set[int] = set()
         self.altered: set[int] = set()  # the modules on which the run has set a flag or another attribute
@@ -161,10 +147,14 @@ class Run:
         kwargs: dict[str, object],
     ) -> object:
         self.inside_leaf = leaf
+        is_watched = kwargs or self.undo_log.effects.on_read is not None or id(leaf) in self.info.user_leaves
+        is_pure = not is_watched and layers.only_computes(leaf, args)
         try:
-            if not kwargs and self.undo_log.effects.on_read is None and _only_computes(leaf, args):
-                return self.undo_log.unwatched(functools.partial(call, *args))
-            return call(*args, **kwargs)
+            if not is_pure:
+                return call(*args, **kwargs)
+            with unobserved() if is_only_function_mode(self.function_mode) else _NOTHING:
+                return self.undo_log.unwatched(type(leaf).forward, (leaf, *args), layers.allocates(leaf))
         finally:
             self.inside_leaf = None
-            self.settings[id(leaf)] = settings_of(leaf)  # what it does to itself, it will do in the graph too
+            if not is_pure:  # what it does to itself, it will do in the graph too
+                self.settings[id(leaf)] = settings_of(leaf)

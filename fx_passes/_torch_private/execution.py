@@ -40,6 +40,12 @@ is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 # Hides operators from those modes.
 undispatched: Callable[[], ContextDecorator] = _disable_current_modes
+_Block: TypeAlias = "Callable[[], AbstractContextManager[object, bool | None]]"
+# The same without its cost, for ordinary tensors only, since it also hides operators from subclasses.
+without_dispatch_modes: _Block = torch._C._DisableTorchDispatch
+# Hides the tracer's own use of tensors from every torch function mode.
+unobserved: _Block = torch._C.DisableTorchFunction
+_is_grad_enabled: Callable[[], bool] = torch.is_grad_enabled  # the tracer patches that name
 
 
 def is_faking() -> bool:
@@ -75,13 +81,14 @@ def operator_arguments(operator: Operator) -> list[tuple[str, bool]]:
     return [(argument.name, argument.is_write) for argument in operator._schema.arguments]
 
 
-def unobserved() -> "AbstractContextManager[object, bool | None]":
-    """Hides the tracer's own use of tensors from every torch function mode."""
-    return torch._C.DisableTorchFunction()
+def with_gradients() -> "AbstractContextManager[object, bool | None]":
+    """As `torch.enable_grad`, which is slow while a trace has patched it."""
+    return nullcontext() if _is_grad_enabled() else torch.enable_grad()
 
 
-def without_dispatch_modes() -> "AbstractContextManager[object, bool | None]":
-    return torch._C._DisableTorchDispatch()
+def is_only_function_mode(mode: object) -> bool:
+    """Whether no other mode sees torch's functions. No public function tells."""
+    return torch._C._len_torch_function_stack() == 1 and torch._C._get_function_stack_at(0) is mode
 
 
 def version_restorer(tensor: torch.Tensor) -> Callable[[], object]:

@@ -25,6 +25,7 @@ from fx_passes._tracer.recorded_run import Recording
 from fx_passes._tracer.values.steps import READ, WATCH, Role, Step, substituted, with_keeps
 from tensorlike._internal import Origin
 
+_UNWRITABLE: re.Pattern[str] = re.compile(r'["\\\n]')
 _ADVICE = "the model has changed since it was traced; trace it again"
 
 
@@ -52,7 +53,11 @@ def graph_of(
             args = tuple(
                 _block(info, graph, arg, whole, operands) if isinstance(arg, Block) else arg for arg in args
             )
-        node = graph.create_node(op, target, substituted(args, nodes), substituted(step.kwargs, nodes), name)
+        node = graph.create_node(op, target, name=name)  # which would search the arguments for sizes, slowly
+        if args:
+            node.args = substituted(args, nodes)
+        if step.kwargs:
+            node.kwargs = substituted(step.kwargs, nodes)
         if op == "placeholder" and names is not None:
             node.target = node.name
         nodes[step] = node
@@ -72,7 +77,7 @@ def _block(info: ModelInfo, parent: Graph, block: Block, whole: Collection[Place
 
 def _require_writable(step: Step) -> None:
     name = str(step.target)
-    if re.search(r'["\\\n]', name) or any(map(keyword.iskeyword, name.split("."))):
+    if _UNWRITABLE.search(name) or any(map(keyword.iskeyword, name.split("."))):
         raise refusal(step.site, f"FX cannot write the name {name!r} into code", "Rename it.")
 
 

@@ -116,7 +116,7 @@ class Capture:
     def watched(self, run: Run, state: Snapshot) -> "contextlib.AbstractContextManager[None, bool | None]":
         """Notes which code a plain run goes through."""
         info: ModelInfo = self.info
-        seen: set[object] = set()
+        seen: dict[int, CodeType] = {}
 
         def on_new(frame: FrameType) -> None:
             code = frame.f_code
@@ -130,8 +130,8 @@ class Capture:
         def is_replaced(frame: FrameType) -> bool:
             if run.inside_leaf is not None or inside_autograd_function():
                 return False
-            if frame.f_code not in seen:
-                seen.add(frame.f_code)
+            if id(frame.f_code) not in seen:
+                seen[id(frame.f_code)] = frame.f_code
                 info.find_globals(frame, state)
             return True
 

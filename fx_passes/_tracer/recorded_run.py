@@ -87,7 +87,7 @@ def record_run(example: Example, recorder: Recorder) -> Recording:
 def record_next_run(capture: Capture, earlier: Run, flags: Flags) -> Recording:
     """Records the next call, inside the sandbox of the earlier one, with the same inputs and draws."""
     info, undo_log = capture.info, earlier.undo_log
-    rewind(info, undo_log, earlier.generators)
+    rewind(info, undo_log)
     recorder = Recorder(info, undo_log, flags, info.snapshot(), capture.rewriter, capture.strategy)
     recorder.settings = earlier.settings
     undo_log.begin_again(capture.example.tensors())

@@ -32,11 +32,11 @@ def is_users(file: str) -> bool:
     return author_of(file) in ("user", "graph")
 
 
+@functools.lru_cache(maxsize=4096)
 def is_ours(file: str) -> bool:
     return author_of(file) in ("tensorlike", "fx_passes", "generated")
 
 
-@functools.lru_cache(maxsize=4096)
 @functools.lru_cache(maxsize=4096)
 def _is_relay(file: str) -> bool:
     """Whether its frames only pass a call on to the tracer."""
@@ -64,12 +64,11 @@ def current_site(frame: FrameType | None = None) -> Site:
     """The innermost line of the user's; if the model is all torch's own, the innermost line of that."""
     frame = frame or sys._getframe(1)
     fallback = None
-    while frame is not None and frame.f_code is not _ENTRY:
-        file = frame.f_code.co_filename
-        if is_users(file):
-            return Site.of_frame(frame)
-        if fallback is None and not _is_relay(file):
-            fallback = frame
+    while frame is not None and (code := frame.f_code) is not _ENTRY:
+        if not _is_relay(code.co_filename):
+            if is_users(code.co_filename):
+                return Site.of_code(code, frame.f_lineno)
+            fallback = fallback or frame
         frame = frame.f_back
     return Site() if fallback is None else Site.of_frame(fallback)
 

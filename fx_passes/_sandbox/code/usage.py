@@ -57,6 +57,7 @@ class Usage:
 
     def __init__(self) -> None:
         self.executed: dict[CodeType, dict[str, object]] = {}  # with its globals, whoever wrote it
+        self._written: dict[CodeType, None] = {}  # of that, the user's
         # Code is compared by value, so one key may stand for functions of several files.
         self._other_globals: dict[CodeType, dict[int, dict[str, object]]] = {}
         self.lines: dict[CodeType, set[int]] = {}  # of the user's code that the graph will replace
@@ -70,36 +71,50 @@ class Usage:
         """`on_new` sees the first frame of each code, and `is_replaced` each frame of the user's."""
         executed: dict[CodeType, dict[str, object]] = self.executed
         lines: dict[CodeType, set[int]] = self.lines
-        users: set[CodeType] = {code for code, namespace in executed.items() if _is_written(code, namespace)}
         lines.clear()
+        # By the id of each code, since hashing code is slow: what follows its lines, if it is the user's.
+        followers: dict[int, TraceFunction | None] = {}
+        met: list[CodeType] = []  # which keeps those ids in use
 
-        def on_line(frame: FrameType, event: str, argument: object) -> TraceFunction | None:
-            lines[frame.f_code].add(frame.f_lineno)
-            return on_line
-
-        def on_call(frame: FrameType, event: str, argument: object) -> TraceFunction | None:
-            code = frame.f_code
+        def follower_of(frame: FrameType) -> TraceFunction | None:
+            met.append(code := frame.f_code)
             if code not in executed:
                 executed[code] = frame.f_globals
-                if _is_written(code, frame.f_globals):
-                    users.add(code)
                 on_new(frame)
-            if code not in users or not is_replaced(frame):
+            if not _is_written(code, namespace := executed[code]):
                 return None
-            if executed[code] is not frame.f_globals:
-                self._other_globals.setdefault(code, {})[id(frame.f_globals)] = frame.f_globals
-            if code not in lines:
-                lines[code] = set()
-                self.names |= names_in(code)
-                self.asked.update(() if is_installed(frame.f_globals) else asked_in(code))
-            return on_line
+            self._written[code] = None
+            ran: set[int] | None = None
+
+            def on_event(frame: FrameType, event: str, argument: object) -> TraceFunction | None:
+                nonlocal ran
+                if ran is not None and event != "call":
+                    ran.add(frame.f_lineno)
+                    return on_event
+                if not is_replaced(frame):
+                    return None
+                if frame.f_globals is not namespace:
+                    self._other_globals.setdefault(code, {})[id(frame.f_globals)] = frame.f_globals
+                if ran is None:
+                    ran = lines.setdefault(code, set())
+                    self.names |= names_in(code)
+                    self.asked.update(() if is_installed(frame.f_globals) else asked_in(code))
+                return on_event
+
+            return on_event
+
+        def on_call(frame: FrameType, event: str, argument: object) -> object:
+            try:
+                follower = followers[id(frame.f_code)]
+            except KeyError:
+                follower = followers[id(frame.f_code)] = follower_of(frame)
+            return follower and follower(frame, event, argument)
 
         with following(on_call):
             yield
 
     def users_code(self) -> list[tuple[CodeType, dict[str, object]]]:
-        written = [code for code, namespace in self.executed.items() if _is_written(code, namespace)]
-        return [(code, namespace) for code in written for namespace in self.globals_of(code)]
+        return [(code, namespace) for code in self._written for namespace in self.globals_of(code)]
 
     def globals_of(self, code: CodeType) -> list[dict[str, object]]:
         return [self.executed[code], *self._other_globals.get(code, {}).values()]

@@ -3,10 +3,11 @@
 import collections
 import functools
 import itertools
+import operator
 import random
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -101,6 +102,24 @@ class Entry(NamedTuple):
         self.saved.clear()
         self.saved.update(merged)
         return changes
+
+
+class Glance:
+    """Tells at once that many dicts all hold what was saved of them, which after most runs they do."""
+
+    def __init__(self) -> None:
+        self._tables: tuple[list[Sized], list[Sized]] = [], []  # as they are, and as they were saved
+        self._views: tuple[list[Iterable[object]], list[Iterable[object]]] = [], []
+
+    def add(self, table: Mapping[Any, object], saved: Items) -> None:
+        for each, tables, views in zip((table, saved), self._tables, self._views, strict=True):
+            tables.append(each)
+            views += each.keys(), each.values()
+
+    def is_intact(self) -> bool:
+        """No Python code runs in this, so no thread can change a dict that it is going through."""
+        now, saved = ([*map(len, tables)] for tables in self._tables)
+        return now == saved and all(map(operator.is_, *map(itertools.chain.from_iterable, self._views)))
 
 
 def refill(container: Mutable, saved: Items) -> None:

@@ -9,7 +9,7 @@ import operator
 import sys
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ Items = dict[Any, object]
 
 _PLAIN_LIBRARY_TYPES = ("types", "argparse", "collections", "queue", "__main__")
 _VIEWS: tuple[object, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_MODULES_DICT: Callable[[object], dict[str, Any]] = vars(nn.Module)["__dict__"].__get__
 _IMMUTABLE_TYPE = 1 << 8  # in the flags of a class
 
 
@@ -47,6 +48,13 @@ def can_be_patched(kind: type[object]) -> bool:
 def has_dict(value: object) -> bool:
     """Unlike `hasattr`, this runs no `__getattr__`, which may raise anything."""
     return type(value).__dictoffset__ != 0
+
+
+def own_dict(value: object) -> dict[str, Any]:
+    """An object's `__dict__`, if it has one. That of a module is read past the hooks of a recorded run."""
+    if issubclass(type(value), nn.Module):
+        return _MODULES_DICT(value)
+    return vars(value) if has_dict(value) else {}
 
 
 def behind(value: object) -> object:
@@ -95,15 +103,15 @@ def _slots(kind: type[object]) -> list[types.MemberDescriptorType]:
 def class_attribute(holder: object, name: str) -> object:
     """What an object's class has under this name, without calling a descriptor; else MISSING."""
     for base in type(holder).__mro__:
-        if name in vars(base):
-            return vars(base)[name]
+        if name in base.__dict__:
+            return base.__dict__[name]
     return MISSING
 
 
 def own_attribute(holder: object, name: str) -> object:
     """What the object itself holds under this name; else MISSING."""
-    attributes = vars(holder) if has_dict(holder) else {}
-    if name in attributes or not isinstance(holder, nn.Module):
+    attributes = own_dict(holder)
+    if name in attributes or not issubclass(type(holder), nn.Module):
         return attributes.get(name, MISSING)
     for table in MEMBER_TABLES:
         if name in attributes[table]:
@@ -114,12 +122,14 @@ def own_attribute(holder: object, name: str) -> object:
 
 def modules_in(module: nn.Module) -> list[nn.Module]:
     """As `module.modules()`, whose reads a recorded run would take for the model's."""
+    if not own_dict(module)[MODULES]:
+        return [module]
     found, pending = {}, [module]
     while pending:
         each = pending.pop()
         if each is not None and id(each) not in found:
             found[id(each)] = each
-            pending += [part for _, part in vars(each)[MODULES].items()]
+            pending += [part for _, part in own_dict(each)[MODULES].items()]
     return list(found.values())
 
 

@@ -26,6 +26,7 @@ def libraries() -> list[ModuleType]:
     return [random] if numpys is None or is_loading else [random, numpys]
 
 
+@functools.cache
 def drawing_functions(library: ModuleType) -> list[str]:
     """The names that are methods of the library's hidden generator."""
     generator = library.random.__self__
@@ -94,6 +95,7 @@ class Generators:
             _set_shared(device, state)
         for library in self.advanced():
             _set_state(library, self.others[library])
+        self._drawn_from.clear()
 
 
 class Draws:

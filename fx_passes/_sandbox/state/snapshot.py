@@ -6,14 +6,14 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from fx_passes._live.places import ATOMS, ATTRIBUTE, ITEM, MISSING, TARGET, child, put
 from fx_passes._sandbox.code.sites import is_users_module
-from fx_passes._sandbox.state.entries import WHOLE, Change, Entry, Way, by_value, reassign, refill
+from fx_passes._sandbox.state.entries import WHOLE, Change, Entry, Glance, Way, by_value, reassign, refill
 from fx_passes._sandbox.state.objects import (
     Items,
     attributes_of,
@@ -26,11 +26,13 @@ from fx_passes._sandbox.state.objects import (
     set_attribute,
     users_classes,
 )
+from fx_passes._sandbox.state.structures import ORDINARY
 from fx_passes._torch_private.modules import HOOK_TABLES, MEMBER_TABLES
 from fx_passes._torch_private.shared_module import SharesState
 
 __all__ = ["WHOLE", "Change", "Snapshot"]
 
+_DICTS: tuple[type[object], ...] = (dict, collections.OrderedDict, types.MappingProxyType)
 _TABLES: frozenset[str] = frozenset({*MEMBER_TABLES, *HOOK_TABLES})
 
 
@@ -42,11 +44,10 @@ class _TensorState(NamedTuple):
 
 
 def _tensor_state(tensor: Tensor) -> _TensorState:
-    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-    is_plain = is_dense and not tensor.is_nested
+    is_plain = type(tensor) in ORDINARY and tensor.layout is torch.strided and not tensor.is_nested
     memory = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if is_plain else None
-    grad = id(tensor.grad) if tensor.is_leaf else None
-    return _TensorState(memory, tensor.requires_grad, tensor.is_leaf, grad)
+    is_leaf = tensor.is_leaf
+    return _TensorState(memory, tensor.requires_grad, is_leaf, id(tensor.grad) if is_leaf else None)
 
 
 _SavedTensor = tuple[Tensor, Tensor, Tensor | None, _TensorState]  # with its data and its gradient
@@ -64,6 +65,8 @@ class Snapshot:
         self.owns_gradients: Callable[[], bool] = lambda: True
         self._is_leaf = is_leaf
         self.entries: list[Entry] = []
+        self._glance = Glance()  # at the entries that are plain dicts
+        self._others: list[Entry] = []
         self._empty: list[tuple[Way, Items | set[object]]] = []  # the modules' tables of hooks
         self._classes: list[tuple[object, type[object]]] = []  # a lazy module or tensor changes its own
         self._tensors: list[_SavedTensor] = []
@@ -107,18 +110,28 @@ class Snapshot:
             if type(part) not in ATOMS and id(part) not in self.seen and not is_traced(part):
                 queue.append((way if entry is None else Way(entry.label(key), *way[1:]), part))
 
-    def _track(self, entry: Entry) -> None:
+    def _add(self, entry: Entry, table: object = None) -> None:
+        """`table` is what the entry reads, if that stays one object."""
         self.entries.append(entry)
+        if type(table) in _DICTS:
+            self._glance.add(cast(Items, table), entry.saved)
+        else:
+            self._others.append(entry)
+
+    def _track(self, entry: Entry, table: object = None) -> None:
+        self._add(entry, table)
         self._follow(entry.way, entry.saved, entry)
 
-    def _track_keys(self, way: Way, holder: object, how: str, read: Callable[[], Items]) -> None:
-        self._track(Entry(way, holder, how, read, functools.partial(reassign, holder, how, read), read()))
+    def _track_keys(
+        self, way: Way, holder: object, how: str, read: Callable[[], Items], table: object = None
+    ) -> None:
+        write = functools.partial(reassign, holder, how, read)
+        self._track(Entry(way, holder, how, read, write, read()), table)
 
     def _track_whole(
         self, way: Way, holder: object, get: Callable[[], object], assign: Callable[..., object]
     ) -> None:
-        entry = Entry(way, holder, WHOLE, lambda: {0: get()}, lambda saved: assign(saved[0]), {0: get()})
-        self.entries.append(entry)
+        self._add(Entry(way, holder, WHOLE, lambda: {0: get()}, lambda saved: assign(saved[0]), {0: get()}))
 
     def _visit(self, way: Way, value: object) -> None:
         if type(value) in weakref.ProxyTypes or behind(value) is not MISSING:
@@ -132,7 +145,8 @@ class Snapshot:
         elif isinstance(value, type):
             for kind in users_classes(value):
                 if kind is value:
-                    self._track_keys(Way(kind.__name__, way.owner, True), kind, ATTRIBUTE, vars(kind).copy)
+                    own = vars(kind)
+                    self._track_keys(Way(kind.__name__, way.owner, True), kind, ATTRIBUTE, own.copy, own)
                 self._follow(way, {None: kind})
         elif isinstance(value, types.FunctionType):
             if not hasattr(value, "is_hook"):  # which the tracer has put on a class, and which leads to it
@@ -152,7 +166,7 @@ class Snapshot:
             return
         if isinstance(value, (dict, list, set, collections.deque)):
             read = functools.partial(items_of, value)
-            self._track(Entry(way, value, ITEM, read, functools.partial(refill, value), read()))
+            self._track(Entry(way, value, ITEM, read, functools.partial(refill, value), read()), value)
         elif isinstance(value, (tuple, frozenset)):
             self._follow(way, dict(enumerate(value)))
         if is_record(value):
@@ -196,18 +210,18 @@ class Snapshot:
                 read = table.copy if type(table) is dict else functools.partial(items_of, table)
                 entry = Entry(way, module, ATTRIBUTE, read, functools.partial(refill, table), read())
                 if name in MEMBER_TABLES:
-                    self._track(entry)
+                    self._track(entry, table)
                     continue
                 hooks = way._replace(label=f"the hooks of {way.label}")
-                self.entries.append(entry._replace(way=hooks, holder=table, how=TARGET))
+                self._add(entry._replace(way=hooks, holder=table, how=TARGET), table)
                 for hook in entry.saved.values():
                     self._follow(Way(f"a hook of {way.label}", way.owner or hook), {None: hook})
         write = functools.partial(refill, attributes)
-        self._track(Entry(way, module, ATTRIBUTE, attributes.copy, write, dict(attributes)))
+        self._track(Entry(way, module, ATTRIBUTE, attributes.copy, write, dict(attributes)), attributes)
         self._follow(way, {None: type(module)})
 
     def _differences(self) -> Iterator[tuple[Entry, list[Change]]]:
-        for entry in self.entries:
+        for entry in self._others if self._glance.is_intact() else self.entries:
             if (changes := entry.changes(entry.saved, entry.read())) is not None:
                 yield entry, changes
 
@@ -268,7 +282,7 @@ class Snapshot:
 
     def drop_scratch(self) -> None:
         """Empties the caches of the TensorDicts."""
-        for entry in self.entries:
+        for entry in self._others:
             for name in scratch_of(entry.holder):
                 if entry.saved.get(name) is not None:
                     set_attribute(entry.holder, name, None)
@@ -287,7 +301,7 @@ class Snapshot:
             if table:
                 table.clear()
         for attributes, before in self._carried:
-            if not same_items(attributes, before):
+            if (attributes or before) and not same_items(attributes, before):
                 refill(attributes, before)
         for value, kind in self._classes:
             if type(value) is not kind:

@@ -17,22 +17,25 @@ from fx_passes._sandbox.state.objects import (
     is_record,
     is_traced,
     items_of,
+    own_dict,
     scratch_of,
     set_attribute,
 )
-from fx_passes._torch_private.modules import forward_hook_tables
+from fx_passes._torch_private.execution import with_gradients, without_dispatch_modes
+from fx_passes._torch_private.modules import CALL_HOOKS
 
 _Sequence = TypeVar("_Sequence", bound=tuple[object, ...] | list[object])
 
 # What FX can write into code as it is.
 LITERALS: frozenset[type[object]] = ATOMS - {range, torch.Size}
+ORDINARY: frozenset[type[object]] = frozenset({Tensor, nn.Parameter})
 # C code answers these from the whole of `__dict__`.
 READS_ALL = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__")
 BASES: tuple[type[object], ...] = (collections.OrderedDict, dict, list, tuple)
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any(forward_hook_tables(module))
+    return any(map(own_dict(module).__getitem__, CALL_HOOKS[:2]))
 
 
 def base_of(value: object) -> Any:
@@ -84,6 +87,21 @@ def mapped(value: object, convert: Callable[[object], object], memo: dict[int, o
     for name, part in attributes.items():
         set_attribute(copy, name, mapped(part, convert, memo))
     return copy
+
+
+def alias_of(tensor: Tensor) -> Tensor:
+    """Another object for the same data, with the same attributes, that passes gradients on."""
+    if type(tensor) in ORDINARY and tensor.layout is torch.strided and not tensor.is_nested:
+        with without_dispatch_modes(), with_gradients():
+            alias = tensor.view_as(tensor)
+    else:
+        with with_gradients():
+            is_viewable = tensor.layout is torch.strided and not tensor.is_nested
+            alias = tensor.view_as(tensor) if is_viewable else tensor.clone()
+            if type(alias) is not type(tensor) and type(tensor) is not nn.Parameter:
+                alias = alias.as_subclass(type(tensor))
+    vars(alias).update(vars(tensor))
+    return alias
 
 
 def tensors_in(value: object) -> list[Tensor]:

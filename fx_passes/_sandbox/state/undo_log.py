@@ -1,6 +1,5 @@
 """Watches ATen operators for what they do besides returning a result, and can undo it."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fx_passes._graph.operations import schema_traits
-from fx_passes._sandbox.state.randomness import Draws
+from fx_passes._sandbox.state.randomness import Draws, Generators
 from fx_passes._torch_private.execution import (
     EagerDispatchMode,
     Operator,
@@ -19,15 +18,16 @@ from fx_passes._torch_private.execution import (
 )
 
 
-@dataclasses.dataclass
 class CallEffects:
     """What the operators of one recorded call did."""
 
-    written: set[int] = dataclasses.field(default_factory=set)  # ids of tensors
-    memory: dict[int, int] = dataclasses.field(default_factory=dict)  # its bytes by address
-    reshaped: bool = False
-    drew: bool = False
-    on_read: Callable[[Tensor], None] | None = None
+    reshaped = False
+    drew = False
+
+    def __init__(self, on_read: Callable[[Tensor], None] | None = None) -> None:
+        self.written: set[int] = set()  # ids of tensors
+        self.memory: dict[int, int] = {}  # its bytes by address
+        self.on_read = on_read
 
 
 def address_of(tensor: Tensor) -> int:
@@ -41,9 +41,10 @@ def address_of(tensor: Tensor) -> int:
 class UndoLog(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's class is
     """Copies memory just before its first change, so a model's size does not add to the cost of a trace."""
 
-    def __init__(self, draws: Draws | None) -> None:
+    def __init__(self, draws: Draws | None, generators: Generators) -> None:
         super().__init__()  # type: ignore[no-untyped-call]  # likewise
         self.draws = draws  # None if the run uses the shared generators
+        self.generators = generators  # as the shared ones were at the start
         self.effects = CallEffects()
         self.is_running_operator = False
         self.drew = False
@@ -115,13 +116,14 @@ class UndoLog(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's
             elif tensor.numel():
                 self._undo.append(functools.partial(tensor.detach().copy_, tensor.detach().clone()))
 
-    def unwatched(self, function: Callable[[], object]) -> object:
-        """Calls a function that only makes new tensors, which spares a call of Python for each operator."""
+    def unwatched(self, function: Callable[..., object], args: Sequence[object], allocates: bool) -> object:
+        """Calls a function that neither writes nor draws, which spares a call of Python for each operator."""
         with without_dispatch_modes():
-            result = function()
-        with unobserved():
-            made = result if isinstance(result, tuple) else (result,)
-            self._expendable.update(address_of(each) or -1 for each in made)
+            result = function(*args)
+        if allocates:
+            with unobserved():
+                for each in result if type(result) is tuple else (result,):
+                    self._expendable.add(address_of(each) or -1)
         return result
 
     def has_saved(self, tensor: Tensor) -> bool:

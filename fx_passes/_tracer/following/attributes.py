@@ -3,7 +3,7 @@
 import functools
 import sys
 import types
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from fx_passes._sandbox.code import bytecode
 from fx_passes._sandbox.code.sites import is_only_shown, is_users
 from fx_passes._sandbox.code.usage import ANY_USE, Use, use_of_attribute
 from fx_passes._sandbox.runs import thread
-from fx_passes._sandbox.state.objects import class_attribute, has_dict, own_attribute, scratch_of
+from fx_passes._sandbox.state.objects import class_attribute, has_dict, own_attribute, own_dict, scratch_of
 from fx_passes._sandbox.state.structures import READS_ALL, mapped
 from fx_passes._sandbox.state.undo_log import CallEffects
 from fx_passes._torch_private.modules import HOOK_TABLES, MEMBER_TABLES, MODULE_MACHINERY
@@ -29,10 +29,14 @@ _UNREPORTED: frozenset[str] = frozenset({"training", "__weakref__", *HOOK_TABLES
 # These look into `__dict__` only to do what we see anyway.
 _RELAYS: tuple[dict[str, object], ...] = (vars(sys.modules[nn.Module.__module__]), vars(functools))
 # These read a module only in order to assign to it.
-_ASSIGNERS: frozenset[types.CodeType] = frozenset(
-    getattr(nn.Module, name).__code__
+_ASSIGNERS: frozenset[int] = frozenset(
+    id(getattr(nn.Module, name).__code__)
     for name in ("__setattr__", "__delattr__", "register_parameter", "register_buffer")
 )
+_READ = "__getattribute__"
+_ACCESSES: tuple[str, ...] = (_READ, "__setattr__", "__delattr__")
+_COMPARISONS: tuple[str, ...] = ("__hash__", "__eq__")  # which for a module go by identity
+_Method = Callable[..., object]
 
 
 class Listener(Protocol):
@@ -43,6 +47,9 @@ class Listener(Protocol):
 
     def wrote_attribute(self, holder: object, name: str) -> None:
         """The attribute has been set or deleted."""
+
+    def compared(self, *operands: object) -> None:
+        """The model has hashed one module, or compared two."""
 
 
 class Hooks:
@@ -55,22 +62,30 @@ class Hooks:
         self._classes: set[type[object]] = set()
 
     def watch(self, kind: type[object]) -> None:
-        if kind not in self._classes:
-            self._classes.add(kind)
-            base = next((base for base in (nn.Module, Tensor) if issubclass(kind, base)), kind)
-            unreported = TORCHS_NAMES if base is Tensor else _UNREPORTED
-            for name, hook in (
-                ("__getattribute__", self._reader),
-                ("__setattr__", self._writer),
-                ("__delattr__", self._writer),
-            ):
-                owner = base if getattr(kind, name) is getattr(base, name) else kind
-                if not hasattr(getattr(owner, name), "is_hook"):
-                    self._patch(owner, name, hook(getattr(owner, name), unreported))
+        """Patches the class itself: a patch of `nn.Module` has Python update each of its many subclasses."""
+        if kind in self._classes:
+            return
+        self._classes.add(kind)
+        is_module, is_tensor = issubclass(kind, nn.Module), issubclass(kind, Tensor)
+        for name in _ACCESSES + _COMPARISONS * is_module:
+            if is_module and name in self._run.info.usage.names:  # as in `super().__setattr__(...)`
+                self._patch(nn.Module, name)
+            is_tensors = is_tensor and getattr(kind, name) is getattr(Tensor, name)
+            if name in _ACCESSES or getattr(kind, name) is getattr(object, name):
+                self._patch(Tensor if is_tensors else kind, name)
 
-    def _patch(self, owner: type[object], name: str, hook: Callable[..., object]) -> None:
+    def _patch(self, owner: type[object], name: str) -> None:
+        own, before = getattr(owner, name), vars(owner).get(name, MISSING)
+        if hasattr(own, "is_hook"):
+            return
+
+        def inherited(holder: Any, *args: object) -> object:
+            """A subclass may have other bases between this class and the one that has the method."""
+            return getattr(super(owner, holder), name)(*args)
+
+        make = self._comparer if name in _COMPARISONS else self._reader if name == _READ else self._writer
+        hook = make(owner, own, inherited if before is MISSING else own)
         vars(hook)["is_hook"] = True
-        before = vars(owner).get(name, MISSING)
         put(owner, ATTRIBUTE, name, hook)
         self._undo.append((owner, name, before))
 
@@ -79,35 +94,47 @@ class Hooks:
             owner, name, before = self._undo.pop()
             put(owner, ATTRIBUTE, name, before)
 
-    def _reader(
-        self, read: Callable[[object, str], object], unreported: frozenset[str]
-    ) -> Callable[[object, str], object]:
+    def _reader(self, owner: type[object], own: _Method, for_heirs: _Method) -> _Method:
         run: Recorder = self._run
         listener: Listener = self._listener
+        unreported: frozenset[str] = TORCHS_NAMES if issubclass(owner, Tensor) else _UNREPORTED
 
         def __getattribute__(holder: object, name: str) -> object:
+            read = own if type(holder) is owner else for_heirs
             if name in unreported or (run.paused and not run.runs_users_code) or thread.run is not run:
                 return read(holder, name)
             frame = asker = sys._getframe(1)
             while asker.f_code.co_name == "__instancecheck__" and asker.f_back is not None:
                 asker = asker.f_back
-            if asker.f_globals.get("__name__", "").startswith("fx_passes.") or frame.f_code in _ASSIGNERS:
+            if asker.f_globals.get("__name__", "").startswith("fx_passes.") or id(frame.f_code) in _ASSIGNERS:
                 return read(holder, name)
             return listener.read_attribute(holder, name, read, frame)
 
         return __getattribute__
 
-    def _writer(self, write: Callable[..., None], unreported: frozenset[str]) -> Callable[..., None]:
+    def _writer(self, owner: type[object], own: _Method, for_heirs: _Method) -> _Method:
         run: Recorder = self._run
         listener: Listener = self._listener
+        unreported: frozenset[str] = TORCHS_NAMES if issubclass(owner, Tensor) else _UNREPORTED
 
         def __setattr__(holder: object, name: str, *value: object) -> None:
-            write(holder, name, *value)
+            (own if type(holder) is owner else for_heirs)(holder, name, *value)
             is_models = name not in unreported and not run.paused and thread.run is run
             if is_models and not _is_computed(class_attribute(holder, name)):
                 listener.wrote_attribute(holder, name)
 
         return __setattr__
+
+    def _comparer(self, owner: type[object], own: _Method, for_heirs: _Method) -> _Method:
+        run: Recorder = self._run
+        listener: Listener = self._listener
+
+        def compare(holder: object, *others: object) -> object:
+            if not run.paused and thread.run is run and is_users(sys._getframe(1).f_code.co_filename):
+                listener.compared(holder, *others)
+            return (own if type(holder) is owner else for_heirs)(holder, *others)
+
+        return compare
 
 
 def _is_computed(attribute: object) -> bool:
@@ -143,7 +170,8 @@ class StateAttributes:
         read: Callable[[object, str], object],
         frame: types.FrameType,
     ) -> object:
-        if name in READS_ALL or (name in MEMBER_TABLES and isinstance(holder, nn.Module)):
+        kind = type(holder)
+        if name in READS_ALL or (name in MEMBER_TABLES and issubclass(kind, nn.Module)):
             self._read_table(holder, place, name, frame)
             return read(holder, name)
         shared, own = class_attribute(holder, name), own_attribute(holder, name)
@@ -155,12 +183,12 @@ class StateAttributes:
             self._read_method(holder, place, name, shared)
             return read(holder, name)
         try:
-            is_member = own is not MISSING and shared is MISSING and name not in vars(holder)
+            is_member = own is not MISSING and shared is MISSING and name not in own_dict(holder)
             value = own if is_member else read(holder, name)
         except AttributeError:
             self._read_missing(holder, place, name)
             raise
-        if own is not MISSING and any(name in table for table in self._tables_read_whole(holder)):
+        if own is not MISSING and self._is_in_table_read_whole(holder, name):
             return value  # it has been followed, or else the run has put it there
         if own is MISSING and value is shared:
             value = self._reads.original_of(value)  # an instance can come to have its own
@@ -173,7 +201,8 @@ class StateAttributes:
         if is_plain(value) and is_only_shown(frame):
             return value
         if (
-            known.may_be_changed_by_a_leaf(place)
+            known.called
+            and known.may_be_changed_by_a_leaf(place)
             and not callable(value)
             and not isinstance(value, nn.Parameter)
         ):
@@ -182,6 +211,8 @@ class StateAttributes:
             return InputUnpacker(known.recorder, CallEffects()).adopt(
                 mapped(value, lambda leaf: leaf, {}), step
             )
+        if issubclass(type(value), (nn.Module, Tensor)) and not issubclass(type(value), (dict, list)):
+            return self._reads.follow(place, value)  # whatever the frame does with it
         use = use_of_attribute(frame, name)
         end, offset = _end_of_chain(value, use, frame)
         before = known.arrays[id(end)].unexplained if id(end) in known.arrays else 0
@@ -196,10 +227,12 @@ class StateAttributes:
                 known.arrays[id(end)].on_its_way.append((frame, taker.offsets))
         return replacement
 
-    def _tables_read_whole(self, holder: object) -> Iterator[Container[str]]:
-        for name in ("__dict__", *(MEMBER_TABLES if isinstance(holder, nn.Module) else ())):
-            if self._known.is_wholly_read(table := getattr(holder, name, ())):
-                yield table
+    def _is_in_table_read_whole(self, holder: object, name: str) -> bool:
+        attributes = own_dict(holder)
+        tables: list[Any] = [attributes]
+        if issubclass(type(holder), nn.Module):
+            tables += map(attributes.get, MEMBER_TABLES)
+        return any(name in table for table in self._known.wholly_read_among(tables))
 
     def _read_method(self, holder: object, place: Place, name: str, method: object) -> None:
         known = self._known

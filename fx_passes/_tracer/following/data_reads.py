@@ -5,6 +5,7 @@ import collections
 import contextvars
 import enum
 import io
+import itertools
 import logging
 import os
 import queue
@@ -33,7 +34,7 @@ from fx_passes._tracer.recording.draws import (
 )
 from fx_passes._tracer.values.known import Known
 from fx_passes._tracer.values.sequences import can_be_held
-from fx_passes._tracer.values.traced import is_traced
+from fx_passes._tracer.values.traced import is_really, is_traced
 
 # Above this, a container of plain values is compared as a whole, which is quicker than reading each.
 _MOST_ENTRIES = 256
@@ -60,6 +61,7 @@ class DataReads(Planting):
         super().__init__(known)
         self._twins = twins  # of the functions that are patched, for code that has imported them by name
         self._watch_attributes = watch_attributes
+        self._count_seen = 0  # how many objects of the snapshot have been searched for modules
         self._lengths: dict[int, int] = {}  # of lists, before the run adds to them
         self._context: contextvars.Context = contextvars.copy_context()  # before the run sets any variable
 
@@ -72,11 +74,16 @@ class DataReads(Planting):
         """Follows what the class gives its instances."""
 
     def follow(self, place: Place, value: object, use: Use = ANY_USE) -> object:
-        known = self.known
+        known, kind = self.known, type(value)
+        if issubclass(kind, nn.Module):
+            self._holder(known.holder(place, value), value, use)
+            return value
+        if issubclass(kind, Tensor):
+            return known.tensor(place, cast(Tensor, value), self._can_replace)
         if is_traced(value):
             if value.recorder is known.recorder:
                 return value
-            value = value.value  # an earlier run has left it
+            return self.follow(place, value.value, use)  # an earlier run has left it
         if (shown := behind(value)) is not MISSING:
             known.assume(place, facts.IS, value)
             self.follow(known.outside(shown, place.label), shown)
@@ -85,8 +92,6 @@ class DataReads(Planting):
             return known.number(place, value, self._can_replace)
         if value is MISSING or value is None or isinstance(value, (bool, enum.Enum)):
             known.assume(place, facts.IS, value)
-        elif isinstance(value, Tensor):
-            return known.tensor(place, value, self._can_replace)
         elif isinstance(value, tuple) and type(value).__module__ != "torch":
             return self._tuple(place, value)
         elif is_plain(value) or (type(value) is slice and is_plain((value.start, value.stop, value.step))):
@@ -138,9 +143,7 @@ class DataReads(Planting):
                 known.assume(known.holder(place, value), facts.EQUALS, value.copy())
         elif _is_array(value):
             known.array(place, value)
-        elif isinstance(
-            value, (nn.Module, dict, list, collections.deque, types.SimpleNamespace, threading.local)
-        ):
+        elif isinstance(value, (dict, list, collections.deque, types.SimpleNamespace, threading.local)):
             self._holder(known.holder(place, value), value, use)
         elif _is_stream(value, use):
             known.refuse_state(place, value)
@@ -158,18 +161,29 @@ class DataReads(Planting):
 
     def _holder(self, place: Place, value: object, use: Use) -> None:
         kind = type(value)
-        if isinstance(value, dict):
+        if is_really(value, dict):
             name = _attribute_in(use)
             if name is not None and not hasattr(kind, name) and name in value:  # as in an attribute dict
                 use = Use(((ITEM, name), *use.steps[1:]), use.assigns)
             self.follow_dict(place, value, use, place.item)
-        elif isinstance(value, (list, collections.deque)):
+        elif is_really(value, list) or is_really(value, collections.deque):
             self._list(place, value, use)
         elif kind is types.SimpleNamespace or kind is threading.local:
             self._namespace(place, value, use, self.known.info.usage.is_dynamic)
         if can_be_patched(kind) and kind is not threading.local:
             self._watch_attributes(kind)
             self.follow_class(kind)
+        self._watch_new_modules()
+
+    def _watch_new_modules(self) -> None:
+        """The model may come to any module of the snapshot by a way that we do not see."""
+        seen, root = self.known.snapshot.seen, self.known.info.root
+        if len(seen) > self._count_seen:
+            new = itertools.islice(reversed(seen.values()), len(seen) - self._count_seen)
+            self._count_seen = len(seen)
+            for kind in dict.fromkeys([type(value) for value in new if value is not root]):
+                if issubclass(kind, nn.Module):
+                    self._watch_attributes(kind)
 
     def _names(self, attributes: Iterable[str], use: Use, may_be_any: bool) -> list[str]:
         usage = self.known.info.usage

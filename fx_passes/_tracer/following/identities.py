@@ -96,7 +96,9 @@ class Identities:
             not ran.isdisjoint(identity_lines(code, usage.executed[code]))
             for code, ran in usage.lines.items()
         )
-        self._lines: dict[CodeType, dict[int, _Line]] = {}  # of the code as it runs, which may be rewritten
+        # By the id of the code as it runs, which may be rewritten. Hashing code is slow.
+        self._lines: dict[int, dict[int, _Line]] = {}
+        self._codes: list[CodeType] = []  # which keeps those ids in use
         self._frame: FrameType | None = None
         self._line = _Line()
         self._site: Site | None = None
@@ -108,23 +110,27 @@ class Identities:
         return self._has_lines
 
     def patches(self) -> list[Patch]:
-        """A set or a dict compares tensors by identity, and so does `==` for modules."""
+        """A set or a dict compares tensors by identity."""
 
-        def noting(active: Recorder, original: Callable[..., object], *operands: object) -> object:
+        def noting(active: Recorder, original: Callable[..., object], tensor: object) -> object:
             if is_users(sys._getframe(2).f_code.co_filename):  # past the patch
-                met = self._keys if len(operands) == 1 else []
-                for operand in operands:
-                    self._meet(operand, met)
-            return original(*operands)
+                self.compared(tensor)
+            return original(tensor)
 
-        methods = ((Tensor, "__hash__"), (nn.Module, "__hash__"), (nn.Module, "__eq__"))
-        return [while_recording(kind, name, noting) for kind, name in methods]
+        return [while_recording(Tensor, "__hash__", noting)]
+
+    def compared(self, *operands: object) -> None:
+        """Takes one value that is hashed, or two that `==` tells apart by identity."""
+        met = self._keys if len(operands) == 1 else []
+        for operand in operands:
+            self._meet(operand, met)
 
     def on_event(self, frame: FrameType, event: str, argument: object) -> TraceFunction | None:
         """For `sys.settrace`."""
-        lines = self._lines.get(frame.f_code)
+        lines = self._lines.get(id(frame.f_code))
         if lines is None:
-            lines = self._lines[frame.f_code] = identity_lines(frame.f_code, frame.f_globals)
+            self._codes.append(frame.f_code)
+            lines = self._lines[id(frame.f_code)] = identity_lines(frame.f_code, frame.f_globals)
         is_called_there = self._frame is not None and frame.f_back is self._frame
         if event == "call":
             return self.on_event if is_called_there or lines else None

@@ -46,6 +46,8 @@ class Reads(DataReads):
         self._rewriter = rewriter
         self._members: dict[int, list[str]] = {}  # that the run may use, by the id of a class
         self._visited: dict[int, object] = {}
+        # Quicker to look up than code, and no rewriting changes them.
+        self._first_lines: set[int] = {code.co_firstlineno for code in known.info.usage.lines}
 
     def start(self) -> None:
         info = self.known.info
@@ -59,6 +61,7 @@ class Reads(DataReads):
             for module in usage.imports(code):
                 self._module(module, ANY_USE)
         self._find_the_rest()
+        self._watch_new_modules()
 
     def _globals_of(self, code: types.CodeType, namespace: dict[str, object]) -> None:
         for name, is_global, use, site in self.known.info.usage.accesses(code):
@@ -73,23 +76,28 @@ class Reads(DataReads):
     def _find_the_rest(self) -> None:
         """Follows the closures and classes that the model reaches by a way that we do not see."""
         usage, seen = self.known.info.usage, list(self.known.snapshot.seen.values())
-        functions, is_hook = list(filter(_is_function, seen)), self.known.recorder.strategy.is_stateful_hook
-        reached = set(map(self._rewriter.original_of, functions))
-        made = {inner for code in usage.executed for inner in nested(code) if inner is not code}
-        closures = [code for code in usage.lines if set(code.co_freevars) - {"__class__"}]
-        # Few are out of the snapshot's reach, and the search for those is slow.
-        functions += functions_of([code for code in closures if code not in made and code not in reached])
+        functions = [each for each in seen if type(each) is types.FunctionType]
+        is_hook = self.known.recorder.strategy.is_stateful_hook
+        if closures := [code for code in usage.lines if set(code.co_freevars) - {"__class__"}]:
+            reached = set(map(self._rewriter.original_of, filter(self._has_run, functions)))
+            made = {inner for code in usage.executed for inner in nested(code) if inner is not code}
+            # Few are out of the snapshot's reach, and the search for those is slow.
+            functions += functions_of([code for code in closures if code not in made and code not in reached])
         for function in functions:
             if function.__closure__ and not is_hook(function.__code__) and self._has_run(function):
                 self._function(function)
         samples = {type(value): value for value in seen}
         for kind in [kind for kind, value in samples.items() if is_record(value)]:
-            if any(self._has_run(member) for base in users_classes(kind) for member in vars(base).values()):
+            if not issubclass(kind, nn.Module) and any(
+                self._has_run(member) for base in users_classes(kind) for member in vars(base).values()
+            ):
                 self._watch_attributes(kind)
 
     def _has_run(self, value: object) -> bool:
+        if type(value) is not types.FunctionType or value.__code__.co_firstlineno not in self._first_lines:
+            return False
         lines = self.known.info.usage.lines
-        return _is_function(value) and (value.__code__ in lines or self._rewriter.original_of(value) in lines)
+        return value.__code__ in lines or self._rewriter.original_of(value) in lines
 
     def _code(self, place: Place, value: object, use: Use) -> bool:
         asks_the_time = _is_from_datetime(value) and any(key in _ASKS_THE_TIME for _, key in use.steps)
@@ -145,6 +153,8 @@ class Reads(DataReads):
         self._entry(Place(root.root, ((ITEM, name),), name), namespace, ITEM, name, use)
 
     def follow_class(self, kind: type[object]) -> None:
+        if id(kind) in self._visited:
+            return
         known, bases = self.known, users_classes(kind)
         for base in bases:
             if id(base) not in self._members:
@@ -170,6 +180,9 @@ class Reads(DataReads):
 
     def _function(self, value: object) -> bool:
         """Follows the closure of a function, or of what it wraps. Says whether any of that ran."""
+        is_bare = type(value) is types.FunctionType and not value.__closure__ and not value.__dict__
+        if is_bare and not self._has_run(value):
+            return False
         functions = list(filter(self._has_run, _wrapped_in(value)))
         for function in filter(self._is_new, functions):
             cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))

@@ -68,6 +68,9 @@ class Follower:
     def saw(self, value: object) -> None:
         self.identities.saw(value)
 
+    def compared(self, *operands: object) -> None:
+        self.identities.compared(*operands)
+
     def passed_on(self, value: object) -> None:
         self._inputs.read_whole(value)
 

@@ -68,6 +68,20 @@ class FollowsState(Protocol):
         """The graph needs all of this object."""
 
 
+class _Pause:
+    """No generator, since it is entered for each operation."""
+
+    def __init__(self, run: "Bookkeeper", on_read: Callable[[Tensor], None] | None) -> None:
+        self._run, self._was_paused, self._effects = run, run.paused, CallEffects(on_read)
+
+    def __enter__(self) -> CallEffects:
+        self._run.paused, self._run.undo_log.effects = True, self._effects
+        return self._effects
+
+    def __exit__(self, *error: object) -> None:
+        self._run.paused, self._run.undo_log.effects = self._was_paused, CallEffects()
+
+
 class Bookkeeper(Run, abc.ABC):
     """The base of the recorder: the steps of its values, and its decisions. See `RecorderProtocol`."""
 
@@ -106,7 +120,7 @@ class Bookkeeper(Run, abc.ABC):
         self.objects: dict[int, tuple[object, Step]] = {}
         self.flags_read: dict[str, bool] = {}
         self.rewriter = rewriter
-        self._generators: Generators = self.generators
+        self._generators: Generators = undo_log.generators
         self._has_drawn = False
         self._tensors: dict[int, tuple[weakref.ref[Tensor], Step]] = {}
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}  # for an alias, itself and what it stands for
@@ -279,15 +293,8 @@ class Bookkeeper(Run, abc.ABC):
         return place is not None
 
     def alias_of(self, tensor: Tensor) -> Tensor:
-        with self.pause(), unobserved(), torch.enable_grad():
-            is_viewable = tensor.layout is torch.strided and not tensor.is_nested
-            alias = tensor.view_as(tensor) if is_viewable else tensor.clone()
-            alias = (
-                alias
-                if type(alias) is type(tensor) or type(tensor) is nn.Parameter
-                else alias.as_subclass(type(tensor))
-            )
-        vars(alias).update(vars(tensor))
+        with self.pause(), unobserved():
+            alias = structures.alias_of(tensor)
         self._originals[id(alias)] = alias, self.original_of(tensor)
         return alias
 
@@ -319,7 +326,7 @@ class Bookkeeper(Run, abc.ABC):
         kind = type(value)
         if kind in structures.LITERALS:
             return value, value
-        if isinstance(value, Tensor):
+        if is_really(value, Tensor):
             return value, self.step_of(value)
         if type(value) is Handle:
             return value.value, value.step
@@ -343,26 +350,27 @@ class Bookkeeper(Run, abc.ABC):
         return value, OutputBuilder(self).build(value)
 
     def _split_each(self, values: Iterable[object]) -> tuple[list[Any], list[object]]:
-        pairs = [self.split(value) for value in values]
-        return [real for real, _ in pairs], [argument for _, argument in pairs]
+        reals, arguments = [], []
+        for value in values:
+            real, argument = (value, value) if type(value) in structures.LITERALS else self.split(value)
+            reals.append(real)
+            arguments.append(argument)
+        return reals, arguments
 
     def split_call(self, args: Iterable[object], kwargs: dict[str, object]) -> tuple[Arguments, Arguments]:
         """The arguments of a call as real code needs them, and as those of a step."""
-        (real, arguments), (named, keywords) = self._split_each(args), self._split_each(kwargs.values())
+        real, arguments = self._split_each(args)
+        if not kwargs:
+            return (tuple(real), {}), (tuple(arguments), {})
+        named, keywords = self._split_each(kwargs.values())
         return (
             (tuple(real), dict(zip(kwargs, named, strict=True))),
             (tuple(arguments), dict(zip(kwargs, keywords, strict=True))),
         )
 
-    @contextlib.contextmanager
-    def pause(self, on_read: Callable[[Tensor], None] | None = None) -> Iterator[CallEffects]:
+    def pause(self, on_read: Callable[[Tensor], None] | None = None) -> "_Pause":
         """Runs code for its result, without recording its insides."""
-        was_paused, self.paused = self.paused, True
-        self.undo_log.effects = effects = CallEffects(on_read=on_read)
-        try:
-            yield effects
-        finally:
-            self.paused, self.undo_log.effects = was_paused, CallEffects()
+        return _Pause(self, on_read)
 
     def adopt_tensor(self, tensor: Tensor, step: Step, effects: CallEffects | None) -> Tensor:
         if effects is None:

@@ -18,6 +18,7 @@ from fx_passes._sandbox.code.interrupts import is_alone
 from fx_passes._sandbox.code.sites import is_users
 from fx_passes._sandbox.runs import thread
 from fx_passes._sandbox.state import randomness
+from fx_passes._sandbox.state.objects import own_dict
 from fx_passes._sandbox.turns import turns
 from fx_passes._torch_private.modules import MODULE_CALL
 from fx_passes._tracer.recording.draws import drawn, recorded_draw
@@ -44,9 +45,9 @@ class _TrainingFlag:
     """Gives each run `training` flags of its own, so that other threads keep seeing the real ones."""
 
     def __get__(self, module: nn.Module | None, owner: type[object] | None = None) -> bool:
-        if module is None or "training" not in vars(module):
+        if module is None or "training" not in (own := own_dict(module)):
             raise AttributeError("training")
-        actual: bool = vars(module)["training"]
+        actual: bool = own["training"]
         return actual if thread.run is None else thread.run.read_flag(module, actual)
 
     def __set__(self, module: nn.Module, value: bool) -> None:
@@ -94,9 +95,9 @@ def drawing_patches() -> list[Patch]:
     ]
 
 
-def _refusing_setter(name: str) -> Patch:
+@functools.lru_cache(maxsize=64)
+def _refusing_setter(name: str, original: Callable[..., object]) -> Patch:
     """Refuses one of torch's global setters. The model's call has no effect, as it could not be undone."""
-    original: Callable[..., object] = getattr(torch, name)
 
     @functools.wraps(original)
     def setter(*args: object, **kwargs: object) -> object:
@@ -109,9 +110,8 @@ def _refusing_setter(name: str) -> Patch:
     return Patch(torch, name, setter)
 
 
-def _giving_a_turn(owner: object, name: str) -> Patch:
-    original: Callable[..., object] = getattr(owner, name)
-
+@functools.lru_cache(maxsize=64)
+def _giving_a_turn(owner: object, name: str, original: Callable[..., object]) -> Patch:
     @functools.wraps(original)
     def wait(*args: object, **kwargs: object) -> object:
         with contextlib.nullcontext() if name != "start" and is_alone() else turns.given():
@@ -131,6 +131,6 @@ def for_every_run() -> list[Patch]:
     return [
         Patch(nn.Module, MODULE_CALL, call_module),
         Patch(nn.Module, "training", _TrainingFlag()),
-        *map(_refusing_setter, _SETTERS),
-        *(_giving_a_turn(*each) for each in _WAITS),
+        *(_refusing_setter(name, getattr(torch, name)) for name in _SETTERS),
+        *(_giving_a_turn(*each, getattr(*each)) for each in _WAITS),
     ]

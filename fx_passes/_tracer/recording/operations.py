@@ -84,7 +84,7 @@ class Operations(TorchFunctionMode):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self.recorder = recorder
+        self.recorder, recorder.function_mode = recorder, self
         self._passed: list[_Passed] = []
         measures: dict[Measure, Function] = {
             Measure.SHAPE: self._size,

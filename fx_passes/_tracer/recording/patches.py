@@ -6,7 +6,7 @@ import inspect
 import random
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, cast
 
 import torch
@@ -26,7 +26,16 @@ from fx_passes._torch_private.execution import (
 from fx_passes._torch_private.modules import Hook, forward_hook_tables
 from fx_passes._tracer.recording import distributions, outside, settings
 from fx_passes._tracer.recording.bookkeeping import Handle
-from fx_passes._tracer.recording.patching import Patch, as_step, originals, recorder, static, while_recording
+from fx_passes._tracer.recording.patching import (
+    Handler,
+    Patch,
+    as_step,
+    lasting,
+    originals,
+    recorder,
+    static,
+    while_recording,
+)
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.scalars import stand_in
@@ -41,17 +50,19 @@ def _open_region(active: Recorder, manager: object, kind: object, arguments: tup
     return active.objects[id(manager)][1]
 
 
-def _region(kind: type[object], arguments_of: Callable[[object], tuple[object, ...]]) -> list[Patch]:
+def _region(kind: type[object]) -> dict[str, Handler]:
     """Makes the graph enter and leave a context manager where the model does."""
 
+    @lasting
     def enter(active: Recorder, original: Callable[..., object], manager: object) -> object:
         if kind is not torch.enable_grad:  # which usually changes nothing
             active.notify(Event.REGION)
         active.log.call(
-            "__enter__", _open_region(active, manager, kind, arguments_of(manager)), role=Role.EFFECT
+            "__enter__", _open_region(active, manager, kind, REGIONS[kind](manager)), role=Role.EFFECT
         )
         return _paused(active, original, manager)
 
+    @lasting
     def leave(active: Recorder, original: Callable[..., object], manager: object, *error: object) -> object:
         if id(manager) in active.objects:
             active.log.call(
@@ -59,7 +70,7 @@ def _region(kind: type[object], arguments_of: Callable[[object], tuple[object, .
             )
         return _paused(active, original, manager, *error)
 
-    return [while_recording(kind, "__enter__", enter), while_recording(kind, "__exit__", leave)]
+    return {"__enter__": enter, "__exit__": leave}
 
 
 def _autocast(
@@ -129,10 +140,17 @@ def _autograd_function(kind: type[torch.autograd.Function]) -> list[Patch]:
     )
 
 
-def _subclasses(kind: type[torch.autograd.Function]) -> Iterator[type[torch.autograd.Function]]:
-    for subclass in kind.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
+def _functions_that_ran(executed: Collection[types.CodeType]) -> set[type[torch.autograd.Function]]:
+    kinds = torch.autograd.Function.__subclasses__()
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    first_lines = {code.co_firstlineno for code in executed}  # torch has hundreds, and hashing code is slow
+    codes = {kind: getattr(kind.forward, "__code__", None) for kind in kinds}
+    return {
+        kind
+        for kind, code in codes.items()
+        if code and code.co_firstlineno in first_lines and code in executed
+    }
 
 
 def _without_checkpoint(
@@ -217,6 +235,15 @@ def _under_other_names(usage: Usage, twins: dict[int, Any]) -> list[Patch]:
     return list(found.values())
 
 
+_OF_REGIONS: list[tuple[object, str, Handler]] = [
+    (kind, name, handler) for kind in REGIONS for name, handler in _region(kind).items()
+]
+_OF_TRANSFORMS: dict[str, Handler] = {
+    **dict.fromkeys(TRANSFORM_LEVELS, _transform_level),
+    **dict.fromkeys(TRANSFORM_WRAPPERS, as_step(Role.OPERATION)),
+}
+
+
 def for_recording(active: Recorder) -> list[Patch]:
     info, follows_state, hooks = active.info, active.follows_state, active.strategy.stateful_hooks
     executed = info.usage.executed
@@ -240,8 +267,7 @@ def for_recording(active: Recorder) -> list[Patch]:
     for module in info.modules.values() if hooks else ():
         for table in () if info.is_leaf(module) else forward_hook_tables(module):
             patches += [_stateful_hook(table, key) for key, hook in table.items() if id(hook) in hooks]
-    for kind, arguments_of in REGIONS.items():
-        patches += _region(kind, arguments_of)
+    patches += [while_recording(*each) for each in _OF_REGIONS]
     patches += settings.patches(info.usage, follows_state)
     if follows_state:
         patches += distributions.patches(executed)
@@ -253,17 +279,13 @@ def for_recording(active: Recorder) -> list[Patch]:
             while_recording(owner, name, as_step(Role.EFFECT)) for name in ("manual_seed", "set_rng_state")
         ]
     for namespace in {id(namespace): namespace for namespace in executed.values()}.values():
-        for names, handler in (
-            (TRANSFORM_LEVELS, _transform_level),
-            (TRANSFORM_WRAPPERS, as_step(Role.OPERATION)),
-        ):
-            patches += [while_recording(namespace, name, handler) for name in names if name in namespace]
+        for name in namespace.keys() & _OF_TRANSFORMS.keys():
+            patches.append(while_recording(namespace, name, _OF_TRANSFORMS[name]))
     checkpoint = sys.modules.get("torch.utils.checkpoint")
     if checkpoint is not None:  # a graph keeps its activations, and its gradients are the same
         patches.append(static(while_recording(checkpoint.CheckpointFunction, "apply", _without_checkpoint)))
         for name in vars(checkpoint).keys() & CHECKPOINT_STEPS:
             patches.append(while_recording(checkpoint, name, _nothing_to_recompute))
-    for function in set(_subclasses(torch.autograd.Function)):
-        if getattr(function.forward, "__code__", "") in executed:
-            patches += _autograd_function(function)
+    for function in _functions_that_ran(executed):
+        patches += _autograd_function(function)
     return patches + _under_other_names(info.usage, originals(patches))

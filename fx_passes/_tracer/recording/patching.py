@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import inspect
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -23,18 +22,24 @@ class Patch(NamedTuple):
     replacement: Any
 
 
+_lasting: set[Handler] = set()
+_made: dict[tuple[int, str, Handler], Patch] = {}  # by the id of the owner, which the patch keeps alive
+
+
 @contextlib.contextmanager
 def applied(patches: list[Patch]) -> Iterator[None]:
     """Of two patches for one name, the first counts."""
-    patches = list({(id(patch.owner), patch.name): patch for patch in reversed(patches)}.values())
-    tables = [owner if isinstance(owner, dict) else vars(owner) for owner, _, _ in patches]
-    before = [table.get(name, MISSING) for table, (_, name, _) in zip(tables, patches, strict=True)]
+    undo: dict[tuple[int, object], tuple[Patch, Mapping[str, object], object]] = {}
     try:
         for patch in patches:
-            _set(*patch)
+            owner, name, replacement = patch
+            if (key := (id(owner), name)) not in undo:
+                table: Mapping[str, object] = owner if isinstance(owner, dict) else owner.__dict__
+                undo[key] = patch, table, table.get(name, MISSING)
+                _set(owner, name, replacement)
         yield
     finally:
-        for (owner, name, replacement), table, original in zip(patches, tables, before, strict=True):
+        for (owner, name, replacement), table, original in undo.values():
             if table.get(name) is replacement:
                 _set(owner, name, original)
 
@@ -62,9 +67,19 @@ def recorder() -> Recorder | None:
 def while_recording(owner: object, name: str, handler: Handler) -> Patch:
     """Sends calls to `handler(recorder, original, *args, **kwargs)`."""
     original: Callable[..., object] = owner[name] if isinstance(owner, dict) else getattr(owner, name)
-    is_lasting = getattr(handler, "__closure__", ()) is None and not inspect.ismethod(handler)  # holds no run
-    make = _cached_sending if is_lasting and isinstance(original, Hashable) else _sending
-    return Patch(owner, name, make(original, handler))
+    is_lasting = handler in _lasting or getattr(handler, "__closure__", ()) is None  # it holds no run
+    if not is_lasting or type(handler) is types.MethodType:
+        return Patch(owner, name, _sending(original, handler))
+    patch = _made.get(key := (id(owner), name, handler))
+    if patch is None or patch.replacement.__wrapped__ != original:
+        patch = _made[key] = Patch(owner, name, _sending(original, handler))
+    return patch
+
+
+def lasting(handler: Handler) -> Handler:
+    """Says of a closure that it holds no run, so that its patches are made only once."""
+    _lasting.add(handler)
+    return handler
 
 
 def _sending(original: Callable[..., object], handler: Handler) -> Callable[..., object]:
@@ -76,16 +91,13 @@ def _sending(original: Callable[..., object], handler: Handler) -> Callable[...,
     return patched
 
 
-_cached_sending: Callable[[Callable[..., object], Handler], Callable[..., object]] = functools.lru_cache(256)(
-    _sending
-)
-
-
 def static(patch: Patch) -> Patch:
     return patch._replace(replacement=staticmethod(patch.replacement))
 
 
+@functools.cache
 def as_step(role: Role) -> Handler:
+    @lasting
     def handler(active: Recorder, original: Callable[..., object], *args: object, **kwargs: object) -> object:
         result, step, effects = active.call("call_function", original, original, args, kwargs)
         step.role = role

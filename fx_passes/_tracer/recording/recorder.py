@@ -40,6 +40,8 @@ _Value = TypeVar("_Value")
 class Recorder(Bookkeeper):
     """A run that writes down the calls which the model makes, as steps."""
 
+    _has_assumed_global_hooks = False
+
     def call(
         self,
         op: str,
@@ -208,7 +210,8 @@ class Recorder(Bookkeeper):
         if (place := known.place_of(module)) is not None:
             known.assume(place, facts.CLASS, module)
             known.assume(place, facts.HOOKS, module)
-        for name, table in GLOBAL_HOOKS.items():
+        is_due, self._has_assumed_global_hooks = known.after or not self._has_assumed_global_hooks, True
+        for name, table in GLOBAL_HOOKS.items() if is_due else ():
             known.assume(
                 known.outside(table, f"the global{name.replace('_', ' ')}"), facts.GLOBAL_HOOKS, table
             )

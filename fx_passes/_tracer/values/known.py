@@ -3,7 +3,7 @@
 import dataclasses
 import keyword
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -87,10 +87,10 @@ class Known:
 
     def assume(self, place: Place, test: str, value: object) -> None:
         """Assumes that the place goes on to meet the test as `value` does."""
-        is_late = any(map(place.is_within, self._changed))
+        is_late = self._changed and any(map(place.is_within, self._changed))
         table = self.after[next(reversed(self.after))] if is_late else self._facts
-        if (place, test) not in table and (place.steps or test not in (facts.IS, facts.CLASS)):
-            table[place, test] = fact_about(place, test, value)._replace(where=self._where())
+        if (key := (place, test)) not in table and (place.steps or test not in (facts.IS, facts.CLASS)):
+            table[key] = Fact(place, test, facts.TESTS[test].measure(value), self._where())
 
     def before_others(self) -> None:
         """A leaf or a hook is about to run, after which a name may mean another tensor."""
@@ -142,9 +142,7 @@ class Known:
         if known[:2] != place[:2] and not (place.root == MODEL and not place.steps):
             info.link(place, value)
             self.assume(place, facts.SAME, known)
-        if isinstance(value, nn.Module) and info.is_leaf(
-            value
-        ):  # which the graph calls by name, whatever it is then
+        if id(value) in info.leaves:  # which the graph calls by name, whatever it is then
             self.assume(known, facts.INSTANCE, nn.Module)
         else:
             self.assume(known, facts.CLASS, value)
@@ -155,6 +153,9 @@ class Known:
 
     def is_wholly_read(self, container: object) -> bool:
         return id(container) in self._wholly_read
+
+    def wholly_read_among(self, containers: Iterable[object]) -> Iterator[Any]:
+        return filter(None, map(self._wholly_read.get, map(id, containers)))
 
     def is_first_whole(self, container: object) -> bool:
         is_first = id(container) not in self._wholly_read

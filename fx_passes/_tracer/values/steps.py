@@ -16,6 +16,8 @@ from tensorlike._internal import Site
 READ, OUTSIDE = "read", "outside"
 WATCH = "watch"  # checks facts about that state, after which the graph reads it anew
 OPEN, ROUND, CLOSE, END = "open", "round", "close", "end"  # of a scope
+_NESTS = (tuple, list, dict, slice)
+_VARIES: "operator.attrgetter[bool]" = operator.attrgetter("varies")
 
 
 class Role(enum.Enum):
@@ -48,7 +50,7 @@ class Step:
         self.name: str | None = None  # how messages refer to it
         self.is_typed = True  # whether, as a number, it is an int on every call or a float on every call
         self.modules: tuple[tuple[str, type[object]], ...] = ()
-        self.varies: bool = op == "placeholder" or any(step.varies for step in self.inputs())  # between calls
+        self.varies: bool = op == "placeholder" or any(map(_VARIES, self.inputs()))  # between calls
 
     @property
     def place(self) -> Place:
@@ -75,17 +77,18 @@ class Step:
         return step
 
     def inputs(self) -> Iterator["Step"]:
-        pending = [*self.args, *self.kwargs.values()]
+        found, pending = [], [*self.args, *self.kwargs.values()]
         while pending:
             value = pending.pop()
             if type(value) is Step:
-                yield value
+                found.append(value)
             elif type(value) is tuple or type(value) is list:
                 pending += value
             elif type(value) is dict:
                 pending += value.values()
             elif type(value) is slice:
                 pending += (value.start, value.stop, value.step)
+        return iter(found)
 
 
 class Table(Protocol):
@@ -99,9 +102,15 @@ def substituted(value: object, table: Table) -> Any:
     if type(value) is Step:
         return table[value]
     if type(value) is tuple or type(value) is list:
-        return type(value)([substituted(part, table) for part in value])
+        parts = list(value)
+        for position, part in enumerate(parts):  # this runs for each argument of each node
+            if type(part) is Step:
+                parts[position] = table[part]
+            elif type(part) in _NESTS:
+                parts[position] = substituted(part, table)
+        return parts if type(value) is list else tuple(parts)
     if type(value) is dict:
-        return {key: substituted(part, table) for key, part in value.items()}
+        return dict(zip(value, substituted([*value.values()], table), strict=True)) if value else {}
     if type(value) is slice:
         return slice(*substituted((value.start, value.stop, value.step), table))
     return value
