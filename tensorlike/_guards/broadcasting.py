@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
-from typing import Any, TypeAlias, TypeVar, cast, overload
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, cast, overload
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +41,8 @@ _ADD_AN_AXIS: tuple[str, ...] = tuple(
     os.path.join(_DISTRIBUTIONS, name + ".py") for name in ("categorical", "mixture_same_family")
 )
 _METADATA = ("shape", "size", "ndim", "dim", "numel")
+_UNSEEN = "a graph cannot watch the broadcasting inside {}, which it keeps as one call"
+_UNSEEN_CURE = "Call it outside the strict_broadcasting block, and put a block inside it."
 # The stock tracer needs the function's own signature.
 _WRAPPER = """\
 def wrapper{signature}:
@@ -49,7 +51,7 @@ def wrapper{signature}:
 
 
 class _Mode(TorchFunctionMode):
-    """Holds each operation against the rule. Dynamo follows a mode only if it has torch's own `__enter__`."""
+    """Holds each operation against the rule."""
 
     def __init__(self, message: str | None, error: Error) -> None:
         super().__init__()
@@ -63,12 +65,22 @@ class _Mode(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        if kwargs:
-            self._watch(func, args, kwargs)
-            return func(*args, **kwargs)
-        if len(args) > 1 and (is_dynamo_compiling() or slow_path_reasons or not _are_harmless(args)):
-            self._watch(func, args, {})
-        return func(*args)
+        if not kwargs and (
+            len(args) < 2 or (not is_dynamo_compiling() and not slow_path_reasons and _are_harmless(args))
+        ):
+            return func(*args)
+        kwargs = kwargs or {}
+        if args and isinstance(args[0], FunctionType):  # a checkpoint, for which dynamo lifts the mode
+            return func(self._watched(args[0]), *args[1:], **kwargs)
+        self._watch(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _watched(self, function: Callable[..., object]) -> Callable[..., object]:
+        def watched(*args: object, **kwargs: object) -> object:
+            with self:
+                return function(*args, **kwargs)
+
+        return watched
 
     def _watch(self, func: object, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         operation = broadcasting_operation(getattr(func, "__name__", ""))
@@ -81,6 +93,8 @@ class _Mode(TorchFunctionMode):
 
     def check(self, operation: str, operands: Sequence[object]) -> None:
         file, line, function, is_padded = _compiled_site() if is_dynamo_compiling() else _site()
+        if not is_dynamo_compiling() and _thread.blocks:
+            _thread.blocks[-1].require_sight(function)
         if is_padded:
             if operation != "broadcast_tensors":
                 return
@@ -89,31 +103,59 @@ class _Mode(TorchFunctionMode):
         broadcasts(tuple(operands), operation, Origin("", file, line, function, "", self.message, error))
 
 
+class _TracedBlock(NamedTuple):
+    """A block that was opened under a tracer."""
+
+    opener: "StrictBroadcasting"
+    tracer: object
+    watch: _Watch
+    is_in_whole_call: bool
+
+    def require_sight(self, function: str) -> None:
+        if _is_in_whole_call(self.tracer) and not self.is_in_whole_call:
+            cast(_Refusing, self.tracer).refuse(_UNSEEN.format(function), _UNSEEN_CURE)
+
+
+class _Refusing(Protocol):
+    def refuse(self, problem: str, remedy: str) -> None: ...
+
+
+def _is_in_whole_call(tracer: object) -> bool:
+    """Whether it runs code that it will record as one call, such as a hook or an `autograd.Function`."""
+    return getattr(tracer, "runs_users_code", False) is True
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
-        # The open blocks, each with the tracer in which it was opened and with what watches for it.
-        self.blocks: list[tuple[StrictBroadcasting, object, _Watch]] = []
+        self.blocks: list[_TracedBlock] = []
 
 
 _thread = _Thread()
 
 
 class StrictBroadcasting:
-    """What `strict_broadcasting` returns: a context manager and a decorator, which can be used again."""
+    """What `strict_broadcasting` returns: a context manager and a decorator, which can be used again.
+
+    Dynamo must see this and not the mode itself. It would carry a mode across a graph break, and then leave
+    it open for good if the rest of the function raised or ran eagerly.
+    """
 
     def __init__(self, message: str | None, error: Error) -> None:
         self._mode = _Mode(message, error)
 
     def __enter__(self) -> None:
-        tracer = (stock_trace() or recorder_for()) if slow_path_reasons else None
+        may_be_traced = not is_dynamo_compiling() and slow_path_reasons
+        tracer = (stock_trace() or recorder_for()) if may_be_traced else None
         watch: _Watch = self._mode
         if isinstance(tracer, StockTrace):
             watch = watching(tracer, self._watch) if tracer.watch is None else contextlib.nullcontext()
         watch.__enter__()
-        _thread.blocks.append((self, tracer, watch))
+        if tracer is not None:
+            _thread.blocks.append(_TracedBlock(self, tracer, watch, _is_in_whole_call(tracer)))
 
     def __exit__(self, *_: object) -> None:
-        _thread.blocks.pop()[2].__exit__(None, None, None)
+        is_traced = not is_dynamo_compiling() and _thread.blocks and _thread.blocks[-1].opener is self
+        (_thread.blocks.pop().watch if is_traced else self._mode).__exit__(None, None, None)
 
     def __call__(self, function: _Function) -> _Function:
         inner = inspect.unwrap(function) if isinstance(function, FunctionType) else None
@@ -138,10 +180,7 @@ class StrictBroadcasting:
         code = type(target).forward if isinstance(target, nn.Module) else target
         name = type(target).__name__ if isinstance(target, nn.Module) else getattr(target, "__name__", target)
         if isinstance(code, FunctionType) and author_of(code.__code__.co_filename) == "user":
-            raise SpecError(
-                f"a graph cannot watch the broadcasting inside {name}, which it keeps as one call\n"
-                "Call it outside the strict_broadcasting block, and put a block inside it."
-            )
+            raise SpecError(f"{_UNSEEN.format(name)}\n{_UNSEEN_CURE}")
         operation = broadcasting_operation(str(name))
         operands = (
             [] if operation is None else list(filter(_may_be_a_tensor, _operands(operation, args, kwargs)))
@@ -178,9 +217,8 @@ def strict_broadcasting(
         raise SpecError(f"message must be text, got {type(message).__name__}")
     if error is not None:
         error_name(error)
-    if function is not None:
-        return StrictBroadcasting(message, error)(function)
-    return _Mode(message, error) if is_dynamo_compiling() else StrictBroadcasting(message, error)
+    block = StrictBroadcasting(message, error)
+    return block if function is None else block(function)
 
 
 stored_in("tensorlike")(
@@ -190,8 +228,8 @@ stored_in("tensorlike")(
 
 def before_layer(layer: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
     """A tracer of real tensors calls this before it records a layer as one call."""
-    if _thread.blocks and _thread.blocks[-1][1] is recorder_for():
-        _thread.blocks[-1][0]._watch(layer, args, kwargs)
+    if _thread.blocks and _thread.blocks[-1].tracer is recorder_for():
+        _thread.blocks[-1].opener._watch(layer, args, kwargs)
 
 
 def _are_harmless(args: Sequence[Any]) -> bool:
@@ -209,8 +247,23 @@ def _are_harmless(args: Sequence[Any]) -> bool:
 
 def _operands(operation: str, args: Sequence[object], kwargs: Mapping[str, object]) -> Sequence[object]:
     if operation == INDEXING:
-        return index if isinstance(index := args[1], tuple) else ()
+        index = args[1] if len(args) > 1 else kwargs.get("indices")
+        if not isinstance(index, (tuple, list)):
+            return ()
+        arrays = [each for each in index if isinstance(each, (Tensor, Proxy)) or _is_written_out(each)]
+        return [_as_index(each) for each in arrays] if len(arrays) > 1 else ()
     return [*args, *[value for name, value in kwargs.items() if name != "out"]]
+
+
+def _is_written_out(index: object) -> bool:
+    """Whether torch makes a tensor of this index, as of the `range(B)` in `q[range(B), action]`."""
+    if isinstance(index, (list, tuple)):
+        return not any([isinstance(each, Proxy) for each in index])
+    return isinstance(index, range) or type(index).__name__ == "ndarray"
+
+
+def _as_index(index: Any) -> object:
+    return index if isinstance(index, (Tensor, Proxy)) else torch.as_tensor(index)
 
 
 def _may_be_a_tensor(value: object) -> bool:

@@ -71,9 +71,8 @@ def assert_index(
             fast = _fast_indices.get(size) or remembered(_fast_indices, size, _fast_named_index)
             if isinstance(call, dict) and fast(call, x):
                 return x
+    _require_integers(size)
     found = describe(size)
-    if found is not None and not admits(("integer",), found.dtype):
-        raise SpecError(f"the size for an index must be an integer, got {value_text(size)}")
     if isinstance(size, str) and parse_size(size).names():
         if not thread.calls:
             raise SpecError(
@@ -91,6 +90,16 @@ def assert_index(
         spec = Spec(index=cast(SizeLike, required(size, "a size")), optional=optional)
         enforce("assert_index", (x,), spec, message, error)
     return x
+
+
+def _require_integers(size: object) -> None:
+    """Sizes for each column become bounds, which could be any number."""
+    found = describe(size)
+    if isinstance(size, (float, bool)) or (found is not None and not admits(("integer",), found.dtype)):
+        got = size if found is None else value_text(size)
+        raise SpecError(f"the size for an index must be an integer, got {got}")
+    for part in size if isinstance(size, (list, tuple)) else ():
+        _require_integers(part)
 
 
 def _fast_index(size: SizeLike) -> Callable[..., object]:

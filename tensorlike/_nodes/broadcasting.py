@@ -55,7 +55,10 @@ def expansion(operands: Sequence[object], operation: str) -> str | None:
     first, second = tensors[pair[0]], tensors[pair[1]]
     rank = max(first.ndim, second.ndim)
     padded = [(1,) * (rank - each.ndim) + tuple(each.shape) for each in (first, second)]
-    result = sizes_text([b if _equals(a, 1) else a for a, b in zip(padded[0], padded[1], strict=True)])
+    sizes = list(zip(padded[0], padded[1], strict=True))
+    if any([not (_equals(a, 1) or _equals(b, 1) or confirmed(a == b)) for a, b in sizes]):
+        return None  # they do not broadcast, as torch is about to say
+    result = sizes_text([b if _equals(a, 1) else a for a, b in sizes])
     return f"{operation} expands both {value_text(first)} and {value_text(second)}, to {result}\n  {_ADVICE}"
 
 

@@ -8,22 +8,23 @@ from tensorlike._base.torch_private import compile_time
 _Size = TypeVar("_Size")
 
 INDEXING = "indexing"
-# As functions, methods, operators or layers. Nothing in place is here, since it cannot expand its target.
+# As functions, methods, operators or layers. In place they cannot expand their target, and do not count.
 _OPERATIONS = """
     add sub subtract rsub mul multiply div divide truediv true_divide floordiv floor_divide mod remainder fmod
     pow float_power addcmul addcdiv lerp atan2 arctan2 hypot copysign nextafter ldexp heaviside gcd lcm
-    logaddexp logaddexp2 xlogy special_xlogy special_xlog1py igamma igammac complex polar normal
+    logaddexp logaddexp2 xlogy special_xlogy special_xlog1py igamma igammac complex polar normal binomial
+    special_gammainc special_gammaincc special_zeta
     eq ne lt le gt ge not_equal less less_equal greater greater_equal isclose allclose
     and or xor lshift rshift logical_and logical_or logical_xor
     bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift
     max min maximum minimum fmax fmin clamp clip clamp_min clamp_max where masked_fill masked_select
     broadcast_tensors dist cosine_similarity pairwise_distance linalg_vecdot
     mse_loss l1_loss smooth_l1_loss huber_loss kl_div poisson_nll_loss gaussian_nll_loss
-    hinge_embedding_loss soft_margin_loss margin_ranking_loss
+    hinge_embedding_loss soft_margin_loss multilabel_soft_margin_loss margin_ranking_loss
 """
 _BY_LETTERS: dict[str, str] = {
     **{name.replace("_", ""): name for name in _OPERATIONS.split()},
-    **dict.fromkeys(("getitem", "setitem"), INDEXING),
+    **dict.fromkeys(("getitem", "setitem", "indexput"), INDEXING),
     "kldivloss": "kl_div",
 }
 
@@ -35,7 +36,9 @@ def broadcasting_operation(name: str) -> str | None:
     letters = name.lower().replace("_", "")
     if name.startswith("__r") and letters[1:] in _BY_LETTERS:  # reflected
         letters = letters[1:]
-    is_in_place = name.endswith("_") and not name.endswith("__") and letters not in ("and", "or")
+    if "polynomial" in letters:
+        return name
+    is_in_place = name.endswith("_") and not name.endswith("__") and letters not in ("and", "or", "indexput")
     return None if is_in_place else _BY_LETTERS.get(letters)
 
 

@@ -7,12 +7,14 @@ import operator
 import threading
 from typing import Annotated
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Categorical, MixtureSameFamily, Normal
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import fx_passes
 import tensorlike as tl
@@ -67,6 +69,8 @@ def test_every_way_gives_the_verdicts_of_eager(way):
         lambda a, b: torch.where(a > 0, b, 0.0),
         lambda a, b: a.clamp(min=b),
         lambda a, b: a.masked_fill(b > 0, 0),
+        lambda a, b: ones(3, 3).index_put_((a.long(), b.long()), b.sum()),
+        *(torch.special.zeta, torch.special.legendre_polynomial_p, F.multilabel_soft_margin_loss),
     ],
 )
 def test_the_operations_that_broadcast(operation):
@@ -75,6 +79,41 @@ def test_the_operations_that_broadcast(operation):
     for run in (strict, *(trace(strict, (ROW, ROW)) for trace in tracers)):
         run(ROW, ROW), run(COLUMN, COLUMN.t())
         rejects(run, COLUMN, ROW, match="test_strict_broadcasting.py")
+
+
+@pytest.mark.parametrize("rows", [range(3), [0, 1, 2], np.arange(3)], ids=type)
+def test_an_index_that_is_no_tensor(rows):
+    strict = tl.strict_broadcasting(lambda q, action: q[rows, action])
+    for run in (strict, fx_passes.trace(strict, (ones(3, 2), ROW.long()))):
+        assert run(ones(3, 2), ROW.long()).shape == (3,)
+        rejects(run, ones(3, 2), COLUMN.long(), match="indexing expands both")
+
+
+def test_shapes_that_do_not_broadcast_get_the_error_of_torch():
+    with pytest.raises(RuntimeError, match="must match"), tl.strict_broadcasting():
+        ones(5, 1, 3) - ones(4, 2)
+
+
+def test_a_compiled_block_ends_where_it_is_written():
+    def broken(a, b):
+        with tl.strict_broadcasting():
+            torch._dynamo.graph_break()
+            tl.assert_finite(b * 2)
+        return a - b
+
+    compiled = torch.compile(broken, backend="eager")
+    assert compiled(COLUMN, ROW).shape == (3, 3)
+    rejects(compiled, ROW, ROW * torch.nan)
+    assert (COLUMN - ROW).shape == (3, 3)
+
+
+def test_a_compiled_checkpoint_is_watched():
+    def recomputed(a, b):
+        with tl.strict_broadcasting():
+            return checkpoint(lambda a, b: a - b, a, b, use_reentrant=False)
+
+    assert torch.compile(recomputed, backend="eager", fullgraph=True)(ROW, ROW).shape == (3,)
+    rejects(torch.compile(recomputed, backend="eager"), COLUMN, ROW, match="sub expands both")
 
 
 def test_the_rule_for_all_small_shapes():
@@ -137,6 +176,19 @@ def test_code_that_a_graph_keeps_whole_is_refused():
         fx_passes.trace(module, (ROW,), leaves=[type(leaf)])
     with pytest.raises(SpecError, match="cannot watch the broadcasting inside _unseen"):
         torch.fx.symbolic_trace(tl.strict_broadcasting(lambda x: opaque(x)))
+
+
+def test_an_autograd_function_is_refused_only_if_it_would_go_unwatched():
+    def traced(forward):
+        function = type("Own", (torch.autograd.Function,), {"forward": staticmethod(forward)})
+        return fx_passes.trace(tl.strict_broadcasting(lambda a, b: function.apply(a, b)), (ROW, ROW))
+
+    with pytest.raises(
+        torch.fx.proxy.TraceError, match=r"cannot watch the broadcasting(.|\n)*put a block inside"
+    ):
+        traced(lambda ctx, a, b: a - b)
+    assert traced(lambda ctx, a, b: a.round())(COLUMN, ROW).shape == (3, 1)
+    rejects(traced(tl.strict_broadcasting(lambda ctx, a, b: a - b)), COLUMN, ROW, match="sub expands both")
 
 
 @pytest.mark.parametrize("tracer", TRACERS)

@@ -108,7 +108,7 @@ def test_the_forms_of_a_size(size):
                 run(bad)
 
 
-@pytest.mark.parametrize("size", [None, -1, True, 3.0, T(2.5), "a b", "_", "*n", "unbound"])
+@pytest.mark.parametrize("size", [None, -1, True, 3.0, T(2.5), [2.5], [[True]], "a b", "_", "*n", "unbound"])
 def test_what_is_no_size(size):
     tl.assert_index(T([0]), 1), tl.assert_index(T([0]), 3)  # whose fast paths must not answer for these
     with pytest.raises(SpecError):
