@@ -12,6 +12,7 @@ from fx_passes._doctor.nonfinite.places import Names, Operation
 from tensorlike._internal import TORCH_NAMES, Site, stored_in
 
 _MOST_INPUTS = 6
+ENTERING = "lift_fresh"  # the operator that every tensor made of a list or an array goes through
 
 
 @stored_in("fx_passes")
@@ -59,7 +60,9 @@ def made_by(operation: Operation, result: Tensor, where: Tensor, parent: int | N
         if (text := _operand_text(operand, where if operation.is_elementwise else None))
     )
     is_spelt = any(isinstance(operand, float) and math.isinf(operand) for operand in operands)
-    subject = f"the backward pass of {operation.name}" if operation.in_backward else operation.name
+    subject = f"a cast to {TORCH_NAMES[result.dtype]}" if operation.name == "to_copy" else operation.name
+    if operation.in_backward:
+        subject = f"the backward pass of {subject}" if operation.is_derivative else f"{subject}, in backward,"
     elements = _elements_text(result, where)
     return Cause(
         operation, f"{subject} made", elements, inputs, has_nan, True, is_spelt and not has_nan, parent
@@ -69,6 +72,8 @@ def made_by(operation: Operation, result: Tensor, where: Tensor, parent: int | N
 def not_made_here(value: Tensor, where: Tensor, name: str | None, used_by: Operation | None) -> Cause:
     has_nan = bool(value[where].isnan().any())
     subject = f"{name} came with" if name else "a constant, or a tensor from outside the call, has"
+    if used_by is not None and used_by.name == ENTERING:
+        subject = "values from Python or NumPy came with"
     is_mask = bool((value[where] == -math.inf).all())
     return Cause(used_by, subject, _elements_text(value, where), (), has_nan, False, is_mask)
 
@@ -98,7 +103,7 @@ def report(chain: Sequence[Cause], reaches: str) -> NonFinite:
 def _place_lines(cause: Cause) -> list[str]:
     if (operation := cause.operation) is None:
         return []
-    lines = [] if cause.is_made else [f"  first used by {operation.name}"]
+    lines = [] if cause.is_made or operation.name == ENTERING else [f"  first used by {operation.name}"]
     lines += [f"  at {operation.site}"] if operation.site.file else []
     return [*lines, f"  in the module {operation.module}"] if operation.module else lines
 

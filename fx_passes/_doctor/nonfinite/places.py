@@ -27,6 +27,7 @@ class Operation(NamedTuple):
     operands: tuple[object, ...]
     is_elementwise: bool
     in_backward: bool = False
+    is_derivative: bool = False  # autograd runs it for `name`; else the user's own code does
 
 
 class Names:
@@ -66,7 +67,7 @@ class Places:
             return here._replace(in_backward=node is not None)
         node_name = re.sub(r"Backward\d*$|.*::", "", node.name())
         unknown = Operation(node_name, Site(), "", (), is_elementwise=False)
-        return self._by_node.get(node_number(node), unknown)._replace(in_backward=True)
+        return self._by_node.get(node_number(node), unknown)._replace(in_backward=True, is_derivative=True)
 
     def _number(self, operation: Operation) -> None:
         """Autograd makes an operator's node just before it runs, and a few more afterwards for a view."""

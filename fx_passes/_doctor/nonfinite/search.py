@@ -1,27 +1,35 @@
 """Runs the model forward and backward under watch, and picks the cause to report."""
 
+import functools
 import math
+import sys
+import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from types import FrameType
+from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fx_passes._doctor.nonfinite.causes import Cause, NonFinite, outside_torch, report
 from fx_passes._doctor.nonfinite.places import Names
 from fx_passes._doctor.nonfinite.watch import Watch
 from fx_passes._sandbox.arguments import CallArguments, Example
 from fx_passes._sandbox.code.diagnostics import one_line
-from fx_passes._sandbox.code.sites import enter_model, is_users, site_of_error
+from fx_passes._sandbox.code.interrupts import following
+from fx_passes._sandbox.code.sites import enter_model, is_ours, is_users, site_of_error
 from fx_passes._sandbox.differences import observed
 from fx_passes._sandbox.model import ModelInfo
 from fx_passes._sandbox.runs import sandbox
-from fx_passes._torch_private.execution import without_compiling
+from fx_passes._sandbox.state.snapshot import Snapshot
+from fx_passes._torch_private.execution import without_compiling, without_dispatch_modes
+from fx_passes._tracer.recording.patching import Patch, applied
 from tensorlike import SpecError
 from tensorlike._internal import Site, stored_in
 
 _Arrival: TypeAlias = tuple[int, str]  # a cause, and what it has reached
 _GRADIENT = "the gradient of"
+_UNNAMED = "a tensor"
 _LONGEST_ERROR = 200
 
 
@@ -53,10 +61,46 @@ def find_nonfinite(
     state.owns_gradients = lambda: True  # the run has a backward pass, whatever other threads do
     with sandbox(info, state) as undo_log, without_compiling(), undo_log:
         try:
-            return _first(_arrivals(model, example.as_call(values), watch, names), watch.causes)
+            with following(functools.partial(_save_globals, info, state)), applied(_exits(watch)):
+                arrivals = _arrivals(model, example.as_call(values), watch, names)
+            return _first(arrivals or _spoilt_parameters(info, watch), watch.causes)
         finally:
             for leaf, gradient in watch.old_gradients.items():
                 leaf.grad = gradient
+
+
+def _save_globals(info: ModelInfo, state: Snapshot, frame: FrameType, event: str, argument: object) -> None:
+    """A script keeps its optimiser, its counters and its generators there."""
+    if is_users(frame.f_code.co_filename):
+        with without_dispatch_modes():
+            info.find_generators(frame, state)
+            info.find_globals(frame, state)
+
+
+def _exits(watch: Watch) -> list[Patch]:
+    ours: int = threading.get_ident()
+
+    def noting(original: Callable[..., object]) -> Callable[..., object]:
+        def method(tensor: Tensor, **options: object) -> object:
+            if threading.get_ident() == ours and not is_ours(sys._getframe(1).f_code.co_filename):
+                with without_dispatch_modes():
+                    watch.note_exit(tensor)
+            return original(tensor, **options)
+
+        return method
+
+    return [Patch(Tensor, name, noting(getattr(Tensor, name))) for name in ("numpy", "tolist")]
+
+
+def _spoilt_parameters(info: ModelInfo, watch: Watch) -> list[_Arrival]:
+    """What an optimiser has made of finite gradients."""
+    return [
+        (cause, f"the parameter {name}")
+        for name, tensor in info.slots()
+        if isinstance(tensor, nn.Parameter)
+        for cause in sorted(watch.causes_of(tensor))
+        if watch.causes[cause].is_made
+    ]
 
 
 def _rejected(error: Exception, watch: Watch) -> list[_Arrival]:
@@ -85,16 +129,24 @@ def _arrivals(
     arrivals = []
     for path, part in parts.items():
         causes = watch.causes_of(part)
-        if isinstance(part, float) and not math.isfinite(part) and not causes:
-            watch.causes.append(outside_torch(part))
-            causes = {len(watch.causes) - 1}
+        for text in () if causes else _bad_numbers(part):
+            if text not in watch.exits:
+                watch.exits[text] = len(watch.causes)
+                watch.causes.append(outside_torch(float(text)))
+            causes.add(watch.exits[text])
         arrivals += [(cause, "the result" if path == "result" else path) for cause in sorted(causes)]
     if not watch.old_gradients:  # or else the model has run its own backward pass
         with watch:
             enter_model(_backward, (parts.values(),), {})
     for leaf, causes in watch.gradients:
-        arrivals += [(cause, f"{_GRADIENT} {names.of(leaf) or 'a tensor'}") for cause in sorted(causes)]
+        arrivals += [(cause, f"{_GRADIENT} {names.of(leaf) or _UNNAMED}") for cause in sorted(causes)]
     return arrivals
+
+
+def _bad_numbers(part: Any) -> list[str]:
+    """Which of "-inf", "inf" and "nan" a number or a NumPy array holds."""
+    numbers = part.reshape(-1).tolist() if hasattr(part, "__array_struct__") else [part]
+    return sorted({str(each) for each in numbers if isinstance(each, float) and not math.isfinite(each)})
 
 
 def _backward(parts: Iterable[object]) -> None:
@@ -110,12 +162,13 @@ def _first(arrivals: list[_Arrival], causes: list[Cause]) -> NonFinite | None:
         parent = causes[cause].parent
         return [cause] if parent is None else [parent, cause]
 
-    def rank(arrival: _Arrival) -> tuple[bool, int, bool, bool]:
+    def rank(arrival: _Arrival) -> tuple[bool | int, ...]:
         """An infinity that was asked for, and has stayed one, comes after every accident."""
         cause = causes[arrival[0]]
         first = chain(arrival[0])[0]
         culprit = arrival[0] if causes[first].is_deliberate else first
-        return cause.is_deliberate, culprit, arrival[1].startswith(_GRADIENT), not cause.has_nan
+        is_gradient, is_unnamed = arrival[1].startswith(_GRADIENT), arrival[1].endswith(_UNNAMED)
+        return cause.is_deliberate, culprit, is_gradient, is_unnamed, not cause.has_nan
 
     if not arrivals:
         return None

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from fx_passes._doctor.nonfinite.blame import NEW, blame
-from fx_passes._doctor.nonfinite.causes import Cause, made_by, not_made_here
+from fx_passes._doctor.nonfinite.causes import ENTERING, Cause, made_by, not_made_here
 from fx_passes._doctor.nonfinite.places import Names, Operation, Places
 from fx_passes._graph.operations import SchemaTraits, schema_traits
 from fx_passes._sandbox.state.randomness import Generators
@@ -36,6 +36,7 @@ class Watch(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's c
         self.gradients: list[tuple[Tensor, set[int]]] = []  # each leaf that got a bad one, with the causes
         self.old_gradients: dict[Tensor, Tensor | None] = {}
         self.numbers: dict[str, int] = {}  # the causes of what `item()` gave last, by its text
+        self.exits: dict[str, int] = {}  # likewise for what went to NumPy or into a list
         self._places = Places(paths)
         self._names = names
         # The numbers lie as the elements do, so views and writes in place need no care. NEW stands for none.
@@ -56,6 +57,8 @@ class Watch(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's c
         before = tuple(_replaced(each, self._copy) if i in positions else each for i, each in enumerate(args))
         operation = self._places.operation(func, before)
         self._note_gradient(args, operation)
+        if operation.name == ENTERING:
+            self.causes_of(args[0], operation)
         if func.is_view or traits.uninitialised or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         given = _parts((before, {name: value for name, value in kwargs.items() if name != "out"}))
@@ -73,6 +76,13 @@ class Watch(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's c
         if any(not each.isfinite().all() for each in results):
             self._explain(func, (before, kwargs), operation, results, causes)
         return result
+
+    def note_exit(self, tensor: Tensor) -> None:
+        """Call it for `numpy()` and `tolist()`, which run no operator."""
+        if self.causes_of(tensor) and not tensor.is_complex():
+            values, shadow = tensor.detach(), self._shadow(tensor)
+            kinds = {"nan": values.isnan(), "inf": values.isposinf(), "-inf": values.isneginf()}
+            self.exits |= {text: int(shadow[where].min()) for text, where in kinds.items() if where.any()}
 
     def causes_of(self, value: object, used_by: Operation | None = None) -> set[int]:
         """Those of a value's bad elements. One that no operator has made becomes a cause itself."""

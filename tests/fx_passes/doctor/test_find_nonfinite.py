@@ -3,6 +3,7 @@ import copy
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -59,6 +60,9 @@ class Faulty(torch.autograd.Function):
         (lambda x: x[:1].std(0), "std", False, "the result"),
         (lambda x: x * x.sqrt().sum().item(), "sqrt", False, "the result"),
         (lambda x: x.sqrt().sum().item(), "sqrt", False, "the result"),
+        (lambda x: x.detach().sqrt().numpy() * 2, "sqrt", False, "the result"),
+        (lambda x: x.sqrt()[1].tolist(), "sqrt", False, "result[0]"),
+        (lambda x: (masked(x).tolist(), x.masked_fill(x < 9, -INF).sum() * 0)[1], "mul", False, "the result"),
         (lambda x: F.dropout(x.sqrt().repeat(9, 9)), "sqrt", False, "the result"),
         (lambda x: Normal(x.sqrt(), 1, validate_args=False), "sqrt", False, "result.loc"),
         (lambda x: torch.vmap(torch.sqrt)(x), "sqrt", False, "the result"),
@@ -71,7 +75,7 @@ class Faulty(torch.autograd.Function):
         (lambda x: checkpoint(lambda y: y.abs().sqrt(), x, use_reentrant=False),
          "sqrt", True, "the gradient of x"),
         (lambda x: checkpoint(lambda y: y.abs().sqrt(), x, use_reentrant=True),
-         "sqrt", True, "the gradient of a tensor"),
+         "sqrt", True, "the gradient of x"),
         (stored, "sqrt", True, "the gradient of x"),
         (lambda x: Faulty.apply(x), "div", True, "the gradient of x"),
     ],
@@ -145,6 +149,37 @@ def test_it_leaves_no_mark(method):
     assert (agent.steps, random.getstate(), len(agent.optimizer.state)) == (0, drawn[2], 0)
     assert [each.grad for each in agent.parameters() if each.grad is not None] == [gradient]
     assert gradient.tolist() == [1, 1, 1]
+
+
+LAYER = nn.Linear(2, 1)
+OPTIMIZER, GENERATOR, LOSSES = torch.optim.Adam(LAYER.parameters(), eps=0), np.random.default_rng(0), []
+
+
+def step_of_a_script(obs):
+    LOSSES.append(LAYER(obs).sum() * GENERATOR.uniform(1, 2))
+    LOSSES[-1].backward()
+    OPTIMIZER.step()
+
+
+def test_an_optimiser_that_spoils_a_parameter_is_named_and_globals_keep_no_mark():
+    drawn = GENERATOR.bit_generator.state
+    found = find_nonfinite(step_of_a_script, (torch.zeros(1, 2),))
+    assert (found.operation, found.reaches) == ("addcdiv", "the parameter LAYER.weight")
+    assert (len(OPTIMIZER.state), LOSSES, GENERATOR.bit_generator.state) == (0, [], drawn)
+    assert LAYER.weight.isfinite().all() and "tolist" not in vars(torch.Tensor)
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        (Faulty.apply, "div, in backward, made inf"),
+        (lambda x: (x * 1e5).half(), "a cast to f16 made"),
+        (lambda x: x + torch.as_tensor(np.full(3, np.nan)), "values from Python or NumPy came with NaN"),
+        (lambda x: np.full(3, np.nan, np.float32), "Python or NumPy made NaN"),
+    ],
+)
+def test_how_a_report_begins(model, words):
+    assert str(find_nonfinite(model, (x(),))).startswith(words)
 
 
 def test_a_traced_module_names_the_line_of_its_model():
