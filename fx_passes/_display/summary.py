@@ -35,7 +35,11 @@ def summary(traced: GraphModule, specs: "Specs | None" = None, *, file: TextIO |
     counts = collections.Counter(found.status[node] for node in found.guards)
     tally = ", ".join(f"{counts[status]} {status}" for status in ("kept", "proved", "failing"))
     findings = [f"{finding.effect}: {finding}" for finding in found.findings]
-    print(_table(rows), f"guards: {tally}", *findings, sep="\n\n", file=file)
+    missing = [
+        f"not traced: the other side of the test at {place}\n  {why}"
+        for place, why in traced.meta.get("unexplored", {}).items()
+    ]
+    print(_table(rows), f"guards: {tally}", *findings, *missing, sep="\n\n", file=file)
 
 
 def _rows(graph: Graph, found: Overview, indent: str) -> Iterator[_Row]:

@@ -13,7 +13,7 @@ from fx_passes._doctor.faults import fault
 from fx_passes._doctor.recorder import DoctorRecorder
 from fx_passes._doctor.replay import Replay
 from fx_passes._sandbox.code.diagnostics import Diagnostic
-from fx_passes._sandbox.code.sites import site_of_error
+from fx_passes._sandbox.code.sites import is_users, site_of_error
 from fx_passes._sandbox.differences import Observation
 from fx_passes._sandbox.model import Flags, ModelInfo
 from fx_passes._sandbox.observation import difference_from, observe, stock_trace
@@ -56,9 +56,12 @@ def diagnose(
         faults += [] if is_explained and (strays or actual.effect == "silent") else [actual]
     unique: dict[tuple[str, int, str], Diagnostic] = {}
     for each in faults:
+        if is_users(info.site.file) and not is_users(each.site.file):  # a decorator, such as `no_grad()`
+            each = each._replace(site=info.site)
         kind = each.kind if each.effect == "silent" else ""
         unique.setdefault((each.site.file, each.site.line, kind), each)
-    return list(unique.values())
+    files = [file for file, _, _ in unique]
+    return sorted(unique.values(), key=lambda each: (files.index(each.site.file), each.site.line))
 
 
 def _has_writable_annotations(function: Callable[..., object]) -> bool:
@@ -109,6 +112,8 @@ def _tried(capture: Capture, flags: Flags, state: Snapshot, expected: Observatio
     """What really becomes of the example under the stock tracer."""
     info = capture.info
     capture.rewriter.restore()
+    if inspect.ismethod(info.call) and not isinstance(info.call.__self__, nn.Module):
+        return fault("error", info.site, "the stock tracer takes no method of an object that is not a module")
     with unwatched_sandbox(info, state), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:

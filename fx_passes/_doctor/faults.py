@@ -12,17 +12,17 @@ _OUTSIDE = "Move it into a submodule, and trace with fx_passes.trace(..., leaves
 _STOPPING: dict[str, tuple[str, str]] = {
     "size decision": (
         "Python decides on a traced rank, size or other property",
-        "Make a check tl.assert_shape, tl.assert_rank or tl.check(condition, message). "
+        "For a check, use tl.assert_shape, tl.assert_rank or tl.check(condition). "
         "Before a branch, fix the rank or size with one of the first two." + _OR_BOTH_SIDES,
     ),
     "value decision": (
         "Python reads the values of a traced tensor",
-        "Make a check tl.assert_finite, tl.assert_in_range or tl.check(condition, message), "
-        "and a branch torch.where." + _OR_BOTH_SIDES,
+        "For a check, use tl.assert_finite, tl.assert_in_range or tl.check(condition). "
+        "For a branch, use torch.where." + _OR_BOTH_SIDES,
     ),
     "dtype or device decision": (
         "Python decides on a traced dtype or device",
-        "Make a check tl.assert_dtype or tl.assert_device. "
+        "For a check, use tl.assert_dtype or tl.assert_device. "
         "Before a branch on `x.dtype == ...`, fix the dtype with the first." + OR_TRACE,
     ),
     "type check": ("a Proxy fails this check of its type", "Use tl.assert_is_tensor_like(x)." + OR_TRACE),
@@ -46,7 +46,8 @@ _STOPPING: dict[str, tuple[str, str]] = {
     ),
     "iteration": (
         "Python walks through a traced tensor, shape or container",
-        "Index it, or fix the rank of a shape with tl.assert_rank." + OR_TRACE,
+        "Index it, or fix the rank of a shape with tl.assert_rank. "
+        "Or trace with fx_passes.trace, which keeps a loop of any length.",
     ),
     "factory": (
         "a factory gets traced sizes one by one",

@@ -16,9 +16,9 @@ from tensorlike._schemas.spaces import ACTION, OBSERVATION, spaces_of_environmen
 class GuardedPolicy(nn.Module):
     """Calls `policy(obs)`, and holds `obs` and the result against the spaces of a Gymnasium environment.
 
-    `env` may be a vector environment. `batch` and `dtype` are as for `Schema.from_gymnasium`. Give
-    `actions=False` if the policy returns something else, such as logits or values. `observations` is the
-    schema of its input, and `policy` the model itself.
+    `env` may be a vector environment, or a dict of spaces under "obs" and "action". `batch` and `dtype` are
+    as for `Schema.from_gymnasium`. Give `actions=False` if the policy returns something else, such as logits
+    or values. `observations` is the schema of its input, and `policy` the model itself.
 
     >>> import gymnasium
     >>> policy = tl.GuardedPolicy(lambda obs: obs.argmax(-1), gymnasium.make("CartPole-v1"))
@@ -42,7 +42,12 @@ class GuardedPolicy(nn.Module):
         spaces = spaces_of_environment(env)
         if spaces is None or not callable(policy):
             got = f"{type(policy).__name__} and {type(env).__name__}"
-            raise SpecError(f"GuardedPolicy takes a module or a function, and then an environment; got {got}")
+            raise SpecError(
+                "GuardedPolicy takes a module or a function, and then an environment or "
+                f"{{'obs': space, 'action': space}}; got {got}"
+            )
+        if actions and ACTION not in spaces:
+            raise SpecError(f"GuardedPolicy needs a space under {ACTION!r}, or actions=False")
         self.policy = policy
         # Other keys in a dict, such as a reward, do a policy no harm.
         self.observations: Schema = Schema.from_gymnasium(spaces[OBSERVATION], batch, dtype=dtype).replace(

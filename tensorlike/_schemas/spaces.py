@@ -29,7 +29,9 @@ OBSERVATION, ACTION = "obs", "action"
 
 
 def spaces_of_environment(env: Any) -> dict[str, object] | None:
-    """Those of one environment, also for a vector environment; None for what is no environment."""
+    """Those of one environment, of a vector environment's member, or of a dict; else None."""
+    if type(env) is dict and OBSERVATION in env:
+        return dict(env)
     for prefix in ("single_", ""):
         if hasattr(env, prefix + "observation_space") and hasattr(env, prefix + "action_space"):
             return {
@@ -82,7 +84,8 @@ def _kind_of(space: object, where: str) -> str | None:
     if not isinstance(space, Mapping):
         raise SpecError(
             f"{where}: {name} has no fixed arrays to describe; "
-            "Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple have"
+            "Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple have\n"
+            "  to leave it out of a Dict, give a plain dict of the other spaces"
         )
     return None
 

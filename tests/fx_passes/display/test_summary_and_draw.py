@@ -136,3 +136,12 @@ def test_a_bad_path_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="missing"):
         draw(traced, tmp_path / "missing/graph.dot")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_summary_lists_the_sides_that_could_not_be_traced(capsys):
+    def faulty(x):
+        return x @ torch.ones(7, 2) if x.sum() > 0 else x
+
+    fx_passes.summary(fx_passes.trace(faulty, (-torch.ones(2, 3),), paths="all"))
+    place, why = capsys.readouterr().out.splitlines()[-2:]
+    assert place.startswith("not traced: the other side of the test at") and "cannot be multiplied" in why

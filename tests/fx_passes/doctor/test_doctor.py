@@ -74,6 +74,7 @@ def test_one_run_lists_every_line_and_no_other():
     assert {fault.site.line: f"{fault.effect}: {fault.kind}" for fault in faults} == {
         line: mark for line, mark in marks.items() if mark.startswith(("stops:", "silent:"))
     }
+    assert [fault.site.line for fault in faults] == sorted(fault.site.line for fault in faults)
     assert all(fault.site.file == __file__ and fault.kind in fault.site.source for fault in faults)
     assert all(fault.problem and fault.remedy and fault.site.function.endswith("forward") for fault in faults)
 
@@ -148,3 +149,15 @@ def hooked():
 )
 def test_faults_of_the_whole_model(model, kind):
     assert [fault.kind for fault in diagnose(model, (X,))] == [kind]
+
+
+class Agent:
+    def act(self, x):
+        return -x
+
+
+def test_a_decorator_and_a_method_are_reported_at_the_users_line():
+    (region,) = diagnose(torch.no_grad()(lambda x: -x), (X,))
+    assert (region.kind, region.site.file) == ("grad or autocast region", __file__)
+    (method,) = diagnose(Agent().act, (X,))
+    assert "takes no method" in method.problem and method.site.function == "Agent.act"

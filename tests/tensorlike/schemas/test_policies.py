@@ -147,3 +147,16 @@ def test_a_data_loader_batches_it_and_vmap_and_export_take_it():
     assert program.module()(batch.obs).sum() == 12
     with pytest.raises(SpecError, match=r"Step\.weight, which is None in only some"):
         default_collate([step(), step(weight=torch.ones(()))])
+
+
+def test_spaces_stand_for_an_environment_and_may_leave_out_text():
+    spaces = gymnasium.spaces
+    seen = spaces.Dict({"mission": spaces.Text(9), "image": spaces.Box(0, 1, (2,))})
+    with pytest.raises(tl.SpecError, match=r"mission: Text(.|\n)*plain dict of the other spaces"):
+        tl.GuardedPolicy(len, {"obs": seen}, actions=False)
+    with pytest.raises(tl.SpecError, match="or actions=False"):
+        tl.GuardedPolicy(len, {"obs": seen})
+    given = {"obs": {"image": seen["image"]}, "action": spaces.Discrete(2)}
+    policy = tl.GuardedPolicy(lambda obs: obs["image"].argmax(-1), given)
+    assert policy({"image": torch.eye(2), "mission": "go"}).tolist() == [0, 1]
+    rejects(policy, {"image": torch.eye(2) * 2, "mission": "go"}, match="obs.image")
