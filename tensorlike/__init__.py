@@ -39,7 +39,7 @@ from tensorlike._guards.training import (
     assert_mask,
     assert_requires_grad,
 )
-from tensorlike._nodes import elimination, shortcuts  # noqa: F401  # importing them tells torch of the guards
+from tensorlike._nodes import elimination  # noqa: F401  # importing it tells torch of the guards
 from tensorlike._proxies import captures  # noqa: F401  # importing it tells torch of the guards
 from tensorlike._spec.spec import Spec
 

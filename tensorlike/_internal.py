@@ -52,7 +52,7 @@ from tensorlike._hook.importing import placed as placed, preamble_length as prea
 from tensorlike._base.codegen import CodeWriter as CodeWriter, with_signature as with_signature
 from tensorlike._base.symbolic import is_dynamic as is_dynamic
 from tensorlike._base.torch_private import assert_metadata as assert_metadata
-from tensorlike._base.torch_private import GeneratedForward as GeneratedForward
+from tensorlike._nodes.torch_private import GeneratedForward as GeneratedForward
 from tensorlike._base.torch_private import compile_time as compile_time, inline_only as inline_only
 
 # Tensors, trees and files.

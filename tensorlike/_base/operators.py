@@ -6,7 +6,7 @@ Exported programs store the operators' names and arguments, so both are a stored
 import functools
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -22,10 +22,12 @@ from tensorlike._base.torch_private import (
     is_recording_operators,
     is_transformed,
     keep_under_inductor,
+    replace_call,
     tracer_of,
 )
 from tensorlike._base.types import Size
 
+_Shortcut: TypeAlias = Callable[[Callable[..., None]], Callable[..., None]]
 _library: Any = cast(Any, torch.library).Library("tensorlike", "DEF")
 
 
@@ -69,10 +71,13 @@ def _keep_calls_of(name: str) -> None:
     has_side_effect(packet.default)
 
 
-def define(name: str, kernel: Callable[..., None], reads_values: bool) -> None:
+def define(
+    name: str, kernel: Callable[..., None], reads_values: bool, shortcut: _Shortcut | None = None
+) -> None:
     """Makes `call(name, values, constants)` run `kernel(values, *constants)` when the graph runs.
 
     Under vmap a kernel that reads values sees each tensor's batch axis in front; another sees one sample.
+    A `shortcut` is given the operator's own call, and returns what Python is to call in its place.
     """
 
     def run(tensors: list[Tensor], sizes: list[int], text: str) -> None:
@@ -89,6 +94,8 @@ def define(name: str, kernel: Callable[..., None], reads_values: bool) -> None:
         return None, None
 
     declare(f"{name}(Tensor[] tensors, SymInt[] sizes, str text) -> ()", run, lambda *_: None, batched)
+    if shortcut is not None:
+        replace_call(getattr(torch.ops.tensorlike, name).default, shortcut)
     _keep_calls_of(name)
     if reads_values:  # under torch.compile, metadata is checked while compiling
         keep_under_inductor(getattr(torch.ops.tensorlike, name).default)
@@ -115,7 +122,7 @@ def call(name: str, values: Sequence[object], constants: tuple[object, ...]) -> 
             layout.append(("size", None))
         else:
             layout.append(("constant", specialized(value) if isinstance(value, float) else f"{value}"))
-    getattr(torch.ops.tensorlike, name)(tensors, sizes, encoded(tuple(layout), constants))
+    getattr(torch.ops.tensorlike, name).default(tensors, sizes, encoded(tuple(layout), constants))
 
 
 def call_on_node(name: str, tensor: Proxy, constants: tuple[object, ...]) -> Proxy:

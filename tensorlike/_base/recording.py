@@ -16,6 +16,7 @@ from tensorlike._base.level import slow_path_reasons
 from tensorlike._base.origin import Origin, StoredOrigin
 from tensorlike._base.sites import Site, author_of, frame_outside
 from tensorlike._base.torch_private import has_no_node_yet, is_intercepted, is_stock_tracing
+from tensorlike._base.torch_private_dynamo import trust_own_code
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -150,6 +151,7 @@ def detouring() -> Iterator[None]:
 def recorder_for(*values: object) -> GuardRecorder | None:
     """The tracer that should record a guard on these values; None if the guard should run now."""
     if is_dynamo_compiling():
+        trust_own_code()  # nearly every guard comes by here
         return None
     tracer = _tracer_of(values, None)
     if tracer is None and _thread.real_tensors is not None and not is_intercepted():

@@ -1,12 +1,11 @@
-"""Every use of a private torch API in this package, so that a new torch release changes one file."""
+"""The private torch APIs that this package uses, so that a new torch release changes few files."""
 
 import functools
 import importlib
-import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType, FunctionType
 from typing import Any, TypeVar, cast
@@ -146,6 +145,11 @@ def dynamo_stack() -> traceback.StackSummary:
     return traceback.StackSummary(frame for frame in stack if frame.name != "getattr_and_trace")
 
 
+def dynamo_output() -> Any:
+    """What dynamo has made so far of the frame that it is compiling."""
+    return sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx().output
+
+
 def is_stock_tracing() -> bool:
     """Whether an FX tracer is running. The public `is_fx_tracing` warns, and is true under export too."""
     return _symbolic_trace.is_fx_symbolic_tracing() and not is_intercepted()
@@ -158,6 +162,8 @@ def is_intercepted() -> bool:
 
 # Whether a torch.func transform is running. It is the builtin itself, since fast paths call it.
 is_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active
+# How many dispatch modes are on; the builtin, likewise.
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 
 
 def is_batched(tensor: torch.Tensor) -> bool:
@@ -191,6 +197,14 @@ def keep_under_inductor(operator: object) -> None:
     if not hasattr(torch._library.utils, "is_impure"):  # through which it now honours `has_side_effect`
         effects = importlib.import_module("torch._higher_order_ops.effects")
         effects._register_effectful_op(operator, effects._EffectType.ORDERED)
+
+
+def replace_call(operator: Any, wrap: Callable[[Callable[..., None]], Callable[..., None]]) -> None:
+    """Wraps what Python calls for an operator. The way through the dispatcher and back takes microseconds.
+
+    It changes the operator's hash.
+    """
+    operator._op = wrap(operator._op)
 
 
 def assert_symbolic(condition: Truth, message: str) -> None:
@@ -321,8 +335,7 @@ def jit_trace_inputs() -> list[torch.Tensor]:
 def captured_inputs(by_dynamo: bool) -> tuple[list[Proxy], str]:
     """The inputs of the graph that is being recorded, and the key of their examples in `node.meta`."""
     if by_dynamo:
-        translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator
-        tracer, key = translator.current_tx().output.root_tracer, "example_value"
+        tracer, key = dynamo_output().root_tracer, "example_value"
     else:
         tracer, key = sys.modules["torch.fx.experimental.proxy_tensor"].get_proxy_mode().tracer, "val"
     return [Proxy(node, tracer) for node in tracer.graph.find_nodes(op="placeholder")], key
@@ -331,53 +344,3 @@ def captured_inputs(by_dynamo: bool) -> tuple[list[Proxy], str]:
 def wrapped_function_running(frame: FrameType) -> object:
     """The function, such as `math.isnan`, that FX's wrapper in `frame` calls. Only a local variable says."""
     return frame.f_locals.get("orig_fn") if frame.f_globals is vars(_symbolic_trace) else None
-
-
-# The starts of FX's lines for a node that finds a submodule or an attribute, and for any other call.
-_LOOKUP: re.Pattern[str] = re.compile(
-    r'(?m)^( +(\w+)(?: : [^=\n]+)? = )(?:getattr\()*self(?:\.\w+|, "[^"]*"\))+(?=[(;\n])'
-)
-_CALL: re.Pattern[str] = re.compile(r"(?m)^    (\w+) = (?=\w+\()")
-
-
-class GeneratedForward:
-    """The code that FX has just generated for a module."""
-
-    def __init__(self, module: torch.fx.GraphModule) -> None:
-        self._class: type[torch.fx.GraphModule] = type(module)
-        self.text: str = vars(module)["_code"]
-
-    def lookups(self) -> dict[str, str]:
-        """The text of each lookup that `edit` finds, by the name of its node."""
-        return {at[2]: at[0][len(at[1]) :] for at in _LOOKUP.finditer(self.text)}
-
-    def edit(self, lookups: Mapping[str, str], prefixes: Mapping[str, str], **names: object) -> None:
-        """Compiles an edit of `forward`, which may use `names`. Each line keeps its number.
-
-        Given by node name, a text in `lookups` replaces the `self.a.b` of a `get_attr` or `call_module`, and
-        one in `prefixes` goes before the call of a function. FX's own hook, `on_generate_code`, would put the
-        edits into `module.code` and into tracebacks too, and cannot add a global.
-        """
-        text = _LOOKUP.sub(lambda at: at[1] + lookups[at[2]] if at[2] in lookups else at[0], self.text)
-        text = _CALL.sub(lambda at: at[0] + prefixes.get(at[1], ""), text)
-        forward = vars(self._class)["forward"]
-        made: dict[str, Callable[..., object]] = {}
-        forward.__globals__.update(names)
-        exec(
-            compile(text, forward.__code__.co_filename, "exec", dont_inherit=True), forward.__globals__, made
-        )
-        self._class.forward = made["forward"]
-
-
-def after_stock_recompile(action: Callable[[torch.fx.GraphModule], None]) -> None:
-    """Calls `action` whenever a GraphModule that does not override `recompile` has got a new `forward`."""
-    stock: Callable[[torch.fx.GraphModule], object] = torch.fx.GraphModule.recompile
-
-    @functools.wraps(stock)
-    def recompile(self: torch.fx.GraphModule) -> object:
-        code = stock(self)
-        if type(self).recompile is recompile:
-            action(self)
-        return code
-
-    cast(Any, torch.fx.GraphModule).recompile = recompile

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_exporting
 
-from tensorlike._base import operators
 from tensorlike._base.errors import GuardError, SpecError
 from tensorlike._base.level import VALUES, is_enforced
 from tensorlike._base.origin import Origin
 from tensorlike._base.torch_private import compile_time
 from tensorlike._match.matcher import Scope, match_value
-from tensorlike._match.values import operator_constants
+from tensorlike._match.values import operator_constants, record_values_check
 from tensorlike._spec.spec import parsed_spec
 
 _Metadata: TypeAlias = tuple[list[int], torch.dtype, torch.layout]
@@ -26,7 +25,7 @@ _Outcome: TypeAlias = tuple[tuple[Any, ...], tuple[tuple[int, tuple[object, ...]
 
 def match_ahead(values: tuple[Any, ...], clauses: tuple[Any, ...], assumed: bool) -> Scope | None:
     """The names that the values bind, if they surely fit. None leaves them to the matcher."""
-    from torch.fx.experimental.symbolic_shapes import has_static_value  # which dynamo has loaded
+    from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value  # dynamo has loaded it
 
     tensors = []
     for value in values:
@@ -35,13 +34,13 @@ def match_ahead(values: tuple[Any, ...], clauses: tuple[Any, ...], assumed: bool
         for size in value.shape:
             if not has_static_value(size):
                 return None
-        tensors.append(([size.__index__() for size in value.shape], value.dtype, value.layout))
+        tensors.append(([guard_scalar(size) for size in value.shape], value.dtype, value.layout))
     outcome = _outcome(tensors, clauses, assumed)
     if outcome is None:
         return None
     for index, constants in outcome[1]:
         if is_enforced(assumed, VALUES):
-            operators.call("check_values", [values[index]], constants)
+            record_values_check([values[index]], constants)
     return {name: binding for name, binding in outcome[0]}  # noqa: C416  # `dict` would add checks
 
 

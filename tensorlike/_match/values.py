@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_unary
 
 from tensorlike._base import operators
 from tensorlike._base.deferring import defer, is_deferring, may_defer
@@ -16,6 +17,8 @@ from tensorlike._base.errors import GuardError
 from tensorlike._base.level import VALUES, is_enforced
 from tensorlike._base.origin import Origin, StoredOrigin
 from tensorlike._base.symbolic import is_dynamic
+from tensorlike._base.torch_private import dispatch_modes, is_transformed
+from tensorlike._match.fused import is_fusable, surely_fits
 from tensorlike._spec.arrays import as_tensor, describe, is_captured, readable, summary
 from tensorlike._spec.dtypes import TORCH_NAMES
 from tensorlike._spec.rules import Limits, Rules, first_places, measures, measures_fit, violation
@@ -52,7 +55,7 @@ def check_values(
     constants = operator_constants(spec, tensor.ndim, origin, assumed)
     values: list[object] = [readable(tensor), *([] if size is None else [size])]
     if is_captured(tensor):
-        operators.call("check_values", values, constants)
+        record_values_check(values, constants)
     else:
         _check_values(values, *constants)
 
@@ -71,9 +74,23 @@ def check_all(
     """Raises unless every element of `condition` is true."""
     constants = (template, tuple(origin), assumed)
     if is_captured(condition):
-        operators.call("check_all", [_operand(value) for value in (condition, *values)], constants)
+        operands = [_operand(value) for value in (condition, *values)]
+        _record("check_all", condition.all() if is_fusable(condition) else None, operands, constants)
     else:
         _check_all([readable(condition), *values], *constants)
+
+
+def record_values_check(values: list[Any], constants: tuple[Any, ...]) -> None:
+    """For a tensor, with the size of its `index` if that has names, and its `operator_constants`."""
+    verdict = surely_fits(constants[0], constants[1], *values) if is_fusable(values[0]) else None
+    _record("check_values", verdict, values, constants)
+
+
+def _record(name: str, verdict: Tensor | None, values: list[object], constants: tuple[object, ...]) -> None:
+    if verdict is None:
+        operators.call(name, values, constants)
+    else:
+        operators.call("check_in_doubt", [verdict, *values], (name, *constants))
 
 
 def _operand(value: object) -> object:
@@ -160,5 +177,25 @@ def filled(template: str, values: Sequence[object]) -> str:
         return f"{template} (with {', '.join([f'{value}' for value in values])})"
 
 
+def _check_in_doubt(values: list[object], name: str, *constants: Any) -> None:
+    """Runs one of the other two operators, unless compiled code has found that it would pass."""
+    if is_deferring() or not cast(Tensor, values[0]).all():
+        (_check_all if name == "check_all" else _check_values)(values[1:], *constants)
+
+
+def _only_in_doubt(operator: Callable[..., None]) -> Callable[..., None]:
+    """Spares a tensor that has passed the call of the operator, unless some tool is watching the calls."""
+
+    def call(tensors: list[Tensor], sizes: list[int], text: str) -> None:
+        verdict = tensors[0]
+        is_watched = has_torch_function_unary(verdict) or dispatch_modes() or is_transformed()
+        # Under vmap it is a list.
+        if type(verdict) is not Tensor or is_watched or is_deferring() or verdict.tolist() is not True:
+            operator(tensors, sizes, text)
+
+    return call
+
+
+operators.define("check_in_doubt", _check_in_doubt, reads_values=True, shortcut=_only_in_doubt)
 operators.define("check_values", _check_values, reads_values=True)
 operators.define("check_all", _check_all, reads_values=True)

@@ -9,11 +9,12 @@ from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from tensorlike._base.level import slow_path_reasons
-from tensorlike._base.torch_private import MODULE_TABLES, GeneratedForward, after_stock_recompile
+from tensorlike._base.torch_private import MODULE_TABLES
 from tensorlike._nodes.targets import fast_check, match
+from tensorlike._nodes.torch_private import GeneratedForward, graph_class
 
 _CHILDREN: str = MODULE_TABLES[-1]
 _UNWATCHED = "not _tl_is_compiling() and not _tl_is_traced"
@@ -76,4 +77,10 @@ def _direct_lookup(path: list[str], written: str) -> str:
     return f"({owners[-1]} if {_UNWATCHED} and {' and '.join(tests)} else {written})"
 
 
-after_stock_recompile(_add_shortcuts)
+_GuardedGraph: type[Graph] = graph_class(_add_shortcuts)
+
+
+def offer_shortcuts(graph: Graph) -> None:
+    """Has each module that is made of a guarded `graph`, or of a copy of it, take the shortcuts."""
+    if type(graph) is Graph and graph.find_nodes(op="call_function", target=match):
+        graph.__class__ = _GuardedGraph

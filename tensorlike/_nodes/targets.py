@@ -23,6 +23,7 @@ from tensorlike._base.stored import stored_in
 from tensorlike._base.symbolic import is_decided, may_be_symbolic, refuted
 from tensorlike._base.targets import NodeTarget, recorded
 from tensorlike._base.torch_private import assert_symbolic, for_dynamo, is_fake, is_jit_tracing
+from tensorlike._base.torch_private_dynamo import trust_own_code
 from tensorlike._base.types import Sizes
 from tensorlike._match.ahead import match_ahead
 from tensorlike._match.aten import keep_in_graph, keep_inputs_alike
@@ -89,6 +90,7 @@ def match(
     Under a tracer, a traced value stands for each scope.
     """
     if is_dynamo_compiling():
+        trust_own_code()
         if not (scope or sizes) and (result := match_ahead(values, clauses, assumed)) is not None:
             return result
     elif not slow_path_reasons and (scope is None or type(scope) is dict):

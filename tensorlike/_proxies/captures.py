@@ -14,6 +14,7 @@ from torch.fx import Tracer
 
 from tensorlike._base import torch_private
 from tensorlike._base.recording import detouring, following
+from tensorlike._nodes.shortcuts import offer_shortcuts
 from tensorlike._proxies.stock_tracing import StockTrace
 
 
@@ -35,6 +36,7 @@ def _fx_trace_starts() -> None:
     _thread.traces.append(stack.close)
     is_stock = torch_private.is_stock_tracing() and not torch_private.is_recording_operators()
     stack.enter_context(following(stack.enter_context(StockTrace(tracer)) if is_stock else None))
+    stack.callback(offer_shortcuts, tracer.graph)
 
 
 def _fx_trace_ends() -> None:

@@ -63,6 +63,16 @@ def test_hooks_run(traced):
     assert traced(X).tolist() == [[1.0, 3.0]]
 
 
+def test_an_edit_keeps_the_shortcuts_and_a_graph_is_saved_as_a_plain_one(traced):
+    traced.graph.eliminate_dead_code()
+    traced.recompile()
+    assert "_tl_is_traced" in type(traced).forward.__code__.co_names
+    saved = pickle.dumps(fx.symbolic_trace(lambda x: tl.assert_rank(x, 1)).graph)
+    assert type(pickle.loads(saved)) is fx.Graph
+
+
 def test_a_graph_without_guards_is_left_alone():
+    assert fx.GraphModule.recompile.__code__.co_filename == fx.graph_module.__file__
     plain = fx.symbolic_trace(nn.Sequential(nn.ReLU()))
     assert not [name for name in type(plain).forward.__globals__ if name.startswith("_tl_")]
+    assert type(plain.graph) is fx.Graph and type(plain).recompile is fx.GraphModule.recompile
