@@ -9,10 +9,10 @@ from fx_passes._check import wording
 from fx_passes._check.findings import Effect, Finding, Outcome
 from fx_passes._check.inputs import names
 from fx_passes._check.inputs.choices import Plan, Size
-from fx_passes._check.running.broadcasts import Square
 from fx_passes._check.running.failures import Failure
 from fx_passes._check.running.trial import Run, Trials
 from fx_passes._check.search import Repair, equal_sizes, repair
+from fx_passes._check.slips import slips_in
 from fx_passes._check.targets import Target
 from tensorlike._internal import Site
 
@@ -80,7 +80,7 @@ class _Examination:
             self._judge_preconditions(found)
         else:
             self._hopeless[failure.site, failure.nature] = found.is_complete
-        self._judge_squares(found.run)
+        self._judge_slips(found.run)
         return found
 
     def _judge_first(self, found: Repair, failure: Failure) -> None:
@@ -155,9 +155,13 @@ class _Examination:
         effect: Effect = "error" if found.is_complete else "warning"
         if failure.is_of_tensors:
             self._report_failure(run, failure, effect)
-        elif failure.nature in ("none", "other") and run.entered:
+        elif failure.nature in ("none", "other") and run.entered and not run.choices.doubts:
             is_sure = failure.nature == "none" or "UnboundLocalError" in failure.message
             is_sure &= not in_constructor or change.label == "False"  # a feature that is on may need more
+            is_sure &= failure.nature != "none" or all(
+                name in (change.name, "mode") or pick.role != "option" or pick.label == pick.labels[0]
+                for name, pick in run.choices.picks.items()
+            )
             problem = f"fails with {change.name}={change.label}: {failure.message}"
             self._report(run, effect if is_sure else "warning", "option", failure.site, problem)
         return run
@@ -200,7 +204,10 @@ class _Examination:
     def _try_default(self, parent: Run, size: Size) -> Run:
         """Two defaults that are equal hide a mix-up of the two."""
         sizes = parent.choices.sizes.values()
-        other = size.value // 2 if size.value % 128 == 0 else size.value * 2
+        half, double = size.value // 2, size.value * 2
+        # A count of heads mostly divides another size.
+        is_halved = size.value % 128 == 0 or (names.family(size.name) == "heads" and size.value % 4 == 0)
+        other = half if is_halved else double
         equal = [each for each in sizes if each.value == size.value and each is not size]
         found = repair(
             self._trials,
@@ -215,6 +222,9 @@ class _Examination:
         for twin in (each for each in equal if each.origin == "default" and size.value > 1):
             tied = {each.name: other for each in (size, *equal) if each in (size, twin) or not each.is_fixed}
             if found.is_complete and self._trials.run(parent.plan.sized(tied)).failure is None:
+                opposite = parent.plan.sized({size.name: double if is_halved else max(half, 1)})
+                if size.value % 2 == 0 and self._trials.run(opposite).failure is None:
+                    return run  # one must be the larger
                 problem = f"works only when {size.name} == {twin.name}; {problem}"
                 self._report(run, "error", "equal-sizes", failure.site, problem)
                 return run
@@ -271,40 +281,9 @@ class _Examination:
                 problem = f"the result's {name} is {found}, but the argument {name} is {size.value}"
                 self._report(run, "error" if other else "warning", "result", run.return_site, problem)
 
-    def _judge_squares(self, run: Run) -> None:
-        for square in run.squares:
-            effect = square.effect
-            # What follows a failure might have shown it to be meant.
-            is_unsure = run.failure is not None and (square.added or not run.failure.is_of_tensors)
-            if (
-                effect is not None
-                and not is_unsure
-                and square.site not in self._findings
-                and self._is_no_accident(run, square)
-            ):
-                first, second = (wording.shape_text(run, shape) for shape in square.shapes)
-                size = wording.shape_text(run, [square.size])[1:-1]
-                problem = f"{first} and {second} broadcast into a square of {size} by {size}"
-                self._report(run, effect, "broadcast", square.site, problem)
-
-    def _is_no_accident(self, run: Run, square: Square) -> bool:
-        """Whether the two sides stay equal when the sizes that may have made them change."""
-        sizes = [each for each in run.choices.sizes.values() if each.value > 1 and each.origin != "example"]
-        causes = [
-            each
-            for each in sizes
-            if square.size % each.value == 0
-            or each.value % square.size == 0
-            or abs(each.value - square.size) < 3
-        ]
-        is_named = False
-        for size in causes:
-            other = self._trials.run(run.plan.sized({size.name: size.value * 3}))
-            sides = [each.size for each in other.squares if each.site == square.site]
-            if other.progress >= run.progress and not sides:
-                return False
-            is_named |= sides != [square.size]
-        return is_named or not square.added  # a constant square that was asked for, such as a rotation
+    def _judge_slips(self, run: Run) -> None:
+        for effect, kind, site, problem in slips_in(self._trials, run, self._findings):
+            self._report(run, effect, kind, site, problem)
 
 
 def _changes(run: Run, target: Target, is_first: bool) -> Iterator[_Change]:
@@ -319,6 +298,6 @@ def _changes(run: Run, target: Target, is_first: bool) -> Iterator[_Change]:
         is_shared = any(
             each.value == size.value and each.is_fixed and each is not size for each in choices.sizes.values()
         )
-        is_width = names.family(size.name) == "features" or is_named
+        is_width = names.family(size.name) in ("features", "heads") or is_named
         if is_first and size.origin == "default" and is_width and (is_shared or is_named):
             yield _Change("default", size.name)

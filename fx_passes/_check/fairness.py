@@ -31,6 +31,8 @@ class Fairness:
             return value in stated
         if size.namesake is not None:
             return value % choices.sizes[size.namesake].value == 0
+        if size.image is not None:  # or a map of its patches
+            return max(value, size.image) % min(value, size.image) == 0
         if not size.is_free_axis or any(each.value == value for each in self.given):
             return True
         if names.family(size.name) == "batch" or any(
@@ -43,8 +45,20 @@ class Fairness:
             return True
         if choices.held:
             return value in choices.held or value not in [*stated, *self._target.literals]
+        batches = [each.value for each in choices.sizes.values() if names.family(each.name) == "batch"]
+        if names.is_width(size.name) and any(
+            value == batch * each.value
+            for batch in batches
+            for each in choices.sizes.values()
+            if each is not size and each.is_free_axis and each.value > 1
+        ):
+            return False  # a width never follows the batch size
         others = [each.value for each in choices.sizes.values() if each is not size and each.value > 1]
-        is_related = any(value % other == 0 or abs(value - other) == 1 for other in others)
+        # Edges are one more than bins, but two axes of one tensor are hardly ever tied like that.
+        apart = [each.value for each in choices.sizes.values() if not each.tensors & size.tensors]
+        is_related = any(
+            value % other == 0 or (abs(value - other) == 1 and other in apart) for other in others
+        )
         is_related |= any(value - other in others for other in others)
         is_point = value <= _MOST_COORDINATES and names.is_width(size.name)  # as in three channels
         return value not in stated and (is_point or (is_related and value not in self._target.literals))
@@ -72,11 +86,21 @@ class Fairness:
         axis, given = (size, other) if size.origin == "axis" else (other, size)
         if axis.origin != "axis":
             return "argument" in (size.origin, other.origin)
+        if axis.image is not None:
+            return True
         if axis.tensors & given.tensors or axis.namesake is not None:
             return False
         # In `b n d`, a layer's width is `d` and not `n`.
-        beside = [each.name for each in self._choices.sizes.values() if each.tensors & axis.tensors]
+        beside = [each for each in self._choices.sizes.values() if each.tensors & axis.tensors]
         is_misplaced = (
-            names.is_width(given.name) and not names.is_width(axis.name) and any(map(names.is_width, beside))
+            names.is_width(given.name)
+            and not names.is_width(axis.name)
+            and any(names.is_width(each.name) for each in beside)
         )
+        # Nor is it `n` in `n d_in -> n d_out`, where the layer's sizes have places of their own.
+        named = self._target.size_names
+        has_place = given.name in named or any(names.namesake(each, [given.name]) for each in named)
+        is_tied = any(each.namesake or each in self.given for each in beside)
+        has_place &= names.family(given.name) == "features" or "out" in given.name
+        is_misplaced |= has_place and is_tied and not names.is_width(axis.name)
         return not is_misplaced and names.may_stand_for(axis.name, given.name)

@@ -16,6 +16,7 @@ CODES: dict[str, str] = {
     "equal-sizes": "The code works only when two sizes are equal.",
     "size-one": "The code fails when a size is 1.",
     "broadcast": "Two tensors broadcast into a square, as [B] does against [B, 1].",
+    "reshape": "A view or a reshape stands where a transpose belongs.",
     "option": "The code fails for one value of an Optional, a flag or a Literal.",
     "precondition": "The code needs something of its sizes that nothing states.",
     "annotation": "A Spec is malformed.",

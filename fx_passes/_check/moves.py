@@ -12,8 +12,9 @@ from fx_passes._check.inputs.choices import Choices, Pick, Plan, Size
 from fx_passes._check.running.failures import Failure, essence
 from fx_passes._check.running.trial import Run, Trials
 
-# A "pin" gives sizes one exact value, a "scale" makes larger multiples, and a "shrink" gets under a limit.
-Kind: TypeAlias = Literal["pick", "pin", "scale", "shrink"]
+# A "pin" gives sizes one exact value, and a "split" the one that a reshape asks for. A "scale" makes larger
+# multiples, and a "shrink" gets under a limit.
+Kind: TypeAlias = Literal["pick", "pin", "split", "scale", "shrink"]
 
 _IMAGE_SIDES = (28, 32, 64, 84, 224)
 _LARGEST_SIZE: int = 2**14
@@ -22,7 +23,9 @@ _FEW_ELEMENTS: int = 2**13
 _MOST_ELEMENTS: int = 2**22
 _MOST_ARRANGEMENTS = 60
 _ABOUT_SIZES = r"\d|shape|size|len\(|divisi|multiple|%|[<>]"
-_ABOUT_RANK = r"Dimension out of range|too many indices|[Nn]umber of dim|\d-?[Dd] (input|tensor)"
+_ABOUT_SPLITS = r"is invalid for input of size|can't divide|don't multiply up|Shape mismatch, \d"
+_OF_ONE_INPUT = r"to have 1 channels| and 1x\d+\)|hidden\S* size \(1,"
+_ABOUT_RANK = r"Dimension out of range|too many indices|[Nn]umber of dim|\d-?[Dd] (input|tensor)|and stride"
 
 
 class Move(NamedTuple):
@@ -57,7 +60,8 @@ class Moves:
             self._is_stated and re.search(_ABOUT_SIZES, message + self._failure.site.source) is not None
         )
         yield from () if is_about_sizes else self._picks()
-        sizes = [] if nature in ("dtype", "type", "none") or _is_about_rank(message) else self._relevant()
+        is_sizeless = nature in ("dtype", "type", "none") or self._failure.is_of_names
+        sizes = [] if is_sizeless or _is_about_rank(message) else self._relevant()
         slow: list[Move] = []
         for move in filter(self._is_fair, self._resizings(sizes) if sizes else ()):
             if self._is_stated or self._largest_after(move) <= max(
@@ -71,19 +75,33 @@ class Moves:
             yield move._replace(is_long_shot=True)
 
     def _picks(self) -> Iterator[Move]:
-        """Other guesses: first the same change for all that allow it, then one at a time."""
-        takers: dict[str, list[str]] = {}
-        for name, pick in self._choices.picks.items():
+        """The options that the failure names, one change for all guesses that allow it, then each alone."""
+        picks = self._choices.picks
+        takers: dict[tuple[bool, str], list[str]] = {}
+        for name, pick in picks.items():
             for label in pick.others() if name not in self._frozen and self._may_help(pick) else ():
-                takers.setdefault(label, []).append(name)
-        together = [dict.fromkeys(each, label) for label, each in takers.items() if len(each) > 1]
-        for picks in [*together, *({name: label} for label, each in takers.items() for name in each)]:
-            yield Move("pick", self._run.plan.picked(picks), {})
+                takers.setdefault((pick.role == "option", label), []).append(name)
+        words = re.findall(r"\w+", f"{self._failure.message} {self._failure.condition}")
+        changes = [
+            (is_option, dict.fromkeys(group, label))
+            for (is_option, label), each in takers.items()
+            for group in [each, *([name] for name in each if len(each) > 1)]
+        ]
+
+        def rank(change: tuple[bool, dict[str, str]]) -> tuple[bool, bool]:
+            is_option, group = change
+            is_named = is_option and all(name.rpartition(".")[2] in words for name in group)
+            return not is_named, is_option == (len(group) > 1)  # all options at once make a monster
+
+        for _, group in sorted(changes, key=rank):
+            yield Move("pick", self._run.plan.picked(group), {})
 
     def _may_help(self, pick: Pick) -> bool:
         nature = self._failure.nature
         if pick.role == "option":
             return nature in ("rejected", "none", "other")
+        if pick.role == "values" and self._failure.is_of_names:
+            return False
         if pick.role == "values" and self._failure.is_of_tensors:
             # Only integers decide shapes rightly, as lengths do. A mask of ones would hide `x[mask]`.
             return pick.is_of_integers and nature != "dtype"
@@ -102,6 +120,10 @@ class Moves:
         yield from self._shrinkings(axes if held or given or self._is_stated else [])
         # Divisibility is the commonest precondition, and a multiple hides less than the divisor does.
         yield from self._scalings(sizes, factors[:6] if self._is_stated else ())
+        if re.search(_ABOUT_SPLITS, self._failure.message):
+            yield from self._exact_splits(sizes)
+            ours = [each.value for each in self._movable if each.is_free_axis]
+            yield from self._scalings(sizes, [each for each in factors if each not in ours][:3], singly=True)
         yield from self._pins(axes, [each for each in numbers if each in [*given, *held]])
         yield from self._scalings(sizes, [each for each in given if each in numbers][:4], singly=True)
         yield from self._pins(sizes, [*numbers, *given, *held[:8]])
@@ -109,6 +131,24 @@ class Moves:
         yield from self._scalings(sizes, (2, 4, *(each for each in factors[:8] if each < 16), 8))
         yield from (move for each in reversed(sizes) for move in self._pins([each], self._solutions(each)))
         yield from self._squares(axes, [*given, *held[:8], *numbers])
+
+    def _exact_splits(self, sizes: Sequence[Size]) -> Iterator[Move]:
+        """A last axis may be made for one split, as 784 is for `view(-1, 28, 28)`."""
+        message = self._failure.message
+        written = re.search(r"(?:shape '\[|Provided sizes \[|Additional info: {)(.*?)[\]}]", message)
+        wanted = [int(each) for each in re.findall(r"(?<![\w'])-?\d+", written[1] if written else "")]
+        count = None if -1 in wanted else re.search(r"input of size ([1-9]\d*)", message)
+        ours = [each.value for each in self._movable if each.is_free_axis]
+        constants = [each for each in wanted if each > 1 and each not in ours]
+        ends = [shape[-1] for shape in self._choices.shapes.values() if len(shape) > 1]
+        for size in sizes if len(constants) > 1 else ():
+            if (
+                size.is_free_axis
+                and size.value in ends
+                and names.family(size.name) not in ("batch", "spatial")
+            ):
+                value = math.prod(wanted) * size.value // int(count[1]) if count else math.prod(constants)
+                yield self._move("split", {size.name: value})
 
     def _long_shots(self, sizes: Sequence[Size]) -> Iterator[Move]:
         factors = [each for each in [*self._failure.numbers, *self._given] if 16 <= each <= _LARGEST_FACTOR]
@@ -134,7 +174,11 @@ class Moves:
 
     def _matters(self, size: Size) -> bool:
         other = self._trials.run(self._scaled([size], 2).plan).failure
-        return other is None or essence(other.message) != essence(self._failure.message)
+        failure = self._failure
+        return other is None or (other.site, essence(other.message)) != (
+            failure.site,
+            essence(failure.message),
+        )
 
     def _solutions(self, size: Size) -> Iterator[int]:
         """Values that would make two numbers of the message agree, or that the other sizes add up to."""
@@ -154,7 +198,7 @@ class Moves:
         """Many a bug vanishes at 1, so only an integer that may be no size at all is tried there."""
         if size.origin == "unnamed" or self._is_stated:
             return 2, 1
-        if size.origin == "axis" and re.search(r"to have 1 channels| and 1x\d+\)", self._failure.message):
+        if size.origin == "axis" and re.search(_OF_ONE_INPUT, self._failure.message):
             return (1,) if self._choices.held else ()  # a layer with one input
         return (2, 1, 0, -1) if size.origin != "axis" and not self._fairness.is_size(size) else ()
 
@@ -188,10 +232,12 @@ class Moves:
         self, sizes: Sequence[Size], factors: Sequence[int], singly: bool = False
     ) -> Iterator[Move]:
         groups = [[each] for each in reversed(sizes)]
-        axes = [each for each in self._movable if each in sizes and each.origin != "constructor"]
+        axes = [each for each in self._movable if each.origin != "constructor"]
         axes = [each for each in axes if names.family(each.name) != "batch"]
         if not singly:  # the sides of an image or a volume, with its channels first or last
-            groups += [group for group in (axes[-2:], axes[-3:], axes[-3:-1]) if len(group) > 1]
+            # A message names only the first side that does not fit.
+            sides = (axes[-2:], axes[-3:], axes[-3:-1])
+            groups += [group for group in sides if len(group) > 1 and any(each in sizes for each in group)]
         return (
             self._scaled(group, each) for each in factors for group in groups if 1 < each != group[0].value
         )

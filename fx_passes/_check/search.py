@@ -9,6 +9,7 @@ from fx_passes._check.running.failures import Failure
 from fx_passes._check.running.trial import Run, Trials
 
 _LONGEST_CLIMB = 16
+_NAMING_BUDGET = 60  # calls to tell which two sizes a failure mixes up, which changes only its words
 
 
 class Repair(NamedTuple):
@@ -31,6 +32,8 @@ def repair(trials: Trials, run: Run, frozen: frozenset[str], budget: int) -> Rep
             if trials.cost > limit:
                 return Repair(run, steps, move.is_long_shot)
             tried = trials.run(move.plan)
+            if move.kind == "pick" and _is_a_detour(run, tried):
+                continue
             if not tried.is_further_than(run):
                 best = best or (move if _settles_one_axis(run, move, tried) else None)
             elif failure.nature == "rejected" or not _needs_only_equality(trials, run, move):
@@ -40,6 +43,14 @@ def repair(trials: Trials, run: Run, frozen: frozenset[str], budget: int) -> Rep
             break
         run, steps = trials.run(best.plan), [*steps, (failure, best)]
     return Repair(run, steps, True)
+
+
+def _is_a_detour(run: Run, tried: Run) -> bool:
+    """Whether another option only ran more lines on its way to the very same failure."""
+    changed = [
+        each for name, each in tried.choices.picks.items() if run.choices.picks.get(name, each) != each
+    ]
+    return tried.failure == run.failure and any(each.role == "option" for each in changed)
 
 
 def _settles_one_axis(run: Run, move: Move, tried: Run) -> bool:
@@ -74,7 +85,10 @@ def equal_sizes(trials: Trials, run: Run) -> tuple[Size, Size] | None:
     if run.failure is None or run.failure.nature != "shape":
         return None
     sizes = [each for each in run.choices.sizes.values() if each.origin != "unnamed" and each.value > 1]
-    for first, second in itertools.islice(itertools.combinations(reversed(sizes), 2), 45):
+    limit = trials.cost + _NAMING_BUDGET
+    for first, second in itertools.combinations(reversed(sizes), 2):
+        if trials.cost > limit:
+            break
         moved, kept = (second, first) if first.is_fixed else (first, second)
         tied = {each.name: kept.value for each in sizes if each.value == moved.value and not each.is_fixed}
         if tied and moved.value != kept.value and trials.run(run.plan.sized(tied)).failure is None:

@@ -1,5 +1,6 @@
 """Puts a failed run into words: the problem, the call that shows it, and the cure."""
 
+import itertools
 from collections.abc import Sequence
 
 from fx_passes._check.findings import GIVE_EXAMPLE, GIVE_FACTORY, Effect, Finding, Skip
@@ -17,6 +18,7 @@ _REMEDIES = {
     "equal-sizes": "Look for swapped axes. If the sizes must be equal, give them one name or assert it.",
     "size-one": "Name the axis, as in squeeze(-1). If the size must be above 1, assert it.",
     "broadcast": "Give both one shape, as with squeeze(-1). An outer product is a[:, None] * b[None, :].",
+    "reshape": "Move the axes with transpose or permute. A reshape only splits and merges neighbours.",
     "option": "Handle this case, or reject it with a ValueError or a narrower annotation.",
     "precondition": "State it in the annotation, or with an assert or a ValueError.",
 }
@@ -44,7 +46,9 @@ def shape_text(run: Run, shape: Sequence[int]) -> str:
     """Such as `[batch, 1]`."""
     sizes = sorted(run.choices.sizes.values(), key=lambda size: bool(size.tensors))
     names = {size.value: size.name for size in sizes if size.origin != "unnamed" and size.value > 1}
-    return "[" + ", ".join(names.get(size, str(size)) for size in shape) + "]"
+    axes = [size for size in sizes if size.tensors and size.value in names]
+    products = {a.value * b.value: f"{a.name}*{b.name}" for a, b in itertools.combinations(axes, 2)}
+    return "[" + ", ".join((products | names).get(size, str(size)) for size in shape) + "]"
 
 
 def skip(target: Target, run: Run, failure: Failure) -> Skip:

@@ -33,7 +33,8 @@ _PREFIXES: dict[str, Author] = {
     "<@beartype": "library",
 }
 # People want to hear which of their lines called these, not what happened inside.
-_TOOLKITS = ("torch", "numpy", "einops", "jaxtyping", "beartype", "typeguard", "tensordict")
+_EINSUMS = ("einops", "einx", "opt_einsum", "fancy_einsum")
+_TOOLKITS: tuple[str, ...] = ("torch", "numpy", "jaxtyping", "beartype", "typeguard", "tensordict", *_EINSUMS)
 
 
 class Site(NamedTuple):

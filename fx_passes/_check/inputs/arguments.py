@@ -1,6 +1,5 @@
 """Makes the arguments of a function, and the objects among them, from annotations and defaults."""
 
-import copy
 import dataclasses
 import functools
 import inspect
@@ -20,13 +19,13 @@ from fx_passes._check.findings import GIVE_EXAMPLE, GIVE_FACTORY
 from fx_passes._check.inputs import names
 from fx_passes._check.inputs.choices import CannotBuild, Choices
 from fx_passes._check.inputs.guards import BodyGuards
+from fx_passes._check.inputs.models import KeptModels
 from fx_passes._check.inputs.signatures import NONE, UNKNOWN, Field, Form, fields_of
 from fx_passes._check.inputs.tensors import make_tensor
 from fx_passes._sandbox.arguments import CallArguments
 from tensorlike._internal import ParsedSpec, parsed_spec
 
 _DEEPEST = 4
-_LARGE: int = 2**17  # weights, from which copying a model is quicker than building it again
 _FRACTIONS = (0.5, 1.0, 0.1, 2.0)
 _FRACTION = r"drop|eps|rate|gamma|lam|alpha|beta|tau|momentum|temp|scale|coef|clip|discount|^(p|lr)$"
 _STARS: tuple[object, ...] = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -60,9 +59,9 @@ class _Slot(NamedTuple):
 
 
 class Builder:
-    """Makes the values of one call. `kept` holds large models from one call to the next."""
+    """Makes the values of one call."""
 
-    def __init__(self, subject: Subject, choices: Choices, kept: dict[object, nn.Module]) -> None:
+    def __init__(self, subject: Subject, choices: Choices, kept: KeptModels) -> None:
         self._subject = subject
         self._choices = choices
         self._kept = kept
@@ -110,7 +109,8 @@ class Builder:
         outer, choices.in_constructor = choices.in_constructor, True
         self._building.append(cls)
         try:
-            built = self._constructed(make, self.arguments(fields_of(make), f"{path}.", {}))
+            call = self.arguments(fields_of(make), f"{path}.", {})
+            built = self._kept.build(make, call, choices, is_part=len(self._building) > 1)
         except CannotBuild as error:
             raise CannotBuild(
                 str(error), GIVE_FACTORY if error.remedy == GIVE_EXAMPLE else error.remedy
@@ -127,22 +127,6 @@ class Builder:
         if isinstance(built, nn.Module) and not self._building:
             built.train(self._choices.pick("mode", ("train", "eval"), "option") == 0)
 
-    def _constructed(self, make: Callable[..., object], call: CallArguments) -> object:
-        choices = self._choices
-        key = (make, tuple(choices.values().items()), tuple(choices.picks.items()))
-        built = self._kept.get(key) or make(*call.args, **call.kwargs)
-        if not isinstance(built, nn.Module):
-            return built
-        weights = [each for each in built.parameters() if not nn.parameter.is_lazy(each)]
-        count = sum(each.numel() for each in weights)
-        choices.work += 0 if key in self._kept else count
-        if count < _LARGE or len(self._building) > 1:
-            return built
-        for stale in [each for each in self._kept if each != key][1:]:  # the first is what most calls use
-            del self._kept[stale]
-        self._kept[key] = built
-        return copy.deepcopy(built, {id(each): each for each in weights})
-
     def _value(self, forms: Sequence[Form], slot: _Slot) -> object:
         """Each member of a union is an option. A made-up one is used only for want of any other."""
         has_default = slot.default is not Parameter.empty
@@ -151,6 +135,8 @@ class Builder:
         if not has_default and all(form == NONE for form in sure):
             sure = [form for form in forms if form != NONE][:1] + sure
         makers: dict[str, _Make] = {_label(slot.default): lambda: self._default(slot)} if has_default else {}
+        if (switched_on := _switched_on(slot, self._choices.in_constructor)) is not None:
+            makers[repr(switched_on)] = lambda: self._default(slot._replace(default=switched_on))
         for form in sorted(sure, key=lambda form: (form == NONE, form.spec is None)):
             label = _label(form.constant) if form.constant is not Parameter.empty else _form_label(form)
             if (
@@ -192,16 +178,21 @@ class Builder:
             slot.default in (None, Parameter.empty) if not isinstance(slot.default, Tensor) else False
         )
 
+    def _is_an_axis(self, name: str) -> bool:
+        """Whether the annotations have a size of this name, or of its stem, as `layers` is of `n_layers`."""
+        return any(each == name or names.namesake(each, [name]) for each in self._subject.size_names)
+
     def _default(self, slot: _Slot) -> object:
         default, choices = slot.default, self._choices
         if isinstance(default, (str, torch.device)) and re.fullmatch(r"(cuda|mps)(:\d)?", str(default)):
             return type(default)("cpu")
         if dataclasses.is_dataclass(default) or isinstance(default, nn.Module):
             choices.learn(default)
-        is_size = slot.name in self._subject.size_names or (
+        is_size = self._is_an_axis(slot.name) or (
             names.is_size_like(slot.name)
             and (choices.in_constructor or not names.usual_values(slot.name, False))
         )
+        choices.has_zero_default |= type(default) is int and default == 0 and is_size
         if type(default) is int and default > 0 and is_size:
             known = choices.sizes.get(slot.name)
             return choices.size(slot.name if known is None else slot.path, "default", default)
@@ -238,7 +229,7 @@ class Builder:
 
     def _integer(self, slot: _Slot) -> int:
         choices, name = self._choices, slot.name
-        usual = () if name in self._subject.size_names else names.usual_values(name, choices.in_constructor)
+        usual = () if self._is_an_axis(name) else names.usual_values(name, choices.in_constructor)
         if usual:
             return usual[choices.pick(f"value of {slot.path}", [*map(str, usual)], "guess")]
         if name.endswith("]"):
@@ -299,6 +290,14 @@ _PLAIN: dict[object, _Make] = {
     torch.dtype: torch.get_default_dtype,
     torch.Generator: torch.Generator,
 }
+
+
+def _switched_on(slot: _Slot, in_constructor: bool) -> float | None:
+    """Another value for a default that leaves a part of the code unused, as a rate of 0 or one layer does."""
+    if type(slot.default) is float and slot.default == 0:
+        return 0.25
+    is_one_layer = type(slot.default) is int and slot.default == 1 and slot.name.endswith("layers")
+    return 2 if is_one_layer and in_constructor else None
 
 
 def _call(fields: Sequence[Field], values: Mapping[str, object]) -> CallArguments:

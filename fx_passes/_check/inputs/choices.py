@@ -33,7 +33,7 @@ class CannotBuild(Exception):
 
 
 class UnfitSizes(ValueError):
-    """An annotation has no shape at these sizes, as `d/2` has none when `d` is odd."""
+    """An annotation or a layer has no shape at these sizes, as `d/2` has none when `d` is odd."""
 
 
 class Plan(NamedTuple):
@@ -62,6 +62,7 @@ class Size:
     origin: Origin
     tensors: set[str] = dataclasses.field(default_factory=set)  # the inputs that have it as an axis
     namesake: str | None = None  # the constructor's argument that it was taken for
+    image: int | None = None  # of a height or a width, the size of image that the constructor was given
 
     @property
     def is_free_axis(self) -> bool:
@@ -122,6 +123,7 @@ class Choices:
         self.batch_name: str | None = None  # the first such name
         self.doubts: list[str] = []  # what was made up without an annotation to go by
         self.has_stated_indices = False  # whether the Spec of an integer tensor gives its range
+        self.has_zero_default = False  # whether a size is 0 by default, so that a layer may be empty
         self.in_constructor = False
         self.attributes: dict[str, int] = {}  # the integer attributes of the objects that were built
         self.held: dict[int, None] = {}  # those integers, and the sizes of the objects' tensors
@@ -157,6 +159,14 @@ class Choices:
             self.sizes[name].namesake = twin
         self.sizes[name].tensors.add(tensor)
         return self.sizes[name].value
+
+    def note_sides(self, axes: Sequence[str]) -> None:
+        """A model that is made for one `image_size` gets that as the height and the width."""
+        image = next((each.value for each in self.sizes.values() if names.is_image_size(each.name)), None)
+        for side in names.sides_among(axes) if image is not None else ():
+            if side not in self.sizes:
+                self.size(side, "axis", image)
+                self.sizes[side].image = image
 
     def fix(self, sizes: Mapping[str, object]) -> None:
         """Takes the sizes that the user's example has, with a tuple for each `*name`."""

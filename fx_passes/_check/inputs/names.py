@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal, TypeAlias
 
 Family: TypeAlias = Literal["limit", "batch", "heads", "spatial", "sequence", "features"]
@@ -13,7 +13,8 @@ _FAMILIES: dict[Family, str] = {
     "heads": r"(\w+_)?heads|n_?head|num_head|nh",
     "spatial": r"h|w|height|width|rows|cols|(img|image|grid)_\w+|resolution",
     "sequence": r"t|l|time|pos|horizon|(\w+_)?(seq|sequence|len|length|steps|timesteps|frames)(_\w+)?",
-    "features": r"(\w+_)?(dim|features|channels|ch|hidden|embd|embed|classes|actions)(_\w+)?|d_\w+",
+    "features": r"(\w+_)?(dim|features|channels|ch|hidden|embd|embed|classes|actions)(_\w+)?|d_\w+"
+    r"|(\w+_)?(latents?|units|filters|planes|bottleneck|embedding|vocab)(_size)?|(in|out)(put)?_size",
 }
 _WIDTHS = r"[cde]|ch|xyz|rgb|coords|d_\w+|(\w+_)?(dim|features|channels|hidden|embd|embed)(_\w+)?"
 _SIZE = r"dim|size|feature|channel|width|height|hidden|head|class|action|input|output|embe?d|^(n|d|num)_|len"
@@ -40,6 +41,16 @@ def family(name: str) -> Family | None:
 def is_width(name: str) -> bool:
     """Whether it plainly counts the features or the channels of one element."""
     return re.fullmatch(_WIDTHS, name.lower()) is not None
+
+
+def is_image_size(name: str) -> bool:
+    return re.fullmatch(r"(img|image)_size", name) is not None
+
+
+def sides_among(axes: Sequence[str]) -> list[str]:
+    """The height and the width, if both are there: an `h` alone may count heads."""
+    sides = [axis for axis in axes if axis.lower() in ("h", "w", "height", "width")]
+    return sides if len(sides) == 2 else []
 
 
 def is_size_like(name: str) -> bool:

@@ -124,6 +124,9 @@ class _Sizes:
             return self._guessed()
         texts = [shape.text(lambda axis: axis.text) for shape in spec.shapes]
         shape: Shape = spec.shapes[self._choices.pick(f"shape of {self._path}", texts, "option")]
+        self._choices.note_sides(
+            [name for axis in shape.axes() if axis.kind == "name" for name in axis.names()]
+        )
         head = [self.of_axis(axis, index) for index, axis in enumerate(shape.head)]
         middle = (
             [] if shape.variadic is None else self._variadic(shape.variadic, is_all=len(shape.axes()) == 1)

@@ -19,6 +19,9 @@ _ON_MATRICES: re.Pattern[str] = re.compile(
     r"m?T|t|transpose|swapaxes|permute|tri[ul]_?|diag(onal)?|fill_diagonal_|trace|(__)?matmul(__)?|b?mm"
     r"|einsum|(log_)?softmax|logsumexp|cross_entropy|\w+_attention\w*"
 )
+_OF_A_MEAN_SQUARE: re.Pattern[str] = re.compile(
+    r"r?(add|sub|mul|(true)?div|pow)|neg|square|mean|sum|float|double|to|type|detach|clone"
+)
 
 
 @dataclasses.dataclass
@@ -30,15 +33,18 @@ class Square:
     size: int
     added: bool  # whether the code gave an operand its axis of 1
     added_here: bool  # by `[:, None]` on this very line
+    is_indexed: bool = False  # made by `q[:, action]`
     is_matrix: bool = False  # an annotation or an operation treats it as one
     is_read_by_rows: bool = False
+    is_pairwise: bool = False  # something is done to each pair that would be pointless on a sum or a product
     meets_vector: bool = False  # it is combined with a vector once more, or goes into a loss
 
     @property
     def effect(self) -> Effect | None:
         if self.is_matrix or (self.added and self.is_read_by_rows and not self.meets_vector):
             return None
-        return "warning" if self.added_here and not self.meets_vector else "error"
+        may_be_meant = self.added_here or (self.added and self.is_pairwise)
+        return "warning" if may_be_meant and not self.meets_vector else "error"
 
 
 class Broadcasts:
@@ -63,6 +69,8 @@ class Broadcasts:
                 else operands
             )
             self._look_for_square(operation, compared, results, site)
+        if name == "__getitem__" and len(operands) == 2:
+            self._look_for_every_row(operands[0], operands[1], results[0], site)
         for result in results if operands else ():
             if 1 not in result.shape:
                 continue
@@ -102,15 +110,27 @@ class Broadcasts:
         square.meets_vector |= operation.endswith("_loss")
         self._descend(square, results)
 
+    def _look_for_every_row(
+        self, table: Tensor, index: Tensor, result: Tensor, site: Callable[[], Site]
+    ) -> None:
+        """`q[:, action]` takes each action from every row, where one from each row was likely meant."""
+        if index.ndim != 1 or index.dtype == torch.bool or table.ndim != result.ndim:
+            return
+        size = len(index)
+        if size > 1 and table.shape.count(size) == 1 and result.shape[:2] == (size, size) != table.shape[:2]:
+            square = Square(site(), (table.shape, index.shape), size, True, True, is_indexed=True)
+            self._descend(self.squares.setdefault(square.site, square), [result])
+
     def _follow(
         self, square: Square, name: str, operands: Sequence[Tensor], results: Sequence[Tensor]
     ) -> None:
         others = [each for each in operands if each not in self._made_of]
         counts = [each.shape.count(square.size) for each in others if each not in self._added]
         square.is_matrix |= bool(_ON_MATRICES.fullmatch(name)) or any(count > 1 for count in counts)
-        square.meets_vector |= name.endswith("_loss") or (
-            1 in counts and broadcasting_operation(name) not in (None, INDEXING)
-        )
+        is_combined = 1 in counts and broadcasting_operation(name) not in (None, INDEXING)
+        is_weighted = square.added and square.is_pairwise
+        square.meets_vector |= name.endswith("_loss") or (is_combined and not is_weighted)
+        square.is_pairwise |= _OF_A_MEAN_SQUARE.fullmatch(name.strip("_")) is None
         square.is_read_by_rows |= name == "__getitem__" or any(
             each.shape.count(square.size) == 1 for each in results
         )

@@ -75,6 +75,21 @@ class Failure(NamedTuple):
     def is_of_tensors(self) -> bool:
         return self.nature in ("shape", "dtype", "type")
 
+    @property
+    def is_of_names(self) -> bool:
+        """Whether an attribute, an argument or a name is missing, which no size or element will mend."""
+        if self.nature == "rejected":
+            return re.fullmatch(r"[\w.]+ is (not )?None", self.condition) is not None
+        return self.nature == "other" and self.message.startswith(
+            ("TypeError", "AttributeError", "NameError")
+        )
+
+    @property
+    def condition(self) -> str:
+        """The test of the check that failed, or else the line."""
+        test = statement_at(self.site.file, self.site.line)[1]
+        return self.site.source if test is None else ast.unparse(test)
+
 
 def mismatch(message: str, site: Site, kind: str) -> Failure:
     """The failure for the message of a guard or of an annotation."""

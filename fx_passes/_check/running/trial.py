@@ -15,9 +15,11 @@ from torch import nn
 from fx_passes._check.functions import RESULT
 from fx_passes._check.inputs.arguments import Builder
 from fx_passes._check.inputs.choices import CannotBuild, Choices, Plan, Primes
+from fx_passes._check.inputs.models import KeptModels
 from fx_passes._check.inputs.signatures import fields_of
 from fx_passes._check.running.broadcasts import Square
 from fx_passes._check.running.failures import Failure, failure_of, statement_at
+from fx_passes._check.running.reshapes import Scramble
 from fx_passes._check.running.watcher import Breach, Step, Watcher
 from fx_passes._check.targets import Target
 from fx_passes._sandbox.state.structures import tensors_in
@@ -27,6 +29,7 @@ from tensorlike._internal import Bindings, Origin, ParsedPattern, Site
 
 _GRADIENTS = ("on", "off", "on for the inputs")
 _WORK_OF_A_CALL: int = 2**18  # elements, which take about as long as all the rest of a small call
+_PAST_CONSTRUCTORS: int = 10**6  # more progress than any constructor makes
 _ITEMS = 8  # how many to take from a generator
 
 
@@ -41,6 +44,7 @@ class Run(NamedTuple):
     lines: frozenset[object]
     ranks: dict[Step, int]
     squares: list[Square]
+    scrambles: Mapping[Site, Scramble]
     made_empty: bool
     operands: "tuple[str, Any] | None"
     bound: Mapping[str, object]  # the sizes that the annotations bound, those of the result included
@@ -61,7 +65,7 @@ class Trials:
         self._before_call = before_call
         self._primes = Primes([*target.stated_sizes, *target.literals])
         self._runs: dict[object, Run] = {}
-        self._kept: dict[object, nn.Module] = {}
+        self._kept = KeptModels()
 
     def run(self, plan: Plan) -> Run:
         if plan.key not in self._runs:
@@ -95,6 +99,7 @@ class Trials:
             frozenset(watcher.lines),
             watcher.ranks,
             [*watcher.broadcasts.squares.values()],
+            watcher.reshapes.scrambles,
             watcher.made_empty,
             watcher.operands if failure is not None and failure.kind == "operation" else None,
             {} if watcher.bindings is None else watcher.bindings.real_sizes(),
@@ -122,6 +127,7 @@ class Trials:
         for tensor in tensors_in(call) if gradients == 2 else ():
             tensor.requires_grad_(tensor.is_floating_point())
         watcher.spare_sizes = choices.values()
+        watcher.lines.clear()  # those of constructors, which a model that was kept does not run again
         with torch.set_grad_enabled(gradients != 1), watcher:
             is_call = target.attribute == "__init__" or (
                 target.attribute == "forward" and isinstance(holder, nn.Module)
@@ -201,5 +207,5 @@ def _progress(watcher: Watcher, failure: Failure | None) -> int:
     return (
         sum(line not in inside for _, line in watcher.lines)
         + len(watcher.ranks)
-        + (watcher.spare_sizes is not None)
+        + _PAST_CONSTRUCTORS * (watcher.spare_sizes is not None)
     )

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dis
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from fx_passes._check.functions import RESULT, Function, function_of
 from fx_passes._check.running.broadcasts import Broadcasts
 from fx_passes._check.running.failures import Failure, mismatch, statement_at
+from fx_passes._check.running.reshapes import Reshapes
 from fx_passes._check.targets import is_own
 from fx_passes._sandbox.state.structures import tensors_in
 from fx_passes._torch_private.execution import unobserved
@@ -46,6 +48,7 @@ class Watcher(TorchFunctionMode):
         self.lines: dict[tuple[CodeType, int], None] = {}
         self.ranks: dict[Step, int] = {}  # of the result of each operation, the first time that it ran
         self.broadcasts = Broadcasts()
+        self.reshapes = Reshapes()
         self.made_empty = False
         self.work = 0  # in elements
         self.operands: tuple[str, Sequence[Sequence[int]]] | None = None  # of the operation that failed
@@ -156,9 +159,9 @@ class Watcher(TorchFunctionMode):
             self.ranks.setdefault((frame.f_code, frame.f_lasti, frame.f_lineno, name), results[0].ndim)
             self.work += _WORK_OF_AN_OPERATION + results[0].numel()
             self.made_empty |= results[0].numel() == 0
-            self.broadcasts.see(
-                name, _tensors([*args, *keywords.values()]), results, lambda: Site.of_frame(frame)
-            )
+            operands, site = _tensors([*args, *keywords.values()]), functools.partial(Site.of_frame, frame)
+            self.broadcasts.see(name, operands, results, site)
+            self.reshapes.see(name, operands, results, site)
         return result
 
 

@@ -7,7 +7,13 @@ from fx_passes._check.settings import Settings
 from tests.fx_passes.check.pairs import PAIRS
 
 # These need something of their sizes that they do not state, which is worth a warning.
-UNSTATED = {"split_heads", "stated_preconditions", "unstated_halving"}
+UNSTATED = {
+    "made_for_one_split",
+    "reshapes_that_are_meant",
+    "split_heads",
+    "stated_preconditions",
+    "unstated_halving",
+}
 
 
 @pytest.fixture(scope="module")
