@@ -23,9 +23,9 @@ _UNNAMED_SIZE = 2
 _REDRAWS = 200
 
 
-def example(outline: Outline, given: Mapping[str, object], seed: int) -> object:
+def example(outline: Outline, given: Mapping[str, object], seed: object) -> object:
     """Nested dicts of tensors. A generator of its own leaves the global random state alone."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(whole_number(seed, "the seed"))
     wanted = list(tensor_entries(outline))
     try:
         shapes, sizes = _shapes(wanted, given)
@@ -82,7 +82,8 @@ def _shapes(wanted: list[TensorEntry], given: Mapping[str, object]) -> tuple[dic
     names = dict.fromkeys(name for axis in every for name in axis.names())
     unknown = [name for name in given if name not in names and name not in ranks]
     if unknown:
-        raise SpecError(f"the schema has no size called {unknown[0]!r}")
+        advice = "; give the seed first, as in example(0)" if unknown[0] == "seed" else ""
+        raise SpecError(f"the schema has no size called {unknown[0]!r}{advice}")
     # Different names get different sizes, so that code which mixes them up fails on the example.
     fresh = itertools.count(_UNNAMED_SIZE)
     _propagate(pairs, sizes)

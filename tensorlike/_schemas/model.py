@@ -99,7 +99,7 @@ class SchemaModel:
         return cls._schema
 
     @classmethod
-    def example(cls: type[Model], seed: int = 0, /, **sizes: SizeLike | Sequence[SizeLike]) -> Model:
+    def example(cls: type[Model], seed: SizeLike = 0, /, **sizes: SizeLike | Sequence[SizeLike]) -> Model:
         """An instance with random tensors; see `Schema.example`."""
         instance: Model = instance_of(Hint(cls), PatternReader(), cls._schema.example(seed, **sizes))
         return instance

@@ -115,7 +115,7 @@ class Schema:
         contents = outline.spec or [((key,), child) for key, child in outline.keys.items()]
         return schema_of(make_outline(contents, **{**outline.options(), **changes}))
 
-    def example(self, seed: int = 0, /, **sizes: SizeLike | Sequence[SizeLike]) -> Any:
+    def example(self, seed: SizeLike = 0, /, **sizes: SizeLike | Sequence[SizeLike]) -> Any:
         """A random batch that fits, as nested dicts. Keywords give named sizes, such as `batch=32`.
 
         >>> tl.Schema({"obs": "f32[batch 4]"}).example(batch=32)["obs"].shape

@@ -125,7 +125,9 @@ def _require(
             if constraint.check(value).all() and value.numel():
                 return  # and so it holds on every call
     text = f"{type(constraint).__name__.lstrip('_')}({', '.join(f'{key}={{}}' for key in bounds)})"
-    found = f": NaN in `{name}`" if constraint is constraints.real else ""
+    found = f": NaN{'' if constraint is constraints.real else ' or out of range'} in `{name}`"
+    with active.pause():  # or the graph would assume the dtype, for the sake of these words
+        found = found if value.is_floating_point() else ""
     words = f"{expected} {text}, but found invalid values{found}"
     for condition in _conditions(constraint, value):
         _record(active, distribution, name, condition, words, tuple(bounds.values()))

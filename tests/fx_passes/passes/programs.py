@@ -1,4 +1,7 @@
-"""Random guarded models. Each guard describes what one example gave, so it may or may not hold for others."""
+"""Random guarded models. Each guard describes what one example gave, so it may or may not hold for others.
+
+Unlike the fuzzer's, these are flat, have Specs that are made to fit, and are tried at every small size.
+"""
 
 import functools
 import itertools

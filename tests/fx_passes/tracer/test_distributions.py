@@ -92,7 +92,7 @@ def test_a_diverged_policy_raises_as_eager_does_at_every_level(name):
     words = " ".join(str(eager.value).split()[:3])
     with (
         tl.set_level("off"),
-        pytest.raises(ValueError, match=f"(?s){words} .*invalid values.*{__name__[-18:]}"),
+        pytest.raises(ValueError, match=f"(?s){words} .*invalid values: NaN.*{__name__[-18:]}"),
     ):
         traced(obs)
 

@@ -151,7 +151,7 @@ def test_examples_take_sizes_and_a_seed_and_leave_the_global_generator_alone():
     assert example["obs"].shape == (4, 7, 9) and example["free"].shape == (4, 7)
     assert example["next"]["action"].min() >= 0
     assert torch.equal(torch.get_rng_state(), state)
-    assert torch.equal(schema.example(1)["obs"], schema.example(1)["obs"])
+    assert torch.equal(schema.example(1)["obs"], schema.example(np.int64(1))["obs"])
     assert not torch.equal(schema.example(1)["obs"], schema.example(2)["obs"])
     rows, columns = Schema("rows columns").example().shape
     assert rows != columns
