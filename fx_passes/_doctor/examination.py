@@ -24,7 +24,14 @@ from tensorlike._internal import Site
 
 Model: TypeAlias = Callable[..., object]  # a module, a method or a function, as for `trace`
 
-_OF_CHECKS = ("size decision", "dtype or device decision", "type check", "len", "iteration")
+_OF_CHECKS = (
+    "size decision",
+    "layout decision",
+    "dtype or device decision",
+    "type check",
+    "len",
+    "iteration",
+)
 
 
 class Inputs(NamedTuple):

@@ -23,7 +23,25 @@ _STOPPING: dict[str, tuple[str, str]] = {
     "dtype or device decision": (
         "Python decides on a traced dtype or device",
         "For a check, use tl.assert_dtype or tl.assert_device. "
-        "Before a branch on `x.dtype == ...`, fix the dtype with the first." + OR_TRACE,
+        "For a branch, test `x.dtype == ...` after fixing it with the first, or call x.to(...) in any case."
+        + OR_TRACE,
+    ),
+    "gradient decision": (
+        "Python decides on whether a traced tensor needs gradients",
+        "For a check, use tl.assert_detached or tl.assert_requires_grad." + OR_TRACE,
+    ),
+    "layout decision": (
+        "Python decides on a traced tensor's strides or its number of elements",
+        "For a check, use tl.check(condition). For a branch, test x.shape after fixing it with "
+        "tl.assert_shape, or call x.contiguous() in any case." + _OR_BOTH_SIDES,
+    ),
+    "validation": (
+        "a distribution validates traced values",
+        "Give it validate_args=False. Or trace with fx_passes.trace, which keeps the validation.",
+    ),
+    "value as number": (
+        "Python needs the value of a traced tensor as a plain number",
+        "Leave it a tensor, or use x.item()." + OR_TRACE,
     ),
     "type check": ("a Proxy fails this check of its type", "Use tl.assert_is_tensor_like(x)." + OR_TRACE),
     "class check": (
@@ -55,8 +73,8 @@ _STOPPING: dict[str, tuple[str, str]] = {
     ),
     "traced argument": (
         "this torch function takes no Proxy in that place",
-        "Make its tensor depend on an input, as with table.to(x.device), x.new_zeros or x.new_tensor."
-        + OR_TRACE,
+        "Make its tensor depend on an input, as with table.to(x.device), x.new_zeros or x.new_tensor. "
+        "To convert a tensor, use x.to(...)." + OR_TRACE,
     ),
     "setitem": ("a Proxy has no item assignment", "Use torch.where or torch.cat." + OR_TRACE),
     "module built in forward": ("this layer is not a submodule", "Build it in __init__." + OR_TRACE),

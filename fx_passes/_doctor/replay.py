@@ -30,8 +30,16 @@ _QUESTIONS: dict[str, Callable[[Any], object]] = {
     "factory": lambda size: torch.empty(size, 0),
 }
 _FAILED_CALLS: dict[object, str] = {
-    **dict.fromkeys((bool, int, float, operator.index), "value decision"),
+    bool: "value decision",
+    **dict.fromkeys((int, float, operator.index), "value as number"),
     operator.setitem: "setitem",
+}
+# A decision that reads one of these has a cure of its own.
+_DECISIONS_ON: dict[str, str] = {
+    **dict.fromkeys(("requires_grad", "grad_fn"), "gradient decision"),
+    **dict.fromkeys(("is_floating_point", "is_complex", "is_cuda", "is_cpu"), "dtype or device decision"),
+    **dict.fromkeys(("numel", "nelement", "is_contiguous", "stride"), "layout decision"),
+    "_is_all_true": "validation",
 }
 
 
@@ -98,7 +106,9 @@ class Replay:
         try:
             result = self._call(step, args, kwargs)
         except Exception:  # noqa: BLE001  # that is the finding
-            self.faults.append(fault(_FAILED_CALLS.get(step.target, "traced argument"), step.site))
+            self.faults.append(
+                fault(_narrowed(_FAILED_CALLS.get(step.target, "traced argument"), step), step.site)
+            )
             return self._proxy()
         if args and id(args[0]) in effects.written and not self._recorder.is_state(id(args[0])):
             self.faults.append(fault("constant overwritten", step.site))
@@ -124,7 +134,9 @@ class Replay:
                 _QUESTIONS[kind](about[0])
             except Exception:  # noqa: BLE001  # that is the finding
                 detail = f"{note.name} needs real values, and gets Proxies" if note.name else ""
-                self.faults.append(fault("library" if note.name else kind, note.site, detail))
+                self.faults.append(
+                    fault("library" if note.name else _narrowed(kind, note), note.site, detail)
+                )
         elif kind == "in-place operator" and isinstance(update := note.args[0], Step):
             is_traced = isinstance(substituted(update.args[0], self), Proxy)
             if is_traced and (about[1] or self._is_seen_elsewhere(update)):
@@ -144,6 +156,20 @@ class Replay:
             and self._recorder.shares_memory(step, update)
             for step in self._steps[:position]
         )
+
+
+def _narrowed(kind: str, step: Step) -> str:
+    """The kind of a decision, by what its condition reads."""
+    pending = list(step.inputs()) if kind in ("size decision", "value decision") else []
+    for source in pending:
+        name = (
+            source.args[1] if source.target is getattr else getattr(source.target, "__name__", source.target)
+        )
+        if isinstance(name, str) and name in _DECISIONS_ON:
+            return _DECISIONS_ON[name]
+        if getattr(source.target, "__module__", "") == "_operator":
+            pending += [each for each in source.inputs() if each.site == step.site]
+    return kind
 
 
 def _match(
