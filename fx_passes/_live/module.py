@@ -18,9 +18,10 @@ from fx_passes._live.members import added_in, added_under, merged_table, overlay
 from fx_passes._live.sharing import CALL_TABLES, FXS_OWN, TABLES, SharingModule
 from fx_passes._live.state import State
 from fx_passes._live.watch import Watch
-from fx_passes._torch_private.graphs import GRAPH, drop_call_wrapper
+from fx_passes._torch_private.graphs import GRAPH, drop_call_wrapper, recompile_uncompiled
 from fx_passes._torch_private.modules import COMPILED_CALL, FULL_BACKWARD, HOOK_TABLES, MEMBER_TABLES, MODULES
 from fx_passes._torch_private.shared_module import source_of
+from tensorlike._internal import GeneratedForward
 
 # Makes a shallow or a deep copy of a module's attributes.
 Duplicate: TypeAlias = Callable[[dict[str, object]], Mapping[str, Any]]
@@ -37,8 +38,11 @@ class FollowingModule(SharingModule):
         return name
 
     def recompile(self) -> PythonCode:
-        code = super().recompile()
+        code = recompile_uncompiled(self, super().recompile)
+        blank = type(self).forward
         quicken(self, vars(self)[GRAPH])
+        if type(self).forward is blank:
+            GeneratedForward(self).edit({}, {})
         drop_call_wrapper(self)
         return code
 

@@ -11,17 +11,19 @@ import torch
 from torch import nn
 
 from fx_passes._live.facts import hooks_of
-from fx_passes._live.places import MODEL, OWNER, Place
+from fx_passes._live.places import ATOMS, MODEL, OWNER, Place
 from fx_passes._live.state import State, Tie, module_place
 from fx_passes._sandbox.code.usage import Usage
 from fx_passes._sandbox.other_threads import OtherThreads
-from fx_passes._sandbox.state.objects import attributes_of, modules_in, own_dict
+from fx_passes._sandbox.reuse import Results
+from fx_passes._sandbox.state.objects import attributes_of, module_dict, modules_in
 from fx_passes._sandbox.state.randomness import Generators, is_generator
 from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._torch_private.modules import (
     BUFFERS,
     CALL_HOOKS,
     MEMBER_TABLES,
+    MODULES,
     PARAMETERS,
     has_backward_hooks,
     is_torchs_own,
@@ -31,6 +33,7 @@ from tensorlike import SpecError
 from tensorlike._internal import Site, contract_of
 
 _FUNCTIONS: tuple[type[object], ...] = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
+_NO_TENSORS: frozenset[type[object]] = ATOMS | {dict, OrderedDict, set, tuple}
 _SETTINGS_TABLES: tuple[str, ...] = (*MEMBER_TABLES, *CALL_HOOKS[:2])
 
 Flags = dict[int, bool]  # `training`, by the id of a module
@@ -86,6 +89,7 @@ class ModelInfo:
         self.usage = Usage()
         self.threads = OtherThreads(self.usage)
         self.generators = Generators(is_fixed=True)  # every run draws as the next call would
+        self.results: tuple[Snapshot | None, Results] = None, {}  # of the latest plain run, and its start
         self.sets_default_dtype = False
         self.seeds = False  # whether the model sets torch's random state
         self._generators: dict[str, object] = {}  # those that its code names as globals
@@ -182,10 +186,10 @@ class ModelInfo:
         self, modules: Iterable[nn.Module] | None = None
     ) -> Iterator[tuple[Place, torch.Tensor]]:
         for module in self.modules.values() if modules is None else modules:
-            place, own = None, own_dict(module)
+            place, own = None, module_dict(module)
             for table in (PARAMETERS, BUFFERS, "__dict__") if id(module) in self.paths else ():
                 for name, value in own.get(table, own).items():
-                    if issubclass(type(value), torch.Tensor):
+                    if type(value) not in _NO_TENSORS and issubclass(type(value), torch.Tensor):
                         place = place or module_place(self.paths[id(module)])
                         yield place.member(table, name) if "." in name else place.attribute(name), value
 
@@ -202,8 +206,8 @@ def has_extra_state(module: nn.Module) -> bool:
 def settings_of(leaf: nn.Module) -> list[object]:
     """Everything that a leaf holds. If a model swaps any of it, calling the leaf by name would be wrong."""
     held: list[object] = []
-    for module in modules_in(leaf):
-        attributes = own_dict(module)
+    for module in modules_in(leaf) if module_dict(leaf)[MODULES] else (leaf,):
+        attributes = module_dict(module)
         held += attributes.values()
         for table in filter(None, map(attributes.__getitem__, _SETTINGS_TABLES)):
             if type(table) in (dict, OrderedDict):  # TorchScript has its own

@@ -29,11 +29,18 @@ def difference_from(
     flags: Flags,
     state: Snapshot,
     called: str = "it",
+    only_computes: bool = False,
 ) -> str | None:
-    """Observes a function in a sandbox, and says where it first departs from what the model did."""
+    """Observes a function in a sandbox, and says where it first departs from what the model did.
+
+    If it `only_computes`, no operator needs watching.
+    """
     with sandbox(info, state) as undo_log:
+        run = Run(info, undo_log, flags)
+        run.is_watched = not only_computes
+        run.reuse_results(state)
         try:
-            found = observe(function, example, Run(info, undo_log, flags))
+            found = observe(function, example, run)
         except Exception as error:  # noqa: BLE001  # that is the difference
             return f"{called} raises {error!r}"
         return first_difference(expected, found)

@@ -8,13 +8,11 @@ from collections.abc import Callable, Iterator
 from fx_passes._live.facts import Fact
 from fx_passes._live.places import Place
 from fx_passes._sandbox.code import interrupts
-from fx_passes._sandbox.code.usage import Usage, names_in
+from fx_passes._sandbox.code.usage import Usage
 from fx_passes._sandbox.state.entries import Change
 from fx_passes._sandbox.state.randomness import Generators
 from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._torch_private.execution import unobserved
-
-_MAKES_GRADIENTS: frozenset[str] = frozenset({"grad", "backward", "zero_grad"})
 
 
 class OtherThreads:
@@ -29,8 +27,7 @@ class OtherThreads:
 
     def _owns_gradients(self) -> bool:
         """Whether new gradients are the model's. A `backward` of another thread goes on in C, out of turn."""
-        names = map(names_in, self._usage.others_code())
-        return interrupts.is_alone() or not all(map(_MAKES_GRADIENTS.isdisjoint, names))
+        return interrupts.is_alone() or self._usage.may_differentiate()
 
     def changes_among(
         self, facts: Callable[[], list[Fact]], place_of: Callable[[object], Place | None]

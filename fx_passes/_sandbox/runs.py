@@ -1,6 +1,7 @@
 """One call of a model that leaves no mark, and that other threads do not notice."""
 
 import contextlib
+import functools
 import operator
 import threading
 from collections.abc import Callable, Iterator
@@ -12,11 +13,12 @@ from fx_passes._sandbox import layers
 from fx_passes._sandbox.code.diagnostics import AS_LEAF, LEAVES_TORCH, Diagnostic, obstacle
 from fx_passes._sandbox.code.sites import current_site, enter_model
 from fx_passes._sandbox.model import Flags, ModelInfo, settings_of
+from fx_passes._sandbox.reuse import COSTLY, Reuse
 from fx_passes._sandbox.state.objects import modules_in
 from fx_passes._sandbox.state.randomness import Draws, Generators
 from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._sandbox.state.undo_log import UndoLog
-from fx_passes._torch_private.execution import is_only_function_mode, unobserved
+from fx_passes._torch_private.execution import function_modes, unobserved
 from tensorlike._internal import Site, _nodes, recording
 
 
@@ -25,7 +27,6 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-_NOTHING: "contextlib.nullcontext[None]" = contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -74,13 +75,26 @@ class Run:
         self.refusals: list[Diagnostic] = []
         self.inside_leaf: nn.Module | None = None
         self.settings: dict[int, list[object]] = dict(info.settings)
+        self.is_watched = True  # by the undo log
+        self._reuse: Reuse | None = None
+
+    def keep_results(self, state: Snapshot) -> None:
+        """Has a plain run leave what its costly layers give, for the runs that repeat it."""
+        self.info.results = state, {}
+        self._reuse = Reuse(self.info.results[1], self.undo_log, is_plain=True)
+
+    def reuse_results(self, state: Snapshot) -> None:
+        """For a run that repeats a plain one. No gradient would flow through such a result."""
+        start, results = self.info.results
+        if start is state and results and not self.info.usage.may_differentiate():
+            self._reuse = Reuse(results, self.undo_log, is_plain=False)
 
     def execute(
         self, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
         outer, thread.run = thread.run, self
         try:
-            with self.undo_log, recording(self):
+            with self.undo_log if self.is_watched else contextlib.nullcontext(), recording(self):
                 return enter_model(function, args, kwargs)
         finally:
             thread.run = outer
@@ -152,8 +166,13 @@ class Run:
         try:
             if not is_pure:
                 return call(*args, **kwargs)
-            with unobserved() if is_only_function_mode(self.function_mode) else _NOTHING:
-                return self.undo_log.unwatched(type(leaf).forward, (leaf, *args), layers.allocates(leaf))
+            forward, allocates = type(leaf).forward, layers.allocates(leaf)
+            if (modes := function_modes()) and modes != [self.function_mode]:
+                return self.undo_log.unwatched(forward, (leaf, *args), allocates)
+            if self._reuse is not None and type(leaf) in COSTLY and len(args) == 1:
+                forward = functools.partial(self._reuse.forward, self.settings[id(leaf)])
+            with unobserved():
+                return self.undo_log.unwatched(forward, (leaf, *args), allocates)
         finally:
             self.inside_leaf = None
             if not is_pure:  # what it does to itself, it will do in the graph too

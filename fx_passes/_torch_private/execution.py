@@ -86,9 +86,15 @@ def with_gradients() -> "AbstractContextManager[object, bool | None]":
     return nullcontext() if _is_grad_enabled() else torch.enable_grad()
 
 
-def is_only_function_mode(mode: object) -> bool:
-    """Whether no other mode sees torch's functions. No public function tells."""
-    return torch._C._len_torch_function_stack() == 1 and torch._C._get_function_stack_at(0) is mode
+def function_modes() -> list[object]:
+    """The modes that see torch's functions. No public function lists them."""
+    return [*map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))]
+
+
+def gradient_modes() -> tuple[bool, bool] | None:
+    """Whether gradients are on, and inference mode. None under autocast, or with forward-mode gradients."""
+    is_special = is_any_autocast_enabled() or torch.autograd.forward_ad._current_level >= 0
+    return None if is_special else (_is_grad_enabled(), _in_inference_mode())
 
 
 def version_restorer(tensor: torch.Tensor) -> Callable[[], object]:

@@ -1,17 +1,40 @@
 """What FX keeps to itself: the fields of a GraphModule, the text of its code, and the tracer's tables."""
 
+import dataclasses
 from collections.abc import Callable
 
 import torch
+from torch.fx.graph import PythonCode
 
 # Where a GraphModule keeps its graph, whose public setter generates the code again, and that code.
 GRAPH = "_graph"
 _GENERATED = ("_code", "_lineno_map", "_prologue_start")
+_BLANK = "def forward(self): pass"
 
 
 def generated_code(module: torch.fx.GraphModule) -> dict[str, object]:
     """The attributes that `recompile` has set for the current graph, so that they can be put back."""
     return {name: vars(module).get(name) for name in _GENERATED}
+
+
+def recompile_uncompiled(module: torch.fx.GraphModule, recompile: Callable[[], PythonCode]) -> PythonCode:
+    """Has FX's `recompile` write the code but compile a blank, for a caller that compiles an edit of it."""
+    graph, written = vars(module)[GRAPH], list[PythonCode]()
+    write: Callable[..., PythonCode] = graph.python_code
+
+    def blank(*args: object, **kwargs: object) -> PythonCode:
+        written.append(write(*args, **kwargs))
+        return written[0] if kwargs.get("record_func") else dataclasses.replace(written[0], src=_BLANK)
+
+    vars(graph)["python_code"] = blank
+    try:
+        code = recompile()
+    finally:
+        del vars(graph)["python_code"]
+    if code is not written[0]:  # or else FX has put marks for the profiler into it
+        file = vars(type(module))["forward"].__code__.co_filename
+        vars(module)["_code"] = torch.fx.graph_module._loader.eval_cache[file] = written[0].src
+    return written[0]
 
 
 def drop_call_wrapper(module: torch.fx.GraphModule) -> None:

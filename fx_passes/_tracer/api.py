@@ -53,6 +53,7 @@ def capturing(
                 yield capture
             finally:
                 rewriter.restore()
+                info.results = None, {}  # which may be large
 
 
 def trace(

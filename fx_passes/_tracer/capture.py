@@ -59,7 +59,8 @@ class Capture:
         while True:
             seeded = info.seeds
             with sandbox(info, state) as undo_log:
-                with self.rewriter.as_written(), self.watched(run := Run(info, undo_log, flags), state):
+                (run := Run(info, undo_log, flags)).keep_results(state)
+                with self.rewriter.as_written(), self.watched(run, state):
                     result = observe(info.call, self.example, run)
                 changes = state.changes()
                 self.strategy.assigned |= {(id(change.holder), change.key): change for change in changes}

@@ -35,6 +35,8 @@ def drive(
         try:
             with sandbox(capture.info, state) as undo_log:
                 recorder = kind(capture.info, undo_log, flags, state, capture.rewriter, capture.strategy)
+                if falls_back:  # as no forced run does, which no plain run has gone before
+                    recorder.reuse_results(state)
                 recording = record_run(capture.example, recorder)
                 if any([reason(capture, recording) for reason in _REASONS]):  # noqa: C419  # each one adapts
                     continue

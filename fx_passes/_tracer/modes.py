@@ -179,7 +179,10 @@ class ModeTracer:
         variant = self._variants[mode] = Variant(record.recorder.flags_read, graph)
         traced = self._modules[mode] = self._module_of(variant)
         example, flags = self.capture.example, self._flags[mode]
-        if problem := difference_from(expected, traced.forward, example, self.info, flags, state):
+        check = functools.partial(difference_from, expected, traced.forward, example, self.info, flags, state)
+        # Under a dispatch mode some operators take another way, so the last word has a run with one.
+        is_same = record.only_computes and check(only_computes=True) is None
+        if not is_same and (problem := check()):
             detail = (
                 f"on the example, the graph does not do what the model does: {problem}. "
                 "The model may use state that no tracer can see, such as that of an extension"

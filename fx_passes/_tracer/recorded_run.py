@@ -45,6 +45,11 @@ class Recording:
     lasting: list[Fact]  # the decisions that must still hold once the last leaf or hook has run
     compared_aliases: bool = False  # whether the model compared a tensor with our alias of it
 
+    @property
+    def only_computes(self) -> bool:
+        """Whether the steps are calls of torch's own, none of which has written or drawn."""
+        return self.recorder.undo_log.has_only_computed and not self.recorder.known.after
+
     def without(self, places: Collection[Place]) -> "Recording":
         """The recording without its stores to these places."""
         steps = self.recorder.log.finish(self.steps[-1], {self.stores[place] for place in places})

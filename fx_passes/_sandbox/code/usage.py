@@ -17,6 +17,7 @@ from tensorlike._internal import Bytecode, Site
 # With these, code can reach an attribute without naming it.
 _DYNAMIC: frozenset[str] = frozenset({"getattr", "hasattr", "vars", "globals", "__dict__", "attrgetter"})
 _IMPORTERS: frozenset[str] = frozenset({"modules", "import_module", "__import__"})
+_OF_GRADIENTS: frozenset[str] = frozenset({"grad", "grad_fn", "backward", "zero_grad"})
 _INERT = ("EXTENDED_ARG", "NOP", "PRECALL")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _LOADS: dict[str, bool] = {"LOAD_GLOBAL": True, "LOAD_NAME": True, "LOAD_DEREF": False}  # whether a global
@@ -119,8 +120,10 @@ class Usage:
     def globals_of(self, code: CodeType) -> list[dict[str, object]]:
         return [self.executed[code], *self._other_globals.get(code, {}).values()]
 
-    def others_code(self) -> list[CodeType]:
-        return [code for code in self.executed if not is_ours(code.co_filename)]
+    def may_differentiate(self) -> bool:
+        """Whether any code that has run, but for ours, may make or use gradients."""
+        others = (code for code in self.executed if not is_ours(code.co_filename))
+        return not all(map(_OF_GRADIENTS.isdisjoint, map(names_in, others)))
 
     @property
     def is_dynamic(self) -> bool:

@@ -26,7 +26,8 @@ Items = dict[Any, object]
 
 _PLAIN_LIBRARY_TYPES = ("types", "argparse", "collections", "queue", "__main__")
 _VIEWS: tuple[object, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
-_MODULES_DICT: Callable[[object], dict[str, Any]] = vars(nn.Module)["__dict__"].__get__
+# As `vars`, past the hooks of a recorded run.
+module_dict: Callable[[object], dict[str, Any]] = vars(nn.Module)["__dict__"].__get__
 _IMMUTABLE_TYPE = 1 << 8  # in the flags of a class
 
 
@@ -51,9 +52,9 @@ def has_dict(value: object) -> bool:
 
 
 def own_dict(value: object) -> dict[str, Any]:
-    """An object's `__dict__`, if it has one. That of a module is read past the hooks of a recorded run."""
+    """An object's `__dict__`, if it has one."""
     if issubclass(type(value), nn.Module):
-        return _MODULES_DICT(value)
+        return module_dict(value)
     return vars(value) if has_dict(value) else {}
 
 
@@ -122,14 +123,14 @@ def own_attribute(holder: object, name: str) -> object:
 
 def modules_in(module: nn.Module) -> list[nn.Module]:
     """As `module.modules()`, whose reads a recorded run would take for the model's."""
-    if not own_dict(module)[MODULES]:
+    if not module_dict(module)[MODULES]:
         return [module]
     found, pending = {}, [module]
     while pending:
         each = pending.pop()
         if each is not None and id(each) not in found:
             found[id(each)] = each
-            pending += [part for _, part in own_dict(each)[MODULES].items()]
+            pending += [part for _, part in module_dict(each)[MODULES].items()]
     return list(found.values())
 
 

@@ -48,6 +48,7 @@ class UndoLog(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's
         self.effects = CallEffects()
         self.is_running_operator = False
         self.drew = False
+        self.has_only_computed = True  # no operator has written, drawn, or left memory uninitialised
         self.wrote = False  # to memory that was there before
         self._expendable: set[int] = set()  # memory that was allocated since we began, or has been copied
         self._refills: dict[int, Callable[[], object]] = {}
@@ -64,6 +65,8 @@ class UndoLog(EagerDispatchMode):  # type: ignore[no-untyped-call]  # as torch's
         traits, effects = schema_traits(func), self.effects
         if (on_read := effects.on_read) is not None:
             torch.fx.node.map_aggregate(args, lambda x: on_read(x) if isinstance(x, Tensor) else None)
+        if traits.writes or traits.draws or traits.uninitialised:
+            self.has_only_computed = False
         if traits.writes and (traits.only_if is None or args[traits.only_if]):
             effects.reshaped |= traits.reshapes
             for position, name in traits.writes:

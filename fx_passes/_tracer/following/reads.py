@@ -82,7 +82,12 @@ class Reads(DataReads):
             reached = set(map(self._rewriter.original_of, filter(self._has_run, functions)))
             made = {inner for code in usage.executed for inner in nested(code) if inner is not code}
             # Few are out of the snapshot's reach, and the search for those is slow.
-            functions += functions_of([code for code in closures if code not in made and code not in reached])
+            lost = [code for code in closures if code not in made and code not in reached]
+            found = self.known.recorder.strategy.closures
+            found.update(
+                dict.fromkeys(new := [code for code in lost if code not in found], functions_of(new))
+            )
+            functions += dict.fromkeys(function for code in lost for function in found[code])
         for function in functions:
             if function.__closure__ and not is_hook(function.__code__) and self._has_run(function):
                 self._function(function)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from types import CodeType
+from types import CodeType, FunctionType
 
 from fx_passes._live.places import Place, Steps
 from fx_passes._sandbox.state.entries import Change
@@ -53,6 +53,8 @@ class Strategy:
     # By id, the hooks that keep what they see. The graph calls them, since tracing through would lose that.
     stateful_hooks: dict[int, object] = dataclasses.field(default_factory=dict)
     twins: dict[int, object] = dataclasses.field(default_factory=dict)  # the patches of all runs, by id
+    # What a search of the whole heap has found, for the code of a closure and for others.
+    closures: dict[CodeType, list[FunctionType]] = dataclasses.field(default_factory=dict)
     scopes: dict[ScopeKey, ScopePlan] = dataclasses.field(default_factory=dict)
     # The containers and arrays of the model that the graph itself reads and changes.
     held: set[tuple[str, Steps]] = dataclasses.field(default_factory=set)

@@ -1,10 +1,12 @@
 """What a trace leaves out for speed changes neither its result nor the model."""
 
 import copy
+import functools
 
 import pytest
 import torch
 from torch import nn
+from torch.fx.proxy import TraceError
 from torch.overrides import TorchFunctionMode
 
 from fx_passes import trace
@@ -90,3 +92,58 @@ def test_an_assignment_of_the_same_value_past_the_class_is_kept():
     model.count = 5
     traced(torch.ones(2))
     assert model.count == 0
+
+
+def convolved(body):
+    return Around(body, conv=nn.Conv2d(4, 4, 3)), torch.randn(2, 4, 5, 5)
+
+
+def test_a_convolution_is_computed_once():
+    model, x = convolved(lambda self, x: self.conv(self.conv(x).relu_()))
+    with torch.profiler.profile() as profile:
+        trace(model, (x,))
+    assert [event.name for event in profile.events()].count("aten::conv2d") == 2
+
+
+def penalty(self, x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(self.conv(x).square().sum(), x, create_graph=True)[0]
+
+
+def in_half_precision(self, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return self.conv(x)
+
+
+def without_gradients(self, x):
+    with torch.no_grad():
+        target = self.conv(x)
+    return self.conv(x), target
+
+
+def mapped(self, x):
+    return torch.vmap(lambda each: self.conv(each))(x)
+
+
+@pytest.mark.parametrize("body", [penalty, in_half_precision, without_gradients, mapped])
+def test_a_convolution_is_right_in_any_setting(body):
+    model, x = convolved(body)
+    assert_traceable(model, (x,), tracer=trace)
+
+
+@pytest.mark.parametrize("changed", ["input", "weight", "its memory"])
+def test_the_comparison_sees_hidden_state_through_a_convolution(changed):
+    calls = functools.lru_cache(lambda _: None)  # whose count no snapshot reaches
+
+    def body(self, x):
+        calls(0)
+        scale = 1.0 + calls.cache_info().hits
+        if changed == "weight":
+            self.conv.weight.data.mul_(scale)
+        elif changed == "its memory":
+            self.conv.weight.data = self.conv.weight.data * scale
+        return self.conv(x * scale if changed == "input" else x)
+
+    model, x = convolved(body)
+    with pytest.raises(TraceError, match="does not do what the model does"):
+        trace(model, (x,))
