@@ -139,6 +139,10 @@ def image_bounds(dtype: type[np.generic], shape: tuple[int, ...]) -> None:
     schema, plain = map(tl.Schema.from_gymnasium, (box, gymnasium.spaces.Box(0, 255, shape, dtype)))
     pairs = {
         "a `Box`": (lambda: schema.validate(images), lambda: plain.validate(images)),
+        "`assert_in_range` with 3 numbers": (
+            lambda: tl.assert_in_range(images, 0, highs),
+            lambda: tl.assert_in_range(images, 0, 255),
+        ),
         "`assert_in_range` with its arrays": (
             lambda: tl.assert_in_range(images, box.low, box.high),
             lambda: tl.assert_in_range(images, 0, 255),

@@ -11,7 +11,7 @@ from types import FrameType, FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
-from torch._C._dynamo import eval_frame
+from torch._C._dynamo import eval_frame, guards
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import _symbolic_trace
 from torch.fx.proxy import Attribute, Proxy, TracerBase
@@ -164,6 +164,18 @@ def is_intercepted() -> bool:
 is_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active
 # How many dispatch modes are on; the builtin, likewise.
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+
+
+def likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tells whether other values have the classes, sizes and dtypes of these dense tensors, all in C++.
+
+    It also wants the same device, `requires_grad` and state of the dispatcher. It keeps no tensor.
+    """
+    sizes, strides = [list(each.shape) for each in tensors], [[None] * each.ndim for each in tensors]
+    test: Any = cast(Any, guards).TensorGuards(
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    )
+    return cast("Callable[..., bool]", test.check)
 
 
 def is_batched(tensor: torch.Tensor) -> bool:

@@ -107,7 +107,10 @@ def fast_assert_shape(
             try:
                 if type(x) is Tensor or type(x) is Parameter:
                     found, passed = x.shape, _passed[shape]
-                    if found == passed.latest or found in passed.all:
+                    if found == passed.latest:
+                        return x
+                    ranks, axis, size = passed.general
+                    if (len(found) in ranks and (axis is None or found[axis] == size)) or found in passed.all:
                         return x
             except UNKNOWN:
                 pass
@@ -116,11 +119,20 @@ def fast_assert_shape(
             except (KeyError, TypeError):
                 fast = remembered(_fast_shapes, shape, _fast_shape)
             if fast(x, shape):
-                LONE_CHECKS.learn(shape, x)
+                _learn(shape, x)
                 return x
         elif current_level() == OFF and recorder_for(x, shape) is None:
             return x
     return behind(fast_assert_shape, stray, x, shape, optional=optional, message=message, error=error)
+
+
+def _learn(shape: ShapeLike, x: object) -> None:
+    LONE_CHECKS.learn(shape, x)
+    passed = _passed.get(shape)
+    if passed is not None and len(passed.all) == 2:  # its sizes vary
+        alternatives = parsed_spec(str(Spec(shape))).shapes
+        if len(alternatives) == 1:
+            passed.generalize(alternatives[0])
 
 
 def _fast_shape(shape: ShapeLike) -> Callable[..., object]:

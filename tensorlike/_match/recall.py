@@ -3,21 +3,25 @@
 Like the generated code that fills it, a memory only ever answers "surely fine". It holds no tensor.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from types import CodeType, FunctionType
 from typing import TypeAlias
 
 import torch
 
 from tensorlike._base.codegen import CodeWriter
+from tensorlike._base.limits import MAX_AXES
+from tensorlike._base.torch_private import is_intercepted, likeness_test
 from tensorlike._base.types import Sizes
-from tensorlike._match.fast import FastCheck
+from tensorlike._match.fast import FastCheck, never
 from tensorlike._match.matcher import Scope
+from tensorlike._spec.shapes import SIZE, Shape
 
 # Nothing is remembered, symbolic sizes have no hash, or a nested tensor has no shape.
 UNKNOWN = (AttributeError, KeyError, RuntimeError, TypeError)
 _LARGEST_MEMORY = 8192
 _LARGEST_OF_A_CHECK = 1024
+_CALLS_FOR_A_NEW_TEST = 64  # since making one takes as long as a few calls
 _READ_FROM_THE_KEY: frozenset[str] = frozenset({"shape", "dtype", "optional", "library"})
 
 # What a `Trail` leaves out because it differs from call to call: the dtype and the caller of each check.
@@ -70,13 +74,25 @@ class Passed:
     The latest stands apart, since comparing it is quicker than hashing.
     """
 
-    __slots__ = ("after_latest", "all", "latest")
+    __slots__ = ("after_latest", "all", "general", "latest")
 
     def __init__(self, latest: torch.Size, after: Trail | None, all: dict[torch.Size, Trail | None]) -> None:
         self.latest = latest
         self.after_latest = after
         self.all = all
         all[latest] = after
+        # Ranks, an axis or None, and a size: all sizes of such a rank pass that have this size there.
+        self.general: tuple[Container[int], int | None, object] = ((), None, None)
+
+    def generalize(self, shape: Shape) -> None:
+        """Admits all sizes that fit `shape`, if it says no more than a rank and one size, as most do."""
+        names = [name for axis in shape.axes() for name in axis.names()]
+        sizes = [(index, axis) for index, axis in shape.positions() if axis.kind == SIZE]
+        is_plain = all(type(axis.value) is int and not axis.broadcasts for _, axis in sizes)
+        if is_plain and len(sizes) <= 1 and len(set(names)) == len(names):
+            rank = len(shape.head) + len(shape.tail)
+            ranks = {rank} if shape.variadic is None else range(rank, MAX_AXES)
+            self.general = (ranks, sizes[0][0], sizes[0][1].value) if sizes else (ranks, None, None)
 
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -110,27 +126,32 @@ def trail_from(sizes: Mapping[str, object]) -> Trail | None:
 
 
 def with_memory(
-    fast: FunctionType, parameters: Sequence[str], entries: Sequence[FastCheck], givens: Mapping[str, str]
+    fast: FunctionType,
+    parameters: Sequence[str],
+    entries: Sequence[FastCheck],
+    givens: Mapping[str, str],
+    callers_memory: "Scopes | None",
 ) -> Callable[..., Scope | None]:
-    """`fast`, which `generate` made of the other arguments, behind a table of the scopes that it gave."""
+    """`fast`, which `generate` made of the other arguments, behind a table of the scopes that it gave.
+
+    A caller that has a memory tries the usual arguments itself, which saves it a call.
+    """
     specs = [entry.spec for entry in entries]
     if not all(
         spec.options().keys() <= _READ_FROM_THE_KEY and spec.library in (None, "torch") for spec in specs
     ):
         return fast
-    scopes: dict[Hashable, Scope] = {}
-    latest: list[tuple[Hashable, Scope]] = [(None, {})]  # one pair, which another thread replaces whole
-
-    def learn(key: Hashable, scope: Scope | None) -> Scope | None:
-        if scope is not None:
-            if len(scopes) >= _LARGEST_OF_A_CHECK:
-                scopes.clear()
-            scopes[key], latest[0] = scope, (key, scope)
-        return scope
-
+    memory = callers_memory or Scopes()
     classes = {"Tensor": torch.Tensor, "Parameter": torch.nn.Parameter}
-    writer = CodeWriter(**classes, fast=fast, scopes=scopes, latest=latest, learn=learn)
+    writer = CodeWriter(**classes, fast=fast, memory=memory)
     call, key = f"fast({', '.join(parameters)})", []
+    values = "".join(f"{entry.value}, " for entry in entries)
+    sizes = "".join(f"g{index}, " for index in range(len(givens)))
+    for index, code in enumerate(givens.values()):
+        writer.line(f"if type(g{index} := {code}) is not int: return {call}")
+    if callers_memory is None:
+        writer.line("are_alike, given, scope = memory.usual")
+        writer.line(f"if are_alike({values}){f' and ({sizes}) == given' if givens else ''}: return scope")
     for value, spec in ((entry.value, entry.spec) for entry in entries):
         absent = f" and {value} is not None" if spec.optional else ""
         writer.line(
@@ -138,10 +159,39 @@ def with_memory(
         )
         metadata = f"{value}.shape, {value}.dtype"
         key.append(f"None if {value} is None else ({metadata})" if spec.optional else metadata)
-    for index, code in enumerate(givens.values()):
-        writer.line(f"if type(g{index} := {code}) is not int: return {call}")
-        key.append(f"g{index}")
-    writer.line(f"key = ({''.join(part + ', ' for part in key)})")
-    writer.line("known, scope = latest[0]")
-    writer.line("if key == known or (scope := scopes.get(key)) is not None: return scope")
-    return writer.function("recall", parameters, f"learn(key, {call})", "<tensorlike fast path>", UNKNOWN)
+    writer.line(f"key = ({''.join(part + ', ' for part in key)}{sizes})")
+    writer.line(f"if (scope := memory.all.get(key)) is None: scope = memory.learn(key, {call})")
+    writer.line("memory.wait -= 1")
+    writer.line(f"if memory.wait < 0: memory.expect(({values}), ({sizes}), scope)")
+    return writer.function("recall", parameters, "scope", "<tensorlike fast path>", UNKNOWN)
+
+
+class Scopes:
+    """The scopes that the arguments of one function have given. Its usual arguments have a quicker test."""
+
+    __slots__ = ("all", "usual", "wait")
+
+    def __init__(self) -> None:
+        self.all: dict[Hashable, Scope] = {}
+        # The test, the given sizes and the scope: one tuple, which another thread replaces whole.
+        self.usual: tuple[Callable[..., object], tuple[int, ...], Scope] = (never, (), {})
+        self.wait = 0
+
+    def learn(self, key: Hashable, scope: Scope | None) -> Scope | None:
+        if scope is not None:
+            if len(self.all) >= _LARGEST_OF_A_CHECK:
+                self.all.clear()
+            self.all[key] = scope
+        return scope
+
+    def expect(
+        self, values: Sequence[torch.Tensor | None], given: tuple[int, ...], scope: Scope | None
+    ) -> None:
+        """Takes the arguments of this call for the usual ones."""
+        self.wait = _CALLS_FOR_A_NEW_TEST
+        tensors = [value for value in values if value is not None and value.layout is torch.strided]
+        if scope is not None and len(tensors) == len(values) and not is_intercepted():
+            self.usual = (likeness_test(tensors), given, scope)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Scopes, ()

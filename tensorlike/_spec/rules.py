@@ -15,7 +15,7 @@ from tensorlike._spec import bounds
 from tensorlike._spec.arrays import summary
 from tensorlike._spec.bounds import Bound, End, among, as_compared, comparable, outermost, within
 from tensorlike._spec.dtypes import TORCH_NAMES
-from tensorlike._spec.extremes import nest_test
+from tensorlike._spec.extremes import NestTest
 from tensorlike._spec.precision import Precision
 from tensorlike._spec.shapes import Axis, parse_size
 
@@ -116,6 +116,8 @@ class _Plan(NamedTuple):
 
     rules: Rules
     limits: Limits
+    nests: tuple[NestTest, ...]
+    reads: tuple[bool, bool]  # whether the nests leave it to `limits` to hold the least, and the greatest
     tests: tuple[Callable[[Tensor], Tensor], ...]  # for the other rules; each gives one bool
 
 
@@ -130,12 +132,19 @@ def rules_hold(tensor: Tensor, rules: Rules) -> bool:
         return measures_fit(numbers.tolist(), limits)
     tensor = tensor.detach() if tensor.requires_grad else tensor
     key = (id(rules), tensor.dtype)
-    _, limits, tests = _plans.get(key) or _remembered_plan(rules, key)
+    _, limits, nests, (reads_least, reads_most), tests = _plans.get(key) or _remembered_plan(rules, key)
+    for nest in nests:
+        if not nest.holds(tensor):
+            return False
     for test in tests:
         if not test(tensor).item():
             return False
-    if limits is None or not tensor.numel():
+    if limits is None or not (reads_least or reads_most) or not tensor.numel():
         return True
+    if not reads_most:
+        return limits[0] <= comparable(tensor).amin().item()
+    if not reads_least:
+        return comparable(tensor).amax().item() <= limits[1]
     least, most = torch.aminmax(comparable(tensor))
     return limits[0] <= least.item() and most.item() <= limits[1]  # NaN reaches both, and fails both
 
@@ -143,10 +152,10 @@ def rules_hold(tensor: Tensor, rules: Rules) -> bool:
 def measures(tensor: Tensor, rules: Rules) -> tuple[Tensor, Limits]:
     """The few numbers that decide the rules, still on the device, and the limits for the first two."""
     tensor, key = tensor.detach(), (id(rules), tensor.dtype)
-    _, limits, tests = _plans.get(key) or _remembered_plan(rules, key)
+    _, limits, nests, _, tests = _plans.get(key) or _remembered_plan(rules, key)
     limits = limits if tensor.numel() else None
     numbers = list(torch.aminmax(comparable(tensor))) if limits else []
-    numbers += [test(tensor).to(numbers[0].dtype if limits else torch.bool) for test in tests]
+    numbers += [test(tensor).to(numbers[0].dtype if limits else torch.bool) for test in (*nests, *tests)]
     return torch.stack(numbers) if numbers else torch.empty(0, device="cpu"), limits
 
 
@@ -227,7 +236,8 @@ def _plan(rules: Rules, dtype: torch.dtype) -> _Plan:
     (bounds.require_readable if rules == Rules(finite=True) else bounds.require_ordered)(dtype)
     found = list(_scalar_limits(rules, dtype))
     limits = (max(low for _, low, _ in found), min(high for _, _, high in found)) if found else None
-    tests = [nest_test(end, dtype, rules.atol) for end in rules.ends() if isinstance(end.bound, tuple)]
+    nests = [NestTest(end, dtype, rules.atol) for end in rules.ends() if isinstance(end.bound, tuple)]
+    tests: list[Callable[[Tensor], Tensor]] = []
     if rules.mask:
         tests.append(lambda tensor: tensor.any(rules.dim).all())
     others: Rules = rules._replace(low=None, high=None, above=None, below=None, mask=False)
@@ -236,7 +246,12 @@ def _plan(rules: Rules, dtype: torch.dtype) -> _Plan:
         tests.append(lambda tensor: _log_finding(tensor, Precision.of(dtype), rules).holds.all())
     if others.reads_rows() or others.one_of is not None or others.none_of is not None or dtype.is_complex:
         tests.append(lambda tensor: _all_hold(_mask_findings(tensor, others)))
-    return _Plan(rules, limits, tuple(tests))
+    low, high = limits or (0, 0)
+    reads = (
+        not any(nest.implies(1, low) for nest in nests),
+        not any(nest.implies(-1, high) for nest in nests),
+    )
+    return _Plan(rules, limits, tuple(nests), reads, tuple(tests))
 
 
 def _all_hold(findings: Iterator[_Finding]) -> Tensor:

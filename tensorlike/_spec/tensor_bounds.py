@@ -43,23 +43,28 @@ def is_mutable(option: object) -> bool:
 class ArrayContents:
     """A NumPy array's values as they are now, as the key of a cache. Its hash reads only a few of them."""
 
-    __slots__ = ("_data", "_dtype", "_shape")
+    __slots__ = ("_data", "_form")
 
     def __init__(self, array: Any) -> None:
+        # In the order of its memory, since any other takes ten times as long to copy.
+        axes = range(array.ndim)
+        order = () if array.flags.c_contiguous else sorted(axes, key=lambda axis: -array.strides[axis])
+        array = array.transpose(order) if order else array
         self._data: bytes = array.tobytes()
-        self._dtype: object = array.dtype
-        self._shape: tuple[int, ...] = array.shape
+        self._form: tuple[object, tuple[int, ...], tuple[int, ...]] = (array.dtype, array.shape, tuple(order))
 
     def __hash__(self) -> int:
-        return hash((self._shape, self._data[:: len(self._data) // 64 | 1]))
+        return hash(self._data[:: len(self._data) // 16 | 1])
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ArrayContents):
             return NotImplemented
-        return (self._shape, self._dtype, self._data) == (other._shape, other._dtype, other._data)
+        return self._form == other._form and self._data == other._data
 
     def tolist(self) -> object:
-        return sys.modules["numpy"].frombuffer(self._data, self._dtype).reshape(self._shape).tolist()
+        dtype, shape, order = self._form
+        array = sys.modules["numpy"].frombuffer(self._data, dtype).reshape(shape)
+        return (array.transpose([order.index(axis) for axis in sorted(order)]) if order else array).tolist()
 
 
 def as_key(option: object) -> object:

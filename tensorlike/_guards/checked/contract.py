@@ -32,7 +32,7 @@ from tensorlike._match import patterns as tags
 from tensorlike._match.fast import FastCheck, generate, never
 from tensorlike._match.matcher import Scope
 from tensorlike._match.patterns import Pattern, braced_value, has_specs, subpatterns, with_subpatterns
-from tensorlike._match.recall import with_memory
+from tensorlike._match.recall import Scopes, with_memory
 from tensorlike._spec.spec import parsed_spec
 
 RESULT = "return"
@@ -44,6 +44,7 @@ class _CallDemands(NamedTuple):
     """The patterns of a call. Dynamo takes it as a constant, so that line numbers do not turn symbolic."""
 
     patterns: tuple[tuple[str, Pattern, Origin], ...]  # by argument; a constant can hold no dict
+    parameters: tuple[tuple[str, str], ...]  # each name and its kind
     braced: tuple[tuple[str, str], ...]  # each `{...}`, and the argument that it starts with
 
 
@@ -56,9 +57,6 @@ class Contract:
         self._inner: FunctionType = inspect.unwrap(function)
         code, name = self._inner.__code__, function.__qualname__.rpartition("<locals>.")[2]
         self._site = Site(code.co_filename, code.co_firstlineno, name)
-        self._parameters: tuple[tuple[str, str], ...] = tuple(
-            (name, parameter.kind.name) for name, parameter in self.signature.parameters.items()
-        )
         named = named_locals([annotations_of(f) for f in (self._inner, *self._overloads())], locals_)
         self._locals: Locals = {**named, **type_parameters(getattr(self._inner, "__type_params__", ()))}
         # A method's quoted annotations may name the type parameters of its class.
@@ -72,6 +70,9 @@ class Contract:
         )
         self.bind: Callable[..., Scope | None] = never
         self.accepts: Callable[..., object] = never
+        # The arguments that the wrapper holds against the usual ones in `memory`, if it can know them now.
+        self.memory: Scopes = Scopes()
+        self.remembered: list[str] = []
         with contextlib.suppress(NameError):
             self._resolve(final=False)
 
@@ -105,10 +106,11 @@ class Contract:
         for name, first in braced.items():
             if first not in self.signature.parameters:
                 raise SpecError(f"{name} does not start with an argument of {self._site.function}")
-        self._generate(patterns, braced)
+        self._generate(patterns, braced, final)
         labels = {name: "result" if name == RESULT else name for name in patterns}
         places = tuple((name, patterns[name], Origin.at(self._site, labels[name])) for name in patterns)
-        self._read = _CallDemands(places, tuple(braced.items()))
+        kinds = tuple((name, parameter.kind.name) for name, parameter in self.signature.parameters.items())
+        self._read = _CallDemands(places, kinds, tuple(braced.items()))
         return self._read
 
     def _read_patterns(self, reader: PatternReader) -> dict[str, Pattern]:
@@ -140,7 +142,7 @@ class Contract:
                     "the implementation; annotate that too, with the union of what the overloads say"
                 )
 
-    def _generate(self, patterns: dict[str, Pattern], braced: dict[str, str]) -> None:
+    def _generate(self, patterns: dict[str, Pattern], braced: dict[str, str], is_late: bool) -> None:
         """Makes the fast paths: `bind` for the arguments, and `accepts` for the result."""
         variables = {name: f"a{index}" for index, name in enumerate(self.signature.parameters)}
         specs = {name: parsed_spec(pattern) for name, pattern in patterns.items() if isinstance(pattern, str)}
@@ -150,7 +152,10 @@ class Contract:
             givens = {name: name[1:-1].replace(first, variables[first], 1) for name, first in braced.items()}
             parameters = list(variables.values())
             fast = generate(parameters, entries, binds=True, givens=givens)
-            self.bind = with_memory(fast, parameters, entries, givens)
+            self.remembered = [] if is_late or givens else arguments
+            self.bind = with_memory(
+                fast, parameters, entries, givens, self.memory if self.remembered else None
+            )
         if RESULT in specs:
             self.accepts = generate(("scope", "result"), [FastCheck("result", specs[RESULT])], scoped=True)
 
@@ -161,7 +166,7 @@ class Contract:
 
     def start(self, values: tuple[object, ...], dims: Dims) -> object:
         """Checks the arguments and calls the function."""
-        arguments = {name: value for (name, _), value in zip(self._parameters, values, strict=True)}
+        arguments = {name: value for (name, _), value in zip(self._demands().parameters, values, strict=True)}
         bindings_of(dims).give(self.braced_sizes(arguments))
         for name, pattern, origin in self._demands().patterns:
             if name != RESULT:
@@ -183,7 +188,7 @@ class Contract:
     def _run(self, values: tuple[Any, ...]) -> object:
         args: list[object] = []
         kwargs: dict[str, object] = {}
-        for (name, kind), value in zip(self._parameters, values, strict=True):
+        for (name, kind), value in zip(self._demands().parameters, values, strict=True):
             if kind in (VAR_POSITIONAL, VAR_KEYWORD) and isinstance(value, Proxy):
                 return self._run_as_root(values)
             if kind == VAR_POSITIONAL:
@@ -198,7 +203,7 @@ class Contract:
 
     def _run_as_root(self, values: tuple[object, ...]) -> object:
         """One Proxy stands for all of `*args` or `**kwargs`, which a code object lists last."""
-        starred = [kind in (VAR_POSITIONAL, VAR_KEYWORD) for _, kind in self._parameters]
+        starred = [kind in (VAR_POSITIONAL, VAR_KEYWORD) for _, kind in self._demands().parameters]
         order = sorted(range(len(values)), key=lambda index: starred[index])
         return with_all_arguments_positional(self.function, len(values))(*(values[index] for index in order))
 

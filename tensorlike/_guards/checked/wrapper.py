@@ -23,8 +23,10 @@ from tensorlike._guards.checked.contract import RESULT, Contract
 # keyword-only arguments. So the wrapper is generated with the very signature of the function.
 _FUNCTION = """\
 def wrapper{signature}:
-    _tl_scope = None if _tl_compiling() or _tl_level.slow_path_reasons else _tl_contract.bind({names})
-    if _tl_scope is None:
+    if _tl_compiling() or _tl_level.slow_path_reasons:
+        return _tl_contract.call(({names}))
+    _tl_are_alike, _tl_given, _tl_scope = _tl_contract.memory.usual
+    if not _tl_are_alike(REMEMBERED) and (_tl_scope := _tl_contract.bind({names})) is None:
         return _tl_contract.call(({names}))
     _tl_calls = _tl_dims.thread.calls
     _tl_calls.append(_tl_scope)
@@ -89,14 +91,18 @@ def _shown_annotations(function: FunctionType) -> _Annotations:
     return shown if result is None else _Annotations({**shown, RESULT: result})
 
 
-def _template(function: FunctionType, result: object) -> str:
+def _template(function: FunctionType, contract: Contract) -> str:
     if inspect.isgeneratorfunction(function):
         return _GENERATOR
     if inspect.isasyncgenfunction(function):
         return _ASYNC_GENERATOR
     if inspect.iscoroutinefunction(function):
         return _COROUTINE
-    return _WITHOUT_RESULT if result in (None, "None", Parameter.empty) else _FUNCTION
+    has_result = contract.signature.return_annotation not in (None, "None", Parameter.empty)
+    template = _FUNCTION if has_result else _WITHOUT_RESULT
+    if not contract.remembered:
+        return re.sub(r".*memory.*\n|not _tl_are_alike\(REMEMBERED\) and ", "", template)
+    return template.replace("REMEMBERED", ", ".join(contract.remembered))
 
 
 def checked_function(
@@ -108,7 +114,7 @@ def checked_function(
     # It reaches shared state through modules, which cloudpickle saves by name where it would copy the state.
     shared = {"_tl_level": level, "_tl_dims": dims, "_tl_streams": streams}
     wrapper = with_signature(
-        _template(inner, contract.signature.return_annotation),
+        _template(inner, contract),
         list(contract.signature.parameters.values()),
         f"<checked {function.__module__}.{function.__qualname__}>",
         {"_tl_contract": contract, "_tl_function": function, "_tl_compiling": is_dynamo_compiling, **shared},

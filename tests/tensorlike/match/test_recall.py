@@ -1,5 +1,6 @@
 """Sizes that have passed are remembered. That must change no verdict, no message and no name."""
 
+import contextlib
 import gc
 import inspect
 import random
@@ -56,6 +57,47 @@ def test_a_remembered_name_is_blamed_on_the_tensor_of_this_call():
     dims.check(labels, "rows 3")
     with pytest.raises(GuardError, match=r"rows is 7, set by labels \(i64\[7, 3\]\)"):
         dims.check(torch.zeros(8), "rows")
+
+
+def test_assert_shape_says_what_the_matcher_says_of_sizes_that_it_has_not_met():
+    draw = random.Random(0)
+    for shape in [*SHAPES[:-2], "a a", "2 ... 1", "*a a", "_ _", "#2 b", "*#rest 2"]:
+        for x in tensors(draw, 40):
+            expected = []
+            for context in (detouring(), contextlib.nullcontext()):
+                with context:
+                    expected.append(outcome(lambda x=x, shape=shape: tl.assert_shape(x, shape) is x))
+            assert expected[0] == expected[1]
+
+
+@tl.checked
+def paired(
+    x: Annotated[Tensor, Spec("a 2", dtype="floating")], other: object, y: Annotated[Tensor, Spec("a")]
+):
+    return tl.Dims.current()["a"]
+
+
+def test_only_arguments_like_the_usual_ones_pass_for_them():
+    x, y = torch.zeros(3, 2), torch.zeros(3)
+    nested = torch.nested.nested_tensor([y[:2]] * 3, layout=torch.jagged)
+    for unusual in (
+        x.long(),
+        x[:2],
+        x.t(),
+        x[None],
+        x.to_sparse()[0],
+        nested,
+        None,
+        Sized(),
+        x[:1].clone().numpy(),
+    ):
+        assert [paired(x, None, y) for _ in range(70)] == [3] * 70
+        with pytest.raises(GuardError):
+            paired(unusual, None, y)
+    assert paired(x[:2], None, y[:2]) == 2
+    x.resize_(4, 2)
+    with pytest.raises(GuardError):
+        paired(x, None, y)
 
 
 @tl.checked

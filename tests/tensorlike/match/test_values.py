@@ -1,5 +1,7 @@
 """The edges of the value guards."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -80,3 +82,43 @@ def test_a_guard_saves_nothing_for_backward():
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         tl.assert_probabilities(tl.assert_finite(tl.assert_in_range(x, x, 1)))
     assert saved == []
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("shape", "bound"),
+    [
+        ((2, 3, 40, 40), (3, 1, 1)),  # long runs
+        ((2, 40, 1030), (40, 1)),
+        ((5, 23, 23, 3), (3,)),  # rows, and a rest
+        ((9, 3, 10, 10), (3, 1, 1)),
+        ((4, 3, 20, 11), (3, 1, 11)),
+        ((1, 3000), (3000,)),
+    ],
+)
+def test_each_element_of_a_large_tensor_meets_its_own_bound(shape, bound, dtype):
+    draw = torch.Generator().manual_seed(0)
+    edges = torch.randint(1, 100, bound, generator=draw)
+    specs = {1: tl.Spec(low=0, high=edges.tolist()), -1: tl.Spec(low=edges.tolist(), below=200, finite=True)}
+    whole = edges.expand(shape).to(dtype).contiguous()
+    reordered = whole.transpose(1, -1).contiguous().transpose(1, -1)
+    for x in (whole, reordered, torch.stack([whole, whole])[1], torch.stack([whole, whole], -1)[..., 0]):
+        for place in [0, x.numel() - 1, *torch.randint(x.numel(), (3,), generator=draw).tolist()]:
+            at = tuple(map(int, torch.unravel_index(torch.tensor(place), shape)))
+            for outward, spec in specs.items():
+                good = tl.assert_matches(x, spec)[at].item()
+                for bad in (good + outward, 200 if outward < 0 or dtype == torch.uint8 else -1):
+                    x[at] = bad if place or not dtype.is_floating_point else torch.nan
+                    with pytest.raises(GuardError, match="got 1 of"):
+                        tl.assert_matches(x, spec)
+                x[at] = good
+
+
+def test_an_array_of_bounds_is_read_in_any_order_of_its_memory():
+    values = torch.arange(24.0).view(2, 3, 4)
+    for order in itertools.permutations(range(3)):
+        x = values.permute(order)
+        for bound in (x.numpy(), x.flip(0).numpy()[::-1]):
+            tl.assert_in_range(x, bound, bound)
+            with pytest.raises(GuardError):
+                tl.assert_in_range(x.flip(1), bound)
