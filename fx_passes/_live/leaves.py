@@ -4,6 +4,7 @@ A graph reads the state again only after code that the tracer saw. Later code ma
 """
 
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias, cast
@@ -14,6 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fx_passes._live.facts import users_hooks
 from fx_passes._live.members import tables_of_children
+from fx_passes._live.places import Place
 from fx_passes._live.reliance import LayerCall, StateReliance, Values
 from fx_passes._live.state import State, Tie, module_place
 from fx_passes._live.state_nodes import attribute_taken_by, lowered_read_by
@@ -48,10 +50,10 @@ class Leaves(Tie):
         self._tables: list[_Table] = []
         self._copies: list[object] = []
         self._layers: list[tuple[nn.Module, type[object], dict[str, object], object]] = []
-        holders: dict[str, object] = {}
+        at = self._view.finder()
         for node, path, region in _calls_in(graph, state):
             if path not in self._traced:
-                self._traced[path] = self._first_code(path, holders)
+                self._traced[path] = self._first_code(path, at)
             kinds = {kind for kind, _, _ in self._traced[path]}
             label = module_place(path).label
             self.calls[node.name] = LayerCall(
@@ -66,21 +68,15 @@ class Leaves(Tie):
                 _around.setdefault(block, []).extend((weakref.ref(self), call) for call in calls)
         _by_key[self.key] = self
 
-    def _first_code(self, path: str, holders: dict[str, object]) -> tuple[tuple[str, str, str], ...]:
+    def _first_code(self, path: str, at: Callable[[Place], object]) -> tuple[tuple[str, str, str], ...]:
         """What a layer has now, unless it belongs to a traced module, whose graph is older than this one."""
         for above in _paths_above(path):
-            if above not in holders:  # neighbouring layers share them
-                holders[above] = self._view.at(module_place(above))
-            state = getattr(holders[above], "__dict__", {}).get("_tied_state")
+            state = getattr(at(module_place(above)), "__dict__", {}).get("_tied_state")
             if not above and isinstance(state, State):
                 state = vars(state.model).get("_tied_state")
             if isinstance(state, State) and (rest := path.removeprefix(above).lstrip(".")) in state.leaf_code:
                 return state.leaf_code[rest]
-        return tuple(_code_in(self._modules_at(path)))
-
-    def _modules_at(self, path: str) -> list[tuple[str, nn.Module]]:
-        layer = self._view.at(module_place(path))
-        return list(layer.named_modules()) if isinstance(layer, nn.Module) else []
+        return tuple(_code_in(_modules_of(at(module_place(path)))))
 
     def are_as_traced(self) -> bool:
         if is_dynamo_compiling():
@@ -95,7 +91,9 @@ class Leaves(Tie):
         return not self._late
 
     def _look_again(self) -> bool:
-        inside = {call.path: self._modules_at(call.path) for call in self.calls.values()}
+        inside = {
+            call.path: _modules_of(self._view.at(module_place(call.path))) for call in self.calls.values()
+        }
         layers = {id(layer): layer for modules in inside.values() for _, layer in modules}.values()
         above = {each for path in inside for each in _paths_above(path)}
         holders = [*(self._view.at(module_place(path)) for path in above), *layers]
@@ -153,6 +151,11 @@ def _calls_in(graph: Graph, state: State) -> Iterator[tuple[Node, str, str | Non
             yield node, str(path), users[0].name
 
 
+def _modules_of(layer: object) -> list[tuple[str, nn.Module]]:
+    return list(layer.named_modules()) if isinstance(layer, nn.Module) else []
+
+
+@functools.lru_cache(maxsize=4096)
 def _paths_above(path: str) -> list[str]:
     return [".".join(path.split(".")[:count]) for count in range(path.count(".") + 1)]
 

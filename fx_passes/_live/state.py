@@ -63,16 +63,7 @@ class State(Tie):
 
     def finder(self) -> Callable[[Place], object]:
         """As `at`, for many places while nothing changes: it takes no step twice."""
-        found: dict[tuple[str, Steps], object] = {}
-
-        def at(root: str, steps: Steps) -> object:
-            if not steps:
-                return self.roots.get(root, MISSING)
-            if (value := found.get(key := (root, steps), found)) is found:
-                value = found[key] = child(at(root, steps[:-1]), *steps[-1])
-            return value
-
-        return lambda place: at(place.root, place.steps)
+        return functools.partial(_found, self.roots, {})
 
     def assign(self, place: Place, value: object) -> None:
         put(self.at(place.parent), *place.steps[-1], value)
@@ -90,10 +81,11 @@ class State(Tie):
 
     def note_uses(self, nodes: Iterable[tuple[str, object]]) -> None:
         """Notes what a graph calls and reads, given the opcode and the target of each node."""
+        at = self.finder()
         for op, target in nodes:
             if op == "call_module":
                 self.leaves.add(str(target))
-            elif op == "get_attr" and _is_data(place := module_place(str(target)), self.at(place)):
+            elif op == "get_attr" and _is_data(place := module_place(str(target)), at(place)):
                 self.need(place, True)
 
     def follow_links(self) -> None:
@@ -163,6 +155,17 @@ class State(Tie):
         for place, is_whole in (self.needed | leaves).items():
             if place.root == MODEL:
                 builder.graft(place, skeleton, is_whole, overwrites=False)
+
+
+def _found(
+    roots: dict[str, object], found: dict[tuple[str, Steps], object], place: tuple[Any, ...]
+) -> object:
+    root, steps = key = place[:2]
+    if not steps:
+        return roots.get(root, MISSING)
+    if (value := found.get(key, found)) is found:
+        value = found[key] = child(_found(roots, found, (root, steps[:-1])), *steps[-1])
+    return value
 
 
 class _Detaching(TorchFunctionMode):

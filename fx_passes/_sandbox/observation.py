@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable
+from typing import cast
 
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import GraphModule, Tracer
 
 from fx_passes._sandbox.arguments import Example
@@ -11,6 +12,7 @@ from fx_passes._sandbox.differences import Observation, first_difference, frozen
 from fx_passes._sandbox.model import Flags, ModelInfo
 from fx_passes._sandbox.runs import Run, sandbox
 from fx_passes._sandbox.state.snapshot import Snapshot
+from fx_passes._sandbox.state.undo_log import address_of
 from tensorlike._internal import record_source_lines
 
 
@@ -18,7 +20,13 @@ def observe(function: Callable[..., object], example: Example, run: Run) -> Obse
     """Calls a function on a copy of the example, and gives its result and what it left in its arguments."""
     values = example.copy(same_tensor_twice=True)
     parts = observed(result=run.execute(function, *example.as_call(values)), arguments=values)
-    return frozen(parts) if run.undo_log.wrote else parts  # the sandbox is about to undo those writes
+    # The sandbox is about to undo the writes. A history would keep all the activations of the run alive.
+    return frozen(parts) if run.undo_log.wrote else {path: _detached(part) for path, part in parts.items()}
+
+
+def _detached(part: object) -> object:
+    has_history = type(part) is Tensor and address_of(part) and part.requires_grad
+    return cast(Tensor, part).detach().requires_grad_() if has_history else part
 
 
 def difference_from(

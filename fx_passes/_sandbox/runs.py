@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fx_passes._sandbox import layers
 from fx_passes._sandbox.code.diagnostics import AS_LEAF, LEAVES_TORCH, Diagnostic, obstacle
@@ -56,7 +56,7 @@ def unwatched_sandbox(info: ModelInfo, state: Snapshot) -> Iterator[None]:
     with sandbox(info, state) as undo_log:
         undo_log.draws = None
         for value in state.seen.values():
-            if isinstance(value, (torch.Tensor, torch.Generator)):
+            if isinstance(value, (Tensor, torch.Generator)):
                 with contextlib.suppress(RuntimeError):  # a tensor that a vmap has left behind
                     undo_log.preserve(value)
         yield
@@ -107,8 +107,15 @@ class Run:
         self, target: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
         """Runs a guard. Who else holds a tensor's memory is a question for the graph, as a run holds some."""
+        passes = (
+            args[0] is True
+            if target is _nodes.require
+            else target is _nodes.has_type and type(args[0]) is Tensor
+        )
+        if passes or target is _nodes.mutable:
+            return None
         with recording(None):
-            return None if target is _nodes.mutable else target(*args, **kwargs)
+            return target(*args, **kwargs)
 
     def site(self) -> Site:
         return current_site()

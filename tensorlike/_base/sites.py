@@ -75,7 +75,7 @@ class Site(NamedTuple):
 
     def syntax_tree(self) -> ast.Module:
         """The whole file. It is the same object while the text is the same, so a cache can take it as key."""
-        return _parsed("".join(linecache.getlines(self.file)))
+        return _parsed(tuple(linecache.getlines(self.file)))  # whose hashes Python keeps
 
     def calls(self) -> list[ast.Call]:
         """The calls in the source that reach over this line."""
@@ -118,9 +118,9 @@ def frame_outside(frame: FrameType, is_skipped: Callable[[str], bool]) -> FrameT
 
 
 @functools.lru_cache(maxsize=32)
-def _parsed(source: str) -> ast.Module:
+def _parsed(lines: tuple[str, ...]) -> ast.Module:
     try:
-        return ast.parse(source)
+        return ast.parse("".join(lines))
     except SyntaxError:  # the file was edited after it was imported
         return ast.Module([], [])
 

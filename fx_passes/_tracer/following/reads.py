@@ -79,7 +79,8 @@ class Reads(DataReads):
         functions = [each for each in seen if type(each) is types.FunctionType]
         is_hook = self.known.recorder.strategy.is_stateful_hook
         if closures := [code for code in usage.lines if set(code.co_freevars) - {"__class__"}]:
-            reached = set(map(self._rewriter.original_of, filter(self._has_run, functions)))
+            ran = list(filter(self._has_run, functions))
+            reached = {*map(self._rewriter.original_of, ran), *(function.__code__ for function in ran)}
             made = {inner for code in usage.executed for inner in nested(code) if inner is not code}
             # Few are out of the snapshot's reach, and the search for those is slow.
             lost = [code for code in closures if code not in made and code not in reached]
