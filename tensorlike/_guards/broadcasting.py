@@ -70,8 +70,9 @@ class _Mode(TorchFunctionMode):
         ):
             return func(*args)
         kwargs = kwargs or {}
-        if args and isinstance(args[0], FunctionType):  # a checkpoint, for which dynamo lifts the mode
-            return func(self._watched(args[0]), *args[1:], **kwargs)
+        first = args[0] if args else None
+        if isinstance(first, FunctionType):  # a checkpoint, for which dynamo lifts the mode
+            return func(self._watched(first), *args[1:], **kwargs)
         self._watch(func, args, kwargs)
         return func(*args, **kwargs)
 
