@@ -136,3 +136,13 @@ def test_traced_modules_share_no_limit_of_recompilations():
     for power in range(10):
         traced = trace(Net(lambda self, x: self.fc(x) ** self.power, power=power), (X,))
         assert_close(torch.compile(traced, backend="eager", fullgraph=True)(X), traced(X))
+
+
+def test_a_deep_copy_leaves_no_dead_objects_id_in_the_memo():
+    """`copy` lists the originals under a memo's id. A later dict with that id would become the list."""
+    model, memo = Explorer(), {}
+    copy.deepcopy(trace(model, (X,)), memo)
+    keys = {
+        key for key, value in memo.items() if type(value) is list and any(each is model for each in value)
+    }
+    assert keys <= {id(memo)}
