@@ -111,7 +111,7 @@ class State(Tie):
                 # A copy of some objects is not quite the same, as that of a locked TensorDict is unlocked.
                 if is_under_way or all(_is_copy(self.at(place), result.at(place)) for place in self.needed):
                     memo.update(trial)
-                    # `copy` has made its id a key, so it must outlive the memo: a later dict could get that id.
+                    # `copy` has made its id a key. If it died, a later dict could get that id.
                     memo[id(trial)] = trial
                     return result
         with _Detaching():
