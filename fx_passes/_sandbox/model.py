@@ -255,7 +255,9 @@ class Constants:
             word = type(value).__name__.lower() if isinstance(value, Tie) else word
             word = value.__name__ if isinstance(value, type) else word
             candidates = (f"_{word}{number}" for number in itertools.count(len(self.values)))
-            self._names[key] = next(name for name in candidates if not hasattr(self._root, name))
+            self._names[key] = next(
+                name for name in candidates if name not in self.values and not hasattr(self._root, name)
+            )
             self.values[self._names[key]] = value
         return self._names[key]
 

@@ -7,6 +7,7 @@ from torch import nn
 
 from fx_passes._sandbox.model import Flags
 from fx_passes._sandbox.runs import sandbox
+from fx_passes._sandbox.state.entries import WHOLE
 from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._tracer.capture import Capture
 from fx_passes._tracer.recorded_run import MismatchError, Recording, record_run
@@ -70,11 +71,12 @@ def _took_one_tensor_for_two(capture: Capture, recording: Recording) -> bool:
 
 
 def _changes_container_at_varying_key(capture: Capture, recording: Recording) -> bool:
-    """As `self.buffer[self.position] = x` does. Then the graph holds the container, and so needs no pin."""
+    """As `self.buffer[self.position] = x` does, or `move_to_end`. Then the graph holds the container."""
     recorder = recording.recorder
-    for change in recording.changes if recorder.varying_keys else ():
+    for change in recording.changes if recorder.varying_keys or recorder.follows_paths else ():
         keys = map(real_value, nested_parts(change.key))
         is_varying = any(type(key) is int and key in recorder.varying_keys for key in keys)
+        is_varying |= change.how == WHOLE
         place = recorder.known.place_of(change.holder) if is_varying and can_be_held(change.holder) else None
         if place is not None and place[:2] not in capture.strategy.held:
             capture.strategy.held.add(place[:2])

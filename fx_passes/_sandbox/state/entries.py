@@ -81,6 +81,19 @@ class Entry(NamedTuple):
             if before is not after
         ]
 
+    def reordering(self) -> list[Change]:
+        """The change in the order of a dict's keys, if assigning and deleting items would not make it."""
+        if self.how != ITEM or not isinstance(self.holder, dict) or self.way.is_global:
+            return []
+        now = self.read()
+        plain = [key for key in {**self.saved, **now} if key in now]
+        is_moved = plain != list(now)
+        return (
+            [Change(self.way.label, self.holder, WHOLE, None, plain, list(now), *self.way[1:])]
+            if is_moved
+            else []
+        )
+
     def accept(self, change: Change) -> None:
         self.saved[change.key] = change.after
         if change.after is MISSING and not isinstance(self.holder, types.CellType):

@@ -269,7 +269,12 @@ class Snapshot:
         return accepted
 
     def changes(self) -> list[Change]:
-        found = [change for _, changes in self._differences() for change in changes if _counts(change)]
+        found = [
+            change
+            for entry, changes in self._differences()
+            for change in [*changes, *entry.reordering()]
+            if _counts(change)
+        ]
         return found + [
             Change(f"the hooks of {way.label}", table, TARGET, None, MISSING, table, way.owner)
             for way, table in self._empty

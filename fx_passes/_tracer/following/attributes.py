@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from fx_passes._live import facts
-from fx_passes._live.places import ATTRIBUTE, MISSING, STORAGE, Place, child, is_plain, put
+from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, STORAGE, Place, child, is_plain, put
 from fx_passes._sandbox.code import bytecode
 from fx_passes._sandbox.code.sites import is_only_shown, is_users
 from fx_passes._sandbox.code.usage import ANY_USE, Use, use_of_attribute
@@ -282,6 +282,9 @@ class StateAttributes:
             )
         if isinstance(table, dict):
             use = use_of_attribute(frame, name) if frame is not None and name == table_name else ANY_USE
+            if use.first(ITEM) and use.rest().is_assignment and table_name == "__dict__":
+                self.wrote(holder, place, str(use.steps[0][1]))
+                return
             self._reads.follow_dict(
                 place.attribute(table_name)._replace(label=place.label), table, use, entry
             )

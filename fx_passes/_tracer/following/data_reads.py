@@ -19,7 +19,7 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from fx_passes._live import facts
-from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, Place, is_plain
+from fx_passes._live.places import ATTRIBUTE, ITEM, MISSING, Place, child, is_plain
 from fx_passes._live.state import Tie
 from fx_passes._sandbox.code.usage import ANY_USE, Use
 from fx_passes._sandbox.state.objects import behind, can_be_patched, has_dict, items_of, users_classes
@@ -147,6 +147,9 @@ class DataReads(Planting):
             self._holder(known.holder(place, value), value, use)
         elif _is_stream(value, use):
             known.refuse_state(place, value)
+        elif isinstance(value, logging.Logger) and _attribute_in(use) in ("level", "disabled"):
+            if not known.is_librarys(place):
+                known.assume(place.step(*use.steps[0]), facts.EQUALS, child(value, *use.steps[0]))
         elif isinstance(value, (*_BESIDE_THE_POINT, io.IOBase)) or is_generator(value):
             pass
         elif _is_value(value):

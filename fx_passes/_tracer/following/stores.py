@@ -55,6 +55,8 @@ def recorded_stores(known: Known, changes: list[Change], builder: OutputBuilder,
             left_over.append(change._replace(owner=authors))
         elif parent is None or change.owner is not None or not _can_store(change):
             left_over.append(change)
+            if change.how == WHOLE and change.owner is None and isinstance(change.holder, dict):
+                known.recorder.refuse(f"the model reorders {change.label}, which a flat graph cannot follow")
         else:
             place = changed_place(parent, change)
             moments[place] = authors.ours.get(slot_of(change.holder, change.key), end)
@@ -72,9 +74,35 @@ def recorded_stores(known: Known, changes: list[Change], builder: OutputBuilder,
             values = () if value is MISSING else (known.read(layer) if layer else builder.build(value),)
             log.call(nodes.store, known.read(parent), how, builder.build(key), *values, role=Role.GUARD)
             parts[place] = log.steps[first:]
+    _keep_apart(known, [wanted[place] for place in parts])
     moments = {} if known.recorder.follows_paths and known.recorder.strategy.stores_last else moments
     _refuse_what_others_would_miss(known, _move_into_place(log, parts, moments, end))
     return Stores({place: steps[-1] for place, steps in parts.items()}, left_over)
+
+
+def _keep_apart(known: Known, stores: list[_Store]) -> None:
+    """Were two holders to become one, the model would read under one name what it sets under the other."""
+    held = known.recorder.held
+    if not stores and not held:
+        return
+    used = {*(fact.place for fact in known.facts()), *known.assignments}
+    kinds: dict[type[object], dict[Place, bool]] = collections.defaultdict(dict)
+    for holder, place in [each for each in known.places.values() if each[1].is_models]:
+        kinds[type(holder)][place] = id(holder) in held
+    keys: dict[Place, list[str]] = collections.defaultdict(list)
+    for store in stores:
+        keys[store.holder].append(str(store.key))
+    for kind, holders in kinds.items():
+        is_container = issubclass(kind, (dict, *UNKEYED))
+        for place in [place for place, is_held in holders.items() if is_held or place in keys]:
+            others = [
+                other
+                for other in holders
+                if other != place
+                and not (holders[place] and holders[other])  # the graph works on those very objects
+                and (is_container or any(other.attribute(key) in used for key in keys[place]))
+            ]
+            known.assume_apart(place, others)
 
 
 def _move_into_place(

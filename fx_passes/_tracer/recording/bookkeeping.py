@@ -64,6 +64,9 @@ class FollowsState(Protocol):
     def saw(self, value: object) -> None:
         """The model gets this from an operation."""
 
+    def wrote_attribute(self, holder: object, name: str) -> None:
+        """The attribute has been set."""
+
     def passed_on(self, value: object) -> None:
         """The graph needs all of this object."""
 
@@ -230,6 +233,10 @@ class Bookkeeper(Run, abc.ABC):
         has_twin = self.rewriter.wants(frame, traced_builtins.of(isinstance))
         if bytecode.asks_for_class(frame) or (not has_twin and self.rewriter.may_call(frame, isinstance)):
             self.assume_class(number)
+
+    def wrote_attribute(self, holder: object, name: str) -> None:
+        if self.follower is not None:
+            self.follower.wrote_attribute(holder, name)
 
     def wants_twin_of(self, *functions: object) -> None:
         self.rewriter.wants(calling_frame(), traced_builtins.of(*functions))

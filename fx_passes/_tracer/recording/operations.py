@@ -298,7 +298,7 @@ class Operations(TorchFunctionMode):
         if tensor.numel() > _LARGEST_LIST:
             self.recorder.refuse(f"tolist() takes {tensor.numel()} values out of torch")
             return tensor.tolist()
-        if tensor.dim() == 1 and self._rank(tensor) == 1:
+        if tensor.dim() and self._rank(tensor) == tensor.dim():
             result, step, _ = self.recorder.call("call_method", "tolist", Tensor.tolist, (tensor,), {})
             held = self.recorder.varying_sequence(cast(Sequence[object], result), step)
             if held is not None:

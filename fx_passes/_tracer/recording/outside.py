@@ -1,7 +1,10 @@
-"""What reaches a model from outside its objects: clocks, files, the environment and other threads."""
+"""What reaches a model from outside its objects: clocks, files, the environment, loggers and threads."""
 
+import ast
 import builtins
+import functools
 import io
+import logging
 import os
 import pathlib
 import queue
@@ -9,7 +12,7 @@ import sys
 import threading
 import time
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from torch import Tensor
@@ -18,7 +21,7 @@ from fx_passes._live import facts
 from fx_passes._live.places import ATTRIBUTE, MISSING
 from fx_passes._sandbox.code import bytecode
 from fx_passes._sandbox.code.diagnostics import PASS_IT_IN
-from fx_passes._sandbox.code.sites import is_only_shown, is_users, shows_only
+from fx_passes._sandbox.code.sites import is_installed, is_only_shown, is_users, shows_only
 from fx_passes._sandbox.code.usage import Use
 from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._tracer.recording.patching import Handler
@@ -132,6 +135,31 @@ def _environment(active: Recorder, original: Handler, environ: Mapping[str, str]
     return original(environ, name)
 
 
+def _log_level(active: Recorder, original: Handler, logger: logging.Logger, *args: object) -> object:
+    """Assumes the answer, unless it only decides what is printed, or a library asks."""
+    answer, frame = original(logger, *args), sys._getframe(2)  # past the patch
+    is_own = is_users(frame.f_code.co_filename) and not is_installed(frame.f_globals)
+    if is_own and not _decides_what_is_shown(frame):
+        label = f"{original.__name__}({', '.join(map(repr, args))}) of the logger {logger.name}"
+        active.known.assume(
+            active.known.outside(_asking(original, logger, *args), label).target(), facts.EQUALS, answer
+        )
+    return answer
+
+
+@functools.lru_cache(maxsize=256)
+def _asking(method: Handler, *args: object) -> Callable[[], object]:
+    """The same object in each run."""
+    return functools.partial(method, *args)
+
+
+def _decides_what_is_shown(frame: types.FrameType) -> bool:
+    for node in ast.walk(Site.of_frame(frame).syntax_tree()):
+        if isinstance(node, ast.If) and node.lineno == frame.f_lineno:
+            return all(shows_only(frame.f_code, each.lineno) for each in (*node.body, *node.orelse))
+    return is_only_shown(frame)
+
+
 def _refuse_thread(active: Recorder) -> None:
     active.refuse("this works with another thread, whose operations no tracer can see")
 
@@ -170,6 +198,7 @@ HANDLERS: list[tuple[object, str, Handler]] = [
     (io, "open", _open),
     (pathlib.Path, "open", _open),  # which on Python 3.10 has its own name for `io.open`
     (type(os.environ), "__getitem__", _environment),
+    *((logging.Logger, name, _log_level) for name in ("isEnabledFor", "getEffectiveLevel")),
     (threading.Thread, "start", _hands_over),
     (ThreadPoolExecutor, "submit", _hands_over),
     (Future, "result", _takes_back),

@@ -79,9 +79,9 @@ class Comprehensions(ast.NodeTransformer):
 
     def _written_out(self, node: _Comprehension) -> ast.expr:
         if isinstance(node, ast.GeneratorExp):
-            return self._as_call(node, ast.Constant(None), ast.Expr(ast.Yield(node.elt)))
+            return self._as_call(node, None, ast.Expr(ast.Yield(node.elt)))
         item = ast.Tuple([node.key, node.value], ast.Load()) if isinstance(node, ast.DictComp) else node.elt
-        items = self._as_call(node, ast.List([], ast.Load()), _appended(item))
+        items = self._as_call(node, None, _appended(item))
         if isinstance(node, ast.DictComp):
             return at_start(method_call(load(FRAME), "mapping", items), node)
         return (
@@ -93,13 +93,13 @@ class Comprehensions(ast.NodeTransformer):
     def _listed(self, source: ast.expr, is_wanted: ast.expr | None = None) -> ast.expr:
         """The source, or its items as a list if that takes a loop which a graph can have."""
         clause = ast.comprehension(placed(ast.Name(_ITEM, ast.Store()), source), source, [], 0)
-        function = self._defined([clause], _appended(load(_ITEM)), source)
+        function = self._defined([clause], _appended(load(_ITEM)), source, has_start=False)
         arguments = function, lazy(self.through(source)), is_wanted or ast.Constant(True)
         return at_start(method_call(load(FRAME), "listed", *arguments), source)
 
     def _extending(self, items: ast.Name, loop: ast.GeneratorExp, original: ast.expr) -> ast.expr:
         """`items.extend(...)`, whose generator may read the items that it has added."""
-        appends = self._as_call(loop, ast.Constant(None), ast.Expr(method_call(items, "append", loop.elt)))
+        appends = self._as_call(loop, None, ast.Expr(method_call(items, "append", loop.elt)))
         test = at_start(method_call(load(FRAME), "is_list", copy.copy(items)), original)
         return placed(ast.IfExp(test, appends, original), original)
 
@@ -134,20 +134,25 @@ class Comprehensions(ast.NodeTransformer):
         assert isinstance(visited, ast.expr)
         return visited
 
-    def _as_call(self, node: _Comprehension, start: ast.expr, body: ast.stmt) -> ast.expr:
-        function = self._defined(node.generators, body, node)
-        return placed(ast.Call(function, [lazy(self.through(node.generators[0].iter)), start], []), node)
+    def _as_call(self, node: _Comprehension, start: ast.expr | None, body: ast.stmt) -> ast.expr:
+        function = self._defined(node.generators, body, node, start is not None)
+        source = lazy(self.through(node.generators[0].iter))
+        return placed(ast.Call(function, [source] if start is None else [source, start], []), node)
 
-    def _defined(self, clauses: list[ast.comprehension], body: ast.stmt, where: ast.expr) -> ast.Name:
-        """A function of what the first clause goes through, and of the value that its body adds to."""
+    def _defined(
+        self, clauses: list[ast.comprehension], body: ast.stmt, where: ast.expr, has_start: bool
+    ) -> ast.Name:
+        """A function of what the first clause goes through. Its body adds to a start, or to a list of its own."""
         for clause in reversed(clauses):
             for test in reversed(clause.ifs):
                 body = ast.copy_location(ast.If(test, [body], [ast.Continue()]), test)
             source = load(_SOURCE) if clause is clauses[0] else clause.iter
             body = ast.copy_location(ast.For(clause.target, source, [body], []), clause.target)
         name = f"<listcomp {len(self.functions)}>"
+        own = [] if has_start else [assignment(_ITEMS, ast.List([], ast.Load()))]
+        parameters = [_SOURCE, _ITEMS] if has_start else [_SOURCE]
         self.functions.append(
-            placed(definition(name, [_SOURCE, _ITEMS], [body, ast.Return(load(_ITEMS))]), where)
+            placed(definition(name, parameters, [*own, body, ast.Return(load(_ITEMS))]), where)
         )
         return load(name)
 

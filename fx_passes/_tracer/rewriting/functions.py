@@ -65,7 +65,9 @@ def _twin(name: str, namespace: dict[str, object], among: dict[int, object]) -> 
         return traced_builtins.METHODS.get(name[1:]) if id(int) in among else None
     if "." in name:
         module, _, member = name.partition(".")
-        return traced_builtins.holder_of_twin(namespace.get(module), member) if id(int) in among else None
+        holder = namespace.get(module, vars(builtins).get(module))
+        is_wanted = id(type if holder is object else int) in among
+        return traced_builtins.holder_of_twin(holder, member) if is_wanted else None
     return traced_builtins.twin_of(namespace.get(name, vars(builtins).get(name)), among)
 
 
@@ -164,7 +166,7 @@ class Rewriter:
         if not _KNOWS_BYTECODE or id(code) in self._tried:
             return False
         words = [*code.co_names, *(f".{name}" for name in traced_builtins.METHODS if name in code.co_names)]
-        words += [load.name for load in _loads(code)] if id(int) in among else []
+        words += [load.name for load in _loads(code)] if id(int) in among or "object" in words else []
         names = {name for name in words if _twin(name, namespace, among) is not None}
         if not names or not any(line in (None, load.line) and load.name in names for load in _loads(code)):
             return False

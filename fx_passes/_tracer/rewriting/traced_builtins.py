@@ -174,10 +174,19 @@ def _of_library(function: Any) -> Callable[..., object] | None:
     return None
 
 
+def _set_attribute(holder: object, name: str, value: object) -> None:
+    """`object.__setattr__` goes round the hook, and no snapshot sees it set the value that was there."""
+    object.__setattr__(holder, name, value)
+    if recorder := _recorder():
+        recorder.wrote_attribute(holder, name)
+
+
 def holder_of_twin(module: object, name: str) -> object:
     """What takes the place of `np` in a call of `np.mean`. None if that has no twin."""
     is_library = module is torch or (module is not None and module is sys.modules.get("numpy"))
     twin = _of_library(vars(module).get(name)) if is_library else None
+    if module is object and name == "__setattr__":
+        twin = _set_attribute
     return None if twin is None else type(name, (), {name: staticmethod(twin)})
 
 

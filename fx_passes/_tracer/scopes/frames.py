@@ -70,15 +70,13 @@ class Frame:
             [sequence_for(recorder, each, recorder.log.item(step, at)) for at, each in enumerate(found)]
         )
 
-    def listed(
-        self, copy: Callable[[object, list[object]], object], source: object, is_wanted: bool
-    ) -> object:
+    def listed(self, copy: Callable[[object], object], source: object, is_wanted: bool) -> object:
         """What a builtin or a star is to take all the items of. `copy` is a loop that appends them."""
         is_long = (
             is_really(source, Tensor) or is_really(source, TracedTuple) or type(source) is iterables.Lazy
         )
         is_loop = is_generator(source) or (is_long and iterables.has_items(source))
-        return copy(source, []) if is_wanted and is_loop else iterables.made(source)
+        return copy(source) if is_wanted and is_loop else iterables.made(source)
 
     def joined(self, first: list[object], more: Iterable[object]) -> list[object]:
         """`[*first, *more]`."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fx_passes._torch_private.execution import unobserved
 from fx_passes._tracer.recording.draws import TracedArray
 from fx_passes._tracer.scopes.recorder import PathRecorder
 from fx_passes._tracer.values.scalars import Scalar, compute
@@ -49,12 +50,11 @@ def made(source: Any) -> Any:
 def has_items(source: object) -> bool:
     """Whether a graph can go through this."""
     if type(source) is not Lazy:
-        is_array = is_really(source, TracedArray) and source.value.shape != ()
-        return (
-            is_array
-            or is_really(source, TracedSequence)
-            or (is_really(source, Tensor) and source.shape != ())
-        )
+        with unobserved():  # the rank is no decision of the model's
+            is_array = (is_really(source, Tensor) and source.dim() > 0) or (
+                is_really(source, TracedArray) and source.value.ndim > 0
+            )
+        return is_array or is_really(source, TracedSequence)
     if source.function is range:
         return (
             0 < len(source.args) < 4

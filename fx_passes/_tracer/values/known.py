@@ -166,7 +166,7 @@ class Known:
         self.assignments[place] = holder, how, key
         if has_happened:
             self.moments[place] = len(self.log.steps)
-            if place not in self.settled and child(holder, how, key) is MISSING:
+            if self.settled.get(place, MISSING) is MISSING and child(holder, how, key) is MISSING:
                 self._added.add(place)
             self.settled[place] = _ASSIGNED
 

@@ -60,6 +60,9 @@ class RecorderProtocol(Protocol):
     def class_was_read(self, number: object, frame: FrameType) -> None:
         """Something in this frame has read `__class__` of a number that may be an int or a float."""
 
+    def wrote_attribute(self, holder: object, name: str) -> None:
+        """The model has set it in a way that no hook sees."""
+
     def wants_twin_of(self, *functions: object) -> None:
         """Asks for another run, in which the calling line has twins of these, if it calls them."""
 

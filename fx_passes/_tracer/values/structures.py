@@ -5,7 +5,7 @@ import operator
 import sys
 import types
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -226,6 +226,18 @@ class OutputBuilder:
     def __init__(self, recorder: RecorderProtocol, steps: dict[int, Step] | None = None) -> None:
         self.recorder = recorder
         self._steps: dict[int, object] = {**(steps or {})}
+        self._shared: set[int] = set()
+
+    def expect(self, values: Iterable[object]) -> None:
+        """Notes the containers that stand more than once in what is to be built, and so are built once."""
+        pending, met = list(values), set[int]()
+        while pending:
+            value = pending.pop()
+            if id(value) in met:
+                self._shared.add(id(value))
+            elif not is_traced(value) and base_of(value) is not None and not self.recorder.is_models(value):
+                met.add(id(value))
+                pending += (part for table in contents(value) for part in table.values())
 
     def _call(self, target: object, *args: object, role: Role = Role.OPERATION) -> Step:
         return self.recorder.log.call(target, *args, role=role)
@@ -256,10 +268,13 @@ class OutputBuilder:
         if base is None or (recorder.is_models(value) and not _varies(value)):
             return recorder.constant(value)
         items, attributes = contents(value)
-        if kind in (tuple, list):
-            return kind(map(self.build, value))
-        if kind is dict and all(type(key) in (str, int) for key in items):
-            return {key: self.build(part) for key, part in items.items()}
+        if kind is tuple:
+            return tuple(map(self.build, value))
+        if kind is list or (kind is dict and all(type(key) in (str, int) for key in items)):
+            parts = {key: self.build(part) for key, part in items.items()}
+            literal = parts if kind is dict else list(parts.values())
+            is_shared = id(value) in self._shared
+            return self._steps.setdefault(id(value), self._call(kind, literal)) if is_shared else literal
         if base is tuple:
             method = "_make" if hasattr(kind, "_make") else "__call__"
             return self._call(method, recorder.constant(kind), tuple(map(self.build, value)))
