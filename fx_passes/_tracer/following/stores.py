@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fx_passes._live import nodes
 from fx_passes._live.places import MISSING, TARGET, Place, is_plain
+from fx_passes._sandbox.code.diagnostics import AS_LEAF
 from fx_passes._sandbox.state.snapshot import WHOLE, Change
 from fx_passes._torch_private.modules import BUFFERS, MEMBER_TABLES, UNSAVED_BUFFERS
 from fx_passes._tracer.values.authors import UNKEYED, changed_place, held, slot_of
@@ -56,7 +57,9 @@ def recorded_stores(known: Known, changes: list[Change], builder: OutputBuilder,
         elif parent is None or change.owner is not None or not _can_store(change):
             left_over.append(change)
             if change.how == WHOLE and change.owner is None and isinstance(change.holder, dict):
-                known.recorder.refuse(f"the model reorders {change.label}, which a flat graph cannot follow")
+                known.recorder.refuse(
+                    f"the model reorders {change.label}, which this graph cannot follow", AS_LEAF
+                )
         else:
             place = changed_place(parent, change)
             moments[place] = authors.ours.get(slot_of(change.holder, change.key), end)

@@ -142,7 +142,7 @@ class Comprehensions(ast.NodeTransformer):
     def _defined(
         self, clauses: list[ast.comprehension], body: ast.stmt, where: ast.expr, has_start: bool
     ) -> ast.Name:
-        """A function of what the first clause goes through. Its body adds to a start, or to a list of its own."""
+        """A function of what the first clause goes through. It adds to a start, or to its own list."""
         for clause in reversed(clauses):
             for test in reversed(clause.ifs):
                 body = ast.copy_location(ast.If(test, [body], [ast.Continue()]), test)

@@ -90,6 +90,7 @@ def _essence(code: CodeType, skipped: list[ast.Assert]) -> set[tuple[int, str]]:
         if line is not None and not any(spans(node, line) for node in skipped)
         for word in _words_of(each)
         if word is not None and not isinstance(word, CodeType)
+        if type(word) is not str or "<locals>" not in word  # Python 3.10 has the names of functions here
     }
 
 

@@ -88,16 +88,21 @@ class Held(Traced):
         args: tuple[object, ...],
         role: Role,
         is_new: bool = False,
+        keywords: dict[str, object] | None = None,
     ) -> Any:
-        recorder = self.recorder
+        recorder, keywords = self.recorder, keywords or {}
         if recorder.paused or not recorder.is_open():
-            return function(*map(real_value, args))
+            return function(*map(real_value, args), **nested_map(keywords, real_value))
         self.require_intact()
         op = "call_method" if isinstance(target, str) else "call_function"
-        result, step, _ = recorder.call(op, target, function, args, {})
+        result, step, _ = recorder.call(op, target, function, args, keywords)
         step.role, step.varies = role, True
         if role is Role.EFFECT:
-            items = [each for each in args if each is not result and base_of(each) is not None]
+            items = [
+                each
+                for each in [*args, *keywords.values()]
+                if each is not result and base_of(each) is not None
+            ]
             self._watched += [(each, _outline(each)) for each in items]
             self.accept_changes()
         if is_new and target not in (min, max) and type(result) in (list, tuple, range, dict):
@@ -108,10 +113,12 @@ class Held(Traced):
         self._watched += [(item, _outline(item))] if base_of(item) is not None else []
         return item
 
-    def _changed(self, name: str, *args: Any) -> object:
+    def _changed(self, name: str, /, *args: Any, **kwargs: object) -> object:
         if name.startswith("extend") and not is_traced(args[0]):
             args = (list(args[0]),)
-        return self._recorded(name, getattr(type(self.value), name), (self, *args), Role.EFFECT)
+        return self._recorded(
+            name, getattr(type(self.value), name), (self, *args), Role.EFFECT, keywords=kwargs
+        )
 
     def __len__(self) -> int:
         if self.recorder.paused or not self.recorder.is_open():

@@ -121,7 +121,7 @@ def test_batch_and_length_stay_dynamic(function):
 
 
 @each(
-    lambda x: sum(x.transpose(0, 1)),
+    lambda x: functools.reduce(torch.add, x.transpose(0, 1)),
     lambda x: torch.stack([x[:, 0]] * x.shape[1]),
     lambda x: x * [1, 2, 3, 4, 5, 6][x.shape[1]],
     lambda x: x * {5: 2.0}.get(x.shape[1], 1.0),
