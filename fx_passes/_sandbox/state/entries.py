@@ -7,7 +7,7 @@ import operator
 import random
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -121,18 +121,23 @@ class Glance:
     """Tells at once that many dicts all hold what was saved of them, which after most runs they do."""
 
     def __init__(self) -> None:
-        self._tables: tuple[list[Sized], list[Sized]] = [], []  # as they are, and as they were saved
-        self._views: tuple[list[Iterable[object]], list[Iterable[object]]] = [], []
+        self._tables: list[Mapping[Any, object]] = []
+        self._saved: list[Mapping[Any, object]] = []
 
     def add(self, table: Mapping[Any, object], saved: Items) -> None:
-        for each, tables, views in zip((table, saved), self._tables, self._views, strict=True):
-            tables.append(each)
-            views += each.keys(), each.values()
+        self._tables.append(table)
+        self._saved.append(saved)
 
     def is_intact(self) -> bool:
-        """No Python code runs in this, so no thread can change a dict that it is going through."""
-        now, saved = ([*map(len, tables)] for tables in self._tables)
-        return now == saved and all(map(operator.is_, *map(itertools.chain.from_iterable, self._views)))
+        if [*map(len, self._tables)] != [*map(len, self._saved)]:
+            return False
+        # No Python code runs in this, so no thread can change a dict that it is going through.
+        return all(map(operator.is_, _keys_and_values(self._tables), _keys_and_values(self._saved)))
+
+
+def _keys_and_values(tables: list[Mapping[Any, object]]) -> Iterator[object]:
+    values = map(operator.methodcaller("values"), filter(None, tables))
+    return itertools.chain.from_iterable(itertools.chain(filter(None, tables), values))
 
 
 def refill(container: Mutable, saved: Items) -> None:

@@ -120,7 +120,8 @@ class Snapshot:
 
     def _track(self, entry: Entry, table: object = None) -> None:
         self._add(entry, table)
-        self._follow(entry.way, entry.saved, entry)
+        if entry.saved:
+            self._follow(entry.way, entry.saved, entry)
 
     def _track_keys(
         self, way: Way, holder: object, how: str, read: Callable[[], Items], table: object = None

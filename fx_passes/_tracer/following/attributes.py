@@ -84,7 +84,7 @@ class Hooks:
             return getattr(super(owner, holder), name)(*args)
 
         make = self._comparer if name in _COMPARISONS else self._reader if name == _READ else self._writer
-        hook = make(owner, own, inherited if before is MISSING else own)
+        hook = make(owner, own, inherited if before is MISSING and owner not in (Tensor, nn.Module) else own)
         vars(hook)["is_hook"] = True
         put(owner, ATTRIBUTE, name, hook)
         self._undo.append((owner, name, before))
@@ -139,7 +139,11 @@ class Hooks:
 
 def _is_computed(attribute: object) -> bool:
     """Whether a class attribute is a property or the like, whose own code reads and sets what counts."""
-    return hasattr(type(attribute), "__set__") and not isinstance(attribute, STORAGE)
+    return (
+        attribute is not MISSING
+        and hasattr(type(attribute), "__set__")
+        and not isinstance(attribute, STORAGE)
+    )
 
 
 def _end_of_chain(value: object, use: Use, frame: types.FrameType) -> tuple[object, int]:
@@ -172,7 +176,7 @@ class StateAttributes:
     ) -> object:
         kind = type(holder)
         if name in READS_ALL or (name in MEMBER_TABLES and issubclass(kind, nn.Module)):
-            self._read_table(holder, place, name, frame)
+            self._known.log.seen_from(frame, self._read_table, holder, place, name, frame)
             return read(holder, name)
         shared, own = class_attribute(holder, name), own_attribute(holder, name)
         if name == "__class__" or _is_computed(shared) or name in scratch_of(holder):
@@ -180,7 +184,7 @@ class StateAttributes:
                 self._known.assume(place, facts.CLASS, holder)
             return read(holder, name)
         if own is MISSING and hasattr(type(shared), "__get__") and not isinstance(shared, STORAGE):
-            self._read_method(holder, place, name, shared)
+            self._known.log.seen_from(frame, self._read_method, holder, place, name, shared)
             return read(holder, name)
         try:
             is_member = own is not MISSING and shared is MISSING and name not in own_dict(holder)
@@ -192,7 +196,7 @@ class StateAttributes:
             return value  # it has been followed, or else the run has put it there
         if own is MISSING and value is shared:
             value = self._reads.original_of(value)  # an instance can come to have its own
-        return self._followed(place.attribute(name), value, frame, name)
+        return self._known.log.seen_from(frame, self._followed, place.attribute(name), value, frame, name)
 
     def _followed(self, place: Place, value: object, frame: types.FrameType, name: str) -> object:
         known = self._known

@@ -3,8 +3,9 @@
 import contextlib
 import enum
 import operator
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, Protocol, cast
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import FrameType
+from typing import Any, Protocol, TypeVar, cast
 
 from fx_passes._live.facts import Fact
 from fx_passes._live.places import Place
@@ -16,6 +17,7 @@ from tensorlike._internal import Site
 READ, OUTSIDE = "read", "outside"
 WATCH = "watch"  # checks facts about that state, after which the graph reads it anew
 OPEN, ROUND, CLOSE, END = "open", "round", "close", "end"  # of a scope
+_Result = TypeVar("_Result")
 _NESTS = (tuple, list, dict, slice)
 _VARIES: "operator.attrgetter[bool]" = operator.attrgetter("varies")
 
@@ -128,6 +130,15 @@ class StepLog:
 
     def site(self) -> Site:
         return self._site or current_site()
+
+    def seen_from(self, frame: FrameType, function: Callable[..., _Result], *args: object) -> _Result:
+        """Calls a function that works for `frame`, and spares it the search for the site."""
+        outer = self._site
+        self._site = outer or current_site(frame)
+        try:
+            return function(*args)
+        finally:
+            self._site = outer
 
     @contextlib.contextmanager
     def at(self, site: Site) -> Iterator[None]:
