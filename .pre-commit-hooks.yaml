@@ -5,4 +5,5 @@
   # It imports your code, so it needs your own environment, with tensorlike installed in it.
   language: system
   types: [python]
+  files: \.py$  # a script without that ending cannot be imported
   require_serial: true

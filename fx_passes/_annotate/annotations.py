@@ -46,8 +46,10 @@ class Change(NamedTuple):
 class FunctionAnnotator:
     """Goes through the annotations twice: to find the tensors, and to write them once they have shapes."""
 
-    def __init__(self, function: Function, calls: Iterable[Call], batches: Set[int]) -> None:
+    def __init__(self, function: Function, calls: Iterable[Call], batches: Set[int], known: Set[str]) -> None:
+        """`known` has the names that the file binds before the function."""
         self.function = function
+        self._known = known
         every = sorted(calls)
         real = [call for call in every if all(sighting[0] != PROXY for _, sighting in call[0])]
         self.is_stock_traced: bool = len(real) < len(every)
@@ -59,6 +61,24 @@ class FunctionAnnotator:
             self.changes(str)
         numbers = [dict(call[1]) for call in real]
         self._shapes = shape_texts(self._tensors, numbers, batches, function.name == "forward")
+        for path in self._shapes if self._selects_rows() else ():
+            if isinstance(path, tuple) and path[0] == RESULT:
+                self._shapes[path] = re.sub(r"^[^*| ]+", "_", self._shapes[path])
+
+    def _selects_rows(self) -> bool:
+        """Whether the length of its result may depend on values, whatever it was in the tests."""
+        masks = {name for call in self._calls for name, sighting in call.items() if sighting[1] == "bool"}
+        for node in ast.walk(self.function):
+            match node:
+                case ast.Attribute(_, "nonzero" | "argwhere" | "unique" | "masked_select"):
+                    return True
+                case ast.Subscript(_, ast.Compare(), ast.Load()):
+                    return True
+                case ast.Subscript(_, ast.Name(name) | ast.UnaryOp(_, ast.Name(name)), ast.Load()) if (
+                    name in masks
+                ):
+                    return True
+        return False
 
     def _may_have_specs(self) -> bool:
         """Whether a tensor has an annotation that may name sizes, with which new names could clash."""
@@ -110,6 +130,9 @@ class FunctionAnnotator:
     def _written(self, seen: _Seen, path: _Path, plain_too: bool) -> str | None:
         """A whole annotation for these values; None if they cannot be described."""
         kinds = {sighting[0] for sighting in seen.values()}
+        classes = {sighting[1] for sighting in seen.values()}
+        if kinds == {OTHER} and plain_too and len(classes) == 1 and classes <= self._known:
+            return classes.pop()  # a config, from which `tensorlike check` can build the model
         if OTHER in kinds or kinds <= {"None"} or not (plain_too or any(map(_has_array, seen.values()))):
             return None
         kinds -= {"int"} if "float" in kinds and not kinds & {TENSOR, ARRAY} else set()

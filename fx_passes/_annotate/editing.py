@@ -35,7 +35,13 @@ def annotate(
     """`calls` goes by the line and the name of a function, and `batches` is from `batch_sizes`."""
     tree, text = ast.parse(source), _Text(source)
     watched = [(each, calls.get((each.lineno, each.name))) for each in functions_in(tree)]
-    annotators = {function: FunctionAnnotator(function, seen, batches) for function, seen in watched if seen}
+    # Nothing could call a function inside another by itself.
+    nested = {inner for outer, _ in watched for inner in ast.walk(outer) if inner is not outer}
+    annotators = {
+        function: FunctionAnnotator(function, seen, batches, _names_before(tree, function.lineno))
+        for function, seen in watched
+        if seen and function not in nested
+    }
     chosen = sorted((f for f, each in annotators.items() if each.has_tensors), key=lambda each: each.lineno)
     if not chosen:
         return AnnotatedFile(source, [], [])
@@ -57,6 +63,16 @@ def annotate(
     ast.parse(result)
     narrow = [function.name for function in chosen if annotators[function].saw_one_shape]
     return AnnotatedFile(result, [function.name for function in chosen], narrow)
+
+
+def _names_before(tree: ast.Module, line: int) -> set[str]:
+    """Those of the classes that the file has defined or imported by then."""
+    earlier = [each for each in tree.body if (each.end_lineno or 0) < line]
+    imported = [each.names for each in earlier if isinstance(each, ast.ImportFrom)]
+    return {
+        *(each.name for each in earlier if isinstance(each, ast.ClassDef)),
+        *(alias.name for names in imported for alias in names if alias.asname is None),
+    }
 
 
 class _Imports:

@@ -16,7 +16,7 @@ Series: TypeAlias = dict[int, int]  # a size, by the number of the call
 Shapes: TypeAlias = dict[int, tuple[int, ...]]
 
 _SIZE_WORDS: re.Pattern[str] = re.compile(
-    r"dim|size|features|channels|width|height|len|hidden|(\b|_)(n|num|d)_"
+    r"dim|size|features|channels|width|height|len|hidden|classes|heads|(\b|_)(n|num|d)_"
 )
 # How many different values it takes to believe in arithmetic between sizes. A test's sizes may be in step.
 _EVIDENCE_FOR_RESULTS, _EVIDENCE_FOR_ARGUMENTS = 3, 4
@@ -152,7 +152,11 @@ class _Namer:
 
     def _new_word(self, axis: _Axis) -> str:
         if _count(axis.series) == 1 and axis.series != self._batch:
-            return str(next(iter(axis.series.values())))
+            call, size = next(iter(axis.series.items()))
+            # The number would be wrong for a model that is built with other arguments.
+            given = [each for name, each in self._numbers[call].items() if name[0] != "{" and each > 1]
+            made = [size for a, b in itertools.permutations(given, 2) for size in (a + b, a * b, a / b)]
+            return "_" if size > 1 and size in (*given, *made) else str(size)
         return next(self._relations(axis), None) or self._new_name(axis)
 
     def _relations(self, axis: _Axis) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """What instrumented functions call, and the record of the calls that returned."""
 
+import dataclasses
 import sys
 import weakref
 from typing import TypeAlias, TypeVar
@@ -15,6 +16,7 @@ from tensorlike._internal import inline_only
 # All of these are plain tuples, so that pytest-xdist can send them from its workers.
 Place: TypeAlias = tuple[str, int, str]  # the file, the line of the `def`, and the name
 # A value: its kind, its dtype, its shape, and its items. The items of a list or a dict are merged into one.
+# A dataclass has its name in place of a dtype.
 Sighting: TypeAlias = tuple[str, str, tuple[int, ...], tuple["Sighting", ...]]
 Sizes: TypeAlias = tuple[tuple[str, int], ...]  # the numbers that a Spec could name, by their text there
 Call: TypeAlias = tuple[tuple[tuple[str, Sighting], ...], Sizes]
@@ -46,7 +48,8 @@ def enter(place: Place, arguments: tuple[tuple[str, object], ...], counts_now: b
     given = {name: value for name, value in arguments if type(value) is int}
     sizes = {f"{{{name}}}": value for name, value in given.items()}
     if arguments and arguments[0][0] == "self":
-        sizes.update(_sizes_of(arguments[0][1], given if place[2] == "__init__" else None))
+        built_with = _fields_of_configs(arguments) | given if place[2] == "__init__" else None
+        sizes.update(_sizes_of(arguments[0][1], built_with))
     if counts_now:
         _record(place, seen, sizes)
     else:
@@ -67,9 +70,15 @@ def _record(place: Place, seen: list[tuple[str, Sighting]], sizes: dict[str, int
     for part in parts:
         parts += part[3]
     present = {size for part in parts for size in part[2]}
-    calls.setdefault(place, set()).add(
-        (tuple(seen), tuple(each for each in sizes.items() if each[1] in present))
-    )
+    # A constructor's arguments never change, and a size may follow from them.
+    kept = tuple((name, size) for name, size in sizes.items() if size in present or name[0] != "{")
+    calls.setdefault(place, set()).add((tuple(seen), kept))
+
+
+def _fields_of_configs(arguments: tuple[tuple[str, object], ...]) -> dict[str, int]:
+    configs = [value for _, value in arguments[1:] if dataclasses.is_dataclass(type(value))]
+    fields = (field for each in configs for field in getattr(each, "__dict__", {}).items())
+    return {name: value for name, value in fields if type(value) is int}
 
 
 def _sizes_of(instance: object, built_with: dict[str, int] | None) -> dict[str, int]:
@@ -96,6 +105,8 @@ def sighting_of(value: object, depth: int = 0) -> Sighting:
         if not all(issubclass(type(item), torch.Tensor) for item in items):
             return OTHER, "", (), ()
         return merged("tuple..." if kind is tuple else kind.__name__, [*map(_array_sighting, items)])
+    if dataclasses.is_dataclass(kind):
+        return OTHER, kind.__name__, (), ()
     is_plain = value is None or kind in (bool, int, float, str)
     return ("None" if value is None else kind.__name__) if is_plain else OTHER, "", (), ()
 

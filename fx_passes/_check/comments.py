@@ -13,7 +13,9 @@ from fx_passes._check.settings import SettingsError, read_codes, suggestion
 from tensorlike._internal import Site
 
 _VERBS = ("ignore", "skip", "factory", "example", "keep")  # the last is read by `fix`
-_FORM: re.Pattern[str] = re.compile(r"#\s*tensorlike\s*:\s*([\w-]*)\s*(?:\[([^\]]*)(\]?))?")
+_FORM: re.Pattern[str] = re.compile(
+    r"#\s*tensorlike\s*:\s*([\w-]*)(?:\s*\[([^\]]*)(\]?)|(\([\w, -]+\)))?", re.I
+)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -36,7 +38,9 @@ def comments_in(file: str) -> list[Comment]:
         (first_line(node), _end_of_head(node), node) for node in ast.walk(tree) if isinstance(node, ast.stmt)
     ]
     return [
-        Comment(found[1], "[" + found[2] if found[3] == "" else found[2], line, _covered(line, heads))
+        Comment(
+            found[1], "[" + found[2] if found[3] == "" else found[4] or found[2], line, _covered(line, heads)
+        )
         for token in tokenize.generate_tokens(io.StringIO(text).readline)
         if token.type == tokenize.COMMENT
         for found in _FORM.finditer(token.string)

@@ -1,6 +1,7 @@
 """The user's functions behind their decorators, with what their annotations and their source say."""
 
 import ast
+import contextlib
 import functools
 import inspect
 import linecache
@@ -14,9 +15,11 @@ from fx_passes._torch_private.execution import python_source_of
 from tensorlike import SpecError
 from tensorlike._internal import (
     Contract,
+    HintNamespace,
     ParsedPattern,
     ParsedSpec,
     Pattern,
+    PatternReader,
     Site,
     annotations_of,
     contract_of,
@@ -41,6 +44,10 @@ class Function:
         try:
             contract = Contract(self.plain, {}) if annotations_of(self.plain) else None
             patterns = {} if contract is None else contract.patterns()
+            reader = PatternReader(HintNamespace(self.plain.__globals__, {}, {}), final=False)
+            for annotation in [each for name, each in annotations_of(self.plain).items() if name in patterns]:
+                with contextlib.suppress(NameError):  # of the class, which only the contract knows
+                    reader.refuse_foreign_arrays(reader.hint(annotation))
         except Exception as error:  # noqa: BLE001  # a postponed annotation is the user's code
             self.unreadable = (
                 error if isinstance(error, SpecError) else SpecError(f"{type(error).__name__}: {error}")

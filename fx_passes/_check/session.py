@@ -17,10 +17,11 @@ from typing import Any
 
 from fx_passes._check.findings import Outcome, Skip, Unit
 from fx_passes._check.settings import Settings
-from fx_passes._check.sources import Source, find_sources, may_have_units
-from fx_passes._check.worker import CRASH_LOG, IMPORT_ALLOWANCE, Request, serve
+from fx_passes._check.sources import Source, find_sources, import_folders, may_have_units
+from fx_passes._check.worker import CRASH_LOG, IMPORT_ALLOWANCE, Request, end_offspring, serve
 from tensorlike._internal import Site, author_of
 
+_GLANCE = 0.1  # seconds between two looks at the worker
 _LEAVE_OUT = "Mark it `# tensorlike: skip`, or name it under `exclude` in the settings."
 
 
@@ -39,13 +40,12 @@ class _Worker:
             prefix="tensorlike-", ignore_cleanup_errors=True
         )
         folder = Path(self._folder.name)
-        (folder / "work").mkdir()
         # A fork spares importing torch again, but only on Linux is it safe.
         context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         self._deadline: c_double = context.RawValue(c_double)
         ours, theirs = context.Pipe()
         self._connection: multiprocessing.connection.Connection = ours
-        path = [os.path.abspath(each) for each in (*sys.path, str(settings.root), "")]
+        path = [os.path.abspath(each) for each in (*sys.path, *map(str, import_folders(settings)))]
         path = (
             path
             if "-packages" in str(source.root) and str(source.root) in path
@@ -64,21 +64,39 @@ class _Worker:
         with contextlib.suppress(EOFError, OSError):
             self._connection.send(request)
             while (left := self._deadline.value - time.monotonic()) > 0:
-                if ready := multiprocessing.connection.wait(
-                    [self._connection, self._process.sentinel], min(left, 0.2)
-                ):
-                    if ready == [self._process.sentinel]:
-                        raise EOFError
-                    return self._connection.recv()
+                if self._connection.poll(min(left, _GLANCE)):
+                    answer = self._connection.recv()
+                    return self._steady(answer) if isinstance(answer, Outcome) else answer
+                if not self._process.is_alive():
+                    raise EOFError
             os.kill(self._process.pid, signal.SIGABRT)  # which makes it write down where it is
-            self._process.join(5)
+            self._await_end()
             remedy = f"Raise `timeout` in the settings. Or {_LEAVE_OUT[0].lower()}{_LEAVE_OUT[1:]}"
             seconds = self._settings.timeout * (1 if request.unit else IMPORT_ALLOWANCE)
             raise _WorkerLost(Skip(f"it timed out after {seconds:g} s{self._last_place()}", remedy))
-        self._process.join(5)
+        self._await_end()
         status = self._process.exitcode or 0
         end = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
         raise _WorkerLost(Skip(f"its process {end}{self._last_place()}", _LEAVE_OUT))
+
+    def _await_end(self) -> None:
+        """`join` would wait for the processes that the user's code has forked too."""
+        end = time.monotonic() + 5
+        while self._process.is_alive() and time.monotonic() < end:
+            time.sleep(_GLANCE / 10)
+
+    def _steady(self, outcome: Outcome) -> Outcome:
+        """Takes out of the messages what differs from run to run, or from checkout to checkout."""
+
+        def steady(text: str) -> str:
+            text = text.replace(self._folder.name, "<temporary folder>").replace(
+                f"({os.getcwd()}{os.sep}", "("
+            )
+            return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
+
+        findings = tuple(each._replace(problem=steady(each.problem)) for each in outcome.findings)
+        skip = outcome.skipped
+        return Outcome(findings, None if skip is None else skip._replace(reason=steady(skip.reason)))
 
     def _last_place(self) -> str:
         log = Path(self._folder.name, CRASH_LOG)
@@ -89,6 +107,7 @@ class _Worker:
         return next((f" ({site.location})" for site in sites), "")
 
     def close(self) -> None:
+        end_offspring(self._process.pid)
         self._process.kill()
         self._process.join()
         self._connection.close()

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import difflib
 import fnmatch
+import glob
 import math
 import os
 import re
@@ -53,14 +54,24 @@ class Settings:
                 raise SettingsError(f"{key}: {error}") from None
         return result
 
+    def targets(self) -> list[str]:
+        """What `paths` names: files or folders, which may be given by a pattern, or else packages."""
+        found = (sorted(glob.glob(each, root_dir=self.root, recursive=True)) for each in self.paths)
+        return [
+            target
+            for each, paths in zip(self.paths, found, strict=True)
+            for target in [str(self.root / path) for path in paths] or [each]
+        ]
+
     def excludes_file(self, file: Path) -> bool:
         """Whether a pattern matches the file's path from the root, or that of a folder around it."""
         path = Path(os.path.relpath(file, self.root))
         patterns = [Path(pattern).as_posix() for pattern in self.exclude]
         return any(
             fnmatch.fnmatchcase(part.as_posix(), each)
-            for part in (path, *path.parents[:-1])
             for each in patterns
+            for whole in [file if os.path.isabs(each) else path]
+            for part in (whole, *whole.parents[:-1])
         )
 
     def excludes_name(self, name: str) -> bool:
@@ -71,18 +82,31 @@ class Settings:
 def read_settings(folder: Path) -> Settings:
     """The settings in the nearest file that has any, from `folder` up to the top of its repository."""
     for each in (folder.absolute(), *folder.absolute().parents):
-        for file in (each / name for name in _FILES):
-            if file.is_file() and (settings := settings_in(file)) is not None:
-                return settings
+        files = [each / name for name in _FILES if _mentions_us(each / name)]
+        found = [settings for settings in map(settings_in, files) if settings is not None]
+        if len(found) > 1:
+            raise SettingsError(f"both {' and '.join(map(os.path.relpath, files))} have settings; keep one")
+        if found:
+            return found[0]
         if (each / ".git").exists():
             break
     return Settings(folder.absolute())
+
+
+def _mentions_us(file: Path) -> bool:
+    """A fault in a file that is only for other tools is none of our business."""
+    try:
+        return b"tensorlike" in file.read_bytes().replace(b"\0", b"").lower()
+    except OSError:
+        return file.is_file()  # reading it again says why
 
 
 def settings_in(file: Path) -> Settings | None:
     """The settings of one file; None if it has no section for them."""
     try:
         text = file.read_text(encoding="utf-8-sig", errors="replace")
+        if "\0" in text:
+            raise SettingsError("it seems to be UTF-16; save it as UTF-8")
         section = _toml_section(text) if file.suffix == ".toml" else _ini_section(text)
         return None if section is None else Settings(file.absolute().parent).replace(section)
     except (OSError, ValueError, configparser.Error) as error:
@@ -90,7 +114,11 @@ def settings_in(file: Path) -> Settings | None:
 
 
 def _toml_section(text: str) -> Mapping[str, object] | None:
-    section = tomllib.loads(text).get("tool", {}).get("tensorlike")
+    document = tomllib.loads(text)
+    if "tensorlike" in document:
+        raise SettingsError("the table is called [tool.tensorlike], not [tensorlike]")
+    tools = document.get("tool")
+    section = tools.get("tensorlike") if isinstance(tools, dict) else None
     if section is not None and not isinstance(section, dict):
         raise SettingsError("tool.tensorlike must be a table")
     return section

@@ -3,7 +3,9 @@
 import ast
 import importlib.machinery
 import importlib.util
+import itertools
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -33,20 +35,24 @@ def find_sources(targets: Sequence[str], settings: Settings) -> list[Source]:
     """The files of the targets that are not excluded, each once."""
     found: dict[Path, Source] = {}
     for target in targets:
-        for source in _sources_of(target):
+        for source in _sources_of(target, settings):
             if not settings.excludes_file(source.file) and not settings.excludes_name(source.module):
                 found.setdefault(source.file.resolve(), source)
     return list(found.values())
 
 
-def _sources_of(target: str) -> list[Source]:
+def _sources_of(target: str, settings: Settings) -> list[Source]:
     path = Path(os.path.abspath(target))
     if path.is_file() and path.suffix != ".py":
         raise SourceError(f"not a Python file: {target}")
-    if path.exists():
+    if target and path.exists():
         sources = [_source_at(file, _root_of(file)) for file in _files_at(path)]
     else:
-        sources = [_source_at(file, root) for place, root in _places_of(target) for file in _files_at(place)]
+        sources = [
+            _source_at(file, root)
+            for place, root in _places_of(target, settings)
+            for file in _files_at(place)
+        ]
     if not sources:
         raise SourceError(f"no Python files in {target}")
     return sources
@@ -57,15 +63,18 @@ def _files_at(path: Path) -> list[Path]:
     files = list(python_files_under(path, errors)) if path.is_dir() else [path]
     if errors:
         raise SourceError(f"cannot read {errors[0].filename}: {errors[0].strerror}")
-    return files
+    # Installing a project leaves a copy of it in `build/lib`.
+    return [each for each in files if not re.match(r"build/(lib|bdist)", each.relative_to(path).as_posix())]
 
 
-def _places_of(name: str) -> list[tuple[Path, Path]]:
+def _places_of(name: str, settings: Settings) -> list[tuple[Path, Path]]:
     """The folders or the file of a dotted name, each with the folder that holds its top package."""
     top, *inner = name.split(".")
     spec = None
     if all(part.isidentifier() for part in (top, *inner)) and top != "__main__":
-        spec = importlib.util.find_spec(top) or importlib.machinery.PathFinder.find_spec(top, [os.getcwd()])
+        spec = importlib.util.find_spec(top) or importlib.machinery.PathFinder.find_spec(
+            top, [*map(str, import_folders(settings))]
+        )
     tops = [] if spec is None else spec.submodule_search_locations or [spec.origin or ""]
     places = [
         (place, Path(each).absolute().parent)
@@ -75,27 +84,45 @@ def _places_of(name: str) -> list[tuple[Path, Path]]:
         if each and (place.is_dir() or (place.suffix == ".py" and place.is_file()))
     ]
     if not places:
-        raise SourceError(f"no such file, folder or package: {name}")
+        raise SourceError(f"no such file, folder or package: {name or repr(name)}")
     return places
 
 
+def import_folders(settings: Settings) -> list[Path]:
+    """Where a project's packages lie, so that they need not be installed."""
+    return [folder for top in (settings.root, Path.cwd()) for folder in (top, top / "src") if folder.is_dir()]
+
+
 def _root_of(file: Path) -> Path:
-    """The folder above the outermost package. A folder inside a package needs no `__init__.py`."""
-    root = file.parent
-    for folder in file.parents:
-        if not folder.name.isidentifier() or (folder / ".git").exists():
-            break
-        if (folder / "__init__.py").is_file():
-            root = folder.parent
-    here = Path.cwd()
-    if (
-        root == file.parent
-        and root != here
-        and root.is_relative_to(here)
-        and b"\nfrom ." in b"\n" + _text(file)
-    ):
-        return here  # a package without any `__init__.py`
-    return root
+    """The folder above the outermost package. Of a package without `__init__.py`, the imports tell."""
+    around = [*itertools.takewhile(_may_be_package, file.parents)]
+    packages = [each for each in around if (each / "__init__.py").is_file()]
+    imports = [each for each in _nodes_in(file) or () if isinstance(each, (ast.Import, ast.ImportFrom))]
+    level = max((each.level for each in imports if isinstance(each, ast.ImportFrom)), default=0)
+    tops = {module.partition(".")[0] for module, _ in _imported(imports)}
+    has_siblings = any(file.with_name(f"{top}.py").is_file() for top in tops - {"", file.stem})
+    if "." in file.stem or (has_siblings and not level and file.parent not in packages):
+        return file.parent  # a script
+    named = [each for each in around if each.name in tops and not (each / each.name).is_dir()]
+    depth = max([level, *(around.index(each) + 1 for each in (*packages, *named))])
+    inside = file.parents[depth : len(around) + 1]
+    above = [each for each in inside if each == Path.cwd() or (each.name == "src" and _is_in_project(each))]
+    # A namespace reaches up to `src`. If relative imports alone tell of it, the working folder will do too.
+    if depth and above:
+        is_namespace = above[0].name == "src" or depth > len(packages) == len(named) == 0
+        if is_namespace and all(part.isidentifier() for part in file.parent.relative_to(above[0]).parts):
+            return above[0]
+    return file.parents[min(depth, len(file.parents) - 1)]
+
+
+def _is_in_project(folder: Path) -> bool:
+    return any(
+        (folder.parent / mark).exists() for mark in (".git", "pyproject.toml", "setup.py", "setup.cfg")
+    )
+
+
+def _may_be_package(folder: Path) -> bool:
+    return folder.name.isidentifier() and not (folder / ".git").exists()
 
 
 def _source_at(file: Path, root: Path) -> Source:
@@ -110,20 +137,27 @@ def _text(file: Path) -> bytes:
         raise SourceError(f"cannot read {file}: {error.strerror}") from None
 
 
+def _nodes_in(file: Path) -> list[ast.AST] | None:
+    """None if the file is no valid Python."""
+    text = _text(file)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about the file's own escapes
+            return list(ast.walk(ast.parse(text)))
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+
+
 def may_have_units(source: Source) -> bool:
     """Whether a file is worth importing. One that surely has no Spec, such as `setup.py`, is never run."""
     text = _text(source.file)
     if b"def" in text and (b"tensorlike" in text or b"jaxtyping" in text) and source.file.name != "setup.py":
         return True
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about the file's own escapes
-            nodes = list(ast.walk(ast.parse(text)))
-    except (SyntaxError, ValueError, RecursionError):
+    if (nodes := _nodes_in(source.file)) is None:
         return True  # importing it says what is wrong
     if not any(isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)) for node in nodes):
         return False
-    foreign = set(_foreign_names(nodes))
+    foreign = {name for module, name in _imported(nodes) if module.partition(".")[0] not in _WITHOUT_SPECS}
     for node in nodes:
         if isinstance(node, ast.Assign) and foreign & _names_in(node.value) and not _is_call(node.value):
             foreign.update(*map(_names_in, node.targets))  # an alias
@@ -136,16 +170,15 @@ def _is_call(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and not ast.unparse(node.func).endswith(("TypeVar", "Type"))
 
 
-def _foreign_names(nodes: list[ast.AST]) -> Iterator[str]:
-    """The names that imports bind, from modules that may hold Specs."""
+def _imported(nodes: Sequence[ast.AST]) -> Iterator[tuple[str, str]]:
+    """The module of each import, and the name that it binds."""
     for node in nodes:
         if isinstance(node, (ast.Import, ast.ImportFrom)):
             for alias in node.names:
                 module = (
                     alias.name if isinstance(node, ast.Import) else "." * node.level + (node.module or "")
                 )
-                if module.partition(".")[0] not in _WITHOUT_SPECS:
-                    yield alias.asname or alias.name.partition(".")[0]
+                yield module, alias.asname or alias.name.partition(".")[0]
 
 
 def _names_in(node: ast.AST) -> set[str]:

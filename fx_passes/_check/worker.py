@@ -1,5 +1,6 @@
 """The process in which the user's code runs."""
 
+import contextlib
 import faulthandler
 import gc
 import multiprocessing
@@ -42,24 +43,33 @@ def serve(
     """Answers requests until the connection closes. The parent kills this process at the `deadline`."""
     _detach(folder, path)
     files: dict[Source, Discovered] = {}
+    # Several folders deep, so that a write to `../../logs` stays inside too.
+    pid, work = os.getpid(), folder.joinpath(*["work"] * 4)
 
     def allow(seconds: float = settings.timeout) -> None:
+        """Comes before and after each piece of the user's code."""
+        if os.getpid() != pid:  # that code has forked, and only one process may answer
+            os._exit(0)
+        work.mkdir(parents=True, exist_ok=True)
+        os.chdir(work)
+        torch.set_default_device(None)
         deadline.value = time.monotonic() + seconds
 
     while True:
         source, unit = connection.recv()
-        os.chdir(folder / "work")
         _limit_memory(settings.memory)
         if source not in files:
             allow(settings.timeout * IMPORT_ALLOWANCE)
             sys.argv = [str(source.file)]
             files[source] = discover(source, settings)
+        allow()
         if unit is None:
             connection.send(list(files[source]))
             continue
         found = files[source].get(unit) or next(iter(files[source].values()))  # the import may fail this time
         set_level("values")
         outcome = examine(found, settings.runs, allow) if isinstance(found, Target) else found
+        allow()
         shown = [
             each for each in outcome.findings if each.kind not in settings.ignore and not is_ignored(each)
         ]
@@ -70,6 +80,8 @@ def _detach(folder: Path, path: list[str]) -> None:
     """Cuts the user's code off from the terminal, the working folder and the GPUs."""
     gc.freeze()  # spares the collector, and so the memory shared with the parent, all that torch has loaded
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
+    if sys.platform != "win32":
+        os.setsid()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     nothing = os.open(os.devnull, os.O_RDWR)
     for descriptor in (0, 1, 2):
@@ -86,7 +98,15 @@ def _detach(folder: Path, path: list[str]) -> None:
 def _exit_with_parent() -> None:
     if (parent := multiprocessing.parent_process()) is not None:
         parent.join()
+        end_offspring(os.getpid())
         os._exit(1)
+
+
+def end_offspring(worker: int) -> None:
+    """Ends a worker together with the processes that the user's code has started."""
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.killpg(worker, signal.SIGKILL)
 
 
 def _limit_memory(gibibytes: float) -> None:

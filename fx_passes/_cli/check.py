@@ -1,6 +1,9 @@
 """`tensorlike check`: checks each annotated function of some files, and prints what it finds."""
 
 import dataclasses
+import glob
+import os
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +13,7 @@ from fx_passes._check.session import CheckSession
 from fx_passes._check.settings import Settings, SettingsError, read_settings, settings_in
 from fx_passes._check.sources import SourceError
 from fx_passes._cli import terminal
-from fx_passes._cli.check_formats import FORMATS, Report, finding_text
+from fx_passes._cli.check_formats import FORMATS, Report, finding_text, printable
 from fx_passes._cli.terminal import UsageError, counted, note
 
 __all__ = ["finding_text", "run"]
@@ -19,16 +22,15 @@ __all__ = ["finding_text", "run"]
 def run(paths: Sequence[str], output_format: str | None, config: Path | None, **options: object) -> int:
     try:
         settings = _settings(config, options)
-        targets = [*paths] or [
-            str(at) if (at := settings.root / each).exists() else each for each in settings.paths
-        ]
+        targets = [*paths] or settings.targets()
         if not targets:
             raise UsageError("name a file, a folder or a package, or list them under `paths` in the settings")
         with CheckSession(targets, settings) as session:
             report = _checked(session)
     except (SettingsError, SourceError) as error:
         raise UsageError(str(error)) from None
-    print(FORMATS[output_format or "text"](report))
+    encoding = sys.stdout.encoding or "utf-8"  # which may lack a character of a path or a message
+    print(FORMATS[output_format or "text"](report).encode(encoding, "backslashreplace").decode(encoding))
     failed = [each for each in report.findings if settings.strict or each.effect == "error"]
     return terminal.FINDINGS if failed or (settings.strict and report.skipped) else terminal.CLEAN
 
@@ -41,11 +43,12 @@ def _settings(config: Path | None, options: dict[str, object]) -> Settings:
     given = {
         name: ",".join(value) if isinstance(value, list) else value
         for name, value in options.items()
-        if value
+        if value not in (None, False)
     }
     more = dataclasses.replace(settings, exclude=(), ignore=()).replace(given)
+    here = tuple(os.path.join(glob.escape(os.getcwd()), each) for each in more.exclude)
     return dataclasses.replace(
-        more, exclude=settings.exclude + more.exclude, ignore=settings.ignore + more.ignore
+        more, exclude=settings.exclude + more.exclude + here, ignore=settings.ignore + more.ignore
     )
 
 
@@ -80,4 +83,9 @@ def _weight(finding: Finding) -> tuple[bool, bool]:
 
 def _show_progress(text: str) -> None:
     if sys.stderr.isatty():
-        print(f"\r\x1b[K{text[:78]}", end="", file=sys.stderr, flush=True)
+        print(
+            f"\r\x1b[K{printable(text)[: shutil.get_terminal_size().columns - 2]}",
+            end="",
+            file=sys.stderr,
+            flush=True,
+        )

@@ -3,6 +3,7 @@
 import collections
 import importlib.metadata
 import json
+import os
 import urllib.parse
 from collections.abc import Callable
 from pathlib import Path
@@ -20,16 +21,22 @@ class Report(NamedTuple):
     checked: int
 
 
+def printable(text: str) -> str:
+    """Paths and messages are the user's, and must not steer a terminal or start a line of a CI log."""
+    return "".join(char if char.isprintable() or char == "\t" else repr(char)[1:-1] for char in text)
+
+
 def finding_text(finding: Finding) -> str:
     site, colour = finding.site, terminal.RED if finding.effect == "error" else terminal.YELLOW
     label = painted(f"{finding.effect}[{finding.kind}]:", colour)
-    lines = [f"{_place(site)} {label} {finding.problem}", "    " + painted(site.source, terminal.CYAN)]
-    lines += [f"  call: {finding.call}"] if finding.unit else []
+    source = painted(printable(site.source), terminal.CYAN)
+    lines = [f"{_place(site)} {label} {printable(finding.problem)}", f"    {source}"]
+    lines += [f"  call: {printable(finding.call)}"] if finding.unit else []
     return "\n".join([*lines, f"  {painted('cure:', terminal.GREEN)} {finding.remedy}"])
 
 
 def _place(site: Site) -> str:
-    return painted(f"{shown_path(site.file)}:{site.line}:", terminal.BOLD)
+    return painted(f"{printable(shown_path(site.file))}:{site.line}:", terminal.BOLD)
 
 
 def _text(report: Report) -> str:
@@ -41,8 +48,14 @@ def _text(report: Report) -> str:
 
 
 def _skip_text(skip: Skip, units: list[Unit]) -> str:
-    lines = [f"{_place(unit.site)} skipped {unit.name}" for unit in units]
-    return "\n".join([*lines, f"  why: {skip.reason}", f"  {painted('cure:', terminal.GREEN)} {skip.remedy}"])
+    lines = [f"{_place(unit.site)} skipped {printable(unit.name)}" for unit in units]
+    return "\n".join(
+        [
+            *lines,
+            f"  why: {printable(skip.reason)}",
+            f"  {painted('cure:', terminal.GREEN)} {printable(skip.remedy)}",
+        ]
+    )
 
 
 def _summary(report: Report) -> str:
@@ -108,7 +121,11 @@ def _annotations(report: Report, skip_level: str) -> list[_Annotation]:
     ]
     return [
         _Annotation(
-            level, code, Path(shown_path(site.file)).as_posix(), site.line, "\n".join(filter(None, lines))
+            level,
+            code,
+            Path(shown_path(site.file)).as_posix(),
+            site.line,
+            "\n".join(map(printable, filter(None, lines))),
         )
         for level, code, site, lines in [*entries, *skips]
     ]
@@ -116,7 +133,7 @@ def _annotations(report: Report, skip_level: str) -> list[_Annotation]:
 
 def _github(report: Report) -> str:
     def escaped(text: str, special: str = "") -> str:
-        return "".join(f"%{ord(char):02X}" if char in "%\r\n" + special else char for char in text)
+        return printable("".join(f"%{ord(each):02X}" if each in "%\r\n" + special else each for each in text))
 
     commands = [
         f"::{each.level} file={escaped(each.path, ':,')},line={each.line},title=tensorlike {each.code}"
@@ -129,7 +146,7 @@ def _github(report: Report) -> str:
 def _sarif(report: Report) -> str:
     def location(annotation: _Annotation) -> dict[str, object]:
         path = Path(annotation.path)
-        uri = path.as_uri() if path.is_absolute() else urllib.parse.quote(annotation.path)
+        uri = path.as_uri() if path.is_absolute() else urllib.parse.quote(os.fsencode(annotation.path))
         return {
             "physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": annotation.line}}
         }
@@ -141,7 +158,7 @@ def _sarif(report: Report) -> str:
         {
             "ruleId": each.code,
             "level": each.level,
-            "message": {"text": each.message},
+            "message": {"text": each.message.replace("{", "{{").replace("}", "}}")},  # `{0}` is a placeholder
             "locations": [location(each)],
         }
         for each in _annotations(report, "note")

@@ -59,6 +59,7 @@ class _LenientReader(PatternReader):
                     raise SpecError(f"it cannot be resolved, since {each.cause}")
             if missing:
                 return None
+            self.refuse_foreign_arrays(hint)
             pattern = read()
             if pattern is not None:
                 refuse_inner_streams(pattern, self._site.function, is_outermost)

@@ -6,6 +6,9 @@ import pytest
 
 from fx_passes._annotate import watching
 
+# The last one ends each run by collecting garbage, which takes seconds with torch loaded.
+PLUGINS = ("-p", "pytest_tensorlike", "-p", "no:cacheprovider", "-p", "no:unraisableexception")
+
 
 class Project:
     """A folder with the package `agents` and its tests, on which pytest runs in this process."""
@@ -25,7 +28,7 @@ class Project:
         """The exit status, and all that was printed."""
         importlib.invalidate_caches()
         try:
-            status = pytest.main(["-q", "-p", "pytest_tensorlike", "-p", "no:cacheprovider", *arguments])
+            status = pytest.main(["-q", *PLUGINS, *arguments])
         finally:
             watching.calls.clear()
             for name, module in list(sys.modules.items()):

@@ -62,6 +62,7 @@ CASES = [
     ("\n    x, y,\n", "0", "f(ones(b), ones(t))", "x: T(batch), y: T(n)"),
     ("x,  # why\n    y", "0", "f(ones(b), ones(t))", "x: T(batch), y: T(n)"),
     ("x: Row, y", "0", "f(ones(b), ones(t))", "x: Row, y"),
+    ("x, keep", "x[keep > 0]", "f(ones(b, 4), ones(b))", "x: T(batch 4), keep: T(batch) -> T(_ 4)"),
     ("x", "(yield x)", "next(f(ones(b)))", "x: T(batch)"),
     ("x, y", "0", "f(numpy.zeros(b, bool), ones(b).long())",
      "x: Annotated[ndarray, Spec('batch', dtype='bool')], "
@@ -101,6 +102,33 @@ def test_a_module_names_its_widths_and_still_traces(project):
         "__init__": "self, obs_dim: int, n_actions: int, layers=2",
         "forward": "self, obs: T(batch obs_dim) -> T(batch {self.n_actions})",
     }
+
+
+def test_a_model_with_a_small_config_passes_the_check_at_its_defaults(project):
+    source = """
+        import dataclasses
+
+        @dataclasses.dataclass
+        class Config:
+            width: int = 30
+            heads: int = 3
+
+        class Heads:
+            def __init__(self, config):
+                self.count = config.heads
+
+            def split(self, x):
+                def parts(y):
+                    return y.unflatten(-1, (self.count, -1))
+                return parts(x)
+    """
+    result = annotated(project, source, f"{SIZES} Heads(Config(8, 2)).split(ones(b, 8))")
+    assert signatures(result) == {
+        "__init__": "self, config: Config",
+        "split": "self, x: T(batch width) -> T(batch heads _)",
+        "parts": "y",
+    }
+    assert b"2 passed in" in project.pytest("--tensorlike-check=agents")[1]
 
 
 def test_watching_changes_nothing_that_a_function_can_tell(project):

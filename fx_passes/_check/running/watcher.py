@@ -96,7 +96,8 @@ class Watcher(TorchFunctionMode):
                 failure = mismatch(
                     f"{function.site.function} rejects {problem}", Site.of_frame(caller), "call"
                 )
-                raise Breach(failure._replace(nature="rejected", site=function.site) if is_ours else failure)
+                ours = failure._replace(nature="rejected", site=function.site, kind="operation")
+                raise Breach(ours if is_ours else failure)
         self._running[frame] = function, bindings
 
     def _on_event(self, frame: FrameType, event: str, value: object) -> "_Tracer":

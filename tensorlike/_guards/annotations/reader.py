@@ -51,6 +51,13 @@ class PatternReader(HintResolver):
         except NameError:
             return True
 
+    def refuse_foreign_arrays(self, hint: Hint) -> None:
+        """jaxtyping takes any class that has a shape and a dtype, but the matcher needs an adapter for it."""
+        for part in self.reachable([hint], through_records=False):
+            cls = getattr(part.origin, "array_type", None) if is_spec(part) else None
+            if isinstance(cls, type) and cls not in (Any, object) and _is_nominal(cls) and not _library(cls):
+                raise SpecError(f"{cls.__name__} is no array that tensorlike has an adapter for")
+
     def pattern(self, hint: Hint) -> "Pattern | None":
         """What a value of this type must be like; None if the hint says nothing that we check."""
         if not self.holds_specs(hint):

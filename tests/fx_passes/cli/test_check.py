@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import sys
 import textwrap
 from pathlib import Path
@@ -108,6 +109,56 @@ def test_packages_folders_and_files(source, write, check, monkeypatch, tmp_path)
         assert (report["checked"], report["skipped"]) == (1, [])
 
 
+def test_a_project_need_not_be_installed_nor_have_init_files(source, write, check):
+    write("pyproject.toml", "")
+    write("src/acme/nets/__init__.py", "")
+    write("src/acme/tools.py", "")
+    write("src/acme/nets/scripts/beside.py", "")
+    files = {
+        "src/acme/nets/absolute.py": "import acme.tools",
+        "src/acme/nets/relative.py": "from .. import tools",
+        "src/acme/nets/scripts/train.py": "import beside",
+        "src/acme/top.py": "if True:\n    from . import tools",
+        "tests/uses.py": "import acme.tools",
+    }
+    for name, statement in {**files, "build/lib/copy.py": ""}.items():
+        source(name, statement + "\n", BAD)
+    report = check(".")[1]
+    assert [each["called"].removesuffix(".bad") for each in report["findings"]] == [
+        "acme.nets.absolute", "acme.nets.relative", "train", "acme.top", "uses",
+    ]  # fmt: skip
+    assert check("acme.nets.relative")[1]["checked"] == 1
+
+
+def test_what_the_user_wrote_stays_text(source, command):
+    source(
+        "\x1b[2J.py",
+        "def f(x: Matrix):\n    x = f'{{0}} \\x1b {object()} {os.getcwd()}'\n    raise OSError(x)\n",
+    )
+    text, github, sarif = (
+        command("check", ".", "--format", each).out for each in ("text", "github", "sarif")
+    )
+    assert "\x1b" not in text + github
+    assert "OSError: {0} \\x1b <object object> <temporary folder>" in text
+    assert "OSError: {{0}} " in json.loads(sarif)["runs"][0]["results"][0]["message"]["text"]
+
+
+def test_patterns_start_where_they_are_written(source, write, check, monkeypatch):
+    write("pyproject.toml", "[tool.tensorlike]\npaths = ['*/*.py']")
+    write("setup.cfg", "[flake8]\ntwice = 1\ntwice = 2")
+    source("parts/bad.py", BAD)
+    source("parts/good.py", GOOD)
+    monkeypatch.chdir("parts")
+    assert check("--exclude", "bad.py") == (0, {"findings": [], "skipped": [], "checked": 1})
+
+
+def test_two_files_of_settings_are_one_too_many(source, write, command):
+    write("pyproject.toml", "[tool.tensorlike]")
+    write("setup.cfg", "[tensorlike]")
+    status, _, err = command("check", source("m.py", GOOD))
+    assert (status, "both pyproject.toml and setup.cfg" in err) == (2, True)
+
+
 def test_files_of_one_name_do_not_meet(source, write, check):
     for folder, axis in (("a", 1), ("b", 0)):
         write(f"{folder}/helpers.py", f"AXIS = {axis}\n")
@@ -119,7 +170,10 @@ def test_what_cannot_be_checked_is_reported(source, write, check):
     write("broken.py", "def f(:\n")
     source("malformed.py", 'def f(x: Annotated[Tensor, Spec("b, n")]):\n    return x\n')
     source("nested.py", 'def outer():\n    def inner(x: Annotated[Tensor, Spec("b")]):\n        return x\n')
+    foreign = "from jaxtyping import Float\nclass Lazy:\n    def f(self: 'Float[Lazy, \"n\"]'): return self\n"
+    write("other_arrays.py", foreign)
     status, report = check(".")
+    assert "Lazy is no array" in report["skipped"].pop()["reason"]
     assert (status, [(each["kind"], each["line"]) for each in report["findings"]]) == (1, [("annotation", 6)])
     assert [each["name"] for each in report["skipped"]] == ["broken", "nested.inner:7"]
     assert "SyntaxError" in report["skipped"][0]["reason"]
@@ -138,6 +192,7 @@ def test_what_cannot_be_checked_is_reported(source, write, check):
         ("\n    x = x + 1  # tensorlike: ignore[result]\n    return x", ["result"]),
         ("\n    return x + len('# tensorlike: ignore')", ["result"]),
         ("\n    return x  # tensorlike: ignore[reslt]", ["comment", "result"]),
+        ("\n    return x  # tensorlike: ignore(dtype)", ["comment", "result"]),
         ("\n    return x  # tensorlike: skip", ["comment", "result"]),
     ],
 )
@@ -214,6 +269,8 @@ def test_settings_are_found_from_a_folder_below(source, write, check, monkeypatc
         ),
         ("[tool.tensorlike]\nruns = 1.5", ["m.py"], "runs: expected a whole number"),
         ("[tool.tensorlike]\nfactories.A = 'make'", ["m.py"], "expected module:function for A"),
+        ("[tensorlike]\nruns = 1", ["m.py"], "the table is called [tool.tensorlike]"),
+        ("", [""], "no such file, folder or package: ''"),
         ("[tool.tensorlike", ["m.py"], "pyproject.toml: Expected ']'"),
     ],
 )
@@ -231,6 +288,8 @@ def test_a_function_that_misbehaves_costs_only_itself(source, check, tmp_path):
         "crashes": "__import__('ctypes').string_at(0)",
         "grows": "torch.ones(2**40)",
         "reads": "input()",
+        "forks": "os.fork()",
+        "tidies": "os.rmdir(os.getcwd())",
         "writes": "open('log.txt', 'w').close(); print('noise'); return x",
     }
     source("m.py", *(f"def {name}(x: Matrix):\n    {body}\n" for name, body in bodies.items()), BAD)
@@ -250,12 +309,16 @@ def test_a_function_that_misbehaves_costs_only_itself(source, check, tmp_path):
         name: causes.get(name) if causes.get(name, "?") in reason else reason
         for name, reason in reasons.items()
     } == causes
-    assert (status, report["checked"], sorted(os.listdir())) == (1, 2, before)
+    assert (status, report["checked"], sorted(os.listdir())) == (1, 4, before)
 
 
-def test_a_function_that_hangs_is_stopped(source, check):
-    source("m.py", "def hangs(x: Matrix):\n    __import__('time').sleep(600)\n", BAD)
+def test_a_function_that_hangs_is_stopped_with_what_it_started(source, check):
+    source("m.py", "def hangs(x: Matrix):\n    os.fork(), __import__('time').sleep(600)\n", BAD)
+    reading, writing = os.pipe()
     status, report = check("m.py", "--timeout", "2")
+    os.close(writing)
+    with open(reading, "rb") as pipe:  # which ends once no process holds it
+        assert select.select([pipe], [], [], 60)[0]
     assert (status, report["skipped"][0]["reason"]) == (1, "it timed out after 2 s (m.py:7 in hangs)")
 
 

@@ -120,7 +120,10 @@ def test_it_agrees_with_checked_where_that_is_written(load):
         assert len(fx_passes.list_guards(graph)) == 1
 
 
-@pytest.mark.parametrize("annotation", ["Callable[[Row], Row]", "'Missing'", "list[typing.Iterator[Row]]"])
+@pytest.mark.parametrize(
+    "annotation",
+    ["Callable[[Row], Row]", "'Missing'", "list[typing.Iterator[Row]]", "Float[nn.Module, 'n']"],
+)
 def test_an_annotation_that_cannot_be_enforced_costs_only_itself(load, annotation):
     with pytest.warns(UserWarning, match="does not check an annotation of") as caught:
         module = load(f"""
