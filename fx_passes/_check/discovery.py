@@ -40,6 +40,11 @@ _LEAVE_OUT = "or add it to `exclude` in the settings."
 def discover(source: Source, settings: Settings) -> Discovered:
     file = str(source.file)
     whole = Unit(source.module, Site(file, 1))
+    try:  # Python may import a file with a stray byte in a comment, but then shows none of its lines
+        importlib.util.decode_source(source.file.read_bytes())
+    except (SyntaxError, UnicodeError) as error:
+        skip = Skip(f"it cannot be decoded: {error}", "Save it as UTF-8, or declare its encoding.")
+        return {whole: Outcome(skipped=skip)}
     try:
         module = _imported(source)
     except BaseException as error:  # noqa: BLE001  # a script may well call `sys.exit`

@@ -141,7 +141,10 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def _words(value: object) -> tuple[str, ...]:
-    words = re.split(r"[,\n]", value) if isinstance(value, str) else value
+    words = value
+    if isinstance(value, str):  # in setup.cfg people write the quotes and the brackets of TOML too
+        quoted = re.findall(r"""(?:^|[\s,\[])["']([^"']*)["']""", value)
+        words = quoted if value.lstrip("[ \n")[:1] in ("'", '"') else re.split(r"[,\n]", value)
     if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
         raise SettingsError(f"expected a list of strings, got {value!r}")
     return tuple(word.strip() for word in words if word.strip())

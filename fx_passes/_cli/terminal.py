@@ -1,6 +1,7 @@
 """What the commands share: exit codes, one-line errors, diffs, and colour on a terminal only."""
 
 import difflib
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -42,9 +43,9 @@ def diff_lines(file: Path, old: bytes, new: bytes, folder: Path = Path()) -> Ite
     """In the file's own bytes, so that `git apply` and `patch -p1` take it."""
     name = os.fsencode(Path(os.path.relpath(file, folder)).as_posix())
     name += b"\t" * (b" " in name)  # or `patch` would take the space for the end of the name
-    before, after = (source.splitlines(keepends=True) for source in (old, new))
+    before, after = (io.BytesIO(source).readlines() for source in (old, new))  # for both, only \n ends a line
     for line in difflib.diff_bytes(difflib.unified_diff, before, after, b"a/" + name, b"b/" + name):
-        yield line if line.endswith((b"\n", b"\r")) else line + b"\n\\ No newline at end of file\n"
+        yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
 
 
 def print_diff(lines: list[bytes]) -> None:

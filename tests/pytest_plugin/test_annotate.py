@@ -198,6 +198,7 @@ def scale(
     ("coding", "codec", "newline", "apply"),
     [
         ("latin-1", "latin-1", "\r\n", ("git", "apply")),
+        ("utf-8", "utf-8", "\r", ("git", "apply")),
         ("utf-8", "utf-8-sig", "\n", ("patch", "-p1")),
         ("utf-8", "utf-8", "\r\n", ("patch", "-p1", "--binary")),
     ],

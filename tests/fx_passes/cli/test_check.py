@@ -172,7 +172,9 @@ def test_what_cannot_be_checked_is_reported(source, write, check):
     source("nested.py", 'def outer():\n    def inner(x: Annotated[Tensor, Spec("b")]):\n        return x\n')
     foreign = "from jaxtyping import Float\nclass Lazy:\n    def f(self: 'Float[Lazy, \"n\"]'): return self\n"
     write("other_arrays.py", foreign)
+    Path("stray_byte.py").write_bytes((IMPORTS + BAD).encode() + b"# caf\xe9\n")
     status, report = check(".")
+    assert "cannot be decoded" in report["skipped"].pop()["reason"]
     assert "Lazy is no array" in report["skipped"].pop()["reason"]
     assert (status, [(each["kind"], each["line"]) for each in report["findings"]]) == (1, [("annotation", 6)])
     assert [each["name"] for each in report["skipped"]] == ["broken", "nested.inner:7"]
@@ -243,6 +245,10 @@ def test_factories_and_examples(source, write, check, place):
             "setup.cfg",
             "\ufeff[tensorlike]\r\npaths = lib\r\nexclude =\r\n  ./lib/old/\r\n  new.b*  # slow\r\n"
             "ignore = precondition\r\nstrict = yes",
+        ),
+        (
+            "setup.cfg",
+            "[tensorlike]\npaths = 'lib'\nexclude = [\"lib/old\", 'new.[b]ad']\nignore = precondition",
         ),
     ],
 )
