@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fx_passes._runtime.entry_point import STARS
 from fx_passes._sandbox.model import ModelInfo
-from fx_passes._sandbox.state.structures import LITERALS, mapped, tensors_in
+from fx_passes._sandbox.state.structures import LITERALS, mapped, require_small, tensors_in
 from tensorlike import SpecError
-from tensorlike._internal import require_limits, signature_of
+from tensorlike._internal import signature_of
 
 
 class CallArguments(NamedTuple):
@@ -65,8 +65,6 @@ class Example:
             raise SpecError(f"args must be a tuple of arguments, such as (x,), got {type(args).__name__}")
         if not isinstance(kwargs, dict):
             raise SpecError(f"kwargs must be a dict of keyword arguments, got {type(kwargs).__name__}")
-        for name, value in ({f"args.{n}": each for n, each in enumerate(args)} | kwargs).items():
-            require_limits(value, name)
         signature, bound = _bound(info, CallArguments(tuple(args), kwargs))
         if "self" in signature.parameters:
             raise SpecError(f"{info.name} has an argument called self; pass a module or a bound method")
@@ -74,6 +72,8 @@ class Example:
         self._given: set[str] = set(bound.arguments)
         bound.apply_defaults()
         self.values: dict[str, object] = dict(bound.arguments)
+        for name, value in self.values.items():
+            require_small(value, name)
         self.signature: inspect.Signature = inspect.Signature(
             [parameter.replace(annotation=Parameter.empty) for parameter in signature.parameters.values()]
         )

@@ -11,6 +11,9 @@ from torch.fx import Proxy
 
 from fx_passes._live.places import ITEM
 from fx_passes._sandbox.state.objects import children
+from fx_passes._sandbox.state.structures import require_small
+from tensorlike import SpecError
+from tensorlike._internal import MAX_DEPTH, MAX_VALUES
 
 Observation = dict[str, object]  # the parts of what a call gave, by words that say where each is
 
@@ -20,19 +23,27 @@ def observed(**values: object) -> Observation:
     return {path: part for name, value in values.items() for path, part in flattened(value, name).items()}
 
 
-def flattened(value: object, path: str, inside: tuple[int, ...] = ()) -> Observation:
-    """Every part of a value by its path. A structure appears as its type."""
-    if isinstance(value, (Tensor, enum.Enum, torch.Size)):
-        return {path: value}
-    if id(value) in inside or callable(value):
-        return {path: type(value).__name__}
-    found = (ITEM, dict(value.items())) if isinstance(value, Mapping) else children(value)
-    if found is None:
-        return {path: value}
-    parts: Observation = {f"the type of {path}": type(value).__name__.removeprefix("immutable_")}
-    for key, child in found[1].items():
-        name = f"{path}[{key!r}]" if found[0] == ITEM else f"{path}.{key}"
-        parts.update(flattened(child, name, (*inside, id(value))))
+def flattened(value: object, path: str) -> Observation:
+    """Every part of a value by its path. A structure appears as its type. Past the limits it raises."""
+    require_small(value, path)
+    parts: Observation = {}
+
+    def add(part: object, at: str, inside: tuple[int, ...]) -> None:
+        if isinstance(part, (Tensor, enum.Enum, torch.Size)):
+            parts[at] = part
+        elif id(part) in inside or callable(part):
+            parts[at] = type(part).__name__
+        elif (found := (ITEM, dict(part.items())) if isinstance(part, Mapping) else children(part)) is None:
+            parts[at] = part
+        elif len(inside) > MAX_DEPTH or len(parts) > MAX_VALUES:  # by the many ways round its cycles
+            raise SpecError(f"{path} has more than {MAX_DEPTH} levels or {MAX_VALUES:,} values")
+        else:
+            parts[f"the type of {at}"] = type(part).__name__.removeprefix("immutable_")
+            inside = (*inside, id(part))
+            for key, child in found[1].items():
+                add(child, f"{at}[{key!r}]" if found[0] == ITEM else f"{at}.{key}", inside)
+
+    add(value, path, ())
     return parts
 
 

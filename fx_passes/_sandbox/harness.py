@@ -14,6 +14,7 @@ from fx_passes._sandbox.differences import Observation, first_difference, frozen
 from fx_passes._sandbox.model import ModelInfo
 from fx_passes._sandbox.runs import sandbox, unwatched_sandbox
 from fx_passes._sandbox.state.randomness import seed_all
+from fx_passes._sandbox.state.structures import require_small
 from tensorlike import GuardError
 
 _MODES: dict[bool | None, str] = {None: "", True: " in train()", False: " in eval()"}
@@ -92,6 +93,8 @@ class Harness:
 
 
 def _copied(call: CallArguments, with_gradients: bool) -> CallArguments:
+    for value in (*call.args, *call.kwargs.values()):
+        require_small(value, "an argument")
     (args, kwargs), copy = call, copier(own_memory=True, with_gradients=with_gradients)
     return CallArguments(tuple(map(copy, args)), {name: copy(value) for name, value in kwargs.items()})
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tensorlike._base.errors import SpecError
+from tensorlike._base.limits import quoted
 from tensorlike._base.origin import Origin
 from tensorlike._base.stored import stored_in
 
@@ -84,7 +85,7 @@ def defer_value_checks(every: int = 100) -> "contextlib._GeneratorContextManager
       guard at ...
     """
     if isinstance(every, bool) or not hasattr(every, "__index__") or operator.index(every) < 1:
-        raise SpecError(f"every must be a number of guards, at least 1, got {every!r}")
+        raise SpecError(f"every must be a number of guards, at least 1, got {quoted(every)}")
     return _deferring(operator.index(every))
 
 

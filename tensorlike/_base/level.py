@@ -7,6 +7,7 @@ from typing import Literal
 
 from tensorlike._base.bytecode import opens_with_block
 from tensorlike._base.errors import SpecError
+from tensorlike._base.limits import quoted
 
 OFF, METADATA, VALUES = 0, 1, 2
 _LEVELS: dict[str, int] = {"off": OFF, "metadata": METADATA, "values": VALUES}
@@ -19,7 +20,7 @@ slow_path_reasons: list[None] = []
 def _parse(name: object, source: str) -> int:
     level = _LEVELS.get(name.strip().lower()) if isinstance(name, str) else None
     if level is None:
-        raise SpecError(f"{source} must be 'off', 'metadata' or 'values', got {name!r}")
+        raise SpecError(f"{source} must be 'off', 'metadata' or 'values', got {quoted(name)}")
     return level
 
 

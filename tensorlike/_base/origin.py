@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias, cast
 from torch.compiler import is_dynamo_compiling
 
 from tensorlike._base.errors import GuardError, SpecError
+from tensorlike._base.limits import quoted
 from tensorlike._base.sites import Site, author_of, frame_outside, is_ours, location
 from tensorlike._base.torch_private import compile_time, dynamo_stack
 
@@ -73,7 +74,7 @@ class Origin(NamedTuple):
 def error_name(error: object) -> str:
     """The text under which a node stores an exception class."""
     if not (isinstance(error, type) and issubclass(error, BaseException)):
-        raise SpecError(f"error must be an exception class, got {error!r}")
+        raise SpecError(f"error must be an exception class, got {quoted(error)}")
     name = f"{error.__module__}:{error.__qualname__}"
     if _error_classes.setdefault(name, error) is not error:  # defined again, as in a function or notebook
         name += f"#{id(error)}"

@@ -13,7 +13,7 @@ from tensorlike import _nodes
 from tensorlike._base.compilers import fronted_by, guard
 from tensorlike._base.errors import SpecError
 from tensorlike._base.level import slow_path_reasons
-from tensorlike._base.limits import quoted
+from tensorlike._base.limits import quoted, shortened
 from tensorlike._base.origin import caller
 from tensorlike._base.stored import stored_in
 from tensorlike._base.torch_private import Function, for_dynamo
@@ -333,4 +333,5 @@ def check(
         if template == CHECK_FAILED and not values:
             require_as_written(condition, origin)
         else:
-            _nodes.require(condition, template, values, origin)
+            shown = values if is_dynamo_compiling() else tuple(map(shortened, values))
+            _nodes.require(condition, template, shown, origin)

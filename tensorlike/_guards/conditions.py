@@ -184,9 +184,11 @@ def _is_measure(node: ast.expr) -> bool:
     return False
 
 
-def _is_shown(value: object) -> bool:
+def _is_shown(value: object, levels: int = 3) -> bool:
     if isinstance(value, (tuple, list)):
-        return len(value) <= _MOST_VALUES and all(
-            _is_shown(item) and describe(item) is None for item in value
+        return (
+            levels > 0
+            and len(value) <= _MOST_VALUES
+            and all(_is_shown(item, levels - 1) and describe(item) is None for item in value)
         )
     return isinstance(value, _SHOWN_TYPES) or describe(value) is not None

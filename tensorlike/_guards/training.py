@@ -14,6 +14,7 @@ from tensorlike._base.compilers import NO_STRAY, behind, fronted_by, guard
 from tensorlike._base.deferring import is_deferring
 from tensorlike._base.errors import SpecError
 from tensorlike._base.level import OFF, VALUES, current_level, slow_path_reasons
+from tensorlike._base.limits import require_small_options
 from tensorlike._base.origin import caller
 from tensorlike._base.recording import recorder_for, stock_trace
 from tensorlike._base.stored import stored_in
@@ -71,6 +72,8 @@ def assert_index(
             fast = _fast_indices.get(size) or remembered(_fast_indices, size, _fast_named_index)
             if isinstance(call, dict) and fast(call, x):
                 return x
+    if not is_dynamo_compiling():
+        require_small_options({"size": size})
     _require_integers(size)
     found = describe(size)
     if isinstance(size, str) and parse_size(size).names():

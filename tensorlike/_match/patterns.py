@@ -13,6 +13,7 @@ from torch.fx import Proxy
 
 from tensorlike._base.errors import SpecError
 from tensorlike._base.level import OFF, current_level
+from tensorlike._base.limits import MEASURED_FROM, plain_parts, require_within
 from tensorlike._base.origin import Origin
 from tensorlike._base.recording import is_tracing
 from tensorlike._base.torch_private import compile_time
@@ -175,9 +176,14 @@ def flatten(value: object, pattern: Pattern, origin: Origin) -> list[Group]:
     groups = [Group([], {})]
     pending = [(Leaf(value, pattern, origin), 0)]
     visited: dict[tuple[int, Pattern], object] = {}
+    root, name, unmeasured = value, origin.label, MEASURED_FROM
     while pending:
         leaf, group = pending.pop()
         value, pattern, origin = leaf
+        if unmeasured > 0 and type(value) in (list, tuple, dict):
+            unmeasured -= len(plain_parts(value))
+            if unmeasured <= 0:
+                require_within(root, plain_parts, name, may_cycle=True)
         children = None if isinstance(pattern, str) else _opened(value, pattern, origin)
         if children is None:
             groups[group].leaves.append(leaf)

@@ -17,6 +17,7 @@ from typing_extensions import Unpack
 
 from tensorlike._base.errors import SpecError
 from tensorlike._base.level import VALUES, is_enforced, set_level, slow_path_reasons
+from tensorlike._base.limits import plain_parts, require_within
 from tensorlike._base.origin import Origin, StoredOrigin, caller
 from tensorlike._base.recording import recorder_for, stored_origin, warn_if_frozen
 from tensorlike._base.stored import stored_in
@@ -105,6 +106,8 @@ def match(
     recorder = recorder_for(values, sizes, scope if isinstance(scope, Proxy) else None)
     if recorder is None:
         return _match_all(values, clauses, with_sizes(scope, sizes), assumed)
+    for value, clause in zip(values, clauses, strict=True):  # a node copies its arguments, part by part
+        require_within(value, plain_parts, read_clause(clause)[1].label)
     parsed = map(read_clause, clauses)
     stored = tuple((pattern, *stored_origin(recorder, origin)) for pattern, origin in parsed)
     # Defaults are left out, to keep the generated code readable.

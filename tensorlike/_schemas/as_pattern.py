@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import cast
 
+from tensorlike._base.limits import require_within
 from tensorlike._match.patterns import ALL, ITEMS, ParsedPattern, Pattern
 from tensorlike._schemas.outline import Keys, Outline, as_spec, tensor_entries
 from tensorlike._schemas.schema import Schema
@@ -16,6 +17,9 @@ def as_pattern(given: object) -> Pattern:
         leaves = {each.path: (ALL, each.spec, *(shape for _, shape in each.leading)) for each in entries}
         return _nested(given._outline, (), leaves)
     if isinstance(given, Mapping):
+        require_within(
+            given, lambda part: part.values() if isinstance(part, Mapping) else (), "a dict of Specs"
+        )
         return ParsedPattern.for_keys({key: as_pattern(part) for key, part in given.items()})
     return str(as_spec(cast("Spec | ShapeLike", given)))  # which rejects anything else
 

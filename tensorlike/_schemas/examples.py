@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -92,6 +93,8 @@ def _shapes(wanted: list[TensorEntry], given: Mapping[str, object]) -> tuple[dic
             sizes[name] = _UNNAMED_SIZE if name.startswith("_") else next(fresh)
             _propagate(pairs, sizes)
     found = {path: [max(0, int(axis.evaluate(sizes.__getitem__))) for axis in axes[path]] for path in axes}
+    if any(size > sys.maxsize for shape in found.values() for size in shape):
+        raise OverflowError("no tensor is that large")
     return found, sizes
 
 

@@ -7,6 +7,7 @@ import torch
 from typing_extensions import is_typeddict
 
 from tensorlike._base.errors import SpecError
+from tensorlike._base.limits import quoted
 from tensorlike._guards.annotations.hints import NONE, Hint, Unresolved, is_spec, text_of
 from tensorlike._guards.annotations.reader import PatternReader
 from tensorlike._guards.annotations.resolver import HintResolver, RecordField, has_declared_fields
@@ -17,7 +18,7 @@ from tensorlike._spec.spec import Spec
 
 def outline_of_class(cls: type[object]) -> Outline:
     if not has_declared_fields(cls):
-        raise SpecError(f"expected a dataclass, NamedTuple, TypedDict or tensorclass, got {cls!r}")
+        raise SpecError(f"expected a dataclass, NamedTuple, TypedDict or tensorclass, got {quoted(cls)}")
     return _model_outline(cls) or fields_outline(Hint(cls), PatternReader(), {})
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tensorlike._base.errors import SpecError
-from tensorlike._base.limits import quoted, require_within
+from tensorlike._base.limits import plain_parts, quoted, require_within
 from tensorlike._base.origin import caller
 from tensorlike._base.stored import stored_in
 from tensorlike._base.torch_private import inline_only
@@ -68,6 +68,7 @@ class Schema:
         space: str | None = None,
     ) -> None:
         require_within(keys, _described, "the schema")
+        require_within(metadata, plain_parts, "metadata")
         options = {"batch_size": batch_size, "device": device, "strict": strict, "coerce": coerce}
         notes = {"name": name, "title": title, "description": description, "metadata": metadata}
         self._outline: Outline = make_outline(

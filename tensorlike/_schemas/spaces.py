@@ -1,13 +1,14 @@
 """Gymnasium's spaces: their outlines, and reading a sample as their `contains` does."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.fx import Proxy
 
 from tensorlike._base.errors import GuardError, SpecError
+from tensorlike._base.limits import MAX_NESTING, plain_parts, require_within
 from tensorlike._base.origin import Origin
 from tensorlike._base.torch_private import compile_time
 from tensorlike._match.matcher import value_text
@@ -43,6 +44,8 @@ def spaces_of_environment(env: Any) -> dict[str, object] | None:
 
 def from_space(space: Any, batch: str, box_dtype: object, at: Keys = (), is_inside: bool = False) -> Outline:
     """The outline of samples of a space, or of a dict of spaces, with the axes `batch` in front."""
+    if not at:
+        require_within(space, _inner_spaces, "the space", MAX_NESTING)
     kind = _kind_of(space, path_text(at) or "space")
     if kind not in ARRAY_SPACES:
         parts = list(enumerate(space.spaces) if kind == "Tuple" else space.items())
@@ -64,6 +67,10 @@ def from_space(space: Any, batch: str, box_dtype: object, at: Keys = (), is_insi
     shape = " ".join([batch, *map(str, space.shape or ())])
     dtype = box_dtype if kind == "Box" and box_dtype is not None else space.dtype
     return make_outline(Spec(shape, dtype=dtype, low=_compact(low), high=_compact(high)), space=kind)
+
+
+def _inner_spaces(space: object) -> Collection[object]:
+    return plain_parts(getattr(space, "spaces", space))
 
 
 def _kind_of(space: object, where: str) -> str | None:

@@ -5,6 +5,7 @@ their dtype, unless it is out of that dtype's range, so that `x.clamp(max=0.1)` 
 """
 
 import functools
+import itertools
 import math
 import numbers
 import operator
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor
 
 from tensorlike._base.errors import SpecError
-from tensorlike._base.limits import MAX_AXIS_LENGTH, quoted
+from tensorlike._base.limits import MAX_AXIS_LENGTH, MAX_DIGITS, MAX_NUMBERS, quoted, require_few_numbers
 from tensorlike._spec.dtypes import TORCH_NAMES
 from tensorlike._spec.precision import Precision
 
@@ -32,6 +33,7 @@ _FIT_INT64: frozenset[torch.dtype] = frozenset(
     dtype for dtype in _READABLE if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.uint64)
 )
 _TOO_LARGE: int = 10**MAX_AXIS_LENGTH
+_TOO_LONG: int = 10**MAX_DIGITS
 _UINT64_OFFSET: int = 2**63
 _ADMITS: dict[str, Callable[..., bool | Tensor]] = {
     "low": operator.ge,
@@ -78,10 +80,13 @@ class End(NamedTuple):
         return convert(bound)
 
 
-def _listed(value: object) -> object:
+def _listed(value: object, name: str) -> object:
     """Python's numbers for any library's array."""
     to_list = getattr(value, "tolist", None)
-    return value if to_list is None else to_list()
+    if to_list is None:
+        return value
+    require_few_numbers(getattr(value, "shape", ()), name)
+    return to_list()
 
 
 def whole_number(value: object, what: str) -> int:
@@ -97,16 +102,18 @@ def whole_number(value: object, what: str) -> int:
 
 
 def read_number(given: object, name: str) -> float:
-    value = cast(float, _listed(given))
+    value = cast(float, _listed(given, name))
     if not issubclass(type(value), numbers.Real) or value != value:
         raise SpecError(f"{name} must be a real number, got {quoted(value)}")
+    if isinstance(value, int) and abs(value) >= _TOO_LONG:
+        raise SpecError(f"{name} can have at most {MAX_DIGITS:,} digits")
     # 1 and 1.0 are the same bound, so they get the same text.
     fits = abs(value) < (2**53 if isinstance(value, float) else math.inf)
     return int(value) if fits and value == int(value) else float(value)
 
 
 def read_bound(value: object, name: str) -> Bound:
-    value = _listed(value)
+    value = _listed(value, name)
     if not isinstance(value, (tuple, list)):
         return read_number(value, name)
     parts = tuple(read_bound(part, name) for part in value)
@@ -123,10 +130,12 @@ def read_tolerance(value: object, name: str) -> float:
 
 
 def read_members(values: object, name: str) -> tuple[float, ...]:
-    values = _listed(values)
+    values = _listed(values, name)
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise SpecError(f"{name} must be a collection of numbers, got {quoted(values)}")
-    return tuple(sorted({read_number(value, f"each of {name}") for value in values}))
+    members = list(itertools.islice(values, MAX_NUMBERS + 1))  # an iterator may have no end
+    require_few_numbers([len(members)], name)
+    return tuple(sorted({read_number(value, f"each of {name}") for value in members}))
 
 
 def read_flag(value: object, name: str) -> bool:

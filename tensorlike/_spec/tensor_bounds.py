@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tensorlike._base import operators
 from tensorlike._base.errors import SpecError
+from tensorlike._base.limits import require_few_numbers
 from tensorlike._base.symbolic import is_dynamic, specialized
 from tensorlike._base.torch_private import compile_time
 from tensorlike._spec import bounds
@@ -46,6 +47,7 @@ class ArrayContents:
     __slots__ = ("_data", "_form")
 
     def __init__(self, array: Any) -> None:
+        require_few_numbers(array.shape, "a bound")
         # In the order of its memory, since any other takes ten times as long to copy.
         axes = range(array.ndim)
         order = () if array.flags.c_contiguous else sorted(axes, key=lambda axis: -array.strides[axis])
@@ -79,7 +81,10 @@ def as_option(option: object) -> object:
         return tuple([as_option(part) for part in option])
     if isinstance(option, (Tensor, int, float, str)) or library_of(type(option)) is None:
         return option
-    return as_tensor(option) if is_dynamo_compiling() else as_option(adapter_for(option).to_list(option))
+    if is_dynamo_compiling():
+        return as_tensor(option)
+    require_few_numbers(adapter_for(option).shape(option), "a bound")
+    return as_option(adapter_for(option).to_list(option))
 
 
 def outside(tensor: Tensor, low: object, high: object, atol: object) -> Tensor:

@@ -1,6 +1,5 @@
 """Walking a tree of containers to its tensors."""
 
-import contextlib
 import enum
 import logging
 from collections.abc import Callable, Collection, Hashable, Iterable, Set
@@ -11,7 +10,7 @@ from torch import Tensor, fx, nn
 from torch.compiler import is_dynamo_compiling
 
 from tensorlike._base.errors import SpecError
-from tensorlike._base.limits import MAX_DEPTH, require_within
+from tensorlike._base.limits import MAX_DEPTH, MEASURED_FROM, require_within
 from tensorlike._base.torch_private import compile_time
 from tensorlike._spec.arrays import library_of
 from tensorlike._trees.containers import kind_of
@@ -19,7 +18,6 @@ from tensorlike._trees.containers import kind_of
 Path = tuple[Hashable, ...]
 Placed = list[tuple[Path, object]]  # values, each with its path
 
-_MEASURED_FROM = 50_000  # values: a smaller tree is walked before measuring it would pay
 # Code, and what leads to the whole program: none of it is data of the tree.
 _NO_DATA: tuple[type[object], ...] = (
     *(int, float, complex, str, bytes, type(None), enum.Enum),
@@ -74,19 +72,9 @@ def require_tree(tree: object, name: str) -> None:
         )
 
 
-def require_limits(tree: object, name: str) -> None:
-    """Refuses a tree that is too deep or too large, for code that has its own way round a cycle."""
-    with contextlib.suppress(_CycleError):
-        walk(tree, (name,))
-
-
-class _CycleError(SpecError):
-    """A container holds itself."""
-
-
 def _walk(node: object, path: Path, ancestors: tuple[object, ...], found: Placed) -> None:
     found.append((path, node))
-    if len(found) == _MEASURED_FROM:
+    if len(found) == MEASURED_FROM:
         require_within(ancestors[0], _children, "the tree")
     kind = kind_of(node)
     if kind is None:
@@ -111,9 +99,9 @@ def _too_deep(path: Path, ancestors: tuple[object, ...]) -> SpecError:
     for depth, node in enumerate(ancestors, start=len(path) + 1 - len(ancestors)):
         if id(node) in first_seen:
             earlier = dotted(first_seen[id(node)]) or "the root"
-            return _CycleError(f"the tree has a cycle: {dotted(path[:depth])} leads back to {earlier}")
+            return SpecError(f"the tree has a cycle: {dotted(path[:depth])} leads back to {earlier}")
         first_seen[id(node)] = path[:depth]
-    return SpecError(f"the tree is nested more than {MAX_DEPTH} deep, under {dotted(path[:5])}")
+    return SpecError(f"the tree is nested more than {MAX_DEPTH} levels deep, under {dotted(path[:5])}")
 
 
 def concealed(everything: Placed, attributes: bool = False) -> list[tuple[Path, Tensor]]:

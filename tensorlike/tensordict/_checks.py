@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 
 from tensorlike._base.errors import GuardError, SpecError
+from tensorlike._base.limits import quoted
 from tensorlike._base.origin import caller
 from tensorlike._base.recording import is_tracing
 from tensorlike._nodes.targets import match
@@ -53,7 +54,7 @@ class Check:
         **check_kwargs: object,
     ) -> None:
         if not callable(check_fn):
-            raise SpecError(f"a Check needs a function, got {check_fn!r}")
+            raise SpecError(f"a Check needs a function, got {quoted(check_fn)}")
         refuse_options("Check", {k: v for k, v in check_kwargs.items() if k in _UNSUPPORTED}, _UNSUPPORTED)
         self._function = check_fn
         self._rules: Options | None = None  # of a built-in check that the entry's Spec takes over

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 
 from tensorlike._base.errors import SpecError
+from tensorlike._base.limits import quoted
 from tensorlike._schemas.formats.documents import require_known
 from tensorlike._schemas.outline import Batch
 from tensorlike.tensordict._checks import Check, as_checks, built_in, refuse_options
@@ -178,7 +179,7 @@ def _build(model: type[object]) -> TensorDictSchema:
         elif any(hasattr(value, mark) for mark in _PARSER_MARKS):
             raise SpecError(f"{name}: parsers are not supported")
         elif not (name.startswith("_") or name == "Config" or inspect.isroutine(value)):
-            raise SpecError(f"{name}: expected a tensorlike.tensordict.Field, got {value!r}")
+            raise SpecError(f"{name}: expected a tensorlike.tensordict.Field, got {quoted(value)}")
     whole = []
     for value in attributes.values():
         if hasattr(value, _BATCH_MARK):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tensorlike._base.errors import SpecError
+from tensorlike._base.limits import quoted
 from tensorlike._schemas import inference
 from tensorlike._schemas.entries import batch_size_of
 from tensorlike._schemas.failures import Failure
@@ -48,7 +49,7 @@ class DataType:
     def __init__(self, dtype: object) -> None:
         resolved = torch_dtype(dtype)
         if not isinstance(resolved, torch.dtype):
-            raise SpecError(f"expected a torch dtype or its name, got {dtype!r}")
+            raise SpecError(f"expected a torch dtype or its name, got {quoted(dtype)}")
         self.type: torch.dtype = resolved
 
     def __eq__(self, other: object) -> bool:
@@ -122,11 +123,11 @@ class TensorDictSchema:
         strict: bool = False,
     ) -> None:
         if not (keys is None or isinstance(keys, (Mapping, list))):
-            raise SpecError(f"keys must be a dict of Tensors or a list of names, got {keys!r}")
+            raise SpecError(f"keys must be a dict of Tensors or a list of names, got {quoted(keys)}")
         tensors = dict(keys) if isinstance(keys, Mapping) else {key: Tensor() for key in keys or ()}
         for key, tensor in tensors.items():
             if not isinstance(tensor, Tensor):
-                raise SpecError(f"{key}: expected a tensorlike.tensordict.Tensor, got {tensor!r}")
+                raise SpecError(f"{key}: expected a tensorlike.tensordict.Tensor, got {quoted(tensor)}")
             if tensor.name not in (None, key):
                 raise SpecError(f"{key}: the Tensor has another name, {tensor.name!r}")
         shared, whole = None if dtype is None else DataType(dtype), as_checks(checks)

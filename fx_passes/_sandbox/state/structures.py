@@ -4,7 +4,7 @@ import collections
 import enum
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +23,7 @@ from fx_passes._sandbox.state.objects import (
 )
 from fx_passes._torch_private.execution import with_gradients, without_dispatch_modes
 from fx_passes._torch_private.modules import CALL_HOOKS
+from tensorlike._internal import require_within
 
 _Sequence = TypeVar("_Sequence", bound=tuple[object, ...] | list[object])
 
@@ -66,6 +67,21 @@ def contents(value: object) -> tuple[Items, dict[str, object]]:
     if isinstance(value, collections.defaultdict):
         attributes["default_factory"] = value.default_factory
     return items_of(value) if isinstance(value, (dict, list, tuple)) else {}, attributes
+
+
+def require_small(value: object, name: str) -> None:
+    """Refuses a structure that is past the limits of a tree."""
+    if not isinstance(value, Tensor):
+        require_within(value, _held, name, may_cycle=True)
+
+
+def _held(value: object) -> Collection[object]:
+    if type(value) is list or type(value) is tuple:  # without numbering them, which takes memory
+        return value
+    if base_of(value) is None:
+        return value if isinstance(value, collections.deque) else ()
+    items, attributes = contents(value)
+    return [*items.values(), *attributes.values()]
 
 
 def mapped(value: object, convert: Callable[[object], object], memo: dict[int, object]) -> object:

@@ -245,6 +245,7 @@ class Recorder(Bookkeeper):
         if is_users:
             self.known.called.add(module_place(path))
         if may_rebind and not isinstance(result, Tensor):
+            structures.require_small(result, f"the result of {path}")
             return InputUnpacker(self, effects).adopt(result, step)
         return self.adopt(result, step, effects)
 

@@ -3,12 +3,14 @@
 import types
 from typing import Annotated
 
+import numpy as np
 import pytest
 import torch
 from torch import Tensor, fx
 
 import fx_passes
 import tensorlike as tl
+from fx_passes.testing import assert_traceable
 from tensorlike import GuardError, Schema, Spec, SpecError
 from tensorlike._base.limits import plain_parts, require_within
 from tensorlike._trees.walks import leaves
@@ -28,6 +30,12 @@ def doubled(depth, leaf=X):
     return nested(depth, lambda inner: [inner, inner], leaf)
 
 
+def cyclic():
+    ring = []
+    ring += [ring, ring]
+    return ring
+
+
 def refusal(function, *args):
     with pytest.raises(SpecError) as caught:
         function(*args)
@@ -40,6 +48,11 @@ def annotated(shape):
         pass
 
     tl.checked(function)(X)
+
+
+@tl.checked
+def takes_rows(rows: list[list[list[Annotated[Tensor, Spec("n")]]]]):
+    pass
 
 
 TAKE_A_SHAPE = [
@@ -90,6 +103,16 @@ def test_a_tower_of_powers_is_not_worked_out():
         (lambda: tl.assert_in_range(X, doubled(30, 0)), "low holds more than 10,000,000 values"),
         (lambda: tl.assert_in_range(X, nested(3000, lambda inner: (inner,), 0)), "more than 32 levels"),
         (lambda: Spec(one_of=range(10**30)), "one_of holds more than"),
+        (lambda: Spec(low=X[0].expand(10**5, 10**5)), "low holds more than"),
+        (lambda: tl.assert_in_range(X, np.broadcast_to(0.0, (10**5, 10**5))), "holds more than"),
+        (lambda: tl.assert_in_range(X, 10**6000), "at most 4,000 digits"),
+        (lambda: tl.assert_index(X.long(), doubled(30, 1)), "size holds more than"),
+        (lambda: tl.assert_shape(X, "2", error=doubled(60)), "must be an exception class"),
+        (lambda: tl.set_level(nested(3000)), "the level must be"),
+        (lambda: Schema({"x": "n n**64"}).example(), "no tensor is that large"),
+        (lambda: Schema.from_gymnasium(nested(30, lambda inner: {"a": inner, "b": inner})), "1,000,000"),
+        (lambda: takes_rows([[[X] * 1000] * 1000] * 1000), "rows holds more than 1,000,000"),
+        (lambda: fx_passes.verify(fx.symbolic_trace(lambda x: x), [nested(3000, lambda x: {"a": x})]), "100"),
         (lambda: Spec(dtype=[f"float8_e1m1x{n}" for n in range(300)]), "at most 256 dtypes"),
         (lambda: Spec.parse("[n] low=" + "[" * 9000), "at most 32 brackets"),
         (lambda: Spec.parse("[n] low=" + '{"a":' * 9000), "low"),
@@ -111,12 +134,20 @@ TAKE_A_TREE = [
     lambda tree: tl.assert_same_structure(tree, tree),
     lambda tree: assert_no_alias(tree, torch.ones(1)),
     lambda tree: fx_passes.trace(lambda tree: 0, (tree,)),
+    lambda tree: fx_passes.trace(lambda tree: 0, ([cyclic(), types.SimpleNamespace(tree=tree)],)),
+    lambda tree: fx_passes.trace(lambda x, default=tree: 0, (X,)),
+    lambda tree: fx_passes.trace(lambda x: tree, (X,)),
+    lambda tree: fx_passes.find_nonfinite(lambda x: tree, (X,)),
+    lambda tree: assert_traceable(lambda tree: X, (tree,)),
+    lambda tree: assert_traceable(lambda x: tree, (X,)),
+    lambda tree: fx.symbolic_trace(lambda x: tl.assert_shape([x, tree], "n")),
+    lambda tree: Schema({}, metadata={"notes": tree}),
 ]
 
 
 @pytest.mark.parametrize("function", TAKE_A_TREE)
 def test_a_tree_past_the_limits(function):
-    assert "more than 100 deep" in refusal(function, nested(3000))
+    assert "more than 100 levels deep" in refusal(function, nested(3000))
     assert "more than 1,000,000 values" in refusal(function, doubled(60))
 
 
@@ -129,6 +160,15 @@ def test_a_guard_on_one_tensor_does_not_follow_a_tree():
     for tree in (nested(3000), doubled(60)):
         with pytest.raises(GuardError, match="expected a tensor, got list"):
             tl.assert_shape(tree, "n")
+
+
+@pytest.mark.parametrize("tree", [nested(3000), doubled(60), cyclic()], ids=["deep", "doubled", "cyclic"])
+def test_a_check_shows_only_the_start_of_a_huge_value(tree):
+    for guard in (lambda x: tl.check(x.sum() > 0, "{}", tree), lambda x: tl.check(x.sum() > len(tree))):
+        for run in (guard, fx.symbolic_trace(guard)):
+            with pytest.raises(GuardError) as caught:
+                run(X)
+            assert len(str(caught.value)) < 400
 
 
 def test_a_long_chain_of_objects_is_searched_with_short_paths():
