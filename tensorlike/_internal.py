@@ -59,6 +59,5 @@ from tensorlike._base.torch_private import compile_time as compile_time, inline_
 from tensorlike._schemas.formats.documents import write_atomically as write_atomically
 from tensorlike._trees.memory import is_ordinary as is_ordinary
 from tensorlike._trees.walks import first_path as first_path
-from tensorlike._base.limits import MAX_DEPTH as MAX_DEPTH, MAX_VALUES as MAX_VALUES
 from tensorlike._base.limits import require_within as require_within
 from tensorlike._base.collector import without_collections as without_collections

@@ -13,9 +13,9 @@ from fx_passes._live.places import ITEM
 from fx_passes._sandbox.state.objects import children
 from fx_passes._sandbox.state.structures import require_small
 from tensorlike import SpecError
-from tensorlike._internal import MAX_DEPTH, MAX_VALUES
 
 Observation = dict[str, object]  # the parts of what a call gave, by words that say where each is
+_MOST_PARTS = 1_100_000  # more than a structure within the limits has, unless it has cycles
 
 
 def observed(**values: object) -> Observation:
@@ -35,8 +35,8 @@ def flattened(value: object, path: str) -> Observation:
             parts[at] = type(part).__name__
         elif (found := (ITEM, dict(part.items())) if isinstance(part, Mapping) else children(part)) is None:
             parts[at] = part
-        elif len(inside) > MAX_DEPTH or len(parts) > MAX_VALUES:  # by the many ways round its cycles
-            raise SpecError(f"{path} has more than {MAX_DEPTH} levels or {MAX_VALUES:,} values")
+        elif len(parts) > _MOST_PARTS:
+            raise SpecError(f"{path} has too many ways round its cycles to be compared")
         else:
             parts[f"the type of {at}"] = type(part).__name__.removeprefix("immutable_")
             inside = (*inside, id(part))
