@@ -73,7 +73,7 @@ class Fingerprint:
             if not live.isdisjoint(node.users) or (node.op != "call_module" and node.is_impure()):
                 live.add(node)
         # An edit replaces a node's arguments, and leaves these as they are.
-        self._rows = [
+        self._rows: list[tuple[str, Target, object, object]] = [
             (node.name, node.target, node.args, node.kwargs) for node in graph.nodes if node in live
         ]
 

@@ -50,7 +50,7 @@ def only_computes(layer: nn.Module, args: tuple[object, ...]) -> bool:
     operands = [*own[PARAMETERS].values(), *own[BUFFERS].values()]
     for arg in args:
         operands += arg if type(arg) is tuple else (arg,)
-    return _OPERANDS.issuperset(map(type, operands))
+    return {type(operand) for operand in operands} <= _OPERANDS
 
 
 def allocates(layer: nn.Module) -> bool:

@@ -19,7 +19,8 @@ def generated_code(module: torch.fx.GraphModule) -> dict[str, object]:
 
 def recompile_uncompiled(module: torch.fx.GraphModule, recompile: Callable[[], PythonCode]) -> PythonCode:
     """Has FX's `recompile` write the code but compile a blank, for a caller that compiles an edit of it."""
-    graph, written = vars(module)[GRAPH], list[PythonCode]()
+    graph: torch.fx.Graph = vars(module)[GRAPH]
+    written: list[PythonCode] = []
     write: Callable[..., PythonCode] = graph.python_code
 
     def blank(*args: object, **kwargs: object) -> PythonCode:

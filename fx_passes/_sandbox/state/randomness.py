@@ -26,7 +26,6 @@ def libraries() -> list[ModuleType]:
     return [random] if numpys is None or is_loading else [random, numpys]
 
 
-@functools.cache
 def drawing_functions(library: ModuleType) -> list[str]:
     """The names that are methods of the library's hidden generator."""
     generator = library.random.__self__

@@ -75,7 +75,9 @@ class _Pause:
     """No generator, since it is entered for each operation."""
 
     def __init__(self, run: "Bookkeeper", on_read: Callable[[Tensor], None] | None) -> None:
-        self._run, self._was_paused, self._effects = run, run.paused, CallEffects(on_read)
+        self._run = run
+        self._was_paused: bool = run.paused
+        self._effects = CallEffects(on_read)
 
     def __enter__(self) -> CallEffects:
         self._run.paused, self._run.undo_log.effects = True, self._effects

@@ -18,7 +18,7 @@ READ, OUTSIDE = "read", "outside"
 WATCH = "watch"  # checks facts about that state, after which the graph reads it anew
 OPEN, ROUND, CLOSE, END = "open", "round", "close", "end"  # of a scope
 _Result = TypeVar("_Result")
-_NESTS = (tuple, list, dict, slice)
+_NESTS: tuple[type[object], ...] = (tuple, list, dict, slice)
 _VARIES: "operator.attrgetter[bool]" = operator.attrgetter("varies")
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import random
 
 import pytest
 import torch
@@ -92,6 +93,13 @@ def test_an_assignment_of_the_same_value_past_the_class_is_kept():
     model.count = 5
     traced(torch.ones(2))
     assert model.count == 0
+
+
+def test_a_function_that_is_replaced_between_traces_is_the_one_that_runs(monkeypatch):
+    model, x = Around(lambda self, x: x * random.randint(2, 9)), torch.ones(2)
+    trace(model, (x,))
+    monkeypatch.setattr(random, "randint", lambda low, high: high)
+    assert trace(model, (x,))(x).tolist() == [9, 9]
 
 
 def convolved(body):
