@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import NamedTuple
 
 import torch
@@ -143,6 +143,9 @@ class Capture:
 
         One that changes again is state, and gets its old value back. Says whether it has done either.
         """
+        state.accept(
+            lambda change: _is_first_value(change) and isinstance(change.after, ModuleType)
+        )  # imports
         changed = {(id(change.holder), change.key) for change in changes}
         again = [change for change in kept if (id(change.holder), change.key) in changed]
         for change in again:

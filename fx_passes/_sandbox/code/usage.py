@@ -16,6 +16,7 @@ from tensorlike._internal import Bytecode, Site
 
 # With these, code can reach an attribute without naming it.
 _DYNAMIC: frozenset[str] = frozenset({"getattr", "hasattr", "vars", "globals", "__dict__", "attrgetter"})
+_IMPORT_SYSTEM = ("importlib._bootstrap", "_frozen_importlib")
 _IMPORTERS: frozenset[str] = frozenset({"modules", "import_module", "__import__"})
 _OF_GRADIENTS: frozenset[str] = frozenset({"grad", "grad_fn", "backward", "zero_grad"})
 _INERT = ("EXTENDED_ARG", "NOP", "PRECALL")
@@ -76,9 +77,20 @@ class Usage:
         # By the id of each code, since hashing code is slow: what follows its lines, if it is the user's.
         followers: dict[int, TraceFunction | None] = {}
         met: list[CodeType] = []  # which keeps those ids in use
+        # An import is no part of the call. To undo what it does would leave half a module behind.
+        importing: list[FrameType] = []
+
+        def during_import(frame: FrameType, event: str, argument: object) -> TraceFunction:
+            if event == "call":
+                importing.append(frame)
+            elif event == "return":
+                importing.clear()
+            return during_import
 
         def follower_of(frame: FrameType) -> TraceFunction | None:
             met.append(code := frame.f_code)
+            if frame.f_globals.get("__name__") in _IMPORT_SYSTEM:
+                return during_import
             if code not in executed:
                 executed[code] = frame.f_globals
                 on_new(frame)
@@ -105,6 +117,8 @@ class Usage:
             return on_event
 
         def on_call(frame: FrameType, event: str, argument: object) -> object:
+            if importing:
+                return None
             try:
                 follower = followers[id(frame.f_code)]
             except KeyError:

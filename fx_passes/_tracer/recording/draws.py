@@ -65,6 +65,17 @@ def drawn(
     )
 
 
+def may_be_odds(recorder: Recorder) -> bool:
+    """Whether the model may take a tensor to NumPy in order to draw by it, as in `choice(n, p=odds)`."""
+    return recorder.follows_state and "choice" in recorder.info.usage.names
+
+
+def as_array(recorder: Recorder, method: Callable[..., object], *args: object, **kwargs: object) -> object:
+    result, step, _ = recorder.call("call_method", "numpy", method, args, kwargs)
+    step.role = Role.EFFECT  # the two share their memory
+    return TracedArray(recorder, result, step)
+
+
 def can_be_drawn_from(value: object) -> bool:
     return is_generator(value) and hasattr(value, "random") and not isinstance(value, random.SystemRandom)
 

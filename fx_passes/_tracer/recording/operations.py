@@ -20,6 +20,7 @@ from fx_passes._torch_private.execution import (
     unobserved,
 )
 from fx_passes._tracer.recording.bookkeeping import Handle
+from fx_passes._tracer.recording.draws import as_array, may_be_odds
 from fx_passes._tracer.recording.recorder import Recorder
 from fx_passes._tracer.values.assumptions import describe
 from fx_passes._tracer.values.events import Event
@@ -157,6 +158,8 @@ class Operations(TorchFunctionMode):
 
     def _call_method(self, func: Function, name: str, args: Arguments, kwargs: dict[str, object]) -> object:
         recorder = self.recorder
+        if name == "numpy" and may_be_odds(recorder):
+            return as_array(recorder, func, *args, **kwargs)
         if name in _LEAVE_TORCH:
             recorder.refuse(f"{name.strip('_')}() takes a value out of torch, where no graph can follow it")
             with recorder.pause():
@@ -205,7 +208,8 @@ class Operations(TorchFunctionMode):
         ) is not None and use.name == "UNPACK_SEQUENCE":
             return False
         if name in ("chunk", "tensor_split"):
-            return any(is_really(arg, Scalar) for arg in args[1:2])
+            are_minibatches = name == "chunk" and len(args) + len(kwargs) == 2  # a few rows make fewer
+            return are_minibatches or any(is_really(arg, Scalar) for arg in args[1:2])
         if name == "split":
             return not any(isinstance(arg, (tuple, list)) for arg in [*args[1:], *kwargs.values()])
         if name != "unbind" or any(map(is_tensor_iteration, relays())):

@@ -215,7 +215,9 @@ class Assumptions:
         """Assumes that a value is true, or that it is false."""
         self.require(condition if outcome else self.log.lookup(operator.not_, condition))
 
-    def equal(self, step: Step, value: object) -> None:
+    def equal(self, step: Step, value: Any) -> None:
+        if type(value).__module__ == "numpy" and value.ndim == 0:  # generated code cannot name its type
+            value = value.item()
         if type(value) is int:
             self.compared(operator.eq, step, value, True)
         elif value is None or type(value) is bool:

@@ -96,7 +96,7 @@ def python_number(value: Any) -> object:
 
 
 def is_number(value: object) -> bool:
-    return isinstance(python_number(value), (int, float, complex))
+    return isinstance(python_number(real_value(value)), (int, float, complex))
 
 
 def nested_map(value: object, function: Callable[[object], object]) -> Any:

@@ -81,6 +81,17 @@ def through_a_drawn_array(x):
 
 
 @any_length
+def fewer_chunks_than_asked(x):
+    return torch.cat([chunk.softmax(0) for chunk in x.chunk(4)])
+
+
+@any_length
+def drawn_by_odds_from_torch(x):
+    odds = x[:, 0].softmax(-1).numpy()
+    return [np.random.choice(len(row), p=row / row.sum()) for row in odds], float(odds.max())
+
+
+@any_length
 def inner_lambda(x):
     return next(map(lambda rows: torch.stack([row * 2 for row in rows]), [x]))  # noqa: C417  # the form
 

@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import sys
 
 import pytest
 import torch
@@ -148,6 +149,25 @@ def test_a_key_that_the_call_has_added_is_not_assumed():
     assert_follows(Net(count_by_get, info={}), [(X,)] * 3, {})
 
 
+def test_a_module_that_the_model_imports_stays_whole(tmp_path, monkeypatch):
+    source = (
+        "import math\nimport os.path as paths\ndef scale():\n    return math.floor(2.5) * len(paths.sep)\n"
+    )
+    (tmp_path / "imported_late.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def step(self):
+        import imported_late
+
+        return imported_late.scale()
+
+    try:
+        assert torch.equal(trace(Net(step), (X,))(X), X * 2)
+        assert step(None) == 2
+    finally:
+        sys.modules.pop("imported_late", None)
+
+
 class CountsRows(nn.Module):
     def __init__(self):
         super().__init__()
@@ -167,3 +187,20 @@ def test_a_module_with_several_constants_is_traced_again():
 
 def test_following_all_sides_forces_no_test_of_the_tracers_own():
     assert "branch" not in trace(CountsRows(), (X,), paths="all").code
+
+
+IS_LOADED = False
+
+
+def imports_once(self):
+    global IS_LOADED, fractions
+    if not IS_LOADED:
+        import fractions
+
+        IS_LOADED = True
+    return int(fractions.Fraction(4, 2))
+
+
+def test_a_global_that_an_import_has_set_stays():
+    assert torch.equal(trace(Net(imports_once), (X,))(X), X * 2)
+    assert imports_once(None) == 2
