@@ -12,10 +12,13 @@ from torch import nn
 from torch.fx import Graph, Node, Proxy
 from torch.fx.node import map_arg
 
+from fx_passes._torch_private.execution import compiles_regions
 from tensorlike._internal import CodeWriter, with_signature
 
 Function: TypeAlias = Callable[..., object]
 STARS: dict[int, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
+# Not `inference_mode`, which dynamo mishandles, nor a level of `torch.func`.
+_COMPILED: tuple[object, ...] = (torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.autocast)
 _FILE = "<tensorlike traced module>"
 
 
@@ -61,11 +64,15 @@ def _starred(parameter: Parameter) -> str:
 
 
 def _tidy(generated: Function, graph: Graph) -> Function:
-    """Makes `generated` undo its regions and settings after an error, since a graph has no `finally`."""
+    """Makes `generated` undo, after an error, its settings and the regions that no `with` encloses."""
     entries = graph.find_nodes(op="call_method", target="__enter__")
-    managers: list[str] = [node.args[0].name for node in entries]
-    if not managers and not graph.find_nodes(op="call_function", target=torch.set_default_dtype):
+    sets_dtype = graph.find_nodes(op="call_function", target=torch.set_default_dtype)
+    if not entries and not sets_dtype:
         return generated
+    is_enclosed = "__enter__" not in generated.__code__.co_names
+    managers: list[str] = [] if is_enclosed else [node.args[0].name for node in entries]
+    may_compile: bool = is_enclosed and not sets_dtype
+    may_compile &= all(node.args[0].target in _COMPILED for node in entries)
 
     def run(*args: object, **kwargs: object) -> object:
         default_dtype = torch.get_default_dtype()
@@ -77,9 +84,11 @@ def _tidy(generated: Function, graph: Graph) -> Function:
             raise
 
     def call(*args: object, **kwargs: object) -> object:
-        # Dynamo loses a region that no `with` encloses, and would leave gradients off for good.
+        if not torch.compiler.is_dynamo_compiling():
+            return run(*args, **kwargs)
+        # Otherwise dynamo could lose the end of a region, and leave gradients off for good.
         disable: Callable[[Function], Function] = torch.compiler.disable
-        return (disable(run) if torch.compiler.is_dynamo_compiling() else run)(*args, **kwargs)
+        return (generated if may_compile and compiles_regions() else disable(run))(*args, **kwargs)
 
     return call
 

@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from tensorlike._internal import compile_time
+
 # The classes of ATen's and custom operators have no public name.
 Operator: TypeAlias = torch._ops.OpOverload
 OPERATOR_TYPES: tuple[type[object], ...] = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
@@ -131,3 +133,11 @@ class SymNodeOf:
         if name.startswith(("guard_", "expect_", "statically_", "constant_", "maybe_as_", "int_", "bool_")):
             return lambda *place: self._pin()
         raise AttributeError(f"torch asked a traced number for {name}")
+
+
+@compile_time()
+def compiles_regions() -> bool:
+    """Whether dynamo has `fullgraph=True`, or a backend that is known to end a region after an error."""
+    tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+    backend = getattr(tracer.output.compiler_fn, "compiler_name", None)
+    return bool(tracer.one_graph) or backend in ("inductor", "aot_eager")

@@ -6,6 +6,8 @@ from typing import Any, cast
 
 from torch.fx import Graph, GraphModule
 
+from tensorlike._nodes.regions import with_statements
+
 # The starts of FX's lines for a node that finds a submodule or an attribute, and for any other call.
 _LOOKUP: re.Pattern[str] = re.compile(
     r'(?m)^( +(\w+)(?: : [^=\n]+)? = )(?:getattr\()*self(?:\.\w+|, "[^"]*"\))+(?=[(;\n])'
@@ -32,7 +34,7 @@ class GeneratedForward:
         edits into `module.code` and into tracebacks too, and cannot add a global.
         """
         text = _LOOKUP.sub(lambda at: at[1] + lookups[at[2]] if at[2] in lookups else at[0], self.text)
-        text = _CALL.sub(lambda at: at[0] + prefixes.get(at[1], ""), text)
+        text = with_statements(_CALL.sub(lambda at: at[0] + prefixes.get(at[1], ""), text))
         forward = vars(self._class)["forward"]
         made: dict[str, Callable[..., object]] = {}
         forward.__globals__.update(names)

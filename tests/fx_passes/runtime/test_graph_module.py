@@ -11,7 +11,7 @@ from torch.fx.passes.shape_prop import ShapeProp
 from torch.fx.passes.split_module import split_module
 
 from fx_passes import list_guards, trace
-from tensorlike import GuardError, SpecError
+from tensorlike import GuardError, SpecError, assert_finite
 from tests.support import saved_and_loaded
 
 
@@ -149,6 +149,32 @@ def test_compiling_it_leaves_its_regions_intact(model, traced):
     x = images(3)
     torch.testing.assert_close(torch.compile(traced, backend="eager")(x), model(x))
     assert torch.is_grad_enabled()
+
+
+def acting(x):
+    with torch.no_grad(), torch.autocast("cpu"):
+        action = assert_finite(x) * 2
+    return action, x * 2
+
+
+@pytest.mark.parametrize(("backend", "fullgraph"), [("aot_eager", True), ("eager", False)])
+def test_a_region_is_compiled_whole_and_ends_after_an_error(backend, fullgraph):
+    x = torch.ones(2, requires_grad=True)
+    compiled = torch.compile(trace(acting, (x,)), backend=backend, fullgraph=fullgraph)
+    assert [each.requires_grad for each in compiled(x)] == [False, True]
+    with pytest.raises(GuardError, match="finite"):
+        compiled(x * torch.nan)
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+
+
+def test_regions_that_do_not_nest_end_after_an_error_too():
+    traced = trace(acting, (torch.ones(2),))
+    inner, outer = traced.graph.find_nodes(op="call_method", target="__exit__")
+    inner.prepend(outer)
+    traced.recompile()
+    with pytest.raises(GuardError, match="finite"):
+        traced(torch.full((2,), torch.nan))
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
 
 
 def test_fuse_finds_its_pattern(traced):
