@@ -88,13 +88,15 @@ class Usage:
             return during_import
 
         def follower_of(frame: FrameType) -> TraceFunction | None:
-            met.append(code := frame.f_code)
+            code: CodeType = frame.f_code
+            met.append(code)
             if frame.f_globals.get("__name__") in _IMPORT_SYSTEM:
                 return during_import
             if code not in executed:
                 executed[code] = frame.f_globals
                 on_new(frame)
-            if not _is_written(code, namespace := executed[code]):
+            namespace: dict[str, object] = executed[code]
+            if not _is_written(code, namespace):
                 return None
             self._written[code] = None
             ran: set[int] | None = None

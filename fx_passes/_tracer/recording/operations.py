@@ -85,7 +85,8 @@ class Operations(TorchFunctionMode):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self.recorder, recorder.function_mode = recorder, self
+        self.recorder = recorder
+        recorder.function_mode = self
         self._passed: list[_Passed] = []
         measures: dict[Measure, Function] = {
             Measure.SHAPE: self._size,
