@@ -210,7 +210,7 @@ ALL: dict[int, object] = {
     **CONVERTERS,
     id(min): _numeric(min),
     id(max): _numeric(max),
-    **{id(function): _taking_all(function) for function in (sum, list, tuple)},
+    **{id(function): _taking_all(function) for function in (sum, list, tuple, sorted)},
     id(range): _range,
     id(type): _type,
     id(isinstance): _isinstance,

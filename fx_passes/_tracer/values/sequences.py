@@ -152,7 +152,7 @@ class TracedSequence(Held):
         )
 
     def __iter__(self) -> Iterator[object]:
-        self.recorder.wants_twin_of(sum, list, tuple, min, max)
+        self.recorder.wants_twin_of(sum, list, tuple, sorted, min, max)
         position = 0
         while position < (len(self.value) if position else operator.index(self.__len__())):
             yield self[position]

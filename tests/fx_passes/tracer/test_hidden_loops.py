@@ -1,5 +1,6 @@
 """Loops that stand in no `for` of the model's own: in builtins, stars, lambdas and generators."""
 
+import random
 from typing import Annotated
 
 import numpy as np
@@ -195,6 +196,18 @@ class YieldsAndCounts(nn.Module):
         for hidden in self.steps(x):
             self.log.append(hidden.sum().item())
         return hidden
+
+
+@FORMS.add(*sequences(*[2] * 8))
+class SamplesItsMemory(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.memory = []
+
+    def forward(self, x):
+        self.memory.append((x, x.sum().item()))
+        states, rewards = zip(*random.sample(self.memory, min(len(self.memory), 4)))  # noqa: B905  # the form
+        return torch.stack(states).mean(0) * sorted(rewards)[len(rewards) // 2]
 
 
 @FORMS.add((torch.ones(4, 2, 3),), (-torch.ones(4, 2, 3),), *CALLS)
