@@ -1,18 +1,20 @@
 """The steps of `export`."""
 
 import contextlib
+import functools
 import io
 import os
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 from torch.fx import GraphModule
 
-from fx_passes._export.axes import dynamic_axes
-from fx_passes._export.example import example_for
-from fx_passes._export.formats import FORMATS
-from fx_passes._export.trials import hold_against_module
+from fx_passes._export.axes import Axes, dynamic_axes, enlarged
+from fx_passes._export.example import Inputs, example_for
+from fx_passes._export.failures import naming_pins
+from fx_passes._export.formats import FORMATS, Format
+from fx_passes._export.trials import FailsAtSizeError, hold_against_module
 from fx_passes._graph.guards import require_graph_module
 from fx_passes._lowering import lower_guards
 from fx_passes._lowering.following import LoweredFollower
@@ -60,14 +62,39 @@ def export(
         lowered = cast(LoweredFollower, lower_guards(traced, kind.target))._as_plain_module()
         facts = input_facts(traced)
         with _quietly():
-            example, axes = dynamic_axes(example_for(traced, harness, facts, args, kwargs), harness)
-        with harness.isolated():
-            result = example.given_to(traced)
-        with harness.isolated():
-            data = file.written(lowered, example, axes, result)
-        with _quietly():
-            hold_against_module(file.loaded(data), harness, example, axes, tolerance)
+            example = example_for(traced, harness, facts, args, kwargs)
+            axes, further = dynamic_axes(example, harness)
+        with naming_pins():
+            data = _most_open(
+                functools.partial(_held, file, lowered, harness, example, tolerance), axes, further
+            )
     write_atomically(path, lambda stream: stream.write(data))
+
+
+def _most_open(made_with: Callable[[Axes], bytes], axes: Axes, further: Axes) -> bytes:
+    """No guard asks for the further axes, so one that the file cannot leave open is fixed."""
+    while further:
+        try:
+            return made_with(axes | further)
+        except SpecError as error:
+            blamed = error.size if isinstance(error, FailsAtSizeError) else None
+            further = {name: group for name, group in further.items() if blamed in further and name != blamed}
+    return made_with(axes)
+
+
+def _held(
+    file: Format, lowered: GraphModule, harness: Harness, given: Inputs, tolerance: float | None, axes: Axes
+) -> bytes:
+    """The content of a file that agrees with the module."""
+    with _quietly():
+        example = enlarged(given, axes, harness)
+    with harness.isolated():
+        result = example.given_to(harness.model)
+    with harness.isolated(), _quietly():
+        data = file.written(lowered, example, axes, result)
+    with _quietly():
+        hold_against_module(file.loaded(data), harness, [example, given], axes, tolerance)
+    return data
 
 
 def _quietly() -> "contextlib.redirect_stderr[io.StringIO]":

@@ -1,22 +1,23 @@
 """How each kind of file is written, and how it is run."""
 
 import abc
-import contextlib
 import io
-import logging
+import operator
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
+from torch.fx.node import map_arg
 
 from fx_passes._export.axes import Axes
 from fx_passes._export.example import Inputs, name_of
+from fx_passes._export.failures import exporting
 from fx_passes._lowering.optional import require_onnx
-from fx_passes._lowering.torch_private import map_leaves, tensors_by_path
+from fx_passes._lowering.torch_private import map_leaves, tensors_by_path, without_assuming_sizes
 from tensorlike import SpecError
 
 _Target: TypeAlias = Literal["export", "onnx"]
@@ -56,28 +57,6 @@ def _dynamic_shapes(example: Inputs, axes: Axes) -> Any:
     return shapes
 
 
-@contextlib.contextmanager
-def _exporting(what: str) -> Iterator[None]:
-    """Keeps torch's notes on its own workings from the user, and puts the cause of a failure first."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            for category in (FutureWarning, DeprecationWarning):
-                warnings.simplefilter("ignore", category)
-            warnings.filterwarnings("ignore", "Exporting a model while it is in training|.*_flat_weights")
-            yield
-    except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None and not isinstance(cause, SpecError):
-            cause = cause.__cause__
-        reason = str(cause).strip().partition("\n\n")[0]
-        raise SpecError(reason if isinstance(cause, SpecError) else f"cannot {what}: {reason}") from error
-    finally:
-        logger.setLevel(level)
-
-
 class ProgramFile(Format):
     target: _Target = "export"
 
@@ -85,15 +64,16 @@ class ProgramFile(Format):
         # The file holds its example, and the whole storage of each tensor.
         blank = example.with_tensors({path: torch.zeros_like(each) for path, each in example.tensors.items()})
         stream = io.BytesIO()
-        with _exporting("export the module"):
+        with exporting("export the module", lowered), without_assuming_sizes():
             shapes = _dynamic_shapes(blank, axes)
             program = torch.export.export(lowered, _by_position(blank), dynamic_shapes=shapes, strict=False)
             _give_regions_results(program.graph_module)
+            _add_sizes_in_pairs(program.graph_module)
             torch.export.save(program, stream)
         return stream.getvalue()
 
     def loaded(self, data: bytes) -> Loaded:
-        with _exporting("load the exported program"):
+        with exporting("load the exported program"):
             module = torch.export.load(io.BytesIO(data)).module()
         return Loaded(lambda inputs: list(tensors_by_path(module(*_by_position(inputs.copy()))).values()))
 
@@ -117,6 +97,20 @@ def _give_regions_results(program: GraphModule) -> None:
         module.recompile()
 
 
+def _add_sizes_in_pairs(program: GraphModule) -> None:
+    """torch writes a sum of three sizes with `sym_sum`, which it then cannot save."""
+    for module in [module for module in program.modules() if isinstance(module, GraphModule)]:
+        for node in module.graph.find_nodes(op="call_function", target=torch.sym_sum):
+            total, *terms = node.args[0] if len(node.args) == 1 else node.args
+            for term in terms:
+                with module.graph.inserting_before(node):
+                    total = module.graph.call_function(operator.add, (total, term))
+                total.meta.update(node.meta, val=sum(map_arg(total.args, lambda each: each.meta["val"])))
+            node.replace_all_uses_with(total)
+            module.graph.erase_node(node)
+        module.recompile()
+
+
 class OnnxFile(Format):
     target: _Target = "onnx"
 
@@ -125,16 +119,19 @@ class OnnxFile(Format):
         self._draws: frozenset[int] = frozenset()
 
     def written(self, lowered: GraphModule, example: Inputs, axes: Axes, result: object) -> bytes:
+        from fx_passes._lowering.targets.onnx.operators import TRANSLATIONS  # which needs onnxscript
+
         if sum(tensor.nbytes for tensor in [*lowered.parameters(), *lowered.buffers()]) >= _LARGEST_ONNX:
             remedy = "give lower_guards(traced, target='onnx') to torch.onnx.export"
             raise SpecError(f"one ONNX file holds less than 2 GiB of weights; {remedy}")
         inputs = list(map(name_of, example.tensors))
         outputs = _output_names(result, inputs)
-        with _exporting("export the module to ONNX"):
+        with exporting("export the module to ONNX", lowered):
             program: Any = torch.onnx.export(
                 lowered,
                 (*_by_position(example), {}),  # it takes a last dict for the keyword arguments
                 dynamic_shapes=_dynamic_shapes(example, axes),
+                custom_translation_table=dict(TRANSLATIONS),
                 verbose=False,
             )
         signature = program.exported_program.graph_signature
@@ -155,7 +152,7 @@ class OnnxFile(Format):
 
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # it would print each rejection
-        with _exporting("load the file in onnxruntime"):
+        with exporting("load the file in onnxruntime"):
             session: Any = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
 
         def run(inputs: Inputs) -> list[Tensor]:

@@ -17,30 +17,48 @@ from tensorlike import GuardError, SpecError
 _TOLERANCE = 1e-3
 
 
+class FailsAtSizeError(SpecError):
+    """`size` names the dynamic size that had been changed, if any."""
+
+    def __init__(self, message: str, size: str | None = None) -> None:
+        super().__init__(message)
+        self.size = size
+
+
 def hold_against_module(
-    file: Loaded, harness: Harness, example: Inputs, axes: Axes, tolerance: float | None
+    file: Loaded, harness: Harness, examples: list[Inputs], axes: Axes, tolerance: float | None
 ) -> None:
-    """Both get the same calls in the same order, so a module's state is compared too."""
+    """Both get the same calls in the same order, so a module's state is compared too.
+
+    The file was made from the first example.
+    """
 
     def module(inputs: Inputs) -> list[Tensor]:
         return [
             tensor.detach().clone() for tensor in tensors_by_path(inputs.given_to(harness.model)).values()
         ]
 
-    candidates = [example, *_at_other_sizes(example, axes)]
-    valid = [inputs for inputs in candidates if harness.accepts(inputs.call)]
+    example = examples[0]
+    resizings = [(None, each) for each in {str(each): each for each in examples}.values()]
+    resizings += _at_other_sizes(example, axes)
+    candidates = [inputs for _, inputs in resizings]
+    valid = [(size, inputs) for size, inputs in resizings if harness.accepts(inputs.call)]
     with harness.isolated():
-        for count, inputs in enumerate(valid):
+        for count, (size, inputs) in enumerate(valid):
             expected, found = _outcome(module, inputs, count), _outcome(file.run, inputs, count)
             if isinstance(expected, Exception):  # a guard on a random value
                 continue
             if isinstance(found, Exception):
-                remedy = "If torch cannot leave that size open, give it as a number in the Spec"
-                failure = f"the file fails on {inputs}, which the module accepts: {found}"
-                raise SpecError(failure if inputs is example else f"{failure}\n{remedy}") from found
+                remedy = "\nIf torch cannot leave that size open, give it as a number in the Spec" * bool(
+                    size
+                )
+                message = f"the file fails on {inputs}, which the module accepts: {found}{remedy}"
+                raise FailsAtSizeError(message, size) from found
             if problem := _difference(expected, found, file.draws, tolerance):
-                raise SpecError(f"the file differs from the module on {inputs}: {problem}")
-        suspects = {str(inputs): inputs for inputs in candidates if all(inputs is not each for each in valid)}
+                raise FailsAtSizeError(f"the file differs from the module on {inputs}: {problem}", size)
+        suspects = {
+            str(inputs): inputs for inputs in candidates if all(inputs is not each for _, each in valid)
+        }
         for words, inputs in (suspects | dict(_with_bad_values(example))).items():
             error = _outcome(module, inputs, 0)
             if isinstance(error, GuardError) and not isinstance(_outcome(file.run, inputs, 0), Exception):
@@ -55,11 +73,16 @@ def _outcome(run: Callable[[Inputs], list[Tensor]], inputs: Inputs, seed: int) -
         return error
 
 
-def _at_other_sizes(example: Inputs, axes: Axes) -> Iterator[Inputs]:
-    for group in axes.values():
+def _at_other_sizes(example: Inputs, axes: Axes) -> Iterator[tuple[str | None, Inputs]]:
+    for name, group in axes.items():
         size = size_of(example, group[0])
-        yield from (resized(example, group, other) for other in (1, size + 3) if other != size)
-        yield from (resized(example, [axis], size + 1) for axis in group[1:])
+        yield from ((name, resized(example, group, other)) for other in (1, size + 3) if other != size)
+        yield from ((name, resized(example, [axis], size + 1)) for axis in group[1:])
+    if len(axes) > 1:  # sizes that may differ only now and then
+        grown = functools.reduce(
+            lambda each, group: resized(each, group, size_of(example, group[0]) + 3), axes.values(), example
+        )
+        yield list(axes)[-1], grown
 
 
 def _with_bad_values(example: Inputs) -> Iterator[tuple[str, Inputs]]:

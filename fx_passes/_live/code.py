@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fx_passes._live.facts import CLASS, HOOKS
 from fx_passes._live.leaves import Leaves
+from fx_passes._live.members import Overlay
 from fx_passes._live.nodes import current_values, unchanged
 from fx_passes._live.places import MODEL
 from fx_passes._live.state import State
@@ -18,6 +19,7 @@ from fx_passes._torch_private.modules import GLOBAL_HOOKS, MODULES
 from tensorlike._internal import GeneratedForward, slow_path_reasons
 
 _HAS_THE_MODELS_LAYERS: str = f"self.{MODULES}.__class__ is dict"  # and none in their stead
+STANDS_FOR = "stands_for"  # in the `meta` of a call: the function that its submodule only hides from a tracer
 
 
 def _is_unobserved() -> bool:
@@ -33,7 +35,7 @@ def quicken(module: GraphModule, graph: Graph) -> None:
     """
     watches = dict(_opening_watches(graph, module))
     bare = {path: node for node, watch in watches.items() for path in _bare_layers(watch)}
-    lookups, prefixes = {}, {}
+    lookups, prefixes, functions = {}, {}, {}
     state = vars(module).get("_tied_state")
     leaves = Leaves(module, graph, state) if isinstance(state, State) else None
     asked: set[Node | None] = set()
@@ -42,7 +44,10 @@ def quicken(module: GraphModule, graph: Graph) -> None:
     nested = set(re.findall(r"(?m)^ {5,}(\w+) = ", forward.text))  # in an `if` or a `for`, which may not run
     for node, values in _with_pending_reads(graph):
         is_lookup = node.op in ("call_module", "get_attr") and node.name in editable
-        if is_lookup and (text := _direct_lookup(module, str(node.target))):
+        if is_lookup and STANDS_FOR in node.meta:
+            functions[name := f"_tl_for_{node.name}"] = node.meta[STANDS_FOR]
+            lookups[node.name] = f"({editable[node.name]} if _tl_is_traced else {name})"
+        elif is_lookup and (text := _direct_lookup(module, str(node.target))):
             lookup, check = text, bare.get(str(node.target)) if node.op == "call_module" else None
             if leaves is not None and node.name in leaves.calls:
                 # Only the first layer asks. Those with a shortcut may skip that, so they ask apart.
@@ -58,7 +63,7 @@ def quicken(module: GraphModule, graph: Graph) -> None:
         prefixes[node.name] = f"_tl_{node.name} = {' and '.join(tests)} or "
     if lookups:
         names = {"_tl_is_unobserved": _is_unobserved, "_tl_Tensor": Tensor, "_tl_leaves": leaves}
-        forward.edit(lookups, prefixes, **names)
+        forward.edit(lookups, prefixes, _tl_is_traced=slow_path_reasons, **names, **functions)
 
 
 def _with_pending_reads(graph: Graph) -> Iterator[tuple[Node, str]]:
@@ -80,7 +85,10 @@ def _direct_lookup(owner: object, path: str) -> str | None:
         children = vars(owner)[MODULES] if isinstance(owner, nn.Module) else {}
         if name not in children and not name.isidentifier():
             return None
-        text += f".{MODULES}[{name!r}]" if name in children else f".{name}"
+        if name in children and isinstance(children, Overlay):  # whose own lookup raises and catches
+            text = f"(_tl_maps := {text}.{MODULES}.maps)[{name!r} not in _tl_maps[0]][{name!r}]"
+        else:
+            text += f".{MODULES}[{name!r}]" if name in children else f".{name}"
         owner = children.get(name)
     return text
 

@@ -1,12 +1,15 @@
 """The lists, dicts and generators of the model that a graph changes by calling their methods."""
 
 import operator
+import re
+from collections.abc import Container
 from typing import Any
 
 from torch import Tensor, nn
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
-from fx_passes._live.nodes import EXTEND, store
+from fx_passes._graph.calls import torch_call
+from fx_passes._live.nodes import EXTEND, current_values, store
 from fx_passes._live.places import ITEM, Place
 from fx_passes._live.state_nodes import read_by, value_read_by
 from fx_passes._lowering.emitter import NotLowerableError
@@ -32,6 +35,8 @@ CHANGES: frozenset[object] = frozenset(
     ]
 )
 ITEM_CHANGES: tuple[object, ...] = (operator.setitem, operator.delitem)
+FOR_THE_MODEL = "for_the_model"  # in the `meta` of an `extend` whose list only waits to be stored
+_DRAWING_LAYERS: re.Pattern[str] = re.compile("Dropout|RReLU")
 _PICKS: tuple[object, ...] = (operator.getitem, "get", "setdefault")
 
 
@@ -53,6 +58,36 @@ def make_stores_of_changes(graph: Graph) -> None:
             _make_store(node)
         elif node.args[0] is source and node.target in _PICKS:
             parts[node] = parts[source]
+    _store_after_blocks(graph, places)
+
+
+def _store_after_blocks(graph: Graph, places: dict[Node, Place]) -> None:
+    """A block has no state, so what it adds to a list of the model's waits in one of the graph's."""
+    outermost = {node: each for each in markers.structures_in(graph) for node in each.nodes}
+    waiting: dict[tuple[Node, Place], Node] = {}
+    for node in graph.find_nodes(op="call_function", target=store):
+        holder, structure = node.all_input_nodes[0], outermost.get(node)
+        if structure is None or node.args[1] != EXTEND or holder not in places:
+            continue
+        if (key := (structure.start, places[holder])) not in waiting:
+            with graph.inserting_before(structure.variable):
+                waiting[key] = graph.call_function(list, ([],))
+            with graph.inserting_before(structure.end.next):
+                own = _read_again(holder, outermost)
+                graph.call_function(store, (own, EXTEND, None, waiting[key])).meta.update(node.meta)
+        node.op, node.target, node.args = "call_method", "extend", (waiting[key], node.args[3])
+        node.meta[FOR_THE_MODEL] = True
+
+
+def _read_again(node: Node, enclosed: Container[Node]) -> Node:
+    """A copy at the insertion point of a read that stands in a block. It needs nothing computed there."""
+    if node not in enclosed:
+        return node
+    if node.target is current_values:
+        return node.graph.call_function(
+            current_values, (_read_again(node.all_input_nodes[0], enclosed), None)
+        )
+    return node.graph.node_copy(node, lambda source: _read_again(source, enclosed))
 
 
 def refuse_draws(graph: Graph) -> None:
@@ -70,6 +105,18 @@ def refuse_draws(graph: Graph) -> None:
         else:
             continue
         raise NotLowerableError(f"only Python can call {name}; draw with torch, or use the target 'fx'", node)
+
+
+def draws(node: Node, module: GraphModule) -> bool:
+    """Whether it takes numbers from torch's generator."""
+    if node.op == "call_module":
+        return any(
+            layer.training and (_DRAWING_LAYERS.search(type(layer).__name__) or getattr(layer, "dropout", 0))
+            for layer in module.get_submodule(str(node.target)).modules()
+        )
+    call = torch_call(node, module)
+    is_off = node.kwargs.get("training") is False or node.kwargs.get("dropout_p") == 0
+    return call is not None and call.traits.draws and not is_off
 
 
 def _is_container(read: Node) -> bool:

@@ -137,6 +137,12 @@ class Emitter:
         is_float = self.all_of(self.negated(self.call(torch.is_tensor, operand)), plain.is_floating_point())
         return self.call(torch.as_tensor, operand, dtype=self.choose(is_float, torch.float64, None))
 
+    def dequantized(self, tensor: Proxy) -> Proxy:
+        """A tensor that is not quantized stays as it is."""
+        quantized = tensor.is_quantized
+        unpacked = self.choose(quantized, tensor, self.constant(0.0, torch.float32)).dequantize()
+        return self.choose(quantized, unpacked, tensor)
+
     def tensor_or_scalar(self, value: Proxy) -> Proxy:
         """A tensor as it is, and a tensor without axes for anything else."""
         return self.choose(self.call(torch.is_tensor, value), value, self.call(torch.zeros, []))
@@ -235,10 +241,12 @@ class Emitter:
         """Announces a condition on these properties of a tensor, for a target that decides it only once."""
 
     def _assert(self, verdict: Condition, message: str, is_tensor: bool) -> None:
-        self._statement(ASSERT, verdict, message)
+        self.statement(ASSERT, verdict, message)
 
-    def _statement(self, function: Callable[..., object], *args: object) -> None:
-        self._kept.add(self.call(function, *args).node)
+    def statement(self, function: Callable[..., object], *args: object) -> Node:
+        """A call that stays although nothing uses its result."""
+        self._kept.add(node := self.call(function, *args).node)
+        return node
 
 
 def _combined(

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +15,7 @@ from fx_passes._live.nodes import store, unchanged
 from fx_passes._live.places import Place
 from fx_passes._live.state import State, module_place
 from fx_passes._live.state_nodes import ATTRIBUTE_PATH, PLACE
+from fx_passes._lowering.exporters import refuse_onnx_exporter
 from fx_passes._lowering.state import ELSEWHERE, STORE, WatchCall, drop_stores
 from fx_passes._lowering.targets.base import Target
 from fx_passes._lowering.targets.export import ExportTarget
@@ -23,7 +23,6 @@ from fx_passes._lowering.targets.fx import FxTarget
 from fx_passes._lowering.weights import drop_unused, is_needed, paths_used_by
 from fx_passes._runtime.entry_point import checked_first
 from fx_passes._torch_private.graphs import forget_tracer
-from tensorlike import SpecError
 
 
 class LoweredFollower(FollowingModule):
@@ -49,7 +48,7 @@ class LoweredFollower(FollowingModule):
         """Export collects the weights from these. It calls nothing else of ours, not even `forward`."""
         if torch.compiler.is_exporting():
             self._check_model()
-        self._require_target_of_exporter()
+        refuse_onnx_exporter(self._lowered_for.bars_onnx(self))
         if issubclass(self._lowered_for, ExportTarget):
             return self._needed_modules(*args, **kwargs)
         return super().named_modules(*args, **kwargs)
@@ -62,12 +61,6 @@ class LoweredFollower(FollowingModule):
             if module not in memo and is_needed(module, name, paths):
                 memo.update([module] * remove_duplicate)
                 yield ".".join(filter(None, (prefix, name))), module
-
-    def _require_target_of_exporter(self) -> None:
-        target = self._lowered_for.name
-        is_for_onnx = "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
-        if is_for_onnx and target != "onnx" and self.meta.get("lower_guards"):
-            raise SpecError(f"ONNX would drop guards that are lowered for {target!r}; use target='onnx'")
 
     def _as_plain_module(self) -> GraphModule:
         """It has the current values of what the graph reads, and nothing else of the model's Python state."""

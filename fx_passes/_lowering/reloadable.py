@@ -18,6 +18,7 @@ from torch.fx import GraphModule, Node, Proxy
 from torch.fx.graph import magic_methods
 from torch.fx.node import map_arg
 
+from fx_passes._live.code import STANDS_FOR
 from fx_passes._live.state_nodes import ATTRIBUTE_PATH
 from fx_passes._lowering.flow.markers import MARKERS
 from fx_passes._lowering.regions import enclose_regions, stretch_of_regions
@@ -72,6 +73,7 @@ def call_submodules(module: GraphModule, moves_state: bool = True) -> None:
                 method = graph.call_module(as_submodule(getattr), (node.args[0], node.target))
             node.target, node.args = "__call__", (method, *node.args[1:])
         elif node.op == "call_function" and node.target not in MARKERS and not _is_traced_again(node):
+            node.meta.update({} if moves_state else {STANDS_FOR: node.target})
             node.op, node.target = "call_module", as_submodule(node.target)
         elif node.op == "get_attr":
             node.meta[ATTRIBUTE_PATH] = node.target

@@ -18,6 +18,7 @@ from fx_passes._live.places import ATTRIBUTE, ITEM, MODEL, Place, is_plain
 from fx_passes._live.state import State
 from fx_passes._live.state_nodes import PLACE, read_by, reads_number, value_read_by, watch_of
 from fx_passes._live.watch import Watch
+from fx_passes._lowering.containers import FOR_THE_MODEL
 from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._lowering.flow.markers import structures_in
 from fx_passes._lowering.proxy import as_argument
@@ -170,6 +171,7 @@ def _mark_what_only_stores(graph: Graph) -> None:
         filling = _filling(node) if node.target == "__new__" else []
         if node.target in ("__new__", "_make") and node.users.keys() <= {*marked, *filling}:
             marked.update([node, *filling])
+    marked.update(node for node in graph.nodes if FOR_THE_MODEL in node.meta)
     for node in marked:
         node.meta[ONLY_STORES] = True
 

@@ -1,7 +1,9 @@
 """The private torch APIs that only lowering uses."""
 
 import dataclasses
+import operator
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import torch
@@ -16,6 +18,30 @@ SET_GRAD_MODE: object = torch._C._set_grad_enabled
 # `within(manager, function)` runs `function` in `with manager`. No public function does, and a saved module
 # can call nothing of ours.
 within: Callable[..., object] = context_decorator
+_NO_ERRORS: torch.Tensor = torch.zeros(0, dtype=torch.int32, device="cpu")
+
+
+def bar_onnx_exporter(words: str) -> None:
+    """Does nothing. But export keeps it, ONNX lacks it, and the exporter's error shows its text."""
+    torch.ops.aten._linalg_check_errors.default(_NO_ERRORS, words, is_matrix=False)
+
+
+def assert_requires_grad_in_program(tensor: torch.Tensor, message: str) -> None:
+    """Export would answer both questions once, so they go into its graph as TorchScript's operators."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot  # which loads sympy
+
+    mode: Any = get_proxy_mode()
+    tracer: Any = mode.tracer
+
+    def add(function: object, *args: object, example: bool | None = True) -> object:
+        proxy = tracer.create_proxy("call_function", function, args, {})
+        proxy.node.meta["val"] = example
+        return proxy
+
+    slot: Any = get_proxy_slot(tensor.view_as(tensor), tracer)  # a constant has none of its own
+    attached = add(torch.ops.prim.requires_grad.default, slot.proxy)
+    holds = add(operator.le, add(torch.ops.aten.is_grad_enabled.default), attached)
+    add(torch.ops.aten._assert_scalar.default, holds, message, example=None)
 
 
 def hide_from_dynamo(function: Callable[..., object]) -> None:
@@ -44,6 +70,13 @@ def tensors_by_path(tree: object) -> dict[Path, torch.Tensor]:
 
 def _path(keys: tuple[Any, ...]) -> Path:
     return tuple(getattr(key, dataclasses.fields(key)[0].name) for key in keys)
+
+
+def without_assuming_sizes() -> AbstractContextManager[object]:
+    """Keeps export from taking each dynamic size to be 1 or larger than 1, as the example has it."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(backed_size_oblivious=True)
 
 
 def is_fixed(size: int | torch.SymInt) -> bool:

@@ -25,11 +25,7 @@ class Elements:
         self._emit = emit
         self._known = known
         self._given = tensor
-        tensor = tensor.detach()
-        if known is None:
-            quantized = tensor.is_quantized
-            unpacked = emit.choose(quantized, tensor, emit.constant(0.0, torch.float32)).dequantize()
-            tensor = emit.choose(quantized, unpacked, tensor)
+        tensor = tensor.detach() if known else emit.dequantized(tensor.detach())
         self.tensor: Proxy = tensor
         self._floating: Condition = True if known else tensor.is_floating_point()
         self._doubles: Proxy = tensor.double()

@@ -18,6 +18,7 @@ from fx_passes._live.nodes import current_values
 from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._lowering.flow import markers
 from fx_passes._lowering.flow.lists import fold_lists
+from fx_passes._lowering.flow.plainer_lists import from_tolist, simplify_lists
 from fx_passes._lowering.flow.scope import Arm, DeadEndError, Entry, Finish, Scope, Step
 from fx_passes._lowering.regions import is_entry, is_exit
 from fx_passes._runtime.control_flow import holds
@@ -34,6 +35,7 @@ class Inliner:
     Where the sides give values of different `kind_of`, each gets its own copy of the steps that use them.
     """
 
+    indexes_tensors = False  # whether it reads a tensor in the place of the result of `tolist`
     splits_results = False  # whether a side may take in all the steps up to the end of the block around it
 
     def __init__(self, module: FollowingModule, pins_loops: bool) -> None:
@@ -70,6 +72,8 @@ class Inliner:
                 self.graph.erase_node(node)
         if self.pins_loops:
             fold_lists(self.graph)
+        if self.indexes_tensors:
+            simplify_lists(self.graph)
         return self.graph
 
     def require_one_result(self, leaves: list[Node]) -> None:
@@ -106,6 +110,8 @@ class Inliner:
             with contextlib.suppress(LookupError):  # which the graph then raises
                 item: Argument = args[0][args[1]]
                 return item
+        if self.indexes_tensors and (picked := from_tolist(node, args, self.graph)) is not None:
+            return picked
         if node.target is holds:
             return self._decided(node, args[0])
         return self.add(node, scope)
@@ -279,16 +285,21 @@ class Inliner:
 
     def loop(self, entry: Entry, scope: Scope) -> list[Arm]:
         (body,), inner, state = entry.control.blocks, scope.inner(), self.mark(markers.variable)
-        self.assign(state, (True, *entry.carried))
+
+        def assign(values: Sequence[Argument]) -> None:
+            self.assign(state, (None if at - 1 in entry.unchanged else x for at, x in enumerate(values)))
+
+        assign((True, *entry.carried))
         index = self.mark(markers.repeat, entry.rounds)
         index.meta[markers.ROUTE] = route_of(body.module)
         steps = self.enter(body, [index, *self.carried(state, entry), *entry.operands], inner)
-        self.run(steps, inner, body.results, functools.partial(self.assign, state))
+        self.run(steps, inner, body.results, assign)
         self.mark(markers.end)
         return [Arm(None, functools.partial(entry.leave, self.carried(state, entry)))]
 
-    def carried(self, state: Node, entry: Entry) -> tuple[Node, ...]:
-        return tuple(self.read(state, position + 1, None) for position in range(len(entry.carried)))
+    def carried(self, state: Node, entry: Entry) -> tuple[Argument, ...]:
+        values = enumerate(entry.carried)
+        return tuple(x if at in entry.unchanged else self.read(state, at + 1, None) for at, x in values)
 
     def _pinned_loop(self, entry: Entry, scope: Scope) -> list[Arm]:
         (body,), count, results = entry.control.blocks, entry.rounds, [(True, *entry.carried)]

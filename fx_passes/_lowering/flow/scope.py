@@ -62,6 +62,12 @@ class Entry(NamedTuple):
     carried: tuple[Argument, ...]
     operands: list[Argument]
 
+    @property
+    def unchanged(self) -> list[int]:
+        """The positions of the carried values that stay the same objects, as a list does under `+=`."""
+        (body,) = self.control.blocks
+        return [at for at in range(len(self.carried)) if body.results[at + 1] is body.inputs[at + 1]]
+
     def leave(self, values: tuple[Argument, ...], scope: Scope) -> list[Step]:
         """Makes these the loop's results. No steps follow from that."""
         scope.values[self.control.node] = values

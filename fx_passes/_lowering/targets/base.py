@@ -39,6 +39,11 @@ class Target(Emitter, abc.ABC):
         return None
 
     @staticmethod
+    def bars_onnx(module: GraphModule) -> bool:
+        """Whether a lowered module has guards that `torch.onnx.export` would drop."""
+        return bool(module.meta.get("lower_guards"))
+
+    @staticmethod
     def recompile(module: GraphModule, generate: Callable[[], PythonCode]) -> PythonCode:
         """Gives a module its `forward`, by way of `generate`, which is FX's `recompile`."""
         return generate()

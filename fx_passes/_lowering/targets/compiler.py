@@ -8,6 +8,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fx_passes._graph.nodes import replace_uses
+from fx_passes._lowering.exporters import BARS_ONNX
+from fx_passes._lowering.flow.markers import between
 from fx_passes._lowering.proxy import Condition, Operand, Proxy, as_argument
 from fx_passes._lowering.targets.base import Target
 from fx_passes._lowering.targets.number_types import NumberTypes
@@ -45,7 +47,9 @@ class CompilerTarget(Target):
     def _replace(self, nodes: list[Node], replacement_of: Callable[[Node], Operand]) -> None:
         for node in nodes:
             with self.graph.inserting_before(node):
-                result = as_argument(replacement_of(node))
+                before, result = node.prev, as_argument(replacement_of(node))
+            for new in between(before, node):
+                new.stack_trace = node.stack_trace or ""
             if result is not None:
                 self.types.inherit(result, node)
                 replace_uses(node, result)
@@ -74,7 +78,8 @@ class CompilerTarget(Target):
 
     @classmethod
     def saved(cls, module: GraphModule) -> GraphModule:
-        return assembled(type(module).__name__, vars(module), module.graph)
+        attributes = {**vars(module), BARS_ONNX: cls.bars_onnx(module)}
+        return assembled(type(module).__name__, attributes, module.graph)
 
     def counted(self, condition: Proxy) -> Proxy:
         return self.call(int, condition)

@@ -11,7 +11,9 @@ from torch.fx import Graph, GraphModule, Node
 
 from fx_passes._graph.guard_nodes import HasType, views_in
 from fx_passes._graph.nodes import first_after_inputs, target_name
+from fx_passes._live.nodes import is_fake_run
 from fx_passes._lowering.emitter import NotLowerableError
+from fx_passes._lowering.exporters import mark_program
 from fx_passes._lowering.flow.markers import Structure, assigned, has_markers, structures_in, when
 from fx_passes._lowering.flow.outlining import Outlined, outline
 from fx_passes._lowering.proxy import BITWISE, Condition, Number, Operand, Proxy
@@ -19,20 +21,21 @@ from fx_passes._lowering.regions import stretch_of_regions
 from fx_passes._lowering.reloadable import close_regions
 from fx_passes._lowering.targets.compiler import SCRIPTABLE, CompilerTarget
 from fx_passes._lowering.targets.export_flow.inlining import ExportInliner
+from fx_passes._lowering.targets.export_flow.pieces import take_pieces_singly
 from fx_passes._lowering.targets.export_flow.planning import Planner, respell_inside
 from fx_passes._lowering.targets.export_flow.running import exported_branch, exported_loop
-from fx_passes._lowering.targets.export_flow.tensors import assert_tensor
+from fx_passes._lowering.targets.export_flow.tensors import assert_tensor, larger, number_of, smaller
 from fx_passes._lowering.targets.number_types import BOOL, FLOAT, function_of, is_math
 from fx_passes._lowering.targets.saved import assembled
+from fx_passes._lowering.torch_private import assert_requires_grad_in_program
 from fx_passes._torch_private.execution import ASSERT_SCALAR, ASSERT_TENSOR
+from tensorlike import SpecError
 from tensorlike._internal import assert_metadata, is_dynamic, stored_in
 
 _ARITHMETIC = "fx_passes._lowering.export_arithmetic"  # a stored path
 # torch leaves these untyped.
 _NOT: Callable[[object], object] = torch.sym_not
 _CHOOSE: Callable[[object, int, int], int] = torch.sym_ite
-_LARGER: Callable[[float, float], float] = torch.sym_max
-_SMALLER: Callable[[float, float], float] = torch.sym_min
 
 
 class ExportTarget(CompilerTarget):
@@ -41,7 +44,9 @@ class ExportTarget(CompilerTarget):
     name = "export"
     inliner = ExportInliner
     runners: tuple[Callable[..., object], ...] = (exported_branch, exported_loop)
+    has_gradients = True
     _planner: Planner | None = None
+    _last_pin: Node | None = None
 
     def refusal(self, node: Node) -> str | None:
         if node.target in (min, max) and len(node.args) == 1:
@@ -49,8 +54,9 @@ class ExportTarget(CompilerTarget):
         return super().refusal(node)
 
     def prepare(self) -> None:
+        take_pieces_singly(self)
         if has_markers(self.graph):
-            self._planner = Planner(self.module)
+            self._planner = Planner(self, self.has_gradients)
             for node, guard in views_in(self.graph).items():  # a branch on a rank is decided only once
                 is_tensor = isinstance(guard, HasType) and guard.wants_tensor and not guard.admits_none
                 for value in node.all_input_nodes if is_tensor else ():
@@ -66,6 +72,9 @@ class ExportTarget(CompilerTarget):
     def as_tensor(self, operand: Number) -> Proxy:
         return self.call(exported_tensor, operand)
 
+    def dequantized(self, tensor: Proxy) -> Proxy:
+        return self.call(dequantized, tensor)  # an idle `dequantize` would stop `run_decompositions`
+
     def same_sizes(self, first: Proxy, second: Proxy) -> Proxy:
         return self.call(same_sizes, first, second)  # comparing tuples would fix what is symbolic
 
@@ -73,23 +82,36 @@ class ExportTarget(CompilerTarget):
         self.require_all(first == second, message, unless)  # `equal` would wait for the device
 
     def pin(self, tensor: Proxy, rank: bool = False, dtype: bool = False, device: bool = False) -> None:
-        if rank or dtype or device:
-            self._statement(assert_metadata, tensor, rank, dtype, device)
+        """The calls for one guard share one statement."""
+        last = self._last_pin
+        if last is not None and last.args[0] is tensor.node:
+            last.args = (tensor.node, *map(operator.or_, last.args[1:], (rank, dtype, device)))
+        elif rank or dtype or device:
+            self._last_pin = self.statement(assert_metadata, tensor, rank, dtype, device)
+
+    def pass_marker(self, node: Node) -> None:
+        super().pass_marker(node)
+        self._last_pin = None
 
     def require_gradient(self, tensor: Proxy, requires_grad: bool, message: str, unless: Condition) -> None:
-        """Export decides this on the example. To be detached is also asked of each later call."""
+        """Export decides this on the example, so the program gets a second check for later calls."""
         super().require_gradient(tensor, requires_grad, message, unless)
-        if not requires_grad:
+        if requires_grad:
+            self.statement(demand_gradient, tensor, message, unless)
+        else:
             self.require_all(self.call(accepts_no_gradient, tensor), message)
 
     def _assert(self, verdict: Condition, message: str, is_tensor: bool) -> None:
-        self._statement(ASSERT_TENSOR if is_tensor else ASSERT_SCALAR, verdict, message)
+        self.statement(ASSERT_TENSOR if is_tensor else ASSERT_SCALAR, verdict, message)
 
     def _respelt_arithmetic(self, node: Node) -> Operand:
         types, function = self.types, function_of(node)
         given = [types.of(argument) for argument in node.args]
-        if function in (min, max) and len(given) > 1 and not (any(given) or node.kwargs):
-            return functools.reduce(functools.partial(self._extreme_tensor, function is max), node.args)
+        is_conversion = node.target in (int, float, operator.index) and len(given) == 1 and not node.kwargs
+        if is_conversion and (not given[0] or node.target is operator.index):
+            return self.call(number_of, target_name(node), *node.args)
+        if function in (min, max) and len(given) > 1 and not (all(given) or node.kwargs):
+            return functools.reduce(functools.partial(self.call, extreme, function is max), node.args)
         if function is None or not types.is_arithmetic(node) or not all(given) or node.kwargs:
             return None
         operands = [self.operand(argument) for argument in node.args]
@@ -119,13 +141,10 @@ class ExportTarget(CompilerTarget):
             return self.call(pow, -first, last) * (1 - 2 * self.call(operator.mod, last, 2))
         return self.call(function, *operands) if BOOL in given else None
 
-    def _extreme_tensor(self, is_max: bool, best: object, other: object) -> Node:
-        is_better = self.call(operator.gt if is_max else operator.lt, other, best)
-        return self.call(torch.where, is_better, other, best).node
-
     def finish(self, module: GraphModule) -> None:
         super().finish(module)
         self._assert_outside_regions()
+        self._mark_program()
         for node in self.graph.find_nodes(op="call_function", target=ASSERT_TENSOR):
             node.target, node.args = assert_tensor, (node.args[0], str(node.args[1]).replace("\n  ", "; "))
         for structure in list(structures_in(self.graph)):
@@ -134,6 +153,15 @@ class ExportTarget(CompilerTarget):
             respell_inside(structure)
             outline(module, structure, _block, functools.partial(self._run_blocks, structure))
         close_regions(module)
+
+    def _mark_program(self) -> None:
+        find = functools.partial(self.graph.find_nodes, op="call_function")
+        is_sure = self.bars_onnx(self.module) and (find(target=ASSERT_TENSOR) or has_markers(self.graph))
+        verdicts = [] if is_sure else [node.args[0] for node in find(target=ASSERT_SCALAR)]
+        if is_sure or verdicts:
+            place = first_after_inputs(self.graph) if is_sure else self.graph.output_node()
+            with self.graph.inserting_before(place):
+                self.statement(mark_program, *verdicts)
 
     def _decide_by_truth(self, node: Node) -> None:
         """Makes a bool of the condition of a branch, or of whether a loop goes on."""
@@ -149,7 +177,9 @@ class ExportTarget(CompilerTarget):
         first = (assigned(structure.start.prev),) if structure.is_loop else ()
         run = self.runners[structure.is_loop]
         blocks, operands = tuple(parts.blocks), tuple(parts.operands)
-        return self.call(run, *structure.start.args, *first, blocks, operands, structure.loops, plan).node
+        call = self.call(run, *structure.start.args, *first, blocks, operands, structure.loops, plan).node
+        call.stack_trace = structure.start.stack_trace or ""
+        return call
 
     def _assert_outside_regions(self) -> None:
         """Export's own `no_grad` has no `finally`, so each assertion runs in the caller's gradient mode."""
@@ -192,10 +222,9 @@ def negation(condition: object) -> object:
 
 @stored_in(SCRIPTABLE)
 def same_sizes(first: list[int], second: list[int]) -> bool:
-    same = len(first) == len(second)
-    for axis in range(min(len(first), len(second))):
-        same = same & (first[axis] == second[axis])
-    return same
+    if len(first) != len(second) or not first:
+        return len(first) == len(second)
+    return functools.reduce(operator.and_, [first[axis] == second[axis] for axis in range(len(first))])
 
 
 @stored_in(SCRIPTABLE)
@@ -204,6 +233,20 @@ def accepts_no_gradient(tensor: Tensor) -> Tensor:
     zero = tensor.unsqueeze(0)[:0].sum().abs().float().reshape(1)
     scores, target = zero.new_zeros([1, 1]), zero.new_zeros([1], dtype=torch.int64)
     return torch.nn.functional.nll_loss(scores, target, zero, reduction="sum") == 0
+
+
+@stored_in(SCRIPTABLE)
+def demand_gradient(tensor: Tensor, message: str, is_absent: bool) -> None:
+    """Has an exported program ask on each call whether the tensor requires grad."""
+    if is_fake_run() and torch.compiler.is_exporting() and not is_absent:
+        if torch.compiler.is_dynamo_compiling():
+            raise SpecError(f"strict=True would check this only on the example; use strict=False\n{message}")
+        assert_requires_grad_in_program(tensor, message)
+
+
+@stored_in("fx_passes._lowering.elements")
+def dequantized(tensor: Tensor) -> Tensor:
+    return tensor.dequantize() if tensor.is_quantized else tensor
 
 
 @stored_in("fx_passes._lowering.elements")
@@ -228,10 +271,12 @@ def decided(condition: bool | SymBool) -> int:
 
 
 @stored_in(_ARITHMETIC)
-def extreme(is_max: bool, a: float, b: float) -> float:
+def extreme(is_max: bool, a: Any, b: Any) -> Any:
     """Of an int and a float, torch's `max` always gives a float, and Python's the one that it picks."""
-    if isinstance(a, (float, SymFloat)) == isinstance(b, (float, SymFloat)):
-        return _LARGER(a, b) if is_max else _SMALLER(a, b)
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return torch.where(b > a if is_max else b < a, b, a)
+    if any(isinstance(a, kind) and isinstance(b, kind) for kind in ((float, SymFloat), (int, SymInt))):
+        return larger(a, b) if is_max else smaller(a, b)
     return b if (b > a if is_max else b < a) else a
 
 

@@ -28,7 +28,7 @@ class FxTarget(Target):
             return
         # An empty text ignores its values, so a check that passes formats nothing.
         text = self.call(operator.mul, template[0], self.call(int, self.call(operator.not_, verdict)))
-        self._statement(ASSERT, verdict, text.format(*template[1]))
+        self.statement(ASSERT, verdict, text.format(*template[1]))
 
     def prepare(self) -> None:
         for node in self.graph.find_nodes(op="call_function", target=draw):

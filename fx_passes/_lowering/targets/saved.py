@@ -2,13 +2,15 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
+import torch
 from torch import nn
 from torch.fx import Graph, GraphModule
 from torch.fx.graph import PythonCode
 
 from fx_passes._live.module import follower_of
+from fx_passes._lowering.exporters import BARS_ONNX, refuse_onnx_exporter
 from fx_passes._lowering.flow.markers import has_markers
 from fx_passes._lowering.reloadable import call_submodules
 from fx_passes._lowering.targets.fx import FxTarget
@@ -24,6 +26,12 @@ class LoweredModule(GraphModule):
     def recompile(self) -> PythonCode:
         """A file does not say for which compiler it is, and TorchScript's edits harm no other."""
         return source.recompile(self, super().recompile)
+
+    @torch.jit.ignore  # which gives this method to the scripted module too
+    def modules(self, *args: bool, **kwargs: bool) -> Iterator[nn.Module]:
+        """The ONNX exporter that uses TorchScript calls this first."""
+        refuse_onnx_exporter(getattr(self, BARS_ONNX, False))
+        return nn.Module.modules(self, *args, **kwargs)
 
     def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:
         plain = follower_of(self)._as_plain_module()

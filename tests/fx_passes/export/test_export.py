@@ -165,3 +165,34 @@ def test_misuse(tmp_path, module, name, options, problem):
     with pytest.raises(tl.SpecError, match=problem):
         export(module, tmp_path / name, **options)
     assert os.listdir(tmp_path) == []
+
+
+def test_a_size_of_which_no_guard_speaks_is_open_unless_the_file_fails_at_another(tmp_path):
+    def pooled(x, weights):
+        return (x * weights[..., None]).sum(1).squeeze(-1)
+
+    export(trace(pooled, (torch.ones(2, 3, 4), torch.ones(2, 3))), path := tmp_path / "pooled.pt2")
+    args = torch.rand(5, 7, 4), torch.rand(5, 7)
+    assert_close(torch.export.load(path).module()(*args), pooled(*args))
+
+
+def doubling(x):
+    for _ in range(len(x)):
+        x = torch.cat([x, x])
+    return x
+
+
+def rounded(x):
+    return x * round(x.sum().item(), 1)
+
+
+@pytest.mark.parametrize(
+    ("model", "problem"),
+    [
+        (doubling, r"cannot export the loop at .*test_export.py:\d+: the shape of a value changes"),
+        (rounded, r'(?s)test_export.py", line \d+, in rounded.*with other operations'),
+    ],
+)
+def test_a_refusal_has_the_line(tmp_path, model, problem):
+    with pytest.raises(tl.SpecError, match=problem):
+        export(trace(model, (torch.ones(2),)), tmp_path / "model.pt2")

@@ -25,6 +25,14 @@ def saved_script(traced):
     return torch.jit.load(io.BytesIO(scripted(traced).save_to_buffer()))
 
 
+def saved_program(traced, *example):
+    """With every size free."""
+    free = [dict.fromkeys(range(each.dim()), torch.export.Dim.AUTO) for each in example]
+    program = torch.export.export(lower_guards(traced, "export"), example, dynamic_shapes=free)
+    torch.export.save(program, file := io.BytesIO())
+    return torch.export.load(io.BytesIO(file.getvalue())).module()
+
+
 def through_folder(lowered, folder, name="FxModule"):
     lowered.to_folder(folder, name)
     return runpy.run_path(str(folder / "module.py"))[name]()

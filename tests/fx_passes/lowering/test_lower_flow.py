@@ -1,7 +1,6 @@
 """Branches and loops become each target's own, are pinned with a warning, or are refused with their line."""
 
 import copy
-import io
 import pickle
 import random
 import warnings
@@ -14,7 +13,14 @@ from torch.testing import assert_close
 import fx_passes
 import tensorlike as tl
 from fx_passes import lower_guards
-from tests.fx_passes.lowering.forms import REJECTED, quiet_torchscript, reloaded, saved_script, through_folder
+from tests.fx_passes.lowering.forms import (
+    REJECTED,
+    quiet_torchscript,
+    reloaded,
+    saved_program,
+    saved_script,
+    through_folder,
+)
 
 pytestmark = quiet_torchscript
 SOME, NONE = torch.tensor([True, False, True]), torch.zeros(4, dtype=torch.bool)
@@ -22,14 +28,6 @@ SOME, NONE = torch.tensor([True, False, True]), torch.zeros(4, dtype=torch.bool)
 
 def trace(model, *example, **options):
     return fx_passes.trace(model, example, **options)
-
-
-def exported(traced, *example):
-    """With every size free, and after saving."""
-    free = [dict.fromkeys(range(each.dim()), torch.export.Dim.AUTO) for each in example]
-    program = torch.export.export(lower_guards(traced, "export"), example, dynamic_shapes=free)
-    torch.export.save(program, file := io.BytesIO())
-    return torch.export.load(io.BytesIO(file.getvalue())).module()
 
 
 def agree(module, model, *calls):
@@ -143,7 +141,7 @@ def test_saved_and_scripted_modules_serve_every_path(name, tmp_path):
 @pytest.mark.parametrize("name", ["recurrent", "discounted", "while", "sizes"])
 def test_exported_programs_serve_every_path(name):
     model, options, *calls = CASES[name]
-    agree(exported(trace(model, *calls[0], **options), *calls[0]), model, *calls)
+    agree(saved_program(trace(model, *calls[0], **options), *calls[0]), model, *calls)
 
 
 @pytest.mark.filterwarnings("error:.*pins")
@@ -177,7 +175,7 @@ def test_a_loop_without_a_round():
         assert module(randn(0, 2)).shape == (0, 2)
 
 
-@pytest.mark.parametrize("form", [reloaded, saved_script, lambda t: exported(t, torch.rand(3, 2), SOME)])
+@pytest.mark.parametrize("form", [reloaded, saved_script, lambda t: saved_program(t, torch.rand(3, 2), SOME)])
 def test_a_guard_runs_only_on_its_path(form):
     module = form(trace(reset, torch.rand(3, 2), SOME, paths="all"))
     agree(module, reset, (-torch.ones(4, 2), NONE))
@@ -235,7 +233,7 @@ def test_gradients_through_an_exported_loop():
             total = total / 2 + value
         return total
 
-    program, x = exported(trace(decayed, randn(3)), randn(3)), randn(4, requires_grad=True)
+    program, x = saved_program(trace(decayed, randn(3)), randn(3)), randn(4, requires_grad=True)
     assert_close(*(torch.autograd.grad(run(x).sum(), x) for run in (program, decayed)))
 
 
@@ -284,7 +282,7 @@ def changed_afterwards(x):
 )
 def test_export_pins_what_its_operators_cannot_express(model, example, other):
     with pytest.warns(UserWarning, match="export pins this") as caught:
-        program = exported(trace(model, example), example)
+        program = saved_program(trace(model, example), example)
     assert {each.filename for each in caught if "pins" in str(each.message)} == {__file__}
     agree(program, model, (example,))
     with pytest.raises(REJECTED):
@@ -296,7 +294,7 @@ def test_export_refuses_a_branch_that_it_cannot_express():
         return x.sum() if x.sum() > 0 else x
 
     with pytest.raises(tl.SpecError, match=r'(?s)test_lower_flow.py:\d+ in .*ragged.*paths="flat"'):
-        exported(trace(ragged, torch.ones(2), paths="all"), torch.ones(2))
+        saved_program(trace(ragged, torch.ones(2), paths="all"), torch.ones(2))
 
 
 class Logging(nn.Module):
@@ -310,9 +308,9 @@ class Logging(nn.Module):
         return x * max([row.sum().item() for row in x])
 
 
-@pytest.mark.parametrize("form", [reloaded, saved_script, lambda traced: exported(traced, randn(3, 2))])
+@pytest.mark.parametrize("form", [saved_script, lambda traced: saved_program(traced, randn(3, 2))])
 def test_a_loop_that_cannot_be_lowered_is_unrolled_and_pinned(form):
-    with pytest.warns(UserWarning, match="pins each loop.*Python state"):
+    with pytest.warns(UserWarning, match="pins each loop.*(TorchScript says|max of a list)"):
         module = form(trace(model := Logging(), randn(3, 2)))
     assert model.log == []
     agree(module, model, (randn(3, 2),))

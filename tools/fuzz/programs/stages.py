@@ -28,7 +28,7 @@ EVERYTHING = ("result", "input", "state", "draws", "memory", "gradient")
 _BEYOND_THE_STOCK_TRACER = (
     r"self\.(?!fc|same|cell|helper)|CONFIG|rand|with |nonlocal|\b[abc] [+*]= | is |\b(mask|flag|k=)"
 )
-# torch's compilers drop a draw that nothing uses, which shifts the later ones. ONNX has its own generator.
+# ONNX has its own generator.
 _TORCH_DRAWS = r"torch\.rand|dropout"
 
 
@@ -116,9 +116,10 @@ def _pass(name: str, *args: object) -> Callable[[GraphModule, Program], Any]:
 
 _NO_GRADIENTS = EVERYTHING[:-1]
 _TENSORS = ("result[0]", "result[1]", "result[2]")
-_SAVED: dict[str, Any] = {"is_copy": True, "is_foreign": True, "tolerance": 1e-4, "excludes": _TORCH_DRAWS}
+_SAVED: dict[str, Any] = {"is_copy": True, "is_foreign": True, "tolerance": 1e-4}
 # An exported file takes its inputs by position, and only tensors among them can vary.
-_EXPORTED = _SAVED | {"excludes": rf"{_TORCH_DRAWS}|\b(mask|flag|k)\b"}
+_EXPORTED = _SAVED | {"excludes": r"\b(mask|flag|k)\b"}
+_ONNX = _SAVED | {"excludes": f"{_TORCH_DRAWS}|{_EXPORTED['excludes']}"}
 STAGES = {
     stage.name: stage
     for stage in (
@@ -136,7 +137,7 @@ STAGES = {
         Stage("optimize, lower fx", _pass("lower_guards", "fx"), "optimize", share=0.05),
         Stage("lower script", _scripted, share=0.03, aspects=("result", "input"), **_SAVED),
         Stage("lower export", _exported, share=0.006, aspects=("result", "input"), **_EXPORTED),
-        Stage("lower onnx", _in_onnx, share=0.002, aspects=_TENSORS, **_EXPORTED),
+        Stage("lower onnx", _in_onnx, share=0.002, aspects=_TENSORS, **_ONNX),
         Stage("compile", _compiled, share=0.001, is_foreign=True, tolerance=1e-5),
         Stage("stock", _stock, source="", excludes=_BEYOND_THE_STOCK_TRACER, is_copy=True),
         Stage("stock, optimize", _pass("optimize"), "stock", share=0.25, is_copy=True),

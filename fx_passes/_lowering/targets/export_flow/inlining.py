@@ -19,6 +19,8 @@ from fx_passes._runtime.route import route_of
 class ExportInliner(Inliner):
     """Only export learns the types of values, but where a side gives None or a number, the other must too."""
 
+    indexes_tensors = True
+
     def kind_of(self, value: Argument) -> Hashable:
         return type(value).__name__ if value is None or type(value) in (int, float) else ""
 

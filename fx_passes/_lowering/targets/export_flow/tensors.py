@@ -1,17 +1,22 @@
 """What lets values pass into torch's operators for control flow, and out of them. Only tensors can."""
 
+import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 
 from fx_passes._live.nodes import is_fake_run
-from fx_passes._torch_private.execution import ASSERT_TENSOR
+from fx_passes._torch_private.execution import ASSERT_SCALAR, ASSERT_TENSOR
 from tensorlike._internal import compile_time, stored_in
 
 _scalar: Callable[..., Tensor] = torch.scalar_tensor  # whose annotation lacks the symbolic numbers
+_AS_INT: Callable[[object], object] = torch.sym_int
+_AS_FLOAT: Callable[[object], object] = torch.sym_float
+larger: Callable[[Any, Any], Any] = torch.sym_max
+smaller: Callable[[Any, Any], Any] = torch.sym_min
 FLOW = "fx_passes._lowering.exported_flow"  # a stored path
 
 
@@ -20,6 +25,15 @@ def assert_tensor(verdict: Tensor, message: str) -> None:
     """Inductor writes the message into its code as it is, so compiled code gets only what is safe there."""
     is_compiled = torch.compiler.is_dynamo_compiling() and not is_fake_run()
     ASSERT_TENSOR(verdict, _fit_for_code(message) if is_compiled else message)
+
+
+@stored_in(FLOW)
+def assert_on_path(verdict: Any, message: str) -> None:
+    """For a block. Export would take an assertion on symbols for a fact of the whole program."""
+    if isinstance(verdict, SymBool):
+        assert_tensor(_scalar(verdict, dtype=torch.bool), message.replace("\n  ", "; "))
+    else:
+        ASSERT_SCALAR(verdict, message)
 
 
 @compile_time()
@@ -59,31 +73,6 @@ def unpacked(tree: Any) -> Any:
 
 
 @stored_in(FLOW)
-def joined(how: str, items: Sequence[Any], dim: int = 0) -> object:
-    """`torch.stack`, `torch.cat` or `sum` of a list, in which `(rows,)` stands for all items of a loop."""
-    if not any(isinstance(item, tuple) for item in items):
-        return sum(items) if how == "sum" else getattr(torch, how)(items, dim)
-    if how == "cat":
-        return torch.cat(
-            [_side_by_side(each[0], dim) if isinstance(each, tuple) else each for each in items], dim
-        )
-    if how == "sum":
-        return sum(
-            [
-                each[0].sum(0, dtype=each[0].add(0).dtype) if isinstance(each, tuple) else each
-                for each in items
-            ]
-        )
-    rows = torch.cat([each[0] if isinstance(each, tuple) else each.unsqueeze(0) for each in items])
-    return rows.movedim(0, dim).contiguous()
-
-
-def _side_by_side(rows: Tensor, dim: int) -> Tensor:
-    axis = range(rows.dim() - 1)[dim]
-    return rows.movedim(0, axis).flatten(axis, axis + 1)
-
-
-@stored_in(FLOW)
 def tensor_of(copies: bool, data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
     """`torch.tensor` or `torch.as_tensor`, which leaves no constant in an exported program."""
     if not torch.compiler.is_compiling() or isinstance(data, Tensor):
@@ -100,6 +89,18 @@ def tensor_of(copies: bool, data: Any, dtype: torch.dtype | None = None, device:
 def whole_number(value: Any) -> Any:
     """`operator.index`, which would fix the value. `item` fails on a view at a symbolic place."""
     return value.clone().item() if isinstance(value, Tensor) else value
+
+
+@stored_in(FLOW)
+def number_of(kind: str, value: Any) -> Any:
+    """`int`, `float` or `operator.index` by name, for what may be a tensor. Each would fix the value."""
+    if not (isinstance(value, (Tensor, SymInt, SymFloat)) and torch.compiler.is_compiling()):
+        return operator.index(value) if kind == "index" else int(value) if kind == "int" else float(value)
+    if isinstance(value, Tensor):
+        value = whole_number(value.reshape([]) if value.is_floating_point() else value.reshape([]).long())
+    if kind == "index" and isinstance(value, (float, SymFloat)):
+        raise TypeError("an index must be an integer")
+    return _AS_FLOAT(value) if kind == "float" else _AS_INT(value)
 
 
 @stored_in(FLOW)
@@ -135,18 +136,23 @@ def _selected(holder: Any, index: Any) -> tuple[Any, object]:
             holder = holder.select(axis, whole_number(part))
             continue
         if isinstance(part, slice):
-            holder = torch.ops.aten.slice.Tensor(
-                holder,
-                axis,
-                whole_number(part.start),
-                whole_number(part.stop),
-                1 if part.step is None else part.step,
-            )
+            holder = _sliced(holder, axis, whole_number(part.start), whole_number(part.stop), part.step)
         part = tensor_of(False, part) if isinstance(part, list) else part
         rest.append(slice(None) if isinstance(part, slice) else part)
         later = sum([_axes_taken_by(each) for each in parts[position + 1 :]])
         axis = holder.dim() - later if part is ... else axis + _axes_taken_by(part)
     return holder, tuple(rest)
+
+
+def _sliced(tensor: Tensor, axis: int, start: Any, stop: Any, step: int | None) -> Any:
+    """Export knows nothing of the length of a slice at a symbolic place, so `x[t:t + 1]` must have a row."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # which loads sympy
+
+    if isinstance(start, SymInt) and stop is not None and statically_known_true(stop - start == 1):
+        if not statically_known_true(start >= 0):  # `x[-1:0]` is empty, so it gets an index that fails
+            start = start - 2**40 * (1 - smaller(larger(start + 1, -start - 1), 1))
+        return tensor.select(axis, start).unsqueeze(axis)
+    return torch.ops.aten.slice.Tensor(tensor, axis, start, stop, 1 if step is None else step)
 
 
 def _is_whole_number(part: object) -> bool:

@@ -7,6 +7,7 @@ half a second a call and refuses layers such as `nn.LSTM`. The operators behind 
 import contextlib
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -23,6 +24,11 @@ Function: TypeAlias = Callable[..., Any]
 # torch leaves these untyped.
 _WHILE_LOOP: Function = torch.while_loop
 _CHECK: Function = torch._check
+_SCALAR: Function = torch.scalar_tensor
+_BOUNDS: weakref.WeakKeyDictionary[object, dict[object, object]] = weakref.WeakKeyDictionary()
+_MOST_SPARE_ROWS = 64  # a looser bound is likely to be that of a dtype
+tree_flatten: Function = pytree.tree_flatten
+tree_unflatten: Function = pytree.tree_unflatten
 _PLAIN: tuple[type[object], ...] = (
     type(None),
     type(...),
@@ -86,6 +92,61 @@ def assume(*conditions: object) -> None:
     """Tells export what holds of a number that it knows nothing of."""
     for condition in conditions:
         _CHECK(condition)
+
+
+def unknown(size: Any) -> Any:
+    """The same size as a new symbol, on which export can fix nothing."""
+    if isinstance(size, SymInt):
+        assume((size := _SCALAR(size, dtype=torch.int64).item()) >= 0)
+    return size
+
+
+def note_bound(size: Any, most: object) -> None:
+    """Tells `Trial.bound` what export's own ranges cannot hold."""
+    if isinstance(size, SymInt):
+        _BOUNDS.setdefault(size.node.shape_env, {})[size.node.expr] = most
+
+
+class Trial:
+    """Makes the sizes that a trial has shown fit for the graph. `operands` hold what existed before it."""
+
+    def __init__(self, operands: object) -> None:
+        mode: Any = torch._guards.detect_fake_mode()
+        self._sizes: Any = mode.shape_env
+        leaves = pytree.tree_leaves(operands)
+        sizes = [
+            size
+            for leaf in leaves
+            for size in (
+                leaf.shape if isinstance(leaf, Tensor) else leaf if isinstance(leaf, torch.Size) else [leaf]
+            )
+        ]
+        self._known: list[Any] = [size for size in sizes if isinstance(size, SymInt)]
+
+    def size(self, size: Any) -> Any:
+        """None if it may differ from round to round."""
+        from torch.utils._sympy.interp import sympy_interp  # which loads sympy
+        from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+        if not isinstance(size, SymInt) or (wanted := size.node.expr).is_number:
+            return int(size)
+        known = {each.node.expr: each for each in self._known}
+        if wanted in known:
+            return known[wanted]
+        return (
+            sympy_interp(PythonReferenceAnalysis, known, wanted)
+            if wanted.free_symbols <= known.keys()
+            else None
+        )
+
+    def bound(self, size: Any) -> Any:
+        """A size that it exceeds in no round, if one is known."""
+        if (same := self.size(size)) is not None:
+            return same
+        if (stated := _BOUNDS.get(self._sizes, {}).get(size.node.expr)) is not None:
+            return self.size(stated)
+        most = self._sizes.bound_sympy(size.node.expr).upper
+        return int(most) if most < _MOST_SPARE_ROWS else None
 
 
 def is_on_trial() -> bool:

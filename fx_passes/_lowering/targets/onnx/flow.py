@@ -1,18 +1,14 @@
 """Runs a branch or a loop of a module that is lowered for ONNX. The last of its values is the token."""
 
-from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
 
-from fx_passes._lowering.targets.export_flow.running import Control, Plan
-from fx_passes._lowering.targets.onnx.operators import Token, joined, required
-
-_Values = tuple[Any, ...]
-_is_in_operator: ContextVar[bool] = ContextVar[bool]("inside cond or while_loop", default=False)
+from fx_passes._lowering.targets.export_flow.operating import Outcome
+from fx_passes._lowering.targets.export_flow.plan import Plan, Values
+from fx_passes._lowering.targets.export_flow.running import Control
+from fx_passes._lowering.targets.onnx.operators import Token, after_loop, joined, required
 
 
 class _OnnxControl(Control):
@@ -22,32 +18,22 @@ class _OnnxControl(Control):
     def require(self, verdict: Tensor, message: str) -> None:
         self._token = required(self._token, verdict, message)
 
-    def _problem(self, attempt: Callable[[], object], state: _Values = ()) -> str | None:
-        if len(self._blocks) == 2 and _is_in_operator.get():
-            raise TypeError("torch's ONNX exporter cannot have a branch inside another, or inside a loop")
-        return super()._problem(attempt, state)
+    def _finished(self, outcome: Outcome, taken: Values = ()) -> Values:
+        *results, token = super()._finished(outcome, taken)
+        return (*results, after_loop(token))
 
-    def _on_copies(self, block: GraphModule, operands: _Values, written: _Values, *own: object) -> _Values:
-        outer = _is_in_operator.set(True)
-        try:
-            return super()._on_copies(block, operands, written, *own)
-        finally:
-            _is_in_operator.reset(outer)
-
-    def with_token(self, results: _Values) -> _Values:
+    def with_token(self, results: Values) -> Values:
         return (*results[:-1], joined(results[-1], self._token))
 
 
-def onnx_branch(
-    condition: Any, blocks: _Values, operands: _Values, indices: _Values, plan: _Values
-) -> _Values:
+def onnx_branch(condition: Any, blocks: Values, operands: Values, indices: Values, plan: Values) -> Values:
     control = _OnnxControl(blocks, operands, indices, Plan(*plan))
     return control.with_token(control.branch(condition))
 
 
 def onnx_loop(
-    count: Any, state: _Values, blocks: _Values, operands: _Values, indices: _Values, plan: _Values
-) -> _Values:
+    count: Any, state: Values, blocks: Values, operands: Values, indices: Values, plan: Values
+) -> Values:
     control = _OnnxControl(blocks, operands, indices, Plan(*plan))
     return control.with_token(control.loop(count, state))
 

@@ -47,8 +47,20 @@ def _size(tensor: Tensor, axis: int) -> Tensor:
     return torch.tensor(tensor.shape[axis])
 
 
+@torch.library.custom_op("tensorlike::onnx_after_loop", mutates_args=())
+def _after_loop(token: Tensor) -> Tensor:
+    return token.clone()
+
+
+def _like(tensor: Tensor, *_: object) -> Tensor:
+    """Export would compute `empty_like` of a constant, and take what that holds for the result."""
+    blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    return torch.empty_like(blank)
+
+
+_after_loop.register_fake(_like)
 _require.register_fake(lambda verdict, message: torch.empty(0, dtype=torch.int64))
-_wait.register_fake(lambda tensor, token: torch.empty_like(tensor))
+_wait.register_fake(_like)
 _size.register_fake(lambda tensor, axis: torch.empty((), dtype=torch.int64))
 
 
@@ -68,6 +80,32 @@ def _wait_nodes(tensor: TensorType, token: INT64) -> TensorType:
 @torch_op("tensorlike::onnx_size", trace_only=True)
 def _size_nodes(tensor: TensorType, axis: int) -> INT64:
     return cast(INT64, op.Gather(op.Shape(tensor), op.Constant(value_int=axis)))
+
+
+@torch_op("tensorlike::onnx_after_loop", trace_only=True)
+def _after_loop_nodes(token: INT64) -> INT64:
+    """The exporter gives a `Loop`'s first test another version than all other calls of blocks.
+
+    It then cannot inline a block that has only an `If`. This takes the version back.
+    """
+    loop = cast(Any, token).producer()
+    if loop is not None and loop.op_type == "Loop":
+        loop.inputs[1].producer().version = None
+    return cast(INT64, op.Identity(token))
+
+
+def _stride_nodes(tensor: TensorType, dim: int) -> INT64:
+    return cast(INT64, op.ReduceProd(op.Shape(tensor, start=dim + 1), keepdims=0))
+
+
+# In a block, torch may read a size from a stride, for an assertion of its own that the exporter then removes.
+TRANSLATIONS: dict[Callable[..., object], Callable[..., object]] = {
+    torch.ops.aten.sym_stride.int: _stride_nodes
+}
+
+
+def after_loop(token: Token) -> Token:
+    return token if token is None or not torch.compiler.is_exporting() else cast(Tensor, _after_loop(token))
 
 
 def required(token: Token, verdict: Tensor | SymBool | bool, message: str) -> Token:

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import TypeVar
 
 import torch
+from torch import nn
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
@@ -17,7 +18,7 @@ from fx_passes._lowering.optional import require_onnx
 from fx_passes._lowering.proxy import Condition, Proxy
 from fx_passes._lowering.targets.export import ExportTarget
 from fx_passes._torch_private.execution import ASSERT_SCALAR, ASSERT_TENSOR
-from tensorlike._internal import Origin
+from tensorlike._internal import Origin, Site
 
 _IfTrue = TypeVar("_IfTrue")
 _IfFalse = TypeVar("_IfFalse")
@@ -29,6 +30,7 @@ class OnnxTarget(ExportTarget):
     """Turns the assertions for export into steps of the data flow: see `operators`."""
 
     name = "onnx"
+    has_gradients = False
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
@@ -44,6 +46,7 @@ class OnnxTarget(ExportTarget):
 
     def prepare(self) -> None:
         super().prepare()
+        self._refuse_empty_sequences()
         self._is_prepared, module = True, self.graph.owning_module
         assert module is not None
         aliases = Aliases(module)
@@ -54,6 +57,15 @@ class OnnxTarget(ExportTarget):
             for node in self.graph.nodes
             if node not in written and not any(aliases.may_alias(node, value) for value in written)
         }
+
+    def _refuse_empty_sequences(self) -> None:
+        """onnxruntime would end the process."""
+        for node in self.graph.find_nodes(op="call_module"):
+            if isinstance(self.module.get_submodule(str(node.target)), nn.RNNBase) and node.all_input_nodes:
+                origin = Origin.at(Site.of_node(node) or Site())
+                message = self.message(origin, "onnxruntime cannot run this layer on an empty batch", True)
+                with self.graph.inserting_before(node):
+                    self.require(self.proxy(node.all_input_nodes[0]).numel() > 0, message)
 
     def respell(self, nodes: list[Node]) -> None:
         self._models_own = set(nodes)
@@ -80,6 +92,10 @@ class OnnxTarget(ExportTarget):
     def message(self, origin: Origin, problem: str, assumed: bool) -> str:
         """It becomes the name of a node, so it has one line."""
         return "; ".join(line.strip() for line in super().message(origin, problem, assumed).splitlines())
+
+    @staticmethod
+    def bars_onnx(module: GraphModule) -> bool:
+        return False
 
     def finish(self, module: GraphModule) -> None:
         self._respell_for_onnxruntime()

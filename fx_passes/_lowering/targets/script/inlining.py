@@ -5,7 +5,6 @@ version of its body for each combination of types, in which the tests of types a
 """
 
 import contextlib
-import functools
 import operator
 import types
 import typing
@@ -27,6 +26,7 @@ from fx_passes._lowering.flow.scope import Arm, DeadEndError, Entry, Scope, Step
 from fx_passes._lowering.targets.number_types import BOOL, DECLARED, INT, IS_SHAPE, ITEM_TYPES, NumberTypes
 from fx_passes._lowering.targets.script import kinds
 from fx_passes._lowering.targets.script.kinds import NUMBER, SHAPE, TENSOR, Constant, ListOf
+from fx_passes._lowering.targets.script.loop_state import LoopState
 from fx_passes._lowering.targets.script.sequences import extreme_tensor, only_tensor, summed, whole_numbers
 from fx_passes._runtime.control_flow import meets
 from tensorlike._internal import Origin, Site
@@ -44,7 +44,7 @@ class _Optional(NamedTuple):
 
 
 class TypedInliner(Inliner):
-    splits_results = True
+    splits_results = indexes_tensors = True
 
     def __init__(self, module: FollowingModule, pins_loops: bool) -> None:
         super().__init__(module, pins_loops)
@@ -52,6 +52,7 @@ class TypedInliner(Inliner):
         self._has_versions = False
         self._kinds: dict[Node, Hashable] = {}  # where it is sure
         self._optional: dict[Node, _Optional] = {}
+        self._tests_of_names: dict[object, Node] = {}  # by the type's name of such an input, and a text
         self._containers: set[Node] = set()  # the inputs that the target refuses later
         self._blank_lists: set[Node] = set()  # of whose items nothing has been assumed yet
 
@@ -108,11 +109,13 @@ class TypedInliner(Inliner):
     def take_input(self, node: Node, scope: Scope) -> None:
         super().take_input(node, scope)
         new, classes = scope.values[node], kinds.classes_tested(node)
+        only = kinds.annotation_of(node) if classes is None and kinds.may_be_none(node) else None
+        classes = {only, types.NoneType} if typing.get_origin(only) in (tuple, list) else classes
         if not classes:
             self._containers.update([new] * (classes is None))
             return
         (only,) = classes - {types.NoneType} or {Tensor}
-        kind = kinds.OF_CLASS[only]
+        kind = kinds.kind_of_annotation(only)
         if types.NoneType in classes:
             new.type = only | None
             plain = self.mark(markers.or_default, new, kinds.sample_of(kind, self.mark))
@@ -137,7 +140,9 @@ class TypedInliner(Inliner):
             return is_absent
         if node.target is type:
             names = [each.__name__ for each in typing.get_args(args[0].type)]
-            return self.mark(operator.getitem, names, self.mark(int, is_absent))
+            name = self.mark(operator.getitem, names, self.mark(int, is_absent))
+            self._tests_of_names[name, names[0]] = self.mark(operator.not_, is_absent)
+            return name
         inner = scope.inner()
         inner.learn(is_absent, False)
         is_given = self.mark(operator.not_, is_absent)
@@ -157,6 +162,8 @@ class TypedInliner(Inliner):
         needs_tensor = isinstance(guard, HasType) and guard.wants_tensor and not guard.admits_none
         if isinstance(first, Node) and first in self._containers:
             return self.add(node, scope)
+        if node.target is operator.eq and isinstance(args[1], str) and args in self._tests_of_names:
+            return self._tests_of_names[args]
         if isinstance(first, Node) and first in self._optional:
             if needs_tensor or node.target in (operator.is_, type, meets):
                 return self._tested_optional(node, args, scope)
@@ -267,7 +274,7 @@ class TypedInliner(Inliner):
         if count is not None and self._types.of(count) != INT:
             count = self.mark(operator.index, count)
         while len(versions) <= _MOST_VERSIONS:
-            state = _LoopState(self, self.mark(markers.variable), versions)
+            state = LoopState(self, self.mark(markers.variable), versions)
             state.assign(carried)
             index = self._declare(self.mark(markers.repeat, count), INT)
 
@@ -282,54 +289,6 @@ class TypedInliner(Inliner):
             self.erase_from(state.variable)
             versions, self._has_versions = state.met, True
         raise NotLowerableError("the values of this loop take too many types for TorchScript", control.node)
-
-
-class _LoopState:
-    """The variable of a loop: the number of a version, and a slot for each carried value of each kind."""
-
-    def __init__(self, inliner: TypedInliner, variable: Node, versions: list[tuple[Hashable, ...]]) -> None:
-        self._inliner = inliner
-        self.variable = variable
-        self._versions = versions
-        self.met: list[tuple[Hashable, ...]] = list(versions)
-        slots = (slot for version in versions for slot in enumerate(version))
-        self._slots: list[tuple[int, Hashable]] = [
-            slot for slot in dict.fromkeys(slots) if not isinstance(slot[1], Constant)
-        ]
-
-    def assign(self, values: tuple[Argument, ...]) -> None:
-        inliner = self._inliner
-        version = tuple(map(inliner.kind_of, values))
-        self.met += [version] * (version not in self.met)
-        slots = [
-            values[position] if version[position] == kind else kinds.sample_of(kind, inliner.mark)
-            for position, kind in self._slots
-        ]
-        inliner.assign(self.variable, (self.met.index(version), *slots))
-
-    def end_round(self, results: tuple[Argument, ...]) -> None:
-        self.assign(results[1:])
-        if results[0] is not True:
-            self._inliner.mark(markers.leave_unless, self._inliner.condition(results[0]))
-
-    def arms(self, enter: Callable[[tuple[Argument, ...], Scope], list[Step]]) -> list[Arm]:
-        """`enter` takes the carried values and a scope, and gives the steps of the arm."""
-        inliner: TypedInliner = self._inliner
-
-        def entered(version: tuple[Hashable, ...], scope: Scope) -> list[Step]:
-            values = [
-                kind.value
-                if isinstance(kind, Constant)
-                else inliner.read(self.variable, self._slots.index((position, kind)) + 1, kind)
-                for position, kind in enumerate(version)
-            ]
-            return enter(tuple(values), scope)
-
-        number = inliner.read(self.variable, 0, INT) if len(self._versions) > 1 else None
-        return [
-            Arm(number and inliner.mark(operator.eq, number, position), functools.partial(entered, version))
-            for position, version in enumerate(self._versions)
-        ]
 
 
 def _has_none(assignment: Node) -> bool:

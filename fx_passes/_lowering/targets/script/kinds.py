@@ -2,7 +2,10 @@
 
 import dataclasses
 import operator
+import typing
 from collections.abc import Callable, Hashable, Iterator
+from types import GenericAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,10 +78,7 @@ def classes_tested(value: Node) -> set[type[object]] | None:
         elif user.target is meets or (isinstance(guard := view(user), HasType) and guard.wants_tensor):
             found.add(Tensor)
         elif user.target is type:
-            names = {
-                str(test.args[1]) for name in _users_of(user) for test in _users_of(name) if _is_test(test)
-            }
-            if not names <= SCALARS.keys():
+            if not (names := _names_tested(user)) <= SCALARS.keys():
                 return None
             found.update(SCALARS[name] for name in names)
     if len(classes := sorted(each.__name__ for each in found - {type(None)})) > 1:
@@ -87,8 +87,48 @@ def classes_tested(value: Node) -> set[type[object]] | None:
     return found
 
 
-def _is_test(node: Node) -> bool:
-    return node.target is operator.eq
+def may_be_none(value: Node) -> bool:
+    return any(user.target is operator.is_ and user.args[1] is None for user in _users_of(value))
+
+
+def annotation_of(value: Node) -> Any:
+    """The type of an input, or of a part of one, by what the graph assumes of it. None if there is no one."""
+    users = list(_users_of(value))
+    names = {name for user in users if user.target is type for name in _names_tested(user)}
+    if len(names) != 1:
+        return None if names or not any(isinstance(view(user), HasType) for user in users) else Tensor
+    picks = [user for user in users if user.target is operator.getitem]
+    parts = {pick.args[1]: annotation_of(pick) for pick in picks if not isinstance(pick.args[1], slice)}
+    (name,), (item, *others) = names, set(parts.values()) or {Tensor}
+    lengths = {length for user in users if user.target is len for length in _compared_with(user)}
+    if name in SCALARS or None in parts.values():
+        return SCALARS.get(name)
+    if name == "tuple" and len(lengths) == 1 and isinstance(length := lengths.pop(), int):
+        return GenericAlias(tuple, tuple(parts.get(position, Tensor) for position in range(length)))
+    if name == "dict" and not others and all(isinstance(key, str) for key in parts):
+        return GenericAlias(dict, (str, item))
+    return GenericAlias(list, (item,)) if name == "list" and not others else None
+
+
+def kind_of_annotation(annotation: Any) -> Hashable:
+    parts = tuple(map(kind_of_annotation, typing.get_args(annotation)))
+    container = typing.get_origin(annotation)
+    return (
+        parts
+        if container is tuple
+        else ListOf(*parts)
+        if container is list
+        else OF_CLASS.get(annotation, OTHER)
+    )
+
+
+def _names_tested(kind: Node) -> set[str]:
+    """Reads `type(x).__qualname__ == "float"`."""
+    return {str(name) for read in _users_of(kind) for name in _compared_with(read)}
+
+
+def _compared_with(value: Node) -> list[Argument]:
+    return [test.args[1] for test in _users_of(value) if test.target is operator.eq]
 
 
 def _users_of(value: Node) -> Iterator[Node]:

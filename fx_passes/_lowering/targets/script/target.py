@@ -2,6 +2,7 @@
 
 import math
 import operator
+import typing
 import warnings
 from collections.abc import Callable
 from typing import Any, cast
@@ -12,17 +13,22 @@ from torch.fx import GraphModule, Node
 from torch.fx.graph import PythonCode
 from torch.fx.node import Argument, map_aggregate
 
+from fx_passes._graph.calls import torch_call
 from fx_passes._graph.guard_nodes import HasEntries, HasType, view
-from fx_passes._graph.nodes import replace_uses
+from fx_passes._graph.nodes import expression_text, replace_uses
+from fx_passes._graph.operations import Result
 from fx_passes._live.facts import is_number
 from fx_passes._live.state_nodes import PLACE
+from fx_passes._lowering.containers import draws
 from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._lowering.proxy import Condition, Number, Operand, Proxy, Sizes, as_argument
 from fx_passes._lowering.targets.compiler import SCRIPTABLE, CompilerTarget
+from fx_passes._lowering.targets.number_types import DECLARED
 from fx_passes._lowering.targets.script import source
 from fx_passes._lowering.targets.script.arithmetic import REFLECTED, ScriptArithmetic
 from fx_passes._lowering.targets.script.inlining import TypedInliner
-from fx_passes._lowering.targets.script.kinds import SCALARS
+from fx_passes._lowering.targets.script.kinds import annotation_of
+from fx_passes._lowering.targets.script.statements import drawn_here, required
 from fx_passes._runtime.targets import numpy_number
 from tensorlike._internal import stored_in, values_at
 
@@ -53,7 +59,9 @@ class ScriptTarget(CompilerTarget):
         if node.op == "call_method" and node.target == "tolist":
             return "TorchScript cannot be told what tolist() gives; index the tensor"
         if node.target is values_at or isinstance(view(node), HasEntries):
-            return "TorchScript cannot be told what a container holds; pass the tensors one by one"
+            return (
+                "TorchScript cannot be told what a container holds; trace with fx_passes.trace, which sees it"
+            )
         if node.target is numpy_number:
             return f"TorchScript cannot call numpy.{node.args[0]}; compute it with math"
         return super().refusal(node)
@@ -61,19 +69,22 @@ class ScriptTarget(CompilerTarget):
     def prepare(self) -> None:
         """TorchScript must be told each input's type, which a graph from `trace` states as an assumption."""
         for node in self.graph.find_nodes(op="placeholder"):
+            if any(user.target is type for user in node.users):
+                node.type = _assumed_type(node)
             for user in list(node.users):
                 guard = view(user)
-                if user.target is type:
-                    node.type = _assumed_type(user)
-                elif node.type is not None:
+                if node.type is not None:
                     continue
-                elif user.target is operator.is_ and isinstance(user.args[1], bool | None):
+                if user.target is operator.is_ and isinstance(user.args[1], bool | None):
                     node.type = Tensor | None if user.args[1] is None else bool
                 elif isinstance(guard, HasType) and guard.wants_tensor and not guard.admits_none:
                     node.args = ()  # a default is no tensor, so it would be rejected
 
     def respell(self, nodes: list[Node]) -> None:
         source.require_nested_regions(self.graph)
+        for node in [node for node in nodes if draws(node, self.module)]:
+            with self.graph.inserting_after(node):
+                self.statement(drawn_here, node)
         super().respell(nodes)
         source.keep_regions_apart(self, self.types)
         source.keep_text_loadable(self)
@@ -82,6 +93,8 @@ class ScriptTarget(CompilerTarget):
         args = [self.operand(argument) for argument in node.args]
         if node.target in _METHODS and not node.kwargs:
             return as_argument(_METHODS[node.target](*args))
+        if node.op == "call_method" and node.target in _ONLY_FUNCTIONS and len(args) == 1:
+            return self.call(getattr(torch, node.target), *args, **node.kwargs)
         if node.target is operator.add and () in node.args:  # TorchScript cannot type an empty shape
             return node.args[node.args[0] == ()]
         indexed, is_all = (
@@ -97,9 +110,16 @@ class ScriptTarget(CompilerTarget):
             return super()._respelt(node)
         if args[1] is None:
             same = self.is_none(args[0])
+        elif self._are_apart(node.all_input_nodes):  # which TorchScript would merge if they are equal
+            return node.target is operator.is_not
         else:
             same = self.call(operator.eq if isinstance(args[1], bool) else is_same, *args)
         return same if node.target is operator.is_ else self.negated(same)
+
+    def _are_apart(self, values: list[Node]) -> bool:
+        """Whether there are two, of which the later is a new tensor."""
+        call = torch_call(max(values), self.module) if len(values) == 2 else None
+        return call is not None and call.traits.result is Result.NEW_TENSOR and not call.writes
 
     def _respelt_arithmetic(self, node: Node) -> Operand:
         return ScriptArithmetic(self, self.types).respelt(node)
@@ -158,6 +178,9 @@ class ScriptTarget(CompilerTarget):
     def sizes(self, sizes: Sizes, like: Proxy) -> Proxy:
         return like.shape[:0] + sizes
 
+    def _assert(self, verdict: Condition, message: str, is_tensor: bool) -> None:
+        self.statement(required, verdict if isinstance(verdict, bool) else self.truth(verdict), message)
+
     def require_type(self, condition: Condition, message: str) -> None:
         """The compiler checks the types."""
 
@@ -165,20 +188,32 @@ class ScriptTarget(CompilerTarget):
         self.require_all(self.call(torch.as_tensor, value), message)
 
 
-def _assumed_type(kind: Node) -> type[object]:
-    """Reads `type(x).__qualname__ == "float"`, and leaves the comparison true."""
-    (name,) = kind.users
-    expected = str(next(iter(name.users)).args[1])
-    if expected not in SCALARS:
+def _assumed_type(value: Node) -> Any:
+    """Also decides the tests of its type and of its parts' types, which the compiler takes over."""
+    tests = [user for user in value.users if user.target is type]
+    if (annotation := annotation_of(value)) is None:
         raise NotLowerableError(
-            f"TorchScript cannot be told what the {expected} {kind.args[0]} holds; "
-            "trace a function that takes its tensors one by one",
-            kind,
+            f"TorchScript has no type for {expression_text(value)}; pass tensors and numbers, "
+            "or tuples of them, or lists or dicts whose items have one type",
+            tests[0] if tests else value,
         )
-    replace_uses(name, expected)
-    kind.graph.erase_node(name)
-    kind.graph.erase_node(kind)
-    return SCALARS[expected]
+    container = typing.get_origin(annotation)
+    for user in list(value.users):
+        if user in tests:
+            for name in list(user.users):
+                replace_uses(name, (container or annotation).__name__)
+                value.graph.erase_node(name)
+            value.graph.erase_node(user)
+        elif container is dict and user.target is list:
+            user.op, user.target = "call_method", "keys"
+            with value.graph.inserting_after(user):
+                user.replace_all_uses_with(keys := value.graph.call_function(list, ((),)))
+            keys.args = (user,)
+        elif container and user.target is operator.getitem and any(x.target is type for x in user.users):
+            user.meta.update(
+                {DECLARED: frozenset({part})} if (part := _assumed_type(user)) in (bool, int, float) else {}
+            )
+    return annotation
 
 
 def _freeze_settings(module: GraphModule) -> None:
