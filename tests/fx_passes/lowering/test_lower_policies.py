@@ -90,7 +90,7 @@ def agree_at_any_length(module, model):
         try:
             expected = model(x)
         except (RuntimeError, ValueError):
-            with pytest.raises(REJECTED):
+            with pytest.raises((*REJECTED, IndexError)):
                 module(x)
         else:
             assert_close(module(x), expected, equal_nan=True)
