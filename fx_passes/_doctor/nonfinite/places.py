@@ -95,6 +95,14 @@ class Places:
         return site or Site(), module or ""
 
 
+def raised_at(error: Exception) -> Site:
+    """The user's innermost line in the error's traceback."""
+    trail = [
+        place for place in traceback.walk_tb(error.__traceback__) if is_users(place[0].f_code.co_filename)
+    ]
+    return _written_at(trail[-1][0], Site.of_frame(*trail[-1])) if trail else Site()
+
+
 def _written_at(frame: FrameType, site: Site) -> Site:
     """A line of a traced module's code starts with the name of its node, which knows the user's line."""
     graph = getattr(frame.f_locals.get("self"), "graph", None) if author_of(site.file) == "graph" else None

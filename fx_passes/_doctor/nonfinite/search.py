@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from fx_passes._doctor.nonfinite.causes import Cause, NonFinite, outside_torch, report
-from fx_passes._doctor.nonfinite.places import Names
+from fx_passes._doctor.nonfinite.places import Names, raised_at
 from fx_passes._doctor.nonfinite.watch import Watch
 from fx_passes._sandbox.arguments import CallArguments, Example
 from fx_passes._sandbox.code.diagnostics import one_line
 from fx_passes._sandbox.code.interrupts import following
-from fx_passes._sandbox.code.sites import enter_model, is_ours, is_users, site_of_error
+from fx_passes._sandbox.code.sites import enter_model, is_ours, is_users
 from fx_passes._sandbox.differences import observed
 from fx_passes._sandbox.model import ModelInfo
 from fx_passes._sandbox.runs import sandbox
@@ -25,7 +25,7 @@ from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._torch_private.execution import without_compiling, without_dispatch_modes
 from fx_passes._tracer.recording.patching import Patch, applied
 from tensorlike import SpecError
-from tensorlike._internal import Site, stored_in
+from tensorlike._internal import author_of, stored_in
 
 _Arrival: TypeAlias = tuple[int, str]  # a cause, and what it has reached
 _GRADIENT = "the gradient of"
@@ -105,13 +105,13 @@ def _spoilt_parameters(info: ModelInfo, watch: Watch) -> list[_Arrival]:
 
 def _rejected(error: Exception, watch: Watch) -> list[_Arrival]:
     """What a guard, a distribution or an `if` has tested just before it raised this."""
-    site, test = site_of_error(error.__traceback__), watch.latest_test
-    site = site if site is not None and is_users(site.file) else Site()
+    site, test = raised_at(error), watch.latest_test
     if test is None or (test.operation.site.file, test.operation.site.function) != (site.file, site.function):
         return []
     is_verdict = isinstance(error, (AssertionError, ValueError)) and test.operation.site == site
     words = one_line(error).partition(" tensor(")[0][:_LONGEST_ERROR]
-    reached = f"{site.location if site.file else 'an operation'}, where the model raises {words}"
+    place = f"{site.location}," if site.file and author_of(site.file) == "user" else "the point"
+    reached = f"{place} where the model raises {words}"
     return [(cause, reached) for cause in test.causes if is_verdict or not watch.causes[cause].is_deliberate]
 
 

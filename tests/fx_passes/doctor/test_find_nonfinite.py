@@ -223,6 +223,17 @@ def test_a_value_that_gets_rejected_on_its_way_is_reported(reject):
     assert found.operation == "sqrt" and " raises " in found.reaches
 
 
+@pytest.mark.parametrize("reject", [tl.assert_finite, lambda y: Normal(y, 1, validate_args=True).mean])
+def test_a_traced_module_that_rejects_a_value_is_explained_too(reject):
+    def rows(x):
+        roots = [row.sqrt() for row in x]
+        return [reject(root) for root in roots]
+
+    found = find_nonfinite(trace(rows, (torch.ones(2, 3),)), (x(),))
+    assert (found.operation, found.line) == ("sqrt", rows.__code__.co_firstlineno + 1)
+    assert "test_find_nonfinite.py" in found.reaches and " raises " in found.reaches
+
+
 def test_other_errors_are_the_models_own():
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         find_nonfinite(lambda x: masked(x).softmax(-1) @ x, (x(),))
