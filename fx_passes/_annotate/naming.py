@@ -156,7 +156,7 @@ class _Namer:
             # The number would be wrong for a model that is built with other arguments.
             given = [each for name, each in self._numbers[call].items() if name[0] != "{" and each > 1]
             made = [size for a, b in itertools.permutations(given, 2) for size in (a + b, a * b, a / b)]
-            return "_" if size > 1 and size in (*given, *made) else str(size)
+            return "_" if size > 1 and size in given + made else str(size)
         return next(self._relations(axis), None) or self._new_name(axis)
 
     def _relations(self, axis: _Axis) -> Iterator[str]:

@@ -152,7 +152,9 @@ class _Examination:
             parent.failure is not None and (run.choices.doubts or not failure.is_of_tensors)
         ):
             return run
-        effect: Effect = "error" if found.is_complete else "warning"
+        # Where a layer fixes the size of a `*name`, as in an ensemble, it fixes its rank too.
+        is_models = f"{change.name.removeprefix('rank of ')}[0]" in tied
+        effect: Effect = "error" if found.is_complete and not is_models else "warning"
         if failure.is_of_tensors:
             self._report_failure(run, failure, effect)
         elif failure.nature in ("none", "other") and run.entered and not run.choices.doubts:

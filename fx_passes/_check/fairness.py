@@ -31,8 +31,8 @@ class Fairness:
             return value in stated
         if size.namesake is not None:
             return value % choices.sizes[size.namesake].value == 0
-        if size.image is not None:  # or a map of its patches
-            return max(value, size.image) % min(value, size.image) == 0
+        if (image := size.image) is not None:  # or a map of its patches
+            return max(value, image) % min(value, image) == 0
         if not size.is_free_axis or any(each.value == value for each in self.given):
             return True
         if names.family(size.name) == "batch" or any(
@@ -45,21 +45,17 @@ class Fairness:
             return True
         if choices.held:
             return value in choices.held or value not in [*stated, *self._target.literals]
-        batches = [each.value for each in choices.sizes.values() if names.family(each.name) == "batch"]
-        if names.is_width(size.name) and any(
-            value == batch * each.value
-            for batch in batches
-            for each in choices.sizes.values()
-            if each is not size and each.is_free_axis and each.value > 1
-        ):
-            return False  # a width never follows the batch size
-        others = [each.value for each in choices.sizes.values() if each is not size and each.value > 1]
         # Edges are one more than bins, but two axes of one tensor are hardly ever tied like that.
-        apart = [each.value for each in choices.sizes.values() if not each.tensors & size.tensors]
+        apart = [
+            each for each in choices.sizes.values() if each.value > 1 and not each.tensors & size.tensors
+        ]
+        others = [each.value for each in apart if each is not size]
+        batches = [each.value for each in choices.sizes.values() if names.family(each.name) == "batch"]
+        if names.is_width(size.name) and any(value == batch * each for batch in batches for each in others):
+            return False  # a width never follows the batch size
         is_related = any(
-            value % other == 0 or (abs(value - other) == 1 and other in apart) for other in others
+            value % other == 0 or abs(value - other) == 1 or value - other in others for other in others
         )
-        is_related |= any(value - other in others for other in others)
         is_point = value <= _MOST_COORDINATES and names.is_width(size.name)  # as in three channels
         return value not in stated and (is_point or (is_related and value not in self._target.literals))
 

@@ -81,7 +81,7 @@ class Moves:
         for name, pick in picks.items():
             for label in pick.others() if name not in self._frozen and self._may_help(pick) else ():
                 takers.setdefault((pick.role == "option", label), []).append(name)
-        words = re.findall(r"\w+", f"{self._failure.message} {self._failure.condition}")
+        words: list[str] = re.findall(r"\w+", f"{self._failure.message} {self._failure.condition}")
         changes = [
             (is_option, dict.fromkeys(group, label))
             for (is_option, label), each in takers.items()

@@ -45,7 +45,7 @@ class _Worker:
         self._deadline: c_double = context.RawValue(c_double)
         ours, theirs = context.Pipe()
         self._connection: multiprocessing.connection.Connection = ours
-        path = [os.path.abspath(each) for each in (*sys.path, *map(str, import_folders(settings)))]
+        path = [os.path.abspath(each) for each in [*sys.path, *map(str, import_folders(settings))]]
         path = (
             path
             if "-packages" in str(source.root) and str(source.root) in path

@@ -104,7 +104,7 @@ def _root_of(file: Path) -> Path:
     if "." in file.stem or (has_siblings and not level and file.parent not in packages):
         return file.parent  # a script
     named = [each for each in around if each.name in tops and not (each / each.name).is_dir()]
-    depth = max([level, *(around.index(each) + 1 for each in (*packages, *named))])
+    depth = max([level, *(around.index(each) + 1 for each in packages + named)])
     inside = file.parents[depth : len(around) + 1]
     above = [each for each in inside if each == Path.cwd() or (each.name == "src" and _is_in_project(each))]
     # A namespace reaches up to `src`. If relative imports alone tell of it, the working folder will do too.

@@ -5,6 +5,7 @@ import faulthandler
 import gc
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -43,8 +44,8 @@ def serve(
     """Answers requests until the connection closes. The parent kills this process at the `deadline`."""
     _detach(folder, path)
     files: dict[Source, Discovered] = {}
-    # Several folders deep, so that a write to `../../logs` stays inside too.
-    pid, work = os.getpid(), folder.joinpath(*["work"] * 4)
+    pid: int = os.getpid()
+    work: Path = folder.joinpath(*["work"] * 4)  # so deep that a write to `../../logs` stays inside too
 
     def allow(seconds: float = settings.timeout) -> None:
         """Comes before and after each piece of the user's code."""
@@ -82,7 +83,7 @@ def _detach(folder: Path, path: list[str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     if sys.platform != "win32":
         os.setsid()
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True).start()
     nothing = os.open(os.devnull, os.O_RDWR)
     for descriptor in (0, 1, 2):
         os.dup2(nothing, descriptor)
@@ -95,9 +96,10 @@ def _detach(folder: Path, path: list[str]) -> None:
     torch.default_generator.manual_seed(0)
 
 
-def _exit_with_parent() -> None:
+def _exit_with_parent(folder: Path) -> None:
     if (parent := multiprocessing.parent_process()) is not None:
         parent.join()
+        shutil.rmtree(folder, ignore_errors=True)
         end_offspring(os.getpid())
         os._exit(1)
 

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tensorlike._internal import Site
 
 _RESHAPES = ("view", "reshape", "view_as", "reshape_as", "unflatten", "flatten")
-_KEEP_PADDING = (*_RESHAPES, "__getitem__", "narrow", "contiguous")
+_KEEP_PADDING: tuple[str, ...] = (*_RESHAPES, "__getitem__", "narrow", "contiguous")
 _MAY_REORDER = ("__getitem__", "index_select", "gather", "take_along_dim", "sort", "cat", "stack")
 
 
@@ -43,7 +43,8 @@ class Reshapes:
         if _pads(name, operands) or (name in _KEEP_PADDING and first in self._padded):
             self._padded[result] = None
         elif name in _RESHAPES and first.numel() == result.numel() > 1 and first.dtype == result.dtype:
-            before, after = (*self._merged.get(first, first.shape[:1]), *first.shape[1:]), (*result.shape,)
+            before = self._merged.get(first, tuple(first.shape[:1])) + tuple(first.shape[1:])
+            after = tuple(result.shape)
             if _moves_an_axis(before, after):
                 place = site()
                 self.scrambles.setdefault(place, Scramble(place, before, after))

@@ -15,6 +15,12 @@ UNSTATED = {
     "unstated_halving",
 }
 
+WARNED = {
+    **dict.fromkeys(UNSTATED, "precondition"),
+    "ensemble_axis": "result",
+    "pairs_or_a_slip": "broadcast",
+}
+
 
 @pytest.fixture(scope="module")
 def outcomes_of(tmp_path_factory):
@@ -33,7 +39,7 @@ def test_pair(pair, outcomes_of):
     assert correct
     assert [outcome.skipped for outcome in correct if outcome.skipped] == []
     found = {(finding.effect, finding.kind) for outcome in correct for finding in outcome.findings}
-    assert found == ({("warning", "precondition")} if pair.name in UNSTATED else set())
+    assert found == ({("warning", WARNED[pair.name])} if pair.name in WARNED else set())
     if pair.code:
         errors = [error for outcome in outcomes_of(f"{pair.name}_buggy") for error in outcome.errors]
         assert {error.kind for error in errors} == {pair.code}
