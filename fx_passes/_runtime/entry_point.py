@@ -4,8 +4,8 @@ import inspect
 import traceback
 from collections.abc import Callable
 from inspect import Parameter
-from types import TracebackType
-from typing import Any, TypeAlias
+from types import FunctionType, TracebackType
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import nn
@@ -69,7 +69,7 @@ def _tidy(generated: Function, graph: Graph) -> Function:
     sets_dtype = graph.find_nodes(op="call_function", target=torch.set_default_dtype)
     if not entries and not sets_dtype:
         return generated
-    is_enclosed = "__enter__" not in generated.__code__.co_names
+    is_enclosed = "__enter__" not in cast(FunctionType, generated).__code__.co_names
     managers: list[str] = [] if is_enclosed else [node.args[0].name for node in entries]
     may_compile: bool = is_enclosed and not sets_dtype
     may_compile &= all(node.args[0].target in _COMPILED for node in entries)
