@@ -75,6 +75,19 @@ class BroadcastingByHand(TorchFunctionMode):
         return result
 
 
+class Idle(TorchFunctionMode):
+    """The floor of whatever watches a block: it only passes each call on."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
 def loss(q: Tensor, reward: Tensor, value: Tensor) -> Tensor:
     return (q - (reward + 0.99 * value)).square().mean()
 
@@ -124,6 +137,12 @@ def guards() -> None:
             "the same",
             block.format("tl.strict_broadcasting"),
             "the loss after one assert",
+            "loss_with_asserts(q, target, target)",
+        ),
+        (
+            "the loss in a mode that does nothing",
+            block.format("Idle"),
+            "the same",
             "loss_with_asserts(q, target, target)",
         ),
     ]

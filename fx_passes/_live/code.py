@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
@@ -20,6 +20,8 @@ from tensorlike._internal import GeneratedForward, slow_path_reasons
 
 _HAS_THE_MODELS_LAYERS: str = f"self.{MODULES}.__class__ is dict"  # and none in their stead
 STANDS_FOR = "stands_for"  # in the `meta` of a call: the function that its submodule only hides from a tracer
+# By a node's target: what writes the prefixes for its calls, and adds the globals that those need.
+CALL_SHORTCUTS: dict[Callable[..., object], Callable[[list[Node], dict[str, object]], dict[str, str]]] = {}
 
 
 def _is_unobserved() -> bool:
@@ -61,7 +63,11 @@ def quicken(module: GraphModule, graph: Graph) -> None:
         tests = ["_tl_is_unobserved()", *(f"{each.name}.__class__ is _tl_Tensor" for each in inputs)]
         tests += [f"{watch.name}.surely()", *([_HAS_THE_MODELS_LAYERS] if node in bare.values() else [])]
         prefixes[node.name] = f"_tl_{node.name} = {' and '.join(tests)} or "
-    if lookups:
+    for target, write in CALL_SHORTCUTS.items():
+        if calls := graph.find_nodes(op="call_function", target=target):
+            editable_calls = forward.calls()
+            prefixes.update(write([node for node in calls if node.name in editable_calls], functions))
+    if lookups or functions:
         names = {"_tl_is_unobserved": _is_unobserved, "_tl_Tensor": Tensor, "_tl_leaves": leaves}
         forward.edit(lookups, prefixes, _tl_is_traced=slow_path_reasons, **names, **functions)
 

@@ -7,16 +7,26 @@ on each call: no guard states strides, and they decide which kernels later opera
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Node
 from torch.nn import functional
 
+from fx_passes._live.code import CALL_SHORTCUTS
 from fx_passes._torch_private.execution import dispatch_modes, is_view, undispatched
 from tensorlike import GuardError, is_tracing
-from tensorlike._internal import NodeTarget, StoredOrigin, first_path, is_ordinary, recorded, stored_in
+from tensorlike._internal import (
+    NodeTarget,
+    StoredOrigin,
+    first_path,
+    is_ordinary,
+    recorded,
+    slow_path_reasons,
+    stored_in,
+)
 
 _Sizes: TypeAlias = tuple[int, ...]
 _Layout: TypeAlias = tuple[_Sizes, _Sizes, torch.dtype, torch.device]  # with the shape and the strides first
@@ -103,8 +113,7 @@ def in_place(form: str, dead: tuple[int, ...], /, *args: Any, least: int = 0, **
     operators with a dispatch mode, on inputs that are often small, still sees what large ones get.
     """
     first = args[0] if type(args[0]) is Tensor else args[dead[0]]
-    is_plain = type(first) is Tensor and not (is_dynamo_compiling() or dispatch_modes() or _is_jit_tracing())
-    if is_plain and first.numel() < least:
+    if type(first) is Tensor and _is_unwatched() and first.numel() < least:
         if first is args[0]:
             return _ALLOCATING[form](*args, **kwargs)
     elif is_tracing():
@@ -119,6 +128,47 @@ def in_place(form: str, dead: tuple[int, ...], /, *args: Any, least: int = 0, **
     if form.startswith("Tensor."):  # the receiver may override the method, or be no tensor
         return getattr(args[0], form.removeprefix("Tensor."))(*args[1:], **kwargs)
     return _ALLOCATING[form](*args, **kwargs)
+
+
+def _is_unwatched() -> bool:
+    return not (is_dynamo_compiling() or dispatch_modes() or (slow_path_reasons and _is_jit_tracing()))
+
+
+def _allocate_if_small(calls: list[Node], names: dict[str, object]) -> dict[str, str]:
+    """What goes before these calls of `in_place` in `forward`, so that a small operand costs no call of it.
+
+    An operation that has no other operand gives a result as small, which need not be asked again.
+    """
+    prefixes: dict[str, str] = {}
+    answers: dict[Node, str] = {}  # the variable that says whether a node's value is surely small
+    names.update(_tl_is_unwatched=_is_unwatched, _tl_type=type)
+
+    def written(value: object) -> str:
+        if isinstance(value, Node):
+            return value.name
+        names[name := f"_tl_constant_{len(names)}"] = value
+        return name
+
+    for node in calls:
+        form, dead, *args = cast("tuple[Any, ...]", node.args)
+        options = {key: value for key, value in node.kwargs.items() if key != "least"}
+        if not all(isinstance(each, Node) or type(each) in _PLAIN for each in [*args, *options.values()]):
+            continue
+        operand = args[0] if isinstance(args[0], Node) else args[dead[0]]
+        answer = test = answers.get(operand)
+        if answer is None:
+            answer, least = f"_tl_small_{node.name}", written(node.kwargs.get("least", 0))
+            is_unwatched = "_tl_unwatched" if prefixes else "(_tl_unwatched := _tl_is_unwatched())"
+            is_small = f"_tl_type({operand.name}) is _tl_Tensor and {operand.name}.numel() < {least}"
+            test = f"({answer} := {is_unwatched} and {is_small})"
+        if node.all_input_nodes == [operand]:
+            answers[node] = answer
+        listed = [*map(written, args), *(f"{key}={written(value)}" for key, value in options.items())]
+        prefixes[node.name] = f"{written(_ALLOCATING[form])}({', '.join(listed)}) if {test} else "
+    return prefixes
+
+
+CALL_SHORTCUTS[in_place] = _allocate_if_small
 
 
 def _is_as_new(operand: Tensor) -> bool:
@@ -272,6 +322,16 @@ def no_gradients(values: tuple[tuple[str, object], ...], origin: StoredOrigin, a
                 "it overwrites what backward would read. Call it under torch.no_grad() or "
                 "torch.inference_mode(), and train the original"
             )
+
+
+def _skip_without_gradients(calls: list[Node], names: dict[str, object]) -> dict[str, str]:
+    names["_tl_may_need_gradients"] = lambda: (
+        is_dynamo_compiling() or slow_path_reasons or torch.is_grad_enabled()
+    )
+    return {node.name: "None if not _tl_may_need_gradients() else " for node in calls}
+
+
+CALL_SHORTCUTS[no_gradients] = _skip_without_gradients
 
 
 def _needs_gradients(tensor: object) -> bool:

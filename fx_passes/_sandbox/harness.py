@@ -93,7 +93,7 @@ class Harness:
 
 
 def _copied(call: CallArguments, with_gradients: bool) -> CallArguments:
-    for value in (*call.args, *call.kwargs.values()):
+    for value in [*call.args, *call.kwargs.values()]:
         require_small(value, "an argument")
     (args, kwargs), copy = call, copier(own_memory=True, with_gradients=with_gradients)
     return CallArguments(tuple(map(copy, args)), {name: copy(value) for name, value in kwargs.items()})

@@ -155,6 +155,7 @@ def _finish(recorder: Recorder, inputs: InputUnpacker, result: object) -> Record
         if is_really(held, Held):
             held.require_intact()
     builder, end = OutputBuilder(recorder, inputs.steps), len(log.steps)
+    builder.require_buildable([result, *(change.after for change in changes)])
     builder.expect([result, *(change.after for change in changes)] if changes else ())
     inputs.write_back(builder)
     output = builder.build(result)

@@ -209,6 +209,9 @@ def keep_under_inductor(operator: object) -> None:
     if not hasattr(torch._library.utils, "is_impure"):  # through which it now honours `has_side_effect`
         effects = importlib.import_module("torch._higher_order_ops.effects")
         effects._register_effectful_op(operator, effects._EffectType.ORDERED)
+        torch.fx.node.has_side_effect(
+            torch.ops.prims._sink_tokens.default
+        )  # or the effects go with their end
 
 
 def replace_call(operator: Any, wrap: Callable[[Callable[..., None]], Callable[..., None]]) -> None:

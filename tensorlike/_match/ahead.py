@@ -34,7 +34,7 @@ def match_ahead(values: tuple[Any, ...], clauses: tuple[Any, ...], assumed: bool
         for size in value.shape:
             if not has_static_value(size):
                 return None
-        tensors.append(([guard_scalar(size) for size in value.shape], value.dtype, value.layout))
+        tensors.append(([int(guard_scalar(size)) for size in value.shape], value.dtype, value.layout))
     outcome = _outcome(tensors, clauses, assumed)
     if outcome is None:
         return None

@@ -4,7 +4,7 @@ Like the other fast paths they answer only "surely fine", and leave each other t
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,14 +13,13 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from tensorlike._base.symbolic import confirmed, is_dynamic, specialized
 from tensorlike._base.torch_private import compile_time
 from tensorlike._spec.bounds import End, limit_tensors
-from tensorlike._spec.extremes import without_repeats
+from tensorlike._spec.dtypes import torch_dtypes
+from tensorlike._spec.extremes import REDUCIBLE, without_repeats
 from tensorlike._spec.precision import Precision
 from tensorlike._spec.rules import Rules
 from tensorlike._spec.spec import parsed_spec
 
-_WIDE_FLOATS = (torch.float32, torch.float64)
-_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-_NUMBERS: tuple[torch.dtype, ...] = (*_WIDE_FLOATS, torch.float16, torch.bfloat16, *_INTEGERS)
+_WIDE_FLOATS: frozenset[torch.dtype] = torch_dtypes(("f32", "f64"))
 _MOST_EDGES = 256  # each becomes a constant of the graph
 
 
@@ -50,11 +49,12 @@ def surely_fits(spec: str, dim: int, tensor: Tensor, size: object = None) -> Ten
     """One bool that is True only if the rules hold; None for rules that have no such form."""
     if not confirmed(tensor.numel() > 0) or not (size is None or isinstance(size, int)):
         return None
-    fixed = tuple([None if is_dynamic(length) else specialized(length) for length in tensor.shape])
+    fixed = tuple([None if is_dynamic(length) else cast(int, specialized(length)) for length in tensor.shape])
     plan = _plan(spec, dim, tensor.dtype, fixed)
     if plan is None:
         return None
-    tensor, parts = tensor.detach(), []
+    tensor = tensor.detach()
+    parts: list[Tensor] = []
     if plan.low is not None or plan.high is not None:
         least, most = torch.aminmax(tensor)  # NaN reaches both
         parts += [] if plan.low is None else [least >= plan.low]
@@ -72,10 +72,9 @@ def surely_fits(spec: str, dim: int, tensor: Tensor, size: object = None) -> Ten
         parts.append(((tensor.double().sum(dim) - 1).abs() <= plan.sum_slack).all())
     if plan.log_sum_slack is not None:
         parts.append(((tensor.exp().double().sum(dim) - 1).abs() <= plan.log_sum_slack).all())
-    verdict = parts[0] if parts else None
-    for part in parts[1:]:
-        verdict = part & verdict
-    return verdict
+    while len(parts) > 1:
+        parts.append(parts.pop() & parts.pop())
+    return parts[0] if parts else None
 
 
 @compile_time()
@@ -84,7 +83,7 @@ def _plan(spec: str, dim: int, dtype: torch.dtype, shape: tuple[int | None, ...]
     assert rules is not None
     if rules._replace(dim=-1) == Rules(mask=True):
         return _Plan(mask=True)
-    if dtype not in _NUMBERS or rules.one_of is not None or rules.none_of is not None:
+    if dtype not in REDUCIBLE or rules.one_of is not None or rules.none_of is not None:
         return None
     if rules.one_hot and (rules.atol or 0) >= 0.5:  # within which a 0 may count as a 1
         return None

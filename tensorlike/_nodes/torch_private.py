@@ -26,6 +26,10 @@ class GeneratedForward:
         """The text of each lookup that `edit` finds, by the name of its node."""
         return {at[2]: at[0][len(at[1]) :] for at in _LOOKUP.finditer(self.text)}
 
+    def calls(self) -> set[str]:
+        """The names of the nodes that `edit` can give a prefix."""
+        return set(_CALL.findall(self.text))
+
     def edit(self, lookups: Mapping[str, str], prefixes: Mapping[str, str], **names: object) -> None:
         """Compiles an edit of `forward`, which may use `names`. Each line keeps its number.
 

@@ -12,7 +12,12 @@ import torch
 from torch import Tensor
 
 from tensorlike._spec.bounds import End, comparable, fits, limit_tensors, within
+from tensorlike._spec.dtypes import torch_dtypes
 
+# The dtypes whose extremes torch finds as they are.
+REDUCIBLE: frozenset[torch.dtype] = torch_dtypes(
+    ("u8", "i8", "i16", "i32", "i64", "bf16", "f16", "f32", "f64")
+)
 # Below this, one more operation costs more than it saves.
 LARGE = 2048
 _VECTORS = 128  # torch reduces columns in groups of up to so many, and the rest fifty times slower
@@ -46,7 +51,8 @@ class NestTest:
     """Tells whether a nest of bounds admits every value of a tensor of one dtype."""
 
     def __init__(self, end: End, dtype: torch.dtype, atol: float | None) -> None:
-        self._end, self._atol = end, atol
+        self._end: End = end
+        self._atol: float | None = atol
         limits, possible = limit_tensors(end, dtype, atol)
         self._shape: torch.Size = limits.shape
         self._edges: Tensor = without_repeats(limits)
@@ -112,7 +118,7 @@ class NestTest:
         first, last = (varying[0], varying[-1] + 1) if varying else (0, 0)
         period, run = edges[(0,) * first], math.prod(edges.shape[last:])
         if run >= _LONG_RUN:
-            edges = period[(..., *[0] * (edges.ndim - last))].flatten()
+            edges = period.flatten()[::run]
             return _Sweep(
                 [((total // period.numel(), len(edges), run), 0)],
                 edges.contiguous(),

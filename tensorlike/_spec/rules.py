@@ -155,7 +155,8 @@ def measures(tensor: Tensor, rules: Rules) -> tuple[Tensor, Limits]:
     _, limits, nests, _, tests = _plans.get(key) or _remembered_plan(rules, key)
     limits = limits if tensor.numel() else None
     numbers = list(torch.aminmax(comparable(tensor))) if limits else []
-    numbers += [test(tensor).to(numbers[0].dtype if limits else torch.bool) for test in (*nests, *tests)]
+    verdicts = [nest(tensor) for nest in nests] + [test(tensor) for test in tests]
+    numbers += [verdict.to(numbers[0].dtype if limits else torch.bool) for verdict in verdicts]
     return torch.stack(numbers) if numbers else torch.empty(0, device="cpu"), limits
 
 

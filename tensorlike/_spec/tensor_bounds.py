@@ -20,13 +20,8 @@ from tensorlike._base.torch_private import compile_time
 from tensorlike._spec import bounds
 from tensorlike._spec.arrays import as_tensor, describe, is_captured, library_of, readable
 from tensorlike._spec.bounds import End, read_bound, read_tolerance, require_ordered
-from tensorlike._spec.dtypes import torch_dtypes
-from tensorlike._spec.extremes import LARGE, extremes
+from tensorlike._spec.extremes import LARGE, REDUCIBLE, extremes
 from tensorlike.adapters import adapter_for
-
-_REDUCIBLE: frozenset[torch.dtype] = torch_dtypes(
-    ("u8", "i8", "i16", "i32", "i64", "bf16", "f16", "f32", "f64")
-)
 
 
 def varies(option: object) -> bool:
@@ -99,7 +94,7 @@ def outside(tensor: Tensor, low: object, high: object, atol: object) -> Tensor:
 
 def surely_inside(tensor: Tensor, low: object, high: object, atol: object) -> bool:
     """A quick way to tell that nothing of a large tensor is `outside`."""
-    if is_captured(tensor) or not tensor.is_cpu or tensor.dtype not in _REDUCIBLE:
+    if is_captured(tensor) or not tensor.is_cpu or tensor.dtype not in REDUCIBLE:
         return False
     tensor = _detached(tensor)
     if tensor.numel() <= LARGE:

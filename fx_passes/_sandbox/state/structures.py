@@ -72,10 +72,10 @@ def contents(value: object) -> tuple[Items, dict[str, object]]:
 def require_small(value: object, name: str) -> None:
     """Refuses a structure that is past the limits of a tree."""
     if not isinstance(value, Tensor):
-        require_within(value, _held, name, may_cycle=True)
+        require_within(value, held_by, name, may_cycle=True)
 
 
-def _held(value: object) -> Collection[object]:
+def held_by(value: object) -> Collection[object]:
     if type(value) is list or type(value) is tuple:  # without numbering them, which takes memory
         return value
     if base_of(value) is None:

@@ -27,6 +27,7 @@ from fx_passes._sandbox.state.structures import (
     READS_ALL,
     base_of,
     contents,
+    held_by,
     mapped,
     parts_of,
     tensors_in,
@@ -41,6 +42,7 @@ from fx_passes._tracer.values.scalars import stand_in
 from fx_passes._tracer.values.shapes import TracedShape
 from fx_passes._tracer.values.steps import Role, Step
 from fx_passes._tracer.values.traced import is_traced
+from tensorlike._internal import require_within
 
 
 class _Record(NamedTuple):
@@ -227,6 +229,21 @@ class OutputBuilder:
         self.recorder = recorder
         self._steps: dict[int, object] = {**(steps or {})}
         self._shared: set[int] = set()
+
+    def require_buildable(self, values: Iterable[object]) -> None:
+        """Refuses new structures that are past the limits, and a list or a dict that holds itself."""
+
+        def parts(value: object) -> Collection[object]:
+            is_new = base_of(value) is not None and not self.recorder.is_models(value)
+            return held_by(value) if is_new and id(value) not in self.recorder.objects else ()
+
+        def plain_parts(value: object) -> Collection[object]:
+            return parts(value) if type(value) in (tuple, list, dict) else ()
+
+        for value in values:
+            if not isinstance(value, Tensor):
+                require_within(value, parts, "what the model stores", may_cycle=True)
+                require_within(value, plain_parts, "what the model returns or stores")
 
     def expect(self, values: Iterable[object]) -> None:
         """Notes the containers that stand more than once in what is to be built, and so are built once."""

@@ -264,3 +264,14 @@ def test_a_batch_norm_overwrites_a_large_operand_in_eval_mode(layout, again):
 def test_only_a_large_operand_is_worth_overwriting():
     reusing = fx_passes.reuse_storage(fx.symbolic_trace(lambda x: 1 - torch.exp(x).neg()))
     assert [reusing(torch.ones(size))._version for size in (8, 2**15)] == [0, 2]
+
+
+@torch.no_grad()
+def test_small_operands_cost_no_call_of_ours_and_a_large_result_of_theirs_is_overwritten(monkeypatch):
+    def model(x, y):
+        return ((1 - torch.exp(x)).clamp(max=torch.inf) * y).neg()
+
+    reusing, column = fx_passes.reuse_storage(fx.symbolic_trace(model)), torch.ones(200, 1)
+    assert reusing(column, column.t())._version == 1
+    monkeypatch.delitem(type(reusing).forward.__globals__, "fx_passes__in_place_in_place")
+    assert bits(reusing(column, column)) == bits(model(column, column))

@@ -151,6 +151,22 @@ def test_a_tree_past_the_limits(function):
     assert "more than 1,000,000 values" in refusal(function, doubled(60))
 
 
+class Stores(torch.nn.Module):
+    def __init__(self, make):
+        super().__init__()
+        self.make, self.kept = make, None
+
+    def forward(self, x):
+        self.kept = self.make()
+        return x
+
+
+def test_a_tree_that_a_model_makes():
+    for make, words in ((lambda: doubled(60), "1,000,000"), (lambda: nested(3000), "100"), (cyclic, "100")):
+        for model in (Stores(make), lambda x, make=make: make()):
+            assert f"more than {words}" in refusal(fx_passes.trace, model, (X,))
+
+
 def test_a_tree_at_the_limit_of_depth():
     tree = nested(100)
     assert tl.TensorVisitorPlan(tree).all_tensors(tl.assert_all_finite(tree))[0] is X
