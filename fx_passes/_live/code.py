@@ -55,7 +55,9 @@ def quicken(module: GraphModule, graph: Graph) -> None:
                 # Only the first layer asks. Those with a shortcut may skip that, so they ask apart.
                 answer = f"_tl_as_traced_{check or ''}"
                 test = answer if check in asked else f"({answer} := _tl_leaves.are_as_traced())"
-                lookup = f"({text} if {test} else _tl_leaves.watched({node.name!r}, {text}, {values}))"
+                # The text stands once, since compiling these takes longer than all the rest.
+                watched = f"_tl_leaves.watched({node.name!r}, _tl_layer, {values})"
+                lookup = f"(_tl_layer if (_tl_layer := {text}) is not None and {test} else {watched})"
                 asked.update([check] * (node.name not in nested))
             lookups[node.name] = f"({text}.forward if _tl_{check.name} else {lookup})" if check else lookup
     for node in watches:
