@@ -156,7 +156,7 @@ def _asking(method: Handler, *args: object) -> Callable[[], object]:
 def _decides_what_is_shown(frame: types.FrameType) -> bool:
     for node in ast.walk(Site.of_frame(frame).syntax_tree()):
         if isinstance(node, ast.If) and node.lineno == frame.f_lineno:
-            return all(shows_only(frame.f_code, each.lineno) for each in (*node.body, *node.orelse))
+            return all(shows_only(frame.f_code, each.lineno) for each in node.body + node.orelse)
     return is_only_shown(frame)
 
 
