@@ -24,6 +24,11 @@ STANDS_FOR = "stands_for"  # in the `meta` of a call: the function that its subm
 CALL_SHORTCUTS: dict[Callable[..., object], Callable[[list[Node], dict[str, object]], dict[str, str]]] = {}
 
 
+def _is_traced() -> bool:
+    """A function, since `trace` would take a list among the globals for state of the model."""
+    return bool(slow_path_reasons)
+
+
 def _is_unobserved() -> bool:
     """Whether no tracer and no global hook needs to see the calls."""
     return not (is_dynamo_compiling() or slow_path_reasons or any(GLOBAL_HOOKS.values()))
@@ -48,7 +53,7 @@ def quicken(module: GraphModule, graph: Graph) -> None:
         is_lookup = node.op in ("call_module", "get_attr") and node.name in editable
         if is_lookup and STANDS_FOR in node.meta:
             functions[name := f"_tl_for_{node.name}"] = node.meta[STANDS_FOR]
-            lookups[node.name] = f"({editable[node.name]} if _tl_is_traced else {name})"
+            lookups[node.name] = f"({editable[node.name]} if _tl_is_traced() else {name})"
         elif is_lookup and (text := _direct_lookup(module, str(node.target))):
             lookup, check = text, bare.get(str(node.target)) if node.op == "call_module" else None
             if leaves is not None and node.name in leaves.calls:
@@ -71,7 +76,7 @@ def quicken(module: GraphModule, graph: Graph) -> None:
             prefixes.update(write([node for node in calls if node.name in editable_calls], functions))
     if lookups or functions:
         names = {"_tl_is_unobserved": _is_unobserved, "_tl_Tensor": Tensor, "_tl_leaves": leaves}
-        forward.edit(lookups, prefixes, _tl_is_traced=slow_path_reasons, **names, **functions)
+        forward.edit(lookups, prefixes, _tl_is_traced=_is_traced, **names, **functions)
 
 
 def _with_pending_reads(graph: Graph) -> Iterator[tuple[Node, str]]:

@@ -24,6 +24,7 @@ from tensorlike._spec.tensor_bounds import as_key, as_option, is_mutable, varies
 
 Error: TypeAlias = "type[BaseException] | None"
 
+_VARIED = 8  # sizes of one shape, from which a test of any size is quicker than remembering them
 _fast_shapes: dict[object, Callable[..., object]] = {}
 _passed: dict[object, Passed] = LONE_CHECKS.onward
 
@@ -107,10 +108,12 @@ def fast_assert_shape(
             try:
                 if type(x) is Tensor or type(x) is Parameter:
                     found, passed = x.shape, _passed[shape]
-                    if found == passed.latest:
-                        return x
-                    ranks, axis, size = passed.general
-                    if (len(found) in ranks and (axis is None or found[axis] == size)) or found in passed.all:
+                    if passed.ranks is None:
+                        if found == passed.latest or found in passed.all:
+                            return x
+                    elif len(found) in passed.ranks and (
+                        passed.axis is None or found[passed.axis] == passed.size
+                    ):
                         return x
             except UNKNOWN:
                 pass
@@ -129,7 +132,7 @@ def fast_assert_shape(
 def _learn(shape: ShapeLike, x: object) -> None:
     LONE_CHECKS.learn(shape, x)
     passed = _passed.get(shape)
-    if passed is not None and len(passed.all) == 2:  # its sizes vary
+    if passed is not None and len(passed.all) == _VARIED:
         alternatives = parsed_spec(str(Spec(shape))).shapes
         if len(alternatives) == 1:
             passed.generalize(alternatives[0])

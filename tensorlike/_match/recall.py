@@ -74,15 +74,17 @@ class Passed:
     The latest stands apart, since comparing it is quicker than hashing.
     """
 
-    __slots__ = ("after_latest", "all", "general", "latest")
+    __slots__ = ("after_latest", "all", "axis", "latest", "ranks", "size")
 
     def __init__(self, latest: torch.Size, after: Trail | None, all: dict[torch.Size, Trail | None]) -> None:
         self.latest = latest
         self.after_latest = after
         self.all = all
         all[latest] = after
-        # Ranks, an axis or None, and a size: all sizes of such a rank pass that have this size there.
-        self.general: tuple[Container[int], int | None, object] = ((), None, None)
+        # Once there are `ranks`, all sizes of such a rank pass that have `size` on `axis`, if that is given.
+        self.ranks: Container[int] | None = None
+        self.axis: int | None = None
+        self.size: object = None
 
     def generalize(self, shape: Shape) -> None:
         """Admits all sizes that fit `shape`, if it says no more than a rank and one size, as most do."""
@@ -91,8 +93,8 @@ class Passed:
         is_plain = all(type(axis.value) is int and not axis.broadcasts for _, axis in sizes)
         if is_plain and len(sizes) <= 1 and len(set(names)) == len(names):
             rank = len(shape.head) + len(shape.tail)
-            ranks = {rank} if shape.variadic is None else range(rank, MAX_AXES)
-            self.general = (ranks, sizes[0][0], sizes[0][1].value) if sizes else (ranks, None, None)
+            self.axis, self.size = (sizes[0][0], sizes[0][1].value) if sizes else (None, None)
+            self.ranks = {rank} if shape.variadic is None else range(rank, MAX_AXES)
 
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)

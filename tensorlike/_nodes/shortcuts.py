@@ -17,7 +17,12 @@ from tensorlike._nodes.targets import fast_check, match
 from tensorlike._nodes.torch_private import GeneratedForward, graph_class
 
 _CHILDREN: str = MODULE_TABLES[-1]
-_UNWATCHED = "not _tl_is_compiling() and not _tl_is_traced"
+_UNWATCHED = "_tl_unwatched"
+
+
+def _is_unwatched() -> bool:
+    """A function, since a tracer of ours would take a list among the globals for state of the model."""
+    return not (is_dynamo_compiling() or slow_path_reasons)
 
 
 def _add_shortcuts(module: GraphModule) -> None:
@@ -31,12 +36,19 @@ def _add_shortcuts(module: GraphModule) -> None:
         for node in module.graph.find_nodes(op="call_module")
         if node.name in written and _is_in_the_tables(module, path := str(node.target).split("."))
     }
-    plain = [node for node in guards if _is_plain(node)]
+    calls = forward.calls()
+    plain = [node for node in guards if node.name in calls and _is_plain(node)]
     checks = {f"_tl_{node.name}": fast_check(node.args[1]) for node in plain}
     prefixes = {node.name: _direct_check(node) for node in plain}
-    forward.edit(
-        lookups, prefixes, _tl_is_compiling=is_dynamo_compiling, _tl_is_traced=slow_path_reasons, **checks
+    first = next(
+        (node.name for node in module.graph.nodes if node.name in lookups or node.name in prefixes), ""
     )
+    for edits in (lookups, prefixes):
+        if first in edits:  # which asks for all the others
+            edits[first] = edits[first].replace(
+                f" if {_UNWATCHED} ", f" if ({_UNWATCHED} := _tl_is_unwatched()) ", 1
+            )
+    forward.edit(lookups, prefixes, _tl_is_unwatched=_is_unwatched, **checks)
 
 
 def _is_plain(guard: Node) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor
 import tensorlike as tl
 from tensorlike import GuardError, Spec, SpecError
 from tensorlike._base.recording import detouring
+from tensorlike._guards import enforcing
 from tensorlike._match import recall
 
 SHAPES = ["a", "a b", "b 2", "*rest b", "a+1", "#a b", "_ a | a", "... 2", ("a", 2), (None, "b"), ""]
@@ -59,7 +60,9 @@ def test_a_remembered_name_is_blamed_on_the_tensor_of_this_call():
         dims.check(torch.zeros(8), "rows")
 
 
-def test_assert_shape_says_what_the_matcher_says_of_sizes_that_it_has_not_met():
+def test_assert_shape_says_what_the_matcher_says_of_sizes_that_it_has_not_met(monkeypatch):
+    monkeypatch.setattr(enforcing, "_VARIED", 1)
+    recall.LONE_CHECKS.onward.clear()
     draw = random.Random(0)
     for shape in [*SHAPES[:-2], "a a", "2 ... 1", "*a a", "_ _", "#2 b", "*#rest 2"]:
         for x in tensors(draw, 40):

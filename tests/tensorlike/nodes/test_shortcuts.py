@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import fx, nn
 
+import fx_passes
 import tensorlike as tl
 
 X = torch.tensor([[-1.0, 2.0]])
@@ -58,6 +59,14 @@ def test_a_function_or_a_wrapper_can_take_the_place_of_a_layer(traced):
     assert torch.equal(traced(X), X)
 
 
+def test_our_own_tracer_takes_it_as_a_model(traced):
+    for model in (traced, fx_passes.lower_guards(traced)):
+        again = fx_passes.trace(model, (X,))
+        assert again(X.repeat(2, 1)).tolist() == [[0.0, 2.0]] * 2
+        with pytest.raises(AssertionError, match="batch, 2"):
+            again(X.t())
+
+
 def test_hooks_run(traced):
     traced.get_submodule("body.0").register_forward_hook(lambda _, __, result: result + 1)
     assert traced(X).tolist() == [[1.0, 3.0]]
@@ -66,7 +75,7 @@ def test_hooks_run(traced):
 def test_an_edit_keeps_the_shortcuts_and_a_graph_is_saved_as_a_plain_one(traced):
     traced.graph.eliminate_dead_code()
     traced.recompile()
-    assert "_tl_is_traced" in type(traced).forward.__code__.co_names
+    assert "_tl_is_unwatched" in type(traced).forward.__code__.co_names
     saved = pickle.dumps(fx.symbolic_trace(lambda x: tl.assert_rank(x, 1)).graph)
     assert type(pickle.loads(saved)) is fx.Graph
 
