@@ -156,10 +156,15 @@ def image_bounds(dtype: type[np.generic], shape: tuple[int, ...]) -> None:
     box = gymnasium.spaces.Box(0, np.broadcast_to(highs, shape).astype(dtype), shape, dtype)
     images = torch.as_tensor(np.stack([box.sample() for _ in range(32)]))
     schema, plain = map(tl.Schema.from_gymnasium, (box, gymnasium.spaces.Box(0, 255, shape, dtype)))
+    listed, tensor = highs.tolist(), torch.tensor(highs, dtype=images.dtype)
     pairs = {
         "a `Box`": (lambda: schema.validate(images), lambda: plain.validate(images)),
-        "`assert_in_range` with 3 numbers": (
-            lambda: tl.assert_in_range(images, 0, highs),
+        "`assert_in_range` with a list": (
+            lambda: tl.assert_in_range(images, 0, listed),
+            lambda: tl.assert_in_range(images, 0, 255),
+        ),
+        "`assert_in_range` with a tensor": (
+            lambda: tl.assert_in_range(images, 0, tensor),
             lambda: tl.assert_in_range(images, 0, 255),
         ),
         "`assert_in_range` with its arrays": (

@@ -20,7 +20,7 @@ from tensorlike._match.fast import FastCheck, generate, never, remembered
 from tensorlike._match.patterns import Leaf
 from tensorlike._match.recall import LONE_CHECKS, UNKNOWN, Passed
 from tensorlike._spec.spec import ParsedSpec, ShapeLike, Spec, parsed_spec, spec_parts, split_shape
-from tensorlike._spec.tensor_bounds import as_key, as_option, is_mutable, varies
+from tensorlike._spec.tensor_bounds import as_key, as_option, is_mutable, surely_between, varies
 
 Error: TypeAlias = "type[BaseException] | None"
 
@@ -47,10 +47,10 @@ def enforce_options(
                 return
         elif not isinstance(x, Proxy):
             try:
-                fast = _fast_options(**options)
+                fast: Callable[..., object] | None = _fast_options(**options)
             except TypeError:
-                fast = _fast_with_arrays(options)
-            if fast(x):
+                fast = None
+            if (fast or _fast_with_arrays(options))(x):
                 return
         require_small_options(options)
     options = {
@@ -87,7 +87,14 @@ def _fast_options(**options: object) -> Callable[..., object]:
 
 
 def _fast_with_arrays(options: dict[str, object]) -> Callable[..., object]:
-    """NumPy's arrays, such as the bounds of a space, have no hash and may change."""
+    """Lists, tensors and NumPy's arrays, such as the bounds of a space, may change."""
+    ends = {name: end for name in ("low", "high") if isinstance(end := options.get(name), Tensor)}
+    if ends:
+        rest = {name: option for name, option in options.items() if name not in ends and option is not None}
+        if "atol" in rest:
+            return never
+        others = [_fast_with_arrays(rest)] if rest else []
+        return lambda x: surely_between(x, ends) and all(fast(x) for fast in others)
     try:
         return _fast_options(**{name: as_key(option) for name, option in options.items()})
     except TypeError:

@@ -187,10 +187,10 @@ def _only_in_doubt(operator: Callable[..., None]) -> Callable[..., None]:
     """Spares a tensor that has passed the call of the operator, unless some tool is watching the calls."""
 
     def call(tensors: list[Tensor], sizes: list[int], text: str) -> None:
-        verdict: Any = tensors[0]
+        verdict = tensors[0]
         is_watched = has_torch_function_unary(verdict) or dispatch_modes() or is_transformed()
-        # Under vmap it is a list.
-        if type(verdict) is not Tensor or is_watched or is_deferring() or verdict.tolist() is not True:
+        passed: object = type(verdict) is Tensor and not (is_watched or is_deferring()) and verdict.tolist()
+        if passed is not True:  # under vmap it is a list
             operator(tensors, sizes, text)
 
     return call

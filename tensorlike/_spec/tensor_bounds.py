@@ -6,22 +6,28 @@ Exported programs store its name and arguments, so both are a stored format.
 
 import json
 import sys
+from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
 from tensorlike._base import operators
+from tensorlike._base.deferring import is_deferring
 from tensorlike._base.errors import SpecError
+from tensorlike._base.level import VALUES, current_level
 from tensorlike._base.limits import require_few_numbers
 from tensorlike._base.symbolic import is_dynamic, specialized
-from tensorlike._base.torch_private import compile_time
+from tensorlike._base.torch_private import compile_time, is_intercepted
 from tensorlike._spec import bounds
 from tensorlike._spec.arrays import as_tensor, describe, is_captured, library_of, readable
 from tensorlike._spec.bounds import End, read_bound, read_tolerance, require_ordered
 from tensorlike._spec.extremes import LARGE, REDUCIBLE, extremes
 from tensorlike.adapters import adapter_for
+
+_LONGEST_LIST = 32
 
 
 def varies(option: object) -> bool:
@@ -64,8 +70,10 @@ class ArrayContents:
         return (array.transpose([order.index(axis) for axis in sorted(order)]) if order else array).tolist()
 
 
-def as_key(option: object) -> object:
-    """An option in a form that can be hashed, if it is a NumPy array of numbers."""
+def as_key(option: object, levels: int = 4) -> object:
+    """An option in a form that can be hashed, if it is a NumPy array of numbers or a few short lists."""
+    if type(option) is list and levels and len(option) <= _LONGEST_LIST:
+        return tuple([part if type(part) in (int, float) else as_key(part, levels - 1) for part in option])
     is_array = type(option) is getattr(sys.modules.get("numpy"), "ndarray", None)
     return ArrayContents(option) if is_array and cast(Any, option).dtype.kind in "biuf" else option
 
@@ -107,6 +115,27 @@ def surely_inside(tensor: Tensor, low: object, high: object, atol: object) -> bo
             if not _inside(extremes(tensor, shape, End(name)), name, bound, _operand(atol)).all():
                 return False
     return True
+
+
+def surely_between(x: object, ends: Mapping[str, Tensor]) -> bool:
+    """The fast path for ends that are tensors of the dtype of `x`, on the CPU."""
+    if current_level() < VALUES or is_intercepted() or is_deferring():
+        return False
+    if not (isinstance(x, Tensor) and x.dtype in REDUCIBLE and _is_plain(x, x.dtype)):
+        return False
+    tensor = x.detach() if x.requires_grad else x
+    for name, bound in ends.items():
+        if not (_is_plain(bound, x.dtype) and bounds.fits(bound.shape, tensor)):
+            return False
+        values = extremes(tensor, bound.shape, End(name)) if tensor.numel() > LARGE else tensor
+        if not End(name).admits(values, bound).all():
+            return False
+    return True
+
+
+def _is_plain(tensor: Tensor, dtype: torch.dtype) -> bool:
+    is_dense = type(tensor) in (Tensor, Parameter) and tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and tensor.dtype is dtype and tensor.is_cpu
 
 
 def _detached(tensor: Tensor) -> Tensor:

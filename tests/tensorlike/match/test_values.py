@@ -1,5 +1,6 @@
 """The edges of the value guards."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -122,3 +123,16 @@ def test_an_array_of_bounds_is_read_in_any_order_of_its_memory():
             tl.assert_in_range(x, bound, bound)
             with pytest.raises(GuardError):
                 tl.assert_in_range(x.flip(1), bound)
+
+
+def test_a_list_or_a_tensor_of_bounds_is_read_on_each_call():
+    x = torch.ones(40, 60, 2)
+    for high in ([1.0, 1.0], torch.ones(2)):
+        for low in (None, 0, torch.zeros(2), [0, 0]):
+            high[1] = 1.0
+            tl.assert_in_range(x, low, high)
+            with pytest.raises(GuardError) if low is not None else contextlib.nullcontext():
+                tl.assert_in_range(-x, low, high)
+            high[1] = 0.5
+            with pytest.raises(GuardError):
+                tl.assert_in_range(x, low, high)
