@@ -27,11 +27,11 @@ def numpy_number(name: str, args: tuple[object, ...], kwargs: dict[str, object])
 
 @stored_in("fx_passes._runtime")
 @NodeTarget()
-def columns(rows: Iterable[Iterable[object]]) -> tuple[tuple[object, ...], ...]:
+def columns(rows: Iterable[Iterable[object]], strict: bool = False) -> tuple[tuple[object, ...], ...]:
     """`zip(*rows)`, for a number of rows that differs between calls."""
-    if call := recorded(columns, (rows,), proxies_only=True):
+    if call := recorded(columns, (rows, strict), proxies_only=True):
         return call.result
-    return tuple(zip(*rows, strict=False))
+    return tuple(zip(*rows, strict=strict))
 
 
 @stored_in("fx_passes._runtime")

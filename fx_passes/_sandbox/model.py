@@ -78,7 +78,9 @@ class ModelInfo:
                     raise SpecError(f"{joined(path, name)} is not initialised yet; {remedy}")
         self.constants = Constants(self.root)
         self.settings: dict[int, list[object]] = {
-            leaf: settings_of(self.modules[self.paths[leaf]]) for leaf in self.leaves
+            id(each): settings_of(each)
+            for each in [*named.values(), *self.modules.values()]
+            if self.is_leaf(each)
         }
         self.state = State(self.root)
         self.state.leaves = {self.paths[leaf] for leaf in self.leaves}

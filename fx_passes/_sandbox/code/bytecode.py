@@ -39,7 +39,10 @@ def with_lines(code: CodeType) -> list[tuple[dis.Instruction, int | None]]:
 
 def running(frame: FrameType) -> str:
     """The name of the instruction that a frame is in. From Python 3.14, a subscript is a BINARY_OP."""
-    each = Bytecode.of(frame.f_code).at(frame.f_lasti)
+    return _name_of(Bytecode.of(frame.f_code).at(frame.f_lasti))
+
+
+def _name_of(each: dis.Instruction) -> str:
     return "BINARY_SUBSCR" if (each.opname, each.argrepr) == ("BINARY_OP", "[]") else each.opname
 
 
@@ -57,6 +60,17 @@ def consumer(code: CodeType, offset: int) -> Consumer | None:
                 end = offsets[Bytecode.of(code).position(each.offset) + 1]
                 return Consumer(each.opname, range(each.offset, end), above >= 0)
     return None
+
+
+def makes_an_index(frame: FrameType) -> bool:
+    """Whether the running call gives one of several indices of a subscript, as in `q[range(n), action]`."""
+    code = frame.f_code
+    parts = consumer(code, frame.f_lasti)
+    use = consumer(code, parts.offsets.start) if parts is not None and parts.name == "BUILD_TUPLE" else None
+    return use is not None and _name_of(Bytecode.of(code).at(use.offsets.start)) in (
+        "BINARY_SUBSCR",
+        "STORE_SUBSCR",
+    )
 
 
 def loads_global_callee(code: CodeType, load: dis.Instruction) -> bool:

@@ -185,6 +185,8 @@ class Bookkeeper(Run, abc.ABC):
         assumptions = self.assumptions
         if self.rewriter.wants(calling_frame(), traced_builtins.CONVERTERS):
             return value  # this run will be repeated
+        if bytecode.makes_an_index(calling_frame()):
+            self.wants_twin_of(range)
         if step.op == READ:
             self.known.assume(step.place, facts.EQUALS, value)
             assumptions.known[step] = value

@@ -46,8 +46,10 @@ class Comprehensions(ast.NodeTransformer):
 
     def visit(self, node: ast.AST) -> ast.AST:
         match node:
-            case ast.Call(ast.Name("zip") as callee, [ast.Starred(rows)], []):
-                return at_start(method_call(load(FRAME), "columns", callee, self._listed(rows)), node)
+            case ast.Call(ast.Name("zip") as callee, [ast.Starred(rows)], keywords):
+                call = method_call(load(FRAME), "columns", callee, self._listed(rows))
+                call.keywords = keywords
+                return at_start(call, node)
             case ast.Call(ast.Name(name), [first, *rest], []) if loop := _loop_in(name, first, rest):
                 original = copy.deepcopy(node)
                 return placed(

@@ -10,14 +10,16 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from fx_passes._sandbox.code import bytecode
+from fx_passes._sandbox.code.sites import calling_frame
 from fx_passes._sandbox.runs import thread
 from fx_passes._tracer.values.events import Event
 from fx_passes._tracer.values.protocol import RecorderProtocol
-from fx_passes._tracer.values.scalars import compute, through_numpy
+from fx_passes._tracer.values.scalars import Scalar, TracedInt, compute, through_numpy
 from fx_passes._tracer.values.sequences import TracedSequence
 from fx_passes._tracer.values.shapes import TracedShape
 from fx_passes._tracer.values.steps import Role
-from fx_passes._tracer.values.traced import is_number, is_really, is_traced, nested_parts, real_value
+from fx_passes._tracer.values.traced import Traced, is_number, is_really, is_traced, nested_parts, real_value
 
 
 def _recorder() -> RecorderProtocol | None:
@@ -60,7 +62,33 @@ def _taking_all(function: Callable[..., object]) -> Callable[..., object]:
     return twin
 
 
+class _Positions(Traced):
+    """A range, or NumPy's, that is an index. For a tensor that is as good as `torch.arange`."""
+
+    def __init__(self, function: Callable[..., object], size: Scalar) -> None:
+        super().__init__(size.recorder, function(size.value))
+        self._size = size
+
+    def argument(self) -> object:
+        return self.recorder.log.call(torch.arange, self._size.argument())
+
+    def pinned(self) -> object:
+        self._size.pinned()
+        return self.value
+
+
+def _as_index(function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    """None unless the call counts to a size, in order to index with that."""
+    is_followed = (recorder := _recorder()) is not None and not recorder.strategy.uses_real_bools
+    size = args[0] if len(args) == 1 and not kwargs and is_followed else None
+    if type(size) is TracedInt and bytecode.makes_an_index(calling_frame()) and size >= 0:
+        return _Positions(function, size)
+    return None
+
+
 def _range(*args: Any, **kwargs: Any) -> object:
+    if (index := _as_index(range, args, kwargs)) is not None:
+        return index
     recorder = _recorder()
     if recorder and recorder.follows_paths and not kwargs and all(isinstance(arg, int) for arg in args):
         real, arguments = recorder.split(args)
@@ -143,6 +171,8 @@ def _are_numbers(value: object) -> bool:
 
 def _of_numpy(function: Any) -> Callable[..., object]:
     def twin(*args: object, **kwargs: object) -> object:
+        if function.__name__ == "arange" and (index := _as_index(function, args, kwargs)) is not None:
+            return index
         result = through_numpy(function, args, kwargs) if _recorder() and not is_ufunc else None
         return function(*args, **kwargs) if result is None else result
 

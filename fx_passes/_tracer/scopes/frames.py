@@ -59,12 +59,13 @@ class Frame:
     def is_list(self, value: object) -> bool:
         return can_be_traced(real_value(value))
 
-    def columns(self, function: Callable[..., object], rows: Iterable[object]) -> object:
+    def columns(self, function: Callable[..., object], rows: Iterable[object], /, **options: bool) -> object:
         """`zip(*rows)`."""
         recorder = patching.recorder()
         if function is not zip or recorder is None or not is_really(rows, TracedSequence):
-            return function(*rows)
-        found, step = columns(rows.value), recorder.log.call(columns, rows.step)
+            return function(*rows, **options)
+        found, step = columns(rows.value, **options), recorder.log.call(columns, rows.step)
+        step.kwargs = {name: True for name, value in options.items() if value}
         recorder.assumptions.equal(recorder.log.lookup(len, step), len(found))
         return iter(
             [sequence_for(recorder, each, recorder.log.item(step, at)) for at, each in enumerate(found)]

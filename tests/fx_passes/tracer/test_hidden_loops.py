@@ -93,6 +93,20 @@ def drawn_by_odds_from_torch(x):
 
 
 @any_length
+def one_entry_of_each_row(x):
+    q = x[:, 0].clone()
+    action = q.argmax(-1)
+    q[range(len(q)), action] = q[np.arange(q.shape[0]), action - 1]
+    return q
+
+
+@any_length
+def strict_columns(x):
+    once, twice = zip(*[(row, row * 2) for row in x], strict=True)
+    return torch.stack(once) + torch.stack(twice)
+
+
+@any_length
 def inner_lambda(x):
     return next(map(lambda rows: torch.stack([row * 2 for row in rows]), [x]))  # noqa: C417  # the form
 
@@ -235,6 +249,11 @@ def test_a_check_in_a_loop_knows_the_names_from_before_it():
     torch.testing.assert_close(traced(*CALLS[1], *CALLS[-1]), CALLS[-1][0].sum(0))
     with pytest.raises(tl.GuardError, match="batch is 2"):
         traced(*CALLS[0], torch.zeros(9, 5, 3))
+
+
+@unrolled
+def positions_in_an_array(x):
+    return x * np.ones((9, 2))[range(len(x)), 0].sum() * np.ones((9, 2))[np.arange(len(x)), 0].sum()
 
 
 @unrolled

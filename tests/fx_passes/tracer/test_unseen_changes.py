@@ -185,6 +185,13 @@ def test_a_module_with_several_constants_is_traced_again():
     assert [again(X)[0].item() for _ in range(2)] == [3, 6]
 
 
+def test_a_traced_module_may_be_a_leaf():
+    inner = CountsRows()
+    traced = trace(nn.Sequential(trace(inner, (X,))), (X,), leaves=["0"])
+    assert [traced(torch.ones(size))[0].item() for size in (2, 5)] == [2, 7]
+    assert inner.rows == 7
+
+
 def test_following_all_sides_forces_no_test_of_the_tracers_own():
     assert "branch" not in trace(CountsRows(), (X,), paths="all").code
 
