@@ -175,6 +175,8 @@ class StateAttributes:
         frame: types.FrameType,
     ) -> object:
         kind = type(holder)
+        if frame.f_code is functools.update_wrapper.__code__ and name != "__dict__":  # as `vmap(layer)` calls
+            return read(holder, name)
         if name in READS_ALL or (name in MEMBER_TABLES and issubclass(kind, nn.Module)):
             self._known.log.seen_from(frame, self._read_table, holder, place, name, frame)
             return read(holder, name)

@@ -192,6 +192,14 @@ def test_a_traced_module_may_be_a_leaf():
     assert inner.rows == 7
 
 
+def mapped_layer(self):
+    return torch.vmap(self.layer)(X[None, None]).sum()
+
+
+def test_the_docstring_that_vmap_copies_from_a_layer_is_not_assumed():
+    assert_follows(Net(mapped_layer, layer=nn.Conv1d(1, 1, 1)), [(X,)], {})
+
+
 def test_following_all_sides_forces_no_test_of_the_tracers_own():
     assert "branch" not in trace(CountsRows(), (X,), paths="all").code
 
