@@ -66,7 +66,7 @@ def _further_axes(inputs: Inputs, stated: Axes, harness: Harness) -> Axes:
 
     An axis without which a stated size cannot grow is added to that.
     """
-    left = [
+    left: list[Axis] = [
         (path, index)
         for path, tensor in inputs.tensors.items()
         for index in range(tensor.ndim)

@@ -18,6 +18,7 @@ from fx_passes._sandbox.arguments import CallArguments
 from fx_passes._sandbox.examples import example_tensors
 from fx_passes._sandbox.harness import Harness
 from fx_passes._sandbox.outlines import EXAMPLE
+from fx_passes._sandbox.state.structures import require_small
 from tensorlike import Spec, SpecError
 
 _REMEDY = "pass an example, as in export(traced, path, (x,))"
@@ -90,6 +91,12 @@ def _bound(signature: inspect.Signature, args: object, kwargs: object) -> Mappin
         raise SpecError(f"args must be a tuple of arguments, such as (x,), got {type(args).__name__}")
     if not isinstance(kwargs, dict):
         raise SpecError(f"kwargs must be a dict of keyword arguments, got {type(kwargs).__name__}")
+    for name, value in [*((f"args[{at}]", each) for at, each in enumerate(args)), *kwargs.items()]:
+        require_small(value, name)
+        try:
+            tensors_by_path(value)
+        except RecursionError:
+            raise SpecError(f"{name} holds itself, and the input of a file cannot") from None
     try:
         return signature.bind(*args, **kwargs).arguments
     except TypeError as error:

@@ -1,6 +1,7 @@
 """Turns what goes wrong in torch's exporters into a refusal that has the user's line and a remedy."""
 
 import contextlib
+import inspect
 import linecache
 import logging
 import re
@@ -13,6 +14,7 @@ from torch.fx import GraphModule, Node
 from tensorlike import SpecError
 from tensorlike._internal import Site, author_of
 
+_LOGGERS = ("torch.onnx", "torch._export.serde.serialize")
 _MADE: re.Pattern[str] = re.compile(r"(?:^|;  )(\w+)(?: : .*?)? = ")  # an item assignment is named second
 _PIN: re.Pattern[str] = re.compile(r"export pins this (\w+) to the example: (.*)")
 _IF_ON_DATA = "Export cannot decide that by a tensor's values; compute it with tensors, as torch.where does"
@@ -22,9 +24,9 @@ _OTHERWISE = "Write that with other operations, or use lower_guards with the tar
 @contextlib.contextmanager
 def exporting(what: str, lowered: GraphModule | None = None) -> Iterator[None]:
     """Keeps torch's notes on its own workings from the user, and puts the cause of a failure first."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    levels = {logger: logger.level for logger in map(logging.getLogger, _LOGGERS)}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings():
             for category in (FutureWarning, DeprecationWarning):
@@ -43,13 +45,14 @@ def exporting(what: str, lowered: GraphModule | None = None) -> Iterator[None]:
         remedy = _IF_ON_DATA if "data-dependent" in reason else _OTHERWISE
         raise SpecError(f"cannot {what}: {reason}{where}\n  {remedy}.") from error
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)
 
 
 def _users_line(causes: list[BaseException], lowered: GraphModule) -> Site | None:
     """It comes from the line of generated code that ran, or that made the node which torch has in hand."""
     graphs = [each for each in lowered.modules() if isinstance(each, GraphModule)]
-    by_file = {type(each).forward.__code__.co_filename: each.graph for each in graphs}
+    by_file = {inspect.getfile(type(each).forward): each.graph for each in graphs}
     places: list[tuple[str, int]] = []
     sites: list[Site] = []
     for frame, line in (each for cause in causes for each in traceback.walk_tb(cause.__traceback__)):

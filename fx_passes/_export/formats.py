@@ -69,6 +69,7 @@ class ProgramFile(Format):
             program = torch.export.export(lowered, _by_position(blank), dynamic_shapes=shapes, strict=False)
             _give_regions_results(program.graph_module)
             _add_sizes_in_pairs(program.graph_module)
+            _drop_unused_ranges(program)
             torch.export.save(program, stream)
         return stream.getvalue()
 
@@ -105,10 +106,23 @@ def _add_sizes_in_pairs(program: GraphModule) -> None:
             for term in terms:
                 with module.graph.inserting_before(node):
                     total = module.graph.call_function(operator.add, (total, term))
-                total.meta.update(node.meta, val=sum(map_arg(total.args, lambda each: each.meta["val"])))
+                total.meta.update(
+                    node.meta, val=operator.add(*map_arg(total.args, lambda each: each.meta["val"]))
+                )
             node.replace_all_uses_with(total)
             module.graph.erase_node(node)
         module.recompile()
+
+
+def _drop_unused_ranges(program: torch.export.ExportedProgram) -> None:
+    """Trying a branch or a loop leaves symbols behind, and loading would warn of each."""
+    from torch.fx.experimental.symbolic_shapes import free_symbols  # which loads sympy
+
+    graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, GraphModule)]
+    values = [node.meta.get("val") for graph in graphs for node in graph.nodes if node.op != "get_attr"]
+    used = free_symbols(values)
+    for size in [size for size in program.range_constraints if size.is_symbol and size not in used]:
+        del program.range_constraints[size]
 
 
 class OnnxFile(Format):

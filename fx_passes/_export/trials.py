@@ -39,7 +39,9 @@ def hold_against_module(
         ]
 
     example = examples[0]
-    resizings = [(None, each) for each in {str(each): each for each in examples}.values()]
+    resizings: list[tuple[str | None, Inputs]] = [
+        (None, each) for each in {str(each): each for each in examples}.values()
+    ]
     resizings += _at_other_sizes(example, axes)
     candidates = [inputs for _, inputs in resizings]
     valid = [(size, inputs) for size, inputs in resizings if harness.accepts(inputs.call)]

@@ -4,7 +4,7 @@ import dataclasses
 import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch.utils import _pytree
@@ -72,11 +72,12 @@ def _path(keys: tuple[Any, ...]) -> Path:
     return tuple(getattr(key, dataclasses.fields(key)[0].name) for key in keys)
 
 
-def without_assuming_sizes() -> AbstractContextManager[object]:
+def without_assuming_sizes() -> "AbstractContextManager[object, bool | None]":
     """Keeps export from taking each dynamic size to be 1 or larger than 1, as the example has it."""
     from torch.fx.experimental import _config
 
-    return _config.patch(backed_size_oblivious=True)
+    patch: Callable[..., AbstractContextManager[object, bool | None]] = cast(Any, _config).patch
+    return patch(backed_size_oblivious=True)
 
 
 def is_fixed(size: int | torch.SymInt) -> bool:

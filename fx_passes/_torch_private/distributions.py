@@ -11,6 +11,8 @@ from torch.distributions import constraints, dirichlet
 VALIDATES, VALIDATE_SAMPLE, SHAPE_OF_SAMPLE = "_validate_args", "_validate_sample", "_extended_shape"
 # The attributes behind the read-only `batch_shape` and `event_shape`.
 SHAPES = ("_batch_shape", "_event_shape")
+# Where `Beta` and `OneHotCategorical` keep the distribution that does their work.
+HELD = ("_dirichlet", "_categorical")
 # The `autograd.Function` behind `Beta` and `Dirichlet`, and what it calls.
 DIRICHLET: type[torch.autograd.Function] = dirichlet._Dirichlet
 SAMPLE_DIRICHLET: Callable[[torch.Tensor], torch.Tensor] = torch._sample_dirichlet

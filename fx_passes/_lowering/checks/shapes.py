@@ -130,7 +130,7 @@ def stated_size(emit: Emitter, names: Names, axis: Axis, valid: list[Condition])
         "/": lambda a, b: operator.truediv(a, safe(b, b != 0)),
         "//": lambda a, b: operator.floordiv(a, safe(b, b != 0)),
         "%": lambda a, b: operator.mod(a, safe(b, b != 0)),
-        "**": lambda a, b: operator.pow(a, safe(b, b <= 64)),
+        "**": lambda a, b: operator.pow(safe(a, emit.all_of(a < 2**62, a > -(2**62))), safe(b, b <= 64)),
     }
     return axis.evaluate(size_of, operators)
 

@@ -284,7 +284,8 @@ class Inliner:
     # Loops
 
     def loop(self, entry: Entry, scope: Scope) -> list[Arm]:
-        (body,), inner, state = entry.control.blocks, scope.inner(), self.mark(markers.variable)
+        (body,), inner = entry.control.blocks, scope.inner()
+        state: Node = self.mark(markers.variable)
 
         def assign(values: Sequence[Argument]) -> None:
             self.assign(state, (None if at - 1 in entry.unchanged else x for at, x in enumerate(values)))

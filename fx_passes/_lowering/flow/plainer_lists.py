@@ -41,6 +41,14 @@ def simplify_lists(graph: Graph) -> None:
     for node in reversed(graph.find_nodes(op="call_method", target="tolist", sort=True)):
         if _COPY in node.all_input_nodes[0].meta and all(user.target is keep for user in node.users):
             _erase(node)
+    for node in graph.find_nodes(op="call_function", target=tuple):
+        if node.args and isinstance(node.args[0], Node) and _is_list(node.args[0]):  # whose length is open
+            for user in [
+                user for user in node.users if user.target in _FAIL_IF_EMPTY and _is_settled(node, user)
+            ]:
+                user.replace_input_with(node, node.all_input_nodes[0])
+            if not node.users:
+                graph.erase_node(node)
     for node in graph.find_nodes(op="call_method", target="extend"):
         if getattr(node.args[0], "target", None) is list and isinstance(added := node.args[1], (list, tuple)):
             with graph.inserting_before(node):
@@ -53,6 +61,15 @@ def simplify_lists(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=list):
         if any(user in ends for user in node.users):
             _fill_backwards(node, ends)
+
+
+def _is_list(node: Node) -> bool:
+    return node.target is list or (node.target is operator.add and any(map(_is_list, node.all_input_nodes)))
+
+
+def _is_settled(copy: Node, user: Node) -> bool:
+    """Whether nothing else takes the list between its copy and that user."""
+    return not any(copy < other < user for other in copy.all_input_nodes[0].users)
 
 
 def _adds(items: Node) -> list[Node]:

@@ -60,7 +60,7 @@ class CompilerTarget(Target):
 
     def _respelt(self, node: Node) -> Operand:
         """What is to take the place of one of the model's calls, if anything."""
-        if node.target == "apply" and _value_of(kind := node.all_input_nodes[0]) is DIRICHLET:
+        if node.target == "apply" and value_of(kind := node.all_input_nodes[0]) is DIRICHLET:
             self.disown(kind)
             return self.call(SAMPLE_DIRICHLET, node.args[1])  # whose backward raises
         if node.target not in (bool, operator.not_):
@@ -102,7 +102,8 @@ class CompilerTarget(Target):
         return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
 
-def _value_of(node: Node) -> object:
+def value_of(node: Node) -> object:
+    """The attribute that a node reads, if it does."""
     return operator.attrgetter(str(node.target))(node.graph.owning_module) if node.op == "get_attr" else None
 
 

@@ -111,7 +111,8 @@ class ExportTarget(CompilerTarget):
         if is_conversion and (not given[0] or node.target is operator.index):
             return self.call(number_of, target_name(node), *node.args)
         if function in (min, max) and len(given) > 1 and not (all(given) or node.kwargs):
-            return functools.reduce(functools.partial(self.call, extreme, function is max), node.args)
+            values = [self.operand(argument) for argument in node.args]
+            return functools.reduce(functools.partial(self.call, extreme, function is max), values)
         if function is None or not types.is_arithmetic(node) or not all(given) or node.kwargs:
             return None
         operands = [self.operand(argument) for argument in node.args]

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterator, Mapping
+from typing import TypeAlias
 
 import torch
 from torch import nn
@@ -19,6 +20,10 @@ from fx_passes._runtime.graph_data import NodeData, from_data, to_data
 from fx_passes._torch_private.graphs import GRAPH
 from tensorlike._internal import stored_in
 
+_Walk: TypeAlias = Callable[..., Iterator[nn.Module]]
+# A scripted module gets such a method too, and runs it in Python.
+_for_scripts_too: Callable[[_Walk], _Walk] = torch.jit.ignore
+
 
 class LoweredModule(GraphModule):
     """Its graph is written for a compiler. Saved as torch saves a graph, it would lose guards and regions."""
@@ -27,7 +32,7 @@ class LoweredModule(GraphModule):
         """A file does not say for which compiler it is, and TorchScript's edits harm no other."""
         return source.recompile(self, super().recompile)
 
-    @torch.jit.ignore  # which gives this method to the scripted module too
+    @_for_scripts_too
     def modules(self, *args: bool, **kwargs: bool) -> Iterator[nn.Module]:
         """The ONNX exporter that uses TorchScript calls this first."""
         refuse_onnx_exporter(getattr(self, BARS_ONNX, False))

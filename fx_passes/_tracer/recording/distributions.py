@@ -18,6 +18,7 @@ from torch.distributions.utils import lazy_property
 
 from fx_passes._torch_private import distributions as private
 from fx_passes._torch_private.execution import REGIONS, is_view
+from fx_passes._tracer.recording import composed_distributions as composed
 from fx_passes._tracer.recording import validation
 from fx_passes._tracer.recording.patching import Handler, Patch, while_recording
 from fx_passes._tracer.recording.recorder import Recorder
@@ -31,10 +32,7 @@ _COMPOUND: tuple[type[object], ...] = (
     *(nn.Module, transforms.ComposeTransform, transforms.IndependentTransform),
     *(transforms.CatTransform, transforms.StackTransform),
 )
-_WITHOUT_PARAMETERS: tuple[type[object], ...] = (
-    *(transforms.TanhTransform, transforms.SigmoidTransform),
-    *(transforms.ExpTransform, transforms.SoftplusTransform),
-)
+_ASKING_IN_TURN = (distributions.Beta, distributions.OneHotCategorical, distributions.TransformedDistribution)
 
 
 def patches(executed: Collection[CodeType]) -> list[Patch]:
@@ -51,6 +49,7 @@ def patches(executed: Collection[CodeType]) -> list[Patch]:
     }
     samplers[Distribution, "sample"] = _by_rsample
     samplers[distributions.Normal, "sample"] = _drawn(torch.normal, "loc", "scale")
+    samplers[distributions.Normal, "rsample"] = _normal
     samplers[distributions.Bernoulli, "sample"] = _drawn(torch.bernoulli, "probs")
     samplers[distributions.TransformedDistribution, "sample"] = _transformed
     samplers[distributions.Dirichlet, "rsample"] = _dirichlet
@@ -62,8 +61,10 @@ def patches(executed: Collection[CodeType]) -> list[Patch]:
         while_recording(Distribution, private.SHAPE_OF_SAMPLE, _shape_of_sample),
         while_recording(lazy_property, "__get__", history.lazily),
         while_recording(distributions.Categorical, "__init__", _categorical),
-        while_recording(distributions.Independent, "__init__", _around_base),
-        while_recording(distributions.TransformedDistribution, "__init__", _around_base),
+        while_recording(distributions.Independent, "__init__", composed.independent),
+        while_recording(distributions.TransformedDistribution, "__init__", composed.transformed),
+        while_recording(distributions.Dirichlet, "__init__", composed.dirichlet),
+        *(while_recording(kind, "log_prob", history.ask_in_turn) for kind in _ASKING_IN_TURN),
     ]
 
 
@@ -73,6 +74,7 @@ class _History:
     def __init__(self) -> None:
         self._regions: weakref.WeakKeyDictionary[object, set[Step]] = weakref.WeakKeyDictionary()
         self._drawn: weakref.WeakKeyDictionary[object, dict[Step, int]] = weakref.WeakKeyDictionary()
+        self._fitted: list[object] = []  # those whose next value another has found to be of a fitting shape
 
     def initialise(
         self, active: Recorder, original: Handler, own: object, /, *args: Any, **kwargs: Any
@@ -99,7 +101,16 @@ class _History:
     def validate_sample(self, active: Recorder, original: Handler, own: object, value: object) -> None:
         drawn = self._drawn.get(own, {}) if isinstance(own, Hashable) else {}
         unchanged = [step for step, epoch in drawn.items() if epoch == active.log.epoch]
-        validation.validate_sample(active, original, own, value, unchanged)
+        fits = any(own is each for each in self._fitted)
+        validation.validate_sample(active, original, own, value, unchanged, fits)
+
+    def ask_in_turn(self, active: Recorder, original: Handler, own: Distribution, value: object) -> object:
+        """The `log_prob` of a distribution that holds another."""
+        self._fitted.append(composed.held_by(own) if getattr(own, private.VALIDATES) else None)
+        try:
+            return original(own, value)
+        finally:
+            self._fitted.pop()
 
     def lazily(
         self, active: Recorder, original: Handler, lazy: Any, own: object, kind: object = None
@@ -151,16 +162,6 @@ def _categorical(
     parent.__init__(weights.size()[:-1], validate_args=validate_args)
 
 
-def _around_base(
-    active: Recorder, original: Handler, own: object, base_distribution: Any, *args: object, **kwargs: object
-) -> None:
-    """These count the axes of many slices of the base's shapes. One assumption of each rank settles all."""
-    for name in private.SHAPES:
-        if is_traced(vars(base_distribution).get(name)):
-            setattr(base_distribution, name, torch.Size(list(getattr(base_distribution, name))))
-    original(own, base_distribution, *args, **kwargs)
-
-
 def _shape_of_sample(active: Recorder, original: object, own: Distribution, sample_shape: Any = ()) -> Any:
     """The same sum of shapes, without the conversions that would assume their ranks."""
     first = sample_shape if is_traced(sample_shape) else torch.Size(sample_shape)
@@ -186,13 +187,22 @@ def _drawn(draw: Callable[..., Tensor], *parameters: str) -> Callable[..., Tenso
     return sample
 
 
+def _normal(active: Recorder, original: object, own: Any, sample_shape: object = ()) -> object:
+    """torch reads the dtype and the device, which would become assumptions."""
+    return (
+        own.loc + own.loc.new_empty(getattr(own, private.SHAPE_OF_SAMPLE)(sample_shape)).normal_() * own.scale
+    )
+
+
 def _transformed(active: Recorder, original: Handler, own: Any, sample_shape: object = ()) -> object:
     if any(isinstance(each, _COMPOUND) for each in own.transforms):
         return original(own, sample_shape)
     value = own.base_dist.sample(sample_shape)
     for transform in own.transforms:
         value = transform(value)
-        if type(transform) not in _WITHOUT_PARAMETERS:  # in place, since its cache knows the very tensor
+        if (
+            type(transform) not in composed.WITHOUT_PARAMETERS
+        ):  # in place, since its cache knows the very tensor
             value = value.detach() if active.unrecorded(is_view, value) else value.detach_()
     return value
 

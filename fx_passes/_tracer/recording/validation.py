@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Bernoulli, Categorical, Distribution, OneHotCategorical, constraints
+from torch.distributions import Bernoulli, Beta, Categorical, Distribution, OneHotCategorical, constraints
 from torch.distributions.utils import lazy_property
 
 from fx_passes._runtime.errors import VALIDATION_ERROR
@@ -50,7 +50,7 @@ def initialise(
     except NotImplementedError:
         original(distribution, batch_shape, event_shape, validate_args)  # which warns
         return
-    for name, constraint in wanted.items():
+    for name, constraint in wanted.items() if type(distribution) is not Beta else ():  # its Dirichlet does
         is_lazy = name not in vars(distribution) and isinstance(
             getattr(type(distribution), name), lazy_property
         )
@@ -74,8 +74,12 @@ def validate_sample(
     distribution: Any,
     value: object,
     drawn: Collection[Step],
+    fits: bool,
 ) -> None:
-    """`Distribution._validate_sample`. `drawn` has the steps of the samples that this distribution gave."""
+    """`Distribution._validate_sample`. `drawn` has the steps of the samples that this distribution gave.
+
+    `fits` says that one around it has checked the shape.
+    """
     try:
         support = distribution.support
     except NotImplementedError:
@@ -84,7 +88,7 @@ def validate_sample(
         original(distribution, value)  # which warns or raises
         return
     step = active.step_of(value)
-    if step not in drawn and not _has_shape_of_parameters(active, distribution, step):
+    if not fits and step not in drawn and not _has_shape_of_parameters(active, distribution, step):
         _require_shape(active, distribution, value)
     if not (step in drawn and type(distribution) in _EXACT and is_untouched(active, step)):
         expected = "Expected value argument to be within the support"

@@ -1,5 +1,6 @@
 """Loops and inputs as policies have them: experts, minibatches, caches, logs, and containers of tensors."""
 
+import numpy
 import onnxruntime
 import pytest
 import torch
@@ -153,3 +154,11 @@ def test_torchscript_takes_a_dict_of_observations_and_an_optional_state():
         script({"image": randn(2)})
     with pytest.raises(tl.SpecError, match="TorchScript has no type for obs"):
         lower_guards(trace(lambda obs: obs["x"] * obs["n"], ({"x": randn(2), "n": 2},)), "script")
+
+
+def test_torchscript_takes_a_range_or_an_array_as_an_index():
+    def taken(q, action):
+        return q[range(3), action] + q[numpy.arange(3), action]
+
+    args = EXAMPLE, torch.tensor([1, 0, 1])
+    assert_close(saved_script(trace(taken, args))(*args), taken(*args))

@@ -48,8 +48,7 @@ class Policy(nn.Module):
 
 def drawn(policy, obs, weight=None):
     torch.manual_seed(1)
-    with torch.jit.optimized_execution(False):  # or TorchScript may draw in another order
-        actions, log_probs = policy(obs)
+    actions, log_probs = policy(obs)
     assert not any(action.requires_grad for action in actions)
     gradient = weight is not None and torch.autograd.grad(sum(each.sum() for each in log_probs), weight)
     return actions, log_probs, gradient
@@ -179,3 +178,36 @@ def test_shapes_broadcast_whichever_size_is_1():
         assert traced(torch.ones(x), torch.ones(y)).shape == torch.broadcast_shapes(x, y)
     with pytest.raises(tl.GuardError):
         traced(torch.ones(2, 3), torch.ones(2))
+
+
+ANY_RANK = {
+    "Independent": lambda h: dist.Independent(dist.Normal(h, h.exp()), 1),
+    "tanh": lambda h: dist.TransformedDistribution(
+        dist.Independent(dist.Normal(h / 9, h.sigmoid()), 1),
+        [dist.TanhTransform(), dist.AffineTransform(1, 2)],
+    ),
+    "Beta": lambda h: dist.Beta(h.exp() + 1, h.sigmoid() + 1),
+    "OneHotCategorical": lambda h: dist.OneHotCategorical(logits=h),
+}
+
+
+@pytest.mark.parametrize("name", ANY_RANK)
+def test_a_distribution_that_holds_another_assumes_nothing_of_its_own_samples_shape(name):
+    policy = Policy(ANY_RANK[name])
+    traced = trace(policy, (torch.rand(4, 3),))
+    assert "batch_shape" not in traced.code
+    for obs in (torch.rand(3), torch.rand(1, 3), torch.rand(2, 5, 3)):
+        assert_close(drawn(traced, obs), drawn(policy, obs))
+
+
+def test_independent_still_rejects_too_few_axes_and_a_value_that_does_not_fit():
+    def log_prob(mean, value):
+        return dist.TransformedDistribution(ANY_RANK["Independent"](mean), dist.ExpTransform()).log_prob(
+            value
+        )
+
+    traced = trace(log_prob, (torch.rand(2, 3), torch.rand(2, 3)))
+    with pytest.raises(ValueError, match="fits batch_shape"):
+        traced(torch.rand(2, 3), torch.rand(2, 1))
+    with pytest.raises(IndexError):
+        traced(torch.rand(()), torch.rand(()))

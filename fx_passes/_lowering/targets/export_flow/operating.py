@@ -82,7 +82,7 @@ class Operation:
     # Branches
 
     def either(self, condition: object) -> Outcome:
-        rooms = (
+        rooms: list[Room | None] | None = (
             None
             if self._plan.axes is None or not self._plan.lists or is_dynamo_compiling()
             else self._rooms_of_sides()
@@ -165,10 +165,12 @@ class Operation:
             for end, room in enumerate(rooms)
         ]
 
-    def _run(self, loop: "_Loop", used: list[Any], stock: list[Tensor | None], has_gradients: bool) -> Values:
+    def _run(
+        self, loop: "_Loop", used: list[Any], stock: Sequence[Tensor | None], has_gradients: bool
+    ) -> Values:
         """Gives the next index, the state, the written operands, and the count and the buffer of each end."""
-        body, first = self._blocks[0], loop.first
-        kept = [end for end, buffer in enumerate(stock) if buffer is not None]
+        first: int = loop.first
+        kept: list[int] = [end for end, buffer in enumerate(stock) if buffer is not None]
 
         def goes_on(inner: Values, now: Any) -> Tensor:
             flag: Tensor = now[1]["tuple"][0]["bool"] != 0
@@ -181,7 +183,9 @@ class Operation:
             operators.assume(index >= first)  # a bound from above would also be assumed of an outer index
             state = unpacked(buffers.cut(now[1], growths, index - first))
             carried = tuple([x.clone() if isinstance(x, Tensor) else x for x in state])
-            results, written, added = self._on_copies(body, operands, unpacked(now[2]), carried, index)
+            results, written, added = self._on_copies(
+                self._blocks[0], operands, unpacked(now[2]), carried, index
+            )
             rows = self._rows(added)
             counts = [now[3][end] + (0 if x is None else x.shape[0]) for end, x in enumerate(rows)]
             filled = [

@@ -21,7 +21,7 @@ from tensorlike._internal import Site, is_dynamic, stored_in
 
 _CUTS = ("unbind", "split", "chunk")
 _SIZES = ("split_size", "split_size_or_sections", "chunks")
-_SEQUENCES = (*_CUTS, "tolist", "tensor_split", "hsplit", "vsplit", "split_with_sizes")
+_SEQUENCES: tuple[str, ...] = (*_CUTS, "tolist", "tensor_split", "hsplit", "vsplit", "split_with_sizes")
 
 
 def take_pieces_singly(emit: Emitter) -> None:
@@ -73,7 +73,8 @@ def _length(name: str, tensor: Any, size: Any, dim: int) -> Any:
     """That of each piece but the last, or None if the pieces are to be made whole."""
     if not (isinstance(tensor, Tensor) and isinstance(size, (int, SymInt)) and is_fake_run()):
         return None
-    return larger((tensor.size(dim) + size - 1) // size, 1) if name == "chunk" else size
+    total: Any = tensor.size(dim)
+    return larger((total + size - 1) // size, 1) if name == "chunk" else size
 
 
 def _whole(name: str, tensor: Any, size: Any, dim: int) -> Any:
@@ -91,7 +92,8 @@ def count_of_pieces(name: str, tensor: Any, size: Any, dim: int) -> Any:
     if is_dynamic(length):  # export simplifies a quotient of such sizes wrongly
         rounded_up, length = operators.unknown(rounded_up), operators.unknown(length)
         operators.assume(length >= 1)
-    return rounded_up // length + (1 - smaller(total, 1)) * (size if name == "chunk" else 1)
+    if_empty = (1 - smaller(total, 1)) * (size if name == "chunk" else 1)
+    return operators.unknown(rounded_up // length + if_empty)  # torch cannot save a check of such a sum
 
 
 @stored_in(FLOW)

@@ -5,7 +5,6 @@ an assertion and a warning.
 """
 
 import functools
-import types
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,6 +36,16 @@ def exported_loop(
     count: Any, state: Values, blocks: Values, operands: Values, indices: Values, plan: Values
 ) -> Values:
     return Control(blocks, operands, indices, Plan(*plan)).loop(count, state)
+
+
+class _Side:
+    """A function in the place of a block."""
+
+    def __init__(self, function: Callable[..., Values]) -> None:
+        self._function = function
+
+    def forward(self, *inputs: Any) -> Values:
+        return self._function(*inputs)
 
 
 class Control:
@@ -100,7 +109,8 @@ class Control:
 
     def _if_entered(self, goes_on: Any, count: Any, state: Values) -> Values | None:
         """The loop as one side of a branch, so that it may have no round. None if that cannot be."""
-        plan, unused = self._plan, self._plan.unused
+        plan: Plan = self._plan
+        unused: tuple[int, ...] = plan.unused
         is_needed = all([self._operands[position] for position in plan.lists])  # or eager fails without one
         wanted = [each for position, each in enumerate(state) if position not in unused]
         if is_dynamo_compiling() or not (unused and is_needed and _are_tensors(wanted)):
@@ -114,9 +124,7 @@ class Control:
         def only_used(values: Values) -> Values:
             return tuple([None if position in unused else each for position, each in enumerate(values)])
 
-        sides = [
-            types.SimpleNamespace(forward=each) for each in (entered, lambda *given: only_used(given[-1]))
-        ]
+        sides = [_Side(entered), _Side(lambda *given: only_used(given[-1]))]
         operation = Operation(sides, (*self._operands, count, state), plan, self.has_gradients)
         found = self._tried(functools.partial(operation.either, goes_on), state)
         return None if isinstance(found, str) else self._finished(found)

@@ -27,7 +27,13 @@ from fx_passes._lowering.targets.number_types import BOOL, DECLARED, INT, IS_SHA
 from fx_passes._lowering.targets.script import kinds
 from fx_passes._lowering.targets.script.kinds import NUMBER, SHAPE, TENSOR, Constant, ListOf
 from fx_passes._lowering.targets.script.loop_state import LoopState
-from fx_passes._lowering.targets.script.sequences import extreme_tensor, only_tensor, summed, whole_numbers
+from fx_passes._lowering.targets.script.sequences import (
+    ends_of_range,
+    extreme_tensor,
+    only_tensor,
+    summed,
+    whole_numbers,
+)
 from fx_passes._runtime.control_flow import meets
 from tensorlike._internal import Origin, Site
 
@@ -109,7 +115,7 @@ class TypedInliner(Inliner):
     def take_input(self, node: Node, scope: Scope) -> None:
         super().take_input(node, scope)
         new, classes = scope.values[node], kinds.classes_tested(node)
-        only = kinds.annotation_of(node) if classes is None and kinds.may_be_none(node) else None
+        only: Any = kinds.annotation_of(node) if classes is None and kinds.may_be_none(node) else None
         classes = {only, types.NoneType} if typing.get_origin(only) in (tuple, list) else classes
         if not classes:
             self._containers.update([new] * (classes is None))
@@ -182,8 +188,7 @@ class TypedInliner(Inliner):
         if node.target in (min, max) and len(args) == 1 and self.kind_of(first) == ListOf(TENSOR):
             return self.mark(extreme_tensor, node.target is max, first)
         if node.target is range:
-            ends = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
-            return self._declare(self.mark(whole_numbers, *ends), ListOf(INT))
+            return self._declare(self.mark(whole_numbers, *ends_of_range(args)), ListOf(INT))
         new = super().copy(node, scope)
         if isinstance(guard, Require):
             scope.learn(first, True)

@@ -1,6 +1,7 @@
 """What Python does with sequences and TorchScript does not, in code that it compiles into the program."""
 
 from torch import Tensor
+from torch.fx.node import Argument
 
 from fx_passes._lowering.targets.compiler import SCRIPTABLE
 from tensorlike._internal import stored_in
@@ -30,6 +31,12 @@ def extreme_tensor(is_max: bool, items: list[Tensor]) -> Tensor:
         if bool(item > best if is_max else item < best):
             best = item
     return best
+
+
+def ends_of_range(args: tuple[Argument, ...]) -> tuple[Argument, ...]:
+    """The arguments of `whole_numbers` for those of `range`."""
+    ends: tuple[Argument, ...] = (0, args[0]) if len(args) == 1 else args
+    return ends if len(ends) == 3 else (ends[0], ends[1], 1)
 
 
 @stored_in(SCRIPTABLE)

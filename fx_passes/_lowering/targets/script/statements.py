@@ -8,11 +8,16 @@ from fx_passes._lowering.targets.compiler import SCRIPTABLE
 from tensorlike._internal import stored_in
 
 
+def _worded(message: str, holds: bool) -> str:
+    """The ONNX exporter removes each `raise`. Before that it stops at this index, and prints the graph."""
+    return (message, "ONNX would drop this guard; lower for target='onnx'")[int(holds)]
+
+
 @stored_in(SCRIPTABLE)
 def required(holds: bool, message: str) -> None:
-    """The ONNX exporter removes each `raise`. Before that it stops at this index, and prints the graph."""
+    torch.is_grad_enabled()  # TorchScript moves nothing across this, and so keeps the order of the guards
     if not holds:
-        raise AssertionError((message, "ONNX would drop this guard; lower for target='onnx'")[int(holds)])
+        raise AssertionError(_worded(message, holds))
 
 
 @stored_in(SCRIPTABLE)

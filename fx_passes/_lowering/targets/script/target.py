@@ -22,12 +22,13 @@ from fx_passes._live.state_nodes import PLACE
 from fx_passes._lowering.containers import draws
 from fx_passes._lowering.emitter import NotLowerableError
 from fx_passes._lowering.proxy import Condition, Number, Operand, Proxy, Sizes, as_argument
-from fx_passes._lowering.targets.compiler import SCRIPTABLE, CompilerTarget
+from fx_passes._lowering.targets.compiler import SCRIPTABLE, CompilerTarget, value_of
 from fx_passes._lowering.targets.number_types import DECLARED
 from fx_passes._lowering.targets.script import source
 from fx_passes._lowering.targets.script.arithmetic import REFLECTED, ScriptArithmetic
 from fx_passes._lowering.targets.script.inlining import TypedInliner
 from fx_passes._lowering.targets.script.kinds import annotation_of
+from fx_passes._lowering.targets.script.sequences import ends_of_range, whole_numbers
 from fx_passes._lowering.targets.script.statements import drawn_here, required
 from fx_passes._runtime.targets import numpy_number
 from tensorlike._internal import stored_in, values_at
@@ -93,6 +94,12 @@ class ScriptTarget(CompilerTarget):
         args = [self.operand(argument) for argument in node.args]
         if node.target in _METHODS and not node.kwargs:
             return as_argument(_METHODS[node.target](*args))
+        if node.target is range:
+            return self.call(whole_numbers, *ends_of_range(node.args))
+        is_copied_index = node.target == "copy" and all(_is_index(node, user) for user in node.users)
+        if is_copied_index and hasattr(array := value_of(node.all_input_nodes[0]), "__array_interface__"):
+            self.disown(node.all_input_nodes[0])
+            return self.constant((index := torch.as_tensor(array)).tolist(), index.dtype)
         if node.op == "call_method" and node.target in _ONLY_FUNCTIONS and len(args) == 1:
             return self.call(getattr(torch, node.target), *args, **node.kwargs)
         if node.target is operator.add and () in node.args:  # TorchScript cannot type an empty shape
@@ -186,6 +193,10 @@ class ScriptTarget(CompilerTarget):
 
     def require_true(self, value: Proxy, message: str) -> None:
         self.require_all(self.call(torch.as_tensor, value), message)
+
+
+def _is_index(value: Node, user: Node) -> bool:
+    return user.target in (operator.getitem, operator.setitem) and value not in (user.args[0], *user.args[2:])
 
 
 def _assumed_type(value: Node) -> Any:
