@@ -13,6 +13,8 @@ VALIDATES, VALIDATE_SAMPLE, SHAPE_OF_SAMPLE = "_validate_args", "_validate_sampl
 SHAPES = ("_batch_shape", "_event_shape")
 # Where `Beta` and `OneHotCategorical` keep the distribution that does their work.
 HELD = ("_dirichlet", "_categorical")
+# Where `MultivariateNormal` keeps its factor before broadcasting, and the function behind its `log_prob`.
+OWN_SCALE_TRIL, DISTANCE = "_unbroadcasted_scale_tril", "_batch_mahalanobis"
 # The `autograd.Function` behind `Beta` and `Dirichlet`, and what it calls.
 DIRICHLET: type[torch.autograd.Function] = dirichlet._Dirichlet
 SAMPLE_DIRICHLET: Callable[[torch.Tensor], torch.Tensor] = torch._sample_dirichlet

@@ -1,4 +1,4 @@
-"""Builds the distributions that hold another without assuming a rank, as torch's counting of axes would."""
+"""Builds distributions of several parts without assuming a rank, as torch's counting of axes would."""
 
 import operator
 from typing import Any
@@ -67,6 +67,42 @@ def dirichlet(
     own.concentration = concentration
     parent: Any = super(distributions.Dirichlet, own)
     parent.__init__(concentration.shape[:-1], concentration.shape[-1:], validate_args)
+
+
+def multivariate_normal(
+    active: Recorder,
+    original: Handler,
+    own: Any,
+    loc: Any,
+    covariance_matrix: Any = None,
+    precision_matrix: Any = None,
+    scale_tril: Any = None,
+    validate_args: bool | None = None,
+) -> None:
+    matrix = scale_tril if covariance_matrix is None else covariance_matrix if scale_tril is None else None
+    is_given = precision_matrix is None and isinstance(matrix, Tensor) and isinstance(loc, Tensor)
+    if not (is_given and active.unrecorded(_has_entries, loc, matrix)):
+        original(own, loc, covariance_matrix, precision_matrix, scale_tril, validate_args)
+        return
+    # These raise for a rank that is too low, and for batches that do not fit.
+    batch = torch.broadcast_tensors(loc.select(-1, 0), matrix.select(-1, 0).select(-1, 0))[0].shape
+    name = "covariance_matrix" if scale_tril is None else "scale_tril"
+    setattr(own, name, matrix.expand(operator.add(batch, (-1, -1))))
+    own.loc = loc.expand(operator.add(batch, (-1,)))
+    parent: Any = super(distributions.MultivariateNormal, own)
+    parent.__init__(batch, own.loc.shape[-1:], validate_args)
+    setattr(own, private.OWN_SCALE_TRIL, torch.linalg.cholesky(matrix) if scale_tril is None else matrix)
+
+
+def with_known_ranks(active: Recorder, original: Handler, *tensors: Tensor) -> object:
+    """For a function that does arithmetic on ranks. One assumption of each settles all of that."""
+    for tensor in tensors:
+        list(tensor.shape)
+    return original(*tensors)
+
+
+def _has_entries(loc: Tensor, matrix: Tensor) -> bool:
+    return loc.dim() >= 1 and matrix.dim() >= 2 and all((loc.shape[-1], *matrix.shape[-2:]))
 
 
 def held_by(own: Distribution) -> object:

@@ -64,6 +64,8 @@ def patches(executed: Collection[CodeType]) -> list[Patch]:
         while_recording(distributions.Independent, "__init__", composed.independent),
         while_recording(distributions.TransformedDistribution, "__init__", composed.transformed),
         while_recording(distributions.Dirichlet, "__init__", composed.dirichlet),
+        while_recording(distributions.MultivariateNormal, "__init__", composed.multivariate_normal),
+        while_recording(distributions.multivariate_normal, private.DISTANCE, composed.with_known_ranks),
         *(while_recording(kind, "log_prob", history.ask_in_turn) for kind in _ASKING_IN_TURN),
     ]
 

@@ -200,6 +200,15 @@ def test_a_distribution_that_holds_another_assumes_nothing_of_its_own_samples_sh
         assert_close(drawn(traced, obs), drawn(policy, obs))
 
 
+def test_a_multivariate_normal_samples_at_any_rank():
+    def sample(mean):
+        return [dist.MultivariateNormal(mean, torch.eye(3) * 2).sample()], []
+
+    traced = trace(sample, (torch.rand(4, 3),))
+    for mean in (torch.rand(3), torch.rand(2, 1, 3)):
+        assert_close(drawn(traced, mean), drawn(sample, mean))
+
+
 def test_independent_still_rejects_too_few_axes_and_a_value_that_does_not_fit():
     def log_prob(mean, value):
         return dist.TransformedDistribution(ANY_RANK["Independent"](mean), dist.ExpTransform()).log_prob(
