@@ -1,10 +1,12 @@
 """What a guarded policy costs at batch 1 with its guards as they are, stripped and lowered."""
 
+import pickle
 import warnings
 
 import torch
 from timing import heading, race, report
 from torch import Tensor, fx, nn
+from torch.export import Dim
 
 import fx_passes
 import tensorlike as tl
@@ -34,11 +36,18 @@ def main() -> None:
         pairs = {
             "guards as they are": (traced, stripped),
             "lowered, fx": (fx_passes.lower_guards(traced), stripped),
+            "lowered, fx, saved and loaded": tuple(
+                pickle.loads(pickle.dumps(fx_passes.lower_guards(module))) for module in (traced, stripped)
+            ),
             "lowered, script": tuple(
                 map(torch.jit.script, (fx_passes.lower_guards(traced, "script"), stripped))
             ),
             "lowered, export": tuple(
                 torch.export.export(module, (state,)).module()
+                for module in (fx_passes.lower_guards(traced, "export"), stripped)
+            ),
+            "lowered, export, dynamic batch": tuple(
+                torch.export.export(module, (torch.zeros(2, 8),), dynamic_shapes=[{0: Dim.DYNAMIC}]).module()
                 for module in (fx_passes.lower_guards(traced, "export"), stripped)
             ),
         }

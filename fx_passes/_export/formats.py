@@ -17,7 +17,7 @@ from fx_passes._export.axes import Axes
 from fx_passes._export.example import Inputs, name_of
 from fx_passes._export.failures import exporting
 from fx_passes._lowering.optional import require_onnx
-from fx_passes._lowering.torch_private import map_leaves, tensors_by_path, without_assuming_sizes
+from fx_passes._lowering.torch_private import map_leaves, tensors_by_path
 from tensorlike import SpecError
 
 _Target: TypeAlias = Literal["export", "onnx"]
@@ -64,7 +64,7 @@ class ProgramFile(Format):
         # The file holds its example, and the whole storage of each tensor.
         blank = example.with_tensors({path: torch.zeros_like(each) for path, each in example.tensors.items()})
         stream = io.BytesIO()
-        with exporting("export the module", lowered), without_assuming_sizes():
+        with exporting("export the module", lowered):
             shapes = _dynamic_shapes(blank, axes)
             program = torch.export.export(lowered, _by_position(blank), dynamic_shapes=shapes, strict=False)
             _give_regions_results(program.graph_module)

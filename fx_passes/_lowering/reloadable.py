@@ -22,6 +22,7 @@ from fx_passes._live.code import STANDS_FOR
 from fx_passes._live.state_nodes import ATTRIBUTE_PATH
 from fx_passes._lowering.flow.markers import MARKERS
 from fx_passes._lowering.regions import enclose_regions, stretch_of_regions
+from fx_passes._lowering.state import ONLY_STORES
 from fx_passes._torch_private.execution import ASSERT
 from fx_passes._torch_private.graphs import qualified_name, spare_from_elimination
 from fx_passes._torch_private.modules import BUFFERS, UNSAVED_BUFFERS
@@ -32,9 +33,20 @@ _HOLDER = "lowered"
 def close_regions(module: GraphModule) -> None:
     """Moves the regions into a submodule, which runs inside a real `with`."""
     if stretch := stretch_of_regions(module.graph):
+        _store_after(stretch)
+        stretch = stretch_of_regions(module.graph)
         body = enclose_regions(module, stretch, unused_name(module, f"{_HOLDER}_regions"))
         call_submodules(body)
         body.recompile()
+
+
+def _store_after(stretch: list[Node]) -> None:
+    """A saved module drops its stores, and would not find them in a submodule."""
+    after, moved = stretch[-1].next, set[Node]()
+    for node in stretch:
+        if ONLY_STORES in node.meta or not moved.isdisjoint(node.all_input_nodes):
+            moved.add(node)
+            after.prepend(node)
 
 
 def unused_name(module: nn.Module, name: str) -> str:

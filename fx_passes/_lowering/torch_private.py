@@ -3,10 +3,10 @@
 import dataclasses
 import operator
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import torch
+from torch.fx.node import has_side_effect
 from torch.utils import _pytree
 from torch.utils._contextlib import context_decorator
 
@@ -19,11 +19,14 @@ SET_GRAD_MODE: object = torch._C._set_grad_enabled
 # can call nothing of ours.
 within: Callable[..., object] = context_decorator
 _NO_ERRORS: torch.Tensor = torch.zeros(0, dtype=torch.int32, device="cpu")
+_CHECK_ERRORS: Callable[..., None] = has_side_effect(
+    torch.ops.aten._linalg_check_errors.default
+)  # for torch 2.9
 
 
 def bar_onnx_exporter(words: str) -> None:
     """Does nothing. But export keeps it, ONNX lacks it, and the exporter's error shows its text."""
-    torch.ops.aten._linalg_check_errors.default(_NO_ERRORS, words, is_matrix=False)
+    _CHECK_ERRORS(_NO_ERRORS, words, is_matrix=False)
 
 
 def assert_requires_grad_in_program(tensor: torch.Tensor, message: str) -> None:
@@ -70,14 +73,6 @@ def tensors_by_path(tree: object) -> dict[Path, torch.Tensor]:
 
 def _path(keys: tuple[Any, ...]) -> Path:
     return tuple(getattr(key, dataclasses.fields(key)[0].name) for key in keys)
-
-
-def without_assuming_sizes() -> "AbstractContextManager[object, bool | None]":
-    """Keeps export from taking each dynamic size to be 1 or larger than 1, as the example has it."""
-    from torch.fx.experimental import _config
-
-    patch: Callable[..., AbstractContextManager[object, bool | None]] = cast(Any, _config).patch
-    return patch(backed_size_oblivious=True)
 
 
 def is_fixed(size: int | torch.SymInt) -> bool:

@@ -196,3 +196,9 @@ def rounded(x):
 def test_a_refusal_has_the_line(tmp_path, model, problem):
     with pytest.raises(tl.SpecError, match=problem):
         export(trace(model, (torch.ones(2),)), tmp_path / "model.pt2")
+
+
+def test_an_argument_that_holds_itself_is_refused(tmp_path):
+    (items := []).append(items)
+    with pytest.raises(tl.SpecError, match=r"args\[0\] holds itself"):
+        export(GUARDED, tmp_path / "model.pt2", (items,))

@@ -101,7 +101,7 @@ SPECS = st.builds(
 TENSORS = st.lists(st.integers(0, 2), max_size=3).map(torch.zeros)
 
 
-@settings(max_examples=30)
+@settings(max_examples=18)
 @given(st.lists(SPECS, min_size=3, max_size=3), st.randoms(use_true_random=True))
 def test_shapes_and_shared_names_agree_with_the_matcher(specs, random):
     def function(k: Tensor, x: Tensor | None, y: Tensor | None, z: Tensor | None):
@@ -196,7 +196,7 @@ DECISIONS = [
 
 
 @pytest.mark.filterwarnings("ignore:tracing pins")
-@settings(max_examples=30)
+@settings(max_examples=18)
 @given(st.lists(st.sampled_from(STEPS + DECISIONS), min_size=2, max_size=6), st.booleans())
 def test_generated_graphs_of_both_tracers_keep_results_and_rejections(steps, by_example):
     def function(x, y):

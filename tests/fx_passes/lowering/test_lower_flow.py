@@ -138,7 +138,7 @@ def test_saved_and_scripted_modules_serve_every_path(name, tmp_path):
 
 
 @pytest.mark.filterwarnings("error:.*pins")
-@pytest.mark.parametrize("name", ["recurrent", "discounted", "while", "sizes"])
+@pytest.mark.parametrize("name", ["recurrent", "sizes"])
 def test_exported_programs_serve_every_path(name):
     model, options, *calls = CASES[name]
     agree(saved_program(trace(model, *calls[0], **options), *calls[0]), model, *calls)

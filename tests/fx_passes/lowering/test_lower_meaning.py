@@ -10,8 +10,8 @@ from torch.fx import symbolic_trace
 from torch.testing import assert_close
 
 import tensorlike as tl
-from fx_passes import lower_guards, trace
-from tests.fx_passes.lowering.forms import quiet_torchscript, saved_program, saved_script, scripted
+from fx_passes import export, lower_guards, trace
+from tests.fx_passes.lowering.forms import quiet_torchscript, reloaded, saved_program, saved_script, scripted
 
 pytestmark = [
     quiet_torchscript,
@@ -118,3 +118,21 @@ def test_the_onnx_exporter_stops_at_a_script_that_has_guards(capfd):
     with pytest.raises(RuntimeError, match="non-constant index"):  # a loaded one has none of our code
         torch.onnx.export(saved_script(FINITE), (X, X), io.BytesIO(), dynamo=False)
     assert "ONNX would drop this guard" in "".join(capfd.readouterr())
+
+
+class Collecting(nn.Module):
+    last = None
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.last = doubled = x * 2
+            return doubled + 1
+
+
+def test_a_store_inside_a_region_is_made_until_the_module_is_saved(tmp_path):
+    traced = trace(model := Collecting(), (X,))
+    lower_guards(traced)(X * 3)
+    export(traced, tmp_path / "model.pt2")
+    for saved in (reloaded(traced), torch.export.load(tmp_path / "model.pt2").module()):
+        assert_close(saved(X), X * 3)
+    assert_close(model.last, X * 6)

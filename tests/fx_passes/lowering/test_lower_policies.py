@@ -83,7 +83,9 @@ class Logged(nn.Module):
 
 
 EXAMPLE = torch.tensor([[1.0, -2], [0, 3], [2, 1]])
-MODELS = [minibatches, listed, decoder, positive_rows, halvings, returns_of, Logged()]
+newer_torch = pytest.mark.skipif(torch.__version__ < "2.10", reason="its exporter cannot take this loop")
+MODELS = [listed, decoder, positive_rows, returns_of, Logged()]
+MODELS += [pytest.param(model, marks=newer_torch) for model in (minibatches, halvings)]
 
 
 def agree_at_any_length(module, model):
@@ -105,6 +107,7 @@ def test_a_script_and_a_program_serve_any_length(model, tmp_path):
     agree_at_any_length(torch.export.load(path).module(), model)
 
 
+@newer_torch
 def test_the_experts_that_were_hit_in_a_script_and_in_onnxruntime(tmp_path):
     traced = trace(model := Experts(), (EXAMPLE,))
     agree_at_any_length(saved_script(traced), model)
