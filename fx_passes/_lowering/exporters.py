@@ -24,6 +24,9 @@ def mark_program(*verdicts: bool | torch.SymBool) -> None:
 
     Without any, the program has assertions that export never decides.
     """
-    is_open = not verdicts or any([isinstance(each, torch.SymBool) for each in verdicts])
-    if is_fake_run() and torch.compiler.is_exporting() and (is_open or torch.compiler.is_dynamo_compiling()):
-        bar_onnx_exporter(_WORDS)  # dynamo shows a symbolic verdict as a bool
+    if not (is_fake_run() and torch.compiler.is_exporting()):
+        return
+    # Dynamo shows a symbolic verdict as a bool.
+    is_open = torch.compiler.is_dynamo_compiling() or any(isinstance(x, torch.SymBool) for x in verdicts)
+    if is_open or not verdicts:
+        bar_onnx_exporter(_WORDS)

@@ -223,7 +223,7 @@ def negation(condition: object) -> object:
 
 @stored_in(SCRIPTABLE)
 def same_sizes(first: list[int], second: list[int]) -> bool:
-    if len(first) != len(second) or not first:
+    if len(first) != len(second) or len(first) == 0:
         return len(first) == len(second)
     return functools.reduce(operator.and_, [first[axis] == second[axis] for axis in range(len(first))])
 

@@ -291,7 +291,7 @@ def test_what_saving_would_change_is_refused():
     for traced, target, words in [
         (fx_passes.trace(Average(), (x,)), "fx", r"(?s)assignment to 'mean'.*test_lower_saved"),
         (fx_passes.trace(lambda *xs, k=1: xs[0] * k, (x,)), "fx", "keyword-only"),
-        (fx_passes.trace(lambda batch: batch["x"], ({"x": x},)), "script", "the dict batch"),
+        (fx_passes.trace(lambda batch: batch[0], ({0: x},)), "script", "no type for batch"),
         (fx_passes.trace(lambda x: torch.autocast("cpu")(torch.dot)(x, x), (x,)), "script", "autocast"),
         (fx_passes.trace(lambda x: torch.inference_mode()(torch.exp)(x), (x,)), "export", "inference_mode"),
         (fx_passes.reuse_storage(symbolic_trace(lambda x: torch.exp(x) + 1)), "fx", "the pass was given"),
