@@ -186,7 +186,7 @@ class ScriptTarget(CompilerTarget):
         return like.shape[:0] + sizes
 
     def _assert(self, verdict: Condition, message: str, is_tensor: bool) -> None:
-        self.statement(required, verdict if isinstance(verdict, bool) else self.truth(verdict), message)
+        self.statement(required, self.call(torch.is_nonzero, verdict) if is_tensor else verdict, message)
 
     def require_type(self, condition: Condition, message: str) -> None:
         """The compiler checks the types."""
