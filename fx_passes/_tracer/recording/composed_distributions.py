@@ -1,7 +1,7 @@
 """Builds distributions of several parts without assuming a rank, as torch's counting of axes would."""
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, distributions
@@ -79,13 +79,15 @@ def multivariate_normal(
     scale_tril: Any = None,
     validate_args: bool | None = None,
 ) -> None:
-    matrix = scale_tril if covariance_matrix is None else covariance_matrix if scale_tril is None else None
+    matrix: Any = (
+        scale_tril if covariance_matrix is None else covariance_matrix if scale_tril is None else None
+    )
     is_given = precision_matrix is None and isinstance(matrix, Tensor) and isinstance(loc, Tensor)
     if not (is_given and active.unrecorded(_has_entries, loc, matrix)):
         original(own, loc, covariance_matrix, precision_matrix, scale_tril, validate_args)
         return
     # These raise for a rank that is too low, and for batches that do not fit.
-    batch = torch.broadcast_tensors(loc.select(-1, 0), matrix.select(-1, 0).select(-1, 0))[0].shape
+    batch = cast(Any, torch).broadcast_tensors(loc.select(-1, 0), matrix.select(-1, 0).select(-1, 0))[0].shape
     name = "covariance_matrix" if scale_tril is None else "scale_tril"
     setattr(own, name, matrix.expand(operator.add(batch, (-1, -1))))
     own.loc = loc.expand(operator.add(batch, (-1,)))

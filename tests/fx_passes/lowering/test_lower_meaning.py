@@ -136,3 +136,17 @@ def test_a_store_inside_a_region_is_made_until_the_module_is_saved(tmp_path):
     for saved in (reloaded(traced), torch.export.load(tmp_path / "model.pt2").module()):
         assert_close(saved(X), X * 3)
     assert_close(model.last, X * 6)
+
+
+def guards_the_last_round(x):
+    for t in range(len(x)):
+        if t == len(x) - 1:
+            tl.assert_finite(x)
+    return x * 2
+
+
+def test_a_program_keeps_a_loop_and_a_branch_that_only_guard():
+    program = saved_program(trace(guards_the_last_round, (X,)), X)
+    assert_close(program(X), X * 2)
+    with pytest.raises(RuntimeError, match="expected finite"):
+        program(torch.tensor([1, 1, 1, torch.inf]))

@@ -16,6 +16,8 @@ from fx_passes._lowering.targets.export_flow.tensors import assert_tensor, large
 
 # For the gradients of a loop that has had no round, torch runs one.
 _NO_ROUND = "torch cannot take gradients through a captured loop that is this short"
+# Export removes an operator whose results nothing uses, with the guards in it. So an assertion uses one.
+_KEPT = "this always holds"
 
 
 class Block(Protocol):
@@ -100,7 +102,9 @@ class Operation:
 
         sides = side(self._blocks[0]), side(self._blocks[1])
         given = (self._given(), rooms)
-        results, written, added, _ = unpacked(operators.cond(condition, *sides, given, self._has_gradients))
+        outcome = operators.cond(condition, *sides, given, self._has_gradients)
+        assert_tensor(outcome["tuple"][-1]["bool"], _KEPT)
+        results, written, added, _ = unpacked(outcome)
         return Outcome(results, written, added if rooms is None else self._entries(added, rooms))
 
     def _rooms_of_sides(self) -> list[Room | None]:
@@ -130,6 +134,7 @@ class Operation:
             if rows is not None and (buffer := stock[end]) is not None:
                 stock[end] = buffers.filled(buffer, torch.zeros([], dtype=torch.int64), _in_order(rows, end))
         index, last, written, counts, stock = self._run(loop, used, stock, self._has_gradients)
+        assert_tensor(index >= first, _KEPT)
         if self._plan.breaks and growths:
             operators.assume((done := index.item() - first) >= 0)
             last = buffers.cut(last, growths, done)
