@@ -1,5 +1,6 @@
 """Cuts a graph's ties to this library other than its guards and the model's state, or refuses them."""
 
+import functools
 import importlib
 import inspect
 import itertools
@@ -49,10 +50,11 @@ def call_numpy_directly(graph: Graph) -> None:
 def call_zip_directly(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=columns):
         with graph.inserting_before(node):
-            calls = graph.call_function(
-                itertools.starmap, (graph.call_function(type, (graph.call_function(zip),)), [node.args[0]])
-            )
-            node.target, node.args = tuple, (graph.call_function(next, (calls,)),)
+            rows, strict = [*node.args, node.kwargs.get("strict", False)][:2]
+            kind = graph.call_function(type, (graph.call_function(zip),))
+            zipping = graph.call_function(functools.partial, (kind,), {"strict": strict})
+            calls = graph.call_function(itertools.starmap, (zipping, [rows]))
+            node.target, node.args, node.kwargs = tuple, (graph.call_function(next, (calls,)),), {}
 
 
 def require_plain_nodes(graph: Graph, own: Collection[Node]) -> None:

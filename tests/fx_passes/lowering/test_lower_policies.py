@@ -78,7 +78,7 @@ class Logged(nn.Module):
         for row in x:
             steps.append((row * 2, row.sum()))
             self.log.append(row.max())
-        doubled, sums = zip(*steps)  # noqa: B905  # as users write it
+        doubled, sums = zip(*steps, strict=True)
         return torch.stack(doubled), torch.stack(sums)
 
 
