@@ -4,7 +4,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from torch import Tensor, nn
 
@@ -33,6 +33,8 @@ _ASSIGNERS: frozenset[int] = frozenset(
     id(getattr(nn.Module, name).__code__)
     for name in ("__setattr__", "__delattr__", "register_parameter", "register_buffer")
 )
+# It copies a layer's name and doc onto a wrapper, as in `vmap(layer)`, and the result depends on neither.
+_WRAPPING: types.CodeType = cast(types.FunctionType, functools.update_wrapper).__code__
 _READ = "__getattribute__"
 _ACCESSES: tuple[str, ...] = (_READ, "__setattr__", "__delattr__")
 _COMPARISONS: tuple[str, ...] = ("__hash__", "__eq__")  # which for a module go by identity
@@ -175,7 +177,7 @@ class StateAttributes:
         frame: types.FrameType,
     ) -> object:
         kind = type(holder)
-        if frame.f_code is functools.update_wrapper.__code__ and name != "__dict__":  # as `vmap(layer)` calls
+        if frame.f_code is _WRAPPING and name != "__dict__":
             return read(holder, name)
         if name in READS_ALL or (name in MEMBER_TABLES and issubclass(kind, nn.Module)):
             self._known.log.seen_from(frame, self._read_table, holder, place, name, frame)
