@@ -56,6 +56,7 @@ class _Merger:
 def _merge_input_guards(graph: Graph) -> set[Node]:
     """Returns the guards that became one. Assumptions stay apart from checks, which obey the level."""
     merged: set[Node] = set()
+    _straighten_chains(graph)
     for assumed in (False, True):
         for merger in _mergers(graph, assumed):
             # The names of a chain live on in later guards, and one guard can pass on only one set of names.
@@ -65,6 +66,20 @@ def _merge_input_guards(graph: Graph) -> set[Node]:
                 merged.update(match.node for chain in chains for match in chain)
                 _merge(chains, merger.last, assumed)
     return merged
+
+
+def _straighten_chains(graph: Graph) -> None:
+    """A guard that can bind no new name is recorded beside its chain. As a link, it can be merged."""
+    settled: dict[Argument, set[str]] = {None: set()}
+    for node in opening(graph):
+        match = view(node)
+        if not (isinstance(match, Match) and _is_plain(match) and match.scope in settled):
+            continue
+        scope, before = match.scope, settled[match.scope]
+        settled[node] = before.union(match.sizes, *(spec.settled_names() for spec in match.specs))
+        if isinstance(scope, Node) and not node.users and before >= {*match.names, *match.sizes}:
+            for later in [user for user in scope.users if user > node]:
+                later.replace_input_with(scope, node)
 
 
 def _mergers(graph: Graph, assumed: bool) -> list[_Merger]:

@@ -14,7 +14,6 @@ from tensorlike._match.matcher import Scope, size_in, with_sizes
 from tensorlike._match.patterns import Leaf, Pattern, flatten
 from tensorlike._nodes.targets import StoredClause, bound_size
 from tensorlike._proxies.predictions import attach, learn, learn_sizes
-from tensorlike._spec.shapes import SIZE
 from tensorlike._spec.spec import parsed_spec
 
 
@@ -32,11 +31,7 @@ class _Trace(NamedTuple):
         names = {*sizes, *(name for spec in specs for name in spec.names())}
         if len(specs) == len(clauses) and names <= self.settled:
             return self
-        certain = [spec.shapes[0] for spec in specs if len(spec.shapes) == 1 and not spec.optional]
-        axes = [
-            axis for shape in certain for axis in shape.axes() if axis.kind != SIZE and not axis.broadcasts
-        ]
-        bound = {*sizes, *(name for axis in axes for name in axis.names())}
+        bound = {*sizes, *(name for spec in specs for name in spec.settled_names())}
         return self._replace(scope=scope, settled=self.settled | bound)
 
     def is_running(self) -> bool:

@@ -21,6 +21,7 @@ from tensorlike._spec.bounds import read_flag, whole_number
 from tensorlike._spec.dtypes import FAMILIES, admits, parse_dtypes, torch_dtypes
 from tensorlike._spec.rules import Rules
 from tensorlike._spec.shapes import (
+    SIZE,
     Axis,
     Shape,
     parse_shape,
@@ -85,6 +86,11 @@ class ParsedSpec(NamedTuple):
         """The names of sizes that it mentions."""
         axes = [*(axis for shape in self.shapes for axis in shape.axes()), self.index_axis()]
         return list(dict.fromkeys(name for axis in axes if axis is not None for name in axis.names()))
+
+    def settled_names(self) -> set[str]:
+        """The names that are bound for good once any value has passed."""
+        axes = self.shapes[0].axes() if len(self.shapes) == 1 and not self.optional else ()
+        return {name for axis in axes if axis.kind != SIZE and not axis.broadcasts for name in axis.names()}
 
     def braced_names(self) -> list[str]:
         """The sizes that must be given from outside, such as `{self.width}`."""
