@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -7,6 +9,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+os.environ.pop("PYTEST_ADDOPTS", None)  # or it would change what the tests' own runs of pytest print
 
 
 @pytest.fixture(autouse=True)
