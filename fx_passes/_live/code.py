@@ -99,7 +99,7 @@ def _direct_lookup(owner: object, path: str) -> str | None:
         if name not in children and not name.isidentifier():
             return None
         if name in children and isinstance(children, Overlay):  # whose own lookup raises and catches
-            text = f"(_tl_maps := {text}.{MODULES}.maps)[{name!r} not in _tl_maps[0]][{name!r}]"
+            text = f"(_tl_maps := {text}.{MODULES}.maps)[0 if {name!r} in _tl_maps[0] else 1][{name!r}]"
         else:
             text += f".{MODULES}[{name!r}]" if name in children else f".{name}"
         owner = children.get(name)

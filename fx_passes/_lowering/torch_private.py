@@ -18,15 +18,23 @@ SET_GRAD_MODE: object = torch._C._set_grad_enabled
 # `within(manager, function)` runs `function` in `with manager`. No public function does, and a saved module
 # can call nothing of ours.
 within: Callable[..., object] = context_decorator
-_NO_ERRORS: torch.Tensor = torch.zeros(0, dtype=torch.int32, device="cpu")
 _CHECK_ERRORS: Callable[..., None] = has_side_effect(
     torch.ops.aten._linalg_check_errors.default
 )  # for torch 2.9
 
 
+def _no_errors() -> torch.Tensor:
+    return torch.zeros(0, dtype=torch.int32, device="cpu")
+
+
+_NO_ERRORS: torch.Tensor = _no_errors()
+
+
 def bar_onnx_exporter(words: str) -> None:
     """Does nothing. But export keeps it, ONNX lacks it, and the exporter's error shows its text."""
-    _CHECK_ERRORS(_NO_ERRORS, words, is_matrix=False)
+    # The strict export of torch 2.9 refuses a global tensor. A new one is one more step on each call.
+    is_strict = torch.compiler.is_dynamo_compiling()
+    _CHECK_ERRORS(_no_errors() if is_strict else _NO_ERRORS, words, is_matrix=False)
 
 
 def assert_requires_grad_in_program(tensor: torch.Tensor, message: str) -> None:

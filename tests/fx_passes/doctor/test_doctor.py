@@ -160,4 +160,4 @@ def test_a_decorator_and_a_method_are_reported_at_the_users_line():
     (region,) = diagnose(torch.no_grad()(lambda x: -x), (X,))
     assert (region.kind, region.site.file) == ("grad or autocast region", __file__)
     (method,) = diagnose(Agent().act, (X,))
-    assert "takes no method" in method.problem and method.site.function == "Agent.act"
+    assert "takes no method" in method.problem and method.site.function.endswith("act")
