@@ -20,22 +20,19 @@ from fx_passes._lowering.proxy import BITWISE, Condition, Number, Operand, Proxy
 from fx_passes._lowering.regions import stretch_of_regions
 from fx_passes._lowering.reloadable import close_regions
 from fx_passes._lowering.targets.compiler import SCRIPTABLE, CompilerTarget
+from fx_passes._lowering.targets.export_arithmetic import counted, decided, exact_floordiv, extreme, negation
 from fx_passes._lowering.targets.export_flow.inlining import ExportInliner
 from fx_passes._lowering.targets.export_flow.pieces import take_pieces_singly
 from fx_passes._lowering.targets.export_flow.planning import Planner, respell_inside
 from fx_passes._lowering.targets.export_flow.running import exported_branch, exported_loop
-from fx_passes._lowering.targets.export_flow.tensors import assert_tensor, larger, number_of, smaller
+from fx_passes._lowering.targets.export_flow.tensors import assert_tensor, number_of
 from fx_passes._lowering.targets.number_types import BOOL, FLOAT, function_of, is_math
 from fx_passes._lowering.targets.saved import assembled
+from fx_passes._lowering.targets.small_sizes import confirm_sizes
 from fx_passes._lowering.torch_private import assert_requires_grad_in_program
 from fx_passes._torch_private.execution import ASSERT_SCALAR, ASSERT_TENSOR
 from tensorlike import SpecError
-from tensorlike._internal import assert_metadata, is_dynamic, stored_in
-
-_ARITHMETIC = "fx_passes._lowering.export_arithmetic"  # a stored path
-# torch leaves these untyped.
-_NOT: Callable[[object], object] = torch.sym_not
-_CHOOSE: Callable[[object, int, int], int] = torch.sym_ite
+from tensorlike._internal import assert_metadata, stored_in
 
 
 class ExportTarget(CompilerTarget):
@@ -142,7 +139,11 @@ class ExportTarget(CompilerTarget):
             return self.call(pow, -first, last) * (1 - 2 * self.call(operator.mod, last, 2))
         return self.call(function, *operands) if BOOL in given else None
 
+    def _finish_assertions(self, module: GraphModule) -> None:
+        confirm_sizes(self, self.types)
+
     def finish(self, module: GraphModule) -> None:
+        self._finish_assertions(module)
         super().finish(module)
         self._assert_outside_regions()
         self._mark_program()
@@ -216,12 +217,6 @@ def truth(value: object) -> object:
 
 
 @stored_in(SCRIPTABLE)
-def negation(condition: object) -> object:
-    """`not` would fix a symbolic condition, and `sym_not` cannot take a plain one."""
-    return _NOT(condition) if isinstance(condition, SymBool) or is_dynamic(condition) else not condition
-
-
-@stored_in(SCRIPTABLE)
 def same_sizes(first: list[int], second: list[int]) -> bool:
     if len(first) != len(second) or len(first) == 0:
         return len(first) == len(second)
@@ -256,35 +251,3 @@ def exported_tensor(operand: Tensor | float) -> Tensor:
         return operand
     dtype = torch.float64 if isinstance(operand, (float, SymFloat)) else torch.int64
     return torch.full([], operand, dtype=dtype)
-
-
-@stored_in(_ARITHMETIC)
-def counted(condition: bool | SymBool) -> int:
-    """A bool as 0 or 1. A symbolic condition is no number."""
-    is_symbolic = isinstance(condition, SymBool) or is_dynamic(condition)
-    return _CHOOSE(condition, 1, 0) if is_symbolic else int(condition)
-
-
-@stored_in(_ARITHMETIC)
-def decided(condition: bool | SymBool) -> int:
-    """The same for `math`, which needs the value. This fixes the program to the example's."""
-    return 1 if condition else 0
-
-
-@stored_in(_ARITHMETIC)
-def extreme(is_max: bool, a: Any, b: Any) -> Any:
-    """Of an int and a float, torch's `max` always gives a float, and Python's the one that it picks."""
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return torch.where(b > a if is_max else b < a, b, a)
-    if any(isinstance(a, kind) and isinstance(b, kind) for kind in ((float, SymFloat), (int, SymInt))):
-        return larger(a, b) if is_max else smaller(a, b)
-    return b if (b > a if is_max else b < a) else a
-
-
-@stored_in(_ARITHMETIC)
-def exact_floordiv(a: float, b: float) -> float:
-    """torch takes `floor(a / b)`, and so 120 for `12 // 0.1`. This fixes the program to the example."""
-    from torch.fx.experimental.symbolic_shapes import guard_scalar  # which loads sympy
-
-    dividend, divisor = float(guard_scalar(a)), float(guard_scalar(b))
-    return dividend // divisor

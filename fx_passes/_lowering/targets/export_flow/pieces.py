@@ -92,7 +92,7 @@ def count_of_pieces(name: str, tensor: Any, size: Any, dim: int) -> Any:
     if is_dynamic(length):  # export simplifies a quotient of such sizes wrongly
         rounded_up, length = operators.unknown(rounded_up), operators.unknown(length)
         operators.assume(length >= 1)
-    if_empty = (1 - smaller(total, 1)) * (size if name == "chunk" else 1)
+    if_empty = (1 - smaller(operators.unknown(total), 1)) * (size if name == "chunk" else 1)
     return operators.unknown(rounded_up // length + if_empty)  # torch cannot save a check of such a sum
 
 

@@ -12,7 +12,7 @@ from fx_passes._live.nodes import is_fake_run
 from fx_passes._torch_private.execution import ASSERT_SCALAR, ASSERT_TENSOR
 from tensorlike._internal import compile_time, stored_in
 
-_scalar: Callable[..., Tensor] = torch.scalar_tensor  # whose annotation lacks the symbolic numbers
+scalar: Callable[..., Tensor] = torch.scalar_tensor  # whose annotation lacks the symbolic numbers
 _AS_INT: Callable[[object], object] = torch.sym_int
 _AS_FLOAT: Callable[[object], object] = torch.sym_float
 larger: Callable[[Any, Any], Any] = torch.sym_max
@@ -31,7 +31,7 @@ def assert_tensor(verdict: Tensor, message: str) -> None:
 def assert_on_path(verdict: Any, message: str) -> None:
     """For a block. Export would take an assertion on symbols for a fact of the whole program."""
     if isinstance(verdict, SymBool):
-        assert_tensor(_scalar(verdict, dtype=torch.bool), message.replace("\n  ", "; "))
+        assert_tensor(scalar(verdict, dtype=torch.bool), message.replace("\n  ", "; "))
     else:
         ASSERT_SCALAR(verdict, message)
 
@@ -46,11 +46,11 @@ def packed(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.clone(memory_format=torch.contiguous_format)
     if isinstance(value, (bool, SymBool)):
-        return {"bool": _scalar(value, dtype=torch.bool).float()}  # else `cond` has no gradients
+        return {"bool": scalar(value, dtype=torch.bool).float()}  # else `cond` has no gradients
     if isinstance(value, (int, SymInt)):
-        return {"int": _scalar(value, dtype=torch.int64)}
+        return {"int": scalar(value, dtype=torch.int64)}
     if isinstance(value, (float, SymFloat)):
-        return {"float": _scalar(value, dtype=torch.float64)}
+        return {"float": scalar(value, dtype=torch.float64)}
     if isinstance(value, tuple):
         return {"shape" if isinstance(value, torch.Size) else "tuple": [packed(part) for part in value]}
     if value is None or value is ...:
@@ -80,7 +80,7 @@ def tensor_of(copies: bool, data: Any, dtype: torch.dtype | None = None, device:
     if not isinstance(data, (tuple, list)):
         is_float = isinstance(data, (float, SymFloat))
         own = torch.bool if isinstance(data, (bool, SymBool)) else None if is_float else torch.int64
-        return _scalar(data, dtype=dtype or own, device=device)
+        return scalar(data, dtype=dtype or own, device=device)
     parts = [tensor_of(False, part, dtype, device) for part in data]
     return torch.stack(parts).detach() if parts else torch.empty(0, dtype=dtype, device=device)
 
@@ -121,7 +121,7 @@ def item_of(holder: Any, index: object) -> object:
 def set_item(holder: Any, index: object, value: object) -> object:
     view, rest = _selected(holder, index)
     is_number = isinstance(view, Tensor) and isinstance(value, (int, float)) and torch.compiler.is_compiling()
-    view[rest] = _scalar(value, dtype=view.dtype, device=view.device) if is_number else value
+    view[rest] = scalar(value, dtype=view.dtype, device=view.device) if is_number else value
     return holder
 
 

@@ -17,12 +17,12 @@ from fx_passes._lowering.flow import markers
 from fx_passes._lowering.optional import require_onnx
 from fx_passes._lowering.proxy import Condition, Proxy
 from fx_passes._lowering.targets.export import ExportTarget
+from fx_passes._lowering.targets.small_sizes import SIZE_READS
 from fx_passes._torch_private.execution import ASSERT_SCALAR, ASSERT_TENSOR
 from tensorlike._internal import Origin, Site
 
 _IfTrue = TypeVar("_IfTrue")
 _IfFalse = TypeVar("_IfFalse")
-_SIZE_READS = ("shape", "size", "numel", "nelement", "len")
 _IDENTITY_TESTS: tuple[object, ...] = (operator.is_, operator.is_not)
 
 
@@ -97,12 +97,13 @@ class OnnxTarget(ExportTarget):
     def bars_onnx(module: GraphModule) -> bool:
         return False
 
-    def finish(self, module: GraphModule) -> None:
+    def _finish_assertions(self, module: GraphModule) -> None:
         self._respell_for_onnxruntime()
         self._measure_at_run_time()
+        self.erase_unused()
+        super()._finish_assertions(module)
         self._thread_token(module)
         self.erase_unused()
-        super().finish(module)
 
     def _respell_for_onnxruntime(self) -> None:
         operators = self._operators
@@ -131,7 +132,7 @@ class OnnxTarget(ExportTarget):
                     node.args = map_arg(node.args, copy_of)
                 elif node.target in markers.MARKERS:
                     continue
-                elif (name := operation_name(node)) in _SIZE_READS:
+                elif (name := operation_name(node)) in SIZE_READS:
                     args = map_arg(node.args[:1] if node.target is getattr else node.args, copy_of)
                     copies[node] = self.call(self._operators.measured, name, *args, **node.kwargs).node
                 elif is_pure and not copies.keys().isdisjoint(node.all_input_nodes):
