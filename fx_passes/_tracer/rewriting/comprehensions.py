@@ -2,6 +2,8 @@
 
 import ast
 import copy
+import itertools
+from collections.abc import Callable
 
 from fx_passes._tracer.rewriting.syntax import (
     assignment,
@@ -14,7 +16,11 @@ from fx_passes._tracer.rewriting.syntax import (
 )
 
 FRAME = "<tensorlike frame>"  # no program has such a name
-_LAZY = ("range", "zip", "enumerate", "reversed", "map")
+LAZY: tuple[Callable[..., object], ...] = (
+    *(range, zip, enumerate, reversed, map),
+    *(itertools.count, itertools.islice, itertools.pairwise, itertools.product),
+)
+_LAZY: list[str] = [function.__name__ for function in LAZY]
 _TAKE_ALL = ("list", "tuple", "sum", "min", "max")
 _ITEM, _ITEMS, _SOURCE = "<item>", "<items>", "<source>"
 HIDE_LOOPS: frozenset[str] = frozenset({*_LAZY, *_TAKE_ALL})
@@ -24,6 +30,8 @@ _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 def lazy(source: ast.expr) -> ast.expr:
     """What a loop is to go through. `zip(a, b)` would pin the lengths before the loop has begun."""
+    if isinstance(source, ast.IfExp):
+        return ast.copy_location(ast.IfExp(source.test, lazy(source.body), lazy(source.orelse)), source)
     if not _is_lazy(source) or not isinstance(source, ast.Call):
         return source
     call = method_call(load(FRAME), "lazy", source.func, *map(lazy, source.args))
@@ -33,7 +41,7 @@ def lazy(source: ast.expr) -> ast.expr:
 
 def _is_lazy(source: ast.expr) -> bool:
     match source:
-        case ast.Call(ast.Name(name), args):
+        case ast.Call(ast.Name(name) | ast.Attribute(ast.Name(), name), args):
             return name in _LAZY and not any(isinstance(arg, ast.Starred) for arg in args)
     return False
 

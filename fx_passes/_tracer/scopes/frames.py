@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fx_passes._runtime.targets import columns
 from fx_passes._tracer.recording import patching
+from fx_passes._tracer.rewriting.comprehensions import LAZY
 from fx_passes._tracer.rewriting.constructs import Construct
 from fx_passes._tracer.scopes import iterables
 from fx_passes._tracer.scopes.generators import Taker, YieldingLoop, is_generator
@@ -49,6 +50,8 @@ class Frame:
         return recorder if plan is not None and plan.problem is None else None
 
     def lazy(self, function: Callable[..., Iterable[object]], /, *args: object, **kwargs: object) -> object:
+        if not any(function is each for each in LAZY):  # it only has such a name
+            return function(*map(iterables.made, args), **kwargs)
         if function is range and (recorder := patching.recorder()) is not None:
             args = tuple(recorder.converted(operator.index, n) if is_really(n, Tensor) else n for n in args)
         return iterables.Lazy(function, args, kwargs)

@@ -162,6 +162,8 @@ class PathRecorder(Scout):
         if isinstance(value, int) and len(options) <= _MOST_OPTIONS and value in options:
             self.want_loops_here()
             return self._choose(step, value, options)
+        if any(scope.plan.items for scope in self.open_scopes):  # it may be an index of their list
+            self.strategy.hold_lists_whole()
         for scope in self.open_scopes:
             if scope.counts(step):
                 scope.give_up("Python needs the number of a round")

@@ -13,7 +13,7 @@ import sys
 from types import CellType, FrameType, GeneratorType
 from typing import NamedTuple, NoReturn
 
-from fx_passes._live.places import TARGET, Place, child, is_plain, put
+from fx_passes._live.places import MISSING, TARGET, Place, child, is_plain, put
 from fx_passes._sandbox.state.entries import WHOLE, Change
 from fx_passes._sandbox.state.snapshot import Snapshot
 from fx_passes._torch_private.execution import unobserved
@@ -130,6 +130,8 @@ class Scope:
         assert not isinstance(name, str)
         label, how, key = name
         holder = _holders_in(self.snapshot).get(label)
+        if name in self.plan.items and (type(holder) is not list or child(holder, how, key) is MISSING):
+            self.recorder.strategy.hold_lists_whole()
         if holder is None:
             self.give_up(f"{label} is not always there")
         return Slot(name, holder, how, key)
@@ -169,6 +171,8 @@ class Scope:
                 put(*place, traced)
 
     def learn_list(self, value: object) -> bool:
+        if any(slot.holder is value for slot in self.slots):
+            self.recorder.strategy.hold_lists_whole()
         label = self._label_of(value)
         if label in self.plan.lists:
             self.give_up(f"{label} is not always the same list")
@@ -181,7 +185,12 @@ class Scope:
     def _learn_changes(self) -> None:
         recorder, known = self.recorder, self.recorder.known
         with recorder.pause(), unobserved():
-            changes = [change for change in self.snapshot.changes() if not self._is_covered(change)]
+            every = self.snapshot.changes()
+        resized = {id(c.holder) for c in every if c.before is MISSING or c.after is MISSING}
+        if any(slot.name in self.plan.items and id(slot.holder) in resized for slot in self.slots):
+            recorder.strategy.hold_lists_whole()
+        with recorder.pause(), unobserved():
+            changes = [change for change in every if not self._is_covered(change)]
         if self.snapshot.has_changed_attributes_of_tensors():
             self.give_up("it changes a Python attribute of a tensor")
         assigned = [place for place, moment in known.moments.items() if moment > self._moment]
@@ -190,7 +199,11 @@ class Scope:
             for place in assigned
             if place not in self.plan.slots and not can_be_traced(known.assignments[place][0])
         ]
-        for change in {id(c.holder) if can_be_traced(c.holder) else id(c): c for c in changes}.values():
+        items = {id(c): name for c in changes if id(c.holder) not in resized and (name := self._item_of(c))}
+        self.plan.items += items.values()
+        new += items.values()
+        others = [change for change in changes if id(change) not in items]
+        for change in {id(c.holder) if can_be_traced(c.holder) else id(c): c for c in others}.values():
             place = known.place_of(change.holder)
             if can_be_traced(change.holder) and place is not None and place[:2] not in recorder.strategy.held:
                 recorder.strategy.held.add(place[:2])
@@ -203,6 +216,15 @@ class Scope:
         self.plan.slots += dict.fromkeys(new)
         if changes or new:
             raise RestartError
+
+    def _item_of(self, change: Change) -> SlotName | None:
+        """The slot for an item of a list, such as one layer's state. Compilers take those as variables."""
+        recorder, items = self.recorder, change.holder
+        if type(items) is not list or recorder.strategy.holds_lists_whole or recorder.is_models(items):
+            return None
+        is_older = any(entry.holder is items for entry in self.snapshot.entries[: self._shared_entries])
+        label = self._label_of(items) if is_older and recorder.known.place_of(items) is None else None
+        return None if label is None else (label, change.how, change.key)
 
     def _is_covered(self, change: Change) -> bool:
         holder = change.holder

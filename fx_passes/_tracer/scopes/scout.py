@@ -28,6 +28,12 @@ class Caller(NamedTuple):
     code: CodeType
     namespace: dict[str, object]
     site: Site
+    offset: int
+
+    def returns_it(self) -> bool:
+        """Whether the result of the call that it is in is its own."""
+        use = bytecode.consumer(self.code, self.offset)
+        return use is not None and use.name == "RETURN_VALUE"
 
 
 def callers() -> list[Caller]:
@@ -37,7 +43,7 @@ def callers() -> list[Caller]:
         if frame.f_code is cast(FunctionType, enter_model).__code__:
             break
         if is_users(frame.f_code.co_filename):
-            frames.append(Caller(frame.f_code, frame.f_globals, Site.of_frame(frame)))
+            frames.append(Caller(frame.f_code, frame.f_globals, Site.of_frame(frame), frame.f_lasti))
     return frames
 
 
@@ -81,7 +87,7 @@ class Scout(Flat):
 
     def want_loops_here(self, has_sequence: bool = False) -> None:
         """Python is about to depend on a length, and may well do so in order to loop."""
-        for caller in callers()[:1]:
+        for caller in callers():
             # Many functions pin a size on one line, and call `tuple` on another.
             loops = [
                 loop
@@ -91,6 +97,8 @@ class Scout(Flat):
                 or loop.site.line <= caller.site.line <= loop.last_line
             ]
             self._want_all(loops, caller)
+            if not caller.returns_it():
+                break
 
     def want_takers(self) -> None:
         """A generator is about to loop, and its caller may take the items with a `for`."""

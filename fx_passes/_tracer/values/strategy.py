@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 from types import CodeType, FunctionType
+from typing import NoReturn
 
 from fx_passes._live.places import Place, Steps
 from fx_passes._sandbox.state.entries import Change
@@ -35,6 +36,7 @@ class ScopePlan:
     skips_rounds: bool = True  # whether the rounds in the middle may run unrecorded
     last_rounds: set[int] = dataclasses.field(default_factory=set)  # in which a `break` has ended it
     slots: list[SlotName] = dataclasses.field(default_factory=list)  # that it changes, besides variables
+    items: list[SlotName] = dataclasses.field(default_factory=list)  # the slots that are items of a list
     lists: list[str] = dataclasses.field(default_factory=list)  # the labels of the lists that it changes
     looseness: dict[SlotName, Looseness] = dataclasses.field(default_factory=dict)
     layouts: dict[SlotName, object] = dataclasses.field(default_factory=dict)
@@ -47,6 +49,7 @@ class Strategy:
     keeps_identity: bool = False  # it must see which results are one object
     mode_changes_state: bool = False  # its `train()` does more than set flags
     stores_last: bool = False  # its paths assign to one place at different moments
+    holds_lists_whole: bool = False  # or else a list that keeps its length has a slot for each item
     forced_runs: int = 0
     # What a plain run changes, by the id of the holder and the key.
     assigned: dict[tuple[int, object], Change] = dataclasses.field(default_factory=dict)
@@ -71,6 +74,12 @@ class Strategy:
         """Whether there is a sign that a flat graph will not do."""
         has_scope = any(plan.problem is None for plan in self.scopes.values())
         return has_scope or bool(self.held or self.free_inputs)
+
+    def hold_lists_whole(self) -> NoReturn:
+        self.holds_lists_whole = True
+        for plan in self.scopes.values():
+            plan.slots, plan.items = [name for name in plan.slots if name not in plan.items], []
+        raise RestartError
 
     def forget_scopes(self) -> None:
         """Keeps only the reasons why constructs are none."""

@@ -1,6 +1,8 @@
 """Loops that stand in no `for` of the model's own: in builtins, stars, lambdas and generators."""
 
+import itertools
 import random
+from itertools import count, product
 from typing import Annotated
 
 import numpy as np
@@ -249,6 +251,69 @@ def test_a_check_in_a_loop_knows_the_names_from_before_it():
     torch.testing.assert_close(traced(*CALLS[1], *CALLS[-1]), CALLS[-1][0].sum(0))
     with pytest.raises(tl.GuardError, match="batch is 2"):
         traced(*CALLS[0], torch.zeros(9, 5, 3))
+
+
+@any_length
+def products(x):
+    total = torch.zeros(2)
+    for (i, row), j, k in product(enumerate(x), range(len(x) - 2), range(2)):
+        total = total * 0.9 + row[:, k] * (i - j)
+    return total, sum(1 for _ in product(range(len(x) - 4), range(len(x) - 3)))
+
+
+@any_length
+def pairs_and_slices(x):
+    steps = sum(((b - a) ** 2 for a, b in itertools.pairwise(x)), x[0])
+    some = sum((row * t for t, row in itertools.islice(enumerate(x), 1, len(x) - 2, 2)), x[0])
+    return steps, some, [row * t for t, row in zip(count(5, 2), x)]
+
+
+@FORMS.add((torch.full((3,), 9.0),), (torch.zeros(3),), (torch.full((3,), 1e6),))
+def counts_without_end(x):
+    for halvings in itertools.count():
+        if x.sum() < 1:
+            return x + halvings
+        x = x / 2
+    return None
+
+
+def in_pairs(x):
+    return x.split(2)
+
+
+def positions(x):
+    return range(1, len(x))
+
+
+@any_length
+def a_helper_returns_the_items(x):
+    total = x[0] * 0
+    for pair in in_pairs(x):
+        total = total * 0.5 + pair.sum(0)
+    return total + sum(x[t] * t for t in positions(x))
+
+
+@any_length
+def either_direction(x, backwards=True):
+    total = x[0] * 0
+    for t in reversed(range(len(x))) if backwards else range(len(x)):
+        total = total * 0.5 + x[t]
+    return total
+
+
+@any_length
+def a_function_that_only_has_such_a_name(x):
+    product = torch.mul
+    return torch.stack([row + 1 for row in product(x, x)])
+
+
+@unrolled
+def a_product_keeps_the_items_that_it_began_with(x):
+    rows, total = [row * 2 for row in x], x[0] * 0
+    for row, _ in product(rows, range(2)):
+        total = total + row
+        rows[-1] = total
+    return total
 
 
 @unrolled

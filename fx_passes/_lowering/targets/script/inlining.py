@@ -255,6 +255,8 @@ class TypedInliner(Inliner):
                 node.target is operator.getitem and type(node.args[1]) is not slice
             )
             if isinstance(kind, ListOf):
+                if takes_one and kind.item == Constant(None) and not self.pins_loops:
+                    raise NotLowerableError("TorchScript needs one type for the items of this list", node)
                 self._declare(node, kind.item if takes_one else kind)
             elif isinstance(kind, tuple) and takes_one and type(position := node.args[1]) is int:
                 self._declare(node, kind[position])
