@@ -148,6 +148,11 @@ def scratch_of(value: object) -> tuple[str, ...]:
     return ("_cache", "_last_op", "_validate_value_cached") if is_tensordict else ()
 
 
+def is_tracers_own(value: object) -> bool:
+    """Such as the run that a `Dims` holds. It leads to much of the heap, and is no part of the model."""
+    return type(value).__module__.startswith("fx_passes._tracer.")
+
+
 def is_record(value: object) -> bool:
     """Whether an object is its attributes, unlike a class, a function, a lock or a logger."""
     kind: Any = type(value)

@@ -20,6 +20,7 @@ from fx_passes._sandbox.state.objects import (
     behind,
     is_record,
     is_traced,
+    is_tracers_own,
     items_of,
     same_items,
     scratch_of,
@@ -163,7 +164,7 @@ class Snapshot:
             self._visit_structure(way, value)
 
     def _visit_structure(self, way: Way, value: object) -> None:
-        if type(value).__module__.startswith("fx_passes._tracer."):  # such as the run that a `Dims` holds
+        if is_tracers_own(value):
             return
         if isinstance(value, (dict, list, set, collections.deque)):
             read = functools.partial(items_of, value)

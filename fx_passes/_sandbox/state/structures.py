@@ -16,6 +16,7 @@ from fx_passes._sandbox.state.objects import (
     attributes_of,
     is_record,
     is_traced,
+    is_tracers_own,
     items_of,
     own_dict,
     scratch_of,
@@ -46,7 +47,7 @@ def base_of(value: object) -> Any:
     ):
         return None
     base = next((base for base in BASES if isinstance(value, base)), None)
-    if base is None and is_record(value):
+    if base is None and is_record(value) and not is_tracers_own(value):
         constructors = ((kind, vars(kind).get("__new__")) for kind in type(value).__mro__)
         native = next(kind for kind, new in constructors if new and not isinstance(new, staticmethod))
         return native if native in (object, types.SimpleNamespace) else None

@@ -41,10 +41,10 @@ def callers() -> list[Caller]:
     frames = []
     for frame, _ in traceback.walk_stack(calling_frame()):
         if frame.f_code is cast(FunctionType, enter_model).__code__:
-            break
+            return frames
         if is_users(frame.f_code.co_filename):
             frames.append(Caller(frame.f_code, frame.f_globals, Site.of_frame(frame), frame.f_lasti))
-    return frames
+    return []  # the model has returned, and these are the callers of `trace`
 
 
 class Flat(Recorder):
