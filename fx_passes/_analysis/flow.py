@@ -15,6 +15,7 @@ from fx_passes._analysis.sizes.solver import SizeSolver
 from fx_passes._analysis.sizes.symbols import Symbols
 from fx_passes._analysis.visits import Visit
 from fx_passes._graph.blocks import Block, Control
+from fx_passes._graph.guard_nodes import Require, views_in
 
 
 class _State(NamedTuple):
@@ -31,6 +32,12 @@ class _End(NamedTuple):
     state: _State
     known: Knowledge
     copies: Copies
+
+
+def _was_entered(control: Control) -> bool:
+    """If no example entered a loop, the module serves only the sizes that skip it, however small."""
+    guards = views_in(control.blocks[0].graph).values()
+    return not any(isinstance(each, Require) and each.assumed and each.condition is False for each in guards)
 
 
 class Flow:
@@ -161,11 +168,8 @@ class Flow:
         runs: Condition | Question = True if count is None else Question((object(), None))
         if is_size(count):
             runs = self._tests.of(plain(count > 0), self.known)
-            if (
-                not self._memory.proving
-                and runs is not False
-                and SizeSolver(least=2).decide(plain(count > 0))
-            ):
+            may_suppose = not self._memory.proving and runs is not False and _was_entered(control)
+            if may_suppose and SizeSolver(least=2).decide(plain(count > 0)):
                 self._tests.learn(runs, self.known)
                 runs = True
         limit = count if is_size(count) else None

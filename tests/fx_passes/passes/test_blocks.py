@@ -192,6 +192,21 @@ def test_a_small_size_does_not_excuse_a_fault_on_the_side_of_large_ones():
     assert len(errors(trace(wide, torch.ones(4, 4)), "f32[n n+1]")) == 1
 
 
+def test_a_loop_that_no_example_entered_is_no_fault_and_hides_none():
+    def total(x):
+        out = x[0]
+        for row in x[1:]:
+            out = out + row
+        return out @ torch.ones(4, 2)
+
+    traced = trace(total, X[:1])
+    assert errors(traced, "f32[t 2 4]") == []
+    (error,) = errors(traced, "f32[t 2 5]")
+    assert "entered" not in error
+    (error,) = errors(traced, "f32[3 2 4]")
+    assert "no example has entered this loop" in error
+
+
 def test_stripping_takes_an_idle_branch_and_keeps_its_draw():
     def sampled(x):
         if random.random() < 0.5:
