@@ -202,7 +202,7 @@ def test_a_loop_that_no_example_entered_is_no_fault_and_hides_none():
     traced = trace(total, X[:1])
     assert errors(traced, "f32[t 2 4]") == []
     (error,) = errors(traced, "f32[t 2 5]")
-    assert "entered" not in error
+    assert error.startswith("matmul(")
     (error,) = errors(traced, "f32[3 2 4]")
     assert "no example has entered this loop" in error
 

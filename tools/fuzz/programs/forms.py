@@ -1,9 +1,9 @@
 """The vocabulary of generated programs, by topic. A program uses a few topics.
 
 `x` is [time, batch, 3] and `y` is [batch, 3]. The variables `a`, `b` and `c` are shaped like `y`, and may
-share memory. `s` has any shape, `n` and `m` are small integers, `r` is a float and `rows` is a list. In a
-form, `{a}`, `{b}` and `{c}` each stand for any of the three, `{n}` and `{m}` for an integer, `{t}` for any
-tensor, `{test}` for a test, `{i}` for the index of the innermost loop and `{row}` for its item.
+share memory. `s` has any shape, `n` and `m` are small integers, `r` is a float, and `rows` and `pair` are
+lists. In a form, `{a}`, `{b}` and `{c}` each stand for any of the three, `{n}` and `{m}` for an integer,
+`{t}` for any tensor, `{test}` for a test, `{i}` for the index of the innermost loop and `{row}` for its item.
 """
 
 from typing import NamedTuple
@@ -162,6 +162,21 @@ TOPICS = {
     """, tests="rows\nlen(rows) > 2\nany(row.sum() > 1 for row in x)\n'best' in notes",
         loops="for {i}, {row} in enumerate(rows[:4]):",
         in_loops="rows.append({row})\nrows.append({a} + {i})"),
+    "pairs": Topic("""
+        pair[0] = {a}
+        pair[1] = pair[0] * 0.5 + {a}
+        pair[{n} % 2] = {a}
+        pair[-1] += 1
+        pair.pop(0); pair.append({a})
+        pair.reverse()
+        pair = [pair[1], {a}]
+        pair = [item * 0.5 for item in pair]
+        same = pair; same[0] = {a}
+        {c} = pair[{n} % 2]
+        {a}, {b} = pair
+        {c} = torch.stack(pair).sum(0)
+    """, tests="pair[0].sum() > 0", loops="for {i}, {row} in enumerate(pair):",
+        in_loops="pair[{i} % 2] = {a}\npair[0] = pair[0] + {row}"),
     "state": Topic("""
         self.steps += 1
         self.rate *= 0.9
@@ -250,6 +265,11 @@ TOPICS = {
             for {i} in ({a}[:, 0] > 0).nonzero().flatten().tolist():
             for {i}, {row} in enumerate(x):
             for {i}, {row} in zip(range(1, 4), x.flip(0)):
+            for {row} in itertools.islice(x, 1, abs({n}) + 1):
+            for {row}, _ in itertools.pairwise(x):
+            for {i}, {row} in itertools.product(range(2), x):
+            for {i}, {row} in zip(itertools.count({n}), x):
+            for {i} in itertools.count():;     if {i} >= len(x):;         break
             {i} = 0; while {i} < len(x):;     {i} += 1
             {i} = 0; while True:;     {i} += 1;     if {i} > len(x):;         break
             {i} = 0; while {i} < 3 and {test}:;     {i} += 1
@@ -283,6 +303,7 @@ VARIABLES = {
     "m": "m = 1",
     "r": "r = 0.5",
     "rows": "rows = []",
+    "pair": "pair = [a, b]",
     "notes": "notes = {}",
     "dims": "dims = tl.Dims()",
 }

@@ -8,10 +8,18 @@ from collections.abc import Collection
 
 from tools.fuzz.programs import forms
 from tools.fuzz.programs.forms import lines
-from tools.fuzz.programs.observing import called
+from tools.fuzz.programs.observing import called, inputs_of
 from tools.fuzz.programs.program import RETURN, Call, Program
 
-_LIKELY = {"loops": 0.5, "branches": 0.55, "guards": 0.55, "calls": 0.15, "regions": 0.12, "options": 0.2}
+_LIKELY = {
+    "loops": 0.5,
+    "branches": 0.55,
+    "guards": 0.55,
+    "calls": 0.15,
+    "regions": 0.12,
+    "options": 0.2,
+    "pairs": 0.2,
+}
 _DEEPEST = 3
 _LENGTHS = [2, 2, 3, 3, 3, 3, 4, 4, 5, 7]  # short programs are quick, and find most faults
 
@@ -116,6 +124,10 @@ def failing_line(program: Program) -> str | None:
     for example in program.examples:
         try:
             called(program.model(), example, records_gradients=True)
+            if example is not program.examples[0]:  # the trace gives it the draws of the first
+                model, inputs = program.model(), inputs_of(example)
+                inputs_of(program.examples[0])
+                model(*inputs.args, **inputs.kwargs)
         except Exception as error:  # noqa: BLE001 - a random program can fail in any way
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
             numbers = [frame.f_lineno for frame in frames if frame.f_code.co_filename == program.file]

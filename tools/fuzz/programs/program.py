@@ -12,6 +12,7 @@ import torch
 from tools.fuzz.programs.forms import ATTRIBUTES, OPTIONS, VARIABLES
 
 _TEMPLATE = """\
+import itertools
 import math
 import random
 
@@ -56,7 +57,7 @@ class Program:
     calls: tuple[Call, ...]
     paths: Literal["examples", "all", "flat"] = "examples"
     training: bool = True
-    results: tuple[str, ...] = ("a", "b", "c", "s", "n", "m", "r", "rows")  # of these, those that it has
+    results: tuple[str, ...] = ("a", "b", "c", "s", "n", "m", "r", "rows", "pair")  # those that it has
 
     def uses(self, pattern: str) -> bool:
         return _uses(self.forward + self.helper, pattern)

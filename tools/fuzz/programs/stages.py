@@ -26,7 +26,7 @@ from tools.fuzz.programs.program import Program
 EVERYTHING = ("result", "input", "state", "draws", "memory", "gradient")
 # The stock tracer freezes Python state and draws, drops regions, and records `a += b` as `a = a + b`.
 _BEYOND_THE_STOCK_TRACER = (
-    r"self\.(?!fc|same|cell|helper)|CONFIG|rand|with |nonlocal|\b[abc] [+*]= | is |\b(mask|flag|k=)"
+    r"self\.(?!fc|same|cell|helper)|CONFIG|rand|with |nonlocal|\b([abc]|pair\S+) [+*]= | is |\b(mask|flag|k=)"
 )
 # ONNX has its own generator.
 _TORCH_DRAWS = r"torch\.rand|dropout"
