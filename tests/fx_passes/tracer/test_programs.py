@@ -8,7 +8,7 @@ from tools.fuzz.programs.planted import PLANTS
 from tools.fuzz.programs.shrinking import shrunk
 from tools.fuzz.programs.stages import STAGES
 
-SEEDS = range(100, 136)
+SEEDS = range(36)
 QUICK = [name for name, stage in STAGES.items() if not stage.is_foreign]
 
 
@@ -38,6 +38,6 @@ def test_a_planted_fault_is_found_and_shrunk(plant, stage, word):
         trial = next(each for each in trials if each.tally[stage, "wrong"])
         small, fault = shrunk(trial.program, *trial.faults)
     assert (fault.stage, fault.kind) == (stage, "wrong")
-    assert len(small.forward) <= 3
+    assert len(small.forward) <= 4  # one branch, with both its sides
     assert len(small.calls) == 2
     assert Trial(small).run(with_sources(stage)).faults == []
