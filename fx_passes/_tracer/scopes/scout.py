@@ -38,7 +38,7 @@ class Caller(NamedTuple):
 
 def callers() -> list[Caller]:
     """The frames of the user's that are running in the model, innermost first."""
-    frames = []
+    frames: list[Caller] = []
     for frame, _ in traceback.walk_stack(calling_frame()):
         if frame.f_code is cast(FunctionType, enter_model).__code__:
             return frames
