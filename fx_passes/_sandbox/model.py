@@ -139,9 +139,10 @@ class ModelInfo:
     def flags(self) -> Flags:
         return {id(module): module.training for module in self.modules.values()}
 
-    def snapshot(self) -> Snapshot:
-        roots = [("self", self.root), (self.name, self.call), *self._generators.items()]
-        snapshot = Snapshot(roots, self.is_leaf)
+    def snapshot(self, earlier: Snapshot | None = None) -> Snapshot:
+        """If nothing has changed since `earlier`, that one is given, with any globals found since."""
+        snapshot = earlier if earlier is not None and earlier.is_current() else Snapshot((), self.is_leaf)
+        snapshot.include([("self", self.root), (self.name, self.call), *self._generators.items()])
         self.threads.share(snapshot)
         for (_, names), namespace in self._globals.items():
             snapshot.include_globals(namespace, names)

@@ -26,7 +26,7 @@ from fx_passes._tracer.paths.unfolding import steps_of
 from fx_passes._tracer.recorded_run import Recording
 from fx_passes._tracer.recording import patching
 from fx_passes._tracer.recording.draws import is_numeric_array
-from fx_passes._tracer.rewriting.constructs import constructs_around
+from fx_passes._tracer.rewriting.constructs import constructs_around, is_check
 from fx_passes._tracer.rewriting.jumps import RESULT
 from fx_passes._tracer.scopes import quiet
 from fx_passes._tracer.scopes.recorder import RAISES, Choice, DeadEndError, Forced, PathRecorder
@@ -38,6 +38,7 @@ from tensorlike._internal import Site
 _MOST_STATES = 16
 _MOST_SIDES, _FEW_SIDES = 256, 32  # that an attempt follows; few, once the attempts have cost twice the most
 _MOST_REPEATS = 4  # of one line's choice in one forced run, which could keep an unrolled loop going for ever
+_MOST_RAISES = 3  # on one side of a line, after which that side is taken for a check
 _WARM_UPS = (4, 32, 256)  # calls that fill a model's lists, for a side that fails while they are short
 _Position = tuple[Step, int, int]  # of a side: the first guard there, what that is about, and the outcome
 
@@ -54,6 +55,7 @@ class _Side(NamedTuple):
     forced: Forced
     position: _Position
     site: Site
+    is_expected: bool
 
 
 class Explorer:
@@ -155,13 +157,19 @@ class Explorer:
         if first.changes or first.recorder.uses_constants or first.recorder.flags_written:
             self._histories.append((*history, Call(example)))
         self._stored.append(kinds_stored(first))
+        endings: dict[tuple[Site, int], list[str]] = {}  # of the runs on each side of a line; "" for a result
         while pending:
             if (side := pending.popleft()).position not in self._taken:
                 self._taken.add(side.position)
+                earlier = endings.setdefault((side.site, side.position[2]), [])
                 try:
+                    if not side.is_expected and _always_raises(earlier):
+                        raise DeadEndError(earlier[0])
                     pending += self._follow(side, history, state, number)
+                    earlier.append("")
                 except (DeadEndError, TraceError) as error:
-                    self._dead_ends[side.position] = side.site, str(error).partition("\n")[0]
+                    earlier.append(str(error).partition("\n")[0])
+                    self._dead_ends[side.position] = side.site, earlier[-1]
 
     def _follow(self, side: _Side, history: History, state: Snapshot, number: int) -> list[_Side]:
         strategy, repeats = self._capture.strategy, collections.Counter(key[:2] for key in side.forced)
@@ -228,12 +236,13 @@ class Explorer:
             self._taken.add((head, about, choice.outcome))
             self._dead_ends.pop((head, about, choice.outcome), None)
             is_explored = choice.is_expected or (self._explores_all and bool(choice.callers))
-            if is_explored or head in forked:
+            if head in forked or (is_explored and not is_check(choice.guard.site)):
                 wants_join |= _want_join(recorder, choice)
             order = recorder.order
             earlier = {key: way for key, way in forced.items() if order.get(key, -1) < order[choice.key]}
             for option in choice.options if is_explored else ():
-                sides.append(_Side({**earlier, choice.key: option}, (head, about, option), choice.guard.site))
+                way = {**earlier, choice.key: option}
+                sides.append(_Side(way, (head, about, option), choice.guard.site, choice.is_expected))
         if wants_join:
             raise RestartError
         return sides
@@ -248,6 +257,11 @@ class ParadoxError(BaseException):
             "a second call does something else here: a value reaches this line from outside torch, "
             "from another thread, or from state that the model changes",
         )
+
+
+def _always_raises(endings: Sequence[str]) -> bool:
+    """As an assertion does that every layer makes. A run for each would take the square of the depth."""
+    return len(endings) >= _MOST_RAISES and all(why.startswith(RAISES) for why in endings)
 
 
 def _want_join(recorder: PathRecorder, choice: Choice) -> bool:

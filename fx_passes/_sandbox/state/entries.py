@@ -128,6 +128,11 @@ class Glance:
         self._tables.append(table)
         self._saved.append(saved)
 
+    def copy(self) -> "Glance":
+        other = Glance()
+        other._tables, other._saved = [*self._tables], [*self._saved]
+        return other
+
     def is_intact(self) -> bool:
         if [*map(len, self._tables)] != [*map(len, self._saved)]:
             return False

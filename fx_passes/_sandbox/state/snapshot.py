@@ -66,6 +66,8 @@ class Snapshot:
         self.owns_gradients: Callable[[], bool] = lambda: True
         self._is_leaf = is_leaf
         self.entries: list[Entry] = []
+        self._trunk: Snapshot | None = None  # of a branch, which keeps it alive
+        self._inherited = 0  # how many entries are the trunk's
         self._glance = Glance()  # at the entries that are plain dicts
         self._others: list[Entry] = []
         self._empty: list[tuple[Way, Items | set[object]]] = []  # the modules' tables of hooks
@@ -230,7 +232,7 @@ class Snapshot:
     @contextlib.contextmanager
     def lent(self, changes: list[Change]) -> Iterator[None]:
         """Hides the stand-ins from other threads. What those change is accepted, and added to `changes`."""
-        readings = [(entry, entry.read()) for entry in self.entries]
+        readings = [(entry, entry.read()) for entry in self.entries[self._inherited :]]
         lifted = [
             (entry, key, value)
             for entry, old in readings
@@ -282,6 +284,24 @@ class Snapshot:
             for way, table in self._empty
             if table
         ]
+
+    def is_current(self) -> bool:
+        """Whether a new snapshot would hold the same objects. It does not look into tensors."""
+        return not (
+            any(self._differences())
+            or any(table for _, table in self._empty)
+            or any(type(value) is not kind for value, kind in self._classes)
+            or self.has_changed_attributes_of_tensors()
+        )
+
+    def branch(self) -> "Snapshot":
+        """One that can include more. It shares the entries so far, which this one must go on lending."""
+        other = Snapshot((), self._is_leaf)
+        other.seen, other._named = dict(self.seen), set(self._named)
+        other._empty, other._classes, other._tensors = [*self._empty], [*self._classes], [*self._tensors]
+        other.entries, other._others, other._carried = [*self.entries], [*self._others], [*self._carried]
+        other._glance, other._trunk, other._inherited = self._glance.copy(), self, len(self.entries)
+        return other
 
     def forget(self) -> None:
         """Lets go of all that it holds."""

@@ -201,3 +201,21 @@ def _constructs_around(tree: ast.Module, file: str, line: int) -> list[Construct
         for function in [*copy.deepcopy(definitions_at(top, line)[-1:]), *lambdas_at(top, line)]:
             Instrumenter(file, function, constructs)
     return constructs
+
+
+def is_check(site: Site) -> bool:
+    """Whether the test on this line is written to raise on one side, which leaves nothing to join."""
+    return _is_check(site.syntax_tree(), site.line)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_check(tree: ast.Module, line: int) -> bool:
+    for node in (each for function in definitions_at(tree, line)[-1:] for each in ast.walk(function)):
+        match node:
+            case (
+                ast.Assert(test=test)
+                | ast.If(test=test, body=[*_, ast.Raise()])
+                | (ast.Call(func=ast.Name(id="_assert") | ast.Attribute(attr="_assert")) as test)
+            ) if spans(test, line):
+                return True
+    return False

@@ -111,6 +111,7 @@ class PathRecorder(Scout):
         self.takers: dict[object, object] = {}  # by the frame of each generator that a `for` is advancing
         self.used_scopes: list[ScopePlan] = []
         self.no_rounds: Choice | None = None  # by which the latest loop would have had none
+        self._latest_snapshot: Snapshot | None = None  # of the model, as the latest scope found it
         self.is_muted = False
         self.order: dict[ChoiceKey, int] = {}
         self._counts: collections.Counter[tuple[str, int]] = collections.Counter()
@@ -119,6 +120,15 @@ class PathRecorder(Scout):
 
     def is_open(self) -> bool:
         return super().is_open() and not self.is_muted
+
+    def snapshot(self) -> Snapshot:
+        """Of the model as it is now. A deep one has many scopes, and seldom changes between them."""
+        self._latest_snapshot = latest = self.info.snapshot(self._latest_snapshot)
+        self.info.threads.share(snapshot := latest.branch())
+        return snapshot
+
+    def forget_snapshot(self) -> None:
+        self._latest_snapshot = None
 
     def next_key(self) -> ChoiceKey:
         site = self.log.site()

@@ -108,7 +108,7 @@ class Scope:
         construct = self.construct
         names = (construct.named - construct.assigned) & self._cells.keys()
         with self.recorder.pause(), unobserved():
-            snapshot = self.recorder.info.snapshot()
+            snapshot = self.recorder.snapshot()
             known = len(snapshot.seen)
             snapshot.include((name, self._cells[name]) for name in sorted(names))
             self._shared_entries = len(snapshot.entries)
@@ -151,6 +151,7 @@ class Scope:
         held = None
         holders.clear()
         snapshot.forget()
+        recorder.forget_snapshot()
         for frame in frames:
             frame.f_locals  # noqa: B018  # renews the copy of the variables that a trace function has left
         for label in lists:
