@@ -268,7 +268,7 @@ def _want_join(recorder: PathRecorder, choice: Choice) -> bool:
     """Asks for the innermost construct after which the sides of a choice may join. False if it has one."""
     for caller in choice.callers:
         for construct in reversed(constructs_around(caller.site)):
-            is_last = construct.kind == "function" and caller is choice.callers[-1]  # nothing follows it
+            is_last = construct.kind == "function" and caller.is_last
             if is_last or not construct.site.line <= caller.site.line <= construct.last_line:
                 continue
             if not construct.is_loop and recorder.want(construct, caller):

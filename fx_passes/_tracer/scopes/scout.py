@@ -29,6 +29,7 @@ class Caller(NamedTuple):
     namespace: dict[str, object]
     site: Site
     offset: int
+    is_last: bool = True  # whether the model ends with it; not if a container of torch's goes on
 
     def returns_it(self) -> bool:
         """Whether the result of the call that it is in is its own."""
@@ -42,7 +43,10 @@ def callers() -> list[Caller]:
     for frame, _ in traceback.walk_stack(calling_frame()):
         if frame.f_code is cast(FunctionType, enter_model).__code__:
             return frames
-        if is_users(frame.f_code.co_filename):
+        is_own = is_users(frame.f_code.co_filename)
+        if frames and (is_own or frame.f_code.co_name == "forward"):
+            frames[-1] = frames[-1]._replace(is_last=False)
+        if is_own:
             frames.append(Caller(frame.f_code, frame.f_globals, Site.of_frame(frame), frame.f_lasti))
     return []  # the model has returned, and these are the callers of `trace`
 

@@ -30,6 +30,13 @@ class Clips(nn.Module):
         return x - 1
 
 
+class Returns(nn.Module):
+    def forward(self, x):
+        if x.sum() > 0:
+            return x / 2 - 1
+        return x + 1
+
+
 class EitherWay(nn.Module):
     def forward(self, x):
         assert x.sum() > 0 or x.abs().sum() < 100
@@ -58,7 +65,7 @@ def test_a_check_in_every_layer_takes_no_more_runs_in_a_deeper_model(monkeypatch
         traced(torch.ones(101, 3))
 
 
-@pytest.mark.parametrize("kind", [Clips, EitherWay])
+@pytest.mark.parametrize("kind", [Clips, Returns, EitherWay])
 def test_a_side_that_gives_a_result_is_followed_in_every_layer(kind):
     model = layers(kind, 7)
     traced = trace(model, (torch.full((2, 3), 10.0),), paths="all")
