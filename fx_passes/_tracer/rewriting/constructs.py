@@ -212,10 +212,8 @@ def is_check(site: Site) -> bool:
 def _is_check(tree: ast.Module, line: int) -> bool:
     for node in (each for function in definitions_at(tree, line)[-1:] for each in ast.walk(function)):
         match node:
-            case (
-                ast.Assert(test=test)
-                | ast.If(test=test, body=[*_, ast.Raise()])
-                | (ast.Call(func=ast.Name(id="_assert") | ast.Attribute(attr="_assert")) as test)
-            ) if spans(test, line):
+            case ast.Assert() | ast.If(body=[*_, ast.Raise()]) if spans(node.test, line):
+                return True
+            case ast.Call(func=ast.Name(id="_assert") | ast.Attribute(attr="_assert")) if spans(node, line):
                 return True
     return False
