@@ -289,6 +289,7 @@ class PathRecorder(Scout):
             self.blame_scope(f"with traced values it raises {error!r}")
             raise
         finally:
+            self.forget_snapshot()  # the recorder of every run is kept to the end
             for scope in reversed(self.open_scopes):
                 scope.unmute()
         return result
