@@ -27,6 +27,8 @@ from fx_passes._tracer.scopes.slots import Slot
 from fx_passes._tracer.values.sequences import can_be_traced, sequence_for
 from fx_passes._tracer.values.steps import CLOSE, END, OPEN, Step
 from fx_passes._tracer.values.strategy import Looseness, RestartError, ScopePlan, SlotName
+from tensorlike import Dims
+from tensorlike._internal import Bindings
 
 
 class Running(NamedTuple):
@@ -262,10 +264,12 @@ class Scope:
         """Loosens each slot whose value differs by more than it may from those seen before."""
         plan, loose, origins = self.plan, {}, self._origins(values)
         for slot, value in values.items():
+            if slots.holds_itself(self.recorder, value):
+                self._give_up_on(slot, "contains itself")
             looseness = self._looseness(slot)
             is_copied = looseness in (Looseness.LENGTH, Looseness.ALL)
             if is_copied and any(id(each) in origins for each in slots.mutable_in(value)):
-                self.give_up(f"{slot.word} is one of several objects that have other names too")
+                self._give_up_on(slot, "is one of several objects that have other names too")
             layout = slots.layout_of(self.recorder, value, looseness, origins)
             if looseness is Looseness.TENSORS and slots.has_traced_numbers(self.recorder, value):
                 loose[slot.name] = Looseness.NUMBERS
@@ -276,6 +280,12 @@ class Scope:
             plan.layouts.pop(name, None)
         if loose:
             raise RestartError
+
+    def _give_up_on(self, slot: Slot, problem: str) -> NoReturn:
+        is_ours = isinstance(slot.holder, (Dims, Bindings))  # whose attributes mean nothing to the user
+        self.give_up(
+            "it binds a name of a Dims; bind that before it" if is_ours else f"{slot.word} {problem}"
+        )
 
     def _origins(self, values: dict[Slot, object]) -> dict[int, str]:
         """By id, another name for each object in the slots that has one."""

@@ -1,6 +1,7 @@
 """The values that a scope changes, and how they pass into it, from round to round, and out of it."""
 
 import dataclasses
+import graphlib
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -85,6 +86,22 @@ def mutable_in(value: object) -> list[object]:
             found[id(each)] = each
             pending += (part for table in contents(each) for part in table.values())
     return [each for each in found.values() if not isinstance(each, tuple)]
+
+
+def holds_itself(recorder: Recorder, value: object) -> bool:
+    """Whether a value has a cycle, which no layout can describe."""
+    links: dict[int, list[int]] = {}
+    pending = [value]
+    while pending:
+        if id(each := pending.pop()) not in links and _is_structure(recorder, each):
+            parts = [part for table in contents(each) for part in table.values()]
+            links[id(each)] = [*map(id, parts)]
+            pending += parts
+    try:
+        graphlib.TopologicalSorter(links).prepare()
+    except graphlib.CycleError:
+        return True
+    return False
 
 
 def opaque_in(value: object) -> list[object]:

@@ -353,3 +353,28 @@ def test_a_hidden_loop_serves_every_length(form, calls, options):
 @UNROLLED.each()
 def test_a_loop_that_stays_unrolled_is_never_wrong(form, calls, options):
     assert_follows(form, calls, options, may_reject=True)
+
+
+def test_a_name_that_a_loop_binds_is_blamed_whatever_dims_has_seen_before():
+    for size in range(2, 6):
+        tl.Dims().check(torch.ones(size, size + 1), "batch n")
+    with pytest.warns(UserWarning, match="it binds a name of a Dims"):
+        traced = trace(a_name_is_bound_in_the_loop, CALLS[0], also=[(CALLS[0][0].double(),)])
+    torch.testing.assert_close(traced(*CALLS[0]), CALLS[0][0].sum(0))
+
+
+class Ring:
+    def __init__(self, total):
+        self.total, self.next = total, self
+
+
+def test_a_loop_that_carries_a_cycle_is_unrolled():
+    def total(x):
+        ring = Ring(x[0])
+        for row in x:
+            ring = Ring(ring.total + row)
+        return ring.total
+
+    with pytest.warns(UserWarning, match="ring contains itself"):
+        traced = trace(total, CALLS[0], also=CALLS[2:3])
+    torch.testing.assert_close(traced(*CALLS[2]), total(*CALLS[2]))
