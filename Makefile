@@ -1,20 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint types shapes bench fuzz reference zoo test-versions test-install
+.PHONY: demo test lint types pyre mypy shapes bench fuzz reference zoo test-versions test-install
 
 demo: .venv/.ready-for-demo
 	$(BIN)/python examples/dqn.py
 
-test: lint types shapes
+test: .venv/.ready
+	$(MAKE) --jobs 2 lint types shapes
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-types: .venv/.ready
+types: pyre mypy
+
+pyre: .venv/.ready
 	PATH="$(CURDIR)/$(BIN):$$PATH" pyre --noninteractive check
+
+mypy: .venv/.ready
 	$(BIN)/mypy
 
 shapes: .venv/.ready
